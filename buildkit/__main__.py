@@ -1,0 +1,3 @@
+from buildkit.cli.app import main
+
+main()

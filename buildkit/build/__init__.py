@@ -1,0 +1,1 @@
+"""From a recipe and a profile to a tested wheel."""

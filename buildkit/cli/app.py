@@ -1,0 +1,74 @@
+"""The entry point, and the one place where errors become messages and exit codes."""
+
+import errno
+import os
+import pkgutil
+import signal
+import sys
+from importlib import import_module
+from typing import Annotated, NoReturn
+
+import typer
+
+from buildkit.cli import commands
+from buildkit.cli.output import printable
+from buildkit.core.errors import BuildFailedError, BuildkitError, InputError
+
+_INTERRUPTED = 130
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,  # importing Rich would double the time that --help takes
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for _module in pkgutil.iter_modules(commands.__path__):
+    app.command(_module.name)(import_module(f"{commands.__name__}.{_module.name}").command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        typer.echo(f"buildkit {version('buildkit-ml')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Build native ML libraries for the machine they must run on, and show that they run there."""
+
+
+def main() -> None:
+    # A CI runner's SIGTERM, or a closed terminal, must stop the children just as Ctrl-C does.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is signal.SIG_DFL:
+            signal.signal(number, signal.default_int_handler)
+    try:
+        app(prog_name="buildkit")
+    except BuildkitError as error:
+        _fail(error)
+    except OSError as error:
+        _fail(_from_os_error(error))
+    except KeyboardInterrupt:
+        sys.exit(_INTERRUPTED)
+
+
+def _from_os_error(error: OSError) -> BuildkitError:
+    where = f" ({os.fsdecode(error.filename)})" if isinstance(error.filename, str | bytes) else ""
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return BuildFailedError(
+            f"The disk is full{where}.",
+            "Free some space ('buildkit cache prune'), or move BUILDKIT_HOME or -o to another disk.",
+        )
+    return InputError(f"{error.strerror or error}{where}.", "Check the path and its permissions.")
+
+
+def _fail(error: BuildkitError) -> NoReturn:
+    typer.echo(f"error: {printable(str(error))}", err=True)
+    sys.exit(error.exit_code)

@@ -1,0 +1,21 @@
+"""Writing results to standard output."""
+
+import json
+import re
+
+import typer
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that a file's name cannot drive the terminal."""
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def print_text(text: str) -> None:
+    typer.echo(printable(text))
+
+
+def print_json(**fields: object) -> None:
+    typer.echo(json.dumps({"schema": 1, **fields}, indent=2, default=str))

@@ -1,0 +1,81 @@
+"""Progress on standard error: a bar on a terminal, plain lines anywhere else."""
+
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+import typer
+
+from buildkit.cli.output import printable
+from buildkit.core.context import Context
+from buildkit.core.events import Event
+
+if TYPE_CHECKING:
+    from rich.progress import Progress, TaskID
+
+_SECONDS_BETWEEN_LINES = 30
+
+
+@contextmanager
+def reporting_context(*, offline: bool = False) -> Iterator[Context]:
+    """A context whose events are shown until the block ends."""
+    if not sys.stderr.isatty() or os.environ.get("CI") or os.environ.get("TERM") == "dumb":
+        yield Context(listener=PlainLines(), offline=offline)
+        return
+    bar = _Bar()
+    with bar.display:
+        yield Context(listener=bar, offline=offline)
+
+
+def _line(event: Event) -> str:
+    prefix = "==>" if event.kind == "step" else f"{event.kind}:"
+    return f"{prefix} {printable(event.message)}"
+
+
+class PlainLines:
+    def __init__(self) -> None:
+        self._last_line = time.monotonic()
+
+    def __call__(self, event: Event) -> None:
+        now = time.monotonic()
+        if event.kind != "progress":
+            typer.echo(_line(event), err=True)
+        elif now - self._last_line >= _SECONDS_BETWEEN_LINES:
+            typer.echo(f"    [{event.done}/{event.total}] {printable(event.message)}", err=True)
+        else:
+            return
+        self._last_line = now
+
+
+class _Bar:
+    def __init__(self) -> None:
+        from rich import console, progress
+
+        self.display: Progress = progress.Progress(
+            progress.SpinnerColumn(),
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(),
+            progress.MofNCompleteColumn(),
+            progress.TimeElapsedColumn(),
+            progress.TimeRemainingColumn(),
+            console=console.Console(stderr=True),
+            transient=True,
+            redirect_stdout=False,
+            # Compile steps differ a hundredfold in cost, so a short window would swing wildly.
+            speed_estimate_period=600,
+        )
+        self._task: TaskID | None = None
+
+    def __call__(self, event: Event) -> None:
+        if event.kind == "progress":
+            if self._task is not None:
+                self.display.update(self._task, completed=event.done, total=event.total)
+            return
+        self.display.console.print(_line(event), markup=False, highlight=False, soft_wrap=True)
+        if event.kind == "step":
+            if self._task is not None:
+                self.display.remove_task(self._task)
+            self._task = self.display.add_task(printable(event.message), total=None)

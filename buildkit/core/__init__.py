@@ -1,0 +1,1 @@
+"""What every other layer needs: errors, the cache, child processes, downloads."""

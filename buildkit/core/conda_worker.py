@@ -1,0 +1,57 @@
+"""The child process that installs one conda environment; see conda.py."""
+
+import asyncio
+import json
+import os
+import sys
+from pathlib import Path
+
+import rattler
+
+
+def _say(line: str) -> None:
+    os.write(sys.stdout.fileno(), f"{line}\n".encode())
+
+
+class _Progress(rattler.InstallerReporter):
+    def __init__(self, total: int) -> None:
+        self.done = 0
+        self.total = total
+
+    def on_link_complete(self, index: int) -> None:
+        self.done += 1
+        _say(f"progress {self.done} {self.total}")
+
+
+async def _install(prefix: str, cache: str, specs: list[str], glibc: str) -> None:
+    machine = {"__glibc": glibc, "__unix": "0", "__linux": "4.18"}
+    records = await rattler.solve(
+        ["conda-forge"],
+        specs,
+        gateway=rattler.Gateway(cache_dir=Path(cache, "repodata")),
+        virtual_packages=[
+            rattler.GenericVirtualPackage(
+                rattler.PackageName(name), rattler.Version(version), rattler.BuildString("0")
+            )
+            for name, version in machine.items()
+        ],
+    )
+    _say(f"progress 0 {len(records)}")
+    await rattler.install(
+        records,
+        prefix,
+        cache_dir=Path(cache, "packages"),
+        execute_link_scripts=False,
+        show_progress=False,
+        reporter=_Progress(len(records)),
+    )
+
+
+if __name__ == "__main__":
+    try:
+        asyncio.run(_install(**json.loads(sys.argv[1])))
+    except Exception as error:  # py-rattler's exceptions share no base class
+        _say(str(error))
+    else:
+        _say("installed")
+    os._exit(0)

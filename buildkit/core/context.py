@@ -1,0 +1,118 @@
+"""Where one command keeps its files and whom it tells of its progress."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from hashlib import sha256
+from pathlib import Path
+
+from buildkit.core.errors import InputError, UnavailableError
+from buildkit.core.events import Event, Listener
+
+_COMPLETE = ".complete"
+
+
+def default_home() -> Path:
+    if configured := os.environ.get("BUILDKIT_HOME"):
+        return Path(configured).expanduser().resolve()
+    from platformdirs import user_cache_path
+
+    return user_cache_path("buildkit").resolve()
+
+
+def fingerprint(*parts: object) -> str:
+    """A short name for a cache entry that depends on exactly these values."""
+    return sha256(repr(parts).encode(errors="surrogateescape")).hexdigest()[:12]
+
+
+@dataclass(frozen=True)
+class Context:
+    """The cache folder, the progress callback, and whether the network may be used."""
+
+    home: Path = field(default_factory=default_home)
+    listener: Listener | None = None
+    offline: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "home", Path(self.home).resolve())
+
+    def emit(self, event: Event) -> None:
+        if self.listener:
+            self.listener(event)
+
+    def step(self, message: str) -> None:
+        self.emit(Event("step", message))
+
+    def progress(self, done: int, total: int, message: str = "") -> None:
+        self.emit(Event("progress", message, done, total))
+
+    def note(self, message: str) -> None:
+        self.emit(Event("note", message))
+
+    def warn(self, message: str) -> None:
+        self.emit(Event("warning", message))
+
+    def require_network(self, what: str) -> None:
+        if self.offline:
+            raise UnavailableError(
+                f"{what} is not in the cache, and --offline forbids fetching it.",
+                "Run the same command once without --offline.",
+            )
+
+    def folder(self, *parts: str) -> Path:
+        """A folder in the cache, created on demand."""
+        path = self.home.joinpath(*parts)
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+        except (PermissionError, NotADirectoryError, FileExistsError) as error:
+            raise InputError(
+                f"Cannot create {path}: {error.strerror}.",
+                "Set BUILDKIT_HOME to a folder that you can write to.",
+            ) from error
+        return path
+
+    @contextmanager
+    def scratch(self) -> Iterator[Path]:
+        """A temporary folder inside the cache."""
+        with tempfile.TemporaryDirectory(dir=self.folder("tmp")) as name:
+            yield Path(name)
+
+    @contextmanager
+    def lock(self, name: str) -> Iterator[None]:
+        """Exclude other processes. The kernel frees the lock if its holder is killed."""
+        from filelock import FileLock, Timeout
+
+        lock = FileLock(self.folder("locks") / f"{name}.lock")
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            self.note(f"Waiting for another buildkit process that is using {name}")
+            lock.acquire()
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def cached(self, kind: str, name: str, fill: Callable[[Path], None]) -> Path:
+        """The cache folder `kind/name`, which `fill` populates the first time.
+
+        Entries are filled in place, because compilers and Pythons record their own path. Only the
+        marker written last makes one trusted.
+        """
+        entry = self.folder(kind) / name
+        if (entry / _COMPLETE).exists():
+            return entry
+        with self.lock(f"{kind}-{name}"):
+            if not (entry / _COMPLETE).exists():
+                shutil.rmtree(entry, ignore_errors=True)
+                entry.mkdir()
+                try:
+                    fill(entry)
+                except BaseException:
+                    shutil.rmtree(entry, ignore_errors=True)
+                    raise
+                (entry / _COMPLETE).touch()
+        return entry

@@ -1,0 +1,51 @@
+"""Every expected failure, with its exit code."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from typing import ClassVar
+
+
+class BuildkitError(Exception):
+    """A failure with a known cause and, where there is one, a cure."""
+
+    exit_code: ClassVar[int] = 1
+
+    def __init__(self, cause: str, cure: str = "") -> None:
+        super().__init__(cause, cure)
+        self.cause = cause
+        self.cure = cure
+
+    def __str__(self) -> str:
+        return f"{self.cause}\n{self.cure}" if self.cure else self.cause
+
+
+class CheckFailedError(BuildkitError):
+    """An audit found an error, or a test failed."""
+
+    exit_code = 1
+
+
+class InputError(BuildkitError):
+    """Bad usage or unreadable input."""
+
+    exit_code = 2
+
+
+class UnavailableError(BuildkitError):
+    """A tool is missing or a download failed."""
+
+    exit_code = 3
+
+
+class BuildFailedError(BuildkitError):
+    """A build step failed."""
+
+    exit_code = 4
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """Name the nearest known word, or all of them when none is near."""
+    choices = sorted(known)
+    if nearest := get_close_matches(word.lower(), choices, n=1):
+        return f"Did you mean '{nearest[0]}'?"
+    return f"Choose from: {', '.join(choices)}."

@@ -1,0 +1,61 @@
+"""Reading text as people save it, and writing files whole or not at all."""
+
+import codecs
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from buildkit.core.errors import InputError
+
+
+def decode_text(raw: bytes) -> str:
+    """Decode UTF-8 or UTF-16, with or without a BOM, into text with plain newlines."""
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        text = raw.decode("utf-16", errors="replace")
+    else:
+        try:
+            text = raw.decode("utf-8-sig")
+        except UnicodeDecodeError:
+            text = raw.decode("cp1252", errors="replace")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_text(path: Path) -> str:
+    try:
+        return decode_text(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.", "Check the path.") from error
+
+
+def output_folder(path: Path) -> Path:
+    """Create the folder that results go to, so that a bad one is refused before the work."""
+    cure = "Name a folder that you can write to with -o."
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except (PermissionError, NotADirectoryError, FileExistsError, FileNotFoundError) as error:
+        raise InputError(f"Cannot use {path} for output: {error.strerror}.", cure) from error
+    if not os.access(path, os.W_OK):
+        raise InputError(f"Cannot write to {path}.", cure)
+    return path.resolve()
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a temporary name that takes the place of `path` only if the block succeeds."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.part")
+    try:
+        yield partial
+        with partial.open("rb") as written:
+            os.fsync(written.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_if_changed(path: Path, text: str) -> None:
+    """Leave the time stamp of an unchanged file alone, or Ninja would redo its work."""
+    content = text.encode(errors="surrogateescape")
+    if not path.is_file() or path.read_bytes() != content:
+        with replacing(path) as partial:
+            partial.write_bytes(content)

@@ -1,0 +1,165 @@
+"""The only module that starts other programs."""
+
+import os
+import shlex
+import signal
+import site
+import subprocess
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from buildkit.core.errors import UnavailableError
+
+Argv = Sequence[str | Path]
+
+SYSTEM_PATH = "/usr/bin:/bin"
+_GRACE_SECONDS = 10
+_NETWORK_VARIABLES = frozenset(
+    {"SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NETRC"}
+    | {"HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY"}
+)
+# Leads the child's process group, and ends it when our pipe closes, even if we die by SIGKILL.
+_GUARD = ("/bin/sh", "-c", "read _; kill -TERM 0")
+
+
+@dataclass(frozen=True)
+class Completed:
+    """A finished program. `output` holds standard output and standard error, interleaved."""
+
+    returncode: int
+    output: str
+    timed_out: bool = False
+
+    @property
+    def ok(self) -> bool:
+        return self.returncode == 0
+
+    def tail(self, lines: int = 15) -> str:
+        return "\n".join(self.output.strip().splitlines()[-lines:])
+
+
+def clean_environment(*path: Path, **variables: str) -> dict[str, str]:
+    """An environment that takes nothing from the caller's; `path` goes before the system's."""
+    search = os.pathsep.join([*map(str, path), SYSTEM_PATH])
+    return {"PATH": search, "LC_ALL": "C.UTF-8", "PYTHONUTF8": "1", **variables}
+
+
+def network_environment() -> dict[str, str]:
+    """The caller's proxy and certificate settings, for programs that download."""
+    return {key: value for key, value in os.environ.items() if key.upper() in _NETWORK_VARIABLES}
+
+
+def import_environment() -> dict[str, str]:
+    """What `sys.executable` needs to find buildkit's own dependencies, wherever they are."""
+    kept = {key: os.environ[key] for key in ("PYTHONPATH", "PYTHONHOME") if key in os.environ}
+    return kept | {"PYTHONUSERBASE": site.getuserbase()}
+
+
+def run(
+    argv: Argv,
+    *,
+    env: Mapping[str, str] | None = None,
+    cwd: Path | None = None,
+    log: Path | None = None,
+    on_line: Callable[[str], None] | None = None,
+    pass_fds: Sequence[int] = (),
+    timeout: float | None = None,
+) -> Completed:
+    """Run a program to its end. Whatever it started ends with it, or with an interrupt."""
+    lines: list[str] = []
+    expired = threading.Event()
+    with ExitStack() as stack:
+        log_file = stack.enter_context(log.open("a", 1, "utf-8", "replace")) if log else None
+        if log_file:
+            log_file.write(f"$ {shlex.join(map(str, argv))}\n")
+        group = stack.enter_context(_process_group())
+        child = _start(
+            argv,
+            env=clean_environment() if env is None else env,
+            cwd=cwd,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            pass_fds=pass_fds,
+            process_group=group,
+        )
+        stack.enter_context(child)
+        assert child.stdout is not None
+
+        def expire() -> None:
+            expired.set()
+            _signal_group(group, signal.SIGKILL)
+
+        if timeout is not None:
+            stack.enter_context(_after(timeout, expire))
+        try:
+            for raw in child.stdout:
+                line = raw.decode(errors="replace")
+                lines.append(line)
+                if log_file:
+                    log_file.write(line)
+                if on_line:
+                    on_line(line.rstrip("\r\n"))
+            child.wait()
+        except BaseException:
+            # Ninja gives each compiler its own group, so it must live to pass the signal on.
+            _signal_group(group, signal.SIGTERM)
+            with _after(_GRACE_SECONDS, lambda: _signal_group(group, signal.SIGKILL)):
+                child.stdout.read()
+                child.wait()
+            raise
+    return Completed(child.returncode, "".join(lines), expired.is_set())
+
+
+def run_attached(
+    argv: Argv,
+    *,
+    env: Mapping[str, str],
+    cwd: Path | None = None,
+    pass_fds: Sequence[int] = (),
+) -> int:
+    """Run a program on the caller's terminal and return its exit code, as a shell would."""
+    with _start(argv, env=env, cwd=cwd, pass_fds=pass_fds) as child:
+        try:
+            code = child.wait()
+        except BaseException:
+            child.terminate()
+            with _after(_GRACE_SECONDS, child.kill):
+                child.wait()
+            raise
+    return code if code >= 0 else 128 - code
+
+
+def _start(argv: Argv, **options: Any) -> subprocess.Popen[bytes]:
+    try:
+        return subprocess.Popen([str(part) for part in argv], **options)
+    except (FileNotFoundError, PermissionError) as error:
+        raise UnavailableError(
+            f"Cannot start {argv[0]}: {error.strerror}.",
+            "Check that it is installed, and on a file system that allows execution.",
+        ) from error
+
+
+@contextmanager
+def _process_group() -> Iterator[int]:
+    with _start(_GUARD, env={}, stdin=subprocess.PIPE, process_group=0) as guard:
+        yield guard.pid
+
+
+@contextmanager
+def _after(seconds: float, action: Callable[[], None]) -> Iterator[None]:
+    timer = threading.Timer(seconds, action)
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
+def _signal_group(group: int, number: signal.Signals) -> None:
+    with suppress(ProcessLookupError):
+        os.killpg(group, number)

@@ -1,0 +1,1 @@
+"""The description of the machine that a build is for."""

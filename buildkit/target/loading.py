@@ -1,0 +1,92 @@
+"""Finding profiles, and resolving `extends`."""
+
+import os
+from pathlib import Path
+
+from buildkit.core import documents
+from buildkit.core.data import data_folder
+from buildkit.core.errors import InputError, suggest
+from buildkit.target.host import host_arch, host_glibc
+from buildkit.target.profile import PROFILE_FORMAT, Libc, Profile, ProfileRef
+
+
+def load_profile(profile: ProfileRef) -> Profile:
+    """A built-in profile by name, or a user's by file, with everything it extends merged in."""
+    if isinstance(profile, Profile):
+        return profile
+    path = _find(str(profile), Path(), named_at="")
+    loaded = _load_chain(path, ())
+    if not loaded.libc.version:
+        raise InputError(
+            f"{documents.locate(path, ['libc'])}: the profile does not say which libc version.",
+            'Add version = "2.17" under [libc], or extends = "manylinux_2_17" at the top.',
+        )
+    if loaded.cpu and loaded.arch != "x86_64":
+        raise InputError(
+            f"{documents.locate(path, ['cpu'])}: {loaded.cpu} is not a level of {loaded.arch}.",
+            "Remove 'cpu'.",
+        )
+    if bool(loaded.compiler.cc) != bool(loaded.compiler.cxx):
+        raise InputError(
+            f"{documents.locate(path, ['compiler'])}: only one of 'cc' and 'cxx' is set.",
+            "Name both compilers, or neither.",
+        )
+    return loaded
+
+
+def list_profiles() -> list[Profile]:
+    """The built-in profiles."""
+    return [load_profile(name) for name in sorted(_built_in())]
+
+
+def _built_in() -> dict[str, Path]:
+    return {path.stem: path for path in data_folder("profiles").glob("*.toml")}
+
+
+def _find(reference: str, folder: Path, named_at: str) -> Path:
+    built_in = _built_in()
+    if reference.lower() in built_in:
+        return built_in[reference.lower()]
+    path = folder / Path(reference).expanduser()
+    if path.is_file():
+        return path
+    if os.sep in reference or reference.lower().endswith(".toml"):
+        raise InputError(f"{named_at}There is no profile file {path}.", "Check the path.")
+    raise InputError(f"{named_at}Unknown profile '{reference}'.", suggest(reference, built_in))
+
+
+def _load_chain(path: Path, children: tuple[Path, ...]) -> Profile:
+    if any(path.samefile(child) for child in children):
+        chain = " -> ".join(link.name for link in (*children, path))
+        raise InputError(
+            f"{documents.locate(children[-1], ['extends'])}: 'extends' forms a cycle: {chain}.",
+            "Remove one of those links.",
+        )
+    own = documents.load(Profile, path, newest_format=PROFILE_FORMAT)
+    base = Profile()
+    if own.extends:
+        named_at = f"{documents.locate(path, ['extends'])}: "
+        base = _load_chain(_find(own.extends, path.parent, named_at), (*children, path))
+    if own.native:
+        base = documents.overlay(base, Profile(arch=host_arch(), libc=Libc(version=host_glibc())))
+    merged = documents.overlay(base, _with_anchored_compilers(own, path.absolute().parent))
+    return merged.model_copy(
+        update={
+            "name": own.name or path.stem,
+            "description": own.description,
+            # A profile that names another libc no longer describes this machine.
+            "native": merged.native and not own.libc.model_fields_set & {"kind", "version"},
+        }
+    )
+
+
+def _with_anchored_compilers(profile: Profile, folder: Path) -> Profile:
+    """A compiler's path starts at the profile's folder; a bare name is looked up on PATH."""
+    anchored = {
+        key: str(folder / Path(program).expanduser())
+        for key in ("cc", "cxx")
+        if os.sep in (program := getattr(profile.compiler, key) or "")
+    }
+    if not anchored:
+        return profile
+    return profile.model_copy(update={"compiler": profile.compiler.model_copy(update=anchored)})
