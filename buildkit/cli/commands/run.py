@@ -1,0 +1,34 @@
+from typing import Annotated
+
+import typer
+
+from buildkit.cli.options import DEFAULT_PROFILE, OfflineOption, ProfileOption
+
+
+def command(
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="-- CMD...", help="The command, such as: python train.py"),
+    ] = None,
+    profile: ProfileOption = DEFAULT_PROFILE,
+    requirements: Annotated[
+        list[str] | None,
+        typer.Option("--with", metavar="WHEEL|REQ", help="Install this first. Repeatable."),
+    ] = None,
+    python: Annotated[
+        str | None,
+        typer.Option("--python", metavar="3.X", help="By default, one that the wheels allow."),
+    ] = None,
+    offline: OfflineOption = False,
+) -> None:
+    """Run a command in the target's sandbox, from this folder, and pass on its exit code."""
+    from buildkit.cli.progress import PlainLines
+    from buildkit.core.context import Context
+    from buildkit.sandbox import run_in_sandbox
+
+    # A progress bar would keep drawing over the command's own output.
+    context = Context(listener=PlainLines(), offline=offline)
+    exit_code = run_in_sandbox(
+        arguments or (), profile, requirements=requirements or (), python=python, context=context
+    )
+    raise typer.Exit(exit_code)

@@ -1,0 +1,47 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from buildkit.cli.options import DEFAULT_PROFILE, Format, FormatOption, OfflineOption, ProfileOption
+from buildkit.cli.output import print_json, print_text
+
+
+def command(
+    wheel: Annotated[Path, typer.Argument(metavar="WHEEL", help="The wheel file to test.")],
+    profile: ProfileOption = DEFAULT_PROFILE,
+    python: Annotated[
+        str | None,
+        typer.Option("--python", metavar="3.X", help="By default, one that the wheel allows."),
+    ] = None,
+    requirements: Annotated[
+        list[str] | None,
+        typer.Option("--with", metavar="WHEEL|REQ", help="Install this too. Repeatable."),
+    ] = None,
+    script: Annotated[
+        Path | None,
+        typer.Option("--script", metavar="FILE", help="Run this Python file as the test."),
+    ] = None,
+    output_format: FormatOption = Format.TEXT,
+    offline: OfflineOption = False,
+) -> None:
+    """Install a wheel in the target's sandbox, and run its recipe's smoke test or import it."""
+    from buildkit.build.smoke import smoke_test
+    from buildkit.cli.progress import reporting_context
+    from buildkit.core.errors import CheckFailedError
+
+    with reporting_context(offline=offline) as context:
+        result = smoke_test(
+            wheel,
+            profile,
+            script=script,
+            python=python,
+            requirements=requirements or (),
+            context=context,
+        )
+    if output_format is Format.JSON:
+        print_json(wheel=wheel, **result.to_json())
+    else:
+        print_text(f"{result.output.rstrip()}\n{result.summary}".lstrip("\n"))
+    if not result.passed:
+        raise typer.Exit(CheckFailedError.exit_code)

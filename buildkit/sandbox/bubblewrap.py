@@ -1,0 +1,101 @@
+"""The full sandbox: namespaces in which only the target's files exist."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+
+from buildkit.core import conda, process
+from buildkit.core.context import Context
+from buildkit.core.errors import InputError
+from buildkit.sandbox.interpreter import PREFIX
+from buildkit.sandbox.launch import Launch
+from buildkit.sandbox.trees import inside
+
+_NAMESPACES = ("--unshare-pid", "--unshare-net", "--unshare-ipc", "--unshare-uts")
+_REAL_PROC = "/.proc"
+_COMMAND_PID = 2  # bubblewrap is process 1
+_CPUS = "/sys/devices/system/cpu"
+_HARMLESS_DEVICES = ("full", "null", "random", "tty", "urandom", "zero")
+_DEVICE_LINKS = {"fd": "fd", "stdin": "fd/0", "stdout": "fd/1", "stderr": "fd/2"}
+
+
+@dataclass(frozen=True)
+class Bubblewrap:
+    invocation: tuple[str, ...]
+    refusal: str = ""
+    """Why it cannot work on this machine."""
+
+    def command(self, launch: Launch) -> list[str]:
+        system = launch.system
+        _refuse_overlap(launch)
+        argv = [*self.invocation, "--die-with-parent", "--hostname", "localhost"]
+        argv += ["--bind", str(launch.temporary), "/tmp"]
+        for path in system.paths:
+            argv += ["--ro-bind", str(inside(system.root, path)), path]
+        argv += ["--ro-bind", str(launch.prefix), PREFIX, *_proc(launch), *_dev(launch)]
+        if launch.limits.sysfs:
+            argv += ["--ro-bind-try", _CPUS, _CPUS]
+        argv += ["--bind", str(launch.workdir), launch.workdir_inside]
+        argv += ["--chdir", launch.workdir_inside, "--remount-ro", "/"]
+        if launch.filter_fd is not None:
+            argv += ["--seccomp", str(launch.filter_fd)]
+        return [*argv, "--", *launch.argv]
+
+
+def find_bubblewrap(context: Context) -> Bubblewrap:
+    """Try it out, since only an attempt shows what a container or a security module allows."""
+    program = str(conda.program(context, "bwrap", "bubblewrap"))
+    attempts: list[tuple[str, ...]] = [(program, *_NAMESPACES, "--unshare-user")]
+    if os.geteuid() == 0:
+        # In a user namespace, root could not use a working folder that belongs to someone else.
+        privileges = ("--cap-drop", "ALL", "--cap-add", "CAP_DAC_OVERRIDE")
+        attempts = [(program, *_NAMESPACES, *privileges), (*attempts[0], "--cap-drop", "ALL")]
+    for invocation in attempts:
+        trial = ["--ro-bind", "/", "/", "--proc", "/proc", "--dev", "/dev", program, "--version"]
+        if (result := process.run([*invocation, *trial])).ok:
+            return Bubblewrap(invocation)
+    return Bubblewrap((), result.tail(1) or f"bwrap: exit code {result.returncode}")
+
+
+def _refuse_overlap(launch: Launch) -> None:
+    workdir = PurePosixPath(launch.workdir_inside)
+    for path in (*launch.system.paths, PREFIX, "/proc", "/dev"):
+        if PurePosixPath(path).is_relative_to(workdir):
+            raise InputError(
+                f"The working folder {workdir} would hide the target's {path}.",
+                "Run the command from another folder.",
+            )
+
+
+def _proc(launch: Launch) -> Iterator[str]:
+    """Files cannot be removed from a procfs, so link to the allowed ones in a hidden procfs."""
+    if launch.limits.proc is None:
+        yield from ("--proc", "/proc")
+        return
+    yield from ("--proc", _REAL_PROC, "--dir", "/proc")
+    # Programs read these links' text, and the loader takes $ORIGIN from it: no second hop.
+    fixed = {"self/exe": launch.argv[0], "self/root": "/"}
+    entries = set(launch.limits.proc)
+    for entry in sorted(entries):
+        if any(str(parent) in entries for parent in PurePosixPath(entry).parents):
+            continue
+        names = [entry]
+        if entry.partition("/")[0] == "self":
+            names.append(entry.replace("self", str(_COMMAND_PID), 1))
+        for name in names:
+            yield from ("--symlink", fixed.get(entry, f"{_REAL_PROC}/{name}"), f"/proc/{name}")
+
+
+def _dev(launch: Launch) -> Iterator[str]:
+    if launch.limits.dev is None:
+        yield from ("--dev", "/dev")
+        return
+    yield from ("--dir", "/dev")
+    for name in sorted(set(launch.limits.dev)):
+        if name in _HARMLESS_DEVICES:
+            yield from ("--dev-bind-try", f"/dev/{name}", f"/dev/{name}")
+        elif name in _DEVICE_LINKS:
+            yield from ("--symlink", f"/proc/self/{_DEVICE_LINKS[name]}", f"/dev/{name}")
+        elif name == "shm":
+            yield from ("--tmpfs", "/dev/shm")

@@ -1,0 +1,144 @@
+"""One sandbox: the target's system, a Python and some packages, ready to run programs."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from packaging.requirements import Requirement
+
+from buildkit.core import process
+from buildkit.core.context import Context
+from buildkit.sandbox import fallback
+from buildkit.sandbox.bubblewrap import Bubblewrap, find_bubblewrap
+from buildkit.sandbox.dependencies import install_packages
+from buildkit.sandbox.interpreter import PREFIX, install_python
+from buildkit.sandbox.launch import Launch
+from buildkit.sandbox.syscalls import write_filter
+from buildkit.sandbox.system import System, get_system
+from buildkit.sandbox.tags import platform_tags
+from buildkit.sandbox.wheels import Wheel
+from buildkit.target.profile import Limits, Profile, version_key
+from buildkit.toolchain.pythons import get_python
+
+Isolation = Literal["sandbox", "simulation", "weak"]
+
+
+class Invocation(NamedTuple):
+    argv: list[str]
+    env: dict[str, str]
+    pass_fds: list[int]
+
+
+@dataclass(frozen=True)
+class Sandbox:
+    profile: Profile
+    python: str
+    system: System
+    bubblewrap: Bubblewrap
+    weak_loader: Path | None
+    """Set where namespaces are forbidden."""
+    prefix: Path
+    temporary: Path
+    filter: Path | None
+    wheel_files: list[Path]
+    """What the first wheel installed, relative to the prefix."""
+
+    @property
+    def isolation(self) -> Isolation:
+        if self.weak_loader:
+            return "weak"
+        limits = self.profile.limits.model_copy(update={"pie_only": False})
+        return "sandbox" if limits.model_dump() == Limits().model_dump() else "simulation"
+
+    @property
+    def prefix_inside(self) -> Path:
+        return self.prefix if self.weak_loader else Path(PREFIX)
+
+    @property
+    def python_inside(self) -> str:
+        return str(self.prefix_inside / "bin" / f"python{self.python}")
+
+    def describe(self) -> str:
+        """What programs really run on: the end of a sentence."""
+        libc = f"glibc {self.system.glibc}"
+        if self.system.glibc != self.profile.libc.version:
+            libc += f" (the target has {self.profile.libc.version})"
+        running = f"on {libc} with Python {self.python}"
+        if self.isolation == "sandbox":
+            return f"{running}, in a sandbox that holds only the target's libraries"
+        if self.isolation == "simulation":
+            return f"{running}, in a simulation of the limits of profile '{self.profile.name}'"
+        calls = " and the target's system calls" if self.filter else ""
+        return (
+            f"{running}{calls}, in a weaker check because this machine forbids namespaces: it "
+            "does not prove independence of the host's files, network, /proc or /dev, nor that "
+            "the target's interpreter path and rpath work"
+        )
+
+    @contextmanager
+    def invocation(
+        self, argv: Sequence[str], workdir: Path, workdir_inside: str
+    ) -> Iterator[Invocation]:
+        """How to start `argv` from `workdir`, which is the only folder that it may change."""
+        temporary = str(self.temporary) if self.weak_loader else "/tmp"
+        environment = {
+            "PATH": str(self.prefix_inside / "bin"),
+            "HOME": temporary,
+            "TMPDIR": temporary,
+            "USER": "user",
+            "PYTHONUTF8": "1",
+            "PYTHONTZPATH": str(self.prefix_inside / "share/zoneinfo"),
+        }
+        with ExitStack() as stack:
+            descriptor = os.open(self.filter, os.O_RDONLY) if self.filter else None
+            if descriptor is not None:
+                stack.callback(os.close, descriptor)
+            launch = Launch(
+                argv=list(argv),
+                environment=environment,
+                system=self.system,
+                limits=self.profile.limits,
+                prefix=self.prefix,
+                temporary=self.temporary,
+                workdir=workdir,
+                workdir_inside=workdir_inside,
+                filter_fd=descriptor,
+            )
+            kept = [] if descriptor is None else [descriptor]
+            if self.weak_loader:
+                command = fallback.command(launch, self.weak_loader)
+                yield Invocation(command, process.clean_environment(), kept)
+            else:
+                yield Invocation(self.bubblewrap.command(launch), environment, kept)
+
+
+@contextmanager
+def open_sandbox(
+    context: Context,
+    profile: Profile,
+    python: str,
+    wheels: Sequence[Wheel],
+    requirements: Sequence[Requirement],
+) -> Iterator[Sandbox]:
+    """Assemble a sandbox from cached parts. It is gone when the block ends."""
+    system = get_system(context, profile)
+    with context.scratch() as scratch:
+        syscalls = write_filter(context, profile, scratch / "syscalls.bpf")
+        bubblewrap = find_bubblewrap(context)
+        weak_loader = None
+        if bubblewrap.refusal:
+            context.warn(f"No sandbox is possible here, only a weaker check. {bubblewrap.refusal}")
+            weak_loader = fallback.blind_loader(context, system)
+        prefix, temporary = scratch / "python", scratch / "tmp"
+        temporary.mkdir()
+        target_python = get_python(context, python)
+        install_python(context, target_python, str(weak_loader or system.interpreter), prefix)
+        glibc = min(system.glibc, profile.libc.version, key=version_key)
+        platforms = platform_tags(glibc, profile.arch)
+        files = install_packages(context, prefix, wheels, requirements, target_python, platforms)
+        yield Sandbox(
+            profile, python, system, bubblewrap, weak_loader, prefix, temporary, syscalls, files
+        )

@@ -1,0 +1,46 @@
+"""The weaker check, for machines that forbid namespaces: the target's libc among host files."""
+
+import json
+import re
+import sys
+from pathlib import Path
+
+from buildkit.core.context import Context
+from buildkit.core.errors import InputError
+from buildkit.sandbox.launch import Launch
+from buildkit.sandbox.system import System
+from buildkit.sandbox.trees import inside
+
+_BUILT_IN_SEARCH_PATH = re.compile(rb"/(etc/ld\.so\.cache|(usr/)?lib[\w/-]*/)(?=\0)")
+
+
+def blind_loader(context: Context, system: System) -> Path:
+    """The target's loader, with its cache and default folders renamed to ones that don't exist.
+
+    Otherwise it would quietly supply the host's copy of any library that the target lacks.
+    """
+    original = inside(system.root, system.interpreter)
+
+    def fill(entry: Path) -> None:
+        content = _BUILT_IN_SEARCH_PATH.sub(lambda at: b"/-" + at[0][2:], original.read_bytes())
+        (entry / original.name).write_bytes(content)
+        (entry / original.name).chmod(0o755)
+
+    return context.cached("sandbox", f"loader-{system.root.name}", fill) / original.name
+
+
+def command(launch: Launch, loader: Path) -> list[str]:
+    libdir = str(inside(launch.system.root, launch.system.libdir))
+    if re.search("[:;]", libdir):
+        raise InputError(
+            f"The loader cannot search {libdir}, since it reads ':' and ';' as separators.",
+            "Set BUILDKIT_HOME to a folder without them.",
+        )
+    environment = launch.environment | {"LD_LIBRARY_PATH": libdir}
+    argv = launch.argv
+    # Python already names this loader, and would crash if started through glibc 2.17's.
+    if not Path(argv[0]).samefile(launch.prefix / "bin/python"):
+        argv = [str(loader), *argv]
+    request = {"argv": argv, "environment": environment, "filter_fd": launch.filter_fd}
+    worker = Path(__file__).with_name("fallback_worker.py")
+    return [sys.executable, "-I", "-S", "-X", "utf8", str(worker), json.dumps(request)]

@@ -1,0 +1,64 @@
+"""A Python for the sandbox that lends none of its own libraries to what it loads."""
+
+import shutil
+from importlib.metadata import files
+from pathlib import Path
+
+from buildkit.core import process
+from buildkit.core.context import Context, fingerprint
+from buildkit.core.errors import UnavailableError
+from buildkit.sandbox.libraries import needed_by, with_dependencies
+from buildkit.sandbox.trees import link_file, link_tree
+from buildkit.toolchain.pythons import TargetPython
+
+PREFIX = "/python"
+"""Where the sandbox shows the Python and the packages installed in it."""
+
+
+def site_packages(prefix: Path, python: str) -> Path:
+    return prefix / "lib" / f"python{python}" / "site-packages"
+
+
+def install_python(context: Context, python: TargetPython, loader: str, prefix: Path) -> None:
+    """Put into `prefix` a Python that starts through `loader` and has no packages."""
+
+    def fill(entry: Path) -> None:
+        _link_standard_library(python, entry)
+        _copy_executable(python, loader, entry / "bin" / python.executable.name)
+
+    key = fingerprint(python.prefix.name, loader)
+    link_tree(context.cached("sandbox", f"python-{python.version}-{key}", fill), prefix)
+    for alias in ("python", "python3"):
+        (prefix / "bin" / alias).symlink_to(python.executable.name)
+
+
+def _link_standard_library(python: TargetPython, prefix: Path) -> None:
+    """Leave out what only came along with conda's Python, such as libgomp and pip."""
+    library = site_packages(prefix, python.version).parent
+    link_tree(python.prefix / library.relative_to(prefix), library)
+    shutil.rmtree(library / "site-packages", ignore_errors=True)
+    (library / "site-packages").mkdir()
+    link_tree(python.prefix / "share/zoneinfo", prefix / "share/zoneinfo")
+    binaries = [python.executable, *library.glob("lib-dynload/*.so")]
+    needed = {soname for binary in binaries for soname in needed_by(binary)}
+    for soname, source in with_dependencies(needed, [python.prefix / "lib"]).items():
+        link_file(source, prefix / "lib" / soname)
+
+
+def _copy_executable(python: TargetPython, loader: str, copy: Path) -> None:
+    copy.parent.mkdir()
+    shutil.copy(python.executable, copy)
+    # This turns DT_RPATH, which every library in the process inherits, into DT_RUNPATH.
+    for change in (("--set-rpath", "$ORIGIN/../lib"), ("--set-interpreter", loader)):
+        result = process.run([_patchelf(), *change, copy])
+        if not result.ok:
+            raise UnavailableError(
+                f"patchelf cannot adapt Python to the target:\n{result.tail(5)}",
+                f"Check the free space in {copy.parent}.",
+            )
+
+
+def _patchelf() -> Path:
+    """The one installed with buildkit, which need not be on PATH."""
+    programs = (Path(file.locate()) for file in files("patchelf") or () if file.name == "patchelf")
+    return next(programs, Path("patchelf"))

@@ -1,0 +1,22 @@
+"""What is needed to start one program in isolation, of whichever kind."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from buildkit.sandbox.system import System
+from buildkit.target.profile import Limits
+
+
+@dataclass(frozen=True)
+class Launch:
+    argv: list[str]
+    """Its first item is the program's full path, as the program itself will see it."""
+    environment: dict[str, str]
+    system: System
+    limits: Limits
+    prefix: Path
+    """The Python, with the packages installed."""
+    temporary: Path
+    workdir: Path
+    workdir_inside: str
+    filter_fd: int | None

@@ -1,0 +1,45 @@
+"""The shared libraries that a profile promises beside libc."""
+
+import json
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path
+
+from buildkit.core import conda
+from buildkit.core.context import Context
+from buildkit.target.profile import Profile, version_key
+
+_STAND_IN_PACKAGES = ("libstdcxx", "libgcc", "libgomp", "libzlib", "libexpat")
+
+
+@dataclass(frozen=True)
+class PromisedRuntime:
+    sonames: tuple[str, ...]
+    ceilings: dict[str, str]
+    """The newest symbol version of each family, such as GLIBCXX."""
+
+
+def promised_runtime(profile: Profile) -> PromisedRuntime:
+    """What the profile says, and for the rest what manylinux guarantees with its glibc."""
+    runtime = profile.runtime
+    policies = json.loads((files("auditwheel") / "policy/manylinux-policy.json").read_bytes())
+    by_glibc = {
+        version_key(policy["name"].removeprefix("manylinux_").replace("_", ".")): policy
+        for policy in policies
+        if profile.arch in policy["symbol_versions"]
+    }
+    reached = [glibc for glibc in by_glibc if glibc <= version_key(profile.libc.version)]
+    policy = by_glibc[max(reached, default=min(by_glibc))]
+    versions = policy["symbol_versions"][profile.arch]
+    stated = {"GLIBCXX": runtime.glibcxx, "CXXABI": runtime.cxxabi, "GCC": runtime.gcc}
+    ceilings = {
+        family: version or max((v for v in versions[family] if v[0].isdigit()), key=version_key)
+        for family, version in stated.items()
+    }
+    baseline = policy["lib_whitelist"] if runtime.baseline == "manylinux" else []
+    return PromisedRuntime(tuple(sorted({*baseline, *runtime.libraries})), ceilings)
+
+
+def stand_in_folder(context: Context) -> Path:
+    """conda-forge's builds of the commonest of them, for a sysroot that has only libc."""
+    return conda.environment(context, "runtime-libraries", _STAND_IN_PACKAGES) / "lib"

@@ -1,0 +1,147 @@
+"""The target's side of the sandbox: its loader, its libc and the libraries that it promises."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from buildkit.core import process
+from buildkit.core.context import Context, fingerprint
+from buildkit.core.errors import InputError, UnavailableError
+from buildkit.sandbox.libraries import is_library, with_dependencies, without_newer_versions
+from buildkit.sandbox.runtime import promised_runtime, stand_in_folder
+from buildkit.sandbox.trees import inside, link_file
+from buildkit.target.host import host_glibc
+from buildkit.target.profile import Profile
+from buildkit.toolchain.sysroot import Sysroot, choose_sysroot, get_sysroot
+
+_GLIBC_LIBRARIES = (
+    "libanl.so.1",
+    "libc.so.6",
+    "libdl.so.2",
+    "libm.so.6",
+    "libmvec.so.1",
+    "libnss_files.so.2",
+    "libpthread.so.0",
+    "libresolv.so.2",
+    "librt.so.1",
+    "libutil.so.1",
+)
+_SYSROOT_FOLDERS = ("lib/x86_64-linux-gnu", "usr/lib/x86_64-linux-gnu", "usr/lib64", "usr/lib")
+_ETC = {"hosts": "127.0.0.1 localhost\n", "nsswitch.conf": "hosts: files\n"}
+
+
+@dataclass(frozen=True)
+class System:
+    """A small root folder. `interpreter`, `libdir` and `paths` are as the target names them."""
+
+    root: Path
+    glibc: str
+    interpreter: str
+    libdir: str
+    paths: tuple[str, ...]
+    """Everything in it that the sandbox must show."""
+
+
+def get_system(context: Context, profile: Profile) -> System:
+    choice = choose_sysroot(profile)
+    libdir = profile.libc.libdir or str(PurePosixPath(profile.interpreter).parent)
+    wanted = [*_GLIBC_LIBRARIES, Path(profile.standard_interpreter).name]
+    runtime = promised_runtime(profile)
+    further: dict[str, dict[str, Path]] = {}
+    if profile.native and not choice.folder:
+        glibc = host_glibc()
+        own = with_dependencies([*wanted, *runtime.sonames], [_host_libdir()])
+        own[wanted[-1]] = Path(profile.standard_interpreter)
+    else:
+        glibc = choice.glibc
+        sysroot = get_sysroot(context, choice)
+        if choice.folder:
+            own = _libraries_in(sysroot, libdir, *_SYSROOT_FOLDERS)
+            own |= _libraries_in(sysroot, str(sysroot.libdir.relative_to(sysroot.root)))
+            further = {folder: _libraries_in(sysroot, folder) for folder in profile.libc.rpath}
+        else:
+            own = with_dependencies(wanted, [sysroot.libdir])
+    if wanted[-1] not in own:
+        raise InputError(
+            f"The sysroot {choice.folder} has no {wanted[-1]} beside its libc.",
+            "Copy the target's dynamic loader into it.",
+        )
+    layout = {
+        f"{folder}/{soname}": path
+        for folder, libraries in (*further.items(), (libdir, own))
+        for soname, path in libraries.items()
+    } | {profile.interpreter: own[wanted[-1]]}
+    lacking = [soname for soname in runtime.sonames if soname not in own]
+
+    def fill(root: Path) -> None:
+        for name, source in layout.items():
+            inside(root, name).parent.mkdir(parents=True, exist_ok=True)
+            link_file(source, inside(root, name))
+        stand_ins = with_dependencies(lacking, [stand_in_folder(context)]) if lacking else {}
+        for soname in stand_ins.keys() - own.keys():
+            aged = without_newer_versions(stand_ins[soname], runtime.ceilings)
+            (inside(root, libdir) / soname).write_bytes(aged)
+        _write_etc(root, libdir)
+
+    stamps = sorted((name, str(path), *_stamp(path)) for name, path in layout.items())
+    key = fingerprint(stamps, libdir, runtime)
+    root = context.cached("sandbox", f"glibc-{glibc}-{key}", fill)
+    for soname in profile.runtime.libraries:
+        if not (inside(root, libdir) / soname).exists():
+            context.warn(f"The sandbox lacks {soname}. Name a sysroot that has it under [libc].")
+    folders = {libdir, *(folder for folder in further if further[folder])}
+    paths = {*folders, profile.interpreter, *(f"/etc/{name}" for name in (*_ETC, "ld.so.cache"))}
+    return System(root, glibc, profile.interpreter, libdir, tuple(sorted(paths)))
+
+
+def _stamp(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
+
+
+def _host_libdir() -> Path:
+    """The folder of the libc that this very process runs on."""
+    for line in os.fsdecode(Path("/proc/self/maps").read_bytes()).splitlines():
+        mapped = Path(line.split(maxsplit=5)[-1])
+        if mapped.name.startswith(("libc.so.6", "libc-2.")):
+            return mapped.parent
+    raise UnavailableError("Cannot find this machine's libc.", "Name a target with --profile.")
+
+
+def _libraries_in(sysroot: Sysroot, *folders: str) -> dict[str, Path]:
+    """By name. Where two folders have the same name, the earlier one wins."""
+    found: dict[str, Path] = {}
+    for folder in folders:
+        for entry in sorted(_follow(sysroot.root, inside(sysroot.root, folder)).glob("*.so*")):
+            if is_library(target := _follow(sysroot.root, entry)):
+                found.setdefault(entry.name, target)
+    return found
+
+
+def _follow(root: Path, path: Path) -> Path:
+    """An absolute link in a copied root means a file in that root, never the host's."""
+    for _ in range(40):  # the kernel's limit too
+        if not path.is_symlink():
+            break
+        target = path.readlink()
+        if target.is_absolute() and not target.is_relative_to(root):
+            target = inside(root, str(target))
+        path = path.parent / target
+    return path
+
+
+def _write_etc(root: Path, libdir: str) -> None:
+    (root / "etc").mkdir(exist_ok=True)
+    for name, text in _ETC.items():
+        (root / "etc" / name).write_text(text)
+    # The cache makes `libdir` the loader's last resort, as a default folder is on the target.
+    # LD_LIBRARY_PATH would come before a wheel's own RUNPATH.
+    indexed = process.run(
+        ["ldconfig", "-r", root, "-i", "-X", libdir],
+        env=process.clean_environment(Path("/sbin"), Path("/usr/sbin")),
+    )
+    if not indexed.ok:
+        raise UnavailableError(
+            f"ldconfig cannot index the target's libraries:\n{indexed.tail(5)}",
+            f"Check the sysroot, and the free space in {root.parent}.",
+        )
