@@ -1,0 +1,92 @@
+"""Train, check, save and load a model with the installed xgboost wheel."""
+
+import ctypes
+import os
+import tempfile
+import time
+from importlib import metadata
+from pathlib import Path
+
+# With no BLAS threads, any work off the main thread is xgboost's.
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
+
+import numpy as np
+import xgboost
+
+THREADS = 2
+
+
+def require(condition: object, failure: str) -> None:
+    if not condition:
+        raise SystemExit(f"FAILED: {failure}")
+
+
+def check_own_library(library: ctypes.CDLL) -> None:
+    """xgboost searches several folders, and takes the first library that it finds."""
+    loaded = Path(library._name).resolve()
+    installed = {
+        Path(str(file.locate())).resolve()
+        for distribution in metadata.distributions()
+        if distribution.name.lower().startswith("xgboost")
+        for file in distribution.files or ()
+    }
+    require(loaded in installed, f"{loaded} was loaded, which is not the wheel's own library")
+    print(f"library: the wheel's own {loaded.name}")
+
+
+def cpu_time_of_other_threads() -> float:
+    return time.process_time() - time.thread_time()
+
+
+def usable_cpus() -> int:
+    """xgboost starts no more threads than the affinity mask and the cgroup's quota allow."""
+    cpus = len(os.sched_getaffinity(0))
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        files = [Path("/sys/fs/cgroup", name) for name in names]
+        if all(file.exists() for file in files):
+            quota, period = " ".join(file.read_text() for file in files).split()
+            if quota.isdigit():
+                cpus = min(cpus, int(quota) // int(period))
+    return cpus
+
+
+def check_threads(library: ctypes.CDLL, others_before: float) -> None:
+    if not hasattr(library, "omp_get_max_threads"):
+        print("OpenMP: no runtime is loaded")
+    elif usable_cpus() < THREADS:
+        print("OpenMP: loaded, but not checked, since only one CPU may be used")
+    else:
+        worked = cpu_time_of_other_threads() - others_before
+        require(worked > 0.001, "OpenMP is loaded, but only the main thread did any training")
+        print("OpenMP: several threads ran")
+
+
+def main() -> None:
+    print(f"xgboost {xgboost.__version__}")
+    library = xgboost.core._LIB
+    check_own_library(library)
+
+    features = np.random.RandomState(0).uniform(-1, 1, (24_000, 8))
+    labels = (features[:, 0] * features[:, 1] + features[:, 2] / 2 > 0).astype(float)
+    train, held_out = slice(None, 20_000), slice(20_000, None)
+    others_before = cpu_time_of_other_threads()
+    settings = {"objective": "binary:logistic", "max_depth": 6, "nthread": THREADS, "seed": 0}
+    rows = xgboost.DMatrix(features[train], labels[train], nthread=THREADS)
+    model = xgboost.train(settings, rows, num_boost_round=30)
+    check_threads(library, others_before)
+
+    predictions = model.predict(xgboost.DMatrix(features[held_out]))
+    accuracy = np.mean((predictions > 0.5) == labels[held_out])
+    require(accuracy > 0.95, f"the accuracy on held-out rows is only {accuracy:.3f}")
+    print(f"accuracy on held-out rows: {accuracy:.3f}")
+
+    with tempfile.TemporaryDirectory() as folder:
+        saved = str(Path(folder, "model.ubj"))
+        model.save_model(saved)
+        restored = xgboost.Booster(model_file=saved).predict(xgboost.DMatrix(features[held_out]))
+    require(np.array_equal(restored, predictions), "the reloaded model predicts differently")
+    print("save and load: same predictions")
+
+
+if __name__ == "__main__":
+    main()
