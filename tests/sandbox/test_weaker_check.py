@@ -1,0 +1,76 @@
+"""Where the kernel refuses namespaces, as it does inside `docker build`."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from buildkit.toolchain.sysroot import SysrootChoice, get_sysroot
+
+pytestmark = pytest.mark.toolchain
+
+# The same refusals as in Docker's default seccomp profile.
+WITHOUT_NAMESPACES = """
+import errno, os, sys
+import pyseccomp as seccomp
+CLONE3, CLONE_NEWNS, CLONE_NEWUSER = 435, 0x20000, 0x10000000
+rules = seccomp.SyscallFilter(seccomp.ALLOW)
+for call in ("unshare", "setns", "mount", "pivot_root"):
+    rules.add_rule(seccomp.ERRNO(errno.EPERM), call)
+rules.add_rule(seccomp.ERRNO(errno.ENOSYS), CLONE3)
+for flag in (CLONE_NEWNS, CLONE_NEWUSER):
+    is_set = seccomp.Arg(0, seccomp.MASKED_EQ, flag, flag)
+    rules.add_rule(seccomp.ERRNO(errno.EPERM), "clone", is_set)
+rules.load()
+os.execv(sys.executable, [sys.executable, "-m", "buildkit", *sys.argv[1:]])
+"""
+
+
+def confined_cli(*arguments, cwd=None):
+    command = [sys.executable, "-c", WITHOUT_NAMESPACES, *arguments]
+    return subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+
+
+def test_it_runs_on_the_targets_glibc_and_says_that_it_is_weaker(make_wheel):
+    child = "import os; print(os.confstr('CS_GNU_LIBC_VERSION'))"
+    module = f"import subprocess; subprocess.run(['python', '-c', {child!r}], check=True)"
+    wheel = make_wheel({"demo.py": module})
+    result = confined_cli("test", wheel, "--profile", "manylinux_2_17", "--format", "json")
+    report = json.loads(result.stdout)
+    assert (result.returncode, report["passed"], report["isolation"]) == (0, True, "weak")
+    assert "glibc 2.17" in report["output"]
+    assert "weaker" in report["summary"]
+    assert "does not prove" in report["summary"]
+    assert "warning: No sandbox is possible here" in result.stderr
+
+
+@pytest.mark.parametrize("profile", ["manylinux_2_28", "host"])
+def test_a_library_that_only_the_host_has_is_not_found(make_wheel, needs_libgomp, profile):
+    subprocess.run([sys.executable, "-c", "import ctypes; ctypes.CDLL('libgomp.so.1')"], check=True)
+    wheel = make_wheel({"demo/libparallel.so": needs_libgomp.read_bytes()})
+    result = confined_cli("test", wheel, "--profile", profile)
+    assert result.returncode == 1
+    assert "libgomp.so.1: cannot open" in result.stdout
+    assert "weaker" in result.stdout
+
+
+def test_system_calls_are_still_limited(make_wheel):
+    wheel = make_wheel({"demo.py": "import resource; resource.getrusage(0)"})
+    result = confined_cli("test", wheel, "--profile", "occlum")
+    assert result.returncode == 1
+    assert "Function not implemented" in result.stdout
+    assert "weaker" in result.stdout
+
+
+def test_a_native_program_runs_on_the_targets_glibc(context, gcc, tmp_path):
+    libc = get_sysroot(context, SysrootChoice("2.17", None)).libdir / "libc.so.6"
+    source = """
+        char *gnu_get_libc_version(void); int puts(const char *); void exit(int);
+        void _start(void) { puts(gnu_get_libc_version()); exit(7); }
+    """
+    options = (libc, "-mstackrealign", "-Wl,--allow-shlib-undefined")
+    shutil.copy(gcc("version", source, *options, kind=("-pie", "-nostdlib")), tmp_path)
+    result = confined_cli("run", "--profile", "manylinux_2_17", "--", "./version", cwd=tmp_path)
+    assert (result.returncode, result.stdout) == (7, "2.17\n")
