@@ -1,0 +1,115 @@
+"""Reading the inputs, running every rule, and gathering the report."""
+
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from buildkit.audit.catalog import RULES
+from buildkit.audit.report import ArtifactReport, Finding, Report
+from buildkit.audit.rules import CHECKS
+from buildkit.audit.rules.openmp import openmp_runtimes
+from buildkit.audit.rules.packaging import check_packaging
+from buildkit.audit.selection import select
+from buildkit.audit.subject import Subject
+from buildkit.audit.tagging import distributions, lowest_true_tag
+from buildkit.audit.targets import Target, profile_target
+from buildkit.binary import Artifact, read_artifact
+from buildkit.binary.reading import archives_in
+from buildkit.core.errors import InputError, suggest
+
+if TYPE_CHECKING:
+    from buildkit.target.profile import ProfileRef
+
+_SEVERITY_ORDER = ("error", "warning", "note")
+# These leave the binaries as able to run as they were.
+_HARMLESS_WHEN_RUNNING = ("wrong-tag", "wrong-record", "glibc-too-new", "runtime-too-new")
+
+
+def audit_paths(
+    paths: Sequence[Path | str],
+    *,
+    profile: "ProfileRef | None" = None,
+    provided: Sequence[str] = (),
+    ignore: Sequence[str] = (),
+) -> Report:
+    """Judge wheels, jars, folders and ELF files against `profile`, or else their own tags.
+
+    `provided` names libraries that the target is known to have; `ignore` names rules.
+    """
+    ignored = {_rule_name(name) for name in ignore}
+    target = None if profile is None else load_target(profile)
+    limits = target.limits if target else None
+    kernel_paths = limits is not None and (limits.proc is not None or not limits.sysfs)
+    artifacts = [a for path in dict.fromkeys(map(Path, paths)) for a in _read(path, kernel_paths)]
+    return judge(artifacts, target, provided, ignored)
+
+
+def judge(
+    artifacts: Sequence[Artifact],
+    target: Target | None,
+    provided: Collection[str] = (),
+    ignored: Collection[str] = (),
+) -> Report:
+    """Apply the rules to facts that are already read."""
+    subjects = [
+        [
+            Subject(artifact, *part, frozenset(provided), artifacts)
+            for part in select(artifact, target)
+        ]
+        for artifact in artifacts
+    ]
+    everything = [subject for group in subjects for subject in group]
+    openmp = openmp_runtimes(everything)
+    reports = []
+    for artifact, group in zip(artifacts, subjects, strict=True):
+        findings = [
+            *(each for subject in group for check in CHECKS for each in check(subject)),
+            *check_packaging(artifact, group, target),
+            *openmp.get(artifact.path, ()),
+        ]
+        reports.append(_report(artifact, group, (f for f in findings if f.rule not in ignored)))
+    return Report(tuple(reports))
+
+
+def load_target(profile: "ProfileRef") -> Target:
+    from buildkit.target.loading import load_profile
+
+    loaded = load_profile(profile)
+    return profile_target(loaded, str(profile) if isinstance(profile, str | Path) else loaded.name)
+
+
+def _rule_name(name: str) -> str:
+    spelling = name.lower().replace("_", "-")
+    if spelling not in RULES:
+        raise InputError(f"There is no rule '{name}'.", suggest(spelling, RULES))
+    return spelling
+
+
+def _read(path: Path, kernel_paths: bool) -> list[Artifact]:
+    artifact = read_artifact(path, kernel_paths=kernel_paths)
+    archives = archives_in(path) if artifact.kind == "folder" else []
+    found = [read_artifact(archive, kernel_paths=kernel_paths) for archive in archives]
+    if artifact.kind != "folder" or artifact.binaries or artifact.damaged:
+        return [artifact, *found]
+    if not found:
+        raise InputError(f"{path} holds no wheel, jar or ELF file.", "Check the path.")
+    return found
+
+
+def _report(
+    artifact: Artifact, subjects: Sequence[Subject], findings: Iterable[Finding]
+) -> ArtifactReport:
+    ordered = sorted(
+        dict.fromkeys(findings), key=lambda f: (_SEVERITY_ORDER.index(f.severity), f.file)
+    )
+    tag = lowest_true_tag(artifact, subjects)
+    runs = all(f.severity != "error" or f.rule in _HARMLESS_WHEN_RUNNING for f in ordered)
+    return ArtifactReport(
+        path=artifact.path,
+        targets=tuple(dict.fromkeys(subject.target.name for subject in subjects)),
+        tag=tag,
+        runs_on=distributions(tag, artifact.binaries) if runs else (),
+        binaries=artifact.binaries,
+        findings=tuple(ordered),
+        loads=tuple({each.root: each for s in subjects for each in s.loads}.values()),
+    )

@@ -1,0 +1,207 @@
+"""Every rule, with the cause and the cure of what it finds."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Severity = Literal["error", "warning", "note"]
+
+
+@dataclass(frozen=True)
+class Rule:
+    name: str
+    severity: Severity
+    """The usual one. A finding has another where the evidence is stronger or weaker."""
+    cause: str
+    cure: str
+
+
+_REBUILD = "rebuild with a --profile for the target"
+_REPAIR = "run buildkit repair on the wheel"
+
+RULES = {
+    rule.name: rule
+    for rule in (
+        Rule(
+            "damaged-elf",
+            "error",
+            "An ELF file is cut short or malformed.",
+            "build or download it again",
+        ),
+        Rule("wrong-cpu", "error", "A binary is for another processor.", _REBUILD),
+        Rule("wrong-libc", "error", "A binary is linked to another C library.", _REBUILD),
+        Rule(
+            "cpu-level",
+            "error",
+            "A binary needs instructions that the target may lack.",
+            "rebuild with a lower -march",
+        ),
+        Rule(
+            "glibc-too-new",
+            "error",
+            "A binary needs a symbol version that the target's glibc lacks.",
+            _REBUILD,
+        ),
+        Rule(
+            "runtime-too-new",
+            "error",
+            "A binary needs a newer libstdc++, libgcc, libatomic or zlib than the target's.",
+            _REBUILD,
+        ),
+        Rule(
+            "private-version",
+            "error",
+            "A binary uses a library's private symbols, which change with each build of it.",
+            "rebuild without those symbols, and do not bundle parts of libc",
+        ),
+        Rule(
+            "bundled-too-old",
+            "error",
+            "The bundled copy of a library lacks a version that is asked of it.",
+            "bundle the copy that the binary was linked against",
+        ),
+        Rule(
+            "missing-interpreter",
+            "error",
+            "A program names a dynamic loader that the target lacks.",
+            _REPAIR,
+        ),
+        Rule(
+            "not-pie",
+            "error",
+            "The target starts only position-independent programs that have an interpreter.",
+            "relink with -fPIE -pie, and without -static or -static-pie",
+        ),
+        Rule(
+            "moved-headers",
+            "warning",
+            "The target expects program headers straight after the file header.",
+            "set the interpreter and rpath when linking, not with an ELF editor",
+        ),
+        Rule(
+            "missing-library",
+            "error",
+            "A needed library is neither bundled, declared nor on the target.",
+            _REPAIR,
+        ),
+        Rule(
+            "unreachable-library",
+            "error",
+            "A needed library is bundled, but the loader does not look there.",
+            _REPAIR,
+        ),
+        Rule(
+            "driver-library",
+            "warning",
+            "A binary loads only where the GPU driver is installed.",
+            "open the driver with dlopen, or pass --provided with its name",
+        ),
+        Rule(
+            "libpython",
+            "warning",
+            "A binary needs libpython, which many Pythons do not have.",
+            "link to CMake's Python::Module, not Python::Python",
+        ),
+        Rule(
+            "relative-rpath",
+            "error",
+            "A binary looks for libraries in the working directory.",
+            _REPAIR,
+        ),
+        Rule(
+            "absolute-rpath",
+            "warning",
+            "A folder of the build machine is still in the search path.",
+            _REPAIR,
+        ),
+        Rule(
+            "undefined-symbol",
+            "error",
+            "No library in reach provides a symbol.",
+            "link the library that defines it; -Wl,-z,defs shows this when linking",
+        ),
+        Rule(
+            "cxx-string-abi",
+            "error",
+            "A caller and its library use different ABIs for std::string.",
+            "compile both with the same -D_GLIBCXX_USE_CXX11_ABI",
+        ),
+        Rule(
+            "ctypes-symbol",
+            "error",
+            "Python code calls a function that its library does not export.",
+            "delete the stale library, and build it from the same source as the Python code",
+        ),
+        Rule(
+            "executable-stack",
+            "error",
+            "A library asks for an executable stack, which glibc 2.41 and later refuse.",
+            "relink with -Wl,-z,noexecstack",
+        ),
+        Rule(
+            "static-tls",
+            "error",
+            "A library takes room in the small reserve for static thread-local storage.",
+            "recompile with -ftls-model=global-dynamic",
+        ),
+        Rule(
+            "misaligned-segment",
+            "error",
+            "A segment's address and offset disagree.",
+            "relink, and do not edit the file with patchelf 0.18",
+        ),
+        Rule(
+            "page-size",
+            "error",
+            "A binary cannot load on kernels with 64 KiB pages.",
+            "relink with -Wl,-z,max-page-size=65536",
+        ),
+        Rule(
+            "text-relocations",
+            "warning",
+            "The loader must write to code, which SELinux and other hardening forbid.",
+            "compile everything, assembly too, as position-independent code",
+        ),
+        Rule(
+            "packed-relocations",
+            "warning",
+            "musl before 1.2.4 ignores DT_RELR, and then crashes.",
+            "relink with -Wl,-z,nopack-relative-relocs",
+        ),
+        Rule(
+            "openmp-runtimes",
+            "warning",
+            "Several OpenMP runtimes would share a process.",
+            "build against one runtime, or use the libraries in separate processes",
+        ),
+        Rule(
+            "missing-path",
+            "warning",
+            "A binary names paths under /proc or /sys that the target lacks.",
+            "see whether it copes, with buildkit test",
+        ),
+        Rule(
+            "missing-syscall",
+            "warning",
+            "A binary imports calls that the target does not implement.",
+            "see whether it copes, with buildkit test",
+        ),
+        Rule(
+            "wrong-tag",
+            "error",
+            "A wheel's tag contradicts its contents, its WHEEL file or the target.",
+            _REPAIR,
+        ),
+        Rule(
+            "wrong-record",
+            "error",
+            "RECORD does not describe the files in the wheel.",
+            "download the wheel again; if it was edited on purpose, run buildkit repair on it",
+        ),
+        Rule(
+            "not-examined",
+            "note",
+            "Part of the input is outside what the audit judges.",
+            "test it on its own platform",
+        ),
+    )
+}

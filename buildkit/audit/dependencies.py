@@ -1,0 +1,53 @@
+"""Libraries that come from somewhere other than the artifact or the target's base system."""
+
+import re
+from collections.abc import Collection
+from fnmatch import fnmatchcase
+
+from buildkit.binary.loader import Link
+from buildkit.binary.wheel import SITE_PACKAGES, normalised
+
+LIBPYTHON = re.compile(r"lib(python|pypy)[\d.]*[a-z]*(-c)?\.so[\d.]*")
+GPU_DRIVER = re.compile(r"lib(cuda|nvidia-ml|nvcuvid)\.so[\d.]*")
+
+_CUDA = "cudart cublas* cufft* cufile* cupti curand cusolver* cusparse* nvJitLink nvrtc* nvToolsExt"
+# For projects whose libraries are not named after them: the names between "lib" and ".so".
+_LIBRARIES_OF = {
+    "cuda-toolkit": f"{_CUDA} npp* nvjpeg nvvm",
+    "intel-cmplr-lib-rt": "imf intlc irc irng svml",
+    "intel-openmp": "iomp5",
+    "nvidia-cuda-runtime*": "cudart",
+    "nvidia-nvtx*": "nvToolsExt",
+    "pyarrow": "arrow* parquet",
+    "tensorflow*": "tensorflow*",
+    "torch": f"torch* c10* caffe2* shm gomp {_CUDA} cudnn* nccl",
+}
+_CUDA_SUFFIX = re.compile(r"-cu(\d+)$")
+
+
+def is_declared(link: Link, requires: Collection[str]) -> bool:
+    """Whether one of a wheel's declared dependencies installs the library."""
+    return any(_installs(project, link.name) or _is_searched(project, link) for project in requires)
+
+
+def _installs(project: str, library: str) -> bool:
+    stem, _, version = library.removeprefix("lib").partition(".so")
+    cuda = _CUDA_SUFFIX.search(project)
+    if cuda and stem == "cudart" and version.split(".")[1:2] != [cuda[1]]:
+        return False
+    for pattern, libraries in _LIBRARIES_OF.items():
+        if fnmatchcase(project, pattern) and any(fnmatchcase(stem, p) for p in libraries.split()):
+            return True
+    bare = _CUDA_SUFFIX.sub("", project)
+    if bare.startswith("nvidia-"):  # nvidia-cublas has libcublas and libcublasLt
+        return stem.lower().startswith(bare.rpartition("-")[2])
+    return f"{normalised(stem)}-".startswith(f"{bare.removeprefix('lib')}-")
+
+
+def _is_searched(project: str, link: Link) -> bool:
+    """Whether the rpath leads into the project's own folder, such as `$ORIGIN/../torch/lib`."""
+    if project.startswith("nvidia-"):
+        return False  # they all share one folder, so only their names tell them apart
+    inside = (f.removeprefix(f"{SITE_PACKAGES}/") for f in link.searched)
+    tops = {normalised(folder.partition("/")[0].removesuffix(".libs")) for folder in inside}
+    return _CUDA_SUFFIX.sub("", project) in tops

@@ -1,0 +1,88 @@
+"""The report for people: the verdict first, then each finding with its fix."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from buildkit.audit.report import ArtifactReport, Finding, Report, listing
+from buildkit.binary import Binary
+from buildkit.binary.loader import Link, Load
+
+_DEEPEST_INDENT = 20
+
+
+def format_text(report: Report, *, strict: bool = False, tree: bool = False) -> str:
+    blocks = ["\n".join(map(as_text, _lines(each, strict, tree))) for each in report.artifacts]
+    if len(blocks) > 1:
+        failed = sum(not each.passes(strict=strict) for each in report.artifacts)
+        blocks.insert(
+            0, f"{failed} of {len(blocks)} failed" if failed else f"All {len(blocks)} passed"
+        )
+    return "\n\n".join(blocks)
+
+
+def as_text(line: str) -> str:
+    """Spell out whatever in a name could start a line, drive a terminal or reorder the text."""
+    if line.isprintable():
+        return line
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in line)
+
+
+def _lines(artifact: ArtifactReport, strict: bool, tree: bool) -> Iterator[str]:
+    verdict = "PASS" if artifact.passes(strict=strict) else "FAIL"
+    against = f" against {', '.join(artifact.targets)}" if artifact.targets else ""
+    counts = [
+        _count(len(artifact.errors), "error", "errors"),
+        _count(len(artifact.warnings), "warning", "warnings"),
+        _count(len(artifact.binaries), "binary", "binaries"),
+    ]
+    yield f"{verdict} {artifact.path}{against}: {', '.join(counts)}"
+    for finding, files in _grouped(artifact.findings):
+        yield ""
+        yield f"  {finding.severity} [{finding.rule}] {listing(files, 3)}"
+        yield f"    {finding.message}"
+        yield f"    fix: {finding.fix}"
+    yield ""
+    yield f"  Lowest true tag: {artifact.tag or 'none'}"
+    if artifact.runs_on:
+        yield f"  Runs on: {', '.join(artifact.runs_on)}"
+    if x86 := [binary.elf for binary in artifact.binaries if binary.elf.machine == "x86_64"]:
+        level = max(elf.isa_level or 0 for elf in x86)
+        yield f"  CPU level: {f'x86-64-v{level} or higher' if level else 'unknown (not recorded)'}"
+    if tree:
+        yield ""
+        shown: set[Binary] = set()
+        for load in artifact.loads:
+            yield from _tree(load, shown)
+
+
+def _count(number: int, one: str, many: str) -> str:
+    return f"{number} {one if number == 1 else many}"
+
+
+def _grouped(findings: Sequence[Finding]) -> Iterator[tuple[Finding, list[str]]]:
+    """Say once what is true of many files."""
+    groups: dict[tuple[str, ...], list[Finding]] = defaultdict(list)
+    for each in findings:
+        groups[each.severity, each.rule, each.message, each.fix].append(each)
+    return ((group[0], [each.file for each in group]) for group in groups.values())
+
+
+def _tree(load: Load, shown: set[Binary]) -> Iterator[str]:
+    """Each library's own needs appear once in the whole report."""
+    needs: dict[Binary, list[Link]] = defaultdict(list)
+    for link in load.links:
+        needs[link.requester].append(link)
+    yield f"  {load.root.path}"
+    shown.add(load.root)
+    pending = [(link, 2) for link in reversed(needs[load.root])]
+    while pending:
+        link, depth = pending.pop()
+        line = f"{'  ' * min(depth, _DEEPEST_INDENT)}{link.name} => "
+        if link.provider is None:
+            yield f"{line}(left to the target)"
+        elif link.provider in shown:
+            yield f"{line}{link.provider.path} (see above)"
+        else:
+            yield f"{line}{link.provider.path}"
+            shown.add(link.provider)
+            pending += [(need, depth + 1) for need in reversed(needs[link.provider])]

@@ -1,0 +1,66 @@
+"""Which symbols the target's own libraries may provide, without having those libraries."""
+
+import re
+from collections.abc import Set
+from functools import cache
+from importlib.resources import files
+
+from buildkit.audit.dependencies import LIBPYTHON
+from buildkit.audit.policy import Numbers
+from buildkit.audit.targets import GLIBC_OWN_NAME, Target
+from buildkit.binary.loader import MUSL_OWN_NAME
+
+# The lists in data/ come from x86_64. These are the names that differ on other processors.
+_PER_PROCESSOR = re.compile(r"__aeabi_|__aarch64_|___?tls_get_|__\w*time64(_r)?$|__\w*ieee128|_ZGV")
+_MUSL_SINCE: dict[Numbers, str] = {
+    (1, 2, 2): "_Fork gettid reallocarray tcgetwinsize tcsetwinsize",
+    (1, 2, 3): "pthread_getname_np qsort_r",
+    (1, 2, 5): "preadv2 pwritev2 statx",
+    (1, 2, 6): "posix_getdents renameat2",
+}
+_ADDED_TO_MUSL = {name: since for since, names in _MUSL_SINCE.items() for name in names.split()}
+
+_LIBGCC = r"_Unwind_|__\w+[qhsdtxb][ifc]\d?$|__(de)?register_frame|__(gcc|emutls|cpu|clear)_"
+_LIBSTDCXX = (
+    r"_Z(T[hv][n\d_]+|T[A-Z]|G[VT]t?)?N?[KVR]*(S[a-z]|\d+__(gnu|cxxabi))|_Z(n[wa]|d[la])"
+    rf"|_ZT[IS][PK]*D?[a-z]$|__(cxa|gxx|once)_|__dynamic_cast|{_LIBGCC}"
+)
+_NAMES_IN = {
+    "libatomic.so.1": re.compile(r"_*atomic_"),
+    "libgcc_s.so.1": re.compile(_LIBGCC),
+    "libstdc++.so.6": re.compile(_LIBSTDCXX),
+    "libz.so.1": re.compile(r"adler32|crc32|(de|in)flate|(un)?compress|gz|z|get_crc_table|_tr_"),
+}
+
+
+def may_provide(libraries: Set[str], symbol: str, target: Target, *, unseen: bool = True) -> bool:
+    """Whether libc, or one of `libraries` from outside the artifact, could define `symbol`.
+
+    `unseen` is the answer for a library of which nothing is known.
+    """
+    if target.libc == "musl":
+        in_libc, own_name = not musl_lacks(symbol, target), MUSL_OWN_NAME
+    else:  # the host process has libm and libpthread too, whether or not the binary names them
+        in_libc, own_name = _is_listed("glibc", symbol), GLIBC_OWN_NAME
+    return in_libc or any(
+        _NAMES_IN[library].match(symbol) if library in _NAMES_IN else unseen
+        for library in libraries
+        if not own_name.fullmatch(library) and not LIBPYTHON.fullmatch(library)
+    )
+
+
+def musl_lacks(symbol: str, target: Target) -> bool:
+    if since := _ADDED_TO_MUSL.get(symbol):
+        # "1.2" stands for the whole series, as in a musllinux tag.
+        return target.is_older_than(since[: len(target.version)])
+    return not _is_listed("musl", symbol)
+
+
+def _is_listed(libc: str, symbol: str) -> bool:
+    return symbol in _exports(libc) or bool(_PER_PROCESSOR.match(symbol))
+
+
+@cache
+def _exports(libc: str) -> frozenset[str]:
+    text = files("buildkit.audit").joinpath("data", f"{libc}-symbols.txt").read_text("ascii")
+    return frozenset(n for line in text.splitlines() if line[:1] != "#" for n in line.split())

@@ -1,0 +1,108 @@
+"""The result of an audit, and its JSON form."""
+
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from buildkit.audit.catalog import RULES, Severity
+from buildkit.audit.policy import newest_version
+from buildkit.binary import Binary
+from buildkit.binary.loader import Load
+
+SCHEMA = 1
+_NAMES_SHOWN = 6
+
+
+@dataclass(frozen=True)
+class Finding:
+    rule: str
+    severity: Severity
+    file: str
+    message: str
+    fix: str
+
+    def __str__(self) -> str:
+        return f"{self.file}: {self.message} [{self.rule}]\n  fix: {self.fix}"
+
+
+def finding(
+    rule: str, file: str, message: str, fix: str | None = None, severity: Severity | None = None
+) -> Finding:
+    """A finding with the rule's usual cure and severity, unless others are given."""
+    return Finding(rule, severity or RULES[rule].severity, file, message, fix or RULES[rule].cure)
+
+
+def listing(names: Iterable[str], most: int = _NAMES_SHOWN) -> str:
+    ordered = sorted(set(names))
+    rest = f" and {len(ordered) - most} more" if len(ordered) > most else ""
+    return ", ".join(ordered[:most]) + rest
+
+
+@dataclass(frozen=True)
+class ArtifactReport:
+    path: Path
+    targets: tuple[str, ...]
+    """The tags or the profile that it was judged against."""
+    tag: str | None
+    """The most widely usable platform tag that is true. None for a mix of platforms."""
+    runs_on: tuple[str, ...]
+    binaries: tuple[Binary, ...]
+    findings: tuple[Finding, ...]
+    loads: tuple[Load, ...]
+
+    @property
+    def errors(self) -> list[Finding]:
+        return [each for each in self.findings if each.severity == "error"]
+
+    @property
+    def warnings(self) -> list[Finding]:
+        return [each for each in self.findings if each.severity == "warning"]
+
+    @property
+    def ok(self) -> bool:
+        return not self.errors
+
+    def passes(self, *, strict: bool) -> bool:
+        return self.ok and not (strict and self.warnings)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "path": str(self.path),
+            "ok": self.ok,
+            "targets": list(self.targets),
+            "tag": self.tag,
+            "runs_on": list(self.runs_on),
+            "binaries": [_describe(binary) for binary in self.binaries],
+            "findings": [asdict(each) for each in self.findings],
+        }
+
+
+@dataclass(frozen=True)
+class Report:
+    artifacts: tuple[ArtifactReport, ...]
+
+    @property
+    def ok(self) -> bool:
+        """Whether there are no errors. There may be warnings."""
+        return all(artifact.ok for artifact in self.artifacts)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"schema": SCHEMA, "artifacts": [each.to_json() for each in self.artifacts]}
+
+
+def _describe(binary: Binary) -> dict[str, Any]:
+    elf = binary.elf
+    return {
+        "path": binary.path,
+        "kind": elf.kind,
+        "machine": elf.machine,
+        "cpu_level": f"x86-64-v{elf.isa_level}" if elf.isa_level else None,
+        "libc": elf.libc,
+        "interpreter": elf.interpreter,
+        "soname": elf.soname,
+        "needed": list(elf.needed),
+        "rpath": list(elf.rpath),
+        "runpath": list(elf.runpath),
+        "glibc": newest_version("GLIBC", (need.version for need in elf.version_needs)),
+    }

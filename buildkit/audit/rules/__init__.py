@@ -1,0 +1,32 @@
+"""The rules. Each check takes a subject and yields findings; none reads a file."""
+
+from collections.abc import Callable, Iterator
+
+from buildkit.audit.report import Finding
+from buildkit.audit.rules import calls, layout, libraries, limits, machine, symbols, versions
+from buildkit.audit.subject import Subject
+
+Check = Callable[[Subject], Iterator[Finding]]
+
+# An error from one of these means that the binaries do not load on every system of a tag.
+TAG_CHECKS: tuple[Check, ...] = (
+    versions.target_versions,
+    machine.cpu_and_libc,
+    machine.cpu_level,
+    machine.interpreter,
+    libraries.needed_libraries,
+    symbols.unreliable_symbols,
+    layout.executable_stack,
+    layout.alignment,
+)
+CHECKS: tuple[Check, ...] = (
+    *TAG_CHECKS,
+    versions.bundled_versions,
+    libraries.search_paths,
+    symbols.undefined_symbols,
+    calls.ctypes_calls,
+    layout.static_tls,
+    layout.relocations,
+    limits.programs,
+    limits.kernel_interfaces,
+)

@@ -1,0 +1,108 @@
+"""Can the loader map the binary: its stack, thread-local storage, segments and relocations?"""
+
+from collections.abc import Iterator
+
+from buildkit.audit.report import Finding, finding
+from buildkit.audit.subject import Subject
+from buildkit.binary import Binary, ElfFacts
+
+_STACK_EXECUTABLE_BY_DEFAULT = ("x86_64", "i686")
+_REFUSES_EXECUTABLE_STACK = (2, 41)
+_STATIC_TLS_RESERVE = 1664
+_STATIC_TLS_SLACK = 64  # what rounding the reserve up can add
+_SMALL_PAGE, _LARGE_PAGE = 4096, 65536
+_IGNORES_SEGMENT_ALIGNMENT = (2, 35)
+_MUSL_WITH_RELR = (1, 2, 4)
+
+
+def wants_executable_stack(elf: ElfFacts) -> bool:
+    by_default = elf.stack == "unstated" and elf.machine in _STACK_EXECUTABLE_BY_DEFAULT
+    return elf.stack == "executable" or by_default
+
+
+def executable_stack(subject: Subject) -> Iterator[Finding]:
+    target = subject.target
+    refused = target.libc == "glibc" and (
+        target.includes_later_libcs or not target.is_older_than(_REFUSES_EXECUTABLE_STACK)
+    )
+    for binary in subject.native:
+        if binary not in subject.opened or not wants_executable_stack(binary.elf):
+            continue
+        why = "asks" if binary.elf.stack == "executable" else "has no PT_GNU_STACK, and so asks"
+        outcome = "musl never grants" if target.libc == "musl" else "glibc 2.41 and later refuse"
+        message = f"{why} for an executable stack, which {outcome}"
+        fix = subject.repair_or("relink with -Wl,-z,noexecstack")
+        yield finding(
+            "executable-stack", binary.path, message, fix, "error" if refused else "warning"
+        )
+
+
+def static_tls(subject: Subject) -> Iterator[Finding]:
+    placed: dict[Binary, None] = {}
+    for load in subject.loads:
+        if load.root.elf.kind == "program":
+            continue  # what loads at start-up gets all the room it needs
+        borrowed = {name for member in load.members for name in member.elf.static_tls_imports}
+        owners = [
+            member
+            for member in load.members
+            if member.elf.tls_size and (member.elf.uses_static_tls or borrowed & member.elf.exports)
+        ]
+        placed.update(dict.fromkeys(owners))
+    for binary in placed:
+        size = binary.elf.tls_size
+        message = f"needs {size} bytes of static (initial-exec) TLS"
+        if subject.target.libc == "musl":
+            yield finding("static-tls", binary.path, f"{message}, which musl cannot dlopen")
+        elif size > _STATIC_TLS_RESERVE + _STATIC_TLS_SLACK:
+            message += f"; glibc keeps only about {_STATIC_TLS_RESERVE} for dlopen"
+            yield finding("static-tls", binary.path, message)
+        else:
+            message += f", out of about {_STATIC_TLS_RESERVE} that the whole process shares"
+            fix = "if loading fails for lack of static TLS, import this before other libraries"
+            yield finding("static-tls", binary.path, message, fix, "warning")
+
+
+def alignment(subject: Subject) -> Iterator[Finding]:
+    target = subject.target
+    strict = target.libc == "glibc" and target.is_older_than(_IGNORES_SEGMENT_ALIGNMENT)
+    for binary in subject.native:
+        segments = binary.elf.segments
+        for segment in segments:
+            skew = segment.address - segment.offset
+            unit = max(segment.align, _SMALL_PAGE)
+            if skew % unit:
+                # The kernel maps programs, and cares only about pages.
+                fatal = skew % _SMALL_PAGE or (strict and binary.elf.kind == "library")
+                message = (
+                    f"has a segment at address {segment.address:#x} and offset "
+                    f"{segment.offset:#x}, which differ modulo its alignment of {unit:#x}"
+                )
+                if not fatal:
+                    message += "; glibc before 2.35 refuses such a library"
+                yield finding(
+                    "misaligned-segment",
+                    binary.path,
+                    message,
+                    None,
+                    "error" if fatal else "warning",
+                )
+                break
+        smallest = min(segment.align for segment in segments)
+        if target.arch == "aarch64" and smallest < _LARGE_PAGE:
+            message = (
+                f"has segments aligned to {smallest} bytes; aarch64 pages can have {_LARGE_PAGE}"
+            )
+            yield finding("page-size", binary.path, message)
+
+
+def relocations(subject: Subject) -> Iterator[Finding]:
+    target = subject.target
+    ignores_relr = target.libc == "musl" and target.version < _MUSL_WITH_RELR
+    for binary in subject.native:
+        if binary.elf.text_relocations:
+            message = "has text relocations, so it will not load where writable code is forbidden"
+            yield finding("text-relocations", binary.path, message)
+        if ignores_relr and binary.elf.packed_relocations and not binary.elf.is_static:
+            message = "uses DT_RELR, and so crashes on musl before 1.2.4"
+            yield finding("packed-relocations", binary.path, message)

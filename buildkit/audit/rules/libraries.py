@@ -1,0 +1,117 @@
+"""Is every needed library found, and only where it should be?"""
+
+import posixpath
+import re
+import shlex
+from collections.abc import Iterator
+
+from buildkit.audit.catalog import Severity
+from buildkit.audit.dependencies import GPU_DRIVER, LIBPYTHON
+from buildkit.audit.report import Finding, finding, listing
+from buildkit.audit.subject import Subject
+from buildkit.binary import Binary
+from buildkit.binary.loader import ORIGIN, Link, search_entries
+
+_CUDA_RUNTIME = re.compile(r"libcudart\.so\.(\d+)[\d.]*")
+
+
+def needed_libraries(subject: Subject) -> Iterator[Finding]:
+    for link in unmet_links(subject):
+        file = link.requester.path
+        if copy := bundled_copy(subject, link):
+            yield from _unreachable(subject, link, copy)
+        elif LIBPYTHON.fullmatch(link.name):
+            message = f"needs {link.name}, which a statically linked Python does not have"
+            yield finding("libpython", file, message)
+        elif GPU_DRIVER.fullmatch(link.name):
+            yield finding("driver-library", file, f"needs {link.name}, a part of NVIDIA's driver")
+        else:
+            yield _missing(subject, link)
+
+
+def search_paths(subject: Subject) -> Iterator[Finding]:
+    fix = subject.repair_or("relink with only $ORIGIN entries in -Wl,-rpath")
+    for binary in subject.native:
+        kind = "RUNPATH" if binary.elf.has_runpath else "RPATH"
+        entries = [entry for entry in search_entries(binary) if not ORIGIN.match(entry)]
+        if subject.target.libc == "musl":
+            entries = [entry for entry in entries if entry]  # musl skips empty entries
+        if relative := [entry for entry in entries if not entry.startswith("/")]:
+            shown = listing(repr(entry) if entry else "an empty entry" for entry in relative)
+            message = f"{kind} has {shown}, which is looked up from the working directory"
+            yield finding("relative-rpath", binary.path, message, fix)
+        absolute = (entry for entry in entries if entry.startswith("/"))
+        if foreign := [e for e in absolute if posixpath.normpath(e) not in subject.target.folders]:
+            message = f"{kind} keeps {listing(foreign)} from the build machine"
+            yield finding("absolute-rpath", binary.path, message, fix)
+
+
+def unmet_links(subject: Subject) -> Iterator[Link]:
+    """The needs that neither the search, the target, the user nor a dependency meets."""
+    for link in subject.links:
+        found = link.provider or subject.target.has_library(link.name)
+        if not found and not subject.comes_from_elsewhere(link):
+            yield link
+
+
+def bundled_copy(subject: Subject, link: Link) -> Binary | None:
+    """The library that a link means, if it is in the artifact: the nearest, of several."""
+    requester = link.requester
+    copies = [
+        copy
+        for copy in subject.artifact.named(posixpath.basename(link.name))
+        if copy.elf.machine == requester.elf.machine
+        and copy.elf.libc in (None, subject.target.libc)
+    ]
+    return max(
+        copies,
+        key=lambda c: (
+            c.name == link.name,
+            len(posixpath.commonprefix([c.folder, requester.folder])),
+        ),
+        default=None,
+    )
+
+
+def origin_entry(binary_folder: str, library_folder: str) -> str:
+    """The rpath entry that leads from one folder to the other."""
+    # Anchored, so that relpath does not consult the working directory.
+    way = posixpath.relpath(f"/{library_folder}", f"/{binary_folder}")
+    return "$ORIGIN" if way == "." else f"$ORIGIN/{way}"
+
+
+def _unreachable(subject: Subject, link: Link, copy: Binary) -> Iterator[Finding]:
+    requester = link.requester
+    # glibc takes a library that is already loaded if its soname is right; musl does not.
+    can_be_preloaded = subject.target.libc == "glibc" and copy.elf.soname == link.name
+    message = f"needs {link.name}, which is bundled as {copy.path} but is not in its search path"
+    if requester.elf.kind == "library" and can_be_preloaded and _is_loaded_by_code(subject, copy):
+        message += "; it loads only if that is loaded first"
+        severity: Severity = "warning"
+    else:
+        severity = "error"
+    entry = shlex.quote(f"-Wl,-rpath,{origin_entry(requester.folder, copy.folder)}")
+    fix = subject.repair_or(f"relink with {entry}")
+    yield finding("unreachable-library", requester.path, message, fix, severity)
+
+
+def _is_loaded_by_code(subject: Subject, library: Binary) -> bool:
+    """Java unpacks and loads a jar's libraries one by one, and Python may do so with ctypes."""
+    if subject.artifact.kind == "jar":
+        return True
+    return any(library.is_named_by(text) for text in subject.artifact.python.strings)
+
+
+def _missing(subject: Subject, link: Link) -> Finding:
+    target = subject.target
+    name = link.name
+    message = f"needs {name}, which is not bundled and which {target.name} does not promise"
+    if absolute := [entry for entry in search_entries(link.requester) if entry.startswith("/")]:
+        message += f"; its rpath looks in {listing(absolute, 2)}"
+    bundle = subject.repair_or(f"ship {name} with it")
+    fix = f"{bundle}  # or, if the target has it: {shlex.join(['--provided', name])}"
+    if cuda := _CUDA_RUNTIME.fullmatch(name):
+        message = message.replace(name, f"{name} (the CUDA {cuda[1]} runtime)", 1)
+        fix = f"link with -cudart static, or depend on NVIDIA's runtime wheel for CUDA {cuda[1]}"
+    severity: Severity = "error" if target.is_fully_known else "warning"
+    return finding("missing-library", link.requester.path, message, fix, severity)

@@ -1,0 +1,79 @@
+"""Is the archive itself in order: whole binaries, fitting tags and a true RECORD?"""
+
+import shlex
+from collections.abc import Iterator, Sequence
+
+from buildkit.audit.report import Finding, finding, listing
+from buildkit.audit.subject import Subject
+from buildkit.audit.targets import Target, parse_tag
+from buildkit.binary import Artifact
+from buildkit.binary.wheel import WheelFacts
+
+_RECORD_AND_SIGNATURES = ("RECORD", "RECORD.jws", "RECORD.p7s")
+
+
+def check_packaging(
+    artifact: Artifact, judged: Sequence[Subject], profile: Target | None
+) -> Iterator[Finding]:
+    for file, why in artifact.damaged.items():
+        yield finding("damaged-elf", file, f"cannot be loaded: {why}")
+    seen = {binary for subject in judged for binary in subject.binaries}
+    if skipped := [binary.path for binary in artifact.binaries if binary not in seen]:
+        message = f"has binaries for other platforms: {listing(skipped, 3)}"
+        yield finding("not-examined", artifact.path.name, message)
+    if artifact.kind != "wheel" and not artifact.binaries and not artifact.damaged:
+        message = "has no ELF program or library for a processor"
+        yield finding(
+            "not-examined", artifact.path.name, message, "check that it is the right file"
+        )
+    if wheel := artifact.wheel:
+        yield from _tags(artifact, wheel, profile)
+        yield from _record(wheel)
+
+
+def _tags(artifact: Artifact, wheel: WheelFacts, profile: Target | None) -> Iterator[Finding]:
+    file = artifact.path.name
+    repair = shlex.join(["buildkit", "repair", str(artifact.path)])
+    platforms = wheel.name.platforms
+    if set(wheel.tags) != set(wheel.name.tags):
+        inside = listing(wheel.tags) or "no tag"
+        message = f"is named {listing(wheel.name.tags)}, but its WHEEL file has {inside}"
+        yield finding("wrong-tag", file, message, repair, "warning")
+
+    foreign = [tag for tag in platforms if not parse_tag(tag)]
+    if foreign and artifact.binaries and not profile:
+        message = (
+            f"is tagged {listing(foreign)}, but holds Linux binaries: {artifact.binaries[0].path}"
+        )
+        yield finding("wrong-tag", file, message, repair)
+    elif foreign and "any" not in foreign and not profile:
+        yield finding("not-examined", file, f"is for {listing(foreign)}, and only Linux is judged")
+    if profile and not any(profile.accepts_tag(tag) for tag in platforms):
+        message = f"is tagged {listing(platforms)}, which pip refuses on {profile.name}"
+        if artifact.binaries:  # the other rules say whether they would work all the same
+            yield finding("wrong-tag", file, message, repair, "warning")
+        else:
+            yield finding("wrong-tag", file, message, f"get the wheel for {profile.tag}")
+
+
+def _record(wheel: WheelFacts) -> Iterator[Finding]:
+    file = f"{wheel.dist_info}/RECORD"
+    if wheel.record is None:
+        yield finding("wrong-record", file, "is missing, empty, or not a table of three columns")
+        return
+    exempt = {f"{wheel.dist_info}/{name}" for name in _RECORD_AND_SIGNATURES}
+    listed = {name for name in wheel.record if not name.endswith("/")} - exempt
+    present = wheel.contents.keys() - exempt
+    changed = [
+        name
+        for name in listed & present
+        if wheel.record[name].digest != wheel.contents[name].digest
+        or wheel.record[name].size not in ("", wheel.contents[name].size)
+    ]
+    for fault, names in (
+        ("has a wrong or weak hash, or a wrong size, for", changed),
+        ("does not list", present - listed),
+        ("lists files that the wheel lacks:", listed - present),
+    ):
+        if names:
+            yield finding("wrong-record", file, f"{fault} {listing(names)}")

@@ -1,0 +1,124 @@
+"""Does something in reach provide every symbol? Silent wherever a provider cannot be seen."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence, Set
+
+from buildkit.audit.libc_symbols import may_provide
+from buildkit.audit.report import Finding, finding, listing
+from buildkit.audit.subject import Subject
+from buildkit.binary import Binary
+from buildkit.binary.loader import Load
+
+_FROM_THE_HOST_PROCESS = re.compile(r"_?H?Py|JNI_|JVM_|JAWT_")
+# std::string, as _GLIBCXX_USE_CXX11_ABI=1 and =0 mangle it.
+_NEW_STRING = re.compile(r"St7__cxx11|B5cxx11")
+_OLD_STRING = re.compile(r"Ss|Sb")
+_FUNCTION_NAME = re.compile(r"_Z(?:N[KVRO]*)?")
+_NAME_PART = re.compile(r"(\d{1,4})|[CD]\d")
+
+
+def undefined_symbols(subject: Subject) -> Iterator[Finding]:
+    unresolved: dict[Binary, set[str]] = defaultdict(set)
+    wanted: dict[Binary, Set[str]] = {}
+    for load in subject.loads:
+        outside = {link.name for link in load.links if not link.provider}
+        for member in load.members:
+            if member not in wanted:
+                wanted[member] = _beyond_direct_needs(subject, member, load)
+            if names := _without_exports(wanted[member], load.members):
+                yield from _string_abi(subject, member, names, load, outside)
+                unresolved[member].update(
+                    name for name in names if not may_provide(outside, name, subject.target)
+                )
+    wheel = subject.artifact.wheel
+    if subject.artifact.python.loads_globally and wheel and wheel.requires:
+        return  # a dependency's library may have been opened with RTLD_GLOBAL
+    for binary, names in unresolved.items():
+        # Another binary may be the program that loads this one, or be loaded globally before it.
+        names = _without_exports(names, subject.native)
+        if names := names - _other_spellings(names, subject.native).keys():
+            libc = " (musl included)" if subject.target.libc == "musl" else ""
+            message = f"uses {listing(names)}, which no library in its reach{libc} provides"
+            yield finding("undefined-symbol", binary.path, message)
+
+
+def unreliable_symbols(subject: Subject) -> Iterator[Finding]:
+    target = subject.target
+    for link in subject.links:
+        unreliable = target.policy.unreliable_symbols.get(link.name)
+        if not unreliable or link.provider or not target.version or link.name in subject.provided:
+            continue
+        if names := link.requester.elf.required_imports & unreliable:
+            message = f"uses {listing(names)}, which {target.name} does not promise in {link.name}"
+            yield finding("undefined-symbol", link.requester.path, message, subject.rebuild)
+
+
+def _beyond_direct_needs(subject: Subject, binary: Binary, load: Load) -> Set[str]:
+    """The imports that are left after the likely providers; few, and so cheap to look up."""
+    direct = {link.name: link.provider for link in load.links if link.requester is binary}
+    names = binary.elf.required_imports
+    if subject.target.libc == "glibc":  # a version ties a symbol to a library, checked elsewhere
+        needs = (need for need in binary.elf.version_needs if not direct.get(need.library))
+        names = names.difference(*(need.symbols for need in needs))
+    left = _without_exports(names, [provider for provider in direct.values() if provider])
+    return {name for name in left if not _FROM_THE_HOST_PROCESS.match(name)}
+
+
+def _without_exports(names: Set[str], providers: Sequence[Binary]) -> set[str]:
+    left = set(names)
+    for provider in providers:
+        if not left:
+            break
+        left -= left & provider.elf.exports
+    return left
+
+
+def _string_abi(
+    subject: Subject, binary: Binary, names: Set[str], load: Load, outside: Set[str]
+) -> Iterator[Finding]:
+    """The provider may be in another input, as torch is for an extension of it."""
+    neighbours = [b for other in subject.others for name in outside for b in other.named(name)]
+    names = _without_exports(names, neighbours)
+    mismatched = _other_spellings(names, [*load.members, *neighbours])
+    for provider in dict.fromkeys(provider for provider, _ in mismatched.values()):
+        own = sorted(name for name, (found, _) in mismatched.items() if found is provider)
+        spelling = mismatched[own[0]][1]
+        abi = int(bool(_NEW_STRING.search(spelling)))
+        message = f"uses {listing(own, 3)}; {provider.path} has the other string ABI's {spelling}"
+        fix = f"rebuild {binary.name} with -D_GLIBCXX_USE_CXX11_ABI={abi}"
+        yield finding("cxx-string-abi", binary.path, message, fix)
+
+
+def _other_spellings(names: Set[str], providers: Sequence[Binary]) -> dict[str, tuple[Binary, str]]:
+    """For each name, a function that is called the same but uses the other kind of string."""
+    found = {}
+    for name in names:
+        if not (prefix := _qualified_name(name)):
+            continue
+        for provider in providers:
+            namesakes = provider.elf.exports_starting_with(prefix)
+            other = (n for n in namesakes if _qualified_name(n) == prefix and _differ(name, n))
+            if spelling := next(other, None):
+                found[name] = provider, spelling
+                break
+    return found
+
+
+def _qualified_name(symbol: str) -> str:
+    """The mangled name up to its ABI tag, template arguments or parameters."""
+    if not (start := _FUNCTION_NAME.match(symbol)):
+        return ""
+    end = start.end()
+    while part := _NAME_PART.match(symbol, end):
+        end = part.end() + int(part[1] or 0)
+        if "N" not in start[0]:
+            break
+    return symbol[:end] if end > start.end() else ""
+
+
+def _differ(one: str, other: str) -> bool:
+    new, old = (one, other) if _NEW_STRING.search(one) else (other, one)
+    if not _NEW_STRING.search(new) or _NEW_STRING.search(old):
+        return False
+    return bool(_OLD_STRING.search(old)) or new.replace("B5cxx11", "") == old

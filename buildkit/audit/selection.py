@@ -1,0 +1,56 @@
+"""Which targets an artifact is judged against, and which part of it is meant for each."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from buildkit.audit.policy import Numbers
+from buildkit.audit.subject import fits
+from buildkit.audit.targets import Libc, Target, parse_tag, standard_target
+from buildkit.binary import Artifact, Binary
+
+Part = tuple[Target, Sequence[Binary]]
+
+
+def select(artifact: Artifact, profile: Target | None) -> list[Part]:
+    binaries = artifact.binaries
+    if profile and artifact.kind == "jar":
+        # With nothing for the target, judge what comes nearest, so that the findings say why.
+        same_cpu = [binary for binary in binaries if binary.elf.machine == profile.arch]
+        return [(profile, [b for b in same_cpu if fits(b, profile)] or same_cpu or binaries)]
+    if profile:
+        return [(profile, binaries)]
+    if artifact.wheel and (claimed := _claimed(artifact.wheel.name.platforms, binaries)):
+        return [(target, binaries) for target in claimed]
+    return by_platform(binaries)
+
+
+def by_platform(binaries: Sequence[Binary]) -> list[Part]:
+    """Each Linux platform that the binaries were built for, as of today."""
+    parts: list[Part] = []
+    for machine in sorted({binary.elf.machine for binary in binaries}):
+        built = [b for b in binaries if b.elf.machine == machine and b.elf.libc != "other"]
+        for libc in _libcs(built):
+            target = standard_target(libc, machine)
+            if part := [binary for binary in built if fits(binary, target)]:
+                parts.append((target, part))
+    return parts
+
+
+def _claimed(tags: Sequence[str], binaries: Sequence[Binary]) -> list[Target]:
+    """Whatever holds for the oldest version of a libc holds for the later ones."""
+    oldest: dict[tuple[Libc, str], Numbers] = {}
+    plain = []
+    for libc, arch, version in filter(None, map(parse_tag, tags)):
+        if libc:
+            oldest[libc, arch] = min(version, oldest.get((libc, arch), version))
+        else:
+            target = standard_target(_libcs(binaries)[0], arch)
+            plain.append(replace(target, name=target.tag, is_fully_known=False))
+    claimed = [standard_target(libc, arch, version) for (libc, arch), version in oldest.items()]
+    return claimed + [t for t in plain if all(t.arch != other.arch for other in claimed)]
+
+
+def _libcs(binaries: Sequence[Binary]) -> list[Libc]:
+    used = {binary.elf.libc for binary in binaries}
+    kinds: tuple[Libc, ...] = ("glibc", "musl")
+    return [libc for libc in kinds if libc in used] or ["glibc"]

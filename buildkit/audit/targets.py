@@ -1,0 +1,146 @@
+"""What the rules judge against: a platform tag or a profile, in one form."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal
+
+from buildkit.audit.policy import TAG_FAMILIES, Numbers, Policy, dotted, numbers, policy_for
+from buildkit.binary.loader import MUSL_OWN_NAME
+
+if TYPE_CHECKING:  # pydantic takes longer to import than a small wheel takes to audit
+    from buildkit.target.profile import Limits, Profile
+
+Libc = Literal["glibc", "musl"]
+
+GLIBC_OWN_NAME = re.compile(
+    r"lib(c|m|dl|rt|pthread|util|resolv|anl|mvec)\.so\.\d|ld-linux[\w-]*\.so\.\d|ld64\.so\.[12]"
+)
+_MVEC_SINCE = (2, 22)
+_ALIASES = {
+    "manylinux1": "manylinux_2_5",
+    "manylinux2010": "manylinux_2_12",
+    "manylinux2014": "manylinux_2_17",
+}
+_TAG = re.compile(r"(?:(many|musl)linux_(\d{1,4})_(\d{1,4})|linux)_(\w+)", re.ASCII)
+_GLIBC_LOADERS = {
+    "aarch64": "/lib/ld-linux-aarch64.so.1",
+    "armv7l": "/lib/ld-linux-armhf.so.3",
+    "i686": "/lib/ld-linux.so.2",
+    "loongarch64": "/lib64/ld-linux-loongarch-lp64d.so.1",
+    "ppc64": "/lib64/ld64.so.1",
+    "ppc64le": "/lib64/ld64.so.2",
+    "riscv64": "/lib/ld-linux-riscv64-lp64d.so.1",
+    "s390x": "/lib/ld64.so.1",
+    "x86_64": "/lib64/ld-linux-x86-64.so.2",
+}
+_MUSL_ARCHES = {"armv7l": "armhf", "i686": "i386", "ppc64": "powerpc64", "ppc64le": "powerpc64le"}
+_TAG_ARCHES = {"armv6l": "armv7l", "armv8l": "armv7l", "i386": "i686"}
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    arch: str
+    libc: Libc
+    version: Numbers
+    """Of libc. With none, any version will do."""
+    policy: Policy
+    libraries: frozenset[str]
+    """Beyond libc's own."""
+    interpreter: str | None
+    profile: str | None = None
+    """What to pass to --profile in a fix."""
+    ceilings: Mapping[str, Numbers] = field(default_factory=dict)
+    """The newest symbol versions, where they differ from the policy's."""
+    cpu_level: int | None = None
+    """The x86-64 level. With none, any will do."""
+    folders: tuple[str, ...] = ()
+    """Absolute folders that belong in an rpath."""
+    limits: "Limits | None" = None
+    includes_later_libcs: bool = True
+    is_fully_known: bool = True
+    """False for a plain linux tag, which does not say what else the machine has."""
+
+    def has_library(self, name: str) -> bool:
+        if name in self.libraries:
+            return True
+        if self.libc == "musl":
+            return bool(MUSL_OWN_NAME.fullmatch(name))
+        if name.startswith("libmvec.") and self.is_older_than(_MVEC_SINCE):
+            return False
+        return bool(GLIBC_OWN_NAME.fullmatch(name))
+
+    def is_older_than(self, version: Numbers) -> bool:
+        return bool(self.version) and self.version < version
+
+    def accepts_tag(self, tag: str) -> bool:
+        """Whether pip would install a wheel with this platform tag."""
+        if not (parsed := parse_tag(tag)):
+            return tag == "any"
+        libc, arch, version = parsed
+        return arch == self.arch and libc in (None, self.libc) and version <= self.version
+
+    @property
+    def tag(self) -> str:
+        if not self.version:
+            return f"linux_{self.arch}"
+        return f"{_tag_name(self.libc, self.version)}_{self.arch}"
+
+
+def standard_target(libc: Libc, arch: str, version: Numbers = ()) -> Target:
+    """Every system that a manylinux or musllinux tag covers, or with no version the newest."""
+    policy = policy_for(libc, arch, version)
+    musl_loader = f"/lib/ld-musl-{_MUSL_ARCHES.get(arch, arch)}.so.1"
+    return Target(
+        name=_tag_name(libc, version) if version else f"{arch} Linux with {libc}",
+        arch=arch,
+        libc=libc,
+        version=version,
+        policy=policy,
+        libraries=policy.libraries,
+        interpreter=musl_loader if libc == "musl" else _GLIBC_LOADERS.get(arch),
+        cpu_level=1 if version else None,
+    )
+
+
+def parse_tag(tag: str) -> tuple[Libc | None, str, Numbers] | None:
+    """The libc, architecture and libc version of a Linux platform tag."""
+    head, _, rest = tag.partition("_")
+    if not (match := _TAG.fullmatch(f"{_ALIASES.get(head, head)}_{rest}")):
+        return None
+    family, major, minor, arch = match.groups()
+    arch = _TAG_ARCHES.get(arch, arch)
+    if not family:
+        return None, arch, ()
+    return "musl" if family == "musl" else "glibc", arch, (int(major), int(minor))
+
+
+def profile_target(profile: "Profile", reference: str) -> Target:
+    from buildkit.target.host import host_cpu_level
+    from buildkit.target.profile import CPU_LEVELS
+
+    libc, runtime = profile.libc, profile.runtime
+    policy = policy_for(libc.kind, profile.arch, numbers(libc.version))
+    is_distribution = runtime.baseline == "manylinux"
+    cpu = profile.cpu or (host_cpu_level() if profile.native else CPU_LEVELS[0])
+    ceilings = {"GLIBCXX": runtime.glibcxx, "CXXABI": runtime.cxxabi, "GCC": runtime.gcc}
+    return Target(
+        name=profile.name or f"{libc.kind} {libc.version}",
+        arch=profile.arch,
+        libc=libc.kind,
+        version=numbers(libc.version),
+        policy=policy,
+        libraries=frozenset(runtime.libraries).union(policy.libraries if is_distribution else ()),
+        interpreter=profile.interpreter,
+        profile=reference,
+        ceilings={key: numbers(value) for key, value in ceilings.items() if value},
+        cpu_level=CPU_LEVELS.index(cpu) + 1,
+        folders=(*libc.rpath, *([libc.libdir] if libc.libdir else [])),
+        limits=profile.limits,
+        includes_later_libcs=is_distribution,
+    )
+
+
+def _tag_name(libc: Libc, version: Numbers) -> str:
+    return f"{TAG_FAMILIES[libc]}_{dotted(version[:2]).replace('.', '_')}"

@@ -1,0 +1,17 @@
+"""Facts about binaries and the archives that hold them, with no judgement."""
+
+from buildkit.binary.artifact import Artifact, Binary
+from buildkit.binary.elf import read_elf
+from buildkit.binary.facts import ElfFacts
+from buildkit.binary.image import DamagedElfError
+from buildkit.binary.reading import read_artifact, wheel_binaries
+
+__all__ = [
+    "Artifact",
+    "Binary",
+    "DamagedElfError",
+    "ElfFacts",
+    "read_artifact",
+    "read_elf",
+    "wheel_binaries",
+]

@@ -1,0 +1,75 @@
+"""One input, such as a wheel, and the binaries in it."""
+
+import posixpath
+import re
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+from buildkit.binary.facts import ElfFacts
+from buildkit.binary.python_code import PythonFacts
+from buildkit.binary.wheel import WheelFacts
+
+_VERSIONED_PYTHON = re.compile(r"^lib(?:64)?/python[\d.]+t?/site-packages(?=/|$)")
+
+
+@dataclass(frozen=True, eq=False)
+class Binary:
+    path: str
+    """Its name in the input. `!/` leads into a nested archive."""
+    location: str
+    """Where it lies once installed, which is what $ORIGIN depends on."""
+    elf: ElfFacts
+    kernel_paths: frozenset[str] = frozenset()
+    """The paths under /proc and /sys in its strings, if they were asked for."""
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self.location)
+
+    @property
+    def folder(self) -> str:
+        return posixpath.dirname(self.location) or "."
+
+    def is_named_by(self, text: str) -> bool:
+        """Whether a string in source code, such as "lib/libx.so" or "libx", means this file."""
+        stem = self.name.partition(".so")[0]
+        last = posixpath.basename(text)
+        return last == self.name or (last.removesuffix(".so").rstrip(".") == stem and "lib" in stem)
+
+
+@dataclass(frozen=True)
+class Artifact:
+    path: Path
+    kind: Literal["wheel", "jar", "folder", "file"]
+    binaries: tuple[Binary, ...]
+    damaged: dict[str, str] = field(default_factory=dict)
+    """Why each damaged ELF file cannot be read."""
+    links: dict[str, str] = field(default_factory=dict)
+    """The final location of each symbolic link."""
+    wheel: WheelFacts | None = None
+    python: PythonFacts = field(default_factory=PythonFacts)
+
+    def at(self, location: str) -> Binary | None:
+        """The binary that opening this location would give."""
+        if self.wheel:
+            location = _VERSIONED_PYTHON.sub("lib/python/site-packages", location)
+        return self._by_location.get(self.links.get(location, location))
+
+    def named(self, name: str) -> list[Binary]:
+        """The libraries with this file name or soname, wherever they lie."""
+        return self._by_name.get(name, [])
+
+    @cached_property
+    def _by_location(self) -> dict[str, Binary]:
+        return {binary.location: binary for binary in self.binaries}
+
+    @cached_property
+    def _by_name(self) -> dict[str, list[Binary]]:
+        index: dict[str, list[Binary]] = {}
+        for binary in self.binaries:
+            if binary.elf.kind == "library":
+                for name in {binary.name, binary.elf.soname or binary.name}:
+                    index.setdefault(name, []).append(binary)
+        return index

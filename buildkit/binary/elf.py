@@ -1,0 +1,151 @@
+"""Reading the facts of one ELF file."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+from buildkit.binary.dynamic import Dynamic, Tag
+from buildkit.binary.facts import ElfFacts, Segment
+from buildkit.binary.image import DamagedElfError, Image, ReadAt
+from buildkit.binary.machines import ACCELERATORS, machine_name
+from buildkit.binary.symbols import read_symbols
+from buildkit.binary.versions import read_version_needs, read_versions_defined
+
+_ET_REL, _ET_EXEC, _ET_DYN, _ET_CORE = 1, 2, 3, 4
+_PT_DYNAMIC, _PT_INTERP, _PT_NOTE, _PT_TLS = 2, 3, 4, 7
+_PT_GNU_STACK, _PT_GNU_PROPERTY = 0x6474E551, 0x6474E553
+_PF_X = 1
+_DF_TEXTREL, _DF_1_PIE = 4, 0x08000000
+_LINUX_ABIS = (0, 3)
+_NT_GNU_PROPERTY, _X86_ISA_NEEDED = 5, 0xC0008002
+_MAX_PATH_BYTES = 4096
+_MAX_NOTE_BYTES = 1 << 16
+
+
+def read_elf(path: Path) -> ElfFacts:
+    """The facts of an ELF file on disk."""
+    with path.open("rb") as file:
+        descriptor = file.fileno()
+        try:
+            return parse_elf(
+                lambda offset, length: os.pread(descriptor, length, offset),
+                os.fstat(descriptor).st_size,
+            )
+        except DamagedElfError as error:
+            raise DamagedElfError(
+                f"{path} is not a valid ELF file: {error.cause}.", "Build or download it again."
+            ) from error
+
+
+def parse_elf(read_at: ReadAt, size: int) -> ElfFacts:
+    image = Image(read_at, size)
+    machine = machine_name(image.machine, image.bits, image.little_endian, image.flags)
+    if _is_data(image):
+        return ElfFacts(machine, "data")
+    _check_loadable(image)
+
+    dynamic = Dynamic(image, image.segment(_PT_DYNAMIC))
+    symbols = read_symbols(image, dynamic)
+    interpreter = _interpreter(image)
+    is_program = (
+        image.type == _ET_EXEC
+        or dynamic[Tag.FLAGS_1] & _DF_1_PIE
+        # Older linkers mark no PIE, and some libraries have an interpreter so that they can run.
+        or (interpreter and Tag.DEBUG in dynamic)
+    )
+    tls = image.segment(_PT_TLS)
+    return ElfFacts(
+        machine=machine,
+        kind="program" if is_program else "library",
+        for_linux=image.os_abi in _LINUX_ABIS,
+        position_independent=image.type == _ET_DYN,
+        headers_moved=image.headers_moved,
+        interpreter=interpreter,
+        soname=dynamic.name(Tag.SONAME),
+        needed=dynamic.names(Tag.NEEDED),
+        rpath=_folders(dynamic.name(Tag.RPATH)),
+        runpath=_folders(dynamic.name(Tag.RUNPATH)),
+        has_runpath=Tag.RUNPATH in dynamic,
+        imports=frozenset(symbols.imports),
+        required_imports=frozenset(symbols.required_imports),
+        exports=frozenset(symbols.exports),
+        version_needs=read_version_needs(image, dynamic, symbols.by_version),
+        versions_defined=read_versions_defined(image, dynamic),
+        segments=tuple(image.loads),
+        stack=_stack(image.segment(_PT_GNU_STACK)),
+        tls_size=tls.memory_size if tls else 0,
+        uses_static_tls=symbols.uses_static_tls,
+        static_tls_imports=frozenset(symbols.static_tls_imports),
+        text_relocations=Tag.TEXTREL in dynamic or bool(dynamic[Tag.FLAGS] & _DF_TEXTREL),
+        packed_relocations=Tag.RELR in dynamic,
+        isa_level=_isa_level(image) if machine == "x86_64" else None,
+    )
+
+
+def _is_data(image: Image) -> bool:
+    dynamic = image.segment(_PT_DYNAMIC)
+    is_debug_file = dynamic is not None and dynamic.file_size == 0
+    return image.type in (_ET_REL, _ET_CORE) or image.machine in ACCELERATORS or is_debug_file
+
+
+def _check_loadable(image: Image) -> None:
+    if image.type not in (_ET_EXEC, _ET_DYN):
+        raise DamagedElfError(f"its type, {image.type}, is neither a program nor a library")
+    if not image.loads:
+        raise DamagedElfError("it has no loadable segment")
+    if image.type == _ET_DYN and not image.segment(_PT_DYNAMIC):
+        raise DamagedElfError("it is a shared object with no dynamic segment")
+    for load in image.loads:
+        if load.file_size:
+            image.require_inside(load.offset, load.file_size, "a loadable segment")
+
+
+def _interpreter(image: Image) -> str | None:
+    if not (segment := image.segment(_PT_INTERP)):
+        return None
+    raw = image.read(segment.offset, min(segment.file_size, _MAX_PATH_BYTES), "the interpreter")
+    return raw.partition(b"\0")[0].decode("utf-8", "surrogateescape")
+
+
+def _folders(search_path: str | None) -> tuple[str, ...]:
+    return tuple(search_path.split(":")) if search_path else ()
+
+
+def _stack(segment: Segment | None) -> Literal["plain", "executable", "unstated"]:
+    if segment is None:
+        return "unstated"
+    return "executable" if segment.flags & _PF_X else "plain"
+
+
+def _isa_level(image: Image) -> int | None:
+    segment = image.segment(_PT_GNU_PROPERTY) or next(
+        (note for note in image.segments if note.type == _PT_NOTE and note.align == 8), None
+    )
+    if segment is None:
+        return None
+    notes = image.read(segment.offset, min(segment.file_size, _MAX_NOTE_BYTES), "a note")
+    for kind, value in _gnu_properties(image, notes):
+        if kind == _X86_ISA_NEEDED and (level := (value & 0xF).bit_length()) > 1:
+            return level
+    return None
+
+
+def _gnu_properties(image: Image, notes: bytes) -> Iterator[tuple[int, int]]:
+    """The type and first word of each property. Notes and properties are padded to 8 bytes."""
+    three_words = image.layout("III")
+    start = 0
+    while start + three_words.size <= len(notes):
+        name_size, body_size, note_type = three_words.unpack_from(notes, start)
+        place = _padded(start + three_words.size + name_size)
+        end = min(place + body_size, len(notes))
+        if note_type == _NT_GNU_PROPERTY and notes[start + 12 : start + 16] == b"GNU\0":
+            while place + three_words.size <= end:
+                kind, size, value = three_words.unpack_from(notes, place)
+                yield kind, value
+                place += 8 + _padded(size)
+        start = max(_padded(end), place)
+
+
+def _padded(size: int) -> int:
+    return (size + 7) & ~7

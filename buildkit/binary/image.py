@@ -1,0 +1,93 @@
+"""An ELF file as the loader maps it. Section headers are never read: the loader ignores them."""
+
+import struct
+import sys
+from array import array
+from collections.abc import Callable
+
+from buildkit.binary.facts import Segment
+from buildkit.core.errors import InputError
+
+MAGIC = b"\x7fELF"
+MAX_TABLE_BYTES = 512 << 20
+PT_LOAD = 1
+
+ReadAt = Callable[[int, int], bytes]
+"""Takes an offset and a length."""
+
+
+class DamagedElfError(InputError):
+    """A file that starts like ELF, but that no loader would accept."""
+
+
+class Image:
+    """Every offset and length in the file is untrusted, and is checked here."""
+
+    def __init__(self, read_at: ReadAt, size: int) -> None:
+        self._read_at = read_at
+        self._size = size
+        ident = self.read(0, 16, "the file header")
+        if ident[:4] != MAGIC or ident[4] not in (1, 2) or ident[5] not in (1, 2):
+            raise DamagedElfError("the file header names no valid word size or byte order")
+        self.bits = 32 * ident[4]
+        self.little_endian = ident[5] == 1
+        self.os_abi = ident[7]
+        self.word = "Q" if self.bits == 64 else "I"
+
+        header = self.layout(f"HHI3{self.word}I6H")
+        fields = header.unpack(self.read(16, header.size, "the file header"))
+        self.type, self.machine, _, _, table_offset, _, self.flags, _, entry_size, count = fields[
+            :10
+        ]
+        self.headers_moved = table_offset != 16 + header.size
+        self.segments = self._read_segments(table_offset, entry_size, count) if count else []
+        self.loads = [segment for segment in self.segments if segment.type == PT_LOAD]
+
+    def layout(self, fields: str) -> struct.Struct:
+        return struct.Struct(("<" if self.little_endian else ">") + fields)
+
+    def numbers(self, code: str, raw: bytes) -> "array[int]":
+        """Decode a whole table at once."""
+        table = array(code)
+        table.frombytes(memoryview(raw)[: len(raw) - len(raw) % table.itemsize])
+        if self.little_endian != (sys.byteorder == "little"):
+            table.byteswap()
+        return table
+
+    def segment(self, segment_type: int) -> Segment | None:
+        return next((s for s in reversed(self.segments) if s.type == segment_type), None)
+
+    def require_inside(self, offset: int, length: int, what: str) -> None:
+        if offset + length > self._size:
+            raise DamagedElfError(
+                f"{what} ends at byte {offset + length}, but the file has {self._size}"
+            )
+
+    def read(self, offset: int, length: int, what: str) -> bytes:
+        self.require_inside(offset, length, what)
+        if length > MAX_TABLE_BYTES:
+            raise DamagedElfError(f"{what} claims {length} bytes, more than any real one")
+        return self._read_at(offset, length)
+
+    def read_mapped(self, address: int, length: int, what: str) -> bytes:
+        raw = self.read_up_to(address, length, what) if length else b""
+        if len(raw) < length:
+            raise DamagedElfError(f"{what} runs past the end of its segment")
+        return raw
+
+    def read_up_to(self, address: int, length: int, what: str) -> bytes:
+        """For a table whose length is known only once it is read."""
+        for load in reversed(self.loads):
+            start = address - load.address
+            if 0 <= start < load.file_size:
+                return self.read(load.offset + start, min(length, load.file_size - start), what)
+        raise DamagedElfError(f"{what} is at address {address:#x}, which no segment maps")
+
+    def _read_segments(self, offset: int, entry_size: int, count: int) -> list[Segment]:
+        entry = self.layout("II6Q" if self.bits == 64 else "8I")
+        if entry_size != entry.size:
+            raise DamagedElfError(f"a program header has {entry_size} bytes, not {entry.size}")
+        rows = entry.iter_unpack(self.read(offset, count * entry.size, "the program header table"))
+        # The places of Segment's fields in a row: the flags moved in the 64-bit format.
+        order = (0, 1, 2, 3, 5, 6, 7) if self.bits == 64 else (0, 6, 1, 2, 4, 5, 7)
+        return [Segment(*(row[place] for place in order)) for row in rows]

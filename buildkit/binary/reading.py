@@ -1,0 +1,166 @@
+"""Finding the binaries in a wheel, a jar or another zip archive, a folder or a single file."""
+
+import os
+import stat
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from buildkit.binary.artifact import Artifact, Binary
+from buildkit.binary.facts import ElfFacts
+from buildkit.binary.image import MAGIC, DamagedElfError
+from buildkit.binary.loader import load
+from buildkit.binary.python_code import PythonFacts, read_python_facts
+from buildkit.binary.scanning import Scan, Source, scan_all
+from buildkit.binary.streams import CHUNK_BYTES
+from buildkit.binary.wheel import Checksum, installed_location, read_wheel_facts
+from buildkit.binary.zips import Zip, open_zip
+from buildkit.core.errors import InputError
+
+_JAVA_ARCHIVES = (".jar", ".war", ".ear", ".aar", ".nar")
+_STRONG_HASHES = ("sha384", "sha512", "sha3_256", "sha3_384", "sha3_512", "blake2b", "blake2s")
+_CURE = "Name a wheel, a jar, a folder or an ELF file."
+
+
+def read_artifact(path: Path, *, kernel_paths: bool = False) -> Artifact:
+    """Read an input of any kind. `kernel_paths` also searches every byte for /proc and /sys."""
+    try:
+        status = path.stat()
+        if stat.S_ISDIR(status.st_mode):
+            return _read_folder(path, kernel_paths)
+        if not stat.S_ISREG(status.st_mode):
+            raise InputError(f"{path} is not a regular file.", _CURE)
+        if status.st_size == 0:
+            raise InputError(f"{path} is empty.", "Download or build it again.")
+        if path.suffix.lower() == ".whl":
+            return _read_wheel(path, kernel_paths)
+        if _is_elf(path):
+            return _read_file(path, kernel_paths)
+        if path.suffix.lower() in (*_JAVA_ARCHIVES, ".zip") or zipfile.is_zipfile(path):
+            with open_zip(path) as archive:
+                return Artifact(path, "jar", *_contents(list(_scan_jar(archive, "", kernel_paths))))
+    except OSError as error:
+        where = error.filename or path
+        raise InputError(f"Cannot read {where}: {error.strerror}.", "Check the path.") from error
+    raise InputError(f"{path} is neither a zip archive nor an ELF file.", _CURE)
+
+
+def wheel_binaries(path: Path) -> Mapping[str, ElfFacts]:
+    """The facts of each program and library in a wheel, by its name there."""
+    artifact = read_artifact(path)
+    for name, why in artifact.damaged.items():
+        raise DamagedElfError(f"{name} in {path} is damaged: {why}.", "Build or download it again.")
+    return {binary.path: binary.elf for binary in artifact.binaries}
+
+
+def archives_in(folder: Path) -> list[Path]:
+    """The wheels and jars below a folder, each of which is an artifact of its own."""
+    return [path for path in _files(folder) if path.suffix.lower() in (".whl", *_JAVA_ARCHIVES)]
+
+
+def _read_wheel(path: Path, kernel_paths: bool) -> Artifact:
+    with open_zip(path) as archive:
+        wheel = read_wheel_facts(path, archive)
+        sources = []
+        for name, entry in archive.members.items():
+            recorded = (wheel.record or {}).get(name, Checksum("", "")).digest.partition("=")[0]
+            algorithm = recorded if recorded in _STRONG_HASHES else "sha256"
+            sources.append(Source(name, entry.file_size, partial(archive.chunks, name), algorithm))
+        scans = scan_all(sources, kernel_paths=kernel_paths)
+        python = _python_facts(scans)
+    contents = {scan.source.name: Checksum(scan.digest, str(scan.source.size)) for scan in scans}
+    binaries, damaged = _contents(scans, installed_location)
+    return Artifact(
+        path, "wheel", binaries, damaged, wheel=replace(wheel, contents=contents), python=python
+    )
+
+
+def _scan_jar(archive: Zip, prefix: str, kernel_paths: bool) -> Iterator[Scan]:
+    sources = (
+        Source(prefix + name, entry.file_size, partial(archive.chunks, name))
+        for name, entry in archive.members.items()
+    )
+    for scan in scan_all(sources, kernel_paths=kernel_paths):
+        name = scan.source.name
+        if scan.is_zip and name.lower().endswith((*_JAVA_ARCHIVES, ".zip")):
+            nested = archive.nested(name.removeprefix(prefix))
+            yield from _scan_jar(nested, f"{name}!/", kernel_paths)
+        elif scan.elf or scan.damage:
+            yield scan
+
+
+def _read_folder(folder: Path, kernel_paths: bool) -> Artifact:
+    root = folder.resolve()
+    sources, links = [], {}
+    for path in _files(root):
+        name = str(path.relative_to(root))
+        if path.is_symlink() and path.resolve().is_relative_to(root):
+            links[name] = str(path.resolve().relative_to(root))
+        elif name.endswith(".py") or _is_elf(path):
+            sources.append(_file_source(path, name))
+    scans = scan_all(sources, kernel_paths=kernel_paths)
+    return Artifact(folder, "folder", *_contents(scans), links, python=_python_facts(scans))
+
+
+def _read_file(path: Path, kernel_paths: bool) -> Artifact:
+    """The file, and the libraries that it reaches through $ORIGIN."""
+    real = path.resolve()
+    scans: dict[str, Scan] = {}
+    found: dict[str, Binary] = {}
+
+    def at(location: str) -> Binary | None:
+        file = real.parent / location
+        if location not in scans and os.path.isfile(file) and _is_elf(file):  # noqa: PTH113
+            [scans[location]] = scan_all([_file_source(file, location)], kernel_paths=kernel_paths)
+            found.update((binary.location, binary) for binary in _contents([scans[location]])[0])
+        return found.get(location)
+
+    if root := at(real.name):
+        load(root, at, musl=root.elf.libc == "musl")
+    return Artifact(path, "file", *_contents(list(scans.values())))
+
+
+def _contents(
+    scans: list[Scan], locate: Callable[[str], str] = str
+) -> tuple[tuple[Binary, ...], dict[str, str]]:
+    binaries = tuple(
+        Binary(scan.source.name, locate(scan.source.name), scan.elf, scan.kernel_paths)
+        for scan in scans
+        if scan.elf and scan.elf.kind != "data"
+    )
+    return binaries, {scan.source.name: scan.damage for scan in scans if scan.damage}
+
+
+def _python_facts(scans: list[Scan]) -> PythonFacts:
+    if not any(scan.elf for scan in scans):
+        return PythonFacts()
+    modules = {
+        scan.source.name: scan.source.chunks
+        for scan in scans
+        if scan.source.name.endswith(".py") and scan.source.size <= CHUNK_BYTES
+    }
+    return read_python_facts(modules, [s.source.name for s in scans if s.may_load_libraries])
+
+
+def _files(folder: Path) -> Iterator[Path]:
+    def refuse(error: OSError) -> None:
+        raise error
+
+    for parent, folders, names in os.walk(folder, onerror=refuse):
+        folders.sort()
+        yield from (path for name in sorted(names) if (path := Path(parent, name)).is_file())
+
+
+def _is_elf(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(MAGIC)) == MAGIC
+
+
+def _file_source(path: Path, name: str) -> Source:
+    def chunks() -> Iterator[bytes]:
+        with path.open("rb") as file:
+            yield from iter(partial(file.read, CHUNK_BYTES), b"")
+
+    return Source(name, path.stat().st_size, chunks)

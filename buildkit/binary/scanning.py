@@ -1,0 +1,108 @@
+"""One pass over one file: its checksum, and its facts if it is ELF."""
+
+import hashlib
+import re
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from buildkit.binary.elf import parse_elf
+from buildkit.binary.facts import ElfFacts
+from buildkit.binary.image import MAGIC, DamagedElfError
+from buildkit.binary.python_code import may_load_libraries
+from buildkit.binary.streams import CHUNK_BYTES, Chunks, Stream
+from buildkit.binary.wheel import record_digest
+
+_MAX_THREADS = 4
+_WORTH_A_THREAD = 1 << 18
+_WORTH_A_HASHING_THREAD = 32 << 20
+# It must end as text does: compilers also copy the first bytes of strings into instructions.
+_KERNEL_PATH = re.compile(rb"/(?<![\w./-]/)(?:proc|sys)/[\w%{}./-]{1,200}+(?=[\0\s'\":,)])")
+_LONGEST_KERNEL_PATH = 256
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    size: int
+    chunks: Chunks
+    algorithm: str | None = None
+    """The hash to take of it, if any."""
+
+
+@dataclass
+class Scan:
+    source: Source
+    digest: str = ""
+    elf: ElfFacts | None = None
+    damage: str | None = None
+    kernel_paths: frozenset[str] = frozenset()
+    is_zip: bool = False
+    may_load_libraries: bool = False
+
+
+def scan_all(sources: Iterable[Source], *, kernel_paths: bool) -> list[Scan]:
+    """Inflating and hashing release the GIL, so large files go to threads, largest first."""
+    ordered = sorted(sources, key=lambda source: -source.size)
+    pool = ThreadPoolExecutor(_MAX_THREADS)
+    try:
+        large = [pool.submit(_scan, s, kernel_paths) for s in ordered if s.size >= _WORTH_A_THREAD]
+        scans = [_scan(source, kernel_paths) for source in ordered[len(large) :]]
+        scans += [future.result() for future in large]
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return sorted(scans, key=lambda scan: scan.source.name)
+
+
+def _scan(source: Source, kernel_paths: bool) -> Scan:
+    scan = Scan(source)
+    hasher = hashlib.new(source.algorithm) if source.algorithm else None
+    finder = _KernelPathFinder()
+    observers: list[Callable[[bytes], object]] = [finder.feed] if kernel_paths else []
+    with ExitStack() as stack:
+        if hasher and source.size >= _WORTH_A_HASHING_THREAD:
+            observers.append(_one_step_behind(hasher.update, stack))
+        elif hasher:
+            observers.append(hasher.update)
+        stream = Stream(source.chunks, observers)
+        magic = stream.read_at(0, len(MAGIC))
+        scan.is_zip = magic == b"PK\3\4"
+        if magic == MAGIC:
+            try:
+                scan.elf = parse_elf(stream.read_at, source.size)
+            except DamagedElfError as error:
+                scan.damage = error.cause
+        elif source.name.endswith(".py") and source.size <= CHUNK_BYTES:
+            scan.may_load_libraries = may_load_libraries(stream.read_at(0, source.size))
+        stream.finish()
+    scan.kernel_paths = frozenset(finder.paths)
+    if hasher:
+        scan.digest = record_digest(hasher.name, hasher.digest())
+    return scan
+
+
+def _one_step_behind(work: Callable[[bytes], None], stack: ExitStack) -> Callable[[bytes], None]:
+    """Do `work` on each chunk in another thread, while the next is being inflated."""
+    worker = stack.enter_context(ThreadPoolExecutor(1))
+    pending: Future[None] | None = None
+
+    def hand_over(chunk: bytes) -> None:
+        nonlocal pending
+        if pending:
+            pending.result()
+        pending = worker.submit(work, chunk)
+
+    return hand_over
+
+
+class _KernelPathFinder:
+    def __init__(self) -> None:
+        self.paths: set[str] = set()
+        self._tail = b""
+
+    def feed(self, chunk: bytes) -> None:
+        text = self._tail + chunk
+        matches = _KERNEL_PATH.finditer(text, 1 if self._tail else 0)
+        self.paths.update(match[0].decode() for match in matches)
+        self._tail = text[-_LONGEST_KERNEL_PATH:]

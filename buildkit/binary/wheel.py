@@ -1,0 +1,133 @@
+"""A wheel's name, metadata and installed layout."""
+
+import csv
+import io
+import re
+from base64 import urlsafe_b64encode
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from buildkit.binary.zips import Zip
+from buildkit.core.errors import InputError
+from buildkit.core.files import decode_text
+
+SITE_PACKAGES = "lib/python/site-packages"
+
+_FILE_NAME = re.compile(r"([^-]+)-([^-]+(?:-\d[^-]*)?)-([^-]+)-([^-]+)-([^-]+)\.whl", re.IGNORECASE)
+_DATA_FILE = re.compile(r"[^/]+\.data/(purelib|platlib|scripts|data)/(.+)", re.DOTALL)
+_SCHEME = {"scripts": "bin/", "data": ""}
+_MAX_METADATA_BYTES = 256 << 20
+
+
+@dataclass(frozen=True)
+class WheelName:
+    project: str
+    version: str
+    """With the build number, if any."""
+    python: str
+    abi: str
+    platforms: tuple[str, ...]
+
+    @classmethod
+    def of(cls, path: Path) -> "WheelName":
+        if not (match := _FILE_NAME.fullmatch(path.name)):
+            raise InputError(
+                f"{path} is not named like a wheel, so it has no tags.",
+                "Restore its name: NAME-VERSION-PYTHON-ABI-PLATFORM.whl.",
+            )
+        project, version, python, abi, platforms = match.groups()
+        return cls(project, version, python, abi, tuple(platforms.lower().split(".")))
+
+    @property
+    def tags(self) -> list[str]:
+        return [
+            f"{python}-{abi}-{platform}".lower()
+            for python in self.python.split(".")
+            for abi in self.abi.split(".")
+            for platform in self.platforms
+        ]
+
+    def __str__(self) -> str:
+        return (
+            f"{self.project}-{self.version}-{self.python}-{self.abi}-{'.'.join(self.platforms)}.whl"
+        )
+
+
+@dataclass(frozen=True)
+class Checksum:
+    """As RECORD writes them: `sha256=...` and a number, or nothing."""
+
+    digest: str
+    size: str
+
+
+@dataclass(frozen=True)
+class WheelFacts:
+    name: WheelName
+    dist_info: str
+    tags: tuple[str, ...]
+    """Those in the WHEEL file."""
+    requires: frozenset[str]
+    """The normalised names of the declared dependencies."""
+    record: dict[str, Checksum] | None
+    """None if RECORD is missing or is not a table."""
+    contents: dict[str, Checksum] = field(default_factory=dict)
+    """What the archive holds, hashed the way that RECORD says."""
+
+
+def read_wheel_facts(path: Path, archive: Zip) -> WheelFacts:
+    name = WheelName.of(path)
+    found = [m for m in archive.members if re.fullmatch(r"[^/]+\.dist-info/WHEEL", m)]
+    if len(found) != 1:
+        raise InputError(
+            f"{path} is not a wheel: it has {len(found)} .dist-info/WHEEL files, not one.",
+            "Build it again with a wheel builder.",
+        )
+    dist_info = found[0].partition("/")[0]
+    requirements = _headers(read_metadata(archive, f"{dist_info}/METADATA"), "Requires-Dist")
+    return WheelFacts(
+        name=name,
+        dist_info=dist_info,
+        tags=tuple(tag.lower() for tag in _headers(read_metadata(archive, found[0]), "Tag")),
+        requires=frozenset(normalised(re.split(r"[^\w.-]", line)[0]) for line in requirements),
+        record=_parse_record(read_metadata(archive, f"{dist_info}/RECORD")),
+    )
+
+
+def read_metadata(archive: Zip, member: str) -> str:
+    if member not in archive.members:
+        return ""
+    if archive.members[member].file_size > _MAX_METADATA_BYTES:
+        raise InputError(
+            f"{archive.label}: {member} has over {_MAX_METADATA_BYTES >> 20} MiB.",
+            "Build the wheel again.",
+        )
+    return decode_text(archive.read(member))
+
+
+def installed_location(member: str) -> str:
+    """Where an installer puts a file, from the environment's prefix."""
+    if match := _DATA_FILE.fullmatch(member):
+        return _SCHEME.get(match[1], f"{SITE_PACKAGES}/") + match[2]
+    return f"{SITE_PACKAGES}/{member}"
+
+
+def normalised(project: str) -> str:
+    return re.sub(r"[-_.]+", "-", project).lower()
+
+
+def record_digest(algorithm: str, digest: bytes) -> str:
+    return f"{algorithm}={urlsafe_b64encode(digest).decode().rstrip('=')}"
+
+
+def _headers(text: str, key: str) -> list[str]:
+    head = text.partition("\n\n")[0]
+    return [value.strip() for value in re.findall(rf"(?im)^{key}:(.*)", head)]
+
+
+def _parse_record(text: str) -> dict[str, Checksum] | None:
+    try:
+        rows = [row for row in csv.reader(io.StringIO(text)) if row]
+        return {path: Checksum(digest.rstrip("="), size) for path, digest, size in rows} or None
+    except (csv.Error, ValueError):
+        return None

@@ -1,0 +1,169 @@
+"""Zip archives, checked and inflated by ISA-L, which is about three times as fast as zlib."""
+
+import io
+import os
+import posixpath
+import struct
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+from isal import igzip_lib, isal_zlib
+
+from buildkit.binary.image import ReadAt
+from buildkit.binary.streams import CHUNK_BYTES
+from buildkit.core.errors import InputError
+
+MAX_MEMBERS = 1_000_000
+MAX_UNPACKED_BYTES = 64 << 30
+MAX_NESTED_BYTES = 2 << 30
+MAX_NESTING = 4
+
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
+_ENCRYPTED = 1
+_INPUT_BYTES = 1 << 18
+_ZIPFILE_ERRORS = (zipfile.BadZipFile, NotImplementedError, ValueError, OverflowError, OSError)
+
+
+@dataclass
+class _Allowance:
+    """Shared by an archive and all that are nested in it."""
+
+    members: int = MAX_MEMBERS
+    size: int = MAX_UNPACKED_BYTES
+
+
+class Zip:
+    """An archive that several threads can read at once."""
+
+    def __init__(self, label: str, file: BinaryIO, read_at: ReadAt, outer: "Zip | None") -> None:
+        self.label = label
+        self._read_at = read_at
+        self._depth: int = outer._depth + 1 if outer else 0
+        self._allowance: _Allowance = outer._allowance if outer else _Allowance()
+        self._size = file.seek(0, os.SEEK_END)
+        try:
+            with zipfile.ZipFile(file) as directory:
+                entries = directory.infolist()
+        except _ZIPFILE_ERRORS as error:
+            raise self._damaged(f"its list of files cannot be read ({error})") from error
+        self._charge(entries)
+        self._check_placement(entries)
+        self.members: dict[str, zipfile.ZipInfo] = {}
+        for entry in entries:
+            self._add(entry)
+
+    def read(self, name: str) -> bytes:
+        return b"".join(self.chunks(name))
+
+    def nested(self, name: str) -> "Zip":
+        if self._depth >= MAX_NESTING:
+            raise self._too_large(f"archives nested more than {MAX_NESTING} deep")
+        if self.members[name].file_size > MAX_NESTED_BYTES:
+            raise self._too_large(f"a nested archive of over {MAX_NESTED_BYTES >> 30} GiB")
+        return zip_from_bytes(f"{self.label}!/{name}", self.read(name), self)
+
+    def chunks(self, name: str) -> Iterator[bytes]:
+        entry = self.members[name]
+        size = checksum = 0
+        try:
+            for chunk in self._unpack(entry):
+                size += len(chunk)
+                if size > entry.file_size:
+                    break
+                if len(chunk) < CHUNK_BYTES and size < entry.file_size:
+                    break
+                checksum = isal_zlib.crc32(chunk, checksum)
+                yield chunk
+        except igzip_lib.IsalError as error:  # type: ignore[misc]  # isal's stub is wrong
+            raise self._damaged(f"{name} cannot be inflated") from error
+        if (size, checksum) != (entry.file_size, entry.CRC):
+            raise self._damaged(f"{name} does not match its recorded size and checksum")
+
+    def _unpack(self, entry: zipfile.ZipInfo) -> Iterator[bytes]:
+        header = self._read_at(entry.header_offset, _LOCAL_HEADER.size)
+        magic, name_length, extra_length = _LOCAL_HEADER.unpack(header)
+        if magic != b"PK\3\4":
+            raise self._damaged(f"{entry.filename} is not where the list of files says")
+        start = entry.header_offset + _LOCAL_HEADER.size + name_length + extra_length
+        end = start + entry.compress_size
+        stored = entry.compress_type == zipfile.ZIP_STORED
+        step = CHUNK_BYTES if stored else _INPUT_BYTES
+        blocks = (self._read_at(place, min(step, end - place)) for place in range(start, end, step))
+        return blocks if stored else _inflate(blocks)
+
+    def _add(self, entry: zipfile.ZipInfo) -> None:
+        name = posixpath.normpath(entry.orig_filename)
+        if name.startswith("/") or ".." in entry.orig_filename.replace("\\", "/").split("/"):
+            raise self._unsafe(f"the name {entry.orig_filename!r} leads out of the archive")
+        if entry.orig_filename.endswith("/"):
+            return
+        if name == "." or "\0" in name:
+            raise self._unsafe(f"{entry.orig_filename!r} cannot be the name of a file")
+        if name in self.members:
+            raise self._unsafe(f"it holds {name!r} twice")
+        if entry.flag_bits & _ENCRYPTED:
+            raise self._unsafe(f"{name!r} is encrypted")
+        if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise self._unsafe(f"{name!r} is compressed by another method than deflate")
+        self.members[name] = entry
+
+    def _charge(self, entries: list[zipfile.ZipInfo]) -> None:
+        self._allowance.members -= len(entries)
+        self._allowance.size -= sum(entry.file_size for entry in entries)
+        if self._allowance.members < 0:
+            raise self._too_large(f"more than {MAX_MEMBERS:,} files")
+        if self._allowance.size < 0:
+            raise self._too_large(f"more than {MAX_UNPACKED_BYTES >> 30} GiB when unpacked")
+
+    def _check_placement(self, entries: list[zipfile.ZipInfo]) -> None:
+        free = 0
+        for entry in sorted(entries, key=lambda entry: entry.header_offset):
+            end = entry.header_offset + _LOCAL_HEADER.size + entry.compress_size
+            if entry.header_offset < free or end > self._size:
+                raise self._damaged(f"{entry.filename} overlaps another file, or the archive's end")
+            free = end
+
+    def _damaged(self, why: str) -> InputError:
+        return InputError(f"{self.label} is damaged: {why}.", "Download or build it again.")
+
+    def _unsafe(self, why: str) -> InputError:
+        return InputError(f"{self.label} cannot be unpacked: {why}.", "Pack it again.")
+
+    def _too_large(self, what: str) -> InputError:
+        return InputError(
+            f"{self.label} holds {what}, which is past buildkit's limit.",
+            "If you trust it, unpack it and audit the folder.",
+        )
+
+
+@contextmanager
+def open_zip(path: Path) -> Iterator[Zip]:
+    with path.open("rb") as file:
+        descriptor = file.fileno()
+        yield Zip(str(path), file, lambda start, length: os.pread(descriptor, length, start), None)
+
+
+def zip_from_bytes(label: str, content: bytes, outer: Zip | None = None) -> Zip:
+    return Zip(label, io.BytesIO(content), lambda at, length: content[at : at + length], outer)
+
+
+def _inflate(blocks: Iterator[bytes]) -> Iterator[bytes]:
+    inflater = igzip_lib.IgzipDecompressor(flag=igzip_lib.DECOMP_DEFLATE)
+    parts: list[bytes] = []
+    room = CHUNK_BYTES
+    while not inflater.eof:
+        block = next(blocks, b"") if inflater.needs_input else b""
+        part = inflater.decompress(block, room)
+        if not (part or block):
+            break
+        parts.append(part)
+        room -= len(part)
+        if not room:
+            yield b"".join(parts)
+            parts, room = [], CHUNK_BYTES
+    if room < CHUNK_BYTES:
+        yield b"".join(parts)

@@ -1,0 +1,59 @@
+import json
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from buildkit.cli.output import print_json, print_text
+from buildkit.core.errors import CheckFailedError
+
+
+class ReportFormat(StrEnum):
+    TEXT = "text"
+    JSON = "json"
+    SARIF = "sarif"
+
+
+TargetOption = Annotated[
+    str | None,
+    typer.Option("--profile", metavar="NAME|FILE", help="The target, in place of the tags."),
+]
+ProvidedOption = Annotated[
+    list[str] | None,
+    typer.Option("--provided", metavar="SONAME", help="A library that the target has. Repeatable."),
+]
+
+
+def command(
+    paths: Annotated[
+        list[Path], typer.Argument(metavar="PATH...", help="Wheels, jars, folders or ELF files.")
+    ],
+    profile: TargetOption = None,
+    provided: ProvidedOption = None,
+    ignore: Annotated[
+        list[str] | None,
+        typer.Option("--ignore", metavar="RULE", help="Drop a rule's findings. Repeatable."),
+    ] = None,
+    strict: Annotated[bool, typer.Option("--strict", help="Fail on warnings too.")] = False,
+    tree: Annotated[bool, typer.Option("--tree", help="Show the dependency graph.")] = False,
+    output_format: Annotated[
+        ReportFormat,
+        typer.Option("--format", case_sensitive=False, help="How to print the report."),
+    ] = ReportFormat.TEXT,
+) -> None:
+    """Say whether binaries will load on the target, and why not. Nothing is executed."""
+    from buildkit.audit import audit_paths
+    from buildkit.audit.formats.text import format_text
+
+    report = audit_paths(paths, profile=profile, provided=provided or (), ignore=ignore or ())
+    if output_format is ReportFormat.JSON:
+        print_json(**report.to_json())
+    elif output_format is ReportFormat.SARIF:
+        from buildkit.audit.formats.sarif import format_sarif
+
+        typer.echo(json.dumps(format_sarif(report), indent=2))
+    else:
+        print_text(format_text(report, strict=strict, tree=tree))
+    if not all(artifact.passes(strict=strict) for artifact in report.artifacts):
+        raise typer.Exit(CheckFailedError.exit_code)

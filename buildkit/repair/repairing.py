@@ -1,0 +1,156 @@
+"""Repairing a wheel into a new file, which appears only once it has passed the audit."""
+
+import shlex
+import shutil
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from buildkit.audit import Finding, Report, audit_paths
+from buildkit.audit.auditing import judge, load_target
+from buildkit.audit.selection import by_platform
+from buildkit.audit.subject import Subject
+from buildkit.audit.targets import Target
+from buildkit.binary import Artifact, read_artifact
+from buildkit.binary.wheel import WheelFacts, installed_location
+from buildkit.core.context import Context
+from buildkit.core.errors import CheckFailedError, InputError
+from buildkit.core.files import output_folder, replacing
+from buildkit.repair import editing
+from buildkit.repair.bundling import Bundler
+from buildkit.repair.packing import pack, unpack
+from buildkit.repair.planning import plan_edits
+from buildkit.target.loading import load_profile
+from buildkit.target.profile import ProfileRef
+
+_UNCOMMON_CPU_LEVELS = ("x86-64-v3", "x86-64-v4")
+_BEYOND_REPAIR = {
+    "missing-library": "name the folder that has it with -L, or pass --provided if the target does",
+    "unreachable-library": "install the binary and its library in the same part of the wheel",
+    "executable-stack": "it may run code on its stack: rebuild it without nested functions, "
+    "and with -Wl,-z,noexecstack",
+}
+
+
+@dataclass(frozen=True)
+class Repaired:
+    wheel: Path
+    report: Report
+    """The audit of the new wheel."""
+    changes: tuple[str, ...] = ()
+
+
+def repair_wheel(
+    wheel: Path,
+    output: Path,
+    *,
+    profile: ProfileRef | None = None,
+    library_dirs: Sequence[Path] = (),
+    provided: Sequence[str] = (),
+    context: Context | None = None,
+) -> Repaired:
+    """Bundle libraries, clean rpaths, and write the true tag, into a new wheel in `output`.
+
+    Libraries are sought in `library_dirs`, then in the binary's absolute rpaths, and nowhere else.
+    """
+    context = context or Context()
+    target = None if profile is None else load_target(profile)
+    loaded = None if profile is None else load_profile(profile)
+    fixed_folders = loaded.libc.rpath if loaded else ()
+    artifact = read_artifact(wheel)
+    if not (facts := artifact.wheel):
+        raise InputError(f"{wheel} is not a wheel.", "Only .whl files can be repaired.")
+    with context.scratch() as scratch:
+        tree = scratch / "tree"
+        unpack(wheel, tree)
+        changes = []
+        if built_for := target or _own_platform(artifact):
+            subject = Subject(artifact, built_for, artifact.binaries, frozenset(provided))
+            changes = _mend(subject, facts, tree, library_dirs, fixed_folders)
+
+        # Compilers seldom record the level that they used, so the profile is the only evidence.
+        if loaded and loaded.cpu in _UNCOMMON_CPU_LEVELS and artifact.binaries:
+            tags: tuple[str, ...] = (f"linux_{loaded.arch}",)
+        else:
+            tags = _true_tags(artifact, facts, tree, target, provided)
+        name = replace(facts.name, platforms=tags)
+        candidate = scratch / str(name)
+        pack(tree, facts.dist_info, name, candidate)
+        [audited] = audit_paths([candidate], profile=profile, provided=provided).artifacts
+        # A plain linux tag excuses a missing library, but bundling it was the point.
+        lacking = [each for each in audited.warnings if each.rule == "missing-library"]
+        _refuse(wheel, (_renamed(each, candidate, wheel) for each in audited.errors + lacking))
+        result = _publish(candidate, wheel, output)
+
+    findings = tuple(_renamed(each, candidate, result) for each in audited.findings)
+    report = Report((replace(audited, path=result, findings=findings),))
+    return Repaired(result, report, tuple(changes))
+
+
+def _own_platform(artifact: Artifact) -> Target | None:
+    platforms = [target for target, _ in by_platform(artifact.binaries)]
+    if len(platforms) > 1:
+        raise CheckFailedError(
+            f"{artifact.path} mixes binaries for {' and '.join(t.name for t in platforms)}.",
+            "Build a wheel for each platform.",
+        )
+    return platforms[0] if platforms else None
+
+
+def _mend(
+    subject: Subject,
+    facts: WheelFacts,
+    tree: Path,
+    library_dirs: Sequence[Path],
+    fixed_folders: Sequence[str],
+) -> list[str]:
+    bundler = Bundler(tree, facts, subject.target, library_dirs)
+    edits = plan_edits(subject, tree, bundler, fixed_folders)
+    changes = [f"{copy.path}: bundled from {origin}" for copy, origin in bundler.origins.items()]
+    for binary, edit in edits.items():
+        editing.apply(edit, tree / binary.path, binary.path)
+        changes += [f"{binary.path}: {change}" for change in edit.describe()]
+    return changes
+
+
+def _true_tags(
+    original: Artifact,
+    facts: WheelFacts,
+    tree: Path,
+    target: Target | None,
+    provided: Sequence[str],
+) -> tuple[str, ...]:
+    """Judge the mended tree as it will be installed, to spare packing it twice."""
+    if not original.binaries:
+        return facts.name.platforms
+    folder = read_artifact(tree)
+    installed = tuple(replace(b, location=installed_location(b.path)) for b in folder.binaries)
+    mended = replace(original, binaries=installed, damaged=folder.damaged)
+    tag = judge([mended], target, provided).artifacts[0].tag
+    if tag and (target is None or target.accepts_tag(tag)):
+        return (tag,)
+    return (f"linux_{target.arch if target else original.binaries[0].elf.machine}",)
+
+
+def _renamed(finding: Finding, old: Path, new: Path) -> Finding:
+    """The fix must name a wheel that the user has, not the scratch copy that was audited."""
+    return replace(finding, fix=finding.fix.replace(shlex.quote(str(old)), shlex.quote(str(new))))
+
+
+def _refuse(wheel: Path, faults: Iterable[Finding]) -> None:
+    lines = [str(replace(each, fix=_BEYOND_REPAIR.get(each.rule, each.fix))) for each in faults]
+    if lines:
+        raise CheckFailedError(
+            "\n".join([f"{wheel.name} cannot be repaired:", *lines]), "No wheel was written."
+        )
+
+
+def _publish(candidate: Path, original: Path, output: Path) -> Path:
+    result = output_folder(output) / candidate.name
+    if result.exists() and result.samefile(original):
+        raise InputError(
+            f"The repaired wheel would replace {original}.", "Name another folder with -o."
+        )
+    with replacing(result) as partial:
+        shutil.copyfile(candidate, partial)
+    return result
