@@ -64,7 +64,7 @@ def _from_os_error(error: OSError) -> BuildkitError:
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         return BuildFailedError(
             f"The disk is full{where}.",
-            "Free some space ('buildkit cache prune'), or move BUILDKIT_HOME or -o to another disk.",
+            "Free some space ('buildkit cache prune'), or put BUILDKIT_HOME or -o elsewhere.",
         )
     return InputError(f"{error.strerror or error}{where}.", "Check the path and its permissions.")
 

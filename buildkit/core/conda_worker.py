@@ -43,7 +43,7 @@ async def _install(prefix: str, cache: str, specs: list[str], glibc: str) -> Non
         cache_dir=Path(cache, "packages"),
         execute_link_scripts=False,
         show_progress=False,
-        reporter=_Progress(len(records)),
+        reporter=_Progress(len(records)),  # type: ignore[abstract]  # all hooks are optional
     )
 
 

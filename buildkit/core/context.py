@@ -4,13 +4,17 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from hashlib import sha256
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from buildkit.core.errors import InputError, UnavailableError
 from buildkit.core.events import Event, Listener
+
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
 
 _COMPLETE = ".complete"
 
@@ -83,18 +87,28 @@ class Context:
     @contextmanager
     def lock(self, name: str) -> Iterator[None]:
         """Exclude other processes. The kernel frees the lock if its holder is killed."""
-        from filelock import FileLock, Timeout
+        with self.lock_if_free(name) as free:
+            if not free:
+                self.note(f"Waiting for another buildkit process that is using {name}")
+            with nullcontext() if free else self._file_lock(name):
+                yield
 
-        lock = FileLock(self.folder("locks") / f"{name}.lock")
-        try:
-            lock.acquire(blocking=False)
-        except Timeout:
-            self.note(f"Waiting for another buildkit process that is using {name}")
-            lock.acquire()
-        try:
-            yield
-        finally:
-            lock.release()
+    @contextmanager
+    def lock_if_free(self, name: str) -> Iterator[bool]:
+        """Like `lock`, but yields False at once if another process holds it."""
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(self._file_lock(name).acquire(blocking=False))
+            except TimeoutError:
+                free = False
+            else:
+                free = True
+            yield free
+
+    def _file_lock(self, name: str) -> "BaseFileLock":
+        from filelock import FileLock
+
+        return FileLock(self.folder("locks") / f"{name}.lock")
 
     def cached(self, kind: str, name: str, fill: Callable[[Path], None]) -> Path:
         """The cache folder `kind/name`, which `fill` populates the first time.

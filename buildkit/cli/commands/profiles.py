@@ -4,6 +4,7 @@ import typer
 
 from buildkit.cli.options import Format, FormatOption
 from buildkit.cli.output import print_json, print_text
+from buildkit.cli.settings import print_settings
 
 
 def command(
@@ -13,7 +14,6 @@ def command(
     output_format: FormatOption = Format.TEXT,
 ) -> None:
     """List the built-in profiles, or show one with everything that it extends."""
-    from buildkit.cli.settings import print_settings
     from buildkit.target.loading import list_profiles, load_profile
 
     profiles = [load_profile(name)] if name else list_profiles()

@@ -1,0 +1,132 @@
+"""The recipe: how one library is built, as data."""
+
+import re
+from pathlib import Path, PurePosixPath
+from typing import Annotated, Any, Literal
+
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version as ReleaseVersion
+from pydantic import AfterValidator, BeforeValidator, PositiveInt
+
+from buildkit.core.documents import AnyCase, Line, LocalPath, Table
+from buildkit.target.profile import CompilerFamily, CpuLevel, Version
+
+RECIPE_FORMAT = 1
+
+
+def _sha256(value: str) -> str:
+    if not re.fullmatch(r"[0-9a-f]{64}", value):
+        raise ValueError("expected 64 hexadecimal digits")
+    return value
+
+
+def _name(value: str) -> str:
+    if not re.fullmatch(r"\w[\w.+-]*", value, re.ASCII):
+        raise ValueError("expected letters, digits, '.', '_' and '-'")
+    return value
+
+
+def _inside(value: str) -> str:
+    if PurePosixPath(value).is_absolute() or ".." in PurePosixPath(value).parts:
+        raise ValueError("expected a relative path without '..'")
+    return value
+
+
+def _existing(path: Path) -> Path:
+    if not path.is_file():
+        raise ValueError(f"there is no file {path}")
+    return path
+
+
+def _cmake_value(value: Any) -> Any:
+    if isinstance(value, bool):
+        return "ON" if value else "OFF"
+    return str(value) if isinstance(value, int) else value
+
+
+Name = Annotated[str, AfterValidator(_name)]
+InnerPath = Annotated[Line, AfterValidator(_inside)]
+RecipeFile = Annotated[LocalPath, AfterValidator(_existing)]
+Specifier = Annotated[str, AfterValidator(lambda value: str(SpecifierSet(value)))]
+ReleaseName = Annotated[str, AfterValidator(lambda value: str(ReleaseVersion(value)))]
+
+
+class Needs(Table):
+    compilers: dict[Annotated[CompilerFamily, AnyCase], Version] = {}
+    """The families that work, the preferred one first, each with its oldest version."""
+    cpu: Annotated[CpuLevel, AnyCase] | None = None
+    tools: tuple[Name, ...] = ()
+    """conda-forge packages whose programs go on PATH."""
+    python: tuple[Line, ...] | None = None
+    """Build requirements, in place of those in the project's pyproject.toml."""
+    memory_mb: PositiveInt = 1024
+    """The peak of one compile job."""
+    disk_mb: PositiveInt = 100
+    plain_paths: bool = False
+    """The build fails in a folder whose path has spaces or characters beyond ASCII."""
+    runs_tools: bool = False
+    """The build runs programs that it has just compiled."""
+
+
+class Layout(Table):
+    """Where the Python project and the CMake project lie in a source tree."""
+
+    project: InnerPath = "."
+    cmake: InnerPath = "."
+
+
+class Conan(Table):
+    requires: tuple[Line, ...] = ()
+    tool_requires: tuple[Line, ...] = ()
+
+
+class CMake(Table):
+    targets: tuple[Name, ...] = ()
+    defines: dict[Name, Annotated[Line, BeforeValidator(_cmake_value)]] = {}
+    openmp_option: Name | None = None
+    """The option that turns OpenMP on. Unless it is turned off, the wheel must use OpenMP."""
+    programs: dict[InnerPath, Line] = {}
+    """Programs expected in the build folder: a script of the recipe's, or a name on PATH."""
+
+
+class Package(Table):
+    """How to make a wheel of CMake's output, where scikit-build-core is not the backend."""
+
+    files: dict[InnerPath, Line] = {}
+    """Built files, and where the backend expects each, from the Python project's folder."""
+    command: tuple[Line, ...] = ()
+    """Run in place of the project's backend."""
+
+
+class Patch(Table):
+    file: RecipeFile
+    when_lacking: Line | None = None
+    """Apply only if the target lacks this system call, or this path in /proc, /dev or /sys."""
+
+
+class Steps(Table):
+    """What a release may override."""
+
+    needs: Needs = Needs()
+    conan: Conan = Conan()
+    cmake: CMake = CMake()
+    package: Package = Package()
+    patches: tuple[Patch, ...] = ()
+
+
+class Release(Steps):
+    sha256: Annotated[str, AnyCase, AfterValidator(_sha256)]
+    python: Specifier = ""
+
+
+class Recipe(Steps):
+    format: Literal[1] = 1
+    name: Name
+    description: Line = ""
+    aliases: tuple[Name, ...] = ()
+    """Other distributions of the same library, which share its smoke test."""
+    smoke_test: RecipeFile | None = None
+    layouts: tuple[Layout, ...] = (Layout(),)
+    keep: tuple[Line, ...] = ()
+    """Patterns of prebuilt shared libraries that belong to the source. Others are left out."""
+    versions: dict[ReleaseName, Release] = {}

@@ -1,0 +1,84 @@
+"""What the SOURCE argument names: a recipe, a project's folder or an sdist."""
+
+import os
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from packaging.version import InvalidVersion, Version
+
+from buildkit.build import catalog
+from buildkit.build.project import published_identity
+from buildkit.build.recipe import Recipe
+from buildkit.core.errors import InputError, suggest
+
+
+@dataclass(frozen=True)
+class Source:
+    selection: catalog.Selection
+    local: Path | None
+    """A folder or an archive; with none, the release comes from the package index."""
+    recipe_folder: Path | None
+
+
+def resolve_source(source: str | Path, tree: Path | None, python: str) -> Source:
+    reference, version = _split_version(source)
+    if tree is not None:
+        tree = _existing(tree)
+    if file := catalog.find_recipe_file(reference):
+        return _from_recipe(file, version, tree, python)
+    path = Path(reference).expanduser()
+    if not path.exists() and os.sep not in reference and not reference.endswith((".gz", ".zip")):
+        cure = suggest(reference, catalog.built_in_recipes())
+        raise InputError(f"Unknown recipe '{reference}', and no such folder or sdist.", cure)
+    path = _existing(path)
+    if tree or version:
+        raise InputError(
+            f"{path} is a project, not a recipe, so it takes neither --source nor a version.",
+            "Leave that out.",
+        )
+    identity = published_identity(path)
+    if identity and (known := catalog.recipe_for_distribution(identity[0])):
+        return _from_recipe(catalog.recipe_file(known.name), None, path, python)
+    name = re.sub(r"[^A-Za-z0-9_.-]+", "-", identity[0] if identity else path.name).strip("-._")
+    selection = catalog.Selection(Recipe(name=name or "project"), identity[1] if identity else None)
+    return Source(selection, path, None)
+
+
+def _from_recipe(file: Path, version: str | None, tree: Path | None, python: str) -> Source:
+    recipe = catalog.load_recipe(file)
+    if tree is None:
+        return Source(catalog.select_release(recipe, version, python), None, file.parent)
+    if version is None and (identity := published_identity(tree)):
+        version = _valid(identity[1])
+    # A local tree has no pinned checksum, and may be any revision.
+    selection = catalog.Selection(recipe)
+    if version:
+        selection = replace(catalog.select_release(recipe, version, python), sha256=None)
+    return Source(selection, tree, file.parent)
+
+
+def _split_version(source: str | Path) -> tuple[str, str | None]:
+    if isinstance(source, Path):
+        return str(source.absolute()), None
+    if not source.strip():
+        raise InputError("SOURCE is empty.", "Name a recipe, a project's folder or an sdist.")
+    if "==" not in source or Path(source).exists():
+        return source, None
+    name, _, version = source.rpartition("==")
+    return name.strip(), _valid(version)
+
+
+def _valid(version: str) -> str:
+    try:
+        return str(Version(version))
+    except InvalidVersion:
+        raise InputError(
+            f"'{version}' is not a version.", "Name one exact release, as in xgboost==3.2.0."
+        ) from None
+
+
+def _existing(path: Path) -> Path:
+    if not path.expanduser().exists():
+        raise InputError(f"{path} does not exist.", "Check the path.")
+    return path.expanduser().resolve()

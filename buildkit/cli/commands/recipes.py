@@ -1,0 +1,27 @@
+from typing import Annotated
+
+import typer
+
+from buildkit.cli.options import Format, FormatOption
+from buildkit.cli.output import print_json, print_text
+from buildkit.cli.settings import print_settings
+
+
+def command(
+    name: Annotated[
+        str | None, typer.Argument(metavar="[NAME|FOLDER]", help="Show this recipe in full.")
+    ] = None,
+    output_format: FormatOption = Format.TEXT,
+) -> None:
+    """List the built-in recipes, or show one."""
+    from buildkit.build.catalog import list_recipes, load_recipe
+
+    recipes = [load_recipe(name)] if name else list_recipes()
+    tables = [recipe.model_dump(mode="json", exclude_unset=True) for recipe in recipes]
+    if output_format is Format.JSON:
+        print_json(recipes=tables)
+    elif name:
+        print_settings(tables[0])
+    else:
+        for recipe in recipes:
+            print_text(f"{recipe.name:<10} {', '.join(recipe.versions):<15} {recipe.description}")

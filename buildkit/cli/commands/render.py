@@ -1,0 +1,28 @@
+from buildkit.cli.options import (
+    DEFAULT_OUTPUT,
+    DEFAULT_PROFILE,
+    Format,
+    FormatOption,
+    OfflineOption,
+    OutputOption,
+    ProfileOption,
+)
+from buildkit.cli.output import print_json, print_text
+from buildkit.cli.progress import reporting_context
+
+
+def command(
+    profile: ProfileOption = DEFAULT_PROFILE,
+    output: OutputOption = DEFAULT_OUTPUT,
+    offline: OfflineOption = False,
+    output_format: FormatOption = Format.TEXT,
+) -> None:
+    """Write a CMake toolchain file, Conan profiles and env.sh that work without buildkit."""
+    from buildkit.toolchain.render import render_toolchain
+
+    with reporting_context(offline=offline) as context:
+        files = vars(render_toolchain(profile, output, context=context))
+    if output_format is Format.JSON:
+        print_json(files=files)
+    else:
+        print_text("\n".join(map(str, files.values())))

@@ -1,0 +1,106 @@
+"""The CMake toolchain file, the Conan profiles and env.sh for one toolchain."""
+
+import shlex
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import jinja2
+
+from buildkit.core.context import Context
+from buildkit.core.data import data_folder
+from buildkit.core.files import output_folder, write_if_changed
+from buildkit.target.loading import load_profile
+from buildkit.target.profile import ProfileRef
+from buildkit.toolchain.compilers import choose_compilers
+from buildkit.toolchain.sysroot import choose_sysroot
+from buildkit.toolchain.toolchain import STATIC_RUNTIME, Toolchain, get_toolchain
+
+# Compilers and linkers read these themselves, so they matter while building too.
+_SEARCH_VARIABLES = (
+    *("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH", "LD_RUN_PATH"),
+    *("COMPILER_PATH", "GCC_EXEC_PREFIX", "CCC_OVERRIDE_OPTIONS"),
+)
+_FLAG_VARIABLES = ("CFLAGS", "CXXFLAGS", "CPPFLAGS", "ASMFLAGS", "LDFLAGS", "LIBS")
+_CONDA_VARIABLES = ("CMAKE_ARGS", "CMAKE_PREFIX_PATH", "CONDA_BUILD_SYSROOT", "CPP", "LD", "AS")
+_PKG_CONFIG_FOLDERS = (
+    "usr/lib64/pkgconfig",
+    "usr/lib/x86_64-linux-gnu/pkgconfig",
+    "usr/lib/pkgconfig",
+    "usr/share/pkgconfig",
+)
+
+
+@dataclass(frozen=True)
+class Rendered:
+    cmake_toolchain: Path
+    conan_host: Path
+    conan_build: Path
+    env_script: Path
+
+
+def render_toolchain(
+    profile: ProfileRef, output: Path | str, *, context: Context | None = None
+) -> Rendered:
+    """Get the profile's toolchain, and write the files that use it without buildkit."""
+    context, profile = context or Context(), load_profile(profile)
+    compiler, libc = choose_compilers(profile), choose_sysroot(profile)
+    folder = output_folder(Path(output))
+    return write_files(get_toolchain(context, profile, compiler, libc), folder)
+
+
+def write_files(toolchain: Toolchain, folder: Path) -> Rendered:
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(data_folder("toolchains")),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    templates.filters |= {
+        "cmake": _cmake_argument,
+        "conan": _conan_value,
+        "shell": lambda value: shlex.quote(str(value)),
+        "words": _shell_words,
+    }
+    rendered = Rendered(
+        *(folder / name for name in ("toolchain.cmake", "conan-host", "conan-build", "env.sh"))
+    )
+    values = {
+        "toolchain": toolchain,
+        "profile": toolchain.profile,
+        "compilers": toolchain.compilers,
+        "files": rendered,
+        "static_runtime_flags": STATIC_RUNTIME,
+        "search_variables": _SEARCH_VARIABLES,
+        "callers_variables": _SEARCH_VARIABLES + _FLAG_VARIABLES + _CONDA_VARIABLES,
+        "pkg_config": _pkg_config_variables(toolchain.sysroot.root),
+    }
+    for path in vars(rendered).values():
+        write_if_changed(path, templates.get_template(f"{path.name}.jinja").render(values))
+    return rendered
+
+
+def _pkg_config_variables(sysroot: Path) -> dict[str, str]:
+    folders = [sysroot / name for name in _PKG_CONFIG_FOLDERS]
+    variables = {"PKG_CONFIG_LIBDIR": ":".join(map(str, folders))}
+    # pkg-config would put this before Conan's paths too, so it is set only when it has a use.
+    if any(folder.is_dir() for folder in folders):
+        variables["PKG_CONFIG_SYSROOT_DIR"] = str(sysroot)
+    return variables
+
+
+def _shell_words(flags: Iterable[object]) -> list[str]:
+    return [shlex.quote(str(flag)) for flag in flags]
+
+
+def _cmake_argument(value: object) -> str:
+    escaped = str(value).replace("\\", "\\\\").replace('"', '\\"').replace("$", "\\$")
+    return f'"{escaped}"'
+
+
+def _conan_value(value: object) -> str:
+    """A Python literal. Conan renders profiles with Jinja, and cuts lines at '#'."""
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_conan_value, value))}]"
+    return repr(str(value)).replace("{", r"\x7b").replace("#", r"\x23")

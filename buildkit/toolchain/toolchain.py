@@ -1,0 +1,128 @@
+"""Compilers, sysroot and flags, put together for one profile."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from buildkit.core import conda
+from buildkit.core.context import Context, fingerprint
+from buildkit.core.errors import InputError
+from buildkit.core.files import write_if_changed
+from buildkit.target.profile import Profile, version_key
+from buildkit.toolchain.compilers import CompilerChoice, Compilers, get_compilers
+from buildkit.toolchain.sysroot import Sysroot, SysrootChoice, get_sysroot
+
+# Hidden, so that the copy inside never meets the one that the process has already loaded.
+STATIC_RUNTIME = (
+    "-static-libstdc++",
+    "-static-libgcc",
+    "-Wl,--exclude-libs,libstdc++.a:libgcc.a:libgcc_eh.a",
+)
+_PLAIN_FLAG = re.compile(r"[\w@%+=:,./-]+", re.ASCII)
+_SYNTAX_IN_PATHS = re.compile(r"""[\x00-\x1f"'`$;:,\\{}\[\]#|&<>*?%]""")
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    profile: Profile
+    compilers: Compilers
+    sysroot: Sysroot
+    ccache: Path
+    ccache_folder: Path
+    make: Path
+    c_flags: tuple[str, ...]
+    cxx_flags: tuple[str, ...]
+    link_flags: tuple[str, ...]
+    static_runtime: bool
+    loader_flags: tuple[str, ...]
+    """The profile's interpreter. Programs linked with it may not run on the build machine."""
+    rpath_flags: tuple[str, ...]
+
+    @property
+    def identity(self) -> str:
+        """Differs whenever the toolchain would produce different code."""
+        libc = (self.sysroot.libdir / "libc.so.6").lstat()
+        return fingerprint(
+            (self.compilers.cxx, self.compilers.version, self.sysroot, libc.st_size),
+            (self.c_flags, self.cxx_flags, self.link_flags, self.loader_flags, self.rpath_flags),
+        )
+
+
+def check_paths(context: Context, compilers: CompilerChoice, sysroot: SysrootChoice) -> None:
+    """Refuse characters that CMake, Make or the linker would take for syntax in a tool's path."""
+    for what, path in (
+        ("BUILDKIT_HOME", context.home),
+        ("The sysroot", sysroot.folder),
+        ("The compiler", compilers.cc),
+        ("The compiler", compilers.cxx),
+    ):
+        if path and (found := _SYNTAX_IN_PATHS.search(str(path))):
+            raise InputError(
+                f"{what} {path} has {found[0]!r} in its path, which build tools cannot handle.",
+                "Move it to a path without that character. Spaces and accents are fine.",
+            )
+
+
+def get_toolchain(
+    context: Context, profile: Profile, compiler: CompilerChoice, libc: SysrootChoice
+) -> Toolchain:
+    """Fetch whatever is not in the cache yet."""
+    check_paths(context, compiler, libc)
+    if version_key(libc.glibc) > version_key(profile.libc.version):
+        context.warn(
+            f"The sysroot has glibc {libc.glibc}, newer than the target's {profile.libc.version}. "
+            "The audit will refuse whatever uses the difference."
+        )
+    elif libc.remark:
+        context.note(libc.remark)
+    sysroot = get_sysroot(context, libc)
+    compilers = get_compilers(context, compiler)
+    static_runtime = _needs_static_runtime(profile, compilers)
+
+    def inert(*flags: str) -> tuple[str, ...]:
+        return tuple(_inert(context, flag) for flag in flags)
+
+    code = [*compilers.flags, "-fPIC", *([f"-march={profile.cpu}"] if profile.cpu else [])]
+    custom_loader = profile.interpreter != profile.standard_interpreter
+    return Toolchain(
+        profile=profile,
+        compilers=compilers,
+        sysroot=sysroot,
+        ccache=conda.program(context, "ccache"),
+        ccache_folder=context.folder("ccache"),
+        make=conda.program(context, "make"),
+        c_flags=(*code, *inert(*profile.flags.c)),
+        cxx_flags=(*code, *inert(*profile.flags.cxx)),
+        link_flags=(
+            *compilers.link_flags,
+            *(STATIC_RUNTIME if static_runtime else ()),
+            *inert(*profile.flags.link),
+        ),
+        static_runtime=static_runtime,
+        loader_flags=inert(f"-Wl,--dynamic-linker={profile.interpreter}") if custom_loader else (),
+        rpath_flags=inert(*(f"-Wl,-rpath,{folder}" for folder in profile.libc.rpath)),
+    )
+
+
+def _needs_static_runtime(profile: Profile, compilers: Compilers) -> bool:
+    """Static, unless the profile says that the target's C++ runtime is new enough."""
+    if not compilers.find_library("libstdc++.a"):
+        return False
+    shared = compilers.find_library("libstdc++.so")
+    # libstdc++.so.6.0.N defines the versions up to GLIBCXX_3.4.N.
+    ours = re.fullmatch(r"libstdc\+\+\.so\.6\.0\.(\d+)", shared.name) if shared else None
+    theirs = profile.runtime.glibcxx
+    return not (ours and theirs and version_key(theirs) >= (3, 4, int(ours[1])))
+
+
+def _inert(context: Context, flag: str) -> str:
+    """Keep a flag one literal argument through CMake, Conan, Make and the shell.
+
+    They disagree on quoting, and Conan does none, so any flag that would need it goes into a
+    response file, which only the compiler reads.
+    """
+    if _PLAIN_FLAG.fullmatch(flag):
+        return flag
+    path = context.folder("toolchains", "flags") / fingerprint(flag)
+    write_if_changed(path, re.sub(r"""([\s"'\\])""", r"\\\1", flag) + "\n")
+    return f"@{path}"

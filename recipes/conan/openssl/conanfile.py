@@ -1,0 +1,50 @@
+from conan import ConanFile
+from conan.tools.build import build_jobs
+from conan.tools.files import copy, get
+from conan.tools.gnu import AutotoolsToolchain
+
+
+class OpenSSL(ConanFile):
+    name = "openssl"
+    version = "3.0.20"
+    license = "Apache-2.0"
+    package_type = "static-library"
+    settings = "os", "arch", "compiler", "build_type"
+
+    def configure(self) -> None:
+        self.settings.rm_safe("compiler.libcxx")
+        self.settings.rm_safe("compiler.cppstd")
+
+    def source(self) -> None:
+        release = f"openssl-{self.version}"
+        urls = [f"https://github.com/openssl/openssl/releases/download/{release}/{release}.tar.gz"]
+        for mirror in self.conf.get("user.buildkit:apt_mirrors", default=[]):
+            urls.append(f"{mirror}/pool/main/o/openssl/openssl_{self.version}.orig.tar.gz")
+        sha256 = "c80a01dfc70ece4dc21168932c37739042d404d46ccc81a5986dd75314ecda6f"
+        get(self, urls, sha256=sha256, strip_root=True)
+
+    def generate(self) -> None:
+        AutotoolsToolchain(self).generate()
+
+    def build(self) -> None:
+        # The folders are compiled in, so they are the target's and not Conan's.
+        self.run(
+            "perl Configure linux-x86_64 no-shared no-module no-tests -fPIC -O3 "
+            "--prefix=/usr --libdir=lib --openssldir=/etc/ssl"
+        )
+        self.run(f"make -j{build_jobs(self)} build_libs")
+
+    def package(self) -> None:
+        copy(self, "LICENSE.txt", self.source_folder, f"{self.package_folder}/licenses")
+        copy(self, "include/openssl/*.h", self.build_folder, self.package_folder)
+        for library in ("libssl.a", "libcrypto.a"):
+            copy(self, library, self.build_folder, f"{self.package_folder}/lib")
+
+    def package_info(self) -> None:
+        self.cpp_info.set_property("cmake_file_name", "OpenSSL")
+        self.cpp_info.set_property("cmake_target_name", "openssl::openssl")
+        crypto, ssl = self.cpp_info.components["crypto"], self.cpp_info.components["ssl"]
+        crypto.set_property("cmake_target_name", "OpenSSL::Crypto")
+        crypto.libs, crypto.system_libs = ["crypto"], ["dl", "pthread", "rt"]
+        ssl.set_property("cmake_target_name", "OpenSSL::SSL")
+        ssl.libs, ssl.requires = ["ssl"], ["crypto"]
