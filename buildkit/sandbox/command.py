@@ -9,7 +9,7 @@ from buildkit.core.context import Context
 from buildkit.core.errors import CheckFailedError, InputError
 from buildkit.sandbox.dependencies import split_requests
 from buildkit.sandbox.environment import Sandbox, open_sandbox
-from buildkit.sandbox.libraries import interpreter_of
+from buildkit.sandbox.libraries import facts_of
 from buildkit.sandbox.tags import platform_refusal, python_for
 from buildkit.target.loading import load_profile
 from buildkit.target.profile import ProfileRef
@@ -56,7 +56,7 @@ def _starter(sandbox: Sandbox, name: str, workdir: Path) -> list[str]:
             f"{name} is not an executable program, and the sandbox has no shell.",
             "Run a Python script as: python SCRIPT",
         )
-    loader = interpreter_of(program)
+    loader = facts_of(program).interpreter
     if loader and loader != sandbox.system.interpreter and not _is_python(sandbox, program):
         raise CheckFailedError(
             f"{name} asks for the loader {loader}, but the target's is "

@@ -12,7 +12,7 @@ from packaging.utils import canonicalize_name, parse_wheel_filename
 from buildkit.core import pip
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import InputError, UnavailableError
-from buildkit.sandbox.libraries import is_library, needed_by
+from buildkit.sandbox.libraries import facts_of, is_library
 from buildkit.sandbox.trees import link_tree
 from buildkit.sandbox.wheels import Wheel, read_wheel, unpack
 from buildkit.toolchain.pythons import TargetPython
@@ -81,7 +81,7 @@ def _dependencies(context: Context, wheel: Wheel, files: Path, python: str) -> l
     if not nvidia or any(
         _CUDA_LIBRARY.match(soname)
         for library in filter(is_library, files.rglob("*"))
-        for soname in needed_by(library)
+        for soname in facts_of(library).needed
     ):
         return wanted
     context.note(f"Leaving out {', '.join(each.name for each in nvidia)}: the sandbox has no GPU.")

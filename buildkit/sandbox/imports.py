@@ -1,12 +1,11 @@
 """The test for a wheel that has none of its own: import its modules and load its libraries."""
 
-import mmap
 from collections.abc import Iterable
 from pathlib import Path
 
 from buildkit.sandbox.environment import Sandbox
 from buildkit.sandbox.interpreter import site_packages
-from buildkit.sandbox.libraries import is_library, needed_by
+from buildkit.sandbox.libraries import facts_of, is_library
 
 _SCRIPT = """\
 import ctypes, importlib, sys, traceback
@@ -33,16 +32,20 @@ def import_script(sandbox: Sandbox) -> str:
     """A script that tries everything in the sandbox's first wheel, and reports every failure."""
     site = site_packages(Path(), sandbox.python)
     importable = [file for file in sandbox.wheel_files if file.is_relative_to(site)]
-    binaries = [file for file in sandbox.wheel_files if is_library(sandbox.prefix / file)]
+    binaries = {
+        file: facts_of(sandbox.prefix / file)
+        for file in sandbox.wheel_files
+        if is_library(sandbox.prefix / file)
+    }
     extensions = {
         file: name
-        for file in binaries
+        for file, facts in binaries.items()
         if file.is_relative_to(site)
         and (name := _module_name(file.relative_to(site)))
-        and _has_init_function(sandbox.prefix / file)
+        and f"PyInit_{name.rpartition('.')[2]}" in facts.exports
     }
     # A library that another one needs may be loadable only through that one's rpath.
-    needed = {soname for file in binaries for soname in needed_by(sandbox.prefix / file)}
+    needed = {soname for facts in binaries.values() for soname in facts.needed}
     libraries = [file for file in binaries if file not in extensions and file.name not in needed]
     packages = _outermost_modules(file.relative_to(site) for file in importable)
     return _SCRIPT.format(
@@ -67,12 +70,3 @@ def _outermost_modules(files: Iterable[Path]) -> list[str]:
         for name in names
         if not any(name.rsplit(".", depth + 1)[0] in names for depth in range(name.count(".")))
     )
-
-
-def _has_init_function(library: Path) -> bool:
-    name = library.name.partition(".")[0]
-    name = library.parent.name if name == "__init__" else name
-    if not library.stat().st_size:
-        return False
-    with library.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as content:
-        return content.find(f"PyInit_{name}\0".encode()) >= 0

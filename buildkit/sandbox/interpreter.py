@@ -7,7 +7,7 @@ from pathlib import Path
 from buildkit.core import process
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import UnavailableError
-from buildkit.sandbox.libraries import needed_by, with_dependencies
+from buildkit.sandbox.libraries import facts_of, with_dependencies
 from buildkit.sandbox.trees import link_file, link_tree
 from buildkit.toolchain.pythons import TargetPython
 
@@ -40,7 +40,7 @@ def _link_standard_library(python: TargetPython, prefix: Path) -> None:
     (library / "site-packages").mkdir()
     link_tree(python.prefix / "share/zoneinfo", prefix / "share/zoneinfo")
     binaries = [python.executable, *library.glob("lib-dynload/*.so")]
-    needed = {soname for binary in binaries for soname in needed_by(binary)}
+    needed = {soname for binary in binaries for soname in facts_of(binary).needed}
     for soname, source in with_dependencies(needed, [python.prefix / "lib"]).items():
         link_file(source, prefix / "lib" / soname)
 

@@ -4,12 +4,10 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from elftools.common.exceptions import ELFError
-from elftools.elf.dynamic import DynamicSegment
 from elftools.elf.elffile import ELFFile
 from elftools.elf.gnuversions import GNUVerDefSection
-from elftools.elf.segments import InterpSegment
 
+from buildkit.binary import DamagedElfError, ElfFacts, read_elf
 from buildkit.target.profile import version_key
 
 _LIBRARY_NAME = re.compile(r".+\.so(\.\d+)*")
@@ -21,28 +19,12 @@ def is_library(path: Path) -> bool:
     return bool(_LIBRARY_NAME.fullmatch(path.name)) and path.is_file()
 
 
-def needed_by(binary: Path) -> list[str]:
-    """The sonames in DT_NEEDED. For a file that is not ELF, the loader has the last word."""
-    with binary.open("rb") as stream:
-        try:
-            return [
-                tag.needed  # type: ignore[attr-defined]
-                for segment in ELFFile(stream).iter_segments()
-                if isinstance(segment, DynamicSegment)
-                for tag in segment.iter_tags("DT_NEEDED")
-            ]
-        except ELFError:
-            return []
-
-
-def interpreter_of(program: Path) -> str | None:
-    with program.open("rb") as stream:
-        try:
-            segments = ELFFile(stream).iter_segments()
-            names = (s.get_interp_name() for s in segments if isinstance(s, InterpSegment))
-            return next(names, None)
-        except ELFError:
-            return None
+def facts_of(binary: Path) -> ElfFacts:
+    """Empty for a file that is damaged or not ELF: on those, the loader has the last word."""
+    try:
+        return read_elf(binary)
+    except DamagedElfError:
+        return ElfFacts(machine="", kind="data")
 
 
 def with_dependencies(sonames: Iterable[str], folders: Sequence[Path]) -> dict[str, Path]:
@@ -54,7 +36,7 @@ def with_dependencies(sonames: Iterable[str], folders: Sequence[Path]) -> dict[s
         path = next((folder / soname for folder in folders if (folder / soname).is_file()), None)
         if path and soname not in found and "/" not in soname:
             found[soname] = path
-            pending += needed_by(path)
+            pending += facts_of(path).needed
     return found
 
 

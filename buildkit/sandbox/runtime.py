@@ -10,6 +10,9 @@ from buildkit.core.context import Context
 from buildkit.target.profile import Profile, version_key
 
 _STAND_IN_PACKAGES = ("libstdcxx", "libgcc", "libgomp", "libzlib", "libexpat")
+# Python's zlib module loads this as soon as anything imports shutil, and numpy's older wheels need
+# it. Leaving it out would only make a result depend on the order of imports.
+_WITH_EVERY_PYTHON = "libz.so.1"
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,8 @@ def promised_runtime(profile: Profile) -> PromisedRuntime:
         for family, version in stated.items()
     }
     baseline = policy["lib_whitelist"] if runtime.baseline == "manylinux" else []
-    return PromisedRuntime(tuple(sorted({*baseline, *runtime.libraries})), ceilings)
+    sonames = {*baseline, *runtime.libraries, _WITH_EVERY_PYTHON}
+    return PromisedRuntime(tuple(sorted(sonames)), ceilings)
 
 
 def stand_in_folder(context: Context) -> Path:

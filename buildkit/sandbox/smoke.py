@@ -82,7 +82,7 @@ def run_smoke_test(
     if finished.timed_out:
         output += (
             f"\nThe test did not end within {timeout:g} seconds, and was stopped. "
-            "Look for a deadlock after its last line of output, or raise the timeout.\n"
+            "Look for a deadlock after its last line of output; 'buildkit run' has no limit.\n"
         )
     return SmokeResult(
         passed=finished.ok and not finished.timed_out,

@@ -130,6 +130,31 @@ def test_a_bare_prefix_with_its_own_interpreter_and_rpath(context, gcc, tmp_path
     assert run_in_sandbox(["python", "-c", start_standard], profile, context=context) == 127
 
 
+def test_a_copied_root_is_used_as_it_is(context, observe, gcc, tmp_path):
+    """It is laid out as Debian's, whose absolute links would lead to the host's own files."""
+    glibc = get_sysroot(context, SysrootChoice("2.28", None))
+    root = tmp_path / "root"
+    shutil.copytree(glibc.libdir, root / "usr/lib/x86_64-linux-gnu", symlinks=True)
+    for folder in ("usr/include", "lib64", "opt/vendor"):
+        (root / folder).mkdir(parents=True)
+    shutil.copy(glibc.root / "usr/include/features.h", root / "usr/include")
+    (root / "usr/lib/libm-alias.so.6").symlink_to("/usr/lib/x86_64-linux-gnu/libm.so.6")
+    vendor = shutil.copy(gcc("libvendor.so", "", "-Wl,-h,libvendor.so"), root / "opt/vendor")
+    files = {
+        "with-rpath.so": gcc("user.so", "", vendor, "-Wl,-rpath,/opt/vendor").read_bytes(),
+        "without-rpath.so": gcc("user.so", "", vendor).read_bytes(),
+    }
+    profile = tmp_path / "copied.toml"
+    profile.write_text('[libc]\nversion = "2.28"\nsysroot = "root"\nrpath = ["/opt/vendor"]\n')
+    expressions = {name: f"load({name!r})" for name in ("without-rpath.so", "with-rpath.so")}
+    expressions["alias"] = "os.path.getsize('/lib64/libm-alias.so.6')"
+
+    seen = observe(profile, expressions, files)
+    assert "libvendor.so: cannot open" in seen["without-rpath.so"]
+    assert seen["with-rpath.so"] is True
+    assert seen["alias"] == (glibc.libdir / "libm.so.6").stat().st_size
+
+
 def test_a_user_without_privileges_and_with_awkward_paths(context, oldest, make_wheel, tmp_path):
 
     home, project = tmp_path / "mémoire cache", tmp_path / "mon projet é"

@@ -28,6 +28,8 @@ def occlum(observe):
         "proc": "sorted(os.listdir('/proc'))",
         "self": "sorted(os.listdir('/proc/self'))",
         "dev": "sorted(os.listdir('/dev'))",
+        "zlib": "bool(ctypes.CDLL('/opt/occlum/glibc/lib/libz.so.1'))",
+        "expat": "bool(ctypes.CDLL('/opt/occlum/glibc/lib/libexpat.so.1'))",
         "maps": "Path('/proc/self/maps').read_text()",
         "own pid": "Path('/proc/self/stat').read_text().split()[0] == str(os.getpid())",
         "by pid": "Path(f'/proc/{os.getpid()}/stat').exists()",
@@ -43,6 +45,11 @@ def test_only_the_listed_files_exist(occlum):
     assert [f"self/{name}" for name in occlum["self"]] == [e for e in listed if "/" in e]
     assert occlum["dev"] == ["fd", "null", "random", "shm", "urandom", "zero"]
     assert (occlum["statm"], occlum["sys"]) == ("ENOENT", False)
+
+
+def test_of_manylinuxs_libraries_a_bare_target_has_only_pythons_zlib(occlum):
+    assert occlum["zlib"] is True
+    assert "cannot open" in occlum["expat"]
 
 
 def test_proc_describes_the_running_process(occlum):

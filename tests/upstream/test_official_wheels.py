@@ -72,7 +72,7 @@ ONE_THREAD = "import os; os.environ['OMP_THREAD_LIMIT'] = '1'"
 FOREIGN_LIBRARY = """
 import ctypes, shutil
 load = ctypes.cdll.LoadLibrary
-ctypes.cdll.LoadLibrary = lambda path: load(shutil.copy(path, "/tmp"))
+ctypes.cdll.LoadLibrary = lambda path: load(path) and load(shutil.copy(path, "/tmp"))
 """
 
 
