@@ -6,7 +6,7 @@ import ssl
 from pathlib import Path
 from typing import cast
 
-import httpx
+import httpx2
 from unearth import Link, PackageFinder
 from unearth.fetchers import Fetcher, PyPIClient
 
@@ -41,9 +41,9 @@ def fetch_sdist(context: Context, name: str, version: str, sha256: str | None) -
                         "Try again. If it persists, the index serves another file than the one "
                         "expected; use another index, or --source with a copy that you trust.",
                     )
-        except httpx.HTTPError as error:
+        except httpx2.HTTPError as error:
             # The text of a status error holds the address, and so perhaps a password.
-            status = isinstance(error, httpx.HTTPStatusError) and error.response.status_code
+            status = isinstance(error, httpx2.HTTPStatusError) and error.response.status_code
             reason = f"HTTP status {status}" if status else error
             raise UnavailableError(f"Cannot download {label}: {reason}.", _CURE) from error
     return path

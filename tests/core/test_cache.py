@@ -1,0 +1,85 @@
+import json
+import threading
+
+import pytest
+
+from buildkit import Context, UnavailableError, prune_cache
+from buildkit.core import conda
+from buildkit.core.files import replacing
+from tests.support.processes import wait_until
+from tests.support.projects import write_tree
+
+
+@pytest.fixture
+def context(tmp_path, events):
+    return Context(home=tmp_path / "home", listener=events.append)
+
+
+def fill(folder):
+    (folder / "whole").touch()
+
+
+def test_an_entry_is_filled_once(context):
+    entry = context.cached("things", "one", fill)
+    assert context.cached("things", "one", pytest.fail) == entry
+
+
+def test_what_a_killed_process_left_is_not_trusted(context):
+    write_tree(context.home, {"things/one/half": ""})
+    entry = context.cached("things", "one", fill)
+    assert (entry / "whole").exists()
+    assert not (entry / "half").exists()
+
+
+def test_a_second_user_waits_for_the_first(context, events):
+    second = threading.Thread(target=context.cached, args=("things", "one", pytest.fail))
+
+    def slow_fill(folder):
+        second.start()
+        wait_until(lambda: events)
+
+    context.cached("things", "one", slow_fill)
+    second.join()
+    assert "Waiting for another" in events[0].message
+
+
+def test_a_failed_write_keeps_the_earlier_file(tmp_path):
+    wheel = write_tree(tmp_path, {"a.whl": "earlier"}) / "a.whl"
+    with pytest.raises(OSError, match="full"), replacing(wheel) as partial:
+        partial.write_text("ha")
+        raise OSError("full")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
+
+
+def test_offline_names_what_is_missing(tmp_path):
+    with pytest.raises(UnavailableError, match="ccache is not in the cache"):
+        conda.program(Context(home=tmp_path, offline=True), "ccache")
+
+
+@pytest.mark.toolchain
+def test_a_package_that_does_not_exist():
+    with pytest.raises(UnavailableError, match=r"make=0\.0\.1"):
+        conda.environment(Context(), "make", ["make=0.0.1"])
+    assert all((entry / "bin").exists() for entry in Context().home.glob("toolchains/make-*"))
+
+
+def test_pruning_spares_running_and_recent_builds(context):
+    write_tree(context.home, {"builds/idle/a": "x", "builds/busy/a": "x", "toolchains/cc/a": "x"})
+    assert prune_cache(older_than_days=1, context=context) == []
+    with context.lock("builds-busy"):
+        assert [entry.path.name for entry in prune_cache(context=context)] == ["idle"]
+    assert {path.parent.name for path in context.home.rglob("a")} == {"busy", "cc"}
+
+
+def test_the_cache_command_shows_sizes(cli, tmp_path):
+    write_tree(tmp_path, {"builds/one/a": "x" * 100_000})
+    result = cli("cache", "--format", "json", env={"BUILDKIT_HOME": tmp_path})
+    (entry,) = json.loads(result.stdout)["entries"]
+    assert entry["bytes"] >= 100_000
+
+
+def test_a_home_that_is_a_file(cli, tmp_path):
+    (tmp_path / "file").touch()
+    result = cli("render", "-o", tmp_path, env={"BUILDKIT_HOME": tmp_path / "file"})
+    assert result.returncode == 2
+    assert "Set BUILDKIT_HOME" in result.stderr

@@ -1,0 +1,47 @@
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from buildkit import UnavailableError
+from buildkit.core import process
+from tests.support.processes import is_running, wait_until
+
+
+def test_output_reaches_the_result_the_log_and_the_callback(tmp_path):
+    lines = []
+    script = "echo out; printf 'caf\\351\\n' >&2; exit 3"
+    result = process.run(["sh", "-c", script], log=tmp_path / "log", on_line=lines.append)
+    assert (result.returncode, lines) == (3, ["out", "caf\ufffd"])
+    assert (tmp_path / "log").read_text().endswith(result.output)
+
+
+def test_the_callers_environment_stays_out(monkeypatch):
+    monkeypatch.setenv("CFLAGS", "-march=native")
+    assert "CFLAGS" not in process.run(["env"]).output
+
+
+def test_a_missing_program():
+    with pytest.raises(UnavailableError, match="Cannot start /no/such"):
+        process.run(["/no/such"])
+
+
+def test_a_timeout_ends_grandchildren_too():
+    result = process.run(["sh", "-c", "sleep 600 & echo $!; wait"], timeout=1)
+    assert result.timed_out
+    wait_until(lambda: not is_running(int(result.output)))
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_children_end_with_us(number):
+    code = (
+        "from buildkit.core.process import run\n"
+        "run(['sh', '-c', 'sleep 600 & echo $!; wait'], on_line=lambda x: print(x, flush=True))"
+    )
+    with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) as parent:
+        grandchild = int(parent.stdout.readline())
+        assert is_running(grandchild)
+        os.kill(parent.pid, number)
+    wait_until(lambda: not is_running(grandchild))
