@@ -1,0 +1,94 @@
+"""Searching a log for every sign, and putting root causes first."""
+
+import io
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import BinaryIO
+
+from buildkit.audit.policy import numbers
+from buildkit.audit.report import Finding
+from buildkit.core.errors import InputError
+from buildkit.explain.reading import blocks, line_around
+from buildkit.explain.sign import Facts, Sign
+from buildkit.explain.signs import SIGNS
+
+MOST_PER_SIGN = 10
+_SEVERITIES = ("error", "warning", "note")
+
+_Place = tuple[int, int]
+_Sightings = dict[tuple[str, ...], tuple[_Place, Facts]]
+
+
+def explain_text(text: str) -> list[Finding]:
+    """The known errors in a traceback or log, root causes first. Unknown ones give nothing."""
+    return _explain(io.BytesIO(text.encode(errors="replace")))
+
+
+def explain_file(log: Path | str | BinaryIO) -> list[Finding]:
+    """Like `explain_text`, for a file or stream in UTF-8 or UTF-16, however large."""
+    if not isinstance(log, Path | str):
+        return _explain(log)
+    try:
+        with Path(log).open("rb") as stream:
+            return _explain(stream)
+    except OSError as error:
+        raise InputError(
+            f"Cannot read {log}: {error.strerror}.",
+            "Name a file that holds the error, or - for standard input.",
+        ) from error
+
+
+def _explain(stream: BinaryIO) -> list[Finding]:
+    seen: dict[Sign, _Sightings] = defaultdict(dict)
+    unseen_words = {sign.alongside for sign in SIGNS if sign.alongside}
+    by_clue: dict[str, list[Sign]] = defaultdict(list)
+    for sign in SIGNS:
+        by_clue[sign.clue].append(sign)
+    for number, block in enumerate(blocks(stream)):
+        lowered = block.lower()
+        unseen_words = {word for word in unseen_words if word.encode() not in lowered}
+        for clue, signs in by_clue.items():
+            for position, line in _lines_with(clue.encode(), block, lowered):
+                for sign in signs:
+                    _record(sign, line, (number, position), seen[sign])
+    found = [
+        (place, sign, sign.to_finding(facts))
+        for sign, sightings in seen.items()
+        if sign.alongside not in unseen_words
+        for place, facts in sightings.values()
+    ]
+    return _ordered([(sign, each) for _, sign, each in sorted(found, key=lambda item: item[0])])
+
+
+def _lines_with(clue: bytes, block: bytes, lowered: bytes) -> Iterator[tuple[int, str]]:
+    position = lowered.find(clue)
+    while position >= 0:
+        line, onward = line_around(block, position)
+        yield position, line
+        position = lowered.find(clue, onward)
+
+
+def _record(sign: Sign, line: str, place: _Place, sightings: _Sightings) -> None:
+    """Of the versions that one file lacks, only the newest is kept: it covers the others."""
+    for match in sign.regex.finditer(line):
+        facts = match.groupdict("")
+        key = tuple(value for name, value in facts.items() if name != "version")
+        if key in sightings:
+            first, known = sightings[key]
+            if numbers(facts.get("version", "")) > numbers(known.get("version", "")):
+                sightings[key] = first, facts
+        elif len(sightings) < MOST_PER_SIGN:
+            sightings[key] = place, facts
+
+
+def _ordered(found: list[tuple[Sign, Finding]]) -> list[Finding]:
+    findings = []
+    for sign, each in found:
+        roots = (root for other, root in found if other is not sign and root.rule in sign.follows)
+        if root := next((root for root in roots if root.severity == "error"), None):
+            message = f"{each.message}; probably only a consequence of [{root.rule}]"
+            each = replace(each, severity="note", message=message, fix="cure that first")
+        findings.append(each)
+    return sorted(dict.fromkeys(findings), key=lambda each: _SEVERITIES.index(each.severity))

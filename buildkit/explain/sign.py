@@ -1,0 +1,47 @@
+"""A sign: one known error text, and what it means."""
+
+import re
+import shlex
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
+
+from buildkit.audit.catalog import Severity
+from buildkit.audit.report import Finding
+from buildkit.explain.catalog import finding
+
+Facts = dict[str, str]
+
+PATH = r"(?<![^\s'(\[=:,])[^\s'()\[\]=:,]+"
+"""A file's name in a message. It starts at a word's start, which keeps the search linear."""
+
+
+@dataclass(frozen=True, eq=False)
+class Sign:
+    cause: str
+    clue: str
+    """Plain lower-case text, with no quotes, that the line must hold. It is quick to search for."""
+    pattern: str
+    """Its named groups are the facts. `file` is the finding's file. Every quote in it is `'`."""
+    message: str
+    fix: str | None = None
+    """Facts are quoted for the shell here. With none, the cause's usual cure serves."""
+    _: KW_ONLY
+    severity: Severity | None = None
+    alongside: str | None = None
+    """Lower-case text that must be somewhere in the same log."""
+    follows: tuple[str, ...] = ()
+    """The causes of which this is a mere consequence, if the log shows one of them."""
+    derive: Callable[[Facts], Facts] | None = None
+    """Adds what follows from the facts."""
+
+    @cached_property
+    def regex(self) -> re.Pattern[str]:
+        return re.compile(self.pattern, re.IGNORECASE | re.ASCII)
+
+    def to_finding(self, facts: Facts) -> Finding:
+        derived = self.derive(facts) if self.derive else {}
+        quoted = {name: shlex.quote(value) for name, value in facts.items()}
+        fix = self.fix.format_map(quoted | derived) if self.fix else None
+        message = self.message.format_map(facts | derived)
+        return finding(self.cause, facts.get("file", ""), message, fix, self.severity)

@@ -1,0 +1,70 @@
+"""What compilers, linkers and CMake complain of."""
+
+from buildkit.explain.sign import Facts, Sign
+
+_GLIBC_ONLY = r"backtrace\w*|fopen64"
+_HINTS = {
+    "blas": "install OpenBLAS; for libnd4j, set OPENBLAS_PATH to its prefix",
+    "cudnn": "set CUDNN_ROOT_DIR to the folder that holds cuDNN's include and lib",
+    "cudatoolkit": "set CUDAToolkit_ROOT, and see that it has an unversioned libcudart.so",
+}
+
+
+def _hint(facts: Facts) -> Facts:
+    usual = f"install {facts['package']} for the target, and name its prefix in CMAKE_PREFIX_PATH"
+    return {"hint": _HINTS.get(facts["package"].lower(), usual)}
+
+
+SIGNS = (
+    Sign(
+        "glibc-only-source",
+        "undefined reference to",
+        rf"undefined reference to '(?P<symbol>{_GLIBC_ONLY})'",
+        "the source calls {symbol}, which glibc has and musl lacks",
+    ),
+    Sign(
+        "glibc-only-source",
+        "execinfo.h",
+        r"execinfo\.h(?:: No such file|' file not found)",
+        "the source includes execinfo.h, which glibc has and musl lacks",
+    ),
+    Sign(
+        "glibc-too-new",
+        "undefined reference to",
+        r"undefined reference to '\w+@+GLIBC_(?P<version>\d[\d.]*)'",
+        "a prebuilt library in the link needs glibc {version}, which is newer than the sysroot's",
+        "build that library with the same toolchain; buildkit render writes the files for it",
+    ),
+    Sign(
+        "build-setup",
+        "compatibility with cmake <",
+        r"Compatibility with CMake < 3\.5 has been removed",
+        "a project declares a CMake older than 3.5, which CMake 4 refuses",
+        "export CMAKE_POLICY_VERSION_MINIMUM=3.5, since -D does not reach nested projects; "
+        "or use CMake 3",
+    ),
+    Sign(
+        "build-setup",
+        "could not find ",
+        # With "-- " before it, the package was optional.
+        r"(?<!-- )(?-i:Could NOT find) (?P<package>\w+)",
+        "CMake cannot find {package}",
+        "{hint}",
+        derive=_hint,
+    ),
+    Sign(
+        "build-setup",
+        "failed to clone repository",
+        r"Failed to clone repository:\s*'(?P<url>[^'\s]+)'",
+        "the project clones {url} while it is configured, and could not",
+        "point git at a mirror, with url.MIRROR.insteadOf set to {url}; "
+        "filling the folder beforehand fails, as the clone erases it",
+    ),
+    Sign(
+        "build-setup",
+        "-mprefetchwt1",
+        r"(?:unrecognized command.line option|unknown argument:) '-mprefetchwt1'",
+        "the project passes -mprefetchwt1, which this compiler has dropped",
+        "use GCC 14 or older; for libnd4j, or leave SD_EXTENSION empty",
+    ),
+)

@@ -1,0 +1,65 @@
+"""What nvcc, CMake's CUDA support and the CUDA runtime complain of."""
+
+from buildkit.explain.sign import Facts, Sign
+
+# The last major version of CUDA that compiles for each generation that has been dropped.
+_LAST_CUDA = {20: 8, 30: 10, 32: 10, 35: 11, 37: 11} | dict.fromkeys(range(50, 73), 12)
+
+
+def _toolkit(facts: Facts) -> Facts:
+    if last := _LAST_CUDA.get(int(facts["number"])):
+        return {"why": f"CUDA {last + 1} dropped it", "toolkit": f"CUDA {last}"}
+    return {"why": "it is newer than this toolkit", "toolkit": "a newer CUDA"}
+
+
+SIGNS = (
+    Sign(
+        "no-gpu-code",
+        "no kernel image is available",
+        r"no kernel image is available for execution on the device",
+        "the library holds no code for this GPU's compute capability",
+    ),
+    Sign(
+        "driver-too-old",
+        "provided ptx was compiled",
+        r"the provided PTX was compiled with an unsupported toolchain",
+        "the library has only PTX for this GPU, from a toolkit too new for the driver to compile",
+        "upgrade the driver, or rebuild with machine code for the GPU that buildkit probe shows",
+    ),
+    Sign(
+        "driver-too-old",
+        "driver version is insufficient",
+        r"CUDA driver version is insufficient for CUDA runtime version",
+        "NVIDIA's driver is missing, or older than the CUDA runtime in the library",
+    ),
+    Sign(
+        "gpu-architecture",
+        "unsupported gpu architecture",
+        r"Unsupported gpu architecture '(?P<name>(?:compute|sm)_(?P<number>\d{2,3})[af]?)'",
+        "nvcc cannot compile for {name}: {why}",
+        "take {name} out of CMAKE_CUDA_ARCHITECTURES and any fixed -gencode flags, "
+        "or use {toolkit}",
+        derive=_toolkit,
+    ),
+    Sign(
+        "gpu-architecture",
+        "unknown cuda architecture name",
+        r"Unknown CUDA Architecture Name (?P<name>[\w.,+]+)",
+        "CMake's FindCUDA does not understand the architecture {name}",
+        "write capabilities with a dot and separate them with spaces, as in -DCOMPUTE='7.0 8.6'",
+    ),
+    Sign(
+        "cuda-host-compiler",
+        "unsupported gnu version",
+        r"unsupported GNU version! gcc versions later than (?P<newest>\d+(?:\.\d+)?) are not",
+        "nvcc took a GCC newer than {newest}, the last that it supports",
+        "pass -DCMAKE_CUDA_HOST_COMPILER=g++-{newest}; nvcc ignores CC and CXX",
+    ),
+    Sign(
+        "build-setup",
+        "no cmake_cuda_compiler",
+        r"No CMAKE_CUDA_COMPILER could be found",
+        "CMake cannot find nvcc",
+        "set CMAKE_CUDA_COMPILER, and for older projects CUDA_TOOLKIT_ROOT_DIR too",
+    ),
+)

@@ -1,0 +1,111 @@
+"""What Occlum, and programs within its limits, complain of."""
+
+from buildkit.explain.sign import Sign
+
+_ABSENT = r"(?:No such file or directory|Function not implemented)"
+_PROC = r"(?P<file>/proc/(?:self|\d+)/(?:statm|status|smaps\w*|task|cgroup|mountinfo))\b"
+_PATCHED = (
+    "for catboost, run buildkit wheel catboost --profile occlum, which patches this; "
+    "linking to Occlum's glibc does not help"
+)
+_KERNEL_HEAP = "raise resource_limits.kernel_space_heap_size in Occlum.json"
+
+SIGNS = (
+    Sign(
+        "missing-path",
+        "/proc/",
+        rf"(?:can't open '|{_ABSENT}: '){_PROC}",
+        "does not exist there; Occlum has only a part of /proc",
+        _PATCHED + ". Other programs can use sysinfo() or /proc/meminfo",
+        severity="error",
+    ),
+    Sign(
+        "missing-syscall",
+        "rusage failed",
+        r"rusage failed",
+        "getrusage is not implemented there, as in Occlum",
+        _PATCHED,
+        severity="error",
+    ),
+    Sign(
+        "missing-syscall",
+        "[errno 38]",
+        r"\[Errno 38\] Function not implemented(?!: '/proc/)",
+        "a system call is not implemented there; Occlum lacks fork and getrusage, among others",
+        "start processes with a Python of 3.10 or later and the spawn method; "
+        "buildkit run --profile occlum reproduces the limits",
+        severity="error",
+    ),
+    Sign(
+        "missing-syscall",
+        "unimplemented or unknown syscall",
+        r"Unimplemented or unknown syscall",
+        "Occlum refused a system call; many callers, such as OpenBLAS with mbind, carry on",
+        "see whether the program copes, with buildkit run --profile occlum",
+    ),
+    Sign(
+        "not-pie",
+        "unknown executable file format",
+        r"unknown executable file format",
+        "Occlum starts only position-independent programs, and this is not one",
+    ),
+    Sign(
+        "not-pie",
+        "cannot find the interpreter segment",
+        r"cannot find the interpreter segment",
+        "Occlum does not start statically linked programs",
+    ),
+    Sign(
+        "resource-limit",
+        "blas_thread_init",
+        r"blas_thread_init: pthread_create failed for thread \d+ of (?P<threads>\d+)",
+        "OpenBLAS wants {threads} threads, one for each of the host's cores, and cannot have them",
+        "set OPENBLAS_NUM_THREADS=4; in Occlum, do so under env.default in Occlum.json, or raise "
+        "max_num_of_threads and user_space_size",
+    ),
+    Sign(
+        "resource-limit",
+        "error code 0x1003",
+        r"Failed to enter the enclave[^\n]{0,100}? error code 0x1003",
+        "the enclave has no free thread slot",
+        "raise resource_limits.max_num_of_threads in Occlum.json",
+    ),
+    Sign(
+        "resource-limit",
+        "memory allocation of",
+        r"memory allocation of \d+ bytes failed",
+        "Occlum's kernel heap is probably full",
+        _KERNEL_HEAP,
+        alongside="occlum",
+    ),
+    Sign(
+        "resource-limit",
+        "failed to map segment",
+        r"failed to map segment from shared object",
+        "the enclave has no room left to map a library",
+        _KERNEL_HEAP + ", and user_space_size",
+        alongside="occlum",
+    ),
+    Sign(
+        "resource-limit",
+        "cannot allocate memory",
+        r"Cannot allocate memory(?! in static TLS)",
+        "the enclave's memory, which is fixed when it is built, is used up",
+        "raise resource_limits.user_space_size in Occlum.json",
+        alongside="occlum",
+    ),
+    Sign(
+        "resource-limit",
+        "rcore-fs-unionfs",
+        r"panicked at[^\n]{0,300}?rcore-fs-unionfs",
+        "Occlum's file system panicked; the cause is not established, but a full kernel heap or "
+        "an instance damaged by an earlier crash is suspected",
+        _KERNEL_HEAP + ", and build a fresh instance",
+    ),
+    Sign(
+        "no-sgx-device",
+        "invalid sgx device",
+        r"Invalid SGX device",
+        "the enclave was built for SGX hardware, and there is no SGX device",
+    ),
+)

@@ -1,0 +1,88 @@
+"""What the JVM, JavaCPP and ND4J complain of."""
+
+from buildkit.explain.sign import Facts, Sign
+from buildkit.explain.signs.loader import LOAD_FAILURES
+
+_RELEASE = r"\d[\w.-]*\w"
+_CUDA_PRESETS = {
+    "1.5.2": "10.1-7.6",
+    "1.5.4": "11.0-8.0",
+    "1.5.5": "11.2-8.1",
+    "1.5.6": "11.4-8.2",
+    "1.5.7": "11.6-8.3",
+    "1.5.8": "11.8-8.6",
+    "1.5.9": "12.1-8.9",
+    "1.5.10": "12.3-8.9",
+    "1.5.11": "12.6-9.5",
+}
+
+
+def _matching_preset(facts: Facts) -> Facts:
+    javacpp, preset = facts["javacpp"], facts["preset"]
+    if preset.startswith("cuda") and javacpp in _CUDA_PRESETS:
+        return {"matching": f"org.bytedeco:{preset}:{_CUDA_PRESETS[javacpp]}-{javacpp}"}
+    return {"matching": f"a version of org.bytedeco:{preset} that ends in -{javacpp}"}
+
+
+SIGNS = (
+    Sign(
+        "javacpp-mismatch",
+        "versions of org.bytedeco",
+        rf"Versions of org\.bytedeco:javacpp:(?P<javacpp>{_RELEASE}) and "
+        rf"org\.bytedeco[\w.-]*:(?P<preset>[\w-]+):(?P<release>{_RELEASE}) do not match",
+        "the preset {preset} {release} is not from JavaCPP {javacpp}; "
+        "this alone stops no library from loading",
+        "depend on {matching}",
+        derive=_matching_preset,
+    ),
+    Sign(
+        "javacpp-mismatch",
+        "version of org.bytedeco",
+        r"Version of (?P<artifact>org\.bytedeco[\w.-]*:[\w-]+) could not be found",
+        "the jar lacks the pom.properties of {artifact}; this alone stops no library from loading",
+        "keep META-INF/maven/org.bytedeco when shading",
+    ),
+    Sign(
+        "broken-jar",
+        "in java.library.path",
+        r"UnsatisfiedLinkError: no (?!jnijavacpp)(?P<name>[\w.+-]+) in java\.library\.path",
+        "Java could not load the native library {name}",
+        "add the platform's classifier jar, and keep its folders and org/bytedeco when shading; "
+        "buildkit audit JAR lists the libraries in it",
+        follows=LOAD_FAILURES,
+    ),
+    Sign(
+        "broken-jar",
+        "noavailablebackendexception",
+        r"NoAvailableBackendException",
+        "ND4J found no backend that it could start",
+        "depend on nd4j-native or nd4j-cuda, and merge META-INF/services when shading "
+        "(ServicesResourceTransformer)",
+        follows=(*LOAD_FAILURES, "driver-too-old"),
+    ),
+    Sign(
+        "broken-jar",
+        "nd4j.initwithbackend",
+        r"org\.nd4j\.linalg\.factory\.Nd4j\.initWithBackend",
+        "ND4J's backend properties are empty or shadowed, or name a class that the jar lacks",
+        "keep the backend's own nd4j-native.properties or nd4j-jcublas.properties at the jar's "
+        "root, and neither minimise nor relocate org.nd4j",
+        alongside="nullpointerexception",
+        follows=LOAD_FAILURES,
+    ),
+    Sign(
+        "broken-jar",
+        ".properties",
+        r"(?:IO|FileNotFound)Exception[^\n]{0,200}?(?P<file>nd4j-(?:native|jcublas)\.properties)",
+        "is missing from the root of the jar",
+        "do not filter *.properties out when shading",
+    ),
+    Sign(
+        "load-failed",
+        "could not initialize class org.",
+        r"Could not initialize class (?P<name>org\.(?:nd4j|bytedeco)[\w.$]*\w)",
+        "the class {name} had already failed to load once",
+        "look for the first error in the log of the same JVM",
+        follows=(*LOAD_FAILURES, "broken-jar", "driver-too-old"),
+    ),
+)
