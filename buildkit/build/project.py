@@ -1,7 +1,5 @@
 """What a Python project says about itself."""
 
-import tarfile
-import zipfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from email.parser import BytesHeaderParser
@@ -10,7 +8,7 @@ from pathlib import Path, PurePosixPath
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from buildkit.build.recipe import Layout
-from buildkit.build.unpack import reading_archive
+from buildkit.build.unpack import read_top_file
 from buildkit.core.documents import read_toml
 from buildkit.core.errors import InputError
 
@@ -71,18 +69,7 @@ def published_identity(source: Path) -> tuple[str, str] | None:
 
 
 def _pkg_info(source: Path) -> bytes:
-    if source.is_dir():
-        path = source / "PKG-INFO"
-        return path.read_bytes() if path.is_file() else b""
-
-    def is_wanted(name: str) -> bool:
-        return PurePosixPath(name).parts[1:] == ("PKG-INFO",)
-
-    with reading_archive(source) as archive:
-        if isinstance(archive, zipfile.ZipFile):
-            return next((archive.read(name) for name in archive.namelist() if is_wanted(name)), b"")
-        assert isinstance(archive, tarfile.TarFile)
-        for member in archive:
-            if member.isfile() and is_wanted(member.name) and (file := archive.extractfile(member)):
-                return file.read()
-    return b""
+    if not source.is_dir():
+        return read_top_file(source, "PKG-INFO")
+    path = source / "PKG-INFO"
+    return path.read_bytes() if path.is_file() else b""

@@ -2,14 +2,21 @@
 
 import gzip
 import lzma
-import tarfile
+import sys
 import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING
 
 from buildkit.core.errors import InputError
+
+# Extraction filters came with 3.11.4, and Debian 12 has 3.11.2.
+if TYPE_CHECKING or sys.version_info >= (3, 11, 4):
+    import tarfile
+else:
+    from backports import tarfile
 
 _DAMAGE = (
     *(tarfile.TarError, zipfile.BadZipFile, gzip.BadGzipFile),
@@ -18,7 +25,7 @@ _DAMAGE = (
 
 
 @contextmanager
-def reading_archive(path: Path) -> Iterator[tarfile.TarFile | zipfile.ZipFile]:
+def _reading(path: Path) -> Iterator[tarfile.TarFile | zipfile.ZipFile]:
     try:
         # Tar first: is_zipfile also accepts a tar whose last member is a zip.
         if not tarfile.is_tarfile(path) and zipfile.is_zipfile(path):
@@ -38,7 +45,7 @@ def reading_archive(path: Path) -> Iterator[tarfile.TarFile | zipfile.ZipFile]:
 
 def unpack(path: Path, folder: Path) -> Path:
     """Unpack into `folder`, and return the top of the tree."""
-    with reading_archive(path) as archive:
+    with _reading(path) as archive:
         names = archive.namelist() if isinstance(archive, zipfile.ZipFile) else archive.getnames()
         for name in map(PurePosixPath, names):
             if name.is_absolute() or ".." in name.parts:
@@ -53,6 +60,21 @@ def unpack(path: Path, folder: Path) -> Path:
             archive.extractall(folder, filter="data")
     entries = list(folder.iterdir())
     return entries[0] if len(entries) == 1 and entries[0].is_dir() else folder
+
+
+def read_top_file(path: Path, name: str) -> bytes:
+    """A file in the archive's top folder, or nothing if there is no such file."""
+
+    def is_wanted(member: str) -> bool:
+        return PurePosixPath(member).parts[1:] == (name,)
+
+    with _reading(path) as archive:
+        if isinstance(archive, zipfile.ZipFile):
+            return next(map(archive.read, filter(is_wanted, archive.namelist())), b"")
+        for member in archive:
+            if member.isfile() and is_wanted(member.name) and (file := archive.extractfile(member)):
+                return file.read()
+    return b""
 
 
 def _unsafe(path: Path, reason: str) -> InputError:

@@ -50,9 +50,12 @@ class Compilers:
         path = Path(answer.tail(1))
         return path.resolve() if answer.ok and path.is_absolute() and path.exists() else None
 
+    def openmp_library(self) -> Path | None:
+        return self.find_library("libomp.so" if self.family == "clang" else "libgomp.so")
+
     def runtime_folders(self) -> list[Path]:
         """The folders that hold the compiler's OpenMP and other run-time libraries."""
-        found = (self.find_library(name) for name in ("libgomp.so", "libomp.so", "libatomic.so"))
+        found = (self.openmp_library(), self.find_library("libatomic.so"))
         return list(dict.fromkeys(path.parent for path in found if path))
 
 

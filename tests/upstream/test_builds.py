@@ -1,0 +1,92 @@
+"""The real upstream sources through the real command. Hours of CPU time from a cold cache."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.projects import write_tree
+
+pytestmark = pytest.mark.upstream
+
+TOLERANCE = 1e-9
+PREDICT = """
+    import json
+    import catboost, numpy, pandas
+
+    random = numpy.random.default_rng(0)
+    rows = 2000
+    frame = pandas.DataFrame(random.normal(size=(rows, 4)), columns=list("abcd"))
+    frame["colour"] = random.choice(["red", "green", "blue"], rows)
+    frame["review"] = [" ".join(random.choice(["good", "bad", "so", "very"], 4)) for _ in frame.a]
+    score = frame.a * frame.b + (frame.colour == "red") + frame.review.str.count("good")
+    pool = catboost.Pool(frame, score > 1.2, cat_features=["colour"], text_features=["review"])
+    model = catboost.CatBoostClassifier(
+        iterations=100, random_seed=7, thread_count=2, verbose=False, allow_writing_files=False
+    ).fit(pool)
+    print(json.dumps(model.predict_proba(pool)[:, 1].tolist()))
+"""
+MEMORY = """
+    import catboost, numpy
+
+    features = numpy.random.default_rng(0).normal(size=(500, 4))
+    for limit in ("1kb", "1000gb"):
+        print("limit", limit, flush=True)
+        catboost.CatBoostRegressor(
+            iterations=2, used_ram_limit=limit, allow_writing_files=False, logging_level="Verbose"
+        ).fit(features, features[:, 0])
+"""
+
+
+def build(cli, output, *arguments):
+    result = cli("wheel", *arguments, "-o", output, "--format", "json", timeout=None)
+    assert result.returncode == 0, result.stderr
+    (wheel,) = json.loads(result.stdout)["wheels"]
+    assert wheel["test"]["passed"]
+    return wheel
+
+
+def run_script(cli, folder, text, profile, package):
+    write_tree(folder, {"script.py": text})
+    options = ("--profile", profile, "--python", "3.11", "--with", package)
+    result = cli("run", *options, "--", "python", "script.py", cwd=folder)
+    assert result.returncode == 0, result.stderr
+    return result
+
+
+@pytest.mark.parametrize(
+    ("source", "python"),
+    [("xgboost==3.2.0", "3.11"), ("xgboost==3.4.1", "3.12"), ("lightgbm==4.7.0", "3.11")],
+)
+def test_trains_with_openmp_on_glibc_2_17(cli, tmp_path, source, python):
+    wheel = build(cli, tmp_path, source, "--profile", "manylinux_2_17", "--python", python)
+    assert (wheel["test"]["glibc"], wheel["test"]["isolation"]) == ("2.17", "sandbox")
+    assert "OpenMP" in wheel["test"]["output"]
+    auditwheel = [sys.executable, "-m", "auditwheel", "show", "--json", wheel["path"]]
+    assert json.loads(subprocess.check_output(auditwheel))["overall_tag"] == "manylinux_2_17_x86_64"
+    assert wheel["path"].endswith("manylinux_2_17_x86_64.whl")
+
+
+@pytest.fixture(scope="module", params=["catboost==1.2.10", "catboost==1.2.8"])
+def catboost(request, cli, tmp_path_factory):
+    options = ("--profile", "occlum", "--python", "3.11")
+    wheel = build(cli, tmp_path_factory.mktemp("dist"), request.param, *options)
+    assert wheel["test"]["isolation"] == "simulation"
+    return request.param, wheel["path"]
+
+
+def test_catboost_in_the_simulation_predicts_what_the_official_wheel_does(cli, tmp_path, catboost):
+    release, wheel = catboost
+    ours = json.loads(run_script(cli, tmp_path, PREDICT, "occlum", wheel).stdout)
+    theirs = json.loads(run_script(cli, tmp_path, PREDICT, "manylinux_2_28", release).stdout)
+    difference = max(abs(one - other) for one, other in zip(ours, theirs, strict=True))
+    print(f"{release}: the largest difference in probability is {difference}")
+    assert min(ours) < 0.1 and max(ours) > 0.9
+    assert difference <= TOLERANCE
+
+
+@pytest.mark.parametrize("profile", ["occlum", "manylinux_2_28"])
+def test_patched_catboost_still_sees_its_memory_use(cli, tmp_path, catboost, profile):
+    result = run_script(cli, tmp_path, MEMORY, profile, catboost[1])
+    assert "using more CPU RAM" in result.stdout + result.stderr
