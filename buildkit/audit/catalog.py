@@ -96,6 +96,12 @@ RULES = {
             "open the driver with dlopen, or pass --provided with its name",
         ),
         Rule(
+            "optional-dependency",
+            "warning",
+            "A binary loads only if the wheel is installed with an extra.",
+            "install that extra, or make the dependency a required one",
+        ),
+        Rule(
             "libpython",
             "warning",
             "A binary needs libpython, which many Pythons do not have.",

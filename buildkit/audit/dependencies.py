@@ -20,14 +20,19 @@ _LIBRARIES_OF = {
     "nvidia-nvtx*": "nvToolsExt",
     "pyarrow": "arrow* parquet",
     "tensorflow*": "tensorflow*",
-    "torch": f"torch* c10* caffe2* shm gomp {_CUDA} cudnn* nccl",
+    "torch": f"torch* c10* caffe2* shm {_CUDA} cudnn* nccl",
 }
 _CUDA_SUFFIX = re.compile(r"-cu(\d+)$")
 
 
-def is_declared(link: Link, requires: Collection[str]) -> bool:
-    """Whether one of a wheel's declared dependencies installs the library."""
-    return any(_installs(project, link.name) or _is_searched(project, link) for project in requires)
+def declared_by(link: Link, projects: Collection[str]) -> str | None:
+    """Which of a wheel's declared dependencies installs the library, if any."""
+    # torch has an OpenMP runtime, but only its own extensions can count on finding it loaded.
+    if "torch" in projects and link.name == "libgomp.so.1":
+        extends_torch = any(name.startswith("libtorch") for name in link.requester.elf.needed)
+        return "torch" if extends_torch else None
+    installing = (p for p in projects if _installs(p, link.name) or _is_searched(p, link))
+    return min(installing, default=None)
 
 
 def _installs(project: str, library: str) -> bool:

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from importlib.resources import files
 
 Numbers = tuple[int, ...]
@@ -23,6 +23,7 @@ class Policy:
     """For each library, the symbols that only some distributions export."""
 
 
+@lru_cache(maxsize=1024)
 def numbers(version: str) -> Numbers:
     """(2, 17) for "2.17", and nothing for a name such as "PRIVATE"."""
     return tuple(map(int, version.split("."))) if _DOTTED.fullmatch(version) else ()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from buildkit.audit.dependencies import is_declared
+from buildkit.audit.dependencies import declared_by
 from buildkit.audit.targets import Target
 from buildkit.binary import Artifact, Binary
 from buildkit.binary.loader import Link, Load, load_all
@@ -50,9 +50,8 @@ class Subject:
     def comes_from_elsewhere(self, link: Link) -> bool:
         """Whether the user, or a declared dependency, supplies the library."""
         wheel = self.artifact.wheel
-        return link.name in self.provided or (
-            wheel is not None and is_declared(link, wheel.requires)
-        )
+        declared = wheel.requires | wheel.extras if wheel else ()
+        return link.name in self.provided or declared_by(link, declared) is not None
 
     def command(self, name: str, *options: str) -> str:
         """A buildkit command on this artifact, to paste."""

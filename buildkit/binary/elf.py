@@ -84,8 +84,13 @@ def parse_elf(read_at: ReadAt, size: int) -> ElfFacts:
 
 
 def _is_data(image: Image) -> bool:
+    # objcopy --only-keep-debug leaves the segments in place, but empties them.
     dynamic = image.segment(_PT_DYNAMIC)
-    is_debug_file = dynamic is not None and dynamic.file_size == 0
+    is_debug_file = (
+        dynamic is not None
+        and dynamic.file_size == 0
+        and all(load.file_size < load.memory_size for load in image.loads)
+    )
     return image.type in (_ET_REL, _ET_CORE) or image.machine in ACCELERATORS or is_debug_file
 
 

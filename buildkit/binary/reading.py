@@ -13,7 +13,7 @@ from buildkit.binary.facts import ElfFacts
 from buildkit.binary.image import MAGIC, DamagedElfError
 from buildkit.binary.loader import load
 from buildkit.binary.python_code import PythonFacts, read_python_facts
-from buildkit.binary.scanning import Scan, Source, scan_all
+from buildkit.binary.scanning import LIBRARY_NAME, Scan, Source, scan_all
 from buildkit.binary.streams import CHUNK_BYTES
 from buildkit.binary.wheel import Checksum, installed_location, read_wheel_facts
 from buildkit.binary.zips import Zip, open_zip
@@ -98,7 +98,7 @@ def _read_folder(folder: Path, kernel_paths: bool) -> Artifact:
         name = str(path.relative_to(root))
         if path.is_symlink() and path.resolve().is_relative_to(root):
             links[name] = str(path.resolve().relative_to(root))
-        elif name.endswith(".py") or _is_elf(path):
+        elif name.endswith(".py") or LIBRARY_NAME.search(name) or _is_elf(path):
             sources.append(_file_source(path, name))
     scans = scan_all(sources, kernel_paths=kernel_paths)
     return Artifact(folder, "folder", *_contents(scans), links, python=_python_facts(scans))
@@ -136,11 +136,7 @@ def _contents(
 def _python_facts(scans: list[Scan]) -> PythonFacts:
     if not any(scan.elf for scan in scans):
         return PythonFacts()
-    modules = {
-        scan.source.name: scan.source.chunks
-        for scan in scans
-        if scan.source.name.endswith(".py") and scan.source.size <= CHUNK_BYTES
-    }
+    modules = {scan.source.name: scan.source.chunks for scan in scans if scan.source.is_python}
     return read_python_facts(modules, [s.source.name for s in scans if s.may_load_libraries])
 
 

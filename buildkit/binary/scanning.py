@@ -11,9 +11,25 @@ from buildkit.binary.elf import parse_elf
 from buildkit.binary.facts import ElfFacts
 from buildkit.binary.image import MAGIC, DamagedElfError
 from buildkit.binary.python_code import may_load_libraries
-from buildkit.binary.streams import CHUNK_BYTES, Chunks, Stream
+from buildkit.binary.streams import Chunks, Stream
 from buildkit.binary.wheel import record_digest
 
+LIBRARY_NAME = re.compile(r"\.so(\.\d+)*$")
+
+_LINUX_EXTENSION_MODULE = re.compile(r"-linux-(gnu|musl)\w*\.so$")
+_TEXT = re.compile(rb"[\s!-~]*")
+# Mach-O, thin and fat; PE; XCOFF; gzip; zip.
+_OTHER_FORMATS = (
+    b"\xcf\xfa",
+    b"\xce\xfa",
+    b"\xfe\xed",
+    b"\xca\xfe",
+    b"MZ",
+    b"\x01",
+    b"\x1f\x8b",
+    b"PK",
+)
+_LARGEST_MODULE = 1 << 20  # its syntax tree takes a hundred times as much memory
 _MAX_THREADS = 4
 _WORTH_A_THREAD = 1 << 18
 _WORTH_A_HASHING_THREAD = 32 << 20
@@ -29,6 +45,10 @@ class Source:
     chunks: Chunks
     algorithm: str | None = None
     """The hash to take of it, if any."""
+
+    @property
+    def is_python(self) -> bool:
+        return self.name.endswith(".py") and self.size <= _LARGEST_MODULE
 
 
 @dataclass
@@ -73,13 +93,23 @@ def _scan(source: Source, kernel_paths: bool) -> Scan:
                 scan.elf = parse_elf(stream.read_at, source.size)
             except DamagedElfError as error:
                 scan.damage = error.cause
-        elif source.name.endswith(".py") and source.size <= CHUNK_BYTES:
+        elif _should_be_elf(source.name, magic):
+            scan.damage = "it is named like a library, but does not start like an ELF file"
+        elif source.is_python:
             scan.may_load_libraries = may_load_libraries(stream.read_at(0, source.size))
         stream.finish()
     scan.kernel_paths = frozenset(finder.paths)
     if hasher:
         scan.digest = record_digest(hasher.name, hasher.digest())
     return scan
+
+
+def _should_be_elf(name: str, start: bytes) -> bool:
+    """Linker scripts, packed links and other systems' libraries may also end in .so."""
+    if _LINUX_EXTENSION_MODULE.search(name):
+        return True
+    is_text = len(start) == len(MAGIC) and _TEXT.fullmatch(start)
+    return bool(LIBRARY_NAME.search(name)) and not is_text and not start.startswith(_OTHER_FORMATS)
 
 
 def _one_step_behind(work: Callable[[bytes], None], stack: ExitStack) -> Callable[[bytes], None]:

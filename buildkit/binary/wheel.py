@@ -69,6 +69,8 @@ class WheelFacts:
     """Those in the WHEEL file."""
     requires: frozenset[str]
     """The normalised names of the declared dependencies."""
+    extras: frozenset[str]
+    """Those that only an extra brings."""
     record: dict[str, Checksum] | None
     """None if RECORD is missing or is not a table."""
     contents: dict[str, Checksum] = field(default_factory=dict)
@@ -84,12 +86,18 @@ def read_wheel_facts(path: Path, archive: Zip) -> WheelFacts:
             "Build it again with a wheel builder.",
         )
     dist_info = found[0].partition("/")[0]
-    requirements = _headers(read_metadata(archive, f"{dist_info}/METADATA"), "Requires-Dist")
+    requires: set[str] = set()
+    extras: set[str] = set()
+    for line in _headers(read_metadata(archive, f"{dist_info}/METADATA"), "Requires-Dist"):
+        project = normalised(re.split(r"[^\w.-]", line)[0])
+        if project != normalised(name.project):  # an extra may name its own project
+            (extras if re.search(r"\bextra\b", line.partition(";")[2]) else requires).add(project)
     return WheelFacts(
         name=name,
         dist_info=dist_info,
         tags=tuple(tag.lower() for tag in _headers(read_metadata(archive, found[0]), "Tag")),
-        requires=frozenset(normalised(re.split(r"[^\w.-]", line)[0]) for line in requirements),
+        requires=frozenset(requires),
+        extras=frozenset(extras - requires),
         record=_parse_record(read_metadata(archive, f"{dist_info}/RECORD")),
     )
 

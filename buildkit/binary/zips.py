@@ -3,6 +3,7 @@
 import io
 import os
 import posixpath
+import re
 import struct
 import zipfile
 from collections.abc import Iterator
@@ -23,8 +24,10 @@ MAX_NESTED_BYTES = 2 << 30
 MAX_NESTING = 4
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
+_ZIP64_END = re.compile(rb"PK\x06\x06.{28}(.{8}).{16}PK\x06\x07", re.DOTALL)
+_ZIP64_END_BYTES = 98 + 0xFFFF  # with the longest comment
 _ENCRYPTED = 1
-_INPUT_BYTES = 1 << 18
+_INPUT_BYTES = 1 << 19
 _ZIPFILE_ERRORS = (zipfile.BadZipFile, NotImplementedError, ValueError, OverflowError, OSError)
 
 
@@ -45,6 +48,8 @@ class Zip:
         self._depth: int = outer._depth + 1 if outer else 0
         self._allowance: _Allowance = outer._allowance if outer else _Allowance()
         self._size = file.seek(0, os.SEEK_END)
+        if self._declared_count() > MAX_MEMBERS:  # before zipfile spends minutes listing them
+            raise self._too_large(f"more than {MAX_MEMBERS:,} files")
         try:
             with zipfile.ZipFile(file) as directory:
                 entries = directory.infolist()
@@ -74,8 +79,6 @@ class Zip:
                 size += len(chunk)
                 if size > entry.file_size:
                     break
-                if len(chunk) < CHUNK_BYTES and size < entry.file_size:
-                    break
                 checksum = isal_zlib.crc32(chunk, checksum)
                 yield chunk
         except igzip_lib.IsalError as error:  # type: ignore[misc]  # isal's stub is wrong
@@ -90,10 +93,17 @@ class Zip:
             raise self._damaged(f"{entry.filename} is not where the list of files says")
         start = entry.header_offset + _LOCAL_HEADER.size + name_length + extra_length
         end = start + entry.compress_size
-        stored = entry.compress_type == zipfile.ZIP_STORED
-        step = CHUNK_BYTES if stored else _INPUT_BYTES
-        blocks = (self._read_at(place, min(step, end - place)) for place in range(start, end, step))
-        return blocks if stored else _inflate(blocks)
+        places = range(start, end, _INPUT_BYTES)
+        blocks = (self._read_at(place, min(_INPUT_BYTES, end - place)) for place in places)
+        if entry.compress_type == zipfile.ZIP_STORED:
+            return blocks
+        return _inflate(blocks, min(CHUNK_BYTES, entry.file_size + 1))
+
+    def _declared_count(self) -> int:
+        """The number of files in the ZIP64 end record; an archive without one has few."""
+        length = min(self._size, _ZIP64_END_BYTES)
+        record = _ZIP64_END.search(self._read_at(self._size - length, length))
+        return int.from_bytes(record[1], "little") if record else 0
 
     def _add(self, entry: zipfile.ZipInfo) -> None:
         name = posixpath.normpath(entry.orig_filename)
@@ -151,19 +161,11 @@ def zip_from_bytes(label: str, content: bytes, outer: Zip | None = None) -> Zip:
     return Zip(label, io.BytesIO(content), lambda at, length: content[at : at + length], outer)
 
 
-def _inflate(blocks: Iterator[bytes]) -> Iterator[bytes]:
+def _inflate(blocks: Iterator[bytes], most: int) -> Iterator[bytes]:
     inflater = igzip_lib.IgzipDecompressor(flag=igzip_lib.DECOMP_DEFLATE)
-    parts: list[bytes] = []
-    room = CHUNK_BYTES
     while not inflater.eof:
         block = next(blocks, b"") if inflater.needs_input else b""
-        part = inflater.decompress(block, room)
-        if not (part or block):
-            break
-        parts.append(part)
-        room -= len(part)
-        if not room:
-            yield b"".join(parts)
-            parts, room = [], CHUNK_BYTES
-    if room < CHUNK_BYTES:
-        yield b"".join(parts)
+        if chunk := inflater.decompress(block, most):
+            yield chunk
+        elif not block:
+            return

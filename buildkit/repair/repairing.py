@@ -8,6 +8,7 @@ from pathlib import Path
 
 from buildkit.audit import Finding, Report, audit_paths
 from buildkit.audit.auditing import judge, load_target
+from buildkit.audit.rules.packaging import check_record
 from buildkit.audit.selection import by_platform
 from buildkit.audit.subject import Subject
 from buildkit.audit.targets import Target
@@ -63,10 +64,12 @@ def repair_wheel(
     with context.scratch() as scratch:
         tree = scratch / "tree"
         unpack(wheel, tree)
-        changes = []
+        changes = [
+            f"{old.file}: rewritten; the old one {old.message}" for old in check_record(facts)
+        ]
         if built_for := target or _own_platform(artifact):
             subject = Subject(artifact, built_for, artifact.binaries, frozenset(provided))
-            changes = _mend(subject, facts, tree, library_dirs, fixed_folders)
+            changes += _mend(subject, facts, tree, library_dirs, fixed_folders)
 
         # Compilers seldom record the level that they used, so the profile is the only evidence.
         if loaded and loaded.cpu in _UNCOMMON_CPU_LEVELS and artifact.binaries:

@@ -22,6 +22,7 @@ TAG_CHECKS: tuple[Check, ...] = (
 CHECKS: tuple[Check, ...] = (
     *TAG_CHECKS,
     versions.bundled_versions,
+    libraries.optional_dependencies,
     libraries.search_paths,
     symbols.undefined_symbols,
     calls.ctypes_calls,

@@ -7,7 +7,7 @@ from buildkit.audit.report import Finding, finding, listing
 from buildkit.audit.subject import Subject
 from buildkit.binary import Binary
 from buildkit.binary.loader import load
-from buildkit.binary.python_code import Handle
+from buildkit.binary.python_module import Handle
 
 
 def ctypes_calls(subject: Subject) -> Iterator[Finding]:

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Iterator
 
 from buildkit.audit.catalog import Severity
-from buildkit.audit.dependencies import GPU_DRIVER, LIBPYTHON
+from buildkit.audit.dependencies import GPU_DRIVER, LIBPYTHON, declared_by
 from buildkit.audit.report import Finding, finding, listing
 from buildkit.audit.subject import Subject
 from buildkit.binary import Binary
@@ -27,6 +27,17 @@ def needed_libraries(subject: Subject) -> Iterator[Finding]:
             yield finding("driver-library", file, f"needs {link.name}, a part of NVIDIA's driver")
         else:
             yield _missing(subject, link)
+
+
+def optional_dependencies(subject: Subject) -> Iterator[Finding]:
+    if not (wheel := subject.artifact.wheel):
+        return
+    for link in subject.links:
+        if link.provider or subject.target.has_library(link.name) or link.name in subject.provided:
+            continue
+        if (project := declared_by(link, wheel.extras)) and not declared_by(link, wheel.requires):
+            message = f"needs {link.name} from {project}, which only an extra installs"
+            yield finding("optional-dependency", link.requester.path, message)
 
 
 def search_paths(subject: Subject) -> Iterator[Finding]:

@@ -28,7 +28,10 @@ def check_packaging(
         )
     if wheel := artifact.wheel:
         yield from _tags(artifact, wheel, profile)
-        yield from _record(wheel)
+        yield from check_record(wheel)
+        if jars := [name for name in wheel.contents if name.lower().endswith(".jar")]:
+            message = f"holds jars, whose libraries Python does not load: {listing(jars, 3)}"
+            yield finding("not-examined", artifact.path.name, message, "unpack and audit them")
 
 
 def _tags(artifact: Artifact, wheel: WheelFacts, profile: Target | None) -> Iterator[Finding]:
@@ -56,7 +59,7 @@ def _tags(artifact: Artifact, wheel: WheelFacts, profile: Target | None) -> Iter
             yield finding("wrong-tag", file, message, f"get the wheel for {profile.tag}")
 
 
-def _record(wheel: WheelFacts) -> Iterator[Finding]:
+def check_record(wheel: WheelFacts) -> Iterator[Finding]:
     file = f"{wheel.dist_info}/RECORD"
     if wheel.record is None:
         yield finding("wrong-record", file, "is missing, empty, or not a table of three columns")

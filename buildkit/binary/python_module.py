@@ -1,0 +1,134 @@
+"""One Python module's ctypes handles, and the functions that it looks up on them."""
+
+import ast
+import posixpath
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from buildkit.binary.python_syntax import Scope, called, dotted, walk
+
+_OPENERS = frozenset({"CDLL", "PyDLL", "LoadLibrary", "load_library"})
+_OF_THE_HANDLE_ITSELF = frozenset({"_FuncPtr", "_handle", "_name"})
+
+Variable = tuple[Scope, str]
+SharedHandles = Mapping[tuple[str, str], "Handle"]
+"""The module-level handles, by the last part of their module's name and their own name."""
+
+
+@dataclass
+class Handle:
+    """A variable that holds a library opened by ctypes."""
+
+    strings: set[str] = field(default_factory=set)
+    """The literals that its path is made from."""
+    calls: dict[str, str] = field(default_factory=dict)
+    """The first `file:line` that relies on each function."""
+
+
+class Module:
+    def __init__(self, path: str, source: bytes, only_functions_with: Sequence[bytes] = ()) -> None:
+        self._path = path
+        self.strings: set[str] = set()
+        self._assigned: dict[Variable, list[ast.expr]] = {}
+        self._globals: set[Variable] = set()
+        self._functions: dict[str, ast.AST] = {}
+        self._returned: dict[Scope, list[ast.expr]] = defaultdict(list)
+        self._imports: list[ast.ImportFrom] = []
+        self._lookups: list[tuple[Scope, ast.expr, str]] = []
+        # Names that are probed for, or set from Python: the library need not have them.
+        self._optional = set(_OF_THE_HANDLE_ITSELF)
+        for node, scope, guarded in walk(source, only_functions_with):
+            self._note(node, scope, guarded)
+
+    def opened_handles(self) -> dict[Variable, Handle]:
+        openers = _OPENERS | {
+            name for name, f in self._functions.items() if self._returns_handle(f)
+        }
+        handles: dict[Variable, Handle] = defaultdict(Handle)
+        for variable, values in self._assigned.items():
+            for value in values:
+                if called(value) in openers:
+                    handles[variable].strings |= self._literals(value, variable[0])
+        return dict(handles)
+
+    def imported_handles(self, shared: SharedHandles) -> dict[Variable, Handle]:
+        handles: dict[Variable, Handle] = {
+            (None, f"{home}.{name}"): handle for (home, name), handle in shared.items()
+        }
+        package = posixpath.basename(posixpath.dirname(self._path))
+        for statement in self._imports:
+            home = (statement.module or package).rpartition(".")[2]
+            for alias in statement.names:
+                if handle := shared.get((home, alias.name)):
+                    handles[None, alias.asname or alias.name] = handle
+        return handles
+
+    def add_calls(self, handles: Mapping[Variable, Handle]) -> None:
+        for scope, owner, name in self._lookups:
+            handle = handles.get(self._variable(scope, dotted(owner)))
+            if handle and name not in self._optional and not name.endswith("__"):
+                handle.calls.setdefault(name, f"{self._path}:{owner.lineno}")
+
+    def _note(self, node: ast.AST, scope: Scope, guarded: bool) -> None:
+        match node:
+            case ast.Name(name, ast.Store()) | ast.arg(name):
+                self._values(scope, name)
+            case ast.Constant(str(text)):
+                self.strings.add(text)
+            case ast.Attribute(owner, name, use) | ast.Subscript(
+                owner, ast.Constant(str(name)), use
+            ):
+                if guarded or not isinstance(use, ast.Load):
+                    self._optional.add(name)
+                else:
+                    self._lookups.append((scope, owner, name))
+                if called(owner) in _OPENERS:
+                    self._assigned[scope, dotted(owner)] = [owner]
+            case ast.Call(ast.Name("hasattr" | "getattr"), [_, ast.Constant(str(name)), *_]):
+                self._optional.add(name)
+            case ast.Assign([target, *_]) | ast.AnnAssign(target) if node.value:
+                self._values(scope, dotted(target)).append(node.value)
+            case ast.Return(ast.expr() as value):
+                self._returned[scope].append(value)
+            case ast.Global(names):
+                self._globals |= {(scope, name) for name in names}
+            case ast.FunctionDef(name):
+                self._functions[name] = node
+            case ast.ImportFrom():
+                self._imports.append(node)
+
+    def _values(self, scope: Scope, name: str) -> list[ast.expr]:
+        """Binding a name makes it local. An attribute, such as `self.lib`, outlives the call."""
+        is_local = "." not in name and (scope, name) not in self._globals
+        return self._assigned.setdefault((scope if is_local else None, name), [])
+
+    def _variable(self, scope: Scope, name: str) -> Variable:
+        return (scope, name) if (scope, name) in self._assigned else (None, name)
+
+    def _returns_handle(self, function: ast.AST) -> bool:
+        return any(
+            called(value) in _OPENERS
+            for result in self._returned[function]
+            for value in (result, *self._assigned.get(self._variable(function, dotted(result)), ()))
+        )
+
+    def _literals(self, expression: ast.expr, scope: Scope) -> set[str]:
+        """The strings in an expression, and in the variables and functions that it names."""
+        found = set()
+        pending: list[tuple[ast.AST, Scope]] = [(expression, scope)]
+        seen: set[ast.AST] = set()
+        while pending:
+            top, scope = pending.pop()
+            if top in seen:
+                continue
+            seen.add(top)
+            for node in ast.walk(top):
+                if isinstance(node, ast.Constant) and isinstance(node.value, str):
+                    found.add(node.value)
+                elif isinstance(node, ast.Name):
+                    variable = self._variable(scope, node.id)
+                    pending += [(value, variable[0]) for value in self._assigned.get(variable, ())]
+                    if function := self._functions.get(node.id):
+                        pending.append((function, function))
+        return found

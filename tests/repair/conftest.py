@@ -1,0 +1,3 @@
+from tests.support.elf import dlopen, outside, tree
+
+__all__ = ["dlopen", "outside", "tree"]
