@@ -4,14 +4,10 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from elftools.elf.elffile import ELFFile
-from elftools.elf.gnuversions import GNUVerDefSection
-
 from buildkit.binary import DamagedElfError, ElfFacts, read_elf
 from buildkit.target.profile import version_key
 
 _LIBRARY_NAME = re.compile(r".+\.so(\.\d+)*")
-_VD_HASH_OFFSET = 8
 
 
 def is_library(path: Path) -> bool:
@@ -43,19 +39,13 @@ def with_dependencies(sonames: Iterable[str], folders: Sequence[Path]) -> dict[s
 def without_newer_versions(library: Path, ceilings: Mapping[str, str]) -> bytes:
     """The library, with its symbol versions above `ceilings` (such as GLIBCXX: 3.4.19) hidden.
 
-    The loader matches a version by its hash. Spoiling the hash gives others the usual "version
-    not found", while the library's references to itself, which share that hash, still resolve.
+    Writing a version's name in lower case gives others the usual "version not found", and hides
+    it from whoever reads the file, while the library's references to itself still resolve.
     """
-    content = bytearray(library.read_bytes())
-    with library.open("rb") as stream:
-        for section in ELFFile(stream).iter_sections():
-            if not isinstance(section, GNUVerDefSection):
-                continue
-            offset = section["sh_offset"]
-            for definition, names in section.iter_versions():
-                match = re.fullmatch(r"([A-Z]+)_(\d+(?:\.\d+)*)", next(names).name)
-                ceiling = ceilings.get(match[1]) if match else None
-                if match and ceiling and version_key(match[2]) > version_key(ceiling):
-                    content[offset + _VD_HASH_OFFSET] ^= 1
-                offset += definition["vd_next"]
-    return bytes(content)
+    content = library.read_bytes()
+    for name in facts_of(library).versions_defined:
+        match = re.fullmatch(r"([A-Z]+)_(\d+(?:\.\d+)*)", name)
+        ceiling = ceilings.get(match[1]) if match else None
+        if match and ceiling and version_key(match[2]) > version_key(ceiling):
+            content = content.replace(f"{name}\0".encode(), f"{name.lower()}\0".encode())
+    return content

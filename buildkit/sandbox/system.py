@@ -14,6 +14,7 @@ from buildkit.target.host import host_glibc
 from buildkit.target.profile import Profile
 from buildkit.toolchain.sysroot import Sysroot, choose_sysroot, get_sysroot
 
+_LAYOUT_FORMAT = 2
 _GLIBC_LIBRARIES = (
     "libanl.so.1",
     "libc.so.6",
@@ -84,7 +85,7 @@ def get_system(context: Context, profile: Profile) -> System:
         _write_etc(root, libdir)
 
     stamps = sorted((name, str(path), *_stamp(path)) for name, path in layout.items())
-    key = fingerprint(stamps, libdir, runtime)
+    key = fingerprint(_LAYOUT_FORMAT, stamps, libdir, runtime)
     root = context.cached("sandbox", f"glibc-{glibc}-{key}", fill)
     for soname in profile.runtime.libraries:
         if not (inside(root, libdir) / soname).exists():

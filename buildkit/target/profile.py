@@ -96,6 +96,14 @@ class Runtime(Table):
     gcc: Version | None = None
 
 
+class Gpu(Table):
+    """What `buildkit probe` saw. It is only recorded: no build or audit depends on it."""
+
+    compute: tuple[MinorVersion, ...] = ()
+    """The compute capability of each kind of GPU, such as "8.6"."""
+    driver: Version | None = None
+
+
 class Limits(Table):
     """Where the platform offers less than Linux. An unset list means no limit."""
 
@@ -140,6 +148,7 @@ class Profile(Table):
     python: Python = Python()
     flags: Flags = Flags()
     runtime: Runtime = Runtime()
+    gpu: Gpu = Gpu()
     limits: Limits = Limits()
 
     @property

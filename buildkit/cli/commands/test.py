@@ -1,3 +1,4 @@
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
@@ -22,6 +23,9 @@ def command(
         Path | None,
         typer.Option("--script", metavar="FILE", help="Run this Python file as the test."),
     ] = None,
+    suite: Annotated[
+        str, typer.Option("--suite", metavar="NAME", help="Another of the recipe's tests: dask.")
+    ] = "smoke",
     output_format: FormatOption = Format.TEXT,
     offline: OfflineOption = False,
 ) -> None:
@@ -29,19 +33,24 @@ def command(
     from buildkit.build.smoke import smoke_test
     from buildkit.cli.progress import reporting_context
     from buildkit.core.errors import CheckFailedError
+    from buildkit.explain import explain_text
+    from buildkit.explain.text import format_findings
 
     with reporting_context(offline=offline) as context:
         result = smoke_test(
             wheel,
             profile,
             script=script,
+            suite=suite,
             python=python,
             requirements=requirements or (),
             context=context,
         )
+    findings = [] if result.passed else explain_text(result.output)
     if output_format is Format.JSON:
-        print_json(wheel=wheel, **result.to_json())
+        print_json(wheel=wheel, **result.to_json(), findings=[asdict(each) for each in findings])
     else:
-        print_text(f"{result.output.rstrip()}\n{result.summary}".lstrip("\n"))
+        explained = f"\n{format_findings(findings)}\n\n" if findings else ""
+        print_text(f"{result.output.rstrip()}\n{explained}{result.summary}".lstrip("\n"))
     if not result.passed:
         raise typer.Exit(CheckFailedError.exit_code)

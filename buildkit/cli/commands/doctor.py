@@ -1,0 +1,55 @@
+import shutil
+from typing import Annotated
+
+import typer
+
+from buildkit.cli.options import Format, FormatOption
+from buildkit.cli.output import print_json, print_text
+from buildkit.core.errors import CheckFailedError
+
+DaskOption = Annotated[
+    str | None,
+    typer.Option("--dask", metavar="ADDRESS|FILE", help="A Dask scheduler, or its scheduler file."),
+]
+PythonOption = Annotated[
+    str | None,
+    typer.Option("--python", metavar="EXE", help="By default, the first Python 3 on PATH."),
+]
+TimeoutOption = Annotated[
+    float,
+    typer.Option(
+        "--timeout", metavar="SECONDS", min=1, max=86400, help="How long a machine may take."
+    ),
+]
+
+
+def command(
+    python: PythonOption = None,
+    dask: DaskOption = None,
+    packages: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--package",
+            metavar="NAME|FILE",
+            help="Also examine this distribution, or use this doctor.toml. Repeatable.",
+        ),
+    ] = None,
+    timeout: TimeoutOption = 60,
+    strict: Annotated[bool, typer.Option("--strict", help="Fail on warnings too.")] = False,
+    output_format: FormatOption = Format.TEXT,
+) -> None:
+    """Check an installed environment, or every node of a Dask cluster. Nothing is changed."""
+    from buildkit.doctor import examine_cluster, examine_environment
+    from buildkit.doctor.text import format_examination
+
+    python = python or shutil.which("python3")
+    if dask is None:
+        result = examine_environment(python, packages=packages or (), timeout=timeout)
+    else:
+        result = examine_cluster(dask, python=python, packages=packages or (), timeout=timeout)
+    if output_format is Format.JSON:
+        print_json(**result.to_json())
+    else:
+        print_text(format_examination(result, strict=strict))
+    if not result.passes(strict=strict):
+        raise typer.Exit(CheckFailedError.exit_code)

@@ -1,0 +1,131 @@
+"""What pip and conda say that they have installed."""
+
+from __future__ import annotations
+
+import base64
+import csv
+import hashlib
+import json
+import os
+import re
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from buildkit.doctor.agent.disk import Disk, real
+
+
+def normalised(name: str) -> str:
+    return re.sub(r"[-_.]+", "-", name).lower()
+
+
+class Install:
+    """One installer's record of one package."""
+
+    def __init__(self, installer: str, name: str, version: str, record: Path) -> None:
+        self.installer, self.name, self.version, self.record = installer, name, version, record
+        self.files: dict[Path, tuple[str, str]] = {}
+        """The hash algorithm and digest of each file. Both are empty where none is recorded."""
+
+    def differs(self, file: Path, disk: Disk) -> bool:
+        algorithm, digest = self.files[file]
+        return bool(digest) and disk.digest(file, algorithm) not in (digest, None)
+
+    def describe(self) -> dict[str, Any]:
+        fields = ("installer", "name", "version", "record")
+        return {field: str(getattr(self, field)) for field in fields}
+
+
+class Installers:
+    def __init__(self, disk: Disk) -> None:
+        self._disk = disk
+        self._pip_records = [
+            entry
+            for folder in unique(map(Path, sys.path))
+            for entry in disk.entries(folder)
+            if entry.suffix.lower() in (".dist-info", ".egg-info")
+        ]
+        self._conda_records = [
+            entry
+            for prefix in prefixes()
+            for entry in disk.entries(prefix / "conda-meta")
+            if entry.suffix == ".json"
+        ]
+
+    def distributions(self, names: Iterable[str]) -> list[Install]:
+        """The Python distributions with these names, in the order of sys.path."""
+        wanted = set(map(normalised, names))
+        records = (r for r in self._pip_records if normalised(r.stem.split("-")[0]) in wanted)
+        return [self._from_pip(record) for record in records]
+
+    def conda_packages(self, names: Iterable[str]) -> list[Install]:
+        wanted = set(map(normalised, names))
+        records = (r for r in self._conda_records if normalised(r.stem.rsplit("-", 2)[0]) in wanted)
+        return [install for install in map(self._from_conda, records) if install]
+
+    def owner(self, file: Path, likely: list[Install]) -> Install | None:
+        """Whoever lists the file; of several, one whose hash it still has."""
+        owners = [install for install in likely if file in install.files]
+        if not owners:
+            name = os.fsencode(file.name)
+            metas = (meta for parent in file.parents for meta in parent.glob("conda-meta/*.json"))
+            from_conda = [self._from_conda(m) for m in metas if name in self._disk.read(m)]
+            from_pip = [self._from_pip(r) for r in self._pip_records if name in self._listed(r)]
+            owners = [each for each in (*from_conda, *from_pip) if each and file in each.files]
+        return min(owners, key=lambda install: install.differs(file, self._disk), default=None)
+
+    def _listed(self, record: Path) -> bytes:
+        return self._disk.read(record / "RECORD")
+
+    def _from_pip(self, record: Path) -> Install:
+        name, _, version = record.stem.partition("-")
+        headers = self._disk.text(record / "METADATA") or self._disk.text(record / "PKG-INFO")
+        stated = re.search(r"^Version:\s*(\S+)", headers, re.MULTILINE | re.IGNORECASE)
+        by_conda = self._disk.text(record / "INSTALLER").strip().lower() == "conda"
+        version = stated[1] if stated else version.partition("-")[0]
+        install = Install("conda" if by_conda else "pip", normalised(name), version, record)
+        with suppress(csv.Error):
+            for row in csv.reader(self._disk.text(record / "RECORD").splitlines()):
+                if len(row) >= 2 and "\0" not in row[0]:
+                    file = Path(os.path.normpath(record.parent / row[0]))
+                    install.files[file] = _hexadecimal(row[1])
+        return install
+
+    def _from_conda(self, record: Path) -> Install | None:
+        try:
+            fields = json.loads(self._disk.text(record))
+            install = Install("conda", fields["name"], fields["version"], record)
+            install.files = {record.parent.parent / name: ("", "") for name in fields["files"]}
+            for entry in fields.get("paths_data", {}).get("paths", ()):
+                # Files that name the prefix are rewritten as they are installed.
+                unchanged = None if entry.get("prefix_placeholder") else entry.get("sha256")
+                digest = entry.get("sha256_in_prefix") or unchanged
+                file = record.parent.parent / entry["_path"]
+                if digest and file in install.files and entry.get("path_type") != "softlink":
+                    install.files[file] = "sha256", digest
+        except (ValueError, KeyError, TypeError, AttributeError):
+            self._disk.unreadable.setdefault(str(record), "It is not a valid conda record")
+            return None
+        return install
+
+
+def prefixes() -> list[Path]:
+    named = (sys.prefix, sys.base_prefix, os.environ.get("CONDA_PREFIX"))
+    return unique(Path(prefix) for prefix in named if prefix)
+
+
+def unique(paths: Iterable[Path]) -> list[Path]:
+    return list(dict.fromkeys(map(real, paths)))
+
+
+def _hexadecimal(recorded: str) -> tuple[str, str]:
+    algorithm, _, digest = recorded.partition("=")
+    algorithm = algorithm.lower()
+    if algorithm in hashlib.algorithms_guaranteed and not algorithm.startswith("shake"):
+        if re.fullmatch(r"[0-9a-f]{64}", digest):  # some tools write it so
+            return algorithm, digest
+        with suppress(ValueError):
+            return algorithm, base64.urlsafe_b64decode(digest + "==").hex()
+    return "", ""

@@ -1,0 +1,146 @@
+"""The facts about one installed package."""
+
+from __future__ import annotations
+
+import base64
+import importlib
+import importlib.util
+import re
+from pathlib import Path
+from typing import Any
+
+from buildkit.doctor.agent.copies import find_copies, load, search_order
+from buildkit.doctor.agent.disk import Disk, is_file, real
+from buildkit.doctor.agent.installers import Install, Installers
+from buildkit.doctor.agent.isolation import isolated
+from buildkit.doctor.agent.linking import Linker
+from buildkit.doctor.agent.tables import NEEDED, SONAME
+
+_SHARED_OBJECT = re.compile(r".+\.so(\.\d+)*")
+
+
+class Package:
+    def __init__(
+        self, wanted: dict[str, Any], disk: Disk, installers: Installers, linker: Linker
+    ) -> None:
+        self._wanted, self._disk, self._installers, self._linker = wanted, disk, installers, linker
+        distributions = installers.distributions(wanted["distributions"])
+        self._module = wanted["module"] or _first_module(distributions)
+        self._folder = _folder_of(self._module)
+        from_conda = installers.conda_packages([*wanted["distributions"], *wanted["conda"]])
+        # conda edits files after pip has recorded them, so its own record replaces their RECORD.
+        self._installs = from_conda + [
+            each for each in distributions if not self._came_with(each, from_conda)
+        ]
+
+    def describe(self, seconds: float) -> dict[str, Any]:
+        installs = [self._describe_install(install) for install in self._installs]
+        facts: dict[str, Any] = {
+            "name": self._wanted["name"],
+            "module": self._module,
+            "folder": str(self._folder) if self._folder else None,
+            "installs": installs,
+        }
+        if self._wanted["library"]:
+            facts["copies"] = self._describe_copies(self._wanted["library"], seconds)
+            roots = [Path(copy["path"]) for copy in facts["copies"] if copy["chosen"]]
+        else:
+            if self._module:
+                facts["import_failure"] = isolated(self._import, seconds)[1]
+            roots = self._entry_points()
+        facts["links"] = {str(root): self._linker.links(root) for root in roots}
+        return facts
+
+    def sources(self) -> dict[str, str]:
+        """The Python files, if any of them uses ctypes."""
+        if not self._folder:
+            return {}
+        files = (file for file in self._disk.below(self._folder) if file.suffix == ".py")
+        texts = {
+            str(file.relative_to(self._folder.parent)): self._disk.read(file) for file in files
+        }
+        if not any(b"ctypes" in text for text in texts.values()):
+            return {}
+        return {name: base64.b64encode(text).decode() for name, text in texts.items()}
+
+    def _came_with(self, distribution: Install, from_conda: list[Install]) -> bool:
+        marker = distribution.record / "INSTALLER"
+        for package in from_conda:
+            if marker in package.files:
+                return not package.differs(marker, self._disk)
+            if any(distribution.record in (file, file.parent) for file in package.files):
+                return distribution.installer == "conda" or not is_file(marker)
+        return False
+
+    def _describe_install(self, install: Install) -> dict[str, Any]:
+        checked = [
+            file
+            for file in install.files
+            if file.suffix != ".pyc" and not file.parent.name.endswith((".dist-info", ".egg-info"))
+        ]
+        differing = [file for file in checked if install.differs(file, self._disk)]
+        initialisers = (file for file in install.files if file.name == "__init__.py")
+        module = next((f.parent for f in initialisers if f.parent.name == self._module), None)
+        is_editable = not module and install.record.suffix != ".json"
+        return {
+            **install.describe(),
+            "has_module": bool(module) or is_editable,
+            "is_imported": bool(self._folder) and (is_editable or module == self._folder),
+            "changed": [str(file) for file in differing if is_file(file)],
+            "missing": [str(file) for file in differing if not is_file(file)],
+        }
+
+    def _describe_copies(self, library: dict[str, Any], seconds: float) -> list[dict[str, Any]]:
+        order = search_order(self._folder, library, seconds) if self._folder else []
+        places = find_copies(self._module, library["file"], self._disk, self._linker)
+        copies = []
+        for path in dict.fromkeys([*order, *places]):
+            owner = self._installers.owner(path, self._installs)
+            copies.append(
+                {
+                    "path": str(path),
+                    "place": places.get(path, "the package's own search path"),
+                    "sha256": self._disk.digest(path),
+                    "owner": owner.describe() if owner else None,
+                    "intact": owner is not None and not owner.differs(path, self._disk),
+                    "searched": path in order,
+                    "chosen": False,
+                    **load(path, library["version_function"], seconds),
+                }
+            )
+        if order:
+            # The package survives only a clean refusal by the loader.
+            tried = copies[: len(order) if library["tries_next"] else 1]
+            taken = (copy for copy in tried if not str(copy["failure"]).startswith("OSError"))
+            next(taken, tried[0])["chosen"] = True
+        return copies
+
+    def _import(self) -> None:
+        importlib.import_module(self._module)
+
+    def _entry_points(self) -> list[Path]:
+        files = {file for install in self._installs for file in install.files}
+        binaries = sorted(f for f in files if _SHARED_OBJECT.fullmatch(f.name) and is_file(f))
+        names = {binary: self._linker.tables(binary).names for binary in binaries}
+        needed = {name for each in names.values() for name in each[NEEDED]}
+        return [b for b in binaries if needed.isdisjoint([b.name, *names[b][SONAME]])]
+
+
+def _first_module(distributions: list[Install]) -> str:
+    """The top-level package or module that is named like the distribution, or else the first."""
+    for each in distributions:
+        site = each.record.parent
+        code = (f for f in each.files if f.suffix in (".py", ".so") and site in f.parents)
+        tops = sorted({file.relative_to(site).parts[0].partition(".")[0] for file in code})
+        own_name = each.name.replace("-", "_")
+        public = [top for top in tops if top.isidentifier() and not top.startswith("_")]
+        return own_name if own_name in tops or not public else public[0]
+    return ""
+
+
+def _folder_of(module: str) -> Path | None:
+    """Nothing is imported. A folder with no `__init__.py` is only what an uninstall left."""
+    spec = importlib.util.find_spec(module) if module.isidentifier() else None
+    if spec and spec.origin and Path(spec.origin).name == "__init__.py":
+        return real(Path(spec.origin).parent.parent) / Path(spec.origin).parent.name
+    return None

@@ -1,0 +1,142 @@
+"""The audit's rules on installed binaries, with this machine's own libraries behind them."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from buildkit.audit.catalog import Severity
+from buildkit.audit.policy import numbers
+from buildkit.audit.report import Finding
+from buildkit.audit.rules import CHECKS
+from buildkit.audit.rules.openmp import openmp_runtimes
+from buildkit.audit.subject import Subject
+from buildkit.audit.targets import GLIBC_OWN_NAME, Target, standard_target
+from buildkit.binary import Artifact, Binary, DamagedElfError
+from buildkit.binary.loader import Link, Load
+from buildkit.binary.python_code import PythonFacts
+from buildkit.doctor.checks.copies import python_facts
+from buildkit.doctor.survey import Package, Survey
+from buildkit.explain import explain_text
+from buildkit.explain.catalog import finding
+from buildkit.explain.releases import OLDEST_DRIVER
+from buildkit.target.host import _LEVEL_FLAGS
+
+# A library that has loaded can still fail later for these reasons, and for no others.
+_FAILS_WHEN_CALLED = ("cpu-level", "ctypes-symbol", "driver-too-old")
+_MILDER: dict[Severity, Severity] = {"error": "warning", "warning": "note", "note": "note"}
+_CUDA_RUNTIME = re.compile(r"libcudart(?:-[0-9a-f]+)?\.so\.(\d+)[\d.]*")
+_REBUILD = "use a build for this machine: buildkit probe > target.toml, then buildkit wheel"
+
+
+def audit_installed(survey: Survey) -> Iterator[Finding]:
+    target = _this_machine(survey)
+    subjects = [(each, _subject(survey, each, target)) for each in survey.packages]
+    openmp = openmp_runtimes([subject for _, subject in subjects])
+    for package, subject in subjects:
+        own = {binary.path for binary in subject.binaries}
+        found = [
+            _for_an_installation(each, subject)
+            for each in (
+                *(each for check in CHECKS for each in check(subject)),
+                *_damaged(survey, package),
+                *_driver(survey, subject),
+            )
+            if each.file in own or each.severity == "error"
+        ]
+        yield from _beside_the_trial(package, found)
+        # They meet only if one program imports both packages.
+        yield from map(_milder, openmp.get(subject.artifact.path, ()))
+
+
+def _beside_the_trial(package: Package, found: list[Finding]) -> Iterator[Finding]:
+    """The real loader has the last word on whether a library loads."""
+    failure = package.chosen.failure if package.chosen else package.import_failure
+    for each in found:
+        is_proven = each.severity == "error" and (failure or each.rule in _FAILS_WHEN_CALLED)
+        yield each if is_proven else _milder(each)
+    if not failure or any(each.severity == "error" for each in found):
+        return
+    file = package.chosen.path if package.chosen else package.folder or package.name
+    explained = [each for each in explain_text(failure) if each.severity == "error"]
+    yield from (replace(each, file=each.file or file) for each in explained)
+    if not explained:
+        what = "loading it" if package.chosen else f"import {package.module}"
+        message = f"{what} failed: {'; '.join(failure.splitlines()[-3:])}"
+        is_cpu = "SIGILL" in failure
+        fix = _REBUILD if is_cpu else f"install {package.name} again; if it stays so, {_REBUILD}"
+        yield finding("cpu-level" if is_cpu else "load-failed", file, message, fix)
+
+
+def _milder(each: Finding) -> Finding:
+    return replace(each, severity=_MILDER[each.severity])
+
+
+def _this_machine(survey: Survey) -> Target:
+    """It promises nothing: whatever a binary needs must be among the libraries that were found."""
+    target = standard_target("glibc" if survey.glibc else "musl", survey.arch)
+    has = [needed <= set(survey.cpu_flags) for needed in _LEVEL_FLAGS.values()]
+    return replace(
+        target,
+        name="this machine",
+        version=numbers(survey.glibc or ""),
+        libraries=frozenset(),
+        cpu_level=[*has, False].index(False) + 1 if survey.cpu_flags else None,
+        includes_later_libcs=False,
+    )
+
+
+def _subject(survey: Survey, package: Package, target: Target) -> Subject:
+    paths = [*package.links, *(k[2] for links in package.links.values() for k in links if k[2])]
+    binaries = {path: Binary(path, path, elf) for path in paths if (elf := survey.elf(path))}
+    loads = []
+    for root in package.links.keys() & binaries.keys():
+        links = tuple(
+            Link(binaries[requester], name, binaries.get(provider or ""), ())
+            for requester, name, provider in package.links[root]
+            if requester in binaries
+        )
+        members = dict.fromkeys([binaries[root], *(k.provider for k in links if k.provider)])
+        loads.append(Load(binaries[root], tuple(members), links))
+    site = Path(package.folder or "/").parent
+    own = [b for path, b in binaries.items() if path in package.links or site in Path(path).parents]
+    # The calls into a recipe's library are checked for each of its copies instead.
+    python = PythonFacts() if package.copies else python_facts(package)
+    artifact = Artifact(Path(package.name), "folder", tuple(own), python=python)
+    return Subject(artifact, target, own, known_loads=sorted(loads, key=lambda k: k.root.path))
+
+
+def _for_an_installation(each: Finding, subject: Subject) -> Finding:
+    """The audit advises a wheel's maker, and takes any library that it can see for bundled."""
+    if each.rule == "missing-library":
+        message = each.message.replace("does not promise", "does not have on the loader's path")
+        fix = "install that library, or put its folder on LD_LIBRARY_PATH"
+        return replace(each, message=message, fix=fix)
+    if each.rule != "bundled-too-old":
+        return each
+    too_old = (k for k in subject.links if k.provider and f" {k.provider.path}, " in each.message)
+    if any(GLIBC_OWN_NAME.fullmatch(link.name) for link in too_old):
+        return replace(each, rule="glibc-too-new", fix=_REBUILD)
+    fix = f"upgrade that copy, or take it off the loader's path; or {_REBUILD}"
+    return replace(each, rule="runtime-too-new", fix=fix)
+
+
+def _damaged(survey: Survey, package: Package) -> Iterator[Finding]:
+    providers = (link[2] for links in package.links.values() for link in links if link[2])
+    for path in dict.fromkeys([*package.links, *providers]):
+        facts = survey.extracts[path].facts
+        if isinstance(facts, DamagedElfError) and path not in survey.unreadable:
+            yield finding("damaged-elf", path, f"is damaged: {facts.cause}", "install it again")
+
+
+def _driver(survey: Survey, subject: Subject) -> Iterator[Finding]:
+    """With no driver at all there is no GPU to use, and the CPU still works."""
+    for link in subject.links:
+        runtime = _CUDA_RUNTIME.fullmatch(link.name)
+        oldest = OLDEST_DRIVER.get(int(runtime[1])) if runtime else None
+        if runtime and oldest and survey.driver and numbers(survey.driver) < (oldest,):
+            message = (
+                f"uses the CUDA {runtime[1]} runtime, which needs driver {oldest} or later; "
+                f"this machine has {survey.driver}"
+            )
+            yield finding("driver-too-old", link.requester.path, message)

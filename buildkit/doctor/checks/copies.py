@@ -1,0 +1,145 @@
+"""Is the copy of the native library that would load the right one, and do others lurk?"""
+
+import re
+import shlex
+from base64 import b64decode
+from collections.abc import Iterator
+from functools import partial
+from pathlib import PurePosixPath
+
+from buildkit.audit.report import Finding, listing
+from buildkit.binary.python_code import PythonFacts, may_load_libraries, read_python_facts
+from buildkit.doctor.checklist import Library
+from buildkit.doctor.checks.cures import reinstall, uninstall
+from buildkit.doctor.survey import Copy, Package, Survey
+from buildkit.explain.catalog import finding
+
+_FUNCTIONS_SHOWN = 100
+
+
+def check_copies(survey: Survey, package: Package, library: Library) -> Iterator[Finding]:
+    chosen = package.chosen
+    if package.folder and not chosen:
+        message = f"has no {library.file} in any folder where it looks"
+        yield finding("missing-library", package.folder, message, _restore(survey, package))
+    # Parsing the package takes longer than all the other checks, so spare it where it is needless.
+    suspects = [c for c in package.copies if not (_is_own(c, package) and c.reported_version)]
+    handles = python_facts(package).handles if suspects else []
+    calls = max((set(handle.calls) for handle in handles), key=len, default=set())
+    for copy in suspects:
+        elf = survey.elf(copy.path)
+        yield from _check_copy(survey, package, copy, calls - elf.exports if elf else set())
+    yield from _passed_over(package)
+    for path in survey.replaced:
+        if PurePosixPath(path).name.startswith(library.file):
+            message = "was replaced or deleted after the running process had loaded it"
+            yield finding("stale-library", path, message, "restart that process", "warning")
+
+
+def python_facts(package: Package) -> PythonFacts:
+    sources = {name: b64decode(text) for name, text in package.sources.items()}
+    loaders = [name for name, source in sources.items() if may_load_libraries(source)]
+    return read_python_facts({name: partial(iter, [s]) for name, s in sources.items()}, loaders)
+
+
+def _check_copy(
+    survey: Survey, package: Package, copy: Copy, lacking: set[str]
+) -> Iterator[Finding]:
+    is_own, is_other_release = _is_own(copy, package), _is_other_release(copy, package)
+    described = _describe(copy, package)
+    if not copy.chosen:
+        if (
+            not is_own
+            and (is_other_release or lacking or not copy.owner)
+            and _matters(copy, package)
+        ):
+            yield _lurking(survey, package, copy)
+    elif is_own:
+        if lacking:  # as likely a build without some feature as a stale one
+            message = f"{described} loads it{_lacks(lacking)}"
+            yield finding("ctypes-symbol", copy.path, message, None, "warning")
+    elif is_other_release or lacking:
+        message = f"{described} loads it{_lacks(lacking)}"
+        yield finding("stale-library", copy.path, message, _cure(survey, package, copy))
+    elif any(_is_own(other, package) for other in package.copies):
+        message, fix = f"{described} loads it in place of its own", _cure(survey, package, copy)
+        yield finding("stale-library", copy.path, message, fix, "warning")
+
+
+def _release(version: str | None) -> list[str]:
+    return re.findall(r"\d+", version or "")[:3]
+
+
+def _is_own(copy: Copy, package: Package) -> bool:
+    """As its installer left it, and of the package's release, give or take a forgotten patch."""
+    if not (copy.owner and copy.intact and package.version):
+        return False
+    release = _release(package.version)
+    return _release(copy.owner.version) == release and _release(copy.version)[:2] == release[:2]
+
+
+def _is_other_release(copy: Copy, package: Package) -> bool:
+    versions = _release(copy.version), _release(package.version)
+    return all(versions) and versions[0] != versions[1]
+
+
+def _matters(copy: Copy, package: Package) -> bool:
+    """A library that is installed on purpose, with no Python package, harms nothing."""
+    return package.is_installed or not copy.owner
+
+
+def _describe(copy: Copy, package: Package) -> str:
+    version = f"version {copy.version}" if copy.version else "of unknown version"
+    user = f"{package.name} {package.version or ''}".rstrip()
+    return f"is {version}, {copy.ownership}; {user}"
+
+
+def _lacks(functions: set[str]) -> str:
+    if not functions:
+        return ""
+    return f", and calls what it lacks: {listing(functions, _FUNCTIONS_SHOWN)}"
+
+
+def _lurking(survey: Survey, package: Package, copy: Copy) -> Finding:
+    if not package.is_installed:
+        outlook = "is not installed, but may pick it up once it is"
+    elif copy.searched:
+        outlook = "would take it if the copy before it went"
+    else:
+        outlook = f"does not load it, but it lies in {copy.place}, where other programs may"
+    message = f"{_describe(copy, package)} {outlook}"
+    return finding("stale-library", copy.path, message, _remove(survey, copy), "warning")
+
+
+def _passed_over(package: Package) -> Iterator[Finding]:
+    for copy in package.copies:
+        if copy.chosen or not copy.searched:
+            return
+        message = f"does not load, so {package.name} takes the next copy: {copy.failure}"
+        fix = shlex.join(["buildkit", "audit", copy.path, "--profile", "host"])
+        yield finding("load-failed", copy.path, message, fix, "warning")
+
+
+def _cure(survey: Survey, package: Package, copy: Copy) -> str:
+    if copy.owner and not copy.intact:
+        return reinstall(survey, copy.owner)
+    if copy.owner and package.active and copy.owner.record == package.active.record:
+        return "this wheel was packed with a stale library; build it again from a clean tree"
+    removal = _remove(survey, copy)
+    if any(
+        other.searched and _is_own(other, package) and not other.failure for other in package.copies
+    ):
+        return removal
+    return f"{removal} && {_restore(survey, package)}"
+
+
+def _remove(survey: Survey, copy: Copy) -> str:
+    return uninstall(survey, copy.owner) if copy.owner else shlex.join(["rm", copy.path])
+
+
+def _restore(survey: Survey, package: Package) -> str:
+    if not package.active:
+        return shlex.join([survey.python, "-m", "pip", "install", package.name])
+    installer = package.active.installer
+    parts = (i for i in package.installs if i.installer == installer and i.missing)
+    return reinstall(survey, next(parts, package.active))

@@ -1,0 +1,72 @@
+"""Where do the nodes of a cluster differ in what must be the same?"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+
+from buildkit.audit.catalog import Severity
+from buildkit.doctor.report import CLIENT, SCHEDULER, Environment, NodeFinding
+from buildkit.doctor.survey import Package
+from buildkit.explain.catalog import finding
+
+_ABSENT = "none"
+
+_Spread = dict[str, list[str]]
+"""The nodes that have each value."""
+
+
+def check_differences(environments: Sequence[Environment]) -> Iterator[NodeFinding]:
+    surveys = [(each.survey, each.nodes) for each in environments]
+    yield from _compare(
+        "Python", _spread([(s.python_version.rpartition(".")[0], n) for s, n in surveys]), "warning"
+    )
+    for name in sorted({name for survey, _ in surveys for name in survey.versions}):
+        versions = [(survey.versions.get(name, _ABSENT), nodes) for survey, nodes in surveys]
+        yield from _compare(name, _spread(versions), "warning")
+    for index, first in enumerate(surveys[0][0].packages):
+        yield from _package(first.name, [(s.packages[index], nodes) for s, nodes in surveys])
+
+
+def _package(name: str, everywhere: list[tuple[Package, tuple[str, ...]]]) -> Iterator[NodeFinding]:
+    versions = _spread([(_version(package), nodes) for package, nodes in everywhere])
+    # A package that no worker has is not one that the cluster works with.
+    if not any(_workers(nodes) for version, nodes in versions.items() if version != _ABSENT):
+        return
+    yield from _compare(name, versions, "error")
+    for version in versions:
+        builds = [
+            (f"sha256 {copy.sha256[:12]} ({copy.version or 'version unknown'})", nodes)
+            for package, nodes in everywhere
+            if _version(package) == version and (copy := package.chosen) and copy.sha256
+        ]
+        yield from _compare(f"the library of {name} {version}", _spread(builds), "warning")
+
+
+def _version(package: Package) -> str:
+    return package.version or ("an unknown version" if package.is_installed else _ABSENT)
+
+
+def _spread(values: Sequence[tuple[str, Sequence[str]]]) -> _Spread:
+    spread: _Spread = defaultdict(list)
+    for value, nodes in values:
+        spread[value] += nodes
+    return spread
+
+
+def _workers(nodes: Sequence[str]) -> int:
+    return sum(node not in (CLIENT, SCHEDULER) for node in nodes)
+
+
+def _compare(what: str, spread: _Spread, severity: Severity) -> Iterator[NodeFinding]:
+    """Each finding names the nodes that stand apart from most of the workers."""
+    ranked = sorted(spread, key=lambda v: (v == _ABSENT, -_workers(spread[v]), -len(spread[v])))
+    for value in ranked[1:]:
+        nodes, usual = spread[value], spread[ranked[0]]
+        others = f"{len(usual)} other nodes" if len(usual) > 1 else usual[0]
+        message = f"{what} differs: {value} here, but {ranked[0]} on {others}"
+        # buildkit may run from an environment of its own, and a scheduler needs few packages.
+        is_harmless = value == _ABSENT and not _workers(nodes)
+        found = finding(
+            "cluster-mismatch", "", message, None, "warning" if is_harmless else severity
+        )
+        yield NodeFinding(**asdict(found), nodes=tuple(nodes))

@@ -1,0 +1,146 @@
+"""The facts that the agent brings back from one environment."""
+
+from base64 import b64decode
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Literal
+
+from buildkit.binary import DamagedElfError, ElfFacts
+from buildkit.binary.elf import parse_elf
+
+
+@dataclass(frozen=True)
+class Owner:
+    installer: Literal["pip", "conda"]
+    """`pip` stands for any tool that writes a RECORD, uv too."""
+    name: str
+    version: str
+    record: str
+
+    def __str__(self) -> str:
+        return f"{self.installer}'s {self.name} {self.version}"
+
+
+@dataclass(frozen=True)
+class Install(Owner):
+    has_module: bool
+    """False for a conda package that holds only the native library."""
+    is_imported: bool
+    """Its module is the one that Python finds first."""
+    changed: tuple[str, ...]
+    missing: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Copy:
+    """One copy of a package's native library."""
+
+    path: str
+    place: str
+    sha256: str | None
+    owner: Owner | None
+    intact: bool
+    """It has the hash that its owner recorded."""
+    searched: bool
+    chosen: bool
+    """This is the one that the package would load."""
+    reported_version: str | None
+    failure: str | None
+
+    @property
+    def version(self) -> str | None:
+        return self.reported_version or (self.owner.version if self.owner and self.intact else None)
+
+    @property
+    def ownership(self) -> str:
+        if not self.owner:
+            return "owned by nobody"
+        return f"from {self.owner}" if self.intact else f"not the file that {self.owner} installed"
+
+
+@dataclass(frozen=True)
+class Package:
+    name: str
+    module: str
+    folder: str | None
+    installs: tuple[Install, ...]
+    links: dict[str, tuple[tuple[str, str, str | None], ...]]
+    """For each binary that gets opened: who needs what, and the file that serves."""
+    copies: tuple[Copy, ...] = ()
+    import_failure: str | None = None
+    sources: dict[str, str] = field(default_factory=dict, repr=False)
+
+    @property
+    def is_installed(self) -> bool:
+        return bool(self.folder) or any(install.has_module for install in self.installs)
+
+    @property
+    def active(self) -> Install | None:
+        """The install whose files are in place. Where several overlap, the last has won."""
+        claimants = [each for each in self.installs if each.has_module]
+        return min(
+            claimants,
+            key=lambda each: (not each.is_imported, len(each.changed) + len(each.missing)),
+            default=None,
+        )
+
+    @property
+    def version(self) -> str | None:
+        """Unknown where a folder earlier on sys.path hides the installed package."""
+        active = self.active
+        return active.version if active and (active.is_imported or not self.folder) else None
+
+    @property
+    def chosen(self) -> Copy | None:
+        return next((copy for copy in self.copies if copy.chosen), None)
+
+
+@dataclass(frozen=True)
+class Extract:
+    """The parts of an ELF file that the loader reads, in base64, by offset."""
+
+    size: int
+    pieces: dict[int, str]
+
+    @cached_property
+    def facts(self) -> ElfFacts | DamagedElfError:
+        pieces = {offset: b64decode(piece) for offset, piece in self.pieces.items()}
+
+        def read_at(start: int, length: int) -> bytes:
+            content = bytearray(length)
+            for offset, piece in pieces.items():
+                first, last = max(start, offset), min(start + length, offset + len(piece))
+                if first < last:
+                    content[first - start : last - start] = piece[first - offset : last - offset]
+            return bytes(content)
+
+        try:
+            return parse_elf(read_at, self.size)
+        except DamagedElfError as error:
+            return error
+
+
+@dataclass(frozen=True)
+class Survey:
+    python: str
+    python_version: str
+    arch: str
+    glibc: str | None
+    cpu_flags: tuple[str, ...]
+    driver: str | None
+    versions: dict[str, str]
+    """Of the other packages that matter, such as dask."""
+    packages: tuple[Package, ...]
+    unreadable: dict[str, str]
+    extracts: dict[str, Extract] = field(repr=False)
+    replaced: tuple[str, ...] = ()
+    """Libraries that a node's running process has loaded, and that are no longer on disk."""
+
+    @property
+    def outline(self) -> str:
+        """Equal for environments that need to be judged only once."""
+        return repr(replace(self, cpu_flags=tuple(sorted(self.cpu_flags))))
+
+    def elf(self, path: str) -> ElfFacts | None:
+        facts = self.extracts[path].facts
+        return facts if isinstance(facts, ElfFacts) else None
