@@ -24,6 +24,12 @@ class Handle:
     """The literals that its path is made from."""
     calls: dict[str, str] = field(default_factory=dict)
     """The first `file:line` that relies on each function."""
+    optional: set[str] = field(default_factory=set)
+    """Names that a module which uses it probes for or sets: the library need not have them."""
+
+    @property
+    def required_calls(self) -> dict[str, str]:
+        return {name: place for name, place in self.calls.items() if name not in self.optional}
 
 
 class Module:
@@ -36,7 +42,6 @@ class Module:
         self._returned: dict[Scope, list[ast.expr]] = defaultdict(list)
         self._imports: list[ast.ImportFrom] = []
         self._lookups: list[tuple[Scope, ast.expr, str]] = []
-        # Names that are probed for, or set from Python: the library need not have them.
         self._optional = set(_OF_THE_HANDLE_ITSELF)
         for node, scope, guarded in walk(source, only_functions_with):
             self._note(node, scope, guarded)
@@ -65,9 +70,11 @@ class Module:
         return handles
 
     def add_calls(self, handles: Mapping[Variable, Handle]) -> None:
+        for each in handles.values():
+            each.optional |= self._optional
         for scope, owner, name in self._lookups:
             handle = handles.get(self._variable(scope, dotted(owner)))
-            if handle and name not in self._optional and not name.endswith("__"):
+            if handle and not name.endswith("__"):
                 handle.calls.setdefault(name, f"{self._path}:{owner.lineno}")
 
     def _note(self, node: ast.AST, scope: Scope, guarded: bool) -> None:
@@ -85,7 +92,9 @@ class Module:
                     self._lookups.append((scope, owner, name))
                 if called(owner) in _OPENERS:
                     self._assigned[scope, dotted(owner)] = [owner]
-            case ast.Call(ast.Name("hasattr" | "getattr"), [_, ast.Constant(str(name)), *_]):
+            case ast.Call(
+                ast.Name("hasattr" | "getattr" | "setattr"), [_, ast.Constant(str(name)), *_]
+            ):
                 self._optional.add(name)
             case ast.Assign([target, *_]) | ast.AnnAssign(target) if node.value:
                 self._values(scope, dotted(target)).append(node.value)

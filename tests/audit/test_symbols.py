@@ -114,10 +114,17 @@ def _load_lib():
     for path in glob.glob(os.path.dirname(__file__) + "/lib/*"):
         lib = ctypes.cdll.LoadLibrary(path)
     lib.XGCreate.restype = None
+    setattr(lib, "path", path)
     return lib
 
 _LIB = _load_lib()
 _LIB.XGFree()
+"""
+DATA = """from .core import _LIB
+def set_info():
+    _LIB.XGDMatrixSetDenseInfo()
+print(_LIB.path)
+set_info()
 """
 OPEN = 'import ctypes, os\npath = os.path.join(os.path.dirname(__file__), "lib", "libxg.so")\n'
 
@@ -128,8 +135,7 @@ OPEN = 'import ctypes, os\npath = os.path.join(os.path.dirname(__file__), "lib",
 def test_a_stale_library_lacks_what_another_module_calls(tree, encode):
     tree.library("p/lib/libxg.so", INTERFACE)
     tree.write("p/core.py", encode(CORE))
-    user = "from .core import _LIB\ndef set_info():\n    _LIB.XGDMatrixSetDenseInfo()\nset_info()"
-    tree.write("p/data.py", encode(user))
+    tree.write("p/data.py", encode(DATA))
     argv = [sys.executable, "-B", "-c", "import p.data"]
     real = subprocess.run(argv, cwd=tree.root, capture_output=True, text=True)
     assert "undefined symbol: XGDMatrixSetDenseInfo" in real.stderr

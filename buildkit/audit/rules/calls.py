@@ -13,7 +13,7 @@ from buildkit.binary.python_module import Handle
 def ctypes_calls(subject: Subject) -> Iterator[Finding]:
     libraries = [binary for binary in subject.native if binary.elf.kind == "library"]
     for handle in subject.artifact.python.handles:
-        if not handle.calls or not (candidates := _opened_by(handle, libraries)):
+        if not handle.required_calls or not (candidates := _opened_by(handle, libraries)):
             continue
         # dlsym also searches the library's dependencies.
         musl = subject.target.libc == "musl"
@@ -23,7 +23,7 @@ def ctypes_calls(subject: Subject) -> Iterator[Finding]:
         # A library that cannot be seen is unlikely to hold the rest of this one's interface.
         missing = [
             f"{name} ({place})"
-            for name, place in handle.calls.items()
+            for name, place in handle.required_calls.items()
             if not any(name in member.elf.exports for member in members)
             and not may_provide(outside, name, subject.target, unseen=False)
         ]
@@ -38,7 +38,9 @@ def _opened_by(handle: Handle, libraries: list[Binary]) -> list[Binary]:
         return named
 
     def share(library: Binary) -> float:
-        return len(library.elf.exports.intersection(handle.calls)) / len(handle.calls)
+        return len(library.elf.exports.intersection(handle.required_calls)) / len(
+            handle.required_calls
+        )
 
     best = max(libraries, key=share, default=None)
     return [best] if best and share(best) >= 0.5 else []
