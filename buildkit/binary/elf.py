@@ -19,6 +19,7 @@ _PF_X = 1
 _DF_TEXTREL, _DF_1_PIE = 4, 0x08000000
 _LINUX_ABIS = (0, 3)
 _NT_GNU_PROPERTY, _X86_ISA_NEEDED = 5, 0xC0008002
+_MAX_SEARCH_ITEMS = 2000
 _MAX_PATH_BYTES = 4096
 _MAX_NOTE_BYTES = 1 << 16
 
@@ -63,7 +64,7 @@ def parse_elf(read_at: ReadAt, size: int) -> ElfFacts:
         headers_moved=image.headers_moved,
         interpreter=interpreter,
         soname=dynamic.name(Tag.SONAME),
-        needed=dynamic.names(Tag.NEEDED),
+        needed=_within_limit(dynamic.names(Tag.NEEDED), "needed libraries"),
         rpath=_folders(dynamic.name(Tag.RPATH)),
         runpath=_folders(dynamic.name(Tag.RUNPATH)),
         has_runpath=Tag.RUNPATH in dynamic,
@@ -114,7 +115,14 @@ def _interpreter(image: Image) -> str | None:
 
 
 def _folders(search_path: str | None) -> tuple[str, ...]:
-    return tuple(search_path.split(":")) if search_path else ()
+    return _within_limit(tuple(search_path.split(":")), "rpath entries") if search_path else ()
+
+
+def _within_limit(names: tuple[str, ...], what: str) -> tuple[str, ...]:
+    """The search tries every library in every folder."""
+    if len(names) > _MAX_SEARCH_ITEMS:
+        raise DamagedElfError(f"it has {len(names)} {what}; the limit is {_MAX_SEARCH_ITEMS}")
+    return names
 
 
 def _stack(segment: Segment | None) -> Literal["plain", "executable", "unstated"]:

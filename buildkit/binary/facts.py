@@ -89,6 +89,13 @@ class ElfFacts:
         return self.libc_evidence[0] if self.libc_evidence else None
 
     @cached_property
+    def needs_by_library(self) -> dict[str, list[VersionNeed]]:
+        grouped: dict[str, list[VersionNeed]] = {}
+        for need in self.version_needs:
+            grouped.setdefault(need.library, []).append(need)
+        return grouped
+
+    @cached_property
     def is_extension_module(self) -> bool:
         return any(name.startswith(("PyInit", "PyModExport")) for name in self.exports)
 

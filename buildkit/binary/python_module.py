@@ -5,10 +5,12 @@ import posixpath
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 
 from buildkit.binary.python_syntax import Scope, called, dotted, walk
 
 _OPENERS = frozenset({"CDLL", "PyDLL", "LoadLibrary", "load_library"})
+_MAX_OPENINGS = 64  # tracing the path of one may walk the whole module
 _OF_THE_HANDLE_ITSELF = frozenset({"_FuncPtr", "_handle", "_name"})
 
 Variable = tuple[Scope, str]
@@ -51,10 +53,10 @@ class Module:
             name for name, f in self._functions.items() if self._returns_handle(f)
         }
         handles: dict[Variable, Handle] = defaultdict(Handle)
-        for variable, values in self._assigned.items():
-            for value in values:
-                if called(value) in openers:
-                    handles[variable].strings |= self._literals(value, variable[0])
+        bindings = ((name, value) for name, values in self._assigned.items() for value in values)
+        openings = ((name, value) for name, value in bindings if called(value) in openers)
+        for variable, call in islice(openings, _MAX_OPENINGS):
+            handles[variable].strings |= self._literals(call, variable[0])
         return dict(handles)
 
     def imported_handles(self, shared: SharedHandles) -> dict[Variable, Handle]:

@@ -75,6 +75,14 @@ def test_static_tls_is_fine_when_a_program_starts(tree):
     assert verdict(wheel(tree)) == []
 
 
+def test_an_allocator_may_be_meant_for_ld_preload(tree):
+    allocator = f"{thread_local(4096)} char malloc, free;"
+    tree.library("p/libjemalloc.so", allocator, INITIAL_EXEC, "-fno-builtin")
+    assert "LD_PRELOAD" in only_finding(wheel(tree), "warning", "static-tls").message
+    tree.library("p/a.so", PLAIN, tree.root / "p/libjemalloc.so", f"{RPATH}$ORIGIN")
+    only_finding(wheel(tree), "error", "static-tls")
+
+
 def test_musl_cannot_dlopen_any_static_tls(tree, dlopen):
     library = tree.library("p/a.so", thread_local(4), INITIAL_EXEC, cc=MUSL)
     assert "initial-exec TLS resolves to dynamic definition" in dlopen(library, cc=MUSL)

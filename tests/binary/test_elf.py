@@ -96,6 +96,12 @@ def test_section_headers_play_no_part(tree):
     assert asdict(read_elf(program)) == asdict(before)
 
 
+def test_an_endless_search_path_is_refused(tree):
+    library = tree.library("a.so", PLAIN, RUNPATH + ":".join(f"/{n}" for n in range(2001)))
+    with pytest.raises(DamagedElfError, match="2001 rpath entries"):
+        read_elf(library)
+
+
 def test_a_wheel_gives_the_same_facts_without_its_debug_files(tree):
     library = tree.library("p/a.so", PLAIN, "-g")
     tool("objcopy", "--only-keep-debug", library, tree.root / "p/a.debug")

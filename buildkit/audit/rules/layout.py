@@ -39,6 +39,7 @@ def executable_stack(subject: Subject) -> Iterator[Finding]:
 
 def static_tls(subject: Subject) -> Iterator[Finding]:
     placed: dict[Binary, None] = {}
+    preloaded = {each.root for each in subject.loads if _is_allocator(each.root.elf)}
     for load in subject.loads:
         if load.root.elf.kind == "program":
             continue  # what loads at start-up gets all the room it needs
@@ -52,7 +53,10 @@ def static_tls(subject: Subject) -> Iterator[Finding]:
     for binary in placed:
         size = binary.elf.tls_size
         message = f"needs {size} bytes of static (initial-exec) TLS"
-        if subject.target.libc == "musl":
+        if binary in preloaded:
+            message += ", which is safe only if this allocator is loaded by LD_PRELOAD"
+            yield finding("static-tls", binary.path, message, None, "warning")
+        elif subject.target.libc == "musl":
             yield finding("static-tls", binary.path, f"{message}, which musl cannot dlopen")
         elif size > _STATIC_TLS_RESERVE + _STATIC_TLS_SLACK:
             message += f"; glibc keeps only about {_STATIC_TLS_RESERVE} for dlopen"
@@ -61,6 +65,10 @@ def static_tls(subject: Subject) -> Iterator[Finding]:
             message += f", out of about {_STATIC_TLS_RESERVE} that the whole process shares"
             fix = "if loading fails for lack of static TLS, import this before other libraries"
             yield finding("static-tls", binary.path, message, fix, "warning")
+
+
+def _is_allocator(elf: ElfFacts) -> bool:
+    return {"malloc", "free"} <= elf.exports and not elf.is_extension_module
 
 
 def alignment(subject: Subject) -> Iterator[Finding]:

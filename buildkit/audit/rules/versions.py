@@ -41,7 +41,7 @@ def bundled_versions(subject: Subject) -> Iterator[Finding]:
         return
     for link in subject.links:
         # glibc only warns when the library has no versions at all.
-        if not link.provider or not (defined := link.provider.elf.versions_defined):
+        if not link.provider or not (defined := set(link.provider.elf.versions_defined)):
             continue
         needs = [n for n in _needs(link.requester, link.name) if n.version not in defined]
         if needs:
@@ -53,7 +53,7 @@ def bundled_versions(subject: Subject) -> Iterator[Finding]:
 
 
 def _needs(binary: Binary, library: str) -> list[VersionNeed]:
-    return [need for need in binary.elf.version_needs if need.library == library and not need.weak]
+    return [need for need in binary.elf.needs_by_library.get(library, ()) if not need.weak]
 
 
 def _has_version(target: Target, namespace: str, number: str) -> bool:
