@@ -90,6 +90,8 @@ def _runner(context: Context, plan: Plan, workspace: Workspace, toolchain: Toolc
         CMAKE_BUILD_PARALLEL_LEVEL=str(plan.jobs),
         # With paths relative to the workspace, builds in other workspaces hit the same entries.
         CCACHE_BASEDIR=str(workspace.folder),
+        CCACHE_DEPEND="1",  # or a miss would preprocess each file twice
+        CCACHE_IGNOREOPTIONS=" ".join(plan.recipe.cmake.ccache_ignores),
         GIT_CEILING_DIRECTORIES=str(workspace.folder),
         PYTHONDONTWRITEBYTECODE="1",
         PYTHONUNBUFFERED="1",

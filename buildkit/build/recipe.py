@@ -85,6 +85,8 @@ class CMake(Table):
     defines: dict[Name, Annotated[Line, BeforeValidator(_cmake_value)]] = {}
     openmp_option: Name | None = None
     """The option that turns OpenMP on. Unless it is turned off, the wheel must use OpenMP."""
+    ccache_ignores: tuple[Line, ...] = ()
+    """Compiler options that differ between build folders and do not change what the code does."""
     programs: dict[InnerPath, Line] = {}
     """Programs expected in the build folder: a script of the recipe's, or a name on PATH."""
 

@@ -42,7 +42,7 @@ class Workspace:
 def open_workspace(context: Context, plan: Plan) -> Iterator[Workspace]:
     """Hold the plan's workspace against other processes."""
     origin = plan.source.local or plan.source.selection.version
-    key = fingerprint(origin, plan.profile.model_dump_json(), plan.python, plan.compiler)
+    key = fingerprint(origin, plan.profile.model_dump_json(exclude={"gpu"}), plan.python, plan.compiler)
     name = f"{plan.recipe.name}-{key}"
     with context.lock(f"builds-{name}"):
         folder = context.folder("builds", name)
