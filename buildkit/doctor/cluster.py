@@ -10,6 +10,7 @@ from buildkit.core.context import Context
 from buildkit.core.errors import BuildkitError, UnavailableError
 from buildkit.doctor.checklist import Checklist, load_checklists
 from buildkit.doctor.checks.differences import check_differences
+from buildkit.doctor.connection import Cluster, connected
 from buildkit.doctor.errand import agent_arguments, read_answer
 from buildkit.doctor.examining import (
     DEFAULT_TIMEOUT,
@@ -18,7 +19,7 @@ from buildkit.doctor.examining import (
     require_installed,
     survey_python,
 )
-from buildkit.doctor.nodes import Cluster, Nodes, connected
+from buildkit.doctor.nodes import Nodes
 from buildkit.doctor.report import CLIENT, Environment, Examination, NodeFinding
 from buildkit.doctor.survey import Survey
 from buildkit.explain.catalog import finding

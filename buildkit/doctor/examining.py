@@ -79,6 +79,8 @@ def judge(survey: Survey, checklists: Sequence[Checklist]) -> Iterator[Finding]:
         yield from check_conflicts(survey, package, checklist.conflicts)
     yield from audit_installed(survey)
     for path, reason in survey.unreadable.items():
+        if any(str(parent) in survey.unreadable for parent in Path(path).parents):
+            continue
         message = f"cannot be read ({reason}), so what it holds was not examined"
         fix = "check its permissions, or run doctor as the user who runs the jobs"
         yield finding("not-examined", path, message, fix, "warning")

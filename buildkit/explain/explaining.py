@@ -2,7 +2,6 @@
 
 import io
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
@@ -10,7 +9,7 @@ from typing import BinaryIO
 from buildkit.audit.policy import numbers
 from buildkit.audit.report import Finding
 from buildkit.core.errors import InputError
-from buildkit.explain.reading import blocks, line_around
+from buildkit.explain.reading import Line, blocks, lines_with
 from buildkit.explain.sign import Facts, Sign
 from buildkit.explain.signs import SIGNS
 
@@ -47,10 +46,10 @@ def _explain(stream: BinaryIO) -> list[Finding]:
     for sign in SIGNS:
         by_clue[sign.clue].append(sign)
     for number, block in enumerate(blocks(stream)):
-        lowered = block.lower()
+        lowered = block.text.lower()
         unseen_words = {word for word in unseen_words if word.encode() not in lowered}
         for clue, signs in by_clue.items():
-            for position, line in _lines_with(clue.encode(), block, lowered):
+            for position, line in lines_with(clue.encode(), block, lowered):
                 for sign in signs:
                     _record(sign, line, (number, position), seen[sign])
     found = [
@@ -62,17 +61,11 @@ def _explain(stream: BinaryIO) -> list[Finding]:
     return _ordered([(sign, each) for _, sign, each in sorted(found, key=lambda item: item[0])])
 
 
-def _lines_with(clue: bytes, block: bytes, lowered: bytes) -> Iterator[tuple[int, str]]:
-    position = lowered.find(clue)
-    while position >= 0:
-        line, onward = line_around(block, position)
-        yield position, line
-        position = lowered.find(clue, onward)
-
-
-def _record(sign: Sign, line: str, place: _Place, sightings: _Sightings) -> None:
+def _record(sign: Sign, line: Line, place: _Place, sightings: _Sightings) -> None:
     """Of the versions that one file lacks, only the newest is kept: it covers the others."""
-    for match in sign.regex.finditer(line):
+    for match in sign.regex.finditer(line.text):
+        if match.start() < line.start or match.end() > line.end:
+            continue
         facts = match.groupdict("")
         key = tuple(value for name, value in facts.items() if name != "version")
         if key in sightings:

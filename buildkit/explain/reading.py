@@ -4,11 +4,13 @@ import codecs
 import re
 from collections.abc import Iterator
 from itertools import chain
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 BLOCK_BYTES = 1 << 18  # small enough to stay in the processor's cache while each clue is sought
-_REACH = 1000
+_REACH = 1500
 """How much of a line is read on each side of a clue."""
+_MARGIN = _REACH // 3
+"""This near to where a line was cut, a message may be incomplete."""
 
 # The escape character itself, or as JSON, Python and `cat -v` spell it.
 _COLOUR = re.compile(rb"\x1b\[[0-9;?]*[A-Za-z]")
@@ -19,31 +21,56 @@ _QUOTES = str.maketrans('`\u2018\u2019\u201c\u201d"', "''''''")
 _SPELLED_QUOTE = re.compile(r"&(?:quot|apos|#39|#x27);|\\+u(?:002[27]|0060|201[89cd])")
 
 
-def blocks(stream: BinaryIO) -> Iterator[bytes]:
-    """UTF-8 without colour codes, in pieces that hold whole lines."""
-    rest = b""
+class Block(NamedTuple):
+    """UTF-8 without colour codes. What is outside `start` to `end` belongs to its neighbours."""
+
+    text: bytes
+    start: int
+    end: int
+
+
+class Line(NamedTuple):
+    """Every kind of quote in it is `'`. Only a message within `start` to `end` is surely whole."""
+
+    text: str
+    start: int
+    end: int
+
+
+def blocks(stream: BinaryIO) -> Iterator[Block]:
+    """Pieces that hold whole lines, or that overlap where one line is longer than a block."""
+    rest, start = b"", 0
     for chunk in _as_utf8(stream):
-        text = rest + chunk.replace(b"\r", b"\n")
-        block, newline, rest = text.rpartition(b"\n")
-        if len(rest) > BLOCK_BYTES:  # one endless line: overlap, so that no message is cut in two
-            block, rest = text, rest[-2 * _REACH :]
-        elif not newline:
-            continue
-        yield _without_colours(block)
-    yield _without_colours(rest)
+        text = _without_colours(rest + chunk.replace(b"\r", b"\n"))
+        whole, _, rest = text.rpartition(b"\n")
+        if len(rest) > BLOCK_BYTES:
+            yield Block(text, start, len(text) - 2 * _REACH)
+            rest, start = rest[-4 * _REACH :], 2 * _REACH
+        elif whole:
+            yield Block(whole, start, len(whole))
+            start = 0
+    yield Block(rest, start, len(rest))
 
 
-def line_around(block: bytes, position: int) -> tuple[str, int]:
-    """The line at `position`, with every kind of quote as `'`, and where to read on from."""
-    start = max(position - _REACH, 0)
-    start = max(block.rfind(b"\n", start, position) + 1, start)
-    end = block.find(b"\n", position, position + _REACH)
-    # A long line may hold further messages, and the last one in reach may be cut short.
-    end, onward = (end, end) if end >= 0 else (position + _REACH, position + _REACH // 2)
-    line = block[start:end].decode(errors="replace")
+def lines_with(clue: bytes, block: Block, lowered: bytes) -> Iterator[tuple[int, Line]]:
+    """The lines that hold `clue`, with its position. `lowered` is the block in lower case."""
+    text = block.text
+    position = lowered.find(clue, block.start)
+    while 0 <= position < block.end:
+        earliest, latest = max(position - _REACH, 0), position + _REACH
+        before, after = text.rfind(b"\n", earliest, position), text.find(b"\n", position, latest)
+        is_cut_at_end = after < 0 and latest < len(text)
+        end = after if after >= 0 else latest
+        line = _unescaped(text[max(before + 1, earliest) : end].decode(errors="replace"))
+        first = _MARGIN if before < 0 < earliest else 0
+        yield position, Line(line, first, len(line) - (_MARGIN if is_cut_at_end else 0))
+        position = lowered.find(clue, position + _MARGIN // 2 if is_cut_at_end else end)
+
+
+def _unescaped(line: str) -> str:
     if "\\" in line or "&" in line:
         line = _ESCAPED_BREAK.sub("\n", _ESCAPED_QUOTE.sub(r"\1", _SPELLED_QUOTE.sub("'", line)))
-    return line.translate(_QUOTES), onward
+    return line.translate(_QUOTES)
 
 
 def _without_colours(block: bytes) -> bytes:

@@ -14,6 +14,7 @@ Facts = dict[str, str]
 
 PATH = r"(?<![^\s'(\[=:,])[^\s'()\[\]=:,]+"
 """A file's name in a message. It starts at a word's start, which keeps the search linear."""
+IN_FILE = rf"(?:(?P<file>{PATH}): )?"
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,6 +1,13 @@
 """Train and predict with the installed xgboost wheel on a local Dask cluster."""
 
+import ctypes
+import fcntl
 import os
+import socket
+import struct
+import subprocess
+import sys
+import warnings
 
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
@@ -25,10 +32,28 @@ def require(condition: object, failure: str) -> None:
         raise SystemExit(f"FAILED: {failure}")
 
 
+def enter_network_with_a_route() -> None:
+    """xgboost 2.1's tracker starts only if there is a route to 10.255.255.255, even on loopback.
+
+    The sandbox has none. So make a network of our own, in which that address is loopback too.
+    """
+    new_user_and_network = 0x10000000 | 0x40000000
+    set_flags, set_address, set_netmask, up = 0x8914, 0x8916, 0x891C, 1
+    if ctypes.CDLL(None).unshare(new_user_and_network) == 0:
+        with socket.socket() as control:
+            fcntl.ioctl(control, set_flags, struct.pack("16sH22x", b"lo", up))
+            for request, value in ((set_address, "10.0.0.1"), (set_netmask, "254.0.0.0")):
+                fields = b"lo:1", socket.AF_INET, socket.inet_aton(value)
+                fcntl.ioctl(control, request, struct.pack("16sH2x4s16x", *fields))
+
+
 def local_cluster() -> LocalCluster:
     # Forking each worker from one process that has the imports is several times cheaper.
     dask.config.set({"distributed.worker.multiprocessing-method": "forkserver"})
     get_mp_context().set_forkserver_preload(["distributed", "dask.dataframe", "xgboost.dask"])
+    # Left alone, xgboost's tracker listens on the machine's outward address.
+    dask.config.set({"xgboost.scheduler_address": LOOPBACK})
+    warnings.filterwarnings("ignore", "Use `coll_cfg`")
     return LocalCluster(
         n_workers=WORKERS,
         threads_per_worker=1,
@@ -37,7 +62,6 @@ def local_cluster() -> LocalCluster:
         dashboard_address=f"{LOOPBACK}:0",
         worker_dashboard_address=f"{LOOPBACK}:0",
         scheduler_kwargs={"dashboard": False},
-        dashboard=False,
     )
 
 
@@ -89,4 +113,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    if xgboost.__version__.startswith("2.1.") and "--again" not in sys.argv:
+        again = [*sys.orig_argv, "--again"]  # only a process with one thread may change its network
+        sys.exit(subprocess.call(again, preexec_fn=enter_network_with_a_route))
     main()

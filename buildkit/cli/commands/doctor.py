@@ -16,7 +16,7 @@ PythonOption = Annotated[
     typer.Option("--python", metavar="EXE", help="By default, the first Python 3 on PATH."),
 ]
 TimeoutOption = Annotated[
-    float,
+    int,
     typer.Option(
         "--timeout", metavar="SECONDS", min=1, max=86400, help="How long a machine may take."
     ),

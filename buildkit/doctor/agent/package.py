@@ -6,12 +6,13 @@ import base64
 import importlib
 import importlib.util
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
 from buildkit.doctor.agent.copies import find_copies, load, search_order
 from buildkit.doctor.agent.disk import Disk, is_file, real
-from buildkit.doctor.agent.installers import Install, Installers
+from buildkit.doctor.agent.installers import Install, Installers, unique
 from buildkit.doctor.agent.isolation import isolated
 from buildkit.doctor.agent.linking import Linker
 from buildkit.doctor.agent.tables import NEEDED, SONAME
@@ -28,6 +29,7 @@ class Package:
         self._module = wanted["module"] or _first_module(distributions)
         self._folder = _folder_of(self._module)
         from_conda = installers.conda_packages([*wanted["distributions"], *wanted["conda"]])
+        from_conda = [each for each in from_conda if self._is_in_reach(each)]
         # conda edits files after pip has recorded them, so its own record replaces their RECORD.
         self._installs = from_conda + [
             each for each in distributions if not self._came_with(each, from_conda)
@@ -63,6 +65,17 @@ class Package:
             return {}
         return {name: base64.b64encode(text).decode() for name, text in texts.items()}
 
+    def _module_folder(self, install: Install) -> Path | None:
+        folders = (file.parent for file in install.files if file.name == "__init__.py")
+        return min(
+            (f for f in folders if f.name == self._module), key=lambda f: len(f.parts), default=None
+        )
+
+    def _is_in_reach(self, install: Install) -> bool:
+        """The module in another environment's prefix is no rival: this Python cannot import it."""
+        folder = self._module_folder(install)
+        return folder is None or folder.parent in unique(map(Path, sys.path))
+
     def _came_with(self, distribution: Install, from_conda: list[Install]) -> bool:
         marker = distribution.record / "INSTALLER"
         for package in from_conda:
@@ -79,8 +92,7 @@ class Package:
             if file.suffix != ".pyc" and not file.parent.name.endswith((".dist-info", ".egg-info"))
         ]
         differing = [file for file in checked if install.differs(file, self._disk)]
-        initialisers = (file for file in install.files if file.name == "__init__.py")
-        module = next((f.parent for f in initialisers if f.parent.name == self._module), None)
+        module = self._module_folder(install)
         is_editable = not module and install.record.suffix != ".json"
         return {
             **install.describe(),

@@ -52,7 +52,9 @@ def audit_installed(survey: Survey) -> Iterator[Finding]:
 def _beside_the_trial(package: Package, found: list[Finding]) -> Iterator[Finding]:
     """The real loader has the last word on whether a library loads."""
     failure = package.chosen.failure if package.chosen else package.import_failure
-    for each in found:
+    # The symbols of a missing version are missing too, which needs no second finding.
+    too_new = {each.file for each in found if each.rule.endswith("-too-new")}
+    for each in (f for f in found if f.rule != "undefined-symbol" or f.file not in too_new):
         is_proven = each.severity == "error" and (failure or each.rule in _FAILS_WHEN_CALLED)
         yield each if is_proven else _milder(each)
     if not failure or any(each.severity == "error" for each in found):

@@ -25,7 +25,7 @@ def check_copies(survey: Survey, package: Package, library: Library) -> Iterator
     # Parsing the package takes longer than all the other checks, so spare it where it is needless.
     suspects = [c for c in package.copies if not (_is_own(c, package) and c.reported_version)]
     handles = python_facts(package).handles if suspects else []
-    calls = max((set(handle.calls) for handle in handles), key=len, default=set())
+    calls = max((set(handle.required_calls) for handle in handles), key=len, default=set())
     for copy in suspects:
         elf = survey.elf(copy.path)
         yield from _check_copy(survey, package, copy, calls - elf.exports if elf else set())

@@ -1,5 +1,6 @@
 """Every known error text, by the program that prints it."""
 
-from buildkit.explain.signs import building, cuda, enclave, java, loader, python
+from buildkit.explain.signs import building, cuda, enclave, java, loader, python, symbols
 
-SIGNS = (*loader.SIGNS, *python.SIGNS, *cuda.SIGNS, *building.SIGNS, *java.SIGNS, *enclave.SIGNS)
+_SOURCES = (loader, symbols, python, cuda, building, java, enclave)
+SIGNS = tuple(sign for source in _SOURCES for sign in source.SIGNS)

@@ -69,6 +69,23 @@ SIGNS = (
         alongside="xgboost",
     ),
     Sign(
+        "version-conflict",
+        "unknown type: <class",
+        r"Unknown type: <class 'distributed\.client\.Future'>",
+        "xgboost got futures in place of data: Dask 2025.4 does not resolve them in dask.delayed",
+        f"pip install 'dask>=2025.5.0' 'distributed>=2025.5.0'; {_CHECK_CLUSTER}",
+        severity="error",
+    ),
+    Sign(
+        "version-conflict",
+        "has no attribute",
+        r"'tuple' object has no attribute 'divisions'",
+        "xgboost got task keys in place of data, as 2.1 does with Dask 2024.12.1 and later",
+        f"pip install 'xgboost>=3.0.2', or keep dask at 2024.10.0; {_CHECK_CLUSTER}",
+        severity="error",
+        alongside="xgboost",
+    ),
+    Sign(
         "node-failed",
         "killedworker",
         r"KilledWorker: ",

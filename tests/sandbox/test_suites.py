@@ -1,0 +1,39 @@
+"""Choosing one of a recipe's suites, and the explanation of a failed test."""
+
+import json
+
+import pytest
+
+from buildkit.build import smoke
+from buildkit.core.errors import InputError
+
+
+def test_a_suite_brings_its_script_and_its_requirements(make_wheel, monkeypatch):
+    monkeypatch.setattr(smoke, "run_smoke_test", lambda *_, **options: options)
+    wheel = make_wheel(name="xgboost_cpu")
+    asked = smoke.smoke_test(wheel, suite="Dask", requirements=["dask==2024.10.0"])
+    assert asked["script"].name == "on_dask.py"
+    assert asked["requirements"][0].startswith("dask[")
+    assert asked["requirements"][-1] == "dask==2024.10.0"
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "complaint"),
+    [
+        ("xgboost", {"suite": "desk"}, "Did you mean 'dask'"),
+        ("demo", {"suite": "dask"}, "no suite 'dask' for demo-1.0"),
+        ("xgboost", {"suite": "dask", "script": "mine.py"}, "Both a suite and a script"),
+    ],
+)
+def test_a_suite_that_cannot_run_is_refused(make_wheel, name, options, complaint):
+    with pytest.raises(InputError, match=complaint):
+        smoke.smoke_test(make_wheel(name=name), **options)
+
+
+@pytest.mark.toolchain
+def test_a_failed_test_is_explained(cli, make_wheel, needs_libgomp):
+    files = {"demo/__init__.py": "", "demo/libparallel.so": needs_libgomp.read_bytes()}
+    result = cli("test", make_wheel(files), "--profile", "manylinux_2_17", "--format", "json")
+    assert result.returncode == 1
+    (found,) = json.loads(result.stdout)["findings"]
+    assert (found["rule"], "libgomp.so.1" in found["message"]) == ("missing-library", True)
