@@ -10,6 +10,7 @@ Scope = ast.AST | None
 
 _CATCHES_LOOKUP = frozenset({"AttributeError", "Exception", "BaseException"})
 _LEAVES = (ast.Name, ast.Constant)
+_GUARDS = (ast.Try, ast.With)
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 
@@ -36,8 +37,15 @@ def walk(source: bytes, words: Sequence[bytes] = ()) -> Iterator[tuple[ast.AST, 
             if words and bisect_left(lines, node.lineno) == bisect_left(lines, after):
                 continue
             scope = node
-        guarded = guarded or _catches_failed_lookup(node)
-        pending += [(child, scope, guarded) for child in ast.iter_child_nodes(node)][::-1]
+        elif isinstance(node, _GUARDS):
+            guarded = guarded or _catches_failed_lookup(node)
+        # Faster than ast.iter_child_nodes, and with no node for each Load or Store.
+        for name in reversed(node._fields):
+            value = getattr(node, name)
+            if isinstance(value, list):
+                pending += [(v, scope, guarded) for v in value[::-1] if isinstance(v, ast.AST)]
+            elif name != "ctx" and isinstance(value, ast.AST):
+                pending.append((value, scope, guarded))
 
 
 def called(node: ast.AST) -> str:
@@ -54,14 +62,12 @@ def dotted(node: ast.AST) -> str:
     return ".".join([node.id if isinstance(node, ast.Name) else str(id(node)), *reversed(parts)])
 
 
-def _catches_failed_lookup(node: ast.AST) -> bool:
+def _catches_failed_lookup(node: ast.Try | ast.With) -> bool:
     caught: list[ast.expr | None]
     if isinstance(node, ast.Try):
         caught = [handler.type for handler in node.handlers]
-    elif isinstance(node, ast.With):
-        caught = [i.context_expr for i in node.items if called(i.context_expr) == "suppress"]
     else:
-        return False
+        caught = [i.context_expr for i in node.items if called(i.context_expr) == "suppress"]
     return any(
         kind is None or any(dotted(part) in _CATCHES_LOOKUP for part in ast.walk(kind))
         for kind in caught

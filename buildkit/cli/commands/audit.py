@@ -1,3 +1,4 @@
+import gc
 import json
 from enum import StrEnum
 from pathlib import Path
@@ -46,6 +47,7 @@ def command(
     from buildkit.audit import audit_paths
     from buildkit.audit.formats.text import format_text
 
+    gc.freeze()  # spares the collector all that was imported, during the audit and at exit
     report = audit_paths(paths, profile=profile, provided=provided or (), ignore=ignore or ())
     if output_format is ReportFormat.JSON:
         print_json(**report.to_json())
