@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from buildkit.audit.catalog import RULES
 from buildkit.audit.report import ArtifactReport, Finding, Report
 from buildkit.audit.rules import CHECKS
+from buildkit.audit.rules.libraries import unmet_links
 from buildkit.audit.rules.openmp import openmp_runtimes
 from buildkit.audit.rules.packaging import check_packaging
 from buildkit.audit.selection import select
@@ -112,4 +113,5 @@ def _report(
         binaries=artifact.binaries,
         findings=tuple(ordered),
         loads=tuple({each.root: each for s in subjects for each in s.loads}.values()),
+        unmet=frozenset((k.requester, k.name) for s in subjects for k in unmet_links(s)),
     )

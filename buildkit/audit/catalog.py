@@ -144,6 +144,12 @@ RULES = {
             "relink with -Wl,-z,noexecstack",
         ),
         Rule(
+            "dlopen-refused",
+            "error",
+            "A library is linked in a way that glibc's dlopen refuses.",
+            "relink with -shared, and without -pie or -Wl,-z,nodlopen",
+        ),
+        Rule(
             "static-tls",
             "error",
             "A library takes room in the small reserve for static thread-local storage.",

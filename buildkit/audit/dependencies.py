@@ -22,6 +22,8 @@ _LIBRARIES_OF = {
     "tensorflow*": "tensorflow*",
     "torch": f"torch* c10* caffe2* shm {_CUDA} cudnn* nccl",
 }
+# These wrap the C library of the same name, but do not install it for others.
+_BINDINGS = frozenset({"blosc", "lmdb", "lz4", "snappy", "uv", "xxhash", "zmq", "zstd"})
 _CUDA_SUFFIX = re.compile(r"-cu(\d+)$")
 
 
@@ -46,6 +48,8 @@ def _installs(project: str, library: str) -> bool:
     bare = _CUDA_SUFFIX.sub("", project)
     if bare.startswith("nvidia-"):  # nvidia-cublas has libcublas and libcublasLt
         return stem.lower().startswith(bare.rpartition("-")[2])
+    if project in _BINDINGS:
+        return False
     return f"{normalised(stem)}-".startswith(f"{bare.removeprefix('lib')}-")
 
 

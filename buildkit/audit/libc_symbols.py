@@ -6,7 +6,7 @@ from functools import cache
 from importlib.resources import files
 
 from buildkit.audit.dependencies import LIBPYTHON
-from buildkit.audit.policy import Numbers
+from buildkit.audit.policy import Numbers, numbers
 from buildkit.audit.targets import GLIBC_OWN_NAME, Target
 from buildkit.binary.loader import MUSL_OWN_NAME
 
@@ -38,11 +38,17 @@ def may_provide(libraries: Set[str], symbol: str, target: Target, *, unseen: boo
 
     `unseen` is the answer for a library of which nothing is known.
     """
-    if target.libc == "musl":
-        in_libc, own_name = not musl_lacks(symbol, target), MUSL_OWN_NAME
-    else:  # the host process has libm and libpthread too, whether or not the binary names them
-        in_libc, own_name = _is_listed("glibc", symbol), GLIBC_OWN_NAME
-    return in_libc or any(
+    # With glibc, the host process has libm and libpthread whether or not the binary names them.
+    is_musl = target.libc == "musl"
+    in_libc = not musl_lacks(symbol, target) if is_musl else _is_listed("glibc", symbol)
+    return in_libc or may_provide_beyond_libc(libraries, symbol, target, unseen=unseen)
+
+
+def may_provide_beyond_libc(
+    libraries: Set[str], symbol: str, target: Target, *, unseen: bool = True
+) -> bool:
+    own_name = MUSL_OWN_NAME if target.libc == "musl" else GLIBC_OWN_NAME
+    return any(
         _NAMES_IN[library].match(symbol) if library in _NAMES_IN else unseen
         for library in libraries
         if not own_name.fullmatch(library) and not LIBPYTHON.fullmatch(library)
@@ -56,11 +62,22 @@ def musl_lacks(symbol: str, target: Target) -> bool:
     return not _is_listed("musl", symbol)
 
 
+@cache
+def glibc_additions() -> dict[str, Numbers]:
+    """The glibc that brought each of the newer names."""
+    rows = _rows("glibc-additions.txt")
+    return {name: numbers(version) for version, *names in rows for name in names}
+
+
 def _is_listed(libc: str, symbol: str) -> bool:
     return symbol in _exports(libc) or bool(_PER_PROCESSOR.match(symbol))
 
 
 @cache
 def _exports(libc: str) -> frozenset[str]:
-    text = files("buildkit.audit").joinpath("data", f"{libc}-symbols.txt").read_text("ascii")
-    return frozenset(n for line in text.splitlines() if line[:1] != "#" for n in line.split())
+    return frozenset(name for row in _rows(f"{libc}-symbols.txt") for name in row)
+
+
+def _rows(file: str) -> list[list[str]]:
+    text = files("buildkit.audit").joinpath("data", file).read_text("ascii")
+    return [line.split() for line in text.splitlines() if line[:1] != "#"]

@@ -50,6 +50,8 @@ class ArtifactReport:
     binaries: tuple[Binary, ...]
     findings: tuple[Finding, ...]
     loads: tuple[Load, ...]
+    unmet: frozenset[tuple[Binary, str]] = frozenset()
+    """Each binary's needed libraries that nothing provides."""
 
     @property
     def errors(self) -> list[Finding]:
@@ -105,4 +107,5 @@ def _describe(binary: Binary) -> dict[str, Any]:
         "rpath": list(elf.rpath),
         "runpath": list(elf.runpath),
         "glibc": newest_version("GLIBC", (need.version for need in elf.version_needs)),
+        "cuda": None,  # not read: empty lists would say that there is no GPU code
     }

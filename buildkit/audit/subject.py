@@ -48,7 +48,9 @@ class Subject:
         return {member for each in loads for member in each.members}
 
     def comes_from_elsewhere(self, link: Link) -> bool:
-        """Whether the user, or a declared dependency, supplies the library."""
+        """Whether the user, a declared dependency or the JVM supplies the library."""
+        if self.artifact.kind == "jar" and link.name == "libjvm.so":
+            return True
         wheel = self.artifact.wheel
         declared = wheel.requires | wheel.extras if wheel else ()
         return link.name in self.provided or declared_by(link, declared) is not None

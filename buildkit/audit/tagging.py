@@ -36,7 +36,9 @@ _RELR_MUSL = (1, 2, 4)
 def lowest_true_tag(artifact: Artifact, judged: Sequence[Subject]) -> str | None:
     binaries = list(dict.fromkeys(b for subject in judged for b in subject.binaries))
     if not binaries:
-        return None if artifact.binaries or artifact.damaged else "any"
+        wheel = artifact.wheel
+        is_pure = wheel and not (artifact.binaries or artifact.damaged or wheel.foreign_libraries)
+        return "any" if is_pure else None
     parts = by_platform(binaries)
     if len(parts) != 1 or len(parts[0][1]) != len(binaries):
         return None

@@ -15,7 +15,7 @@ Libc = Literal["glibc", "musl"]
 
 GLIBC_OWN_NAME = re.compile(
     r"lib[cm]\.so\.6|lib(dl|resolv)\.so\.2|lib(anl|mvec|nsl|rt|util)\.so\.1|libpthread\.so\.0"
-    r"|ld-linux[\w-]*\.so\.\d|ld64\.so\.[12]"
+    r"|ld-linux[\w-]*\.so\.\d|ld(64)?\.so\.[12]"
 )
 _MVEC_SINCE = (2, 22)
 _ALIASES = {

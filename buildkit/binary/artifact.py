@@ -55,7 +55,12 @@ class Artifact:
         """The binary that opening this location would give."""
         if self.wheel:
             location = _VERSIONED_PYTHON.sub("lib/python/site-packages", location)
-        return self._by_location.get(self.links.get(location, location))
+        if self.links:  # any folder on the way may be a link too
+            parts, location = location.split("/"), "."
+            for part in parts:
+                step = part if location == "." else f"{location}/{part}"
+                location = self.links.get(step, step)
+        return self._by_location.get(location)
 
     def named(self, name: str) -> list[Binary]:
         """The libraries with this file name or soname, wherever they lie."""

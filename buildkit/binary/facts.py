@@ -11,7 +11,9 @@ LibcKind = Literal["glibc", "musl", "other"]
 # How each C library and its loader are named. "other" is Android, the BSDs and Solaris.
 _LIBC_NAMES: dict[LibcKind, re.Pattern[str]] = {
     "glibc": re.compile(r"lib[cm]\.so\.6|libpthread\.so\.0|ld-linux.*|ld64\.so\.[12]"),
-    "other": re.compile(r"libc\.so\.\d[\d.]*|linker(64)?|lib(log|android|m|dl)\.so"),
+    "other": re.compile(
+        r"libc\.so\.\d[\d.]*|linker(64)?|lib(log|android|m|dl)\.so|libdl\.so\.1|libm\.so\.2"
+    ),
     "musl": re.compile(r"libc\.so|(libc\.|ld-)musl-.*"),
 }
 
@@ -45,6 +47,8 @@ class ElfFacts:
     """Object files, core dumps, debug files and GPU code are data: nothing loads them."""
     for_linux: bool = True
     position_independent: bool = True
+    refuses_dlopen: bool = False
+    """It is marked as a program, or was linked with -z nodlopen."""
     headers_moved: bool = False
     """The program headers do not directly follow the file header."""
     interpreter: str | None = None

@@ -36,9 +36,10 @@ class Image:
 
         header = self.layout(f"HHI3{self.word}I6H")
         fields = header.unpack(self.read(16, header.size, "the file header"))
-        self.type, self.machine, _, _, table_offset, _, self.flags, _, entry_size, count = fields[
-            :10
-        ]
+        self.type, self.machine, version, _, table_offset, _, self.flags = fields[:7]
+        entry_size, count = fields[8:10]
+        self.is_standard = version == ident[6] == 1 and not any(ident[9:])
+        """The format's version and the header's padding are what glibc insists on."""
         self.headers_moved = table_offset != 16 + header.size
         self.segments = self._read_segments(table_offset, entry_size, count) if count else []
         self.loads = [segment for segment in self.segments if segment.type == PT_LOAD]

@@ -3,6 +3,8 @@
 # (e_machine, bits, little-endian) -> the name in wheel tags
 _NAMES = {
     (3, 32, True): "i686",
+    (8, 64, True): "mips64el",
+    (20, 32, False): "ppc",
     (21, 64, False): "ppc64",
     (21, 64, True): "ppc64le",
     (22, 64, False): "s390x",

@@ -57,7 +57,8 @@ def wheel_binaries(path: Path) -> Mapping[str, ElfFacts]:
 
 def archives_in(folder: Path) -> list[Path]:
     """The wheels and jars below a folder, each of which is an artifact of its own."""
-    return [path for path in _files(folder) if path.suffix.lower() in (".whl", *_JAVA_ARCHIVES)]
+    named = (path for path in _entries(folder) if path.suffix.lower() in (".whl", *_JAVA_ARCHIVES))
+    return [path for path in named if path.is_file()]
 
 
 def _read_wheel(path: Path, kernel_paths: bool) -> Artifact:
@@ -72,9 +73,9 @@ def _read_wheel(path: Path, kernel_paths: bool) -> Artifact:
         python = _python_facts(scans)
     contents = {scan.source.name: Checksum(scan.digest, str(scan.source.size)) for scan in scans}
     binaries, damaged = _contents(scans, installed_location)
-    return Artifact(
-        path, "wheel", binaries, damaged, wheel=replace(wheel, contents=contents), python=python
-    )
+    foreign = tuple(scan.source.name for scan in scans if scan.is_foreign_library)
+    wheel = replace(wheel, contents=contents, foreign_libraries=foreign)
+    return Artifact(path, "wheel", binaries, damaged, wheel=wheel, python=python)
 
 
 def _scan_jar(archive: Zip, prefix: str, kernel_paths: bool) -> Iterator[Scan]:
@@ -84,7 +85,7 @@ def _scan_jar(archive: Zip, prefix: str, kernel_paths: bool) -> Iterator[Scan]:
     )
     for scan in scan_all(sources, kernel_paths=kernel_paths):
         name = scan.source.name
-        if scan.is_zip and name.lower().endswith((*_JAVA_ARCHIVES, ".zip")):
+        if scan.is_zip and name.lower().endswith((*_JAVA_ARCHIVES, ".zip", ".whl")):
             nested = archive.nested(name.removeprefix(prefix))
             yield from _scan_jar(nested, f"{name}!/", kernel_paths)
         elif scan.elf or scan.damage:
@@ -94,11 +95,13 @@ def _scan_jar(archive: Zip, prefix: str, kernel_paths: bool) -> Iterator[Scan]:
 def _read_folder(folder: Path, kernel_paths: bool) -> Artifact:
     root = folder.resolve()
     sources, links = [], {}
-    for path in _files(root):
+    for path in _entries(root):
         name = str(path.relative_to(root))
         if path.is_symlink() and path.resolve().is_relative_to(root):
             links[name] = str(path.resolve().relative_to(root))
-        elif name.endswith(".py") or LIBRARY_NAME.search(name) or _is_elf(path):
+        elif path.is_file() and (
+            name.endswith(".py") or LIBRARY_NAME.search(name) or _is_elf(path)
+        ):
             sources.append(_file_source(path, name))
     scans = scan_all(sources, kernel_paths=kernel_paths)
     return Artifact(folder, "folder", *_contents(scans), links, python=_python_facts(scans))
@@ -140,13 +143,16 @@ def _python_facts(scans: list[Scan]) -> PythonFacts:
     return read_python_facts(modules, [s.source.name for s in scans if s.may_load_libraries])
 
 
-def _files(folder: Path) -> Iterator[Path]:
+def _entries(folder: Path) -> Iterator[Path]:
+    """Everything below a folder, but for links that lead nowhere."""
+
     def refuse(error: OSError) -> None:
         raise error
 
     for parent, folders, names in os.walk(folder, onerror=refuse):
         folders.sort()
-        yield from (path for name in sorted(names) if (path := Path(parent, name)).is_file())
+        paths = (Path(parent, name) for name in (*sorted(names), *folders))
+        yield from (path for path in paths if path.exists())
 
 
 def _is_elf(path: Path) -> bool:

@@ -18,17 +18,9 @@ LIBRARY_NAME = re.compile(r"\.so(\.\d+)*$")
 
 _LINUX_EXTENSION_MODULE = re.compile(r"-linux-(gnu|musl)\w*\.so$")
 _TEXT = re.compile(rb"[\s!-~]*")
-# Mach-O, thin and fat; PE; XCOFF; gzip; zip.
-_OTHER_FORMATS = (
-    b"\xcf\xfa",
-    b"\xce\xfa",
-    b"\xfe\xed",
-    b"\xca\xfe",
-    b"MZ",
-    b"\x01",
-    b"\x1f\x8b",
-    b"PK",
-)
+_ANY_LIBRARY_NAME = re.compile(rf"{LIBRARY_NAME.pattern}|\.(dll|dylib|pyd)$")
+_MACH_O_AND_PE = (b"\xcf\xfa", b"\xce\xfa", b"\xfe\xed", b"\xca\xfe", b"MZ")
+_OTHER_FORMATS = (*_MACH_O_AND_PE, b"\x01", b"\x1f\x8b", b"PK")  # XCOFF, gzip and zip too
 _LARGEST_MODULE = 1 << 20  # its syntax tree takes a hundred times as much memory
 _MAX_THREADS = 4
 _WORTH_A_THREAD = 1 << 18
@@ -59,6 +51,7 @@ class Scan:
     damage: str | None = None
     kernel_paths: frozenset[str] = frozenset()
     is_zip: bool = False
+    is_foreign_library: bool = False
     may_load_libraries: bool = False
 
 
@@ -93,8 +86,12 @@ def _scan(source: Source, kernel_paths: bool) -> Scan:
                 scan.elf = parse_elf(stream.read_at, source.size)
             except DamagedElfError as error:
                 scan.damage = error.cause
+            if scan.elf and scan.elf.kind == "data" and _LINUX_EXTENSION_MODULE.search(source.name):
+                scan.damage = "it is named like an extension module, but is an object or debug file"
         elif _should_be_elf(source.name, magic):
             scan.damage = "it is named like a library, but does not start like an ELF file"
+        elif magic.startswith(_MACH_O_AND_PE) and _ANY_LIBRARY_NAME.search(source.name):
+            scan.is_foreign_library = True
         elif source.is_python:
             scan.may_load_libraries = may_load_libraries(stream.read_at(0, source.size))
         stream.finish()

@@ -5,6 +5,7 @@ import io
 import re
 from base64 import urlsafe_b64encode
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 
 from buildkit.binary.zips import Zip
@@ -75,6 +76,8 @@ class WheelFacts:
     """None if RECORD is missing or is not a table."""
     contents: dict[str, Checksum] = field(default_factory=dict)
     """What the archive holds, hashed the way that RECORD says."""
+    foreign_libraries: tuple[str, ...] = ()
+    """Those for macOS or Windows."""
 
 
 def read_wheel_facts(path: Path, archive: Zip) -> WheelFacts:
@@ -85,6 +88,7 @@ def read_wheel_facts(path: Path, archive: Zip) -> WheelFacts:
             f"{path} is not a wheel: it has {len(found)} .dist-info/WHEEL files, not one.",
             "Build it again with a wheel builder.",
         )
+    _refuse_clashes(archive)
     dist_info = found[0].partition("/")[0]
     requires: set[str] = set()
     extras: set[str] = set()
@@ -126,6 +130,18 @@ def normalised(project: str) -> str:
 
 def record_digest(algorithm: str, digest: bytes) -> str:
     return f"{algorithm}={urlsafe_b64encode(digest).decode().rstrip('=')}"
+
+
+def _refuse_clashes(archive: Zip) -> None:
+    # In this order, what lies in a folder directly follows a file of the folder's name.
+    names = sorted(name.replace("/", "\0") for name in archive.members)
+    for name, following in pairwise(names):
+        if following.startswith(f"{name}\0"):
+            file = name.replace("\0", "/")
+            raise InputError(
+                f"{archive.label} cannot be installed: the file {file!r} clashes with a folder.",
+                "Pack it again.",
+            )
 
 
 def _headers(text: str, key: str) -> list[str]:

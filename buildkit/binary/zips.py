@@ -23,10 +23,10 @@ MAX_UNPACKED_BYTES = 64 << 30
 MAX_NESTED_BYTES = 2 << 30
 MAX_NESTING = 4
 
-_LOCAL_HEADER = struct.Struct("<4s22xHH")
+_LOCAL_HEADER = struct.Struct("<4s2xH18xHH")
 _ZIP64_END = re.compile(rb"PK\x06\x06.{28}(.{8}).{16}PK\x06\x07", re.DOTALL)
 _ZIP64_END_BYTES = 98 + 0xFFFF  # with the longest comment
-_ENCRYPTED = 1
+_ENCRYPTED, _UTF8 = 1, 0x800
 _INPUT_BYTES = 1 << 19
 _ZIPFILE_ERRORS = (zipfile.BadZipFile, NotImplementedError, ValueError, OverflowError, OSError)
 
@@ -88,8 +88,10 @@ class Zip:
 
     def _unpack(self, entry: zipfile.ZipInfo) -> Iterator[bytes]:
         header = self._read_at(entry.header_offset, _LOCAL_HEADER.size)
-        magic, name_length, extra_length = _LOCAL_HEADER.unpack(header)
-        if magic != b"PK\3\4":
+        magic, flags, name_length, extra_length = _LOCAL_HEADER.unpack(header)
+        raw_name = self._read_at(entry.header_offset + _LOCAL_HEADER.size, name_length)
+        name = raw_name.decode("utf-8" if flags & _UTF8 else "cp437", "surrogateescape")
+        if magic != b"PK\3\4" or name != entry.orig_filename:
             raise self._damaged(f"{entry.filename} is not where the list of files says")
         start = entry.header_offset + _LOCAL_HEADER.size + name_length + extra_length
         end = start + entry.compress_size

@@ -7,6 +7,7 @@ import zipfile
 import pytest
 
 from buildkit.audit import audit_paths
+from buildkit.audit.formats.text import format_text
 from buildkit.binary import zips
 from buildkit.core.errors import InputError
 from tests.support.elf import AARCH64, MUSL, NEEDS_GLIBC_2_34, PLAIN, overwrite
@@ -204,3 +205,103 @@ def test_limits_on_size_count_and_nesting(tmp_path):
     assert audit(nested(tmp_path, small(1).read_bytes(), zips.MAX_NESTING)).ok
     with pytest.raises(InputError, match="nested more than 4 deep"):
         audit(nested(tmp_path, small(1).read_bytes(), zips.MAX_NESTING + 1))
+
+
+@pytest.mark.parametrize("system", ["OpenBSD", "NetBSD", "Android"])
+def test_a_note_alone_marks_another_systems_library(tree, system):
+    """JNA's libraries for OpenBSD have Linux's ABI byte, and name no libc."""
+    note = f'.section .note.ident,\\"a\\"; .balign 4; .long {len(system) + 1}, 4, 1'
+    source = f'__asm__("{note}; .asciz \\"{system}\\"; .balign 4; .long 0; .text");'
+    source += "extern int __sF; int *files = &__sF;"
+    tree.library("other/a.so", source, "-nostdlib")
+    only_finding(wheel(tree), "error", "wrong-libc")
+    tree.library("linux/a.so")
+    only_finding(jar(tree), "note", "not-examined", profile="manylinux_2_17")
+
+
+def test_a_wheel_in_a_zip_archive_is_opened(tree, tmp_path):
+    tree.library("p/a.so", NEEDS_GLIBC_2_34)
+    built = wheel(tree)
+    packed = write_zip(tmp_path / "artifacts.zip", {built.name: built.read_bytes()})
+    only_finding(packed, "error", "glibc-too-new", profile="manylinux_2_17")
+
+
+@pytest.mark.parametrize(
+    ("name", "start"),
+    [("p/a.cpython-311-darwin.so", b"\xcf\xfa\xed\xfe"), ("p/a.pyd", b"MZ\x90\0")],
+)
+def test_another_systems_build_under_a_linux_tag(tree, name, start):
+    tree.write(name, start + bytes(60))
+    assert name in only_finding(wheel(tree), "error", "wrong-tag").message
+    assert audit(wheel(tree)).tag is None
+    honest = audit(wheel(tree, "macosx_11_0_arm64"))
+    assert (honest.ok, honest.tag) == (True, None)
+    tree.library("p/a.so")
+    assert verdict(wheel(tree)) == []
+
+
+def test_a_wheel_for_another_system_that_uses_elf(tree):
+    overwrite(tree.library("p/a.so"), 7, b"\x09")
+    assert verdict(wheel(tree, "freebsd_14_0_amd64")) == [("note", "not-examined")]
+    assert not audit(wheel(tree, "any")).ok
+
+
+@pytest.mark.parametrize(("offset", "byte"), [(6, b"\2"), (15, b"\1"), (20, b"\0")])
+def test_a_file_header_that_the_loader_refuses(tree, dlopen, offset, byte):
+    overwrite(library := tree.library("p/a.so"), offset, byte)
+    assert dlopen(library)
+    only_finding(wheel(tree), "error", "damaged-elf")
+
+
+def test_an_extension_module_that_is_only_an_object_file(tree, dlopen):
+    assert dlopen(tree.program("p/a.cpython-311-x86_64-linux-gnu.so", PLAIN, "-c"))
+    only_finding(wheel(tree), "error", "damaged-elf")
+
+
+def test_a_member_whose_two_names_differ(tree):
+    tree.write("p/a.py", "x = 1")
+    built = wheel(tree, "any")
+    built.write_bytes(built.read_bytes().replace(b"p/a.py", b"p/b.py", 1))
+    with zipfile.ZipFile(built) as archive, pytest.raises(zipfile.BadZipFile):
+        archive.read("p/a.py")
+    with pytest.raises(InputError, match="not where the list of files says"):
+        audit(built)
+
+
+def test_a_wheel_in_which_a_file_is_also_a_folder(tree):
+    def edit(members):
+        members["p/a/b.py"] = b""
+        members[RECORD] += record_row("p/a/b.py", b"").encode()
+
+    tree.write("p/a", "text")
+    with pytest.raises(InputError, match="'p/a' clashes with a folder"):
+        audit(wheel(tree, "any", edit=edit))
+
+
+def test_a_linux_tag_that_no_installer_knows(tree):
+    tree.write("p/a.py", "x = 1")
+    assert (
+        "not a valid" in only_finding(wheel(tree, "manylinux_2_17"), "error", "wrong-tag").message
+    )
+
+
+@pytest.mark.parametrize("needed", ["libdl.so.1", "libm.so.2"])
+def test_a_jars_library_for_solaris_may_name_no_libc(tree, outside, needed):
+    tree.library("SunOS/a.so", "", "-nostdlib", outside.library(needed))
+    tree.library("Linux/a.so")
+    only_finding(jar(tree), "note", "not-examined", profile="manylinux_2_17")
+
+
+def test_java_has_loaded_libjvm_already(tree, outside):
+    tree.library("a.so", PLAIN, outside.library("libjvm.so"))
+    assert verdict(jar(tree)) == []
+    only_finding(wheel(tree), "error", "missing-library")
+
+
+def test_a_jars_parts_for_rare_processors(tree, outside):
+    """MIPS calls its loader ld.so.1, and its programs have executable stacks as a rule."""
+    for number in (8, 20, 43, 50):
+        flags = (outside.library("ld.so.1"), "-Wl,-z,execstack")
+        overwrite(tree.library(f"{number}/a.so", PLAIN, *flags), 18, bytes([number]))
+    assert verdict(jar(tree)) == [("warning", "executable-stack")]
+    assert " against 4 platforms: " in format_text(audit_paths([jar(tree)]))

@@ -13,7 +13,7 @@ from tests.support.elf import (
     RPATH,
     edit_segment,
 )
-from tests.support.wheels import MUSLLINUX, only_finding, verdict, wheel
+from tests.support.wheels import MUSLLINUX, audit, only_finding, verdict, wheel
 
 INITIAL_EXEC = "-ftls-model=initial-exec"
 ARM_TAG = "manylinux_2_28_aarch64"
@@ -113,3 +113,22 @@ def test_text_relocations(tree, dlopen):
     library = tree.library("p/a.so", 'int x; __asm__(".text\\n.quad x");', "-Wl,-z,notext")
     assert dlopen(library) == ""
     only_finding(wheel(tree), "warning", "text-relocations")
+
+
+def test_the_static_tls_of_libraries_that_load_together_adds_up(tree, dlopen):
+    source = f"static {thread_local(1000)}"
+    needed = tree.library("p/libb.so", source, INITIAL_EXEC)
+    library = tree.library("p/a.so", source, INITIAL_EXEC)
+    assert verdict(wheel(tree)) == [("warning", "static-tls")]
+    tree.library("p/a.so", source, INITIAL_EXEC, needed, f"{RPATH}$ORIGIN")
+    assert "static TLS block" in dlopen(library)
+    [error] = audit(wheel(tree)).errors
+    assert (error.rule, error.file) == ("static-tls", "p/a.so")
+    assert "2000 bytes" in error.message
+
+
+@pytest.mark.parametrize("flags", [("-shared", "-Wl,-z,nodlopen"), ("-pie", "-rdynamic")])
+def test_a_module_that_dlopen_refuses(tree, dlopen, flags):
+    module = tree.program("p/a.so", f"void PyInit_a(void) {{}}\n{MAIN}", "-fPIC", *flags)
+    assert "cannot" in dlopen(module)
+    only_finding(wheel(tree), "error", "dlopen-refused")

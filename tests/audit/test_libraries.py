@@ -116,6 +116,14 @@ def test_links_in_a_folder_are_followed(tree):
     assert verdict(tree.root) == []
 
 
+def test_a_link_to_a_folder_is_followed(tree, dlopen):
+    library = tree.library(
+        "bin/a.so", PLAIN, tree.library("lib/libb.so"), f"{RPATH}$ORIGIN/../lib64"
+    )
+    (tree.root / "lib64").symlink_to("lib")
+    assert (dlopen(library), verdict(tree.root)) == ("", [])
+
+
 def test_a_library_of_the_host_is_still_missing_on_the_target(tree, dlopen, tmp_path):
     assert dlopen(tree.library("p/a.so", OPENMP, "-fopenmp")) == ""
     for packed in (wheel(tree), jar(tree), tree.root, tree.root / "p/a.so"):
@@ -149,6 +157,7 @@ def test_a_bare_libc_has_none_of_the_other_libraries_of_manylinux(tree, outside)
         ("libcudart.so.11.0", ["nvidia-cuda-runtime-cu12"], [("error", "missing-library")]),
         ("libcudart.so.12", ["nvidia-nccl-cu12"], [("error", "missing-library")]),
         ("libgomp.so.1", ["torch", "numpy"], [("error", "missing-library")]),
+        ("liblz4.so.1", ["lz4"], [("error", "missing-library")]),
         ("libc10.so", [], [("error", "missing-library")]),
         ("libp.so", ['p[fast]; extra == "all"'], [("error", "missing-library")]),
     ],

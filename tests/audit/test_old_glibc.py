@@ -19,9 +19,11 @@ PROFILE = "manylinux_2_17"
 def old_loader_says():
     libdir = get_sysroot(Context(), choose_sysroot(load_profile(PROFILE))).libdir
 
-    def run(library):
-        argv = [libdir / "ld-linux-x86-64.so.2", "--library-path", libdir, "--list", library]
-        return subprocess.run(argv, capture_output=True, text=True, env={}).stderr
+    def run(library, *, relocating=False):
+        trace = {"LD_TRACE_LOADED_OBJECTS": "1", "LD_WARN": "1"}
+        options, env = ([], trace) if relocating else (["--list"], {})
+        argv = [libdir / "ld-linux-x86-64.so.2", "--library-path", libdir, *options, library]
+        return subprocess.run(argv, capture_output=True, text=True, env=env).stderr
 
     return run
 
@@ -53,3 +55,14 @@ def test_a_misaligned_segment(tree, old_loader_says):
     edit_segment(library, PT_LOAD, align=0x200000)
     assert "address/offset not properly aligned" in old_loader_says(library)
     only_finding(library, "error", "misaligned-segment", profile=PROFILE)
+
+
+def test_a_newer_function_with_no_version(tree, outside, old_loader_says):
+    library = tree.library(
+        "a.so",
+        "void getrandom(void); void *f = getrandom;",
+        "-nostdlib",
+        outside.library("libc.so.6", "", "-nostdlib"),
+    )
+    assert "undefined symbol: getrandom" in old_loader_says(library, relocating=True)
+    only_finding(library, "error", "glibc-too-new", profile=PROFILE)

@@ -52,6 +52,12 @@ def test_text_gives_the_verdict_first(cli, false_tag):
     ]
 
 
+def test_the_tree_marks_what_is_not_found(tree):
+    tree.library("p/a.so", OPENMP, "-fopenmp")
+    lines = format_text(audit_paths([wheel(tree)]), tree=True).splitlines()
+    assert {"    libgomp.so.1 => not found", "    libc.so.6 => (left to the target)"} <= set(lines)
+
+
 def test_ignore_and_strict_decide_the_exit_code(cli, false_tag):
     assert cli("audit", false_tag, "--ignore", "GLIBC_TOO_NEW").returncode == 0
     strict = cli("audit", false_tag, "--ignore", "glibc-too-new", "--strict")
@@ -77,6 +83,7 @@ def test_json_follows_the_schema_and_the_schema_has_every_field(cli, false_tag, 
     assert (first["ok"], second["ok"], result.returncode) == (False, True, 1)
     assert [binary["glibc"] for binary in first["binaries"]] == ["2.2.5", "2.34"]
     assert first["binaries"][0]["rpath"] == ["$ORIGIN", "/build/lib"]
+    assert first["binaries"][0]["cuda"] is None
     examples = {"artifact": first, "binary": first["binaries"][0], "finding": first["findings"][0]}
     for kind, example in examples.items():
         assert example.keys() == SCHEMA["$defs"][kind]["properties"].keys()

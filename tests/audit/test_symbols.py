@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from buildkit.audit import audit_paths
-from tests.support.elf import GCC, GXX, MAIN, MUSL, PLAIN, RPATH
+from tests.support.elf import GCC, GXX, MAIN, MUSL, NEEDS_GLIBC_2_34, PLAIN, RPATH
 from tests.support.wheels import MANYLINUX, MUSLLINUX, audit, only_finding, verdict, wheel
 
 
@@ -71,6 +71,28 @@ def test_a_plugin_may_use_the_symbols_of_its_program(tree):
     tree.library("p/plugin.so", calling("host_api"))
     tree.program("p/host", f"void host_api(void) {{}}\n{MAIN}", "-rdynamic")
     assert verdict(wheel(tree)) == []
+
+
+def test_an_extension_module_that_forgot_to_link_a_bundled_library(tree, dlopen):
+    tree.library("p/libcore.so", "void compute(void) {}")
+    module = tree.library("p/a.so", calling("compute") + "void PyInit_a(void) {}")
+    assert "undefined symbol: compute" in dlopen(module)
+    assert "p/libcore.so" in only_finding(wheel(tree), "error", "undefined-symbol").message
+    tree.library("p/opener.so", NEEDS_GLIBC_2_34)
+    only_finding(wheel(tree), "warning", "undefined-symbol")
+    tree.write("p/__init__.py", "import ctypes\nctypes.CDLL('libcore.so', ctypes.RTLD_GLOBAL)")
+    assert verdict(wheel(tree)) == []
+
+
+def test_a_new_glibc_function_that_was_linked_with_no_version(tree):
+    """Linking on an old glibc leaves such a call open, and says nothing."""
+    tree.library("p/a.so", calling("getrandom"), "-nostdlib")
+    built = wheel(tree, "manylinux_2_17_x86_64")
+    assert "getrandom (2.25)" in only_finding(built, "error", "glibc-too-new").message
+    assert audit(built).tag == "manylinux_2_26_x86_64"
+    compat = tree.library("p/libcompat.so", "void getrandom(void) {}")
+    tree.library("p/a.so", calling("getrandom"), "-nostdlib", compat, f"{RPATH}$ORIGIN")
+    assert verdict(wheel(tree, "manylinux_2_17_x86_64")) == []
 
 
 def test_a_symbol_that_only_some_distributions_export(tree, outside):

@@ -1,13 +1,14 @@
 """The report for people: the verdict first, then each finding with its fix."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 
 from buildkit.audit.report import ArtifactReport, Finding, Report, listing
 from buildkit.binary import Binary
 from buildkit.binary.loader import Link, Load
 
 _DEEPEST_INDENT = 20
+_TARGETS_NAMED = 3
 
 
 def format_text(report: Report, *, strict: bool = False, tree: bool = False) -> str:
@@ -29,7 +30,9 @@ def as_text(line: str) -> str:
 
 def _lines(artifact: ArtifactReport, strict: bool, tree: bool) -> Iterator[str]:
     verdict = "PASS" if artifact.passes(strict=strict) else "FAIL"
-    against = f" against {', '.join(artifact.targets)}" if artifact.targets else ""
+    targets = artifact.targets
+    named = ", ".join(targets) if len(targets) <= _TARGETS_NAMED else f"{len(targets)} platforms"
+    against = f" against {named}" if targets else ""
     counts = [
         _count(len(artifact.errors), "error", "errors"),
         _count(len(artifact.warnings), "warning", "warnings"),
@@ -52,7 +55,7 @@ def _lines(artifact: ArtifactReport, strict: bool, tree: bool) -> Iterator[str]:
         yield ""
         shown: set[Binary] = set()
         for load in artifact.loads:
-            yield from _tree(load, shown)
+            yield from _tree(load, artifact.unmet, shown)
 
 
 def _count(number: int, one: str, many: str) -> str:
@@ -67,7 +70,7 @@ def _grouped(findings: Sequence[Finding]) -> Iterator[tuple[Finding, list[str]]]
     return ((group[0], [each.file for each in group]) for group in groups.values())
 
 
-def _tree(load: Load, shown: set[Binary]) -> Iterator[str]:
+def _tree(load: Load, unmet: Set[tuple[Binary, str]], shown: set[Binary]) -> Iterator[str]:
     """Each library's own needs appear once in the whole report."""
     needs: dict[Binary, list[Link]] = defaultdict(list)
     for link in load.links:
@@ -79,7 +82,8 @@ def _tree(load: Load, shown: set[Binary]) -> Iterator[str]:
         link, depth = pending.pop()
         line = f"{'  ' * min(depth, _DEEPEST_INDENT)}{link.name} => "
         if link.provider is None:
-            yield f"{line}(left to the target)"
+            is_unmet = (link.requester, link.name) in unmet
+            yield line + ("not found" if is_unmet else "(left to the target)")
         elif link.provider in shown:
             yield f"{line}{link.provider.path} (see above)"
         else:

@@ -11,6 +11,7 @@ Check = Callable[[Subject], Iterator[Finding]]
 # An error from one of these means that the binaries do not load on every system of a tag.
 TAG_CHECKS: tuple[Check, ...] = (
     versions.target_versions,
+    versions.unversioned_imports,
     machine.cpu_and_libc,
     machine.cpu_level,
     machine.interpreter,
@@ -26,6 +27,7 @@ CHECKS: tuple[Check, ...] = (
     libraries.search_paths,
     symbols.undefined_symbols,
     calls.ctypes_calls,
+    layout.dlopen_flags,
     layout.static_tls,
     layout.relocations,
     limits.programs,

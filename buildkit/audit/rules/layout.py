@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from buildkit.audit.report import Finding, finding
+from buildkit.audit.policy import policies
+from buildkit.audit.report import Finding, finding, listing
 from buildkit.audit.subject import Subject
 from buildkit.binary import Binary, ElfFacts
 
@@ -10,6 +11,7 @@ _STACK_EXECUTABLE_BY_DEFAULT = ("x86_64", "i686")
 _REFUSES_EXECUTABLE_STACK = (2, 41)
 _STATIC_TLS_RESERVE = 1664
 _STATIC_TLS_SLACK = 64  # what rounding the reserve up can add
+_RESERVE = f"glibc keeps only about {_STATIC_TLS_RESERVE} for dlopen"
 _SMALL_PAGE, _LARGE_PAGE = 4096, 65536
 _IGNORES_SEGMENT_ALIGNMENT = (2, 35)
 _MUSL_WITH_RELR = (1, 2, 4)
@@ -22,7 +24,9 @@ def wants_executable_stack(elf: ElfFacts) -> bool:
 
 def executable_stack(subject: Subject) -> Iterator[Finding]:
     target = subject.target
-    refused = target.libc == "glibc" and (
+    # Of a processor that has no manylinux, such as MIPS, the default is not known.
+    is_known_glibc = target.libc == "glibc" and policies("glibc", target.arch)
+    refused = is_known_glibc and (
         target.includes_later_libcs or not target.is_older_than(_REFUSES_EXECUTABLE_STACK)
     )
     for binary in subject.native:
@@ -35,6 +39,16 @@ def executable_stack(subject: Subject) -> Iterator[Finding]:
         yield finding(
             "executable-stack", binary.path, message, fix, "error" if refused else "warning"
         )
+
+
+def dlopen_flags(subject: Subject) -> Iterator[Finding]:
+    if subject.target.libc != "glibc":
+        return
+    for binary in subject.native:
+        is_module = binary.elf.is_extension_module and binary.name.endswith(".so")
+        if binary.elf.refuses_dlopen and (is_module or binary in subject.opened):
+            how = "as a program" if binary.elf.kind == "program" else "with -z nodlopen"
+            yield finding("dlopen-refused", binary.path, f"is linked {how}, so dlopen refuses it")
 
 
 def static_tls(subject: Subject) -> Iterator[Finding]:
@@ -50,6 +64,14 @@ def static_tls(subject: Subject) -> Iterator[Finding]:
             if member.elf.tls_size and (member.elf.uses_static_tls or borrowed & member.elf.exports)
         ]
         placed.update(dict.fromkeys(owners))
+        sizes = [owner.elf.tls_size for owner in owners]
+        together = sum(sizes) > _STATIC_TLS_RESERVE + _STATIC_TLS_SLACK >= max(sizes, default=0)
+        if together and subject.target.libc == "glibc" and load.root not in preloaded:
+            message = (
+                f"needs {sum(sizes)} bytes of static (initial-exec) TLS in all, for "
+                f"{listing(owner.name for owner in owners)}; {_RESERVE}"
+            )
+            yield finding("static-tls", load.root.path, message)
     for binary in placed:
         size = binary.elf.tls_size
         message = f"needs {size} bytes of static (initial-exec) TLS"
@@ -59,8 +81,7 @@ def static_tls(subject: Subject) -> Iterator[Finding]:
         elif subject.target.libc == "musl":
             yield finding("static-tls", binary.path, f"{message}, which musl cannot dlopen")
         elif size > _STATIC_TLS_RESERVE + _STATIC_TLS_SLACK:
-            message += f"; glibc keeps only about {_STATIC_TLS_RESERVE} for dlopen"
-            yield finding("static-tls", binary.path, message)
+            yield finding("static-tls", binary.path, f"{message}; {_RESERVE}")
         else:
             message += f", out of about {_STATIC_TLS_RESERVE} that the whole process shares"
             fix = "if loading fails for lack of static TLS, import this before other libraries"

@@ -44,11 +44,19 @@ def _tags(artifact: Artifact, wheel: WheelFacts, profile: Target | None) -> Iter
         yield finding("wrong-tag", file, message, repair, "warning")
 
     foreign = [tag for tag in platforms if not parse_tag(tag)]
-    if foreign and artifact.binaries and not profile:
-        message = (
-            f"is tagged {listing(foreign)}, but holds Linux binaries: {artifact.binaries[0].path}"
-        )
+    native = [b.path for b in artifact.binaries if b.elf.libc != "other" or "any" in foreign]
+    if malformed := [tag for tag in foreign if "linux" in tag]:
+        message = f"is tagged {listing(malformed)}, which is not a valid platform tag"
         yield finding("wrong-tag", file, message, repair)
+    elif foreign and native and not profile:
+        message = f"is tagged {listing(foreign)}, but holds ELF binaries: {native[0]}"
+        yield finding("wrong-tag", file, message, repair)
+    elif wheel.foreign_libraries and not artifact.binaries and not foreign:
+        libraries = listing(wheel.foreign_libraries, 3)
+        message = (
+            f"is tagged for Linux, but its only libraries are for macOS or Windows: {libraries}"
+        )
+        yield finding("wrong-tag", file, message, "rebuild it on Linux")
     elif foreign and "any" not in foreign and not profile:
         yield finding("not-examined", file, f"is for {listing(foreign)}, and only Linux is judged")
     if profile and not any(profile.accepts_tag(tag) for tag in platforms):

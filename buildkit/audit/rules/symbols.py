@@ -35,6 +35,7 @@ def undefined_symbols(subject: Subject) -> Iterator[Finding]:
     if subject.artifact.python.loads_globally and wheel and wheel.requires:
         return  # a dependency's library may have been opened with RTLD_GLOBAL
     for binary, names in unresolved.items():
+        yield from _unlinked_providers(subject, binary, names)
         # Another binary may be the program that loads this one, or be loaded globally before it.
         names = _without_exports(names, subject.native)
         if names := names - _other_spellings(names, subject.native).keys():
@@ -52,6 +53,25 @@ def unreliable_symbols(subject: Subject) -> Iterator[Finding]:
         if names := link.requester.elf.required_imports & unreliable:
             message = f"uses {listing(names)}, which {target.name} does not promise in {link.name}"
             yield finding("undefined-symbol", link.requester.path, message, subject.rebuild)
+
+
+def _unlinked_providers(subject: Subject, binary: Binary, names: Set[str]) -> Iterator[Finding]:
+    """Python opens each extension module in a scope of its own, unless it is told otherwise."""
+    artifact = subject.artifact
+    if not (names and artifact.wheel and binary.elf.is_extension_module):
+        return
+    providers = [other for other in subject.native if names & other.elf.exports]
+    if not providers or artifact.python.loads_globally:
+        return
+    if any(provider.elf.kind == "program" for provider in providers):
+        return  # the wheel may have an interpreter of its own
+    used = listing(names & providers[0].elf.exports)
+    message = f"uses {used} from {providers[0].path}, but is not linked to it"
+    if any("dlopen" in other.elf.imports for other in subject.native):
+        message += "; it loads only if C code opens that first, with RTLD_GLOBAL"
+        yield finding("undefined-symbol", binary.path, message, None, "warning")
+    else:
+        yield finding("undefined-symbol", binary.path, message)
 
 
 def _beyond_direct_needs(subject: Subject, binary: Binary, load: Load) -> Set[str]:

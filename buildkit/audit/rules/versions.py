@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from buildkit.audit.libc_symbols import glibc_additions, may_provide_beyond_libc
 from buildkit.audit.policy import Numbers, dotted, newest_version, numbers
 from buildkit.audit.report import Finding, finding, listing
 from buildkit.audit.subject import Subject
@@ -34,6 +35,31 @@ def target_versions(subject: Subject) -> Iterator[Finding]:
                 lacking[link.requester, namespace if numbers(number) else need.version].append(need)
     for (binary, _), needs in lacking.items():
         yield _lacking_version(subject, binary, needs)
+
+
+def unversioned_imports(subject: Subject) -> Iterator[Finding]:
+    """Linking against a glibc that lacks a function leaves it undefined, with no version."""
+    target, since = subject.target, glibc_additions()
+    if target.libc != "glibc":
+        return
+    too_new = {name for name, version in since.items() if target.is_older_than(version)}
+    for binary in subject.native:
+        if not (names := too_new & binary.elf.required_imports):
+            continue
+        names = names.difference(*(need.symbols for need in binary.elf.version_needs))
+        if names := {n for n in names if not _may_be_elsewhere(subject, binary, n)}:
+            shown = listing(f"{name} ({dotted(since[name])})" for name in names)
+            message = f"uses {shown} from a newer glibc; {target.name} has {dotted(target.version)}"
+            fix = "do without it on this target; -Wl,-z,defs shows this when linking"
+            yield finding("glibc-too-new", binary.path, message, fix)
+
+
+def _may_be_elsewhere(subject: Subject, binary: Binary, symbol: str) -> bool:
+    if any(symbol in other.elf.exports for other in subject.native):
+        return True
+    loads = (load for load in subject.loads if binary in load.members)
+    outside = {link.name for load in loads for link in load.links if not link.provider}
+    return may_provide_beyond_libc(outside, symbol, subject.target)
 
 
 def bundled_versions(subject: Subject) -> Iterator[Finding]:
