@@ -2,7 +2,7 @@
 
 import shlex
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -61,28 +61,39 @@ def repair_wheel(
     artifact = read_artifact(wheel)
     if not (facts := artifact.wheel):
         raise InputError(f"{wheel} is not a wheel.", "Only .whl files can be repaired.")
+    if facts.foreign_libraries and not artifact.binaries:
+        raise InputError(
+            f"{wheel} is built for macOS or Windows.", "buildkit repairs only wheels for Linux."
+        )
     with context.scratch() as scratch:
         tree = scratch / "tree"
         unpack(wheel, tree)
         changes = [
-            f"{old.file}: rewritten; the old one {old.message}" for old in check_record(facts)
+            f"{each.file}: rewritten; the old one {each.message}" for each in check_record(facts)
         ]
+        origins: dict[str, Path] = {}
         if built_for := target or _own_platform(artifact):
             subject = Subject(artifact, built_for, artifact.binaries, frozenset(provided))
-            changes += _mend(subject, facts, tree, library_dirs, fixed_folders)
+            bundler = Bundler(tree, facts, built_for, library_dirs)
+            changes += _mend(subject, tree, bundler, fixed_folders)
+            origins = {copy.path: origin for copy, origin in bundler.origins.items()}
 
         # Compilers seldom record the level that they used, so the profile is the only evidence.
         if loaded and loaded.cpu in _UNCOMMON_CPU_LEVELS and artifact.binaries:
             tags: tuple[str, ...] = (f"linux_{loaded.arch}",)
         else:
             tags = _true_tags(artifact, facts, tree, target, provided)
+        if tags != facts.name.platforms:
+            new, old = ".".join(tags), ".".join(facts.name.platforms)
+            changes.append(f"{facts.dist_info}/WHEEL: tag is {new} in place of {old}")
         name = replace(facts.name, platforms=tags)
         candidate = scratch / str(name)
         pack(tree, facts.dist_info, name, candidate)
         [audited] = audit_paths([candidate], profile=profile, provided=provided).artifacts
         # A plain linux tag excuses a missing library, but bundling it was the point.
         lacking = [each for each in audited.warnings if each.rule == "missing-library"]
-        _refuse(wheel, (_renamed(each, candidate, wheel) for each in audited.errors + lacking))
+        faults = (_renamed(each, candidate, wheel) for each in audited.errors + lacking)
+        _refuse(wheel, faults, origins)
         result = _publish(candidate, wheel, output)
 
     findings = tuple(_renamed(each, candidate, result) for each in audited.findings)
@@ -101,13 +112,8 @@ def _own_platform(artifact: Artifact) -> Target | None:
 
 
 def _mend(
-    subject: Subject,
-    facts: WheelFacts,
-    tree: Path,
-    library_dirs: Sequence[Path],
-    fixed_folders: Sequence[str],
+    subject: Subject, tree: Path, bundler: Bundler, fixed_folders: Sequence[str]
 ) -> list[str]:
-    bundler = Bundler(tree, facts, subject.target, library_dirs)
     edits = plan_edits(subject, tree, bundler, fixed_folders)
     changes = [f"{copy.path}: bundled from {origin}" for copy, origin in bundler.origins.items()]
     for binary, edit in edits.items():
@@ -140,8 +146,14 @@ def _renamed(finding: Finding, old: Path, new: Path) -> Finding:
     return replace(finding, fix=finding.fix.replace(shlex.quote(str(old)), shlex.quote(str(new))))
 
 
-def _refuse(wheel: Path, faults: Iterable[Finding]) -> None:
-    lines = [str(replace(each, fix=_BEYOND_REPAIR.get(each.rule, each.fix))) for each in faults]
+def _cure(fault: Finding, origins: Mapping[str, Path]) -> str:
+    if fault.file in origins and fault.rule != "missing-library":
+        return f"this is a copy of {origins[fault.file]}; name a folder with the target's, with -L"
+    return _BEYOND_REPAIR.get(fault.rule, fault.fix)
+
+
+def _refuse(wheel: Path, faults: Iterable[Finding], origins: Mapping[str, Path]) -> None:
+    lines = [str(replace(each, fix=_cure(each, origins))) for each in faults]
     if lines:
         raise CheckFailedError(
             "\n".join([f"{wheel.name} cannot be repaired:", *lines]), "No wheel was written."

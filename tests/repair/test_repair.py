@@ -248,3 +248,24 @@ def test_bad_input(tree, repair):
         repair(jar(tree))
     with pytest.raises(InputError, match="clashes"):
         repair(wheel(tree, MANYLINUX, edit=lambda members: members.update({"p": b""})))
+
+
+def test_a_new_tag_is_among_the_changes(tree, repair):
+    tree.library("p/a.so", NEEDS_GLIBC_2_34)
+    assert repair(wheel(tree, "manylinux_2_17_x86_64")).changes == (
+        f"{DIST_INFO}/WHEEL: tag is manylinux_2_34_x86_64 in place of manylinux_2_17_x86_64",
+    )
+
+
+def test_a_copy_that_is_too_new_is_not_blamed_on_the_build(tree, outside, repair):
+    needed = outside.library("libb.so", NEEDS_GLIBC_2_34)
+    tree.library("p/a.so", PLAIN, needed)
+    with pytest.raises(CheckFailedError) as refusal:
+        repair(wheel(tree), profile="manylinux_2_17", library_dirs=[outside.root])
+    assert f"this is a copy of {needed}; name a folder with the target's" in str(refusal.value)
+
+
+def test_another_systems_wheel_is_not_called_repaired(tree, repair):
+    tree.write("p/a.pyd", b"MZ" + bytes(60))
+    with pytest.raises(InputError, match="only wheels for Linux"):
+        repair(wheel(tree, "win_amd64"))
