@@ -71,7 +71,13 @@ def select_release(recipe: Recipe, version: str | None, python: str) -> Selectio
                 f"The recipe {recipe.name} lists no versions.",
                 f"Name one ({recipe.name}==1.0), or give the source with --source.",
             )
-        version = (usable or known)[0]
+        if not usable:
+            ranges = ", ".join(f"{each} needs {recipe.versions[each].python}" for each in known)
+            raise InputError(
+                f"No known release of {recipe.name} supports Python {python}: {ranges}.",
+                "Choose such a version with --python.",
+            )
+        version = usable[0]
     pinned = next((each for each in known if Version(each) == Version(version)), None)
     if pinned is None:
         # The closest older release is the best guess at how an unknown one builds.

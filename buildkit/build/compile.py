@@ -1,5 +1,6 @@
 """From a prepared source tree to an unrepaired wheel."""
 
+import os
 import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,7 +20,7 @@ from buildkit.core.context import Context
 from buildkit.core.errors import UnavailableError
 from buildkit.core.files import read_text, write_if_changed
 from buildkit.toolchain.pythons import get_python
-from buildkit.toolchain.render import write_files
+from buildkit.toolchain.render import build_variables, write_files
 from buildkit.toolchain.toolchain import Toolchain, get_toolchain
 
 
@@ -42,7 +43,7 @@ def compile_wheel(context: Context, plan: Plan, workspace: Workspace, project: P
     environment = _environment(runner, plan, project)
 
     dependencies = conan.Dependencies()
-    if wanted := conan.wanted_by(recipe.conan, project.folder):
+    if wanted := conan.wanted_by(recipe.conan, project):
         dependencies = conan.install(
             runner,
             wanted,
@@ -52,6 +53,8 @@ def compile_wheel(context: Context, plan: Plan, workspace: Workspace, project: P
             jobs=plan.jobs,
         )
     runner = runner.with_path(environment.python.parent, *dependencies.program_folders)
+    # For builds within the build, such as ExternalProject's, which get none of our arguments.
+    runner = runner.with_env(build_variables(toolchain, files))
 
     places = {"recipe": plan.source.recipe_folder or project.folder}
     defines = {
@@ -62,16 +65,18 @@ def compile_wheel(context: Context, plan: Plan, workspace: Workspace, project: P
         **{key: backends.expand(value, places) for key, value in plan.defines.items()},
         **plan.user_defines,
     }
-    prefixes = [*dependencies.cmake_prefixes, environment.site_packages]
-    defines["CMAKE_PREFIX_PATH"] = ";".join(
-        filter(None, [defines.get("CMAKE_PREFIX_PATH"), *map(str, prefixes)])
-    )
+    named = [Path(each) for each in defines.get("CMAKE_PREFIX_PATH", "").split(";") if each]
+    prefixes = [*named, *dependencies.cmake_prefixes, environment.site_packages]
+    defines["CMAKE_PREFIX_PATH"] = ";".join(map(str, prefixes))
     build_folder = workspace.build_folder(defines, toolchain.identity, dependencies)
+    defines.setdefault("FETCHCONTENT_UPDATES_DISCONNECTED", "ON" if context.offline else "OFF")
     _provide_programs(runner, plan, build_folder)
     job = backends.Job(recipe, project, runner, environment.python, defines, build_folder)
     wheel = backends.make_wheel(job, workspace.empty("built"))
     check_openmp(wheel, build_folder, recipe.cmake.openmp_option, defines)
-    return Compiled(wheel, (*dependencies.library_folders, *toolchain.compilers.runtime_folders()))
+    libraries = [prefix / name for prefix in named for name in ("lib", "lib64")]
+    libraries += [*dependencies.library_folders, *toolchain.compilers.runtime_folders()]
+    return Compiled(wheel, tuple(folder for folder in libraries if folder.is_dir()))
 
 
 def _runner(context: Context, plan: Plan, workspace: Workspace, toolchain: Toolchain) -> Runner:
@@ -93,12 +98,14 @@ def _runner(context: Context, plan: Plan, workspace: Workspace, toolchain: Toolc
         CCACHE_DEPEND="1",  # or a miss would preprocess each file twice
         CCACHE_IGNOREOPTIONS=" ".join(plan.recipe.cmake.ccache_ignores),
         GIT_CEILING_DIRECTORIES=str(workspace.folder),
+        GIT_OPTIONAL_LOCKS="0",
         PYTHONDONTWRITEBYTECODE="1",
         PYTHONUNBUFFERED="1",
     )
     # Projects may download while they configure.
     network = {} if context.offline else process.network_environment()
-    return Runner(context, workspace.log, env | network)
+    versioning = {key: os.environ[key] for key in os.environ if key.startswith("SETUPTOOLS_SCM_")}
+    return Runner(context, workspace.log, env | network | versioning)
 
 
 def _environment(runner: Runner, plan: Plan, project: Project) -> BuildEnvironment:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,9 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from buildkit.build.failures import first_error, step_failure
+from buildkit.build.project import Project
 from buildkit.build.recipe import Conan
 from buildkit.build.runner import Runner
 from buildkit.core import conda, process
+from buildkit.core.context import Context, fingerprint
 from buildkit.core.data import data_folder
 from buildkit.core.errors import BuildkitError, UnavailableError
 from buildkit.core.files import read_text
@@ -32,7 +35,7 @@ class Dependencies:
     library_folders: tuple[Path, ...] = ()
 
 
-def wanted_by(recipe: Conan, project: Path) -> list[str]:
+def wanted_by(recipe: Conan, project: Project) -> list[str]:
     """What to tell `conan install`: the recipe's requirements, or else the project's own."""
     if recipe.requires or recipe.tool_requires:
         return [
@@ -40,11 +43,10 @@ def wanted_by(recipe: Conan, project: Path) -> list[str]:
             *(f"--tool-requires={each}" for each in recipe.tool_requires),
             "--generator=CMakeDeps",
         ]
-    for conanfile in (project / "conanfile.py", project / "conanfile.txt"):
-        if conanfile.is_file():
-            generates = re.search("CMake(Config)?Deps", read_text(conanfile))
-            return [str(conanfile), *([] if generates else ["--generator=CMakeDeps"])]
-    return []
+    if project.conanfile is None:
+        return []
+    generates = re.search("CMake(Config)?Deps", read_text(project.conanfile))
+    return [str(project.conanfile), *([] if generates else ["--generator=CMakeDeps"])]
 
 
 def install(
@@ -58,13 +60,16 @@ def install(
 ) -> Dependencies:
     """Build what `wanted` names, from the recipes in each folder's conan/ or from a remote."""
     context = runner.context
+    own = [conanfile for folder in recipe_folders for conanfile in _recipes_in(folder)]
+    home = _home(context, own, output.parent)
     runner = runner.with_path(conda.program(context, "perl").parent).with_env(
-        {"CONAN_HOME": str(context.folder("conan")), "NO_COLOR": "1"}
+        {"CONAN_HOME": str(home), "NO_COLOR": "1"}
         | process.network_environment()
         | process.import_environment()
     )
     context.step(STEP)
-    output.mkdir(exist_ok=True)
+    shutil.rmtree(output, ignore_errors=True)  # or CMake would find what is no longer required
+    output.mkdir()
     graph = output / "graph.json"
     command = [
         *(*_CONAN, "install", *wanted),
@@ -76,10 +81,9 @@ def install(
         "--conf:all=tools.files.download:retry=1",
         f"--conf:all=user.buildkit:apt_mirrors={apt_mirrors()!r}",
     ]
-    with context.lock("conan"):  # Conan's cache allows one user at a time
-        for folder in (data_folder("recipes"), *recipe_folders):
-            for conanfile in sorted(folder.glob("conan/*/conanfile.py")):
-                runner.run(STEP, [*_CONAN, "export", "--no-remote", conanfile], output)
+    with context.lock(f"conan-{fingerprint(home)}"):  # its cache allows one user at a time
+        for conanfile in (*_recipes_in(data_folder("recipes")), *own):
+            runner.run(STEP, [*_CONAN, "export", "--no-remote", conanfile], output)
         # Without remotes first, so that an unreachable Conan Center costs nothing.
         result = runner.attempt([*command, "--no-remote"], output)
         if _UNRESOLVED.search(result.output) and not result.ok and not context.offline:
@@ -87,6 +91,23 @@ def install(
     if not result.ok:
         raise _failure(result.output, runner.log)
     return _read_graph(json.loads(graph.read_text("utf-8"))["graph"]["nodes"])
+
+
+def _recipes_in(folder: Path) -> list[Path]:
+    return sorted(folder.glob("conan/*/conanfile.py"))
+
+
+def _home(context: Context, own_recipes: Sequence[Path], workspace: Path) -> Path:
+    """The shared Conan home, unless a project's own recipes would then reach other projects."""
+    shared = context.folder("conan")
+    if not own_recipes:
+        return shared
+    home = workspace / f"conan-home-{fingerprint(*own_recipes)}"
+    home.mkdir(exist_ok=True)
+    for name in ("remotes.json", "credentials.json", "global.conf"):
+        if (shared / name).is_file():
+            shutil.copy(shared / name, home / name)
+    return home
 
 
 def apt_mirrors(apt: Path = Path("/etc/apt")) -> list[str]:

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from buildkit.core.errors import BuildFailedError
+from buildkit.explain import explain_text
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _EXCERPT_LINES = 8
@@ -45,8 +46,12 @@ def first_error(output: str) -> str:
     return "\n".join(f"    {line[:_LINE_LIMIT]}" for line in excerpt if line.strip())
 
 
-def step_failure(step: str, output: str, log: Path) -> BuildFailedError:
+def known_cures(output: str) -> list[str]:
+    """What `buildkit explain` would say, after the faults of the build machine itself."""
     cures = [cure for pattern, cure in _CURES.items() if re.search(pattern, output)]
-    return BuildFailedError(
-        f"{step} failed:\n{first_error(output)}", "\n".join([*cures, f"The full log is {log}"])
-    )
+    return cures or [f"{each.message}\n  fix: {each.fix}" for each in explain_text(output)]
+
+
+def step_failure(step: str, output: str, log: Path) -> BuildFailedError:
+    cure = "\n".join([*known_cures(output), f"The full log is {log}"])
+    return BuildFailedError(f"{step} failed:\n{first_error(output)}", cure)

@@ -1,12 +1,12 @@
 """Deciding everything about a build, and refusing what cannot work, before any download."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from buildkit.build.project import find_project
+from buildkit.build.project import check_project, find_project
 from buildkit.build.recipe import Needs, Patch, Recipe
 from buildkit.build.resources import default_jobs
 from buildkit.build.source import Source, resolve_source
@@ -34,6 +34,12 @@ class Plan:
     user_defines: Mapping[str, str]
     jobs: int
     test: bool
+    library_dirs: tuple[Path, ...]
+    provided: tuple[str, ...]
+    requirements: tuple[str, ...]
+    """Further packages for the test."""
+    conanfile: Path | None
+    """The project's own, where it is known before the source is unpacked."""
 
     @property
     def recipe(self) -> Recipe:
@@ -41,6 +47,7 @@ class Plan:
 
     def to_json(self) -> dict[str, Any]:
         selection, conan = self.source.selection, self.recipe.conan
+        own_conan = [str(self.conanfile)] if self.conanfile else []
         return {
             "name": self.recipe.name,
             "version": selection.version,
@@ -51,7 +58,7 @@ class Plan:
             "compiler": str(self.compiler),
             "sysroot": f"glibc {self.libc.glibc} from {self.libc.folder or 'conda-forge'}",
             "tools": list(self.recipe.needs.tools),
-            "conan": [*conan.requires, *conan.tool_requires],
+            "conan": [*conan.requires, *conan.tool_requires] or own_conan,
             "patches": [patch.file.name for patch in self.patches],
             "defines": {**self.defines, **self.user_defines},
             "jobs": self.jobs,
@@ -68,6 +75,9 @@ def plan_wheel(
     jobs: int | None = None,
     defines: Mapping[str, str] | None = None,
     test: bool = True,
+    library_dirs: Sequence[Path] = (),
+    provided: Sequence[str] = (),
+    requirements: Sequence[str] = (),
     context: Context | None = None,
 ) -> Plan:
     """What `build_wheel` would do with the same arguments. Downloads and writes nothing."""
@@ -80,6 +90,14 @@ def plan_wheel(
     for key in defines or ():
         if not re.fullmatch(r"[\w.+-]+", key, re.ASCII):
             raise InputError(f"'{key}' is not a CMake variable.", "Write -D KEY=VALUE.")
+    conanfile = None
+    if resolved.local and resolved.local.is_dir():
+        project = find_project(resolved.local, recipe.layouts, resolved.local)
+        check_project(project, recipe, python)
+        conanfile = project.conanfile
+    for folder in library_dirs:
+        if not folder.is_dir():
+            raise InputError(f"There is no folder {folder}.", "Correct -L.")
     option = recipe.cmake.openmp_option
     plan = Plan(
         source=resolved,
@@ -96,6 +114,10 @@ def plan_wheel(
         user_defines=dict(defines or {}),
         jobs=jobs or default_jobs(recipe.needs.memory_mb),
         test=test,
+        library_dirs=tuple(folder.resolve() for folder in library_dirs),
+        provided=tuple(provided),
+        requirements=tuple(requirements),
+        conanfile=conanfile,
     )
     check_paths(context, plan.compiler, plan.libc)
     _check_plain_paths(context, plan)
@@ -105,8 +127,6 @@ def plan_wheel(
             f"The recipe does not know {recipe.name} {resolved.selection.version}. It will be "
             "tried with no pinned checksum, and may not build."
         )
-    if resolved.local and resolved.local.is_dir():
-        find_project(resolved.local, recipe.layouts, resolved.local)
     return plan
 
 

@@ -1,15 +1,17 @@
 """What a Python project says about itself."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from email.parser import BytesHeaderParser
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
-from buildkit.build.recipe import Layout
+from buildkit.build.recipe import Layout, Recipe
 from buildkit.build.unpack import read_top_file
-from buildkit.core.documents import read_toml
+from buildkit.core.documents import locate, read_toml
 from buildkit.core.errors import InputError
 
 
@@ -25,6 +27,11 @@ class Project:
     def drives_cmake(self) -> bool:
         return self.backend.startswith("scikit_build_core.build")
 
+    @property
+    def conanfile(self) -> Path | None:
+        paths = (self.folder / name for name in ("conanfile.py", "conanfile.txt"))
+        return next((path for path in paths if path.is_file()), None)
+
     def supports(self, python: str) -> bool:
         try:
             allowed = SpecifierSet(self.requires_python)
@@ -39,14 +46,13 @@ def find_project(tree: Path, layouts: Sequence[Layout], shown_as: object) -> Pro
         pyproject = tree / layout.project / "pyproject.toml"
         if not pyproject.is_file():
             continue
-        data = read_toml(pyproject)
-        system = data.get("build-system", {})
+        system = _table(pyproject, "build-system")
         project = Project(
             folder=tree / layout.project,
             cmake_folder=tree / layout.cmake,
             backend=str(system.get("build-backend", "setuptools.build_meta")),
-            requires=tuple(map(str, system.get("requires", ()))),
-            requires_python=str(data.get("project", {}).get("requires-python", "")),
+            requires=_requirements(pyproject, system.get("requires", [])),
+            requires_python=str(_table(pyproject, "project").get("requires-python", "")),
         )
         if project.drives_cmake or (project.cmake_folder / "CMakeLists.txt").is_file():
             return project
@@ -59,6 +65,48 @@ def find_project(tree: Path, layouts: Sequence[Layout], shown_as: object) -> Pro
         f"{shown_as} does not hold {expected}.",
         "Name the top folder of a CMake-based Python project, or its sdist.",
     )
+
+
+def check_project(project: Project, recipe: Recipe, python: str) -> None:
+    if not project.drives_cmake and not recipe.cmake.targets:
+        raise InputError(
+            f"{recipe.name} is built by {project.backend}, and without a recipe that names its "
+            "CMake targets, only scikit-build-core projects can be built.",
+            "Write a recipe.toml for it, and give the project with --source.",
+        )
+    if not project.supports(python):
+        raise InputError(
+            f"{recipe.name} needs Python {project.requires_python}, not {python}.",
+            "Choose such a version with --python.",
+        )
+
+
+def enclosing_tree(folder: Path) -> Path:
+    """The folder to copy: the project's own, or one above if its CMake project lies outside."""
+    pyproject = folder / "pyproject.toml"
+    if not pyproject.is_file():
+        return folder
+    cmake = _table(pyproject, "tool", "scikit-build", "cmake").get("source-dir", ".")
+    if Path(str(cmake)).is_absolute():
+        return folder
+    return Path(os.path.commonpath([folder, (folder / str(cmake)).resolve()]))
+
+
+def _table(pyproject: Path, *keys: str) -> dict[str, Any]:
+    table = read_toml(pyproject)
+    for key in keys:
+        if not isinstance(table := table.get(key, {}), dict):
+            raise InputError(
+                f"{locate(pyproject, keys)}: '{key}' must be a table.", "Correct that line."
+            )
+    return table
+
+
+def _requirements(pyproject: Path, stated: object) -> tuple[str, ...]:
+    if not isinstance(stated, list):
+        where = locate(pyproject, ["build-system", "requires"])
+        raise InputError(f"{where}: 'requires' must be a list.", "Correct that line.")
+    return tuple(map(str, stated))
 
 
 def published_identity(source: Path) -> tuple[str, str] | None:

@@ -8,8 +8,8 @@ from pathlib import Path
 from packaging.version import InvalidVersion, Version
 
 from buildkit.build import catalog
-from buildkit.build.project import published_identity
-from buildkit.build.recipe import Recipe
+from buildkit.build.project import enclosing_tree, published_identity
+from buildkit.build.recipe import Layout, Recipe
 from buildkit.core.errors import InputError, suggest
 
 
@@ -41,8 +41,9 @@ def resolve_source(source: str | Path, tree: Path | None, python: str) -> Source
     if identity and (known := catalog.recipe_for_distribution(identity[0])):
         return _from_recipe(catalog.recipe_file(known.name), None, path, python)
     name = re.sub(r"[^A-Za-z0-9_.-]+", "-", identity[0] if identity else path.name).strip("-._")
-    selection = catalog.Selection(Recipe(name=name or "project"), identity[1] if identity else None)
-    return Source(selection, path, None)
+    top = enclosing_tree(path)
+    recipe = Recipe(name=name or "project", layouts=(Layout(project=str(path.relative_to(top))),))
+    return Source(catalog.Selection(recipe, identity[1] if identity else None), top, None)
 
 
 def _from_recipe(file: Path, version: str | None, tree: Path | None, python: str) -> Source:

@@ -3,52 +3,22 @@
 import filecmp
 import re
 import shutil
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from fnmatch import fnmatch
+from hashlib import sha256
 from pathlib import Path
 
-from buildkit.build.unpack import unpack
-from buildkit.core import conda, process
-from buildkit.core.context import Context
-from buildkit.core.errors import BuildFailedError
-from buildkit.core.files import read_text
-
 _SHARED_LIBRARY = re.compile(r".*\.so(\.\d+)*")
-_LEFTOVERS = {"__pycache__", "CMakeCache.txt", "CMakeFiles", ".tox", ".nox", ".mypy_cache"}
-_LEFTOVER_MARKS = ("pyvenv.cfg", "CMakeCache.txt", "conda-meta")
+_SETTINGS = ("pyproject.toml", "CMakeLists.txt", "*.cmake")
 
 
-def stage(source: Path, folder: Path, *, skip: Collection[Path] = ()) -> Path:
-    """Copy or unpack `source` into the new `folder`, and return the top of the tree."""
-    if not source.is_dir():
-        return unpack(source, folder)
-    _copy(source.resolve(), folder, source.resolve(), skip)
-    return folder
-
-
-def _copy(source: Path, destination: Path, top: Path, skip: Collection[Path]) -> None:
-    destination.mkdir(parents=True)
-    for entry in source.iterdir():
-        copy, real = destination / entry.name, entry.resolve()
-        if entry.name in _LEFTOVERS or real in skip:
-            continue
-        if entry.is_symlink() and real.is_relative_to(top):
-            depth = len(source.relative_to(top).parts) if source.is_relative_to(top) else 0
-            copy.symlink_to(Path(*[".."] * depth, real.relative_to(top)))
-        elif entry.is_file():
-            shutil.copyfile(entry, copy)
-            copy.chmod(entry.stat().st_mode & 0o777 | 0o600)
-        elif entry.is_dir() and not _is_leftover(entry) and not _is_above(real, source):
-            _copy(entry, copy, top, skip)
-
-
-def _is_leftover(folder: Path) -> bool:
-    return any((folder / mark).exists() for mark in _LEFTOVER_MARKS)
-
-
-def _is_above(folder: Path, other: Path) -> bool:
-    """Following a link to such a folder would never end."""
-    return other.resolve().is_relative_to(folder)
+def settings_digest(tree: Path) -> str:
+    """Changes with any file that could give a CMake variable another default."""
+    digest = sha256()
+    for path in sorted(tree.rglob("*")):
+        if any(fnmatch(path.name, pattern) for pattern in _SETTINGS) and path.is_file():
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
 
 
 def remove_prebuilt(tree: Path, keep: Sequence[str]) -> list[str]:
@@ -61,20 +31,6 @@ def remove_prebuilt(tree: Path, keep: Sequence[str]) -> list[str]:
             path.unlink()
             removed.append(name)
     return removed
-
-
-def apply_patch(context: Context, patch: Path, folder: Path) -> None:
-    program = conda.program(context, "patch")
-    with context.scratch() as scratch:
-        text = scratch / "patch"
-        text.write_text(read_text(patch), "utf-8")
-        options = ["--strip=1", "--forward", "--batch", "--fuzz=0", "--no-backup-if-mismatch"]
-        result = process.run([program, *options, "--reject-file=-", "--input", text], cwd=folder)
-    if not result.ok:
-        raise BuildFailedError(
-            f"The patch {patch} does not apply to this source:\n{result.tail(6)}",
-            "Build a version that the recipe lists, or update the patch in a copy of the recipe.",
-        )
 
 
 def synchronize(fresh: Path, tree: Path) -> None:

@@ -9,11 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from buildkit.build import tree
+from buildkit.build.copying import copy_source
 from buildkit.build.download import fetch_sdist
+from buildkit.build.patches import apply_patch
 from buildkit.build.plan import Plan
-from buildkit.build.project import Project, find_project
+from buildkit.build.project import Project, check_project, find_project
+from buildkit.build.unpack import unpack
 from buildkit.core.context import Context, fingerprint
-from buildkit.core.errors import BuildFailedError, InputError
+from buildkit.core.errors import BuildFailedError
 from buildkit.core.files import read_text, write_if_changed
 
 
@@ -30,19 +33,30 @@ class Workspace:
         return path
 
     def build_folder(self, *configuration: object) -> Path:
-        """CMake never forgets a setting, so it starts afresh when `configuration` changes."""
-        stamp, key = self.folder / "configuration", fingerprint(*configuration)
-        if not stamp.is_file() or stamp.read_text() != key:
-            self.empty("build")
-            write_if_changed(stamp, key)
-        return self.folder / "build"
+        """CMake never forgets a setting, so it starts afresh when one may have changed."""
+        folder = self.folder / "build"
+        with self._changed("configuration", fingerprint(*configuration)) as changed:
+            if changed:
+                self.empty(folder.name)
+        # Objects and fetched content survive an edit to the project's own CMake files.
+        with self._changed("settings", tree.settings_digest(self.folder / "source")) as changed:
+            if changed:
+                (folder / "CMakeCache.txt").unlink(missing_ok=True)
+        return folder
+
+    @contextmanager
+    def _changed(self, name: str, value: str) -> Iterator[bool]:
+        stamp = self.folder / name
+        yield not stamp.is_file() or stamp.read_text() != value
+        write_if_changed(stamp, value)
 
 
 @contextmanager
 def open_workspace(context: Context, plan: Plan) -> Iterator[Workspace]:
     """Hold the plan's workspace against other processes."""
     origin = plan.source.local or plan.source.selection.version
-    key = fingerprint(origin, plan.profile.model_dump_json(exclude={"gpu"}), plan.python, plan.compiler)
+    target = plan.profile.model_dump_json(exclude={"gpu"})
+    key = fingerprint(origin, target, plan.python, plan.compiler)
     name = f"{plan.recipe.name}-{key}"
     with context.lock(f"builds-{name}"):
         folder = context.folder("builds", name)
@@ -62,19 +76,19 @@ def prepare_source(context: Context, plan: Plan, workspace: Workspace, output: P
     )
     context.step("Preparing the source")
     staging = workspace.empty("staging")
-    fresh = tree.stage(origin, staging / "tree", skip={output, context.home})
+    if origin.is_dir():
+        copy_source(context, origin, fresh := staging / "tree", output)
+    else:
+        fresh = unpack(origin, staging / "tree")
     for name in tree.remove_prebuilt(fresh, recipe.keep):
         context.warn(f"Leaving out the prebuilt library {name}, which may be stale.")
-    for layout in recipe.layouts:
-        # Backends refuse a BOM that buildkit itself accepts.
-        if (pyproject := fresh / layout.project / "pyproject.toml").is_file():
-            write_if_changed(pyproject, read_text(pyproject))
     project = find_project(fresh, recipe.layouts, origin)
-    _check_project(plan, project)
+    check_project(project, recipe, plan.python)
+    _make_readable(project.folder / "pyproject.toml")
     for patch in plan.patches:
         reason = f", since the target lacks {patch.when_lacking}" if patch.when_lacking else ""
         context.note(f"Applying {patch.file.name}{reason}.")
-        tree.apply_patch(context, patch.file, project.cmake_folder)
+        apply_patch(context, patch.file, project.cmake_folder)
     # One level down, since some backends look for libraries beside their source folder.
     sources = workspace.folder / "source"
     fresh.rename(workspace.empty("fresh") / "tree")
@@ -84,19 +98,11 @@ def prepare_source(context: Context, plan: Plan, workspace: Workspace, output: P
     return find_project(sources / "tree", recipe.layouts, origin)
 
 
-def _check_project(plan: Plan, project: Project) -> None:
-    name = plan.recipe.name
-    if not project.drives_cmake and not plan.recipe.cmake.targets:
-        raise InputError(
-            f"{name} is built by {project.backend}, and without a recipe that names its CMake "
-            "targets, only scikit-build-core projects can be built.",
-            "Write a recipe.toml for it, and give that with --source.",
-        )
-    if not project.supports(plan.python):
-        raise InputError(
-            f"{name} needs Python {project.requires_python}, not {plan.python}.",
-            "Choose such a version with --python.",
-        )
+def _make_readable(pyproject: Path) -> None:
+    """Backends refuse a BOM, and any encoding but UTF-8."""
+    text, raw = read_text(pyproject), pyproject.read_bytes()
+    if text.encode() != raw.replace(b"\r\n", b"\n"):
+        write_if_changed(pyproject, text)
 
 
 def _check_space(folder: Path, plan: Plan) -> None:

@@ -71,6 +71,7 @@ def write_files(toolchain: Toolchain, folder: Path) -> Rendered:
         "profile": toolchain.profile,
         "compilers": toolchain.compilers,
         "files": rendered,
+        "variables": build_variables(toolchain, rendered),
         "static_runtime_flags": STATIC_RUNTIME,
         "search_variables": _SEARCH_VARIABLES,
         "callers_variables": _SEARCH_VARIABLES + _FLAG_VARIABLES + _CONDA_VARIABLES,
@@ -79,6 +80,22 @@ def write_files(toolchain: Toolchain, folder: Path) -> Rendered:
     for path in vars(rendered).values():
         write_if_changed(path, templates.get_template(f"{path.name}.jinja").render(values))
     return rendered
+
+
+def build_variables(toolchain: Toolchain, files: Rendered) -> dict[str, str]:
+    """The environment that points Make, Autotools and CMake at the toolchain."""
+    compilers, sysroot = toolchain.compilers, f"--sysroot={toolchain.sysroot.root}"
+    link = toolchain.link_flags + toolchain.rpath_flags + toolchain.loader_flags
+    return {
+        "CC": str(compilers.cc),
+        "CXX": str(compilers.cxx),
+        **{tool.upper(): str(path) for tool, path in compilers.binutils.items()},
+        "CFLAGS": shlex.join([sysroot, *toolchain.c_flags]),
+        "CXXFLAGS": shlex.join([sysroot, *toolchain.cxx_flags]),
+        "LDFLAGS": shlex.join([sysroot, *link]),
+        "CMAKE_TOOLCHAIN_FILE": str(files.cmake_toolchain),
+        **_pkg_config_variables(toolchain.sysroot.root),
+    }
 
 
 def _pkg_config_variables(sysroot: Path) -> dict[str, str]:

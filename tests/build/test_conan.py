@@ -1,6 +1,7 @@
 """Where Conan's recipes come from. A local index stands in for Conan Center."""
 
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -65,6 +66,11 @@ def test_an_unreachable_remote_matters_only_without_a_recipe(install, tmp_path, 
         install(dead_address)
     write_tree(tmp_path, {"conan/tool/conanfile.py": RECIPE})
     assert install(dead_address).program_folders
+    # A project's own recipe must not linger where the next build would find it.
+    shutil.rmtree(tmp_path / "conan")
+    with pytest.raises(UnavailableError, match="no recipe"):
+        install(dead_address)
+    assert not (tmp_path / "out/conanbuild.sh").exists()
 
 
 @pytest.mark.parametrize("reachable", [False, True])

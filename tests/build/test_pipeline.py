@@ -91,6 +91,68 @@ def test_edits_and_options_always_reach_the_wheel(cli, tmp_path):
     assert answer() == "42"
     write_tree(project, {"tiny.c": "int answer(void) { return -ANSWER; }"})
     assert answer("--offline") == "-42"
+    write_tree(project, {"CMakeLists.txt": C_PROJECT["CMakeLists.txt"].replace("42", "43")})
+    assert answer() == "-43"
+
+
+def test_nested_builds_and_extra_flags_keep_the_targets_toolchain(cli, tmp_path):
+    outer = """
+        include(ExternalProject)
+        ExternalProject_Add(inner SOURCE_DIR ${CMAKE_SOURCE_DIR}/inner BINARY_DIR inner
+                            INSTALL_COMMAND "" BUILD_BYPRODUCTS inner/libinner.a)
+        target_link_libraries(tiny ${CMAKE_BINARY_DIR}/inner/libinner.a)
+    """
+    changes = {
+        "CMakeLists.txt": C_PROJECT["CMakeLists.txt"] + outer,
+        "tiny.c": "int inner(void); int answer(void) { return inner() + PROFILE + USER; }",
+        "inner/CMakeLists.txt": "cmake_minimum_required(VERSION 3.18)\nproject(inner C)\n"
+        "add_library(inner STATIC inner.c)",
+        "inner/inner.c": "#include <features.h>\nint inner(void) { return __GLIBC_MINOR__; }",
+        "p.toml": 'extends = "manylinux_2_17"\nflags.c = ["-DPROFILE=100"]',
+    }
+    write_tree(tmp_path, C_PROJECT | changes)
+    options = ("--profile", "p.toml", "-D", "CMAKE_C_FLAGS=-DUSER=1000", "--no-test")
+    wheel = build(cli, ".", *options, cwd=tmp_path)
+    assert evaluate(cli, wheel, "tiny.answer()", *OLD_GLIBC) == "1117"
+
+
+def test_a_project_below_its_cmake_folder_with_its_version_from_git(cli, tmp_path):
+    pyproject = """
+        [build-system]
+        requires = ["scikit-build-core>=0.11", "setuptools-scm"]
+        build-backend = "scikit_build_core.build"
+        [project]
+        name = "tiny"
+        dynamic = ["version"]
+        [tool.scikit-build]
+        cmake.source-dir = ".."
+        metadata.version.provider = "scikit_build_core.metadata.setuptools_scm"
+        [tool.setuptools_scm]
+        root = ".."
+    """
+    files = {name: C_PROJECT[name] for name in ("CMakeLists.txt", "tiny.c")}
+    files |= {"python/tiny/__init__.py": C_PROJECT["tiny/__init__.py"]}
+    project = write_tree(tmp_path / "project", files)
+    (project / "python/pyproject.toml").write_text(pyproject, newline="\r\n")
+    (project / "python/tiny/alias.py").symlink_to("__init__.py")
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for command in (["init"], ["add", "."], ["commit", "-m", "first"], ["tag", "v1.1"]):
+        subprocess.run([*git, *command], cwd=project, check=True)
+    assert "/tiny-1.1-" in build(cli, project / "python", *OLD_GLIBC, "-o", tmp_path)["path"]
+
+
+def test_a_library_from_a_named_prefix_is_bundled(cli, tmp_path):
+    prefix = write_tree(tmp_path / "prefix", {"lib/extra.c": "int extra(void) { return 9; }"})
+    compiler = ["gcc", "-shared", "-fPIC", "-Wl,-soname,libextra.so", "extra.c", "-olibextra.so"]
+    subprocess.run(compiler, cwd=prefix / "lib", check=True)
+    linking = "find_library(EXTRA extra REQUIRED)\ntarget_link_libraries(tiny ${EXTRA})\n"
+    changes = {
+        "CMakeLists.txt": C_PROJECT["CMakeLists.txt"] + linking,
+        "tiny.c": "int extra(void); int answer(void) { return extra(); }",
+    }
+    project = write_tree(tmp_path / "project", C_PROJECT | changes)
+    wheel = build(cli, project, *OLD_GLIBC, "-D", f"CMAKE_PREFIX_PATH={prefix}", "-o", tmp_path)
+    assert evaluate(cli, wheel, "tiny.answer()", *OLD_GLIBC) == "9"
 
 
 def test_an_sdist_with_no_recipe(cli, tmp_path):

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from buildkit import Context, InputError, UnavailableError, list_recipes, load_recipe, plan_wheel
-from tests.support.projects import C_PROJECT, write_tree
+from tests.support.projects import C_PROJECT, PYPROJECT, write_tree
 
 
 def profile_file(folder, text):
@@ -53,6 +53,7 @@ def test_the_recipe_picks_its_compiler():
     [
         ("xgbost", "", "Did you mean 'xgboost'"),
         ("xgboost==3.4.1", "python.version = '3.11'", "needs Python >=3.12"),
+        ("xgboost", "python.version = '3.9'", "3.2.0 needs >=3.10"),
         ("xgboost==new", "", "not a version"),
         ("missing/folder", "", "does not exist"),
         ("", "", "empty"),
@@ -91,6 +92,20 @@ def test_an_unpacked_sdist_gets_its_recipe(tmp_path):
     write_tree(tmp_path, C_PROJECT | {"PKG-INFO": "Name: lightgbm\nVersion: 4.7.0\n"})
     plan = plan_wheel(tmp_path)
     assert (plan.recipe.cmake.openmp_option, plan.source.local) == ("USE_OPENMP", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ('build-system = "x"', "pyproject.toml:1: 'build-system' must be a table"),
+        ("[[project]]", "'project' must be a table"),
+        ('build-system.requires = "x"', "must be a list"),
+        (PYPROJECT + 'requires-python = ">=4"', "needs Python >=4"),
+    ],
+)
+def test_a_project_that_cannot_be_built(tmp_path, text, expected):
+    with pytest.raises(InputError, match=expected):
+        plan_wheel(write_tree(tmp_path, C_PROJECT | {"pyproject.toml": text}))
 
 
 def test_a_folder_that_is_no_project(tmp_path):

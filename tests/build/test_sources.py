@@ -10,7 +10,9 @@ import pytest
 
 from buildkit import BuildFailedError, Context, InputError, UnavailableError
 from buildkit.build import tree
+from buildkit.build.copying import copy_source
 from buildkit.build.download import fetch_sdist
+from buildkit.build.patches import apply_patch
 from buildkit.build.unpack import unpack
 from tests.support.projects import write_tree
 
@@ -112,17 +114,25 @@ def test_a_truncated_archive(cli, tmp_path, kept):
     assert "damaged" in result.stderr
 
 
-def test_leftovers_and_stale_libraries_are_not_copied(tmp_path):
+def test_leftovers_and_stale_libraries_are_not_copied(context, tmp_path):
     names = ["a.c", "a.some", "lib/libold.so", "lib/libold.so.1", "vendor/libkept.so"]
-    names += [".venv/pyvenv.cfg", "build/CMakeCache.txt", "build/a.o", "dist/a.whl"]
-    source = write_tree(tmp_path / "source", dict.fromkeys(names, ""))
-    (source / "link.c").symlink_to(source / "a.c")
-    (source / "up").symlink_to(tmp_path)
-    copy = tree.stage(source, tmp_path / "copy", skip={source / "dist"})
+    names += [".venv/pyvenv.cfg", "build/CMakeCache.txt", "build/a.o", "out/a.whl", "out/b.py"]
+    names += ["src/CMakeCache.txt", "src/package/__init__.py"]
+    source, copy = write_tree(tmp_path / "source", dict.fromkeys(names, "")), tmp_path / "copy"
+    links = {
+        "absolute.c": source / "a.c",
+        "lib/near.c": "../lib/../a.c",
+        "up": "..",
+        "loop": "loop",
+    }
+    for name, text in links.items():
+        (source / name).symlink_to(text)
+    copy_source(context, source, copy, output=source / "out")
     assert tree.remove_prebuilt(copy, keep=["vendor/*"]) == ["lib/libold.so", "lib/libold.so.1"]
     files = {path.name for path in copy.rglob("*") if path.is_file()}
-    assert files == {"a.c", "a.some", "link.c", "libkept.so"}
-    assert (copy / "link.c").resolve() == copy / "a.c"
+    assert files == {"a.c", "a.some", "absolute.c", "near.c", "libkept.so", "b.py", "__init__.py"}
+    assert (copy / "absolute.c").resolve() == copy / "a.c"
+    assert str((copy / "lib/near.c").readlink()) == links["lib/near.c"]
 
 
 def test_synchronizing_touches_only_what_changed(tmp_path):
@@ -139,13 +149,15 @@ def test_synchronizing_touches_only_what_changed(tmp_path):
 
 
 @pytest.mark.toolchain
-def test_a_patch_saved_on_windows_applies_and_a_stale_one_is_named(context, tmp_path):
-    write_tree(tmp_path, {"a.c": "one\ntwo\n"})
-    patch = tmp_path / "fix.patch"
+@pytest.mark.parametrize("source_ending", ["\n", "\r\n"])
+@pytest.mark.parametrize("patch_ending", ["\n", "\r\n"])
+def test_a_patch_applies_whatever_the_line_endings(context, tmp_path, source_ending, patch_ending):
+    source, patch = tmp_path / "a.c", tmp_path / "fix.patch"
+    source.write_text("one\ntwo\n", newline=source_ending)
     text = "--- a/a.c\n+++ b/a.c\n@@ -1,2 +1,2 @@\n one\n-two\n+2\n"
-    patch.write_text(text, "utf-8-sig", newline="\r\n")
-    tree.apply_patch(context, patch, tmp_path)
-    assert (tmp_path / "a.c").read_bytes() == b"one\n2\n"
-    write_tree(tmp_path, {"a.c": "uno\ntwo\n"})
+    patch.write_text(text, "utf-8-sig", newline=patch_ending)
+    apply_patch(context, patch, tmp_path)
+    assert source.read_bytes().decode() == f"one{source_ending}2{source_ending}"
+    source.write_text("uno\ntwo\n")
     with pytest.raises(BuildFailedError, match=r"fix\.patch does not apply"):
-        tree.apply_patch(context, patch, tmp_path)
+        apply_patch(context, patch, tmp_path)

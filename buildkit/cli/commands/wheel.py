@@ -3,6 +3,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from buildkit.cli.commands.audit import ProvidedOption
 from buildkit.cli.options import (
     DEFAULT_OUTPUT,
     DEFAULT_PROFILE,
@@ -47,6 +48,15 @@ def command(
         list[str] | None,
         typer.Option("-D", metavar="KEY=VALUE", help="Set a CMake variable. Repeatable."),
     ] = None,
+    library_dirs: Annotated[
+        list[Path] | None,
+        typer.Option("-L", metavar="DIR", help="Find libraries to bundle here too. Repeatable."),
+    ] = None,
+    provided: ProvidedOption = None,
+    requirements: Annotated[
+        list[str] | None,
+        typer.Option("--with", metavar="WHEEL|REQ", help="Install this for the test. Repeatable."),
+    ] = None,
     no_test: Annotated[bool, typer.Option("--no-test", help="Audit, but do not run it.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan and stop.")] = False,
     offline: OfflineOption = False,
@@ -57,27 +67,36 @@ def command(
     from buildkit.build.plan import plan_wheel
 
     versions: list[str | None] = [*dict.fromkeys(pythons or ())] or [None]
-    with reporting_context(offline=offline) as context:
-        plans = [
-            plan_wheel(
-                source,
-                profile,
-                tree=tree,
-                python=python,
-                jobs=jobs,
-                defines=dict(map(_parse_define, defines or ())),
-                test=not no_test,
-                context=context,
-            )
-            for python in versions
-        ]
-        built = [] if dry_run else [run_plan(plan, output, context=context) for plan in plans]
-    if output_format is Format.TEXT:
-        print_text("\n\n".join(map(_describe_plan, plans) if dry_run else map(_describe, built)))
-    elif dry_run:
+    built: list[BuiltWheel] = []
+    try:
+        with reporting_context(offline=offline) as context:
+            plans = [
+                plan_wheel(
+                    source,
+                    profile,
+                    tree=tree,
+                    python=python,
+                    jobs=jobs,
+                    defines=dict(map(_parse_define, defines or ())),
+                    test=not no_test,
+                    library_dirs=library_dirs or (),
+                    provided=provided or (),
+                    requirements=requirements or (),
+                    context=context,
+                )
+                for python in versions
+            ]
+            for plan in () if dry_run else plans:
+                built.append(run_plan(plan, output, context=context))
+    finally:  # wheels for earlier Pythons are there even if a later one fails
+        if built and output_format is Format.JSON:
+            print_json(wheels=[wheel.to_json() for wheel in built])
+        elif built:
+            print_text("\n\n".join(map(_describe, built)))
+    if dry_run and output_format is Format.JSON:
         print_json(plans=[plan.to_json() for plan in plans])
-    else:
-        print_json(wheels=[wheel.to_json() for wheel in built])
+    elif dry_run:
+        print_text("\n\n".join(map(_describe_plan, plans)))
 
 
 def _parse_define(text: str) -> tuple[str, str]:
