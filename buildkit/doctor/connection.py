@@ -25,9 +25,12 @@ Cluster: TypeAlias = "Client | Path | str"
 def connected(cluster: Cluster, timeout: float) -> Iterator[Nodes]:
     """A caller's own client is left open."""
     if not isinstance(cluster, str | Path):
-        if cluster.asynchronous or not cluster.loop:
-            raise InputError("The client is asynchronous.", "Pass its scheduler's address instead.")
-        yield Nodes(cluster, cluster.loop.asyncio_loop, timeout)
+        given: Any = cluster  # Dask is only partly typed
+        if given.asynchronous or not given.loop:
+            raise InputError(
+                "The client is asynchronous or closed.", "Pass its scheduler's address instead."
+            )
+        yield Nodes(given, given.loop.asyncio_loop, timeout)
         return
     address = _address(cluster)
     try:
@@ -41,7 +44,8 @@ def connected(cluster: Cluster, timeout: float) -> Iterator[Nodes]:
 
     # A blocking client would wait for ever on a port that accepts and then says nothing.
     async def start() -> Any:
-        client = distributed.Client(address, asynchronous=True, set_as_default=False)
+        connect: Any = distributed.Client
+        client = connect(address, asynchronous=True, set_as_default=False)
         try:
             return await client
         except BaseException:

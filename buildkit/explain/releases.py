@@ -2,7 +2,7 @@
 
 from buildkit.audit.policy import numbers
 
-# From the ABI chapter of libstdc++'s manual, and libgomp's version script.
+# Each symbol version, and the release that introduced it.
 _FIRST_GCC = {
     "GLIBCXX": """
         3.4.9=4.2 3.4.10=4.3 3.4.11=4.4 3.4.12=4.4.1 3.4.13=4.4.2 3.4.14=4.5 3.4.15=4.6

@@ -52,7 +52,7 @@ def _common_keys(machines: Sequence[Profile]) -> dict[str, Any]:
 
 
 def _dotted(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in table.items():
         flat |= _dotted(value, f"{key}.") if isinstance(value, dict) else {prefix + key: value}
     return flat

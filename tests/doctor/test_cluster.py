@@ -10,6 +10,7 @@ import pytest
 
 from buildkit.core.errors import InputError, UnavailableError
 from buildkit.doctor import examine_cluster, probe_cluster
+from buildkit.doctor.text import format_examination
 from buildkit.target.probe import probe_machine
 from tests.support.clusters import dask_cluster
 from tests.support.environments import Environment, xgboost_library
@@ -55,6 +56,7 @@ def test_a_callers_client_stays_open_and_its_own_version_is_compared(site, env):
     (found,) = (each for each in result.findings if each.message.startswith("xgboost differs"))
     assert (found.severity, found.nodes) == ("error", ("client",))
     assert "3.0.2 here, but 3.2.0 on 8 other nodes" in found.message
+    assert "error [cluster-mismatch]\n  on: client\n" in format_examination(result)
     assert site.client.submit(abs, -1).result() == 1
 
 

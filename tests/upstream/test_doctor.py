@@ -35,7 +35,7 @@ def with_packages(prefix, *requirements, options=("--no-deps",)):
 @pytest.fixture(scope="module")
 def old_library(tmp_path_factory):
     """From the last release without XGDMatrixSetDenseInfo, with the libgomp that it bundles."""
-    with zipfile.ZipFile(download("xgboost==1.3.3", tmp_path_factory.mktemp("old"))) as wheel:
+    with zipfile.ZipFile(download("xgboost==1.2.1", tmp_path_factory.mktemp("old"))) as wheel:
         names = [name for name in wheel.namelist() if ".so" in name]
 
         def put_under(env):
@@ -62,8 +62,8 @@ def test_an_old_library_under_a_new_package(cli, tmp_path, old_library):
     old_library(env)
     result = cli("doctor", "--python", env.python)
     assert result.returncode == 1
-    assert f"error [stale-library] {env.own_library}\n  is version 1.3.3" in result.stdout
-    assert "XGDMatrixSetInfoFromInterface" in result.stdout
+    assert f"error [stale-library] {env.own_library}\n  is version 1.2." in result.stdout
+    assert "XGBuildInfo" in result.stdout
     assert "--force-reinstall --no-deps xgboost-cpu==3.2.0" in result.stdout
 
     imported = subprocess.run([env.python, "-c", "import xgboost"], capture_output=True, text=True)
@@ -74,7 +74,7 @@ def test_an_old_library_under_a_new_package(cli, tmp_path, old_library):
     assert examine_environment(env.python).passes(strict=True)
 
 
-def test_the_public_case_of_xgboost_1_4_on_the_library_of_1_3(tmp_path, old_library):
+def test_the_public_case_of_xgboost_1_4_on_the_library_of_1_2(tmp_path, old_library):
     env = with_packages(tmp_path, "xgboost==1.4.2")
     old_library(env)
     (found,) = (each for each in env.problems() if each.severity == "error")
