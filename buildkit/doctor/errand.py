@@ -62,7 +62,7 @@ def read_answer(finished: Completed, seconds: float) -> Survey | str:
         return TypeAdapter(Survey).validate_python(json.loads(answer.partition("\n")[0]))
     if finished.timed_out:
         return f"it gave no answer within {seconds:g} seconds"
-    if finished.ok:
+    if finished.ok or f'[[["{_AGENT}' in finished.output:  # it took the agent for a file's name
         return "it did not answer as Python does"
     said = finished.tail(1)[:200]
     return f"it ended with exit code {finished.returncode}" + (f" ({said})" if said else "")

@@ -143,6 +143,7 @@ def test_a_package_that_cannot_be_examined_is_bad_input(env, package, complaint)
         ("./", "is not an executable file"),
         ("./garbage", "is not a program that this machine can run"),
         ("/bin/true", "did not answer as Python does"),
+        ("/bin/ls", "did not answer as Python does"),
         ("/bin/sh", "ended with exit code 2"),
         ("./hangs", "no answer within 1 seconds"),
     ],
