@@ -16,9 +16,19 @@ from buildkit.core.errors import (
     UnavailableError,
 )
 from buildkit.core.events import Event
+from buildkit.doctor import (
+    ClusterProfile,
+    Examination,
+    examine_cluster,
+    examine_environment,
+    probe_cluster,
+)
+from buildkit.explain import explain_file, explain_text
 from buildkit.repair import Repaired, repair_wheel
 from buildkit.sandbox import SmokeResult, run_in_sandbox
 from buildkit.target.loading import list_profiles, load_profile
+from buildkit.target.merging import merge_profiles
+from buildkit.target.probe import format_profile, probe_machine, probe_script
 from buildkit.target.profile import Profile
 from buildkit.toolchain.render import Rendered, render_toolchain
 
@@ -28,8 +38,10 @@ __all__ = [
     "BuiltWheel",
     "CacheEntry",
     "CheckFailedError",
+    "ClusterProfile",
     "Context",
     "Event",
+    "Examination",
     "Finding",
     "InputError",
     "Plan",
@@ -43,11 +55,20 @@ __all__ = [
     "audit_paths",
     "build_wheel",
     "cache_usage",
+    "examine_cluster",
+    "examine_environment",
+    "explain_file",
+    "explain_text",
+    "format_profile",
     "list_profiles",
     "list_recipes",
     "load_profile",
     "load_recipe",
+    "merge_profiles",
     "plan_wheel",
+    "probe_cluster",
+    "probe_machine",
+    "probe_script",
     "prune_cache",
     "render_toolchain",
     "repair_wheel",

@@ -38,7 +38,11 @@ def host_glibc() -> str:
 
 
 def host_cpu_level() -> CpuLevel:
-    flags = set(Path("/proc/cpuinfo").read_text().split())
+    return cpu_level_of(set(Path("/proc/cpuinfo").read_text().split()))
+
+
+def cpu_level_of(flags: set[str]) -> CpuLevel:
+    """The level of a CPU with these flags in /proc/cpuinfo."""
     reached: CpuLevel = "x86-64"
     for level, needed in _LEVEL_FLAGS.items():
         if not needed <= flags:

@@ -20,7 +20,8 @@ from buildkit.doctor.survey import Package, Survey
 from buildkit.explain import explain_text
 from buildkit.explain.catalog import finding
 from buildkit.explain.releases import OLDEST_DRIVER
-from buildkit.target.host import _LEVEL_FLAGS
+from buildkit.target.host import cpu_level_of
+from buildkit.target.profile import CPU_LEVELS
 
 # A library that has loaded can still fail later for these reasons, and for no others.
 _FAILS_WHEN_CALLED = ("cpu-level", "ctypes-symbol", "driver-too-old")
@@ -77,13 +78,13 @@ def _milder(each: Finding) -> Finding:
 def _this_machine(survey: Survey) -> Target:
     """It promises nothing: whatever a binary needs must be among the libraries that were found."""
     target = standard_target("glibc" if survey.glibc else "musl", survey.arch)
-    has = [needed <= set(survey.cpu_flags) for needed in _LEVEL_FLAGS.values()]
+    level = CPU_LEVELS.index(cpu_level_of(set(survey.cpu_flags))) + 1
     return replace(
         target,
         name="this machine",
         version=numbers(survey.glibc or ""),
         libraries=frozenset(),
-        cpu_level=[*has, False].index(False) + 1 if survey.cpu_flags else None,
+        cpu_level=level if survey.cpu_flags else None,
         includes_later_libcs=False,
     )
 
