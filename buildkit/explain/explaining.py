@@ -1,6 +1,7 @@
 """Searching a log for every sign, and putting root causes first."""
 
 import io
+import re
 from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +16,9 @@ from buildkit.explain.signs import SIGNS
 
 MOST_PER_SIGN = 10
 _SEVERITIES = ("error", "warning", "note")
+# What follows these on a line is no failure: a compiler's quotation of the source, a preload that
+# the loader ignores, and TensorFlow's search for libraries that it can do without.
+_HARMLESS = re.compile(r" +\d{1,5} \| |.*(?:cannot be preloaded|Could not load dynamic library ')")
 
 _Place = tuple[int, int]
 _Sightings = dict[tuple[str, ...], tuple[_Place, Facts]]
@@ -41,7 +45,7 @@ def explain_file(log: Path | str | BinaryIO) -> list[Finding]:
 
 def _explain(stream: BinaryIO) -> list[Finding]:
     seen: dict[Sign, _Sightings] = defaultdict(dict)
-    unseen_words = {sign.alongside for sign in SIGNS if sign.alongside}
+    unseen_words = {word for sign in SIGNS for word in (sign.alongside, sign.unless) if word}
     by_clue: dict[str, list[Sign]] = defaultdict(list)
     for sign in SIGNS:
         by_clue[sign.clue].append(sign)
@@ -55,7 +59,7 @@ def _explain(stream: BinaryIO) -> list[Finding]:
     found = [
         (place, sign, sign.to_finding(facts))
         for sign, sightings in seen.items()
-        if sign.alongside not in unseen_words
+        if sign.alongside not in unseen_words and (not sign.unless or sign.unless in unseen_words)
         for place, facts in sightings.values()
     ]
     return _ordered([(sign, each) for _, sign, each in sorted(found, key=lambda item: item[0])])
@@ -63,10 +67,14 @@ def _explain(stream: BinaryIO) -> list[Finding]:
 
 def _record(sign: Sign, line: Line, place: _Place, sightings: _Sightings) -> None:
     """Of the versions that one file lacks, only the newest is kept: it covers the others."""
+    if sign.not_after and sign.not_after.search(line.preceding):
+        return
     for match in sign.regex.finditer(line.text):
         if match.start() < line.start or match.end() > line.end:
             continue
         facts = match.groupdict("")
+        if _is_harmless(match) or (sign.when and not sign.when(facts)):
+            continue
         key = tuple(value for name, value in facts.items() if name != "version")
         if key in sightings:
             first, known = sightings[key]
@@ -74,6 +82,11 @@ def _record(sign: Sign, line: Line, place: _Place, sightings: _Sightings) -> Non
                 sightings[key] = first, facts
         elif len(sightings) < MOST_PER_SIGN:
             sightings[key] = place, facts
+
+
+def _is_harmless(match: re.Match[str]) -> bool:
+    start = match.string.rfind("\n", 0, match.start()) + 1
+    return bool(_HARMLESS.match(match.string, start, match.start()))
 
 
 def _ordered(found: list[tuple[Sign, Finding]]) -> list[Finding]:

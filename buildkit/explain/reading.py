@@ -27,6 +27,7 @@ class Block(NamedTuple):
     text: bytes
     start: int
     end: int
+    preceding: bytes = b""
 
 
 class Line(NamedTuple):
@@ -35,11 +36,12 @@ class Line(NamedTuple):
     text: str
     start: int
     end: int
+    preceding: bytes
 
 
 def blocks(stream: BinaryIO) -> Iterator[Block]:
     """Pieces that hold whole lines, or that overlap where one line is longer than a block."""
-    rest, start = b"", 0
+    rest, start, preceding = b"", 0, b""
     for chunk in _as_utf8(stream):
         text = _without_colours(rest + chunk.replace(b"\r", b"\n"))
         whole, _, rest = text.rpartition(b"\n")
@@ -47,9 +49,9 @@ def blocks(stream: BinaryIO) -> Iterator[Block]:
             yield Block(text, start, len(text) - 2 * _REACH)
             rest, start = rest[-4 * _REACH :], 2 * _REACH
         elif whole:
-            yield Block(whole, start, len(whole))
-            start = 0
-    yield Block(rest, start, len(rest))
+            yield Block(whole, start, len(whole), preceding)
+            start, preceding = 0, whole[-_REACH:]
+    yield Block(rest, start, len(rest), preceding)
 
 
 def lines_with(clue: bytes, block: Block, lowered: bytes) -> Iterator[tuple[int, Line]]:
@@ -63,7 +65,9 @@ def lines_with(clue: bytes, block: Block, lowered: bytes) -> Iterator[tuple[int,
         end = after if after >= 0 else latest
         line = _unescaped(text[max(before + 1, earliest) : end].decode(errors="replace"))
         first = _MARGIN if before < 0 < earliest else 0
-        yield position, Line(line, first, len(line) - (_MARGIN if is_cut_at_end else 0))
+        last = len(line) - (_MARGIN if is_cut_at_end else 0)
+        preceding = text[earliest:position] if earliest else block.preceding + text[:position]
+        yield position, Line(line, first, last, preceding[-_REACH:])
         position = lowered.find(clue, position + _MARGIN // 2 if is_cut_at_end else end)
 
 

@@ -12,9 +12,12 @@ from buildkit.explain.catalog import finding
 
 Facts = dict[str, str]
 
-PATH = r"(?<![^\s'(\[=:,])[^\s'()\[\]=:,]+"
+_ENDS = r"\s'()\[\]=:,"
+_WITH_SPACES = rf"/[^{_ENDS}]*(?:(?: [^/{_ENDS}]+){{1,3}}/[^{_ENDS}]*){{1,4}}"
+PATH = rf"(?<![^\s'(\[=:,])(?:{_WITH_SPACES}|[^{_ENDS}]+)"
 """A file's name in a message. It starts at a word's start, which keeps the search linear."""
-IN_FILE = rf"(?:(?P<file>{PATH}): )?"
+FILE = rf"(?P<file>{PATH})(?<!error)(?<!exception)"
+IN_FILE = rf"(?:{FILE}: )?"
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +34,12 @@ class Sign:
     severity: Severity | None = None
     alongside: str | None = None
     """Lower-case text that must be somewhere in the same log."""
+    unless: str | None = None
+    """Lower-case text that must be nowhere in it."""
+    not_after: re.Pattern[bytes] | None = None
+    """What the lines just before it must not hold."""
+    when: Callable[[Facts], bool] | None = None
+    """A condition on the facts that a pattern cannot state."""
     follows: tuple[str, ...] = ()
     """The causes of which this is a mere consequence, if the log shows one of them."""
     derive: Callable[[Facts], Facts] | None = None

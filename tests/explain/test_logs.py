@@ -110,6 +110,12 @@ def test_the_command_reads_standard_input_and_fails_on_an_error(cli):
     assert json.loads(result.stdout) == {"schema": 1, "findings": [vars(each) for each in CLEAN]}
 
 
+def test_a_closed_standard_input_is_bad_input():
+    command = ["sh", "-c", 'exec "$0" -m buildkit explain - <&-', sys.executable]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert (result.returncode, "Standard input is closed" in result.stderr) == (2, True)
+
+
 def test_the_command_says_when_it_knows_nothing(cli):
     result = cli("explain", "-", stdin="ValueError: no\n")
     assert (result.returncode, result.stdout[:8]) == (0, "No error")

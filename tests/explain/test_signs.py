@@ -62,13 +62,13 @@ CASES = [
      "cuda-host-compiler", "", ["CMAKE_CUDA_HOST_COMPILER=g++-5"]),
     ("No CMAKE_CUDA_COMPILER could be found.", "build-setup", "", ["CUDA_TOOLKIT_ROOT_DIR"]),
     (f"UnsatisfiedLinkError: /j/libjnind4jcuda.so: libcudart.so.8.0: {NOT_OPENED}",
-     "missing-library", "", ["libcudart.so.8.0", "CUDA 8.0 "]),
+     "missing-library", "/j/libjnind4jcuda.so", ["libcudart.so.8.0", "CUDA 8.0 "]),
     (f"libcudart.so.11.0: {NOT_OPENED}", "missing-library", "", ["CUDA 11 ", "platform-redist"]),
     (f"libcublas.so.11: {NOT_OPENED}", "missing-library", "", ["a part of CUDA,"]),
     (f"libcuda.so.1: {NOT_OPENED}", "driver-library", "", ["--gpus all"]),
     (f"OSError: libicuuc.so.74: {NOT_OPENED}", "missing-library", "", ["libicuuc.so.74"]),
     (f"java.lang.UnsatisfiedLinkError: /tmp/libxgboost4j.so: libgomp.so.1: {NOT_OPENED}",
-     "missing-library", "", ["libgomp1"]),
+     "missing-library", "/tmp/libxgboost4j.so", ["libgomp1"]),
     ("Error loading shared library libstdc++.so.6: No such file or directory (needed by /a/b.so)",
      "missing-library", "/a/b.so", ["libstdc++.so.6"]),
     ("ImportError: /n/_umath.so: ELF load command alignment not page-aligned",
@@ -150,6 +150,49 @@ CASES = [
      "resource-limit", "", ["not established"]),
     ("occlum-pal: Failed to create enclave with error code 0x2006: Invalid SGX device.",
      "no-sgx-device", "", ["SGX_MODE=SIM"]),
+    ("AttributeError: /home/My ML Work/lib/libxgboost.so: undefined symbol: XGBuildInfo",
+     "stale-library", "/home/My ML Work/lib/libxgboost.so", []),
+    ("AttributeError: undefined symbol: XGBuildInfo", "stale-library", "", []),
+    ("ImportError: /s/a.so: undefined symbol: _ZN3SslC1Ev", "undefined-symbol", "/s/a.so", []),
+    ("/s/a.so: undefined symbol: _ZN1a4nameB5cxx11Ev", "cxx-string-abi", "/s/a.so", ["ABI=1 and"]),
+    ("/s/a.so: undefined symbol: _ZNSt7__cxx1119basic_ostringstreamIcEC1Ev",
+     "undefined-symbol", "/s/a.so", []),
+    ("/a.so: undefined symbol: _ZSt28__throw_bad_array_new_lengthv, version GLIBCXX_3.4.29",
+     "runtime-too-new", "/a.so", ["GCC 11.1"]),
+    ("/a.so: symbol _ZTVNSt7__cxx1115basic_stringbufIcEE, version GLIBCXX_3.4.21 not defined in "
+     "file libstdc++.so.6 with link time reference", "runtime-too-new", "/a.so", ["GCC 5.1"]),
+    ("/a.so: symbol memcpy version GLIBC_2.14 not defined in file libc.so.6 with link time",
+     "glibc-too-new", "/a.so", ["2.14"]),
+    ("/a.so: undefined symbol: dlopen, version GLIBC_2.34", "glibc-too-new", "/a.so", ["2.34"]),
+    ("libstdc++.so.6: version GLIBCXX_3.4.29 not found", "runtime-too-new", "", ["GCC 11.1"]),
+    ("/lib64/libc.so.6: version GLIBC_2.28' not found (required by /a.so)",
+     "glibc-too-new", "/a.so", ["2.28"]),
+    ("libc.so.6: version `GLIBC_ABI_GNU2_TLS' not found (required by /a.so)",
+     "glibc-too-new", "/a.so", ["GLIBC_ABI_GNU2_TLS"]),
+    ("Error relocating /a.so: XXH64: symbol not found", "undefined-symbol", "/a.so", ["XXH64"]),
+    ("Error relocating /a.so: fopen64: symbol not found", "wrong-libc", "/a.so", []),
+    ("Error loading shared library ld-linux-x86-64.so.2: No such file or directory "
+     "(needed by /a/b.so)", "wrong-libc", "/a/b.so", ["musllinux"]),
+    ("OSError: /a/b.so: cannot open shared object file: Permission denied",
+     "load-failed", "/a/b.so", ["permission"]),
+    ("OSError: /a/b.so: file too short", "damaged-elf", "/a/b.so", []),
+    ("ImportError: /c/_catboost.so: cannot restore segment prot after reloc: Permission denied",
+     "text-relocations", "/c/_catboost.so", ["SELinux"]),
+    ("Fatal Python error: Illegal instruction", "cpu-level", "", []),
+    ("#  SIGILL (0x4) at pc=0x00007f3b, pid=1, tid=2", "cpu-level", "", []),
+    ("distributed.nanny - INFO - Worker process 12 was killed by signal 4", "cpu-level", "", []),
+    ("ld.lld: error: undefined symbol: backtrace", "glibc-only-source", "", []),
+    ("io.cc:9:3: error: 'fopen64' was not declared in this scope", "glibc-only-source", "", []),
+    ("io.cc:9:3: error: use of undeclared identifier 'fopen64'", "glibc-only-source", "", []),
+    ("CMake Warning at a:1 (message):\n  x\nCMake Error at b:2 (message):\n  Could NOT find ZLIB",
+     "build-setup", "", ["ZLIB"]),
+    ("CMake Error at a:1 (find_package):\n"
+     '  Could not find a package configuration file provided by "OpenSSL" with any',
+     "build-setup", "", ["OpenSSL"]),
+    ("#error -- unsupported GNU version! gcc 4.9 and up are not supported!",
+     "cuda-host-compiler", "", ["4.9 or later"]),
+    ("nvcc fatal   : Unsupported gpu architecture 'compute_21'",
+     "gpu-architecture", "", ["CUDA 9 dropped it"]),
 ]
 # fmt: on
 
@@ -192,6 +235,37 @@ def test_the_audit_and_explain_share_one_table():
     ],
 )
 def test_what_is_unknown_or_harmless_gives_no_finding(text):
+    assert explain_text(text) == []
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a.cc:3:5: error: 'foo' was not declared in this scope\nninja: build stopped",
+        "ld.lld: error: undefined symbol: XGBoosterCreate\n>>> referenced by cli.cc",
+        "mold: error: undefined symbol: _Z1fSs",
+        "a.o:(.text+0x1): undefined reference to `backtrace_create_state'",
+        "a.s:3: Error: illegal instruction `foo'",
+        'a.cc:12:3: error: expected\n   12 |     ythrow TSystemError() << "rusage failed"',
+        "CMake Warning at a.cmake:3 (message):\n  Could NOT find Doxygen (missing: X)",
+        "cd build/a-occlum && g++ a.cc\nvirtual memory exhausted: Cannot allocate memory",
+    ],
+)
+def test_an_ordinary_build_error_is_not_taken_for_another(text):
+    assert explain_text(text) == []
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "ERROR: ld.so: object '/a.so' from LD_PRELOAD cannot be preloaded "
+        "(wrong ELF class: ELFCLASS32): ignored.",
+        "W dso_loader.cc:64] Could not load dynamic library 'libcudart.so.11.0'; "
+        f"dlerror: libcudart.so.11.0: {NOT_OPENED}",
+        "[Errno 2] No such file or directory: '/proc/4242/statm'\npsutil.NoSuchProcess: pid=4242",
+    ],
+)
+def test_the_noise_of_a_healthy_machine_gives_no_finding(text):
     assert explain_text(text) == []
 
 

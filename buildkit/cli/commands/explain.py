@@ -6,7 +6,7 @@ import typer
 
 from buildkit.cli.options import Format, FormatOption
 from buildkit.cli.output import print_json, print_text
-from buildkit.core.errors import CheckFailedError
+from buildkit.core.errors import CheckFailedError, InputError
 
 
 def command(
@@ -20,6 +20,8 @@ def command(
     from buildkit.explain import explain_file
     from buildkit.explain.text import format_findings
 
+    if log == "-" and not sys.stdin:
+        raise InputError("Standard input is closed.", "Name a file that holds the error.")
     findings = explain_file(sys.stdin.buffer if log == "-" else log)
     if output_format is Format.JSON:
         print_json(findings=[asdict(each) for each in findings])

@@ -1,8 +1,17 @@
 """What compilers, linkers and CMake complain of."""
 
+import re
+
 from buildkit.explain.sign import Facts, Sign
 
-_GLIBC_ONLY = r"backtrace\w*|fopen64"
+_GLIBC_ONLY = r"(?P<symbol>backtrace(?:_symbols(?:_fd)?)?|fopen64)\b"
+_USES_GLIBC = {
+    "undefined reference to": f"undefined reference to '{_GLIBC_ONLY}",
+    "undefined symbol": f" error: undefined symbol: {_GLIBC_ONLY}",
+    "was not declared": f"'{_GLIBC_ONLY}' was not declared in this scope",
+    "undeclared identifier": f"undeclared identifier '{_GLIBC_ONLY}",
+}
+_IN_A_WARNING = re.compile(rb"CMake Warning(?!.*CMake Error)", re.DOTALL)
 _HINTS = {
     "blas": "install OpenBLAS; for libnd4j, set OPENBLAS_PATH to its prefix",
     "cudnn": "set CUDNN_ROOT_DIR to the folder that holds cuDNN's include and lib",
@@ -16,11 +25,14 @@ def _hint(facts: Facts) -> Facts:
 
 
 SIGNS = (
-    Sign(
-        "glibc-only-source",
-        "undefined reference to",
-        rf"undefined reference to '(?P<symbol>{_GLIBC_ONLY})'",
-        "the source calls {symbol}, which glibc has and musl lacks",
+    *(
+        Sign(
+            "glibc-only-source",
+            clue,
+            pattern,
+            "the source calls {symbol}, which glibc has and musl lacks",
+        )
+        for clue, pattern in _USES_GLIBC.items()
     ),
     Sign(
         "glibc-only-source",
@@ -47,9 +59,11 @@ SIGNS = (
         "build-setup",
         "could not find ",
         # With "-- " before it, the package was optional.
-        r"(?<!-- )(?-i:Could NOT find) (?P<package>\w+)",
+        r"(?<!-- )(?:(?-i:Could NOT find) |"
+        r"Could not find a package configuration file provided by ')(?P<package>\w+)",
         "CMake cannot find {package}",
         "{hint}",
+        not_after=_IN_A_WARNING,
         derive=_hint,
     ),
     Sign(

@@ -3,7 +3,7 @@
 from buildkit.explain.sign import Facts, Sign
 
 # The last major version of CUDA that compiles for each generation that has been dropped.
-_LAST_CUDA = {20: 8, 30: 10, 32: 10, 35: 11, 37: 11} | dict.fromkeys(range(50, 73), 12)
+_LAST_CUDA = {20: 8, 21: 8, 30: 10, 32: 10, 35: 11, 37: 11} | dict.fromkeys(range(50, 73), 12)
 
 
 def _toolkit(facts: Facts) -> Facts:
@@ -54,6 +54,12 @@ SIGNS = (
         r"unsupported GNU version! gcc versions later than (?P<newest>\d+(?:\.\d+)?) are not",
         "nvcc took a GCC newer than {newest}, the last that it supports",
         "pass -DCMAKE_CUDA_HOST_COMPILER=g++-{newest}; nvcc ignores CC and CXX",
+    ),
+    Sign(
+        "cuda-host-compiler",
+        "unsupported gnu version",
+        r"unsupported GNU version! gcc (?P<refused>\d+\.\d+) and up are not",
+        "nvcc took a GCC of {refused} or later, which it does not support",
     ),
     Sign(
         "build-setup",

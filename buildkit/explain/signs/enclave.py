@@ -18,6 +18,7 @@ SIGNS = (
         "does not exist there; Occlum has only a part of /proc",
         _PATCHED + ". Other programs can use sysinfo() or /proc/meminfo",
         severity="error",
+        unless="nosuchprocess",  # psutil's word for a process that has merely ended
     ),
     Sign(
         "missing-syscall",
@@ -89,7 +90,7 @@ SIGNS = (
     Sign(
         "resource-limit",
         "cannot allocate memory",
-        r"Cannot allocate memory(?! in static TLS)",
+        r"(?<!memory exhausted: )Cannot allocate memory(?! in static TLS)",
         "the enclave's memory, which is fixed when it is built, is used up",
         "raise resource_limits.user_space_size in Occlum.json",
         alongside="occlum",

@@ -16,6 +16,7 @@ LOAD_FAILURES = (
     "runtime-too-new",
     "stale-library",
     "static-tls",
+    "text-relocations",
     "undefined-symbol",
     "wrong-cpu",
     "wrong-libc",
@@ -26,7 +27,17 @@ FOR_THIS_MACHINE = (
     "run buildkit probe > target.toml on that machine, "
     "then buildkit wheel SOURCE --profile target.toml"
 )
-_NOT_OPENED = r": cannot open shared object file"
+BUILT_FOR_GLIBC = "is built for glibc, and this machine has musl"
+USE_MUSL = "use a musllinux wheel, or an image with glibc; renaming a wheel does not convert it"
+_NOT_OPENED = r": cannot open shared object file(?!: Permission denied)"
+_NEEDED_BY = rf"(?:(?=/)(?P<file>{PATH}): )?"
+_NOT_ON_MUSL = r": No such file or directory(?: \(needed by (?P<file>[^)\n]+)\))?"
+_ILLEGAL_INSTRUCTION = {
+    # An assembler or a crashing compiler says so too.
+    "illegal instruction": r"(?<!: error: )(?<!compiler error: )Illegal instruction",
+    "sigill": r"SIGILL ?\((?:0x4|-4)\)|signal 4: SIGILL|died with <Signals\.SIGILL",
+    "by signal 4": r"killed by signal 4\b",
+}
 _CUDA_LIBRARY = r"libcu(?:dart|blas|blasLt|solver|sparse|rand|fft|dnn)\.so"
 _MUSL = r"libc\.(?:musl-\w+\.so\.1|so)"
 _NEEDS_MUSL = "a binary is linked for musl: it needs "
@@ -45,7 +56,7 @@ SIGNS = (
     Sign(
         "missing-library",
         "cannot open shared",
-        rf"(?P<library>{_CUDA_LIBRARY}[\d.]*){_NOT_OPENED}",
+        rf"{_NEEDED_BY}(?P<library>{_CUDA_LIBRARY}[\d.]*){_NOT_OPENED}",
         "{library}, a part of {release}, is not on the loader's path",
         "put the libraries of {release} on LD_LIBRARY_PATH; in Java, or add "
         "org.bytedeco:cuda-platform-redist",
@@ -54,7 +65,7 @@ SIGNS = (
     Sign(
         "driver-library",
         "cannot open shared",
-        rf"(?P<library>lib(?:cuda|nvidia-ml)\.so[\d.]*){_NOT_OPENED}",
+        rf"{_NEEDED_BY}(?P<library>lib(?:cuda|nvidia-ml)\.so[\d.]*){_NOT_OPENED}",
         "{library} is a part of NVIDIA's driver, which this machine or container lacks",
         "run on a node with a GPU (in Docker, with --gpus all), or use a build for the CPU",
         severity="error",
@@ -62,14 +73,14 @@ SIGNS = (
     Sign(
         "missing-library",
         "cannot open shared",
-        rf"(?P<library>libgomp\.so[\d.]*){_NOT_OPENED}",
+        rf"{_NEEDED_BY}(?P<library>libgomp\.so[\d.]*){_NOT_OPENED}",
         "{library}, GCC's OpenMP runtime, is neither bundled nor installed",
         "install it (apt install libgomp1, dnf install libgomp), or run buildkit repair WHEEL",
     ),
     Sign(
         "missing-library",
         "cannot open shared",
-        rf"(?:(?P<file>/[^\s':]+): )?(?!{_CUDA_LIBRARY}|{_MUSL}:|lib(?:cuda|nvidia-ml|gomp)\.so)"
+        rf"{_NEEDED_BY}(?!{_CUDA_LIBRARY}|{_MUSL}:|lib(?:cuda|nvidia-ml|gomp)\.so)"
         rf"(?P<library>{PATH}){_NOT_OPENED}",
         "the loader cannot find {library}",
         "install {library}; if the wheel bundles it, buildkit audit WHEEL shows why it is "
@@ -78,10 +89,38 @@ SIGNS = (
     Sign(
         "missing-library",
         "error loading shared library",
-        rf"Error loading shared library (?P<library>{PATH}): No such file or directory"
-        r"(?: \(needed by (?P<file>[^)\n]+)\))?",
+        rf"Error loading shared library (?!ld-linux)(?P<library>{PATH}){_NOT_ON_MUSL}",
         "musl's loader cannot find {library}",
         "install {library}; if that is a part of glibc, use a musllinux wheel instead",
+    ),
+    Sign(
+        "wrong-libc",
+        "error loading shared library",
+        rf"Error loading shared library ld-linux[\w.-]+{_NOT_ON_MUSL}",
+        BUILT_FOR_GLIBC,
+        USE_MUSL,
+    ),
+    Sign(
+        "load-failed",
+        "cannot open shared",
+        rf"(?P<file>{PATH}): cannot open shared object file: Permission denied",
+        "may not be read by this user",
+        "check the permissions of {file} and of the folders above it",
+    ),
+    Sign(
+        "text-relocations",
+        "cannot restore segment prot",
+        rf"{IN_FILE}cannot restore segment prot after reloc",
+        "has text relocations, which SELinux forbids here",
+        severity="error",
+    ),
+    Sign(
+        "damaged-elf",
+        "file too short",
+        rf"(?P<file>{PATH}): file too short",
+        "is empty or cut short, as after a full disk or a link that was copied as text",
+        "install it again",
+        when=lambda facts: ".so" in facts["file"],
     ),
     Sign(
         "executable-stack",
@@ -155,12 +194,15 @@ SIGNS = (
         "needs instructions that this processor lacks",
         FOR_THIS_MACHINE,
     ),
-    Sign(
-        "cpu-level",
-        "illegal instruction",
-        r"Illegal instruction",
-        "an illegal instruction stopped the program, as when it is built for a newer processor",
-        FOR_THIS_MACHINE,
-        follows=("resource-limit",),  # Occlum ends in this way after a panic
+    *(
+        Sign(
+            "cpu-level",
+            clue,
+            pattern,
+            "an illegal instruction stopped the program, as when it is built for a newer processor",
+            FOR_THIS_MACHINE,
+            follows=("resource-limit",),  # Occlum ends in this way after a panic
+        )
+        for clue, pattern in _ILLEGAL_INSTRUCTION.items()
     ),
 )

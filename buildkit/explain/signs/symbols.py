@@ -3,16 +3,35 @@
 import re
 
 from buildkit.explain.releases import oldest_gcc
-from buildkit.explain.sign import IN_FILE, PATH, Facts, Sign
-from buildkit.explain.signs.loader import FOR_THIS_MACHINE
+from buildkit.explain.sign import FILE, IN_FILE, PATH, Facts, Sign
+from buildkit.explain.signs.loader import BUILT_FOR_GLIBC, FOR_THIS_MACHINE, USE_MUSL
 
 _PROVIDER = rf"(?:(?P<library>{PATH}): )?"
-_REQUIRED_BY = r"' not found(?: \(required by (?P<file>[^)\n]+)\))?"
+# Markdown swallows the quotes of a pasted message.
+_REQUIRED_BY = r"'? not found(?: \(required by (?P<file>[^)\n]+)\))?"
 _C_API = r"(?-i:XG[A-Z]|LGBM_)"
-_STRING = r"(?-i:_Z\w*(?:Ss|St7__cxx11|B5cxx11))"
-_GLIBC_ONLY = (
-    r"(?:__\w+_chk|__is(?:nan|inf)[fl]?|__\w+_finite|backtrace\w*|\w+64|gnu_get_libc\w+)\b"
+_UNDEFINED = r"(?<! error: )undefined symbol: "  # after "error:", a linker is speaking
+_RUNTIME = r"(?P<namespace>GLIBCXX|CXXABI|GCC|GOMP)_(?P<version>\d[\d.]*)"
+_GLIBC = r"GLIBC_(?P<version>\d[\d.]*)"
+_UNVERSIONED = r"\b(?!, version (?:GLIBC|GLIBCXX|CXXABI|GCC|GOMP)_\d)"
+_LARGE_FILES = (
+    r"(?:f?open(?:at)?|creat|f?truncate|lseek|mmap|p(?:read|write)v?|readdir|f(?:seek|tell)o"
+    r"|[fl]?stat(?:at|v?fs)?|__[fl]?xstat(?:at)?|[gs]etrlimit|fcntl|mkstemp|tmpfile|sendfile)64"
 )
+_GLIBC_ONLY = (
+    r"(?:__\w+_chk|__is(?:nan|inf)[fl]?|__\w+_finite|backtrace(?:_symbols(?:_fd)?)?"
+    rf"|{_LARGE_FILES}|gnu_get_libc\w+)\b"
+)
+
+
+def _lacking(version: str) -> dict[str, str]:
+    """By clue, the three ways in which glibc's loader says that it lacks a symbol version."""
+    return {
+        " not found": rf"{_PROVIDER}version '?{version}{_REQUIRED_BY}",
+        "not defined in file": rf"{IN_FILE}symbol \w+,? version {version} not defined in file "
+        rf"(?P<library>{PATH})",
+        "undefined symbol": rf"{IN_FILE}{_UNDEFINED}\w+, version {version}(?P<library>)",
+    }
 
 
 def _copy_in_use(facts: Facts) -> Facts:
@@ -33,42 +52,66 @@ def _runtime(facts: Facts) -> Facts:
     }
 
 
+def _takes_strings(facts: Facts) -> bool:
+    """Whether a mangled name involves std::string. libstdc++'s own exist in both ABIs."""
+    rest, codes = facts["symbol"], ""
+    if not re.match(r"_Z(?!(?:T[VTIS])?N?K?S[ts])", rest):
+        return False
+    # Each identifier follows its length, and may hold any letters.
+    while length := re.search(r"(?<![ST\d])\d{1,4}", rest):
+        codes += rest[: length.start()] + " "
+        rest = rest[length.end() + int(length[0]) :]
+    return "Ss" in codes + rest or bool(re.search("St7__cxx11|B5cxx11", facts["symbol"]))
+
+
 def _string_abi(facts: Facts) -> Facts:
     is_new = "cxx11" in facts["symbol"]
     return {"own": str(int(is_new)), "other": str(int(not is_new))}
 
 
 SIGNS = (
-    Sign(
-        "glibc-too-new",
-        "glibc_",
-        rf"{_PROVIDER}version 'GLIBC_(?P<version>\d[\d.]*){_REQUIRED_BY}",
-        "needs glibc {version}, and {copy} is older",
-        FOR_THIS_MACHINE + "; never replace the system's glibc",
-        derive=_copy_in_use,
+    *(
+        Sign(
+            "glibc-too-new",
+            clue,
+            pattern,
+            "needs glibc {version}, and {copy} is older",
+            FOR_THIS_MACHINE + "; never replace the system's glibc",
+            derive=_copy_in_use,
+        )
+        for clue, pattern in _lacking(_GLIBC).items()
     ),
     Sign(
         "glibc-too-new",
         "glibc_",
-        rf"version 'GLIBC_ABI_DT_RELR{_REQUIRED_BY}",
+        rf"version '?(?P<feature>GLIBC_ABI_(?!DT_RELR)\w+){_REQUIRED_BY}",
+        "needs {feature}, which this machine's glibc is too old to have",
+        FOR_THIS_MACHINE,
+    ),
+    Sign(
+        "glibc-too-new",
+        "glibc_",
+        rf"version '?GLIBC_ABI_DT_RELR{_REQUIRED_BY}",
         "has packed relocations (DT_RELR), which need glibc 2.36",
         "relink with -Wl,-z,nopack-relative-relocs",
     ),
-    Sign(
-        "runtime-too-new",
-        " not found",
-        rf"{_PROVIDER}version '(?P<namespace>GLIBCXX|CXXABI|GCC|GOMP)_(?P<version>\d[\d.]*)"
-        + _REQUIRED_BY,
-        "needs {needed}; {copy} is older",
-        "{upgrade}; or " + FOR_THIS_MACHINE,
-        derive=_runtime,
+    *(
+        Sign(
+            "runtime-too-new",
+            clue,
+            pattern,
+            "needs {needed}; {copy} is older",
+            "{upgrade}; or " + FOR_THIS_MACHINE,
+            derive=_runtime,
+        )
+        for clue, pattern in _lacking(_RUNTIME).items()
     ),
     Sign(
         "wrong-libc",
         "symbol not found",
         rf"Error relocating (?P<file>[^:\n]+): {_GLIBC_ONLY}: symbol not found",
-        "is built for glibc, and this machine has musl",
-        "use a musllinux wheel, or an image with glibc; renaming a wheel does not convert it",
+        BUILT_FOR_GLIBC,
+        USE_MUSL,
     ),
     Sign(
         "undefined-symbol",
@@ -81,24 +124,26 @@ SIGNS = (
     Sign(
         "stale-library",
         "undefined symbol",
-        rf"{IN_FILE}undefined symbol: (?P<symbol>{_C_API}\w+)",
+        rf"{IN_FILE}{_UNDEFINED}(?P<symbol>{_C_API}\w+)",
         "lacks {symbol}, so it is from another release than the Python package that loaded it",
     ),
     Sign(
         "cxx-string-abi",
         "undefined symbol",
-        rf"{IN_FILE}undefined symbol: (?={_STRING})(?P<symbol>\w+)",
+        rf"{IN_FILE}{_UNDEFINED}(?P<symbol>\w+){_UNVERSIONED}",
         "was compiled with _GLIBCXX_USE_CXX11_ABI={own} and uses {symbol}; the library that "
         "should provide it has the other ABI, or is another release",
         "rebuild it against the installed library, with -D_GLIBCXX_USE_CXX11_ABI={other} if "
         "that is the library's setting",
+        when=_takes_strings,
         derive=_string_abi,
     ),
     Sign(
         "undefined-symbol",
         "undefined symbol",
-        rf"(?P<file>{PATH})(?<!error): undefined symbol: (?!{_C_API}|{_STRING})(?P<symbol>\w+)",
+        rf"{FILE}: {_UNDEFINED}(?!{_C_API})(?P<symbol>\w+){_UNVERSIONED}",
         "{symbol} is in none of the loaded libraries",
         "run buildkit audit {file}, and rebuild it against the libraries that are installed",
+        when=lambda facts: not _takes_strings(facts),
     ),
 )
