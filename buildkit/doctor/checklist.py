@@ -38,6 +38,8 @@ class Library(Table):
     """If the loader refuses one copy, the package goes on to the next."""
     version_function: Line | None = None
     """A C function that takes pointers to the major, minor and patch numbers."""
+    checks_patch: Specifier | None = None
+    """The package's releases that refuse even a library of another patch release."""
 
 
 class Conflict(Table):
@@ -80,7 +82,7 @@ def load_checklists(packages: Sequence[str | Path] = ()) -> tuple[list[Checklist
 
 def _checklist_for(package: str | Path, built_in: Sequence[Checklist]) -> Checklist:
     if isinstance(package, Path) or os.sep in package or package.lower().endswith(".toml"):
-        path = Path(package).expanduser()
+        path = Path(os.path.expanduser(package))  # noqa: PTH111 (pathlib raises for an unknown user)
         files = path.iterdir() if path.is_dir() else ()
         named = (file for file in files if file.name.lower() == CHECKLIST_FILE)
         return _load(next(named, path / CHECKLIST_FILE if path.is_dir() else path))

@@ -68,7 +68,8 @@ def examine_cluster(
         message = "the scheduler has no workers"
         places[finding("not-examined", "", message, "start them first", "warning")] += names
     findings = [NodeFinding(**asdict(each), nodes=tuple(on)) for each, on in places.items()]
-    return Examination(environments, by_severity([*findings, *check_differences(environments)]))
+    findings += check_differences(environments, required)
+    return Examination(environments, by_severity(findings))
 
 
 def probe_cluster(

@@ -47,7 +47,7 @@ def survey_python(
     named = str(python or sys.executable)
     cure = "Name a Python executable with --python, such as .venv/bin/python."
     # Links are not followed: a virtual environment's Python is one.
-    if not (executable := shutil.which(Path(named).expanduser() if "~" in named else named)):
+    if not (executable := shutil.which(os.path.expanduser(named))):  # noqa: PTH111
         what = "is not an executable file" if os.path.lexists(named) else "does not exist"
         raise InputError(f"{named} {what}.", cure)
     argv = [executable, *agent_arguments(checklists, timeout, details=True)]

@@ -60,6 +60,16 @@ def test_a_callers_client_stays_open_and_its_own_version_is_compared(site, env):
     assert site.client.submit(abs, -1).result() == 1
 
 
+def test_a_package_that_no_worker_has(site, env):
+    env.install_xgboost()
+    (env.site / "mine.py").write_text("")
+    env.record_for_pip("mine", "1.0", [env.site / "mine.py"])
+    result = examine_cluster(site.client, python=env.python, packages=["mine"])
+    (found,) = (each for each in result.findings if each.message.startswith("mine "))
+    assert found.severity == "error"
+    assert set(found.nodes) == {"scheduler", *site.good_workers, *site.bad_workers}
+
+
 def test_one_profile_for_the_whole_cluster(site):
     probed = probe_cluster(site.address.upper())
     assert (len(probed.nodes), probed.failed) == (8, {})

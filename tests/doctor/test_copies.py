@@ -7,7 +7,13 @@ import pytest
 
 from buildkit.core import conda
 from buildkit.doctor import examine_environment
-from tests.support.environments import compile_library, files_in, verdicts, xgboost_library
+from tests.support.environments import (
+    Environment,
+    compile_library,
+    files_in,
+    verdicts,
+    xgboost_library,
+)
 from tests.support.projects import snapshot, write_tree
 
 OLD = ("1.3.3", ["XGBoosterCreate"])
@@ -66,6 +72,38 @@ def test_a_wheel_that_was_packed_with_a_stale_library_must_be_rebuilt(env):
     env.record_for_pip("xgboost", "3.2.0", files_in(env.site / "xgboost"))
     (found,) = env.problems()
     assert (found.severity, "build it again" in found.fix) == ("error", True)
+
+
+@pytest.mark.parametrize(
+    ("package", "library", "expected"),
+    [("3.0.2", "3.0.1", [("error", "stale-library")]), ("1.3.3", "1.3.1", [])],
+)
+def test_another_patch_release_is_stale_if_the_package_refuses_it(env, package, library, expected):
+    env.install_xgboost(package)
+    xgboost_library(env.own_library, library)
+    env.record_for_pip("xgboost", package, files_in(env.site / "xgboost"))
+    assert verdicts(env.problems()) == expected
+
+
+def test_the_cure_for_a_hidden_install_spares_the_one_in_use(env, tmp_path):
+    env.install_xgboost()
+    hidden = Environment(tmp_path / "system")
+    hidden.install_xgboost("1.3.3")
+    (env.site / "system.pth").write_text(str(hidden.site))
+    lurking, rival = env.problems()
+    # pip removes whichever comes first on sys.path.
+    removal = f"PYTHONPATH={hidden.site} '{env.python}' -m pip uninstall xgboost"
+    assert (lurking.fix, rival.fix) == (removal, removal)
+
+
+def test_a_copy_of_another_environment_is_not_to_be_deleted(env, tmp_path, monkeypatch):
+    env.install_xgboost()
+    other = Environment(tmp_path / "other")
+    other.install_xgboost("1.3.3")
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(other.own_library.parent))
+    (found,) = env.problems()
+    assert "from pip's xgboost 1.3.3" in found.message
+    assert found.fix == f"take {other.own_library.parent} off LD_LIBRARY_PATH"
 
 
 def test_condas_copy_is_removed_with_conda(env):

@@ -129,7 +129,12 @@ def test_a_users_own_checklist_works_like_a_built_in_one(env, tmp_path):
 
 @pytest.mark.parametrize(
     ("package", "complaint"),
-    [("absent", "absent is not installed"), ("a==1", "not the name"), ("a.toml", "Cannot read")],
+    [
+        ("~no-such-user/a.toml", "Cannot read"),
+        ("absent", "absent is not installed"),
+        ("a==1", "not the name"),
+        ("a.toml", "Cannot read"),
+    ],
 )
 def test_a_package_that_cannot_be_examined_is_bad_input(env, package, complaint):
     with pytest.raises(InputError, match=complaint):
@@ -140,6 +145,7 @@ def test_a_package_that_cannot_be_examined_is_bad_input(env, package, complaint)
     ("path", "complaint"),
     [
         ("./absent", "does not exist"),
+        ("~no-such-user/python", "does not exist"),
         ("./", "is not an executable file"),
         ("./garbage", "is not a program that this machine can run"),
         ("/bin/true", "did not answer as Python does"),
@@ -155,6 +161,13 @@ def test_a_path_that_is_no_python(tmp_path, monkeypatch, path, complaint):
     with pytest.raises(InputError, match=complaint):
         examine_environment(path, timeout=1 if "hangs" in path else 60)
     assert sorted(os.listdir()) == ["garbage", "hangs"]  # noqa: PTH208
+
+
+@pytest.mark.parametrize("command", ["doctor", "probe"])
+def test_an_unset_shell_variable_does_not_stand_for_another_python(cli, command):
+    result = cli(command, "--python", "")
+    assert (result.returncode, result.stdout) == (2, "")
+    assert "--python is empty" in result.stderr
 
 
 def test_unreadable_places_are_named_and_the_rest_is_examined(env, tmp_path, monkeypatch):

@@ -5,7 +5,15 @@ import typer
 
 from buildkit.cli.options import Format, FormatOption
 from buildkit.cli.output import print_json, print_text
-from buildkit.core.errors import CheckFailedError
+from buildkit.core.errors import CheckFailedError, InputError
+
+
+def _not_empty(python: str | None) -> str | None:
+    """An unset shell variable must not pass for the default Python."""
+    if python == "":
+        raise InputError("--python is empty.", "Name a Python executable, or leave it out.")
+    return python
+
 
 DaskOption = Annotated[
     str | None,
@@ -13,7 +21,12 @@ DaskOption = Annotated[
 ]
 PythonOption = Annotated[
     str | None,
-    typer.Option("--python", metavar="EXE", help="By default, the first Python 3 on PATH."),
+    typer.Option(
+        "--python",
+        metavar="EXE",
+        help="By default, the first Python 3 on PATH.",
+        callback=_not_empty,
+    ),
 ]
 TimeoutOption = Annotated[
     int,

@@ -72,7 +72,10 @@ class Installers:
             name = os.fsencode(file.name)
             metas = (meta for parent in file.parents for meta in parent.glob("conda-meta/*.json"))
             from_conda = [self._from_conda(m) for m in metas if name in self._disk.read(m)]
-            from_pip = [self._from_pip(r) for r in self._pip_records if name in self._listed(r)]
+            # Another environment's copy can be on LD_LIBRARY_PATH.
+            nearby = (record for parent in file.parents for record in parent.glob("*.dist-info"))
+            records = dict.fromkeys([*self._pip_records, *nearby])
+            from_pip = [self._from_pip(r) for r in records if name in self._listed(r)]
             owners = [each for each in (*from_conda, *from_pip) if each and file in each.files]
         return min(owners, key=lambda install: install.differs(file, self._disk), default=None)
 

@@ -11,6 +11,7 @@ from buildkit.audit.report import Finding, listing
 from buildkit.binary.python_code import PythonFacts, may_load_libraries, read_python_facts
 from buildkit.doctor.checklist import Library
 from buildkit.doctor.checks.cures import reinstall, uninstall
+from buildkit.doctor.checks.installs import is_in
 from buildkit.doctor.survey import Copy, Package, Survey
 from buildkit.explain.catalog import finding
 
@@ -22,6 +23,10 @@ def check_copies(survey: Survey, package: Package, library: Library) -> Iterator
     if package.folder and not chosen:
         message = f"has no {library.file} in any folder where it looks"
         yield finding("missing-library", package.folder, message, _restore(survey, package))
+    is_exact = library.checks_patch is not None and is_in(package.version, library.checks_patch)
+    if is_exact and chosen and _is_own(chosen, package) and _is_other_release(chosen, package):
+        message = f"{_describe(chosen, package)} loads it, and refuses any version but its own"
+        yield finding("stale-library", chosen.path, message, _cure(survey, package, chosen))
     # Parsing the package takes longer than all the other checks, so spare it where it is needless.
     suspects = [c for c in package.copies if not (_is_own(c, package) and c.reported_version)]
     handles = python_facts(package).handles if suspects else []
@@ -108,7 +113,7 @@ def _lurking(survey: Survey, package: Package, copy: Copy) -> Finding:
     else:
         outlook = f"does not load it, but it lies in {copy.place}, where other programs may"
     message = f"{_describe(copy, package)} {outlook}"
-    return finding("stale-library", copy.path, message, _remove(survey, copy), "warning")
+    return finding("stale-library", copy.path, message, _remove(survey, package, copy), "warning")
 
 
 def _passed_over(package: Package) -> Iterator[Finding]:
@@ -125,7 +130,7 @@ def _cure(survey: Survey, package: Package, copy: Copy) -> str:
         return reinstall(survey, copy.owner)
     if copy.owner and package.active and copy.owner.record == package.active.record:
         return "this wheel was packed with a stale library; build it again from a clean tree"
-    removal = _remove(survey, copy)
+    removal = _remove(survey, package, copy)
     if any(
         other.searched and _is_own(other, package) and not other.failure for other in package.copies
     ):
@@ -133,8 +138,13 @@ def _cure(survey: Survey, package: Package, copy: Copy) -> str:
     return f"{removal} && {_restore(survey, package)}"
 
 
-def _remove(survey: Survey, copy: Copy) -> str:
-    return uninstall(survey, copy.owner) if copy.owner else shlex.join(["rm", copy.path])
+def _remove(survey: Survey, package: Package, copy: Copy) -> str:
+    if not copy.owner:
+        return shlex.join(["rm", copy.path])
+    is_foreign = all(copy.owner.record != install.record for install in package.installs)
+    if is_foreign and copy.place == "LD_LIBRARY_PATH" and not copy.searched:
+        return f"take {PurePosixPath(copy.path).parent} off LD_LIBRARY_PATH"
+    return uninstall(survey, package, copy.owner)
 
 
 def _restore(survey: Survey, package: Package) -> str:

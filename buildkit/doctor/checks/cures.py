@@ -3,7 +3,7 @@
 import shlex
 from pathlib import PurePosixPath
 
-from buildkit.doctor.survey import Owner, Survey
+from buildkit.doctor.survey import Owner, Package, Survey
 
 
 def reinstall(survey: Survey, owner: Owner) -> str:
@@ -14,10 +14,15 @@ def reinstall(survey: Survey, owner: Owner) -> str:
     )
 
 
-def uninstall(survey: Survey, owner: Owner) -> str:
+def uninstall(survey: Survey, package: Package, owner: Owner) -> str:
     if owner.installer == "conda":
         return _conda(owner, "remove", "--force", owner.name)
-    return _pip(survey, "uninstall", owner.name)
+    command = _pip(survey, "uninstall", owner.name)
+    active, site = package.active, PurePosixPath(owner.record).parent
+    if active and active.name == owner.name and PurePosixPath(active.record).parent != site:
+        # pip removes the first of that name on sys.path, which would be the one in use.
+        return f"PYTHONPATH={shlex.quote(str(site))} {command}"
+    return command
 
 
 def _pip(survey: Survey, *arguments: str) -> str:

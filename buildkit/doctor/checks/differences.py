@@ -1,7 +1,7 @@
 """Where do the nodes of a cluster differ in what must be the same?"""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import asdict
 
 from buildkit.audit.catalog import Severity
@@ -15,7 +15,10 @@ _Spread = dict[str, list[str]]
 """The nodes that have each value."""
 
 
-def check_differences(environments: Sequence[Environment]) -> Iterator[NodeFinding]:
+def check_differences(
+    environments: Sequence[Environment], required: Collection[str]
+) -> Iterator[NodeFinding]:
+    """`required` names the packages that the user asked about."""
     surveys = [(each.survey, each.nodes) for each in environments]
     yield from _compare(
         "Python", _spread([(s.python_version.rpartition(".")[0], n) for s, n in surveys]), "warning"
@@ -24,13 +27,23 @@ def check_differences(environments: Sequence[Environment]) -> Iterator[NodeFindi
         versions = [(survey.versions.get(name, _ABSENT), nodes) for survey, nodes in surveys]
         yield from _compare(name, _spread(versions), "warning")
     for index, first in enumerate(surveys[0][0].packages):
-        yield from _package(first.name, [(s.packages[index], nodes) for s, nodes in surveys])
+        everywhere = [(survey.packages[index], nodes) for survey, nodes in surveys]
+        yield from _package(first.name, everywhere, is_required=first.name in required)
 
 
-def _package(name: str, everywhere: list[tuple[Package, tuple[str, ...]]]) -> Iterator[NodeFinding]:
+def _package(
+    name: str, everywhere: list[tuple[Package, tuple[str, ...]]], *, is_required: bool
+) -> Iterator[NodeFinding]:
     versions = _spread([(_version(package), nodes) for package, nodes in everywhere])
-    # A package that no worker has is not one that the cluster works with.
     if not any(_workers(nodes) for version, nodes in versions.items() if version != _ABSENT):
+        lacking = versions.pop(_ABSENT, [])
+        if versions and _workers(lacking):
+            # Unless it was asked about, it may not be one that the cluster works with.
+            holders = " and ".join(node for nodes in versions.values() for node in nodes)
+            message = f"{name} is on the {holders}, but on no worker"
+            severity: Severity = "error" if is_required else "note"
+            found = finding("cluster-mismatch", "", message, None, severity)
+            yield NodeFinding(**asdict(found), nodes=tuple(lacking))
         return
     yield from _compare(name, versions, "error")
     for version in versions:

@@ -21,10 +21,10 @@ def check_installs(survey: Survey, package: Package) -> Iterator[Finding]:
         if len({install.installer for install in claimants}) > 1:
             cause = "mixed-installers"
         message = f"is installed by {active} and also by {listing(map(str, rivals))}"
+        steps = [uninstall(survey, package, rival) for rival in rivals]
         if any(rival.is_imported for rival in rivals):
             message += ", which overwrite each other's files"
-        # Removing one takes files of the other along.
-        steps = [*(uninstall(survey, rival) for rival in rivals), reinstall(survey, active)]
+            steps.append(reinstall(survey, active))  # removing one takes files of the other along
         yield finding(cause, package.folder or active.record, message, " && ".join(steps))
     if active and package.folder and not active.is_imported:
         message = f"comes first on sys.path, and hides {active}"
@@ -42,9 +42,9 @@ def check_conflicts(
         clashing = [
             f"{name} {survey.versions[name]}"
             for name in conflict.others
-            if _is_in(survey.versions.get(name), conflict.other_versions)
+            if is_in(survey.versions.get(name), conflict.other_versions)
         ]
-        if clashing and _is_in(package.version, conflict.versions):
+        if clashing and is_in(package.version, conflict.versions):
             seen = f"reproduced with {'; '.join(conflict.reproduced)}"
             message = (
                 f"{package.name} {package.version} with {' and '.join(clashing)}: "
@@ -61,7 +61,7 @@ def _changed_files(survey: Survey, install: Install) -> Iterator[Finding]:
             yield finding("changed-files", install.record, message, reinstall(survey, install))
 
 
-def _is_in(version: str | None, specifier: str) -> bool:
+def is_in(version: str | None, specifier: str) -> bool:
     try:
         return SpecifierSet(specifier).contains(Version(version or ""), prereleases=True)
     except InvalidVersion:
