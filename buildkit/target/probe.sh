@@ -59,11 +59,25 @@ library_path() {
 
 in_version_order() { sort -u -t . -k 1,1n -k 2,2n -k 3,3n; }
 
-# Prints `KEY = "NUMBER"` for the newest symbol version of a FAMILY in a library's FILE.
+# The file that the Python takes for a soname. A conda prefix has its own, which may be older.
+pythons_library() {
+    [ -n "$python" ] || return 0
+    within_limit "$python_exe" -BSc 'import sys
+sys.path = [folder for folder in sys.path if folder]
+import ctypes
+ctypes.CDLL(sys.argv[1])
+print(open("/proc/self/maps").read())' "$1" 2>/dev/null | sed -n "\\|/$1[.0-9]*\$|{s|^[^/]*||p;q;}"
+}
+
+# Prints `KEY = "NUMBER"` for the newest symbol version of a FAMILY that each of the FILES has.
 newest_version() {
-    [ -r "$3" ] || return 0
-    tr '\000' '\n' <"$3" | tr -cd '\n -~' | sed -n "s/^$2_\([0-9][0-9.]*\)\$/\1/p" |
-        in_version_order | sed -n "\$s/.*/$1 = \"&\"/p"
+    key=$1 family=$2
+    shift 2
+    for file; do
+        [ -r "$file" ] || continue
+        tr '\000' '\n' <"$file" | tr -cd '\n -~' | sed -n "s/^${family}_\([0-9][0-9.]*\)\$/\1/p" |
+            in_version_order | sed -n '$p'
+    done | in_version_order | sed -n "1s/.*/$key = \"&\"/p"
 }
 
 # Turns lines into a TOML array.
@@ -81,9 +95,11 @@ print_runtime() {
     else
         echo 'baseline = "manylinux"'
     fi
-    newest_version glibcxx GLIBCXX "$libstdcxx"
-    newest_version cxxabi CXXABI "$libstdcxx"
-    newest_version gcc GCC "$libgcc"
+    # A binary's own RUNPATH decides whether it gets the system's copy or the Python's.
+    own_libstdcxx=${libstdcxx:+$(pythons_library libstdc++.so.6)}
+    newest_version glibcxx GLIBCXX "$libstdcxx" "$own_libstdcxx"
+    newest_version cxxabi CXXABI "$libstdcxx" "$own_libstdcxx"
+    newest_version gcc GCC "$libgcc" "${libgcc:+$(pythons_library libgcc_s.so.1)}"
 }
 
 within_limit() {
@@ -91,7 +107,7 @@ within_limit() {
 }
 
 python_version() {
-    within_limit "$1" -S -c 'import sys; print("python %d.%d" % sys.version_info[:2])' 2>/dev/null |
+    within_limit "$1" -BSc 'import sys; print("python %d.%d" % sys.version_info[:2])' 2>/dev/null |
         sed -n 's/^python \(3\.[0-9]*\)$/\1/p'
 }
 
@@ -133,12 +149,11 @@ main() {
     [ "$(uname -s)" = Linux ] || fail 3 "this is not Linux"
     arch=$(uname -m)
     find_libc
-    if [ -n "${1-}" ]; then
-        python=$(python_version "$1")
-        [ -n "$python" ] || fail 2 "$1 is not a working Python 3"
-    else
-        python=$(python_version python3)
-        [ -n "$python" ] || python=$(python_version python)
+    python_exe=${1:-python3}
+    python=$(python_version "$python_exe")
+    if [ -z "$python" ]; then
+        [ -z "${1-}" ] || fail 2 "$1 is not a working Python 3"
+        python_exe=python python=$(python_version python)
     fi
 
     echo 'format = 1'

@@ -54,6 +54,23 @@ def test_the_libstdcxx_that_would_load_is_the_one_that_counts(monkeypatch, tmp_p
     assert (runtime.glibcxx, runtime.cxxabi) == ("3.4.19", "1.3.7")
 
 
+def test_an_older_libstdcxx_that_the_python_brings_along_counts(tmp_path):
+    (tmp_path / "old.map").write_text("GLIBCXX_3.4.19 { f; }; CXXABI_1.3.7 { };")
+    options = [f"-Wl,--version-script={tmp_path}/old.map"]
+    library = compile_library(tmp_path / "my conda/libstdc++.so.6", "void f(void) {}", *options)
+    # As with conda's RPATH, only this Python looks there.
+    start = f'LD_LIBRARY_PATH="{library.parent}" exec "{sys.executable}" "$@"'
+    runtime = probe_machine(write_program(tmp_path / "python", start)).runtime
+    assert (runtime.glibcxx, runtime.cxxabi) == ("3.4.19", "1.3.7")
+
+
+def test_the_probe_leaves_no_bytecode(monkeypatch, tmp_path):
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+    monkeypatch.setenv("PYTHONPYCACHEPREFIX", str(tmp_path))
+    assert probe_machine(sys.executable).python.version == THIS_PYTHON
+    assert list(tmp_path.iterdir()) == []
+
+
 def nvidia_smi(**answers):
     """It answers --query-gpu=FIELD --format=csv,noheader with a line for each GPU."""
     cases = "".join(f"--query-gpu={field}) printf '{text}' ;;\n" for field, text in answers.items())
