@@ -67,7 +67,9 @@ def _explain(stream: BinaryIO) -> list[Finding]:
 
 def _record(sign: Sign, line: Line, place: _Place, sightings: _Sightings) -> None:
     """Of the versions that one file lacks, only the newest is kept: it covers the others."""
-    if sign.not_after and sign.not_after.search(line.preceding):
+    if not sign.gist.search(line.text) or (
+        sign.not_after and sign.not_after.search(line.preceding)
+    ):
         return
     for match in sign.regex.finditer(line.text):
         if match.start() < line.start or match.end() > line.end:

@@ -18,6 +18,8 @@ PATH = rf"(?<![^\s'(\[=:,])(?:{_WITH_SPACES}|[^{_ENDS}]+)"
 """A file's name in a message. It starts at a word's start, which keeps the search linear."""
 FILE = rf"(?P<file>{PATH})(?<!error)(?<!exception)"
 IN_FILE = rf"(?:{FILE}: )?"
+IN_LIBRARY = rf"(?:(?P<library>{PATH}): )?"
+_FLAGS = re.IGNORECASE | re.ASCII
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +49,12 @@ class Sign:
 
     @cached_property
     def regex(self) -> re.Pattern[str]:
-        return re.compile(self.pattern, re.IGNORECASE | re.ASCII)
+        return re.compile(self.pattern, _FLAGS)
+
+    @cached_property
+    def gist(self) -> re.Pattern[str]:
+        """Found wherever `regex` is, and several times quicker to rule out."""
+        return re.compile(self.pattern.removeprefix(IN_FILE).removeprefix(IN_LIBRARY), _FLAGS)
 
     def to_finding(self, facts: Facts) -> Finding:
         derived = self.derive(facts) if self.derive else {}

@@ -3,10 +3,9 @@
 import re
 
 from buildkit.explain.releases import oldest_gcc
-from buildkit.explain.sign import FILE, IN_FILE, PATH, Facts, Sign
+from buildkit.explain.sign import FILE, IN_FILE, IN_LIBRARY, PATH, Facts, Sign
 from buildkit.explain.signs.loader import BUILT_FOR_GLIBC, FOR_THIS_MACHINE, USE_MUSL
 
-_PROVIDER = rf"(?:(?P<library>{PATH}): )?"
 # Markdown swallows the quotes of a pasted message.
 _REQUIRED_BY = r"'? not found(?: \(required by (?P<file>[^)\n]+)\))?"
 _C_API = r"(?-i:XG[A-Z]|LGBM_)"
@@ -27,7 +26,7 @@ _GLIBC_ONLY = (
 def _lacking(version: str) -> dict[str, str]:
     """By clue, the three ways in which glibc's loader says that it lacks a symbol version."""
     return {
-        " not found": rf"{_PROVIDER}version '?{version}{_REQUIRED_BY}",
+        " not found": rf"{IN_LIBRARY}version '?{version}{_REQUIRED_BY}",
         "not defined in file": rf"{IN_FILE}symbol \w+,? version {version} not defined in file "
         rf"(?P<library>{PATH})",
         "undefined symbol": rf"{IN_FILE}{_UNDEFINED}\w+, version {version}(?P<library>)",
