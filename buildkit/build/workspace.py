@@ -55,7 +55,7 @@ class Workspace:
 def open_workspace(context: Context, plan: Plan) -> Iterator[Workspace]:
     """Hold the plan's workspace against other processes."""
     origin = plan.source.local or plan.source.selection.version
-    target = plan.profile.model_dump_json(exclude={"gpu"})
+    target = plan.profile.model_dump_json(exclude_defaults=True)
     key = fingerprint(origin, target, plan.python, plan.compiler)
     name = f"{plan.recipe.name}-{key}"
     with context.lock(f"builds-{name}"):
