@@ -1,12 +1,15 @@
 """The public names, all of which `buildkit` itself exports."""
 
 from buildkit.audit import Finding, Report, audit_paths
-from buildkit.build.cache import CacheEntry, cache_usage, prune_cache
+from buildkit.build.batch import Outcome, run_plans
+from buildkit.build.cache import CacheEntry, cache_usage, prune_cache, verify_cache
 from buildkit.build.catalog import list_recipes, load_recipe
+from buildkit.build.fetch import fetch_inputs, lock_inputs
 from buildkit.build.pipeline import BuiltWheel, build_wheel, run_plan
 from buildkit.build.plan import Plan, plan_wheel
 from buildkit.build.recipe import Recipe
 from buildkit.build.smoke import smoke_test
+from buildkit.build.speed.distcc import WorkerSetup, set_up_worker
 from buildkit.core.context import Context
 from buildkit.core.errors import (
     BuildFailedError,
@@ -16,6 +19,7 @@ from buildkit.core.errors import (
     UnavailableError,
 )
 from buildkit.core.events import Event
+from buildkit.core.inputs import Input
 from buildkit.doctor import (
     ClusterProfile,
     Examination,
@@ -43,7 +47,9 @@ __all__ = [
     "Event",
     "Examination",
     "Finding",
+    "Input",
     "InputError",
+    "Outcome",
     "Plan",
     "Profile",
     "Recipe",
@@ -52,6 +58,7 @@ __all__ = [
     "Report",
     "SmokeResult",
     "UnavailableError",
+    "WorkerSetup",
     "audit_paths",
     "build_wheel",
     "cache_usage",
@@ -59,11 +66,13 @@ __all__ = [
     "examine_environment",
     "explain_file",
     "explain_text",
+    "fetch_inputs",
     "format_profile",
     "list_profiles",
     "list_recipes",
     "load_profile",
     "load_recipe",
+    "lock_inputs",
     "merge_profiles",
     "plan_wheel",
     "probe_cluster",
@@ -74,5 +83,8 @@ __all__ = [
     "repair_wheel",
     "run_in_sandbox",
     "run_plan",
+    "run_plans",
+    "set_up_worker",
     "smoke_test",
+    "verify_cache",
 ]

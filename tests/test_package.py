@@ -11,6 +11,7 @@ import pytest
 from pydantic import BaseModel
 
 import buildkit
+from buildkit.build.speed.tuning import Tuning
 from buildkit.cli.app import app
 from tests.support.projects import write_cxx_project
 
@@ -66,7 +67,8 @@ def keys_of(model):
 
 
 @pytest.mark.parametrize(
-    ("model", "page"), [(buildkit.Profile, "profiles.md"), (buildkit.Recipe, "recipes.md")]
+    ("model", "page"),
+    [(buildkit.Profile, "profiles.md"), (buildkit.Recipe, "recipes.md"), (Tuning, "speed.md")],
 )
 def test_every_key_is_documented(model, page):
     quoted = " ".join(re.findall(r"`([^`\n]+)`", manual(f"docs/{page}")))

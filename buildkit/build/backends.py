@@ -7,7 +7,7 @@ from pathlib import Path
 
 import build
 
-from buildkit.build.project import Project
+from buildkit.build.project import Project, dependencies_in
 from buildkit.build.recipe import Recipe
 from buildkit.build.runner import Runner
 from buildkit.core.errors import BuildFailedError, BuildkitError, InputError
@@ -44,6 +44,12 @@ def dynamic_requirements(runner: Runner, project: Project, python: Path) -> set[
     """What the backend asks for beyond pyproject.toml, such as a plugin or a newer CMake."""
     with _Backend(runner, project, python, "Reading the build requirements") as backend:
         return backend.get_requires_for_build("wheel")
+
+
+def dynamic_dependencies(runner: Runner, project: Project, python: Path, folder: Path) -> list[str]:
+    """What the wheel will require, as the backend tells it."""
+    with _Backend(runner, project, python, "Reading the dependencies") as backend:
+        return dependencies_in(Path(backend.metadata_path(folder), "METADATA").read_bytes())
 
 
 def _with_scikit_build_core(job: Job, output: Path) -> None:

@@ -1,16 +1,25 @@
-"""What BUILDKIT_HOME holds, and clearing out the parts that only grow."""
+"""What BUILDKIT_HOME holds: its size, pruning it, and finding damage in it."""
 
 import os
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from buildkit.core import conda, entries
 from buildkit.core.context import Context
+from buildkit.core.errors import UnavailableError
 
 _SECONDS_A_DAY = 86400
+_SEALED = ("toolchains/*-*", "environments/*", "sandbox/*", "tools/*")
+_WORK = ("builds/*", "logs/*", "tools/*")
+# What --offline needs, what rendered files point at, and what takes long to compile again.
+_STOCK = (
+    *("downloads/conda", "downloads/pip", "downloads/sdists/*", "sandbox/*", "environments/*"),
+    *("toolchains/*-*", "conan/p", "ccache"),
+)
 
 
 @dataclass(frozen=True)
@@ -21,40 +30,117 @@ class CacheEntry:
 
 def cache_usage(context: Context | None = None) -> list[CacheEntry]:
     """Each part of the cache. A file with several hard links counts once."""
-    home = (context or Context()).home
     seen: set[int] = set()
-    parts = sorted(home.iterdir()) if home.is_dir() else []
-    return [CacheEntry(part, _size(part, seen)) for part in parts]
+    return [CacheEntry(part, _size(part, seen)) for part in _find(context or Context(), "*")]
 
 
-def prune_cache(older_than_days: float = 0, context: Context | None = None) -> list[CacheEntry]:
-    """Delete the build trees that are not in use and were last used that long ago.
+def prune_cache(
+    older_than_days: float = 0,
+    context: Context | None = None,
+    *,
+    max_bytes: int | None = None,
+    everything: bool = False,
+) -> list[CacheEntry]:
+    """Delete what no process is using and was last used that long ago, the oldest first.
 
-    Toolchains stay, since rendered files point at them, and so does the compiler cache.
+    That means build trees and logs, and with `everything` then toolchains, downloads and compiled
+    files too. With `max_bytes` it stops once the cache is that small.
     """
     context = context or Context()
+    candidates = sorted(_find(context, *_WORK), key=_idle_days, reverse=True)
+    if everything:
+        candidates += sorted(_find(context, *_STOCK), key=_idle_days, reverse=True)
+    size = 0 if max_bytes is None else sum(part.bytes for part in cache_usage(context))
     removed = []
-    for folder in sorted(context.home.glob("builds/*")):
-        with context.lock_if_free(f"builds-{folder.name}") as free:
-            if free and time.time() - folder.stat().st_mtime >= older_than_days * _SECONDS_A_DAY:
-                removed.append(CacheEntry(folder, _size(folder, set())))
-                # First, so that a half-deleted tree is never taken for a configured one.
-                (folder / "configuration").unlink(missing_ok=True)
-                shutil.rmtree(folder)
+    for path in candidates:
+        if max_bytes is not None and size <= max_bytes:
+            break
+        with _if_unused(context, path) as free:
+            if free and path.exists() and _idle_days(path) >= older_than_days:
+                removed.append(CacheEntry(path, _delete(path)))
+                size -= removed[-1].bytes
     return removed
+
+
+def verify_cache(context: Context | None = None) -> list[CacheEntry]:
+    """Read every fetched file, and delete the damaged entries so that they are fetched again."""
+    context = context or Context()
+    removed = []
+    for entry in _find(context, *_SEALED):
+        if entries.is_complete(entry) and entries.first_damage(entry, contents=True):
+            with entries.unused(entry) as free:
+                if not free:
+                    raise UnavailableError(
+                        f"The cache entry {entry} is damaged, and in use.",
+                        "Run this again when the other buildkit process has ended.",
+                    )
+                removed.append(CacheEntry(entry, _delete(entry)))
+    if removed:  # toolchains are hard links into these, so they have the same damage
+        with context.lock(conda.DOWNLOADS_LOCK):
+            shutil.rmtree(context.home / "downloads/conda/packages", ignore_errors=True)
+    return removed
+
+
+def refuse_damage(context: Context, *, contents: bool) -> None:
+    """Look at the entries that this context has used."""
+    for entry in sorted(context.ledger.entries):
+        if file := entries.first_damage(entry, contents=contents):
+            raise UnavailableError(
+                f"The cache entry {entry} is damaged: {file.relative_to(entry)} has changed.",
+                "Run 'buildkit cache verify', which removes it, and then this command again.",
+            )
+
+
+def _find(context: Context, *patterns: str) -> list[Path]:
+    found = (path for pattern in patterns for path in sorted(context.home.glob(pattern)))
+    return [path for path in found if not path.name.startswith(".")]
+
+
+def _idle_days(path: Path) -> float:
+    try:
+        return max(0, time.time() - path.stat().st_mtime) / _SECONDS_A_DAY
+    except FileNotFoundError:
+        return 0
+
+
+def _if_unused(context: Context, path: Path) -> AbstractContextManager[bool]:
+    if path.parent == context.home / "builds":
+        return context.lock_if_free(f"builds-{path.name}")
+    if path.parent == context.home / "logs":  # a running build writes more often than that
+        return nullcontext(_idle_days(path) > 1)
+    return entries.unused(path)
+
+
+def _delete(path: Path) -> int:
+    """Returns the bytes that are free now. A file's last hard link frees it."""
+    # First, so that a half-deleted folder is never trusted.
+    if path.is_dir():
+        entries.unseal(path)
+        (path / "configuration").unlink(missing_ok=True)
+    freed = 0
+    for file in _files(path):
+        if file != path / "ccache.conf":  # the user's
+            status = file.lstat()
+            freed += status.st_blocks * 512 if status.st_nlink == 1 else 0
+            file.unlink()
+    if path.is_dir() and not (path / "ccache.conf").exists():
+        shutil.rmtree(path)
+    return freed
 
 
 def _size(folder: Path, seen: set[int]) -> int:
     total = 0
-    for status in _statuses(folder):
-        if status.st_ino not in seen:
-            seen.add(status.st_ino)
-            total += status.st_blocks * 512
+    for file in _files(folder):
+        with suppress(FileNotFoundError):  # a running build deletes files as we go
+            if (status := file.lstat()).st_ino not in seen:
+                seen.add(status.st_ino)
+                total += status.st_blocks * 512
     return total
 
 
-def _statuses(folder: Path) -> Iterator[os.stat_result]:
-    for parent, _, names in os.walk(folder):
-        for name in names:
-            with suppress(FileNotFoundError):  # a running build deletes files as we go
-                yield Path(parent, name).lstat()
+def _files(path: Path) -> Iterator[Path]:
+    if path.is_file() or path.is_symlink():
+        yield path
+        return
+    for parent, _, names in os.walk(path):
+        yield from (Path(parent, name) for name in names)

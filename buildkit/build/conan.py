@@ -1,9 +1,9 @@
 """C and C++ dependencies, built by Conan with the rendered profiles."""
 
 import json
+import os
 import re
 import shutil
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,16 +12,19 @@ from typing import Any
 from buildkit.build.failures import first_error, step_failure
 from buildkit.build.project import Project
 from buildkit.build.recipe import Conan
+from buildkit.build.record import conan_pins
 from buildkit.build.runner import Runner
-from buildkit.core import conda, process
+from buildkit.build.speed.conan_remote import CONAN, install_and_share
+from buildkit.core import conda, entries, process
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.data import data_folder
+from buildkit.core.epoch import DEFAULT_EPOCH
 from buildkit.core.errors import BuildkitError, UnavailableError
 from buildkit.core.files import read_text
 from buildkit.toolchain.render import Rendered
 
 STEP = "Building dependencies with Conan"
-_CONAN = (sys.executable, "-P", "-m", "conans.conan")
+_HOOK = "hook_paths.py"
 _UNRESOLVED = re.compile(r"Package '([^']+)' not resolved")
 _NOT_DOWNLOADED = re.compile(
     r"Error downloading file|All downloads from|(signature|hash) failed|Missing prebuilt package"
@@ -29,8 +32,25 @@ _NOT_DOWNLOADED = re.compile(
 
 
 @dataclass(frozen=True)
+class Package:
+    name: str
+    version: str
+    reference: str
+    """Its name and version, and its user and channel if it has them."""
+    revision: str
+    """Of its recipe, which holds the checksum of its source."""
+    package_id: str
+    licence: str
+    folder: Path | None
+    linked: bool
+    """A library for the target, and no tool of the build."""
+
+
+@dataclass(frozen=True)
 class Dependencies:
-    cmake_prefixes: tuple[Path, ...] = ()
+    packages: tuple[Package, ...] = ()
+    cmake_prefix: Path | None = None
+    """Relative to the output folder."""
     program_folders: tuple[Path, ...] = ()
     library_folders: tuple[Path, ...] = ()
 
@@ -57,13 +77,18 @@ def install(
     recipe_folders: Sequence[Path],
     output: Path,
     jobs: int,
+    path_flags: Sequence[str] = (),
+    remote: str | None = None,
+    afresh: bool = False,
 ) -> Dependencies:
     """Build what `wanted` names, from the recipes in each folder's conan/ or from a remote."""
     context = runner.context
     own = [conanfile for folder in recipe_folders for conanfile in _recipes_in(folder)]
-    home = _home(context, own, output.parent)
+    home = _home(context, own, output.parent, private=afresh)
     runner = runner.with_path(conda.program(context, "perl").parent).with_env(
-        {"CONAN_HOME": str(home), "NO_COLOR": "1"}
+        {"CONAN_HOME": str(home), "NO_COLOR": "1", "CCACHE_DISABLE": "1"}
+        # Packages outlive this build, so they must not take its date.
+        | {"SOURCE_DATE_EPOCH": str(DEFAULT_EPOCH)}
         | process.network_environment()
         | process.import_environment()
     )
@@ -72,7 +97,7 @@ def install(
     output.mkdir()
     graph = output / "graph.json"
     command = [
-        *(*_CONAN, "install", *wanted),
+        *(*CONAN, "install", *wanted),
         *(f"--profile:host={profiles.conan_host}", f"--profile:build={profiles.conan_build}"),
         *(f"--output-folder={output}", "--format=json", f"--out-file={graph}"),
         f"--build={'never' if context.offline else 'missing'}",
@@ -80,27 +105,41 @@ def install(
         "--conf:all=tools.cmake.cmaketoolchain:generator=Ninja",
         "--conf:all=tools.files.download:retry=1",
         f"--conf:all=user.buildkit:apt_mirrors={apt_mirrors()!r}",
+        f"--conf:host=user.buildkit:path_flags={list(path_flags)!r}",
+        # Copies, since the names of Conan's own folders are random and would miss the cache.
+        *("--deployer=full_deploy", f"--deployer-folder={output}"),
     ]
     with context.lock(f"conan-{fingerprint(home)}"):  # its cache allows one user at a time
+        (hooks := home / "extensions/hooks").mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(data_folder("toolchains") / _HOOK, hooks / _HOOK)
         for conanfile in (*_recipes_in(data_folder("recipes")), *own):
-            runner.run(STEP, [*_CONAN, "export", "--no-remote", conanfile], output)
-        # Without remotes first, so that an unreachable Conan Center costs nothing.
-        result = runner.attempt([*command, "--no-remote"], output)
+            exported = runner.run(STEP, [*CONAN, "export", "--no-remote", conanfile], output)
+            conan_pins.check_export(context.ledger, exported)
+        command += conan_pins.lock_options(context.ledger, output)
+        result = install_and_share(runner, remote, command, graph) if remote else None
+        # Without other remotes first, so that an unreachable Conan Center costs nothing.
+        result = result or runner.attempt([*command, "--no-remote"], output)
         if _UNRESOLVED.search(result.output) and not result.ok and not context.offline:
             result = runner.attempt(command, output)
     if not result.ok:
+        conan_pins.check_failure(context.ledger, result.output)
         raise _failure(result.output, runner.log)
-    return _read_graph(json.loads(graph.read_text("utf-8"))["graph"]["nodes"])
+    dependencies = _read_graph(json.loads(graph.read_text("utf-8"))["graph"]["nodes"], output)
+    context.ledger.record(
+        conan_pins.as_input(each.reference, each.revision) for each in dependencies.packages
+    )
+    return dependencies
 
 
 def _recipes_in(folder: Path) -> list[Path]:
     return sorted(folder.glob("conan/*/conanfile.py"))
 
 
-def _home(context: Context, own_recipes: Sequence[Path], workspace: Path) -> Path:
+def _home(context: Context, own_recipes: Sequence[Path], workspace: Path, *, private: bool) -> Path:
     """The shared Conan home, unless a project's own recipes would then reach other projects."""
     shared = context.folder("conan")
-    if not own_recipes:
+    if not own_recipes and not private:
+        entries.hold(shared / "p")
         return shared
     home = workspace / f"conan-home-{fingerprint(*own_recipes)}"
     home.mkdir(exist_ok=True)
@@ -131,12 +170,13 @@ def _failure(output: str, log: Path) -> BuildkitError:
     if _NOT_DOWNLOADED.search(output):
         return UnavailableError(
             f"Conan cannot get a dependency:\n{first_error(output)}",
-            f"Check the network, and run without --offline.\nThe full log is {log}",
+            "Check the network. Before --offline, run 'buildkit fetch' with the same source and "
+            f"options.\nThe full log is {log}",
         )
     return step_failure(STEP, output, log)
 
 
-def _read_graph(nodes: dict[str, Any]) -> Dependencies:
+def _read_graph(nodes: dict[str, Any], output: Path) -> Dependencies:
     def folders(context: str, kind: str) -> tuple[Path, ...]:
         return tuple(
             Path(node["package_folder"], folder)
@@ -146,8 +186,25 @@ def _read_graph(nodes: dict[str, Any]) -> Dependencies:
             for folder in component.get(kind) or ()
         )
 
+    packages = [
+        Package(
+            name=node["name"],
+            version=node["version"],
+            reference=node["ref"].partition("#")[0],
+            revision=node["rrev"],
+            package_id=node["package_id"],
+            licence=" AND ".join(
+                [named] if isinstance(named := node["license"] or [], str) else named
+            ),
+            folder=Path(node["package_folder"]) if node["package_folder"] else None,
+            linked=node["context"] == "host" and not node["test"],
+        )
+        for node in nodes.values()
+        if node["rrev"]
+    ]
     return Dependencies(
-        cmake_prefixes=(Path(nodes["0"]["generators_folder"]),),
+        packages=tuple(packages),
+        cmake_prefix=Path(os.path.relpath(nodes["0"]["generators_folder"], output)),
         program_folders=folders("build", "bindirs"),
         library_folders=folders("host", "libdirs"),
     )

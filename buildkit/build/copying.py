@@ -7,11 +7,12 @@ from pathlib import Path
 from buildkit.core.context import Context
 
 _LITTER = {"__pycache__", "CMakeCache.txt", "CMakeFiles", ".tox", ".nox", ".mypy_cache"}
+_RESULTS = (".whl", ".report.json")
 _GENERATED_MARKS = ("pyvenv.cfg", "CMakeCache.txt", "conda-meta")
 _SOURCE_MARKS = ("CMakeLists.txt", "__init__.py", "pyproject.toml")
 
 
-def copy_source(context: Context, source: Path, destination: Path, output: Path) -> None:
+def copy_source(context: Context, source: Path, destination: Path, output: Path | None) -> None:
     """Git must find the copy as clean as the original, since versions are derived from that."""
     top = source.resolve()
 
@@ -19,7 +20,7 @@ def copy_source(context: Context, source: Path, destination: Path, output: Path)
         to.mkdir(parents=True)
         for entry in folder.iterdir():
             real = Path(os.path.realpath(entry))
-            is_result = real.parent == output and entry.suffix == ".whl"
+            is_result = output in real.parents[:2] and entry.name.endswith(_RESULTS)
             if entry.name in _LITTER or real == context.home or is_result:
                 continue
             if entry.is_symlink() and real.is_relative_to(top):

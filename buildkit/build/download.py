@@ -1,7 +1,6 @@
 """Fetching sdists from the package index that pip is set up for."""
 
 import ast
-import hashlib
 import ssl
 from pathlib import Path
 from typing import cast
@@ -10,10 +9,10 @@ import httpx2
 from unearth import Link, PackageFinder
 from unearth.fetchers import Fetcher, PyPIClient
 
-from buildkit.core import pip
+from buildkit.core import entries, pip
 from buildkit.core.context import Context
 from buildkit.core.errors import UnavailableError
-from buildkit.core.files import replacing
+from buildkit.core.files import file_digest, replacing
 
 _TIMEOUT_SECONDS = 60
 _CURE = "Check the network and pip's index settings (pip config list), or use --source."
@@ -23,9 +22,13 @@ def fetch_sdist(context: Context, name: str, version: str, sha256: str | None) -
     """The sdist, from the cache if it is there and sound."""
     label = f"{name} {version}"
     path = context.folder("downloads", "sdists") / f"{name}-{version}.sdist"
+    entries.hold(path)
     with context.lock(f"downloads-{path.name}"):
-        if path.is_file() and sha256 in (None, _digest(path)):
+        if path.is_file() and sha256 in (None, file_digest(path)):
+            path.touch()  # for pruning by age
             return path
+        if path.is_file():
+            context.warn(f"The cached {path} is damaged, and must be downloaded again.")
         context.require_network(label)
         context.step(f"Downloading {label}")
         try:
@@ -34,7 +37,7 @@ def fetch_sdist(context: Context, name: str, version: str, sha256: str | None) -
             with replacing(path) as partial:
                 _save(context, finder, link, partial)
                 expected = sha256 or next(iter((link.hash_option or {}).get("sha256", ())), None)
-                if expected not in (None, actual := _digest(partial)):
+                if expected not in (None, actual := file_digest(partial)):
                     raise UnavailableError(
                         f"Checksum mismatch for {link.filename}: expected SHA-256 {expected}, "
                         f"got {actual}. The download was discarded.",
@@ -104,8 +107,3 @@ def _save(context: Context, finder: PackageFinder, link: Link, path: Path) -> No
         for chunk in response.iter_bytes(1 << 20):
             file.write(chunk)
             context.progress(file.tell() >> 10, total >> 10, "KiB")
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,22 +1,31 @@
 """The whole job: source, toolchain, compile, repair, audit, test, and only then the output."""
 
+import json
 import shutil
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass, replace
+from importlib import metadata
 from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
 from buildkit.audit import Report
-from buildkit.build.compile import compile_wheel
+from buildkit.build.cache import refuse_damage
 from buildkit.build.failures import known_cures
+from buildkit.build.making import make, make_twice
 from buildkit.build.plan import Plan, plan_wheel
-from buildkit.build.workspace import open_workspace, prepare_source
+from buildkit.build.record.lockfile import with_ledger
+from buildkit.build.speed.timing import Stopwatch, Timing
+from buildkit.build.workspace import open_workspace
 from buildkit.core.context import Context
-from buildkit.core.errors import CheckFailedError, UnavailableError
-from buildkit.core.files import output_folder, replacing
-from buildkit.repair import repair_wheel
+from buildkit.core.errors import BuildkitError, CheckFailedError, UnavailableError
+from buildkit.core.files import file_digest, output_folder, replacing
+from buildkit.core.inputs import Input
+from buildkit.core.redaction import redact
 from buildkit.sandbox import SmokeResult, run_smoke_test
 from buildkit.target.profile import ProfileRef
+
+REPORT_FORMAT = 1
 
 
 @dataclass(frozen=True)
@@ -27,14 +36,29 @@ class BuiltWheel:
     test: SmokeResult | None
     """None when the test was not run."""
     log: Path
+    sha256: str
+    inputs: tuple[Input, ...]
+    reused: bool
+    """Nothing had changed, so this is the last run's wheel."""
+    timing: Timing
+
+    @property
+    def report(self) -> Path:
+        return self.path.with_suffix(".report.json")
 
     def to_json(self) -> dict[str, Any]:
         (artifact,) = self.audit.to_json()["artifacts"]
         return {
             "path": str(self.path),
+            "sha256": self.sha256,
             "plan": self.plan.to_json(),
+            "profile": self.plan.profile.model_dump(mode="json"),
+            "inputs": [asdict(each) for each in self.inputs],
             "audit": artifact | {"path": str(self.path)},
             "test": self.test.to_json() if self.test else None,
+            "reused": self.reused,
+            "timing": self.timing.to_json(),
+            "report": str(self.report),
             "log": str(self.log),
         }
 
@@ -50,6 +74,12 @@ class BuildOptions(TypedDict, total=False):
     library_dirs: Sequence[Path]
     provided: Sequence[str]
     requirements: Sequence[str]
+    tuning: bool
+    lock: Path | None
+    verify_reproducible: bool
+    compiler_cache: str | None
+    conan_remote: str | None
+    distcc: str | None
 
 
 def build_wheel(
@@ -67,25 +97,43 @@ def build_wheel(
 
 def run_plan(plan: Plan, output: Path | str, *, context: Context | None = None) -> BuiltWheel:
     """Carry out a plan. The wheel reaches `output` only after its audit and its test pass."""
-    context, output = context or Context(), output_folder(Path(output))
-    with open_workspace(context, plan) as workspace:
-        project = prepare_source(context, plan, workspace, output)
-        context.note(f"The log is {workspace.log}")
-        compiled = compile_wheel(context, plan, workspace, project)
-        context.step("Repairing and auditing the wheel")
-        repaired = repair_wheel(
-            compiled.wheel,
-            workspace.empty("repaired"),
-            profile=plan.profile,
-            library_dirs=(*plan.library_dirs, *compiled.library_folders),
-            provided=plan.provided,
-            context=context,
+    context, output = with_ledger(context or Context(), plan), output_folder(Path(output))
+    context = replace(context, listener=(stopwatch := Stopwatch(context.listener)))
+    with _blaming_damage(context), ExitStack() as stack:
+        if plan.verify_reproducible:
+            workspace = stack.enter_context(open_workspace(context, plan, afresh="one"))
+            second = stack.enter_context(open_workspace(context, plan, afresh="and-another"))
+            made = make_twice(context, plan, workspace, second, output)
+        else:
+            workspace = stack.enter_context(open_workspace(context, plan))
+            made = make(context, plan, workspace, output)
+        result = _test(context, plan, made.wheel, workspace.log) if plan.test else None
+        built = BuiltWheel(
+            path=output / made.wheel.name,
+            plan=plan,
+            audit=made.audit,
+            test=result,
+            log=workspace.log,
+            sha256=file_digest(made.wheel),
+            inputs=tuple(sorted(context.ledger.used)),
+            reused=made.reused,
+            timing=Timing(stopwatch.steps(), made.targets, made.cache),
         )
-        result = _test(context, plan, repaired.wheel, workspace.log) if plan.test else None
-        path = output / repaired.wheel.name
-        with replacing(path) as partial:
-            shutil.copyfile(repaired.wheel, partial)
-    return BuiltWheel(path, plan, repaired.report, result, workspace.log)
+        report = {"schema": REPORT_FORMAT, "buildkit": metadata.version("buildkit-ml")}
+        with replacing(built.report) as partial_report, replacing(built.path) as partial:
+            shutil.copyfile(made.wheel, partial)
+            partial_report.write_text(redact(json.dumps(report | built.to_json(), indent=1)) + "\n")
+    return built
+
+
+@contextmanager
+def _blaming_damage(context: Context) -> Iterator[None]:
+    """A damaged toolchain fails in ways that nobody would trace to the cache."""
+    try:
+        yield
+    except BuildkitError:
+        refuse_damage(context, contents=False)
+        raise
 
 
 def _test(context: Context, plan: Plan, wheel: Path, log: Path) -> SmokeResult:
@@ -102,7 +150,7 @@ def _test(context: Context, plan: Plan, wheel: Path, log: Path) -> SmokeResult:
         cure = f"{error.cure}\nThe build itself succeeded; --no-test gives the wheel untested."
         raise UnavailableError(error.cause, cure) from error
     with log.open("a", encoding="utf-8") as file:
-        file.write(f"{result.output}\n{result.summary}\n")
+        file.write(redact(f"{result.output}\n{result.summary}\n"))
     if not result.passed:
         ending = "\n".join(f"    {line}" for line in result.output.strip().splitlines()[-20:])
         look = f"To look into it, use 'buildkit run --with' on {wheel}"

@@ -10,7 +10,10 @@ from buildkit.build.project import check_project, find_project
 from buildkit.build.recipe import Needs, Patch, Recipe
 from buildkit.build.resources import default_jobs
 from buildkit.build.source import Source, resolve_source
+from buildkit.build.speed.servers import Servers, parse_servers
+from buildkit.build.speed.tuning import Tuning, tuning_for
 from buildkit.core.context import Context
+from buildkit.core.epoch import source_date_epoch
 from buildkit.core.errors import InputError
 from buildkit.target.host import host_cpu_level, host_glibc
 from buildkit.target.loading import load_profile
@@ -40,6 +43,12 @@ class Plan:
     """Further packages for the test."""
     conanfile: Path | None
     """The project's own, where it is known before the source is unpacked."""
+    epoch: int
+    """The time that the wheel records."""
+    tuning: Tuning | None
+    servers: Servers
+    lock: Path | None
+    verify_reproducible: bool
 
     @property
     def recipe(self) -> Recipe:
@@ -61,6 +70,10 @@ class Plan:
             "conan": [*conan.requires, *conan.tool_requires] or own_conan,
             "patches": [patch.file.name for patch in self.patches],
             "defines": {**self.defines, **self.user_defines},
+            "tuned": self.tuning is not None,
+            "lock": str(self.lock) if self.lock else None,
+            "verify_reproducible": self.verify_reproducible,
+            "source_date_epoch": self.epoch,
             "jobs": self.jobs,
             "test": self.test,
         }
@@ -78,6 +91,12 @@ def plan_wheel(
     library_dirs: Sequence[Path] = (),
     provided: Sequence[str] = (),
     requirements: Sequence[str] = (),
+    tuning: bool = True,
+    lock: Path | None = None,
+    verify_reproducible: bool = False,
+    compiler_cache: str | None = None,
+    conan_remote: str | None = None,
+    distcc: str | None = None,
     context: Context | None = None,
 ) -> Plan:
     """What `build_wheel` would do with the same arguments. Downloads and writes nothing."""
@@ -98,6 +117,7 @@ def plan_wheel(
     for folder in library_dirs:
         if not folder.is_dir():
             raise InputError(f"There is no folder {folder}.", "Correct -L.")
+    servers = parse_servers(compiler_cache, conan_remote, distcc)
     option = recipe.cmake.openmp_option
     plan = Plan(
         source=resolved,
@@ -118,6 +138,11 @@ def plan_wheel(
         provided=tuple(provided),
         requirements=tuple(requirements),
         conanfile=conanfile,
+        epoch=source_date_epoch(),
+        tuning=tuning_for(resolved) if tuning else None,
+        servers=Servers() if context.offline else servers,
+        lock=Path(lock) if lock else None,
+        verify_reproducible=verify_reproducible,
     )
     check_paths(context, plan.compiler, plan.libc)
     _check_plain_paths(context, plan)

@@ -92,6 +92,23 @@ def enclosing_tree(folder: Path) -> Path:
     return Path(os.path.commonpath([folder, (folder / str(cmake)).resolve()]))
 
 
+def stated_name(folder: Path) -> str:
+    pyproject = folder / "pyproject.toml"
+    return str(_table(pyproject, "project").get("name", "")) if pyproject.is_file() else ""
+
+
+def stated_dependencies(project: Project) -> list[str] | None:
+    """What its wheel will require, or None if only the backend can tell."""
+    table = _table(project.folder / "pyproject.toml", "project")
+    if table and "dependencies" not in table.get("dynamic", ()):
+        return list(map(str, table.get("dependencies", ())))
+    return dependencies_in(_pkg_info(project.folder)) or None
+
+
+def dependencies_in(metadata: bytes) -> list[str]:
+    return list(map(str, BytesHeaderParser().parsebytes(metadata).get_all("Requires-Dist", ())))
+
+
 def _table(pyproject: Path, *keys: str) -> dict[str, Any]:
     table = read_toml(pyproject)
     for key in keys:

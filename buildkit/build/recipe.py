@@ -131,4 +131,6 @@ class Recipe(Steps):
     layouts: tuple[Layout, ...] = (Layout(),)
     keep: tuple[Line, ...] = ()
     """Patterns of prebuilt shared libraries that belong to the source. Others are left out."""
+    vendored: dict[Name, InnerPath] = {}
+    """Other people's libraries that are compiled in, and their folders in the CMake project."""
     versions: dict[ReleaseName, Release] = {}

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
@@ -19,6 +19,8 @@ class Runner:
     context: Context
     log: Path
     env: Mapping[str, str]
+    warnings: dict[str, str] = field(default_factory=dict)
+    """What to tell the user, once, when a line holds the key."""
 
     def with_path(self, *folders: Path) -> Self:
         """The same, with `folders` searched for programs first."""
@@ -31,12 +33,15 @@ class Runner:
     def attempt(self, argv: process.Argv, cwd: Path | None = None) -> process.Completed:
         return process.run(argv, env=self.env, cwd=cwd, log=self.log, on_line=self._follow)
 
-    def run(self, step: str, argv: process.Argv, cwd: Path | None = None) -> None:
-        """Run a command that must succeed; `step` names it in the error."""
+    def run(self, step: str, argv: process.Argv, cwd: Path | None = None) -> str:
+        """Run a command that must succeed, and return its output. `step` names it in the error."""
         result = self.attempt(argv, cwd)
         if not result.ok:
             raise step_failure(step, result.output, self.log)
+        return result.output
 
     def _follow(self, line: str) -> None:
         if status := _NINJA_STATUS.match(line):
             self.context.progress(int(status[1]), int(status[2]), status[3][:100])
+        for sign in [sign for sign in self.warnings if sign in line]:
+            self.context.warn(self.warnings.pop(sign))

@@ -8,9 +8,10 @@ from pathlib import Path
 from packaging.version import InvalidVersion, Version
 
 from buildkit.build import catalog
-from buildkit.build.project import enclosing_tree, published_identity
+from buildkit.build.project import enclosing_tree, published_identity, stated_name
 from buildkit.build.recipe import Layout, Recipe
 from buildkit.core.errors import InputError, suggest
+from buildkit.core.files import file_digest
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,8 @@ def resolve_source(source: str | Path, tree: Path | None, python: str) -> Source
     identity = published_identity(path)
     if identity and (known := catalog.recipe_for_distribution(identity[0])):
         return _from_recipe(catalog.recipe_file(known.name), None, path, python)
-    name = re.sub(r"[^A-Za-z0-9_.-]+", "-", identity[0] if identity else path.name).strip("-._")
+    name = identity[0] if identity else stated_name(path) or path.name
+    name = re.sub(r"[^A-Za-z0-9_.-]+", "-", name).strip("-._")
     top = enclosing_tree(path)
     recipe = Recipe(name=name or "project", layouts=(Layout(project=str(path.relative_to(top))),))
     return Source(catalog.Selection(recipe, identity[1] if identity else None), top, None)
@@ -52,10 +54,12 @@ def _from_recipe(file: Path, version: str | None, tree: Path | None, python: str
         return Source(catalog.select_release(recipe, version, python), None, file.parent)
     if version is None and (identity := published_identity(tree)):
         version = _valid(identity[1])
-    # A local tree has no pinned checksum, and may be any revision.
+    # A local tree may be any revision, unless it is the very archive that the recipe pins.
     selection = catalog.Selection(recipe)
     if version:
-        selection = replace(catalog.select_release(recipe, version, python), sha256=None)
+        selection = catalog.select_release(recipe, version, python)
+        if not tree.is_file() or file_digest(tree) != selection.sha256:
+            selection = replace(selection, sha256=None)
     return Source(selection, tree, file.parent)
 
 

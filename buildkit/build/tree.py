@@ -1,12 +1,15 @@
 """The private copy of the source that a build works in."""
 
 import filecmp
+import os
 import re
 import shutil
 from collections.abc import Sequence
 from fnmatch import fnmatch
 from hashlib import sha256
 from pathlib import Path
+
+from buildkit.core.files import file_digest
 
 _SHARED_LIBRARY = re.compile(r".*\.so(\.\d+)*")
 _SETTINGS = ("pyproject.toml", "CMakeLists.txt", "*.cmake")
@@ -18,6 +21,21 @@ def settings_digest(tree: Path) -> str:
     for path in sorted(tree.rglob("*")):
         if any(fnmatch(path.name, pattern) for pattern in _SETTINGS) and path.is_file():
             digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+def content_digest(tree: Path) -> str:
+    """Changes with any file's name, contents or execute bit."""
+    digest = sha256()
+    for parent, folders, names in os.walk(tree):
+        links = [name for name in folders if Path(parent, name).is_symlink()]
+        # Git's objects never change, and its references tell which of them count.
+        skipped = ("objects", "logs") if Path(parent).name == ".git" else ("__pycache__",)
+        folders[:] = sorted(name for name in folders if name not in skipped)
+        for path in sorted(Path(parent, name) for name in (*names, *links)):
+            content = path.readlink() if path.is_symlink() else file_digest(path)
+            executable = path.lstat().st_mode & 0o100
+            digest.update(os.fsencode(f"{path.relative_to(tree)}\0{content}\0{executable}\0"))
     return digest.hexdigest()
 
 

@@ -1,12 +1,13 @@
 """The Python environment that a project's backend runs in."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from buildkit.core import pip, process
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import BuildFailedError
+from buildkit.core.inputs import Input
 from buildkit.toolchain.pythons import TargetPython
 
 
@@ -43,14 +44,17 @@ def get_environment(
     context: Context, base: TargetPython, requirements: Collection[str]
 ) -> BuildEnvironment:
     wanted = sorted(requirements)
+    group = pip.group_name("build", wanted)
 
-    def fill(prefix: Path) -> None:
+    def fill(prefix: Path, pins: Sequence[Input] = ()) -> list[Input]:
         context.step("Installing the build requirements")
         result = process.run([base.executable, "-I", "-m", "venv", "--without-pip", prefix])
         if not result.ok:
             raise BuildFailedError(f"Cannot create an environment in {prefix}:\n{result.tail()}")
-        if wanted:
-            pip.install(context, BuildEnvironment(base, prefix).python, wanted)
+        python = BuildEnvironment(base, prefix).python
+        return pip.install(context, python, wanted, group, pins) if wanted else []
 
-    name = f"python-{base.version}-{fingerprint(base.prefix, wanted)}"
-    return BuildEnvironment(base, context.cached("environments", name, fill))
+    name = f"python-{base.version}-{fingerprint(base.prefix.name, wanted)}"
+    if not wanted:
+        return BuildEnvironment(base, context.cached("environments", name, fill))
+    return BuildEnvironment(base, context.pinned("environments", name, ("python", group), fill))

@@ -10,7 +10,6 @@ from pathlib import Path
 
 from buildkit.build import tree
 from buildkit.build.copying import copy_source
-from buildkit.build.download import fetch_sdist
 from buildkit.build.patches import apply_patch
 from buildkit.build.plan import Plan
 from buildkit.build.project import Project, check_project, find_project
@@ -24,6 +23,17 @@ from buildkit.core.files import read_text, write_if_changed
 class Workspace:
     folder: Path
     log: Path
+    afresh: bool = False
+    """Take nothing that an earlier build has compiled."""
+
+    @property
+    def tree(self) -> Path:
+        # One level down, since some backends look for libraries beside their source folder.
+        return self.folder / "source/tree"
+
+    @property
+    def build(self) -> Path:
+        return self.folder / "build"
 
     def empty(self, name: str) -> Path:
         """A subfolder with nothing left in it from an earlier run."""
@@ -32,17 +42,19 @@ class Workspace:
         path.mkdir()
         return path
 
-    def build_folder(self, *configuration: object) -> Path:
-        """CMake never forgets a setting, so it starts afresh when one may have changed."""
-        folder = self.folder / "build"
-        with self._changed("configuration", fingerprint(*configuration)) as changed:
+    def prepare_build(self, *, everything: object, settings: object) -> None:
+        """CMake never forgets a setting, so it starts afresh when one may have changed.
+
+        A change in `everything` empties the folder. Objects and fetched content survive a change
+        in `settings`, or in the project's own CMake files.
+        """
+        with self._changed("configuration", fingerprint(everything)) as changed:
+            if changed or not self.build.is_dir():
+                self.empty(self.build.name)
+        digest = fingerprint(settings, tree.settings_digest(self.tree))
+        with self._changed("settings", digest) as changed:
             if changed:
-                self.empty(folder.name)
-        # Objects and fetched content survive an edit to the project's own CMake files.
-        with self._changed("settings", tree.settings_digest(self.folder / "source")) as changed:
-            if changed:
-                (folder / "CMakeCache.txt").unlink(missing_ok=True)
-        return folder
+                (self.build / "CMakeCache.txt").unlink(missing_ok=True)
 
     @contextmanager
     def _changed(self, name: str, value: str) -> Iterator[bool]:
@@ -52,28 +64,32 @@ class Workspace:
 
 
 @contextmanager
-def open_workspace(context: Context, plan: Plan) -> Iterator[Workspace]:
-    """Hold the plan's workspace against other processes."""
+def open_workspace(context: Context, plan: Plan, *, afresh: str = "") -> Iterator[Workspace]:
+    """Hold the plan's workspace against other processes. Every Python uses the same one.
+
+    `afresh` names another one, which starts empty.
+    """
     origin = plan.source.local or plan.source.selection.version
     target = plan.profile.model_dump_json(exclude_defaults=True)
-    key = fingerprint(origin, target, plan.python, plan.compiler)
-    name = f"{plan.recipe.name}-{key}"
+    key = fingerprint(origin, target, plan.compiler)
+    name = "-".join(filter(None, (plan.recipe.name, key, afresh)))
     with context.lock(f"builds-{name}"):
+        if afresh:
+            shutil.rmtree(context.home / "builds" / name, ignore_errors=True)
         folder = context.folder("builds", name)
         folder.touch()  # for pruning by age
         if not (folder / "build").exists():
             _check_space(folder, plan)
         started = time.strftime("%Y%m%d-%H%M%S")
         log = context.folder("logs") / f"{plan.recipe.name}-{started}-{os.getpid()}.log"
-        yield Workspace(folder, log)
+        yield Workspace(folder, log, bool(afresh))
 
 
-def prepare_source(context: Context, plan: Plan, workspace: Workspace, output: Path) -> Project:
+def prepare_source(
+    context: Context, plan: Plan, workspace: Workspace, origin: Path, output: Path | None
+) -> Project:
     """Bring the workspace's copy of the source to its pristine, patched state."""
-    recipe, selection = plan.recipe, plan.source.selection
-    origin = plan.source.local or fetch_sdist(
-        context, recipe.name, str(selection.version), selection.sha256
-    )
+    recipe = plan.recipe
     context.step("Preparing the source")
     staging = workspace.empty("staging")
     if origin.is_dir():
@@ -89,13 +105,11 @@ def prepare_source(context: Context, plan: Plan, workspace: Workspace, output: P
         reason = f", since the target lacks {patch.when_lacking}" if patch.when_lacking else ""
         context.note(f"Applying {patch.file.name}{reason}.")
         apply_patch(context, patch.file, project.cmake_folder)
-    # One level down, since some backends look for libraries beside their source folder.
-    sources = workspace.folder / "source"
     fresh.rename(workspace.empty("fresh") / "tree")
-    tree.synchronize(workspace.folder / "fresh", sources)
+    tree.synchronize(workspace.folder / "fresh", workspace.tree.parent)
     for leftover in (staging, workspace.folder / "fresh"):
         shutil.rmtree(leftover)
-    return find_project(sources / "tree", recipe.layouts, origin)
+    return find_project(workspace.tree, recipe.layouts, origin)
 
 
 def _make_readable(pyproject: Path) -> None:

@@ -5,6 +5,8 @@ import re
 
 import typer
 
+from buildkit.core.redaction import redact
+
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -14,8 +16,8 @@ def printable(text: str) -> str:
 
 
 def print_text(text: str) -> None:
-    typer.echo(printable(text))
+    typer.echo(printable(redact(text)))
 
 
 def print_json(**fields: object) -> None:
-    typer.echo(json.dumps({"schema": 1, **fields}, indent=2, default=str))
+    typer.echo(redact(json.dumps({"schema": 1, **fields}, indent=2, default=str)))

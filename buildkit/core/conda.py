@@ -1,15 +1,32 @@
 """Programs and libraries from conda-forge, with no conda and no root."""
 
 import json
+import shutil
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-from buildkit.core import process
+from buildkit.core import entries, process
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import UnavailableError
+from buildkit.core.inputs import Input
 
 OLDEST_GLIBC = "2.17"
+DOWNLOADS_LOCK = "downloads-conda"
+_LICENCES = ".licences"
+
+
+@dataclass(frozen=True)
+class Package:
+    name: str
+    version: str
+    build: str
+    sha256: str
+    licence: str
+    licence_files: tuple[Path, ...]
+    files: tuple[str, ...]
+    """Relative to the prefix."""
 
 
 def environment(
@@ -26,14 +43,51 @@ def environment(
     are hard links into the package cache, so it must replace them and never write into them.
     """
 
-    def install(prefix: Path) -> None:
+    def install(prefix: Path, pins: Sequence[Input]) -> list[Input]:
         context.require_network(name)
         context.step(f"Fetching {name} from conda-forge")
-        _install(context, name, prefix, specs, glibc)
+        exact = [f"{pin.name}={pin.version}" for pin in pins]
+        with context.lock(DOWNLOADS_LOCK):
+            _install(context, name, prefix, [*specs, *exact], glibc)
+            _keep_licences(prefix)
         if adjust:
             adjust(prefix)
+        return [
+            Input("conda", name, each.name, f"{each.version}={each.build}", each.sha256)
+            for each in packages_in(prefix)
+        ]
 
-    return context.cached("toolchains", f"{name}-{fingerprint(sorted(specs), glibc)}", install)
+    key = fingerprint(sorted(specs), glibc)
+    return context.pinned("toolchains", f"{name}-{key}", ("conda", name), install)
+
+
+def packages_in(prefix: Path) -> list[Package]:
+    packages = []
+    for path in sorted(prefix.glob("conda-meta/*.json")):
+        record = json.loads(path.read_bytes())
+        files = tuple(record["files"])
+        texts = [prefix / name for name in files if name.startswith("share/licenses/")]
+        texts += (prefix / _LICENCES / path.stem).rglob("*")
+        packages.append(
+            Package(
+                name=record["name"],
+                version=record["version"],
+                build=record["build"],
+                sha256=record["sha256"],
+                licence=record.get("license", ""),
+                licence_files=tuple(sorted(text for text in texts if text.is_file())),
+                files=files,
+            )
+        )
+    return packages
+
+
+def _keep_licences(prefix: Path) -> None:
+    """They are not installed, and the downloads may be pruned."""
+    for path in prefix.glob("conda-meta/*.json"):
+        texts = Path(json.loads(path.read_bytes())["extracted_package_dir"], "info/licenses")
+        if texts.is_dir():
+            shutil.copytree(texts, prefix / _LICENCES / path.stem)
 
 
 def program(context: Context, name: str, package: str | None = None) -> Path:
@@ -43,9 +97,10 @@ def program(context: Context, name: str, package: str | None = None) -> Path:
 
 
 def _install(context: Context, name: str, prefix: Path, specs: Sequence[str], glibc: str) -> None:
+    entries.hold(cache := context.folder("downloads", "conda"))
     request = {
         "prefix": str(prefix),
-        "cache": str(context.folder("downloads", "conda")),
+        "cache": str(cache),
         "specs": list(specs),
         "glibc": glibc,
     }

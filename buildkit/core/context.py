@@ -3,20 +3,21 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from hashlib import sha256
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from buildkit.core import entries
 from buildkit.core.errors import InputError, UnavailableError
 from buildkit.core.events import Event, Listener
+from buildkit.core.inputs import Input, Kind, Ledger
+from buildkit.core.redaction import redact
 
 if TYPE_CHECKING:
     from filelock import BaseFileLock
-
-_COMPLETE = ".complete"
 
 
 def default_home() -> Path:
@@ -39,13 +40,14 @@ class Context:
     home: Path = field(default_factory=default_home)
     listener: Listener | None = None
     offline: bool = False
+    ledger: Ledger = field(default_factory=Ledger, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "home", Path(self.home).resolve())
 
     def emit(self, event: Event) -> None:
         if self.listener:
-            self.listener(event)
+            self.listener(replace(event, message=redact(event.message)))
 
     def step(self, message: str) -> None:
         self.emit(Event("step", message))
@@ -63,7 +65,8 @@ class Context:
         if self.offline:
             raise UnavailableError(
                 f"{what} is not in the cache, and --offline forbids fetching it.",
-                "Run the same command once without --offline.",
+                "Where there is a network, run 'buildkit fetch' with the same source and options, "
+                "or this command without --offline.",
             )
 
     def folder(self, *parts: str) -> Path:
@@ -110,23 +113,43 @@ class Context:
 
         return FileLock(self.folder("locks") / f"{name}.lock")
 
-    def cached(self, kind: str, name: str, fill: Callable[[Path], None]) -> Path:
+    def cached(self, kind: str, name: str, fill: Callable[[Path], Iterable[Input] | None]) -> Path:
         """The cache folder `kind/name`, which `fill` populates the first time.
 
-        Entries are filled in place, because compilers and Pythons record their own path. Only the
-        marker written last makes one trusted.
+        Entries are filled in place, because compilers and Pythons record their own path. `fill`
+        returns what it downloaded.
         """
         entry = self.folder(kind) / name
-        if (entry / _COMPLETE).exists():
-            return entry
-        with self.lock(f"{kind}-{name}"):
-            if not (entry / _COMPLETE).exists():
-                shutil.rmtree(entry, ignore_errors=True)
-                entry.mkdir()
-                try:
-                    fill(entry)
-                except BaseException:
-                    shutil.rmtree(entry, ignore_errors=True)
-                    raise
-                (entry / _COMPLETE).touch()
+        entries.hold(entry)
+        if entries.inputs_of(entry) is None:
+            with self.lock(f"{kind}-{name}"):
+                if entries.inputs_of(entry) is None:
+                    self._fill(entry, fill)
+        self.ledger.entries.add(entry)
+        self.ledger.record(entries.inputs_of(entry) or ())
         return entry
+
+    def pinned(
+        self,
+        kind: str,
+        name: str,
+        request: tuple[Kind, str],
+        fill: Callable[[Path, Sequence[Input]], Iterable[Input]],
+    ) -> Path:
+        """Like `cached`, for downloads that a lock file may pin. `fill` is given the pins."""
+        pins = self.ledger.pins(*request)
+        if pins and entries.inputs_of(self.home / kind / name) != pins:
+            name = f"{name}-{fingerprint(pins)}"
+        return self.cached(kind, name, lambda entry: fill(entry, pins))
+
+    def _fill(self, entry: Path, fill: Callable[[Path], Iterable[Input] | None]) -> None:
+        entries.unseal(entry)
+        shutil.rmtree(entry, ignore_errors=True)
+        entry.mkdir()
+        try:
+            inputs = list(fill(entry) or ())
+            self.ledger.record(inputs)  # so that what a lock refuses is not kept
+            entries.seal(entry, inputs)
+        except BaseException:
+            shutil.rmtree(entry, ignore_errors=True)
+            raise

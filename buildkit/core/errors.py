@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 from typing import ClassVar
 
+from buildkit.core.redaction import redact
+
 
 class BuildkitError(Exception):
     """A failure with a known cause and, where there is one, a cure."""
@@ -11,9 +13,9 @@ class BuildkitError(Exception):
     exit_code: ClassVar[int] = 1
 
     def __init__(self, cause: str, cure: str = "") -> None:
-        super().__init__(cause, cure)
-        self.cause = cause
-        self.cure = cure
+        self.cause = redact(cause)
+        self.cure = redact(cure)
+        super().__init__(self.cause, self.cure)
 
     def __str__(self) -> str:
         return f"{self.cause}\n{self.cure}" if self.cure else self.cause

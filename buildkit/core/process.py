@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from buildkit.core.errors import UnavailableError
+from buildkit.core.redaction import redact
 
 Argv = Sequence[str | Path]
 
@@ -75,7 +76,7 @@ def run(
     with ExitStack() as stack:
         log_file = stack.enter_context(log.open("a", 1, "utf-8", "replace")) if log else None
         if log_file:
-            log_file.write(f"$ {shlex.join(map(str, argv))}\n")
+            log_file.write(redact(f"$ {shlex.join(map(str, argv))}\n"))
         group = stack.enter_context(_process_group())
         child = _start(
             argv,
@@ -101,7 +102,7 @@ def run(
                 line = raw.decode(errors="replace")
                 lines.append(line)
                 if log_file:
-                    log_file.write(line)
+                    log_file.write(redact(line))
                 if on_line:
                     on_line(line.rstrip("\r\n"))
             child.wait()

@@ -1,6 +1,5 @@
 """Finding the libraries that a wheel lacks, and copying them into it."""
 
-import hashlib
 import os
 import posixpath
 import shutil
@@ -13,6 +12,7 @@ from buildkit.audit.targets import GLIBC_OWN_NAME, Target
 from buildkit.binary import Binary, DamagedElfError, read_elf
 from buildkit.binary.loader import ORIGIN, search_entries
 from buildkit.binary.wheel import SITE_PACKAGES, WheelFacts, installed_location
+from buildkit.core.files import file_digest
 
 
 class Bundler:
@@ -79,7 +79,5 @@ def host_library_dirs() -> list[Path]:
 
 def _unique_name(name: str, file: Path) -> str:
     """A process holds one library of each soname, so the name must follow from the contents."""
-    with file.open("rb") as opened:
-        digest = hashlib.file_digest(opened, "sha256").hexdigest()[:8]
     stem, suffix, version = posixpath.basename(name).partition(".so")
-    return f"{stem}-{digest}{suffix}{version}"
+    return f"{stem}-{file_digest(file)[:8]}{suffix}{version}"

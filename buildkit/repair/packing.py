@@ -5,6 +5,7 @@ import hashlib
 import io
 import re
 import stat
+import time
 import zipfile
 from collections.abc import Iterable
 from pathlib import Path
@@ -12,10 +13,10 @@ from pathlib import Path
 from buildkit.binary.streams import CHUNK_BYTES
 from buildkit.binary.wheel import WheelName, record_digest
 from buildkit.binary.zips import open_zip
+from buildkit.core.epoch import DEFAULT_EPOCH, source_date_epoch
 from buildkit.core.errors import InputError
 from buildkit.core.files import decode_text
 
-_EPOCH = (1980, 1, 1, 0, 0, 0)
 _UNIX = 3
 _REPLACED_HEADER = re.compile(r"(tag|root-is-purelib)\s*:", re.IGNORECASE)
 
@@ -76,7 +77,7 @@ def _add(archive: zipfile.ZipFile, member: str, file: Path) -> tuple[str, str, i
 
 
 def _entry(member: str, mode: int) -> zipfile.ZipInfo:
-    entry = zipfile.ZipInfo(member, _EPOCH)
+    entry = zipfile.ZipInfo(member, time.gmtime(max(source_date_epoch(), DEFAULT_EPOCH))[:6])
     entry.compress_type = zipfile.ZIP_DEFLATED
     entry.create_system = _UNIX
     entry.external_attr = (stat.S_IFREG | _mode(mode)) << 16

@@ -2,7 +2,7 @@
 
 import shlex
 import shutil
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -48,11 +48,14 @@ def repair_wheel(
     profile: ProfileRef | None = None,
     library_dirs: Sequence[Path] = (),
     provided: Sequence[str] = (),
+    amend: Callable[[Path, Mapping[str, Path]], None] | None = None,
     context: Context | None = None,
 ) -> Repaired:
     """Bundle libraries, clean rpaths, and write the true tag, into a new wheel in `output`.
 
     Libraries are sought in `library_dirs`, then in the binary's absolute rpaths, and nowhere else.
+    `amend` may add files to the unpacked .dist-info folder. It is also told where each bundled
+    library came from.
     """
     context = context or Context()
     target = None if profile is None else load_target(profile)
@@ -77,6 +80,8 @@ def repair_wheel(
             bundler = Bundler(tree, facts, built_for, library_dirs)
             changes += _mend(subject, tree, bundler, fixed_folders)
             origins = {copy.path: origin for copy, origin in bundler.origins.items()}
+        if amend:
+            amend(tree / facts.dist_info, origins)
 
         # Compilers seldom record the level that they used, so the profile is the only evidence.
         if loaded and loaded.cpu in _UNCOMMON_CPU_LEVELS and artifact.binaries:

@@ -12,6 +12,8 @@ from packaging.utils import canonicalize_name, parse_wheel_filename
 from buildkit.core import pip
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import InputError, UnavailableError
+from buildkit.core.files import file_digest
+from buildkit.core.inputs import Input
 from buildkit.sandbox.libraries import facts_of, is_library
 from buildkit.sandbox.trees import link_tree
 from buildkit.sandbox.wheels import Wheel, read_wheel, unpack
@@ -63,6 +65,10 @@ def install_packages(
         return sorted(f.relative_to(top) for top in first for f in top.rglob("*") if f.is_file())
 
 
+def is_for_gpu(requirement: Requirement) -> bool:
+    return canonicalize_name(requirement.name).startswith("nvidia-")
+
+
 def _applies(requirement: Requirement, python: str) -> bool:
     target = {
         "python_version": python,
@@ -77,7 +83,7 @@ def _applies(requirement: Requirement, python: str) -> bool:
 def _dependencies(context: Context, wheel: Wheel, files: Path, python: str) -> list[Requirement]:
     """The sandbox has no GPU, so NVIDIA's huge packages matter only if they are linked."""
     wanted = [each for each in wheel.requirements if _applies(each, python)]
-    nvidia = [each for each in wanted if canonicalize_name(each.name).startswith("nvidia-")]
+    nvidia = list(filter(is_for_gpu, wanted))
     if not nvidia or any(
         _CUDA_LIBRARY.match(soname)
         for library in filter(is_library, files.rglob("*"))
@@ -94,7 +100,7 @@ def _not_among(wheels: Sequence[Wheel], requirements: Sequence[Requirement]) -> 
     remote = set()
     for requirement in requirements:
         bare = Requirement(str(requirement))
-        bare.marker = None
+        bare.marker, bare.name = None, canonicalize_name(bare.name)
         if not (wheel := given.get(canonicalize_name(bare.name))):
             remote.add(str(bare))
         elif not bare.specifier.contains(wheel.version, prereleases=True):
@@ -110,21 +116,26 @@ def _fetch(
 ) -> Path:
     """A cache folder with one unpacked prefix for each distribution."""
     listed = ", ".join(requirements)
+    group = pip.group_name("test", requirements)
 
-    def fill(entry: Path) -> None:
+    def fill(entry: Path, pins: Sequence[Input]) -> list[Input]:
         context.require_network(f"{listed} for Python {python.version} on {platforms[0]}")
         context.step(f"Fetching {listed} for the target")
         options = ["--only-binary=:all:", f"--python-version={python.version}.99"]
         options += [f"--platform={platform}" for platform in platforms]
         # pip judges markers by the Python that it runs on, so run it on the target's if it can.
         supported = python.version in SpecifierSet(metadata("pip")["Requires-Python"])
-        with context.scratch() as downloads:
+        inputs = []
+        with context.scratch() as scratch:
+            downloads = scratch / "downloads"
+            options += pip.asking_for(requirements, pins, scratch)
             result = pip.run_pip(
                 context,
-                ["download", "--quiet", "--dest", downloads, *options, "--", *requirements],
+                ["download", "--quiet", "--dest", downloads, *options],
                 python=python.executable if supported else None,
             )
             if not result.ok:
+                pip.refuse_other_files(context, result)
                 raise UnavailableError(
                     f"pip finds no wheels of {listed} for Python {python.version} on "
                     f"{platforms[0]}:\n{result.tail(8)}",
@@ -134,7 +145,10 @@ def _fetch(
             for archive in downloads.iterdir():
                 if archive.suffix != ".whl":
                     raise InputError(f"{archive.name} is not a wheel.", "Build it into one first.")
-                unpack(archive, entry / parse_wheel_filename(archive.name)[0], python.version)
+                name, version, *_ = parse_wheel_filename(archive.name)
+                unpack(archive, entry / name, python.version)
+                inputs.append(Input("python", group, name, str(version), file_digest(archive)))
+        return inputs
 
     key = fingerprint(requirements, platforms)
-    return context.cached("sandbox", f"packages-{python.version}-{key}", fill)
+    return context.pinned("sandbox", f"packages-{python.version}-{key}", ("python", group), fill)

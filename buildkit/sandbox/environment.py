@@ -13,10 +13,10 @@ from buildkit.core import process
 from buildkit.core.context import Context
 from buildkit.sandbox import fallback
 from buildkit.sandbox.bubblewrap import Bubblewrap, find_bubblewrap
-from buildkit.sandbox.dependencies import install_packages
+from buildkit.sandbox.dependencies import install_packages, is_for_gpu, split_requests
 from buildkit.sandbox.interpreter import PREFIX, install_python
 from buildkit.sandbox.launch import Launch
-from buildkit.sandbox.syscalls import write_filter
+from buildkit.sandbox.syscalls import fetch_libseccomp, write_filter
 from buildkit.sandbox.system import System, get_system
 from buildkit.sandbox.tags import platform_tags
 from buildkit.sandbox.wheels import Wheel
@@ -142,3 +142,18 @@ def open_sandbox(
         yield Sandbox(
             profile, python, system, bubblewrap, weak_loader, prefix, temporary, syscalls, files
         )
+
+
+def fetch_sandbox(
+    context: Context,
+    profile: Profile,
+    python: str,
+    dependencies: Sequence[str],
+    requests: Sequence[str],
+) -> None:
+    """Fill the cache for the test of a wheel that is yet to be built and has `dependencies`."""
+    wheels, wanted = split_requests(requests)
+    wanted += [each for each in split_requests(dependencies)[1] if not is_for_gpu(each)]
+    with open_sandbox(context, profile, python, wheels, wanted) as sandbox:
+        if sandbox.filter:  # the machine that uses the lock file may lack its own
+            fetch_libseccomp(context)

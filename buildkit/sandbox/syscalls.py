@@ -77,11 +77,15 @@ def _known_names(seccomp: Any) -> list[str]:
     return names
 
 
+def fetch_libseccomp(context: Context) -> Path:
+    return conda.environment(context, "libseccomp", ["libseccomp>=2.5"]) / "lib/libseccomp.so.2"
+
+
 def _import_seccomp(context: Context) -> Any:
     find_library = ctypes.util.find_library
     if find_library("seccomp"):
         return import_module("pyseccomp")
-    fetched = conda.environment(context, "libseccomp", ["libseccomp>=2.5"]) / "lib/libseccomp.so.2"
+    fetched = fetch_libseccomp(context)
 
     def find_fetched(name: str) -> str | None:
         return str(fetched) if name == "seccomp" else find_library(name)

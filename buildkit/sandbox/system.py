@@ -73,19 +73,20 @@ def get_system(context: Context, profile: Profile) -> System:
         for soname, path in libraries.items()
     } | {profile.interpreter: own[wanted[-1]]}
     lacking = [soname for soname in runtime.sonames if soname not in own]
+    stand_in_folders = [stand_in_folder(context)] if lacking else []
 
     def fill(root: Path) -> None:
         for name, source in layout.items():
             inside(root, name).parent.mkdir(parents=True, exist_ok=True)
             link_file(source, inside(root, name))
-        stand_ins = with_dependencies(lacking, [stand_in_folder(context)]) if lacking else {}
+        stand_ins = with_dependencies(lacking, stand_in_folders)
         for soname in stand_ins.keys() - own.keys():
             aged = without_newer_versions(stand_ins[soname], runtime.ceilings)
             (inside(root, libdir) / soname).write_bytes(aged)
         _write_etc(root, libdir)
 
     stamps = sorted((name, str(path), *_stamp(path)) for name, path in layout.items())
-    key = fingerprint(_LAYOUT_FORMAT, stamps, libdir, runtime)
+    key = fingerprint(_LAYOUT_FORMAT, stamps, libdir, runtime, stand_in_folders)
     root = context.cached("sandbox", f"glibc-{glibc}-{key}", fill)
     for soname in profile.runtime.libraries:
         if not (inside(root, libdir) / soname).exists():

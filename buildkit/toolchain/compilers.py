@@ -7,15 +7,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from buildkit.core import conda, process
-from buildkit.core.context import Context
+from buildkit.core import conda, entries, process
+from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import InputError, UnavailableError
-from buildkit.core.files import write_if_changed
+from buildkit.core.files import file_digest, write_if_changed
 from buildkit.target.profile import CompilerFamily, Profile, version_key
 from buildkit.toolchain.sysroot import CONDA_TRIPLE
 
 _DEFAULT_VERSIONS: dict[CompilerFamily, str] = {"gcc": "14", "clang": "19"}
 _BINUTILS = ("ar", "ranlib", "strip", "nm", "objcopy")
+_BEHIND_DRIVER = ("cc1", "cc1plus", "as", "ld")
 
 
 @dataclass(frozen=True)
@@ -38,11 +39,20 @@ class Compilers:
     cc: Path
     cxx: Path
     binutils: Mapping[str, Path]
+    identity: str
+    """Changes with the compilers' files, and not with their place."""
     flags: tuple[str, ...] = ()
     """What the driver needs to find its own headers and libraries."""
     link_flags: tuple[str, ...] = ()
     own_sysroot: Path | None = None
     """A sysroot whose programs run on the build machine; with none, the machine's own libc."""
+    prefix: Path | None = None
+    """Set for those from conda-forge."""
+
+    @property
+    def maps_paths(self) -> bool:
+        """Whether it has -ffile-prefix-map."""
+        return version_key(self.version) >= ((10,) if self.family == "clang" else (8,))
 
     def find_library(self, name: str) -> Path | None:
         """Where the linker would find one of the compiler's own libraries."""
@@ -82,8 +92,8 @@ def choose_compilers(
 
 def get_compilers(context: Context, choice: CompilerChoice) -> Compilers:
     if choice.cc and choice.cxx:
-        binutils = _binutils_of(choice.cc)
-        return Compilers(choice.family, choice.version, choice.cc, choice.cxx, binutils)
+        binutils, identity = _binutils_of(choice.cc), _identity_of(choice.cc, choice.cxx)
+        return Compilers(choice.family, choice.version, choice.cc, choice.cxx, binutils, identity)
     gcc = choice.version if choice.family == "gcc" else _DEFAULT_VERSIONS["gcc"]
     specs = [f"gxx_impl_linux-64={gcc}", f"sysroot_linux-64={conda.OLDEST_GLIBC}"]
     if choice.family == "clang":
@@ -106,9 +116,11 @@ def get_compilers(context: Context, choice: CompilerChoice) -> Compilers:
         cc,
         cxx,
         {tool: programs / f"{CONDA_TRIPLE}-{tool}" for tool in _BINUTILS},
+        fingerprint(entries.inputs_of(prefix)),
         tuple(flags),
         tuple(link_flags),
         own_sysroot=prefix / CONDA_TRIPLE / "sysroot",
+        prefix=prefix,
     )
 
 
@@ -140,6 +152,14 @@ def _identify(cc: Path, cxx: Path) -> CompilerChoice:
         f"{cxx} does not work as a gcc or clang C++ compiler.\n{answer.tail(5)}".strip(),
         "Correct 'cxx' under [compiler].",
     )
+
+
+def _identity_of(cc: Path, cxx: Path) -> str:
+    """A driver may be a wrapper script, so this also reads the programs behind it."""
+    behind = [process.run([cxx, f"-print-prog-name={name}"]).tail(1) for name in _BEHIND_DRIVER]
+    programs = [shutil.which(str(each), path=process.SYSTEM_PATH) for each in (cc, cxx, *behind)]
+    digests = [file_digest(Path(program)) for program in programs if program]
+    return fingerprint(digests, process.run([cxx, "--version"]).output.partition("\n")[0])
 
 
 def _binutils_of(cc: Path) -> dict[str, Path]:

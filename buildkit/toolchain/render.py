@@ -1,8 +1,9 @@
 """The CMake toolchain file, the Conan profiles and env.sh for one toolchain."""
 
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import jinja2
@@ -49,7 +50,8 @@ def render_toolchain(
     return write_files(get_toolchain(context, profile, compiler, libc), folder)
 
 
-def write_files(toolchain: Toolchain, folder: Path) -> Rendered:
+@cache
+def _templates() -> jinja2.Environment:
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(data_folder("toolchains")),
         undefined=jinja2.StrictUndefined,
@@ -63,6 +65,16 @@ def write_files(toolchain: Toolchain, folder: Path) -> Rendered:
         "shell": lambda value: shlex.quote(str(value)),
         "words": _shell_words,
     }
+    return templates
+
+
+def write_template(path: Path, values: Mapping[str, object]) -> Path:
+    """Render the template that is named after `path`."""
+    write_if_changed(path, _templates().get_template(f"{path.name}.jinja").render(values))
+    return path
+
+
+def write_files(toolchain: Toolchain, folder: Path) -> Rendered:
     rendered = Rendered(
         *(folder / name for name in ("toolchain.cmake", "conan-host", "conan-build", "env.sh"))
     )
@@ -78,7 +90,7 @@ def write_files(toolchain: Toolchain, folder: Path) -> Rendered:
         "pkg_config": _pkg_config_variables(toolchain.sysroot.root),
     }
     for path in vars(rendered).values():
-        write_if_changed(path, templates.get_template(f"{path.name}.jinja").render(values))
+        write_template(path, values)
     return rendered
 
 
@@ -90,8 +102,8 @@ def build_variables(toolchain: Toolchain, files: Rendered) -> dict[str, str]:
         "CC": str(compilers.cc),
         "CXX": str(compilers.cxx),
         **{tool.upper(): str(path) for tool, path in compilers.binutils.items()},
-        "CFLAGS": shlex.join([sysroot, *toolchain.c_flags]),
-        "CXXFLAGS": shlex.join([sysroot, *toolchain.cxx_flags]),
+        "CFLAGS": shlex.join([sysroot, *toolchain.c_flags, *toolchain.path_flags]),
+        "CXXFLAGS": shlex.join([sysroot, *toolchain.cxx_flags, *toolchain.path_flags]),
         "LDFLAGS": shlex.join([sysroot, *link]),
         "CMAKE_TOOLCHAIN_FILE": str(files.cmake_toolchain),
         **_pkg_config_variables(toolchain.sysroot.root),

@@ -5,7 +5,7 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from buildkit.core import conda
+from buildkit.core import conda, entries
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import InputError
 from buildkit.target.host import host_arch
@@ -40,6 +40,8 @@ class Sysroot:
     libdir: Path
     """Holds libc.so.6 and its companions."""
     glibc: str
+    identity: str
+    """Changes with its files, and not with its place."""
 
 
 def choose_sysroot(profile: Profile) -> SysrootChoice:
@@ -77,11 +79,20 @@ def choose_sysroot(profile: Profile) -> SysrootChoice:
 def get_sysroot(context: Context, choice: SysrootChoice) -> Sysroot:
     if choice.folder is None:
         root = _conda_sysroot(context, choice.glibc)
+        identity = fingerprint(entries.inputs_of(root.parents[1]))
     elif (choice.folder / "usr/include").is_dir():
-        root = choice.folder
+        root, identity = choice.folder, _identity(choice.folder / "usr/include", choice.folder)
     else:
-        root = _wrap_bare_prefix(context, choice.folder)
-    return Sysroot(root, _libdir_in(root), choice.glibc)
+        identity = _identity(choice.folder / "include", choice.folder)
+        root = _wrap_bare_prefix(context, choice.folder, identity)
+    return Sysroot(root, _libdir_in(root), choice.glibc, identity)
+
+
+def _identity(headers: Path, root: Path) -> str:
+    """Sizes and times, since a copy of a whole machine is too large to read on every run."""
+    files = sorted([*headers.rglob("*"), *_libdir_in(root).iterdir()])
+    statuses = ((file.name, file.lstat()) for file in files if not file.is_dir())
+    return fingerprint([(name, each.st_size, each.st_mtime_ns) for name, each in statuses])
 
 
 def _conda_sysroot(context: Context, glibc: str) -> Path:
@@ -118,14 +129,14 @@ def _glibc_in(folder: Path) -> str:
     )
 
 
-def _wrap_bare_prefix(context: Context, prefix: Path) -> Path:
+def _wrap_bare_prefix(context: Context, prefix: Path, identity: str) -> Path:
     """Make a sysroot of what glibc's `make install` leaves: include/ and lib/, and no more."""
     libdir = _libdir_in(prefix)
+    kernel = _conda_sysroot(context, _CONDA_GLIBCS[1]) / "usr/include"
 
     def fill(root: Path) -> None:
         headers = root / "usr/include"
         shutil.copytree(prefix / "include", headers, ignore_dangling_symlinks=True)
-        kernel = _conda_sysroot(context, _CONDA_GLIBCS[1]) / "usr/include"
         for name in _KERNEL_HEADERS:
             if (kernel / name).is_dir() and not (headers / name).exists():
                 shutil.copytree(kernel / name, headers / name)
@@ -140,9 +151,7 @@ def _wrap_bare_prefix(context: Context, prefix: Path) -> Path:
         ):
             (root / link).symlink_to(destination)
 
-    libc = (libdir / "libc.so.6").stat()
-    key = fingerprint(str(prefix.resolve()), libc.st_size, libc.st_mtime_ns)
-    return context.cached("toolchains", f"sysroot-{key}", fill)
+    return context.cached("toolchains", f"sysroot-{identity}", fill)
 
 
 def _copy_library(source: Path, destination: Path) -> None:

@@ -1,10 +1,11 @@
 """Compilers, sysroot and flags, put together for one profile."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from buildkit.core import conda
+from buildkit.core import conda, entries
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import InputError
 from buildkit.core.files import write_if_changed
@@ -37,15 +38,10 @@ class Toolchain:
     loader_flags: tuple[str, ...]
     """The profile's interpreter. Programs linked with it may not run on the build machine."""
     rpath_flags: tuple[str, ...]
-
-    @property
-    def identity(self) -> str:
-        """Differs whenever the toolchain would produce different code."""
-        libc = (self.sysroot.libdir / "libc.so.6").lstat()
-        return fingerprint(
-            (self.compilers.cxx, self.compilers.version, self.sysroot, libc.st_size),
-            (self.c_flags, self.cxx_flags, self.link_flags, self.loader_flags, self.rpath_flags),
-        )
+    identity: str
+    """Differs whenever the toolchain would produce different code, and is the same in any home."""
+    path_flags: tuple[str, ...] = ()
+    """Keep the folders of one build out of its binaries."""
 
 
 def check_paths(context: Context, compilers: CompilerChoice, sysroot: SysrootChoice) -> None:
@@ -83,6 +79,7 @@ def get_toolchain(
         return tuple(_inert(context, flag) for flag in flags)
 
     code = [*compilers.flags, "-fPIC", *([f"-march={profile.cpu}"] if profile.cpu else [])]
+    entries.hold(context.folder("ccache"))
     custom_loader = profile.interpreter != profile.standard_interpreter
     return Toolchain(
         profile=profile,
@@ -101,6 +98,10 @@ def get_toolchain(
         static_runtime=static_runtime,
         loader_flags=inert(f"-Wl,--dynamic-linker={profile.interpreter}") if custom_loader else (),
         rpath_flags=inert(*(f"-Wl,-rpath,{folder}" for folder in profile.libc.rpath)),
+        identity=fingerprint(
+            (compilers.identity, sysroot.identity, static_runtime, profile.cpu),
+            profile.flags.model_dump(),
+        ),
     )
 
 
@@ -123,6 +124,10 @@ def _inert(context: Context, flag: str) -> str:
     """
     if _PLAIN_FLAG.fullmatch(flag):
         return flag
-    path = context.folder("toolchains", "flags") / fingerprint(flag)
-    write_if_changed(path, re.sub(r"""([\s"'\\])""", r"\\\1", flag) + "\n")
+    return response_file(context.folder("toolchains", "flags") / fingerprint(flag), [flag])
+
+
+def response_file(path: Path, flags: Iterable[str]) -> str:
+    """Write flags into a file, and return the argument that stands for them."""
+    write_if_changed(path, "".join(re.sub(r"""([\s"'\\])""", r"\\\1", f) + "\n" for f in flags))
     return f"@{path}"

@@ -58,7 +58,7 @@ def test_a_remote_supplies_what_we_have_no_recipe_for(install, tmp_path):
     index = {"config.yml": 'versions: {"1.0": {folder: all}}', "all/conanfile.py": RECIPE}
     write_tree(tmp_path / "center/recipes/tool", index)
     (programs,) = install(tmp_path / "center").program_folders
-    assert programs.is_relative_to(tmp_path / "home/conan")
+    assert programs.is_relative_to(tmp_path / "out")
 
 
 def test_an_unreachable_remote_matters_only_without_a_recipe(install, tmp_path, dead_address):

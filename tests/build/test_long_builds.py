@@ -62,9 +62,9 @@ def test_two_builds_at_once_take_turns(gated):
         with start(gated) as second:
             assert "Waiting for another" in second.stderr.readline()
             (gated / "go").touch()
-            assert first.communicate()[0] == second.communicate()[0]
+            assert first.communicate()[0].split()[0] == second.communicate()[0].split()[0]
     assert (first.returncode, second.returncode) == (0, 0)
-    assert len(list((gated / "dist").iterdir())) == 1
+    assert len(list((gated / "dist").glob("*.whl"))) == 1
 
 
 def test_a_terminal_gets_a_bar_with_an_estimate(gated):

@@ -10,25 +10,10 @@ from pathlib import Path
 import pytest
 
 from buildkit.binary import wheel_binaries
+from tests.support.builds import OLD_GLIBC, build, evaluate
 from tests.support.projects import C_PROJECT, snapshot, write_cxx_project, write_tree
 
 pytestmark = pytest.mark.toolchain
-
-OLD_GLIBC = ("--profile", "manylinux_2_17")
-
-
-def build(cli, *arguments, **options):
-    result = cli("wheel", *arguments, "--format", "json", **options)
-    assert result.returncode == 0, result.stderr
-    (wheel,) = json.loads(result.stdout)["wheels"]
-    return wheel
-
-
-def evaluate(cli, wheel, expression, *options):
-    code = f"import tiny; print({expression})"
-    result = cli("run", *options, "--with", wheel["path"], "--", "python", "-c", code)
-    assert result.returncode == 0, result.stderr
-    return result.stdout.strip()
 
 
 def test_cxx17_with_threads_exceptions_openmp_and_conan_runs_on_glibc_2_17(cli, tmp_path):

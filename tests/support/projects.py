@@ -1,6 +1,9 @@
 """Tiny projects, written on demand."""
 
+import shutil
 import sys
+import zlib
+from hashlib import sha256
 from pathlib import Path
 from textwrap import dedent
 
@@ -130,3 +133,19 @@ def write_cxx_project(folder: Path) -> Path:
 
 def snapshot(folder: Path) -> dict[Path, bytes]:
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def write_recipe(folder: Path, project: dict[str, str], files: dict[str, str]) -> dict[str, str]:
+    """A recipe in folder/recipe that pins the project's sdist. Returns how to fetch that.
+
+    The version is unique, since downloads are kept by name and version.
+    """
+    version = f"1.{zlib.crc32(str(folder).encode())}"
+    top = f"tiny-{version}"
+    write_tree(folder / top, project | {"PKG-INFO": f"Name: tiny\nVersion: {version}\n"})
+    sdist = Path(shutil.make_archive(folder / "index" / top, "gztar", folder, top))
+    release = f'\n[versions."{version}"]\nsha256 = "{sha256(sdist.read_bytes()).hexdigest()}"\n'
+    files = files | {"recipe.toml": 'name = "tiny"\n' + dedent(files.get("recipe.toml", ""))}
+    files["recipe.toml"] += release
+    write_tree(folder / "recipe", {k: v.replace("@VERSION@", version) for k, v in files.items()})
+    return {"PIP_FIND_LINKS": str(folder / "index")}

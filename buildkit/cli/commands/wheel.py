@@ -1,49 +1,29 @@
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from buildkit.cli import planning
 from buildkit.cli.commands.audit import ProvidedOption
-from buildkit.cli.options import (
-    DEFAULT_OUTPUT,
-    DEFAULT_PROFILE,
-    Format,
-    FormatOption,
-    OfflineOption,
-    OutputOption,
-    ProfileOption,
-)
-from buildkit.cli.output import print_json, print_text
+from buildkit.cli.options import DEFAULT_OUTPUT, Format, FormatOption, OfflineOption, OutputOption
+from buildkit.cli.output import print_json, print_text, printable
 from buildkit.cli.progress import reporting_context
-from buildkit.core.errors import InputError
+from buildkit.core.errors import BuildkitError, InputError
 
 if TYPE_CHECKING:
+    from buildkit.build.batch import Outcome
     from buildkit.build.pipeline import BuiltWheel
     from buildkit.build.plan import Plan
 
 
 def command(
-    source: Annotated[
-        str,
-        typer.Argument(
-            metavar="SOURCE",
-            help="A recipe (xgboost, xgboost==3.2.0, a recipe's folder), a project or an sdist.",
-        ),
-    ],
-    profile: ProfileOption = DEFAULT_PROFILE,
+    source: planning.SourceArgument,
+    profiles: planning.ProfilesOption = None,
     output: OutputOption = DEFAULT_OUTPUT,
-    tree: Annotated[
-        Path | None,
-        typer.Option("--source", metavar="PATH", help="A local tree or sdist for the recipe."),
-    ] = None,
-    pythons: Annotated[
-        list[str] | None,
-        typer.Option("--python", metavar="VERSION", help="Build for this Python. Repeatable."),
-    ] = None,
-    jobs: Annotated[
-        int | None,
-        typer.Option("-j", "--jobs", metavar="N", help="Default: what CPU and memory allow."),
-    ] = None,
+    tree: planning.TreeOption = None,
+    pythons: planning.PythonsOption = None,
+    jobs: planning.JobsOption = None,
     defines: Annotated[
         list[str] | None,
         typer.Option("-D", metavar="KEY=VALUE", help="Set a CMake variable. Repeatable."),
@@ -53,50 +33,74 @@ def command(
         typer.Option("-L", metavar="DIR", help="Find libraries to bundle here too. Repeatable."),
     ] = None,
     provided: ProvidedOption = None,
-    requirements: Annotated[
-        list[str] | None,
-        typer.Option("--with", metavar="WHEEL|REQ", help="Install this for the test. Repeatable."),
+    requirements: planning.WithOption = None,
+    no_test: planning.NoTestOption = False,
+    no_tuning: Annotated[
+        bool, typer.Option("--no-tuning", help="Compile file by file, as upstream does.")
+    ] = False,
+    compiler_cache: Annotated[
+        str | None,
+        typer.Option(
+            metavar="URL", envvar="BUILDKIT_COMPILER_CACHE", help="A shared Redis or HTTP cache."
+        ),
     ] = None,
-    no_test: Annotated[bool, typer.Option("--no-test", help="Audit, but do not run it.")] = False,
+    distcc: Annotated[
+        str | None,
+        typer.Option(
+            metavar="HOST[:PORT][/JOBS],...", envvar="BUILDKIT_DISTCC", help="Compile on these too."
+        ),
+    ] = None,
+    conan_remote: planning.ConanRemoteOption = None,
+    locked: planning.LockedOption = False,
+    lock_file: planning.LockFileOption = None,
+    verify_reproducible: Annotated[
+        bool, typer.Option("--verify-reproducible", help="Build twice from nothing, and compare.")
+    ] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan and stop.")] = False,
     offline: OfflineOption = False,
     output_format: FormatOption = Format.TEXT,
 ) -> None:
     """Build a wheel for the target, repair and audit it, and test it on the target's libc."""
-    from buildkit.build.pipeline import run_plan
-    from buildkit.build.plan import plan_wheel
+    from buildkit.build.batch import run_plans
 
-    versions: list[str | None] = [*dict.fromkeys(pythons or ())] or [None]
-    built: list[BuiltWheel] = []
+    outcomes: list[Outcome] = []
     try:
         with reporting_context(offline=offline) as context:
-            plans = [
-                plan_wheel(
-                    source,
-                    profile,
-                    tree=tree,
-                    python=python,
-                    jobs=jobs,
-                    defines=dict(map(_parse_define, defines or ())),
-                    test=not no_test,
-                    library_dirs=library_dirs or (),
-                    provided=provided or (),
-                    requirements=requirements or (),
-                    context=context,
-                )
-                for python in versions
-            ]
-            for plan in () if dry_run else plans:
-                built.append(run_plan(plan, output, context=context))
-    finally:  # wheels for earlier Pythons are there even if a later one fails
-        if built and output_format is Format.JSON:
-            print_json(wheels=[wheel.to_json() for wheel in built])
-        elif built:
-            print_text("\n\n".join(map(_describe, built)))
+            plans = planning.plan_each(
+                source,
+                profiles,
+                pythons,
+                context,
+                tree=tree,
+                jobs=jobs,
+                defines=dict(map(_parse_define, defines or ())),
+                test=not no_test,
+                library_dirs=library_dirs or (),
+                provided=provided or (),
+                requirements=requirements or (),
+                tuning=not no_tuning,
+                lock=planning.lock_to_use(locked, lock_file),
+                verify_reproducible=verify_reproducible,
+                compiler_cache=compiler_cache,
+                conan_remote=conan_remote,
+                distcc=distcc,
+            )
+            for outcome in () if dry_run else run_plans(plans, output, context=context):
+                if isinstance(outcome.result, BuildkitError):
+                    if len(plans) == 1:
+                        raise outcome.result
+                    typer.echo(f"error: {printable(str(outcome.result))}", err=True)
+                outcomes.append(outcome)
+    finally:  # the earlier wheels are there even if the run is interrupted
+        if outcomes:
+            _print_outcomes(outcomes, output_format)
     if dry_run and output_format is Format.JSON:
         print_json(plans=[plan.to_json() for plan in plans])
     elif dry_run:
         print_text("\n\n".join(map(_describe_plan, plans)))
+    for outcome in outcomes:
+        if isinstance(outcome.result, BuildkitError):
+            raise typer.Exit(outcome.result.exit_code)
 
 
 def _parse_define(text: str) -> tuple[str, str]:
@@ -106,10 +110,39 @@ def _parse_define(text: str) -> tuple[str, str]:
     return key.partition(":")[0], value  # CMake's KEY:TYPE=VALUE is accepted too
 
 
+def _print_outcomes(outcomes: Sequence["Outcome"], output_format: Format) -> None:
+    built = [each.result for each in outcomes if not isinstance(each.result, BuildkitError)]
+    if output_format is Format.TEXT:
+        table = [_table(outcomes)] if len(outcomes) > 1 else []
+        print_text("\n\n".join([*map(_describe, built), *table]))
+        return
+    failures = [
+        {"plan": each.plan.to_json(), "error": str(error), "exit_code": error.exit_code}
+        for each in outcomes
+        if isinstance(error := each.result, BuildkitError)
+    ]
+    print_json(wheels=[wheel.to_json() for wheel in built], failures=failures)
+
+
+def _table(outcomes: Sequence["Outcome"]) -> str:
+    width = max(len("Profile"), *(len(each.plan.profile.name) for each in outcomes))
+    lines = [f"{'Profile':<{width}}  Python  Result"]
+    for each in outcomes:
+        if isinstance(each.result, BuildkitError):
+            result = f"FAILED: {each.result.cause.splitlines()[0].rstrip(':')}"
+        else:
+            result = f"{'tested' if each.result.test else 'built'}: {each.result.path.name}"
+        lines.append(f"{each.plan.profile.name:<{width}}  {each.plan.python:<6}  {result}")
+    return "\n".join(lines)
+
+
 def _describe_plan(plan: "Plan") -> str:
     fields = plan.to_json()
     fields["defines"] = [f"{key}={value}" for key, value in fields["defines"].items()]
     fields["test"] = "in the target's sandbox" if plan.test else "skipped"
+    fields["tuned"] = "yes" if plan.tuning else "no"
+    fields["verify"] = fields.pop("verify_reproducible") and "by building twice"
+    fields["epoch"] = fields.pop("source_date_epoch")
     return "\n".join(
         f"{key + ':':<10}{', '.join(value) if isinstance(value, list) else value}"
         for key, value in fields.items()
@@ -118,6 +151,7 @@ def _describe_plan(plan: "Plan") -> str:
 
 
 def _describe(wheel: "BuiltWheel") -> str:
+    twice = ", the same in two builds" if wheel.plan.verify_reproducible else ""
     lines = [str(wheel.path), f"  audit: passed for {wheel.plan.profile.name}"]
     for artifact in wheel.audit.artifacts:
         lines += [
@@ -125,4 +159,5 @@ def _describe(wheel: "BuiltWheel") -> str:
             for finding in artifact.findings
         ]
     lines.append(f"  test: {wheel.test.summary if wheel.test else 'not run (--no-test)'}")
-    return "\n".join(lines)
+    lines.append(f"  sha256: {wheel.sha256}{twice}")
+    return "\n".join([*lines, *(f"  {line}" for line in wheel.timing.describe())])

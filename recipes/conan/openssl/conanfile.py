@@ -1,6 +1,6 @@
 from conan import ConanFile
 from conan.tools.build import build_jobs
-from conan.tools.files import copy, get
+from conan.tools.files import copy, get, replace_in_file
 from conan.tools.gnu import AutotoolsToolchain
 
 
@@ -22,6 +22,8 @@ class OpenSSL(ConanFile):
             urls.append(f"{mirror}/pool/main/o/openssl/openssl_{self.version}.orig.tar.gz")
         sha256 = "c80a01dfc70ece4dc21168932c37739042d404d46ccc81a5986dd75314ecda6f"
         get(self, urls, sha256=sha256, strip_root=True)
+        # It would record the compiler's command line, with the paths of the build machine.
+        replace_in_file(self, "crypto/build.info", '"$(CC) $(LIB_CFLAGS) $(CPPFLAGS_Q)"', '"cc"')
 
     def generate(self) -> None:
         AutotoolsToolchain(self).generate()

@@ -1,0 +1,112 @@
+"""Time builds of one recipe against upstream's own build, with the toolchains already fetched.
+
+    python benchmarks/build_speed.py xgboost --profile manylinux_2_17 --work /tmp/speed
+
+The figures of each case are kept in the work folder, so that a long run can be taken up again
+with --cases.
+"""
+
+import argparse
+import hashlib
+import json
+import os
+import resource
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+
+@dataclass(frozen=True)
+class Case:
+    home: str
+    against: str
+    options: tuple[str, ...] = ()
+    empty: bool = False
+    shares: bool = False
+
+
+CASES = {
+    "baseline": Case("baseline", "baseline", ("--no-tuning",), empty=True),
+    "cold": Case("cold", "baseline", empty=True, shares=True),
+    "unchanged": Case("cold", "cold"),
+    "second-python": Case("cold", "cold", ("--python", "3.12")),
+    "shared-cache": Case("home-with-a-shared-cache", "cold", empty=True, shares=True),
+}
+
+
+def cpu_seconds() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
+def measure(case: Case, target: list[str], home: Path, output: Path, servers: list[str]) -> dict:
+    buildkit = [sys.executable, "-m", "buildkit"]
+    env = os.environ | {"BUILDKIT_HOME": str(home)}
+    python = case.options if "--python" in case.options else ()
+    subprocess.run([*buildkit, "fetch", *target, *python, "--no-test"], env=env, check=True)
+    for part in ("builds", "ccache", "conan", "tools") if case.empty else ():
+        shutil.rmtree(home / part, ignore_errors=True)
+    command = [*buildkit, "wheel", *target, *case.options, *servers]
+    started, cpu_before = time.monotonic(), cpu_seconds()
+    printed = subprocess.check_output(
+        [*command, "--no-test", "--output", output, "--format", "json"], env=env
+    )
+    wall, cpu = time.monotonic() - started, cpu_seconds() - cpu_before
+    (wheel,) = json.loads(printed)["wheels"]
+    digest = hashlib.sha256(Path(wheel["path"]).read_bytes()).hexdigest()
+    return {"wall": wall, "cpu": cpu, "sha256": digest, "timing": wheel["timing"]}
+
+
+def start_servers(stack: ExitStack, work: Path) -> list[str]:
+    from tests.support import servers
+
+    return [
+        *("--compiler-cache", stack.enter_context(servers.redis(work / "redis")).address),
+        *("--conan-remote", stack.enter_context(servers.conan(work / "conan-server")).address),
+    ]
+
+
+def print_table(results: dict[str, dict]) -> None:
+    print("| Case | Wall s | CPU s | Ratio, wall | Ratio, CPU | Not compiling, s | SHA-256 |")
+    print("|---|---|---|---|---|---|---|")
+    for name, result in results.items():
+        other = results.get(CASES[name].against)
+        ratios = [f"{result[key] / other[key]:.3f}" if other else "" for key in ("wall", "cpu")]
+        steps = result["timing"]["steps"]
+        own = result["wall"] - steps.get("compiling", 0) - steps.get("building", 0)
+        figures = [f"{result['wall']:.1f}", f"{result['cpu']:.1f}", *ratios, f"{own:.1f}"]
+        print(f"| {name} | {' | '.join(figures)} | {result['sha256'][:12]} |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("recipe")
+    parser.add_argument("--profile", required=True)
+    parser.add_argument("--work", type=Path, required=True)
+    parser.add_argument("--cases", nargs="*", choices=CASES, default=list(CASES))
+    arguments = parser.parse_args()
+    work, target = arguments.work.resolve(), [arguments.recipe, "--profile", arguments.profile]
+    kept = work / "results.json"
+    results = json.loads(kept.read_text()) if kept.exists() else {}
+    if "cold" in arguments.cases:
+        for server in ("redis", "conan-server"):
+            shutil.rmtree(work / server, ignore_errors=True)
+    with ExitStack() as stack:
+        sharing = any(CASES[name].shares for name in arguments.cases)
+        servers = start_servers(stack, work) if sharing else []
+        for name in arguments.cases:
+            case, output = CASES[name], work / "wheels" / name
+            used = servers if case.shares else []
+            results[name] = measure(case, target, work / case.home, output, used)
+            kept.write_text(json.dumps(results, indent=1))
+    print_table(results)
+
+
+if __name__ == "__main__":
+    main()

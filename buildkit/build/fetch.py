@@ -1,0 +1,54 @@
+"""Getting everything that a build and its test need ahead of time, and pinning it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from buildkit.build import backends
+from buildkit.build.plan import Plan
+from buildkit.build.project import stated_dependencies
+from buildkit.build.provisions import provide
+from buildkit.build.record.lockfile import key_of, read_lock, with_ledger, write_lock
+from buildkit.build.record.origins import record_origins
+from buildkit.build.workspace import open_workspace, prepare_source
+from buildkit.core.context import Context
+from buildkit.core.errors import InputError
+from buildkit.core.files import output_folder
+from buildkit.core.inputs import Input
+from buildkit.sandbox import fetch_sandbox
+
+
+def fetch_inputs(plan: Plan, *, context: Context | None = None) -> list[Input]:
+    """Fill the cache, so that the plan can be carried out offline. Conan's packages are built."""
+    context = with_ledger(context or Context(), plan)
+    with open_workspace(context, plan) as workspace:
+        project = prepare_source(context, plan, workspace, record_origins(context, plan), None)
+        provisions = provide(context, plan, workspace, project)
+        if plan.test:
+            needed = stated_dependencies(project)
+            if needed is None:
+                python, folder = provisions.environment.python, workspace.empty("metadata")
+                needed = backends.dynamic_dependencies(provisions.runner, project, python, folder)
+            fetch_sandbox(context, plan.profile, plan.python, needed, plan.requirements)
+    return sorted(context.ledger.used)
+
+
+def lock_inputs(
+    plans: Sequence[Plan], path: Path | str, *, context: Context | None = None
+) -> list[Input]:
+    """Fetch the plans' inputs and pin them in a lock file, which keeps its other builds."""
+    path = Path(path)
+    output_folder(path.parent)
+    builds = read_lock(path) if path.exists() else {}
+    pinned: list[Input] = []
+    for plan in plans:
+        inputs = fetch_inputs(replace(plan, lock=None), context=context)
+        if unhashed := [each.name for each in inputs if each.kind == "python" and not each.digest]:
+            raise InputError(
+                f"The requirement {unhashed[0]} is no file, so it has no hash to pin.",
+                "Take it from an index, or from a wheel.",
+            )
+        builds[key_of(plan)] = frozenset(inputs)
+        pinned += inputs
+    write_lock(path, builds)
+    return sorted(set(pinned))

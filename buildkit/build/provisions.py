@@ -1,0 +1,105 @@
+"""Everything that a build needs beside its source: toolchain, Python, tools and dependencies."""
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import cmake
+import ninja
+
+from buildkit.build import backends, conan
+from buildkit.build.paths import path_flags
+from buildkit.build.plan import Plan
+from buildkit.build.project import Project
+from buildkit.build.runner import Runner
+from buildkit.build.venv import BuildEnvironment, get_environment
+from buildkit.build.workspace import Workspace
+from buildkit.core import conda, process
+from buildkit.core.context import Context
+from buildkit.toolchain.pythons import get_python
+from buildkit.toolchain.render import Rendered, build_variables, write_files
+from buildkit.toolchain.toolchain import Toolchain, get_toolchain
+
+
+@dataclass(frozen=True)
+class Provisions:
+    toolchain: Toolchain
+    files: Rendered
+    environment: BuildEnvironment
+    dependencies: conan.Dependencies
+    runner: Runner
+    """Has all of them on its PATH."""
+
+
+def provide(context: Context, plan: Plan, workspace: Workspace, project: Project) -> Provisions:
+    toolchain = get_toolchain(context, plan.profile, plan.compiler, plan.libc)
+    if plan.recipe.needs.runs_tools:
+        # Its tools must run here. The repair step gives the wheel's own files these settings.
+        toolchain = replace(toolchain, loader_flags=(), rpath_flags=())
+    runner = _runner(context, plan, workspace, toolchain)
+    environment = _environment(runner, plan, project)
+    flags = path_flags(context, workspace, toolchain, environment)
+    toolchain = replace(toolchain, path_flags=flags)
+    (workspace.folder / "toolchain").mkdir(exist_ok=True)
+    files = write_files(toolchain, workspace.folder / "toolchain")
+
+    dependencies = conan.Dependencies()
+    if wanted := conan.wanted_by(plan.recipe.conan, project):
+        dependencies = conan.install(
+            runner,
+            wanted,
+            profiles=files,
+            recipe_folders=[each for each in (project.folder, plan.source.recipe_folder) if each],
+            output=workspace.folder / "conan",
+            jobs=plan.jobs,
+            path_flags=flags,
+            remote=None if workspace.afresh else plan.servers.conan_remote,
+            afresh=workspace.afresh and not context.offline,
+        )
+    runner = runner.with_path(environment.python.parent, *dependencies.program_folders)
+    # For builds within the build, such as ExternalProject's, which get none of our arguments.
+    runner = runner.with_env(build_variables(toolchain, files))
+    return Provisions(toolchain, files, environment, dependencies, runner)
+
+
+def version_variables() -> dict[str, str]:
+    """The caller's say in the project's version."""
+    return {key: os.environ[key] for key in sorted(os.environ) if key.startswith("SETUPTOOLS_SCM_")}
+
+
+def _runner(context: Context, plan: Plan, workspace: Workspace, toolchain: Toolchain) -> Runner:
+    # Links, because these two may share a folder with anything else that the user has installed.
+    programs = workspace.empty("bin")
+    (programs / "cmake").symlink_to(Path(cmake.CMAKE_BIN_DIR, "cmake"))
+    (programs / "ninja").symlink_to(Path(ninja.BIN_DIR, "ninja"))
+    tools = [conda.environment(context, name, [name]) / "bin" for name in plan.recipe.needs.tools]
+    env = process.clean_environment(
+        programs,
+        *tools,
+        toolchain.make.parent,
+        HOME=str(workspace.empty("home")),
+        TMPDIR=str(workspace.empty("tmp")),
+        CMAKE_GENERATOR="Ninja",
+        CMAKE_BUILD_PARALLEL_LEVEL=str(plan.jobs),
+        GIT_CEILING_DIRECTORIES=str(workspace.folder),
+        GIT_OPTIONAL_LOCKS="0",
+        PYTHONDONTWRITEBYTECODE="1",
+        PYTHONHASHSEED="0",
+        PYTHONUNBUFFERED="1",
+        SOURCE_DATE_EPOCH=str(plan.epoch),
+        TZ="UTC",
+    )
+    # Projects may download while they configure.
+    network = {} if context.offline else process.network_environment()
+    return Runner(context, workspace.log, env | network | version_variables())
+
+
+def _environment(runner: Runner, plan: Plan, project: Project) -> BuildEnvironment:
+    context, stated = runner.context, plan.recipe.needs.python
+    python = get_python(context, plan.python)
+    if stated is not None:
+        return get_environment(context, python, stated)
+    environment = get_environment(context, python, project.requires)
+    runner = runner.with_path(environment.python.parent)
+    more = backends.dynamic_requirements(runner, project, environment.python)
+    return get_environment(context, python, {*project.requires, *more})

@@ -1,0 +1,1 @@
+"""What went into a wheel, and whether the same inputs give it again."""

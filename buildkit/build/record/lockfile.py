@@ -1,0 +1,90 @@
+"""The lock file: every input of some builds, pinned by hash and with no address."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import model_validator
+
+from buildkit.build.plan import Plan
+from buildkit.core import documents
+from buildkit.core.context import Context
+from buildkit.core.documents import Line, Table
+from buildkit.core.errors import InputError
+from buildkit.core.files import write_if_changed
+from buildkit.core.inputs import Input, Kind, Ledger
+
+LOCK_FORMAT = 1
+_RELOCK = "'buildkit lock', with the same source and options"
+
+Key = tuple[str, str, str]
+
+
+class Pin(Table):
+    kind: Kind
+    group: Line
+    name: Line
+    version: Line
+    digest: Line
+
+    @model_validator(mode="after")
+    def _plain_words(self) -> Self:
+        """These go into the requirements of pip, conda and Conan."""
+        words = f"{self.name}{self.version}{self.digest}"
+        if self.kind in ("conda", "conan", "python") and not re.fullmatch(r"\w[\w.+!=@/-]*", words):
+            raise ValueError("expected a package's name, version and hash")
+        return self
+
+
+class LockedBuild(Table):
+    name: Line
+    profile: Line
+    python: Line
+    inputs: tuple[Pin, ...]
+
+
+class LockFile(Table):
+    format: Literal[1] = 1
+    builds: tuple[LockedBuild, ...] = ()
+
+
+def key_of(plan: Plan) -> Key:
+    return plan.recipe.name, plan.profile.name, plan.python
+
+
+def read_lock(path: Path) -> dict[Key, frozenset[Input]]:
+    builds = documents.load(LockFile, path, newest_format=LOCK_FORMAT).builds
+    return {
+        (build.name, build.profile, build.python): frozenset(
+            Input(**pin.model_dump()) for pin in build.inputs
+        )
+        for build in builds
+    }
+
+
+def write_lock(path: Path, builds: Mapping[Key, Iterable[Input]]) -> None:
+    lines = ["# Written by 'buildkit lock'.", f"format = {LOCK_FORMAT}"]
+    for (name, profile, python), inputs in sorted(builds.items()):
+        lines += ["", "[[builds]]", *_pairs({"name": name, "profile": profile, "python": python})]
+        pins = (f"    {{ {', '.join(_pairs(asdict(each)))} }}," for each in sorted(inputs))
+        lines += ["inputs = [", *pins, "]"]
+    write_if_changed(path, "\n".join(lines) + "\n")
+
+
+def with_ledger(context: Context, plan: Plan) -> Context:
+    """A context that notes this plan's inputs alone, and holds them to its lock file if any."""
+    if plan.lock is None:
+        return replace(context, ledger=Ledger())
+    if not plan.lock.exists():
+        raise InputError(f"There is no lock file {plan.lock}.", f"Write it with {_RELOCK}.")
+    ledger = Ledger(read_lock(plan.lock).get(key_of(plan)), _RELOCK)
+    if ledger.pinned is None:
+        raise ledger.drift("it has no build of {} for {} and Python {}".format(*key_of(plan)))
+    return replace(context, ledger=ledger)
+
+
+def _pairs(table: Mapping[str, str]) -> list[str]:
+    return [f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in table.items()]

@@ -1,0 +1,1 @@
+"""Waiting less: tuned builds, caches, other machines, and where the time went."""

@@ -1,0 +1,57 @@
+"""Applying a recipe's tuning to its CMake project, and sharing its tools between profiles."""
+
+import re
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from buildkit.build.plan import Plan
+from buildkit.build.workspace import Workspace
+from buildkit.core import entries
+from buildkit.core.context import Context, fingerprint
+from buildkit.core.data import data_folder
+from buildkit.core.files import file_digest, read_text, write_if_changed
+from buildkit.target.host import host_cpu_level, host_glibc
+from buildkit.toolchain.render import write_template
+
+# CMake writes one line here for each tool that this build compiles itself.
+_OWN_TOOLS = "buildkit-tools.txt"
+_HELPERS = ("tuning-functions.cmake", "precompiled.sh", "as-built.sh")
+
+
+def write_tuning(context: Context, plan: Plan, workspace: Workspace) -> Path:
+    """The file for CMAKE_PROJECT_TOP_LEVEL_INCLUDES."""
+    folder = workspace.folder / "toolchain"
+    for name in _HELPERS:
+        write_if_changed(folder / name, read_text(data_folder("toolchains") / name))
+    shared: Path | None = None
+    if not workspace.afresh and not (workspace.build / _OWN_TOOLS).exists():
+        entries.hold(entry := context.folder("tools") / _tools_name(plan))
+        shared = entry if entries.is_complete(entry) else None
+    context.ledger.entries.update([shared] if shared else [])
+    values = {"tuning": plan.tuning, "shared": shared, "own_tools": _OWN_TOOLS, "regex": _regex}
+    return write_template(folder / "tuning.cmake", values)
+
+
+def share_tools(context: Context, plan: Plan, workspace: Workspace) -> None:
+    def fill(entry: Path) -> None:
+        for line in read_text(workspace.build / _OWN_TOOLS).splitlines():
+            name, _, program = line.partition("=")
+            shutil.copy(program, entry / name)
+
+    if (workspace.build / _OWN_TOOLS).exists():
+        context.cached("tools", _tools_name(plan), fill)
+
+
+def _tools_name(plan: Plan) -> str:
+    """A patch for what a target lacks changes nothing for a tool, which runs here."""
+    patches = [file_digest(patch.file) for patch in plan.patches if not patch.when_lacking]
+    source = (plan.source.selection.sha256, patches, plan.tuning)
+    machine = (host_cpu_level(), host_glibc())
+    return f"{plan.recipe.name}-{fingerprint(source, plan.defines, plan.user_defines, machine)}"
+
+
+def _regex(patterns: Sequence[str]) -> str:
+    """For CMake: matches a name, or the end of a path, that fits any of the patterns."""
+    choices = (re.sub(r"[.+]", r"[\g<0>]", each).replace("*", ".*") for each in patterns)
+    return f"(^|/)({'|'.join(choices)})$" if patterns else "^$"

@@ -1,0 +1,66 @@
+"""A recipe's ways to compile less, as data: the file tuning.toml beside it."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from buildkit.build.recipe import Name, ReleaseName
+from buildkit.build.source import Source
+from buildkit.core import documents
+from buildkit.core.documents import Line, Table
+
+TUNING_FILE = "tuning.toml"
+TUNING_FORMAT = 1
+
+Pattern = Annotated[str, Field(pattern=r"^[\w*./+-]+$")]
+"""A target's name, or the end of a source's path. `*` stands for any text."""
+
+
+class Unity(Table):
+    """Sources compiled several at a time, so that their headers are read once."""
+
+    targets: tuple[Pattern, ...]
+    batch: Annotated[int, Field(ge=2)]
+    """Fixed, since a size that followed the job count would change the wheel's bytes."""
+    alone: tuple[Pattern, ...] = ()
+    """Sources that clash with others, or that take long enough by themselves."""
+
+
+class Precompiled(Table):
+    """One precompiled header for several targets."""
+
+    targets: tuple[Pattern, ...]
+    headers: tuple[Line, ...]
+    like: Name
+    """The target whose flags it is compiled with."""
+    after: tuple[Name, ...] = ()
+    """Targets that generate headers which it includes."""
+    without: tuple[Pattern, ...] = ()
+    """Sources that do not use it."""
+
+
+class Tuning(Table):
+    format: Literal[1] = 1
+    versions: tuple[ReleaseName, ...]
+    """The releases that it was tested on, and the only ones that get it."""
+    only: dict[Name, tuple[Pattern, ...]] = {}
+    """For a library of which the wheel uses a part, the sources of that part."""
+    unoptimised: tuple[Pattern, ...] = ()
+    """Targets that are not shipped."""
+    tools: tuple[Name, ...] = ()
+    """Programs that only the build runs. Other profiles take them as built."""
+    unity: tuple[Unity, ...] = ()
+    precompiled: tuple[Precompiled, ...] = ()
+
+
+def load_tuning(folder: Path) -> Tuning | None:
+    file = folder / TUNING_FILE
+    return documents.load(Tuning, file, newest_format=TUNING_FORMAT) if file.is_file() else None
+
+
+def tuning_for(source: Source) -> Tuning | None:
+    """Only for the very archive that was tested: an edited tree may need any file."""
+    tuning = load_tuning(source.recipe_folder) if source.recipe_folder else None
+    selection = source.selection
+    return tuning if tuning and selection.sha256 and selection.version in tuning.versions else None

@@ -1,0 +1,36 @@
+from buildkit.cli import planning
+from buildkit.cli.options import Format, FormatOption, OfflineOption
+from buildkit.cli.output import print_json
+from buildkit.cli.progress import reporting_context
+
+
+def command(
+    source: planning.SourceArgument,
+    profiles: planning.ProfilesOption = None,
+    tree: planning.TreeOption = None,
+    pythons: planning.PythonsOption = None,
+    requirements: planning.WithOption = None,
+    no_test: planning.NoTestOption = False,
+    lock_file: planning.LockFileOption = None,
+    offline: OfflineOption = False,
+    output_format: FormatOption = Format.TEXT,
+) -> None:
+    """Fetch all that 'wheel' needs with the same options, and pin it for --locked."""
+    from buildkit.build.fetch import lock_inputs
+
+    path = lock_file or planning.DEFAULT_LOCK
+    with reporting_context(offline=offline) as context:
+        plans = planning.plan_each(
+            source,
+            profiles,
+            pythons,
+            context,
+            tree=tree,
+            test=not no_test,
+            requirements=requirements or (),
+        )
+        inputs = lock_inputs(plans, path, context=context)
+    if output_format is Format.JSON:
+        print_json(path=path, inputs=[vars(each) for each in inputs])
+    else:
+        planning.print_inputs(inputs, f"{path} pins")

@@ -1,0 +1,138 @@
+"""A recipe's tuning, on a project that shows in its answers how it was compiled."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from buildkit import Context, InputError, plan_wheel
+from tests.support import servers
+from tests.support.builds import OLD_GLIBC, build, evaluate
+from tests.support.projects import C_PROJECT, write_recipe, write_tree
+
+pytestmark = pytest.mark.toolchain
+
+LEVEL = "#ifdef __OPTIMIZE__\n#define OPTIMISED 1\n#else\n#define OPTIMISED 0\n#endif\n"
+PROJECT = C_PROJECT | {
+    "CMakeLists.txt": """
+        cmake_minimum_required(VERSION 3.18)
+        project(tiny CXX)
+        include_directories(include)
+        add_subdirectory(parts)
+        add_executable(generator generator.cpp)
+        add_custom_command(OUTPUT generated.cpp COMMAND generator > generated.cpp DEPENDS generator)
+        add_library(tiny SHARED tiny.cpp generated.cpp special.cpp)
+        set_source_files_properties(special.cpp PROPERTIES COMPILE_OPTIONS -mavx)
+        target_link_libraries(tiny parts vendored)
+        install(TARGETS tiny DESTINATION tiny)
+    """,
+    "include/common.h": f"#pragma once\n#include <map>\n{LEVEL}#define COMMON 1\n",
+    "generator.cpp": LEVEL
+    + '#include <cstdio>\nint main() { printf("int tool() { return %d; }", OPTIMISED); }',
+    "special.cpp": "#ifdef COMMON\n#error it has other flags than the header\n#endif",
+    "tiny.cpp": """
+        #ifdef COMMON
+        const int precompiled = COMMON;
+        #else
+        const int precompiled = 0;
+        #endif
+        #include <common.h>
+        int tool(), a(), b(), c(), used();
+        extern "C" int answer(int question) {
+            int answers[] = {OPTIMISED, tool(), precompiled, a(), b(), c(), used()};
+            return answers[question];
+        }
+    """,
+    "parts/CMakeLists.txt": """
+        add_library(parts STATIC a.cpp b.cpp c.cpp)
+        add_library(vendored STATIC used.cpp unused.cpp)
+    """,
+    **{f"parts/{name}.cpp": f"int {name}() {{ return __INCLUDE_LEVEL__; }}" for name in "abc"},
+    "parts/used.cpp": "int used() { return 7; }",
+    "parts/unused.cpp": "int unused() { return 8; }",
+}
+TUNING = """
+    versions = ["@VERSION@"]
+    unoptimised = ["gen*"]
+    tools = ["generator"]
+    only.vendored = ["used.cpp"]
+    unity = [{ targets = ["parts"], batch = 2, alone = ["parts/b.cpp"] }]
+    precompiled = [{ targets = ["tiny"], like = "tiny", headers = ["common.h"] }]
+"""
+ANSWERS = "[tiny.answer(question) for question in range(7)]"
+
+
+def compiled(wheel):
+    lines = Path(wheel["log"]).read_text().splitlines()
+    return {line.rpartition("/")[2].removesuffix(".o") for line in lines if "] Building" in line}
+
+
+def test_each_setting_applies_and_one_flag_turns_them_off(cli, tmp_path):
+    options = {"env": write_recipe(tmp_path, PROJECT, {"tuning.toml": TUNING}), "cwd": tmp_path}
+    tuned = build(cli, "recipe", *OLD_GLIBC, "--no-test", **options)
+    assert evaluate(cli, tuned, ANSWERS, *OLD_GLIBC) == "[1, 0, 1, 1, 0, 1, 7]"
+    assert "generator.cpp" in compiled(tuned)
+    assert "unused.cpp" not in compiled(tuned)
+
+    second_profile = build(cli, "recipe", "--profile", "manylinux_2_28", "--no-test", **options)
+    assert "generator.cpp" not in compiled(second_profile)
+    assert evaluate(cli, second_profile, ANSWERS) == "[1, 0, 1, 1, 0, 1, 7]"
+
+    plain = build(cli, "recipe", *OLD_GLIBC, "--no-test", "--no-tuning", **options)
+    assert evaluate(cli, plain, ANSWERS, *OLD_GLIBC) == "[1, 1, 0, 0, 0, 0, 7]"
+    assert "unused.cpp" in compiled(plain)
+
+
+@pytest.mark.parametrize("family", ["gcc", "clang"])
+def test_the_cache_serves_tuned_files_until_their_header_changes(cli, tmp_path, family):
+    write_tree(tmp_path, {"p.toml": f'extends = "manylinux_2_17"\ncompiler.family = "{family}"'})
+    changed = PROJECT | {"include/common.h": PROJECT["include/common.h"].replace("N 1", "N 2")}
+
+    def run(name, project):
+        env = write_recipe(tmp_path / name, project, {"tuning.toml": TUNING})
+        options = ("--profile", tmp_path / "p.toml", "--no-test")
+        return build(cli, "recipe", *options, env=env, cwd=tmp_path / name)
+
+    run("first", PROJECT)
+    assert run("in-another-folder", PROJECT)["timing"]["cache"]["misses"] == 0
+    assert evaluate(cli, run("changed", changed), "tiny.answer(2)") == "2"
+
+
+def test_another_machine_gets_every_tuned_file_from_a_shared_cache(cli, tmp_path, other_home):
+    env = write_recipe(tmp_path, PROJECT, {"tuning.toml": TUNING})
+    with servers.redis(tmp_path / "redis") as redis:
+        arguments = ("recipe", *OLD_GLIBC, "--no-test", "--compiler-cache", redis.address)
+        first = build(cli, *arguments, env=env, cwd=tmp_path)
+        second = build(cli, *arguments, env=env | other_home, cwd=tmp_path)
+    counts = second["timing"]["cache"]
+    assert (counts["misses"], counts["shared_hits"] >= 8) == (0, True)
+    assert second["sha256"] == first["sha256"]
+
+
+def test_only_the_tested_archive_is_tuned(tmp_path):
+    write_recipe(tmp_path, PROJECT, {"tuning.toml": TUNING})
+    recipe, (sdist,) = tmp_path / "recipe", (tmp_path / "index").iterdir()
+    assert plan_wheel(recipe).tuning
+    assert plan_wheel(recipe, tree=sdist).tuning
+    assert not plan_wheel(f"{recipe}==99").tuning
+    shutil.unpack_archive(sdist, tmp_path / "unpacked")
+    assert not plan_wheel(recipe, tree=next((tmp_path / "unpacked").iterdir())).tuning
+    write_tree(recipe, {"tuning.toml": 'versions = ["0.1"]'})
+    assert not plan_wheel(recipe).tuning
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [("unoptimized = []", "Did you mean 'unoptimised'"), ('unoptimised = ["a)"]', "bad value")],
+)
+def test_a_mistake_in_the_file_is_located(tmp_path, line, expected):
+    write_recipe(tmp_path, PROJECT, {"tuning.toml": f"versions = []\n{line}"})
+    with pytest.raises(InputError, match=rf"(?s)tuning\.toml:2: .*{expected}"):
+        plan_wheel(tmp_path / "recipe", context=Context(tmp_path / "home"))
+
+
+@pytest.mark.parametrize("recipe", ["catboost", "xgboost"])
+def test_the_built_in_recipes_are_tuned(cli, recipe):
+    result = cli("wheel", recipe, "--dry-run", "--format", "json")
+    assert json.loads(result.stdout)["plans"][0]["tuned"]

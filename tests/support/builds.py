@@ -1,0 +1,37 @@
+"""Running builds, and making further homes cheaply."""
+
+import json
+import subprocess
+from pathlib import Path
+
+from buildkit import Context
+
+OLD_GLIBC = ("--profile", "manylinux_2_17")
+
+
+def build(cli, *arguments, **options):
+    """The wheel's JSON, with what the command said on the way as `stderr`."""
+    result = cli("wheel", *arguments, "--format", "json", **options)
+    assert result.returncode == 0, result.stderr
+    (wheel,) = json.loads(result.stdout)["wheels"]
+    return wheel | {"stderr": result.stderr}
+
+
+def evaluate(cli, wheel, expression, *options):
+    code = f"import tiny; print({expression})"
+    result = cli("run", *options, "--with", wheel["path"], "--", "python", "-c", code)
+    assert result.returncode == 0, result.stderr
+    return result.stdout.strip()
+
+
+def new_home(home: Path) -> dict[str, Path]:
+    """The environment for a home that has only the usual one's downloads."""
+    home.mkdir()
+    (home / "downloads").symlink_to(Context().folder("downloads"))
+    return {"BUILDKIT_HOME": home}
+
+
+def forget_compiled(env):
+    """Leave such a home its toolchains and nothing that it has compiled."""
+    parts = [env["BUILDKIT_HOME"] / name for name in ("builds", "ccache", "conan", "tools")]
+    subprocess.run(["rm", "-rf", *parts], check=True)
