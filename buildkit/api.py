@@ -27,6 +27,7 @@ from buildkit.doctor import (
     examine_environment,
     probe_cluster,
 )
+from buildkit.enclave import Bundle, bundle_wheels, run_instance
 from buildkit.explain import explain_file, explain_text
 from buildkit.repair import Repaired, repair_wheel
 from buildkit.sandbox import SmokeResult, run_in_sandbox
@@ -40,6 +41,7 @@ __all__ = [
     "BuildFailedError",
     "BuildkitError",
     "BuiltWheel",
+    "Bundle",
     "CacheEntry",
     "CheckFailedError",
     "ClusterProfile",
@@ -61,6 +63,7 @@ __all__ = [
     "WorkerSetup",
     "audit_paths",
     "build_wheel",
+    "bundle_wheels",
     "cache_usage",
     "examine_cluster",
     "examine_environment",
@@ -82,6 +85,7 @@ __all__ = [
     "render_toolchain",
     "repair_wheel",
     "run_in_sandbox",
+    "run_instance",
     "run_plan",
     "run_plans",
     "set_up_worker",

@@ -67,10 +67,14 @@ def run(
     cwd: Path | None = None,
     log: Path | None = None,
     on_line: Callable[[str], None] | None = None,
+    on_start: Callable[[int], None] | None = None,
     pass_fds: Sequence[int] = (),
     timeout: float | None = None,
 ) -> Completed:
-    """Run a program to its end. Whatever it started ends with it, or with an interrupt."""
+    """Run a program to its end. Whatever it started ends with it, or with an interrupt.
+
+    `on_start` is told the id of its process group.
+    """
     lines: list[str] = []
     expired = threading.Event()
     with ExitStack() as stack:
@@ -98,6 +102,8 @@ def run(
         if timeout is not None:
             stack.enter_context(_after(timeout, expire))
         try:
+            if on_start:
+                on_start(group)
             for raw in child.stdout:
                 line = raw.decode(errors="replace")
                 lines.append(line)

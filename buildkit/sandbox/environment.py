@@ -1,7 +1,7 @@
 """One sandbox: the target's system, a Python and some packages, ready to run programs."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -80,7 +80,11 @@ class Sandbox:
 
     @contextmanager
     def invocation(
-        self, argv: Sequence[str], workdir: Path, workdir_inside: str
+        self,
+        argv: Sequence[str],
+        workdir: Path,
+        workdir_inside: str,
+        variables: Mapping[str, str] | None = None,
     ) -> Iterator[Invocation]:
         """How to start `argv` from `workdir`, which is the only folder that it may change."""
         temporary = str(self.temporary) if self.weak_loader else "/tmp"
@@ -91,6 +95,7 @@ class Sandbox:
             "USER": "user",
             "PYTHONUTF8": "1",
             "PYTHONTZPATH": str(self.prefix_inside / "share/zoneinfo"),
+            **(variables or {}),
         }
         with ExitStack() as stack:
             descriptor = os.open(self.filter, os.O_RDONLY) if self.filter else None

@@ -83,7 +83,11 @@ def test_a_users_compiler_or_sysroot_that_changes_in_place(rebuild, tmp_path):
         (tmp_path / "cc").write_text(f'#!/bin/sh\nexec gcc {flag} "$@"\n')
         (tmp_path / "cc").chmod(0o755)
 
-    own = 'extends = "manylinux_2_17"\nlibc.sysroot = "glibc"\ncompiler = { cc = "./cc", cxx = "g++" }'
+    own = """
+        extends = "manylinux_2_17"
+        libc.sysroot = "glibc"
+        compiler = { cc = "./cc", cxx = "g++" }
+    """
     wrap("-DPROFILE=5")
     assert answers(rebuild({"p.toml": own}))[3] == 5
     wrap("-DPROFILE=6")

@@ -1,4 +1,7 @@
 import json
+import os
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -69,6 +72,45 @@ def test_pruning_spares_running_and_recent_builds(context):
     with context.lock("builds-busy"):
         assert [entry.path.name for entry in prune_cache(context=context)] == ["idle"]
     assert {path.parent.name for path in context.home.rglob("a")} == {"busy", "cc"}
+
+
+def test_pruning_to_a_size_takes_the_oldest_and_spares_what_a_process_holds(cli, context):
+    names = ["builds/new", "builds/old", "toolchains/held-1", "toolchains/idle-1", "ccache"]
+    write_tree(context.home, {f"{name}/a": "x" * 1_000_000 for name in names})
+    write_tree(context.home, {"ccache/ccache.conf": "max_size = 1G"})
+    os.utime(context.home / "builds/old", (0, 0))
+
+    def prune(*options):
+        result = cli("cache", "prune", *options, env={"BUILDKIT_HOME": context.home})
+        assert result.returncode == 0, result.stderr
+        return {path.parent.name for path in context.home.rglob("a")}, result.stderr
+
+    assert prune("--max-size", "4.5MB") == ({"new", "held-1", "idle-1", "ccache"}, "")
+    left, warning = prune("--max-size", "1mb")
+    assert (left, "left to --all" in warning) == ({"held-1", "idle-1", "ccache"}, True)
+    holder = "import sys, pathlib, buildkit.core.entries as e; e.hold(pathlib.Path(sys.argv[1]))"
+    command = [sys.executable, "-c", f"{holder}; input('?')", context.home / "toolchains/held-1"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        process.stdout.read(1)
+        assert prune("--all")[0] == {"held-1"}
+        process.communicate(b"\n")
+    assert prune("--all")[0] == set()
+    assert (context.home / "ccache/ccache.conf").exists()
+
+
+def test_verifying_removes_only_what_is_damaged(cli, tmp_path):
+    fill = "lambda entry: (entry / 'file').write_text('whole') and None"
+    code = f"import buildkit; [buildkit.Context().cached('sandbox', n, {fill}) for n in 'ab']"
+    env = {"BUILDKIT_HOME": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", code], env=os.environ | env, check=True)
+    (tmp_path / "sandbox/a/file").write_text("WHOLE")
+    assert cli("cache", "verify", env=env).returncode == 0
+    assert [path.parent.name for path in tmp_path.rglob("file")] == ["b"]
+
+
+@pytest.mark.parametrize("arguments", [("prune", "--max-size", "20"), ("--max-size", "20G")])
+def test_a_size_that_is_unclear_or_misplaced(cli, tmp_path, arguments):
+    assert cli("cache", *arguments, env={"BUILDKIT_HOME": tmp_path}).returncode == 2
 
 
 def test_the_cache_command_shows_sizes(cli, tmp_path):

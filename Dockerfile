@@ -1,0 +1,43 @@
+# Stages: builder (buildkit itself), wheel, export (only the results) and runtime (an example).
+# docs/pipelines.md has the arguments and the secrets.
+ARG BASE=debian:12-slim
+
+FROM ${BASE} AS system
+COPY docker/with-secrets /usr/local/bin/
+RUN --mount=type=secret,id=ca \
+    with-secrets apt-get update \
+    && with-secrets apt-get install -y --no-install-recommends ca-certificates python3-venv \
+    && rm -rf /var/lib/apt/lists/*
+
+FROM system AS builder
+COPY . /opt/buildkit/source
+RUN --mount=type=secret,id=ca --mount=type=secret,id=pip \
+    python3 -m venv /opt/buildkit/venv \
+    && with-secrets /opt/buildkit/venv/bin/pip install --no-cache-dir /opt/buildkit/source \
+    && ln -s /opt/buildkit/venv/bin/buildkit /usr/local/bin/
+ENV BUILDKIT_HOME=/var/cache/buildkit
+WORKDIR /work
+
+FROM builder AS wheel
+ARG RECIPE=xgboost
+ARG PROFILE=manylinux_2_17
+ARG PYTHON=
+ARG SOURCE_DATE_EPOCH=
+RUN --mount=type=cache,id=buildkit,target=/var/cache/buildkit \
+    --mount=type=secret,id=ca --mount=type=secret,id=pip \
+    with-secrets buildkit wheel --profile "$PROFILE" ${PYTHON:+--python "$PYTHON"} -o /dist -- "$RECIPE"
+
+FROM scratch AS export
+COPY --from=wheel /dist/ /
+
+FROM system AS runtime
+ARG RECIPE=xgboost
+RUN --mount=type=bind,from=wheel,source=/dist,target=/dist \
+    --mount=type=bind,source=recipes,target=/recipes \
+    --mount=type=secret,id=ca --mount=type=secret,id=pip \
+    python3 -m venv /opt/app \
+    && with-secrets /opt/app/bin/pip install --no-cache-dir /dist/*.whl \
+    && cp "/recipes/${RECIPE%%==*}/smoke.py" /opt/app/train.py
+USER nobody
+RUN /opt/app/bin/python /opt/app/train.py
+CMD ["/opt/app/bin/python", "/opt/app/train.py"]

@@ -1,0 +1,96 @@
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from buildkit.cli.options import (
+    DEFAULT_OUTPUT,
+    Format,
+    FormatOption,
+    OfflineOption,
+    OutputOption,
+    ProfileOption,
+)
+from buildkit.cli.output import print_json, print_text
+from buildkit.cli.progress import reporting_context
+
+if TYPE_CHECKING:
+    from buildkit.enclave import Bundle
+
+
+def command(
+    wheels: Annotated[list[Path], typer.Argument(metavar="WHEEL...", help="What to install.")],
+    profile: ProfileOption = "occlum",
+    output: OutputOption = DEFAULT_OUTPUT,
+    script: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="The application. Default: the recipe's smoke test."),
+    ] = None,
+    includes: Annotated[
+        list[Path] | None,
+        typer.Option("--include", metavar="PATH", help="Copy this into /app. Repeatable."),
+    ] = None,
+    requirements: Annotated[
+        list[str] | None,
+        typer.Option("--with", metavar="WHEEL|REQ", help="Install this too. Repeatable."),
+    ] = None,
+    python: Annotated[
+        str | None, typer.Option(metavar="3.X", help="By default, one that the wheels allow.")
+    ] = None,
+    threads: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="The cap for OpenMP and OpenBLAS.")
+    ] = None,
+    headroom: Annotated[
+        float, typer.Option(metavar="FACTOR", help="The limits, over the measured peak.")
+    ] = 2,
+    memory: Annotated[
+        int | None, typer.Option(metavar="MB", min=1, help="Use this memory limit instead.")
+    ] = None,
+    run: Annotated[
+        bool, typer.Option("--run", help="Build and run the enclave with the installed Occlum.")
+    ] = False,
+    offline: OfflineOption = False,
+    output_format: FormatOption = Format.TEXT,
+) -> None:
+    """Stage wheels for an Occlum image, with its copy_bom list and Occlum.json."""
+    from buildkit.enclave import bundle_wheels, occlum_is_installed, run_instance
+    from buildkit.enclave.instance import require_occlum
+
+    if run:
+        require_occlum()
+    with reporting_context(offline=offline) as context:
+        bundle = bundle_wheels(
+            wheels,
+            profile,
+            output=output,
+            script=script,
+            includes=includes or (),
+            requirements=requirements or (),
+            python=python,
+            threads=threads,
+            headroom=headroom,
+            memory_mb=memory,
+            context=context,
+        )
+        if occlum_is_installed() and not run:
+            context.note("Occlum is installed here: add --run to build and run the enclave.")
+    if output_format is Format.JSON:
+        print_json(**bundle.to_json())
+    else:
+        print_text(_describe(bundle))
+    if run:
+        with reporting_context() as context:
+            raise typer.Exit(run_instance(bundle, context=context))
+
+
+def _describe(bundle: "Bundle") -> str:
+    peak, limits = bundle.peak, bundle.resources
+    warnings = sum(len(artifact.warnings) for artifact in bundle.audit.artifacts)
+    return (
+        f"{bundle.folder}\n"
+        f"  audit: passed, with {warnings} warnings in bundle.json\n"
+        f"  test: {bundle.test_summary}\n"
+        f"  peak: {peak.mapped_mb} MB mapped, {peak.threads} threads\n"
+        f"  limits: {limits.memory_mb} MB, {limits.threads} threads, headroom {bundle.headroom:g}\n"
+        f"  start: occlum run {' '.join(bundle.command)}"
+    )

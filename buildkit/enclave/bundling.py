@@ -1,0 +1,174 @@
+"""From wheels to a folder that is ready for `occlum build`."""
+
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from buildkit.audit import Report, audit_paths
+from buildkit.build.catalog import recipe_for_distribution
+from buildkit.build.failures import known_cures
+from buildkit.core.context import Context
+from buildkit.core.errors import CheckFailedError, InputError
+from buildkit.core.files import file_digest, output_folder, read_text
+from buildkit.core.inputs import Input, Ledger
+from buildkit.enclave import configuration
+from buildkit.enclave.bom import write_bom
+from buildkit.enclave.configuration import Resources
+from buildkit.enclave.simulation import Peak, simulate
+from buildkit.enclave.staging import LIBRARIES, SCRIPT, Staged, stage
+from buildkit.sandbox.dependencies import split_requests
+from buildkit.sandbox.environment import Sandbox, open_sandbox
+from buildkit.sandbox.imports import import_script
+from buildkit.sandbox.interpreter import PREFIX
+from buildkit.sandbox.tags import platform_refusal, python_for
+from buildkit.sandbox.trees import inside
+from buildkit.sandbox.wheels import Wheel
+from buildkit.target.loading import load_profile
+from buildkit.target.profile import Profile, ProfileRef
+
+BUNDLE_FORMAT = 1
+BOM_FILE, CONFIGURATION_FILE, RECORD_FILE = "bom.yaml", "Occlum.json", "bundle.json"
+_MOST_THREADS = 4
+
+
+@dataclass(frozen=True)
+class Bundle:
+    folder: Path
+    command: tuple[str, ...]
+    """What to give `occlum run`."""
+    peak: Peak
+    headroom: float
+    resources: Resources
+    audit: Report
+    test_output: str
+    test_summary: str
+    inputs: tuple[Input, ...]
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "folder": str(self.folder),
+            "command": list(self.command),
+            "peak": asdict(self.peak),
+            "headroom": self.headroom,
+            "resources": asdict(self.resources),
+            "findings": [asdict(f) for each in self.audit.artifacts for f in each.findings],
+            "test": {"output": self.test_output, "summary": self.test_summary},
+            "inputs": [asdict(each) for each in self.inputs],
+        }
+
+
+def bundle_wheels(
+    wheels: Sequence[Path | str],
+    profile: ProfileRef = "occlum",
+    *,
+    output: Path | str = "dist",
+    script: Path | None = None,
+    includes: Sequence[Path] = (),
+    requirements: Sequence[str] = (),
+    python: str | None = None,
+    threads: int | None = None,
+    headroom: float = 2,
+    memory_mb: int | None = None,
+    context: Context | None = None,
+) -> Bundle:
+    """Write `output`/bundle, once its tree has passed the audit and run in the simulation."""
+    context, target = replace(context or Context(), ledger=Ledger()), load_profile(profile)
+    given, wanted = split_requests([*map(Path, wheels), *requirements])
+    folder = output_folder(Path(output)) / "bundle"
+    _check_request(target, given, folder, [*includes, *([script] if script else [])], headroom)
+    version = python_for(given, target, python)
+    threads = threads or min(_MOST_THREADS, len(os.sched_getaffinity(0)))
+    with (
+        open_sandbox(context, target, version, given, wanted) as sandbox,
+        tempfile.TemporaryDirectory(dir=folder.parent, prefix=".bundle-") as temporary,
+    ):
+        context.step("Staging the image's files")
+        fresh = Path(temporary, "new")
+        staged = stage(context, sandbox, _script(sandbox, given, script), includes, fresh / "root")
+        write_bom(staged, target, fresh / BOM_FILE)
+        context.step("Auditing them")
+        audit = _audit(staged, target)
+        context.step("Running them in the simulation")
+        variables = configuration.environment(sandbox.system.libdir, threads)
+        finished, peak = simulate(context, sandbox, staged, variables)
+        if not finished.ok:
+            raise CheckFailedError(
+                f"The script failed {sandbox.describe()}:\n{finished.tail(20)}",
+                "\n".join([*known_cures(finished.output), "No bundle was written."]),
+            )
+        if memory_mb and memory_mb < peak.mapped_mb:
+            raise CheckFailedError(
+                f"The script mapped {peak.mapped_mb} MB, more than --memory {memory_mb}.",
+                "Raise it, or leave it out.",
+            )
+        own = [Input("python", "given", w.name, str(w.version), file_digest(w.path)) for w in given]
+        bundle = Bundle(
+            folder=folder,
+            command=(f"{PREFIX}/bin/python{version}", SCRIPT),
+            peak=peak,
+            headroom=headroom,
+            resources=configuration.resources_for(peak, headroom, memory_mb),
+            audit=audit,
+            test_output=finished.output,
+            test_summary=f"Passed {sandbox.describe()}.",
+            inputs=tuple(sorted({*context.ledger.used, *own})),
+        )
+        _write_json(
+            fresh / CONFIGURATION_FILE, configuration.occlum_json(bundle.resources, variables)
+        )
+        _write_json(fresh / RECORD_FILE, {"schema": BUNDLE_FORMAT} | bundle.to_json())
+        if folder.exists():
+            folder.rename(Path(temporary, "old"))
+        shutil.move(fresh, folder)
+    return bundle
+
+
+def _check_request(
+    profile: Profile, wheels: Sequence[Wheel], folder: Path, paths: Sequence[Path], headroom: float
+) -> None:
+    if not profile.limits.pie_only or profile.interpreter != profile.standard_interpreter:
+        raise InputError(
+            f"Profile '{profile.name}' does not describe Occlum with its usual loader.",
+            "Use occlum or occlum-2.35, or a profile that extends one.",
+        )
+    if not wheels or not 1 <= headroom <= 100:
+        raise InputError("A bundle needs a wheel, and a headroom from 1 to 100.", "Correct that.")
+    for wheel in wheels:
+        if refusal := platform_refusal(wheel, profile):
+            raise CheckFailedError(refusal, "Build one for this profile with 'buildkit wheel'.")
+    for path in paths:
+        if not path.exists():
+            raise InputError(f"{path} does not exist.", "Check the path.")
+        if folder.is_relative_to(path.resolve()):
+            raise InputError(f"{path} holds the output folder.", "Name another with -o.")
+    # An instance has the enclave's encrypted files, which only the user may give up.
+    ours = {"root", BOM_FILE, CONFIGURATION_FILE, RECORD_FILE}
+    if folder.exists() and (found := {path.name for path in folder.iterdir()}) not in (ours, set()):
+        raise InputError(
+            f"{folder} would be replaced, and it holds {', '.join(sorted(found - ours or found))}.",
+            "Move that away, or name another folder with -o.",
+        )
+
+
+def _script(sandbox: Sandbox, wheels: Sequence[Wheel], own: Path | None) -> str:
+    recipes = (recipe_for_distribution(wheel.name) for wheel in wheels)
+    script = own or next((each.smoke_test for each in recipes if each), None)
+    return read_text(script) if script else import_script(sandbox)
+
+
+def _audit(staged: Staged, profile: Profile) -> Report:
+    on_search_path = [path.name for path in inside(staged.root, LIBRARIES).glob("*.so*")]
+    report = audit_paths([staged.root], profile=profile, provided=on_search_path)
+    if errors := [str(error) for artifact in report.artifacts for error in artifact.errors]:
+        cause = "\n".join([f"These files will not work on {profile.name}:", *errors])
+        raise CheckFailedError(cause, "No bundle was written.")
+    return report
+
+
+def _write_json(path: Path, document: dict[str, Any]) -> None:
+    path.write_text(json.dumps(document, indent=2) + "\n", "utf-8")

@@ -1,0 +1,86 @@
+"""Occlum.json: the enclave's limits, environment and file systems."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from buildkit.enclave.simulation import Peak
+from buildkit.enclave.staging import LIBRARIES
+from buildkit.sandbox.interpreter import PREFIX
+
+_THREAD_CAPS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+# The limits are part of the enclave's identity, so a slightly different peak must not move them.
+_MEMORY_STEP_MB, _THREAD_STEP = 256, 16
+_STACK_MB, _HEAP_MB = 8, 32
+# The LibOS's own, which no simulation shows. Occlum's Python demos use 256 to 400.
+_KERNEL_HEAP_MB = 384
+
+
+@dataclass(frozen=True)
+class Resources:
+    memory_mb: int
+    threads: int
+
+
+def resources_for(peak: Peak, headroom: float, memory_mb: int | None) -> Resources:
+    def above(figure: int, step: int) -> int:
+        return math.ceil(figure * headroom / step) * step
+
+    return Resources(
+        memory_mb or above(peak.mapped_mb + _STACK_MB + _HEAP_MB, _MEMORY_STEP_MB),
+        above(peak.threads, _THREAD_STEP) + _THREAD_STEP,  # the LibOS has threads of its own
+    )
+
+
+def environment(libdir: str, threads: int) -> dict[str, str]:
+    return {
+        "OCCLUM": "yes",
+        "PATH": f"{PREFIX}/bin",
+        "HOME": "/tmp",
+        "LD_LIBRARY_PATH": f"{libdir}:{LIBRARIES}",
+        "PYTHONHOME": PREFIX,
+        "PYTHONDONTWRITEBYTECODE": "1",
+        "PYTHONUNBUFFERED": "1",
+        "PYTHONUTF8": "1",
+        # Each arena reserves 64 MB, which an enclave must really have.
+        "MALLOC_ARENA_MAX": "1",
+        # Libraries size their pools by the host's cores, whatever the enclave allows.
+        **dict.fromkeys(_THREAD_CAPS, str(threads)),
+    }
+
+
+def occlum_json(resources: Resources, variables: dict[str, str]) -> dict[str, Any]:
+    no_id = dict.fromkeys(("high", "low"), "0x0")
+    layers = [
+        {"target": "/", "type": "sefs", "source": "./build/mount/__ROOT", "options": {"MAC": ""}},
+        {"target": "/", "type": "sefs", "source": "./run/mount/__ROOT"},
+    ]
+    return {
+        "resource_limits": {
+            "user_space_size": f"{resources.memory_mb}MB",
+            "kernel_space_heap_size": f"{_KERNEL_HEAP_MB}MB",
+            "kernel_space_stack_size": "1MB",
+            "max_num_of_threads": resources.threads,
+        },
+        # Their sum is what getrlimit reports as the address space.
+        "process": {
+            "default_stack_size": f"{_STACK_MB}MB",
+            "default_heap_size": f"{_HEAP_MB}MB",
+            "default_mmap_size": f"{max(resources.memory_mb - _STACK_MB - _HEAP_MB, 1)}MB",
+        },
+        "entry_points": [f"{PREFIX}/bin"],
+        "env": {"default": [f"{key}={value}" for key, value in variables.items()], "untrusted": []},
+        "metadata": {
+            "product_id": 0,
+            "version_number": 0,
+            "debuggable": True,
+            "enable_kss": False,
+            "family_id": no_id,
+            "ext_prod_id": no_id,
+        },
+        "feature": {"amx": 0, "pkru": 0, "enable_edmm": False, "enable_posix_shm": False},
+        "mount": [
+            {"target": "/", "type": "unionfs", "options": {"layers": layers}},
+            {"target": "/host", "type": "hostfs", "source": "."},
+        ],
+    }
