@@ -7,7 +7,6 @@ from pathlib import Path
 from buildkit.core.context import Context
 
 _LITTER = {"__pycache__", "CMakeCache.txt", "CMakeFiles", ".tox", ".nox", ".mypy_cache"}
-_RESULTS = (".whl", ".report.json")
 _GENERATED_MARKS = ("pyvenv.cfg", "CMakeCache.txt", "conda-meta")
 _SOURCE_MARKS = ("CMakeLists.txt", "__init__.py", "pyproject.toml")
 
@@ -20,8 +19,7 @@ def copy_source(context: Context, source: Path, destination: Path, output: Path 
         to.mkdir(parents=True)
         for entry in folder.iterdir():
             real = Path(os.path.realpath(entry))
-            is_result = output in real.parents[:2] and entry.name.endswith(_RESULTS)
-            if entry.name in _LITTER or real == context.home or is_result:
+            if entry.name in _LITTER or real == context.home or _is_result(real, output):
                 continue
             if entry.is_symlink() and real.is_relative_to(top):
                 (to / entry.name).symlink_to(_link_text(entry, real, top))
@@ -34,6 +32,13 @@ def copy_source(context: Context, source: Path, destination: Path, output: Path 
                 copy_folder(entry, to / entry.name)
 
     copy_folder(top, destination)
+
+
+def _is_result(file: Path, output: Path | None) -> bool:
+    """A wheel in the output folder, or one of ours and its report anywhere."""
+    stem = file.name.removesuffix(".whl").removesuffix(".report.json")
+    pair = (file.parent / f"{stem}{suffix}" for suffix in (".whl", ".report.json"))
+    return stem != file.name and (file.parent == output or all(map(Path.exists, pair)))
 
 
 def _link_text(link: Path, real: Path, top: Path) -> str:

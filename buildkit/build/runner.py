@@ -20,7 +20,7 @@ class Runner:
     log: Path
     env: Mapping[str, str]
     warnings: dict[str, str] = field(default_factory=dict)
-    """What to tell the user, once, when a line holds the key."""
+    """What to tell the user, once, when a line matches the key."""
 
     def with_path(self, *folders: Path) -> Self:
         """The same, with `folders` searched for programs first."""
@@ -43,5 +43,5 @@ class Runner:
     def _follow(self, line: str) -> None:
         if status := _NINJA_STATUS.match(line):
             self.context.progress(int(status[1]), int(status[2]), status[3][:100])
-        for sign in [sign for sign in self.warnings if sign in line]:
+        for sign in [sign for sign in self.warnings if re.search(sign, line)]:
             self.context.warn(self.warnings.pop(sign))

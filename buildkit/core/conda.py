@@ -46,7 +46,7 @@ def environment(
     def install(prefix: Path, pins: Sequence[Input]) -> list[Input]:
         context.require_network(name)
         context.step(f"Fetching {name} from conda-forge")
-        exact = [f"{pin.name}={pin.version}" for pin in pins]
+        exact = [f"{pin.name} =={pin.version.replace('=', ' ')}" for pin in pins]
         with context.lock(DOWNLOADS_LOCK):
             _install(context, name, prefix, [*specs, *exact], glibc)
             _keep_licences(prefix)

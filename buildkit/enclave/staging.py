@@ -26,7 +26,8 @@ LIBRARIES = f"{PREFIX}/lib"
 _OPENED_BY_LIBC = ("libnss_files.so.2", "libnss_dns.so.2", "libresolv.so.2")
 _UNWINDER = "libgcc_s.so.1"
 _LITTER = shutil.ignore_patterns("__pycache__", ".complete", ".files.json", ".inputs.json")
-_ONLY_FOR_DEVELOPERS = ("test", "idlelib", "ensurepip", "config-*")
+# For developers, or for a screen. Relative to the standard library.
+_UNUSABLE = ("test", "ensurepip", "config-*", "idlelib", "tkinter", "*/_tkinter.*", "../libt[ck]*")
 
 
 @dataclass(frozen=True)
@@ -68,9 +69,11 @@ def _settle_python(context: Context, sandbox: Sandbox, prefix: Path) -> None:
     # The sandbox's copy has been through patchelf, and Occlum may refuse moved program headers.
     shutil.copyfile(python.executable, prefix / "bin" / python.executable.name)
     packages = site_packages(prefix, python.version)
-    for pattern in _ONLY_FOR_DEVELOPERS:
-        for folder in packages.parent.glob(pattern):
-            shutil.rmtree(folder)
+    for path in [path for pattern in _UNUSABLE for path in packages.parent.glob(pattern)]:
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
     for path in prefix.rglob("*"):
         if path.is_file() and not path.is_symlink() and not path.is_relative_to(packages):
             _replace_prefix(path, os.fsencode(python.prefix))

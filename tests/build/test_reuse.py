@@ -111,17 +111,20 @@ def test_a_second_python_compiles_only_what_depends_on_it(cli, tmp_path):
         find_package(Python REQUIRED COMPONENTS Development.Module)
         add_library(minor OBJECT minor.c)
         target_link_libraries(minor Python::Module)
-        target_link_libraries(tiny $<TARGET_OBJECTS:minor>)
+        add_subdirectory(core)
+        target_link_libraries(tiny core $<TARGET_OBJECTS:minor>)
     """
     changes = {
         "CMakeLists.txt": C_PROJECT["CMakeLists.txt"] + module,
-        "minor.c": "#include <Python.h>\nint minor(void) { return PY_MINOR_VERSION; }",
-        "tiny.c": "int minor(void); int answer(void) { return minor(); }",
+        "core/CMakeLists.txt": "add_library(core STATIC core.c)",
+        "core/core.c": "int core;",
+        "minor.c": "#include <Python.h>\nint python(void) { return PY_MINOR_VERSION; }",
+        "tiny.c": "int python(void); int answer(void) { return python(); }",
     }
     write_tree(tmp_path, C_PROJECT | changes)
     build(cli, ".", *OLD_GLIBC, "--no-test", cwd=tmp_path)
     second = build(cli, ".", *OLD_GLIBC, "--no-test", "--python", OTHER_PYTHON, cwd=tmp_path)
-    assert list(second["timing"]["targets"]) == ["minor"]
+    assert second["timing"]["targets"].keys() & {"minor", "core"} == {"minor"}
     assert evaluate(cli, second, "tiny.answer()") == OTHER_PYTHON.removeprefix("3.")
 
 

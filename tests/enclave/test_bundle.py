@@ -152,9 +152,9 @@ def test_a_failing_script_leaves_the_earlier_bundle(cli, folder, arguments, bund
 
 def test_a_library_that_would_not_load_is_refused(cli, folder, tmp_path):
     (tmp_path / "env.sh").write_text((folder / "env.sh").read_text())
-    result = cli("bundle", make_wheel(tmp_path, "-Wl,-z,execstack"), cwd=tmp_path)
+    result = cli("bundle", make_wheel(tmp_path, "-Wl,--no-as-needed -lcrypt"), cwd=tmp_path)
     assert result.returncode == 1
-    assert "executable-stack" in result.stderr
+    assert "libp.so: needs libcrypt.so.1" in result.stderr
 
 
 @pytest.mark.parametrize(

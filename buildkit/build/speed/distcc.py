@@ -83,7 +83,7 @@ def distributed(runner: Runner, plan: Plan, workspace: Workspace, compilers: Com
         "CMAKE_BUILD_PARALLEL_LEVEL": str(plan.jobs + sum(worker.jobs for worker in sound)),
     }
     failed = "A distcc worker failed during the build, so its files are compiled here."
-    return replace(runner.with_env(settings), warnings={"failed to distribute": failed})
+    return replace(runner.with_env(settings), warnings={r"^distcc\[\d+\].* (ERROR: (?!compile)|failed to distribute)": failed})
 
 
 def _named_by_identity(context: Context, compilers: Compilers) -> Path:
