@@ -8,7 +8,7 @@ from buildkit.build.pipeline import BuiltWheel, run_plan
 from buildkit.build.plan import Plan
 from buildkit.build.record.lockfile import with_ledger
 from buildkit.core.context import Context
-from buildkit.core.errors import BuildkitError, InputError
+from buildkit.core.errors import BuildkitError, InputError, from_os_error
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,13 @@ def run_plans(
             target = f"{plan.profile.name}, Python {plan.python}"
             context.note(f"Target {number} of {len(plans)}: {target}")
         folder = Path(output, plan.profile.name) if len(profiles) > 1 else output
-        try:
-            yield Outcome(plan, run_plan(plan, folder, context=context))
-        except BuildkitError as error:
-            yield Outcome(plan, error)
+        yield Outcome(plan, _attempt(plan, folder, context))
+
+
+def _attempt(plan: Plan, output: Path | str, context: Context) -> BuiltWheel | BuildkitError:
+    try:
+        return run_plan(plan, output, context=context)
+    except BuildkitError as error:
+        return error
+    except OSError as error:
+        return from_os_error(error)

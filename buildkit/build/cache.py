@@ -9,17 +9,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from buildkit.core import conda, entries
-from buildkit.core.context import Context
+from buildkit.core.context import SCRATCH_PREFIX, Context
 from buildkit.core.errors import UnavailableError
 
 _SECONDS_A_DAY = 86400
-_SEALED = ("toolchains/*-*", "environments/*", "sandbox/*", "tools/*")
-_WORK = ("builds/*", "logs/*", "tools/*")
+# BUILDKIT_HOME may be a folder with other things in it, so every pattern fits only our names.
+_KEYED = "*-" + "[0-9a-f]" * 12 + "*"
+_LOGS = "logs/*-" + "[0-9]" * 8 + "-*.log"
+_SEALED = tuple(f"{kind}/{_KEYED}" for kind in ("toolchains", "environments", "sandbox"))
+_TOOLS = f"tools/{_KEYED}"
+_WORK = (f"builds/{_KEYED}", _TOOLS, _LOGS, f"tmp/{SCRATCH_PREFIX}*")
 # What --offline needs, what rendered files point at, and what takes long to compile again.
-_STOCK = (
-    *("downloads/conda", "downloads/pip", "downloads/sdists/*", "sandbox/*", "environments/*"),
-    *("toolchains/*-*", "conan/p", "ccache"),
-)
+_STOCK = (*_SEALED, f"conan-projects/{_KEYED}", "downloads/sdists/*.sdist")
+_TOOLS_CACHES = ("downloads/conda", "downloads/pip", "conan/p", "ccache")
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,11 @@ def prune_cache(
     context = context or Context()
     candidates = sorted(_find(context, *_WORK), key=_idle_days, reverse=True)
     if everything:
-        candidates += sorted(_find(context, *_STOCK), key=_idle_days, reverse=True)
+        stock = [
+            *_find(context, *_STOCK),
+            *filter(entries.was_held, _find(context, *_TOOLS_CACHES)),
+        ]
+        candidates += sorted(stock, key=_idle_days, reverse=True)
     size = 0 if max_bytes is None else sum(part.bytes for part in cache_usage(context))
     removed = []
     for path in candidates:
@@ -66,7 +72,7 @@ def verify_cache(context: Context | None = None) -> list[CacheEntry]:
     """Read every fetched file, and delete the damaged entries so that they are fetched again."""
     context = context or Context()
     removed = []
-    for entry in _find(context, *_SEALED):
+    for entry in _find(context, *_SEALED, _TOOLS):
         if entries.is_complete(entry) and entries.first_damage(entry, contents=True):
             with entries.unused(entry) as free:
                 if not free:
@@ -108,6 +114,8 @@ def _if_unused(context: Context, path: Path) -> AbstractContextManager[bool]:
         return context.lock_if_free(f"builds-{path.name}")
     if path.parent == context.home / "logs":  # a running build writes more often than that
         return nullcontext(_idle_days(path) > 1)
+    if path.parent == context.home / "tmp":  # a new one may not be locked yet
+        return nullcontext(_idle_days(path) > 0.001 and entries.is_abandoned(path))
     return entries.unused(path)
 
 

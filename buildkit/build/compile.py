@@ -13,6 +13,7 @@ from buildkit.build.runner import Runner
 from buildkit.build.speed.ccache import CacheCounts, compiler_cache
 from buildkit.build.speed.distcc import distributed
 from buildkit.build.speed.tuner import share_tools, write_tuning
+from buildkit.build.tree import header_names_digest
 from buildkit.build.workspace import Workspace
 from buildkit.core.errors import UnavailableError
 from buildkit.core.files import read_text, write_if_changed
@@ -40,6 +41,7 @@ def compile_wheel(
     places = {"recipe": plan.source.recipe_folder or project.folder}
     chosen = {key: backends.expand(value, places) for key, value in plan.defines.items()}
     chosen |= plan.user_defines
+    headers = header_names_digest(workspace.tree)
     workspace.prepare_build(
         everything=(
             chosen,
@@ -47,6 +49,7 @@ def compile_wheel(
             toolchain.compilers,
             toolchain.sysroot,
             dependencies,
+            headers,
             plan.epoch,
             plan.tuning,
         ),
@@ -74,7 +77,7 @@ def compile_wheel(
     _provide_programs(runner, plan, workspace.build)
     runner = distributed(runner, plan, workspace, toolchain.compilers)
 
-    with compiler_cache(runner, plan, workspace, toolchain) as cache:
+    with compiler_cache(runner, plan, workspace, toolchain, headers) as cache:
         job = backends.Job(
             recipe, project, cache.runner, environment.python, defines, workspace.build
         )

@@ -14,7 +14,7 @@ from buildkit.build.project import Project
 from buildkit.build.recipe import Conan
 from buildkit.build.record import conan_pins
 from buildkit.build.runner import Runner
-from buildkit.build.speed.conan_remote import CONAN, install_and_share
+from buildkit.build.speed.conan_remote import CONAN, shared_remote
 from buildkit.core import conda, entries, process
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.data import data_folder
@@ -116,11 +116,14 @@ def install(
             exported = runner.run(STEP, [*CONAN, "export", "--no-remote", conanfile], output)
             conan_pins.check_export(context.ledger, exported)
         command += conan_pins.lock_options(context.ledger, output)
-        result = install_and_share(runner, remote, command, graph) if remote else None
+        shared = shared_remote(runner, remote) if remote else None
+        answered = shared.install(command, output) if shared else None
         # Without other remotes first, so that an unreachable Conan Center costs nothing.
-        result = result or runner.attempt([*command, "--no-remote"], output)
+        result = answered or runner.attempt([*command, "--no-remote"], output)
         if _UNRESOLVED.search(result.output) and not result.ok and not context.offline:
             result = runner.attempt(command, output)
+        if shared and answered and result.ok:
+            shared.upload(graph)
     if not result.ok:
         conan_pins.check_failure(context.ledger, result.output)
         raise _failure(result.output, runner.log)
@@ -141,7 +144,8 @@ def _home(context: Context, own_recipes: Sequence[Path], workspace: Path, *, pri
     if not own_recipes and not private:
         entries.hold(shared / "p")
         return shared
-    home = workspace / f"conan-home-{fingerprint(*own_recipes)}"
+    folder = workspace if private else context.folder("conan-projects")
+    entries.hold(home := folder / f"conan-{fingerprint(*own_recipes)}")
     home.mkdir(exist_ok=True)
     for name in ("remotes.json", "credentials.json", "global.conf"):
         if (shared / name).is_file():

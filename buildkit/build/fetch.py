@@ -5,11 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from buildkit.build import backends
+from buildkit.build.cache import refuse_damage
 from buildkit.build.plan import Plan
 from buildkit.build.project import stated_dependencies
 from buildkit.build.provisions import provide
 from buildkit.build.record.lockfile import key_of, read_lock, with_ledger, write_lock
-from buildkit.build.record.origins import record_origins
+from buildkit.build.record.origins import record_origins, record_test_wheels
 from buildkit.build.workspace import open_workspace, prepare_source
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError
@@ -30,6 +31,9 @@ def fetch_inputs(plan: Plan, *, context: Context | None = None) -> list[Input]:
                 python, folder = provisions.environment.python, workspace.empty("metadata")
                 needed = backends.dynamic_dependencies(provisions.runner, project, python, folder)
             fetch_sandbox(context, plan.profile, plan.python, needed, plan.requirements)
+            record_test_wheels(context, plan)
+    if plan.lock:
+        refuse_damage(context, contents=True)
     return sorted(context.ledger.used)
 
 
@@ -43,10 +47,10 @@ def lock_inputs(
     pinned: list[Input] = []
     for plan in plans:
         inputs = fetch_inputs(replace(plan, lock=None), context=context)
-        if unhashed := [each.name for each in inputs if each.kind == "python" and not each.digest]:
+        if any(each.kind == "python" and "://" in each.group for each in inputs):
             raise InputError(
-                f"The requirement {unhashed[0]} is no file, so it has no hash to pin.",
-                "Take it from an index, or from a wheel.",
+                "A requirement is given by its address, which a lock file does not keep.",
+                "Take it from an index, or give its wheel with --with.",
             )
         builds[key_of(plan)] = frozenset(inputs)
         pinned += inputs

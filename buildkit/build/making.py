@@ -42,6 +42,8 @@ def make(context: Context, plan: Plan, workspace: Workspace, output: Path) -> Ma
         context.step("Auditing the last wheel, since nothing has changed")
         audit = audit_paths([wheel], profile=plan.profile, provided=plan.provided)
         if not any(artifact.errors for artifact in audit.artifacts):
+            if plan.servers.compiler_cache or plan.servers.conan_remote:
+                context.note("Nothing was compiled, so nothing went to the servers.")
             return Made(wheel, audit, reused=True)
     project = project or prepare_source(context, plan, workspace, origin, output)
     made = _from_source(context, plan, workspace, project)

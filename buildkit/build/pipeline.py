@@ -15,6 +15,7 @@ from buildkit.build.failures import known_cures
 from buildkit.build.making import make, make_twice
 from buildkit.build.plan import Plan, plan_wheel
 from buildkit.build.record.lockfile import with_ledger
+from buildkit.build.record.origins import record_test_wheels
 from buildkit.build.speed.timing import Stopwatch, Timing
 from buildkit.build.workspace import open_workspace
 from buildkit.core.context import Context
@@ -108,6 +109,9 @@ def run_plan(plan: Plan, output: Path | str, *, context: Context | None = None) 
             workspace = stack.enter_context(open_workspace(context, plan))
             made = make(context, plan, workspace, output)
         result = _test(context, plan, made.wheel, workspace.log) if plan.test else None
+        if plan.lock:  # the test's packages are pinned too
+            refuse_damage(context, contents=True)
+        workspace.log.touch()
         built = BuiltWheel(
             path=output / made.wheel.name,
             plan=plan,
@@ -137,6 +141,7 @@ def _blaming_damage(context: Context) -> Iterator[None]:
 
 
 def _test(context: Context, plan: Plan, wheel: Path, log: Path) -> SmokeResult:
+    record_test_wheels(context, plan)
     try:
         result = run_smoke_test(
             wheel,

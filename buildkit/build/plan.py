@@ -10,7 +10,7 @@ from buildkit.build.project import check_project, find_project
 from buildkit.build.recipe import Needs, Patch, Recipe
 from buildkit.build.resources import default_jobs
 from buildkit.build.source import Source, resolve_source
-from buildkit.build.speed.servers import Servers, parse_servers
+from buildkit.build.speed.servers import Servers, find_distcc, parse_servers
 from buildkit.build.speed.tuning import Tuning, tuning_for
 from buildkit.core.context import Context
 from buildkit.core.epoch import source_date_epoch
@@ -53,6 +53,14 @@ class Plan:
     @property
     def recipe(self) -> Recipe:
         return self.source.selection.recipe
+
+    @property
+    def names_other_files(self) -> bool:
+        """Whether a variable or a flag may lead the build to files that are not in its source."""
+        flags = self.profile.flags
+        texts = (*self.defines.values(), *self.user_defines.values())
+        texts += (*flags.c, *flags.cxx, *flags.link)
+        return any("/" in text or "{recipe}" in text for text in texts)
 
     def to_json(self) -> dict[str, Any]:
         selection, conan = self.source.selection, self.recipe.conan
@@ -118,6 +126,8 @@ def plan_wheel(
         if not folder.is_dir():
             raise InputError(f"There is no folder {folder}.", "Correct -L.")
     servers = parse_servers(compiler_cache, conan_remote, distcc)
+    if servers.workers and not context.offline:
+        find_distcc()
     option = recipe.cmake.openmp_option
     plan = Plan(
         source=resolved,

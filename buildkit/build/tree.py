@@ -12,6 +12,7 @@ from pathlib import Path
 from buildkit.core.files import file_digest
 
 _SHARED_LIBRARY = re.compile(r".*\.so(\.\d+)*")
+_HEADERS = (".h", ".hh", ".hpp", ".hxx", ".cuh", ".inc", ".inl", ".ipp", ".tcc")
 _SETTINGS = ("pyproject.toml", "CMakeLists.txt", "*.cmake")
 
 
@@ -22,6 +23,17 @@ def settings_digest(tree: Path) -> str:
         if any(fnmatch(path.name, pattern) for pattern in _SETTINGS) and path.is_file():
             digest.update(path.read_bytes())
     return digest.hexdigest()
+
+
+def header_names_digest(tree: Path) -> str:
+    """A new header can hide another, and neither Ninja nor ccache looks for one."""
+    names = (
+        os.path.relpath(Path(parent, name), tree)
+        for parent, _, files in os.walk(tree)
+        for name in files
+        if name.lower().endswith(_HEADERS)
+    )
+    return sha256(os.fsencode("\0".join(sorted(names)))).hexdigest()[:12]
 
 
 def content_digest(tree: Path) -> str:

@@ -1,7 +1,5 @@
 """The entry point, and the one place where errors become messages and exit codes."""
 
-import errno
-import os
 import pkgutil
 import signal
 import sys
@@ -12,7 +10,7 @@ import typer
 
 from buildkit.cli import commands
 from buildkit.cli.output import printable
-from buildkit.core.errors import BuildFailedError, BuildkitError, InputError
+from buildkit.core.errors import BuildkitError, from_os_error
 
 _INTERRUPTED = 130
 
@@ -54,19 +52,9 @@ def main() -> None:
     except BuildkitError as error:
         _fail(error)
     except OSError as error:
-        _fail(_from_os_error(error))
+        _fail(from_os_error(error))
     except KeyboardInterrupt:
         sys.exit(_INTERRUPTED)
-
-
-def _from_os_error(error: OSError) -> BuildkitError:
-    where = f" ({os.fsdecode(error.filename)})" if isinstance(error.filename, str | bytes) else ""
-    if error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return BuildFailedError(
-            f"The disk is full{where}.",
-            "Free some space ('buildkit cache prune'), or put BUILDKIT_HOME or -o elsewhere.",
-        )
-    return InputError(f"{error.strerror or error}{where}.", "Check the path and its permissions.")
 
 
 def _fail(error: BuildkitError) -> NoReturn:

@@ -1,6 +1,7 @@
 """Programs and libraries from conda-forge, with no conda and no root."""
 
 import json
+import os
 import shutil
 import sys
 from collections.abc import Callable, Sequence
@@ -112,6 +113,7 @@ def _install(context: Context, name: str, prefix: Path, specs: Sequence[str], gl
 
     with context.scratch() as scratch:
         env = process.clean_environment(HOME=str(scratch), TMPDIR=str(scratch))
+        env["CHANNEL"] = os.environ.get("BUILDKIT_CONDA_MIRROR") or "conda-forge"
         worker = Path(__file__).with_name("conda_worker.py")
         result = process.run(
             [sys.executable, "-P", worker, json.dumps(request)],

@@ -26,7 +26,7 @@ class _Progress(rattler.InstallerReporter):
 async def _install(prefix: str, cache: str, specs: list[str], glibc: str) -> None:
     machine = {"__glibc": glibc, "__unix": "0", "__linux": "4.18"}
     records = await rattler.solve(
-        ["conda-forge"],
+        [os.environ["CHANNEL"]],
         specs,
         gateway=rattler.Gateway(cache_dir=Path(cache, "repodata")),
         virtual_packages=[

@@ -19,6 +19,8 @@ from buildkit.core.redaction import redact
 if TYPE_CHECKING:
     from filelock import BaseFileLock
 
+SCRATCH_PREFIX = "buildkit-scratch-"
+
 
 def default_home() -> Path:
     if configured := os.environ.get("BUILDKIT_HOME"):
@@ -84,7 +86,10 @@ class Context:
     @contextmanager
     def scratch(self) -> Iterator[Path]:
         """A temporary folder inside the cache."""
-        with tempfile.TemporaryDirectory(dir=self.folder("tmp")) as name:
+        with (
+            tempfile.TemporaryDirectory(prefix=SCRATCH_PREFIX, dir=self.folder("tmp")) as name,
+            entries.occupying(Path(name)),
+        ):
             yield Path(name)
 
     @contextmanager

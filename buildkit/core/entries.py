@@ -83,5 +83,29 @@ def unused(entry: Path) -> Iterator[bool]:
             yield True
 
 
+def was_held(entry: Path) -> bool:
+    """Whether buildkit has ever used it."""
+    return _use_lock(entry).exists()
+
+
+@contextmanager
+def occupying(folder: Path, mode: int = fcntl.LOCK_SH) -> Iterator[None]:
+    """Mark a temporary folder as in use until the block or the process ends."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, mode)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def is_abandoned(folder: Path) -> bool:
+    try:
+        with occupying(folder, fcntl.LOCK_EX | fcntl.LOCK_NB):
+            return True
+    except OSError:
+        return False
+
+
 def _use_lock(entry: Path) -> Path:
     return entry.with_name(f".{entry.name}.in-use")

@@ -1,5 +1,7 @@
 """Every expected failure, with its exit code."""
 
+import errno
+import os
 from collections.abc import Iterable
 from difflib import get_close_matches
 from typing import ClassVar
@@ -43,6 +45,16 @@ class BuildFailedError(BuildkitError):
     """A build step failed."""
 
     exit_code = 4
+
+
+def from_os_error(error: OSError) -> BuildkitError:
+    where = f" ({os.fsdecode(error.filename)})" if isinstance(error.filename, str | bytes) else ""
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return BuildFailedError(
+            f"The disk is full{where}.",
+            "Free some space ('buildkit cache prune'), or put BUILDKIT_HOME or -o elsewhere.",
+        )
+    return InputError(f"{error.strerror or error}{where}.", "Check the path and its permissions.")
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

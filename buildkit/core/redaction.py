@@ -2,8 +2,9 @@
 
 import re
 
-_CREDENTIALS = re.compile(r"""(?<=://)[^/\s"]+@""")
+_USER_AND_PASSWORD = re.compile(r"""(?<=://)[^/\s"]+@""")
+_QUERY = re.compile(r"""(://[^\s"'?]*\?)[^\s"'\\]+""")
 
 
 def redact(text: str) -> str:
-    return _CREDENTIALS.sub("****@", text)
+    return _QUERY.sub(r"\1****", _USER_AND_PASSWORD.sub("****@", text))

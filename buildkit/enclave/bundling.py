@@ -13,12 +13,19 @@ from buildkit.audit import Report, audit_paths
 from buildkit.build.catalog import recipe_for_distribution
 from buildkit.build.failures import known_cures
 from buildkit.core.context import Context
-from buildkit.core.errors import CheckFailedError, InputError
-from buildkit.core.files import file_digest, output_folder, read_text
-from buildkit.core.inputs import Input, Ledger
+from buildkit.core.errors import CheckFailedError, InputError, UnavailableError
+from buildkit.core.files import output_folder, read_text
+from buildkit.core.inputs import Input
 from buildkit.enclave import configuration
 from buildkit.enclave.bom import write_bom
 from buildkit.enclave.configuration import Resources
+from buildkit.enclave.record import (
+    BOM_FILE,
+    CONFIGURATION_FILE,
+    ledger_like,
+    refuse_to_lose,
+    write_record,
+)
 from buildkit.enclave.simulation import Peak, simulate
 from buildkit.enclave.staging import LIBRARIES, SCRIPT, Staged, stage
 from buildkit.sandbox.dependencies import split_requests
@@ -31,8 +38,6 @@ from buildkit.sandbox.wheels import Wheel
 from buildkit.target.loading import load_profile
 from buildkit.target.profile import Profile, ProfileRef
 
-BUNDLE_FORMAT = 1
-BOM_FILE, CONFIGURATION_FILE, RECORD_FILE = "bom.yaml", "Occlum.json", "bundle.json"
 _MOST_THREADS = 4
 
 
@@ -74,10 +79,11 @@ def bundle_wheels(
     threads: int | None = None,
     headroom: float = 2,
     memory_mb: int | None = None,
+    like: Path | None = None,
     context: Context | None = None,
 ) -> Bundle:
     """Write `output`/bundle, once its tree has passed the audit and run in the simulation."""
-    context, target = replace(context or Context(), ledger=Ledger()), load_profile(profile)
+    context, target = replace(context or Context(), ledger=ledger_like(like)), load_profile(profile)
     given, wanted = split_requests([*map(Path, wheels), *requirements])
     folder = output_folder(Path(output)) / "bundle"
     _check_request(target, given, folder, [*includes, *([script] if script else [])], headroom)
@@ -87,6 +93,11 @@ def bundle_wheels(
         open_sandbox(context, target, version, given, wanted) as sandbox,
         tempfile.TemporaryDirectory(dir=folder.parent, prefix=".bundle-") as temporary,
     ):
+        if sandbox.weak_loader and includes:
+            raise UnavailableError(
+                "This machine forbids namespaces, so the script could not find its files in /app.",
+                "Bundle on a machine that allows them, or leave out --include.",
+            )
         context.step("Staging the image's files")
         fresh = Path(temporary, "new")
         staged = stage(context, sandbox, _script(sandbox, given, script), includes, fresh / "root")
@@ -106,7 +117,6 @@ def bundle_wheels(
                 f"The script mapped {peak.mapped_mb} MB, more than --memory {memory_mb}.",
                 "Raise it, or leave it out.",
             )
-        own = [Input("python", "given", w.name, str(w.version), file_digest(w.path)) for w in given]
         bundle = Bundle(
             folder=folder,
             command=(f"{PREFIX}/bin/python{version}", SCRIPT),
@@ -116,12 +126,11 @@ def bundle_wheels(
             audit=audit,
             test_output=finished.output,
             test_summary=f"Passed {sandbox.describe()}.",
-            inputs=tuple(sorted({*context.ledger.used, *own})),
+            inputs=tuple(sorted({*context.ledger.used, *(each.as_input() for each in given)})),
         )
-        _write_json(
-            fresh / CONFIGURATION_FILE, configuration.occlum_json(bundle.resources, variables)
-        )
-        _write_json(fresh / RECORD_FILE, {"schema": BUNDLE_FORMAT} | bundle.to_json())
+        settings = configuration.occlum_json(bundle.resources, variables)
+        (fresh / CONFIGURATION_FILE).write_text(json.dumps(settings, indent=2) + "\n")
+        write_record(fresh, bundle.to_json())
         if folder.exists():
             folder.rename(Path(temporary, "old"))
         shutil.move(fresh, folder)
@@ -146,13 +155,7 @@ def _check_request(
             raise InputError(f"{path} does not exist.", "Check the path.")
         if folder.is_relative_to(path.resolve()):
             raise InputError(f"{path} holds the output folder.", "Name another with -o.")
-    # An instance has the enclave's encrypted files, which only the user may give up.
-    ours = {"root", BOM_FILE, CONFIGURATION_FILE, RECORD_FILE}
-    if folder.exists() and (found := {path.name for path in folder.iterdir()}) not in (ours, set()):
-        raise InputError(
-            f"{folder} would be replaced, and it holds {', '.join(sorted(found - ours or found))}.",
-            "Move that away, or name another folder with -o.",
-        )
+    refuse_to_lose(folder)
 
 
 def _script(sandbox: Sandbox, wheels: Sequence[Wheel], own: Path | None) -> str:
@@ -168,7 +171,3 @@ def _audit(staged: Staged, profile: Profile) -> Report:
         cause = "\n".join([f"These files will not work on {profile.name}:", *errors])
         raise CheckFailedError(cause, "No bundle was written.")
     return report
-
-
-def _write_json(path: Path, document: dict[str, Any]) -> None:
-    path.write_text(json.dumps(document, indent=2) + "\n", "utf-8")

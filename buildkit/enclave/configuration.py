@@ -37,6 +37,8 @@ def environment(libdir: str, threads: int) -> dict[str, str]:
         "OCCLUM": "yes",
         "PATH": f"{PREFIX}/bin",
         "HOME": "/tmp",
+        "USER": "user",  # there is no /etc/passwd to look it up in
+        "PYTHONTZPATH": f"{PREFIX}/share/zoneinfo",
         "LD_LIBRARY_PATH": f"{libdir}:{LIBRARIES}",
         "PYTHONHOME": PREFIX,
         "PYTHONDONTWRITEBYTECODE": "1",

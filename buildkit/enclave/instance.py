@@ -7,7 +7,8 @@ from pathlib import Path
 from buildkit.core import process
 from buildkit.core.context import Context
 from buildkit.core.errors import BuildFailedError, UnavailableError
-from buildkit.enclave.bundling import BOM_FILE, CONFIGURATION_FILE, Bundle
+from buildkit.enclave.bundling import Bundle
+from buildkit.enclave.record import BOM_FILE, CONFIGURATION_FILE
 
 _TOOLS = ("occlum", "copy_bom")
 

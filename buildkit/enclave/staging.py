@@ -47,7 +47,7 @@ def stage(
     inside(root, APP).mkdir()
     inside(root, SCRIPT).write_text(script, "utf-8")
     for path in includes:
-        _include(path, inside(root, APP) / path.resolve().name)
+        _include(path, inside(root, APP) / Path(os.path.normpath(path.absolute())).name)
 
     needed = {name for binary in read_artifact(root).binaries for name in binary.elf.needed}
     others = {name for name in needed if not GLIBC_OWN_NAME.fullmatch(name)} | {_UNWINDER}

@@ -22,8 +22,11 @@ from packaging.utils import InvalidWheelFilename, NormalizedName, parse_wheel_fi
 from packaging.version import Version
 
 from buildkit.core.errors import InputError
+from buildkit.core.files import file_digest
+from buildkit.core.inputs import Input
 from buildkit.sandbox.interpreter import PREFIX, site_packages
 
+GIVEN = "given as a file"
 # installer asserts on some malformed metadata, and zipfile has no common base for its errors.
 _DAMAGE = (
     AssertionError,
@@ -49,6 +52,9 @@ class Wheel:
     tags: frozenset[Tag]
     requires_python: SpecifierSet
     requirements: tuple[Requirement, ...]
+
+    def as_input(self) -> Input:
+        return Input("python", GIVEN, self.name, str(self.version), file_digest(self.path))
 
 
 def read_wheel(path: Path) -> Wheel:

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from textwrap import dedent
 
 import pytest
 
@@ -63,6 +64,8 @@ def test_a_change_to_any_input_reaches_the_wheel_and_none_reuses_it(rebuild, mon
     assert answers(rebuild({"a.patch": PATCH.format(2)})) == [2, 2, 1, 1, 17, 1]
     assert answers(rebuild({"recipe.toml": RECIPE.format(2)})) == [2, 2, 2, 1, 17, 1]
     assert answers(rebuild(defines={"ANSWER": "3"})) == [2, 2, 3, 1, 17, 1]
+    for capability in ("80", "86"):
+        assert not rebuild(defines={"CMAKE_CUDA_ARCHITECTURES": capability}).reused
     assert answers(rebuild({"p.toml": PROFILE.format(17, 2)})) == [2, 2, 2, 2, 17, 1]
     assert answers(rebuild({"p.toml": PROFILE.format(28, 2)})) == [2, 2, 2, 2, 28, 1]
     clang = PROFILE.format(28, 2) + '\ncompiler.family = "clang"'
@@ -95,6 +98,15 @@ def test_a_users_compiler_or_sysroot_that_changes_in_place(rebuild, tmp_path):
     with (tmp_path / "glibc/include/features.h").open("a") as header:
         header.write("#undef PROFILE\n#define PROFILE 7\n")
     assert answers(rebuild())[3] == 7
+
+
+def test_files_that_no_dependency_list_names(rebuild):
+    included = '\ncmake.defines.CMAKE_C_FLAGS = "-include {recipe}/v.h -I {recipe}/more"'
+    files = {"recipe.toml": RECIPE.format(1) + included, "more/w.h": "#define W 10"}
+    files["source/tiny.c"] = '#include "w.h"\n' + dedent(SOURCE.format("V + W"))
+    assert answers(rebuild(files | {"v.h": "#define V 1"}))[0] == 11
+    assert answers(rebuild({"v.h": "#define V 2"}))[0] == 12
+    assert answers(rebuild({"source/w.h": "#define W 20"}))[0] == 22
 
 
 def test_a_damaged_last_wheel_is_built_again(rebuild):

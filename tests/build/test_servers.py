@@ -109,6 +109,10 @@ def test_dead_and_silent_servers_cost_a_warning_each(cli, tmp_path, other_home):
     [
         ({"compiler_cache": "me:secret@cache:6379"}, "redis://"),
         ({"compiler_cache": "redis://cache\nprefix_command=x"}, "redis://"),
+        ({"compiler_cache": "redis://me:a/secret@cache"}, "Percent-encode"),
+        ({"compiler_cache": "redis://cache:abc"}, "PORT"),
+        ({"compiler_cache": "http://secret@cache"}, "USER:PASSWORD"),
+        ({"compiler_cache": "file://tmp/cache"}, "PATH"),
         ({"conan_remote": "ftp://me:secret@conan"}, "https://"),
         ({"distcc": "node1,--randomize"}, "not a distcc worker"),
         ({"distcc": "node1:99999"}, "not a distcc worker"),

@@ -17,12 +17,12 @@ LEVEL = "#ifdef __OPTIMIZE__\n#define OPTIMISED 1\n#else\n#define OPTIMISED 0\n#
 PROJECT = C_PROJECT | {
     "CMakeLists.txt": """
         cmake_minimum_required(VERSION 3.18)
-        project(tiny CXX)
+        project(tiny C CXX)
         include_directories(include)
         add_subdirectory(parts)
         add_executable(generator generator.cpp)
         add_custom_command(OUTPUT generated.cpp COMMAND generator > generated.cpp DEPENDS generator)
-        add_library(tiny SHARED tiny.cpp generated.cpp special.cpp)
+        add_library(tiny SHARED tiny.cpp generated.cpp special.cpp plain.c)
         set_source_files_properties(special.cpp PROPERTIES COMPILE_OPTIONS -mavx)
         target_link_libraries(tiny parts vendored)
         install(TARGETS tiny DESTINATION tiny)
@@ -30,6 +30,7 @@ PROJECT = C_PROJECT | {
     "include/common.h": f"#pragma once\n#include <map>\n{LEVEL}#define COMMON 1\n",
     "generator.cpp": LEVEL
     + '#include <cstdio>\nint main() { printf("int tool() { return %d; }", OPTIMISED); }',
+    "plain.c": "int plain;",
     "special.cpp": "#ifdef COMMON\n#error it has other flags than the header\n#endif",
     "tiny.cpp": """
         #ifdef COMMON

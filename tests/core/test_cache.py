@@ -12,6 +12,12 @@ from buildkit.core.files import replacing
 from tests.support.processes import wait_until
 from tests.support.projects import write_tree
 
+KEY = "-0123456789ab"
+
+
+def holders_of_a(home):
+    return {path.parent.name.removesuffix(KEY) for path in home.rglob("a")}
+
 
 @pytest.fixture
 def context(tmp_path, events):
@@ -67,32 +73,44 @@ def test_a_package_that_does_not_exist():
 
 
 def test_pruning_spares_running_and_recent_builds(context):
-    write_tree(context.home, {"builds/idle/a": "x", "builds/busy/a": "x", "toolchains/cc/a": "x"})
+    ours = ("builds/idle", "builds/busy", "toolchains/cc")
+    write_tree(context.home, {f"{name}{KEY}/a": "x" for name in ours})
     assert prune_cache(older_than_days=1, context=context) == []
-    with context.lock("builds-busy"):
-        assert [entry.path.name for entry in prune_cache(context=context)] == ["idle"]
-    assert {path.parent.name for path in context.home.rglob("a")} == {"busy", "cc"}
+    with context.lock(f"builds-busy{KEY}"):
+        assert [entry.path.name for entry in prune_cache(context=context)] == [f"idle{KEY}"]
+    assert holders_of_a(context.home) == {"busy", "cc"}
+
+
+def test_pruning_takes_nothing_that_is_not_ours(context):
+    theirs = ("builds/release", "tools/deploy", "environments/prod", "logs/old", "tmp/x", "ccache")
+    write_tree(context.home, {f"{name}/a": "x" for name in (*theirs, "tmp/buildkit-scratch-left")})
+    with context.scratch() as scratch:
+        for folder in (*context.home.glob("*/*"), scratch):
+            os.utime(folder, (0, 0))
+        removed = prune_cache(context=context, everything=True)
+    assert [entry.path.name for entry in removed] == ["buildkit-scratch-left"]
 
 
 def test_pruning_to_a_size_takes_the_oldest_and_spares_what_a_process_holds(cli, context):
-    names = ["builds/new", "builds/old", "toolchains/held-1", "toolchains/idle-1", "ccache"]
+    names = ["builds/new", "builds/old", "toolchains/held", "toolchains/idle"]
+    names = [*(name + KEY for name in names), "ccache"]
     write_tree(context.home, {f"{name}/a": "x" * 1_000_000 for name in names})
-    write_tree(context.home, {"ccache/ccache.conf": "max_size = 1G"})
-    os.utime(context.home / "builds/old", (0, 0))
+    write_tree(context.home, {"ccache/ccache.conf": "max_size = 1G", ".ccache.in-use": ""})
+    os.utime(context.home / names[1], (0, 0))
 
     def prune(*options):
         result = cli("cache", "prune", *options, env={"BUILDKIT_HOME": context.home})
         assert result.returncode == 0, result.stderr
-        return {path.parent.name for path in context.home.rglob("a")}, result.stderr
+        return holders_of_a(context.home), result.stderr
 
-    assert prune("--max-size", "4.5MB") == ({"new", "held-1", "idle-1", "ccache"}, "")
+    assert prune("--max-size", "4.5MB") == ({"new", "held", "idle", "ccache"}, "")
     left, warning = prune("--max-size", "1mb")
-    assert (left, "left to --all" in warning) == ({"held-1", "idle-1", "ccache"}, True)
+    assert (left, "left to --all" in warning) == ({"held", "idle", "ccache"}, True)
     holder = "import sys, pathlib, buildkit.core.entries as e; e.hold(pathlib.Path(sys.argv[1]))"
-    command = [sys.executable, "-c", f"{holder}; input('?')", context.home / "toolchains/held-1"]
+    command = [sys.executable, "-c", f"{holder}; input('?')", context.home / names[2]]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         process.stdout.read(1)
-        assert prune("--all")[0] == {"held-1"}
+        assert prune("--all")[0] == {"held"}
         process.communicate(b"\n")
     assert prune("--all")[0] == set()
     assert (context.home / "ccache/ccache.conf").exists()
@@ -100,12 +118,14 @@ def test_pruning_to_a_size_takes_the_oldest_and_spares_what_a_process_holds(cli,
 
 def test_verifying_removes_only_what_is_damaged(cli, tmp_path):
     fill = "lambda entry: (entry / 'file').write_text('whole') and None"
-    code = f"import buildkit; [buildkit.Context().cached('sandbox', n, {fill}) for n in 'ab']"
+    code = (
+        f"import buildkit as b; [b.Context().cached('sandbox', n + '{KEY}', {fill}) for n in 'ab']"
+    )
     env = {"BUILDKIT_HOME": str(tmp_path)}
     subprocess.run([sys.executable, "-c", code], env=os.environ | env, check=True)
-    (tmp_path / "sandbox/a/file").write_text("WHOLE")
+    (tmp_path / f"sandbox/a{KEY}/file").write_text("WHOLE")
     assert cli("cache", "verify", env=env).returncode == 0
-    assert [path.parent.name for path in tmp_path.rglob("file")] == ["b"]
+    assert [path.parent.name for path in tmp_path.rglob("file")] == [f"b{KEY}"]
 
 
 @pytest.mark.parametrize("arguments", [("prune", "--max-size", "20"), ("--max-size", "20G")])

@@ -124,7 +124,8 @@ def test_another_home_gives_the_same_image_and_occlum_is_given_it(cli, arguments
         (write_tree(tmp_path / "bin", {name: f"#!/bin/sh\n{text}\n"}) / name).chmod(0o755)
     env = new_home(tmp_path / "home") | {"CALLS": tmp_path / "calls"}
     env["PATH"] = f"{tmp_path / 'bin'}:{os.environ['PATH']}"
-    result = cli(*arguments, "--run", env=env, cwd=tmp_path)
+    like = ("--like", Path(bundle["folder"], "bundle.json"))
+    result = cli(*arguments, *like, "--run", env=env, cwd=tmp_path)
     assert result.returncode == 7, result.stderr
     assert (tmp_path / "calls").read_text().splitlines() == [
         "occlum new instance in bundle",
@@ -138,7 +139,7 @@ def test_another_home_gives_the_same_image_and_occlum_is_given_it(cli, arguments
 
     again = cli(*arguments, env=env, cwd=tmp_path)
     assert again.returncode == 2
-    assert "it holds instance" in again.stderr
+    assert "your changes in instance" in again.stderr
 
 
 def test_a_failing_script_leaves_the_earlier_bundle(cli, folder, arguments, bundle):
@@ -148,6 +149,18 @@ def test_a_failing_script_leaves_the_earlier_bundle(cli, folder, arguments, bund
     assert "/proc/self/statm" in result.stderr
     assert [path.name for path in (folder / "dist").iterdir()] == ["bundle"]
     assert "mmap" in (folder / "dist/bundle/root/app/main.py").read_text()
+
+
+def test_edits_are_not_overwritten_and_pins_are_kept(cli, folder, arguments, bundle, tmp_path):
+    like = ("--like", Path(bundle["folder"], "bundle.json"))
+    drifted = cli(*arguments, *like, "--with", "six", cwd=tmp_path)
+    assert (drifted.returncode, "'test: six'" in drifted.stderr) == (2, True)
+    settings = Path(bundle["folder"], "Occlum.json")
+    written = settings.read_text()
+    settings.write_text(written.replace('"debuggable": true', '"debuggable": false'))
+    edited = cli(*arguments, cwd=folder)
+    settings.write_text(written)
+    assert (edited.returncode, "your changes in Occlum.json" in edited.stderr) == (2, True)
 
 
 def test_a_library_that_would_not_load_is_refused(cli, folder, tmp_path):

@@ -33,5 +33,8 @@ def new_home(home: Path) -> dict[str, Path]:
 
 def forget_compiled(env):
     """Leave such a home its toolchains and nothing that it has compiled."""
-    parts = [env["BUILDKIT_HOME"] / name for name in ("builds", "ccache", "conan", "tools")]
+    parts = [
+        env["BUILDKIT_HOME"] / name
+        for name in ("builds", "ccache", "conan", "conan-projects", "tools")
+    ]
     subprocess.run(["rm", "-rf", *parts], check=True)

@@ -12,6 +12,7 @@ from buildkit.build.speed.tuning import TUNING_FILE
 from buildkit.core.context import Context
 from buildkit.core.files import file_digest, read_text
 from buildkit.core.inputs import Input
+from buildkit.sandbox.dependencies import split_requests
 
 
 def record_origins(context: Context, plan: Plan) -> Path:
@@ -26,6 +27,10 @@ def record_origins(context: Context, plan: Plan) -> Path:
     digest = "" if origin.is_dir() else selection.sha256 or file_digest(origin)
     context.ledger.record([Input("source", name, name, version if digest else "", digest)])
     return origin
+
+
+def record_test_wheels(context: Context, plan: Plan) -> None:
+    context.ledger.record(each.as_input() for each in split_requests(plan.requirements)[0])
 
 
 def text_digest(path: Path) -> str:
@@ -43,7 +48,7 @@ def _recipe(plan: Plan) -> Iterator[Input]:
     settings = recipe.model_dump_json(exclude_defaults=True, exclude=unbuilt)
     patches = [patch.file.name for patch in plan.patches]
     yield Input("recipe", recipe.name, "recipe.toml", "", _digest(settings, *patches))
-    named = re.findall(r"\{recipe\}/?([^;]*)", ";".join(recipe.cmake.defines.values()))
+    named = re.findall(r"""\{recipe\}/([^\s;,"']+)""", ";".join(recipe.cmake.defines.values()))
     for name in {*recipe.cmake.programs.values(), *named, TUNING_FILE}:
         if (path := folder / name).exists():
             digest = tree.content_digest(path) if path.is_dir() else text_digest(path)

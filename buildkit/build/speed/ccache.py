@@ -14,6 +14,7 @@ from buildkit.core.files import read_text, write_if_changed
 from buildkit.toolchain.toolchain import Toolchain
 
 _TOLERATED_FAULTS = 2
+_PATIENCE = "|connect-timeout=1000|operation-timeout=2000"  # milliseconds
 _WATCH_SECONDS = 0.5
 
 
@@ -40,7 +41,7 @@ class CompilerCache:
 
 @contextmanager
 def compiler_cache(
-    runner: Runner, plan: Plan, workspace: Workspace, toolchain: Toolchain
+    runner: Runner, plan: Plan, workspace: Workspace, toolchain: Toolchain, headers: str
 ) -> Iterator[CompilerCache]:
     statistics = workspace.empty("ccache") / "statistics"
     statistics.touch()
@@ -49,7 +50,7 @@ def compiler_cache(
         "CCACHE_BASEDIR": str(runner.context.home),
         # Its default, the driver's size and time, differs between homes and misses a new back end.
         "CCACHE_COMPILERCHECK": f"string:{toolchain.compilers.identity}",
-        "CCACHE_NAMESPACE": f"{plan.profile.libc.kind}-{plan.libc.glibc}",
+        "CCACHE_NAMESPACE": f"{plan.profile.libc.kind}-{plan.libc.glibc}-{headers}",
         "CCACHE_DEPEND": "1",  # or a miss would preprocess each file twice
         "CCACHE_IGNOREOPTIONS": " ".join(plan.recipe.cmake.ccache_ignores),
         "CCACHE_STATSLOG": str(statistics),
@@ -88,7 +89,7 @@ def _shared_storage(runner: Runner, address: str, own: Path, statistics: Path) -
 
     with runner.context.scratch() as private:
         configuration = private / "ccache.conf"
-        storage = f"remote_storage = {address.replace('$', '$$')}\nreshare = true\n"
+        storage = f"remote_storage = {address.replace('$', '$$')}{_PATIENCE}\nreshare = true\n"
         configuration.write_text(f"{local}\n{storage}", "utf-8")
         watcher = threading.Thread(target=watch, args=[configuration])
         watcher.start()

@@ -2,7 +2,9 @@
 
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -21,11 +23,45 @@ _IMPATIENT = tuple(
 _BUILD_FAILED = re.compile(r"Error in \w+\(\) method|' not resolved: Unable to find")
 
 
-def install_and_share(
-    runner: Runner, address: str, install: Sequence[str], graph: Path
-) -> process.Completed | None:
-    """Run `install` with the remote and upload what it lacks. None if the remote is at fault."""
-    context = runner.context
+@dataclass(frozen=True)
+class SharedRemote:
+    runner: Runner
+    address: str
+
+    def install(self, command: Sequence[str], folder: Path) -> process.Completed | None:
+        """Run `conan install` with this remote. None, after a warning, if it is at fault."""
+        with self._added():
+            result = self.runner.attempt([*command, f"--remote={_NAME}", *_IMPATIENT], folder)
+        if result.ok or _BUILD_FAILED.search(result.output):
+            return result
+        self.runner.context.warn(
+            f"The Conan remote {self.address} failed or was too slow; building without it."
+        )
+        return None
+
+    def upload(self, graph: Path) -> None:
+        """Give it those of the graph's packages that it lacks."""
+        listing = graph.with_name("uploads.json")
+        wanted = [f"--graph={graph}", "--graph-binaries=build", "--graph-binaries=cache"]
+        wanted += ["--format=json", f"--out-file={listing}"]
+        upload = ["upload", f"--list={listing}", f"--remote={_NAME}", "--confirm", *_IMPATIENT]
+        with self._added():
+            if not all(self.runner.attempt([*CONAN, *a]).ok for a in (["list", *wanted], upload)):
+                self.runner.context.warn(
+                    f"The Conan remote {self.address} did not take the packages; see the log."
+                )
+
+    @contextmanager
+    def _added(self) -> Iterator[None]:
+        self.runner.attempt([*CONAN, "remote", "add", "--force", _NAME, self.address])
+        try:
+            yield
+        finally:
+            self.runner.attempt([*CONAN, "remote", "remove", _NAME])
+
+
+def shared_remote(runner: Runner, address: str) -> SharedRemote:
+    """The password goes into the environment, and so into none of Conan's files."""
     scheme, _, rest = address.partition("://")
     credentials, _, place = rest.rpartition("@")
     if credentials:
@@ -33,24 +69,4 @@ def install_and_share(
         suffix = _NAME.upper().replace("-", "_")
         login = {f"CONAN_LOGIN_USERNAME_{suffix}": user, f"CONAN_PASSWORD_{suffix}": password}
         runner = runner.with_env(login)
-    try:
-        runner.attempt([*CONAN, "remote", "add", "--force", _NAME, f"{scheme}://{place}"])
-        result = runner.attempt([*install, f"--remote={_NAME}", *_IMPATIENT], graph.parent)
-        if not result.ok and not _BUILD_FAILED.search(result.output):
-            context.warn(f"The Conan remote {address} failed or was too slow; building without it.")
-            return None
-        if result.ok and not _upload(runner, graph):
-            context.warn(f"The Conan remote {address} did not take the packages; see the log.")
-        return result
-    finally:
-        runner.attempt([*CONAN, "remote", "remove", _NAME])
-
-
-def _upload(runner: Runner, graph: Path) -> bool:
-    listing = graph.with_name("uploads.json")
-    wanted = [f"--graph={graph}", "--graph-binaries=build", "--graph-binaries=cache"]
-    upload = ["upload", f"--list={listing}", f"--remote={_NAME}", "--confirm", *_IMPATIENT]
-    return (
-        runner.attempt([*CONAN, "list", *wanted, "--format=json", f"--out-file={listing}"]).ok
-        and runner.attempt([*CONAN, *upload]).ok
-    )
+    return SharedRemote(runner, f"{scheme}://{place}")

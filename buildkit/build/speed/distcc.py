@@ -2,7 +2,6 @@
 
 import ipaddress
 import shlex
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,11 +9,11 @@ from pathlib import Path
 from buildkit.build.plan import Plan
 from buildkit.build.record.lockfile import with_ledger
 from buildkit.build.runner import Runner
-from buildkit.build.speed.servers import DISTCC_PORT, Worker
+from buildkit.build.speed.servers import DISTCC_PORT, Worker, find_distcc
 from buildkit.build.workspace import Workspace
 from buildkit.core import process
 from buildkit.core.context import Context
-from buildkit.core.errors import InputError, UnavailableError
+from buildkit.core.errors import InputError
 from buildkit.core.files import write_if_changed
 from buildkit.toolchain.compilers import Compilers, get_compilers
 
@@ -57,9 +56,7 @@ def distributed(runner: Runner, plan: Plan, workspace: Workspace, compilers: Com
     context, workers = runner.context, plan.servers.workers
     if not workers:
         return runner
-    distcc = shutil.which("distcc")
-    if not distcc:
-        raise UnavailableError("--distcc needs the program distcc.", "Install it from your system.")
+    distcc = find_distcc()
     named = _named_by_identity(context, compilers)
     with ThreadPoolExecutor() as pool:
         cc = named / compilers.cc.name
@@ -83,7 +80,10 @@ def distributed(runner: Runner, plan: Plan, workspace: Workspace, compilers: Com
         "CMAKE_BUILD_PARALLEL_LEVEL": str(plan.jobs + sum(worker.jobs for worker in sound)),
     }
     failed = "A distcc worker failed during the build, so its files are compiled here."
-    return replace(runner.with_env(settings), warnings={r"^distcc\[\d+\].* (ERROR: (?!compile)|failed to distribute)": failed})
+    return replace(
+        runner.with_env(settings),
+        warnings={r"^distcc\[\d+\].* (ERROR: (?!compile)|failed to distribute)": failed},
+    )
 
 
 def _named_by_identity(context: Context, compilers: Compilers) -> Path:

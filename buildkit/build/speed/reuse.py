@@ -1,7 +1,6 @@
 """Handing out the last wheel again, when nothing that went into it has changed."""
 
 import json
-import os
 import shutil
 from dataclasses import astuple
 from importlib import metadata
@@ -16,6 +15,7 @@ from buildkit.core.context import Context, fingerprint
 from buildkit.core.data import data_folder
 from buildkit.core.files import file_digest, write_if_changed
 from buildkit.core.inputs import Input
+from buildkit.sandbox.trees import link_file
 
 _RECORD = "record.json"
 _OWN_TOOLS = ("cmake", "ninja", "conan", "patchelf")
@@ -26,10 +26,8 @@ def reuse_key(context: Context, plan: Plan, workspace: Workspace) -> str | None:
 
     The ledger must already hold the source, recipe, patches and profile.
     """
-    flags = plan.profile.flags
-    texts = (*plan.user_defines.values(), *flags.c, *flags.cxx, *flags.link)
-    elsewhere = plan.compiler.cxx or plan.libc.folder or plan.library_dirs
-    if elsewhere or workspace.afresh or any(os.sep in text for text in texts):
+    own_tools = plan.compiler.cxx or plan.libc.folder or plan.library_dirs
+    if own_tools or workspace.afresh or plan.names_other_files:
         return None
     local, recipe = plan.source.local, plan.source.recipe_folder
     folders = [workspace.tree] if local and local.is_dir() else []
@@ -54,8 +52,8 @@ def find_earlier(context: Context, folder: Path, key: str) -> Path | None:
     except (OSError, ValueError, KeyError, TypeError):
         return None
     pinned = context.ledger.pinned
-    # What was fetched for another lock file is not what a build without one would use.
-    suits = not record["locked"] if pinned is None else inputs <= pinned
+    # Only a locked build checks its files' contents, and only an unlocked one takes the newest.
+    suits = not record["locked"] if pinned is None else record["locked"] and inputs <= pinned
     if not (sound and unchanged and suits):
         return None
     context.ledger.record(inputs)
@@ -65,7 +63,7 @@ def find_earlier(context: Context, folder: Path, key: str) -> Path | None:
 def keep(context: Context, folder: Path, key: str, wheel: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
-    os.link(wheel, folder / wheel.name)
+    link_file(wheel, folder / wheel.name)
     ledger = context.ledger
     record = {
         "key": key,

@@ -1,13 +1,16 @@
 """The other machines that a build may lean on."""
 
 import re
+import shutil
 from dataclasses import dataclass, field
 
-from buildkit.core.errors import InputError
+from buildkit.core.errors import InputError, UnavailableError
 
 DISTCC_PORT = 3632
 _DISTCC_JOBS = 4
-_WORKER = re.compile(r"(\w[\w.-]*|\[[\da-f:]+\])(?::(\d{1,5}))?(?:/([1-9]\d{0,3}))?", re.I | re.A)
+_HOST = r"(?P<host>\w[\w.-]*|\[[\da-fA-F:]+\])(?::(?P<port>\d{1,5}))?"
+_WORKER = re.compile(rf"{_HOST}(?:/([1-9]\d{{0,3}}))?", re.ASCII)
+_PLACE = re.compile(rf"(?:(?P<login>[\w.~%!$&'()*+,;=:-]+)@)?(?:{_HOST})?(?P<path>/[\w.~%+/-]*)?")
 
 
 @dataclass(frozen=True)
@@ -38,18 +41,35 @@ def parse_servers(
     )
 
 
+def find_distcc() -> str:
+    if found := shutil.which("distcc"):
+        return found
+    raise UnavailableError("--distcc needs the program distcc.", "Install your system's package.")
+
+
 def _address(text: str | None, option: str, schemes: tuple[str, ...]) -> str | None:
     if not text or not text.strip():
         return None
     scheme, _, rest = text.strip().partition("://")
-    if scheme.lower() not in schemes or not re.fullmatch(r"[!-~]+", rest):
+    if scheme.lower() not in schemes or not _is_well_formed(scheme.lower(), rest):
         # The text is not repeated: it may hold a password in a form that we cannot spot.
         raise InputError(
             f"{option} is not an address that buildkit can use.",
-            f"Start it with {' or '.join(f'{each}://' for each in schemes)}, and percent-encode "
-            "spaces and accents.",
+            f"Start it with {' or '.join(f'{each}://' for each in schemes)}, and go on with "
+            "[USER:PASSWORD@]HOST[:PORT][/PATH]. Percent-encode spaces and '/' in a password.",
         )
     return f"{scheme.lower()}://{rest}"
+
+
+def _is_well_formed(scheme: str, rest: str) -> bool:
+    """ccache fails every file over an address that it cannot parse."""
+    match = _PLACE.fullmatch(rest) if rest.isascii() else None
+    if not match or scheme == "file":
+        return bool(match and rest.startswith("/"))
+    lacks_password = match["login"] and ":" not in match["login"] and scheme != "redis"
+    path_suits = scheme != "redis" or re.fullmatch(r"(/\d*)?", match["path"] or "")
+    port = int(match["port"] or 1)
+    return bool(match["host"] and 0 < port < 65536 and path_suits and not lacks_password)
 
 
 def _worker(text: str) -> Worker:

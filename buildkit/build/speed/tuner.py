@@ -5,11 +5,13 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
+from buildkit.build.catalog import RECIPE_FILE
 from buildkit.build.plan import Plan
 from buildkit.build.workspace import Workspace
 from buildkit.core import entries
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.data import data_folder
+from buildkit.core.errors import InputError
 from buildkit.core.files import file_digest, read_text, write_if_changed
 from buildkit.target.host import host_cpu_level, host_glibc
 from buildkit.toolchain.render import write_template
@@ -25,8 +27,8 @@ def write_tuning(context: Context, plan: Plan, workspace: Workspace) -> Path:
     for name in _HELPERS:
         write_if_changed(folder / name, read_text(data_folder("toolchains") / name))
     shared: Path | None = None
-    if not workspace.afresh and not (workspace.build / _OWN_TOOLS).exists():
-        entries.hold(entry := context.folder("tools") / _tools_name(plan))
+    if _may_share(plan, workspace) and not (workspace.build / _OWN_TOOLS).exists():
+        entries.hold(entry := context.folder("tools") / _tools_name(context, plan))
         shared = entry if entries.is_complete(entry) else None
     context.ledger.entries.update([shared] if shared else [])
     values = {"tuning": plan.tuning, "shared": shared, "own_tools": _OWN_TOOLS, "regex": _regex}
@@ -37,18 +39,32 @@ def share_tools(context: Context, plan: Plan, workspace: Workspace) -> None:
     def fill(entry: Path) -> None:
         for line in read_text(workspace.build / _OWN_TOOLS).splitlines():
             name, _, program = line.partition("=")
+            if not Path(program).is_file():
+                raise InputError(
+                    f"The build never made the tool {name}.",
+                    "Remove it from 'tools' in tuning.toml.",
+                )
             shutil.copy(program, entry / name)
 
-    if (workspace.build / _OWN_TOOLS).exists():
-        context.cached("tools", _tools_name(plan), fill)
+    if _may_share(plan, workspace) and (workspace.build / _OWN_TOOLS).exists():
+        context.cached("tools", _tools_name(context, plan), fill)
 
 
-def _tools_name(plan: Plan) -> str:
+def _may_share(plan: Plan, workspace: Workspace) -> bool:
+    return not workspace.afresh and not plan.names_other_files
+
+
+def _tools_name(context: Context, plan: Plan) -> str:
     """A patch for what a target lacks changes nothing for a tool, which runs here."""
     patches = [file_digest(patch.file) for patch in plan.patches if not patch.when_lacking]
-    source = (plan.source.selection.sha256, patches, plan.tuning)
+    # The entry for recipe.toml lists every patch, so its settings are taken from the plan.
+    kept = (
+        each for each in context.ledger.used if each.kind == "recipe" and each.name != RECIPE_FILE
+    )
+    source = (plan.source.selection.sha256, patches, sorted(kept), plan.recipe.conan)
+    options = (plan.defines, plan.user_defines, plan.profile.flags)
     machine = (host_cpu_level(), host_glibc())
-    return f"{plan.recipe.name}-{fingerprint(source, plan.defines, plan.user_defines, machine)}"
+    return f"{plan.recipe.name}-{fingerprint(source, options, machine)}"
 
 
 def _regex(patterns: Sequence[str]) -> str:

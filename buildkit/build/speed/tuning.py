@@ -53,6 +53,16 @@ class Tuning(Table):
     unity: tuple[Unity, ...] = ()
     precompiled: tuple[Precompiled, ...] = ()
 
+    @property
+    def named_targets(self) -> list[str]:
+        for_headers = (name for each in self.precompiled for name in (each.like, *each.after))
+        return [*self.only, *self.tools, *for_headers]
+
+    @property
+    def without_headers(self) -> tuple[str, ...]:
+        """In a batch, these would get a precompiled header after all."""
+        return tuple(pattern for each in self.precompiled for pattern in each.without)
+
 
 def load_tuning(folder: Path) -> Tuning | None:
     file = folder / TUNING_FILE

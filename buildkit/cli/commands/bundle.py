@@ -46,6 +46,12 @@ def command(
     memory: Annotated[
         int | None, typer.Option(metavar="MB", min=1, help="Use this memory limit instead.")
     ] = None,
+    like: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="bundle.json", help="Use exactly the Python and packages of that one."
+        ),
+    ] = None,
     run: Annotated[
         bool, typer.Option("--run", help="Build and run the enclave with the installed Occlum.")
     ] = False,
@@ -70,6 +76,7 @@ def command(
             threads=threads,
             headroom=headroom,
             memory_mb=memory,
+            like=like,
             context=context,
         )
         if occlum_is_installed() and not run:

@@ -1,0 +1,69 @@
+"""bundle.json: what a bundle was made of, and whether it is still as it was written."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from buildkit.build.record.lockfile import Pin
+from buildkit.build.tree import content_digest
+from buildkit.core.errors import InputError
+from buildkit.core.files import file_digest, read_text
+from buildkit.core.inputs import Input, Ledger
+from buildkit.core.redaction import redact
+from buildkit.sandbox.wheels import GIVEN
+
+BUNDLE_FORMAT = 1
+BOM_FILE, CONFIGURATION_FILE, RECORD_FILE = "bom.yaml", "Occlum.json", "bundle.json"
+
+
+def write_record(folder: Path, fields: dict[str, Any]) -> None:
+    record = {"schema": BUNDLE_FORMAT, **fields, "digests": _digests(folder)}
+    (folder / RECORD_FILE).write_text(redact(json.dumps(record, indent=2)) + "\n", "utf-8")
+
+
+def refuse_to_lose(folder: Path) -> None:
+    """Only a bundle that nobody has edited or added to may be replaced."""
+    found = _digests(folder) if folder.exists() else {}
+    written = (
+        _read(folder / RECORD_FILE).get("digests", {}) if (folder / RECORD_FILE).exists() else {}
+    )
+    if changed := [name for name, digest in found.items() if written.get(name) != digest]:
+        raise InputError(
+            f"{folder} would be replaced, and with it your changes in {', '.join(changed)}.",
+            "Move it away, or name another folder with -o.",
+        )
+
+
+def ledger_like(record: Path | None) -> Ledger:
+    """Pinned to all that an earlier bundle fetched."""
+    if record is None:
+        return Ledger()
+    try:
+        inputs = [Input(**Pin(**each).model_dump()) for each in _read(record)["inputs"]]
+    except (KeyError, TypeError, ValueError):
+        raise _unreadable(record) from None
+    pins = frozenset(each for each in inputs if each.group != GIVEN)
+    return Ledger(pins, "the same command without --like")
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        record = dict(json.loads(read_text(path)))
+        newer = record["schema"] > BUNDLE_FORMAT
+    except (KeyError, TypeError, ValueError):
+        raise _unreadable(path) from None
+    if newer:
+        raise InputError(f"{path} is newer than this buildkit reads.", "Upgrade buildkit.")
+    return record
+
+
+def _unreadable(path: Path) -> InputError:
+    return InputError(f"{path} is not the record of a bundle.", "Use one that 'bundle' wrote.")
+
+
+def _digests(folder: Path) -> dict[str, str]:
+    return {
+        path.name: content_digest(path) if path.is_dir() else file_digest(path)
+        for path in sorted(folder.iterdir())
+        if path.name != RECORD_FILE
+    }
