@@ -75,6 +75,7 @@ def compile_wheel(
         includes = [defines.get(_INCLUDES), str(write_tuning(runner.context, plan, workspace))]
         defines[_INCLUDES] = ";".join(filter(None, includes))
     _provide_programs(runner, plan, workspace.build)
+    runner = runner.with_path(workspace.build / "bin") if recipe.cmake.programs else runner
     runner = distributed(runner, plan, workspace, toolchain.compilers)
 
     with compiler_cache(runner, plan, workspace, toolchain, headers) as cache:

@@ -125,6 +125,7 @@ def plan_wheel(
     for folder in library_dirs:
         if not folder.is_dir():
             raise InputError(f"There is no folder {folder}.", "Correct -L.")
+    as_tested = not defines and not any(profile.flags.model_dump().values())
     servers = parse_servers(compiler_cache, conan_remote, distcc)
     if servers.workers and not context.offline:
         find_distcc()
@@ -149,7 +150,7 @@ def plan_wheel(
         requirements=tuple(requirements),
         conanfile=conanfile,
         epoch=source_date_epoch(),
-        tuning=tuning_for(resolved) if tuning else None,
+        tuning=tuning_for(resolved) if tuning and as_tested else None,
         servers=Servers() if context.offline else servers,
         lock=Path(lock) if lock else None,
         verify_reproducible=verify_reproducible,

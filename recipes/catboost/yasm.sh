@@ -9,4 +9,4 @@ for argument; do
     *) set -- "$@" "$argument" ;;
     esac
 done
-exec nasm "$@"
+exec nasm --reproducible "$@"

@@ -47,17 +47,19 @@ PROJECT = C_PROJECT | {
     """,
     "parts/CMakeLists.txt": """
         add_library(parts STATIC a.cpp b.cpp c.cpp)
-        add_library(vendored STATIC used.cpp unused.cpp)
+        add_library(vendored STATIC used.cpp unused.cpp spare.cpp)
     """,
     **{f"parts/{name}.cpp": f"int {name}() {{ return __INCLUDE_LEVEL__; }}" for name in "abc"},
     "parts/used.cpp": "int used() { return 7; }",
+    "parts/spare.cpp": "int spare() { return 9; }",
     "parts/unused.cpp": "int unused() { return 8; }",
 }
 TUNING = """
     versions = ["@VERSION@"]
     unoptimised = ["gen*"]
     tools = ["generator"]
-    only.vendored = ["used.cpp"]
+    only.vendored = ["used.cpp", "spare.cpp"]
+    omit.vendored = ["spare.*"]
     unity = [{ targets = ["parts"], batch = 2, alone = ["parts/b.cpp"] }]
     precompiled = [{ targets = ["tiny"], like = "tiny", headers = ["common.h"] }]
 """
@@ -74,7 +76,7 @@ def test_each_setting_applies_and_one_flag_turns_them_off(cli, tmp_path):
     tuned = build(cli, "recipe", *OLD_GLIBC, "--no-test", **options)
     assert evaluate(cli, tuned, ANSWERS, *OLD_GLIBC) == "[1, 0, 1, 1, 0, 1, 7]"
     assert "generator.cpp" in compiled(tuned)
-    assert "unused.cpp" not in compiled(tuned)
+    assert not {"unused.cpp", "spare.cpp"} & compiled(tuned)
 
     second_profile = build(cli, "recipe", "--profile", "manylinux_2_28", "--no-test", **options)
     assert "generator.cpp" not in compiled(second_profile)
@@ -117,6 +119,7 @@ def test_only_the_tested_archive_is_tuned(tmp_path):
     assert plan_wheel(recipe).tuning
     assert plan_wheel(recipe, tree=sdist).tuning
     assert not plan_wheel(f"{recipe}==99").tuning
+    assert not plan_wheel(recipe, defines={"WITH_MORE": "ON"}).tuning
     shutil.unpack_archive(sdist, tmp_path / "unpacked")
     assert not plan_wheel(recipe, tree=next((tmp_path / "unpacked").iterdir())).tuning
     write_tree(recipe, {"tuning.toml": 'versions = ["0.1"]'})

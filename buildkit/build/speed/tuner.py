@@ -62,9 +62,8 @@ def _tools_name(context: Context, plan: Plan) -> str:
         each for each in context.ledger.used if each.kind == "recipe" and each.name != RECIPE_FILE
     )
     source = (plan.source.selection.sha256, patches, sorted(kept), plan.recipe.conan)
-    options = (plan.defines, plan.user_defines, plan.profile.flags)
     machine = (host_cpu_level(), host_glibc())
-    return f"{plan.recipe.name}-{fingerprint(source, options, machine)}"
+    return f"{plan.recipe.name}-{fingerprint(source, plan.defines, machine)}"
 
 
 def _regex(patterns: Sequence[str]) -> str:

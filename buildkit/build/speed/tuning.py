@@ -46,6 +46,8 @@ class Tuning(Table):
     """The releases that it was tested on, and the only ones that get it."""
     only: dict[Name, tuple[Pattern, ...]] = {}
     """For a library of which the wheel uses a part, the sources of that part."""
+    omit: dict[Name, tuple[Pattern, ...]] = {}
+    """Or the other sources, where that list is shorter."""
     unoptimised: tuple[Pattern, ...] = ()
     """Targets that are not shipped."""
     tools: tuple[Name, ...] = ()
@@ -56,7 +58,7 @@ class Tuning(Table):
     @property
     def named_targets(self) -> list[str]:
         for_headers = (name for each in self.precompiled for name in (each.like, *each.after))
-        return [*self.only, *self.tools, *for_headers]
+        return [*self.only, *self.omit, *self.tools, *for_headers]
 
     @property
     def without_headers(self) -> tuple[str, ...]:
