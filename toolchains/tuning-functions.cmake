@@ -160,6 +160,10 @@ function(buildkit_precompile owner)
     set_property(SOURCE ${special} TARGET_DIRECTORY ${target} PROPERTY SKIP_PRECOMPILE_HEADERS ON)
     # ccache cannot see the date in these files, so none may use it.
     target_compile_options(${target} PRIVATE -Werror=date-time)
+    get_property(type TARGET ${target} PROPERTY TYPE)
+    if(type STREQUAL EXECUTABLE) # CMake's -fPIE would not match the header
+      target_compile_options(${target} PRIVATE -fPIC)
+    endif()
     get_property(launcher TARGET ${target} PROPERTY CXX_COMPILER_LAUNCHER)
     set_property(TARGET ${target} PROPERTY CXX_COMPILER_LAUNCHER ${script} use ${launcher})
   endforeach()

@@ -68,8 +68,8 @@ def test_offline_names_what_is_missing(tmp_path):
 @pytest.mark.toolchain
 def test_a_package_that_does_not_exist():
     with pytest.raises(UnavailableError, match=r"make=0\.0\.1"):
-        conda.environment(Context(), "make", ["make=0.0.1"])
-    assert all((entry / "bin").exists() for entry in Context().home.glob("toolchains/make-*"))
+        conda.environment(Context(), "no-such-make", ["make=0.0.1"])
+    assert not any(path.is_dir() for path in Context().home.glob("toolchains/no-such-make-*"))
 
 
 def test_pruning_spares_running_and_recent_builds(context):

@@ -27,6 +27,29 @@ PREDICT = """
     ).fit(pool)
     print(json.dumps(model.predict_proba(pool)[:, 1].tolist()))
 """
+# Each of these needs a library of which the tuning leaves parts out.
+FEATURES = """
+    import catboost, numpy, pandas
+
+    random = numpy.random.default_rng(0)
+    frame = pandas.DataFrame(random.normal(size=(300, 3)), columns=list("abc"))
+    settings = dict(iterations=20, thread_count=2, verbose=False, allow_writing_files=False)
+    model = catboost.CatBoostClassifier(**settings).fit(frame, frame.a > 0)
+    for format in ("onnx", "coreml", "pmml", "json", "cpp", "python"):
+        model.save_model(f"model.{format}", format=format)
+    for format in ("onnx", "coreml", "json"):
+        loaded = catboost.CatBoost().load_model(f"model.{format}", format=format)
+        print(format, loaded.predict(frame.to_numpy())[:3].round(5))
+    pool = catboost.Pool(frame, frame.a)
+    pool.quantize()
+    pool.save("pool.bin")
+    loaded = catboost.Pool("quantized://pool.bin")
+    print(catboost.CatBoostRegressor(**settings).fit(loaded).predict(frame)[:3].round(9))
+    frame["vector"] = list(random.normal(size=(300, 4)) + frame.a.to_numpy()[:, None])
+    classes = (frame.a + frame.b).round().clip(-1, 1)
+    pool = catboost.Pool(frame, classes, embedding_features=["vector"])
+    print(catboost.CatBoostClassifier(**settings).fit(pool).predict_proba(pool)[:2].round(9))
+"""
 MEMORY = """
     import catboost, numpy
 
@@ -84,6 +107,22 @@ def test_catboost_in_the_simulation_predicts_what_the_official_wheel_does(cli, t
     print(f"{release}: the largest difference in probability is {difference}")
     assert min(ours) < 0.1 and max(ours) > 0.9
     assert difference <= TOLERANCE
+
+
+def test_exports_pools_and_embeddings_agree_with_the_official_wheel(cli, tmp_path, catboost):
+    release, wheel = catboost
+    ours = run_script(cli, tmp_path, FEATURES, "occlum", wheel).stdout
+    assert "onnx [" in ours
+    assert ours == run_script(cli, tmp_path, FEATURES, "manylinux_2_28", release).stdout
+
+
+def test_a_catboost_bundle_trains_from_its_staged_tree(cli, tmp_path, catboost):
+    result = cli("bundle", catboost[1], "-o", tmp_path, "--format", "json")
+    assert result.returncode == 0, result.stderr
+    bundle = json.loads(result.stdout)
+    print(bundle["peak"], bundle["resources"])
+    assert "SHAP values: add up" in bundle["test"]["output"]
+    assert "simulation" in bundle["test"]["summary"]
 
 
 @pytest.mark.parametrize("profile", ["occlum", "manylinux_2_28"])
