@@ -34,7 +34,7 @@ def test_it_exports_a_real_wheel_and_the_runtime_stage_trains(tmp_path):
     (tmp_path / "pip.conf").write_text(settings)
     build = (
         *("build", "--isolation=chroot", "--pull-never", "--layers"),
-        *("--build-arg=BASE=localhost/base", "--build-arg=RECIPE=xgboost==3.2.0"),
+        *("--build-arg=BASE=localhost/base", "--build-arg=RECIPE=lightgbm==4.7.0"),
         f"--secret=id=ca,src={ssl.get_default_verify_paths().cafile}",
         f"--secret=id=pip,src={tmp_path / 'pip.conf'}",
     )
@@ -42,7 +42,7 @@ def test_it_exports_a_real_wheel_and_the_runtime_stage_trains(tmp_path):
     buildah(*build, "--target=export", f"--output=type=local,dest={tmp_path / 'dist'}", ".")
     (report,) = (json.loads(path.read_text()) for path in tmp_path.glob("dist/*.report.json"))
     print(report["sha256"], report["test"]["summary"])
-    assert (tmp_path / "dist/xgboost-3.2.0-py3-none-manylinux_2_17_x86_64.whl").is_file()
+    assert (tmp_path / "dist/lightgbm-4.7.0-py3-none-manylinux_2_17_x86_64.whl").is_file()
     assert report["test"]["passed"]
 
     assert "OpenMP" in buildah(*build, "--target=runtime", ".")
