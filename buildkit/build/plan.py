@@ -126,6 +126,8 @@ def plan_wheel(
         if not folder.is_dir():
             raise InputError(f"There is no folder {folder}.", "Correct -L.")
     as_tested = not defines and not any(profile.flags.model_dump().values())
+    tuned = tuning_for(resolved) if tuning and as_tested else None
+    for_speed = [Patch(file=file) for file in tuned.patches] if tuned else []
     servers = parse_servers(compiler_cache, conan_remote, distcc)
     if servers.workers and not context.offline:
         find_distcc()
@@ -138,7 +140,7 @@ def plan_wheel(
         libc=choose_sysroot(profile),
         patches=tuple(
             patch
-            for patch in recipe.patches
+            for patch in (*recipe.patches, *for_speed)
             if patch.when_lacking is None or profile.limits.lacks(patch.when_lacking)
         ),
         defines=({option: "ON"} if option else {}) | recipe.cmake.defines,
@@ -150,7 +152,7 @@ def plan_wheel(
         requirements=tuple(requirements),
         conanfile=conanfile,
         epoch=source_date_epoch(),
-        tuning=tuning_for(resolved) if tuning and as_tested else None,
+        tuning=tuned,
         servers=Servers() if context.offline else servers,
         lock=Path(lock) if lock else None,
         verify_reproducible=verify_reproducible,

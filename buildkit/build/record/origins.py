@@ -46,7 +46,7 @@ def _recipe(plan: Plan) -> Iterator[Input]:
         return
     unbuilt = {"description", "aliases", "smoke_test", "versions", "patches"}
     settings = recipe.model_dump_json(exclude_defaults=True, exclude=unbuilt)
-    patches = [patch.file.name for patch in plan.patches]
+    patches = [patch.file.name for patch in plan.patches if patch in recipe.patches]
     yield Input("recipe", recipe.name, "recipe.toml", "", _digest(settings, *patches))
     named = re.findall(r"""\{recipe\}/([^\s;,"']+)""", ";".join(recipe.cmake.defines.values()))
     for name in {*recipe.cmake.programs.values(), *named, TUNING_FILE}:

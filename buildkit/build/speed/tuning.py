@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from buildkit.build.recipe import Name, ReleaseName
+from buildkit.build.recipe import Name, RecipeFile, ReleaseName
 from buildkit.build.source import Source
 from buildkit.core import documents
 from buildkit.core.documents import Line, Table
@@ -44,6 +44,8 @@ class Tuning(Table):
     format: Literal[1] = 1
     versions: tuple[ReleaseName, ...]
     """The releases that it was tested on, and the only ones that get it."""
+    patches: tuple[RecipeFile, ...] = ()
+    """Changes that only serve speed."""
     only: dict[Name, tuple[Pattern, ...]] = {}
     """For a library of which the wheel uses a part, the sources of that part."""
     omit: dict[Name, tuple[Pattern, ...]] = {}
