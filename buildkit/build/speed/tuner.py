@@ -57,7 +57,7 @@ def _may_share(plan: Plan, workspace: Workspace) -> bool:
 def _tools_name(context: Context, plan: Plan) -> str:
     """A patch for what a target lacks changes nothing for a tool, which runs here."""
     patches = [file_digest(patch.file) for patch in plan.patches if not patch.when_lacking]
-    # The entry for recipe.toml lists the conditional patches, so its settings are taken from the plan.
+    # The digest of recipe.toml covers those patches too, so its settings come from the plan.
     kept = (
         each for each in context.ledger.used if each.kind == "recipe" and each.name != RECIPE_FILE
     )
