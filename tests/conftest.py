@@ -1,6 +1,7 @@
 """Fixtures for every test. Downloads are kept in BUILDKIT_HOME, as they are for users."""
 
 import os
+import signal
 import subprocess
 import sys
 
@@ -9,6 +10,8 @@ from hypothesis import settings
 
 from buildkit.core.context import Context
 
+# A shell's background job ignores SIGINT, and so would every child that a test interrupts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=100
 )

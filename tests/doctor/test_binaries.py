@@ -113,7 +113,7 @@ def test_probe_then_wheel_then_doctor_on_glibc_2_17(cli, tmp_path):
 
     built = cli("wheel", "project", "--profile", "node.toml", cwd=tmp_path)
     assert built.returncode == 0, built.stderr
-    (wheel,) = (tmp_path / "dist").iterdir()
+    (wheel,) = tmp_path.glob("dist/*.whl")
 
     def examine(*setup):
         run = f"{sys.executable} -m buildkit {' '.join((*on_target, *map(str, setup)))}"

@@ -165,9 +165,10 @@ def test_edits_are_not_overwritten_and_pins_are_kept(cli, folder, arguments, bun
 
 def test_a_library_that_would_not_load_is_refused(cli, folder, tmp_path):
     (tmp_path / "env.sh").write_text((folder / "env.sh").read_text())
-    result = cli("bundle", make_wheel(tmp_path, "-Wl,--no-as-needed -latomic"), cwd=tmp_path)
+    subprocess.run(["gcc", "-shared", "-xc", os.devnull, "-o", tmp_path / "libgone.so"], check=True)
+    result = cli("bundle", make_wheel(tmp_path, "-Wl,--no-as-needed -L. -lgone"), cwd=tmp_path)
     assert result.returncode == 1
-    assert "libp.so: needs libatomic.so.1" in result.stderr
+    assert "libp.so: needs libgone.so" in result.stderr
 
 
 @pytest.mark.parametrize(
