@@ -91,13 +91,18 @@ def _pip_settings(context: Context) -> dict[str, str]:
 
 
 def _find(finder: PackageFinder, name: str, version: str) -> Link:
-    best = finder.find_best_match(f"{name}=={version}").best
-    if best is None:
-        raise UnavailableError(
-            f"The package index offers no sdist of {name} {version}.",
-            f"Check the version. {_CURE}",
-        )
-    return best.link
+    """As with pip, an index that cannot be reached matters only if no other has the release."""
+    unreachable = None
+    for source in list(finder.sources):
+        finder.sources = [source]
+        try:
+            if best := finder.find_best_match(f"{name}=={version}").best:
+                return best.link
+        except httpx2.TransportError as error:
+            unreachable = error
+    raise unreachable or UnavailableError(
+        f"The package index offers no sdist of {name} {version}.", f"Check the version. {_CURE}"
+    )
 
 
 def _save(context: Context, finder: PackageFinder, link: Link, path: Path) -> None:

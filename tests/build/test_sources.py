@@ -15,6 +15,7 @@ from buildkit.build.download import fetch_sdist
 from buildkit.build.patches import apply_patch
 from buildkit.build.unpack import unpack
 from tests.support.projects import write_tree
+from tests.support.servers import unusable
 
 CONTENT = b"an sdist" * 1000
 SHA256 = hashlib.sha256(CONTENT).hexdigest()
@@ -59,6 +60,13 @@ def test_a_download_is_kept_and_a_damaged_copy_is_replaced(index, private):
     assert fetch_sdist(private, "tiny", "1.0", SHA256).read_bytes() == CONTENT
 
 
+def test_one_unreachable_index_of_two(index, private, monkeypatch):
+    monkeypatch.setenv("PIP_EXTRA_INDEX_URL", os.environ["PIP_INDEX_URL"])
+    with unusable(listening=False) as dead:
+        monkeypatch.setenv("PIP_INDEX_URL", f"http://{dead}/")
+        assert fetch_sdist(private, "tiny", "1.0", SHA256).read_bytes() == CONTENT
+
+
 @pytest.mark.parametrize(
     ("fault", "version", "sha256", "expected"),
     [
@@ -73,7 +81,8 @@ def test_a_bad_download_leaves_nothing(index, private, fault, version, sha256, e
     with pytest.raises(UnavailableError, match=expected) as raised:
         fetch_sdist(private, "tiny", version, sha256)
     assert "secret" not in str(raised.value)
-    assert list(private.folder("downloads", "sdists").iterdir()) == []
+    left = private.folder("downloads", "sdists").iterdir()
+    assert [path.suffix for path in left] == [".in-use"]  # only its lock
 
 
 def tar_with(path, name, link=None):
