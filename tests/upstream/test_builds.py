@@ -34,7 +34,7 @@ FEATURES = """
     random = numpy.random.default_rng(0)
     frame = pandas.DataFrame(random.normal(size=(300, 3)), columns=list("abc"))
     settings = dict(iterations=20, thread_count=2, verbose=False, allow_writing_files=False)
-    model = catboost.CatBoostClassifier(**settings).fit(frame, frame.a > 0)
+    model = catboost.CatBoostClassifier(**settings).fit(frame, (frame.a > 0).astype(int))
     for format in ("onnx", "coreml", "pmml", "json", "cpp", "python"):
         model.save_model(f"model.{format}", format=format)
     for format in ("onnx", "coreml", "json"):
