@@ -20,7 +20,6 @@ from buildkit.core.files import read_text, write_if_changed
 
 # Rpaths inside the build folder are relative, so Conan's libraries are reached through it.
 _CONAN_LINK = "buildkit-conan"
-_INCLUDES = "CMAKE_PROJECT_TOP_LEVEL_INCLUDES"
 
 
 @dataclass(frozen=True)
@@ -72,8 +71,7 @@ def compile_wheel(
         defines["CMAKE_FIND_PACKAGE_PREFER_CONFIG"] = "ON"
     defines |= chosen | {"CMAKE_PREFIX_PATH": ";".join(map(str, prefixes))}
     if plan.tuning:
-        includes = [defines.get(_INCLUDES), str(write_tuning(runner.context, plan, workspace))]
-        defines[_INCLUDES] = ";".join(filter(None, includes))
+        defines["CMAKE_PROJECT_INCLUDE"] = str(write_tuning(runner.context, plan, workspace))
     _provide_programs(runner, plan, workspace.build)
     runner = runner.with_path(workspace.build / "bin") if recipe.cmake.programs else runner
     runner = distributed(runner, plan, workspace, toolchain.compilers)

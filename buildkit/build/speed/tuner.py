@@ -22,7 +22,7 @@ _HELPERS = ("tuning-functions.cmake", "precompiled.sh", "as-built.sh")
 
 
 def write_tuning(context: Context, plan: Plan, workspace: Workspace) -> Path:
-    """The file for CMAKE_PROJECT_TOP_LEVEL_INCLUDES."""
+    """The file for CMAKE_PROJECT_INCLUDE."""
     folder = workspace.folder / "toolchain"
     for name in _HELPERS:
         write_if_changed(folder / name, read_text(data_folder("toolchains") / name))
