@@ -2,6 +2,7 @@
 
 import shutil
 from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
 
 from buildkit.build import backends
@@ -52,7 +53,7 @@ def compile_wheel(
             plan.epoch,
             plan.tuning,
         ),
-        settings=environment,
+        settings=(environment, metadata.version("buildkit-ml")),  # it may pass other variables
     )
     named = [Path(each) for each in chosen.get("CMAKE_PREFIX_PATH", "").split(";") if each]
     prefixes = [*named, environment.site_packages]
