@@ -159,7 +159,7 @@ function(buildkit_precompile owner)
     buildkit_sort_sources(${target} "${_WITHOUT}")
     set_property(SOURCE ${special} TARGET_DIRECTORY ${target} PROPERTY SKIP_PRECOMPILE_HEADERS ON)
     # ccache cannot see the date in these files, so none may use it.
-    target_compile_options(${target} PRIVATE -Werror=date-time)
+    target_compile_options(${target} PRIVATE $<$<COMPILE_LANGUAGE:C,CXX,ASM>:-Werror=date-time>)
     get_property(type TARGET ${target} PROPERTY TYPE)
     if(type STREQUAL EXECUTABLE) # CMake's -fPIE would not match the header
       target_compile_options(${target} PRIVATE -fPIC)

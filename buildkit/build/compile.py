@@ -17,7 +17,7 @@ from buildkit.build.speed.tuner import share_tools, write_tuning
 from buildkit.build.tree import header_names_digest
 from buildkit.build.workspace import Workspace
 from buildkit.core.errors import UnavailableError
-from buildkit.core.files import read_text, write_if_changed
+from buildkit.core.files import read_text, write_script
 
 # Rpaths inside the build folder are relative, so Conan's libraries are reached through it.
 _CONAN_LINK = "buildkit-conan"
@@ -48,6 +48,7 @@ def compile_wheel(
             toolchain.identity,
             toolchain.compilers,
             toolchain.sysroot,
+            toolchain.cuda,
             dependencies,
             headers,
             plan.epoch,
@@ -86,6 +87,7 @@ def compile_wheel(
     share_tools(runner.context, plan, workspace)
     libraries = [prefix / name for prefix in named for name in ("lib", "lib64")]
     libraries += [*dependencies.library_folders, *toolchain.compilers.runtime_folders()]
+    libraries += toolchain.cuda.library_folders if toolchain.cuda else []
     return Compiled(wheel, tuple(each for each in libraries if each.is_dir()), cache.counts())
 
 
@@ -96,8 +98,7 @@ def _provide_programs(runner: Runner, plan: Plan, build_folder: Path) -> None:
         destination.unlink(missing_ok=True)
         script = plan.source.recipe_folder / name if plan.source.recipe_folder else None
         if script and script.is_file():
-            write_if_changed(destination, read_text(script))
-            destination.chmod(0o755)
+            write_script(destination, read_text(script))
         elif program := shutil.which(name, path=runner.env["PATH"]):
             destination.symlink_to(program)
         else:

@@ -21,6 +21,7 @@ def path_flags(
         context.home: "buildkit",
         toolchain.sysroot.root: "sysroot",
         toolchain.compilers.prefix: "toolchain",
+        toolchain.cuda.root if toolchain.cuda else None: "cuda",
         environment.base.prefix: "python",
         environment.prefix: "environment",
         workspace.folder: "work",

@@ -81,6 +81,8 @@ class BuildOptions(TypedDict, total=False):
     compiler_cache: str | None
     conan_remote: str | None
     distcc: str | None
+    compute: str | None
+    cuda: str | Path | None
 
 
 def build_wheel(

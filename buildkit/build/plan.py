@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from buildkit.build.gpu import plan_gpu
 from buildkit.build.project import check_project, find_project
 from buildkit.build.recipe import Needs, Patch, Recipe
 from buildkit.build.resources import default_jobs
@@ -18,7 +19,8 @@ from buildkit.core.errors import InputError
 from buildkit.target.host import host_cpu_level, host_glibc
 from buildkit.target.loading import load_profile
 from buildkit.target.profile import CPU_LEVELS, CpuLevel, Profile, ProfileRef, version_key
-from buildkit.toolchain.compilers import CompilerChoice, choose_compilers
+from buildkit.toolchain.compilers import CompilerChoice
+from buildkit.toolchain.cuda_choice import CudaChoice
 from buildkit.toolchain.pythons import choose_python
 from buildkit.toolchain.sysroot import SysrootChoice, choose_sysroot
 from buildkit.toolchain.toolchain import check_paths
@@ -49,6 +51,7 @@ class Plan:
     servers: Servers
     lock: Path | None
     verify_reproducible: bool
+    cuda: CudaChoice | None = None
 
     @property
     def recipe(self) -> Recipe:
@@ -74,6 +77,8 @@ class Plan:
             "python": self.python,
             "compiler": str(self.compiler),
             "sysroot": f"glibc {self.libc.glibc} from {self.libc.folder or 'conda-forge'}",
+            "cuda": str(self.cuda) if self.cuda else None,
+            "compute": [str(each) for each in self.cuda.compute] if self.cuda else [],
             "tools": list(self.recipe.needs.tools),
             "conan": [*conan.requires, *conan.tool_requires] or own_conan,
             "patches": [patch.file.name for patch in self.patches],
@@ -105,12 +110,19 @@ def plan_wheel(
     compiler_cache: str | None = None,
     conan_remote: str | None = None,
     distcc: str | None = None,
+    compute: str | None = None,
+    cuda: str | Path | None = None,
     context: Context | None = None,
 ) -> Plan:
     """What `build_wheel` would do with the same arguments. Downloads and writes nothing."""
-    context, profile = context or Context(), load_profile(profile)
+    context, profile = context or Context(), load_profile(profile, compute=compute, cuda=cuda)
     python = choose_python(profile, python)
     resolved = resolve_source(source, tree, python)
+    libc, insist = choose_sysroot(profile), compute is not None or cuda is not None
+    if profile.libc.kind == "musl":
+        recipe = resolved.selection.recipe
+        resolved = resolved.with_recipe(recipe.with_variant(recipe.musl))
+    resolved, compiler, toolkit = plan_gpu(context, resolved, profile, insist=insist)
     recipe = resolved.selection.recipe
     if jobs is not None and jobs < 1:
         raise InputError(f"Cannot run {jobs} jobs.", "Give -j a number from 1 up.")
@@ -126,7 +138,8 @@ def plan_wheel(
         if not folder.is_dir():
             raise InputError(f"There is no folder {folder}.", "Correct -L.")
     as_tested = not defines and not any(profile.flags.model_dump().values())
-    tuned = tuning_for(resolved) if tuning and as_tested else None
+    same_link = toolkit is None and profile.arch == "x86_64"
+    tuned = tuning_for(resolved, same_link=same_link) if tuning and as_tested else None
     for_speed = [Patch(file=file) for file in tuned.patches] if tuned else []
     servers = parse_servers(compiler_cache, conan_remote, distcc)
     if servers.workers and not context.offline:
@@ -136,8 +149,8 @@ def plan_wheel(
         source=resolved,
         profile=profile,
         python=python,
-        compiler=choose_compilers(profile, recipe.needs.compilers),
-        libc=choose_sysroot(profile),
+        compiler=compiler,
+        libc=libc,
         patches=tuple(
             patch
             for patch in (*recipe.patches, *for_speed)
@@ -156,8 +169,9 @@ def plan_wheel(
         servers=Servers() if context.offline else servers,
         lock=Path(lock) if lock else None,
         verify_reproducible=verify_reproducible,
+        cuda=toolkit,
     )
-    check_paths(context, plan.compiler, plan.libc)
+    check_paths(context, plan.compiler, plan.libc, toolkit)
     _check_plain_paths(context, plan)
     _check_machines(context, plan, recipe.needs)
     if resolved.local is None and resolved.selection.sha256 is None:

@@ -32,7 +32,7 @@ class Provisions:
 
 
 def provide(context: Context, plan: Plan, workspace: Workspace, project: Project) -> Provisions:
-    toolchain = get_toolchain(context, plan.profile, plan.compiler, plan.libc)
+    toolchain = get_toolchain(context, plan.profile, plan.compiler, plan.libc, plan.cuda)
     if plan.recipe.needs.runs_tools:
         # Its tools must run here. The repair step gives the wheel's own files these settings.
         toolchain = replace(toolchain, loader_flags=(), rpath_flags=())

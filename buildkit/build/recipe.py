@@ -8,7 +8,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version as ReleaseVersion
 from pydantic import AfterValidator, BeforeValidator, PositiveInt
 
-from buildkit.core.documents import AnyCase, Line, LocalPath, Table
+from buildkit.core.documents import AnyCase, Line, LocalPath, Table, overlay
 from buildkit.target.profile import CompilerFamily, CpuLevel, Version
 
 RECIPE_FORMAT = 1
@@ -121,6 +121,15 @@ class Release(Steps):
     python: Specifier = ""
 
 
+class Cuda(Steps):
+    """What changes in a build for GPUs."""
+
+    oldest: Version = "0"
+    """The oldest toolkit that works."""
+    libraries: tuple[Name, ...] = ()
+    """conda-forge packages of the toolkit, beyond the compiler and the runtime."""
+
+
 class Recipe(Steps):
     format: Literal[1] = 1
     name: Name
@@ -134,3 +143,12 @@ class Recipe(Steps):
     vendored: dict[Name, InnerPath] = {}
     """Other people's libraries that are compiled in, and their folders in the CMake project."""
     versions: dict[ReleaseName, Release] = {}
+    cuda: Cuda | None = None
+    musl: Steps | None = None
+
+    def with_variant(self, variant: Steps | None) -> "Recipe":
+        """Its keys replace the recipe's, but its patches come on top."""
+        if variant is None:
+            return self
+        patches = (*self.patches, *variant.patches)
+        return overlay(self, variant).model_copy(update={"patches": patches})

@@ -21,6 +21,9 @@ class Source:
     """A folder or an archive; with none, the release comes from the package index."""
     recipe_folder: Path | None
 
+    def with_recipe(self, recipe: Recipe) -> "Source":
+        return replace(self, selection=replace(self.selection, recipe=recipe))
+
 
 def resolve_source(source: str | Path, tree: Path | None, python: str) -> Source:
     reference, version = _split_version(source)

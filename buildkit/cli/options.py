@@ -28,3 +28,18 @@ FormatOption = Annotated[
 OfflineOption = Annotated[
     bool, typer.Option("--offline", help="Use only what is already in the cache.")
 ]
+ComputeOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--compute", metavar="GPUS", help="The target's GPUs: 8.6,9.0+PTX, A100, native or none."
+    ),
+]
+CudaOption = Annotated[
+    str | None,
+    typer.Option("--cuda", metavar="VERSION|PATH", help="The toolkit. Default: one that fits."),
+]
+
+
+def joined(compute: list[str] | None) -> str | None:
+    """--compute may be repeated."""
+    return ",".join(compute) if compute else None

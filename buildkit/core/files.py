@@ -65,3 +65,8 @@ def write_if_changed(path: Path, text: str) -> None:
     if not path.is_file() or path.read_bytes() != content:
         with replacing(path) as partial:
             partial.write_bytes(content)
+
+
+def write_script(path: Path, text: str) -> None:
+    write_if_changed(path, text)
+    path.chmod(0o755)

@@ -1,20 +1,43 @@
 """Finding profiles, and resolving `extends`."""
 
 import os
+import re
 from pathlib import Path
 
 from buildkit.core import documents
 from buildkit.core.data import data_folder
 from buildkit.core.errors import InputError, suggest
+from buildkit.target.compute import parse_compute
 from buildkit.target.host import host_arch, host_glibc
 from buildkit.target.profile import PROFILE_FORMAT, Libc, Profile, ProfileRef
 
 
-def load_profile(profile: ProfileRef) -> Profile:
-    """A built-in profile by name, or a user's by file, with everything it extends merged in."""
-    if isinstance(profile, Profile):
-        return profile
-    path = _find(str(profile), Path(), named_at="")
+def load_profile(
+    profile: ProfileRef, *, compute: str | None = None, cuda: str | Path | None = None
+) -> Profile:
+    """A built-in profile by name, or a user's by file, with everything it extends merged in.
+
+    `compute` and `cuda` take the place of those keys under [gpu].
+    """
+    loaded = profile if isinstance(profile, Profile) else _load_checked(str(profile))
+    changes: dict[str, object] = {}
+    if cuda is not None:
+        changes["cuda"] = _toolkit(cuda)
+    if compute is not None:
+        changes["compute"] = tuple(map(str, parse_compute(compute)))
+        if not changes["compute"]:
+            changes["cuda"] = None
+    return loaded.model_copy(update={"gpu": loaded.gpu.model_copy(update=changes)})
+
+
+def _toolkit(typed: str | Path) -> str:
+    if version := re.fullmatch(r"(?:cuda-?)?(\d+(\.\d+)*)", str(typed).strip(), re.I | re.ASCII):
+        return version[1]
+    return str(Path(typed).expanduser().absolute())
+
+
+def _load_checked(reference: str) -> Profile:
+    path = _find(reference, Path(), named_at="")
     loaded = _load_chain(path, ())
     if not loaded.libc.version:
         raise InputError(
@@ -69,7 +92,7 @@ def _load_chain(path: Path, children: tuple[Path, ...]) -> Profile:
         base = _load_chain(_find(own.extends, path.parent, named_at), (*children, path))
     if own.native:
         base = documents.overlay(base, Profile(arch=host_arch(), libc=Libc(version=host_glibc())))
-    merged = documents.overlay(base, _with_anchored_compilers(own, path.absolute().parent))
+    merged = documents.overlay(base, _with_anchored_paths(own, path.absolute().parent))
     return merged.model_copy(
         update={
             "name": own.name or path.stem,
@@ -80,13 +103,11 @@ def _load_chain(path: Path, children: tuple[Path, ...]) -> Profile:
     )
 
 
-def _with_anchored_compilers(profile: Profile, folder: Path) -> Profile:
-    """A compiler's path starts at the profile's folder; a bare name is looked up on PATH."""
-    anchored = {
-        key: str(folder / Path(program).expanduser())
-        for key in ("cc", "cxx")
-        if os.sep in (program := getattr(profile.compiler, key) or "")
-    }
-    if not anchored:
-        return profile
-    return profile.model_copy(update={"compiler": profile.compiler.model_copy(update=anchored)})
+def _with_anchored_paths(profile: Profile, folder: Path) -> Profile:
+    """A path starts at the profile's folder. Without a slash, it is a name on PATH or a version."""
+    for name, key in (("compiler", "cc"), ("compiler", "cxx"), ("gpu", "cuda")):
+        table = getattr(profile, name)
+        if os.sep in (path := getattr(table, key) or ""):
+            anchored = table.model_copy(update={key: str(folder / Path(path).expanduser())})
+            profile = profile.model_copy(update={name: anchored})
+    return profile

@@ -31,7 +31,9 @@ def merge_profiles(profiles: Iterable[ProfileRef], *, context: Context | None = 
     merged["runtime"] = _runtime([each.runtime for each in machines])
     merged["gpu"] = {"driver": _oldest(each.gpu.driver for each in machines)}
     if compute := {capability for each in machines for capability in each.gpu.compute}:
-        merged["gpu"]["compute"] = sorted(compute, key=version_key)
+        merged["gpu"]["compute"] = sorted(compute)
+    if toolkits := sorted({each.gpu.cuda for each in machines if each.gpu.cuda}):
+        merged["gpu"]["cuda"] = toolkits[0] if len(toolkits) == 1 else None
     count = "1 machine" if len(machines) == 1 else f"{len(machines)} machines"
     return Profile.model_validate({"format": 1, "description": f"Serves {count}", **merged})
 

@@ -7,6 +7,8 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import AfterValidator, BeforeValidator
 
 from buildkit.core.documents import AnyCase, Line, LocalPath, Table
+from buildkit.core.errors import InputError
+from buildkit.target.compute import parse_compute
 
 PROFILE_FORMAT = 1
 
@@ -46,6 +48,18 @@ def _on_target(path: str) -> str:
     if not path.startswith("/") or ".." in path.split("/") or ":" in path:
         raise ValueError("expected one absolute path on the target, without '..' or ':'")
     return path.rstrip("/") or "/"
+
+
+def _capabilities(value: Any) -> Any:
+    texts = [str(each) for each in value] if isinstance(value, list | tuple) else [str(value)]
+    try:
+        return tuple(map(str, parse_compute(texts))) if texts else ()
+    except InputError as error:
+        raise ValueError(f"{error.cause} {error.cure}".rstrip(".")) from None
+
+
+def _toolkit(value: Any) -> Any:
+    return value if "/" in str(value) else _dotted_numbers(value)
 
 
 Version = Annotated[str, BeforeValidator(_dotted_numbers)]
@@ -97,11 +111,11 @@ class Runtime(Table):
 
 
 class Gpu(Table):
-    """What `buildkit probe` saw. It is only recorded: no build or audit depends on it."""
-
-    compute: tuple[MinorVersion, ...] = ()
-    """The compute capability of each kind of GPU, such as "8.6"."""
+    compute: Annotated[tuple[str, ...], BeforeValidator(_capabilities)] = ()
+    """The compute capability of each kind of GPU, such as "8.6" or "8.6+PTX"."""
     driver: Version | None = None
+    cuda: Annotated[Line, BeforeValidator(_toolkit)] | None = None
+    """The toolkit to build with: a version to fetch, or the path of an installed one."""
 
 
 class Limits(Table):

@@ -10,10 +10,11 @@ import jinja2
 
 from buildkit.core.context import Context
 from buildkit.core.data import data_folder
-from buildkit.core.files import output_folder, write_if_changed
+from buildkit.core.files import output_folder, write_if_changed, write_script
 from buildkit.target.loading import load_profile
 from buildkit.target.profile import ProfileRef
 from buildkit.toolchain.compilers import choose_compilers
+from buildkit.toolchain.cuda_choice import choose_cuda_if_possible
 from buildkit.toolchain.sysroot import choose_sysroot
 from buildkit.toolchain.toolchain import STATIC_RUNTIME, Toolchain, get_toolchain
 
@@ -41,13 +42,21 @@ class Rendered:
 
 
 def render_toolchain(
-    profile: ProfileRef, output: Path | str, *, context: Context | None = None
+    profile: ProfileRef,
+    output: Path | str,
+    *,
+    compute: str | None = None,
+    cuda: str | Path | None = None,
+    context: Context | None = None,
 ) -> Rendered:
     """Get the profile's toolchain, and write the files that use it without buildkit."""
-    context, profile = context or Context(), load_profile(profile)
-    compiler, libc = choose_compilers(profile), choose_sysroot(profile)
+    context, profile = context or Context(), load_profile(profile, compute=compute, cuda=cuda)
+    compiler, libc, toolkit = choose_compilers(profile), choose_sysroot(profile), None
+    if profile.gpu.compute or profile.gpu.cuda:
+        chosen = choose_cuda_if_possible(context, profile, compiler, insist=compute is not None)
+        toolkit, compiler = chosen or (None, compiler)
     folder = output_folder(Path(output))
-    return write_files(get_toolchain(context, profile, compiler, libc), folder)
+    return write_files(get_toolchain(context, profile, compiler, libc, toolkit), folder)
 
 
 @cache
@@ -70,8 +79,18 @@ def _templates() -> jinja2.Environment:
 
 def write_template(path: Path, values: Mapping[str, object]) -> Path:
     """Render the template that is named after `path`."""
-    write_if_changed(path, _templates().get_template(f"{path.name}.jinja").render(values))
+    write_if_changed(path, _render(path.name, values))
     return path
+
+
+def _render(name: str, values: Mapping[str, object]) -> str:
+    return _templates().get_template(f"{name}.jinja").render(values)
+
+
+def cuda_host_compiler(toolchain: Toolchain, files: Rendered) -> Path:
+    """Projects tell the family from its name."""
+    name = "clang++" if toolchain.compilers.family == "clang" else "g++"
+    return files.cmake_toolchain.with_name(f"cuda-host-{name}")
 
 
 def write_files(toolchain: Toolchain, folder: Path) -> Rendered:
@@ -88,7 +107,11 @@ def write_files(toolchain: Toolchain, folder: Path) -> Rendered:
         "search_variables": _SEARCH_VARIABLES,
         "callers_variables": _SEARCH_VARIABLES + _FLAG_VARIABLES + _CONDA_VARIABLES,
         "pkg_config": _pkg_config_variables(toolchain.sysroot.root),
+        "cuda": toolchain.cuda,
+        "cuda_host": cuda_host_compiler(toolchain, rendered),
     }
+    if toolchain.cuda:
+        write_script(cuda_host_compiler(toolchain, rendered), _render("cuda-host.sh", values))
     for path in vars(rendered).values():
         write_template(path, values)
     return rendered
@@ -107,6 +130,19 @@ def build_variables(toolchain: Toolchain, files: Rendered) -> dict[str, str]:
         "LDFLAGS": shlex.join([sysroot, *link]),
         "CMAKE_TOOLCHAIN_FILE": str(files.cmake_toolchain),
         **_pkg_config_variables(toolchain.sysroot.root),
+        **_cuda_variables(toolchain, files),
+    }
+
+
+def _cuda_variables(toolchain: Toolchain, files: Rendered) -> dict[str, str]:
+    if not (cuda := toolchain.cuda):
+        return {}
+    host = str(cuda_host_compiler(toolchain, files))
+    return {
+        "CUDACXX": str(cuda.nvcc),
+        "CUDAARCHS": cuda.cmake_architectures,
+        "CUDAHOSTCXX": host,
+        "NVCC_CCBIN": host,
     }
 
 

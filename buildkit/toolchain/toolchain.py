@@ -11,6 +11,8 @@ from buildkit.core.errors import InputError
 from buildkit.core.files import write_if_changed
 from buildkit.target.profile import Profile, version_key
 from buildkit.toolchain.compilers import CompilerChoice, Compilers, get_compilers
+from buildkit.toolchain.cuda import Cuda, get_cuda
+from buildkit.toolchain.cuda_choice import CudaChoice
 from buildkit.toolchain.sysroot import Sysroot, SysrootChoice, get_sysroot
 
 # Hidden, so that the copy inside never meets the one that the process has already loaded.
@@ -42,15 +44,25 @@ class Toolchain:
     """Differs whenever the toolchain would produce different code, and is the same in any home."""
     path_flags: tuple[str, ...] = ()
     """Keep the folders of one build out of its binaries."""
+    cuda: Cuda | None = None
+
+    @property
+    def cuda_host_flags(self) -> list[str]:
+        """Without -march, since nvcc's device pass would then read the CPU's intrinsics."""
+        flags = (flag for flag in self.cxx_flags if not flag.startswith("-march="))
+        return [f"--sysroot={self.sysroot.root}", *flags, *self.path_flags]
 
 
-def check_paths(context: Context, compilers: CompilerChoice, sysroot: SysrootChoice) -> None:
+def check_paths(
+    context: Context, compilers: CompilerChoice, sysroot: SysrootChoice, cuda: CudaChoice | None
+) -> None:
     """Refuse characters that CMake, Make or the linker would take for syntax in a tool's path."""
     for what, path in (
         ("BUILDKIT_HOME", context.home),
         ("The sysroot", sysroot.folder),
         ("The compiler", compilers.cc),
         ("The compiler", compilers.cxx),
+        ("The CUDA toolkit", cuda.nvcc if cuda else None),
     ):
         if path and (found := _SYNTAX_IN_PATHS.search(str(path))):
             raise InputError(
@@ -60,10 +72,14 @@ def check_paths(context: Context, compilers: CompilerChoice, sysroot: SysrootCho
 
 
 def get_toolchain(
-    context: Context, profile: Profile, compiler: CompilerChoice, libc: SysrootChoice
+    context: Context,
+    profile: Profile,
+    compiler: CompilerChoice,
+    libc: SysrootChoice,
+    cuda: CudaChoice | None = None,
 ) -> Toolchain:
     """Fetch whatever is not in the cache yet."""
-    check_paths(context, compiler, libc)
+    check_paths(context, compiler, libc, cuda)
     if version_key(libc.glibc) > version_key(profile.libc.version):
         context.warn(
             f"The sysroot has glibc {libc.glibc}, newer than the target's {profile.libc.version}. "
@@ -102,6 +118,7 @@ def get_toolchain(
             (compilers.identity, sysroot.identity, static_runtime, profile.cpu),
             profile.flags.model_dump(),
         ),
+        cuda=get_cuda(context, cuda) if cuda else None,
     )
 
 

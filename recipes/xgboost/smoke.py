@@ -61,6 +61,22 @@ def check_threads(library: ctypes.CDLL, others_before: float) -> None:
         print("OpenMP: several threads ran")
 
 
+def check_gpu(settings: dict[str, object], rows: xgboost.DMatrix, on_cpu: xgboost.Booster) -> None:
+    built = xgboost.build_info()
+    if not built["USE_CUDA"]:
+        return
+    version = ".".join(map(str, built["CUDA_VERSION"]))
+    if not Path("/dev/nvidiactl").exists():
+        print(f"CUDA {version}: built in, but not run, since there is no GPU here")
+        return
+    model = xgboost.train(settings | {"device": "cuda"}, rows, num_boost_round=30)
+    # Without a usable GPU, xgboost only warns and trains on the CPU.
+    require('"device":"cuda' in model.save_config(), "the model was not trained on the GPU")
+    agreement = np.mean((model.predict(rows) > 0.5) == (on_cpu.predict(rows) > 0.5))
+    require(agreement > 0.98, f"the GPU's model agrees with the CPU's on only {agreement:.3f}")
+    print(f"CUDA {version}: trained on the GPU")
+
+
 def main() -> None:
     print(f"xgboost {xgboost.__version__}")
     library = xgboost.core._LIB
@@ -86,6 +102,7 @@ def main() -> None:
         restored = xgboost.Booster(model_file=saved).predict(xgboost.DMatrix(features[held_out]))
     require(np.array_equal(restored, predictions), "the reloaded model predicts differently")
     print("save and load: same predictions")
+    check_gpu(settings, rows, model)
 
 
 if __name__ == "__main__":

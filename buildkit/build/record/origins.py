@@ -44,7 +44,7 @@ def _recipe(plan: Plan) -> Iterator[Input]:
         yield Input("patch", recipe.name, patch.file.name, "", text_digest(patch.file))
     if folder is None:
         return
-    unbuilt = {"description", "aliases", "smoke_test", "versions", "patches"}
+    unbuilt = {"description", "aliases", "smoke_test", "versions", "patches", "cuda", "musl"}
     settings = recipe.model_dump_json(exclude_defaults=True, exclude=unbuilt)
     patches = [patch.file.name for patch in plan.patches if patch in recipe.patches]
     yield Input("recipe", recipe.name, "recipe.toml", "", _digest(settings, *patches))
@@ -60,9 +60,16 @@ def _profile(plan: Plan) -> Input:
     profile = plan.profile
     settings = profile.model_dump_json(
         exclude_defaults=True,
-        exclude={"name": True, "description": True, "libc": {"sysroot"}, "compiler": {"cc", "cxx"}},
+        exclude={
+            "name": True,
+            "description": True,
+            "libc": {"sysroot"},
+            "compiler": {"cc", "cxx"},
+            "gpu": {"cuda"},
+        },
     )
     tools = f"{plan.compiler.family} {plan.compiler.version}, glibc {plan.libc.glibc}"
+    tools += f", CUDA {plan.cuda.release.version}" if plan.cuda else ""
     return Input("profile", profile.name, profile.name, tools, _digest(settings))
 
 

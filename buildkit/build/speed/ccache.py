@@ -16,6 +16,7 @@ from buildkit.toolchain.toolchain import Toolchain
 _TOLERATED_FAULTS = 2
 _PATIENCE = "|connect-timeout=1000|operation-timeout=2000"  # milliseconds
 _WATCH_SECONDS = 0.5
+_CUDA_HOST = "-ccbin=*"  # a path in the workspace; the toolchain file tells what is behind it
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ def compiler_cache(
         "CCACHE_COMPILERCHECK": f"string:{toolchain.compilers.identity}",
         "CCACHE_NAMESPACE": f"{plan.profile.libc.kind}-{plan.libc.glibc}-{headers}",
         "CCACHE_DEPEND": "1",  # or a miss would preprocess each file twice
-        "CCACHE_IGNOREOPTIONS": " ".join(plan.recipe.cmake.ccache_ignores),
+        "CCACHE_IGNOREOPTIONS": " ".join([*plan.recipe.cmake.ccache_ignores, _CUDA_HOST]),
         "CCACHE_STATSLOG": str(statistics),
     }
     with ExitStack() as stack:

@@ -27,6 +27,7 @@ def reuse_key(context: Context, plan: Plan, workspace: Workspace) -> str | None:
     The ledger must already hold the source, recipe, patches and profile.
     """
     own_tools = plan.compiler.cxx or plan.libc.folder or plan.library_dirs
+    own_tools = own_tools or (plan.cuda and plan.cuda.nvcc)
     if own_tools or workspace.afresh or plan.names_other_files:
         return None
     local, recipe = plan.source.local, plan.source.recipe_folder

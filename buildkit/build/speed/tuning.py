@@ -73,8 +73,13 @@ def load_tuning(folder: Path) -> Tuning | None:
     return documents.load(Tuning, file, newest_format=TUNING_FORMAT) if file.is_file() else None
 
 
-def tuning_for(source: Source) -> Tuning | None:
-    """Only for the very archive that was tested: an edited tree may need any file."""
+def tuning_for(source: Source, *, same_link: bool = True) -> Tuning | None:
+    """Only for the very archive that was tested: an edited tree may need any file.
+
+    The lists of unused sources hold for one link, so a build for other hardware drops them.
+    """
     tuning = load_tuning(source.recipe_folder) if source.recipe_folder else None
     selection = source.selection
-    return tuning if tuning and selection.sha256 and selection.version in tuning.versions else None
+    if not (tuning and selection.sha256 and selection.version in tuning.versions):
+        return None
+    return tuning if same_link else tuning.model_copy(update={"only": {}, "omit": {}})

@@ -1,5 +1,5 @@
 from buildkit.cli import planning
-from buildkit.cli.options import Format, FormatOption
+from buildkit.cli.options import ComputeOption, CudaOption, Format, FormatOption, joined
 from buildkit.cli.output import print_json
 from buildkit.cli.progress import reporting_context
 
@@ -9,6 +9,8 @@ def command(
     profiles: planning.ProfilesOption = None,
     tree: planning.TreeOption = None,
     pythons: planning.PythonsOption = None,
+    compute: ComputeOption = None,
+    cuda: CudaOption = None,
     jobs: planning.JobsOption = None,
     requirements: planning.WithOption = None,
     no_test: planning.NoTestOption = False,
@@ -27,6 +29,8 @@ def command(
             pythons,
             context,
             tree=tree,
+            compute=joined(compute),
+            cuda=cuda,
             jobs=jobs,
             test=not no_test,
             requirements=requirements or (),

@@ -1,5 +1,12 @@
 from buildkit.cli import planning
-from buildkit.cli.options import Format, FormatOption, OfflineOption
+from buildkit.cli.options import (
+    ComputeOption,
+    CudaOption,
+    Format,
+    FormatOption,
+    OfflineOption,
+    joined,
+)
 from buildkit.cli.output import print_json
 from buildkit.cli.progress import reporting_context
 
@@ -9,6 +16,8 @@ def command(
     profiles: planning.ProfilesOption = None,
     tree: planning.TreeOption = None,
     pythons: planning.PythonsOption = None,
+    compute: ComputeOption = None,
+    cuda: CudaOption = None,
     requirements: planning.WithOption = None,
     no_test: planning.NoTestOption = False,
     lock_file: planning.LockFileOption = None,
@@ -26,6 +35,8 @@ def command(
             pythons,
             context,
             tree=tree,
+            compute=joined(compute),
+            cuda=cuda,
             test=not no_test,
             requirements=requirements or (),
         )

@@ -6,7 +6,16 @@ import typer
 
 from buildkit.cli import planning
 from buildkit.cli.commands.audit import ProvidedOption
-from buildkit.cli.options import DEFAULT_OUTPUT, Format, FormatOption, OfflineOption, OutputOption
+from buildkit.cli.options import (
+    DEFAULT_OUTPUT,
+    ComputeOption,
+    CudaOption,
+    Format,
+    FormatOption,
+    OfflineOption,
+    OutputOption,
+    joined,
+)
 from buildkit.cli.output import print_json, print_text, printable
 from buildkit.cli.progress import reporting_context
 from buildkit.core.errors import BuildkitError, InputError
@@ -23,6 +32,8 @@ def command(
     output: OutputOption = DEFAULT_OUTPUT,
     tree: planning.TreeOption = None,
     pythons: planning.PythonsOption = None,
+    compute: ComputeOption = None,
+    cuda: CudaOption = None,
     jobs: planning.JobsOption = None,
     defines: Annotated[
         list[str] | None,
@@ -72,6 +83,8 @@ def command(
                 pythons,
                 context,
                 tree=tree,
+                compute=joined(compute),
+                cuda=cuda,
                 jobs=jobs,
                 defines=dict(map(_parse_define, defines or ())),
                 test=not no_test,
