@@ -3,12 +3,14 @@
 from buildkit.binary.artifact import Artifact, Binary
 from buildkit.binary.elf import read_elf
 from buildkit.binary.facts import ElfFacts
+from buildkit.binary.gpu_code import CudaFacts
 from buildkit.binary.image import DamagedElfError
 from buildkit.binary.reading import read_artifact, wheel_binaries
 
 __all__ = [
     "Artifact",
     "Binary",
+    "CudaFacts",
     "DamagedElfError",
     "ElfFacts",
     "read_artifact",

@@ -1,14 +1,17 @@
 """Reading the facts of one ELF file."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
 from buildkit.binary.dynamic import Dynamic, Tag
 from buildkit.binary.facts import ElfFacts, Segment
+from buildkit.binary.fatbins import FatbinFinder
 from buildkit.binary.image import DamagedElfError, Image, ReadAt
 from buildkit.binary.machines import ACCELERATORS, machine_name
 from buildkit.binary.notes import isa_level, names_another_system
+from buildkit.binary.streams import CHUNK_BYTES
 from buildkit.binary.symbols import read_symbols
 from buildkit.binary.versions import read_version_needs, read_versions_defined
 
@@ -26,18 +29,25 @@ def read_elf(path: Path) -> ElfFacts:
     """The facts of an ELF file on disk."""
     with path.open("rb") as file:
         descriptor = file.fileno()
+        size = os.fstat(descriptor).st_size
+
+        def read_at(offset: int, length: int) -> bytes:
+            return os.pread(descriptor, length, offset)
+
         try:
-            return parse_elf(
-                lambda offset, length: os.pread(descriptor, length, offset),
-                os.fstat(descriptor).st_size,
-            )
+            facts = parse_elf(read_at, size)
         except DamagedElfError as error:
             raise DamagedElfError(
                 f"{path} is not a valid ELF file: {error.cause}.", "Build or download it again."
             ) from error
+        fatbins = FatbinFinder(size)
+        while chunk := file.read(CHUNK_BYTES):
+            fatbins.feed(chunk)
+        return replace(facts, cuda=fatbins.facts(Image(read_at, size)))
 
 
 def parse_elf(read_at: ReadAt, size: int) -> ElfFacts:
+    """The facts in the loader's tables, which leaves out GPU code."""
     image = Image(read_at, size)
     machine = machine_name(image.machine, image.bits, image.little_endian, image.flags)
     if _is_data(image):

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
+from buildkit.binary.gpu_code import CudaFacts
+
 LibcKind = Literal["glibc", "musl", "other"]
 
 # How each C library and its loader are named. "other" is Android, the BSDs and Solaris.
@@ -75,6 +77,8 @@ class ElfFacts:
     packed_relocations: bool = False
     isa_level: int | None = None
     """2 to 4 for x86-64-v2 to v4. Unknown otherwise: libc's start files mark all code level 1."""
+    cuda: CudaFacts | None = None
+    """None without GPU code, and where only the loader's tables were read."""
 
     @cached_property
     def libc_evidence(self) -> tuple[LibcKind, str] | None:

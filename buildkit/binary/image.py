@@ -1,4 +1,4 @@
-"""An ELF file as the loader maps it. Section headers are never read: the loader ignores them."""
+"""An ELF file as the loader maps it, which is without regard to its section headers."""
 
 import struct
 import sys
@@ -36,7 +36,9 @@ class Image:
 
         header = self.layout(f"HHI3{self.word}I6H")
         fields = header.unpack(self.read(16, header.size, "the file header"))
-        self.type, self.machine, version, _, table_offset, _, self.flags = fields[:7]
+        self.type, self.machine, version, _, table_offset, sections, self.flags = fields[:7]
+        self.section_table: tuple[int, int, int] = (sections, fields[11], fields[12])
+        """Its offset, its number of rows, and the row of the section names."""
         entry_size, count = fields[8:10]
         self.is_standard = version == ident[6] == 1 and not any(ident[9:])
         """The format's version and the header's padding are what glibc insists on."""

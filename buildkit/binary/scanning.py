@@ -5,11 +5,12 @@ import re
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from buildkit.binary.elf import parse_elf
 from buildkit.binary.facts import ElfFacts
-from buildkit.binary.image import MAGIC, DamagedElfError
+from buildkit.binary.fatbins import FatbinFinder
+from buildkit.binary.image import MAGIC, DamagedElfError, Image
 from buildkit.binary.python_code import may_load_libraries
 from buildkit.binary.streams import Chunks, Stream
 from buildkit.binary.wheel import record_digest
@@ -83,7 +84,7 @@ def _scan(source: Source, kernel_paths: bool) -> Scan:
         scan.is_zip = magic == b"PK\3\4"
         if magic == MAGIC:
             try:
-                scan.elf = parse_elf(stream.read_at, source.size)
+                scan.elf = _read_elf(stream, source.size)
             except DamagedElfError as error:
                 scan.damage = error.cause
             if scan.elf and scan.elf.kind == "data" and _LINUX_EXTENSION_MODULE.search(source.name):
@@ -99,6 +100,15 @@ def _scan(source: Source, kernel_paths: bool) -> Scan:
     if hasher:
         scan.digest = record_digest(hasher.name, hasher.digest())
     return scan
+
+
+def _read_elf(stream: Stream, size: int) -> ElfFacts:
+    fatbins = FatbinFinder(size)
+    stream.add_observer(fatbins.feed)
+    facts = parse_elf(stream.read_at, size)
+    stream.read_at(size - 1, 1)  # shows the rest to the finder, and keeps the section headers
+    cuda = fatbins.facts(Image(stream.read_at, size))
+    return replace(facts, cuda=cuda) if cuda else facts
 
 
 def _should_be_elf(name: str, start: bytes) -> bool:

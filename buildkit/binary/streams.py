@@ -20,9 +20,15 @@ class Stream:
 
     def __init__(self, chunks: Chunks, observers: Sequence[Callable[[bytes], object]] = ()) -> None:
         self._restart = chunks
-        self._observers = observers
+        self._observers = list(observers)
         self._observed = 0
         self._rewind()
+
+    def add_observer(self, observe: Callable[[bytes], object]) -> None:
+        """For one that is chosen by the start of the file, before any more has been read."""
+        for _, chunk in self._first:
+            observe(chunk)
+        self._observers.append(observe)
 
     def read_at(self, offset: int, length: int) -> bytes:
         end = offset + length
