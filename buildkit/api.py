@@ -5,6 +5,8 @@ from buildkit.build.batch import Outcome, run_plans
 from buildkit.build.cache import CacheEntry, cache_usage, prune_cache, verify_cache
 from buildkit.build.catalog import list_recipes, load_recipe
 from buildkit.build.fetch import fetch_inputs, lock_inputs
+from buildkit.build.hooks import Build, NextStep
+from buildkit.build.library.publishing import BuiltLibrary, build_library
 from buildkit.build.pipeline import BuiltWheel, build_wheel, run_plan
 from buildkit.build.plan import Plan, plan_wheel
 from buildkit.build.recipe import Recipe
@@ -38,8 +40,10 @@ from buildkit.target.profile import Profile
 from buildkit.toolchain.render import Rendered, render_toolchain
 
 __all__ = [
+    "Build",
     "BuildFailedError",
     "BuildkitError",
+    "BuiltLibrary",
     "BuiltWheel",
     "Bundle",
     "CacheEntry",
@@ -51,6 +55,7 @@ __all__ = [
     "Finding",
     "Input",
     "InputError",
+    "NextStep",
     "Outcome",
     "Plan",
     "Profile",
@@ -62,6 +67,7 @@ __all__ = [
     "UnavailableError",
     "WorkerSetup",
     "audit_paths",
+    "build_library",
     "build_wheel",
     "bundle_wheels",
     "cache_usage",

@@ -30,7 +30,7 @@ def make_wheel(job: Job, output: Path) -> Path:
     if job.project.drives_cmake:
         _with_scikit_build_core(job, output)
     else:
-        _with_cmake(job)
+        run_cmake(job, job.recipe.cmake.targets)
         _package(job, output)
     wheels = list(output.glob("*.whl"))
     if len(wheels) != 1:
@@ -59,14 +59,14 @@ def _with_scikit_build_core(job: Job, output: Path) -> None:
         backend.build("wheel", output, settings | {"build-dir": _literal(job.build_folder)})
 
 
-def _with_cmake(job: Job) -> None:
+def run_cmake(job: Job, targets: Sequence[str]) -> None:
     runner, folder = job.runner, job.build_folder
     runner.context.step(step := f"Configuring {job.recipe.name}")
     defines = {"CMAKE_BUILD_TYPE": "Release", **job.defines}
     options = [f"-D{key}={value}" for key, value in defines.items()]
     runner.run(step, ["cmake", "-S", job.project.cmake_folder, "-B", folder, *options])
     runner.context.step(step := f"Compiling {job.recipe.name}")
-    runner.run(step, ["cmake", "--build", folder, "--target", *job.recipe.cmake.targets])
+    runner.run(step, ["cmake", "--build", folder, "--target", *(targets or ["all"])])
 
 
 def _package(job: Job, output: Path) -> None:

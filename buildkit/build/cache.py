@@ -16,12 +16,14 @@ _SECONDS_A_DAY = 86400
 # BUILDKIT_HOME may be a folder with other things in it, so every pattern fits only our names.
 _KEYED = "*-" + "[0-9a-f]" * 12 + "*"
 _LOGS = "logs/*-" + "[0-9]" * 8 + "-*.log"
-_SEALED = tuple(f"{kind}/{_KEYED}" for kind in ("toolchains", "environments", "sandbox"))
+_SEALED = tuple(
+    f"{kind}/{_KEYED}" for kind in ("toolchains", "environments", "sandbox", "downloads")
+)
 _TOOLS = f"tools/{_KEYED}"
 _WORK = (f"builds/{_KEYED}", _TOOLS, _LOGS, f"tmp/{SCRATCH_PREFIX}*")
 # What --offline needs, what rendered files point at, and what takes long to compile again.
 _STOCK = (*_SEALED, f"conan-projects/{_KEYED}", "downloads/sdists/*.sdist")
-_TOOLS_CACHES = ("downloads/conda", "downloads/pip", "conan/p", "ccache")
+_TOOLS_CACHES = ("downloads/conda", "downloads/pip", "downloads/runtimes", "conan/p", "ccache")
 
 
 @dataclass(frozen=True)

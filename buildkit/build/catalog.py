@@ -22,6 +22,7 @@ class Selection:
     recipe: Recipe
     version: str | None = None
     sha256: str | None = None
+    url: str | None = None
 
 
 def built_in_recipes() -> dict[str, Path]:
@@ -49,6 +50,10 @@ def find_recipe_file(reference: str) -> Path | None:
     if built_in := built_in_recipes().get(reference.lower()):
         return built_in
     path = Path(reference).expanduser()
+    if not path.exists() and reference.lower().startswith("lib"):
+        for file in built_in_recipes().values():
+            if (library := load_recipe(file).library) and library.name == reference.lower():
+                return file
     candidates = path.iterdir() if path.is_dir() else [path]
     return next((each.absolute() for each in candidates if each.name.lower() == RECIPE_FILE), None)
 
@@ -83,6 +88,11 @@ def select_release(recipe: Recipe, version: str | None, python: str) -> Selectio
         # The closest older release is the best guess at how an unknown one builds.
         older = [each for each in known if Version(each) < Version(version)]
         nearest = older[:1] or known[-1:]
+        if nearest and recipe.versions[nearest[0]].url:
+            raise InputError(
+                f"The recipe {recipe.name} has no address for {version}, only {', '.join(known)}.",
+                "Leave out the version, and give that release's archive or tree with --source.",
+            )
         like = documents.overlay(recipe, recipe.versions[nearest[0]]) if nearest else recipe
         return Selection(like, version)
     release = recipe.versions[pinned]
@@ -92,4 +102,4 @@ def select_release(recipe: Recipe, version: str | None, python: str) -> Selectio
             f"{recipe.name} {pinned} needs Python {release.python}, not {python}.",
             f"Choose such a version with --python{other}.",
         )
-    return Selection(documents.overlay(recipe, release), pinned, release.sha256)
+    return Selection(documents.overlay(recipe, release), pinned, release.sha256, release.url)

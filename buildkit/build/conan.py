@@ -14,13 +14,15 @@ from buildkit.build.project import Project
 from buildkit.build.recipe import Conan
 from buildkit.build.record import conan_pins
 from buildkit.build.runner import Runner
-from buildkit.build.speed.conan_remote import CONAN, shared_remote
+from buildkit.build.speed.conan_remote import shared_remote
 from buildkit.core import conda, entries, process
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.data import data_folder
 from buildkit.core.epoch import DEFAULT_EPOCH
 from buildkit.core.errors import BuildkitError, UnavailableError
 from buildkit.core.files import read_text
+from buildkit.core.mirrors import apt_mirrors
+from buildkit.core.programs import CONAN
 from buildkit.toolchain.render import Rendered
 
 STEP = "Building dependencies with Conan"
@@ -151,17 +153,6 @@ def _home(context: Context, own_recipes: Sequence[Path], workspace: Path, *, pri
         if (shared / name).is_file():
             shutil.copy(shared / name, home / name)
     return home
-
-
-def apt_mirrors(apt: Path = Path("/etc/apt")) -> list[str]:
-    """The machine's Debian mirrors. They hold upstream's archives where upstream is blocked."""
-    found: list[str] = []
-    for path in (apt / "sources.list", *sorted(apt.glob("sources.list.d/*"))):
-        text = read_text(path) if path.is_file() else ""
-        found += re.findall(r"^(?:URIs:|deb(?: \[.*\])?)\s+(https?://\S+)", text, re.MULTILINE)
-    # An address with a password would end up in the log.
-    mirrors = (url.rstrip("/") for url in found if "@" not in url)
-    return list(dict.fromkeys(url for url in mirrors if url.endswith(("debian", "ubuntu"))))
 
 
 def _failure(output: str, log: Path) -> BuildkitError:

@@ -18,8 +18,10 @@ _TIMEOUT_SECONDS = 60
 _CURE = "Check the network and pip's index settings (pip config list), or use --source."
 
 
-def fetch_sdist(context: Context, name: str, version: str, sha256: str | None) -> Path:
-    """The sdist, from the cache if it is there and sound."""
+def fetch_sdist(
+    context: Context, name: str, version: str, sha256: str | None, url: str | None = None
+) -> Path:
+    """The sdist, or the archive at `url`, from the cache if it is there and sound."""
     label = f"{name} {version}"
     path = context.folder("downloads", "sdists") / f"{name}-{version}.sdist"
     entries.hold(path)
@@ -33,7 +35,7 @@ def fetch_sdist(context: Context, name: str, version: str, sha256: str | None) -
         context.step(f"Downloading {label}")
         try:
             finder = _finder(context, name)
-            link = _find(finder, name, version)
+            link = Link(url) if url else _find(finder, name, version)
             with replacing(path) as partial:
                 _save(context, finder, link, partial)
                 expected = sha256 or next(iter((link.hash_option or {}).get("sha256", ())), None)
@@ -47,8 +49,9 @@ def fetch_sdist(context: Context, name: str, version: str, sha256: str | None) -
         except httpx2.HTTPError as error:
             # The text of a status error holds the address, and so perhaps a password.
             status = isinstance(error, httpx2.HTTPStatusError) and error.response.status_code
+            cure = f"Check the network, or fetch {url} and give it with --source." if url else _CURE
             reason = f"HTTP status {status}" if status else error
-            raise UnavailableError(f"Cannot download {label}: {reason}.", _CURE) from error
+            raise UnavailableError(f"Cannot download {label}: {reason}.", cure) from error
     return path
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from buildkit.build import backends
 from buildkit.build.cache import refuse_damage
+from buildkit.build.cross_tools import fetch_for_tools
 from buildkit.build.plan import Plan
 from buildkit.build.project import stated_dependencies
 from buildkit.build.provisions import provide
@@ -25,8 +26,10 @@ def fetch_inputs(plan: Plan, *, context: Context | None = None) -> list[Input]:
     with open_workspace(context, plan) as workspace:
         project = prepare_source(context, plan, workspace, record_origins(context, plan), None)
         provisions = provide(context, plan, workspace, project)
+        if plan.borrows_tools:
+            fetch_for_tools(context, plan)
         if plan.test:
-            needed = stated_dependencies(project)
+            needed = [] if plan.packs_library else stated_dependencies(project)
             if needed is None:
                 python, folder = provisions.environment.python, workspace.empty("metadata")
                 needed = backends.dynamic_dependencies(provisions.runner, project, python, folder)

@@ -78,7 +78,8 @@ def _from_source(context: Context, plan: Plan, workspace: Workspace, project: Pr
     compiled = compile_wheel(plan, workspace, project, provisions)
 
     def add_record(dist_info: Path, bundled: Mapping[str, Path]) -> None:
-        components = find_components(plan, project, provisions, dist_info.parent, bundled)
+        copied = {**compiled.copied, **bundled}
+        components = find_components(plan, project, provisions, dist_info.parent, copied)
         sbom.write_sbom(dist_info, components, context.ledger.used)
         sbom.copy_licences(dist_info, components)
         for each in components:

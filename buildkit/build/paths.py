@@ -23,6 +23,7 @@ def path_flags(
         toolchain.compilers.prefix: "toolchain",
         toolchain.cuda.root if toolchain.cuda else None: "cuda",
         environment.base.prefix: "python",
+        (environment.target or environment.base).prefix: "python",
         environment.prefix: "environment",
         workspace.folder: "work",
         workspace.tree: ".",

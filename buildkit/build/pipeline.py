@@ -83,6 +83,8 @@ class BuildOptions(TypedDict, total=False):
     distcc: str | None
     compute: str | None
     cuda: str | Path | None
+    features: Sequence[str]
+    as_library: bool
 
 
 def build_wheel(
@@ -125,11 +127,15 @@ def run_plan(plan: Plan, output: Path | str, *, context: Context | None = None) 
             reused=made.reused,
             timing=Timing(stopwatch.steps(), made.targets, made.cache),
         )
-        report = {"schema": REPORT_FORMAT, "buildkit": metadata.version("buildkit-ml")}
         with replacing(built.report) as partial_report, replacing(built.path) as partial:
             shutil.copyfile(made.wheel, partial)
-            partial_report.write_text(redact(json.dumps(report | built.to_json(), indent=1)) + "\n")
+            write_report(partial_report, built.to_json())
     return built
+
+
+def write_report(path: Path, fields: Mapping[str, Any]) -> None:
+    report = {"schema": REPORT_FORMAT, "buildkit": metadata.version("buildkit-ml"), **fields}
+    path.write_text(redact(json.dumps(report, indent=1)) + "\n")
 
 
 @contextmanager
@@ -142,13 +148,20 @@ def _blaming_damage(context: Context) -> Iterator[None]:
         raise
 
 
+def _smoke_test(plan: Plan) -> Path | None:
+    recipe = plan.recipe
+    if plan.as_library and recipe.wheel != "library":  # the recipe's own is for its Python package
+        return recipe.library.smoke_test if recipe.library else None
+    return recipe.smoke_test
+
+
 def _test(context: Context, plan: Plan, wheel: Path, log: Path) -> SmokeResult:
     record_test_wheels(context, plan)
     try:
         result = run_smoke_test(
             wheel,
             plan.profile,
-            script=plan.recipe.smoke_test,
+            script=_smoke_test(plan),
             python=plan.python,
             requirements=plan.requirements,
             context=context,

@@ -2,28 +2,27 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from buildkit.build.gpu import plan_gpu
-from buildkit.build.project import check_project, find_project
-from buildkit.build.recipe import Needs, Patch, Recipe
-from buildkit.build.resources import default_jobs
+from buildkit.build.machines import check_plan
+from buildkit.build.project import Project, check_project, find_library_project, find_project
+from buildkit.build.recipe import Patch, Recipe
 from buildkit.build.source import Source, resolve_source
 from buildkit.build.speed.servers import Servers, find_distcc, parse_servers
 from buildkit.build.speed.tuning import Tuning, tuning_for
+from buildkit.build.variants import choose_variants
 from buildkit.core.context import Context
 from buildkit.core.epoch import source_date_epoch
 from buildkit.core.errors import InputError
-from buildkit.target.host import host_cpu_level, host_glibc
+from buildkit.core.resources import default_jobs
 from buildkit.target.loading import load_profile
-from buildkit.target.profile import CPU_LEVELS, CpuLevel, Profile, ProfileRef, version_key
+from buildkit.target.profile import Profile, ProfileRef
 from buildkit.toolchain.compilers import CompilerChoice
 from buildkit.toolchain.cuda_choice import CudaChoice
 from buildkit.toolchain.pythons import choose_python
 from buildkit.toolchain.sysroot import SysrootChoice, choose_sysroot
-from buildkit.toolchain.toolchain import check_paths
 
 
 @dataclass(frozen=True)
@@ -52,10 +51,33 @@ class Plan:
     lock: Path | None
     verify_reproducible: bool
     cuda: CudaChoice | None = None
+    requires_gpu_code: bool = False
+    features: tuple[str, ...] = ()
+    as_library: bool = False
+    """The result is a folder with the native library, and no wheel."""
+
+    @property
+    def packs_library(self) -> bool:
+        return self.as_library or self.recipe.wheel == "library"
+
+    @property
+    def variant(self) -> list[str]:
+        """What sets it apart from the plain wheel of the same recipe, profile and Python."""
+        compute = map(str, self.cuda.compute if self.cuda else ())
+        return [*(["library"] if self.as_library else []), *compute, *self.features]
+
+    def find_project(self, tree: Path, shown_as: object) -> Project:
+        find = find_library_project if self.packs_library else find_project
+        return find(tree, self.recipe.layouts, shown_as)
 
     @property
     def recipe(self) -> Recipe:
         return self.source.selection.recipe
+
+    @property
+    def borrows_tools(self) -> bool:
+        """Whether the programs that the build runs come from a build for this machine."""
+        return bool(self.profile.is_cross and self.recipe.cross and self.recipe.cross.tools)
 
     @property
     def names_other_files(self) -> bool:
@@ -71,14 +93,15 @@ class Plan:
         return {
             "name": self.recipe.name,
             "version": selection.version,
-            "source": str(self.source.local or "the package index"),
+            "source": str(self.source.local or selection.url or "the package index"),
             "sha256": selection.sha256,
             "profile": self.profile.name,
             "python": self.python,
             "compiler": str(self.compiler),
-            "sysroot": f"glibc {self.libc.glibc} from {self.libc.folder or 'conda-forge'}",
+            "sysroot": str(self.libc),
             "cuda": str(self.cuda) if self.cuda else None,
             "compute": [str(each) for each in self.cuda.compute] if self.cuda else [],
+            "features": list(self.features),
             "tools": list(self.recipe.needs.tools),
             "conan": [*conan.requires, *conan.tool_requires] or own_conan,
             "patches": [patch.file.name for patch in self.patches],
@@ -112,34 +135,34 @@ def plan_wheel(
     distcc: str | None = None,
     compute: str | None = None,
     cuda: str | Path | None = None,
+    features: Sequence[str] = (),
+    as_library: bool = False,
     context: Context | None = None,
 ) -> Plan:
     """What `build_wheel` would do with the same arguments. Downloads and writes nothing."""
     context, profile = context or Context(), load_profile(profile, compute=compute, cuda=cuda)
     python = choose_python(profile, python)
     resolved = resolve_source(source, tree, python)
-    libc, insist = choose_sysroot(profile), compute is not None or cuda is not None
-    if profile.libc.kind == "musl":
-        recipe = resolved.selection.recipe
-        resolved = resolved.with_recipe(recipe.with_variant(recipe.musl))
-    resolved, compiler, toolkit = plan_gpu(context, resolved, profile, insist=insist)
-    recipe = resolved.selection.recipe
+    libc, named_gpus = choose_sysroot(profile), compute is not None or cuda is not None
+    variants = choose_variants(
+        context, resolved, profile, features, as_library=as_library, named_gpus=named_gpus
+    )
+    recipe, profile, toolkit = variants.recipe, variants.profile, variants.cuda
+    resolved = resolved.with_recipe(recipe)
     if jobs is not None and jobs < 1:
         raise InputError(f"Cannot run {jobs} jobs.", "Give -j a number from 1 up.")
     for key in defines or ():
         if not re.fullmatch(r"[\w.+-]+", key, re.ASCII):
             raise InputError(f"'{key}' is not a CMake variable.", "Write -D KEY=VALUE.")
-    conanfile = None
-    if resolved.local and resolved.local.is_dir():
-        project = find_project(resolved.local, recipe.layouts, resolved.local)
-        check_project(project, recipe, python)
-        conanfile = project.conanfile
     for folder in library_dirs:
         if not folder.is_dir():
             raise InputError(f"There is no folder {folder}.", "Correct -L.")
     as_tested = not defines and not any(profile.flags.model_dump().values())
-    same_link = toolkit is None and profile.arch == "x86_64"
-    tuned = tuning_for(resolved, same_link=same_link) if tuning and as_tested else None
+    tuned = (
+        tuning_for(resolved, profile, same_link=not (toolkit or as_library))
+        if tuning and as_tested
+        else None
+    )
     for_speed = [Patch(file=file) for file in tuned.patches] if tuned else []
     servers = parse_servers(compiler_cache, conan_remote, distcc)
     if servers.workers and not context.offline:
@@ -149,7 +172,7 @@ def plan_wheel(
         source=resolved,
         profile=profile,
         python=python,
-        compiler=compiler,
+        compiler=variants.compiler,
         libc=libc,
         patches=tuple(
             patch
@@ -163,56 +186,25 @@ def plan_wheel(
         library_dirs=tuple(folder.resolve() for folder in library_dirs),
         provided=tuple(provided),
         requirements=tuple(requirements),
-        conanfile=conanfile,
+        conanfile=None,
         epoch=source_date_epoch(),
         tuning=tuned,
         servers=Servers() if context.offline else servers,
         lock=Path(lock) if lock else None,
         verify_reproducible=verify_reproducible,
         cuda=toolkit,
+        requires_gpu_code=named_gpus or bool(profile.gpu.cuda or recipe.cuda),
+        features=variants.features,
+        as_library=as_library,
     )
-    check_paths(context, plan.compiler, plan.libc, toolkit)
-    _check_plain_paths(context, plan)
-    _check_machines(context, plan, recipe.needs)
+    if resolved.local and resolved.local.is_dir():
+        check_project(project := plan.find_project(resolved.local, resolved.local), recipe, python)
+        plan = replace(plan, conanfile=project.conanfile)
+    check_plan(context, plan)
     if resolved.local is None and resolved.selection.sha256 is None:
+        known = "has no checksum of" if resolved.selection.url else "does not know"
         context.warn(
-            f"The recipe does not know {recipe.name} {resolved.selection.version}. It will be "
+            f"The recipe {known} {recipe.name} {resolved.selection.version}. It will be "
             "tried with no pinned checksum, and may not build."
         )
     return plan
-
-
-def _check_plain_paths(context: Context, plan: Plan) -> None:
-    for path in (context.home, plan.libc.folder, plan.compiler.cc, plan.compiler.cxx):
-        if plan.recipe.needs.plain_paths and re.search(r"[^\w./@+=~-]", str(path), re.ASCII):
-            raise InputError(
-                f"The build of {plan.recipe.name} cannot handle the path '{path}'.",
-                "Keep BUILDKIT_HOME, the sysroot and the compilers in paths without spaces or "
-                "accents. The source and the output folder may have them.",
-            )
-
-
-def _check_machines(context: Context, plan: Plan, needs: Needs) -> None:
-    name, profile = plan.recipe.name, plan.profile
-    if needs.cpu and profile.cpu is None:
-        context.note(f"{name} needs a CPU of level {needs.cpu}, whatever the wheel's tag says.")
-    if _above(needs.cpu, profile.cpu):
-        raise InputError(
-            f"{name} needs a CPU of level {needs.cpu}; profile '{profile.name}' has {profile.cpu}.",
-            "It cannot run on that target. If the target is newer, raise 'cpu' in the profile.",
-        )
-    if (needs.runs_tools or plan.test) and _above(profile.cpu, here := host_cpu_level()):
-        raise InputError(
-            f"This machine's CPU ({here}) cannot run code for {profile.cpu}.",
-            "Build on a newer one" + ("." if needs.runs_tools else ", or pass --no-test."),
-        )
-    if needs.runs_tools and version_key(plan.libc.glibc) > version_key(host_glibc()):
-        raise InputError(
-            f"The build of {name} runs programs linked for glibc {plan.libc.glibc}, and this "
-            f"machine has {host_glibc()}.",
-            "Build on a newer machine, or for an older glibc: that wheel runs on both.",
-        )
-
-
-def _above(level: CpuLevel | None, other: CpuLevel | None) -> bool:
-    return bool(level and other and CPU_LEVELS.index(level) > CPU_LEVELS.index(other))

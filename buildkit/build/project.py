@@ -67,8 +67,19 @@ def find_project(tree: Path, layouts: Sequence[Layout], shown_as: object) -> Pro
     )
 
 
+def find_library_project(tree: Path, layouts: Sequence[Layout], shown_as: object) -> Project:
+    """The CMake project alone, whatever Python project lies beside it."""
+    for folder in (tree / layout.cmake for layout in layouts):
+        if (folder / "CMakeLists.txt").is_file():
+            return Project(folder, folder, backend="", requires=(), requires_python="")
+    expected = " or ".join(str(PurePosixPath(each.cmake, "CMakeLists.txt")) for each in layouts)
+    raise InputError(
+        f"{shown_as} does not hold {expected}.", "Name the top folder of a CMake project."
+    )
+
+
 def check_project(project: Project, recipe: Recipe, python: str) -> None:
-    if not project.drives_cmake and not recipe.cmake.targets:
+    if project.backend and not project.drives_cmake and not recipe.cmake.targets:
         raise InputError(
             f"{recipe.name} is built by {project.backend}, and without a recipe that names its "
             "CMake targets, only scikit-build-core projects can be built.",

@@ -4,10 +4,9 @@ import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import cmake
-import ninja
-
 from buildkit.build import backends, conan
+from buildkit.build.clones import redirect_clones
+from buildkit.build.machines import check_cxx
 from buildkit.build.paths import path_flags
 from buildkit.build.plan import Plan
 from buildkit.build.project import Project
@@ -16,7 +15,8 @@ from buildkit.build.venv import BuildEnvironment, get_environment
 from buildkit.build.workspace import Workspace
 from buildkit.core import conda, process
 from buildkit.core.context import Context
-from buildkit.toolchain.pythons import get_python
+from buildkit.core.programs import link_cmake_and_ninja
+from buildkit.toolchain.pythons import get_python, get_target_python
 from buildkit.toolchain.render import Rendered, build_variables, write_files
 from buildkit.toolchain.toolchain import Toolchain, get_toolchain
 
@@ -29,9 +29,12 @@ class Provisions:
     dependencies: conan.Dependencies
     runner: Runner
     """Has all of them on its PATH."""
+    libraries: Path | None
+    """The prefix with the target's libraries from conda-forge."""
 
 
 def provide(context: Context, plan: Plan, workspace: Workspace, project: Project) -> Provisions:
+    check_cxx(plan, workspace.tree)
     toolchain = get_toolchain(context, plan.profile, plan.compiler, plan.libc, plan.cuda)
     if plan.recipe.needs.runs_tools:
         # Its tools must run here. The repair step gives the wheel's own files these settings.
@@ -59,7 +62,11 @@ def provide(context: Context, plan: Plan, workspace: Workspace, project: Project
     runner = runner.with_path(environment.python.parent, *dependencies.program_folders)
     # For builds within the build, such as ExternalProject's, which get none of our arguments.
     runner = runner.with_env(build_variables(toolchain, files))
-    return Provisions(toolchain, files, environment, dependencies, runner)
+    runner = redirect_clones(runner, plan, project).with_env(plan.recipe.cmake.environment)
+    libraries = None
+    if names := plan.recipe.needs.libraries:
+        libraries = conda.environment(context, "-".join(names), names, arch=plan.profile.arch)
+    return Provisions(toolchain, files, environment, dependencies, runner, libraries)
 
 
 def version_variables() -> dict[str, str]:
@@ -68,10 +75,7 @@ def version_variables() -> dict[str, str]:
 
 
 def _runner(context: Context, plan: Plan, workspace: Workspace, toolchain: Toolchain) -> Runner:
-    # Links, because these two may share a folder with anything else that the user has installed.
-    programs = workspace.empty("bin")
-    (programs / "cmake").symlink_to(Path(cmake.CMAKE_BIN_DIR, "cmake"))
-    (programs / "ninja").symlink_to(Path(ninja.BIN_DIR, "ninja"))
+    programs = link_cmake_and_ninja(workspace.empty("bin"))
     tools = [conda.environment(context, name, [name]) / "bin" for name in plan.recipe.needs.tools]
     env = process.clean_environment(
         programs,
@@ -97,9 +101,14 @@ def _runner(context: Context, plan: Plan, workspace: Workspace, toolchain: Toolc
 def _environment(runner: Runner, plan: Plan, project: Project) -> BuildEnvironment:
     context, stated = runner.context, plan.recipe.needs.python
     python = get_python(context, plan.python)
+    target = (
+        get_target_python(context, plan.python, plan.profile) if plan.profile.is_cross else None
+    )
     if stated is not None:
-        return get_environment(context, python, stated)
-    environment = get_environment(context, python, project.requires)
+        return get_environment(context, python, stated, target)
+    environment = get_environment(context, python, project.requires, target)
+    if plan.packs_library:
+        return environment
     runner = runner.with_path(environment.python.parent)
     more = backends.dynamic_requirements(runner, project, environment.python)
-    return get_environment(context, python, {*project.requires, *more})
+    return get_environment(context, python, {*project.requires, *more}, target)

@@ -2,14 +2,14 @@
 
 import re
 from pathlib import Path, PurePosixPath
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version as ReleaseVersion
-from pydantic import AfterValidator, BeforeValidator, PositiveInt
+from pydantic import AfterValidator, BeforeValidator, PositiveInt, model_validator
 
 from buildkit.core.documents import AnyCase, Line, LocalPath, Table, overlay
-from buildkit.target.profile import CompilerFamily, CpuLevel, Version
+from buildkit.target.profile import Arch, CompilerFamily, CpuLevel, Version
 
 RECIPE_FORMAT = 1
 
@@ -57,6 +57,8 @@ class Needs(Table):
     cpu: Annotated[CpuLevel, AnyCase] | None = None
     tools: tuple[Name, ...] = ()
     """conda-forge packages whose programs go on PATH."""
+    libraries: tuple[Name, ...] = ()
+    """conda-forge packages to link against."""
     python: tuple[Line, ...] | None = None
     """Build requirements, in place of those in the project's pyproject.toml."""
     memory_mb: PositiveInt = 1024
@@ -87,6 +89,9 @@ class CMake(Table):
     """The option that turns OpenMP on. Unless it is turned off, the wheel must use OpenMP."""
     ccache_ignores: tuple[Line, ...] = ()
     """Compiler options that differ between build folders and do not change what the code does."""
+    environment: dict[Name, Line] = {}
+    clones: dict[Name, InnerPath] = {}
+    """Repositories that it clones while configuring, and the file that has each GIT_REPOSITORY."""
     programs: dict[InnerPath, Line] = {}
     """Programs expected in the build folder: a script of the recipe's, or a name on PATH."""
 
@@ -117,8 +122,35 @@ class Steps(Table):
 
 
 class Release(Steps):
-    sha256: Annotated[str, AnyCase, AfterValidator(_sha256)]
+    sha256: Annotated[str, AnyCase, AfterValidator(_sha256)] | None = None
+    url: Line | None = None
+    """Of an archive that is not on the package index."""
     python: Specifier = ""
+
+    @model_validator(mode="after")
+    def _can_be_found(self) -> Self:
+        if not (self.sha256 or self.url):
+            raise ValueError("a release needs its 'sha256', or the 'url' of an archive")
+        return self
+
+
+class Library(Steps):
+    """What changes when only the native library is built."""
+
+    name: Name | None = None
+    files: tuple[InnerPath, ...] = ()
+    """Patterns in the build folder. With none, what the project installs."""
+    headers: tuple[InnerPath, ...] = ()
+    """Patterns of files or folders in the CMake project."""
+    smoke_test: RecipeFile | None = None
+
+
+class Feature(Steps):
+    cuda: bool | None = None
+    """Whether it is only for builds with CUDA, or only for those without."""
+    cuda_libraries: tuple[Name, ...] = ()
+    cpu: Annotated[CpuLevel, AnyCase] | None = None
+    """The level that it needs. A profile with that level turns it on."""
 
 
 class Cuda(Steps):
@@ -130,6 +162,13 @@ class Cuda(Steps):
     """conda-forge packages of the toolkit, beyond the compiler and the runtime."""
 
 
+class Cross(Steps):
+    """What changes in a build for another CPU or libc."""
+
+    tools: dict[Name, InnerPath] = {}
+    """CMake targets that the build runs, and where each lies in a native build folder."""
+
+
 class Recipe(Steps):
     format: Literal[1] = 1
     name: Name
@@ -137,18 +176,28 @@ class Recipe(Steps):
     aliases: tuple[Name, ...] = ()
     """Other distributions of the same library, which share its smoke test."""
     smoke_test: RecipeFile | None = None
+    architectures: tuple[Annotated[Arch, AnyCase], ...] = ()
+    """With none, any."""
     layouts: tuple[Layout, ...] = (Layout(),)
     keep: tuple[Line, ...] = ()
     """Patterns of prebuilt shared libraries that belong to the source. Others are left out."""
     vendored: dict[Name, InnerPath] = {}
     """Other people's libraries that are compiled in, and their folders in the CMake project."""
     versions: dict[ReleaseName, Release] = {}
+    wheel: Annotated[Literal["project", "library"], AnyCase] = "project"
+    """What its wheel is made of: a Python project, or the library with a ctypes loader."""
+    hooks: RecipeFile | None = None
+    library: Library | None = None
+    features: dict[Name, Feature] = {}
     cuda: Cuda | None = None
+    cross: Cross | None = None
     musl: Steps | None = None
 
     def with_variant(self, variant: Steps | None) -> "Recipe":
         """Its keys replace the recipe's, but its patches come on top."""
         if variant is None:
             return self
+        stated = variant.model_fields_set & Steps.model_fields.keys()
+        steps = Steps.model_construct(**{key: getattr(variant, key) for key in stated})
         patches = (*self.patches, *variant.patches)
-        return overlay(self, variant).model_copy(update={"patches": patches})
+        return overlay(self, steps).model_copy(update={"patches": patches})

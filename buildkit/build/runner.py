@@ -1,4 +1,4 @@
-"""Running build steps: one environment, one log, and Ninja's progress passed on."""
+"""Running build steps: one environment, one log, and their progress passed on."""
 
 import os
 import re
@@ -12,6 +12,7 @@ from buildkit.core import process
 from buildkit.core.context import Context
 
 _NINJA_STATUS = re.compile(r"\[(\d+)/(\d+)\] (.*)")
+_MAKE_STATUS = re.compile(r"\[ *(\d+)%\] (.*)")
 
 
 @dataclass(frozen=True)
@@ -43,5 +44,7 @@ class Runner:
     def _follow(self, line: str) -> None:
         if status := _NINJA_STATUS.match(line):
             self.context.progress(int(status[1]), int(status[2]), status[3][:100])
+        elif status := _MAKE_STATUS.match(line):
+            self.context.progress(int(status[1]), 100, status[2][:100])
         for sign in [sign for sign in self.warnings if re.search(sign, line)]:
             self.context.warn(self.warnings.pop(sign))

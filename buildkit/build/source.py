@@ -79,7 +79,8 @@ def _split_version(source: str | Path) -> tuple[str, str | None]:
 
 def _valid(version: str) -> str:
     try:
-        return str(Version(version))
+        # A tag such as 1.0.0-M2.1 has no other spelling that Python's tools take.
+        return str(Version(re.sub(r"-(?=M\d)", "+", version, flags=re.IGNORECASE)))
     except InvalidVersion:
         raise InputError(
             f"'{version}' is not a version.", "Name one exact release, as in xgboost==3.2.0."

@@ -1,20 +1,25 @@
 """The Python environment that a project's backend runs in."""
 
+import runpy
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from buildkit.binary import read_elf
 from buildkit.core import pip, process
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import BuildFailedError
 from buildkit.core.inputs import Input
 from buildkit.toolchain.pythons import TargetPython
+from buildkit.toolchain.render import write_template
 
 
 @dataclass(frozen=True)
 class BuildEnvironment:
     base: TargetPython
     prefix: Path
+    target: TargetPython | None = None
+    """In a cross build, the Python that the wheel is for."""
 
     @property
     def python(self) -> Path:
@@ -26,7 +31,7 @@ class BuildEnvironment:
 
     def cmake_defines(self) -> dict[str, str]:
         """Name Python's files one by one: searching its prefix would expose its other libraries."""
-        version, base = self.base.version, self.base.prefix
+        version, base = self.base.version, (self.target or self.base).prefix
         files = {
             "EXECUTABLE": self.python,
             "INCLUDE_DIR": base / f"include/python{version}",
@@ -41,7 +46,10 @@ class BuildEnvironment:
 
 
 def get_environment(
-    context: Context, base: TargetPython, requirements: Collection[str]
+    context: Context,
+    base: TargetPython,
+    requirements: Collection[str],
+    target: TargetPython | None = None,
 ) -> BuildEnvironment:
     wanted = sorted(requirements)
     group = pip.group_name("build", wanted)
@@ -51,10 +59,27 @@ def get_environment(
         result = process.run([base.executable, "-I", "-m", "venv", "--without-pip", prefix])
         if not result.ok:
             raise BuildFailedError(f"Cannot create an environment in {prefix}:\n{result.tail()}")
-        python = BuildEnvironment(base, prefix).python
-        return pip.install(context, python, wanted, group, pins) if wanted else []
+        environment = BuildEnvironment(base, prefix)
+        inputs = pip.install(context, environment.python, wanted, group, pins) if wanted else []
+        if target:
+            _pose_as(target, environment.site_packages)
+        return inputs
 
-    name = f"python-{base.version}-{fingerprint(base.prefix.name, wanted)}"
+    names = [each.prefix.name for each in (base, target) if each]
+    name = f"python-{base.version}-{fingerprint(*names, wanted)}"
     if not wanted:
-        return BuildEnvironment(base, context.cached("environments", name, fill))
-    return BuildEnvironment(base, context.pinned("environments", name, ("python", group), fill))
+        return BuildEnvironment(base, context.cached("environments", name, fill), target)
+    prefix = context.pinned("environments", name, ("python", group), fill)
+    return BuildEnvironment(base, prefix, target)
+
+
+def _pose_as(target: TargetPython, site_packages: Path) -> None:
+    """Backends ask the Python that they run on for its headers, suffix and platform."""
+    data = sorted(target.prefix.glob(f"lib/python{target.version}/_sysconfigdata__linux_*.py"))
+    built_with = runpy.run_path(str(data[0]))["build_time_vars"]
+    variables = {key: built_with[key] for key in ("EXT_SUFFIX", "SOABI", "MULTIARCH")}
+    variables["INCLUDEPY"] = str(target.prefix / f"include/python{target.version}")
+    platform = f"linux-{read_elf(target.executable).machine}"
+    module = site_packages / "cross_python.py"
+    write_template(module, {"variables": variables, "platform": platform})
+    module.with_suffix(".pth").write_text(f"import {module.stem}\n")

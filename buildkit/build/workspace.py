@@ -1,8 +1,6 @@
 """The folder in which one build lives on, so that the same command resumes it."""
 
-import os
 import shutil
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,7 +10,7 @@ from buildkit.build import tree
 from buildkit.build.copying import copy_source
 from buildkit.build.patches import apply_patch
 from buildkit.build.plan import Plan
-from buildkit.build.project import Project, check_project, find_project
+from buildkit.build.project import Project, check_project
 from buildkit.build.unpack import unpack
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import BuildFailedError
@@ -34,6 +32,11 @@ class Workspace:
     @property
     def build(self) -> Path:
         return self.folder / "build"
+
+    @property
+    def tools(self) -> Path:
+        """Programs that were built for this machine, in a cross build."""
+        return self.folder / "tools"
 
     def empty(self, name: str) -> Path:
         """A subfolder with nothing left in it from an earlier run."""
@@ -71,7 +74,7 @@ def open_workspace(context: Context, plan: Plan, *, afresh: str = "") -> Iterato
     """
     origin = plan.source.local or plan.source.selection.version
     target = plan.profile.model_dump_json(exclude_defaults=True)
-    key = fingerprint(origin, target, plan.compiler)
+    key = fingerprint(origin, target, plan.compiler, *plan.variant)
     name = "-".join(filter(None, (plan.recipe.name, key, afresh)))
     with context.lock(f"builds-{name}"):
         if afresh:
@@ -80,9 +83,7 @@ def open_workspace(context: Context, plan: Plan, *, afresh: str = "") -> Iterato
         folder.touch()  # for pruning by age
         if not (folder / "build").exists():
             _check_space(folder, plan)
-        started = time.strftime("%Y%m%d-%H%M%S")
-        log = context.folder("logs") / f"{plan.recipe.name}-{started}-{os.getpid()}.log"
-        yield Workspace(folder, log, bool(afresh))
+        yield Workspace(folder, context.new_log(plan.recipe.name), bool(afresh))
 
 
 def prepare_source(
@@ -98,9 +99,10 @@ def prepare_source(
         fresh = unpack(origin, staging / "tree")
     for name in tree.remove_prebuilt(fresh, recipe.keep):
         context.warn(f"Leaving out the prebuilt library {name}, which may be stale.")
-    project = find_project(fresh, recipe.layouts, origin)
+    project = plan.find_project(fresh, origin)
     check_project(project, recipe, plan.python)
-    _make_readable(project.folder / "pyproject.toml")
+    if project.backend:
+        _make_readable(project.folder / "pyproject.toml")
     for patch in plan.patches:
         reason = f", since the target lacks {patch.when_lacking}" if patch.when_lacking else ""
         context.note(f"Applying {patch.file.name}{reason}.")
@@ -109,7 +111,7 @@ def prepare_source(
     tree.synchronize(workspace.folder / "fresh", workspace.tree.parent)
     for leftover in (staging, workspace.folder / "fresh"):
         shutil.rmtree(leftover)
-    return find_project(workspace.tree, recipe.layouts, origin)
+    return plan.find_project(workspace.tree, origin)
 
 
 def _make_readable(pyproject: Path) -> None:

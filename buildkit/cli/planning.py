@@ -1,4 +1,4 @@
-"""The options of the commands that plan builds: wheel, fetch, lock and worker."""
+"""The options of the commands that plan builds: wheel, build, fetch, lock and worker."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,6 +9,7 @@ import typer
 from buildkit.cli.options import DEFAULT_PROFILE
 from buildkit.cli.output import print_text
 from buildkit.core.context import Context
+from buildkit.core.errors import InputError
 from buildkit.core.inputs import Input
 
 if TYPE_CHECKING:
@@ -60,6 +61,43 @@ ConanRemoteOption = Annotated[
         metavar="URL", envvar="BUILDKIT_CONAN_REMOTE", help="Share Conan's binaries through this."
     ),
 ]
+DefinesOption = Annotated[
+    list[str] | None,
+    typer.Option("-D", metavar="KEY=VALUE", help="Set a CMake variable. Repeatable."),
+]
+LibraryDirsOption = Annotated[
+    list[Path] | None,
+    typer.Option("-L", metavar="DIR", help="Find libraries to bundle here too. Repeatable."),
+]
+CompilerCacheOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="URL", envvar="BUILDKIT_COMPILER_CACHE", help="A shared Redis or HTTP cache."
+    ),
+]
+DistccOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="HOST[:PORT][/JOBS],...", envvar="BUILDKIT_DISTCC", help="Compile on these too."
+    ),
+]
+DryRunOption = Annotated[bool, typer.Option("--dry-run", help="Print the plan and stop.")]
+FeaturesOption = Annotated[
+    list[str] | None,
+    typer.Option("--feature", metavar="NAME", help="A feature of the recipe, such as cudnn."),
+]
+LibraryOption = Annotated[bool, typer.Option("--library", help="For 'build', and not 'wheel'.")]
+
+
+def parse_defines(texts: Sequence[str] | None) -> dict[str, str]:
+    return dict(map(_parse_define, texts or ()))
+
+
+def _parse_define(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise InputError(f"-D {text} has no value.", f"Write -D {text}=VALUE.")
+    return key.partition(":")[0], value  # CMake's KEY:TYPE=VALUE is accepted too
 
 
 def lock_to_use(locked: bool, lock_file: Path | None) -> Path | None:

@@ -15,6 +15,7 @@ from buildkit.core.inputs import Input
 
 OLDEST_GLIBC = "2.17"
 DOWNLOADS_LOCK = "downloads-conda"
+_OWN_ARCH = "x86_64"
 _LICENCES = ".licences"
 
 
@@ -30,26 +31,41 @@ class Package:
     """Relative to the prefix."""
 
 
+def platform(arch: str) -> str:
+    return "linux-64" if arch == _OWN_ARCH else f"linux-{arch}"
+
+
+def triple(arch: str) -> str:
+    return f"{arch}-conda-linux-gnu"
+
+
+def name_for(name: str, arch: str) -> str:
+    """What the cache and lock files call something that serves `arch`."""
+    return name if arch == _OWN_ARCH else f"{name}-{arch}"
+
+
 def environment(
     context: Context,
     name: str,
     specs: Sequence[str],
     *,
     glibc: str = OLDEST_GLIBC,
+    arch: str = _OWN_ARCH,
     adjust: Callable[[Path], None] | None = None,
 ) -> Path:
     """The prefix that holds `specs`, installed on first use.
 
-    Everything in it runs on `glibc`. `adjust` edits a new prefix before it is trusted; its files
-    are hard links into the package cache, so it must replace them and never write into them.
+    Everything in it runs on `glibc` and `arch`. `adjust` edits a new prefix before it is trusted;
+    its files are hard links into the package cache, so it must replace them and never edit them.
     """
+    name = name_for(name, arch)
 
     def install(prefix: Path, pins: Sequence[Input]) -> list[Input]:
         context.require_network(name)
         context.step(f"Fetching {name} from conda-forge")
         exact = [f"{pin.name} =={pin.version.replace('=', ' ')}" for pin in pins]
         with context.lock(DOWNLOADS_LOCK):
-            _install(context, name, prefix, [*specs, *exact], glibc)
+            _install(context, name, prefix, [*specs, *exact], glibc, arch)
             _keep_licences(prefix)
         if adjust:
             adjust(prefix)
@@ -97,13 +113,16 @@ def program(context: Context, name: str, package: str | None = None) -> Path:
     return environment(context, package, [package]) / "bin" / name
 
 
-def _install(context: Context, name: str, prefix: Path, specs: Sequence[str], glibc: str) -> None:
+def _install(
+    context: Context, name: str, prefix: Path, specs: Sequence[str], glibc: str, arch: str
+) -> None:
     entries.hold(cache := context.folder("downloads", "conda"))
     request = {
         "prefix": str(prefix),
         "cache": str(cache),
         "specs": list(specs),
         "glibc": glibc,
+        "platform": platform(arch),
     }
 
     def follow(line: str) -> None:

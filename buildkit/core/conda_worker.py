@@ -23,11 +23,12 @@ class _Progress(rattler.InstallerReporter):
         _say(f"progress {self.done} {self.total}")
 
 
-async def _install(prefix: str, cache: str, specs: list[str], glibc: str) -> None:
+async def _install(prefix: str, cache: str, specs: list[str], glibc: str, platform: str) -> None:
     machine = {"__glibc": glibc, "__unix": "0", "__linux": "4.18"}
     records = await rattler.solve(
         [os.environ["CHANNEL"]],
         specs,
+        platforms=[rattler.Platform(platform), rattler.Platform("noarch")],
         gateway=rattler.Gateway(cache_dir=Path(cache, "repodata")),
         virtual_packages=[
             rattler.GenericVirtualPackage(
@@ -41,6 +42,7 @@ async def _install(prefix: str, cache: str, specs: list[str], glibc: str) -> Non
         records,
         prefix,
         cache_dir=Path(cache, "packages"),
+        platform=rattler.Platform(platform),
         execute_link_scripts=False,
         show_progress=False,
         reporter=_Progress(len(records)),  # type: ignore[abstract]  # all hooks are optional

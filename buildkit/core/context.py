@@ -3,6 +3,7 @@
 import os
 import shutil
 import tempfile
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -82,6 +83,9 @@ class Context:
                 "Set BUILDKIT_HOME to a folder that you can write to.",
             ) from error
         return path
+
+    def new_log(self, name: str) -> Path:
+        return self.folder("logs") / f"{name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.log"
 
     @contextmanager
     def scratch(self) -> Iterator[Path]:

@@ -9,6 +9,7 @@ import yaml
 from buildkit.core.errors import InputError
 from buildkit.core.files import file_digest
 from buildkit.enclave.staging import Staged
+from buildkit.sandbox.system import libdir_of
 from buildkit.target.profile import Profile
 
 # The mount points and folders that the LibOS expects, as in its own template.
@@ -17,7 +18,7 @@ _BASE_FOLDERS = ("bin", "dev", "etc", "host", "lib", "lib64", "opt", "proc", "ro
 
 def write_bom(staged: Staged, profile: Profile, path: Path) -> None:
     """Every file is named with its hash, so copy_bom has nothing to find on its host."""
-    libdir = profile.libc.libdir or str(PurePosixPath(profile.interpreter).parent)
+    libdir = libdir_of(profile)
     sdk = profile.libc.sysroot or profile.libc.sdk
     source, loader = sdk / "lib" if sdk else Path(libdir), PurePosixPath(profile.interpreter)
     targets = [

@@ -14,7 +14,7 @@ from buildkit.build.catalog import recipe_for_distribution
 from buildkit.build.failures import known_cures
 from buildkit.core.context import Context
 from buildkit.core.errors import CheckFailedError, InputError, UnavailableError
-from buildkit.core.files import output_folder, read_text
+from buildkit.core.files import inside, output_folder, read_text
 from buildkit.core.inputs import Input
 from buildkit.enclave import configuration
 from buildkit.enclave.bom import write_bom
@@ -33,7 +33,6 @@ from buildkit.sandbox.environment import Sandbox, open_sandbox
 from buildkit.sandbox.imports import import_script
 from buildkit.sandbox.interpreter import PREFIX
 from buildkit.sandbox.tags import platform_refusal, python_for
-from buildkit.sandbox.trees import inside
 from buildkit.sandbox.wheels import Wheel
 from buildkit.target.loading import load_profile
 from buildkit.target.profile import Profile, ProfileRef
@@ -140,9 +139,10 @@ def bundle_wheels(
 def _check_request(
     profile: Profile, wheels: Sequence[Wheel], folder: Path, paths: Sequence[Path], headroom: float
 ) -> None:
-    if not profile.limits.pie_only or profile.interpreter != profile.standard_interpreter:
+    usual_loader = profile.interpreter == profile.standard_interpreter and not profile.is_cross
+    if not (profile.limits.pie_only and usual_loader):
         raise InputError(
-            f"Profile '{profile.name}' does not describe Occlum with its usual loader.",
+            f"Profile '{profile.name}' does not describe Occlum with its glibc and usual loader.",
             "Use occlum or occlum-2.35, or a profile that extends one.",
         )
     if not wheels or not 1 <= headroom <= 100:

@@ -10,10 +10,10 @@ from pathlib import Path
 
 from buildkit.core import process
 from buildkit.core.context import Context
+from buildkit.core.files import inside, link_file, link_tree
 from buildkit.enclave.staging import APP, SCRIPT, Staged
 from buildkit.sandbox.environment import Sandbox
 from buildkit.sandbox.interpreter import PREFIX
-from buildkit.sandbox.trees import inside, link_file, link_tree
 
 _SAMPLE_SECONDS = 0.01
 

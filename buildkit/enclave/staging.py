@@ -12,11 +12,11 @@ from buildkit.binary import read_artifact
 from buildkit.core.context import Context
 from buildkit.core.epoch import source_date_epoch
 from buildkit.core.errors import InputError
+from buildkit.core.files import inside
 from buildkit.sandbox.environment import Sandbox
 from buildkit.sandbox.interpreter import PREFIX, site_packages
 from buildkit.sandbox.libraries import with_dependencies
 from buildkit.sandbox.runtime import stand_in_folder
-from buildkit.sandbox.trees import inside
 from buildkit.toolchain.pythons import get_python
 
 APP = "/app"

@@ -8,9 +8,11 @@ from pathlib import PurePosixPath
 from buildkit.core import conda, process
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError
+from buildkit.core.files import inside
+from buildkit.sandbox import emulation
 from buildkit.sandbox.interpreter import PREFIX
 from buildkit.sandbox.launch import Launch
-from buildkit.sandbox.trees import inside
+from buildkit.toolchain.emulator import CHILDREN_VARIABLE
 
 _NAMESPACES = ("--unshare-pid", "--unshare-net", "--unshare-ipc", "--unshare-uts")
 _REAL_PROC = "/.proc"
@@ -40,6 +42,10 @@ class Bubblewrap:
         argv += ["--chdir", launch.workdir_inside, "--remount-ro", "/"]
         if launch.filter_fd is not None:
             argv += ["--seccomp", str(launch.filter_fd)]
+        if launch.emulator:
+            argv += ["--ro-bind", str(launch.emulator), emulation.FOLDER]
+            argv += ["--setenv", CHILDREN_VARIABLE, emulation.PROGRAM]
+            return [*argv, "--", emulation.PROGRAM, *launch.argv]
         return [*argv, "--", *launch.argv]
 
 

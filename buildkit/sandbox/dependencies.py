@@ -12,10 +12,9 @@ from packaging.utils import canonicalize_name, parse_wheel_filename
 from buildkit.core import pip
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import InputError, UnavailableError
-from buildkit.core.files import file_digest
+from buildkit.core.files import file_digest, link_tree
 from buildkit.core.inputs import Input
 from buildkit.sandbox.libraries import facts_of, is_library
-from buildkit.sandbox.trees import link_tree
 from buildkit.sandbox.wheels import Wheel, read_wheel, unpack
 from buildkit.toolchain.pythons import TargetPython
 
@@ -48,13 +47,14 @@ def install_packages(
     platforms: Sequence[str],
 ) -> list[Path]:
     """Install everything in `prefix`. Returns the first wheel's files, relative to it."""
-    wanted = [each for each in requirements if _applies(each, python.version)]
+    arch = re.sub(r"^.*linux(_\d+_\d+)?_", "", platforms[0])
+    wanted = [each for each in requirements if _applies(each, python.version, arch)]
     with context.scratch() as scratch:
         for wheel in wheels:
             if (scratch / wheel.name).exists():
                 raise InputError(f"Two of the wheels are {wheel.name}.", "Give only one of them.")
             unpack(wheel.path, scratch / wheel.name, python.version)
-            wanted += _dependencies(context, wheel, scratch / wheel.name, python.version)
+            wanted += _dependencies(context, wheel, scratch / wheel.name, python.version, arch)
         if remote := _not_among(wheels, wanted):
             for package in sorted(_fetch(context, remote, python, platforms).iterdir()):
                 if package.is_dir() and not (scratch / package.name).exists():
@@ -69,20 +69,23 @@ def is_for_gpu(requirement: Requirement) -> bool:
     return canonicalize_name(requirement.name).startswith("nvidia-")
 
 
-def _applies(requirement: Requirement, python: str) -> bool:
+def _applies(requirement: Requirement, python: str, arch: str) -> bool:
     target = {
         "python_version": python,
         "python_full_version": f"{python}.99",
         "implementation_name": "cpython",
         "platform_python_implementation": "CPython",
+        "platform_machine": arch,
         "extra": "",
     }
     return requirement.marker is None or requirement.marker.evaluate(target)
 
 
-def _dependencies(context: Context, wheel: Wheel, files: Path, python: str) -> list[Requirement]:
+def _dependencies(
+    context: Context, wheel: Wheel, files: Path, python: str, arch: str
+) -> list[Requirement]:
     """The sandbox has no GPU, so NVIDIA's huge packages matter only if they are linked."""
-    wanted = [each for each in wheel.requirements if _applies(each, python)]
+    wanted = [each for each in wheel.requirements if _applies(each, python, arch)]
     nvidia = list(filter(is_for_gpu, wanted))
     if not nvidia or any(
         _CUDA_LIBRARY.match(soname)

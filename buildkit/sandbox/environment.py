@@ -14,14 +14,20 @@ from buildkit.core.context import Context
 from buildkit.sandbox import fallback
 from buildkit.sandbox.bubblewrap import Bubblewrap, find_bubblewrap
 from buildkit.sandbox.dependencies import install_packages, is_for_gpu, split_requests
+from buildkit.sandbox.emulation import self_contained_emulator
 from buildkit.sandbox.interpreter import PREFIX, install_python
 from buildkit.sandbox.launch import Launch
+from buildkit.sandbox.libraries import facts_of, is_library
+from buildkit.sandbox.musl_system import get_musl_system
 from buildkit.sandbox.syscalls import fetch_libseccomp, write_filter
-from buildkit.sandbox.system import System, get_system
+from buildkit.sandbox.system import System, get_glibc_system
 from buildkit.sandbox.tags import platform_tags
 from buildkit.sandbox.wheels import Wheel
 from buildkit.target.profile import Limits, Profile, version_key
-from buildkit.toolchain.pythons import get_python
+from buildkit.toolchain import musl
+from buildkit.toolchain.emulator import get_emulator
+from buildkit.toolchain.pythons import get_python, get_target_python
+from buildkit.toolchain.sysroot import choose_sysroot
 
 Isolation = Literal["sandbox", "simulation", "weak"]
 
@@ -45,6 +51,7 @@ class Sandbox:
     filter: Path | None
     wheel_files: list[Path]
     """What the first wheel installed, relative to the prefix."""
+    emulator: Path | None = None
 
     @property
     def isolation(self) -> Isolation:
@@ -63,10 +70,13 @@ class Sandbox:
 
     def describe(self) -> str:
         """What programs really run on: the end of a sentence."""
-        libc = f"glibc {self.system.glibc}"
-        if self.system.glibc != self.profile.libc.version:
-            libc += f" (the target has {self.profile.libc.version})"
+        wanted = self.profile.libc
+        libc = f"{wanted.kind} {self.system.version}"
+        if not f"{self.system.version}.".startswith(f"{wanted.version}."):
+            libc += f" (the target has {wanted.version})"
         running = f"on {libc} with Python {self.python}"
+        if self.emulator:
+            running += f" for {self.profile.arch}, under qemu"
         if self.isolation == "sandbox":
             return f"{running}, in a sandbox that holds only the target's libraries"
         if self.isolation == "simulation":
@@ -111,6 +121,7 @@ class Sandbox:
                 workdir=workdir,
                 workdir_inside=workdir_inside,
                 filter_fd=descriptor,
+                emulator=self.emulator,
             )
             kept = [] if descriptor is None else [descriptor]
             if self.weak_loader:
@@ -129,24 +140,65 @@ def open_sandbox(
     requirements: Sequence[Requirement],
 ) -> Iterator[Sandbox]:
     """Assemble a sandbox from cached parts. It is gone when the block ends."""
-    system = get_system(context, profile)
+    libc, on_musl = choose_sysroot(profile), profile.libc.kind == "musl"
+    system = (get_musl_system if on_musl else get_glibc_system)(context, profile, libc)
     with context.scratch() as scratch:
         syscalls = write_filter(context, profile, scratch / "syscalls.bpf")
         bubblewrap = find_bubblewrap(context)
-        weak_loader = None
         if bubblewrap.refusal:
             context.warn(f"No sandbox is possible here, only a weaker check. {bubblewrap.refusal}")
-            weak_loader = fallback.blind_loader(context, system)
-        prefix, temporary = scratch / "python", scratch / "tmp"
+        packages, prefix, temporary = scratch / "packages", scratch / "python", scratch / "tmp"
         temporary.mkdir()
-        target_python = get_python(context, python)
-        install_python(context, target_python, str(weak_loader or system.interpreter), prefix)
-        glibc = min(system.glibc, profile.libc.version, key=version_key)
-        platforms = platform_tags(glibc, profile.arch)
-        files = install_packages(context, prefix, wheels, requirements, target_python, platforms)
-        yield Sandbox(
-            profile, python, system, bubblewrap, weak_loader, prefix, temporary, syscalls, files
+        target_python = get_target_python(context, python, profile)
+        oldest = min(system.version, profile.libc.version, key=version_key)
+        platforms = platform_tags(oldest, profile.arch, profile.libc.kind)
+        native = get_python(context, python)
+        files = install_packages(context, packages, wheels, requirements, native, platforms)
+        if on_musl and _beyond_musl(system, packages, files):
+            context.warn(
+                f"musl {system.version} cannot load the packages that the wheel depends on, so "
+                "they run on a newer one here. On the target, use older releases of them."
+            )
+            system = get_musl_system(context, profile, musl.from_source())
+        weak_loader = (
+            fallback.blind_loader(context, system, on_musl=on_musl) if bubblewrap.refusal else None
         )
+        install_python(context, target_python, str(weak_loader or system.interpreter), prefix)
+        _move_into(packages, prefix)
+        emulator = None
+        if profile.arch != "x86_64":
+            provide = get_emulator if weak_loader else self_contained_emulator
+            emulator = provide(context, profile.arch)
+        yield Sandbox(
+            profile,
+            python,
+            system,
+            bubblewrap,
+            weak_loader,
+            prefix,
+            temporary,
+            syscalls,
+            files,
+            emulator,
+        )
+
+
+def _beyond_musl(system: System, packages: Path, under_test: Sequence[Path]) -> bool:
+    """numpy's libraries have packed relocations, on which an older musl crashes."""
+    others = (
+        each for each in packages.rglob("*.so*") if each.relative_to(packages) not in under_test
+    )
+    return not musl.loads_packed_relocations(system.version) and any(
+        facts_of(each).packed_relocations for each in filter(is_library, others)
+    )
+
+
+def _move_into(source: Path, destination: Path) -> None:
+    for entry in source.glob("*"):
+        if (existing := destination / entry.name).is_dir():
+            _move_into(entry, existing)
+        else:
+            entry.replace(existing)
 
 
 def fetch_sandbox(

@@ -7,26 +7,34 @@ from pathlib import Path
 
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError
+from buildkit.core.files import inside
 from buildkit.sandbox.launch import Launch
+from buildkit.sandbox.musl_system import SEARCH_PATH_FILE
 from buildkit.sandbox.system import System
-from buildkit.sandbox.trees import inside
+from buildkit.toolchain.emulator import CHILDREN_VARIABLE
 
 _BUILT_IN_SEARCH_PATH = re.compile(rb"/(etc/ld\.so\.cache|(usr/)?lib[\w/-]*/)(?=\0)")
 
 
-def blind_loader(context: Context, system: System) -> Path:
+def blind_loader(context: Context, system: System, *, on_musl: bool) -> Path:
     """The target's loader, with its cache and default folders renamed to ones that don't exist.
 
     Otherwise it would quietly supply the host's copy of any library that the target lacks.
     """
     original = inside(system.root, system.interpreter)
+    place = f"lib/{original.name}" if on_musl else original.name
 
     def fill(entry: Path) -> None:
         content = _BUILT_IN_SEARCH_PATH.sub(lambda at: b"/-" + at[0][2:], original.read_bytes())
-        (entry / original.name).write_bytes(content)
-        (entry / original.name).chmod(0o755)
+        if on_musl:  # it takes its folders from a file
+            content = original.read_bytes()
+            for folder in ("etc", "lib"):
+                (entry / folder).mkdir()
+            (entry / SEARCH_PATH_FILE).write_text("/-\n")
+        (entry / place).write_bytes(content)
+        (entry / place).chmod(0o755)
 
-    return context.cached("sandbox", f"loader-{system.root.name}", fill) / original.name
+    return context.cached("sandbox", f"loader-{system.root.name}", fill) / place
 
 
 def command(launch: Launch, loader: Path) -> list[str]:
@@ -41,6 +49,13 @@ def command(launch: Launch, loader: Path) -> list[str]:
     # Python already names this loader, and would crash if started through glibc 2.17's.
     if not Path(argv[0]).samefile(launch.prefix / "bin/python"):
         argv = [str(loader), *argv]
+    if launch.emulator:
+        # The emulator is this machine's program, and must not see the target's libraries.
+        guest = {
+            "QEMU_SET_ENV": f"LD_LIBRARY_PATH={libdir}",
+            CHILDREN_VARIABLE: str(launch.emulator),
+        }
+        argv, environment = [str(launch.emulator), *argv], launch.environment | guest
     request = {"argv": argv, "environment": environment, "filter_fd": launch.filter_fd}
     worker = Path(__file__).with_name("fallback_worker.py")
     return [sys.executable, "-I", "-S", "-X", "utf8", str(worker), json.dumps(request)]

@@ -7,8 +7,8 @@ from pathlib import Path
 from buildkit.core import process
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import UnavailableError
+from buildkit.core.files import link_file, link_tree
 from buildkit.sandbox.libraries import facts_of, with_dependencies
-from buildkit.sandbox.trees import link_file, link_tree
 from buildkit.toolchain.pythons import TargetPython
 
 PREFIX = "/python"
@@ -49,13 +49,16 @@ def _copy_executable(python: TargetPython, loader: str, copy: Path) -> None:
     copy.parent.mkdir()
     shutil.copy(python.executable, copy)
     # This turns DT_RPATH, which every library in the process inherits, into DT_RUNPATH.
-    for change in (("--set-rpath", "$ORIGIN/../lib"), ("--set-interpreter", loader)):
-        result = process.run([_patchelf(), *change, copy])
-        if not result.ok:
-            raise UnavailableError(
-                f"patchelf cannot adapt Python to the target:\n{result.tail(5)}",
-                f"Check the free space in {copy.parent}.",
-            )
+    patch_program(copy, "--set-rpath", "$ORIGIN/../lib")
+    patch_program(copy, "--set-interpreter", loader)
+
+
+def patch_program(program: Path, *change: str) -> None:
+    if not (result := process.run([_patchelf(), *change, program])).ok:
+        raise UnavailableError(
+            f"patchelf cannot adapt {program.name} to the sandbox:\n{result.tail(5)}",
+            f"Check the free space in {program.parent}.",
+        )
 
 
 def _patchelf() -> Path:

@@ -20,3 +20,5 @@ class Launch:
     workdir: Path
     workdir_inside: str
     filter_fd: int | None
+    emulator: Path | None
+    """For another CPU: qemu's folder for the full sandbox, or qemu itself for the weaker check."""

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from buildkit.core import conda
 from buildkit.core.context import Context
-from buildkit.target.profile import Profile, version_key
+from buildkit.target.profile import Arch, Profile, version_key
 
 _STAND_IN_PACKAGES = ("libstdcxx", "libgcc", "libgomp", "libzlib", "libexpat")
 # Python's zlib module loads this as soon as anything imports shutil, and numpy's older wheels need
@@ -44,6 +44,6 @@ def promised_runtime(profile: Profile) -> PromisedRuntime:
     return PromisedRuntime(tuple(sorted(sonames)), ceilings)
 
 
-def stand_in_folder(context: Context) -> Path:
+def stand_in_folder(context: Context, arch: Arch = "x86_64") -> Path:
     """conda-forge's builds of the commonest of them, for a sysroot that has only libc."""
-    return conda.environment(context, "runtime-libraries", _STAND_IN_PACKAGES) / "lib"
+    return conda.environment(context, "runtime-libraries", _STAND_IN_PACKAGES, arch=arch) / "lib"

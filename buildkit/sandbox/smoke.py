@@ -15,7 +15,7 @@ from buildkit.sandbox.environment import Isolation, open_sandbox
 from buildkit.sandbox.imports import import_script
 from buildkit.sandbox.tags import platform_refusal, python_for
 from buildkit.target.loading import load_profile
-from buildkit.target.profile import ProfileRef
+from buildkit.target.profile import Profile, ProfileRef
 
 DEFAULT_TIMEOUT = 600.0
 # No imports from beside the script, no lost output, and a traceback even after an abort.
@@ -30,9 +30,12 @@ class SmokeResult:
     isolation: Isolation | Literal["none"]
     """`none` if the wheel was refused before anything ran."""
     glibc: str
+    """Empty on musl."""
     python: str
     summary: str
     """One sentence on the outcome, and on what the test really ran."""
+    libc: str = ""
+    """Its kind and version."""
 
     def to_json(self) -> dict[str, object]:
         return asdict(self)
@@ -63,7 +66,8 @@ def run_smoke_test(
         if refusal := platform_refusal(each, target):
             output = f"{refusal}\nBuild one for this profile with 'buildkit wheel'.\n"
             summary = "Failed before anything ran: the target's pip would refuse the wheel's tag."
-            return SmokeResult(False, output, "none", target.libc.version, version, summary)
+            libc = _libc_fields(target, target.libc.version)
+            return SmokeResult(False, output, "none", python=version, summary=summary, **libc)
 
     with (
         open_sandbox(context, target, version, wheels, wanted) as sandbox,
@@ -88,10 +92,15 @@ def run_smoke_test(
         passed=finished.ok and not finished.timed_out,
         output=output,
         isolation=sandbox.isolation,
-        glibc=sandbox.system.glibc,
         python=version,
         summary=f"{_outcome(finished)} {sandbox.describe()}.",
+        **_libc_fields(target, sandbox.system.version),
     )
+
+
+def _libc_fields(target: Profile, version: str) -> dict[str, str]:
+    kind = target.libc.kind
+    return {"glibc": version if kind == "glibc" else "", "libc": f"{kind} {version}"}
 
 
 def _outcome(finished: process.Completed) -> str:

@@ -23,6 +23,11 @@ def write_filter(context: Context, profile: Profile, destination: Path) -> Path 
     limits = profile.limits
     if limits.syscalls is None and limits.last_syscall is None:
         return None
+    if profile.arch != "x86_64":
+        raise InputError(
+            f"Limits on system calls cannot be simulated for {profile.arch}.",
+            "Remove them from [limits] for the test, or pass --no-test.",
+        )
     seccomp = _import_seccomp(context)
     absent, invalid = seccomp.ERRNO(errno.ENOSYS), seccomp.ERRNO(errno.EINVAL)
     default = absent if limits.last_syscall is None else invalid

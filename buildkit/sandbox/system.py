@@ -1,4 +1,4 @@
-"""The target's side of the sandbox: its loader, its libc and the libraries that it promises."""
+"""The target's side of the sandbox: its loader, its glibc and the libraries that it promises."""
 
 import os
 from dataclasses import dataclass
@@ -7,12 +7,13 @@ from pathlib import Path, PurePosixPath
 from buildkit.core import process
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import InputError, UnavailableError
+from buildkit.core.files import inside, link_file
 from buildkit.sandbox.libraries import is_library, with_dependencies, without_newer_versions
 from buildkit.sandbox.runtime import promised_runtime, stand_in_folder
-from buildkit.sandbox.trees import inside, link_file
 from buildkit.target.host import host_glibc
 from buildkit.target.profile import Profile
-from buildkit.toolchain.sysroot import Sysroot, choose_sysroot, get_sysroot
+from buildkit.toolchain.libc import library_folders
+from buildkit.toolchain.sysroot import Sysroot, SysrootChoice, get_sysroot
 
 _LAYOUT_FORMAT = 2
 _GLIBC_LIBRARIES = (
@@ -27,8 +28,7 @@ _GLIBC_LIBRARIES = (
     "librt.so.1",
     "libutil.so.1",
 )
-_SYSROOT_FOLDERS = ("lib/x86_64-linux-gnu", "usr/lib/x86_64-linux-gnu", "usr/lib64", "usr/lib")
-_ETC = {"hosts": "127.0.0.1 localhost\n", "nsswitch.conf": "hosts: files\n"}
+ETC = {"hosts": "127.0.0.1 localhost\n", "nsswitch.conf": "hosts: files\n"}
 
 
 @dataclass(frozen=True)
@@ -36,16 +36,20 @@ class System:
     """A small root folder. `interpreter`, `libdir` and `paths` are as the target names them."""
 
     root: Path
-    glibc: str
+    version: str
+    """Of its libc."""
     interpreter: str
     libdir: str
     paths: tuple[str, ...]
     """Everything in it that the sandbox must show."""
 
 
-def get_system(context: Context, profile: Profile) -> System:
-    choice = choose_sysroot(profile)
-    libdir = profile.libc.libdir or str(PurePosixPath(profile.interpreter).parent)
+def libdir_of(profile: Profile) -> str:
+    return profile.libc.libdir or str(PurePosixPath(profile.interpreter).parent)
+
+
+def get_glibc_system(context: Context, profile: Profile, choice: SysrootChoice) -> System:
+    libdir = libdir_of(profile)
     wanted = [*_GLIBC_LIBRARIES, Path(profile.standard_interpreter).name]
     runtime = promised_runtime(profile)
     further: dict[str, dict[str, Path]] = {}
@@ -54,10 +58,10 @@ def get_system(context: Context, profile: Profile) -> System:
         own = with_dependencies([*wanted, *runtime.sonames], [_host_libdir()])
         own[wanted[-1]] = Path(profile.standard_interpreter)
     else:
-        glibc = choice.glibc
+        glibc = choice.version
         sysroot = get_sysroot(context, choice)
         if choice.folder:
-            own = _libraries_in(sysroot, libdir, *_SYSROOT_FOLDERS)
+            own = _libraries_in(sysroot, libdir, *library_folders(profile.arch))
             own |= _libraries_in(sysroot, str(sysroot.libdir.relative_to(sysroot.root)))
             further = {folder: _libraries_in(sysroot, folder) for folder in profile.libc.rpath}
         else:
@@ -67,13 +71,16 @@ def get_system(context: Context, profile: Profile) -> System:
             f"The sysroot {choice.folder} has no {wanted[-1]} beside its libc.",
             "Copy the target's dynamic loader into it.",
         )
+    # This machine's ldconfig cannot index another CPU's files, so they go where any loader looks.
+    libdirs = {libdir, "/lib", "/lib64"} if profile.is_cross else {libdir}
+    cache = () if profile.is_cross else ("ld.so.cache",)
     layout = {
         f"{folder}/{soname}": path
-        for folder, libraries in (*further.items(), (libdir, own))
+        for folder, libraries in (*further.items(), *((each, own) for each in libdirs))
         for soname, path in libraries.items()
     } | {profile.interpreter: own[wanted[-1]]}
     lacking = [soname for soname in runtime.sonames if soname not in own]
-    stand_in_folders = [stand_in_folder(context)] if lacking else []
+    stand_in_folders = [stand_in_folder(context, profile.arch)] if lacking else []
 
     def fill(root: Path) -> None:
         for name, source in layout.items():
@@ -82,18 +89,25 @@ def get_system(context: Context, profile: Profile) -> System:
         stand_ins = with_dependencies(lacking, stand_in_folders)
         for soname in stand_ins.keys() - own.keys():
             aged = without_newer_versions(stand_ins[soname], runtime.ceilings)
-            (inside(root, libdir) / soname).write_bytes(aged)
-        _write_etc(root, libdir)
+            for folder in libdirs:
+                (inside(root, folder) / soname).write_bytes(aged)
+        write_etc(root)
+        if cache:
+            _write_loader_cache(root, libdir)
 
     stamps = sorted((name, str(path), *_stamp(path)) for name, path in layout.items())
     key = fingerprint(_LAYOUT_FORMAT, stamps, libdir, runtime, stand_in_folders)
     root = context.cached("sandbox", f"glibc-{glibc}-{key}", fill)
-    for soname in profile.runtime.libraries:
-        if not (inside(root, libdir) / soname).exists():
-            context.warn(f"The sandbox lacks {soname}. Name a sysroot that has it under [libc].")
-    folders = {libdir, *(folder for folder in further if further[folder])}
-    paths = {*folders, profile.interpreter, *(f"/etc/{name}" for name in (*_ETC, "ld.so.cache"))}
+    warn_of_lacking(context, profile, inside(root, libdir))
+    folders = {*libdirs, *(folder for folder in further if further[folder])}
+    paths = {*folders, profile.interpreter, *(f"/etc/{name}" for name in (*ETC, *cache))}
     return System(root, glibc, profile.interpreter, libdir, tuple(sorted(paths)))
+
+
+def warn_of_lacking(context: Context, profile: Profile, libraries: Path) -> None:
+    for soname in profile.runtime.libraries:
+        if not (libraries / soname).exists():
+            context.warn(f"The sandbox lacks {soname}. Name a sysroot that has it under [libc].")
 
 
 def _stamp(path: Path) -> tuple[int, int]:
@@ -132,10 +146,13 @@ def _follow(root: Path, path: Path) -> Path:
     return path
 
 
-def _write_etc(root: Path, libdir: str) -> None:
+def write_etc(root: Path) -> None:
     (root / "etc").mkdir(exist_ok=True)
-    for name, text in _ETC.items():
+    for name, text in ETC.items():
         (root / "etc" / name).write_text(text)
+
+
+def _write_loader_cache(root: Path, libdir: str) -> None:
     # The cache makes `libdir` the loader's last resort, as a default folder is on the target.
     # LD_LIBRARY_PATH would come before a wheel's own RUNPATH.
     indexed = process.run(

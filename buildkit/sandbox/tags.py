@@ -6,17 +6,20 @@ from packaging.tags import compatible_tags, cpython_tags
 
 from buildkit.core.errors import InputError
 from buildkit.sandbox.wheels import Wheel
-from buildkit.target.profile import Profile, version_key
+from buildkit.target.profile import LibcKind, Profile, version_key
 from buildkit.toolchain.pythons import choose_python
 
 _LEGACY_NAMES = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
 _PYTHON_MINORS = range(8, 21)
 
 
-def platform_tags(glibc: str, arch: str) -> list[str]:
-    """The platform tags that pip accepts on this glibc, best first."""
+def platform_tags(version: str, arch: str, libc: LibcKind = "glibc") -> list[str]:
+    """The platform tags that pip accepts on this libc, best first."""
+    newest = version_key(version)[1]
+    if libc == "musl":
+        return [*(f"musllinux_1_{minor}_{arch}" for minor in range(newest, 0, -1)), f"linux_{arch}"]
     tags = []
-    for minor in range(version_key(glibc)[1], min(_LEGACY_NAMES) - 1, -1):
+    for minor in range(newest, min(_LEGACY_NAMES) - 1, -1):
         tags.append(f"manylinux_2_{minor}_{arch}")
         if minor in _LEGACY_NAMES:
             tags.append(f"{_LEGACY_NAMES[minor]}_{arch}")
@@ -26,11 +29,11 @@ def platform_tags(glibc: str, arch: str) -> list[str]:
 def platform_refusal(wheel: Wheel, profile: Profile) -> str | None:
     """Why the target's pip would not install this wheel, if it would not."""
     platforms = {tag.platform for tag in wheel.tags}
-    if platforms & {"any", *platform_tags(profile.libc.version, profile.arch)}:
+    if platforms & {"any", *platform_tags(profile.libc.version, profile.arch, profile.libc.kind)}:
         return None
     return (
         f"pip on the target would refuse {wheel.path.name}: it is for "
-        f"{' or '.join(sorted(platforms))}, and profile '{profile.name}' has glibc "
+        f"{' or '.join(sorted(platforms))}, and profile '{profile.name}' has {profile.libc.kind} "
         f"{profile.libc.version} on {profile.arch}."
     )
 

@@ -49,7 +49,8 @@ def _load_checked(reference: str) -> Profile:
             f"{documents.locate(path, ['cpu'])}: {loaded.cpu} is not a level of {loaded.arch}.",
             "Remove 'cpu'.",
         )
-    if bool(loaded.compiler.cc) != bool(loaded.compiler.cxx):
+    c_only = loaded.libc.kind == "musl" and loaded.compiler.cc  # musl-gcc has no partner
+    if bool(loaded.compiler.cc) != bool(loaded.compiler.cxx) and not c_only:
         raise InputError(
             f"{documents.locate(path, ['compiler'])}: only one of 'cc' and 'cxx' is set.",
             "Name both compilers, or neither.",
@@ -110,4 +111,10 @@ def _with_anchored_paths(profile: Profile, folder: Path) -> Profile:
         if os.sep in (path := getattr(table, key) or ""):
             anchored = table.model_copy(update={key: str(folder / Path(path).expanduser())})
             profile = profile.model_copy(update={name: anchored})
+    if names := profile.libc.toolchain:
+        paths = (
+            str(folder / Path(each).expanduser()) if os.sep in each else each for each in names
+        )
+        libc = profile.libc.model_copy(update={"toolchain": tuple(paths)})
+        profile = profile.model_copy(update={"libc": libc})
     return profile

@@ -13,6 +13,7 @@ from buildkit.target.compute import parse_compute
 PROFILE_FORMAT = 1
 
 Arch = Literal["x86_64", "aarch64"]
+LibcKind = Literal["glibc", "musl"]
 CpuLevel = Literal["x86-64", "x86-64-v2", "x86-64-v3", "x86-64-v4"]
 CompilerFamily = Literal["gcc", "clang"]
 CPU_LEVELS: tuple[CpuLevel, ...] = get_args(CpuLevel)
@@ -68,12 +69,14 @@ TargetPath = Annotated[Line, AfterValidator(_on_target)]
 
 
 class Libc(Table):
-    kind: Annotated[Literal["glibc", "musl"], AnyCase] = "glibc"
+    kind: Annotated[LibcKind, AnyCase] = "glibc"
     version: MinorVersion = ""
     sysroot: LocalPath | None = None
     """A sysroot or a bare glibc prefix to build and test on. It must exist."""
     sdk: LocalPath | None = None
     """Like `sysroot`, but used only where it is installed and has this version."""
+    toolchain: tuple[Line, ...] = ()
+    """C compilers for musl. The first that is installed supplies the libc."""
     interpreter: TargetPath | None = None
     libdir: TargetPath | None = None
     """The folder where the target's loader finds libc."""
@@ -168,6 +171,11 @@ class Profile(Table):
     @property
     def standard_interpreter(self) -> str:
         return _LOADERS[self.libc.kind, self.arch]
+
+    @property
+    def is_cross(self) -> bool:
+        """Whether its programs do not run as they are on the machine that builds them."""
+        return (self.libc.kind, self.arch) != ("glibc", "x86_64")
 
     @property
     def interpreter(self) -> str:

@@ -11,11 +11,13 @@ from buildkit.core import conda, entries, process
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import InputError, UnavailableError
 from buildkit.core.files import file_digest, write_if_changed
-from buildkit.target.profile import CompilerFamily, Profile, version_key
-from buildkit.toolchain.sysroot import CONDA_TRIPLE
+from buildkit.target.profile import Arch, CompilerFamily, LibcKind, Profile, version_key
+from buildkit.toolchain.installed_musl import find_installed
 
 _DEFAULT_VERSIONS: dict[CompilerFamily, str] = {"gcc": "14", "clang": "19"}
 _BINUTILS = ("ar", "ranlib", "strip", "nm", "objcopy")
+_OLDEST_CLANG_FOR_MUSL = "17"  # what libc++ 19 asks for
+_WITHOUT_GCC = ("-stdlib=libc++", "--gcc-toolchain=/nonexistent", "-Qunused-arguments")
 _BEHIND_DRIVER = ("cc1", "cc1plus", "as", "ld")
 
 
@@ -27,9 +29,16 @@ class CompilerChoice:
     version: str
     cc: Path | None = None
     cxx: Path | None = None
+    """None beside a `cc` that has no C++ library."""
+    arch: Arch = "x86_64"
+    libc: LibcKind = "glibc"
+
+    @property
+    def has_cxx(self) -> bool:
+        return bool(self.cxx or not self.cc)
 
     def __str__(self) -> str:
-        return f"{self.family} {self.version} from {self.cxx or 'conda-forge'}"
+        return f"{self.family} {self.version} from {self.cxx or self.cc or 'conda-forge'}"
 
 
 @dataclass(frozen=True)
@@ -74,52 +83,95 @@ def choose_compilers(
 ) -> CompilerChoice:
     """Decide without downloading. `accepted` gives a recipe's families and oldest versions."""
     wanted, accepted = profile.compiler, accepted or {}
-    if wanted.cc and wanted.cxx:
-        choice = _identify(_locate(wanted.cc), _locate(wanted.cxx))
+    arch, libc = profile.arch, profile.libc.kind
+    installed = find_installed(profile)
+    if installed and (wanted.cc or wanted.family != "clang"):
+        choice = _identify(installed.cc, installed.cxx, arch, libc)
+    elif wanted.cc and wanted.cxx:
+        choice = _identify(_locate(wanted.cc), _locate(wanted.cxx), arch, libc)
     else:
-        family = wanted.family or next(iter(accepted), "gcc")
+        family = _family_to_fetch(profile, accepted)
         default = max(_DEFAULT_VERSIONS[family], accepted.get(family, "0"), key=version_key)
-        choice = CompilerChoice(family, wanted.version or default)
+        choice = CompilerChoice(family, wanted.version or default, arch=arch, libc=libc)
     oldest = accepted.get(choice.family)
     if accepted and (oldest is None or version_key(choice.version) < version_key(oldest)):
         usable = " or ".join(f"{family} {version}" for family, version in accepted.items())
         raise InputError(
             f"Profile '{profile.name}' asks for {choice}, but the recipe needs at least {usable}.",
-            "Remove [compiler] from the profile, and buildkit fetches a suitable one.",
+            clang_instead(profile)
+            if installed
+            else "Remove [compiler] from the profile, and buildkit fetches a suitable one.",
         )
     return choice
 
 
+def clang_instead(profile: Profile) -> str:
+    """The cure for an installed musl toolchain that cannot serve."""
+    first = f'write a profile with extends = "{profile.name}"'
+    if profile.compiler.cc:
+        first = "move its path from 'cc' to toolchain = [...] under [libc]"
+    return (
+        f"buildkit's clang works on that toolchain's musl, and brings C++ and OpenMP: {first}, and "
+        'set family = "clang" under [compiler]. For Alpine, --profile musllinux_1_2 works too.'
+    )
+
+
+def _family_to_fetch(profile: Profile, accepted: Mapping[CompilerFamily, str]) -> CompilerFamily:
+    wanted = profile.compiler
+    if not profile.is_cross:
+        return wanted.family or next(iter(accepted), "gcc")
+    family: CompilerFamily = "clang" if profile.libc.kind == "musl" else "gcc"
+    oldest = _OLDEST_CLANG_FOR_MUSL if family == "clang" else "0"
+    if wanted.family not in (None, family) or version_key(wanted.version or oldest) < version_key(
+        oldest
+    ):
+        raise InputError(
+            f"For {profile.libc.kind} on {profile.arch}, buildkit fetches only {family}"
+            + (f" {oldest} or later." if family == "clang" else "."),
+            "Remove [compiler] from the profile, or name your own as 'cc' and 'cxx' there.",
+        )
+    return family
+
+
+def default_compilers(context: Context) -> Compilers:
+    """gcc, for programs of the build machine."""
+    return get_compilers(context, CompilerChoice("gcc", _DEFAULT_VERSIONS["gcc"]))
+
+
 def get_compilers(context: Context, choice: CompilerChoice) -> Compilers:
-    if choice.cc and choice.cxx:
-        binutils, identity = _binutils_of(choice.cc), _identity_of(choice.cc, choice.cxx)
-        return Compilers(choice.family, choice.version, choice.cc, choice.cxx, binutils, identity)
+    if cc := choice.cc:
+        cxx = choice.cxx or cc  # CMake enables C++ unless told otherwise, even with no such file
+        binutils, identity = _binutils_of(cc), _identity_of(cc, cxx)
+        return Compilers(choice.family, choice.version, cc, cxx, binutils, identity)
+    triple, platform = conda.triple(choice.arch), conda.platform(choice.arch)
     gcc = choice.version if choice.family == "gcc" else _DEFAULT_VERSIONS["gcc"]
-    specs = [f"gxx_impl_linux-64={gcc}", f"sysroot_linux-64={conda.OLDEST_GLIBC}"]
+    specs = [f"gxx_impl_{platform}={gcc}", f"sysroot_{platform}={conda.OLDEST_GLIBC}"]
     if choice.family == "clang":
         specs += [f"{name}={choice.version}" for name in ("clangxx", "lld", "llvm-openmp")]
-    name = f"{choice.family}-{choice.version}"
+    name = conda.name_for(f"{choice.family}-{choice.version}", choice.arch)
     prefix = conda.environment(context, name, specs, adjust=_drop_built_in_rpath)
     programs = prefix / "bin"
     # This lets the linker see libgomp behind another library, without recording the folder.
-    link_flags = [f"-Wl,-rpath-link,{prefix / 'lib'}"]
+    libraries = prefix / ("lib" if choice.arch == "x86_64" else f"{triple}/lib")
+    flags, link_flags = [], [f"-Wl,-rpath-link,{libraries}"]
+    cc, cxx = programs / f"{triple}-gcc", programs / f"{triple}-g++"
     if choice.family == "clang":
         cc, cxx = programs / "clang", programs / "clang++"
-        flags = ["--no-default-config", f"--target={CONDA_TRIPLE}", f"--gcc-toolchain={prefix}"]
+        flags = ["--no-default-config", f"--target={triple}", f"--gcc-toolchain={prefix}"]
         link_flags.append("-fuse-ld=lld")
-    else:
-        cc, cxx = programs / f"{CONDA_TRIPLE}-gcc", programs / f"{CONDA_TRIPLE}-g++"
-        flags = []
+    if choice.libc == "musl":
+        flags = ["--no-default-config", f"--target={choice.arch}-linux-musl", *_WITHOUT_GCC]
+        link_flags = ["-fuse-ld=lld", "-rtlib=compiler-rt", "-unwindlib=libunwind"]
     return Compilers(
         choice.family,
-        _identify(cc, cxx).version,
+        _identify(cc, cxx, choice.arch, choice.libc).version,
         cc,
         cxx,
-        {tool: programs / f"{CONDA_TRIPLE}-{tool}" for tool in _BINUTILS},
+        {tool: programs / f"{triple}-{tool}" for tool in _BINUTILS},
         fingerprint(entries.inputs_of(prefix)),
         tuple(flags),
         tuple(link_flags),
-        own_sysroot=prefix / CONDA_TRIPLE / "sysroot",
+        own_sysroot=prefix / triple / "sysroot",
         prefix=prefix,
     )
 
@@ -140,16 +192,24 @@ def _locate(program: str) -> Path:
     )
 
 
-def _identify(cc: Path, cxx: Path) -> CompilerChoice:
-    answer = process.run([cxx, "-dM", "-E", "-x", "c++", os.devnull], timeout=60)
+def _identify(cc: Path, cxx: Path | None, arch: Arch, libc: LibcKind) -> CompilerChoice:
+    answer = process.run(
+        [cxx or cc, "-dM", "-E", "-x", "c++" if cxx else "c", os.devnull], timeout=60
+    )
     macros = dict(re.findall(r"#define (\w+) (\d+)$", answer.output, re.MULTILINE))
+    if "__GNUC__" in macros and f"__{arch}__" not in macros:
+        raise InputError(
+            f"{cxx or cc} does not compile for {arch}.",
+            "Correct 'cc' and 'cxx' under [compiler], or remove both and buildkit fetches its own.",
+        )
     if "__clang_major__" in macros:
         version = f"{macros['__clang_major__']}.{macros['__clang_minor__']}"
-        return CompilerChoice("clang", version, cc, cxx)
+        return CompilerChoice("clang", version, cc, cxx, arch, libc)
     if "__GNUC__" in macros:
-        return CompilerChoice("gcc", f"{macros['__GNUC__']}.{macros['__GNUC_MINOR__']}", cc, cxx)
+        version = f"{macros['__GNUC__']}.{macros['__GNUC_MINOR__']}"
+        return CompilerChoice("gcc", version, cc, cxx, arch, libc)
     raise UnavailableError(
-        f"{cxx} does not work as a gcc or clang C++ compiler.\n{answer.tail(5)}".strip(),
+        f"{cxx or cc} does not work as a gcc or clang C++ compiler.\n{answer.tail(5)}".strip(),
         "Correct 'cxx' under [compiler].",
     )
 

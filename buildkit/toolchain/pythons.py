@@ -8,7 +8,13 @@ from pathlib import Path
 from buildkit.core import conda
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError
-from buildkit.target.profile import Profile
+from buildkit.core.files import link_tree
+from buildkit.target.profile import Arch, Profile
+from buildkit.toolchain import musl
+from buildkit.toolchain.compilers import default_compilers
+from buildkit.toolchain.runtimes import get_runtime, runtime_versions
+
+_ZONES = "share/zoneinfo"
 
 
 @dataclass(frozen=True)
@@ -29,7 +35,35 @@ def choose_python(profile: Profile, requested: str | None = None) -> str:
     return match[1]
 
 
-def get_python(context: Context, version: str) -> TargetPython:
+def get_python(context: Context, version: str, arch: Arch = "x86_64") -> TargetPython:
     """A CPython that runs on every glibc that buildkit builds for."""
     specs = [f"python={version}", f"python_abi {version}.* *_cp{version.replace('.', '')}"]
-    return TargetPython(version, conda.environment(context, f"python-{version}", specs))
+    return TargetPython(version, conda.environment(context, f"python-{version}", specs, arch=arch))
+
+
+def get_target_python(context: Context, version: str, profile: Profile) -> TargetPython:
+    """A CPython for the target's CPU and libc."""
+    if profile.libc.kind == "glibc":
+        return get_python(context, version, profile.arch)
+    release, native = musl_release(version), get_python(context, version)
+    gcc, sysroot = default_compilers(context), musl.get(context, musl.from_source())
+    prefix = get_runtime(
+        context,
+        "cpython",
+        release,
+        musl.gcc_variables(gcc, sysroot) | {"BUILD_PYTHON": str(native.executable)},
+        built_with=sysroot.identity,
+        finish=lambda entry: link_tree(native.prefix / _ZONES, entry / _ZONES),
+    )
+    return TargetPython(version, prefix)
+
+
+def musl_release(version: str) -> str:
+    """The release that is built for musl, for a version such as 3.12."""
+    releases = {each.rpartition(".")[0]: each for each in runtime_versions("cpython")}
+    if version not in releases:
+        raise InputError(
+            f"buildkit has no source of Python {version} to build for musl.",
+            f"Choose one of {', '.join(releases)} with --python.",
+        )
+    return releases[version]

@@ -25,9 +25,11 @@ _SEARCH_VARIABLES = (
 )
 _FLAG_VARIABLES = ("CFLAGS", "CXXFLAGS", "CPPFLAGS", "ASMFLAGS", "LDFLAGS", "LIBS")
 _CONDA_VARIABLES = ("CMAKE_ARGS", "CMAKE_PREFIX_PATH", "CONDA_BUILD_SYSROOT", "CPP", "LD", "AS")
+_RUN_ON_TARGET = "run-on-target.sh"
 _PKG_CONFIG_FOLDERS = (
     "usr/lib64/pkgconfig",
     "usr/lib/x86_64-linux-gnu/pkgconfig",
+    "usr/lib/aarch64-linux-gnu/pkgconfig",
     "usr/lib/pkgconfig",
     "usr/share/pkgconfig",
 )
@@ -77,9 +79,9 @@ def _templates() -> jinja2.Environment:
     return templates
 
 
-def write_template(path: Path, values: Mapping[str, object]) -> Path:
-    """Render the template that is named after `path`."""
-    write_if_changed(path, _render(path.name, values))
+def write_template(path: Path, values: Mapping[str, object], template: str = "") -> Path:
+    """Render a template: by default, the one that is named after `path`."""
+    write_if_changed(path, _render(template or path.name, values))
     return path
 
 
@@ -107,9 +109,12 @@ def write_files(toolchain: Toolchain, folder: Path) -> Rendered:
         "search_variables": _SEARCH_VARIABLES,
         "callers_variables": _SEARCH_VARIABLES + _FLAG_VARIABLES + _CONDA_VARIABLES,
         "pkg_config": _pkg_config_variables(toolchain.sysroot.root),
+        "run_on_target": folder / _RUN_ON_TARGET,
         "cuda": toolchain.cuda,
         "cuda_host": cuda_host_compiler(toolchain, rendered),
     }
+    if toolchain.cross:
+        write_script(folder / _RUN_ON_TARGET, _render(_RUN_ON_TARGET, values))
     if toolchain.cuda:
         write_script(cuda_host_compiler(toolchain, rendered), _render("cuda-host.sh", values))
     for path in vars(rendered).values():
@@ -119,15 +124,15 @@ def write_files(toolchain: Toolchain, folder: Path) -> Rendered:
 
 def build_variables(toolchain: Toolchain, files: Rendered) -> dict[str, str]:
     """The environment that points Make, Autotools and CMake at the toolchain."""
-    compilers, sysroot = toolchain.compilers, f"--sysroot={toolchain.sysroot.root}"
+    compilers, sysroot = toolchain.compilers, toolchain.sysroot_flags
     link = toolchain.link_flags + toolchain.rpath_flags + toolchain.loader_flags
     return {
         "CC": str(compilers.cc),
         "CXX": str(compilers.cxx),
         **{tool.upper(): str(path) for tool, path in compilers.binutils.items()},
-        "CFLAGS": shlex.join([sysroot, *toolchain.c_flags, *toolchain.path_flags]),
-        "CXXFLAGS": shlex.join([sysroot, *toolchain.cxx_flags, *toolchain.path_flags]),
-        "LDFLAGS": shlex.join([sysroot, *link]),
+        "CFLAGS": shlex.join([*sysroot, *toolchain.c_flags, *toolchain.path_flags]),
+        "CXXFLAGS": shlex.join([*sysroot, *toolchain.cxx_flags, *toolchain.path_flags]),
+        "LDFLAGS": shlex.join([*sysroot, *link]),
         "CMAKE_TOOLCHAIN_FILE": str(files.cmake_toolchain),
         **_pkg_config_variables(toolchain.sysroot.root),
         **_cuda_variables(toolchain, files),

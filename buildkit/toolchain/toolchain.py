@@ -10,9 +10,12 @@ from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import InputError
 from buildkit.core.files import write_if_changed
 from buildkit.target.profile import Profile, version_key
+from buildkit.toolchain import musl
 from buildkit.toolchain.compilers import CompilerChoice, Compilers, get_compilers
+from buildkit.toolchain.cross import Cross, get_cross, thread_stacks_object
 from buildkit.toolchain.cuda import Cuda, get_cuda
 from buildkit.toolchain.cuda_choice import CudaChoice
+from buildkit.toolchain.runtimes import check_home
 from buildkit.toolchain.sysroot import Sysroot, SysrootChoice, get_sysroot
 
 # Hidden, so that the copy inside never meets the one that the process has already loaded.
@@ -45,12 +48,29 @@ class Toolchain:
     path_flags: tuple[str, ...] = ()
     """Keep the folders of one build out of its binaries."""
     cuda: Cuda | None = None
+    cross: Cross | None = None
+
+    @property
+    def own_runtimes(self) -> bool:
+        """Whether the C++ and OpenMP libraries are those that buildkit put into the sysroot."""
+        return self.profile.libc.kind == "musl" and self.compilers.prefix is not None
+
+    @property
+    def sysroot_flags(self) -> tuple[str, ...]:
+        """None for an installed musl compiler, which knows its own."""
+        if self.profile.libc.kind == "musl" and not self.own_runtimes:
+            return ()
+        return (f"--sysroot={self.sysroot.root}",)
+
+    def runtime_folders(self) -> list[Path]:
+        """Where the OpenMP runtime and its like are."""
+        return [self.sysroot.libdir] if self.own_runtimes else self.compilers.runtime_folders()
 
     @property
     def cuda_host_flags(self) -> list[str]:
         """Without -march, since nvcc's device pass would then read the CPU's intrinsics."""
         flags = (flag for flag in self.cxx_flags if not flag.startswith("-march="))
-        return [f"--sysroot={self.sysroot.root}", *flags, *self.path_flags]
+        return [*self.sysroot_flags, *flags, *self.path_flags]
 
 
 def check_paths(
@@ -70,6 +90,9 @@ def check_paths(
                 "Move it to a path without that character. Spaces and accents are fine.",
             )
 
+    if sysroot.kind == "musl":
+        check_home(context)
+
 
 def get_toolchain(
     context: Context,
@@ -80,21 +103,33 @@ def get_toolchain(
 ) -> Toolchain:
     """Fetch whatever is not in the cache yet."""
     check_paths(context, compiler, libc, cuda)
-    if version_key(libc.glibc) > version_key(profile.libc.version):
+    wanted = version_key(profile.libc.version)
+    if version_key(libc.version)[: len(wanted)] > wanted:
         context.warn(
-            f"The sysroot has glibc {libc.glibc}, newer than the target's {profile.libc.version}. "
+            f"The sysroot has {libc.name}, newer than the target's {profile.libc.version}. "
             "The audit will refuse whatever uses the difference."
         )
     elif libc.remark:
         context.note(libc.remark)
     sysroot = get_sysroot(context, libc)
     compilers = get_compilers(context, compiler)
-    static_runtime = _needs_static_runtime(profile, compilers)
+    on_musl, own_runtimes = libc.kind == "musl", libc.kind == "musl" and not compiler.cc
+    if own_runtimes:
+        sysroot = musl.with_cxx_runtimes(context, sysroot, compilers)
+    has_libstdcxx = compiler.has_cxx and not own_runtimes
+    static_runtime = has_libstdcxx and _needs_static_runtime(profile, compilers)
 
     def inert(*flags: str) -> tuple[str, ...]:
         return tuple(_inert(context, flag) for flag in flags)
 
     code = [*compilers.flags, "-fPIC", *([f"-march={profile.cpu}"] if profile.cpu else [])]
+    stacks: list[str] = []
+    if on_musl:
+        # An installed compiler lacks the kernel's headers.
+        code += inert(f"-idirafter{sysroot.root}/usr/include") if compiler.cc else ()
+        located = [] if compiler.cc else [f"--sysroot={sysroot.root}"]
+        flags = [*compilers.flags, "-fPIC", *located]
+        stacks = [f"-Wl,{thread_stacks_object(context, compilers, flags)}"]
     entries.hold(context.folder("ccache"))
     custom_loader = profile.interpreter != profile.standard_interpreter
     return Toolchain(
@@ -109,7 +144,7 @@ def get_toolchain(
         link_flags=(
             *compilers.link_flags,
             *(STATIC_RUNTIME if static_runtime else ()),
-            *inert(*profile.flags.link),
+            *inert(*stacks, *profile.flags.link),
         ),
         static_runtime=static_runtime,
         loader_flags=inert(f"-Wl,--dynamic-linker={profile.interpreter}") if custom_loader else (),
@@ -119,6 +154,9 @@ def get_toolchain(
             profile.flags.model_dump(),
         ),
         cuda=get_cuda(context, cuda) if cuda else None,
+        cross=get_cross(context, profile, compiler, compilers, sysroot)
+        if profile.is_cross
+        else None,
     )
 
 

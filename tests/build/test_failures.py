@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from buildkit.build.conan import apt_mirrors
+from buildkit.core.mirrors import apt_mirrors
 from buildkit.build.failures import first_error, step_failure
 from tests.support.projects import write_tree
 

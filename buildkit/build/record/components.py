@@ -11,10 +11,13 @@ from buildkit.build.project import Project
 from buildkit.build.provisions import Provisions
 from buildkit.core import conda
 from buildkit.core.files import file_digest
+from buildkit.toolchain.runtimes import runtime_versions
 
 _LICENCE_NAMES = ("licen", "copying", "copyright", "notice")
 # In the type names of libstdc++'s own exceptions, which stripping does not remove.
 _STATIC_RUNTIME_MARK = b"N9__gnu_cxx24__concurrence_lock_errorE"
+_LLVM_RUNTIME_MARK = b"libc++abi: "
+_STATIC_CUDA_MARK = b"cudaErrorInsufficientDriver"
 
 
 @dataclass(frozen=True)
@@ -68,14 +71,22 @@ def _from_toolchain(
     provisions: Provisions, tree: Path, bundled: Mapping[str, Path]
 ) -> Iterator[Component]:
     toolchain = provisions.toolchain
-    compilers, prefix = toolchain.compilers, toolchain.compilers.prefix
-    packages = conda.packages_in(prefix) if prefix else []
+    compilers, cuda = toolchain.compilers, toolchain.cuda
+    prefixes = filter(None, (compilers.prefix, provisions.libraries, cuda.prefix if cuda else None))
+    installed = {prefix: conda.packages_in(prefix) for prefix in prefixes}
+    packages = [package for each in installed.values() for package in each]
 
     def describe(name: str, how: Literal["static", "bundled"], file: Path) -> Component:
         real = file.resolve()
-        inner = str(real.relative_to(prefix)) if prefix and real.is_relative_to(prefix) else ""
-        package = next((each for each in packages if inner in each.files), None)
-        if package is None:
+        if toolchain.own_runtimes and real.is_relative_to(toolchain.sysroot.root):
+            return _from_llvm(name, how, toolchain.sysroot.root)
+        owners = (
+            each
+            for prefix, in_prefix in installed.items()
+            for each in in_prefix
+            if real.is_relative_to(prefix) and str(real.relative_to(prefix)) in each.files
+        )
+        if (package := next(owners, None)) is None:
             return Component(name, how, sha256=file_digest(file))
         texts = package.licence_files
         if "GCC-exception" in package.licence:
@@ -95,6 +106,19 @@ def _from_toolchain(
         for name in ("libstdc++", "libgcc"):
             if archive := compilers.find_library(f"{name}.a"):
                 yield describe(name, "static", archive)
+    if toolchain.own_runtimes and files_holding(tree, _LLVM_RUNTIME_MARK):
+        yield _from_llvm("libc++", "static", toolchain.sysroot.root)
+    if cuda and files_holding(tree, _STATIC_CUDA_MARK):
+        archives = (
+            each for folder in cuda.library_folders for each in folder.glob("libcudart_st*")
+        )
+        yield from (describe("libcudart", "static", archive) for archive in archives)
+
+
+def _from_llvm(name: str, how: Literal["static", "bundled"], sysroot: Path) -> Component:
+    version, texts = runtime_versions("llvm-runtimes")[-1], _licence_files(sysroot / "licenses")
+    purl = f"pkg:conan/llvm-runtimes@{version}"
+    return Component(name, how, version, purl, "", "Apache-2.0 WITH LLVM-exception", texts)
 
 
 def _gpl(make: Path) -> tuple[Path, ...]:

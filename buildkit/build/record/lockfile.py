@@ -52,7 +52,9 @@ class LockFile(Table):
 
 
 def key_of(plan: Plan) -> Key:
-    return plan.recipe.name, plan.profile.name, plan.python
+    """Builds of one recipe for other GPUs, or with other features, are pinned side by side."""
+    name = " ".join([plan.recipe.name, *plan.variant])
+    return name, plan.profile.name, plan.python
 
 
 def read_lock(path: Path) -> dict[Key, frozenset[Input]]:

@@ -22,7 +22,9 @@ def record_origins(context: Context, plan: Plan) -> Path:
     version, origin = selection.version or "", plan.source.local
     if origin is None:
         pins = [pin.digest for pin in context.ledger.pins("source", name) if pin.version == version]
-        origin = fetch_sdist(context, name, version, selection.sha256 or next(iter(pins), None))
+        origin = fetch_sdist(
+            context, name, version, selection.sha256 or next(iter(pins), None), selection.url
+        )
     # A folder is the user's work in progress, which their version control pins.
     digest = "" if origin.is_dir() else selection.sha256 or file_digest(origin)
     context.ledger.record([Input("source", name, name, version if digest else "", digest)])
@@ -44,7 +46,18 @@ def _recipe(plan: Plan) -> Iterator[Input]:
         yield Input("patch", recipe.name, patch.file.name, "", text_digest(patch.file))
     if folder is None:
         return
-    unbuilt = {"description", "aliases", "smoke_test", "versions", "patches", "cuda", "musl"}
+    unbuilt = {
+        "description",
+        "aliases",
+        "smoke_test",
+        "versions",
+        "patches",
+        "architectures",
+        "hooks",
+    }
+    unbuilt |= {"library", "features", "cuda", "cross", "musl"}  # those that apply are merged in
+    if recipe.hooks:
+        yield Input("recipe", recipe.name, recipe.hooks.name, "", text_digest(recipe.hooks))
     settings = recipe.model_dump_json(exclude_defaults=True, exclude=unbuilt)
     patches = [patch.file.name for patch in plan.patches if patch in recipe.patches]
     yield Input("recipe", recipe.name, "recipe.toml", "", _digest(settings, *patches))
@@ -63,12 +76,12 @@ def _profile(plan: Plan) -> Input:
         exclude={
             "name": True,
             "description": True,
-            "libc": {"sysroot"},
+            "libc": {"sysroot", "toolchain"},
             "compiler": {"cc", "cxx"},
             "gpu": {"cuda"},
         },
     )
-    tools = f"{plan.compiler.family} {plan.compiler.version}, glibc {plan.libc.glibc}"
+    tools = f"{plan.compiler.family} {plan.compiler.version}, {plan.libc.name}"
     tools += f", CUDA {plan.cuda.release.version}" if plan.cuda else ""
     return Input("profile", profile.name, profile.name, tools, _digest(settings))
 

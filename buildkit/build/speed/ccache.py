@@ -51,7 +51,7 @@ def compiler_cache(
         "CCACHE_BASEDIR": str(runner.context.home),
         # Its default, the driver's size and time, differs between homes and misses a new back end.
         "CCACHE_COMPILERCHECK": f"string:{toolchain.compilers.identity}",
-        "CCACHE_NAMESPACE": f"{plan.profile.libc.kind}-{plan.libc.glibc}-{headers}",
+        "CCACHE_NAMESPACE": f"{plan.profile.libc.kind}-{plan.libc.version}-{headers}",
         "CCACHE_DEPEND": "1",  # or a miss would preprocess each file twice
         "CCACHE_IGNOREOPTIONS": " ".join([*plan.recipe.cmake.ccache_ignores, _CUDA_HOST]),
         "CCACHE_STATSLOG": str(statistics),

@@ -1,7 +1,6 @@
 """Sharing built Conan packages through a remote, which may fail without failing the build."""
 
 import re
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,8 +9,8 @@ from urllib.parse import unquote
 
 from buildkit.build.runner import Runner
 from buildkit.core import process
+from buildkit.core.programs import CONAN
 
-CONAN = (sys.executable, "-P", "-m", "conans.conan")
 _NAME = "buildkit-shared"
 _IMPATIENT = tuple(
     f"--core-conf=core{setting}"

@@ -14,7 +14,7 @@ from buildkit.build.workspace import Workspace
 from buildkit.core import process
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError
-from buildkit.core.files import write_if_changed
+from buildkit.core.files import write_if_changed, write_script
 from buildkit.toolchain.compilers import Compilers, get_compilers
 
 _TRIAL_SECONDS = 10
@@ -95,8 +95,7 @@ def _named_by_identity(context: Context, compilers: Compilers) -> Path:
 
 
 def _write_script(path: Path, commands: str) -> None:
-    write_if_changed(path, f"#!/bin/sh\n{commands}\n")
-    path.chmod(0o755)
+    write_script(path, f"#!/bin/sh\n{commands}\n")
 
 
 def _try(context: Context, distcc: str, worker: Worker, cc: Path, compilers: Compilers) -> bool:

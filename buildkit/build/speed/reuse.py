@@ -13,9 +13,8 @@ from buildkit.build.workspace import Workspace
 from buildkit.core import entries
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.data import data_folder
-from buildkit.core.files import file_digest, write_if_changed
+from buildkit.core.files import file_digest, link_file, write_if_changed
 from buildkit.core.inputs import Input
-from buildkit.sandbox.trees import link_file
 
 _RECORD = "record.json"
 _OWN_TOOLS = ("cmake", "ninja", "conan", "patchelf")
@@ -26,18 +25,26 @@ def reuse_key(context: Context, plan: Plan, workspace: Workspace) -> str | None:
 
     The ledger must already hold the source, recipe, patches and profile.
     """
-    own_tools = plan.compiler.cxx or plan.libc.folder or plan.library_dirs
-    own_tools = own_tools or (plan.cuda and plan.cuda.nvcc)
-    if own_tools or workspace.afresh or plan.names_other_files:
+    own_tools = plan.compiler.cc or plan.libc.folder or plan.library_dirs
+    own_cuda = plan.cuda and plan.cuda.nvcc
+    if own_tools or own_cuda or workspace.afresh or plan.names_other_files or plan.recipe.hooks:
         return None
     local, recipe = plan.source.local, plan.source.recipe_folder
     folders = [workspace.tree] if local and local.is_dir() else []
     folders += [recipe / "conan"] if recipe else []
     folders += [Path(__file__).parents[2], data_folder("toolchains"), data_folder("recipes")]
     return fingerprint(
-        sorted(each for each in context.ledger.used if each.kind != "conda"),
+        sorted(context.ledger.used),
         [tree.content_digest(folder) for folder in folders],
-        (plan.profile, plan.python, plan.user_defines, plan.provided, plan.epoch, plan.tuning),
+        (
+            plan.profile,
+            plan.python,
+            plan.requires_gpu_code,
+            plan.user_defines,
+            plan.provided,
+            plan.epoch,
+            plan.tuning,
+        ),
         (version_variables(), [metadata.version(name) for name in _OWN_TOOLS]),
     )
 

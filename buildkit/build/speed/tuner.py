@@ -26,13 +26,19 @@ def write_tuning(context: Context, plan: Plan, workspace: Workspace) -> Path:
     folder = workspace.folder / "toolchain"
     for name in _HELPERS:
         write_if_changed(folder / name, read_text(data_folder("toolchains") / name))
-    shared: Path | None = None
-    if _may_share(plan, workspace) and not (workspace.build / _OWN_TOOLS).exists():
-        entries.hold(entry := context.folder("tools") / _tools_name(context, plan))
-        shared = entry if entries.is_complete(entry) else None
+    compiles_own = workspace.afresh or (workspace.build / _OWN_TOOLS).exists()
+    shared = None if compiles_own else shared_tools(context, plan)
     context.ledger.entries.update([shared] if shared else [])
     values = {"tuning": plan.tuning, "shared": shared, "own_tools": _OWN_TOOLS, "regex": _regex}
     return write_template(folder / "tuning.cmake", values)
+
+
+def shared_tools(context: Context, plan: Plan) -> Path | None:
+    """The folder of the plan's tools, if some build has already made them."""
+    if not plan.tuning or plan.names_other_files:
+        return None
+    entries.hold(entry := context.folder("tools") / _tools_name(context, plan))
+    return entry if entries.is_complete(entry) else None
 
 
 def share_tools(context: Context, plan: Plan, workspace: Workspace) -> None:
@@ -46,12 +52,9 @@ def share_tools(context: Context, plan: Plan, workspace: Workspace) -> None:
                 )
             shutil.copy(program, entry / name)
 
-    if _may_share(plan, workspace) and (workspace.build / _OWN_TOOLS).exists():
+    may_share = not workspace.afresh and not plan.names_other_files
+    if may_share and plan.tuning and (workspace.build / _OWN_TOOLS).exists():
         context.cached("tools", _tools_name(context, plan), fill)
-
-
-def _may_share(plan: Plan, workspace: Workspace) -> bool:
-    return not workspace.afresh and not plan.names_other_files
 
 
 def _tools_name(context: Context, plan: Plan) -> str:

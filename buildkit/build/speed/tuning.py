@@ -9,6 +9,7 @@ from buildkit.build.recipe import Name, RecipeFile, ReleaseName
 from buildkit.build.source import Source
 from buildkit.core import documents
 from buildkit.core.documents import Line, Table
+from buildkit.target.profile import Profile
 
 TUNING_FILE = "tuning.toml"
 TUNING_FORMAT = 1
@@ -73,13 +74,13 @@ def load_tuning(folder: Path) -> Tuning | None:
     return documents.load(Tuning, file, newest_format=TUNING_FORMAT) if file.is_file() else None
 
 
-def tuning_for(source: Source, *, same_link: bool = True) -> Tuning | None:
-    """Only for the very archive that was tested: an edited tree may need any file.
-
-    The lists of unused sources hold for one link, so a build for other hardware drops them.
-    """
+def tuning_for(source: Source, profile: Profile, *, same_link: bool) -> Tuning | None:
+    """Only for the very archive that was tested: an edited tree may need any file."""
     tuning = load_tuning(source.recipe_folder) if source.recipe_folder else None
     selection = source.selection
     if not (tuning and selection.sha256 and selection.version in tuning.versions):
         return None
-    return tuning if same_link else tuning.model_copy(update={"only": {}, "omit": {}})
+    dropped: dict[str, object] = {"tools": ()} if profile.is_cross else {}
+    if not same_link or profile.arch != "x86_64":  # other code is linked there
+        dropped |= {"only": {}, "omit": {}}
+    return tuning.model_copy(update=dropped)

@@ -18,6 +18,8 @@ def command(
     pythons: planning.PythonsOption = None,
     compute: ComputeOption = None,
     cuda: CudaOption = None,
+    features: planning.FeaturesOption = None,
+    as_library: planning.LibraryOption = False,
     requirements: planning.WithOption = None,
     no_test: planning.NoTestOption = False,
     lock_file: planning.LockFileOption = None,
@@ -37,6 +39,8 @@ def command(
             tree=tree,
             compute=joined(compute),
             cuda=cuda,
+            features=features or (),
+            as_library=as_library,
             test=not no_test,
             requirements=requirements or (),
         )

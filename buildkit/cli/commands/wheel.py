@@ -1,11 +1,11 @@
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from buildkit.cli import planning
 from buildkit.cli.commands.audit import ProvidedOption
+from buildkit.cli.describing import describe_checks, describe_plan
 from buildkit.cli.options import (
     DEFAULT_OUTPUT,
     ComputeOption,
@@ -18,12 +18,11 @@ from buildkit.cli.options import (
 )
 from buildkit.cli.output import print_json, print_text, printable
 from buildkit.cli.progress import reporting_context
-from buildkit.core.errors import BuildkitError, InputError
+from buildkit.core.errors import BuildkitError
 
 if TYPE_CHECKING:
     from buildkit.build.batch import Outcome
     from buildkit.build.pipeline import BuiltWheel
-    from buildkit.build.plan import Plan
 
 
 def command(
@@ -34,40 +33,25 @@ def command(
     pythons: planning.PythonsOption = None,
     compute: ComputeOption = None,
     cuda: CudaOption = None,
+    features: planning.FeaturesOption = None,
     jobs: planning.JobsOption = None,
-    defines: Annotated[
-        list[str] | None,
-        typer.Option("-D", metavar="KEY=VALUE", help="Set a CMake variable. Repeatable."),
-    ] = None,
-    library_dirs: Annotated[
-        list[Path] | None,
-        typer.Option("-L", metavar="DIR", help="Find libraries to bundle here too. Repeatable."),
-    ] = None,
+    defines: planning.DefinesOption = None,
+    library_dirs: planning.LibraryDirsOption = None,
     provided: ProvidedOption = None,
     requirements: planning.WithOption = None,
     no_test: planning.NoTestOption = False,
     no_tuning: Annotated[
         bool, typer.Option("--no-tuning", help="Compile file by file, as upstream does.")
     ] = False,
-    compiler_cache: Annotated[
-        str | None,
-        typer.Option(
-            metavar="URL", envvar="BUILDKIT_COMPILER_CACHE", help="A shared Redis or HTTP cache."
-        ),
-    ] = None,
-    distcc: Annotated[
-        str | None,
-        typer.Option(
-            metavar="HOST[:PORT][/JOBS],...", envvar="BUILDKIT_DISTCC", help="Compile on these too."
-        ),
-    ] = None,
+    compiler_cache: planning.CompilerCacheOption = None,
+    distcc: planning.DistccOption = None,
     conan_remote: planning.ConanRemoteOption = None,
     locked: planning.LockedOption = False,
     lock_file: planning.LockFileOption = None,
     verify_reproducible: Annotated[
         bool, typer.Option("--verify-reproducible", help="Build twice from nothing, and compare.")
     ] = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan and stop.")] = False,
+    dry_run: planning.DryRunOption = False,
     offline: OfflineOption = False,
     output_format: FormatOption = Format.TEXT,
 ) -> None:
@@ -85,8 +69,9 @@ def command(
                 tree=tree,
                 compute=joined(compute),
                 cuda=cuda,
+                features=features or (),
                 jobs=jobs,
-                defines=dict(map(_parse_define, defines or ())),
+                defines=planning.parse_defines(defines),
                 test=not no_test,
                 library_dirs=library_dirs or (),
                 provided=provided or (),
@@ -110,17 +95,10 @@ def command(
     if dry_run and output_format is Format.JSON:
         print_json(plans=[plan.to_json() for plan in plans])
     elif dry_run:
-        print_text("\n\n".join(map(_describe_plan, plans)))
+        print_text("\n\n".join(map(describe_plan, plans)))
     for outcome in outcomes:
         if isinstance(outcome.result, BuildkitError):
             raise typer.Exit(outcome.result.exit_code)
-
-
-def _parse_define(text: str) -> tuple[str, str]:
-    key, equals, value = text.partition("=")
-    if not equals:
-        raise InputError(f"-D {text} has no value.", f"Write -D {text}=VALUE.")
-    return key.partition(":")[0], value  # CMake's KEY:TYPE=VALUE is accepted too
 
 
 def _print_outcomes(outcomes: Sequence["Outcome"], output_format: Format) -> None:
@@ -149,28 +127,7 @@ def _table(outcomes: Sequence["Outcome"]) -> str:
     return "\n".join(lines)
 
 
-def _describe_plan(plan: "Plan") -> str:
-    fields = plan.to_json()
-    fields["defines"] = [f"{key}={value}" for key, value in fields["defines"].items()]
-    fields["test"] = "in the target's sandbox" if plan.test else "skipped"
-    fields["tuned"] = "yes" if plan.tuning else "no"
-    fields["verify"] = fields.pop("verify_reproducible") and "by building twice"
-    fields["epoch"] = fields.pop("source_date_epoch")
-    return "\n".join(
-        f"{key + ':':<10}{', '.join(value) if isinstance(value, list) else value}"
-        for key, value in fields.items()
-        if value
-    )
-
-
 def _describe(wheel: "BuiltWheel") -> str:
     twice = ", the same in two builds" if wheel.plan.verify_reproducible else ""
-    lines = [str(wheel.path), f"  audit: passed for {wheel.plan.profile.name}"]
-    for artifact in wheel.audit.artifacts:
-        lines += [
-            f"    {finding.severity}: {finding.file}: {finding.message}"
-            for finding in artifact.findings
-        ]
-    lines.append(f"  test: {wheel.test.summary if wheel.test else 'not run (--no-test)'}")
-    lines.append(f"  sha256: {wheel.sha256}{twice}")
-    return "\n".join([*lines, *(f"  {line}" for line in wheel.timing.describe())])
+    lines = [*describe_checks(wheel), f"sha256: {wheel.sha256}{twice}", *wheel.timing.describe()]
+    return "\n  ".join([str(wheel.path), *lines])

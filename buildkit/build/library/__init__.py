@@ -1,0 +1,1 @@
+"""Native libraries with no Python project. They pass through the pipeline inside a wheel."""

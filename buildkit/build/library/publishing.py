@@ -1,0 +1,155 @@
+"""A native library's whole job: the pipeline, its folder in the output, and the step after it."""
+
+import json
+import os
+import shlex
+import shutil
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Unpack
+
+from buildkit.audit import Report, audit_paths
+from buildkit.build.hooks import Build, NextStep, call_hook
+from buildkit.build.library.packing import LINKS, LOADER, module_name
+from buildkit.build.pipeline import BuildOptions, BuiltWheel, run_plan, write_report
+from buildkit.build.plan import Plan, plan_wheel
+from buildkit.build.project import find_library_project
+from buildkit.build.record.lockfile import with_ledger
+from buildkit.build.runner import Runner
+from buildkit.build.workspace import Workspace, open_workspace
+from buildkit.core.context import Context
+from buildkit.core.errors import BuildFailedError, CheckFailedError, InputError
+from buildkit.core.files import output_folder
+from buildkit.repair.packing import unpack
+from buildkit.target.profile import ProfileRef
+from buildkit.toolchain.toolchain import get_toolchain
+
+REPORT = "buildkit-report.json"
+_FROM_METADATA = ("licenses", "sboms")
+
+
+@dataclass(frozen=True)
+class BuiltLibrary:
+    path: Path
+    """The folder that holds it."""
+    files: tuple[str, ...]
+    build: BuiltWheel
+    """Its plan, audit, test and times. The wheel that carried it through them is gone."""
+    next_step: NextStep | None = None
+    products: Report | None = None
+    """The audit of what the next step made, if it was run."""
+
+    @property
+    def next_command(self) -> str | None:
+        if not (step := self.next_step):
+            return None
+        return shlex.join(["env", *map("=".join, step.variables.items()), *step.command])
+
+    def to_json(self) -> dict[str, Any]:
+        fields = self.build.to_json()
+        del fields["sha256"]
+        return fields | {
+            "path": str(self.path),
+            "report": str(self.path / REPORT),
+            "audit": fields["audit"] | {"path": str(self.path)},
+            "files": list(self.files),
+            "next_command": self.next_command,
+            "products": self.products.to_json()["artifacts"] if self.products else [],
+        }
+
+
+def build_library(
+    source: str | Path,
+    profile: ProfileRef = "host",
+    *,
+    output: Path | str = "dist",
+    run_next: bool = False,
+    context: Context | None = None,
+    **options: Unpack[BuildOptions],
+) -> BuiltLibrary:
+    """Build a recipe's native library, or a CMake project's, into a folder in `output`."""
+    context, options["as_library"] = context or Context(), True
+    plan = plan_wheel(source, profile, context=context, **options)
+    if run_next and not plan.recipe.hooks:
+        raise InputError(f"{plan.recipe.name} has no next step to run.", "Leave the option out.")
+    parts = (module_name(plan), *(["cuda"] if plan.cuda else []), *plan.features)
+    folder = output_folder(Path(output)) / "-".join(parts)
+    earlier = _earlier_files(folder)
+    with context.scratch() as scratch:
+        built = run_plan(plan, scratch, context=context)
+        files = _publish(built, scratch / "tree", folder, earlier)
+    library = _with_report(BuiltLibrary(folder, files, built))
+    if not plan.recipe.hooks:
+        return library
+    context = with_ledger(context, plan)
+    with open_workspace(context, plan) as workspace:
+        library = _with_report(_with_next_step(context, workspace, library))
+        if run_next and library.next_step:
+            products = _run(context, plan, workspace.tree, library.next_step, built.log, folder)
+            library = _with_report(replace(library, products=products))
+    return library
+
+
+def _with_report(library: BuiltLibrary) -> BuiltLibrary:
+    write_report(library.path / REPORT, library.to_json())
+    return library
+
+
+def _earlier_files(folder: Path) -> list[Path]:
+    """What the last build wrote there. Nothing else is ever removed."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        listed = [folder / name for name in json.loads((folder / REPORT).read_bytes())["files"]]
+        return [each for each in listed if each.parent.resolve().is_relative_to(folder)]
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(
+            f"{folder} exists, and buildkit did not write it.", "Name another folder with -o."
+        )
+    return []
+
+
+def _publish(built: BuiltWheel, tree: Path, folder: Path, earlier: list[Path]) -> tuple[str, ...]:
+    unpack(built.path, tree)
+    package = tree / module_name(built.plan)
+    for name, real in json.loads((package / LINKS).read_bytes()).items():
+        (link := package / name).parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(os.path.relpath(package / real, link.parent))
+    for name in (LINKS, LOADER):
+        (package / name).unlink()
+    for part in (each for name in _FROM_METADATA for each in tree.glob(f"*.dist-info/{name}")):
+        shutil.copytree(part, package / part.name, dirs_exist_ok=True)
+    for file in earlier:
+        file.unlink(missing_ok=True)
+    files = sorted(each for each in package.rglob("*") if each.is_symlink() or each.is_file())
+    for file in files:
+        (copy := folder / file.relative_to(package)).parent.mkdir(parents=True, exist_ok=True)
+        shutil.move(file, copy)
+    return tuple(str(file.relative_to(package)) for file in files)
+
+
+def _with_next_step(context: Context, workspace: Workspace, library: BuiltLibrary) -> BuiltLibrary:
+    plan, quiet = library.build.plan, replace(context, listener=None)
+    toolchain = get_toolchain(quiet, plan.profile, plan.compiler, plan.libc, plan.cuda)
+    project = find_library_project(workspace.tree, plan.recipe.layouts, workspace.tree)
+    build = Build(plan, toolchain, project.cmake_folder, workspace.build)
+    step: NextStep | None = call_hook(plan, "next_step", build, library.path)
+    if step and step.remark:
+        context.warn(step.remark)
+    return replace(library, next_step=step)
+
+
+def _run(
+    context: Context, plan: Plan, tree: Path, step: NextStep, log: Path, folder: Path
+) -> Report:
+    """In the caller's environment, which holds the settings of tools such as Maven."""
+    context.step(name := f"Running {step.command[0]}")
+    Runner(context, log, {**os.environ, **step.variables}).run(name, step.command, tree)
+    if not (made := sorted({file for each in step.products for file in tree.glob(each)})):
+        raise BuildFailedError(f"{step.command[0]} made no files.", f"The full log is {log}")
+    provided = [*plan.provided, *step.provided]
+    report = audit_paths(made, profile=plan.profile, provided=provided)
+    if errors := [str(error) for artifact in report.artifacts for error in artifact.errors]:
+        cause = f"What {step.command[0]} made will not work on {plan.profile.name}:"
+        raise CheckFailedError("\n".join([cause, *errors]), f"The files are in {tree}")
+    copies = [Path(shutil.copy(file, folder)) for file in made]
+    return Report(tuple(replace(a, path=c) for a, c in zip(report.artifacts, copies, strict=True)))

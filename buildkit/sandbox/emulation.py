@@ -1,0 +1,33 @@
+"""qemu inside the sandbox, where there is no library of the build machine's."""
+
+import shutil
+from pathlib import Path
+
+from buildkit.core.context import Context, fingerprint
+from buildkit.core.files import link_file
+from buildkit.sandbox.interpreter import patch_program
+from buildkit.sandbox.libraries import facts_of, with_dependencies
+from buildkit.target.profile import Arch
+from buildkit.toolchain.emulator import RUNS_ON_GLIBC, get_emulator
+from buildkit.toolchain.sysroot import SysrootChoice, get_sysroot
+
+FOLDER = "/emulator"
+PROGRAM = f"{FOLDER}/qemu"
+_LOADER = "ld-linux-x86-64.so.2"
+
+
+def self_contained_emulator(context: Context, arch: Arch) -> Path:
+    """A folder with qemu, its libraries and its loader, which works when shown as FOLDER."""
+    qemu = get_emulator(context, arch)
+    libc = get_sysroot(context, SysrootChoice(RUNS_ON_GLIBC, None))
+
+    def fill(entry: Path) -> None:
+        needed = [*facts_of(qemu).needed, _LOADER]
+        for name, file in with_dependencies(needed, [libc.libdir, qemu.parents[1] / "lib"]).items():
+            link_file(file, entry / name)
+        shutil.copy(qemu, copy := entry / Path(PROGRAM).name)
+        patch_program(copy, "--force-rpath", "--set-rpath", FOLDER)
+        patch_program(copy, "--set-interpreter", f"{FOLDER}/{_LOADER}")
+
+    key = fingerprint(qemu.parents[1].name, libc.identity)
+    return context.cached("sandbox", f"emulator-{key}", fill)

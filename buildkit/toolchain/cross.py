@@ -1,0 +1,67 @@
+"""What a build needs when this machine cannot simply run what it compiles."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from buildkit.core import process
+from buildkit.core.context import Context, fingerprint
+from buildkit.core.data import data_folder
+from buildkit.core.errors import UnavailableError
+from buildkit.core.files import read_text
+from buildkit.target.profile import Profile
+from buildkit.toolchain.compilers import CompilerChoice, Compilers, default_compilers, get_compilers
+from buildkit.toolchain.emulator import get_emulator
+from buildkit.toolchain.libc import Sysroot
+from buildkit.toolchain.musl import LOADER
+
+
+@dataclass(frozen=True)
+class Cross:
+    triple: str
+    native: Compilers
+    """For tools that run during the build. Native profiles use the same, and so share them."""
+    runner: tuple[str, ...]
+    """Goes before a program of the target's, to run it here."""
+
+
+def get_cross(
+    context: Context,
+    profile: Profile,
+    choice: CompilerChoice,
+    compilers: Compilers,
+    sysroot: Sysroot,
+) -> Cross:
+    if choice.cc:
+        native = default_compilers(context)
+    else:
+        native = get_compilers(context, CompilerChoice(choice.family, choice.version))
+    if profile.libc.kind == "musl":
+        runner = (sysroot.root / "lib" / LOADER, "--library-path", sysroot.libdir, "--")
+        return Cross(f"{profile.arch}-linux-musl", native, tuple(map(str, runner)))
+    search = ":".join(map(str, (sysroot.libdir, *compilers.runtime_folders())))
+    qemu = (get_emulator(context, profile.arch), "-L", sysroot.root)
+    command = (*map(str, qemu), "-E", f"LD_LIBRARY_PATH={search}")
+    return Cross(f"{profile.arch}-linux-gnu", native, command)
+
+
+def thread_stacks_object(context: Context, compilers: Compilers, flags: list[str]) -> Path:
+    source = data_folder("toolchains") / "thread-stacks.c"
+
+    def fill(entry: Path) -> None:
+        command = [
+            str(compilers.cc),
+            *flags,
+            "-O2",
+            "-c",
+            source.name,
+            "-o",
+            str(entry / "stacks.o"),
+        ]
+        if not (result := process.run(command, cwd=source.parent)).ok:
+            raise UnavailableError(
+                f"{compilers.cc} cannot compile for musl:\n{result.tail(5)}",
+                "Check the toolchain and the sysroot.",
+            )
+
+    key = fingerprint(compilers.identity, read_text(source))
+    return context.cached("toolchains", f"thread-stacks-{key}", fill) / "stacks.o"

@@ -1,0 +1,114 @@
+"""glibc as a sysroot: conda-forge's, the user's own, or one made of a bare prefix."""
+
+import re
+import shutil
+from pathlib import Path
+
+from buildkit.core import conda, entries
+from buildkit.core.context import Context, fingerprint
+from buildkit.core.errors import InputError
+from buildkit.target.profile import Arch, Profile, version_key
+from buildkit.toolchain.libc import Sysroot, SysrootChoice, find_libc, identity_of
+
+_CONDA_GLIBCS = ("2.17", "2.28", "2.34", "2.39")
+_KERNEL_HEADERS = ("linux", "asm", "asm-generic", "drm", "misc", "mtd", "rdma", "sound", "video")
+
+
+def choose(profile: Profile) -> SysrootChoice:
+    libc, arch = profile.libc, profile.arch
+    if libc.sysroot:
+        return SysrootChoice(_glibc_in(libc.sysroot, arch), libc.sysroot, arch=arch)
+    absent = ""
+    if libc.sdk:
+        if not libc.sdk.is_dir():
+            absent = f"{libc.sdk} is not installed. "
+        elif (found := _glibc_in(libc.sdk, arch)) == libc.version:
+            return SysrootChoice(found, libc.sdk, arch=arch)
+        else:
+            absent = f"{libc.sdk} holds glibc {found}. "
+    usable = [each for each in _CONDA_GLIBCS if version_key(each) <= version_key(libc.version)]
+    if not usable:
+        raise InputError(
+            f"No ready-made sysroot is as old as glibc {libc.version}.",
+            "Copy one from the target, and name it as 'sysroot' under [libc].",
+        )
+    glibc = usable[-1]
+    if glibc == libc.version and not absent:
+        return SysrootChoice(glibc, None, arch=arch)
+    remark = f"Using conda-forge's glibc {glibc}, no newer than the target's {libc.version}."
+    return SysrootChoice(glibc, None, absent + remark, arch=arch)
+
+
+def get(context: Context, choice: SysrootChoice) -> Sysroot:
+    folder, arch = choice.folder, choice.arch
+    if folder is None:
+        root = _conda_sysroot(context, choice.version, arch)
+        identity = fingerprint(entries.inputs_of(root.parents[1]))
+    elif (folder / "usr/include").is_dir():
+        root, identity = folder, identity_of(folder / "usr/include", _libdir_in(folder, arch))
+    else:
+        identity = identity_of(folder / "include", _libdir_in(folder, arch))
+        root = _wrap_bare_prefix(context, folder, identity, arch)
+    return Sysroot(root, _libdir_in(root, arch), choice.version, identity)
+
+
+def kernel_headers(context: Context, arch: Arch) -> Path:
+    return _conda_sysroot(context, _CONDA_GLIBCS[1], arch) / "usr/include"
+
+
+def add_kernel_headers(kernel: Path, headers: Path) -> None:
+    for name in _KERNEL_HEADERS:
+        if (kernel / name).is_dir() and not (headers / name).exists():
+            shutil.copytree(kernel / name, headers / name)
+
+
+def _conda_sysroot(context: Context, glibc: str, arch: Arch) -> Path:
+    name, spec = conda.name_for(f"glibc-{glibc}", arch), f"sysroot_{conda.platform(arch)}={glibc}"
+    return conda.environment(context, name, [spec], glibc=glibc) / conda.triple(arch) / "sysroot"
+
+
+def _libdir_in(root: Path, arch: Arch) -> Path:
+    return find_libc(root, "glibc", arch).parent
+
+
+def _glibc_in(folder: Path, arch: Arch) -> str:
+    _libdir_in(folder, arch)
+    for header in (folder / "usr/include/features.h", folder / "include/features.h"):
+        text = header.read_text(errors="replace") if header.is_file() else ""
+        if minor := re.search(r"#\s*define\s+__GLIBC_MINOR__\s+(\d+)", text):
+            return f"2.{minor[1]}"
+    raise InputError(
+        f"The sysroot {folder} has no glibc headers (usr/include or include).",
+        "Add the target's libc development package to it.",
+    )
+
+
+def _wrap_bare_prefix(context: Context, prefix: Path, identity: str, arch: Arch) -> Path:
+    """Make a sysroot of what glibc's `make install` leaves: include/ and lib/, and no more."""
+    libdir, kernel = _libdir_in(prefix, arch), kernel_headers(context, arch)
+
+    def fill(root: Path) -> None:
+        headers = root / "usr/include"
+        shutil.copytree(prefix / "include", headers, ignore_dangling_symlinks=True)
+        add_kernel_headers(kernel, headers)
+        (root / "lib64").mkdir()
+        for library in libdir.iterdir():
+            if library.is_file():
+                _copy_library(library, root / "lib64" / library.name)
+        for link, destination in (
+            ("lib", "lib64"),
+            ("usr/lib64", "../lib64"),
+            ("usr/lib", "lib64"),
+        ):
+            (root / link).symlink_to(destination)
+
+    return context.cached("toolchains", f"sysroot-{identity}", fill)
+
+
+def _copy_library(source: Path, destination: Path) -> None:
+    content = source.read_bytes()
+    if content.startswith(b"/* GNU ld script"):
+        # These scripts name their members by the path that glibc was configured with.
+        content = re.sub(rb"(?<=[(\s])/(?!\*)[^()]*?/(?=[^/()\s]+[\s)])", b"/lib64/", content)
+    destination.write_bytes(content)
+    shutil.copymode(source, destination)

@@ -1,0 +1,65 @@
+"""A GCC for musl that the user has installed: a musl-gcc wrapper, a full one, or Occlum's."""
+
+import os
+import re
+import shutil
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from buildkit.core import process
+from buildkit.core.errors import InputError, UnavailableError
+from buildkit.target.profile import Profile
+
+
+@dataclass(frozen=True)
+class InstalledMusl:
+    cc: Path
+    cxx: Path | None
+    """None if it has no C++ library."""
+    headers: Path
+    libdir: Path
+
+
+def find_installed(profile: Profile) -> InstalledMusl | None:
+    """The profile's own compilers, or else the first of its `toolchain` that exists."""
+    wanted = profile.compiler
+    names = (wanted.cc,) if wanted.cc else profile.libc.toolchain
+    if profile.libc.kind != "musl" or not names:
+        return None
+    if not (cc := next(filter(None, map(shutil.which, names)), None)):
+        raise UnavailableError(
+            f"Profile '{profile.name}' needs {' or '.join(names)}, which is not installed.",
+            "Install it and put it on PATH, or use --profile musllinux_1_2, which needs nothing.",
+        )
+    return _describe(Path(cc).absolute(), wanted.cxx)
+
+
+@cache
+def _describe(cc: Path, named_cxx: str | None) -> InstalledMusl:
+    cure = "Name a compiler for musl, such as musl-gcc, or use --profile musllinux_1_2."
+    read = process.run([cc, "-M", "-include", "stdio.h", "-x", "c", os.devnull], timeout=60)
+    header = re.search(r"((?:\\ |\S)+)/bits/alltypes\.h", read.output)  # only musl has it
+    if not (read.ok and header):
+        raise InputError(f"{cc} does not compile for musl.", cure)
+    # A wrapper's -print-file-name knows nothing of its specs, so ask the linker.
+    link = [str(cc), "-shared", "-Wl,--trace", "-x", "c", os.devnull, "-o", os.devnull]
+    traced = process.run(link, timeout=60).output
+    libc = re.search(r"(?:^|\()(/.*)/libc\.so\)?$", traced, re.MULTILINE)
+    if not libc:
+        raise InputError(f"{cc} has no shared libc.so to link against.", cure)
+    headers = Path(header[1].replace("\\ ", " ")).resolve()
+    return InstalledMusl(cc, _working_cxx(cc, named_cxx), headers, Path(libc[1]).resolve())
+
+
+def _working_cxx(cc: Path, named: str | None) -> Path | None:
+    beside = cc.with_name(re.sub(r"gcc(?!.*gcc)", "g++", cc.name))
+    if not (cxx := shutil.which(named or beside)):
+        if named:
+            raise UnavailableError(
+                f"The profile's compiler {named} is not installed.",
+                "Correct 'cxx' under [compiler], or remove it.",
+            )
+        return None
+    trial = [cxx, "-M", "-include", "thread", "-x", "c++", os.devnull]
+    return Path(cxx).absolute() if process.run(trial, timeout=60).ok else None

@@ -1,0 +1,129 @@
+"""musl as a sysroot: built from source, or taken from the user's root or installed toolchain."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+from buildkit.core import entries, process
+from buildkit.core.context import Context, fingerprint
+from buildkit.core.errors import InputError
+from buildkit.core.files import link_tree
+from buildkit.target.profile import Profile, version_key
+from buildkit.toolchain.compilers import Compilers, default_compilers
+from buildkit.toolchain.glibc import add_kernel_headers, kernel_headers
+from buildkit.toolchain.installed_musl import find_installed
+from buildkit.toolchain.libc import Sysroot, SysrootChoice, find_libc, identity_of
+from buildkit.toolchain.runtimes import get_runtime, runtime_versions
+
+SONAME = "libc.musl-x86_64.so.1"
+LOADER = "ld-musl-x86_64.so.1"
+
+
+def choose(profile: Profile) -> SysrootChoice:
+    if root := profile.libc.sysroot:
+        libc = find_libc(root, "musl", profile.arch)
+        if not (root / "usr/include/bits/alltypes.h").is_file():
+            raise InputError(
+                f"The sysroot {root} has no musl headers in usr/include.",
+                "Add the target's musl-dev package to it.",
+            )
+        return SysrootChoice(_version_of(libc), root, kind="musl")
+    if installed := find_installed(profile):
+        version = _version_of(installed.libdir / "libc.so")
+        return SysrootChoice(version, installed.libdir, kind="musl", headers=installed.headers)
+    return from_source()
+
+
+def from_source() -> SysrootChoice:
+    return SysrootChoice(runtime_versions("musl")[-1], None, kind="musl")
+
+
+def get(context: Context, choice: SysrootChoice) -> Sysroot:
+    if choice.folder is None:
+        root = _build(context, choice.version)
+        return Sysroot(root, root / "usr/lib", choice.version, fingerprint(root.name))
+    headers = choice.headers or choice.folder / "usr/include"
+    libc = (
+        choice.folder / "libc.so" if choice.headers else find_libc(choice.folder, "musl", "x86_64")
+    )
+    folders = [libc.parent] if choice.headers else [choice.folder / "usr/lib", libc.parent]
+    identity = fingerprint([identity_of(headers, each) for each in folders if each.is_dir()])
+    kernel = kernel_headers(context, "x86_64")
+
+    def fill(root: Path) -> None:
+        """A copy, to which the kernel's headers and a C++ library can be added."""
+        shutil.copytree(headers, root / "usr/include", ignore_dangling_symlinks=True)
+        add_kernel_headers(kernel, root / "usr/include")
+        (libdir := root / "usr/lib").mkdir()
+        for file in (file for folder in folders for file in folder.glob("*") if file.is_file()):
+            shutil.copy(file, libdir / file.name)
+        (root / "lib").mkdir()
+        for name in (libdir / "libc.so", libdir / SONAME, root / "lib" / LOADER):
+            shutil.copy(libc, name)
+
+    root = context.cached("toolchains", f"sysroot-{identity}", fill)
+    return Sysroot(root, root / "usr/lib", choice.version, identity)
+
+
+def with_cxx_runtimes(context: Context, sysroot: Sysroot, clang: Compilers) -> Sysroot:
+    """The sysroot with LLVM's C++ library, unwinder and OpenMP runtime in it."""
+    root = sysroot.root
+    flags = [*clang.flags, f"--sysroot={root}", f"-ffile-prefix-map={root}=sysroot"]
+    variables = {
+        **_programs(clang),
+        "CFLAGS": shlex.join(flags),
+        "LDFLAGS": "-fuse-ld=lld -rtlib=compiler-rt -unwindlib=none",
+    }
+
+    def add_libc(entry: Path) -> None:
+        with context.scratch() as own:  # its files win over any of the same name
+            link_tree(entry, own)
+            for part in ("usr", "lib"):
+                link_tree(root / part, entry / part)
+            link_tree(own, entry)
+
+    merged = get_runtime(
+        context,
+        "llvm-runtimes",
+        runtime_versions("llvm-runtimes")[-1],
+        variables,
+        built_with=(clang.identity, sysroot.identity),
+        finish=add_libc,
+    )
+    return Sysroot(merged, merged / "usr/lib", sysroot.version, fingerprint(merged.name))
+
+
+def gcc_variables(gcc: Compilers, sysroot: Sysroot) -> dict[str, str]:
+    """conda-forge's gcc, made a C compiler for musl. It starts twice as fast as clang."""
+    cc = shlex.join([str(gcc.cc), f"--sysroot={sysroot.root}", "-mmusl", "-static-libgcc"])
+    return _programs(gcc) | {"CC": cc, "READELF": str(gcc.cc).removesuffix("gcc") + "readelf"}
+
+
+def _programs(compilers: Compilers) -> dict[str, str]:
+    binutils = {tool.upper(): str(path) for tool, path in compilers.binutils.items()}
+    return {"CC": str(compilers.cc), "CXX": str(compilers.cxx), **binutils}
+
+
+def _build(context: Context, version: str) -> Path:
+    gcc, kernel = default_compilers(context), kernel_headers(context, "x86_64")
+    return get_runtime(
+        context,
+        "musl",
+        version,
+        _programs(gcc),
+        built_with=(gcc.identity, entries.inputs_of(kernel.parents[3])),
+        finish=lambda entry: add_kernel_headers(kernel, entry / "usr/include"),
+    )
+
+
+def _version_of(libc: Path) -> str:
+    """No header has it, but libc tells it when it is run."""
+    said = process.run([libc], timeout=60).output
+    if version := re.search(r"^Version (\d+\.\d+\.\d+)", said, re.MULTILINE):
+        return version[1]
+    raise InputError(f"{libc} does not run as musl for x86_64.", "Use a toolchain for x86_64.")
+
+
+def loads_packed_relocations(version: str) -> bool:
+    return version_key(version) >= (1, 2, 4)

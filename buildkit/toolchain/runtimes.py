@@ -1,0 +1,113 @@
+"""What no one supplies for musl, built once from the Conan recipes in recipes/runtimes."""
+
+import re
+import shutil
+import tomllib
+from collections.abc import Callable, Mapping
+from hashlib import sha256
+from pathlib import Path
+
+from buildkit.core import conda, entries, process
+from buildkit.core.context import Context, fingerprint
+from buildkit.core.data import data_folder
+from buildkit.core.epoch import DEFAULT_EPOCH
+from buildkit.core.errors import BuildFailedError, InputError, UnavailableError
+from buildkit.core.files import read_text
+from buildkit.core.inputs import Input
+from buildkit.core.mirrors import apt_mirrors
+from buildkit.core.programs import CONAN, link_cmake_and_ninja
+from buildkit.core.resources import default_jobs
+
+_MEMORY_MB = 512
+# Each package's recipe, and the archive that gives it its version.
+_RECIPES = {
+    "musl": ("musl.py", "musl"),
+    "llvm-runtimes": ("llvm_runtimes.py", "llvm"),
+    "cpython": ("cpython.py", "cpython"),
+}
+
+
+def runtime_versions(name: str) -> list[str]:
+    return list(_sources()[_RECIPES[name][1]])
+
+
+def check_home(context: Context) -> None:
+    if re.search(r"[^\w./@+=~-]", str(context.home), re.ASCII):
+        raise InputError(
+            f"The makefiles of musl and Python cannot handle the path '{context.home}'.",
+            "Set BUILDKIT_HOME to a path without spaces or accents.",
+        )
+
+
+def get_runtime(
+    context: Context,
+    name: str,
+    version: str,
+    variables: Mapping[str, str],
+    *,
+    built_with: object,
+    finish: Callable[[Path], None],
+) -> Path:
+    """The package's files. `variables` name its compilers, and `built_with` identifies them."""
+    check_home(context)
+    file, archive = _RECIPES[name]
+    recipe = data_folder("recipes") / "runtimes" / file
+    pinned = f"{read_text(recipe)}{_sources()[archive][version]['sha256']}"
+    origin = Input("conan", f"runtime: {name}", name, version, sha256(pinned.encode()).hexdigest())
+    make = conda.program(context, "make")
+
+    def fill(entry: Path) -> list[Input]:
+        context.require_network(f"{name} {version} for musl")
+        context.step(f"Building {name} {version} for musl, once")
+        with context.scratch() as scratch:
+            env = process.clean_environment(link_cmake_and_ninja(scratch), make.parent, **variables)
+            package = _create(context, recipe, version, scratch, env)
+            ignore = shutil.ignore_patterns("conaninfo.txt", "conanmanifest.txt")
+            shutil.copytree(package, entry, symlinks=True, ignore=ignore, dirs_exist_ok=True)
+        finish(entry)
+        return [origin]
+
+    return context.cached("toolchains", f"{name}-{version}-{fingerprint(origin, built_with)}", fill)
+
+
+def _sources() -> dict[str, dict[str, dict[str, str]]]:
+    return tomllib.loads(read_text(data_folder("recipes") / "runtimes/sources.toml"))
+
+
+def _create(
+    context: Context, recipe: Path, version: str, scratch: Path, env: Mapping[str, str]
+) -> Path:
+    entries.hold(downloads := context.folder("downloads", "runtimes"))
+    (profile := scratch / "profile").write_text(
+        "[settings]\nos=Linux\narch=x86_64\n[conf]\n"
+        f"tools.build:jobs={default_jobs(_MEMORY_MB)}\nuser.buildkit:apt_mirrors={apt_mirrors()!r}\n"
+    )
+    log = context.new_log(recipe.stem)
+    private = {
+        "CONAN_HOME": str(scratch / "conan"),
+        "HOME": str(scratch),
+        "TMPDIR": str(scratch),
+        "NO_COLOR": "1",
+        "PYTHONDONTWRITEBYTECODE": "1",
+        "SOURCE_DATE_EPOCH": str(DEFAULT_EPOCH),
+    }
+    result = process.run(
+        [
+            *(*CONAN, "create", recipe, f"--version={version}", f"--profile:all={profile}"),
+            *("--no-remote", f"--core-conf=core.sources:download_cache={downloads}"),
+        ],
+        env={**env, **private, **process.network_environment(), **process.import_environment()},
+        cwd=scratch,
+        log=log,
+    )
+    if result.ok:
+        return next((scratch / "conan").glob("p/b/*/p"))
+    if "All downloads from" in result.output:
+        raise UnavailableError(
+            f"Cannot download the source of {recipe.stem} {version}:\n{result.tail(3)}",
+            f"Check the network.\nThe full log is {log}",
+        )
+    raise BuildFailedError(
+        f"Building {recipe.stem} {version} for musl failed:\n{result.tail()}",
+        f"The full log is {log}",
+    )

@@ -1,0 +1,50 @@
+"""What the runtimes' Conan recipes share: getting the archives in sources.toml."""
+
+import tarfile
+import tomllib
+from collections.abc import Sequence
+from pathlib import Path
+
+from conan import ConanFile
+from conan.errors import ConanException
+from conan.tools.files import download
+
+EXPORTS = ("runtime_sources.py", "sources.toml")
+
+
+def fetch(
+    recipe: ConanFile, name: str, version: str | None = None, only: Sequence[str] = ("",)
+) -> None:
+    """Unpack the paths that start with one of `only` into the folder `name`."""
+    releases = tomllib.loads(Path(recipe.recipe_folder, "sources.toml").read_text())[name]
+    source = releases[version or next(iter(releases))]
+    places = [(source["url"], source["sha256"])]
+    if "debian" in source:
+        places += [
+            (f"{mirror}/pool/main/{source['debian']}", source.get("debian_sha256", places[0][1]))
+            for mirror in recipe.conf.get("user.buildkit:apt_mirrors", default=[])
+        ]
+    for url, sha256 in places:
+        try:
+            download(recipe, url, "archive", sha256=sha256, retry=0)
+            break
+        except ConanException as error:
+            recipe.output.warning(str(error))
+    else:
+        raise ConanException(f"All downloads from {[url for url, _ in places]} failed.")
+    with tarfile.open("archive") as archive:
+        for member in archive:
+            inner = member.name.partition("/")[2]
+            if member.isfile() and inner.startswith(tuple(only)):
+                member.name = f"{name}/{inner}"
+                archive.extract(member, **_SAFELY)
+    Path("archive").unlink()
+
+
+def without_paths(recipe: ConanFile) -> str:
+    """Flags that keep Conan's folders, whose names are random, out of the binaries."""
+    folders = (recipe.source_folder, recipe.build_folder)
+    return " ".join(f"-ffile-prefix-map={folder}={recipe.name}" for folder in folders)
+
+
+_SAFELY = {"filter": "data"} if hasattr(tarfile, "data_filter") else {}
