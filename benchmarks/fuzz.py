@@ -16,12 +16,14 @@ sys.path.insert(0, str(Path(__file__).parents[1]))  # for the tests' generators 
 with atheris.instrument_imports(include=["buildkit"]):
     from buildkit.audit.auditing import judge, load_target
     from buildkit.audit.formats.text import format_text
+    from buildkit.audit.gpus import Gpus
     from buildkit.binary import Artifact, Binary, read_artifact
-    from buildkit.binary.elf import parse_elf
+    from buildkit.binary.scanning import Source, scan_all
     from buildkit.core.errors import InputError
-    from tests.support import elf, wheels
+    from tests.support import elf, fatbins, wheels
 
 TARGETS = (None, load_target("occlum"))
+GPUS = Gpus((75, 90), "535", present=True)
 COMPACT = ("-s", "-nostartfiles", "-Wl,-z,noseparate-code,-z,norelro,-z,max-page-size=16")
 THREAD_LOCAL = "__thread int x; int f(void) { return x; }"
 
@@ -38,6 +40,8 @@ def write_seeds(mode: str, corpus: Path, scratch: Path) -> None:
         )
         tree.library("musl.so", elf.PLAIN, *COMPACT, "-Wl,--hash-style=sysv", cc=elf.MUSL)
         tree.library("versioned.so", elf.PLAIN, *COMPACT, "-Wl,--default-symver")
+        codes = (fatbins.entry(code, payload=bytes(32)) for code in ("sm_86", "compute_80"))
+        fatbins.gpu_library(tree, "gpu.so", fatbins.fatbin(*codes), *COMPACT)
         tree.program("tool", "void _start(void) {}", *COMPACT)
         seeds = [raw for name, raw in wheels.files_of(tree).items() if not name.endswith(".py")]
     corpus.mkdir(parents=True, exist_ok=True)
@@ -50,8 +54,9 @@ def read(mode: str, data: bytes, scratch: Path) -> Artifact:
         path = scratch / f"p-1.0-py3-none-{wheels.MANYLINUX}.whl"
         path.write_bytes(data)
         return read_artifact(path, kernel_paths=True)
-    facts = parse_elf(lambda offset, length: data[offset : offset + length], len(data))
-    binaries = () if facts.kind == "data" else (Binary("p/liba.so", "p/liba.so", facts),)
+    source = Source("p/liba.so", len(data), lambda: iter([data] if data else []))
+    facts = scan_all([source], kernel_paths=False)[0].elf
+    binaries = (Binary(source.name, source.name, facts),) if facts and facts.kind != "data" else ()
     return Artifact(Path("p"), "folder", binaries)
 
 
@@ -65,7 +70,7 @@ def main() -> None:
             except InputError:
                 return
             for target in TARGETS:
-                text = format_text(judge([artifact], target), tree=True)
+                text = format_text(judge([artifact], target, gpus=GPUS), tree=True)
                 assert text.replace("\n", "").isprintable()
 
         write_seeds(mode, Path(sys.argv[1]), Path(scratch))

@@ -1,12 +1,16 @@
 """Reading the inputs, running every rule, and gathering the report."""
 
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from buildkit.audit.catalog import RULES
+from buildkit.audit.class_path import ClassPath
+from buildkit.audit.gpus import Gpus
 from buildkit.audit.report import ArtifactReport, Finding, Report
 from buildkit.audit.rules import CHECKS
+from buildkit.audit.rules.jars import check_class_path
 from buildkit.audit.rules.libraries import unmet_links
 from buildkit.audit.rules.openmp import openmp_runtimes
 from buildkit.audit.rules.packaging import check_packaging
@@ -23,7 +27,14 @@ if TYPE_CHECKING:
 
 _SEVERITY_ORDER = ("error", "warning", "note")
 # These leave the binaries as able to run as they were.
-_HARMLESS_WHEN_RUNNING = ("wrong-tag", "wrong-record", "glibc-too-new", "runtime-too-new")
+_HARMLESS_WHEN_RUNNING = (
+    "wrong-tag",
+    "wrong-record",
+    "glibc-too-new",
+    "runtime-too-new",
+    "no-gpu-code",
+    "driver-too-old",
+)
 
 
 def audit_paths(
@@ -32,17 +43,22 @@ def audit_paths(
     profile: "ProfileRef | None" = None,
     provided: Sequence[str] = (),
     ignore: Sequence[str] = (),
+    compute: str | None = None,
 ) -> Report:
     """Judge wheels, jars, folders and ELF files against `profile`, or else their own tags.
 
     `provided` names libraries that the target is known to have; `ignore` names rules.
+    `compute` names the target's GPUs, in place of the profile's.
     """
     ignored = {_rule_name(name) for name in ignore}
     target = None if profile is None else load_target(profile)
+    gpus = target.gpus if target else Gpus()
+    if compute is not None:
+        gpus = gpus.replaced_by(compute)
     limits = target.limits if target else None
     kernel_paths = limits is not None and (limits.proc is not None or not limits.sysfs)
     artifacts = [a for path in dict.fromkeys(map(Path, paths)) for a in _read(path, kernel_paths)]
-    return judge(artifacts, target, provided, ignored)
+    return judge(artifacts, target, provided, ignored, gpus)
 
 
 def judge(
@@ -50,22 +66,33 @@ def judge(
     target: Target | None,
     provided: Collection[str] = (),
     ignored: Collection[str] = (),
+    gpus: Gpus | None = None,
 ) -> Report:
-    """Apply the rules to facts that are already read."""
+    """Apply the rules to facts that are already read. `gpus` replace those of every target."""
+    jars = ClassPath(artifacts)
     subjects = [
         [
-            Subject(artifact, *part, frozenset(provided), artifacts)
-            for part in select(artifact, target)
+            Subject(
+                artifact,
+                replace(platform, gpus=gpus or platform.gpus),
+                binaries,
+                frozenset(provided),
+                artifacts,
+                class_path=jars,
+            )
+            for platform, binaries in select(artifact, target)
         ]
         for artifact in artifacts
     ]
     everything = [subject for group in subjects for subject in group]
     openmp = openmp_runtimes(everything)
+    java = check_class_path(jars, target)
     reports = []
     for artifact, group in zip(artifacts, subjects, strict=True):
         findings = [
             *(each for subject in group for check in CHECKS for each in check(subject)),
-            *check_packaging(artifact, group, target),
+            *check_packaging(artifact, group, target, jars),
+            *java.get(artifact.path, ()),
             *openmp.get(artifact.path, ()),
         ]
         reports.append(_report(artifact, group, (f for f in findings if f.rule not in ignored)))

@@ -17,6 +17,7 @@ class Rule:
 
 _REBUILD = "rebuild with a --profile for the target"
 _REPAIR = "run buildkit repair on the wheel"
+_FOR_THE_GPU = "rebuild with --compute set to the capability that buildkit probe shows"
 
 RULES = {
     rule.name: rule
@@ -196,6 +197,67 @@ RULES = {
             "warning",
             "A binary imports calls that the target does not implement.",
             "see whether it copes, with buildkit test",
+        ),
+        Rule(
+            "no-gpu-code",
+            "error",
+            "A binary has neither machine code nor PTX for the GPU.",
+            _FOR_THE_GPU,
+        ),
+        Rule(
+            "ptx-only",
+            "warning",
+            "A binary has only PTX for the GPU, which the driver must compile.",
+            _FOR_THE_GPU,
+        ),
+        Rule(
+            "partial-gpu-code",
+            "note",
+            "Some of a binary's kernels have no code for the GPU.",
+            "if they are used there, rebuild them, and any static library, for that GPU",
+        ),
+        Rule(
+            "unreadable-gpu-code",
+            "warning",
+            "A binary's GPU code is damaged, or in an unknown format.",
+            "build or download it again; if cuobjdump can read it, upgrade buildkit",
+        ),
+        Rule(
+            "driver-too-old",
+            "error",
+            "NVIDIA's driver is older than the CUDA toolkit that built a binary.",
+            "upgrade the driver, or rebuild with an older --cuda; a --profile from buildkit probe "
+            "picks one that fits",
+        ),
+        Rule(
+            "javacpp-mismatch",
+            "warning",
+            "JavaCPP and one of its presets come from different releases.",
+            "use presets whose version ends in JavaCPP's own",
+        ),
+        Rule(
+            "missing-classifier",
+            "error",
+            "The class path has ND4J's classes without their native libraries.",
+            "also depend on the artifact with the platform's <classifier>",
+        ),
+        Rule(
+            "missing-classes",
+            "error",
+            "The class path has ND4J's native libraries without their classes.",
+            "also depend on the artifact with no <classifier>",
+        ),
+        Rule(
+            "backend-service",
+            "error",
+            "ND4J's list of backends is missing, was not merged, or names an absent class.",
+            "add ServicesResourceTransformer to maven-shade-plugin",
+        ),
+        Rule(
+            "backend-properties",
+            "error",
+            "An ND4J backend's properties are missing, incomplete, or name absent classes.",
+            "keep the backend's own properties, and neither minimise nor relocate org.nd4j",
         ),
         Rule(
             "wrong-tag",

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection
 from fnmatch import fnmatchcase
 
+from buildkit.audit.cuda_libraries import cuda_library
 from buildkit.binary.loader import Link
 from buildkit.binary.wheel import SITE_PACKAGES, normalised
 
@@ -16,15 +17,13 @@ _LIBRARIES_OF = {
     "cuda-toolkit": f"{_CUDA} npp* nvjpeg nvvm",
     "intel-cmplr-lib-rt": "imf intlc irc irng svml",
     "intel-openmp": "iomp5",
-    "nvidia-cuda-runtime*": "cudart",
-    "nvidia-nvtx*": "nvToolsExt",
     "pyarrow": "arrow* parquet",
     "tensorflow*": "tensorflow*",
     "torch": f"torch* c10* caffe2* shm {_CUDA} cudnn* nccl",
 }
 # These wrap the C library of the same name, but do not install it for others.
 _BINDINGS = frozenset({"blosc", "lmdb", "lz4", "snappy", "uv", "xxhash", "zmq", "zstd"})
-_CUDA_SUFFIX = re.compile(r"-cu(\d+)$")
+_CUDA_SUFFIX = re.compile(r"-cu\d+$")
 
 
 def declared_by(link: Link, projects: Collection[str]) -> str | None:
@@ -38,15 +37,14 @@ def declared_by(link: Link, projects: Collection[str]) -> str | None:
 
 
 def _installs(project: str, library: str) -> bool:
-    stem, _, version = library.removeprefix("lib").partition(".so")
-    cuda = _CUDA_SUFFIX.search(project)
-    if cuda and stem == "cudart" and version.split(".")[1:2] != [cuda[1]]:
-        return False
+    if project.startswith("nvidia-") and (cuda := cuda_library(library)):
+        return cuda.is_installed_by(project)
+    stem = library.removeprefix("lib").partition(".so")[0]
     for pattern, libraries in _LIBRARIES_OF.items():
         if fnmatchcase(project, pattern) and any(fnmatchcase(stem, p) for p in libraries.split()):
             return True
     bare = _CUDA_SUFFIX.sub("", project)
-    if bare.startswith("nvidia-"):  # nvidia-cublas has libcublas and libcublasLt
+    if bare.startswith("nvidia-"):  # nvidia-nvshmem has libnvshmem_host
         return stem.lower().startswith(bare.rpartition("-")[2])
     if project in _BINDINGS:
         return False

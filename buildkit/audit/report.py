@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from buildkit.audit.catalog import RULES, Severity
+from buildkit.audit.gpus import lowest_driver
 from buildkit.audit.policy import newest_version
 from buildkit.binary import Binary
 from buildkit.binary.loader import Load
@@ -65,6 +66,11 @@ class ArtifactReport:
     def ok(self) -> bool:
         return not self.errors
 
+    @property
+    def driver(self) -> str | None:
+        """The oldest NVIDIA driver on which all binaries can use a GPU, if they show it."""
+        return lowest_driver(binary.elf for binary in self.binaries)
+
     def passes(self, *, strict: bool) -> bool:
         return self.ok and not (strict and self.warnings)
 
@@ -75,6 +81,7 @@ class ArtifactReport:
             "targets": list(self.targets),
             "tag": self.tag,
             "runs_on": list(self.runs_on),
+            "driver": self.driver,
             "binaries": [_describe(binary) for binary in self.binaries],
             "findings": [asdict(each) for each in self.findings],
         }
@@ -107,5 +114,11 @@ def _describe(binary: Binary) -> dict[str, Any]:
         "rpath": list(elf.rpath),
         "runpath": list(elf.runpath),
         "glibc": newest_version("GLIBC", (need.version for need in elf.version_needs)),
-        "cuda": None,  # not read: empty lists would say that there is no GPU code
+        "cuda": elf.cuda
+        and {
+            "sass": list(elf.cuda.sass),
+            "ptx": list(elf.cuda.ptx),
+            "toolkit": elf.cuda.toolkit,
+            "driver": lowest_driver([elf]),
+        },
     }

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from buildkit.audit.class_path import ClassPath
 from buildkit.audit.dependencies import declared_by
 from buildkit.audit.targets import Target
 from buildkit.binary import Artifact, Binary
@@ -23,6 +24,7 @@ class Subject:
     """Everything that is audited along with it."""
     known_loads: Sequence[Load] | None = field(default=None, repr=False)
     """Spares the search when only the target's version differs from an earlier subject's."""
+    class_path: ClassPath = field(default_factory=ClassPath, repr=False)
 
     @cached_property
     def native(self) -> list[Binary]:
@@ -48,8 +50,10 @@ class Subject:
         return {member for each in loads for member in each.members}
 
     def comes_from_elsewhere(self, link: Link) -> bool:
-        """Whether the user, a declared dependency or the JVM supplies the library."""
-        if self.artifact.kind == "jar" and link.name == "libjvm.so":
+        """Whether the user, a declared dependency, the JVM or JavaCPP supplies the library."""
+        if self.artifact.kind == "jar" and (
+            link.name == "libjvm.so" or self.class_path.preloads(link)
+        ):
             return True
         wheel = self.artifact.wheel
         declared = wheel.requires | wheel.extras if wheel else ()

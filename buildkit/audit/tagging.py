@@ -45,7 +45,7 @@ def lowest_true_tag(artifact: Artifact, judged: Sequence[Subject]) -> str | None
     newest, _ = parts[0]
     if not any(binary.elf.libc for binary in binaries):  # static files suit the libc at hand
         newest = standard_target(judged[0].target.libc, newest.arch)
-    base = Subject(artifact, newest, binaries, judged[0].provided)
+    base = Subject(artifact, newest, binaries, judged[0].provided, class_path=judged[0].class_path)
     for version in _versions_to_try(newest, binaries, judged):
         target = standard_target(newest.libc, newest.arch, version)
         subject = replace(base, target=target, known_loads=base.loads)

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
+from buildkit.audit.dependencies import GPU_DRIVER
+from buildkit.audit.gpus import Gpus
 from buildkit.audit.policy import TAG_FAMILIES, Numbers, Policy, dotted, numbers, policy_for
 from buildkit.binary.loader import MUSL_OWN_NAME
 
@@ -62,9 +64,10 @@ class Target:
     includes_later_libcs: bool = True
     is_fully_known: bool = True
     """False for a plain linux tag, which does not say what else the machine has."""
+    gpus: Gpus = field(default_factory=Gpus)
 
     def has_library(self, name: str) -> bool:
-        if name in self.libraries:
+        if name in self.libraries or (self.gpus.present and GPU_DRIVER.fullmatch(name)):
             return True
         if self.libc == "musl":
             return bool(MUSL_OWN_NAME.fullmatch(name))
@@ -140,6 +143,7 @@ def profile_target(profile: "Profile", reference: str) -> Target:
         folders=(*libc.rpath, *([libc.libdir] if libc.libdir else [])),
         limits=profile.limits,
         includes_later_libcs=is_distribution,
+        gpus=Gpus.of(profile.gpu),
     )
 
 

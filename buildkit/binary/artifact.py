@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from buildkit.binary.facts import ElfFacts
+from buildkit.binary.java import JavaFacts
 from buildkit.binary.python_code import PythonFacts
 from buildkit.binary.wheel import WheelFacts
 
@@ -50,6 +51,7 @@ class Artifact:
     """The final location of each symbolic link."""
     wheel: WheelFacts | None = None
     python: PythonFacts = field(default_factory=PythonFacts)
+    java: JavaFacts = field(default_factory=JavaFacts)
 
     def at(self, location: str) -> Binary | None:
         """The binary that opening this location would give."""

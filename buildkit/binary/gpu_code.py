@@ -44,6 +44,11 @@ class CudaFacts:
     relocatable_ptx: frozenset[DeviceCode] = field(default=frozenset(), repr=False)
     """What the driver compiles and links anew when the linked machine code does not fit."""
 
+    def __str__(self) -> str:
+        kinds = (("machine code", self.sass), ("PTX", self.ptx))
+        return " and ".join(f"{kind} for {' '.join(names)}" for kind, names in kinds if names)
+
     @property
     def code(self) -> frozenset[DeviceCode]:
+        """All that the driver has to choose from."""
         return self.relocatable_ptx.union(*self.fatbins)

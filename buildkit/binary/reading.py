@@ -11,6 +11,7 @@ from pathlib import Path
 from buildkit.binary.artifact import Artifact, Binary
 from buildkit.binary.facts import ElfFacts
 from buildkit.binary.image import MAGIC, DamagedElfError
+from buildkit.binary.java import JavaReader
 from buildkit.binary.loader import load
 from buildkit.binary.python_code import PythonFacts, read_python_facts
 from buildkit.binary.scanning import LIBRARY_NAME, Scan, Source, scan_all
@@ -39,8 +40,7 @@ def read_artifact(path: Path, *, kernel_paths: bool = False) -> Artifact:
         if _is_elf(path):
             return _read_file(path, kernel_paths)
         if path.suffix.lower() in (*_JAVA_ARCHIVES, ".zip") or zipfile.is_zipfile(path):
-            with open_zip(path) as archive:
-                return Artifact(path, "jar", *_contents(list(_scan_jar(archive, "", kernel_paths))))
+            return _read_jar(path, kernel_paths)
     except OSError as error:
         where = error.filename or path
         raise InputError(f"Cannot read {where}: {error.strerror}.", "Check the path.") from error
@@ -78,7 +78,15 @@ def _read_wheel(path: Path, kernel_paths: bool) -> Artifact:
     return Artifact(path, "wheel", binaries, damaged, wheel=wheel, python=python)
 
 
-def _scan_jar(archive: Zip, prefix: str, kernel_paths: bool) -> Iterator[Scan]:
+def _read_jar(path: Path, kernel_paths: bool) -> Artifact:
+    java = JavaReader()
+    with open_zip(path) as archive:
+        scans = list(_scan_jar(archive, "", java, kernel_paths))
+    return Artifact(path, "jar", *_contents(scans), java=java.facts())
+
+
+def _scan_jar(archive: Zip, prefix: str, java: JavaReader, kernel_paths: bool) -> Iterator[Scan]:
+    java.add(archive, prefix)
     sources = (
         Source(prefix + name, entry.file_size, partial(archive.chunks, name))
         for name, entry in archive.members.items()
@@ -87,7 +95,7 @@ def _scan_jar(archive: Zip, prefix: str, kernel_paths: bool) -> Iterator[Scan]:
         name = scan.source.name
         if scan.is_zip and name.lower().endswith((*_JAVA_ARCHIVES, ".zip", ".whl")):
             nested = archive.nested(name.removeprefix(prefix))
-            yield from _scan_jar(nested, f"{name}!/", kernel_paths)
+            yield from _scan_jar(nested, f"{name}!/", java, kernel_paths)
         elif scan.elf or scan.damage:
             yield scan
 

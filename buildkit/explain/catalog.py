@@ -42,28 +42,17 @@ _INSTALLED = (
 )
 _CUDA = (
     Rule(
-        "no-gpu-code",
-        "error",
-        "A binary has neither machine code nor PTX for the GPU.",
-        "rebuild with CMAKE_CUDA_ARCHITECTURES set to the capability that buildkit probe shows",
-    ),
-    Rule(
-        "driver-too-old",
-        "error",
-        "NVIDIA's driver is older than the CUDA toolkit that built a binary.",
-        "upgrade the driver, or use a build for an older CUDA; buildkit probe shows the driver",
-    ),
-    Rule(
         "gpu-architecture",
         "error",
         "The build names a GPU architecture that its tools do not know.",
-        "name only architectures from nvcc --list-gpu-arch in CMAKE_CUDA_ARCHITECTURES",
+        "build with buildkit's --compute, or name only architectures from nvcc --list-gpu-arch",
     ),
     Rule(
         "cuda-host-compiler",
         "error",
         "nvcc rejects the host compiler.",
-        "name an older one in CMAKE_CUDA_HOST_COMPILER; nvcc ignores CC and CXX",
+        "name an older one in CMAKE_CUDA_HOST_COMPILER; nvcc ignores CC and CXX. "
+        "With --compute, buildkit picks one",
     ),
 )
 _BUILDING = (
@@ -81,12 +70,6 @@ _BUILDING = (
     ),
 )
 _JAVA = (
-    Rule(
-        "javacpp-mismatch",
-        "warning",
-        "JavaCPP and one of its presets come from different releases.",
-        "use presets whose version ends in JavaCPP's own",
-    ),
     Rule(
         "broken-jar",
         "error",

@@ -48,6 +48,7 @@ def repair_wheel(
     profile: ProfileRef | None = None,
     library_dirs: Sequence[Path] = (),
     provided: Sequence[str] = (),
+    compute: str | None = None,
     amend: Callable[[Path, Mapping[str, Path]], None] | None = None,
     context: Context | None = None,
 ) -> Repaired:
@@ -55,7 +56,7 @@ def repair_wheel(
 
     Libraries are sought in `library_dirs`, then in the binary's absolute rpaths, and nowhere else.
     `amend` may add files to the unpacked .dist-info folder. It is also told where each bundled
-    library came from.
+    library came from. `compute` names the target's GPUs, in place of the profile's.
     """
     context = context or Context()
     target = None if profile is None else load_target(profile)
@@ -94,7 +95,9 @@ def repair_wheel(
         name = replace(facts.name, platforms=tags)
         candidate = scratch / str(name)
         pack(tree, facts.dist_info, name, candidate)
-        [audited] = audit_paths([candidate], profile=profile, provided=provided).artifacts
+        [audited] = audit_paths(
+            [candidate], profile=profile, provided=provided, compute=compute
+        ).artifacts
         # A plain linux tag excuses a missing library, but bundling it was the point.
         lacking = [each for each in audited.warnings if each.rule == "missing-library"]
         faults = (_renamed(each, candidate, wheel) for each in audited.errors + lacking)

@@ -47,7 +47,7 @@ CASES = [
      "missing-library", "", ["--force-reinstall"]),
     ("XGBoost Library (libxgboost.so) could not be loaded.", "load-failed", "libxgboost.so", []),
     ("cudaErrorNoKernelImageForDevice: no kernel image is available for execution on the device",
-     "no-gpu-code", "", ["CMAKE_CUDA_ARCHITECTURES"]),
+     "no-gpu-code", "", ["--compute", "CMAKE_CUDA_ARCHITECTURES"]),
     ("CUDA error 222: the provided PTX was compiled with an unsupported toolchain.",
      "driver-too-old", "", ["PTX", "driver"]),
     ("CUDA error 35: CUDA driver version is insufficient for CUDA runtime version",
@@ -283,6 +283,7 @@ def test_the_root_cause_comes_before_its_consequences_and_before_warnings():
         ("broken-jar", "note"),
     ]
     assert "consequence of [glibc-too-new]" in findings[-1].message
+    assert "buildkit build libnd4j --profile target.toml" in findings[0].fix
 
 
 def test_occlums_last_words_are_not_blamed_on_the_processor():

@@ -51,11 +51,23 @@ def _lines(artifact: ArtifactReport, strict: bool, tree: bool) -> Iterator[str]:
     if x86 := [binary.elf for binary in artifact.binaries if binary.elf.machine == "x86_64"]:
         level = max(elf.isa_level or 0 for elf in x86)
         yield f"  CPU level: {f'x86-64-v{level} or higher' if level else 'unknown (not recorded)'}"
+    yield from _gpu_lines(artifact)
     if tree:
         yield ""
         shown: set[Binary] = set()
         for load in artifact.loads:
             yield from _tree(load, artifact.unmet, shown)
+
+
+def _gpu_lines(artifact: ArtifactReport) -> Iterator[str]:
+    files: dict[str, list[str]] = defaultdict(list)
+    for binary in artifact.binaries:
+        if cuda := binary.elf.cuda:
+            files[str(cuda) or "unreadable"].append(binary.path)
+    for code, paths in files.items():
+        yield f"  GPU code in {listing(paths, 3)}: {code}"
+    if files or artifact.driver:
+        yield f"  Lowest NVIDIA driver: {artifact.driver or 'unknown (not recorded)'}"
 
 
 def _count(number: int, one: str, many: str) -> str:

@@ -3,7 +3,17 @@
 from collections.abc import Callable, Iterator
 
 from buildkit.audit.report import Finding
-from buildkit.audit.rules import calls, layout, libraries, limits, machine, symbols, versions
+from buildkit.audit.rules import (
+    calls,
+    gpu,
+    layout,
+    libraries,
+    limits,
+    machine,
+    supplies,
+    symbols,
+    versions,
+)
 from buildkit.audit.subject import Subject
 
 Check = Callable[[Subject], Iterator[Finding]]
@@ -32,4 +42,7 @@ CHECKS: tuple[Check, ...] = (
     layout.relocations,
     limits.programs,
     limits.kernel_interfaces,
+    gpu.gpu_code,
+    gpu.driver,
+    supplies.nd4j_runtime,
 )

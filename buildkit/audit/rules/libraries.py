@@ -1,18 +1,17 @@
 """Is every needed library found, and only where it should be?"""
 
 import posixpath
-import re
 import shlex
 from collections.abc import Iterator
 
 from buildkit.audit.catalog import Severity
+from buildkit.audit.cuda_libraries import cuda_library
 from buildkit.audit.dependencies import GPU_DRIVER, LIBPYTHON, declared_by
 from buildkit.audit.report import Finding, finding, listing
+from buildkit.audit.rules.supplies import with_its_supplier
 from buildkit.audit.subject import Subject
 from buildkit.binary import Binary
 from buildkit.binary.loader import ORIGIN, Link, search_entries
-
-_CUDA_RUNTIME = re.compile(r"libcudart\.so\.(\d+)[\d.]*")
 
 
 def needed_libraries(subject: Subject) -> Iterator[Finding]:
@@ -26,7 +25,7 @@ def needed_libraries(subject: Subject) -> Iterator[Finding]:
         elif GPU_DRIVER.fullmatch(link.name):
             yield finding("driver-library", file, f"needs {link.name}, a part of NVIDIA's driver")
         else:
-            yield _missing(subject, link)
+            yield with_its_supplier(_missing(subject, link), subject, link)
 
 
 def optional_dependencies(subject: Subject) -> Iterator[Finding]:
@@ -37,7 +36,12 @@ def optional_dependencies(subject: Subject) -> Iterator[Finding]:
             continue
         if (project := declared_by(link, wheel.extras)) and not declared_by(link, wheel.requires):
             message = f"needs {link.name} from {project}, which only an extra installs"
-            yield finding("optional-dependency", link.requester.path, message)
+            found = finding("optional-dependency", link.requester.path, message)
+            if cuda := cuda_library(link.name):
+                message = message.replace(" from ", f" ({cuda.describe(None)}) from ", 1)
+                fix = f"make {project} a required dependency, or pass --provided {link.name}"
+                found = finding(found.rule, found.file, message, fix, "error")
+            yield found
 
 
 def search_paths(subject: Subject) -> Iterator[Finding]:
@@ -121,8 +125,5 @@ def _missing(subject: Subject, link: Link) -> Finding:
         message += f"; its rpath looks in {listing(absolute, 2)}"
     bundle = subject.repair_or(f"ship {name} with it")
     fix = f"{bundle}  # or, if the target has it: {shlex.join(['--provided', name])}"
-    if cuda := _CUDA_RUNTIME.fullmatch(name):
-        message = message.replace(name, f"{name} (the CUDA {cuda[1]} runtime)", 1)
-        fix = f"link with -cudart static, or depend on NVIDIA's runtime wheel for CUDA {cuda[1]}"
     severity: Severity = "error" if target.is_fully_known else "warning"
     return finding("missing-library", link.requester.path, message, fix, severity)

@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Iterator, Sequence
 
+from buildkit.audit.class_path import ClassPath
 from buildkit.audit.report import Finding, finding, listing
 from buildkit.audit.subject import Subject
 from buildkit.audit.targets import Target, parse_tag
@@ -13,7 +14,7 @@ _RECORD_AND_SIGNATURES = ("RECORD", "RECORD.jws", "RECORD.p7s")
 
 
 def check_packaging(
-    artifact: Artifact, judged: Sequence[Subject], profile: Target | None
+    artifact: Artifact, judged: Sequence[Subject], profile: Target | None, jars: ClassPath
 ) -> Iterator[Finding]:
     for file, why in artifact.damaged.items():
         yield finding("damaged-elf", file, f"cannot be loaded: {why}")
@@ -21,7 +22,8 @@ def check_packaging(
     if skipped := [binary.path for binary in artifact.binaries if binary not in seen]:
         message = f"has binaries for other platforms: {listing(skipped, 3)}"
         yield finding("not-examined", artifact.path.name, message)
-    if artifact.kind != "wheel" and not artifact.binaries and not artifact.damaged:
+    was_examined = artifact.kind == "wheel" or (artifact.kind == "jar" and jars.is_assembled)
+    if not (was_examined or artifact.binaries or artifact.damaged):
         message = "has no ELF program or library for a processor"
         yield finding(
             "not-examined", artifact.path.name, message, "check that it is the right file"

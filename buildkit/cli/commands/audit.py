@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from buildkit.cli.options import ComputeOption, joined
 from buildkit.cli.output import print_json, print_text
 from buildkit.core.errors import CheckFailedError
 
@@ -31,6 +32,7 @@ def command(
         list[Path], typer.Argument(metavar="PATH...", help="Wheels, jars, folders or ELF files.")
     ],
     profile: TargetOption = None,
+    compute: ComputeOption = None,
     provided: ProvidedOption = None,
     ignore: Annotated[
         list[str] | None,
@@ -48,7 +50,13 @@ def command(
     from buildkit.audit.formats.text import format_text
 
     gc.freeze()  # spares the collector all that was imported, during the audit and at exit
-    report = audit_paths(paths, profile=profile, provided=provided or (), ignore=ignore or ())
+    report = audit_paths(
+        paths,
+        profile=profile,
+        provided=provided or (),
+        ignore=ignore or (),
+        compute=joined(compute),
+    )
     if output_format is ReportFormat.JSON:
         print_json(**report.to_json())
     elif output_format is ReportFormat.SARIF:

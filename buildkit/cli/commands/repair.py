@@ -4,13 +4,21 @@ from typing import Annotated
 import typer
 
 from buildkit.cli.commands.audit import ProvidedOption, TargetOption
-from buildkit.cli.options import DEFAULT_OUTPUT, Format, FormatOption, OutputOption
+from buildkit.cli.options import (
+    DEFAULT_OUTPUT,
+    ComputeOption,
+    Format,
+    FormatOption,
+    OutputOption,
+    joined,
+)
 from buildkit.cli.output import print_json, print_text
 
 
 def command(
     wheel: Annotated[Path, typer.Argument(metavar="WHEEL", help="It is left unchanged.")],
     profile: TargetOption = None,
+    compute: ComputeOption = None,
     library_dirs: Annotated[
         list[Path] | None,
         typer.Option(
@@ -37,6 +45,7 @@ def command(
         profile=profile,
         library_dirs=library_dirs or host_library_dirs(),
         provided=provided or (),
+        compute=joined(compute),
     )
     if output_format is Format.JSON:
         print_json(**repaired.report.to_json(), wheel=repaired.wheel, changes=repaired.changes)

@@ -18,13 +18,15 @@ SIGNS = (
         "no kernel image is available",
         r"no kernel image is available for execution on the device",
         "the library holds no code for this GPU's compute capability",
+        "rebuild with --compute, or CMAKE_CUDA_ARCHITECTURES, set to the capability that "
+        "buildkit probe shows; buildkit audit lists the code that it has",
     ),
     Sign(
         "driver-too-old",
         "provided ptx was compiled",
         r"the provided PTX was compiled with an unsupported toolchain",
         "the library has only PTX for this GPU, from a toolkit too new for the driver to compile",
-        "upgrade the driver, or rebuild with machine code for the GPU that buildkit probe shows",
+        "upgrade the driver, or rebuild with --compute set to the GPU that buildkit probe shows",
     ),
     Sign(
         "driver-too-old",
@@ -38,7 +40,7 @@ SIGNS = (
         r"Unsupported gpu architecture '(?P<name>(?:compute|sm)_(?P<number>\d{2,3})[af]?)'",
         "nvcc cannot compile for {name}: {why}",
         "take {name} out of CMAKE_CUDA_ARCHITECTURES and any fixed -gencode flags, "
-        "or use {toolkit}",
+        "or use {toolkit}; buildkit's --compute replaces those flags and picks the toolkit",
         derive=_toolkit,
     ),
     Sign(
@@ -46,14 +48,16 @@ SIGNS = (
         "unknown cuda architecture name",
         r"Unknown CUDA Architecture Name (?P<name>[\w.,+]+)",
         "CMake's FindCUDA does not understand the architecture {name}",
-        "write capabilities with a dot and separate them with spaces, as in -DCOMPUTE='7.0 8.6'",
+        "write capabilities with a dot and separate them with spaces, as in -DCOMPUTE='7.0 8.6'; "
+        "buildkit build libnd4j --compute takes any spelling",
     ),
     Sign(
         "cuda-host-compiler",
         "unsupported gnu version",
         r"unsupported GNU version! gcc versions later than (?P<newest>\d+(?:\.\d+)?) are not",
         "nvcc took a GCC newer than {newest}, the last that it supports",
-        "pass -DCMAKE_CUDA_HOST_COMPILER=g++-{newest}; nvcc ignores CC and CXX",
+        "pass -DCMAKE_CUDA_HOST_COMPILER=g++-{newest}; nvcc ignores CC and CXX. "
+        "With --compute, buildkit picks a compiler that fits",
     ),
     Sign(
         "cuda-host-compiler",
@@ -66,6 +70,7 @@ SIGNS = (
         "no cmake_cuda_compiler",
         r"No CMAKE_CUDA_COMPILER could be found",
         "CMake cannot find nvcc",
-        "set CMAKE_CUDA_COMPILER, and for older projects CUDA_TOOLKIT_ROOT_DIR too",
+        "set CMAKE_CUDA_COMPILER, and for older projects CUDA_TOOLKIT_ROOT_DIR too; "
+        "with --compute, buildkit fetches a toolkit and sets both",
     ),
 )

@@ -1,27 +1,14 @@
 """What the JVM, JavaCPP and ND4J complain of."""
 
+from buildkit.audit.nd4j import matching_preset
 from buildkit.explain.sign import Facts, Sign
 from buildkit.explain.signs.loader import LOAD_FAILURES
 
 _RELEASE = r"\d[\w.-]*\w"
-_CUDA_PRESETS = {
-    "1.5.2": "10.1-7.6",
-    "1.5.4": "11.0-8.0",
-    "1.5.5": "11.2-8.1",
-    "1.5.6": "11.4-8.2",
-    "1.5.7": "11.6-8.3",
-    "1.5.8": "11.8-8.6",
-    "1.5.9": "12.1-8.9",
-    "1.5.10": "12.3-8.9",
-    "1.5.11": "12.6-9.5",
-}
 
 
 def _matching_preset(facts: Facts) -> Facts:
-    javacpp, preset = facts["javacpp"], facts["preset"]
-    if preset.startswith("cuda") and javacpp in _CUDA_PRESETS:
-        return {"matching": f"org.bytedeco:{preset}:{_CUDA_PRESETS[javacpp]}-{javacpp}"}
-    return {"matching": f"a version of org.bytedeco:{preset} that ends in -{javacpp}"}
+    return {"matching": matching_preset(facts["preset"], facts["javacpp"])}
 
 
 SIGNS = (
@@ -48,7 +35,7 @@ SIGNS = (
         r"UnsatisfiedLinkError: no (?!jnijavacpp)(?P<name>[\w.+-]+) in java\.library\.path",
         "Java could not load the native library {name}",
         "add the platform's classifier jar, and keep its folders and org/bytedeco when shading; "
-        "buildkit audit JAR lists the libraries in it",
+        "buildkit audit JAR says what is missing",
         follows=LOAD_FAILURES,
     ),
     Sign(
@@ -57,7 +44,7 @@ SIGNS = (
         r"NoAvailableBackendException",
         "ND4J found no backend that it could start",
         "depend on nd4j-native or nd4j-cuda, and merge META-INF/services when shading "
-        "(ServicesResourceTransformer)",
+        "(ServicesResourceTransformer); buildkit audit JAR says which",
         follows=(*LOAD_FAILURES, "driver-too-old"),
     ),
     Sign(
@@ -66,7 +53,7 @@ SIGNS = (
         r"org\.nd4j\.linalg\.factory\.Nd4j\.initWithBackend",
         "ND4J's backend properties are empty or shadowed, or name a class that the jar lacks",
         "keep the backend's own nd4j-native.properties or nd4j-jcublas.properties at the jar's "
-        "root, and neither minimise nor relocate org.nd4j",
+        "root, and neither minimise nor relocate org.nd4j; buildkit audit JAR names the fault",
         alongside="nullpointerexception",
         follows=LOAD_FAILURES,
     ),

@@ -34,7 +34,13 @@ def _lacking(version: str) -> dict[str, str]:
 
 
 def _copy_in_use(facts: Facts) -> Facts:
-    return {"copy": facts["library"] or "the copy that loads"}
+    is_nd4j = re.search(r"lib(jni)?nd4j[^/]*$", facts.get("file", ""))
+    return {
+        "copy": facts["library"] or "the copy that loads",
+        "rebuild": FOR_THIS_MACHINE.replace("wheel SOURCE", "build libnd4j")
+        if is_nd4j
+        else FOR_THIS_MACHINE,
+    }
 
 
 def _runtime(facts: Facts) -> Facts:
@@ -75,7 +81,7 @@ SIGNS = (
             clue,
             pattern,
             "needs glibc {version}, and {copy} is older",
-            FOR_THIS_MACHINE + "; never replace the system's glibc",
+            "{rebuild}; never replace the system's glibc",
             derive=_copy_in_use,
         )
         for clue, pattern in _lacking(_GLIBC).items()
@@ -100,7 +106,7 @@ SIGNS = (
             clue,
             pattern,
             "needs {needed}; {copy} is older",
-            "{upgrade}; or " + FOR_THIS_MACHINE,
+            "{upgrade}; or {rebuild}",
             derive=_runtime,
         )
         for clue, pattern in _lacking(_RUNTIME).items()

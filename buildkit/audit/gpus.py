@@ -1,0 +1,98 @@
+"""A target's GPUs and driver, and which code they run."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from buildkit.audit.cuda_libraries import runtime_release
+from buildkit.audit.policy import dotted, numbers
+from buildkit.binary import ElfFacts
+from buildkit.binary.gpu_code import ZSTD_SINCE, DeviceCode
+
+if TYPE_CHECKING:
+    from buildkit.target.profile import Gpu
+
+_OWN_FAMILY = (101,)  # Thor, which CUDA 13 renumbers as 11.0
+
+
+@dataclass(frozen=True)
+class Gpus:
+    architectures: tuple[int, ...] = ()
+    """86 for compute capability 8.6."""
+    driver: str | None = None
+    present: bool = False
+    """There is one, though neither it nor its driver may be known."""
+
+    @classmethod
+    def of(cls, gpu: "Gpu") -> "Gpus":
+        return cls(
+            _architectures(gpu.compute), gpu.driver, any((gpu.compute, gpu.driver, gpu.cuda))
+        )
+
+    def replaced_by(self, compute: str) -> "Gpus":
+        """With the GPUs that --compute names. `none` takes the driver away too."""
+        named = _architectures([compute])
+        return Gpus(named, self.driver, present=True) if named else Gpus()
+
+    def is_older_than(self, driver: str | None) -> bool:
+        return bool(self.driver and driver and numbers(self.driver) < numbers(driver))
+
+
+@dataclass(frozen=True)
+class DriverNeed:
+    driver: str
+    cuda: str
+    """The release whose driver that is."""
+    reason: str
+
+
+def capability(architecture: int) -> str:
+    return dotted(divmod(architecture, 10))
+
+
+def runs_on(code: DeviceCode, gpu: int) -> bool:
+    if code.architecture == gpu:
+        return True
+    if code.architecture > gpu or code.variant == "a":
+        return False
+    if code.variant == "f" and (gpu in _OWN_FAMILY or code.architecture in _OWN_FAMILY):
+        return False
+    return (code.kind == "ptx" and not code.variant) or code.architecture // 10 == gpu // 10
+
+
+def driver_to_compile(ptx: DeviceCode) -> str | None:
+    from buildkit.target.cuda import driver_for_ptx
+
+    return driver_for_ptx(dotted(ptx.toolkit))
+
+
+def driver_need(elf: ElfFacts) -> DriverNeed | None:
+    """The oldest driver on which a binary can use any GPU, if the binary shows it."""
+    # A runtime that is linked in leaves no name, but is no older than the code beside it.
+    shown = [*map(runtime_release, elf.needed), elf.cuda.toolkit if elf.cuda else None]
+    if not (release := max(filter(None, shown), key=numbers, default=None)):
+        return None
+    from buildkit.target.cuda import driver_for_ptx, driver_for_runtime
+
+    major = numbers(release)[0]
+    name = str(major) if major >= 11 else release
+    if major == ZSTD_SINCE[0] and elf.cuda and any(piece.is_zstd for piece in elf.cuda.code):
+        name, reason = dotted(ZSTD_SINCE), "has GPU code that is compressed with Zstandard"
+        driver = driver_for_ptx(name)
+    else:
+        driver, reason = driver_for_runtime(release), f"is built with CUDA {name}"
+    return DriverNeed(driver, name, reason) if driver else None
+
+
+def lowest_driver(binaries: Iterable[ElfFacts]) -> str | None:
+    needs = filter(None, map(driver_need, binaries))
+    return max((need.driver for need in needs), key=numbers, default=None)
+
+
+def _architectures(compute: Iterable[str]) -> tuple[int, ...]:
+    """A GPU is the same whether `a`, `f` or `+PTX` follows its number."""
+    if not (texts := list(compute)):
+        return ()
+    from buildkit.target.compute import parse_compute
+
+    return tuple(sorted({10 * each.major + each.minor for each in parse_compute(texts)}))
