@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError
 from buildkit.target.host import host_cpu_level, host_glibc
-from buildkit.target.profile import CPU_LEVELS, CpuLevel, version_key
+from buildkit.target.profile import CPU_LEVELS, CpuLevel
+from buildkit.target.versions import version_key
 from buildkit.toolchain.compilers import clang_instead
 from buildkit.toolchain.pythons import musl_release
 from buildkit.toolchain.toolchain import check_paths

@@ -37,11 +37,13 @@ class BuildEnvironment:
             "INCLUDE_DIR": base / f"include/python{version}",
             "LIBRARY": base / f"lib/libpython{version}.so",
         }
+        values = {key: str(path) for key, path in files.items() if path.exists()}
+        if self.target:  # in a cross build, CMake does not ask the interpreter for it
+            values["SOABI"] = _built_with(self.target)["SOABI"]
         return {
-            f"{package}_{key}": str(path)
+            f"{package}_{key}": value
             for package in ("Python", "Python3")
-            for key, path in files.items()
-            if path.exists()
+            for key, value in values.items()
         }
 
 
@@ -75,11 +77,16 @@ def get_environment(
 
 def _pose_as(target: TargetPython, site_packages: Path) -> None:
     """Backends ask the Python that they run on for its headers, suffix and platform."""
-    data = sorted(target.prefix.glob(f"lib/python{target.version}/_sysconfigdata__linux_*.py"))
-    built_with = runpy.run_path(str(data[0]))["build_time_vars"]
+    built_with = _built_with(target)
     variables = {key: built_with[key] for key in ("EXT_SUFFIX", "SOABI", "MULTIARCH")}
     variables["INCLUDEPY"] = str(target.prefix / f"include/python{target.version}")
     platform = f"linux-{read_elf(target.executable).machine}"
     module = site_packages / "cross_python.py"
     write_template(module, {"variables": variables, "platform": platform})
     module.with_suffix(".pth").write_text(f"import {module.stem}\n")
+
+
+def _built_with(python: TargetPython) -> dict[str, str]:
+    data = min(python.prefix.glob(f"lib/python{python.version}/_sysconfigdata__linux_*.py"))
+    variables: dict[str, str] = runpy.run_path(str(data))["build_time_vars"]
+    return variables

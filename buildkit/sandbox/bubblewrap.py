@@ -38,15 +38,14 @@ class Bubblewrap:
         argv += ["--ro-bind", str(launch.prefix), PREFIX, *_proc(launch), *_dev(launch)]
         if launch.limits.sysfs:
             argv += ["--ro-bind-try", _CPUS, _CPUS]
+        if launch.emulator:
+            argv += ["--ro-bind", str(launch.emulator), emulation.FOLDER]
+            argv += ["--setenv", CHILDREN_VARIABLE, emulation.PROGRAM]
         argv += ["--bind", str(launch.workdir), launch.workdir_inside]
         argv += ["--chdir", launch.workdir_inside, "--remount-ro", "/"]
         if launch.filter_fd is not None:
             argv += ["--seccomp", str(launch.filter_fd)]
-        if launch.emulator:
-            argv += ["--ro-bind", str(launch.emulator), emulation.FOLDER]
-            argv += ["--setenv", CHILDREN_VARIABLE, emulation.PROGRAM]
-            return [*argv, "--", emulation.PROGRAM, *launch.argv]
-        return [*argv, "--", *launch.argv]
+        return [*argv, "--", *([emulation.PROGRAM] if launch.emulator else []), *launch.argv]
 
 
 def find_bubblewrap(context: Context) -> Bubblewrap:

@@ -14,6 +14,7 @@ from buildkit.toolchain.sysroot import SysrootChoice, get_sysroot
 FOLDER = "/emulator"
 PROGRAM = f"{FOLDER}/qemu"
 _LOADER = "ld-linux-x86-64.so.2"
+_UNWINDER = "libgcc_s.so.1"  # glibc opens it when a thread exits
 
 
 def self_contained_emulator(context: Context, arch: Arch) -> Path:
@@ -22,12 +23,12 @@ def self_contained_emulator(context: Context, arch: Arch) -> Path:
     libc = get_sysroot(context, SysrootChoice(RUNS_ON_GLIBC, None))
 
     def fill(entry: Path) -> None:
-        needed = [*facts_of(qemu).needed, _LOADER]
+        needed = [*facts_of(qemu).needed, _LOADER, _UNWINDER]
         for name, file in with_dependencies(needed, [libc.libdir, qemu.parents[1] / "lib"]).items():
             link_file(file, entry / name)
         shutil.copy(qemu, copy := entry / Path(PROGRAM).name)
         patch_program(copy, "--force-rpath", "--set-rpath", FOLDER)
         patch_program(copy, "--set-interpreter", f"{FOLDER}/{_LOADER}")
 
-    key = fingerprint(qemu.parents[1].name, libc.identity)
+    key = fingerprint(qemu.parents[1].name, libc.identity, _UNWINDER)
     return context.cached("sandbox", f"emulator-{key}", fill)

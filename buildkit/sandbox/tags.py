@@ -6,7 +6,8 @@ from packaging.tags import compatible_tags, cpython_tags
 
 from buildkit.core.errors import InputError
 from buildkit.sandbox.wheels import Wheel
-from buildkit.target.profile import LibcKind, Profile, version_key
+from buildkit.target.profile import LibcKind, Profile
+from buildkit.target.versions import version_key
 from buildkit.toolchain.pythons import choose_python
 
 _LEGACY_NAMES = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}

@@ -2,15 +2,19 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from buildkit.target.profile import CompilerFamily, version_key
+from buildkit.target.versions import version_key
+
+if TYPE_CHECKING:  # the audit reads this module, and must not wait for pydantic
+    from buildkit.target.profile import CompilerFamily
 
 
 @dataclass(frozen=True)
 class CudaRelease:
     version: str
     architectures: tuple[int, ...]
-    newest_compilers: Mapping[CompilerFamily, int]
+    newest_compilers: Mapping["CompilerFamily", int]
 
 
 _HOPPER = (50, 52, 53, 60, 61, 62, 70, 72, 75, 80, 86, 87, 89, 90)

@@ -6,7 +6,8 @@ from typing import Any
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError
 from buildkit.target.loading import load_profile
-from buildkit.target.profile import CPU_LEVELS, Profile, ProfileRef, Runtime, version_key
+from buildkit.target.profile import CPU_LEVELS, Profile, ProfileRef, Runtime
+from buildkit.target.versions import version_key
 
 _LIBRARY_OF = {"glibcxx": "libstdc++.so.6", "cxxabi": "libstdc++.so.6", "gcc": "libgcc_s.so.1"}
 _ON_EVERY_DISTRIBUTION = ("libgcc_s.so.1", "libstdc++.so.6", "libz.so.1")

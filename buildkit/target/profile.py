@@ -26,11 +26,6 @@ _LOADERS = {
 }
 
 
-def version_key(version: str) -> tuple[int, ...]:
-    """Order dotted versions by number: 2.9 comes before 2.17."""
-    return tuple(int(part) for part in version.split("."))
-
-
 def _dotted_numbers(value: Any) -> Any:
     if isinstance(value, float):
         raise ValueError("put the version in quotes, since TOML reads 3.10 as 3.1")

@@ -11,7 +11,8 @@ from buildkit.core import conda, entries, process
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import InputError, UnavailableError
 from buildkit.core.files import file_digest, write_if_changed
-from buildkit.target.profile import Arch, CompilerFamily, LibcKind, Profile, version_key
+from buildkit.target.profile import Arch, CompilerFamily, LibcKind, Profile
+from buildkit.target.versions import version_key
 from buildkit.toolchain.installed_musl import find_installed
 
 _DEFAULT_VERSIONS: dict[CompilerFamily, str] = {"gcc": "14", "clang": "19"}

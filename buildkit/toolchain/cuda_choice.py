@@ -10,8 +10,9 @@ from buildkit.core import process
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError, UnavailableError
 from buildkit.target.compute import Compute, parse_compute
-from buildkit.target.cuda import RELEASES, CudaRelease, driver_for_runtime
-from buildkit.target.profile import CompilerFamily, Profile, version_key
+from buildkit.target.cuda import RELEASES, CudaRelease, driver_for_ptx, driver_for_runtime
+from buildkit.target.profile import CompilerFamily, Profile
+from buildkit.target.versions import version_key
 from buildkit.toolchain.compilers import CompilerChoice
 
 _HOST_LIMITS: dict[CompilerFamily, tuple[str, int]] = {
@@ -45,6 +46,11 @@ class _Demands:
     oldest_compiler: str
     oldest_cuda: str
 
+    def driver_for(self, release: CudaRelease) -> str | None:
+        """The driver itself compiles PTX, so it must then be as new as the toolkit."""
+        with_ptx = any(each.ptx for each in self.compute)
+        return (driver_for_ptx if with_ptx else driver_for_runtime)(release.version)
+
     def objection(self, release: CudaRelease) -> str | None:
         name, driver = f"CUDA {release.version}", self.profile.gpu.driver
         if lacking := [str(each) for each in self.compute if not _compiles(release, each)]:
@@ -52,7 +58,7 @@ class _Demands:
             return f"{name} cannot compile for {', '.join(lacking)}; it has {known}."
         if version_key(release.version) < version_key(self.oldest_cuda):
             return f"{name} is too old for the recipe, which needs {self.oldest_cuda}."
-        needed = driver_for_runtime(release.version)
+        needed = self.driver_for(release)
         if driver and needed and version_key(driver) < version_key(needed):
             return f"{name} needs driver {needed} or later, and the target has {driver}."
         family, newest = self.compiler.family, release.newest_compilers[self.compiler.family]
@@ -153,7 +159,7 @@ def _way_out(demands: _Demands, recipes_oldest: str) -> str:
             if version_key(demands.oldest_compiler)[0] > release.newest_compilers[family]:
                 changes.append(f"{family} {release.newest_compilers[family]} under [compiler]")
             if any_compiler.objection(release):
-                changes.append(f"driver {driver_for_runtime(release.version)} on the target")
+                changes.append(f"driver {demands.driver_for(release)} on the target")
             return f"This works: {', with '.join(changes)}."
     served = [each for each in demands.compute if any(_compiles(r, each) for r in RELEASES)]
     if served == list(demands.compute):

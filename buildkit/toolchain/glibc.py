@@ -7,7 +7,8 @@ from pathlib import Path
 from buildkit.core import conda, entries
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import InputError
-from buildkit.target.profile import Arch, Profile, version_key
+from buildkit.target.profile import Arch, Profile
+from buildkit.target.versions import version_key
 from buildkit.toolchain.libc import Sysroot, SysrootChoice, find_libc, identity_of
 
 _CONDA_GLIBCS = ("2.17", "2.28", "2.34", "2.39")

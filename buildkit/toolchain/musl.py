@@ -9,7 +9,8 @@ from buildkit.core import entries, process
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import InputError
 from buildkit.core.files import link_tree
-from buildkit.target.profile import Profile, version_key
+from buildkit.target.profile import Profile
+from buildkit.target.versions import version_key
 from buildkit.toolchain.compilers import Compilers, default_compilers
 from buildkit.toolchain.glibc import add_kernel_headers, kernel_headers
 from buildkit.toolchain.installed_musl import find_installed

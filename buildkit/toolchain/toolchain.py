@@ -9,7 +9,8 @@ from buildkit.core import conda, entries
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import InputError
 from buildkit.core.files import write_if_changed
-from buildkit.target.profile import Profile, version_key
+from buildkit.target.profile import Profile
+from buildkit.target.versions import version_key
 from buildkit.toolchain import musl
 from buildkit.toolchain.compilers import CompilerChoice, Compilers, get_compilers
 from buildkit.toolchain.cross import Cross, get_cross, thread_stacks_object

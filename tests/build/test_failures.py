@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from buildkit.core.mirrors import apt_mirrors
 from buildkit.build.failures import first_error, step_failure
+from buildkit.core.mirrors import apt_mirrors
 from tests.support.projects import write_tree
 
 NOISE = """\

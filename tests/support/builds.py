@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import zipfile
 from pathlib import Path
 
 from buildkit import Context
@@ -22,6 +23,13 @@ def evaluate(cli, wheel, expression, *options):
     result = cli("run", *options, "--with", wheel["path"], "--", "python", "-c", code)
     assert result.returncode == 0, result.stderr
     return result.stdout.strip()
+
+
+def extract(wheel, pattern, folder):
+    """The one file of the wheel that matches."""
+    zipfile.ZipFile(wheel["path"]).extractall(folder)
+    (file,) = folder.rglob(pattern)
+    return file
 
 
 def new_home(home: Path) -> dict[str, Path]:

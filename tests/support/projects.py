@@ -111,7 +111,39 @@ CONAN_DEPENDENCY = {
     "tinydep.h": "int tinydep_glibc_minor();\n",
     "tinydep.cpp": """
         #include <features.h>
+        #ifndef __GLIBC__
+        #define __GLIBC_MINOR__ 0
+        #endif
         int tinydep_glibc_minor() { return __GLIBC_MINOR__; }
+    """,
+}
+
+# `on_gpu()` gives 42, or else CUDA's error number, negated.
+CUDA_PROJECT = {
+    "pyproject.toml": PYPROJECT,
+    "CMakeLists.txt": """
+        cmake_minimum_required(VERSION 3.18)
+        project(tiny CUDA)
+        add_library(tiny SHARED tiny.cu)
+        install(TARGETS tiny DESTINATION tiny)
+    """,
+    "tiny.cu": """
+        #include <features.h>
+        __global__ void fill(int* value) { *value = 42; }
+        extern "C" int glibc_minor() { return __GLIBC_MINOR__; }
+        extern "C" int host_compiler() { return __GNUC__; }
+        extern "C" int on_gpu() {
+            int *value, result = 0;
+            if (cudaError_t error = cudaMalloc(&value, sizeof result)) return -error;
+            fill<<<1, 1>>>(value);
+            if (cudaError_t error = cudaGetLastError()) return -error;
+            cudaMemcpy(&result, value, sizeof result, cudaMemcpyDeviceToHost);
+            return result;
+        }
+    """,
+    "tiny/__init__.py": """
+        import ctypes, os
+        library = ctypes.CDLL(os.path.join(os.path.dirname(__file__), "libtiny.so"))
     """,
 }
 

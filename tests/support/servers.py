@@ -89,6 +89,14 @@ def conan(folder):
 
 
 @contextmanager
+def serve_folder(folder):
+    port = free_port()
+    command = [sys.executable, "-m", "http.server", "--bind", "127.0.0.1", str(port)]
+    with _serving(command, folder, port, f"http://127.0.0.1:{port}") as server:
+        yield server.address
+
+
+@contextmanager
 def distccd(folder, command, port):
     # As root it would become a user who cannot read the toolchain.
     unprivileged = ["unshare", "--user", "--map-user=1000"] if os.geteuid() == 0 else []
