@@ -22,10 +22,12 @@ FROM builder AS wheel
 ARG RECIPE=xgboost
 ARG PROFILE=manylinux_2_17
 ARG PYTHON=
+ARG COMPUTE=
 ARG SOURCE_DATE_EPOCH=
 RUN --mount=type=cache,id=buildkit,target=/var/cache/buildkit \
     --mount=type=secret,id=ca --mount=type=secret,id=pip \
-    with-secrets buildkit wheel --profile "$PROFILE" ${PYTHON:+--python "$PYTHON"} -o /dist -- "$RECIPE"
+    with-secrets buildkit wheel --profile "$PROFILE" ${PYTHON:+--python "$PYTHON"} \
+        ${COMPUTE:+--compute "$COMPUTE"} -o /dist -- "$RECIPE"
 
 FROM scratch AS export
 COPY --from=wheel /dist/ /

@@ -159,7 +159,7 @@ def plan_wheel(
             raise InputError(f"There is no folder {folder}.", "Correct -L.")
     as_tested = not defines and not any(profile.flags.model_dump().values())
     tuned = (
-        tuning_for(resolved, profile, same_link=not (toolkit or as_library))
+        tuning_for(resolved, profile, for_gpu=bool(toolkit), as_library=as_library)
         if tuning and as_tested
         else None
     )

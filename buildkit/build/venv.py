@@ -38,13 +38,15 @@ class BuildEnvironment:
             "LIBRARY": base / f"lib/libpython{version}.so",
         }
         values = {key: str(path) for key, path in files.items() if path.exists()}
-        if self.target:  # in a cross build, CMake does not ask the interpreter for it
+        if self.target:  # for a project that looks for no interpreter
             values["SOABI"] = _built_with(self.target)["SOABI"]
-        return {
+        defines = {
             f"{package}_{key}": value
             for package in ("Python", "Python3")
             for key, value in values.items()
         }
+        # Or FindPython would not ask our interpreter, and leave out the modules' suffix.
+        return defines | ({"CMAKE_POLICY_DEFAULT_CMP0190": "NEW"} if self.target else {})
 
 
 def get_environment(

@@ -4,6 +4,7 @@ import tempfile
 from pathlib import Path
 
 import catboost
+import catboost.utils
 import numpy as np
 
 SETTINGS = {
@@ -61,6 +62,12 @@ def check_save_and_load(model: catboost.CatBoostClassifier, pool: catboost.Pool)
     print("save and load: same predictions")
 
 
+def check_gpu(train: catboost.Pool, held_out: catboost.Pool) -> None:
+    if Path("/dev/nvidiactl").exists() and catboost.utils.get_gpu_device_count():
+        model = catboost.CatBoostClassifier(**SETTINGS, task_type="GPU").fit(train)
+        check_accuracy(model, held_out, "on the GPU")
+
+
 def main() -> None:
     print(f"catboost {catboost.__version__}")
     train, held_out = make_pool(2000, seed=0), make_pool(500, seed=1)
@@ -71,6 +78,7 @@ def main() -> None:
     # This makes catboost budget by how much memory it believes that it already uses.
     limited = catboost.CatBoostClassifier(**SETTINGS, used_ram_limit="2gb").fit(train)
     check_accuracy(limited, held_out, "with used_ram_limit")
+    check_gpu(train, held_out)
 
 
 if __name__ == "__main__":

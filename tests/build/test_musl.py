@@ -52,7 +52,7 @@ DEEP_THREAD = """
 def write_c_project(folder):
     """In C, and so is its Conan dependency."""
     in_c = {
-        name.replace(".cpp", ".c"): text.replace(".cpp", ".c").replace(" CXX", " C")
+        name.replace(".cpp", ".c"): text.replace("dep.cpp", "dep.c").replace(" CXX", " C")
         for name, text in CONAN_DEPENDENCY.items()
     }
     write_tree(folder / "conan/tinydep", in_c)

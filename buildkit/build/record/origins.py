@@ -8,7 +8,7 @@ from pathlib import Path
 from buildkit.build import tree
 from buildkit.build.download import fetch_sdist
 from buildkit.build.plan import Plan
-from buildkit.build.speed.tuning import TUNING_FILE
+from buildkit.build.speed.tuning import CUDA_TUNING_FILE, TUNING_FILE
 from buildkit.core.context import Context
 from buildkit.core.files import file_digest, read_text
 from buildkit.core.inputs import Input
@@ -62,7 +62,8 @@ def _recipe(plan: Plan) -> Iterator[Input]:
     patches = [patch.file.name for patch in plan.patches if patch in recipe.patches]
     yield Input("recipe", recipe.name, "recipe.toml", "", _digest(settings, *patches))
     named = re.findall(r"""\{recipe\}/([^\s;,"']+)""", ";".join(recipe.cmake.defines.values()))
-    for name in {*recipe.cmake.programs.values(), *named, TUNING_FILE}:
+    tuning = [TUNING_FILE, *([CUDA_TUNING_FILE] if plan.cuda else [])]
+    for name in {*recipe.cmake.programs.values(), *named, *tuning}:
         if (path := folder / name).exists():
             digest = tree.content_digest(path) if path.is_dir() else text_digest(path)
             yield Input("recipe", recipe.name, name, "", digest)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from buildkit.build.catalog import RECIPE_FILE
 from buildkit.build.plan import Plan
+from buildkit.build.speed.tuning import CUDA_TUNING_FILE
 from buildkit.build.workspace import Workspace
 from buildkit.core import entries
 from buildkit.core.context import Context, fingerprint
@@ -52,7 +53,7 @@ def share_tools(context: Context, plan: Plan, workspace: Workspace) -> None:
                 )
             shutil.copy(program, entry / name)
 
-    may_share = not workspace.afresh and not plan.names_other_files
+    may_share = not (workspace.afresh or plan.names_other_files or plan.as_library)
     if may_share and plan.tuning and (workspace.build / _OWN_TOOLS).exists():
         context.cached("tools", _tools_name(context, plan), fill)
 
@@ -61,12 +62,15 @@ def _tools_name(context: Context, plan: Plan) -> str:
     """A patch for what a target lacks changes nothing for a tool, which runs here."""
     patches = [file_digest(patch.file) for patch in plan.patches if not patch.when_lacking]
     # The digest of recipe.toml covers those patches too, so its settings come from the plan.
-    kept = (
-        each for each in context.ledger.used if each.kind == "recipe" and each.name != RECIPE_FILE
-    )
+    unrelated = (RECIPE_FILE, CUDA_TUNING_FILE)
+    kept = (e for e in context.ledger.used if e.kind == "recipe" and e.name not in unrelated)
+    # Nor does it matter to a tool whether the rest is for GPUs, or is only the library.
+    variants = filter(None, (plan.recipe.cuda, plan.recipe.library))
+    varying = {key for variant in variants for key in variant.cmake.defines}
+    defines = {key: value for key, value in plan.defines.items() if key not in varying}
     source = (plan.source.selection.sha256, patches, sorted(kept), plan.recipe.conan)
     machine = (host_cpu_level(), host_glibc())
-    return f"{plan.recipe.name}-{fingerprint(source, plan.defines, machine)}"
+    return f"{plan.recipe.name}-{fingerprint(source, defines, machine)}"
 
 
 def _regex(patterns: Sequence[str]) -> str:

@@ -1,5 +1,6 @@
 """A recipe's ways to compile less, as data: the file tuning.toml beside it."""
 
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -12,6 +13,7 @@ from buildkit.core.documents import Line, Table
 from buildkit.target.profile import Profile
 
 TUNING_FILE = "tuning.toml"
+CUDA_TUNING_FILE = "tuning-cuda.toml"
 TUNING_FORMAT = 1
 
 Pattern = Annotated[str, Field(pattern=r"^[\w*./+-]+$")]
@@ -69,18 +71,44 @@ class Tuning(Table):
         return tuple(pattern for each in self.precompiled for pattern in each.without)
 
 
+class CudaTuning(Table):
+    """The file tuning-cuda.toml: what else holds in a build for GPUs."""
+
+    format: Literal[1] = 1
+    versions: tuple[ReleaseName, ...]
+    same_link: tuple[Pattern, ...] = ()
+    """Targets whose lists in `only` and `omit` are still true."""
+    precompiled: tuple[Precompiled, ...] = ()
+
+
 def load_tuning(folder: Path) -> Tuning | None:
     file = folder / TUNING_FILE
     return documents.load(Tuning, file, newest_format=TUNING_FORMAT) if file.is_file() else None
 
 
-def tuning_for(source: Source, profile: Profile, *, same_link: bool) -> Tuning | None:
+def tuning_for(
+    source: Source, profile: Profile, *, for_gpu: bool, as_library: bool
+) -> Tuning | None:
     """Only for the very archive that was tested: an edited tree may need any file."""
-    tuning = load_tuning(source.recipe_folder) if source.recipe_folder else None
-    selection = source.selection
-    if not (tuning and selection.sha256 and selection.version in tuning.versions):
+    folder, selection = source.recipe_folder, source.selection
+    tuning = load_tuning(folder) if folder else None
+    if not (folder and tuning and selection.sha256 and selection.version in tuning.versions):
         return None
-    dropped: dict[str, object] = {"tools": ()} if profile.is_cross else {}
-    if not same_link or profile.arch != "x86_64":  # other code is linked there
-        dropped |= {"only": {}, "omit": {}}
-    return tuning.model_copy(update=dropped)
+    more = CudaTuning(versions=())
+    if for_gpu and (file := folder / CUDA_TUNING_FILE).is_file():
+        stated = documents.load(CudaTuning, file, newest_format=TUNING_FORMAT)
+        more = stated if selection.version in stated.versions else more
+    # The lists of unused sources come from one link: that of the wheel, for an x86_64 CPU.
+    patterns = more.same_link if for_gpu else ("*",)
+    patterns = () if as_library or profile.arch != "x86_64" else patterns
+
+    def still_true(lists: dict[str, tuple[str, ...]]) -> dict[str, tuple[str, ...]]:
+        return {name: lists[name] for name in lists if any(fnmatchcase(name, p) for p in patterns)}
+
+    changes = {
+        "only": still_true(tuning.only),
+        "omit": still_true(tuning.omit),
+        "tools": () if profile.is_cross else tuning.tools,
+        "precompiled": (*more.precompiled, *tuning.precompiled),
+    }
+    return tuning.model_copy(update=changes)
