@@ -11,9 +11,10 @@ import pytest
 from pydantic import BaseModel
 
 import buildkit
-from buildkit.build.speed.tuning import Tuning
+from buildkit.build.speed.tuning import CudaTuning, Tuning
 from buildkit.cli.app import app
 from tests.support.projects import write_cxx_project
+from tests.upstream.results import with_table
 
 ROOT = Path(__file__).parent.parent
 
@@ -58,6 +59,10 @@ def test_every_command_is_in_the_readme():
         assert f"`{command.name}" in manual("README.md")
 
 
+def test_the_table_of_results_is_the_one_that_the_upstream_tests_wrote():
+    assert with_table(manual("docs/results.md")) == manual("docs/results.md")
+
+
 def keys_of(model):
     for name, field in model.model_fields.items():
         yield name
@@ -68,7 +73,12 @@ def keys_of(model):
 
 @pytest.mark.parametrize(
     ("model", "page"),
-    [(buildkit.Profile, "profiles.md"), (buildkit.Recipe, "recipes.md"), (Tuning, "speed.md")],
+    [
+        (buildkit.Profile, "profiles.md"),
+        (buildkit.Recipe, "recipes.md"),
+        (Tuning, "speed.md"),
+        (CudaTuning, "speed.md"),
+    ],
 )
 def test_every_key_is_documented(model, page):
     quoted = " ".join(re.findall(r"`([^`\n]+)`", manual(f"docs/{page}")))

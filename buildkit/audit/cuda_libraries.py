@@ -23,7 +23,7 @@ _PROJECTS = {
     "nccl": "nccl",
 }
 # The CUDA majors behind each soname's number, where the two differ.
-_MAJORS = {
+_MAJORS: dict[str, dict[int, tuple[int, ...]]] = {
     "cufft": {10: (10, 11), 11: (12,), 12: (13,)},
     "cusolver": {10: (10, 11), 11: (11, 12), 12: (13,)},
     "cusparse": {12: (12, 13)},

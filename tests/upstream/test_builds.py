@@ -62,17 +62,9 @@ MEMORY = """
 """
 
 
-def build(cli, output, *arguments):
-    result = cli("wheel", *arguments, "-o", output, "--format", "json", timeout=None)
-    assert result.returncode == 0, result.stderr
-    (wheel,) = json.loads(result.stdout)["wheels"]
-    assert wheel["test"]["passed"]
-    return wheel
-
-
-def run_script(cli, folder, text, profile, package):
+def run_script(cli, folder, text, profile, package, python="3.11"):
     write_tree(folder, {"script.py": text})
-    options = ("--profile", profile, "--python", "3.11", "--with", package)
+    options = ("--profile", profile, "--python", python, "--with", package)
     result = cli("run", *options, "--", "python", "script.py", cwd=folder)
     assert result.returncode == 0, result.stderr
     return result
@@ -82,8 +74,8 @@ def run_script(cli, folder, text, profile, package):
     ("source", "python"),
     [("xgboost==3.2.0", "3.11"), ("xgboost==3.4.1", "3.12"), ("lightgbm==4.7.0", "3.11")],
 )
-def test_trains_with_openmp_on_glibc_2_17(cli, tmp_path, source, python):
-    wheel = build(cli, tmp_path, source, "--profile", "manylinux_2_17", "--python", python)
+def test_trains_with_openmp_on_glibc_2_17(build, source, python):
+    wheel = build(source, "manylinux_2_17", python)
     assert (wheel["test"]["glibc"], wheel["test"]["isolation"]) == ("2.17", "sandbox")
     assert "OpenMP" in wheel["test"]["output"]
     auditwheel = [sys.executable, "-m", "auditwheel", "show", "--json", wheel["path"]]
@@ -92,9 +84,8 @@ def test_trains_with_openmp_on_glibc_2_17(cli, tmp_path, source, python):
 
 
 @pytest.fixture(scope="module", params=["catboost==1.2.10", "catboost==1.2.8"])
-def catboost(request, cli, tmp_path_factory):
-    options = ("--profile", "occlum", "--python", "3.11")
-    wheel = build(cli, tmp_path_factory.mktemp("dist"), request.param, *options)
+def catboost(request, build):
+    wheel = build(request.param, "occlum")
     assert wheel["test"]["isolation"] == "simulation"
     return request.param, wheel["path"]
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 
 from buildkit.audit import nd4j
+from buildkit.audit.catalog import Severity
 from buildkit.audit.class_path import ClassPath, Resource
 from buildkit.audit.report import Finding, finding, listing
 from buildkit.binary.java import parse_properties, parse_providers
@@ -67,7 +68,7 @@ def _properties(jars: ClassPath, backend: nd4j.Backend, main_class: Resource) ->
             if has_good_copy:
                 message += "; ND4J fails if this copy comes before the good one"
                 fix = f"declare {artifact} first in <dependencies>, or filter this copy out"
-            severity = "warning" if has_good_copy else None
+            severity: Severity | None = "warning" if has_good_copy else None
             yield copy, finding("backend-properties", copy.path, message, fix, severity)
 
 

@@ -31,8 +31,8 @@ def check_packaging(
     if wheel := artifact.wheel:
         yield from _tags(artifact, wheel, profile)
         yield from check_record(wheel)
-        if jars := [name for name in wheel.contents if name.lower().endswith(".jar")]:
-            message = f"holds jars, whose libraries Python does not load: {listing(jars, 3)}"
+        if inner := [name for name in wheel.contents if name.lower().endswith(".jar")]:
+            message = f"holds jars, whose libraries Python does not load: {listing(inner, 3)}"
             yield finding("not-examined", artifact.path.name, message, "unpack and audit them")
 
 
