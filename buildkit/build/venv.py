@@ -32,10 +32,11 @@ class BuildEnvironment:
     def cmake_defines(self) -> dict[str, str]:
         """Name Python's files one by one: searching its prefix would expose its other libraries."""
         version, base = self.base.version, (self.target or self.base).prefix
+        shared = base / f"lib/libpython{version}.so"
         files = {
             "EXECUTABLE": self.python,
             "INCLUDE_DIR": base / f"include/python{version}",
-            "LIBRARY": base / f"lib/libpython{version}.so",
+            "LIBRARY": shared if shared.exists() or not self.target else shared.with_suffix(".a"),
         }
         values = {key: str(path) for key, path in files.items() if path.exists()}
         if self.target:  # for a project that looks for no interpreter

@@ -19,11 +19,11 @@ from buildkit.core.programs import CONAN, link_cmake_and_ninja
 from buildkit.core.resources import default_jobs
 
 _MEMORY_MB = 512
-# Each package's recipe, and the archive that gives it its version.
+# Each package's recipe, the archive that gives it its version, and its other archives.
 _RECIPES = {
-    "musl": ("musl.py", "musl"),
+    "musl": ("musl.py", "musl", "zlib"),
     "llvm-runtimes": ("llvm_runtimes.py", "llvm"),
-    "cpython": ("cpython.py", "cpython"),
+    "cpython": ("cpython.py", "cpython", "libffi"),
 }
 
 
@@ -50,9 +50,10 @@ def get_runtime(
 ) -> Path:
     """The package's files. `variables` name its compilers, and `built_with` identifies them."""
     check_home(context)
-    file, archive = _RECIPES[name]
+    file, archive, *others = _RECIPES[name]
     recipe = data_folder("recipes") / "runtimes" / file
-    pinned = f"{read_text(recipe)}{_sources()[archive][version]['sha256']}"
+    sources = [_sources()[archive][version], *(_sources()[each] for each in others)]
+    pinned = f"{read_text(recipe)}{read_text(recipe.with_name('runtime_sources.py'))}{sources}"
     origin = Input("conan", f"runtime: {name}", name, version, sha256(pinned.encode()).hexdigest())
     make = conda.program(context, "make")
 

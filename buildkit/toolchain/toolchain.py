@@ -131,6 +131,9 @@ def get_toolchain(
         located = [] if compiler.cc else [f"--sysroot={sysroot.root}"]
         flags = [*compilers.flags, "-fPIC", *located]
         stacks = [f"-Wl,{thread_stacks_object(context, compilers, flags)}"]
+    toolkit = get_cuda(context, cuda) if cuda else None
+    # CMake adds -lcudart_static to a library that C++ links, and not the folder that has it.
+    cuda_search = [f"-L{each}" for each in toolkit.library_folders] if toolkit else []
     entries.hold(context.folder("ccache"))
     custom_loader = profile.interpreter != profile.standard_interpreter
     return Toolchain(
@@ -145,7 +148,7 @@ def get_toolchain(
         link_flags=(
             *compilers.link_flags,
             *(STATIC_RUNTIME if static_runtime else ()),
-            *inert(*stacks, *profile.flags.link),
+            *inert(*stacks, *cuda_search, *profile.flags.link),
         ),
         static_runtime=static_runtime,
         loader_flags=inert(f"-Wl,--dynamic-linker={profile.interpreter}") if custom_loader else (),
@@ -154,7 +157,7 @@ def get_toolchain(
             (compilers.identity, sysroot.identity, static_runtime, profile.cpu),
             profile.flags.model_dump(),
         ),
-        cuda=get_cuda(context, cuda) if cuda else None,
+        cuda=toolkit,
         cross=get_cross(context, profile, compiler, compilers, sysroot)
         if profile.is_cross
         else None,

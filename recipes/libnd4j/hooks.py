@@ -107,7 +107,6 @@ def _jni_compiler(build: Build, home: Path) -> Path:
     command = [str(toolchain.compilers.cxx), *toolchain.cuda_host_flags, *toolchain.link_flags]
     if toolchain.cuda:
         command += [f"-I{toolchain.cuda.target / 'include'}"]
-        command += [f"-L{folder}" for folder in toolchain.cuda.library_folders]
     script.write_text(f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n', "utf-8")
     script.chmod(0o755)
     return script

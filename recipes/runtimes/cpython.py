@@ -50,7 +50,7 @@ class CPython(ConanFile):
         self.run(
             f"./configure {_MACHINES} --prefix=/python --disable-test-modules --without-ensurepip "
             f"--with-build-python={os.environ['BUILD_PYTHON']} --with-pkg-config=no {_ANSWERS} "
-            f"--without-static-libpython OPT='-O1 -DNDEBUG' CPPFLAGS=-I{ffi}/include "
+            f"OPT='-O1 -DNDEBUG -w' CPPFLAGS=-I{ffi}/include "
             f"LDFLAGS='-L{ffi}/lib {_THREAD_STACK}' && {make}",
             cwd="cpython",
         )
@@ -70,5 +70,7 @@ class CPython(ConanFile):
         shutil.copy(built / "pyconfig.h", headers)
         (prefix / "bin").mkdir()
         shutil.copy(built / "python", prefix / f"bin/python{self._short}")
+        # CMake's FindPython insists on a library, even for a project that never links it.
+        shutil.copy(built / f"libpython{self._short}.a", prefix / "lib")
         compile_all = "-m compileall -q --invalidation-mode=unchecked-hash"
         self.run(f"{os.environ['BUILD_PYTHON']} {compile_all} -s {prefix} -p /python {library}")

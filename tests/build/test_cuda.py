@@ -3,6 +3,7 @@
 import json
 import subprocess
 import zipfile
+from uuid import uuid4
 
 import pytest
 
@@ -56,18 +57,17 @@ def test_the_compiler_cache_never_crosses_a_host_compiler_or_an_architecture(cli
     """nvcc's command line names only the script in front of the host compiler."""
     project = edited(tmp_path / "project", "add_library", 'set(CMAKE_CUDA_FLAGS "")\nadd_library')
     source = project / "tiny.cu"
-    source.write_text(f"{source.read_text()}const char* unique = {json.dumps(str(tmp_path))};\n")
+    source.write_text(f"{source.read_text()}const char* unique = {json.dumps(str(uuid4()))};\n")
     common = ("--no-test", "-o", tmp_path)
 
-    def hits(*options):
-        wheel = build(cli, project, *options, *common)
-        return wheel, wheel["timing"]["cache"]["hits"]
+    def compiled(*options):
+        return build(cli, project, *options, *common)["timing"]["cache"]["misses"] > 0
 
-    assert hits(*OLD_GLIBC, "--compute", "8.6")[1] == 0
-    assert hits("--profile", "cuda12", "--compute", "8.6")[1] == 1
-    assert hits(*OLD_GLIBC, "--compute", "8.9")[1] == 0
-    profile = write_tree(tmp_path, {"p.toml": 'extends = "cuda12"\nflags.cxx = ["-D__GNUC_X"]'})
-    assert hits("--profile", profile / "p.toml", "--compute", "8.6")[1] == 0
+    assert compiled(*OLD_GLIBC, "--compute", "8.6")
+    assert not compiled("--profile", "cuda12", "--compute", "8.6")
+    assert compiled(*OLD_GLIBC, "--compute", "8.9")
+    profile = write_tree(tmp_path, {"p.toml": 'extends = "cuda12"\nflags.cxx = ["-fno-plt"]'})
+    assert compiled("--profile", profile / "p.toml", "--compute", "8.6")
 
 
 def test_the_rendered_files_build_cuda_without_buildkit(cli, tmp_path):

@@ -162,7 +162,7 @@ def test_a_repository_that_cannot_be_cloned_names_the_cure(cli, tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"features": ["mkldnn"]}, "Did you mean"),
+        ({"features": ["mkldnn"]}, "Choose from: .*onednn"),
         ({"features": ["cudnn"]}, "needs CUDA"),
         ({"features": ["onednn"], "compute": "8.6"}, "not for CUDA"),
         ({"features": ["avx2", "avx512"]}, "exclude each other"),

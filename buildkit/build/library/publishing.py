@@ -1,5 +1,6 @@
 """A native library's whole job: the pipeline, its folder in the output, and the step after it."""
 
+import fnmatch
 import json
 import os
 import shlex
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from buildkit.audit import Report, audit_paths
+from buildkit.binary import read_artifact
 from buildkit.build.hooks import Build, NextStep, call_hook
 from buildkit.build.library.packing import LINKS, LOADER, module_name
 from buildkit.build.pipeline import BuildOptions, BuiltWheel, run_plan, write_report
@@ -146,7 +148,11 @@ def _run(
     Runner(context, log, {**os.environ, **step.variables}).run(name, step.command, tree)
     if not (made := sorted({file for each in step.products for file in tree.glob(each)})):
         raise BuildFailedError(f"{step.command[0]} made no files.", f"The full log is {log}")
-    provided = [*plan.provided, *step.provided]
+    needed = {n for file in made for each in read_artifact(file).binaries for n in each.elf.needed}
+    provided = [
+        *plan.provided,
+        *(n for each in step.provided for n in fnmatch.filter(needed, each)),
+    ]
     report = audit_paths(made, profile=plan.profile, provided=provided)
     if errors := [str(error) for artifact in report.artifacts for error in artifact.errors]:
         cause = f"What {step.command[0]} made will not work on {plan.profile.name}:"
