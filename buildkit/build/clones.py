@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 
 from buildkit.build.plan import Plan
@@ -14,6 +15,7 @@ from buildkit.core.errors import UnavailableError
 from buildkit.core.files import read_text
 from buildkit.core.inputs import Input
 
+_GIT_VARIABLES = "GIT_|HOME$|XDG_|SSH_AUTH_SOCK$"
 _OLDEST_GIT = (2, 31)  # it reads settings from the environment
 
 
@@ -40,15 +42,22 @@ def _setting(name: str, cmake: str) -> str:
 
 
 def _mirror(context: Context, git: Path, name: str, address: str, tag: str) -> Path:
-    def fill(entry: Path) -> list[Input]:
+    group = f"clone: {name}"
+
+    def fill(entry: Path, pins: Sequence[Input]) -> list[Input]:
         context.require_network(f"The repository of {name}")
         context.step(f"Cloning {name}")
         # With the caller's git settings, which may lead to a mirror of their own.
-        own = {key: value for key, value in os.environ.items() if re.match("GIT_|HOME$|XDG_", key)}
+        own = {key: value for key, value in os.environ.items() if re.match(_GIT_VARIABLES, key)}
         env = process.clean_environment(**own, **process.network_environment())
         env["GIT_TERMINAL_PROMPT"] = "0"
         mirror = str(entry / "mirror.git")
         result = process.run([git, "clone", "--bare", "--no-local", "--", address, mirror], env=env)
+        if result.ok and pins:  # a branch has perhaps moved on since
+            result = process.run(
+                [git, f"--git-dir={mirror}", "update-ref", f"refs/heads/{tag}", pins[0].version],
+                env=env,
+            )
         if result.ok:
             find = ["rev-parse", "--verify", "--end-of-options", f"{tag}^{{commit}}"]
             result = process.run([git, f"--git-dir={mirror}", *find], env=env)
@@ -58,11 +67,10 @@ def _mirror(context: Context, git: Path, name: str, address: str, tag: str) -> P
                 "Check the network, or lead git to a copy: git config --global url.COPY.insteadOf "
                 f"{address}",
             )
-        return [Input("source", f"clone: {name}", name, result.tail(1), "")]
+        return [Input("source", group, name, result.tail(1), "")]
 
-    return (
-        context.cached("downloads", f"git-{name}-{fingerprint(address, tag)}", fill) / "mirror.git"
-    )
+    entry = f"git-{name}-{fingerprint(address, tag)}"
+    return context.pinned("downloads", entry, ("source", group), fill) / "mirror.git"
 
 
 def _find_git(context: Context) -> Path:

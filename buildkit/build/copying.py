@@ -6,6 +6,7 @@ from pathlib import Path
 
 from buildkit.core.context import Context
 
+LIBRARY_REPORT = "buildkit-report.json"
 _LITTER = {"__pycache__", "CMakeCache.txt", "CMakeFiles", ".tox", ".nox", ".mypy_cache"}
 _GENERATED_MARKS = ("pyvenv.cfg", "CMakeCache.txt", "conda-meta")
 _SOURCE_MARKS = ("CMakeLists.txt", "__init__.py", "pyproject.toml")
@@ -35,7 +36,9 @@ def copy_source(context: Context, source: Path, destination: Path, output: Path 
 
 
 def _is_result(file: Path, output: Path | None) -> bool:
-    """A wheel in the output folder, or one of ours and its report anywhere."""
+    """A wheel in the output folder, or anywhere a wheel or library of ours, and its report."""
+    if (file / LIBRARY_REPORT).is_file():
+        return True
     stem = file.name.removesuffix(".whl").removesuffix(".report.json")
     pair = (file.parent / f"{stem}{suffix}" for suffix in (".whl", ".report.json"))
     return stem != file.name and (file.parent == output or all(map(Path.exists, pair)))

@@ -7,6 +7,7 @@ from pathlib import Path
 from buildkit.build import backends
 from buildkit.build.cache import refuse_damage
 from buildkit.build.cross_tools import fetch_for_tools
+from buildkit.build.library.nvidia import nvidia_requirements
 from buildkit.build.plan import Plan
 from buildkit.build.project import stated_dependencies
 from buildkit.build.provisions import provide
@@ -33,7 +34,11 @@ def fetch_inputs(plan: Plan, *, context: Context | None = None) -> list[Input]:
             if needed is None:
                 python, folder = provisions.environment.python, workspace.empty("metadata")
                 needed = backends.dynamic_dependencies(provisions.runner, project, python, folder)
-            fetch_sandbox(context, plan.profile, plan.python, needed, plan.requirements)
+            requests = [
+                *plan.requirements,
+                *(nvidia_requirements(plan) if plan.packs_library else ()),
+            ]
+            fetch_sandbox(context, plan.profile, plan.python, needed, requests)
             record_test_wheels(context, plan)
     if plan.lock:
         refuse_damage(context, contents=True)

@@ -35,7 +35,8 @@ class NextStep:
     """Patterns of the files that it makes."""
     provided: tuple[str, ...] = ()
     """Patterns of the libraries that those get from elsewhere."""
-    remark: str = ""
+    preparation: tuple[str, ...] = ()
+    """A command to run first."""
 
 
 def call_hook(plan: "Plan", name: str, *arguments: object) -> Any:

@@ -1,23 +1,27 @@
 """Refusing a plan that the build machine, the target or the compiler cannot carry out."""
 
 import re
-from pathlib import Path
 from typing import TYPE_CHECKING
 
+from buildkit.build.hooks import call_hook
+from buildkit.build.openmp import is_turned_off
+from buildkit.build.project import Project
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError
+from buildkit.core.files import read_text
+from buildkit.sandbox.syscalls import check_limits
 from buildkit.target.host import host_cpu_level, host_glibc
 from buildkit.target.profile import CPU_LEVELS, CpuLevel
 from buildkit.target.versions import version_key
 from buildkit.toolchain.compilers import clang_instead
+from buildkit.toolchain.installed_musl import has_openmp
 from buildkit.toolchain.pythons import musl_release
 from buildkit.toolchain.toolchain import check_paths
 
 if TYPE_CHECKING:
     from buildkit.build.plan import Plan
 
-_CXX_SUFFIXES = (".cc", ".cpp", ".cxx")
-_ONLY_C = re.compile(r"project\s*\([^)]*\sC[\s)]", re.IGNORECASE)
+_CXX_SOURCE = re.compile(r"\.(cc|cpp|cxx)\b")
 
 
 def check_plan(context: Context, plan: "Plan") -> None:
@@ -25,26 +29,37 @@ def check_plan(context: Context, plan: "Plan") -> None:
     _check_plain_paths(context, plan)
     _check_target(plan)
     _check_cpus(context, plan)
-    if (local := plan.source.local) and local.is_dir():
-        check_cxx(plan, local)
-    elif plan.source.recipe_folder and plan.recipe.needs.compilers:
-        check_cxx(plan, None)
+    _check_runtimes(plan, needs_cxx=False, needs_openmp=bool(plan.recipe.cmake.openmp_option))
 
 
-def check_cxx(plan: "Plan", tree: Path | None) -> None:
-    """With no tree to look into, the library is taken to be C++."""
-    if not plan.compiler.has_cxx and (tree is None or _uses_cxx(tree)):
+def check_source(context: Context, plan: "Plan", project: Project) -> None:
+    if warning := call_hook(plan, "check", plan, project.cmake_folder):
+        context.warn(warning)
+    top = project.cmake_folder / "CMakeLists.txt"
+    if plan.libc.kind == "musl" and plan.compiler.cc and top.is_file():
+        cmake = re.sub("#.*", "", read_text(top))
+        stated = re.search(r"\bproject\s*\(\S+(.*?)\)", cmake, re.IGNORECASE | re.DOTALL)
+        languages = {"C", "CXX"}.intersection(stated[1].split() if stated else ())
+        needs_cxx = "CXX" in languages or (not languages and bool(_CXX_SOURCE.search(cmake)))
+        needs_openmp = bool(re.search(r"(?i)find_package\s*\(\s*OpenMP\b", cmake))
+        _check_runtimes(plan, needs_cxx=needs_cxx, needs_openmp=needs_openmp)
+
+
+def _check_runtimes(plan: "Plan", *, needs_cxx: bool, needs_openmp: bool) -> None:
+    """Of an installed compiler for musl, since the others have both."""
+    if not (plan.libc.kind == "musl" and (cc := plan.compiler.cc)):
+        return
+    needs_openmp &= not is_turned_off(plan.recipe.cmake.openmp_option, plan.user_defines)
+    has = {"C++ library": plan.compiler.has_cxx, "OpenMP that Python can load": has_openmp(cc)}
+    if any(
+        needed and not there
+        for needed, there in zip((needs_cxx, needs_openmp), has.values(), strict=True)
+    ):
+        lacking = " and no ".join(name for name, there in has.items() if not there)
         raise InputError(
-            f"{plan.recipe.name} is C++, and {plan.compiler.cc} has no C++ library.",
+            f"{cc} cannot build {plan.recipe.name}: it has no {lacking}.",
             clang_instead(plan.profile),
         )
-
-
-def _uses_cxx(tree: Path) -> bool:
-    if not any(path.suffix in _CXX_SUFFIXES for path in tree.rglob("*.c*")):
-        return False
-    cmake = "".join(each.read_text(errors="replace") for each in tree.rglob("CMakeLists.txt"))
-    return bool(re.search(r"\bCXX\b", cmake)) or not _ONLY_C.search(cmake)
 
 
 def _check_target(plan: "Plan") -> None:
@@ -54,6 +69,8 @@ def _check_target(plan: "Plan") -> None:
             f"The recipe {recipe.name} builds only for {' and '.join(recipe.architectures)}.",
             "Choose another profile.",
         )
+    if plan.test:
+        check_limits(profile)
     if profile.libc.kind == "musl":
         musl_release(plan.python)
         if recipe.needs.libraries:

@@ -11,10 +11,16 @@ _ENTRY_POINTS = ("GOMP_parallel", "__kmpc_fork_call")
 _CMAKE_FALSE = {"", "0", "OFF", "NO", "N", "FALSE", "IGNORE", "NOTFOUND"}
 
 
+def is_turned_off(option: str | None, defines: Mapping[str, str]) -> bool:
+    if option:
+        return defines.get(option, "ON").upper() in _CMAKE_FALSE
+    return defines.get("CMAKE_DISABLE_FIND_PACKAGE_OpenMP", "").upper() not in _CMAKE_FALSE
+
+
 def check_openmp(
     wheel: Path, build_folder: Path, option: str | None, defines: Mapping[str, str]
 ) -> None:
-    if option and defines.get(option, "ON").upper() in _CMAKE_FALSE:
+    if option and is_turned_off(option, defines):
         return
     if not option and not _sought_in_vain(build_folder):
         return

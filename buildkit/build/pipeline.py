@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from importlib import metadata
 from pathlib import Path
@@ -127,10 +127,19 @@ def run_plan(plan: Plan, output: Path | str, *, context: Context | None = None) 
             reused=made.reused,
             timing=Timing(stopwatch.steps(), made.targets, made.cache),
         )
+        _warn_of_replacing(context, built)
         with replacing(built.report) as partial_report, replacing(built.path) as partial:
             shutil.copyfile(made.wheel, partial)
             write_report(partial_report, built.to_json())
     return built
+
+
+def _warn_of_replacing(context: Context, built: BuiltWheel) -> None:
+    """A wheel's name does not tell its GPUs or features."""
+    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+        old, new = json.loads(built.report.read_bytes())["plan"], built.plan.to_json()
+        if any(old.get(key, []) != new[key] for key in ("compute", "features")):
+            context.warn(f"Replacing {built.path}, which was built for other GPUs or features.")
 
 
 def write_report(path: Path, fields: Mapping[str, Any]) -> None:

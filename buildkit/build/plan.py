@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from buildkit.build.machines import check_plan
+from buildkit.build.machines import check_plan, check_source
 from buildkit.build.project import Project, check_project, find_library_project, find_project
 from buildkit.build.recipe import Patch, Recipe
+from buildkit.build.record.lockfile import pins_only_cpu_build
 from buildkit.build.source import Source, resolve_source
 from buildkit.build.speed.servers import Servers, find_distcc, parse_servers
 from buildkit.build.speed.tuning import Tuning, tuning_for
@@ -144,8 +145,19 @@ def plan_wheel(
     python = choose_python(profile, python)
     resolved = resolve_source(source, tree, python)
     libc, named_gpus = choose_sysroot(profile), compute is not None or cuda is not None
+    # A lock file that pins the build for the CPU holds to it, whatever GPUs the machine has.
+    name, may_be_cpu = resolved.selection.recipe.name, not (named_gpus or profile.gpu.cuda)
+    use_gpus = not (
+        lock and may_be_cpu and pins_only_cpu_build(Path(lock), name, profile.name, python)
+    )
     variants = choose_variants(
-        context, resolved, profile, features, as_library=as_library, named_gpus=named_gpus
+        context,
+        resolved,
+        profile,
+        features,
+        as_library=as_library,
+        named_gpus=named_gpus,
+        use_gpus=use_gpus,
     )
     recipe, profile, toolkit = variants.recipe, variants.profile, variants.cuda
     resolved = resolved.with_recipe(recipe)
@@ -200,6 +212,7 @@ def plan_wheel(
     if resolved.local and resolved.local.is_dir():
         check_project(project := plan.find_project(resolved.local, resolved.local), recipe, python)
         plan = replace(plan, conanfile=project.conanfile)
+        check_source(replace(context, listener=None), plan, project)
     check_plan(context, plan)
     if resolved.local is None and resolved.selection.sha256 is None:
         known = "has no checksum of" if resolved.selection.url else "does not know"

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from buildkit.build import backends, conan
 from buildkit.build.clones import redirect_clones
-from buildkit.build.machines import check_cxx
+from buildkit.build.machines import check_source
 from buildkit.build.paths import path_flags
 from buildkit.build.plan import Plan
 from buildkit.build.project import Project
@@ -34,7 +34,7 @@ class Provisions:
 
 
 def provide(context: Context, plan: Plan, workspace: Workspace, project: Project) -> Provisions:
-    check_cxx(plan, workspace.tree)
+    check_source(context, plan, project)
     toolchain = get_toolchain(context, plan.profile, plan.compiler, plan.libc, plan.cuda)
     if plan.recipe.needs.runs_tools:
         # Its tools must run here. The repair step gives the wheel's own files these settings.

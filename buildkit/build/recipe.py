@@ -143,6 +143,8 @@ class Library(Steps):
     headers: tuple[InnerPath, ...] = ()
     """Patterns of files or folders in the CMake project."""
     smoke_test: RecipeFile | None = None
+    next_programs: tuple[Name, ...] = ()
+    """What the hook's next step runs, so that their absence is told before the build."""
 
 
 class Feature(Steps):

@@ -1,5 +1,6 @@
 """Which of a recipe's variants a build takes: its library, a cross build, CUDA, its features."""
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -32,6 +33,7 @@ def choose_variants(
     *,
     as_library: bool,
     named_gpus: bool,
+    use_gpus: bool,
 ) -> Variants:
     """`named_gpus` is false where only the profile has them, which refuses no build for the CPU."""
     recipe = source.selection.recipe
@@ -47,7 +49,7 @@ def choose_variants(
         recipe = recipe.with_variant(variant if applies else None)
     chosen = _named_features(recipe, features)
     gpu = None
-    if _wants_gpu(context, source, profile, named_gpus):
+    if use_gpus and _wants_gpu(context, source, profile, named_gpus):
         for_gpu = recipe.with_variant(recipe.cuda)
         libraries = [name for each in chosen.values() for name in each.cuda_libraries]
         gpu = choose_cuda_if_possible(
@@ -73,7 +75,7 @@ def choose_variants(
 
 def _named_features(recipe: Recipe, typed: Sequence[str]) -> dict[str, Feature]:
     known = {name.lower(): name for name in recipe.features}
-    words = re.findall(r"[^\s,;]+", ",".join(typed).lower())
+    words = re.findall(r"[^\s,;]+", (typed if isinstance(typed, str) else ",".join(typed)).lower())
     for word in words:
         if word not in known:
             cure = suggest(word, known) if known else "It has none; leave the option out."
@@ -122,5 +124,8 @@ def _wants_gpu(context: Context, source: Source, profile: Profile, named_gpus: b
 def _may_use_cuda(project: Path | None) -> bool:
     if project is None or not project.is_dir():
         return True  # an archive is not unpacked yet
-    files = (*project.rglob("CMakeLists.txt"), *project.rglob("*.cmake"))
-    return any(b"CUDA" in file.read_bytes() for file in files if file.is_file())
+    for _, folders, files in os.walk(project):
+        folders[:] = [name for name in folders if name[0] != "." and name != "site-packages"]
+        if any(name.endswith(".cu") for name in files):
+            return True
+    return False

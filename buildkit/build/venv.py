@@ -8,10 +8,14 @@ from pathlib import Path
 from buildkit.binary import read_elf
 from buildkit.core import pip, process
 from buildkit.core.context import Context, fingerprint
+from buildkit.core.data import data_folder
 from buildkit.core.errors import BuildFailedError
+from buildkit.core.files import read_text
 from buildkit.core.inputs import Input
 from buildkit.toolchain.pythons import TargetPython
 from buildkit.toolchain.render import write_template
+
+_POSER = "cross_python.py"
 
 
 @dataclass(frozen=True)
@@ -71,6 +75,7 @@ def get_environment(
         return inputs
 
     names = [each.prefix.name for each in (base, target) if each]
+    names += [read_text(data_folder("toolchains") / f"{_POSER}.jinja")] if target else []
     name = f"python-{base.version}-{fingerprint(*names, wanted)}"
     if not wanted:
         return BuildEnvironment(base, context.cached("environments", name, fill), target)
@@ -84,7 +89,7 @@ def _pose_as(target: TargetPython, site_packages: Path) -> None:
     variables = {key: built_with[key] for key in ("EXT_SUFFIX", "SOABI", "MULTIARCH")}
     variables["INCLUDEPY"] = str(target.prefix / f"include/python{target.version}")
     platform = f"linux-{read_elf(target.executable).machine}"
-    module = site_packages / "cross_python.py"
+    module = site_packages / _POSER
     write_template(module, {"variables": variables, "platform": platform})
     module.with_suffix(".pth").write_text(f"import {module.stem}\n")
 

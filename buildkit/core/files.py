@@ -95,3 +95,15 @@ def link_tree(source: Path, destination: Path) -> None:
 def inside(root: Path, path: str) -> Path:
     """Where the target's absolute `path` lies in a copy of its root."""
     return root / path.lstrip("/")
+
+
+def follow_inside(root: Path, path: Path) -> Path:
+    """An absolute link in a copied root means a file in that root, never the host's."""
+    for _ in range(40):  # the kernel's limit too
+        if not path.is_symlink():
+            break
+        target = path.readlink()
+        if target.is_absolute() and not target.is_relative_to(root):
+            target = inside(root, str(target))
+        path = path.parent / target
+    return path

@@ -11,6 +11,7 @@ from packaging.requirements import Requirement
 
 from buildkit.core import process
 from buildkit.core.context import Context
+from buildkit.core.errors import UnavailableError
 from buildkit.sandbox import fallback
 from buildkit.sandbox.bubblewrap import Bubblewrap, find_bubblewrap
 from buildkit.sandbox.dependencies import install_packages, is_for_gpu, split_requests
@@ -151,13 +152,22 @@ def open_sandbox(
         packages, prefix, temporary = scratch / "packages", scratch / "python", scratch / "tmp"
         temporary.mkdir()
         target_python = get_target_python(context, python, profile)
-        oldest = min(system.version, profile.libc.version, key=version_key)
-        platforms = platform_tags(oldest, profile.arch, profile.libc.kind)
         native = get_python(context, python)
-        files = install_packages(context, packages, wheels, requirements, native, platforms)
-        if on_musl and _beyond_musl(system, packages, files):
+
+        def install(libc_version: str) -> list[Path]:
+            platforms = platform_tags(libc_version, profile.arch, profile.libc.kind)
+            return install_packages(context, packages, wheels, requirements, native, platforms)
+
+        oldest, needs_newer = min(system.version, profile.libc.version, key=version_key), False
+        try:
+            files = install(oldest)
+        except UnavailableError:  # few projects still publish for musllinux_1_1
+            if not (on_musl and version_key(oldest) < (1, 2)):
+                raise
+            files, needs_newer = install(musl.from_source().version), True
+        if needs_newer or (on_musl and _beyond_musl(system, packages, files)):
             context.warn(
-                f"musl {system.version} cannot load the packages that the wheel depends on, so "
+                "The target's musl cannot load the packages that the wheel depends on, so "
                 "they run on a newer one here. On the target, use older releases of them."
             )
             system = get_musl_system(context, profile, musl.from_source())

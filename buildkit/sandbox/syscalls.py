@@ -18,16 +18,21 @@ _RESTART_SYSCALL = 219
 _NUMBERS = range(512)  # x86_64's own; x32's begin here
 
 
+def check_limits(profile: Profile) -> None:
+    limited = profile.limits.syscalls is not None or profile.limits.last_syscall is not None
+    if limited and profile.arch != "x86_64":
+        raise InputError(
+            f"Limits on system calls cannot be simulated for {profile.arch}.",
+            "Remove them from [limits] for the test, or pass --no-test.",
+        )
+
+
 def write_filter(context: Context, profile: Profile, destination: Path) -> Path | None:
     """Compile the filter into `destination`, unless the profile has every system call."""
     limits = profile.limits
     if limits.syscalls is None and limits.last_syscall is None:
         return None
-    if profile.arch != "x86_64":
-        raise InputError(
-            f"Limits on system calls cannot be simulated for {profile.arch}.",
-            "Remove them from [limits] for the test, or pass --no-test.",
-        )
+    check_limits(profile)
     seccomp = _import_seccomp(context)
     absent, invalid = seccomp.ERRNO(errno.ENOSYS), seccomp.ERRNO(errno.EINVAL)
     default = absent if limits.last_syscall is None else invalid

@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 from buildkit.core import process
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import InputError, UnavailableError
-from buildkit.core.files import inside, link_file
+from buildkit.core.files import follow_inside, inside, link_file
 from buildkit.sandbox.libraries import is_library, with_dependencies, without_newer_versions
 from buildkit.sandbox.runtime import promised_runtime, stand_in_folder
 from buildkit.target.host import host_glibc
@@ -128,22 +128,12 @@ def _libraries_in(sysroot: Sysroot, *folders: str) -> dict[str, Path]:
     """By name. Where two folders have the same name, the earlier one wins."""
     found: dict[str, Path] = {}
     for folder in folders:
-        for entry in sorted(_follow(sysroot.root, inside(sysroot.root, folder)).glob("*.so*")):
-            if is_library(target := _follow(sysroot.root, entry)):
+        for entry in sorted(
+            follow_inside(sysroot.root, inside(sysroot.root, folder)).glob("*.so*")
+        ):
+            if is_library(target := follow_inside(sysroot.root, entry)):
                 found.setdefault(entry.name, target)
     return found
-
-
-def _follow(root: Path, path: Path) -> Path:
-    """An absolute link in a copied root means a file in that root, never the host's."""
-    for _ in range(40):  # the kernel's limit too
-        if not path.is_symlink():
-            break
-        target = path.readlink()
-        if target.is_absolute() and not target.is_relative_to(root):
-            target = inside(root, str(target))
-        path = path.parent / target
-    return path
 
 
 def write_etc(root: Path) -> None:

@@ -12,14 +12,14 @@ NATIVE = "native"
 NONE = "none"
 
 _NAMES = {
-    "3.5": "k20 k40",
+    "3.5": "k20x?[mc]? k40[mc]?",
     "3.7": "k80",
     "5.0": "m10 gtx750",
     "5.2": "m4 m40 m60 gtx9[5-8]0",
     "6.0": "p100 gp100",
     "6.1": "p4 p40 p[2456]000 gtx10[5-8]0 titanxp",
     "7.0": "v100s? gv100 titanv",
-    "7.5": "t4g? gtx16[3-6]0 rtx20[6-8]0 titanrtx quadrortx[4568]000",
+    "7.5": "t4g? gtx16[3-6]0 rtx20[6-8]0 titanrtx rtx[4568]000",
     "8.0": "a100 a800 a30",
     "8.6": "a2 a10g? a16 a40 rtx30[5-9]0 (rtx)?a(2000|4000|4500|5000|5500|6000)",
     "8.7": "(jetson)?(agx)?orin",
@@ -30,10 +30,12 @@ _NAMES = {
     "12.0": "rtx50[5-9]0 rtxpro[2456][05]00",
     "12.1": "gb10 dgxspark",
 }
-_NUMBER = re.compile(r"(?:sm_?|compute_)?([1-9]\d?)\.?(\d)([af]?)", re.ASCII)
+# Nobody who types 13 means 1.3, and there was no 4.
+_NUMBER = re.compile(r"(?:sm_?|compute_)?(?!1\d$|4)([1-9]\d?)\.?(\d)([af]?)", re.ASCII)
 # Words of a product's name that do not change its capability.
 _DECORATION = re.compile(
-    r"nvidia|geforce|tesla|ti|super|laptop|gpu|generation|blackwell|pcie|sxm\d?|nvl|hbm\de?|\d+gb"
+    r"nvidia|geforce|tesla|quadro|ti|super|laptop|gpu|generation|blackwell|server|workstation|max"
+    r"|edition|pcie|sxm\d?|nvl|hbm\de?|\d+gb|\d*q"
 )
 _LONGEST_NAME = 3  # words
 
@@ -61,7 +63,7 @@ class Compute:
 
 def parse_compute(texts: str | Iterable[str]) -> tuple[Compute, ...]:
     """Each capability once, oldest first. `none` gives none, and `native` this machine's."""
-    text = texts if isinstance(texts, str) else ",".join(texts)
+    text = str(texts) if isinstance(texts, str | int | float) else ",".join(map(str, texts))
     if text.strip().lower() == NONE:
         return ()
     found = [each for item in re.split("[,;]", text) for each in _parse_item(item)]
@@ -95,15 +97,12 @@ def _parse_item(item: str) -> list[Compute]:
 def _lookup(words: list[str]) -> list[Compute]:
     if words == [NATIVE]:
         return _of_this_machine()
-    if len(words) == 1 and (number := _NUMBER.fullmatch(words[0])) and words[0] not in _BARE_MAJORS:
+    if len(words) == 1 and (number := _NUMBER.fullmatch(words[0])):
         return [Compute(int(number[1]), int(number[2]), number[3])]
     for capability, names in _NAMES.items():
         if re.fullmatch(f"({names.replace(' ', '|')})(ti)?", "".join(words)):
             return _lookup([capability])
     return []
-
-
-_BARE_MAJORS = ("10", "11", "12")  # nobody who types 12 means 1.2
 
 
 def _of_this_machine() -> list[Compute]:

@@ -17,7 +17,7 @@ from buildkit.toolchain.installed_musl import find_installed
 
 _DEFAULT_VERSIONS: dict[CompilerFamily, str] = {"gcc": "14", "clang": "19"}
 _BINUTILS = ("ar", "ranlib", "strip", "nm", "objcopy")
-_OLDEST_CLANG_FOR_MUSL = "17"  # what libc++ 19 asks for
+_OLDEST_CLANG_FOR_MUSL = "19"  # conda-forge's earlier ones come without compiler-rt
 _WITHOUT_GCC = ("-stdlib=libc++", "--gcc-toolchain=/nonexistent", "-Qunused-arguments")
 _BEHIND_DRIVER = ("cc1", "cc1plus", "as", "ld")
 
@@ -108,12 +108,13 @@ def choose_compilers(
 
 def clang_instead(profile: Profile) -> str:
     """The cure for an installed musl toolchain that cannot serve."""
-    first = f'write a profile with extends = "{profile.name}"'
-    if profile.compiler.cc:
-        first = "move its path from 'cc' to toolchain = [...] under [libc]"
+    own = (
+        " Move its path from 'cc' to toolchain = [...] under [libc]." if profile.compiler.cc else ""
+    )
     return (
-        f"buildkit's clang works on that toolchain's musl, and brings C++ and OpenMP: {first}, and "
-        'set family = "clang" under [compiler]. For Alpine, --profile musllinux_1_2 works too.'
+        "buildkit's clang works on that toolchain's musl, and brings C++ and OpenMP: set "
+        f'family = "clang" under [compiler], in a profile that extends this one.{own} For Alpine, '
+        "--profile musllinux_1_2 works too."
     )
 
 

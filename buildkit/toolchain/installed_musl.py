@@ -7,9 +7,12 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from buildkit.binary import DamagedElfError, read_elf
 from buildkit.core import process
 from buildkit.core.errors import InputError, UnavailableError
 from buildkit.target.profile import Profile
+
+_MUSL_HEADER = "/bits/alltypes.h"  # only musl has it
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,13 @@ def find_installed(profile: Profile) -> InstalledMusl | None:
     names = (wanted.cc,) if wanted.cc else profile.libc.toolchain
     if profile.libc.kind != "musl" or not names:
         return None
+    if profile.libc.sysroot:
+        if wanted.family == "clang" and not wanted.cc:
+            return None
+        raise InputError(
+            f"Profile '{profile.name}' has a sysroot, and a compiler that uses only its own musl.",
+            "Remove one of the two; with a sysroot, extend musllinux_1_2.",
+        )
     if not (cc := next(filter(None, map(shutil.which, names)), None)):
         raise UnavailableError(
             f"Profile '{profile.name}' needs {' or '.join(names)}, which is not installed.",
@@ -39,7 +49,7 @@ def find_installed(profile: Profile) -> InstalledMusl | None:
 def _describe(cc: Path, named_cxx: str | None) -> InstalledMusl:
     cure = "Name a compiler for musl, such as musl-gcc, or use --profile musllinux_1_2."
     read = process.run([cc, "-M", "-include", "stdio.h", "-x", "c", os.devnull], timeout=60)
-    header = re.search(r"((?:\\ |\S)+)/bits/alltypes\.h", read.output)  # only musl has it
+    header = re.search(rf"((?:\\ |\S)+){re.escape(_MUSL_HEADER)}", read.output)
     if not (read.ok and header):
         raise InputError(f"{cc} does not compile for musl.", cure)
     # A wrapper's -print-file-name knows nothing of its specs, so ask the linker.
@@ -61,5 +71,19 @@ def _working_cxx(cc: Path, named: str | None) -> Path | None:
                 "Correct 'cxx' under [compiler], or remove it.",
             )
         return None
-    trial = [cxx, "-M", "-include", "thread", "-x", "c++", os.devnull]
-    return Path(cxx).absolute() if process.run(trial, timeout=60).ok else None
+    trial = process.run([cxx, "-M", "-include", "thread", "-x", "c++", os.devnull], timeout=60)
+    if trial.ok and _MUSL_HEADER in trial.output:
+        return Path(cxx).absolute()
+    if named and trial.ok:
+        raise InputError(f"{cxx} does not compile for musl.", "Correct 'cxx', or remove it.")
+    return None
+
+
+def has_openmp(cc: Path) -> bool:
+    """A wrapper finds glibc's libgomp, and GCC's own often has TLS that musl cannot dlopen."""
+    library = Path(process.run([cc, "-print-file-name=libgomp.so"], timeout=60).tail(1))
+    try:
+        facts = read_elf(library) if library.is_absolute() and library.is_file() else None
+    except DamagedElfError:
+        return False
+    return bool(facts and "libc.so.6" not in facts.needed and not facts.uses_static_tls)

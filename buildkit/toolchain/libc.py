@@ -6,6 +6,7 @@ from pathlib import Path
 from buildkit.binary import DamagedElfError, read_elf
 from buildkit.core.context import fingerprint
 from buildkit.core.errors import InputError
+from buildkit.core.files import follow_inside
 from buildkit.target.profile import Arch, LibcKind
 
 
@@ -61,7 +62,7 @@ def find_libc(root: Path, kind: LibcKind, arch: Arch) -> Path:
     for folder in dict.fromkeys((*library_folders(arch), "lib/*-linux-*", "usr/lib/*-linux-*")):
         for name in ("libc.so.6", "libc.so", "ld-musl-*.so.1"):
             for file in sorted(root.glob(f"{folder}/{name}")):
-                if machine := _machine_of(file, root):
+                if machine := _machine_of(follow_inside(root, file)):
                     found.setdefault(("glibc" if name == "libc.so.6" else "musl", machine), file)
     if (kind, arch) in found:
         return found[kind, arch]
@@ -79,9 +80,7 @@ def find_libc(root: Path, kind: LibcKind, arch: Arch) -> Path:
     )
 
 
-def _machine_of(file: Path, root: Path) -> str | None:
-    if file.is_symlink() and (target := file.readlink()).is_absolute():
-        file = target if target.is_relative_to(root) else root / target.relative_to("/")
+def _machine_of(file: Path) -> str | None:
     try:
         return read_elf(file).machine if file.is_file() else None
     except DamagedElfError:  # glibc's libc.so is a linker script

@@ -1,5 +1,6 @@
 """musl as a sysroot: built from source, or taken from the user's root or installed toolchain."""
 
+import os
 import re
 import shlex
 import shutil
@@ -8,7 +9,7 @@ from pathlib import Path
 from buildkit.core import entries, process
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import InputError
-from buildkit.core.files import link_tree
+from buildkit.core.files import follow_inside, link_tree
 from buildkit.target.profile import Profile
 from buildkit.target.versions import version_key
 from buildkit.toolchain.compilers import Compilers, default_compilers
@@ -23,7 +24,7 @@ LOADER = "ld-musl-x86_64.so.1"
 
 def choose(profile: Profile) -> SysrootChoice:
     if root := profile.libc.sysroot:
-        libc = find_libc(root, "musl", profile.arch)
+        libc = follow_inside(root, find_libc(root, "musl", profile.arch))
         if not (root / "usr/include/bits/alltypes.h").is_file():
             raise InputError(
                 f"The sysroot {root} has no musl headers in usr/include.",
@@ -44,27 +45,42 @@ def get(context: Context, choice: SysrootChoice) -> Sysroot:
     if choice.folder is None:
         root = _build(context, choice.version)
         return Sysroot(root, root / "usr/lib", choice.version, fingerprint(root.name))
-    headers = choice.headers or choice.folder / "usr/include"
-    libc = (
-        choice.folder / "libc.so" if choice.headers else find_libc(choice.folder, "musl", "x86_64")
-    )
-    folders = [libc.parent] if choice.headers else [choice.folder / "usr/lib", libc.parent]
-    identity = fingerprint([identity_of(headers, each) for each in folders if each.is_dir()])
+    if choice.headers:
+        top, headers, folders = Path("/"), choice.headers, [choice.folder]
+        libc = choice.folder / "libc.so"
+    else:
+        top, headers = choice.folder, choice.folder / "usr/include"
+        libc = follow_inside(top, find_libc(top, "musl", "x86_64"))
+        folders = [each for name in ("lib", "usr/lib") if (each := top / name).is_dir()]
+    identity = fingerprint([identity_of(headers, each) for each in folders])
     kernel = kernel_headers(context, "x86_64")
 
     def fill(root: Path) -> None:
         """A copy, to which the kernel's headers and a C++ library can be added."""
-        shutil.copytree(headers, root / "usr/include", ignore_dangling_symlinks=True)
+        libdir = root / "usr/lib"
+        _copy_from(top, headers, root / "usr/include")
         add_kernel_headers(kernel, root / "usr/include")
-        (libdir := root / "usr/lib").mkdir()
-        for file in (file for folder in folders for file in folder.glob("*") if file.is_file()):
-            shutil.copy(file, libdir / file.name)
+        for folder in folders:
+            _copy_from(top, folder, libdir, only=("cmake", "pkgconfig"))
         (root / "lib").mkdir()
         for name in (libdir / "libc.so", libdir / SONAME, root / "lib" / LOADER):
-            shutil.copy(libc, name)
+            shutil.copyfile(libc, name)
+            name.chmod(0o755)
 
     root = context.cached("toolchains", f"sysroot-{identity}", fill)
     return Sysroot(root, root / "usr/lib", choice.version, identity)
+
+
+def _copy_from(top: Path, folder: Path, copy: Path, only: tuple[str, ...] | None = None) -> None:
+    """Its files, and its subfolders or `only` those. Links lead where they would inside `top`."""
+    copy.mkdir(parents=True, exist_ok=True)
+    for entry in folder.iterdir():
+        if (real := follow_inside(top, entry)).is_file():
+            shutil.copyfile(real, copy / entry.name)
+        elif folder.resolve().is_relative_to(real.resolve()):
+            continue  # following a link to a folder above would never end
+        elif real.is_dir() and entry.name in (only or [entry.name]):
+            _copy_from(top, real, copy / entry.name)
 
 
 def with_cxx_runtimes(context: Context, sysroot: Sysroot, clang: Compilers) -> Sysroot:
@@ -120,7 +136,11 @@ def _build(context: Context, version: str) -> Path:
 
 def _version_of(libc: Path) -> str:
     """No header has it, but libc tells it when it is run."""
-    said = process.run([libc], timeout=60).output
+    with os.fdopen(os.memfd_create("libc"), "wb") as copy:  # the file may have lost its execute bit
+        copy.write(libc.read_bytes())
+        copy.flush()
+        program = f"/proc/self/fd/{copy.fileno()}"
+        said = process.run([program], pass_fds=[copy.fileno()], timeout=60).output
     if version := re.search(r"^Version (\d+\.\d+\.\d+)", said, re.MULTILINE):
         return version[1]
     raise InputError(f"{libc} does not run as musl for x86_64.", "Use a toolchain for x86_64.")

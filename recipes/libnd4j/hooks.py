@@ -5,32 +5,51 @@ import shlex
 import shutil
 from pathlib import Path
 
-from buildkit import Build, InputError, NextStep
+from buildkit import Build, InputError, NextStep, Plan
 
 # What JavaCPP's presets load from their own jars, or from the target's CUDA toolkit.
 _FROM_OTHER_JARS = ("libopenblas*", "libcu*")
+
+
+def check(plan: Plan, source: Path) -> str | None:
+    if not plan.cuda:
+        return None
+    _compute(plan, source)
+    if stated := _other_cuda_in_poms(plan, source):
+        return (
+            f"The poms are for CUDA {stated}, and this builds for {plan.cuda.release.version}. "
+            "Maven will need a change-cuda-versions.sh that knows that version; or else give the "
+            "toolkit of the poms with --cuda PATH."
+        )
+    return None
 
 
 def defines(build: Build) -> dict[str, str]:
     if not (cuda := build.toolchain.cuda):
         return {}
     cudnn = {"CUDNN_ROOT_DIR": str(cuda.root)} if "cudnn" in build.plan.features else {}
-    return {"COMPUTE": _compute(build), **cudnn}
+    return {"COMPUTE": _compute(build.plan, build.source), **cudnn}
 
 
-def _compute(build: Build) -> str:
+def _compute(plan: Plan, source: Path) -> str:
     """The newer generation drops what it cannot read, and then silently builds for 8.6."""
-    wanted = build.toolchain.cuda.compute
-    newer = (build.source / "cmake/CudaConfiguration.cmake").is_file()
+    wanted, newer = plan.cuda.compute, (source / "cmake/CudaConfiguration.cmake").is_file()
     if not newer and len(wanted) == 1 and not (wanted[0].ptx or wanted[0].variant):
         return wanted[0].digits  # one bare number bypasses CMake's list of known GPUs
     if odd := [each for each in wanted if each.variant or each.major > 9 or (newer and each.ptx)]:
         raise InputError(
             f"This libnd4j's COMPUTE cannot express {', '.join(map(str, odd))}.",
-            "Name capabilities up to 9.0, with no letter"
-            + (" and no +PTX." if newer else ", or build for one GPU at a time."),
+            "It takes capabilities up to 9.0 with no letter"
+            + (" and no +PTX." if newer else ", or one later capability alone with no +PTX."),
         )
     return ";".join(map(str, wanted))
+
+
+def _other_cuda_in_poms(plan: Plan, source: Path) -> str | None:
+    """The CUDA module is named for the toolkit that the poms were last set to."""
+    poms = (pom.read_text(errors="replace") for pom in source.parent.glob("nd4j/**/pom.xml"))
+    stated = re.search(r"<artifactId>nd4j-cuda-(\d+\.\d+)<", "".join(poms))
+    return stated[1] if stated and stated[1] != plan.cuda.release.version else None
 
 
 def _chip(build: Build) -> str:
@@ -56,7 +75,11 @@ def next_step(build: Build, home: Path) -> NextStep:
     plan, toolchain, chip = build.plan, build.toolchain, _chip(build)
     helpers = [name for name in plan.features if not name.startswith("avx")]
     extensions = [name for name in plan.features if name.startswith("avx")]
-    module, remark = _module(build)
+    module, preparation = "nd4j-native", ()
+    if plan.cuda:
+        module = f"nd4j-cuda-{plan.cuda.release.version}"
+        if _other_cuda_in_poms(plan, build.source):
+            preparation = ("bash", "change-cuda-versions.sh", plan.cuda.release.version)
     properties = {
         "skipTests": "true",
         "libnd4jhome": home,
@@ -73,32 +96,14 @@ def next_step(build: Build, home: Path) -> NextStep:
         "javacpp.platform.sysroot": toolchain.sysroot.root,
     }
     command = (
-        # With no `clean`, which would delete a native build.
-        *("mvn", "install", f"-P{chip}", "--projects", f":{module},:{module}-preset"),
+        # No `clean`, which deletes a native build, and no `install` before the audit.
+        *("mvn", "package", f"-P{chip}", "--projects", f":{module},:{module}-preset"),
         *("--also-make", "--resume-from", ":nd4j"),
         *(f"-D{key}={value}" for key, value in properties.items() if value),
     )
     variables = {"LIBND4J_HOME": str(home)}
     jars = (f"nd4j/**/target/{module}-*.jar",)
-    return NextStep(command, variables, jars, _FROM_OTHER_JARS, remark)
-
-
-def _module(build: Build) -> tuple[str, str]:
-    """The CUDA module is named for the toolkit that the poms were last set to."""
-    if not (cuda := build.toolchain.cuda):
-        return "nd4j-native", ""
-    module = f"nd4j-cuda-{cuda.version}"
-    poms = "".join(
-        pom.read_text(errors="replace") for pom in build.source.parent.glob("nd4j/**/pom.xml")
-    )
-    stated = re.search(r"<artifactId>nd4j-cuda-(\d+\.\d+)<", poms)
-    if stated and stated[1] != cuda.version:
-        return module, (
-            f"The poms are for CUDA {stated[1]}, and the library for {cuda.version}. Before Maven, "
-            f"run ./change-cuda-versions.sh {cuda.version} in the tree, or build with the toolkit "
-            "of the poms: --cuda PATH."
-        )
-    return module, ""
+    return NextStep(command, variables, jars, _FROM_OTHER_JARS, preparation)
 
 
 def _jni_compiler(build: Build, home: Path) -> Path:

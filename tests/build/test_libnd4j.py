@@ -4,11 +4,13 @@ import json
 import os
 import shutil
 from pathlib import Path
+from uuid import uuid4
 
 import pytest
 
-from buildkit import InputError, plan_wheel
+from buildkit import Context, InputError, plan_wheel
 from buildkit.binary import read_elf
+from buildkit.core.context import fingerprint
 from buildkit.core.files import link_tree
 from tests.support import wheels
 from tests.support.builds import OLD_GLIBC, build
@@ -93,6 +95,7 @@ def test_the_cpu_library_is_laid_out_for_maven_whose_jar_is_audited(cli, tmp_pat
         assert expected in library["next_command"]
     (jar,) = library["products"]
     assert (jar["ok"], Path(jar["path"]).parent) == (True, home)
+    assert {"jni-g++", Path(jar["path"]).name} <= set(library["files"])
     assert snapshot(tree) == before
 
     # The second run needs no repository, and the machine's own compiler is caught.
@@ -141,15 +144,42 @@ def test_cuda_in_both_generations(cli, tmp_path, git, cuda, newer, compute, sass
     assert tuple(map(sorted, cuobjdump(built))) == (sass, ptx)
     assert "glibc 2.17 HAVE_CUDNN" in library["test"]["output"]
     assert ("libcudart.so.12" in read_elf(built).needed) == newer
+    assert [each.name for each in built.parent.glob("libcu*")] == ["libcudart.so.12"] * newer
     assert ":nd4j-cuda-12.9" in library["next_command"]
-    assert "change-cuda-versions.sh 12.9" in library["stderr"]
+    assert "change-cuda-versions.sh 12.9 && env" in library["next_command"]
+    assert library["stderr"].index("poms are for CUDA 11.6") < library["stderr"].index("Compiling")
 
 
 def test_what_the_newer_generation_would_silently_drop_is_refused(cli, tmp_path, git, cuda):
     tree = write_deeplearning4j(tmp_path / "tree", newer=True)
-    options = ("--source", tree, *OLD_GLIBC, "--compute", "9.0+PTX", "-o", tmp_path)
+    options = ("--source", tree, *OLD_GLIBC, "--compute", "9.0+PTX", "--dry-run")
     result = cli("build", "libnd4j", *options, *cuda, env=git)
     assert (result.returncode, "cannot express 9.0+PTX" in result.stderr) == (2, True)
+
+
+def test_maven_is_missed_before_the_build(cli, tmp_path):
+    result = cli("build", "libnd4j", "--maven", "-o", tmp_path, env={"PATH": tmp_path})
+    assert (result.returncode, "needs mvn" in result.stderr) == (3, True)
+
+
+def test_a_lock_holds_a_cloned_branch_to_its_commit(cli, tmp_path, git):
+    tree, repository = write_deeplearning4j(tmp_path / "tree"), tmp_path / f"{uuid4()}.git"
+    original = git["GIT_CONFIG_KEY_0"].removeprefix("url.").removesuffix(".insteadOf")
+    tool("git", "clone", "-q", f"{original}flatbuffers.git", repository)
+    tool("git", "-C", repository, "checkout", "-qb", "moving")
+    (tree / "libnd4j/CMakeLists.txt.in").write_text(
+        f"GIT_REPOSITORY {repository}\nGIT_TAG moving\n"
+    )
+    options = ("libnd4j", "--source", tree, *OLD_GLIBC, "--no-test", "--lock-file", tmp_path / "l")
+    assert cli("lock", *options, env=git).returncode == 0
+    author = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
+    tool("git", "-C", repository, *author, "commit", "-q", "--allow-empty", "-m", "later")
+    mirror = (
+        Context().folder("downloads") / f"git-flatbuffers-{fingerprint(str(repository), 'moving')}"
+    )
+    shutil.rmtree(mirror)
+    result = cli("fetch", *options, env=git)
+    assert (result.returncode, "Cloning flatbuffers" in result.stderr) == (0, True), result.stderr
 
 
 def test_a_repository_that_cannot_be_cloned_names_the_cure(cli, tmp_path):

@@ -34,10 +34,10 @@ PROJECT = {
 }
 
 
-def test_the_folder_stands_alone_and_a_rebuild_keeps_the_users_files(tmp_path, context):
+def test_the_folder_stands_alone_and_a_rebuild_keeps_the_users_files(tmp_path, context, events):
     project = write_tree(tmp_path / "answer", PROJECT)
-    built = build_library(project, "manylinux_2_17", output=tmp_path / "dist", context=context)
-    assert built.path == tmp_path / "dist/libanswer"
+    built = build_library(project, "manylinux_2_17", output=project / "dist", context=context)
+    assert built.path == project / "dist/libanswer"
     assert "libanswer.so.1" in built.build.test.output
     libraries = {each.name: each.is_symlink() for each in (built.path / "lib").iterdir()}
     assert libraries == {
@@ -54,9 +54,10 @@ def test_the_folder_stands_alone_and_a_rebuild_keeps_the_users_files(tmp_path, c
     (built.path / "lib/mine.txt").write_text("mine")
     cmake = project / "CMakeLists.txt"
     cmake.write_text(cmake.read_text().replace("1.2.3", "1.2.4"))
-    build_library(project, "manylinux_2_17", output=tmp_path / "dist", test=False, context=context)
+    build_library(project, "manylinux_2_17", output=project / "dist", test=False, context=context)
     assert (built.path / "lib/mine.txt").exists()
     assert not (built.path / "lib/libanswer.so.1.2.3").is_symlink()
+    assert not [each for each in events if "prebuilt" in each.message]  # dist is not source
 
 
 def test_a_folder_of_the_users_is_not_written_into(cli, tmp_path):

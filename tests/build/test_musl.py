@@ -180,17 +180,53 @@ def test_the_rendered_files_make_a_program_that_runs_here(cli, tmp_path):
     [
         ("xgboost", "has no C\\+\\+ library"),
         ("catboost", "at least clang 19"),
-        (None, "is C\\+\\+"),
+        (None, "has no C\\+\\+ library"),
     ],
 )
 def test_musl_gcc_refuses_what_it_cannot_compile_and_names_clang(tmp_path, source, cause):
     source = source or write_cxx_project(tmp_path / "project")
     with pytest.raises(InputError, match=cause) as refusal:
         plan_wheel(source, "musl-gcc", python="3.11")
-    assert 'extends = "musl-gcc", and set family = "clang"' in refusal.value.cure
+    assert 'family = "clang" under [compiler]' in refusal.value.cure
     cured = write_profile(tmp_path, '[compiler]\nfamily = "clang"', "musl-gcc")
     plan = plan_wheel(source, cured, python="3.11")
     assert (plan.compiler.family, plan.libc) == ("clang", choose_sysroot(load_profile("musl-gcc")))
+
+
+def test_a_c_project_is_refused_only_for_what_it_uses(tmp_path):
+    cmake = C_PROJECT["CMakeLists.txt"] + "if(TESTS)\nenable_language(CXX)\nendif()\n"
+    project = write_tree(tmp_path, C_PROJECT | {"CMakeLists.txt": cmake, "tests/t.cpp": ""})
+    assert plan_wheel(project, "musl-gcc", python="3.11").compiler.family == "gcc"
+    write_tree(project, {"CMakeLists.txt": f"{cmake}find_package(OpenMP)"})
+    with pytest.raises(InputError, match="no OpenMP"):
+        plan_wheel(project, "musl-gcc", python="3.11")
+    without = {"CMAKE_DISABLE_FIND_PACKAGE_OpenMP": "ON"}
+    assert plan_wheel(project, "musl-gcc", python="3.11", defines=without).user_defines == without
+
+
+def test_links_in_a_copied_root_lead_into_it_and_never_to_this_machine(tmp_path, context):
+    ours = musl.get(context, musl.from_source()).root
+    files = {
+        "usr/include/bits/alltypes.h": "",
+        "usr/include/png16/png.h": "png",
+        "usr/lib/libfoo.so.1": "foo",
+        "usr/lib/pkgconfig/foo.pc": "pc",
+        "lib/.keep": "",
+    }
+    root = write_tree(tmp_path / "alpine", files)
+    shutil.copyfile(ours / "usr/lib/libc.so", root / "usr/lib/libc.so")  # with no execute bit
+    for link, target in {
+        "lib/ld-musl-x86_64.so.1": "/usr/lib/libc.so",
+        "usr/include/png.h": "png16/png.h",
+        "usr/lib/libfoo.so": "/usr/lib/libfoo.so.1",
+        "usr/lib/libhost.so": "/usr/bin/env",
+    }.items():
+        (root / link).symlink_to(target)
+    profile = write_profile(tmp_path, f'[libc]\nsysroot = "{root}"', "musllinux_1_2")
+    copy = get_sysroot(context, choose_sysroot(load_profile(profile)))
+    names = ("include/png.h", "lib/libfoo.so", "lib/pkgconfig/foo.pc")
+    assert [(copy.root / "usr" / name).read_text() for name in names] == ["png", "foo", "pc"]
+    assert (copy.version, (copy.libdir / "libhost.so").exists()) == ("1.2.5", False)
 
 
 def test_occlums_gcc_8_is_too_old_for_xgboost(cli, tmp_path, occlum):
@@ -211,6 +247,8 @@ def test_what_is_missing_or_of_the_wrong_kind_is_named(tmp_path):
         plan('[libc]\ntoolchain = ["absent-gcc"]')
     with pytest.raises(InputError, match="gcc does not compile for musl"):
         plan('[compiler]\ncc = "gcc"')
+    with pytest.raises(InputError, match=r"g\+\+ does not compile for musl"):
+        plan('[compiler]\ncc = "musl-gcc"\ncxx = "g++"')
     with pytest.raises(InputError, match="fetches only clang"):
         plan('[compiler]\nfamily = "gcc"')
     with pytest.raises(InputError, match=r"no source of Python 3\.10"):
@@ -221,4 +259,5 @@ def test_what_is_missing_or_of_the_wrong_kind_is_named(tmp_path):
     of_musl = musl.get(Context(), musl.from_source()).root
     with pytest.raises(InputError, match="holds musl for x86_64, and the profile is for glibc"):
         plan(f'[libc]\nsysroot = "{of_musl}"', "manylinux_2_17")
-    assert plan(f'[libc]\nsysroot = "{of_musl}"').libc.version == "1.2.5"
+    with pytest.raises(InputError, match="uses only its own musl"):
+        plan(f'[libc]\nsysroot = "{of_musl}"', "musl-gcc")

@@ -27,6 +27,8 @@ def spelled(text):
         ("GeForce RTX 3080 Ti rtx4090", "8.6 8.9"),
         ("RTX A6000; RTX 6000 Ada Generation; Quadro RTX 6000", "7.5 8.6 8.9"),
         ("NVIDIA H100 80GB HBM3", "9.0"),
+        ("Quadro P4000, Tesla K40m, NVIDIA A10-24Q", "3.5 6.1 8.6"),
+        ("NVIDIA RTX PRO 6000 Blackwell Server Edition", "12.0"),
         ("None", ""),
     ],
 )
@@ -35,7 +37,7 @@ def test_what_people_type(typed, meant):
 
 
 @pytest.mark.parametrize(
-    "typed", ["", ",", "8", "12", "8.66", "+PTX", "all", "RTX", "8.6 none", "٨٦"]
+    "typed", ["", ",", "8", "13", "A100 40", "8.66", "+PTX", "all", "RTX", "8.6 none", "٨٦"]
 )
 def test_anything_else_is_refused_with_examples(typed):
     with pytest.raises(InputError, match="Write it like"):

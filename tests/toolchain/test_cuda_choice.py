@@ -76,6 +76,13 @@ def test_a_probed_profile_with_gpus_still_builds_what_has_no_use_for_them(plan, 
     assert "This is for the CPU alone" in events[-1].message
 
 
+def test_a_lock_file_that_pins_the_cpu_build_of_a_probed_machine_holds(plan, tmp_path):
+    entry = 'name = "xgboost"\nprofile = "target"\npython = "3.11"\ninputs = []'
+    lock = write_tree(tmp_path, {"lock": f"[[builds]]\n{entry}"}) / "lock"
+    made = plan('[gpu]\ncompute = ["8.6"]', "xgboost", python="3.11", lock=lock)
+    assert (made.cuda, made.variant, made.profile.gpu.compute) == (None, [], ("8.6",))
+
+
 def test_the_shipped_profiles_name_their_toolkits():
     for name, version in (("cuda12", "12.9"), ("cuda13", "13.2")):
         assert plan_wheel("xgboost", name, compute="8.6").cuda.release.version == version

@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from buildkit.audit.cuda_libraries import cuda_library
 from buildkit.binary.wheel import WheelName
+from buildkit.build.library.nvidia import is_from_nvidia, nvidia_requirements
 from buildkit.build.library.staging import add_dependencies, libraries_in, take_out_links
 from buildkit.build.plan import Plan
 from buildkit.core.errors import BuildFailedError
@@ -39,17 +39,15 @@ def pack_library(
         origins = add_dependencies(plan, package, search)
         (package / LINKS).write_text(json.dumps(links))
     needed = sorted({name for each in libraries_in(package) for name in facts_of(each).needed})
-    from_nvidia = {name: found for name in needed if (found := cuda_library(name))}
+    from_nvidia = [name for name in needed if is_from_nvidia(plan, name)]
     outermost = [str(each.relative_to(package)) for each in own if each.name not in needed]
-    loader = {"libraries": outermost, "from_nvidia": list(from_nvidia)}
+    loader = {"libraries": outermost, "from_nvidia": from_nvidia}
     write_template(package / LOADER, loader, template="loader.py")
 
-    major = int(plan.cuda.release.version.partition(".")[0]) if plan.cuda else None
-    requirements = sorted({each.project(major) for each in from_nvidia.values()})
     version = plan.source.selection.version or "0"
     (dist_info := package.with_name(f"{module}-{version}.dist-info")).mkdir()
     headers = ["Metadata-Version: 2.1", f"Name: {module}", f"Version: {version}"]
-    headers += [f"Requires-Dist: {each}" for each in requirements]
+    headers += [f"Requires-Dist: {each}" for each in nvidia_requirements(plan)]
     (dist_info / "METADATA").write_text("".join(f"{each}\n" for each in headers), "utf-8")
     (dist_info / "WHEEL").write_text("Wheel-Version: 1.0\nGenerator: buildkit\n")
     wheel = output / f"{module}-{version}-py3-none-linux_{plan.profile.arch}.whl"

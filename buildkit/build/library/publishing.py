@@ -12,6 +12,7 @@ from typing import Any, Unpack
 
 from buildkit.audit import Report, audit_paths
 from buildkit.binary import read_artifact
+from buildkit.build.copying import LIBRARY_REPORT as REPORT
 from buildkit.build.hooks import Build, NextStep, call_hook
 from buildkit.build.library.packing import LINKS, LOADER, module_name
 from buildkit.build.pipeline import BuildOptions, BuiltWheel, run_plan, write_report
@@ -21,13 +22,12 @@ from buildkit.build.record.lockfile import with_ledger
 from buildkit.build.runner import Runner
 from buildkit.build.workspace import Workspace, open_workspace
 from buildkit.core.context import Context
-from buildkit.core.errors import BuildFailedError, CheckFailedError, InputError
+from buildkit.core.errors import BuildFailedError, CheckFailedError, InputError, UnavailableError
 from buildkit.core.files import output_folder
 from buildkit.repair.packing import unpack
 from buildkit.target.profile import ProfileRef
 from buildkit.toolchain.toolchain import get_toolchain
 
-REPORT = "buildkit-report.json"
 _FROM_METADATA = ("licenses", "sboms")
 
 
@@ -39,6 +39,8 @@ class BuiltLibrary:
     build: BuiltWheel
     """Its plan, audit, test and times. The wheel that carried it through them is gone."""
     next_step: NextStep | None = None
+    tree: Path | None = None
+    """Where to run the next step: the user's own tree, or else the copy in the cache."""
     products: Report | None = None
     """The audit of what the next step made, if it was run."""
 
@@ -46,7 +48,9 @@ class BuiltLibrary:
     def next_command(self) -> str | None:
         if not (step := self.next_step):
             return None
-        return shlex.join(["env", *map("=".join, step.variables.items()), *step.command])
+        command = ("env", *map("=".join, step.variables.items()), *step.command)
+        commands = filter(None, (("cd", str(self.tree)), step.preparation, command))
+        return " && ".join(map(shlex.join, commands))
 
     def to_json(self) -> dict[str, Any]:
         fields = self.build.to_json()
@@ -73,8 +77,8 @@ def build_library(
     """Build a recipe's native library, or a CMake project's, into a folder in `output`."""
     context, options["as_library"] = context or Context(), True
     plan = plan_wheel(source, profile, context=context, **options)
-    if run_next and not plan.recipe.hooks:
-        raise InputError(f"{plan.recipe.name} has no next step to run.", "Leave the option out.")
+    if run_next:
+        _check_next_programs(plan)
     parts = (module_name(plan), *(["cuda"] if plan.cuda else []), *plan.features)
     folder = output_folder(Path(output)) / "-".join(parts)
     earlier = _earlier_files(folder)
@@ -89,8 +93,20 @@ def build_library(
         library = _with_report(_with_next_step(context, workspace, library))
         if run_next and library.next_step:
             products = _run(context, plan, workspace.tree, library.next_step, built.log, folder)
-            library = _with_report(replace(library, products=products))
+            files = (*library.files, *(each.path.name for each in products.artifacts))
+            library = _with_report(replace(library, files=files, products=products))
     return library
+
+
+def _check_next_programs(plan: Plan) -> None:
+    if not (plan.recipe.hooks and plan.recipe.library):
+        raise InputError(f"{plan.recipe.name} has no next step to run.", "Leave the option out.")
+    for program in plan.recipe.library.next_programs:
+        if not shutil.which(program):
+            raise UnavailableError(
+                f"The step after the build needs {program}, which is not on PATH.",
+                "Install it, or leave the option out and run the printed command elsewhere.",
+            )
 
 
 def _with_report(library: BuiltLibrary) -> BuiltLibrary:
@@ -120,13 +136,22 @@ def _publish(built: BuiltWheel, tree: Path, folder: Path, earlier: list[Path]) -
         (package / name).unlink()
     for part in (each for name in _FROM_METADATA for each in tree.glob(f"*.dist-info/{name}")):
         shutil.copytree(part, package / part.name, dirs_exist_ok=True)
+    files = _files_in(package)
+    taken = {folder / file.relative_to(package) for file in files}.intersection(_files_in(folder))
+    if foreign := sorted(taken.difference(earlier)):
+        raise InputError(
+            f"{foreign[0]} would be replaced, and buildkit did not write it.", "Move it away."
+        )
     for file in earlier:
         file.unlink(missing_ok=True)
-    files = sorted(each for each in package.rglob("*") if each.is_symlink() or each.is_file())
     for file in files:
         (copy := folder / file.relative_to(package)).parent.mkdir(parents=True, exist_ok=True)
         shutil.move(file, copy)
     return tuple(str(file.relative_to(package)) for file in files)
+
+
+def _files_in(folder: Path) -> list[Path]:
+    return sorted(each for each in folder.rglob("*") if each.is_symlink() or each.is_file())
 
 
 def _with_next_step(context: Context, workspace: Workspace, library: BuiltLibrary) -> BuiltLibrary:
@@ -134,10 +159,15 @@ def _with_next_step(context: Context, workspace: Workspace, library: BuiltLibrar
     toolchain = get_toolchain(quiet, plan.profile, plan.compiler, plan.libc, plan.cuda)
     project = find_library_project(workspace.tree, plan.recipe.layouts, workspace.tree)
     build = Build(plan, toolchain, project.cmake_folder, workspace.build)
+    before = set(_files_in(library.path))
     step: NextStep | None = call_hook(plan, "next_step", build, library.path)
-    if step and step.remark:
-        context.warn(step.remark)
-    return replace(library, next_step=step)
+    added = (
+        str(each.relative_to(library.path))
+        for each in _files_in(library.path)
+        if each not in before
+    )
+    tree = local if (local := plan.source.local) and local.is_dir() else workspace.tree
+    return replace(library, files=(*library.files, *added), next_step=step, tree=tree)
 
 
 def _run(
@@ -145,7 +175,8 @@ def _run(
 ) -> Report:
     """In the caller's environment, which holds the settings of tools such as Maven."""
     context.step(name := f"Running {step.command[0]}")
-    Runner(context, log, {**os.environ, **step.variables}).run(name, step.command, tree)
+    for command in filter(None, (step.preparation, step.command)):
+        Runner(context, log, {**os.environ, **step.variables}).run(name, command, tree)
     if not (made := sorted({file for each in step.products for file in tree.glob(each)})):
         raise BuildFailedError(f"{step.command[0]} made no files.", f"The full log is {log}")
     needed = {n for file in made for each in read_artifact(file).binaries for n in each.elf.needed}

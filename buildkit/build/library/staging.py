@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from buildkit.audit.auditing import load_target
-from buildkit.audit.cuda_libraries import cuda_library
 from buildkit.audit.dependencies import GPU_DRIVER
 from buildkit.build.backends import Job
+from buildkit.build.library.nvidia import is_from_nvidia
 from buildkit.build.plan import Plan
 from buildkit.core.errors import BuildFailedError
 from buildkit.sandbox.libraries import facts_of, is_library
@@ -68,7 +68,7 @@ def add_dependencies(plan: Plan, folder: Path, search: Sequence[Path]) -> dict[s
     while pending:
         library = pending.pop()
         for name in facts_of(library).needed:
-            from_nvidia = cuda_library(name) or GPU_DRIVER.fullmatch(name)
+            from_nvidia = is_from_nvidia(plan, name) or GPU_DRIVER.fullmatch(name)
             if name in present or target.has_library(name) or from_nvidia:
                 continue
             if origin := next((each / name for each in search if (each / name).is_file()), None):

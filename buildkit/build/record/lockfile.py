@@ -5,17 +5,19 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Literal, Self
+from typing import TYPE_CHECKING, Literal, Self
 
 from pydantic import model_validator
 
-from buildkit.build.plan import Plan
 from buildkit.core import documents
 from buildkit.core.context import Context
 from buildkit.core.documents import Line, Table
 from buildkit.core.errors import InputError
 from buildkit.core.files import write_if_changed
 from buildkit.core.inputs import Input, Kind, Ledger
+
+if TYPE_CHECKING:
+    from buildkit.build.plan import Plan
 
 LOCK_FORMAT = 1
 _RELOCK = "'buildkit lock', with the same source and options"
@@ -51,10 +53,18 @@ class LockFile(Table):
     builds: tuple[LockedBuild, ...] = ()
 
 
-def key_of(plan: Plan) -> Key:
+def key_of(plan: "Plan") -> Key:
     """Builds of one recipe for other GPUs, or with other features, are pinned side by side."""
     name = " ".join([plan.recipe.name, *plan.variant])
     return name, plan.profile.name, plan.python
+
+
+def pins_only_cpu_build(path: Path, name: str, profile: str, python: str) -> bool:
+    keys = read_lock(path) if path.is_file() else {}
+    names = [
+        key[0] for key in keys if key[1:] == (profile, python) and key[0].split()[:1] == [name]
+    ]
+    return names == [name]
 
 
 def read_lock(path: Path) -> dict[Key, frozenset[Input]]:
@@ -76,7 +86,7 @@ def write_lock(path: Path, builds: Mapping[Key, Iterable[Input]]) -> None:
     write_if_changed(path, "\n".join(lines) + "\n")
 
 
-def with_ledger(context: Context, plan: Plan) -> Context:
+def with_ledger(context: Context, plan: "Plan") -> Context:
     """A context that notes this plan's inputs alone, and holds them to its lock file if any."""
     if plan.lock is None:
         return replace(context, ledger=Ledger())

@@ -88,5 +88,5 @@ def command(
         if built.products:
             lines += [f"made and audited: {each.path}" for each in built.products.artifacts]
         elif built.next_command:
-            lines += ["next, at the top of the source tree:", f"  {built.next_command}"]
+            lines += [f"next: {built.next_command}"]
         print_text("\n  ".join([str(built.path), *lines]))
