@@ -1,6 +1,5 @@
 """From a prepared source tree to a job that is ready to compile, with its caches and workers."""
 
-import re
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -62,10 +61,7 @@ def chosen_defines(
     chosen = {key: backends.expand(value, places) for key, value in plan.defines.items()}
     build = Build(plan, provisions.toolchain, project.cmake_folder, workspace.build)
     chosen.update(call_hook(plan, "defines", build) or {})
-    for key, value in plan.user_defines.items():
-        adds = key in chosen and re.fullmatch(r"CMAKE_\w+_FLAGS", key)
-        chosen[key] = f"{chosen[key]} {value}" if adds else value
-    return chosen
+    return chosen | dict(plan.user_defines)
 
 
 def named_prefixes(defines: Mapping[str, str]) -> list[Path]:

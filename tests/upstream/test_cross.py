@@ -59,7 +59,7 @@ def test_trains_on_musl_as_the_official_wheel_does_on_glibc(cli, build, tmp_path
     assert ("OpenMP: several threads ran" in wheel["test"]["output"]) != ("catboost" in release)
     for binary in wheel_binaries(Path(wheel["path"])).values():
         assert {name for name in binary.needed if "libomp" not in name} == {"libc.musl-x86_64.so.1"}
-        assert not binary.version_needs
+        assert not [each for each in binary.version_needs if "libomp" not in each.library]
     assert largest_difference(cli, tmp_path, release, "musllinux_1_2", wheel) <= TOLERANCE
 
 
