@@ -38,7 +38,7 @@ def check_source(context: Context, plan: "Plan", project: Project) -> None:
     top = project.cmake_folder / "CMakeLists.txt"
     if plan.libc.kind == "musl" and plan.compiler.cc and top.is_file():
         cmake = re.sub("#.*", "", read_text(top))
-        stated = re.search(r"\bproject\s*\(\S+(.*?)\)", cmake, re.IGNORECASE | re.DOTALL)
+        stated = re.search(r"\bproject\s*\(\s*[^\s)]+([^)]*)\)", cmake, re.IGNORECASE)
         languages = {"C", "CXX"}.intersection(stated[1].split() if stated else ())
         needs_cxx = "CXX" in languages or (not languages and bool(_CXX_SOURCE.search(cmake)))
         needs_openmp = bool(re.search(r"(?i)find_package\s*\(\s*OpenMP\b", cmake))
@@ -50,11 +50,9 @@ def _check_runtimes(plan: "Plan", *, needs_cxx: bool, needs_openmp: bool) -> Non
     if not (plan.libc.kind == "musl" and (cc := plan.compiler.cc)):
         return
     needs_openmp &= not is_turned_off(plan.recipe.cmake.openmp_option, plan.user_defines)
-    has = {"C++ library": plan.compiler.has_cxx, "OpenMP that Python can load": has_openmp(cc)}
-    if any(
-        needed and not there
-        for needed, there in zip((needs_cxx, needs_openmp), has.values(), strict=True)
-    ):
+    cxx, openmp = plan.compiler.has_cxx, has_openmp(cc)
+    if (needs_cxx and not cxx) or (needs_openmp and not openmp):
+        has = {"C++ library": cxx, "OpenMP that Python can load": openmp}
         lacking = " and no ".join(name for name, there in has.items() if not there)
         raise InputError(
             f"{cc} cannot build {plan.recipe.name}: it has no {lacking}.",

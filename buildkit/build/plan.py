@@ -161,14 +161,7 @@ def plan_wheel(
     )
     recipe, profile, toolkit = variants.recipe, variants.profile, variants.cuda
     resolved = resolved.with_recipe(recipe)
-    if jobs is not None and jobs < 1:
-        raise InputError(f"Cannot run {jobs} jobs.", "Give -j a number from 1 up.")
-    for key in defines or ():
-        if not re.fullmatch(r"[\w.+-]+", key, re.ASCII):
-            raise InputError(f"'{key}' is not a CMake variable.", "Write -D KEY=VALUE.")
-    for folder in library_dirs:
-        if not folder.is_dir():
-            raise InputError(f"There is no folder {folder}.", "Correct -L.")
+    _check_options(jobs, defines or {}, library_dirs)
     as_tested = not defines and not any(profile.flags.model_dump().values())
     tuned = (
         tuning_for(resolved, profile, for_gpu=bool(toolkit), as_library=as_library)
@@ -221,3 +214,16 @@ def plan_wheel(
             "tried with no pinned checksum, and may not build."
         )
     return plan
+
+
+def _check_options(
+    jobs: int | None, defines: Mapping[str, str], library_dirs: Sequence[Path]
+) -> None:
+    if jobs is not None and jobs < 1:
+        raise InputError(f"Cannot run {jobs} jobs.", "Give -j a number from 1 up.")
+    for key in defines:
+        if not re.fullmatch(r"[\w.+-]+", key, re.ASCII):
+            raise InputError(f"'{key}' is not a CMake variable.", "Write -D KEY=VALUE.")
+    for folder in library_dirs:
+        if not folder.is_dir():
+            raise InputError(f"There is no folder {folder}.", "Correct -L.")

@@ -152,23 +152,11 @@ def open_sandbox(
         packages, prefix, temporary = scratch / "packages", scratch / "python", scratch / "tmp"
         temporary.mkdir()
         target_python = get_target_python(context, python, profile)
-        native = get_python(context, python)
-
-        def install(libc_version: str) -> list[Path]:
-            platforms = platform_tags(libc_version, profile.arch, profile.libc.kind)
-            return install_packages(context, packages, wheels, requirements, native, platforms)
-
-        oldest, needs_newer = min(system.version, profile.libc.version, key=version_key), False
-        try:
-            files = install(oldest)
-        except UnavailableError:  # few projects still publish for musllinux_1_1
-            if not (on_musl and version_key(oldest) < (1, 2)):
-                raise
-            files, needs_newer = install(musl.from_source().version), True
-        if needs_newer or (on_musl and _beyond_musl(system, packages, files)):
+        files, fits = _install(context, profile, system, python, packages, wheels, requirements)
+        if not fits:
             context.warn(
-                "The target's musl cannot load the packages that the wheel depends on, so "
-                "they run on a newer one here. On the target, use older releases of them."
+                "The target's musl cannot load the packages that the wheel depends on, so they "
+                "run on a newer one here. On the target, use older releases of them."
             )
             system = get_musl_system(context, profile, musl.from_source())
         weak_loader = (
@@ -192,6 +180,32 @@ def open_sandbox(
             files,
             emulator,
         )
+
+
+def _install(
+    context: Context,
+    profile: Profile,
+    system: System,
+    python: str,
+    folder: Path,
+    wheels: Sequence[Wheel],
+    requirements: Sequence[Requirement],
+) -> tuple[list[Path], bool]:
+    """The first wheel's files, and whether the system's libc can load the other packages."""
+    native, on_musl = get_python(context, python), profile.libc.kind == "musl"
+
+    def install_for(libc_version: str) -> list[Path]:
+        platforms = platform_tags(libc_version, profile.arch, profile.libc.kind)
+        return install_packages(context, folder, wheels, requirements, native, platforms)
+
+    oldest = min(system.version, profile.libc.version, key=version_key)
+    try:
+        files = install_for(oldest)
+    except UnavailableError:  # few projects still publish for musllinux_1_1
+        if not (on_musl and version_key(oldest) < (1, 2)):
+            raise
+        return install_for(musl.from_source().version), False
+    return files, not (on_musl and _beyond_musl(system, folder, files))
 
 
 def _beyond_musl(system: System, packages: Path, under_test: Sequence[Path]) -> bool:

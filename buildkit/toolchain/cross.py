@@ -30,7 +30,9 @@ def get_cross(
     choice: CompilerChoice,
     compilers: Compilers,
     sysroot: Sysroot,
-) -> Cross:
+) -> Cross | None:
+    if not profile.is_cross:
+        return None
     if choice.cc:
         native = default_compilers(context)
     else:
@@ -44,7 +46,12 @@ def get_cross(
     return Cross(f"{profile.arch}-linux-gnu", native, command)
 
 
-def thread_stacks_object(context: Context, compilers: Compilers, flags: list[str]) -> Path:
+def thread_stacks_object(context: Context, compilers: Compilers, sysroot: Sysroot) -> Path:
+    flags = [
+        *compilers.flags,
+        "-fPIC",
+        *([f"--sysroot={sysroot.root}"] if compilers.prefix else []),
+    ]
     source = data_folder("toolchains") / "thread-stacks.c"
 
     def fill(entry: Path) -> None:

@@ -90,7 +90,6 @@ def check_paths(
                 f"{what} {path} has {found[0]!r} in its path, which build tools cannot handle.",
                 "Move it to a path without that character. Spaces and accents are fine.",
             )
-
     if sysroot.kind == "musl":
         check_home(context)
 
@@ -114,7 +113,7 @@ def get_toolchain(
         context.note(libc.remark)
     sysroot = get_sysroot(context, libc)
     compilers = get_compilers(context, compiler)
-    on_musl, own_runtimes = libc.kind == "musl", libc.kind == "musl" and not compiler.cc
+    own_runtimes = libc.kind == "musl" and not compiler.cc
     if own_runtimes:
         sysroot = musl.with_cxx_runtimes(context, sysroot, compilers)
     has_libstdcxx = compiler.has_cxx and not own_runtimes
@@ -125,12 +124,10 @@ def get_toolchain(
 
     code = [*compilers.flags, "-fPIC", *([f"-march={profile.cpu}"] if profile.cpu else [])]
     stacks: list[str] = []
-    if on_musl:
-        # An installed compiler lacks the kernel's headers.
-        code += inert(f"-idirafter{sysroot.root}/usr/include") if compiler.cc else ()
-        located = [] if compiler.cc else [f"--sysroot={sysroot.root}"]
-        flags = [*compilers.flags, "-fPIC", *located]
-        stacks = [f"-Wl,{thread_stacks_object(context, compilers, flags)}"]
+    if libc.kind == "musl":
+        stacks = [f"-Wl,{thread_stacks_object(context, compilers, sysroot)}"]
+        if compiler.cc:  # an installed compiler lacks the kernel's headers
+            code += inert(f"-idirafter{sysroot.root}/usr/include")
     toolkit = get_cuda(context, cuda) if cuda else None
     # CMake adds -lcudart_static to a library that C++ links, and not the folder that has it.
     cuda_search = [f"-L{each}" for each in toolkit.library_folders] if toolkit else []
@@ -158,9 +155,7 @@ def get_toolchain(
             profile.flags.model_dump(),
         ),
         cuda=toolkit,
-        cross=get_cross(context, profile, compiler, compilers, sysroot)
-        if profile.is_cross
-        else None,
+        cross=get_cross(context, profile, compiler, compilers, sysroot),
     )
 
 

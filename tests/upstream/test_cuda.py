@@ -15,5 +15,5 @@ def test_xgboost_has_sm_86_alone(build, tmp_path):
 
 
 def test_catboost_has_sm_90_alone(build, tmp_path):
-    wheel = build("catboost==1.2.10", "cuda12", compute="9.0")
+    wheel = build("catboost==1.2.10", "cuda12", "3.12", compute="9.0")
     assert cuobjdump(extract(wheel, "_catboost.so", tmp_path)) == ({"sm_90"}, set())
