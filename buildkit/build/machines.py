@@ -62,11 +62,6 @@ def _check_runtimes(plan: "Plan", *, needs_cxx: bool, needs_openmp: bool) -> Non
 
 def _check_target(plan: "Plan") -> None:
     recipe, profile = plan.recipe, plan.profile
-    if recipe.architectures and profile.arch not in recipe.architectures:
-        raise InputError(
-            f"The recipe {recipe.name} builds only for {' and '.join(recipe.architectures)}.",
-            "Choose another profile.",
-        )
     if plan.test:
         check_limits(profile)
     if profile.libc.kind == "musl":

@@ -37,6 +37,11 @@ def choose_variants(
 ) -> Variants:
     """`named_gpus` is false where only the profile has them, which refuses no build for the CPU."""
     recipe = source.selection.recipe
+    if recipe.architectures and profile.arch not in recipe.architectures:
+        raise InputError(
+            f"The recipe {recipe.name} builds only for {' and '.join(recipe.architectures)}.",
+            "Choose another profile.",
+        )
     if as_library and source.recipe_folder and recipe.library is None:
         raise InputError(
             f"The recipe {recipe.name} has no [library] table.", "Use 'buildkit wheel' for it."

@@ -51,6 +51,8 @@ def _capabilities(value: Any) -> Any:
     try:
         return tuple(map(str, parse_compute(texts))) if texts else ()
     except InputError as error:
+        if all(re.fullmatch(r"\d+(\.\d+)+", each, re.ASCII) for each in texts):
+            return tuple(texts)  # format 1 admits any version, so it is named where it is used
         raise ValueError(f"{error.cause} {error.cure}".rstrip(".")) from None
 
 

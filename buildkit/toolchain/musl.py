@@ -23,6 +23,11 @@ LOADER = "ld-musl-x86_64.so.1"
 
 
 def choose(profile: Profile) -> SysrootChoice:
+    if version_key(profile.libc.version)[0] != 1:
+        raise InputError(
+            f"Profile '{profile.name}' asks for musl {profile.libc.version}, which does not exist.",
+            'Set version = "1.2" under [libc], or extend musllinux_1_2.',
+        )
     if root := profile.libc.sysroot:
         libc = follow_inside(root, find_libc(root, "musl", profile.arch))
         if not (root / "usr/include/bits/alltypes.h").is_file():

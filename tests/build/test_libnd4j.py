@@ -89,7 +89,7 @@ def test_the_cpu_library_is_laid_out_for_maven_whose_jar_is_audited(cli, tmp_pat
     assert (home / "include/generated/include_ops.h").is_file()
     built = read_elf(home / "blasbuild/cpu/blas/libnd4jcpu.so")
     assert {"libopenblas.so.0", "libgomp.so.1"} <= set(built.needed)
-    assert (*built.rpath, *built.runpath) == ("$ORIGIN",)
+    assert (*built.rpath, *built.runpath) == ("$ORIGIN/",)
     assert "depends on BUILDKIT_HOME" not in library["stderr"]
     for expected in ("buildthreads=3", "helper=onednn", "extension=-onednn-avx2", "from :nd4j"):
         assert expected in library["next_command"]

@@ -64,7 +64,7 @@ def test_the_recipe_picks_its_compiler():
         ("xgboost", "libc.sysroot = 'gone'", "gone does not exist"),
         ("xgboost", "libc.sysroot = '.'", "no libc.so.6"),
         ("xgboost", "libc.version = '2.12'", "as old as glibc 2.12"),
-        ("xgboost", "libc.kind = 'musl'", "only for glibc"),
+        ("xgboost", "libc.kind = 'musl'", "musl 2.17, which does not exist"),
     ],
 )
 def test_refused_before_any_download(tmp_path, source, settings, expected):

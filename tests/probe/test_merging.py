@@ -95,3 +95,8 @@ def test_neither_order_nor_grouping_changes_the_merge(a, b, c):
     assert at_once.model_dump(exclude={"description"}) == in_steps.model_dump(
         exclude={"description"}
     )
+
+
+def test_a_request_for_ptx_survives_the_merge():
+    merged = merge_profiles([node(OLD, gpu={"compute": ["8.6+PTX", "12.0"]}), node(NEW)])
+    assert merged.gpu.compute == ("7.0", "8.6+PTX", "12.0")
