@@ -16,7 +16,7 @@ from pathlib import Path
 
 import ninja
 
-SAMPLE = ("common/stats.cu", "objective/hinge.cu", "tree/gpu_hist/evaluate_splits.cu")
+SAMPLE = ("common/stats.cu", "objective/hinge.cu")  # one with many kernels, and one with few
 # What xgboost 3.2.0 chooses with CUDA 12.9.
 DEFAULT = [f"sm_{each}" for each in (50, 60, 70, 80, 90, 100, 120)] + ["compute_120"]
 
