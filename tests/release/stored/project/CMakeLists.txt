@@ -1,0 +1,5 @@
+cmake_minimum_required(VERSION 3.18)
+project(tiny C)
+add_library(tiny SHARED tiny.c)
+target_compile_definitions(tiny PRIVATE TENS=${TENS} ONES=${ONES})
+install(TARGETS tiny DESTINATION tiny)

@@ -1,0 +1,3 @@
+import tiny
+
+assert tiny.answer() == 42
