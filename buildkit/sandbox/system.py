@@ -12,6 +12,7 @@ from buildkit.sandbox.libraries import is_library, with_dependencies, without_ne
 from buildkit.sandbox.runtime import promised_runtime, stand_in_folder
 from buildkit.target.host import host_glibc
 from buildkit.target.profile import Profile
+from buildkit.toolchain.glibc import libraries_of
 from buildkit.toolchain.libc import library_folders
 from buildkit.toolchain.sysroot import Sysroot, SysrootChoice, get_sysroot
 
@@ -59,13 +60,13 @@ def get_glibc_system(context: Context, profile: Profile, choice: SysrootChoice) 
         own[wanted[-1]] = Path(profile.standard_interpreter)
     else:
         glibc = choice.version
-        sysroot = get_sysroot(context, choice)
         if choice.folder:
+            sysroot = libraries_of(choice.folder, choice)
             own = _libraries_in(sysroot, libdir, *library_folders(profile.arch))
             own |= _libraries_in(sysroot, str(sysroot.libdir.relative_to(sysroot.root)))
             further = {folder: _libraries_in(sysroot, folder) for folder in profile.libc.rpath}
         else:
-            own = with_dependencies(wanted, [sysroot.libdir])
+            own = with_dependencies(wanted, [get_sysroot(context, choice).libdir])
     if wanted[-1] not in own:
         raise InputError(
             f"The sysroot {choice.folder} has no {wanted[-1]} beside its libc.",

@@ -12,6 +12,7 @@ from buildkit.target.versions import version_key
 from buildkit.toolchain.libc import Sysroot, SysrootChoice, find_libc, identity_of
 
 _CONDA_GLIBCS = ("2.17", "2.28", "2.34", "2.39")
+_LAYOUT_FORMAT = 2
 _KERNEL_HEADERS = ("linux", "asm", "asm-generic", "drm", "misc", "mtd", "rdma", "sound", "video")
 
 
@@ -19,14 +20,11 @@ def choose(profile: Profile) -> SysrootChoice:
     libc, arch = profile.libc, profile.arch
     if libc.sysroot:
         return SysrootChoice(_glibc_in(libc.sysroot, arch), libc.sysroot, arch=arch)
-    absent = ""
+    installed, absent = sdk_version(profile), ""
+    if installed == libc.version:
+        return SysrootChoice(libc.version, libc.sdk, arch=arch)
     if libc.sdk:
-        if not libc.sdk.is_dir():
-            absent = f"{libc.sdk} is not installed. "
-        elif (found := _glibc_in(libc.sdk, arch)) == libc.version:
-            return SysrootChoice(found, libc.sdk, arch=arch)
-        else:
-            absent = f"{libc.sdk} holds glibc {found}. "
+        absent = f"{libc.sdk} {f'holds glibc {installed}' if installed else 'is not installed'}. "
     usable = [each for each in _CONDA_GLIBCS if version_key(each) <= version_key(libc.version)]
     if not usable:
         raise InputError(
@@ -38,6 +36,26 @@ def choose(profile: Profile) -> SysrootChoice:
         return SysrootChoice(glibc, None, arch=arch)
     remark = f"Using conda-forge's glibc {glibc}, no newer than the target's {libc.version}."
     return SysrootChoice(glibc, None, absent + remark, arch=arch)
+
+
+def sdk_version(profile: Profile) -> str | None:
+    """The glibc in the profile's SDK, where that is installed."""
+    sdk = profile.libc.sdk
+    return _glibc_in(sdk, profile.arch) if sdk and sdk.is_dir() else None
+
+
+def as_locked(choice: SysrootChoice, profile: Profile, locked: str) -> SysrootChoice:
+    """The ready-made glibc that a lock file names, even where a better one can be had."""
+    version = locked.removeprefix("glibc ")
+    if profile.libc.sysroot or version == choice.version or version not in _CONDA_GLIBCS:
+        return choice
+    remark = f"Using conda-forge's glibc {version}, as the lock file says."
+    return SysrootChoice(version, None, remark, arch=choice.arch)
+
+
+def libraries_of(folder: Path, choice: SysrootChoice) -> Sysroot:
+    """A user's glibc as it lies, for running programs. That takes no kernel headers."""
+    return Sysroot(folder, _libdir_in(folder, choice.arch), choice.version, identity="")
 
 
 def get(context: Context, choice: SysrootChoice) -> Sysroot:
@@ -92,6 +110,7 @@ def _wrap_bare_prefix(context: Context, prefix: Path, identity: str, arch: Arch)
         headers = root / "usr/include"
         shutil.copytree(prefix / "include", headers, ignore_dangling_symlinks=True)
         add_kernel_headers(kernel, headers)
+        _add_forgotten_headers(headers)
         (root / "lib64").mkdir()
         for library in libdir.iterdir():
             if library.is_file():
@@ -103,7 +122,15 @@ def _wrap_bare_prefix(context: Context, prefix: Path, identity: str, arch: Arch)
         ):
             (root / link).symlink_to(destination)
 
-    return context.cached("toolchains", f"sysroot-{identity}", fill)
+    return context.cached("toolchains", f"sysroot-{fingerprint(identity, _LAYOUT_FORMAT)}", fill)
+
+
+def _add_forgotten_headers(headers: Path) -> None:
+    """A fork's header may include one that is never installed, as Occlum's elf.h does."""
+    for header in list(headers.rglob("*.h")):
+        for name in re.findall(r'(?m)^#include "([\w-]+\.h)"', header.read_text("latin-1")):
+            if not ((header.parent / name).exists() or (headers / name).exists()):
+                (header.parent / name).touch()
 
 
 def _copy_library(source: Path, destination: Path) -> None:
