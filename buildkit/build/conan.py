@@ -13,6 +13,7 @@ from buildkit.build.failures import first_error, step_failure
 from buildkit.build.project import Project
 from buildkit.build.recipe import Conan
 from buildkit.build.record import conan_pins
+from buildkit.build.record.conan_pins import NAMESPACE
 from buildkit.build.runner import Runner
 from buildkit.build.speed.conan_remote import shared_remote
 from buildkit.core import conda, entries, process
@@ -21,6 +22,7 @@ from buildkit.core.data import data_folder
 from buildkit.core.epoch import DEFAULT_EPOCH
 from buildkit.core.errors import BuildkitError, UnavailableError
 from buildkit.core.files import read_text
+from buildkit.core.inputs import Input, Ledger
 from buildkit.core.mirrors import apt_mirrors
 from buildkit.core.programs import CONAN
 from buildkit.toolchain.render import Rendered
@@ -99,7 +101,7 @@ def install(
     output.mkdir()
     graph = output / "graph.json"
     command = [
-        *(*CONAN, "install", *wanted),
+        *(*CONAN, "install"),
         *(f"--profile:host={profiles.conan_host}", f"--profile:build={profiles.conan_build}"),
         *(f"--output-folder={output}", "--format=json", f"--out-file={graph}"),
         f"--build={'never' if context.offline else 'missing'}",
@@ -114,10 +116,11 @@ def install(
     with context.lock(f"conan-{fingerprint(home)}"):  # its cache allows one user at a time
         (hooks := home / "extensions/hooks").mkdir(parents=True, exist_ok=True)
         shutil.copyfile(data_folder("toolchains") / _HOOK, hooks / _HOOK)
-        for conanfile in (*_recipes_in(data_folder("recipes")), *own):
-            exported = runner.run(STEP, [*CONAN, "export", "--no-remote", conanfile], output)
-            conan_pins.check_export(context.ledger, exported)
-        command += conan_pins.lock_options(context.ledger, output)
+        _remove_retired(runner, home)
+        built_in = _export(runner, _recipes_in(data_folder("recipes")))
+        conan_pins.check_own(context.ledger, theirs := _export(runner, own))
+        command += conan_pins.lock_options(context.ledger, built_in, output)
+        command += _meaning_ours(context.ledger, wanted, theirs, output)
         shared = shared_remote(runner, remote) if remote else None
         answered = shared.install(command, output) if shared else None
         # Without other remotes first, so that an unreachable Conan Center costs nothing.
@@ -130,10 +133,35 @@ def install(
         conan_pins.check_failure(context.ledger, result.output)
         raise _failure(result.output, runner.log)
     dependencies = _read_graph(json.loads(graph.read_text("utf-8"))["graph"]["nodes"], output)
-    context.ledger.record(
-        conan_pins.as_input(each.reference, each.revision) for each in dependencies.packages
-    )
+    used = [conan_pins.as_input(each.reference, each.revision) for each in dependencies.packages]
+    conan_pins.record(context.ledger, used, built_in)
     return dependencies
+
+
+def _export(runner: Runner, conanfiles: Sequence[Path]) -> list[Input]:
+    outputs = (runner.run(STEP, [*CONAN, "export", "--no-remote", each]) for each in conanfiles)
+    return conan_pins.exported("\n".join(outputs))
+
+
+def _remove_retired(runner: Runner, home: Path) -> None:
+    """In a home that an earlier release has used, they would still hide Conan Center's."""
+    if not (done := home / ".buildkit-namespace").exists():
+        for reference, revision in conan_pins.RETIRED.items() if (home / "p").is_dir() else ():
+            runner.attempt([*CONAN, "remove", "--confirm", f"{reference}#{revision}"])
+        done.touch()
+
+
+def _meaning_ours(
+    ledger: Ledger, wanted: Sequence[str], own: Sequence[Input], folder: Path
+) -> list[str]:
+    """In a recipe.toml, and in an older lock file, the plain references still mean our recipes."""
+    plain = conan_pins.RETIRED.keys() - {f"{each.name}/{each.version}" for each in own}
+    named = [each + NAMESPACE if each.partition("=")[2] in plain else each for each in wanted]
+    if not (pinned := sorted(plain.intersection(conan_pins.retired_pins(ledger)))):
+        return named
+    lines = "".join(f"{each}@: {each}{NAMESPACE}\n" for each in pinned)
+    (folder / "ours").write_text(f"[replace_requires]\n{lines}[replace_tool_requires]\n{lines}")
+    return [*named, f"--profile:host={folder / 'ours'}"]
 
 
 def _recipes_in(folder: Path) -> list[Path]:
@@ -157,10 +185,12 @@ def _home(context: Context, own_recipes: Sequence[Path], workspace: Path, *, pri
 
 def _failure(output: str, log: Path) -> BuildkitError:
     if unresolved := _UNRESOLVED.search(output):
+        has_ours = unresolved[1] in conan_pins.RETIRED
+        ours = f" Or require buildkit's: {unresolved[1]}{NAMESPACE}." if has_ours else ""
         return UnavailableError(
             f"Conan has no recipe for {unresolved[1]}, and no remote supplied one.",
             "Make Conan Center reachable, or put a recipe in the project's "
-            f"conan/NAME/conanfile.py.\nThe full log is {log}",
+            f"conan/NAME/conanfile.py.{ours}\nThe full log is {log}",
         )
     if _NOT_DOWNLOADED.search(output):
         return UnavailableError(

@@ -1,7 +1,7 @@
 """What goes into a build, noted as it is fetched and held to a lock file's pins."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -29,30 +29,80 @@ class Ledger:
     pinned: frozenset[Input] | None = None
     """With none, anything may be used."""
     relock: str = ""
-    """The command that brings the lock file up to date."""
+    """The command that pins everything afresh."""
+    upgrade: str = ""
+    """The command that keeps every pin, and adds what is missing."""
+    upgrading: bool = False
+    """This is that command, so what has no pin is let in."""
+    warn: Callable[[str], None] = lambda message: None
     used: set[Input] = field(default_factory=set)
     entries: set[Path] = field(default_factory=set)
     """The cache entries that were handed out."""
 
+    def aside(self) -> "Ledger":
+        """Has the same pins, for work that must leave no mark on the wheel or its report."""
+        return replace(self, used=set(), entries=set())
+
     def pins(self, kind: Kind, group: str) -> list[Input]:
         """What the lock file says that `group` holds; nothing if there is no lock."""
-        pins = sorted(
-            each for each in self.pinned or () if (each.kind, each.group) == (kind, group)
-        )
-        if self.pinned is not None and not pins:
-            raise self.drift(f"the build needs the {kind} input '{group}', which is not in it")
-        return pins
+        pins = self._in_group(kind, group)
+        if pins or self.pinned is None:
+            return pins
+        if not self.upgrading:
+            raise self.lack(f"the {kind} input '{group}'")
+        return self._for_same_purpose(group) if kind == "python" else []
 
     def record(self, inputs: Iterable[Input]) -> None:
         for each in sorted(inputs):
-            pins = self.pins(each.kind, each.group)
-            if pins and each not in pins:
-                pinned = ", ".join(str(pin) for pin in pins if pin.name == each.name)
-                raise self.drift(f"the {each.kind} input is {each}; it has {pinned or 'none such'}")
+            if self.pinned is not None and each not in (pins := self.pins(each.kind, each.group)):
+                if pinned := ", ".join(str(pin) for pin in pins if pin.name == each.name):
+                    raise self.drift(f"the {each.kind} input is {each}; it has {pinned}")
+                if not self.upgrading:
+                    raise self.lack(f"the {each.kind} input {each}")
             self.used.add(each)
+
+    def record_built_in(self, inputs: Iterable[Input], detail: str = "") -> None:
+        """Note files that ship with buildkit. They may have changed with it, pinned or not."""
+        for each in sorted(inputs):
+            if self.pinned is not None and each not in self.pinned:
+                owner = f" of {each.group}" if each.kind in ("recipe", "patch") else ""
+                self._let_in([each], f"{each.kind} input {each.name}{owner}{detail}")
+            self.used.add(each)
+
+    def carry_over(self, group: str) -> None:
+        """Let requirements that ship with buildkit keep the pins of their earlier spelling."""
+        if not self._in_group("python", group) and (pins := self._for_same_purpose(group)):
+            self._let_in(pins, f"list of requirements '{group}'")
 
     def drift(self, difference: str) -> InputError:
         return InputError(
             f"The lock file does not match: {difference}.",
             f"Undo the change, or accept it with: {self.relock}",
         )
+
+    def lack(self, needed: str) -> InputError:
+        return InputError(
+            f"The lock file does not match: the build needs {needed}, which is not in it.",
+            f"Add it, keeping every pin, with: {self.upgrade}",
+        )
+
+    def _let_in(self, inputs: Iterable[Input], what: str) -> None:
+        self.pinned = frozenset([*(self.pinned or ()), *inputs])
+        if not self.upgrading:
+            self.warn(
+                f"buildkit's own {what} has changed since the lock file was written, so the "
+                f"result may differ. Pin it with: {self.upgrade}"
+            )
+
+    def _in_group(self, kind: Kind, group: str) -> list[Input]:
+        return sorted(pin for pin in self.pinned or () if (pin.kind, pin.group) == (kind, group))
+
+    def _for_same_purpose(self, group: str) -> list[Input]:
+        """The pins of every list of requirements for, say, the test, as pins of `group`."""
+        purpose = group.partition(": ")[0]
+        alike = {
+            pin.name: replace(pin, group=group)
+            for pin in sorted(self.pinned or ())
+            if pin.kind == "python" and pin.group.startswith(f"{purpose}: ")
+        }
+        return sorted(alike.values())

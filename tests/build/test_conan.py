@@ -10,8 +10,10 @@ import pytest
 
 from buildkit import Context, UnavailableError, render_toolchain
 from buildkit.build import conan
+from buildkit.build.record import conan_pins
 from buildkit.build.runner import Runner
 from buildkit.core import conda, process
+from buildkit.core.data import data_folder
 from tests.support.projects import write_tree
 
 pytestmark = pytest.mark.toolchain
@@ -33,17 +35,16 @@ def install(tmp_path):
     (context.folder() / "toolchains").symlink_to(Context().home / "toolchains")
     runner = Runner(context, tmp_path / "log", process.clean_environment(HOME=str(tmp_path)))
 
-    def run(remote):
+    def run(remote, wanted="--tool-requires=tool/1.0"):
         subprocess.run(
             [sys.executable, "-m", "conans.conan", "remote", "add", "-f", "conancenter", remote],
             env=os.environ | {"CONAN_HOME": str(context.folder("conan"))},
             check=True,
         )
         places = {"recipe_folders": [tmp_path], "output": tmp_path / "out"}
-        return conan.install(
-            runner, ["--tool-requires=tool/1.0"], profiles=profiles, jobs=1, **places
-        )
+        return conan.install(runner, [wanted], profiles=profiles, jobs=1, **places)
 
+    run.context = context
     return run
 
 
@@ -85,3 +86,58 @@ def test_a_source_that_is_missing_or_altered(install, tmp_path, dead_address, re
     write_tree(tmp_path, {"conan/tool/conanfile.py": recipe})
     with pytest.raises(UnavailableError, match="cannot get a dependency"):
         install(dead_address)
+
+
+@pytest.fixture
+def ours(tmp_path, monkeypatch):
+    """A quick recipe in the place of our OpenSSL, and a project that requires OpenSSL."""
+    quick = RECIPE.replace('"tool", "1.0"', '"openssl", "3.0.20"')
+    write_tree(
+        tmp_path,
+        {
+            "recipes/conan/openssl/conanfile.py": f'{quick}        user = "buildkit"',
+            "retired/conanfile.py": f"{quick}        description = 'ours, before the namespace'",
+            "center/recipes/openssl/config.yml": 'versions: {"3.0.20": {folder: all}}',
+            "center/recipes/openssl/all/conanfile.py": quick,
+            "project/conanfile.txt": "[requires]\nopenssl/3.0.20",
+        },
+    )
+    real = conan.data_folder
+    monkeypatch.setattr(
+        conan, "data_folder", lambda name: tmp_path / name if name == "recipes" else real(name)
+    )
+    return str(tmp_path / "project/conanfile.txt")
+
+
+def test_our_recipes_do_not_hide_conan_centers(install, tmp_path, ours, dead_address, monkeypatch):
+    env = os.environ | {"CONAN_HOME": str(install.context.folder("conan"))}
+    export = [sys.executable, "-m", "conans.conan", "export", tmp_path / "retired"]
+    said = subprocess.run(export, env=env, capture_output=True, text=True, check=True).stderr
+    monkeypatch.setitem(conan_pins.RETIRED, "openssl/3.0.20", conan_pins.exported(said)[0].digest)
+    with pytest.raises(UnavailableError, match=r"require buildkit's: openssl/3\.0\.20@buildkit"):
+        install(dead_address, ours)
+    assert [each.reference for each in install(tmp_path / "center", ours).packages] == [
+        "openssl/3.0.20"
+    ]
+
+
+@pytest.mark.parametrize("option", ["--requires", "--tool-requires"])
+def test_a_stored_recipe_still_gets_ours(install, ours, dead_address, option):
+    (package,) = install(dead_address, f"{option}=openssl/3.0.20").packages
+    assert package.reference == "openssl/3.0.20@buildkit"
+
+
+def test_a_stored_lock_still_gets_ours(install, ours, dead_address):
+    pin, warnings = ("openssl/3.0.20", conan_pins.RETIRED["openssl/3.0.20"]), []
+    conda.program(perl := Context(), "perl")
+    ledger = install.context.ledger
+    ledger.pinned = frozenset([*perl.ledger.used, conan_pins.as_input(*pin)])
+    ledger.warn = warnings.append
+    (package,) = install(dead_address, ours).packages
+    assert package.reference == "openssl/3.0.20@buildkit"
+    assert "conan input openssl has changed" in warnings[0]
+
+
+def test_every_recipe_of_ours_has_the_namespace():
+    for recipe in data_folder("recipes").glob("conan/*/conanfile.py"):
+        assert '    user = "buildkit"\n' in recipe.read_text()

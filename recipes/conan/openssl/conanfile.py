@@ -3,10 +3,13 @@ from conan.tools.build import build_jobs
 from conan.tools.files import copy, get, replace_in_file
 from conan.tools.gnu import AutotoolsToolchain
 
+_TARGETS = {"x86_64": "linux-x86_64", "armv8": "linux-aarch64"}
+
 
 class OpenSSL(ConanFile):
     name = "openssl"
     version = "3.0.20"
+    user = "buildkit"
     license = "Apache-2.0"
     package_type = "static-library"
     settings = "os", "arch", "compiler", "build_type"
@@ -31,8 +34,8 @@ class OpenSSL(ConanFile):
     def build(self) -> None:
         # The folders are compiled in, so they are the target's and not Conan's.
         self.run(
-            "perl Configure linux-x86_64 no-shared no-module no-tests -fPIC -O3 "
-            "--prefix=/usr --libdir=lib --openssldir=/etc/ssl"
+            f"perl Configure {_TARGETS[str(self.settings.arch)]} no-shared no-module no-tests "
+            "-fPIC -O3 --prefix=/usr --libdir=lib --openssldir=/etc/ssl"
         )
         self.run(f"make -j{build_jobs(self)} build_libs")
 

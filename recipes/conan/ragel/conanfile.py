@@ -6,6 +6,7 @@ from conan.tools.gnu import Autotools, AutotoolsToolchain
 class Ragel(ConanFile):
     name = "ragel"
     version = "6.10"
+    user = "buildkit"
     license = "GPL-2.0-or-later"
     package_type = "application"
     settings = "os", "arch", "compiler", "build_type"
