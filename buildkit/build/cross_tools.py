@@ -7,7 +7,7 @@ from pathlib import Path
 
 from buildkit.build import backends
 from buildkit.build.configure import configured
-from buildkit.build.plan import Plan, plan_wheel
+from buildkit.build.plan import Plan, plan_wheel, with_locked_tools
 from buildkit.build.provisions import provide
 from buildkit.build.record.origins import record_origins
 from buildkit.build.speed.tuner import share_tools, shared_tools
@@ -24,7 +24,7 @@ def provide_tools(context: Context, plan: Plan, workspace: Workspace) -> None:
     """Put them into the workspace, each at the place that it has in a native build folder."""
     native = _native_plan(context, plan)
     # Whether they had to be built must leave no mark on the wheel or its report.
-    context = replace(context, ledger=replace(context.ledger, used=set(), entries=set()))
+    context = replace(context, ledger=context.ledger.aside())
     origin, places = record_origins(context, native), _places(plan)
     shared = shared_tools(context, native)
     if shared and all((shared / name).is_file() for name in places):
@@ -63,7 +63,8 @@ def _native_plan(context: Context, plan: Plan) -> Plan:
         tuning=plan.tuning is not None,
         context=replace(context, listener=None),
     )
-    return replace(native, servers=plan.servers)
+    native = with_locked_tools(native, context.ledger.pinned or ())
+    return replace(native, servers=plan.servers, built_in_profile=True)
 
 
 def _copy(programs: dict[Path, Path]) -> None:

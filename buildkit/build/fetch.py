@@ -8,7 +8,7 @@ from buildkit.build import backends
 from buildkit.build.cache import refuse_damage
 from buildkit.build.cross_tools import fetch_for_tools
 from buildkit.build.library.nvidia import nvidia_requirements
-from buildkit.build.plan import Plan
+from buildkit.build.plan import Plan, make_plan
 from buildkit.build.project import stated_dependencies
 from buildkit.build.provisions import provide
 from buildkit.build.record.lockfile import key_of, read_lock, with_ledger, write_lock
@@ -23,7 +23,10 @@ from buildkit.sandbox import fetch_sandbox
 
 def fetch_inputs(plan: Plan, *, context: Context | None = None) -> list[Input]:
     """Fill the cache, so that the plan can be carried out offline. Conan's packages are built."""
-    context = with_ledger(context or Context(), plan)
+    return _fetch(with_ledger(context or Context(), plan), plan)
+
+
+def _fetch(context: Context, plan: Plan) -> list[Input]:
     with open_workspace(context, plan) as workspace:
         project = prepare_source(context, plan, workspace, record_origins(context, plan), None)
         provisions = provide(context, plan, workspace, project)
@@ -46,15 +49,27 @@ def fetch_inputs(plan: Plan, *, context: Context | None = None) -> list[Input]:
 
 
 def lock_inputs(
-    plans: Sequence[Plan], path: Path | str, *, context: Context | None = None
+    plans: Sequence[Plan],
+    path: Path | str,
+    *,
+    upgrade: bool = False,
+    context: Context | None = None,
 ) -> list[Input]:
-    """Fetch the plans' inputs and pin them in a lock file, which keeps its other builds."""
-    path = Path(path)
+    """Fetch the plans' inputs and pin them in a lock file, which keeps its other builds.
+
+    With `upgrade`, these builds keep every pin too, and gain only what they lack.
+    """
+    path, context = Path(path), context or Context()
     output_folder(path.parent)
     builds = read_lock(path) if path.exists() else {}
     pinned: list[Input] = []
     for plan in plans:
-        inputs = fetch_inputs(replace(plan, lock=None), context=context)
+        if upgrade:
+            plan = make_plan(replace(context, listener=None), replace(plan.settings, lock=path))
+        else:
+            plan = replace(plan, lock=None)
+        noting = with_ledger(context, plan, upgrading=upgrade)
+        inputs = [*_fetch(noting, plan), *(builds.get(key_of(plan), ()) if upgrade else ())]
         if any(each.kind == "python" and "://" in each.group for each in inputs):
             raise InputError(
                 "A requirement is given by its address, which a lock file does not keep.",

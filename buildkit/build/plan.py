@@ -1,15 +1,16 @@
 """Deciding everything about a build, and refusing what cannot work, before any download."""
 
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from buildkit.build.machines import check_plan, check_source
 from buildkit.build.project import Project, check_project, find_library_project, find_project
 from buildkit.build.recipe import Patch, Recipe
-from buildkit.build.record.lockfile import pins_only_cpu_build
+from buildkit.build.record.lockfile import Tools, key_of, read_lock
+from buildkit.build.settings import Settings
 from buildkit.build.source import Source, resolve_source
 from buildkit.build.speed.servers import Servers, find_distcc, parse_servers
 from buildkit.build.speed.tuning import Tuning, tuning_for
@@ -17,9 +18,13 @@ from buildkit.build.variants import choose_variants
 from buildkit.core.context import Context
 from buildkit.core.epoch import source_date_epoch
 from buildkit.core.errors import InputError
+from buildkit.core.inputs import Input
 from buildkit.core.resources import default_jobs
-from buildkit.target.loading import load_profile
+from buildkit.target.cuda import RELEASES
+from buildkit.target.loading import is_built_in, load_profile
 from buildkit.target.profile import Profile, ProfileRef
+from buildkit.target.versions import version_key
+from buildkit.toolchain import glibc
 from buildkit.toolchain.compilers import CompilerChoice
 from buildkit.toolchain.cuda_choice import CudaChoice
 from buildkit.toolchain.pythons import choose_python
@@ -56,6 +61,13 @@ class Plan:
     features: tuple[str, ...] = ()
     as_library: bool = False
     """The result is a folder with the native library, and no wheel."""
+    built_in_profile: bool = False
+    settings: Settings = field(default=Settings(""), compare=False, repr=False)
+
+    @property
+    def python_is_default(self) -> bool:
+        """Whether it is only the one that runs buildkit."""
+        return not (self.settings.python or self.profile.python.version)
 
     @property
     def packs_library(self) -> bool:
@@ -141,35 +153,94 @@ def plan_wheel(
     context: Context | None = None,
 ) -> Plan:
     """What `build_wheel` would do with the same arguments. Downloads and writes nothing."""
-    context, profile = context or Context(), load_profile(profile, compute=compute, cuda=cuda)
-    python = choose_python(profile, python)
-    resolved = resolve_source(source, tree, python)
-    libc, named_gpus = choose_sysroot(profile), compute is not None or cuda is not None
-    # A lock file that pins the build for the CPU holds to it, whatever GPUs the machine has.
-    name, may_be_cpu = resolved.selection.recipe.name, not (named_gpus or profile.gpu.cuda)
-    use_gpus = not (
-        lock and may_be_cpu and pins_only_cpu_build(Path(lock), name, profile.name, python)
+    settings = Settings(
+        *(source, profile, tree, python, jobs, defines, test, library_dirs, provided, requirements),
+        *(tuning, lock, verify_reproducible, compiler_cache, conan_remote, distcc, compute, cuda),
+        *(features, as_library),
     )
+    return make_plan(context or Context(), settings)
+
+
+def make_plan(context: Context, settings: Settings) -> Plan:
+    """Where the settings leave a choice open, a lock file makes it."""
+    if not (settings.lock and Path(settings.lock).is_file()):
+        return _decide(context, settings)
+    quiet, builds = replace(context, listener=None), read_lock(Path(settings.lock))
+    plan = _decide(quiet, settings)
+    alike = [
+        (name, python)
+        for name, profile, python in builds
+        if name.split()[:1] == [plan.recipe.name] and profile == plan.profile.name
+    ]
+    pythons = {python for _, python in alike}
+    if pythons and plan.python not in pythons and plan.python_is_default:
+        settings = replace(settings, python=max(pythons, key=version_key))
+    python = settings.python or plan.python
+    # A lock of the build for the CPU holds, whatever GPUs the machine has.
+    use_gpus = [name for name, each in alike if each == python] != [plan.recipe.name]
+    pins = builds.get(key_of(_decide(quiet, settings, use_gpus=use_gpus)), frozenset())
+    return _decide(context, settings, pins, use_gpus=use_gpus)
+
+
+def with_locked_tools(plan: Plan, pins: Collection[Input]) -> Plan:
+    """The compiler, libc and toolkit of the lock, where buildkit would now fetch others."""
+    pin = next(
+        (p for p in sorted(pins) if (p.kind, p.name) == ("profile", plan.profile.name)), None
+    )
+    if pin is None:
+        return plan
+    locked, compiler, cuda = Tools.parse(pin.version), plan.compiler, plan.cuda
+    family, _, version = locked.compiler.partition(" ")
+    was_fetched = any(p.kind == "conda" and p.group.startswith(f"{family}-{version}") for p in pins)
+    if (
+        was_fetched
+        and family == compiler.family
+        and not (compiler.cc or plan.profile.compiler.version)
+    ):
+        oldest = plan.recipe.needs.compilers.get(compiler.family, "0")
+        compiler = replace(compiler, version=max(version, oldest, key=version_key))
+    if cuda and not (cuda.nvcc or plan.settings.cuda):
+        release = next((each for each in RELEASES if each.version == locked.cuda), cuda.release)
+        cuda = replace(cuda, release=release)
+    libc = glibc.as_locked(plan.libc, plan.profile, locked.libc)
+    return replace(plan, compiler=compiler, libc=libc, cuda=cuda)
+
+
+def _decide(
+    context: Context,
+    settings: Settings,
+    pins: Collection[Input] = (),
+    *,
+    use_gpus: bool = True,
+) -> Plan:
+    defines, jobs, as_library = settings.defines, settings.jobs, settings.as_library
+    profile = load_profile(settings.profile, compute=settings.compute, cuda=settings.cuda)
+    python, built_in = choose_python(profile, settings.python), is_built_in(profile)
+    release = next((p.version for p in pins if p.kind == "source" and p.group == p.name), None)
+    resolved = resolve_source(settings.source, settings.tree, python, release)
+    libc = choose_sysroot(profile)
+    named_gpus = settings.compute is not None or settings.cuda is not None
+    use_gpus = use_gpus or named_gpus or bool(profile.gpu.cuda)
     variants = choose_variants(
         context,
         resolved,
         profile,
-        features,
+        settings.features,
         as_library=as_library,
         named_gpus=named_gpus,
         use_gpus=use_gpus,
     )
     recipe, profile, toolkit = variants.recipe, variants.profile, variants.cuda
     resolved = resolved.with_recipe(recipe)
-    _check_options(jobs, defines or {}, library_dirs)
+    _check_options(jobs, defines or {}, settings.library_dirs)
     as_tested = not defines and not any(profile.flags.model_dump().values())
     tuned = (
         tuning_for(resolved, profile, for_gpu=bool(toolkit), as_library=as_library)
-        if tuning and as_tested
+        if settings.tuning and as_tested
         else None
     )
     for_speed = [Patch(file=file) for file in tuned.patches] if tuned else []
-    servers = parse_servers(compiler_cache, conan_remote, distcc)
+    servers = parse_servers(settings.compiler_cache, settings.conan_remote, settings.distcc)
     if servers.workers and not context.offline:
         find_distcc()
     option = recipe.cmake.openmp_option
@@ -187,27 +258,30 @@ def plan_wheel(
         defines=({option: "ON"} if option else {}) | recipe.cmake.defines,
         user_defines=dict(defines or {}),
         jobs=jobs or default_jobs(recipe.needs.memory_mb),
-        test=test,
-        library_dirs=tuple(folder.resolve() for folder in library_dirs),
-        provided=tuple(provided),
-        requirements=tuple(requirements),
+        test=settings.test,
+        library_dirs=tuple(folder.resolve() for folder in settings.library_dirs),
+        provided=tuple(settings.provided),
+        requirements=tuple(settings.requirements),
         conanfile=None,
         epoch=source_date_epoch(),
         tuning=tuned,
         servers=Servers() if context.offline else servers,
-        lock=Path(lock) if lock else None,
-        verify_reproducible=verify_reproducible,
+        lock=Path(settings.lock) if settings.lock else None,
+        verify_reproducible=settings.verify_reproducible,
         cuda=toolkit,
         requires_gpu_code=named_gpus or bool(profile.gpu.cuda or recipe.cuda),
         features=variants.features,
         as_library=as_library,
+        built_in_profile=built_in,
+        settings=settings,
     )
+    plan = with_locked_tools(plan, pins)
     if resolved.local and resolved.local.is_dir():
         check_project(project := plan.find_project(resolved.local, resolved.local), recipe, python)
         plan = replace(plan, conanfile=project.conanfile)
         check_source(replace(context, listener=None), plan, project)
     check_plan(context, plan)
-    if resolved.local is None and resolved.selection.sha256 is None:
+    if resolved.local is None and resolved.selection.sha256 is None and not release:
         known = "has no checksum of" if resolved.selection.url else "does not know"
         context.warn(
             f"The recipe {known} {recipe.name} {resolved.selection.version}. It will be "

@@ -13,7 +13,7 @@ from buildkit.build.project import Project
 from buildkit.build.runner import Runner
 from buildkit.build.venv import BuildEnvironment, get_environment
 from buildkit.build.workspace import Workspace
-from buildkit.core import conda, process
+from buildkit.core import conda, pip, process
 from buildkit.core.context import Context
 from buildkit.core.programs import link_cmake_and_ninja
 from buildkit.toolchain.pythons import get_python, get_target_python
@@ -105,6 +105,8 @@ def _environment(runner: Runner, plan: Plan, project: Project) -> BuildEnvironme
         get_target_python(context, plan.python, plan.profile) if plan.profile.is_cross else None
     )
     if stated is not None:
+        if plan.source.is_built_in and stated:
+            context.ledger.carry_over(pip.group_name("build", sorted(stated)))
         return get_environment(context, python, stated, target)
     environment = get_environment(context, python, project.requires, target)
     if plan.packs_library:

@@ -10,6 +10,7 @@ from packaging.version import InvalidVersion, Version
 from buildkit.build import catalog
 from buildkit.build.project import enclosing_tree, published_identity, stated_name
 from buildkit.build.recipe import Layout, Recipe
+from buildkit.core.data import data_folder
 from buildkit.core.errors import InputError, suggest
 from buildkit.core.files import file_digest
 
@@ -21,16 +22,26 @@ class Source:
     """A folder or an archive; with none, the release comes from the package index."""
     recipe_folder: Path | None
 
+    @property
+    def is_built_in(self) -> bool:
+        """Whether its recipe ships with buildkit."""
+        return self.recipe_folder is not None and self.recipe_folder.parent == data_folder(
+            "recipes"
+        )
+
     def with_recipe(self, recipe: Recipe) -> "Source":
         return replace(self, selection=replace(self.selection, recipe=recipe))
 
 
-def resolve_source(source: str | Path, tree: Path | None, python: str) -> Source:
+def resolve_source(
+    source: str | Path, tree: Path | None, python: str, locked: str | None = None
+) -> Source:
+    """`locked` is the release to take from the index, unless `source` names one."""
     reference, version = _split_version(source)
     if tree is not None:
         tree = _existing(tree)
     if file := catalog.find_recipe_file(reference):
-        return _from_recipe(file, version, tree, python)
+        return _from_recipe(file, version or (None if tree else locked), tree, python)
     path = Path(reference).expanduser()
     if not path.exists() and os.sep not in reference and not reference.endswith((".gz", ".zip")):
         cure = suggest(reference, catalog.built_in_recipes())

@@ -60,15 +60,22 @@ def _load_checked(reference: str) -> Profile:
 
 def list_profiles() -> list[Profile]:
     """The built-in profiles."""
-    return [load_profile(name) for name in sorted(_built_in())]
+    return [load_profile(name) for name in sorted(built_in_profiles())]
 
 
-def _built_in() -> dict[str, Path]:
+def is_built_in(profile: Profile) -> bool:
+    """Whether all that it says, but for the GPUs named with it, ships with buildkit."""
+    if profile.native or profile.name not in built_in_profiles():
+        return False
+    return load_profile(profile.name).model_copy(update={"gpu": profile.gpu}) == profile
+
+
+def built_in_profiles() -> dict[str, Path]:
     return {path.stem: path for path in data_folder("profiles").glob("*.toml")}
 
 
 def _find(reference: str, folder: Path, named_at: str) -> Path:
-    built_in = _built_in()
+    built_in = built_in_profiles()
     if reference.lower() in built_in:
         return built_in[reference.lower()]
     path = folder / Path(reference).expanduser()

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Self
 
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 LOCK_FORMAT = 1
 _RELOCK = "'buildkit lock', with the same source and options"
+_UPGRADE = "'buildkit lock --upgrade', with the same source and options"
 
 Key = tuple[str, str, str]
 
@@ -53,18 +54,31 @@ class LockFile(Table):
     builds: tuple[LockedBuild, ...] = ()
 
 
+@dataclass(frozen=True)
+class Tools:
+    """The version in a profile's pin, such as "gcc 14, glibc 2.17, CUDA 12.9"."""
+
+    compiler: str = ""
+    libc: str = ""
+    cuda: str = ""
+
+    @classmethod
+    def of(cls, plan: "Plan") -> Self:
+        cuda = plan.cuda.release.version if plan.cuda else ""
+        return cls(f"{plan.compiler.family} {plan.compiler.version}", plan.libc.name, cuda)
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        return cls(*text.replace("CUDA ", "").split(", ")[:3])
+
+    def __str__(self) -> str:
+        return f"{self.compiler}, {self.libc}" + (f", CUDA {self.cuda}" if self.cuda else "")
+
+
 def key_of(plan: "Plan") -> Key:
     """Builds of one recipe for other GPUs, or with other features, are pinned side by side."""
     name = " ".join([plan.recipe.name, *plan.variant])
     return name, plan.profile.name, plan.python
-
-
-def pins_only_cpu_build(path: Path, name: str, profile: str, python: str) -> bool:
-    keys = read_lock(path) if path.is_file() else {}
-    names = [
-        key[0] for key in keys if key[1:] == (profile, python) and key[0].split()[:1] == [name]
-    ]
-    return names == [name]
 
 
 def read_lock(path: Path) -> dict[Key, frozenset[Input]]:
@@ -86,14 +100,15 @@ def write_lock(path: Path, builds: Mapping[Key, Iterable[Input]]) -> None:
     write_if_changed(path, "\n".join(lines) + "\n")
 
 
-def with_ledger(context: Context, plan: "Plan") -> Context:
+def with_ledger(context: Context, plan: "Plan", *, upgrading: bool = False) -> Context:
     """A context that notes this plan's inputs alone, and holds them to its lock file if any."""
     if plan.lock is None:
         return replace(context, ledger=Ledger())
     if not plan.lock.exists():
         raise InputError(f"There is no lock file {plan.lock}.", f"Write it with {_RELOCK}.")
-    ledger = Ledger(read_lock(plan.lock).get(key_of(plan)), _RELOCK)
-    if ledger.pinned is None:
+    pins = read_lock(plan.lock).get(key_of(plan))
+    ledger = Ledger(pins, _RELOCK, _UPGRADE, upgrading, context.warn)
+    if pins is None and not upgrading:
         raise ledger.drift("it has no build of {} for {} and Python {}".format(*key_of(plan)))
     return replace(context, ledger=ledger)
 

@@ -1,3 +1,7 @@
+from typing import Annotated
+
+import typer
+
 from buildkit.cli import planning
 from buildkit.cli.options import (
     ComputeOption,
@@ -23,6 +27,9 @@ def command(
     requirements: planning.WithOption = None,
     no_test: planning.NoTestOption = False,
     lock_file: planning.LockFileOption = None,
+    upgrade: Annotated[
+        bool, typer.Option("--upgrade", help="Keep every pin, and add only what is missing.")
+    ] = False,
     offline: OfflineOption = False,
     output_format: FormatOption = Format.TEXT,
 ) -> None:
@@ -44,7 +51,7 @@ def command(
             test=not no_test,
             requirements=requirements or (),
         )
-        inputs = lock_inputs(plans, path, context=context)
+        inputs = lock_inputs(plans, path, upgrade=upgrade, context=context)
     if output_format is Format.JSON:
         print_json(path=path, inputs=[vars(each) for each in inputs])
     else:

@@ -1,0 +1,139 @@
+"""Stored locks, under a buildkit whose built-in files have changed."""
+
+import json
+import re
+import shutil
+
+import pytest
+
+from buildkit import Context, plan_wheel
+from buildkit.build.record.lockfile import read_lock
+from tests.support.builds import build
+from tests.support.releases import STORED, copy_buildkit
+
+TINY = ("--source", "project", "--profile", "cluster.toml", "--lock-file", "own.lock")
+NEWER = '\n[versions."99.0"]\nsha256 = "' + "0" * 64 + '"\n'
+
+
+def edit(path, pattern, replacement):
+    text, count = re.subn(pattern, replacement, path.read_text(), count=1)
+    assert count
+    path.write_text(text)
+
+
+@pytest.fixture
+def here(tmp_path):
+    """The stored files and the copy share a folder."""
+    shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
+    return {"env": copy_buildkit(tmp_path), "cwd": tmp_path}
+
+
+@pytest.fixture
+def first_steps(cli, here, tmp_path):
+    """Offline with an empty cache, a lock that holds leads to exit code 3."""
+    env = here["env"] | {"BUILDKIT_HOME": tmp_path / "home"}
+    return lambda *options: cli("wheel", *options, "--offline", env=env, cwd=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("file", "pattern", "replacement", "named"),
+    [
+        ("profiles/occlum.toml", '"cpuinfo", ', "", "profile input occlum (limits.proc)"),
+        ("recipes/catboost/recipe.toml", "= 1400", "= 1500", "input recipe.toml of catboost"),
+        ("recipes/catboost/tuning.toml", "^", "# new\n", "input tuning.toml of catboost"),
+        ("recipes/catboost/memory-without-statm.patch", "^", "New\n", "memory-without-statm"),
+        ("recipes/catboost/recipe.toml", 'clang = "19"', 'clang = "20"', "now clang 20"),
+    ],
+)
+def test_a_change_of_ours_is_named(first_steps, tmp_path, file, pattern, replacement, named):
+    edit(tmp_path / file, pattern, replacement)
+    lock = ("--python", "3.11", "--lock-file", "built-in.lock")
+    result = first_steps("catboost", "--profile", "occlum", *lock)
+    assert (result.returncode, "catboost 1.2.10 is not in" in result.stderr) == (3, True)
+    assert re.search(f"warning: .*{re.escape(named)}.*lock --upgrade", result.stderr)
+
+
+def test_a_users_profile_follows_its_base_and_stays_strict_itself(first_steps, tmp_path):
+    options = ("recipe", *TINY[:3], "enclave.toml", *TINY[4:], "--python", "3.11")
+    edit(tmp_path / "profiles/occlum.toml", "3.4.24", "3.4.25")
+    result = first_steps(*options)
+    assert (result.returncode, "enclave (runtime.glibcxx)" in result.stderr) == (3, True)
+    edit(tmp_path / "enclave.toml", "-DENCLAVE", "-DOTHER")
+    result = first_steps(*options)
+    assert (result.returncode, "the profile input is enclave" in result.stderr) == (2, True)
+
+
+def test_a_users_file_named_like_ours_is_strict(first_steps, tmp_path):
+    shutil.copytree(tmp_path / "recipes/xgboost", tmp_path / "mine")
+    shutil.copy(tmp_path / "profiles/manylinux_2_17.toml", tmp_path)
+    edit(tmp_path / "mine/recipe.toml", "= 1500", "= 1600")
+    edit(tmp_path / "manylinux_2_17.toml", "^", 'cpu = "x86-64-v2"\n')
+    for source, profile in (("./mine", "manylinux_2_17"), ("xgboost", "manylinux_2_17.toml")):
+        result = first_steps(source, "--profile", profile, "--lock-file", "built-in.lock")
+        assert (result.returncode, "does not match: the " in result.stderr) == (2, True)
+
+
+def test_the_lock_chooses_the_release_the_compiler_and_the_toolkit(cli, here, tmp_path):
+    edit(tmp_path / "recipes/xgboost/recipe.toml", "$", NEWER)
+    edit(tmp_path / "buildkit/toolchain/compilers.py", '"gcc": "14"', '"gcc": "15"')
+    edit(tmp_path / "built-in.lock", "CUDA 13.2", "CUDA 13.1")
+
+    def chosen(*options):
+        target = ("--profile", "cuda13", "--compute", "8.6", "--python", "3.11")
+        result = cli("wheel", "xgboost", *target, *options, "--dry-run", "--format", "json", **here)
+        (plan,) = json.loads(result.stdout)["plans"]
+        return plan["version"], plan["compiler"][:6], plan["cuda"][:9]
+
+    assert chosen() == ("99.0", "gcc 15", "CUDA 13.2")
+    assert chosen("--lock-file", "built-in.lock") == ("3.2.0", "gcc 14", "CUDA 13.1")
+
+
+def test_the_lock_chooses_the_python_unless_the_user_has(first_steps, tmp_path):
+    arm, lock = "manylinux_2_28-aarch64", STORED / "built-in.lock"
+    assert plan_wheel("xgboost", arm, lock=lock, context=Context(tmp_path)).python == "3.13"
+    result = first_steps("xgboost", "--profile", arm, "--python", "3.12", "--lock-file", lock)
+    assert (result.returncode, "no build of xgboost" in result.stderr) == (2, True)
+
+
+def test_another_release_than_the_locked_one_is_refused(first_steps):
+    lock = ("--profile", "occlum", "--python", "3.11", "--lock-file", "built-in.lock")
+    result = first_steps("catboost==1.2.8", *lock)
+    assert (result.returncode, "it has catboost 1.2.10" in result.stderr) == (2, True)
+
+
+@pytest.mark.toolchain
+def test_upgrading_adds_what_a_later_recipe_needs_and_keeps_every_pin(cli, here, tmp_path):
+    recipe = shutil.copytree(tmp_path / "recipe", tmp_path / "recipes/tiny") / "recipe.toml"
+    edit(recipe, "$", '\nneeds.python = ["scikit-build-core>=0.10"]')
+    respelt = build(cli, "tiny", *TINY, **here)
+    assert "list of requirements 'build: scikit-build-core>=0.10' has changed" in respelt["stderr"]
+
+    edit(recipe, r'0\.10"\]', '0.10", "idna"]\nneeds.tools = ["nasm"]')
+    lacking = cli("wheel", "tiny", *TINY, **here)
+    assert lacking.returncode == 2
+    assert re.search(r"needs the conda input 'nasm'.*\n.*lock --upgrade", lacking.stderr)
+
+    assert cli("lock", "tiny", *TINY, "--upgrade", **here).returncode == 0
+    old, new = read_lock(STORED / "own.lock"), read_lock(tmp_path / "own.lock")
+    key = ("tiny", "cluster", "3.11")
+    added = new.pop(key) - (kept := old.pop(key))
+    assert (new, kept <= read_lock(tmp_path / "own.lock")[key]) == (old, True)
+    assert {"nasm", "idna", "recipe.toml"} <= {each.name for each in added}
+    backends = {e.version for e in (*kept, *added) if e.name == "scikit-build-core"}
+    assert len(backends) == 1
+    assert "has changed" not in build(cli, "tiny", *TINY, **here)["stderr"]
+
+
+@pytest.mark.toolchain
+def test_upgrading_keeps_an_old_pin_and_refuses_a_users_edit(cli, here, tmp_path):
+    assert cli("lock", "recipe", *TINY, "--with", "idna==3.7", **here).returncode == 0
+    assert cli("lock", "recipe", *TINY, "--with", "idna", "--upgrade", **here).returncode == 0
+    pins = read_lock(tmp_path / "own.lock")["tiny", "cluster", "3.11"]
+    idna = {each.group: each.version for each in pins if each.name == "idna"}
+    assert idna == {"test: idna==3.7, six": "3.7", "test: idna, six": "3.7"}
+
+    before = (tmp_path / "own.lock").read_text()
+    edit(tmp_path / "recipe/tens.patch", "10", "11")
+    result = cli("lock", "recipe", *TINY, "--upgrade", **here)
+    assert (result.returncode, "the patch input is tens.patch" in result.stderr) == (2, True)
+    assert (tmp_path / "own.lock").read_text() == before
