@@ -34,8 +34,10 @@ from buildkit.sandbox.imports import import_script
 from buildkit.sandbox.interpreter import PREFIX
 from buildkit.sandbox.tags import platform_refusal, python_for
 from buildkit.sandbox.wheels import Wheel
-from buildkit.target.loading import load_profile
+from buildkit.target.loading import list_profiles, load_profile
 from buildkit.target.profile import Profile, ProfileRef
+from buildkit.toolchain.glibc import sdk_version
+from buildkit.toolchain.sysroot import choose_sysroot, get_sysroot
 
 _MOST_THREADS = 4
 
@@ -79,10 +81,12 @@ def bundle_wheels(
     headroom: float = 2,
     memory_mb: int | None = None,
     like: Path | None = None,
+    upgrade: bool = False,
     context: Context | None = None,
 ) -> Bundle:
     """Write `output`/bundle, once its tree has passed the audit and run in the simulation."""
-    context, target = replace(context or Context(), ledger=ledger_like(like)), load_profile(profile)
+    context, target = context or Context(), load_profile(profile)
+    context = replace(context, ledger=ledger_like(context, like, upgrade=upgrade))
     given, wanted = split_requests([*map(Path, wheels), *requirements])
     folder = output_folder(Path(output)) / "bundle"
     _check_request(target, given, folder, [*includes, *([script] if script else [])], headroom)
@@ -97,6 +101,7 @@ def bundle_wheels(
                 "This machine forbids namespaces, so the script could not find its files in /app.",
                 "Bundle on a machine that allows them, or leave out --include.",
             )
+        _pin_stand_in(context, target)
         context.step("Staging the image's files")
         fresh = Path(temporary, "new")
         staged = stage(context, sandbox, _script(sandbox, given, script), includes, fresh / "root")
@@ -145,6 +150,7 @@ def _check_request(
             f"Profile '{profile.name}' does not describe Occlum with its glibc and usual loader.",
             "Use occlum or occlum-2.35, or a profile that extends one.",
         )
+    _check_sdk(profile)
     if not wheels or not 1 <= headroom <= 100:
         raise InputError("A bundle needs a wheel, and a headroom from 1 to 100.", "Correct that.")
     for wheel in wheels:
@@ -156,6 +162,30 @@ def _check_request(
         if folder.is_relative_to(path.resolve()):
             raise InputError(f"{path} holds the output folder.", "Name another with -o.")
     refuse_to_lose(folder)
+
+
+def _check_sdk(profile: Profile) -> None:
+    """The image gets the installed glibc, so the test must run on that one."""
+    libc = profile.libc
+    if libc.sysroot or (installed := sdk_version(profile)) in (None, libc.version):
+        return
+    fitting = (
+        f"Use --profile {each.name}, for the wheels too."
+        for each in list_profiles()
+        if (each.libc.sdk, each.libc.version) == (libc.sdk, installed)
+    )
+    raise InputError(
+        f"Profile '{profile.name}' is for glibc {libc.version}, but the image would get glibc "
+        f"{installed} from {libc.sdk}.",
+        next(fitting, f'Set version = "{installed}" under [libc], in a profile that extends it.'),
+    )
+
+
+def _pin_stand_in(context: Context, profile: Profile) -> None:
+    """With --like on a machine that has no SDK, the test runs on the ready-made glibc."""
+    libc = profile.libc.model_copy(update={"sdk": None})
+    if not libc.sysroot:
+        get_sysroot(context, choose_sysroot(profile.model_copy(update={"libc": libc})))
 
 
 def _script(sandbox: Sandbox, wheels: Sequence[Wheel], own: Path | None) -> str:

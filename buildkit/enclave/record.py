@@ -6,6 +6,7 @@ from typing import Any
 
 from buildkit.build.record.lockfile import Pin
 from buildkit.build.tree import content_digest
+from buildkit.core.context import Context
 from buildkit.core.errors import InputError
 from buildkit.core.files import file_digest, read_text
 from buildkit.core.inputs import Input, Ledger
@@ -34,8 +35,10 @@ def refuse_to_lose(folder: Path) -> None:
         )
 
 
-def ledger_like(record: Path | None) -> Ledger:
+def ledger_like(context: Context, record: Path | None, *, upgrade: bool) -> Ledger:
     """Pinned to all that an earlier bundle fetched."""
+    if record is None and upgrade:
+        raise InputError("--upgrade keeps the pins of an earlier bundle.", "Name it with --like.")
     if record is None:
         return Ledger()
     try:
@@ -43,7 +46,8 @@ def ledger_like(record: Path | None) -> Ledger:
     except (KeyError, TypeError, ValueError):
         raise _unreadable(record) from None
     pins = frozenset(each for each in inputs if each.group != GIVEN)
-    return Ledger(pins, "the same command without --like")
+    commands = ("the same command without --like", "the same command with --upgrade")
+    return Ledger(pins, *commands, upgrade, context.warn)
 
 
 def _read(path: Path) -> dict[str, Any]:

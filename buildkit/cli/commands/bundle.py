@@ -52,6 +52,9 @@ def command(
             metavar="bundle.json", help="Use exactly the Python and packages of that one."
         ),
     ] = None,
+    upgrade: Annotated[
+        bool, typer.Option("--upgrade", help="With --like: keep every pin, and add what it lacks.")
+    ] = False,
     run: Annotated[
         bool, typer.Option("--run", help="Build and run the enclave with the installed Occlum.")
     ] = False,
@@ -77,6 +80,7 @@ def command(
             headroom=headroom,
             memory_mb=memory,
             like=like,
+            upgrade=upgrade,
             context=context,
         )
         if occlum_is_installed() and not run:
