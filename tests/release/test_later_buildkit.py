@@ -3,16 +3,25 @@
 import json
 import re
 import shutil
+import tomllib
 
 import pytest
 
-from buildkit import Context, plan_wheel
-from buildkit.build.record.lockfile import read_lock
+from buildkit import Context, Input, plan_wheel
 from tests.support.builds import build
 from tests.support.releases import STORED, copy_buildkit
 
 TINY = ("--source", "project", "--profile", "cluster.toml", "--lock-file", "own.lock")
 NEWER = '\n[versions."99.0"]\nsha256 = "' + "0" * 64 + '"\n'
+
+
+def read_lock(path):
+    return {
+        (build["name"], build["profile"], build["python"]): {
+            Input(**pin) for pin in build["inputs"]
+        }
+        for build in tomllib.loads(path.read_text())["builds"]
+    }
 
 
 def edit(path, pattern, replacement):
