@@ -3,41 +3,30 @@
 import re
 import shutil
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from buildkit.core import process
 from buildkit.core.errors import InputError, UnavailableError
+from buildkit.target import gpu_names
+from buildkit.target.gpu_names import ARCHITECTURES, BRANDS, is_detail
 
 NATIVE = "native"
 NONE = "none"
 
-_NAMES = {
-    "3.5": "k20x?[mc]? k40[mc]?",
-    "3.7": "k80",
-    "5.0": "m10 gtx750",
-    "5.2": "m4 m40 m60 gtx9[5-8]0",
-    "6.0": "p100 gp100",
-    "6.1": "p4 p40 p[2456]000 gtx10[5-8]0 titanxp",
-    "7.0": "v100s? gv100 titanv",
-    "7.5": "t4g? gtx16[3-6]0 rtx20[6-8]0 titanrtx rtx[4568]000",
-    "8.0": "a100 a800 a30",
-    "8.6": "a2 a10g? a16 a40 rtx30[5-9]0 (rtx)?a(2000|4000|4500|5000|5500|6000)",
-    "8.7": "(jetson)?(agx)?orin",
-    "8.9": "l4 l20 l40s? rtx40[5-9]0 rtx[2456][05]00ada",
-    "9.0": "h100 h200 h800 h20 gh200",
-    "10.0": "b100 b200 gb200",
-    "10.3": "b300 gb300",
-    "12.0": "rtx50[5-9]0 rtxpro[2456][05]00",
-    "12.1": "gb10 dgxspark",
-}
-# Nobody who types 13 means 1.3, and there was no 4.
-_NUMBER = re.compile(r"(?:sm_?|compute_)?(?!1\d$|4)([1-9]\d?)\.?(\d)([af]?)", re.ASCII)
-# Words of a product's name that do not change its capability.
-_DECORATION = re.compile(
-    r"nvidia|geforce|tesla|quadro|ti|super|laptop|gpu|generation|blackwell|server|workstation|max"
-    r"|edition|pcie|sxm\d?|nvl|hbm\de?|\d+gb|\d*q"
+# Nobody who types 13 means 1.3, there was no 4, and a bare 930 is a GeForce.
+_NUMBER = re.compile(r"(?![2-9]\d\d)(?:sm|compute)?(?!1\d$|4)([1-9]\d?)\.?(\d)([af]?)", re.ASCII)
+# What hangs on a model by a hyphen is its memory, its board or a vGPU's share: H100-80, A30-1-6C.
+_TAIL = re.compile(
+    r"\b((?!sm|compute)[a-z]+\d+[a-z]*|\d{4}d?|ada|dc|nvl|pcie|sxm)((?:-\d{1,3}[a-z]*\b(?!\.))+)"
 )
-_LONGEST_NAME = 3  # words
+_RESPELLINGS = (
+    (r"-real\b|(?<=gb)-h\b|\bd-series\b", ""),  # 86-real, V100-32GB-H, Matrox D-Series
+    (r"(ada[\s-]*)?lovelace|(?<=\d)ada", " ada"),
+    (r"(?<=\d)blackwell", " blackwell"),
+    (r"(?<=\d)\s+(?=gi?b\b(?![\s-]*(10|[23]00)\b))", ""),  # 80 GB, but not 90 GB 200
+    (r"\s*\+\s*", " +"),
+)
+_LONGEST_NAME = 5  # words
 
 
 @dataclass(frozen=True, order=True)
@@ -61,12 +50,28 @@ class Compute:
         return self.digits if self.ptx else f"{self.digits}-real"
 
 
+@dataclass
+class _Mention:
+    """A number, a model or `native`, with the words around it."""
+
+    model: str
+    details: list[str]
+    ptx: bool = False
+
+    def takes(self, detail: str) -> bool:
+        """Whether a word that follows belongs to this GPU, and not to the next."""
+        if detail not in ARCHITECTURES:
+            return detail not in BRANDS
+        fits = any(each in ARCHITECTURES[detail] for each in _candidates(self.model))
+        return fits and not any(each in ARCHITECTURES for each in self.details)
+
+
 def parse_compute(texts: str | Iterable[str]) -> tuple[Compute, ...]:
     """Each capability once, oldest first. `none` gives none, and `native` this machine's."""
     text = str(texts) if isinstance(texts, str | int | float) else ",".join(map(str, texts))
     if text.strip().lower() == NONE:
         return ()
-    found = [each for item in re.split("[,;]", text) for each in _parse_item(item)]
+    found = [each for item in re.split("[,;]", text) for each in _parse_item(item.strip())]
     if not found:
         raise _not_understood(text)
     with_ptx = {each.digits for each in found if each.ptx}
@@ -74,35 +79,74 @@ def parse_compute(texts: str | Iterable[str]) -> tuple[Compute, ...]:
 
 
 def _parse_item(item: str) -> list[Compute]:
+    return [
+        replace(each, ptx=mention.ptx)
+        for mention in _mentions(item)
+        for each in _resolve(item, mention)
+    ]
+
+
+def _resolve(item: str, mention: _Mention) -> list[Compute]:
+    if (model := mention.model) == NATIVE:
+        return _of_this_machine()
+    major, minor = gpu_names.settle(item, model, _candidates(model), mention.details).split(".")
+    number = _NUMBER.fullmatch(model)
+    return [Compute(int(major), int(minor), number[3] if number else "")]
+
+
+def _mentions(item: str) -> list[_Mention]:
     """Spaces separate capabilities, but also the words of a name."""
-    spelled = re.sub(r"-real\b", "", item.lower()).replace("+", " +")
-    words = re.split(r"[\s-]+", re.sub(r"\+\s+", "+", spelled))
-    words = [word for word in words if word and not _DECORATION.fullmatch(word)]
-    found: list[Compute] = []
-    latest: list[Compute] = []
+    words = _words(item)
+    mentions: list[_Mention] = []
+    waiting: list[str] = []
     while words:
-        if words[0] == "+ptx" and latest:
-            found += [Compute(each.major, each.minor, each.variant, ptx=True) for each in latest]
-            words = words[1:]
-            continue
-        for length in range(min(_LONGEST_NAME, len(words)), 0, -1):
-            if latest := _lookup(words[:length]):
-                found, words = found + latest, words[length:]
-                break
+        length = 1
+        if words[0] == "+ptx" and mentions:
+            mentions[-1].ptx = True
+        elif is_detail(words[0]):
+            follows = mentions and not waiting and mentions[-1].takes(words[0])
+            (mentions[-1].details if follows else waiting).append(words[0])
+        elif length := _length_of_name(words):
+            mentions.append(
+                _Mention(_model(words[:length]), [*waiting, *filter(is_detail, words[:length])])
+            )
+            waiting = []
         else:
             raise _not_understood(item)
-    return found
+        words = words[length:]
+    if mentions:
+        mentions[-1].details += waiting
+    elif alone := next((word for word in waiting if word in ARCHITECTURES), None):
+        raise InputError(
+            f"'{item}' names an architecture, and no GPU.",
+            f"Give the model, or its capability: {' or '.join(ARCHITECTURES[alone])}.",
+        )
+    return mentions
 
 
-def _lookup(words: list[str]) -> list[Compute]:
-    if words == [NATIVE]:
-        return _of_this_machine()
-    if len(words) == 1 and (number := _NUMBER.fullmatch(words[0])):
-        return [Compute(int(number[1]), int(number[2]), number[3])]
-    for capability, names in _NAMES.items():
-        if re.fullmatch(f"({names.replace(' ', '|')})(ti)?", "".join(words)):
-            return _lookup([capability])
-    return []
+def _words(item: str) -> list[str]:
+    spelled = re.sub(r"\b(sm|compute)_", r"\1", item.lower()).replace("_", "-")
+    for pattern, replacement in _RESPELLINGS:
+        spelled = re.sub(pattern, replacement, spelled)
+    spelled = _TAIL.sub(lambda match: match[1] + match[2].replace("-", " #"), spelled)
+    return re.findall(r"[^\s()-]+", spelled)
+
+
+def _length_of_name(words: list[str]) -> int:
+    """How many of the first words name one GPU. The longest reading wins: RTX 3050 A."""
+    for length in range(min(_LONGEST_NAME, len(words)), 1, -1):
+        if not is_detail(words[length - 1]) and gpu_names.capabilities_of(_model(words[:length])):
+            return length
+    return int(words[0] == NATIVE or bool(_candidates(words[0])))
+
+
+def _model(words: list[str]) -> str:
+    return "".join(word for word in words if not is_detail(word))
+
+
+def _candidates(model: str) -> list[str]:
+    number = _NUMBER.fullmatch(model)
+    return [f"{number[1]}.{number[2]}"] if number else gpu_names.capabilities_of(model)
 
 
 def _of_this_machine() -> list[Compute]:

@@ -36,6 +36,81 @@ def test_what_people_type(typed, meant):
     assert spelled(typed) == meant
 
 
+# Model-labelled: one name, as nvidia-smi or a scheduler prints it, for each way of naming.
+PRODUCTS = {
+    "3.5": "Tesla K20Xm; GeForce GTX TITAN Black",
+    "5.0": "GeForce GTX 960M; Quadro M2000M; Quadro K2200; GeForce 940MX; GRID M10-8Q",
+    "5.2": "GeForce GTX 960; Quadro M2000; GeForce GTX TITAN X; Tesla M6; TITAN X Maxwell",
+    "5.3": "NVIDIA Tegra X1 (nvgpu); Jetson Nano",
+    "6.0": "Tesla P100-PCIE-16GB; Quadro GP100",
+    "6.1": "NVIDIA TITAN X (Pascal); Quadro P620; NVIDIA P106-100; GeForce MX250; GeForce GT 1030",
+    "6.2": "NVIDIA Tegra X2; Jetson TX2 NX",
+    "7.0": "Tesla V100-SXM3-32GB-H; Tesla PG503-216; V100-32; GRID V100DX-16Q; V100 32 GB",
+    "7.2": "Xavier; Jetson Xavier NX; Jetson AGX Xavier",
+    "7.5": "NVIDIA T1000 8GB; NVIDIA T400E; Quadro RTX 3000 with Max-Q Design; NVIDIA CMP 50HX; "
+    "GeForce MX550; RTX 6000; RTX 5000 16GB; GRID RTX6000-24Q; Turing RTX 4000",
+    "8.0": "NVIDIA PG506-232; NVIDIA A800 40GB Active; NVIDIA AX800; GRID A100D-1-10CME; "
+    "NVIDIA A100-SXM4-40GB MIG 1g.5gb; a100_80gb; DGX A100",
+    "8.6": "NVIDIA RTX A1000; NVIDIA RTX A400; GeForce RTX 2050; GeForce MX570 A; NVIDIA A10-24; "
+    "GeForce RTX 3050Ti Laptop GPU; NVIDIA RTX A4500 Embedded GPU; NVIDIA-GeForce-RTX-3090",
+    "8.7": "Orin (nvgpu); Jetson Orin Nano Super; Jetson AGX Orin 64GB",
+    "8.9": "GeForce RTX 3050 A Laptop GPU; GeForce RTX 4090 D; NVIDIA RTX 4000 SFF Ada Generation; "
+    "NVIDIA RTX 500 Ada Generation Laptop GPU; NVIDIA L2; NVIDIA RTX5880-Ada-48Q; rtx6000ada; "
+    "Quadro RTX 6000 Ada; Ada Lovelace RTX 6000; RTX Ada 5000",
+    "9.0": "NVIDIA H20-3e; NVIDIA H20 NVL16; NVIDIA GH200 144G HBM3e; H100-80; Hopper H100",
+    "10.0": "NVIDIA B200; Blackwell GB200",
+    "10.3": "NVIDIA B300 SXM6 AC",
+    "11.0": "NVIDIA Thor; Jetson AGX Thor",
+    "12.0": "RTX 6000 Blackwell; Blackwell RTX 4000; RTX 5000 PRO; NVIDIA RTX 6000D; "
+    "NVIDIA RTX PRO 500 Blackwell Generation Laptop GPU; GeForce RTX 5090 D v2; "
+    "NVIDIA RTX Pro 6000 Blackwell DC-2-48Q",
+    "12.1": "NVIDIA GB10; DGX Spark",
+}
+
+
+@pytest.mark.parametrize("capability", PRODUCTS)
+def test_product_names(capability):
+    names = PRODUCTS[capability].split("; ")
+    assert {name: spelled(name) for name in names} == dict.fromkeys(names, capability)
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("A100 Blackwell RTX 6000", "8.0 12.0"),
+        ("Blackwell B200 Blackwell RTX 6000+PTX", "10.0 12.0+PTX"),
+        ("RTX 6000 Ada Quadro RTX 3000", "7.5 8.9"),
+        ("RTX 3050 A100 90 GB200", "8.0 8.6 9.0 10.0"),
+        ("sm_80-90 T4-8.6", "7.5 8.0 8.6 9.0"),
+    ],
+)
+def test_a_word_between_two_gpus_goes_to_the_right_one(typed, meant):
+    assert spelled(typed) == meant
+
+
+@pytest.mark.parametrize(
+    ("typed", "cause"),
+    [
+        ("TITAN X", "ambiguous: it may be compute capability 5.2 or 6.1"),
+        ("GeForce GTX 860M", "3.0 or 5.0"),
+        ("RTX 2000", "8.9 or 12.0"),
+        *(
+            (f"RTX {each}", "7.5 or 8.9 or 12.0")
+            for each in ("3000", "4000 SFF", "6000 48GB", "6000 Server Edition", "6000 Max-Q")
+        ),
+        ("A100 Blackwell", "not a known GPU of the Blackwell architecture"),
+        ("RTX 6000 Ampere", "Ampere architecture"),
+        ("RTX 6000 Ada Blackwell", "Blackwell architecture"),
+        ("8.6 Blackwell", "Blackwell architecture"),
+        ("RTX 6000, Blackwell", "names an architecture, and no GPU"),
+        ("Quadro 600", "not a compute capability or a known GPU"),
+    ],
+)
+def test_a_name_is_never_guessed(typed, cause):
+    with pytest.raises(InputError, match=cause):
+        parse_compute(typed)
+
+
 @pytest.mark.parametrize(
     "typed", ["", ",", "8", "13", "A100 40", "8.66", "+PTX", "all", "RTX", "8.6 none", "٨٦"]
 )
