@@ -75,8 +75,10 @@ def cuda_library(soname: str) -> CudaLibrary | None:
         return None
     if not match[2] or component in _NUMBERED_APART:
         return CudaLibrary(component, ())
-    number = int(match[2])
-    return CudaLibrary(component, _MAJORS.get(component, {}).get(number, (number,)))
+    number, majors = int(match[2]), _MAJORS.get(component, {})
+    if number > max(majors, default=number):
+        return CudaLibrary(component, ())  # of a release newer than the table
+    return CudaLibrary(component, majors.get(number, (number,)))
 
 
 def runtime_release(soname: str) -> str | None:

@@ -10,9 +10,10 @@ from buildkit.binary import ElfFacts
 from buildkit.binary.gpu_code import ZSTD_SINCE, DeviceCode
 
 if TYPE_CHECKING:
+    from buildkit.target.cuda import Driver
     from buildkit.target.profile import Gpu
 
-_OWN_FAMILY = (101,)  # Thor, which CUDA 13 renumbers as 11.0
+_JETSON = (32, 53, 62, 72, 87, 101, 110)  # CUDA 13 renumbers Thor from 10.1 to 11.0
 
 
 @dataclass(frozen=True)
@@ -34,13 +35,10 @@ class Gpus:
         named = _architectures([compute])
         return Gpus(named, self.driver, present=True) if named else Gpus()
 
-    def is_older_than(self, driver: str | None) -> bool:
-        return bool(self.driver and driver and numbers(self.driver) < numbers(driver))
-
 
 @dataclass(frozen=True)
 class DriverNeed:
-    driver: str
+    driver: "Driver"
     cuda: str
     """The release whose driver that is."""
     reason: str
@@ -51,16 +49,21 @@ def capability(architecture: int) -> str:
 
 
 def runs_on(code: DeviceCode, gpu: int) -> bool:
-    if code.architecture == gpu:
-        return True
-    if code.architecture > gpu or code.variant == "a":
-        return False
-    if code.variant == "f" and (gpu in _OWN_FAMILY or code.architecture in _OWN_FAMILY):
-        return False
-    return (code.kind == "ptx" and not code.variant) or code.architecture // 10 == gpu // 10
+    if code.architecture == gpu or (code.kind == "ptx" and not code.variant):
+        return code.architecture <= gpu
+    return _is_for_an_earlier_minor(code, gpu) and not crosses_jetson(code, gpu)
 
 
-def driver_to_compile(ptx: DeviceCode) -> str | None:
+def crosses_jetson(code: DeviceCode, gpu: int) -> bool:
+    """The numbers fit, but NVIDIA's binary compatibility leaves out Jetson, in both directions."""
+    return _is_for_an_earlier_minor(code, gpu) and (gpu in _JETSON or code.architecture in _JETSON)
+
+
+def _is_for_an_earlier_minor(code: DeviceCode, gpu: int) -> bool:
+    return code.variant != "a" and gpu // 10 * 10 <= code.architecture < gpu
+
+
+def driver_to_compile(ptx: DeviceCode) -> "Driver | None":
     from buildkit.target.cuda import driver_for_ptx
 
     return driver_for_ptx(dotted(ptx.toolkit))
@@ -86,7 +89,7 @@ def driver_need(elf: ElfFacts) -> DriverNeed | None:
 
 def lowest_driver(binaries: Iterable[ElfFacts]) -> str | None:
     needs = filter(None, map(driver_need, binaries))
-    return max((need.driver for need in needs), key=numbers, default=None)
+    return max((need.driver.branch for need in needs), key=numbers, default=None)
 
 
 def _architectures(compute: Iterable[str]) -> tuple[int, ...]:

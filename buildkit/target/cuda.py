@@ -15,6 +15,26 @@ class CudaRelease:
     version: str
     architectures: tuple[int, ...]
     newest_compilers: Mapping["CompilerFamily", int]
+    is_assumed: bool = False
+    """It is newer than the table, and its limits are those of the last release there."""
+
+
+@dataclass(frozen=True)
+class Driver:
+    """The oldest driver that will do."""
+
+    branch: str
+    is_known: bool = True
+    """False for a release newer than the table, whose driver is some branch after this one."""
+
+    def __str__(self) -> str:
+        if self.is_known:
+            return f"driver {self.branch} or later"
+        return f"a driver newer than {self.branch}"
+
+    def rules_out(self, installed: str | None) -> bool:
+        oldest = int(self.branch) + (0 if self.is_known else 1)
+        return bool(installed and version_key(installed)[0] < oldest)
 
 
 _HOPPER = (50, 52, 53, 60, 61, 62, 70, 72, 75, 80, 86, 87, 89, 90)
@@ -36,7 +56,7 @@ RELEASES = tuple(
         ("13.2", _FROM_TURING, 15, 21),
     )
 )
-"""Those that conda-forge has."""
+"""Those from conda-forge that buildkit chooses among. A newer one must be asked for."""
 
 # The driver that came with each release.
 _DRIVERS = {
@@ -70,13 +90,17 @@ _DRIVERS = {
 }
 
 
-def driver_for_ptx(cuda: str) -> str | None:
-    """The oldest driver that compiles this release's PTX. For a newer release, a lower bound."""
+def is_newer_than_known(cuda: str) -> bool:
+    return version_key(cuda)[:2] > version_key(RELEASES[-1].version)
+
+
+def driver_for_ptx(cuda: str) -> Driver | None:
+    """The oldest driver that compiles this release's PTX."""
     known = [each for each in _DRIVERS if version_key(each) <= version_key(cuda)[:2]]
-    return _DRIVERS[known[-1]] if known else None
+    return Driver(_DRIVERS[known[-1]], not is_newer_than_known(cuda)) if known else None
 
 
-def driver_for_runtime(cuda: str) -> str | None:
+def driver_for_runtime(cuda: str) -> Driver | None:
     """Since CUDA 11, machine code runs on any driver of the same major release."""
     major = version_key(cuda)[0]
     return driver_for_ptx(f"{major}.0" if major >= 11 else cuda)

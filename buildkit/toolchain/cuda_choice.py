@@ -10,7 +10,14 @@ from buildkit.core import process
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError, UnavailableError
 from buildkit.target.compute import Compute, parse_compute
-from buildkit.target.cuda import RELEASES, CudaRelease, driver_for_ptx, driver_for_runtime
+from buildkit.target.cuda import (
+    RELEASES,
+    CudaRelease,
+    Driver,
+    driver_for_ptx,
+    driver_for_runtime,
+    is_newer_than_known,
+)
 from buildkit.target.profile import CompilerFamily, Profile
 from buildkit.target.versions import version_key
 from buildkit.toolchain.compilers import CompilerChoice
@@ -20,6 +27,7 @@ _HOST_LIMITS: dict[CompilerFamily, tuple[str, int]] = {
     "clang": (r"#if \(__clang_major__ >= (\d+)\)", -1),
 }
 _NO_LIMIT = 999
+_MAJORS_AHEAD = 2  # beyond that it is a slip, such as 129 for 12.9
 # The oldest architecture, and the oldest release, that has each variant.
 _VARIANTS = {"": (0, "0"), "a": (90, "12.0"), "f": (100, "12.9")}
 
@@ -46,11 +54,6 @@ class _Demands:
     oldest_compiler: str
     oldest_cuda: str
 
-    def driver_for(self, release: CudaRelease) -> str | None:
-        """The driver itself compiles PTX, so it must then be as new as the toolkit."""
-        with_ptx = any(each.ptx for each in self.compute)
-        return (driver_for_ptx if with_ptx else driver_for_runtime)(release.version)
-
     def objection(self, release: CudaRelease) -> str | None:
         name, driver = f"CUDA {release.version}", self.profile.gpu.driver
         if lacking := [str(each) for each in self.compute if not _compiles(release, each)]:
@@ -58,11 +61,10 @@ class _Demands:
             return f"{name} cannot compile for {', '.join(lacking)}; it has {known}."
         if version_key(release.version) < version_key(self.oldest_cuda):
             return f"{name} is too old for the recipe, which needs {self.oldest_cuda}."
-        needed = self.driver_for(release)
-        if driver and needed and version_key(driver) < version_key(needed):
-            return f"{name} needs driver {needed} or later, and the target has {driver}."
+        if (needed := _driver_for(release, self.compute)) and needed.rules_out(driver):
+            return f"{name} needs {needed}, and the target has {driver}."
         family, newest = self.compiler.family, release.newest_compilers[self.compiler.family]
-        if version_key(self.oldest_compiler)[0] > newest:
+        if version_key(self.oldest_compiler)[0] > newest and not release.is_assumed:
             return f"{name} takes {family} up to {newest}, not {family} {self.oldest_compiler}."
         return None
 
@@ -79,12 +81,17 @@ def choose_cuda_if_possible(
 ) -> tuple[CudaChoice, CompilerChoice] | None:
     """A probed machine whose GPU or driver no toolkit serves can still use its CPU."""
     try:
-        return choose_cuda(profile, compiler, accepted=accepted, oldest=oldest, libraries=libraries)
+        chosen = choose_cuda(
+            profile, compiler, accepted=accepted, oldest=oldest, libraries=libraries
+        )
     except InputError as error:
         if insist or profile.gpu.cuda:
             raise
         context.warn(f"This is for the CPU alone. {error.cause} {error.cure}")
         return None
+    if doubt := _doubt(chosen[0], profile.gpu.driver):
+        context.warn(doubt)
+    return chosen
 
 
 def choose_cuda(
@@ -111,9 +118,27 @@ def choose_cuda(
         cause = demands.objection((able or candidates)[0])
         raise InputError(cause or "", _way_out(demands, recipes_oldest))
     newest = release.newest_compilers[compiler.family]
-    if version_key(compiler.version)[0] > newest:
+    if version_key(demands.oldest_compiler)[0] <= newest < version_key(compiler.version)[0]:
         compiler = replace(compiler, version=str(newest))
     return CudaChoice(release, compute, nvcc, libraries), compiler
+
+
+def _doubt(choice: CudaChoice, driver: str | None) -> str | None:
+    """What could not be checked beforehand about a release that is newer than the table."""
+    doubts, needed = [], _driver_for(choice.release, choice.compute)
+    if choice.release.is_assumed:
+        doubts.append("Whether nvcc takes these GPUs and this compiler will show when it compiles.")
+    if needed and not needed.is_known:
+        advice = f"; check in its release notes that {driver} will do" if driver else ""
+        doubts.append(f"It needs {needed}{advice}.")
+    newer = f"CUDA {choice.release.version} is newer than {RELEASES[-1].version}"
+    return " ".join([f"{newer}, the last that buildkit knows.", *doubts]) if doubts else None
+
+
+def _driver_for(release: CudaRelease, compute: tuple[Compute, ...]) -> Driver | None:
+    """The driver itself compiles PTX, so it must then be as new as the toolkit."""
+    with_ptx = any(each.ptx for each in compute)
+    return (driver_for_ptx if with_ptx else driver_for_runtime)(release.version)
 
 
 def _check_platform(profile: Profile) -> None:
@@ -133,18 +158,32 @@ def _check_platform(profile: Profile) -> None:
 def _compiles(release: CudaRelease, compute: Compute) -> bool:
     number, (first, since) = compute.major * 10 + compute.minor, _VARIANTS[compute.variant]
     has_variant = number >= first and version_key(release.version) >= version_key(since)
-    return number in release.architectures and has_variant
+    # A newer release may add GPUs, even between others (10.7), but brings back no dropped one.
+    may_be_new = release.is_assumed and number > max(_numbers_dropped_by(release))
+    return (number in release.architectures or may_be_new) and has_variant
+
+
+def _numbers_dropped_by(release: CudaRelease) -> set[int]:
+    return {number for each in RELEASES for number in each.architectures} - {*release.architectures}
 
 
 def _releases(wanted: str = "") -> list[CudaRelease]:
     """Best first: an older major release runs on more drivers, and its last minor has most GPUs."""
     prefix = version_key(wanted)[:2] if wanted else ()
+    last = RELEASES[-1]
+    if (
+        wanted
+        and is_newer_than_known(wanted)
+        and prefix[0] <= version_key(last.version)[0] + _MAJORS_AHEAD
+    ):
+        major, minor = (*prefix, 0)[:2]
+        return [replace(last, version=f"{major}.{minor}", is_assumed=True)]
     found = [each for each in RELEASES if version_key(each.version)[: len(prefix)] == prefix]
     if not found:
         raise InputError(
             f"buildkit cannot fetch CUDA {wanted}.",
-            f"Choose one of {', '.join(each.version for each in RELEASES)}, or give the path of "
-            "an installed toolkit.",
+            f"Choose one of {', '.join(each.version for each in RELEASES)} or a later release, or "
+            "give the path of an installed toolkit.",
         )
     return sorted(found, key=lambda each: (key := version_key(each.version))[0] * 100 - key[1])
 
@@ -158,15 +197,15 @@ def _way_out(demands: _Demands, recipes_oldest: str) -> str:
             family, changes = demands.compiler.family, [f"--cuda {release.version}"]
             if version_key(demands.oldest_compiler)[0] > release.newest_compilers[family]:
                 changes.append(f"{family} {release.newest_compilers[family]} under [compiler]")
-            if any_compiler.objection(release):
-                changes.append(f"driver {demands.driver_for(release)} on the target")
+            if (needed := _driver_for(release, demands.compute)) and needed.rules_out(gpu.driver):
+                changes.append(f"driver {needed.branch} on the target")
             return f"This works: {', with '.join(changes)}."
     served = [each for each in demands.compute if any(_compiles(r, each) for r in RELEASES)]
     if served == list(demands.compute):
         return "No one release serves all these GPUs. Build for the old and the new apart."
     return (
-        "No release from conda-forge serves that GPU. Give an installed toolkit that does with "
-        "--cuda PATH, or build for the CPU with --compute none."
+        "No release that buildkit knows serves that GPU. Name a newer one with --cuda VERSION, "
+        "give an installed toolkit with --cuda PATH, or build for the CPU with --compute none."
     )
 
 

@@ -93,9 +93,19 @@ def test_relocatable_ptx_serves_newer_gpus(packed):
         ("sm_90", "9.0 9.0a", "10.0"),
         ("sm_100a", "10.0", "10.3 12.0"),
         ("sm_100f", "10.0 10.3", "10.1 11.0 12.0"),
-        ("compute_86", "8.6 9.0 12.0", "8.0"),
+        ("sm_50", "5.0 5.2", "5.3"),
+        ("sm_61", "6.1", "6.2"),
+        ("sm_70", "7.0 7.5", "7.2"),
+        ("sm_72", "7.2", "7.5"),
+        ("sm_80", "8.6 8.9", "8.7"),
+        ("sm_87", "8.7", "8.6 8.9"),
+        ("sm_100", "10.0 10.3", "10.1 11.0"),
+        ("sm_101", "10.1", "10.3"),
+        ("sm_120", "12.0 12.1", "11.0"),
+        ("compute_86", "8.6 8.7 9.0 11.0 12.0", "8.0"),
+        ("compute_87", "8.7 8.9", "8.6"),
         ("compute_90a", "9.0", "10.0"),
-        ("compute_100f", "10.0 10.3", "12.0"),
+        ("compute_100f", "10.0 10.3", "10.1 12.0"),
     ],
 )
 def test_which_gpus_run_which_code(tree, code, serves, fails):
@@ -105,6 +115,40 @@ def test_which_gpus_run_which_code(tree, code, serves, fails):
     for gpu in fails.split():
         assert verdict(library, compute=gpu) == NOTHING, gpu
     assert verdict(library) == []
+
+
+def test_jetson_needs_its_own_machine_code_or_ptx(tree):
+    desktop = gpu_library(tree, "a.so", fatbin("sm_80"))
+    assert "Jetson" in only_finding(desktop, "error", "no-gpu-code", compute="Orin").message
+    with_ptx = gpu_library(tree, "b.so", fatbin("sm_80", "compute_80"))
+    assert verdict(with_ptx, compute="Orin") == PTX_ONLY
+    mixed = gpu_library(tree, "c.so", fatbin("sm_80") + fatbin("sm_87"))
+    assert verdict(mixed, compute="Orin") == [("note", "partial-gpu-code")]
+
+
+@pytest.mark.parametrize(
+    ("ptx", "compute", "driver", "severities"),
+    [
+        ((9, 2), "9.0", "595.45", []),
+        ((9, 3), "8.0", "580.65", []),
+        ((9, 3), "9.0", "595.45", ["error"]),
+        ((9, 5), "9.0", "610.10", ["warning"]),
+        ((10, 0), "8.0", "595.45", ["error"]),
+        ((10, 0), "8.0", "700", ["warning"]),
+    ],
+)
+def test_drivers_for_a_release_newer_than_the_table(
+    tree, tmp_path, ptx, compute, driver, severities
+):
+    library = gpu_library(tree, "a.so", fatbin("sm_80", entry("compute_80", version=ptx)))
+    profile = target(tmp_path, f'compute = "{compute}"\ndriver = "{driver}"')
+    found = verdict(library, profile=profile)
+    assert [severity for severity, rule in found if rule == "driver-too-old"] == severities
+
+
+def test_a_soname_newer_than_the_table_does_not_tell_its_release(tree, outside):
+    tree.library("p/a.so", PLAIN, outside.library("libcufft.so.13"))
+    assert "CUDA 13" not in only_finding(wheel(tree), "error", "missing-library").message
 
 
 def test_a_bundled_library_counts_and_a_wheel_for_the_cpu_passes(tree, tmp_path):

@@ -54,6 +54,8 @@ CASES = [
      "driver-too-old", "", ["upgrade the driver"]),
     ("nvcc fatal   : Unsupported gpu architecture 'compute_35'",
      "gpu-architecture", "", ["CUDA 12 dropped it", "use CUDA 11"]),
+    ("nvcc fatal   : Unsupported gpu architecture 'compute_101'",
+     "gpu-architecture", "", ["CUDA 13 calls it 110", "use CUDA 12.9"]),
     ("nvcc fatal   : Unsupported gpu architecture 'compute_120'",
      "gpu-architecture", "", ["a newer CUDA"]),
     ("  Unknown CUDA Architecture Name 7.0,8.6 in CUDA_SELECT_NVCC_ARCH_FLAGS",

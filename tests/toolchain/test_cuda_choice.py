@@ -48,6 +48,11 @@ def test_the_toolkit_that_fits(plan, settings, options, cuda, gcc):
         ("", {"compute": "8.6a"}, "cannot compile for 8.6a", "--compute none"),
         ("", {"compute": "5.0,11.0"}, "cannot compile for 11.0", "the old and the new apart"),
         ("", {"compute": "8.6", "cuda": "11.8"}, "cannot fetch CUDA 11.8", "12.0, 12.1"),
+        ("", {"compute": "8.6", "cuda": "129"}, "cannot fetch CUDA 129", "12.0, 12.1"),
+        ("", {"compute": "7.0", "cuda": "13.3"}, "cannot compile for 7.0", "--cuda 12.9."),
+        ("", {"compute": "10.7"}, "cannot compile for 10.7", "--cuda VERSION"),
+        ('[gpu]\ndriver = "595.45"', {"compute": "86", "cuda": "14"}, "newer than 595", "12.9."),
+        ('[gpu]\ndriver = "595"', {"compute": "86+PTX", "cuda": "13.3"}, "newer than 595", "12.9."),
         ("", {"cuda": "12"}, "no GPU to compile for", "--compute 8.6"),
         ('[gpu]\ndriver = "535"', {"compute": "86", "cuda": "13"}, "driver 580", "--cuda 12.9."),
         ('[gpu]\ndriver = "470.1"', {"compute": "86"}, "has 470.1", "driver 525 on the target"),
@@ -64,6 +69,25 @@ def test_refusals_name_what_would_work(plan, tmp_path, settings, options, cause,
     assert cause in refusal.value.cause
     assert cure in refusal.value.cure
     assert not (tmp_path / "home").exists()
+
+
+@pytest.mark.parametrize(
+    ("settings", "compute", "cuda", "version", "gcc", "doubts_the_driver"),
+    [
+        ('[gpu]\ndriver = "580.65"', "8.6", "13.3", "13.3", "14", False),
+        ('[compiler]\nversion = "16"', "10.7", "13.5.1", "13.5", "16", False),
+        ('[gpu]\ndriver = "610"', "8.6+PTX", "13.10", "13.10", "14", True),
+        ("", "12.0f", "14", "14.0", "14", True),
+    ],
+)
+def test_a_release_newer_than_the_table_is_taken_with_a_warning(
+    plan, events, settings, compute, cuda, version, gcc, doubts_the_driver
+):
+    made = plan(settings, compute=compute, cuda=cuda)
+    assert (made.cuda.release.version, made.compiler.version) == (version, gcc)
+    [warning] = [each.message for each in events if each.kind == "warning"]
+    assert f"CUDA {version} is newer than 13.2" in warning
+    assert ("a driver newer than 595" in warning) == doubts_the_driver
 
 
 def test_a_probed_profile_with_gpus_still_builds_what_has_no_use_for_them(plan, tmp_path, events):

@@ -7,6 +7,9 @@ _LAST_CUDA = {20: 8, 21: 8, 30: 10, 32: 10, 35: 11, 37: 11} | dict.fromkeys(rang
 
 
 def _toolkit(facts: Facts) -> Facts:
+    if facts["number"] == "101":
+        why = "only CUDA 12.8 and 12.9 number Thor so, and CUDA 13 calls it 110"
+        return {"why": why, "toolkit": "CUDA 12.9"}
     if last := _LAST_CUDA.get(int(facts["number"])):
         return {"why": f"CUDA {last + 1} dropped it", "toolkit": f"CUDA {last}"}
     return {"why": "it is newer than this toolkit", "toolkit": "a newer CUDA"}
