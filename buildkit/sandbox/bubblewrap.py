@@ -12,7 +12,6 @@ from buildkit.core.files import inside
 from buildkit.sandbox import emulation
 from buildkit.sandbox.interpreter import PREFIX
 from buildkit.sandbox.launch import Launch
-from buildkit.toolchain.emulator import CHILDREN_VARIABLE
 
 _NAMESPACES = ("--unshare-pid", "--unshare-net", "--unshare-ipc", "--unshare-uts")
 _REAL_PROC = "/.proc"
@@ -29,6 +28,7 @@ class Bubblewrap:
     """Why it cannot work on this machine."""
 
     def command(self, launch: Launch) -> list[str]:
+        """Start it with no environment: bubblewrap would obey that, and pass it on."""
         system = launch.system
         _refuse_overlap(launch)
         argv = [*self.invocation, "--die-with-parent", "--hostname", "localhost"]
@@ -38,14 +38,17 @@ class Bubblewrap:
         argv += ["--ro-bind", str(launch.prefix), PREFIX, *_proc(launch), *_dev(launch)]
         if launch.limits.sysfs:
             argv += ["--ro-bind-try", _CPUS, _CPUS]
+        command, environment = launch.argv, launch.environment
         if launch.emulator:
             argv += ["--ro-bind", str(launch.emulator), emulation.FOLDER]
-            argv += ["--setenv", CHILDREN_VARIABLE, emulation.PROGRAM]
+            command, environment = emulation.emulated(emulation.PROGRAM, command, environment)
+        for name, value in environment.items():
+            argv += ["--setenv", name, value]
         argv += ["--bind", str(launch.workdir), launch.workdir_inside]
         argv += ["--chdir", launch.workdir_inside, "--remount-ro", "/"]
         if launch.filter_fd is not None:
             argv += ["--seccomp", str(launch.filter_fd)]
-        return [*argv, "--", *([emulation.PROGRAM] if launch.emulator else []), *launch.argv]
+        return [*argv, "--", *command]
 
 
 def find_bubblewrap(context: Context) -> Bubblewrap:

@@ -1,6 +1,7 @@
 """qemu inside the sandbox, where there is no library of the build machine's."""
 
 import shutil
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from buildkit.core.context import Context, fingerprint
@@ -8,7 +9,7 @@ from buildkit.core.files import link_file
 from buildkit.sandbox.interpreter import patch_program
 from buildkit.sandbox.libraries import facts_of, with_dependencies
 from buildkit.target.profile import Arch
-from buildkit.toolchain.emulator import RUNS_ON_GLIBC, get_emulator
+from buildkit.toolchain.emulator import CHILDREN_VARIABLE, RUNS_ON_GLIBC, get_emulator
 from buildkit.toolchain.sysroot import SysrootChoice, get_sysroot
 
 FOLDER = "/emulator"
@@ -32,3 +33,16 @@ def self_contained_emulator(context: Context, arch: Arch) -> Path:
 
     key = fingerprint(qemu.parents[1].name, libc.identity, _UNWINDER)
     return context.cached("sandbox", f"emulator-{key}", fill)
+
+
+def emulated(
+    qemu: str, argv: Sequence[str], environment: Mapping[str, str]
+) -> tuple[list[str], dict[str, str]]:
+    """The command and environment that start `argv` under qemu, which is a program of the host."""
+    # qemu would split these at the comma, so it must hand them on from its own environment.
+    inherited = {name: value for name, value in environment.items() if "," in value}
+    command = [qemu]
+    for name, value in environment.items():
+        if name not in inherited:
+            command += ["-E", f"{name}={value}"]
+    return [*command, *argv], inherited | {CHILDREN_VARIABLE: qemu}

@@ -130,7 +130,7 @@ class Sandbox:
                 command = fallback.command(launch, self.weak_loader)
                 yield Invocation(command, process.clean_environment(), kept)
             else:
-                yield Invocation(self.bubblewrap.command(launch), environment, kept)
+                yield Invocation(self.bubblewrap.command(launch), {}, kept)
 
 
 @contextmanager

@@ -8,10 +8,10 @@ from pathlib import Path
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError
 from buildkit.core.files import inside
+from buildkit.sandbox.emulation import emulated
 from buildkit.sandbox.launch import Launch
 from buildkit.sandbox.musl_system import SEARCH_PATH_FILE
 from buildkit.sandbox.system import System
-from buildkit.toolchain.emulator import CHILDREN_VARIABLE
 
 _BUILT_IN_SEARCH_PATH = re.compile(rb"/(etc/ld\.so\.cache|(usr/)?lib[\w/-]*/)(?=\0)")
 
@@ -50,12 +50,7 @@ def command(launch: Launch, loader: Path) -> list[str]:
     if not Path(argv[0]).samefile(launch.prefix / "bin/python"):
         argv = [str(loader), *argv]
     if launch.emulator:
-        # The emulator is this machine's program, and must not see the target's libraries.
-        guest = {
-            "QEMU_SET_ENV": f"LD_LIBRARY_PATH={libdir}",
-            CHILDREN_VARIABLE: str(launch.emulator),
-        }
-        argv, environment = [str(launch.emulator), *argv], launch.environment | guest
+        argv, environment = emulated(str(launch.emulator), argv, environment)
     request = {"argv": argv, "environment": environment, "filter_fd": launch.filter_fd}
     worker = Path(__file__).with_name("fallback_worker.py")
     return [sys.executable, "-I", "-S", "-X", "utf8", str(worker), json.dumps(request)]
