@@ -34,10 +34,10 @@ def configured(
     workspace.prepare_build(
         everything=(
             (chosen, toolchain.identity, toolchain.compilers, toolchain.sysroot, toolchain.cuda),
-            (provisions.dependencies, headers, plan.epoch, plan.tuning),
+            (provisions.dependencies, headers, plan.epoch, plan.tuning, workspace.folder),
         ),
         # Another release of buildkit may pass other variables.
-        settings=(provisions.environment, metadata.version("buildkit-ml")),
+        settings=(provisions.environment, toolchain.link_flags, metadata.version("buildkit-ml")),
     )
     defines = _all_defines(plan, workspace, provisions, chosen)
     _provide_programs(runner, plan, workspace.build)

@@ -61,7 +61,7 @@ def provide(context: Context, plan: Plan, workspace: Workspace, project: Project
         )
     runner = runner.with_path(environment.python.parent, *dependencies.program_folders)
     # For builds within the build, such as ExternalProject's, which get none of our arguments.
-    runner = runner.with_env(build_variables(toolchain, files))
+    runner = runner.with_path(files.wrappers).with_env(build_variables(toolchain, files))
     runner = redirect_clones(runner, plan, project).with_env(plan.recipe.cmake.environment)
     libraries = None
     if names := plan.recipe.needs.libraries:

@@ -70,6 +70,12 @@ class Compilers:
         path = Path(answer.tail(1))
         return path.resolve() if answer.ok and path.is_absolute() and path.exists() else None
 
+    def library_folders(self, *flags: str) -> list[str]:
+        """Those that the driver searches without being told."""
+        answer = process.run([self.cxx, *self.flags, *flags, "-print-search-dirs"])
+        folders = answer.tail(1).removeprefix("libraries: =").split(":")
+        return sorted({os.path.normpath(each) for each in folders if Path(each).is_dir()})
+
     def openmp_library(self) -> Path | None:
         return self.find_library("libomp.so" if self.family == "clang" else "libgomp.so")
 
@@ -166,7 +172,7 @@ def get_compilers(context: Context, choice: CompilerChoice) -> Compilers:
         link_flags = ["-fuse-ld=lld", "-rtlib=compiler-rt", "-unwindlib=libunwind"]
     return Compilers(
         choice.family,
-        _identify(cc, cxx, choice.arch, choice.libc).version,
+        _identify(cc, cxx, choice.arch, choice.libc, *flags).version,
         cc,
         cxx,
         {tool: programs / f"{triple}-{tool}" for tool in _BINUTILS},
@@ -194,9 +200,11 @@ def _locate(program: str) -> Path:
     )
 
 
-def _identify(cc: Path, cxx: Path | None, arch: Arch, libc: LibcKind) -> CompilerChoice:
+def _identify(
+    cc: Path, cxx: Path | None, arch: Arch, libc: LibcKind, *flags: str
+) -> CompilerChoice:
     answer = process.run(
-        [cxx or cc, "-dM", "-E", "-x", "c++" if cxx else "c", os.devnull], timeout=60
+        [cxx or cc, *flags, "-dM", "-E", "-x", "c++" if cxx else "c", os.devnull], timeout=60
     )
     macros = dict(re.findall(r"#define (\w+) (\d+)$", answer.output, re.MULTILINE))
     if "__GNUC__" in macros and f"__{arch}__" not in macros:

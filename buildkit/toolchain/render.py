@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
+from itertools import filterfalse
 from pathlib import Path
 
 import jinja2
@@ -16,7 +17,7 @@ from buildkit.target.profile import ProfileRef
 from buildkit.toolchain.compilers import choose_compilers
 from buildkit.toolchain.cuda_choice import choose_cuda_if_possible
 from buildkit.toolchain.sysroot import choose_sysroot
-from buildkit.toolchain.toolchain import STATIC_RUNTIME, Toolchain, get_toolchain
+from buildkit.toolchain.toolchain import Toolchain, get_toolchain
 
 # Compilers and linkers read these themselves, so they matter while building too.
 _SEARCH_VARIABLES = (
@@ -41,6 +42,11 @@ class Rendered:
     conan_host: Path
     conan_build: Path
     env_script: Path
+
+    @property
+    def wrappers(self) -> Path:
+        """The folder that `build_variables` needs on PATH. Few toolchains have one."""
+        return self.env_script.with_name("wrappers")
 
 
 def render_toolchain(
@@ -104,8 +110,8 @@ def write_files(toolchain: Toolchain, folder: Path) -> Rendered:
         "profile": toolchain.profile,
         "compilers": toolchain.compilers,
         "files": rendered,
+        "has_wrappers": bool(_wrapped_commands(toolchain)),
         "variables": build_variables(toolchain, rendered),
-        "static_runtime_flags": STATIC_RUNTIME,
         "search_variables": _SEARCH_VARIABLES,
         "callers_variables": _SEARCH_VARIABLES + _FLAG_VARIABLES + _CONDA_VARIABLES,
         "pkg_config": _pkg_config_variables(toolchain.sysroot.root),
@@ -117,6 +123,10 @@ def write_files(toolchain: Toolchain, folder: Path) -> Rendered:
         write_script(folder / _RUN_ON_TARGET, _render(_RUN_ON_TARGET, values))
     if toolchain.cuda:
         write_script(cuda_host_compiler(toolchain, rendered), _render("cuda-host.sh", values))
+    for tool, command in _wrapped_commands(toolchain).items():
+        rendered.wrappers.mkdir(exist_ok=True)
+        script = _render("wrapper.sh", {"command": command})
+        write_script(rendered.wrappers / _wrapper_name(toolchain, tool), script)
     for path in vars(rendered).values():
         write_template(path, values)
     return rendered
@@ -124,19 +134,52 @@ def write_files(toolchain: Toolchain, folder: Path) -> Rendered:
 
 def build_variables(toolchain: Toolchain, files: Rendered) -> dict[str, str]:
     """The environment that points Make, Autotools and CMake at the toolchain."""
-    compilers, sysroot = toolchain.compilers, toolchain.sysroot_flags
-    link = toolchain.link_flags + toolchain.rpath_flags + toolchain.loader_flags
     return {
-        "CC": str(compilers.cc),
-        "CXX": str(compilers.cxx),
-        **{tool.upper(): str(path) for tool, path in compilers.binutils.items()},
-        "CFLAGS": shlex.join([*sysroot, *toolchain.c_flags, *toolchain.path_flags]),
-        "CXXFLAGS": shlex.join([*sysroot, *toolchain.cxx_flags, *toolchain.path_flags]),
-        "LDFLAGS": shlex.join([*sysroot, *link]),
+        **{tool: str(path) for tool, path in _tools(toolchain).items()},
+        **{tool: _wrapper_name(toolchain, tool) for tool in _wrapped_commands(toolchain)},
+        **{name: " ".join(filter(_is_plain, flags)) for name, flags in _flags(toolchain).items()},
         "CMAKE_TOOLCHAIN_FILE": str(files.cmake_toolchain),
         **_pkg_config_variables(toolchain.sysroot.root),
         **_cuda_variables(toolchain, files),
     }
+
+
+def _tools(toolchain: Toolchain) -> dict[str, Path]:
+    compilers = toolchain.compilers
+    binutils = {tool.upper(): path for tool, path in compilers.binutils.items()}
+    return {"CC": compilers.cc, "CXX": compilers.cxx, **binutils}
+
+
+def _flags(toolchain: Toolchain) -> dict[str, tuple[str, ...]]:
+    sysroot = toolchain.sysroot_flags
+    # Setting these displaces a project's usual -O2. CMake ignores them, and goes by the build type.
+    return {
+        "CFLAGS": ("-O2", *sysroot, *toolchain.c_flags, *toolchain.path_flags),
+        "CXXFLAGS": ("-O2", *sysroot, *toolchain.cxx_flags, *toolchain.path_flags),
+        "LDFLAGS": sysroot + toolchain.link_flags + toolchain.rpath_flags + toolchain.loader_flags,
+    }
+
+
+def _wrapped_commands(toolchain: Toolchain) -> dict[str, list[str]]:
+    """`$CC $CFLAGS` splits at spaces and keeps quotes, so words that need them go into scripts."""
+    flags = _flags(toolchain)
+    commands = {tool: [str(path)] for tool, path in _tools(toolchain).items()}
+    for tool, name in (("CC", "CFLAGS"), ("CXX", "CXXFLAGS")):
+        commands[tool] += dict.fromkeys(filterfalse(_is_plain, flags[name] + flags["LDFLAGS"]))
+        if toolchain.compilers.family == "clang":  # it gets the linker's flags while compiling too
+            commands[tool].append("-Qunused-arguments")
+    return {tool: words for tool, words in commands.items() if not all(map(_is_plain, words))}
+
+
+def _wrapper_name(toolchain: Toolchain, tool: str) -> str:
+    """Projects tell the family from its name."""
+    clang = toolchain.compilers.family == "clang"
+    drivers = {"CC": "clang", "CXX": "clang++"} if clang else {"CC": "gcc", "CXX": "g++"}
+    return f"buildkit-{drivers.get(tool, tool.lower())}"
+
+
+def _is_plain(word: str) -> bool:
+    return shlex.quote(word) == word
 
 
 def _cuda_variables(toolchain: Toolchain, files: Rendered) -> dict[str, str]:

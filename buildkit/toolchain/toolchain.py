@@ -17,14 +17,9 @@ from buildkit.toolchain.cross import Cross, get_cross, thread_stacks_object
 from buildkit.toolchain.cuda import Cuda, get_cuda
 from buildkit.toolchain.cuda_choice import CudaChoice
 from buildkit.toolchain.runtimes import check_home
+from buildkit.toolchain.static_runtime import STATIC_RUNTIME, stand_ins
 from buildkit.toolchain.sysroot import Sysroot, SysrootChoice, get_sysroot
 
-# Hidden, so that the copy inside never meets the one that the process has already loaded.
-STATIC_RUNTIME = (
-    "-static-libstdc++",
-    "-static-libgcc",
-    "-Wl,--exclude-libs,libstdc++.a:libgcc.a:libgcc_eh.a",
-)
 _PLAIN_FLAG = re.compile(r"[\w@%+=:,./-]+", re.ASCII)
 _SYNTAX_IN_PATHS = re.compile(r"""[\x00-\x1f"'`$;:,\\{}\[\]#|&<>*?%]""")
 
@@ -50,6 +45,8 @@ class Toolchain:
     """Keep the folders of one build out of its binaries."""
     cuda: Cuda | None = None
     cross: Cross | None = None
+    tool_link_flags: tuple[str, ...] = ()
+    """For tools that run on the build machine, whose C++ runtime may be older than ours."""
 
     @property
     def own_runtimes(self) -> bool:
@@ -122,6 +119,9 @@ def get_toolchain(
     def inert(*flags: str) -> tuple[str, ...]:
         return tuple(_inert(context, flag) for flag in flags)
 
+    def statically(used: Compilers) -> tuple[str, ...]:
+        return (*STATIC_RUNTIME, *inert(f"-L{stand_ins(context, used)}"))
+
     code = [*compilers.flags, "-fPIC", *([f"-march={profile.cpu}"] if profile.cpu else [])]
     stacks: list[str] = []
     if libc.kind == "musl":
@@ -133,6 +133,8 @@ def get_toolchain(
     cuda_search = [f"-L{each}" for each in toolkit.library_folders] if toolkit else []
     entries.hold(context.folder("ccache"))
     custom_loader = profile.interpreter != profile.standard_interpreter
+    cross = get_cross(context, profile, compiler, compilers, sysroot)
+    native = cross.native if cross else compilers
     return Toolchain(
         profile=profile,
         compilers=compilers,
@@ -144,7 +146,7 @@ def get_toolchain(
         cxx_flags=(*code, *inert(*profile.flags.cxx)),
         link_flags=(
             *compilers.link_flags,
-            *(STATIC_RUNTIME if static_runtime else ()),
+            *(statically(compilers) if static_runtime else ()),
             *inert(*stacks, *cuda_search, *profile.flags.link),
         ),
         static_runtime=static_runtime,
@@ -155,7 +157,8 @@ def get_toolchain(
             profile.flags.model_dump(),
         ),
         cuda=toolkit,
-        cross=get_cross(context, profile, compiler, compilers, sysroot),
+        cross=cross,
+        tool_link_flags=(*native.link_flags, *(statically(native) if native.own_sysroot else ())),
     )
 
 

@@ -1,5 +1,6 @@
 """The rendered files, used as people would use them: with plain cmake, conan and sh."""
 
+import ctypes
 import json
 import os
 import shutil
@@ -179,6 +180,64 @@ def test_the_cxx_runtime_is_shared_only_where_the_target_has_a_new_enough_one(tm
 
     assert is_static("3.4.24")
     assert not is_static("3.4.40")
+
+
+CALLS_CXX = {
+    "core.c": "int part(void);\nint core(void) { return part(); }\n",
+    "part.cpp": """
+        #include <sstream>
+        extern "C" int part() { std::ostringstream s; s << 1; return s.str().size(); }
+    """,
+}
+
+
+@pytest.mark.parametrize("family", ["gcc", "clang"])
+def test_the_static_runtime_serves_however_a_project_links(tmp_path, family):
+    script = """
+        . "$1"
+        $CXX $CXXFLAGS -c part.cpp && $AR rc part.a part.o && $CC $CFLAGS -c core.c
+        link="-shared -Wl,--no-undefined $LDFLAGS"
+        $CXX $link core.o part.o -lstdc++ -o named.so
+        $CC $link -lstdc++ core.o part.a -o named-first.so
+        $CC $link core.o part.a -o unnamed.so
+        $CC -shared $LDFLAGS core.o -o only-c.so
+        $CC -shared $LDFLAGS core.o part.a -nodefaultlibs -o own-runtime.so
+    """
+    files = render(tmp_path, f"compiler.family = '{family}'")
+    run("sh", "-ec", script, "sh", files.env_script, cwd=write_tree(tmp_path, CALLS_CXX))
+    for name in ("named", "named-first", "unnamed"):
+        facts = read_elf(tmp_path / f"{name}.so")
+        assert "libstdc++.so.6" not in facts.needed
+        assert "__cxa_throw" not in facts.exports
+        assert ctypes.CDLL(tmp_path / f"{name}.so").core() == 1
+    assert set(read_elf(tmp_path / "only-c.so").needed) <= {"libc.so.6"}
+    assert "__gxx_personality_v0" in read_elf(tmp_path / "own-runtime.so").imports
+
+
+@pytest.mark.parametrize(
+    ("extends", "text"), [("manylinux_2_17", "runtime.glibcxx = '3.4.40'"), ("musllinux_1_2", "")]
+)
+def test_a_c_target_gets_the_other_cxx_runtimes_too(tmp_path, extends, text):
+    project = """
+        cmake_minimum_required(VERSION 3.18)
+        project(core C)
+        add_library(core SHARED core.c)
+        target_link_libraries(core ${CMAKE_SOURCE_DIR}/part.o -Wl,--no-undefined)
+    """
+    files = render(write_tree(tmp_path, CALLS_CXX | {"CMakeLists.txt": project}), text, extends)
+    script = '. "$1"; $CXX $CXXFLAGS -c part.cpp; cmake -B build; cmake --build build'
+    run("sh", "-ec", script, "sh", files.env_script, cwd=tmp_path)
+
+
+def test_the_script_optimises_and_leaves_cmake_to_its_build_type(tmp_path):
+    script = """
+        . "$1"
+        $CC $CFLAGS -dM -E -x c /dev/null && $CXX $CXXFLAGS -dM -E -x c++ /dev/null
+        cmake -S . -B build -DCMAKE_BUILD_TYPE=Debug -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
+    """
+    files = render(write_tree(tmp_path, PROGRAM))
+    assert run("sh", "-ec", script, "sh", files.env_script, cwd=tmp_path).count("__OPTIMIZE__") == 2
+    assert " -O" not in (tmp_path / "build/compile_commands.json").read_text()
 
 
 def test_occlum_without_its_sdk_uses_an_older_glibc_and_says_so(tmp_path, context, events):
