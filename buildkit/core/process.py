@@ -1,11 +1,13 @@
 """The only module that starts other programs."""
 
 import os
+import selectors
 import shlex
 import signal
 import site
 import subprocess
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -19,6 +21,8 @@ Argv = Sequence[str | Path]
 
 SYSTEM_PATH = "/usr/bin:/bin"
 _GRACE_SECONDS = 10
+_POLL_SECONDS = 0.1
+_PIPE_BYTES = 1 << 20  # the most that a pipe holds
 _NETWORK_VARIABLES = frozenset(
     {"SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NETRC"}
     | {"HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY"}
@@ -73,7 +77,8 @@ def run(
 ) -> Completed:
     """Run a program to its end. Whatever it started ends with it, or with an interrupt.
 
-    `on_start` is told the id of its process group.
+    A daemon that leaves the process group lives on, and is not waited for. `on_start` is told the
+    id of the group.
     """
     lines: list[str] = []
     expired = threading.Event()
@@ -81,7 +86,8 @@ def run(
         log_file = stack.enter_context(log.open("a", 1, "utf-8", "replace")) if log else None
         if log_file:
             log_file.write(redact(f"$ {shlex.join(map(str, argv))}\n"))
-        group = stack.enter_context(_process_group())
+        guard = stack.enter_context(_start(_GUARD, env={}, stdin=subprocess.PIPE, process_group=0))
+        group = guard.pid
         child = _start(
             argv,
             env=clean_environment() if env is None else env,
@@ -94,17 +100,21 @@ def run(
         )
         stack.enter_context(child)
         assert child.stdout is not None
+        pipe = child.stdout.fileno()
 
         def expire() -> None:
             expired.set()
             _signal_group(group, signal.SIGKILL)
+
+        def all_ended() -> bool:
+            return None not in (child.poll(), guard.poll()) and not _signal_group(group, 0)
 
         if timeout is not None:
             stack.enter_context(_after(timeout, expire))
         try:
             if on_start:
                 on_start(group)
-            for raw in child.stdout:
+            for raw in _lines(pipe, until=lambda: child.poll() is not None):
                 line = raw.decode(errors="replace")
                 lines.append(line)
                 if log_file:
@@ -115,8 +125,9 @@ def run(
         except BaseException:
             # Ninja gives each compiler its own group, so it must live to pass the signal on.
             _signal_group(group, signal.SIGTERM)
+            deadline = time.monotonic() + _GRACE_SECONDS
             with _after(_GRACE_SECONDS, lambda: _signal_group(group, signal.SIGKILL)):
-                child.stdout.read()
+                list(_lines(pipe, until=lambda: all_ended() or time.monotonic() > deadline + 1))
                 child.wait()
             raise
     return Completed(child.returncode, "".join(lines), expired.is_set())
@@ -151,14 +162,24 @@ def _start(argv: Argv, **options: Any) -> subprocess.Popen[bytes]:
         ) from error
 
 
-@contextmanager
-def _process_group() -> Iterator[int]:
-    with _start(_GUARD, env={}, stdin=subprocess.PIPE, process_group=0) as guard:
-        yield guard.pid
+def _lines(pipe: int, *, until: Callable[[], bool]) -> Iterator[bytes]:
+    """Stops at `until` as well as at the pipe's end, which a daemon can put off for good."""
+    rest, last = b"", False
+    with selectors.DefaultSelector() as selector:
+        selector.register(pipe, selectors.EVENT_READ)
+        while not last:
+            last = until()
+            if selector.select(0 if last else _POLL_SECONDS):
+                if not (chunk := os.read(pipe, _PIPE_BYTES)):
+                    break
+                *whole, rest = (rest + chunk).split(b"\n")
+                yield from (line + b"\n" for line in whole)
+    if rest:
+        yield rest
 
 
 @contextmanager
-def _after(seconds: float, action: Callable[[], None]) -> Iterator[None]:
+def _after(seconds: float, action: Callable[[], object]) -> Iterator[None]:
     timer = threading.Timer(seconds, action)
     timer.start()
     try:
@@ -167,6 +188,9 @@ def _after(seconds: float, action: Callable[[], None]) -> Iterator[None]:
         timer.cancel()
 
 
-def _signal_group(group: int, number: signal.Signals) -> None:
+def _signal_group(group: int, number: int) -> bool:
+    """Whether it still has members."""
     with suppress(ProcessLookupError):
         os.killpg(group, number)
+        return True
+    return False

@@ -45,3 +45,26 @@ def test_children_end_with_us(number):
         assert is_running(grandchild)
         os.kill(parent.pid, number)
     wait_until(lambda: not is_running(grandchild))
+
+
+# It holds our pipe, and tells its id once it has left the process group.
+DAEMON = "setsid sh -c 'echo $$; touch left; exec sleep 600' &"
+
+
+def test_a_daemon_is_not_waited_for(tmp_path):
+    script = f"{DAEMON} until [ -e left ]; do :; done; sleep 600 & printf $!"
+    result = process.run(["sh", "-c", script], cwd=tmp_path)
+    daemon, in_the_group = map(int, result.output.split())
+    os.kill(daemon, signal.SIGKILL)
+    wait_until(lambda: not is_running(in_the_group))
+
+
+def test_a_daemon_does_not_hold_up_an_interrupt(tmp_path, monkeypatch):
+    monkeypatch.setattr(process, "_GRACE_SECONDS", 600)
+
+    def interrupt(line):
+        raise KeyboardInterrupt(int(line))
+
+    with pytest.raises(KeyboardInterrupt) as raised:
+        process.run(["sh", "-c", f"{DAEMON} wait"], cwd=tmp_path, on_line=interrupt)
+    os.kill(raised.value.args[0], signal.SIGKILL)
