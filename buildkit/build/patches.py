@@ -1,30 +1,30 @@
 """Applying a recipe's patches."""
 
-import re
+import codecs
 from pathlib import Path
 
+from buildkit.build.line_ends import fit_line_ends
 from buildkit.core import conda, process
 from buildkit.core.context import Context
 from buildkit.core.errors import BuildFailedError
 from buildkit.core.files import read_text
 
 _OPTIONS = ("--strip=1", "--forward", "--batch", "--fuzz=0", "--binary", "--no-backup-if-mismatch")
-_HUNK_LINE = re.compile(r"^(?!--- |\+\+\+ )([ +-].*)$", re.MULTILINE)
 
 
 def apply_patch(context: Context, patch: Path, folder: Path) -> None:
     """Apply `patch` whole or not at all, with the line endings that the source has."""
-    text = read_text(patch)
+    as_utf8 = read_text(patch).encode()  # for one that an editor has saved in another encoding
     rehearsals = []
     with context.scratch() as scratch:
         command = [str(conda.program(context, "patch")), *_OPTIONS, f"--input={scratch / 'patch'}"]
-        for variant in (text, _HUNK_LINE.sub("\\1\r", text)):
-            (scratch / "patch").write_bytes(variant.encode())
+        for variant in (patch.read_bytes().removeprefix(codecs.BOM_UTF8), as_utf8):
+            (scratch / "patch").write_bytes(fit_line_ends(variant, folder))
             result = process.run([*command, "--dry-run"], cwd=folder)
             if result.ok and (result := process.run(command, cwd=folder)).ok:
                 return
             rehearsals.append(result)
     raise BuildFailedError(
-        f"The patch {patch} does not apply to this source:\n{rehearsals[0].tail(6)}",
+        f"The patch {patch} does not apply to this source:\n{rehearsals[-1].tail(6)}",
         "Build a version that the recipe lists, or update the patch in a copy of the recipe.",
     )

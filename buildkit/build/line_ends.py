@@ -1,0 +1,74 @@
+"""Fitting a unified diff to the line ends of the files that it edits."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+# A line, with the remark "\ No newline at end of file" if that follows it.
+_LINE = re.compile(rb".*\n(?:\\ .*\n)?|.+")
+_HEADER = re.compile(rb'(---|\+\+\+) (?:"(.*)"|([^\t\n]*))')
+_HUNK = re.compile(rb"@@ -(\d+)(?:,(\d+))? \+\d+(?:,(\d+))? @@")
+_SAVED_AS_CRLF = re.compile(rb"^--- .*\r\n\+\+\+ .*\r\n@@ ", re.MULTILINE)
+
+
+def fit_line_ends(patch: bytes, folder: Path) -> bytes:
+    """Hunks that already fit stay as they are, and so do new files."""
+    if _SAVED_AS_CRLF.search(patch):  # by an editor or a checkout: diff ends its headers in LF
+        patch = patch.replace(b"\r\n", b"\n")
+    lines: Iterator[bytes] = iter(_LINE.findall(patch))
+    fitted: list[bytes] = []
+    source: list[bytes] = []
+    for line in lines:
+        fitted.append(line)
+        if header := _HEADER.match(line):
+            source = _lines_of(_file_in(header, folder)) or (source if header[1] == b"+++" else [])
+        elif hunk := _HUNK.match(line):
+            start, old, new = map(int, hunk.groups(b"1"))
+            fitted += _fit(_take_hunk(lines, old, new), source, start - 1)
+    return b"".join(fitted)
+
+
+def _file_in(header: re.Match[bytes], folder: Path) -> Path:
+    # Git quotes unusual names as C does.
+    name = (
+        header[2].decode("unicode_escape", "ignore").encode("latin-1") if header[2] else header[3]
+    )
+    return folder / os.fsdecode(name or b"").partition("/")[2]
+
+
+def _lines_of(file: Path) -> list[bytes]:
+    return re.findall(rb".*\n|.+", file.read_bytes()) if file.is_file() else []
+
+
+def _take_hunk(lines: Iterator[bytes], old: int, new: int) -> list[bytes]:
+    hunk = []
+    while (old > 0 or new > 0) and (line := next(lines, b"")):
+        hunk.append(b" \n" if line == b"\n" else line)  # editors strip that space
+        old -= not line.startswith(b"+")
+        new -= not line.startswith(b"-")
+    return hunk
+
+
+def _fit(hunk: list[bytes], source: list[bytes], start: int) -> list[bytes]:
+    """Old lines end as they do in the source, and a new one as the old one before it."""
+    old = [line[1:] for line in hunk if not line.startswith(b"+")]
+    wanted, texts = list(map(_text, old)), list(map(_text, source))
+    places = [at for at in range(len(texts)) if old and texts[at : at + len(old)] == wanted]
+    if not places:
+        return hunk
+    at = min(places, key=lambda at: abs(at - start))
+    found = source[at : at + len(old)]
+    if all(map(bytes.startswith, old, found)):
+        return hunk
+    fitted, model = [], found[0]
+    for line in hunk:
+        if not line.startswith(b"+") and (original := found.pop(0)).endswith(b"\n"):
+            model = original
+        ending = b"\r\n" if model.endswith(b"\r\n") else b"\n"
+        fitted.append(line if b"\n\\" in line else _text(line) + ending)
+    return fitted
+
+
+def _text(line: bytes) -> bytes:
+    return line.partition(b"\n")[0].removesuffix(b"\r")
