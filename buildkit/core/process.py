@@ -59,8 +59,9 @@ def network_environment() -> dict[str, str]:
 
 
 def import_environment() -> dict[str, str]:
-    """What `sys.executable` needs to find buildkit's own dependencies, wherever they are."""
-    kept = {key: os.environ[key] for key in ("PYTHONPATH", "PYTHONHOME") if key in os.environ}
+    """What `sys.executable` needs to start, and to find buildkit's own dependencies."""
+    names = ("LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONPATH")
+    kept = {key: os.environ[key] for key in names if key in os.environ}
     return kept | {"PYTHONUSERBASE": site.getuserbase()}
 
 

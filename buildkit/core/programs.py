@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-CONAN = (sys.executable, "-P", "-m", "conans.conan")
+CONAN = (sys.executable, "-P", str(Path(__file__).with_name("conan_worker.py")))
 
 
 def link_cmake_and_ninja(folder: Path) -> Path:

@@ -128,7 +128,8 @@ class Sandbox:
             kept = [] if descriptor is None else [descriptor]
             if self.weak_loader:
                 command = fallback.command(launch, self.weak_loader)
-                yield Invocation(command, process.clean_environment(), kept)
+                own = process.clean_environment() | process.import_environment()
+                yield Invocation(command, own, kept)
             else:
                 yield Invocation(self.bubblewrap.command(launch), {}, kept)
 

@@ -53,4 +53,4 @@ def command(launch: Launch, loader: Path) -> list[str]:
         argv, environment = emulated(str(launch.emulator), argv, environment)
     request = {"argv": argv, "environment": environment, "filter_fd": launch.filter_fd}
     worker = Path(__file__).with_name("fallback_worker.py")
-    return [sys.executable, "-I", "-S", "-X", "utf8", str(worker), json.dumps(request)]
+    return [sys.executable, "-P", "-S", "-X", "utf8", str(worker), json.dumps(request)]
