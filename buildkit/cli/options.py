@@ -28,6 +28,9 @@ FormatOption = Annotated[
 OfflineOption = Annotated[
     bool, typer.Option("--offline", help="Use only what is already in the cache.")
 ]
+RequireSandboxOption = Annotated[
+    bool, typer.Option("--require-sandbox", help="Fail where only the weaker check is possible.")
+]
 ComputeOption = Annotated[
     list[str] | None,
     typer.Option(

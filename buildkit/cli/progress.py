@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import typer
@@ -20,14 +21,15 @@ _SECONDS_BETWEEN_LINES = 30
 
 
 @contextmanager
-def reporting_context(*, offline: bool = False) -> Iterator[Context]:
+def reporting_context(*, offline: bool = False, require_sandbox: bool = False) -> Iterator[Context]:
     """A context whose events are shown until the block ends."""
+    context = Context(offline=offline, require_sandbox=require_sandbox)
     if not sys.stderr.isatty() or os.environ.get("CI") or os.environ.get("TERM") == "dumb":
-        yield Context(listener=PlainLines(), offline=offline)
+        yield replace(context, listener=PlainLines())
         return
     bar = _Bar()
     with bar.display:
-        yield Context(listener=bar, offline=offline)
+        yield replace(context, listener=bar)
 
 
 def _line(event: Event) -> str:

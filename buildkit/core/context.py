@@ -43,6 +43,8 @@ class Context:
     home: Path = field(default_factory=default_home)
     listener: Listener | None = None
     offline: bool = False
+    require_sandbox: bool = field(default=False, kw_only=True)
+    """Fail where namespaces are forbidden, in place of the weaker check."""
     ledger: Ledger = field(default_factory=Ledger, compare=False, repr=False)
 
     def __post_init__(self) -> None:

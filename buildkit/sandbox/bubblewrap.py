@@ -1,6 +1,7 @@
 """The full sandbox: namespaces in which only the target's files exist."""
 
 import os
+import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import PurePosixPath
@@ -53,17 +54,24 @@ class Bubblewrap:
 
 def find_bubblewrap(context: Context) -> Bubblewrap:
     """Try it out, since only an attempt shows what a container or a security module allows."""
-    program = str(conda.program(context, "bwrap", "bubblewrap"))
-    attempts: list[tuple[str, ...]] = [(program, *_NAMESPACES, "--unshare-user")]
+    ours = str(conda.program(context, "bwrap", "bubblewrap"))
+    # AppArmor may allow only the system's, or that one may be setuid.
+    installed = (shutil.which("bwrap", path=path) for path in (process.SYSTEM_PATH, None))
+    privileges: list[tuple[str, ...]] = [()]
     if os.geteuid() == 0:
         # In a user namespace, root could not use a working folder that belongs to someone else.
-        privileges = ("--cap-drop", "ALL", "--cap-add", "CAP_DAC_OVERRIDE")
-        attempts = [(program, *_NAMESPACES, *privileges), (*attempts[0], "--cap-drop", "ALL")]
-    for invocation in attempts:
-        trial = ["--ro-bind", "/", "/", "--proc", "/proc", "--dev", "/dev", program, "--version"]
-        if (result := process.run([*invocation, *trial])).ok:
-            return Bubblewrap(invocation)
-    return Bubblewrap((), result.tail(1) or f"bwrap: exit code {result.returncode}")
+        drop = ("--cap-drop", "ALL")
+        privileges = [(*drop, "--cap-add", "CAP_DAC_OVERRIDE"), ("--unshare-user", *drop)]
+    refusals: dict[str, str] = {}
+    for program in dict.fromkeys(filter(None, (ours, *installed))):
+        trial = ["--ro-bind", "/", "/", "--proc", "/proc", "--dev", "/dev", "/bin/sh", "-c", ":"]
+        for options in privileges:
+            invocation = (program, *_NAMESPACES, *options)
+            if (result := process.run([*invocation, *trial])).ok:
+                return Bubblewrap(invocation)
+            refusals[program] = result.tail(1) or f"bwrap: exit code {result.returncode}"
+    # The rest is its guess at a cure, which is the same whatever the cause.
+    return Bubblewrap((), refusals[ours].partition(", likely because")[0].rstrip("."))
 
 
 def _refuse_overlap(launch: Launch) -> None:

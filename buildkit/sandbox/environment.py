@@ -20,6 +20,7 @@ from buildkit.sandbox.interpreter import PREFIX, install_python
 from buildkit.sandbox.launch import Launch
 from buildkit.sandbox.libraries import facts_of, is_library
 from buildkit.sandbox.musl_system import get_musl_system
+from buildkit.sandbox.namespaces import cure_for
 from buildkit.sandbox.syscalls import fetch_libseccomp, write_filter
 from buildkit.sandbox.system import System, get_glibc_system
 from buildkit.sandbox.tags import platform_tags
@@ -144,12 +145,12 @@ def open_sandbox(
 ) -> Iterator[Sandbox]:
     """Assemble a sandbox from cached parts. It is gone when the block ends."""
     libc, on_musl = choose_sysroot(profile), profile.libc.kind == "musl"
+    bubblewrap = find_bubblewrap(context)
+    if bubblewrap.refusal:
+        _accept_weaker_check(context, bubblewrap.refusal)
     system = (get_musl_system if on_musl else get_glibc_system)(context, profile, libc)
     with context.scratch() as scratch:
         syscalls = write_filter(context, profile, scratch / "syscalls.bpf")
-        bubblewrap = find_bubblewrap(context)
-        if bubblewrap.refusal:
-            context.warn(f"No sandbox is possible here, only a weaker check. {bubblewrap.refusal}")
         packages, prefix, temporary = scratch / "packages", scratch / "python", scratch / "tmp"
         temporary.mkdir()
         target_python = get_target_python(context, python, profile)
@@ -181,6 +182,15 @@ def open_sandbox(
             files,
             emulator,
         )
+
+
+def _accept_weaker_check(context: Context, refusal: str) -> None:
+    cure = cure_for(refusal)
+    if context.require_sandbox:
+        raise UnavailableError(
+            f"--require-sandbox was given, and no sandbox is possible here. {refusal}.", cure
+        )
+    context.warn(f"No sandbox is possible here, only a weaker check. {refusal}.\n{cure}")
 
 
 def _install(

@@ -1,14 +1,19 @@
 """Where the kernel refuses namespaces, as it does inside `docker build`."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
 
 import pytest
 
+from buildkit.core import conda
+from buildkit.sandbox.bubblewrap import find_bubblewrap
+from buildkit.sandbox.namespaces import cure_for
 from buildkit.toolchain.sysroot import SysrootChoice, get_sysroot
 from tests.support.confinement import confined_cli
+from tests.support.projects import write_tree
 
 pytestmark = pytest.mark.toolchain
 
@@ -54,3 +59,35 @@ def test_a_native_program_runs_on_the_targets_glibc(context, gcc, tmp_path):
     shutil.copy(gcc("version", source, *options, kind=("-pie", "-nostdlib")), tmp_path)
     result = confined_cli("run", "--profile", "manylinux_2_17", "--", "./version", cwd=tmp_path)
     assert (result.returncode, result.stdout) == (7, "2.17\n")
+
+
+def test_it_can_be_forbidden(cli, make_wheel, tmp_path):
+    run = ("run", "--require-sandbox", "--", "python", "-c", "pass")
+    for arguments in (run, ("test", make_wheel(), "--require-sandbox")):
+        result = confined_cli(*arguments, cwd=tmp_path)
+        assert (result.returncode, result.stdout) == (3, "")
+        assert "seccomp=unconfined" in result.stderr
+        assert "unprivileged_userns_clone" not in result.stderr
+    assert cli(*run, cwd=tmp_path).returncode == 0
+
+
+def test_the_systems_bubblewrap_serves_where_ours_is_refused(context, monkeypatch):
+    allowed = conda.program(context, "bwrap", "bubblewrap")
+    monkeypatch.setenv("PATH", f"{allowed.parent}:{os.environ['PATH']}")
+    monkeypatch.setattr(conda, "program", lambda *_: "/bin/false")
+    assert find_bubblewrap(context).invocation[0].endswith("/bwrap")
+
+
+@pytest.mark.parametrize(
+    ("refusal", "proc", "cure"),
+    [
+        ("Can't mount proc on /newroot/proc", {"self/status": "Seccomp:\t2"}, "masks parts"),
+        ("", {"sys/user/max_user_namespaces": "0\n"}, "user.max_user_namespaces=15000"),
+        ("", {"sys/kernel/unprivileged_userns_clone": "0\n"}, "userns_clone=1"),
+        ("", {"sys/kernel/apparmor_restrict_unprivileged_userns": "1\n"}, "unprivileged_userns=0"),
+    ],
+)
+def test_each_obstacle_has_its_own_cure(tmp_path, refusal, proc, cure):
+    said = cure_for(refusal, write_tree(tmp_path, proc))
+    assert cure in said
+    assert "seccomp" not in said

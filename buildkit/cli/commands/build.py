@@ -15,6 +15,7 @@ from buildkit.cli.options import (
     OfflineOption,
     OutputOption,
     ProfileOption,
+    RequireSandboxOption,
     joined,
 )
 from buildkit.cli.output import print_json, print_text
@@ -47,6 +48,7 @@ def command(
     lock_file: planning.LockFileOption = None,
     dry_run: planning.DryRunOption = False,
     offline: OfflineOption = False,
+    require_sandbox: RequireSandboxOption = False,
     output_format: FormatOption = Format.TEXT,
 ) -> None:
     """Build a native library with no wheel, audit it, and load it on the target's libc."""
@@ -70,7 +72,7 @@ def command(
         distcc=distcc,
         lock=planning.lock_to_use(locked, lock_file),
     )
-    with reporting_context(offline=offline) as context:
+    with reporting_context(offline=offline, require_sandbox=require_sandbox) as context:
         if dry_run:
             plan = plan_wheel(source, profile, context=context, **options)
         else:

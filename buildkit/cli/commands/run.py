@@ -2,7 +2,7 @@ from typing import Annotated
 
 import typer
 
-from buildkit.cli.options import DEFAULT_PROFILE, OfflineOption, ProfileOption
+from buildkit.cli.options import DEFAULT_PROFILE, OfflineOption, ProfileOption, RequireSandboxOption
 
 
 def command(
@@ -20,6 +20,7 @@ def command(
         typer.Option("--python", metavar="3.X", help="By default, one that the wheels allow."),
     ] = None,
     offline: OfflineOption = False,
+    require_sandbox: RequireSandboxOption = False,
 ) -> None:
     """Run a command in the target's sandbox, from this folder, and pass on its exit code."""
     from buildkit.cli.progress import PlainLines
@@ -27,7 +28,7 @@ def command(
     from buildkit.sandbox import run_in_sandbox
 
     # A progress bar would keep drawing over the command's own output.
-    context = Context(listener=PlainLines(), offline=offline)
+    context = Context(listener=PlainLines(), offline=offline, require_sandbox=require_sandbox)
     exit_code = run_in_sandbox(
         arguments or (), profile, requirements=requirements or (), python=python, context=context
     )

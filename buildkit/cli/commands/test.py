@@ -4,7 +4,14 @@ from typing import Annotated
 
 import typer
 
-from buildkit.cli.options import DEFAULT_PROFILE, Format, FormatOption, OfflineOption, ProfileOption
+from buildkit.cli.options import (
+    DEFAULT_PROFILE,
+    Format,
+    FormatOption,
+    OfflineOption,
+    ProfileOption,
+    RequireSandboxOption,
+)
 from buildkit.cli.output import print_json, print_text
 
 
@@ -28,6 +35,7 @@ def command(
     ] = "smoke",
     output_format: FormatOption = Format.TEXT,
     offline: OfflineOption = False,
+    require_sandbox: RequireSandboxOption = False,
 ) -> None:
     """Install a wheel in the target's sandbox, and run its recipe's smoke test or import it."""
     from buildkit.build.smoke import smoke_test
@@ -36,7 +44,7 @@ def command(
     from buildkit.explain import explain_text
     from buildkit.explain.text import format_findings
 
-    with reporting_context(offline=offline) as context:
+    with reporting_context(offline=offline, require_sandbox=require_sandbox) as context:
         result = smoke_test(
             wheel,
             profile,

@@ -14,6 +14,7 @@ from buildkit.cli.options import (
     FormatOption,
     OfflineOption,
     OutputOption,
+    RequireSandboxOption,
     joined,
 )
 from buildkit.cli.output import print_json, print_text, printable
@@ -53,6 +54,7 @@ def command(
     ] = False,
     dry_run: planning.DryRunOption = False,
     offline: OfflineOption = False,
+    require_sandbox: RequireSandboxOption = False,
     output_format: FormatOption = Format.TEXT,
 ) -> None:
     """Build a wheel for the target, repair and audit it, and test it on the target's libc."""
@@ -60,7 +62,7 @@ def command(
 
     outcomes: list[Outcome] = []
     try:
-        with reporting_context(offline=offline) as context:
+        with reporting_context(offline=offline, require_sandbox=require_sandbox) as context:
             plans = planning.plan_each(
                 source,
                 profiles,
