@@ -11,6 +11,7 @@ from buildkit.build.recipe import RECIPE_FORMAT, Recipe
 from buildkit.core import documents
 from buildkit.core.data import data_folder
 from buildkit.core.errors import InputError, suggest
+from buildkit.core.files import expand_home
 
 RECIPE_FILE = "recipe.toml"
 
@@ -49,7 +50,7 @@ def recipe_file(reference: str) -> Path:
 def find_recipe_file(reference: str) -> Path | None:
     if built_in := built_in_recipes().get(reference.lower()):
         return built_in
-    path = Path(reference).expanduser()
+    path = expand_home(reference)
     if not path.exists() and reference.lower().startswith("lib"):
         for file in built_in_recipes().values():
             if (library := load_recipe(file).library) and library.name == reference.lower():

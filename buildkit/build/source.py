@@ -12,7 +12,7 @@ from buildkit.build.project import enclosing_tree, published_identity, stated_na
 from buildkit.build.recipe import Layout, Recipe
 from buildkit.core.data import data_folder
 from buildkit.core.errors import InputError, suggest
-from buildkit.core.files import file_digest
+from buildkit.core.files import expand_home, file_digest
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ def resolve_source(
         tree = _existing(tree)
     if file := catalog.find_recipe_file(reference):
         return _from_recipe(file, version or (None if tree else locked), tree, python)
-    path = Path(reference).expanduser()
+    path = expand_home(reference)
     if not path.exists() and os.sep not in reference and not reference.endswith((".gz", ".zip")):
         cure = suggest(reference, catalog.built_in_recipes())
         raise InputError(f"Unknown recipe '{reference}', and no such folder or sdist.", cure)
@@ -99,6 +99,6 @@ def _valid(version: str) -> str:
 
 
 def _existing(path: Path) -> Path:
-    if not path.expanduser().exists():
+    if not expand_home(path).exists():
         raise InputError(f"{path} does not exist.", "Check the path.")
-    return path.expanduser().resolve()
+    return expand_home(path).resolve()

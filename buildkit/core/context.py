@@ -1,19 +1,19 @@
 """Where one command keeps its files and whom it tells of its progress."""
 
 import os
-import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from hashlib import sha256
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from buildkit.core import entries
+from buildkit.core import entries, moving
 from buildkit.core.errors import InputError, UnavailableError
 from buildkit.core.events import Event, Listener
+from buildkit.core.files import expand_home, remove_tree
 from buildkit.core.inputs import Input, Kind, Ledger
 from buildkit.core.redaction import redact
 
@@ -21,14 +21,18 @@ if TYPE_CHECKING:
     from filelock import BaseFileLock
 
 SCRATCH_PREFIX = "buildkit-scratch-"
+_NO_HOME = Path("/nonexistent/buildkit")  # not an error yet, since many commands need no cache
 
 
 def default_home() -> Path:
     if configured := os.environ.get("BUILDKIT_HOME"):
-        return Path(configured).expanduser().resolve()
+        return expand_home(configured).resolve()
     from platformdirs import user_cache_path
 
-    return user_cache_path("buildkit").resolve()
+    with suppress(RuntimeError):
+        if (home := user_cache_path("buildkit")).parts[0] != "~":
+            return home.resolve()
+    return _NO_HOME
 
 
 def fingerprint(*parts: object) -> str:
@@ -76,6 +80,12 @@ class Context:
 
     def folder(self, *parts: str) -> Path:
         """A folder in the cache, created on demand."""
+        if self.home == _NO_HOME:
+            raise InputError(
+                f"There is no place for the cache: HOME is not set, and user {os.getuid()} has no "
+                "home folder.",
+                "Set BUILDKIT_HOME to a folder that you can write to.",
+            )
         path = self.home.joinpath(*parts)
         try:
             path.mkdir(parents=True, exist_ok=True)
@@ -92,11 +102,12 @@ class Context:
     @contextmanager
     def scratch(self) -> Iterator[Path]:
         """A temporary folder inside the cache."""
-        with (
-            tempfile.TemporaryDirectory(prefix=SCRATCH_PREFIX, dir=self.folder("tmp")) as name,
-            entries.occupying(Path(name)),
-        ):
-            yield Path(name)
+        folder = Path(tempfile.mkdtemp(prefix=SCRATCH_PREFIX, dir=self.folder("tmp")))
+        with entries.occupying(folder):
+            try:
+                yield folder
+            finally:
+                remove_tree(folder)
 
     @contextmanager
     def lock(self, name: str) -> Iterator[None]:
@@ -132,8 +143,10 @@ class Context:
         """
         entry = self.folder(kind) / name
         entries.hold(entry)
-        if entries.inputs_of(entry) is None:
+        if entries.inputs_of(entry) is None or not moving.is_settled(entry):
             with self.lock(f"{kind}-{name}"):
+                if entries.inputs_of(entry) is not None:
+                    moving.settle(entry)
                 if entries.inputs_of(entry) is None:
                     self._fill(entry, fill)
         self.ledger.entries.add(entry)
@@ -155,12 +168,14 @@ class Context:
 
     def _fill(self, entry: Path, fill: Callable[[Path], Iterable[Input] | None]) -> None:
         entries.unseal(entry)
-        shutil.rmtree(entry, ignore_errors=True)
+        remove_tree(entry)
         entry.mkdir()
         try:
             inputs = list(fill(entry) or ())
             self.ledger.record(inputs)  # so that what a lock refuses is not kept
+            moving.note_place(entry)
             entries.seal(entry, inputs)
         except BaseException:
-            shutil.rmtree(entry, ignore_errors=True)
+            with suppress(OSError):
+                remove_tree(entry)
             raise

@@ -18,7 +18,7 @@ from pydantic import (
 from pydantic_core import ErrorDetails, PydanticCustomError
 
 from buildkit.core.errors import InputError, suggest
-from buildkit.core.files import read_text
+from buildkit.core.files import expand_home, read_text
 
 _KEY_PART = re.compile(r""""([^"]*)"|'([^']*)'|([\w-]+)""")
 _HEADER = re.compile(r"\s*(\[\[?)([^\]=]+)\]")
@@ -41,7 +41,7 @@ def _one_line(value: str) -> str:
 def _beside_document(path: Path, info: ValidationInfo) -> Path:
     _one_line(str(path))
     folder: Path = (info.context or {}).get("folder", Path.cwd())
-    return folder / path.expanduser()
+    return folder / expand_home(path)
 
 
 AnyCase = BeforeValidator(_lower)

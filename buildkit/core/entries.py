@@ -33,7 +33,8 @@ def seal(entry: Path, inputs: Iterable[Input]) -> None:
 
 
 def unseal(entry: Path) -> None:
-    (entry / _COMPLETE).unlink(missing_ok=True)
+    for name in (_COMPLETE, _INPUTS, _FILES):
+        (entry / name).unlink(missing_ok=True)
 
 
 def inputs_of(entry: Path) -> list[Input] | None:

@@ -4,6 +4,7 @@ import codecs
 import hashlib
 import os
 import shutil
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -28,6 +29,19 @@ def read_text(path: Path) -> str:
         return decode_text(path.read_bytes())
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.", "Check the path.") from error
+
+
+def expand_home(path: str | Path) -> Path:
+    """With a leading `~` filled in, unless it is part of a file's name."""
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:
+        if os.path.lexists(Path(path).parts[0]):
+            return Path(path)
+    raise InputError(
+        f"Cannot tell which folder {Path(path).parts[0]} stands for in {path}.",
+        "Write the full path. A bare ~ needs HOME to be set.",
+    )
 
 
 def file_digest(path: Path) -> str:
@@ -90,6 +104,25 @@ def link_tree(source: Path, destination: Path) -> None:
             link_tree(entry, destination / entry.name)
         elif entry.exists():
             link_file(entry, destination / entry.name)
+
+
+def make_writable(tree: Path) -> None:
+    """Builds leave read-only folders, as Go's module cache is. Only root could empty those."""
+    if stat.S_ISDIR(mode := tree.lstat().st_mode):
+        if ~mode & stat.S_IRWXU:
+            tree.chmod(mode | stat.S_IRWXU)
+        for entry in list(os.scandir(tree)):
+            if entry.is_dir(follow_symlinks=False):
+                make_writable(Path(entry))
+
+
+def remove_tree(path: Path) -> None:
+    """Remove a folder, file or link if it is there, whatever the permissions inside it."""
+    if path.is_dir() and not path.is_symlink():
+        make_writable(path)
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
 
 
 def inside(root: Path, path: str) -> Path:

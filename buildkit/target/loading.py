@@ -7,6 +7,7 @@ from pathlib import Path
 from buildkit.core import documents
 from buildkit.core.data import data_folder
 from buildkit.core.errors import InputError, suggest
+from buildkit.core.files import expand_home
 from buildkit.target.compute import parse_compute
 from buildkit.target.host import host_arch, host_glibc
 from buildkit.target.profile import PROFILE_FORMAT, Libc, Profile, ProfileRef
@@ -33,7 +34,7 @@ def load_profile(
 def _toolkit(typed: str | Path) -> str:
     if version := re.fullmatch(r"(?:cuda-?)?(\d+(\.\d+)*)", str(typed).strip(), re.I | re.ASCII):
         return version[1]
-    return str(Path(typed).expanduser().absolute())
+    return str(expand_home(typed).absolute())
 
 
 def _load_checked(reference: str) -> Profile:
@@ -78,7 +79,7 @@ def _find(reference: str, folder: Path, named_at: str) -> Path:
     built_in = built_in_profiles()
     if reference.lower() in built_in:
         return built_in[reference.lower()]
-    path = folder / Path(reference).expanduser()
+    path = folder / expand_home(reference)
     if path.is_file():
         return path
     if os.sep in reference or reference.lower().endswith(".toml"):
@@ -116,12 +117,10 @@ def _with_anchored_paths(profile: Profile, folder: Path) -> Profile:
     for name, key in (("compiler", "cc"), ("compiler", "cxx"), ("gpu", "cuda")):
         table = getattr(profile, name)
         if os.sep in (path := getattr(table, key) or ""):
-            anchored = table.model_copy(update={key: str(folder / Path(path).expanduser())})
+            anchored = table.model_copy(update={key: str(folder / expand_home(path))})
             profile = profile.model_copy(update={name: anchored})
     if names := profile.libc.toolchain:
-        paths = (
-            str(folder / Path(each).expanduser()) if os.sep in each else each for each in names
-        )
+        paths = (str(folder / expand_home(each)) if os.sep in each else each for each in names)
         libc = profile.libc.model_copy(update={"toolchain": tuple(paths)})
         profile = profile.model_copy(update={"libc": libc})
     return profile
