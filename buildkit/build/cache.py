@@ -1,8 +1,8 @@
 """What BUILDKIT_HOME holds: its size, pruning it, and finding damage in it."""
 
 import os
-import shutil
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
@@ -11,6 +11,7 @@ from pathlib import Path
 from buildkit.core import conda, entries
 from buildkit.core.context import SCRATCH_PREFIX, Context
 from buildkit.core.errors import UnavailableError
+from buildkit.core.files import make_writable, remove_tree
 
 _SECONDS_A_DAY = 86400
 # BUILDKIT_HOME may be a folder with other things in it, so every pattern fits only our names.
@@ -24,6 +25,8 @@ _WORK = (f"builds/{_KEYED}", _TOOLS, _LOGS, f"tmp/{SCRATCH_PREFIX}*")
 # What --offline needs, what rendered files point at, and what takes long to compile again.
 _STOCK = (*_SEALED, f"conan-projects/{_KEYED}", "downloads/sdists/*.sdist")
 _TOOLS_CACHES = ("downloads/conda", "downloads/pip", "downloads/runtimes", "conan/p", "ccache")
+# ccache dates each by its last use, and does without any that are gone.
+_COMPILED_FILES = "ccache/[0-9a-f]/[0-9a-f]/**/" + "?" * 20 + "*"
 
 
 @dataclass(frozen=True)
@@ -48,26 +51,29 @@ def prune_cache(
     """Delete what no process is using and was last used that long ago, the oldest first.
 
     That means build trees and logs, and with `everything` then toolchains, downloads and compiled
-    files too. With `max_bytes` it stops once the cache is that small.
+    files too. With `max_bytes` it stops once the cache is that small, and trims the compiler cache
+    to get there.
     """
     context = context or Context()
-    candidates = sorted(_find(context, *_WORK), key=_idle_days, reverse=True)
+    compiled, stock = context.home / "ccache", []
     if everything:
-        stock = [
-            *_find(context, *_STOCK),
-            *filter(entries.was_held, _find(context, *_TOOLS_CACHES)),
-        ]
-        candidates += sorted(stock, key=_idle_days, reverse=True)
+        stock += _find(context, *_STOCK)
+        stock += filter(entries.was_held, _find(context, *_TOOLS_CACHES))
+    if max_bytes is not None and entries.was_held(compiled):
+        stock += _find(context, _COMPILED_FILES)
+    candidates = sorted(_find(context, *_WORK), key=_idle_days, reverse=True)
+    candidates += sorted(stock, key=lambda path: (path != compiled, _idle_days(path)), reverse=True)
     size = 0 if max_bytes is None else sum(part.bytes for part in cache_usage(context))
-    removed = []
+    removed: Counter[Path] = Counter()
     for path in candidates:
         if max_bytes is not None and size <= max_bytes:
             break
-        with _if_unused(context, path) as free:
+        entry = compiled if path.is_relative_to(compiled) else path
+        with _if_unused(context, entry) as free:
             if free and path.exists() and _idle_days(path) >= older_than_days:
-                removed.append(CacheEntry(path, _delete(path)))
-                size -= removed[-1].bytes
-    return removed
+                removed[entry] += (freed := _delete(path))
+                size -= freed
+    return [CacheEntry(*each) for each in removed.items()]
 
 
 def verify_cache(context: Context | None = None) -> list[CacheEntry]:
@@ -85,7 +91,7 @@ def verify_cache(context: Context | None = None) -> list[CacheEntry]:
                 removed.append(CacheEntry(entry, _delete(entry)))
     if removed:  # toolchains are hard links into these, so they have the same damage
         with context.lock(conda.DOWNLOADS_LOCK):
-            shutil.rmtree(context.home / "downloads/conda/packages", ignore_errors=True)
+            remove_tree(context.home / "downloads/conda/packages")
     return removed
 
 
@@ -125,6 +131,7 @@ def _delete(path: Path) -> int:
     """Returns the bytes that are free now. A file's last hard link frees it."""
     # First, so that a half-deleted folder is never trusted.
     if path.is_dir():
+        make_writable(path)
         entries.unseal(path)
         (path / "configuration").unlink(missing_ok=True)
     freed = 0
@@ -134,7 +141,7 @@ def _delete(path: Path) -> int:
             freed += status.st_blocks * 512 if status.st_nlink == 1 else 0
             file.unlink()
     if path.is_dir() and not (path / "ccache.conf").exists():
-        shutil.rmtree(path)
+        remove_tree(path)
     return freed
 
 

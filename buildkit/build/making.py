@@ -1,7 +1,6 @@
 """Making the audited wheel: from the source, from the last run, or twice to compare."""
 
 import os
-import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,6 +20,7 @@ from buildkit.build.speed.ccache import CacheCounts
 from buildkit.build.workspace import Workspace, prepare_source
 from buildkit.core.context import Context
 from buildkit.core.errors import CheckFailedError
+from buildkit.core.files import remove_tree
 from buildkit.repair import repair_wheel
 
 
@@ -65,7 +65,7 @@ def make_twice(
             f"Look there for times, paths and random values. The wheels are {made.wheel} and "
             f"{again.wheel}",
         )
-    shutil.rmtree(second.folder)
+    remove_tree(second.folder)
     return made
 
 

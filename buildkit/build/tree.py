@@ -3,13 +3,12 @@
 import filecmp
 import os
 import re
-import shutil
 from collections.abc import Sequence
 from fnmatch import fnmatch
 from hashlib import sha256
 from pathlib import Path
 
-from buildkit.core.files import file_digest
+from buildkit.core.files import file_digest, remove_tree
 
 _SHARED_LIBRARY = re.compile(r".*\.so(\.\d+)*")
 _HEADERS = (".h", ".hh", ".hpp", ".hxx", ".cuh", ".inc", ".inl", ".ipp", ".tcc")
@@ -69,10 +68,7 @@ def synchronize(fresh: Path, tree: Path) -> None:
     wanted = {entry.name: entry for entry in fresh.iterdir()}
     for old in tree.iterdir():
         if not _same(old, wanted.get(old.name)):
-            if _is_folder(old):
-                shutil.rmtree(old)
-            else:
-                old.unlink()
+            remove_tree(old)
     for name, new in wanted.items():
         destination = tree / name
         if _is_folder(new):

@@ -14,7 +14,7 @@ from buildkit.build.project import Project, check_project
 from buildkit.build.unpack import unpack
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import BuildFailedError
-from buildkit.core.files import read_text, write_if_changed
+from buildkit.core.files import make_writable, read_text, remove_tree, write_if_changed
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Workspace:
     def empty(self, name: str) -> Path:
         """A subfolder with nothing left in it from an earlier run."""
         path = self.folder / name
-        shutil.rmtree(path, ignore_errors=True)
+        remove_tree(path)
         path.mkdir()
         return path
 
@@ -78,7 +78,7 @@ def open_workspace(context: Context, plan: Plan, *, afresh: str = "") -> Iterato
     name = "-".join(filter(None, (plan.recipe.name, key, afresh)))
     with context.lock(f"builds-{name}"):
         if afresh:
-            shutil.rmtree(context.home / "builds" / name, ignore_errors=True)
+            remove_tree(context.home / "builds" / name)
         folder = context.folder("builds", name)
         folder.touch()  # for pruning by age
         if not (folder / "build").exists():
@@ -92,6 +92,7 @@ def prepare_source(
     """Bring the workspace's copy of the source to its pristine, patched state."""
     recipe = plan.recipe
     context.step("Preparing the source")
+    make_writable(workspace.folder)
     staging = workspace.empty("staging")
     if origin.is_dir():
         copy_source(context, origin, fresh := staging / "tree", output)
@@ -110,7 +111,7 @@ def prepare_source(
     fresh.rename(workspace.empty("fresh") / "tree")
     tree.synchronize(workspace.folder / "fresh", workspace.tree.parent)
     for leftover in (staging, workspace.folder / "fresh"):
-        shutil.rmtree(leftover)
+        remove_tree(leftover)
     return plan.find_project(workspace.tree, origin)
 
 
