@@ -41,19 +41,27 @@ class UnavailableError(BuildkitError):
     exit_code = 3
 
 
+class NoWheelsError(UnavailableError):
+    """The indexes answered, and have no set of wheels that suits the target."""
+
+
 class BuildFailedError(BuildkitError):
     """A build step failed."""
 
     exit_code = 4
 
 
+def full_disk(where: str = "") -> BuildFailedError:
+    return BuildFailedError(
+        f"The disk is full{where}.",
+        "Free some space ('buildkit cache prune'), or put BUILDKIT_HOME or -o elsewhere.",
+    )
+
+
 def from_os_error(error: OSError) -> BuildkitError:
     where = f" ({os.fsdecode(error.filename)})" if isinstance(error.filename, str | bytes) else ""
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return BuildFailedError(
-            f"The disk is full{where}.",
-            "Free some space ('buildkit cache prune'), or put BUILDKIT_HOME or -o elsewhere.",
-        )
+        return full_disk(where)
     return InputError(f"{error.strerror or error}{where}.", "Check the path and its permissions.")
 
 

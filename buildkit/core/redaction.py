@@ -3,8 +3,10 @@
 import re
 
 _USER_AND_PASSWORD = re.compile(r"""(?<=://)[^/\s"]+@""")
-_QUERY = re.compile(r"""(://[^\s"'?]*\?)[^\s"'\\]+""")
+_QUERY = re.compile(r"""((?:://|url: /)[^\s"'?]*\?)[^\s"'\\]+""")
+_CONDA_TOKEN = re.compile(r"""((?:://[^/\s"']+|url: )/t/)[^/\s"']+""")
 
 
 def redact(text: str) -> str:
-    return _QUERY.sub(r"\1****", _USER_AND_PASSWORD.sub("****@", text))
+    text = _CONDA_TOKEN.sub(r"\1****", _USER_AND_PASSWORD.sub("****@", text))
+    return _QUERY.sub(r"\1****", text)

@@ -1,0 +1,123 @@
+"""The one set of network settings, and how each program that downloads is told of it."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from buildkit.core.context import Context, fingerprint
+from buildkit.core.errors import InputError
+from buildkit.core.files import write_if_changed
+from buildkit.core.user_config import conda_config, pip_config, user_path
+
+_CA_FILES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "PIP_CERT")
+_CA_FOLDERS = ("SSL_CERT_DIR", "GIT_SSL_CAPATH")
+_YES, _NO = ("1", "true", "yes", "on", "y", "t"), ("0", "false", "no", "off", "n", "f")
+
+
+@dataclass(frozen=True, repr=False)  # it may hold passwords
+class Settings:
+    pip: Mapping[str, str]
+    """All of pip's options, by their long names."""
+    authorities: tuple[Path, ...]
+    """Files and folders of certificates that are trusted beside the public ones."""
+    client_certificate: Path | None
+    trusted_hosts: tuple[str, ...]
+    """HOST or HOST:PORT whose certificate is not checked, or "*"."""
+    proxies: Mapping[str, str]
+    """By "http", "https" and "all". Under "no" are the hosts that need none."""
+    netrc: Path
+    timeout: float
+    """Seconds of silence after which an attempt has failed."""
+    retries: int
+
+    def pip_list(self, option: str) -> list[str]:
+        return self.pip.get(option, "").split()
+
+    def pip_flag(self, option: str) -> bool:
+        return self.pip.get(option, "").lower() in _YES
+
+    def trusts(self, url: str) -> bool:
+        parts = urlsplit(url)
+        names = {"*", parts.hostname, parts.netloc.rpartition("@")[2].lower()}
+        return not names.isdisjoint(self.trusted_hosts)
+
+
+def read_settings() -> Settings:
+    pip = pip_config()
+    named = [os.environ.get(name, "") for name in (*_CA_FILES, *_CA_FOLDERS)]
+    named.append(pip.get("cert", ""))
+    verify = str(conda_config()["ssl_verify"] or "")
+    named += [] if verify.lower() in (*_YES, *_NO, "truststore") else [verify]
+    paths = (user_path(path) for each in named for path in each.split(os.pathsep) if path)
+    client = user_path(pip["client-cert"]) if "client-cert" in pip else None
+    return Settings(
+        pip=pip,
+        authorities=tuple(dict.fromkeys(paths)),
+        client_certificate=client,
+        trusted_hosts=tuple(pip.get("trusted-host", "").lower().split()),
+        proxies=_proxies(pip.get("proxy")),
+        netrc=user_path(os.environ.get("NETRC") or "~/.netrc"),
+        timeout=_number(pip, "timeout", default=30) or 30,
+        retries=int(_number(pip, "retries", default=5)),
+    )
+
+
+def is_off(value: object) -> bool:
+    return str(value).lower() in _NO
+
+
+def environment(context: Context) -> dict[str, str]:
+    """The variables for a program that may download: Conan, git, CMake or curl."""
+    from buildkit.core import certificates
+
+    settings = read_settings()
+    text = certificates.bundle(settings.authorities)
+    bundle = context.folder("downloads", "certificates") / f"{fingerprint(text)}.pem"
+    write_if_changed(bundle, text)
+    variables = dict.fromkeys(_CA_FILES, str(bundle))
+    for scheme, address in settings.proxies.items():  # programs disagree on the letter case
+        variables[f"{scheme}_proxy"] = variables[f"{scheme.upper()}_PROXY"] = address
+    if os.access(settings.netrc, os.R_OK):
+        variables["NETRC"] = str(settings.netrc)
+    if settings.client_certificate:
+        variables["GIT_SSL_CERT"] = str(settings.client_certificate)
+    seconds = str(max(1, round(settings.timeout)))
+    return variables | {"GIT_HTTP_LOW_SPEED_LIMIT": "1", "GIT_HTTP_LOW_SPEED_TIME": seconds}
+
+
+def conan_options() -> list[str]:
+    """What Conan reads from no variable. Where pip has no setting, Conan's own stays."""
+    settings = read_settings()
+    values = {
+        "timeout": ("timeout", settings.timeout),
+        "retries": ("max_retries", settings.retries),
+        "client-cert": ("client_cert", settings.client_certificate),
+    }
+    return [
+        f"--core-conf=core.net.http:{name}={value}"
+        for option, (name, value) in values.items()
+        if option in settings.pip
+    ]
+
+
+def _proxies(of_pip: str | None) -> dict[str, str]:
+    found = {}
+    for scheme in ("http", "https", "all", "no"):
+        address = os.environ.get(f"{scheme}_proxy", os.environ.get(f"{scheme.upper()}_PROXY"))
+        if scheme in ("http", "https"):
+            address = of_pip or address
+        if address:
+            found[scheme] = address if "://" in address or scheme == "no" else f"http://{address}"
+    return found
+
+
+def _number(pip: Mapping[str, str], option: str, *, default: int) -> float:
+    text = pip.get(option, str(default))
+    if not text.replace(".", "", 1).isdecimal():
+        raise InputError(
+            f"pip's setting '{option}' is '{text}', which is not a number of 0 or more.",
+            f"Correct it in pip.conf or PIP_{option.upper()}.",
+        )
+    return float(text)
