@@ -1,21 +1,24 @@
 """Repositories that a project clones while it configures, served from the cache instead."""
 
-import os
 import re
 import shutil
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
 from buildkit.build.plan import Plan
 from buildkit.build.project import Project
 from buildkit.build.runner import Runner
-from buildkit.core import conda, process
+from buildkit.core import conda, network, process
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import UnavailableError
 from buildkit.core.files import read_text
 from buildkit.core.inputs import Input
+from buildkit.core.logins import Logins, without_login
+from buildkit.core.network_faults import diagnose, may_pass
+from buildkit.core.redaction import redact
 
-_GIT_VARIABLES = "GIT_|HOME$|XDG_|SSH_AUTH_SOCK$"
+_CREDENTIAL_HELPER = r"""!printf 'username=%s\npassword=%s\n' "$LOGIN" "$PASSWORD"; :"""
 _OLDEST_GIT = (2, 31)  # it reads settings from the environment
 
 
@@ -29,7 +32,7 @@ def redirect_clones(runner: Runner, plan: Plan, project: Project) -> Runner:
     git, settings = _find_git(runner.context), {"GIT_CONFIG_COUNT": str(len(wanted))}
     for number, (name, text) in enumerate(wanted.items()):
         address, tag = _setting("GIT_REPOSITORY", text), _setting("GIT_TAG", text) or "HEAD"
-        mirror = _mirror(runner.context, git, name, address, tag)
+        mirror = mirror_of(runner.context, git, name, address, tag)
         settings[f"GIT_CONFIG_KEY_{number}"] = f"url.{mirror}.insteadOf"
         settings[f"GIT_CONFIG_VALUE_{number}"] = address
     runner = runner if str(git.parent) in process.SYSTEM_PATH else runner.with_path(git.parent)
@@ -41,18 +44,21 @@ def _setting(name: str, cmake: str) -> str:
     return found[1] if found else ""
 
 
-def _mirror(context: Context, git: Path, name: str, address: str, tag: str) -> Path:
+def mirror_of(context: Context, git: Path, name: str, address: str, tag: str) -> Path:
     group = f"clone: {name}"
 
     def fill(entry: Path, pins: Sequence[Input]) -> list[Input]:
         context.require_network(f"The repository of {name}")
         context.step(f"Cloning {name}")
-        # With the caller's git settings, which may lead to a mirror of their own.
-        own = {key: value for key, value in os.environ.items() if re.match(_GIT_VARIABLES, key)}
-        env = process.clean_environment(**own, **process.network_environment())
-        env["GIT_TERMINAL_PROMPT"] = "0"
-        mirror = str(entry / "mirror.git")
-        result = process.run([git, "clone", "--bare", "--no-local", "--", address, mirror], env=env)
+        mirror, env = entry / "mirror.git", _environment(context, git, address)
+        for attempt in range(network.read_settings().retries + 1):
+            time.sleep(network.pause_before(attempt))
+            clone = ["clone", "--bare", "--no-local", "--", address]
+            result = process.run([git, *clone, mirror], env=env)
+            if result.ok or not may_pass(result.output):
+                break
+        if result.ok:  # its settings hold the address, and so perhaps a password
+            (mirror / "config").write_text(redact(read_text(mirror / "config")), "utf-8")
         if result.ok and pins:  # a branch has perhaps moved on since
             result = process.run(
                 [git, f"--git-dir={mirror}", "update-ref", f"refs/heads/{tag}", pins[0].version],
@@ -62,15 +68,32 @@ def _mirror(context: Context, git: Path, name: str, address: str, tag: str) -> P
             find = ["rev-parse", "--verify", "--end-of-options", f"{tag}^{{commit}}"]
             result = process.run([git, f"--git-dir={mirror}", *find], env=env)
         if not result.ok:
-            raise UnavailableError(
-                f"Cannot get {tag} of {name} from {address}:\n{result.tail(3)}",
-                "Check the network, or lead git to a copy: git config --global url.COPY.insteadOf "
-                f"{address}",
+            what = f"{tag} of {name} from {address}"
+            cure = f"lead git to a copy: git config --global url.COPY.insteadOf {address}"
+            raise diagnose(what, result.output, f"Or {cure}") or UnavailableError(
+                f"Cannot get {what}:\n{result.tail(3)}", f"Check the address, or {cure}"
             )
         return [Input("source", group, name, result.tail(1), "")]
 
     entry = f"git-{name}-{fingerprint(address, tag)}"
     return context.pinned("downloads", entry, ("source", group), fill) / "mirror.git"
+
+
+def _environment(context: Context, git: Path, address: str) -> dict[str, str]:
+    env, settings = network.git_environment(context), network.read_settings()
+    if not address.startswith(("http://", "https://")):
+        return env
+    if process.run([git, "config", "--get-urlmatch", "http.sslCAInfo", address], env=env).ok:
+        del env["GIT_SSL_CAINFO"]  # which would win over that
+    if settings.trusts(address):
+        env["GIT_SSL_NO_VERIFY"] = "1"
+    if login := Logins(settings.netrc).find(address):  # git would read only ~/.netrc
+        count = int(env.get("GIT_CONFIG_COUNT") or 0)
+        env |= dict(zip(("LOGIN", "PASSWORD"), login, strict=True))
+        env[f"GIT_CONFIG_KEY_{count}"] = f"credential.{without_login(address)}.helper"
+        env[f"GIT_CONFIG_VALUE_{count}"] = _CREDENTIAL_HELPER
+        env["GIT_CONFIG_COUNT"] = str(count + 1)
+    return env
 
 
 def _find_git(context: Context) -> Path:

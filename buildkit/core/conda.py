@@ -1,16 +1,16 @@
 """Programs and libraries from conda-forge, with no conda and no root."""
 
 import json
-import os
+import re
 import shutil
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from buildkit.core import entries, process
+from buildkit.core import entries, network, process
 from buildkit.core.context import Context, fingerprint
-from buildkit.core.errors import UnavailableError
+from buildkit.core.errors import UnavailableError, full_disk, is_full_disk
 from buildkit.core.inputs import Input
 
 OLDEST_GLIBC = "2.17"
@@ -64,8 +64,10 @@ def environment(
         context.require_network(name)
         context.step(f"Fetching {name} from conda-forge")
         exact = [f"{pin.name} =={pin.version.replace('=', ' ')}" for pin in pins]
+        pinned = {pin.name for pin in pins}
+        free = [spec for spec in specs if re.split(r"[^\w.-]", spec)[0] not in pinned]
         with context.lock(DOWNLOADS_LOCK):
-            _install(context, name, prefix, [*specs, *exact], glibc, arch)
+            _install(context, name, prefix, [*free, *exact], glibc, arch)
             _keep_licences(prefix)
         if adjust:
             adjust(prefix)
@@ -116,6 +118,10 @@ def program(context: Context, name: str, package: str | None = None) -> Path:
 def _install(
     context: Context, name: str, prefix: Path, specs: Sequence[str], glibc: str, arch: str
 ) -> None:
+    # Only here, since a build with a warm cache should not wait for these to load.
+    from buildkit.core.conda_channel import Channel
+    from buildkit.core.relay import relaying
+
     entries.hold(cache := context.folder("downloads", "conda"))
     request = {
         "prefix": str(prefix),
@@ -131,19 +137,30 @@ def _install(
                 context.progress(int(done), int(total))
 
     with context.scratch() as scratch:
-        env = process.clean_environment(HOME=str(scratch), TMPDIR=str(scratch))
-        env["CHANNEL"] = os.environ.get("BUILDKIT_CONDA_MIRROR") or "conda-forge"
-        worker = Path(__file__).with_name("conda_worker.py")
-        result = process.run(
-            [sys.executable, "-P", worker, json.dumps(request)],
-            env=env | process.network_environment() | process.import_environment(),
-            on_line=follow,
-        )
+        channel = Channel(name, scratch)
+        with relaying(channel.answer) as relay:
+            env = process.clean_environment(
+                HOME=str(scratch), TMPDIR=str(scratch), CHANNEL=channel.public, RELAY=relay.url
+            )
+            env |= network.environment(context)  # for packages that lie on another server
+            worker = Path(__file__).with_name("conda_worker.py")
+            result = process.run(
+                [sys.executable, "-P", worker, json.dumps(request)],
+                env=env | relay.exempt_from_proxy() | process.import_environment(),
+                on_line=follow,
+            )
     # py-rattler can crash while Python exits, so its last word counts and its exit code does not.
     lines = [line for line in result.output.splitlines() if not line.startswith("progress ")]
-    if "installed" not in lines:
-        reason = "\n".join(lines[-12:])
-        raise UnavailableError(
-            f"Cannot get {name} ({', '.join(specs)}) from conda-forge:\n{reason}",
-            f"Check the network, the versions asked for and the free space in {context.home}.",
-        )
+    if "installed" in lines:
+        return
+    reason = "\n".join(lines[-12:]).replace(relay.url, "")
+    if relay.failure:
+        raise relay.failure
+    if is_full_disk(result.output):
+        raise full_disk(f" ({context.home})")
+    if channel.refusal and re.search("404|not found|could not find", reason, re.IGNORECASE):
+        raise channel.refusal
+    raise UnavailableError(
+        f"Cannot get {name} ({', '.join(specs)}) from {channel.public}:\n{reason}",
+        "Check the versions asked for, and that your mirror of conda-forge, if any, is complete.",
+    )

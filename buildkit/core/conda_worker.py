@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import rattler
+from rattler.networking import Client, MirrorMiddleware
 
 
 def _say(line: str) -> None:
@@ -25,11 +26,15 @@ class _Progress(rattler.InstallerReporter):
 
 async def _install(prefix: str, cache: str, specs: list[str], glibc: str, platform: str) -> None:
     machine = {"__glibc": glibc, "__unix": "0", "__linux": "4.18"}
+    channel = rattler.Channel(os.environ["CHANNEL"])
+    # As a mirror, so that the cache and the records name the channel and not the relay.
+    relayed = {channel.base_url: [os.environ["RELAY"] + channel.base_url]}
+    client = Client([MirrorMiddleware(relayed)] if channel.base_url.startswith("http") else [])
     records = await rattler.solve(
-        [os.environ["CHANNEL"]],
+        [channel],
         specs,
         platforms=[rattler.Platform(platform), rattler.Platform("noarch")],
-        gateway=rattler.Gateway(cache_dir=Path(cache, "repodata")),
+        gateway=rattler.Gateway(cache_dir=Path(cache, "repodata"), client=client),
         virtual_packages=[
             rattler.GenericVirtualPackage(
                 rattler.PackageName(name), rattler.Version(version), rattler.BuildString("0")
@@ -44,6 +49,7 @@ async def _install(prefix: str, cache: str, specs: list[str], glibc: str, platfo
         cache_dir=Path(cache, "packages"),
         platform=rattler.Platform(platform),
         execute_link_scripts=False,
+        client=client,
         show_progress=False,
         reporter=_Progress(len(records)),  # type: ignore[abstract]  # all hooks are optional
     )

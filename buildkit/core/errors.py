@@ -8,6 +8,8 @@ from typing import ClassVar
 
 from buildkit.core.redaction import redact
 
+_NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
+
 
 class BuildkitError(Exception):
     """A failure with a known cause and, where there is one, a cure."""
@@ -51,6 +53,11 @@ class BuildFailedError(BuildkitError):
     exit_code = 4
 
 
+def is_full_disk(output: str) -> bool:
+    """Whether a program says so."""
+    return any(os.strerror(code) in output for code in _NO_SPACE)
+
+
 def full_disk(where: str = "") -> BuildFailedError:
     return BuildFailedError(
         f"The disk is full{where}.",
@@ -60,7 +67,7 @@ def full_disk(where: str = "") -> BuildFailedError:
 
 def from_os_error(error: OSError) -> BuildkitError:
     where = f" ({os.fsdecode(error.filename)})" if isinstance(error.filename, str | bytes) else ""
-    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+    if error.errno in _NO_SPACE:
         return full_disk(where)
     return InputError(f"{error.strerror or error}{where}.", "Check the path and its permissions.")
 

@@ -1,11 +1,13 @@
 """The one set of network settings, and how each program that downloads is told of it."""
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from buildkit.core import process
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import InputError
 from buildkit.core.files import write_if_changed
@@ -13,6 +15,7 @@ from buildkit.core.user_config import conda_config, pip_config, user_path
 
 _CA_FILES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "PIP_CERT")
 _CA_FOLDERS = ("SSL_CERT_DIR", "GIT_SSL_CAPATH")
+_GIT_VARIABLES = "GIT_|HOME$|XDG_|SSH_AUTH_SOCK$"
 _YES, _NO = ("1", "true", "yes", "on", "y", "t"), ("0", "false", "no", "off", "n", "f")
 
 
@@ -64,6 +67,11 @@ def read_settings() -> Settings:
     )
 
 
+def pause_before(attempt: int) -> float:
+    """In seconds. The first attempt is number 0."""
+    return min(2.0**attempt / 8, 30) if attempt else 0
+
+
 def is_off(value: object) -> bool:
     return str(value).lower() in _NO
 
@@ -82,9 +90,15 @@ def environment(context: Context) -> dict[str, str]:
     if os.access(settings.netrc, os.R_OK):
         variables["NETRC"] = str(settings.netrc)
     if settings.client_certificate:
-        variables["GIT_SSL_CERT"] = str(settings.client_certificate)
+        variables["GIT_SSL_CERT"] = os.environ.get("GIT_SSL_CERT", str(settings.client_certificate))
     seconds = str(max(1, round(settings.timeout)))
     return variables | {"GIT_HTTP_LOW_SPEED_LIMIT": "1", "GIT_HTTP_LOW_SPEED_TIME": seconds}
+
+
+def git_environment(context: Context) -> dict[str, str]:
+    """A whole environment, with the caller's git settings, which may lead to a mirror."""
+    own = {key: value for key, value in os.environ.items() if re.match(_GIT_VARIABLES, key)}
+    return process.clean_environment(**own | environment(context) | {"GIT_TERMINAL_PROMPT": "0"})
 
 
 def conan_options() -> list[str]:

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from buildkit.core.errors import BuildkitError, UnavailableError, full_disk
+from buildkit.core.errors import BuildkitError, UnavailableError, full_disk, is_full_disk
 from buildkit.core.network import read_settings
 
 
@@ -20,7 +20,6 @@ def _status(codes: str) -> str:
     return rf"(?:{before}) ({codes})\b|\s({codes})(?: Client Error| Server Error|: [A-Z])"
 
 
-_FULL_DISK = re.compile("No space left on device|Disk quota exceeded")
 _CERTIFICATE = _Fault(
     "certificate.verif(y|ication).failed|SSL certificate problem|SSL peer certificate"
     "|certificate subject name|does not match target host",
@@ -85,9 +84,10 @@ _FAULTS = (
         "Name or service not known|failure in name resolution|(not|n't|Failed to) resolve (host|')",
         "the server's name is not known here",
         "Check the address, and whether this network needs a proxy (HTTPS_PROXY) or a mirror.",
+        may_pass=True,
     ),
     _Fault(
-        "Connection (reset|broken|aborted)|IncompleteRead|early EOF|Empty reply from server",
+        "Connection (reset|broken|aborted)|IncompleteRead|(early|unexpected).EOF|Empty reply",
         "the connection broke off",
         "Try again. If it persists, check the proxy.",
         may_pass=True,
@@ -97,7 +97,7 @@ _FAULTS = (
 
 def diagnose(what: str, output: str, more_cure: str = "") -> BuildkitError | None:
     """The error for a program that failed to download `what`, if `output` shows why."""
-    if _FULL_DISK.search(output):
+    if is_full_disk(output):
         return full_disk()
     if not (found := _find(output)):
         return None

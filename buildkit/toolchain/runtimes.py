@@ -7,14 +7,21 @@ from collections.abc import Callable, Mapping
 from hashlib import sha256
 from pathlib import Path
 
-from buildkit.core import conda, entries, process
+from buildkit.core import conda, entries, network, process
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.data import data_folder
 from buildkit.core.epoch import DEFAULT_EPOCH
-from buildkit.core.errors import BuildFailedError, InputError, UnavailableError
+from buildkit.core.errors import (
+    BuildFailedError,
+    InputError,
+    UnavailableError,
+    full_disk,
+    is_full_disk,
+)
 from buildkit.core.files import read_text
 from buildkit.core.inputs import Input
 from buildkit.core.mirrors import apt_mirrors
+from buildkit.core.network_faults import diagnose
 from buildkit.core.programs import CONAN, link_cmake_and_ninja
 from buildkit.core.resources import default_jobs
 
@@ -96,17 +103,20 @@ def _create(
         [
             *(*CONAN, "create", recipe, f"--version={version}", f"--profile:all={profile}"),
             *("--no-remote", f"--core-conf=core.sources:download_cache={downloads}"),
+            *network.conan_options(),
         ],
-        env={**env, **private, **process.network_environment(), **process.import_environment()},
+        env={**env, **private, **network.environment(context), **process.import_environment()},
         cwd=scratch,
         log=log,
     )
     if result.ok:
         return next((scratch / "conan").glob("p/b/*/p"))
+    if is_full_disk(result.output):
+        raise full_disk(f" ({context.home})")
     if "All downloads from" in result.output:
-        raise UnavailableError(
-            f"Cannot download the source of {recipe.stem} {version}:\n{result.tail(3)}",
-            f"Check the network.\nThe full log is {log}",
+        what, see_log = f"the source of {recipe.stem} {version}", f"The full log is {log}"
+        raise diagnose(what, result.output, see_log) or UnavailableError(
+            f"Cannot download {what}:\n{result.tail(3)}", see_log
         )
     raise BuildFailedError(
         f"Building {recipe.stem} {version} for musl failed:\n{result.tail()}",

@@ -1,0 +1,246 @@
+"""buildkit's one HTTP client."""
+
+import gzip
+import hashlib
+import io
+import itertools
+import shutil
+import ssl
+import tarfile
+import time
+import warnings
+import zipfile
+import zlib
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import IO, Any
+from urllib.parse import urljoin, urlsplit
+from urllib.request import url2pathname
+
+import requests
+import urllib3
+from requests.adapters import HTTPAdapter
+from requests.utils import should_bypass_proxies
+
+from buildkit.core import certificates, network_faults
+from buildkit.core.errors import BuildkitError, InputError, UnavailableError
+from buildkit.core.files import replacing
+from buildkit.core.logins import Logins, without_login
+from buildkit.core.network import Settings, pause_before
+
+Progress = Callable[[int, int], None]
+
+_MOST_REDIRECTS = 20
+_CHUNK = 1 << 18
+_FAILURES = (requests.RequestException, urllib3.exceptions.HTTPError, ValueError)
+
+
+class DownloadError(UnavailableError):
+    status: int | None = None
+    """The server's answer, if it gave one."""
+    unreachable = False
+    """No connection could be made."""
+
+
+class Downloader:
+    """`servers` are addresses whose logins also serve for other files on the same server."""
+
+    def __init__(self, settings: Settings, servers: Iterable[str] = ()) -> None:
+        self.settings = settings
+        self.logins = Logins(settings.netrc, servers)
+        # The user has asked for it with trusted-host.
+        warnings.simplefilter("ignore", urllib3.exceptions.InsecureRequestWarning)
+
+    def fetch(
+        self,
+        what: str,
+        url: str,
+        file: IO[bytes],
+        *,
+        method: str = "GET",
+        headers: Mapping[str, str] | None = None,
+        decode: bool = True,
+        progress: Progress = lambda done, total: None,
+    ) -> requests.Response:
+        """Write the answer's body to `file`, trying again after a fault that may pass."""
+        for attempt in itertools.count():
+            time.sleep(pause_before(attempt))
+            file.seek(0)
+            file.truncate()
+            try:
+                with self._open(method, url, headers or {}) as response:
+                    response.raise_for_status()
+                    for chunk in response.raw.stream(_CHUNK, decode_content=decode):
+                        file.write(chunk)
+                        progress(file.tell(), file.tell() + (response.raw.length_remaining or 0))
+                break
+            except _FAILURES as error:
+                if attempt >= self.settings.retries or not network_faults.may_pass(_words(error)):
+                    raise _explained(what, url, error) from None
+        file.seek(0)
+        return response
+
+    def read(
+        self, what: str, url: str, headers: Mapping[str, str] | None = None
+    ) -> tuple[requests.Response, bytes]:
+        body = io.BytesIO()
+        return self.fetch(what, url, body, headers=headers), body.getvalue()
+
+    def save_archive(
+        self,
+        what: str,
+        url: str,
+        path: Path,
+        hashes: Mapping[str, str],
+        progress: Progress = lambda done, total: None,
+    ) -> None:
+        """`path` comes to exist only as a file with those hashes, or else as a whole archive."""
+        with replacing(path) as partial:
+            if url.startswith("file:"):
+                shutil.copyfile(url2pathname(urlsplit(url).path), partial)
+            else:
+                with partial.open("wb") as file:
+                    plain = {"Accept-Encoding": "identity"}
+                    answer = self.fetch(
+                        what, url, file, headers=plain, decode=False, progress=progress
+                    )
+                if "gzip" in answer.headers.get("Content-Encoding", "").lower():
+                    _undo_compression(partial, hashes)
+            if flaw := _flaw(partial, hashes):
+                raise UnavailableError(
+                    f"Cannot download {what} from {url}. {flaw} The download was discarded.",
+                    "Try again. If it persists, the server or a proxy sends something else than "
+                    "that file; use another server, or a copy that you trust.",
+                )
+
+    def _open(self, method: str, url: str, headers: Mapping[str, str]) -> requests.Response:
+        """Each step of a redirect gets the login, proxy and trust of its own server."""
+        cookies = requests.cookies.RequestsCookieJar()
+        for _ in range(_MOST_REDIRECTS):
+            self.logins.add(url)
+            login = self.logins.find(url)
+            request = requests.Request(
+                method,
+                without_login(url),
+                {**requests.utils.default_headers(), **headers},
+                auth=requests.auth.HTTPBasicAuth(*(each.encode() for each in login))
+                if login
+                else None,
+                cookies=cookies,
+            )
+            proxies = dict(self.settings.proxies)
+            direct = should_bypass_proxies(url, proxies.pop("no", None))
+            adapter = self._unchecked if self.settings.trusts(url) else self._checked
+            response = adapter.send(
+                request.prepare(),
+                stream=True,
+                timeout=self.settings.timeout,
+                proxies={} if direct else proxies,
+            )
+            if not response.is_redirect:
+                return response
+            response.close()
+            cookies.update(response.cookies)
+            url = urljoin(url, response.headers["Location"])
+        raise requests.TooManyRedirects("the server redirects in a circle")
+
+    @cached_property
+    def _checked(self) -> HTTPAdapter:
+        tls = self._tls()
+        tls.load_verify_locations(cadata=certificates.bundle(self.settings.authorities))
+        tls.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # the named CA need not be a root
+        return _Adapter(tls)
+
+    @cached_property
+    def _unchecked(self) -> HTTPAdapter:
+        tls = self._tls()
+        tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
+        return _Adapter(tls)
+
+    def _tls(self) -> ssl.SSLContext:
+        tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        if path := self.settings.client_certificate:
+            try:
+                tls.load_cert_chain(path, password="")
+            except OSError as error:
+                raise InputError(
+                    f"pip's client-cert {path} cannot be used: {error.strerror}.",
+                    "Name one PEM file with the certificate and its unencrypted key.",
+                ) from error
+        return tls
+
+
+class _Adapter(HTTPAdapter):
+    """Leaves all of TLS to one context."""
+
+    def __init__(self, tls: ssl.SSLContext) -> None:
+        super().__init__()
+        self._tls = tls
+
+    def build_connection_pool_key_attributes(self, *arguments: Any, **options: Any) -> Any:
+        host, _ = super().build_connection_pool_key_attributes(*arguments, **options)
+        secure = {"ssl_context": self._tls, "cert_reqs": self._tls.verify_mode}
+        return host, secure if host["scheme"] == "https" else {}
+
+    def proxy_manager_for(self, proxy: str, **options: Any) -> Any:
+        secure = {"proxy_ssl_context": self._tls} if proxy.startswith("https:") else {}
+        return super().proxy_manager_for(proxy, **options, **secure)
+
+    def cert_verify(self, *arguments: Any, **options: Any) -> None:
+        pass
+
+
+def _words(error: Exception) -> str:
+    if isinstance(error, requests.HTTPError) and error.response is not None:
+        return f"HTTP status {error.response.status_code} from {error.response.url}"
+    inner = error.args[0] if error.args and isinstance(error.args[0], Exception) else error
+    return str(inner.reason if isinstance(inner, urllib3.exceptions.MaxRetryError) else inner)
+
+
+def _explained(what: str, url: str, error: Exception) -> BuildkitError:
+    words, what = _words(error), f"{what} from {url.partition('#')[0]}"
+    known = network_faults.diagnose(what, words) or UnavailableError(
+        f"Cannot download {what}.\n{words}", "Check the address, and the proxy's if there is one."
+    )
+    explained = DownloadError(known.cause, known.cure)
+    if isinstance(error, requests.HTTPError) and error.response is not None:
+        explained.status = error.response.status_code
+    # NewConnectionError, for a refusal or an unknown name, derives from this.
+    reason = getattr(error.args[0], "reason", None) if error.args else None
+    explained.unreachable = isinstance(reason, urllib3.exceptions.ConnectTimeoutError)
+    return explained
+
+
+def _undo_compression(path: Path, hashes: Mapping[str, str]) -> None:
+    """Most servers that say "Content-Encoding: gzip" only describe a .tar.gz. Some do compress."""
+    if _flaw(path, hashes):
+        try:
+            path.write_bytes(gzip.decompress(path.read_bytes()))
+        except (gzip.BadGzipFile, EOFError, zlib.error):
+            return
+
+
+def flaw_of_web_page(file: IO[bytes]) -> str:
+    """Proxies send their errors and login forms with status 200."""
+    is_page = file.read(512).lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"<")
+    return "It is a web page, such as an error or a login form." if is_page else ""
+
+
+def _flaw(path: Path, hashes: Mapping[str, str]) -> str:
+    with path.open("rb") as file:
+        if flaw := flaw_of_web_page(file):
+            return flaw
+        for name in ("sha256", "sha512", "sha384", "sha224", "sha1", "md5"):
+            if expected := hashes.get(name, "").lower():
+                file.seek(0)
+                actual = hashlib.file_digest(file, name).hexdigest()
+                mismatch = f"Checksum mismatch: expected {name} {expected}, got {actual}."
+                return "" if actual == expected else mismatch
+    try:
+        if not zipfile.is_zipfile(path):
+            with tarfile.open(path) as archive:
+                archive.getmembers()
+    except (tarfile.TarError, EOFError, zlib.error, gzip.BadGzipFile):
+        return "It is not a whole archive."
+    return ""

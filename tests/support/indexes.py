@@ -1,0 +1,55 @@
+"""Small wheels and sdists, laid out as a package index."""
+
+import io
+import tarfile
+
+from tests.support.wheels import write_zip
+
+# A backend that needs nothing, so that an sdist builds with no other index.
+_BACKEND = """
+import os, shutil
+def build_wheel(folder, *more, **options):
+    (name,) = [each for each in os.listdir() if each.endswith(".whl")]
+    shutil.copy(name, folder)
+    return name
+"""
+
+
+def wheel(folder, name, version="1.0", *requires, tag="py3-none-any", script=False, text=""):
+    """In folder/NAME/. Its module has `text`."""
+    module = name.replace("-", "_")
+    info = f"{module}-{version}.dist-info"
+    lines = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}"]
+    members = {
+        f"{module}.py": f"VERSION = {version!r}\ndef main(): print(VERSION)\n{text}",
+        f"{info}/METADATA": "\n".join([*lines, *(f"Requires-Dist: {r}" for r in requires)]),
+        f"{info}/WHEEL": f"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: {tag}\n",
+    }
+    if script:
+        members[f"{info}/entry_points.txt"] = f"[console_scripts]\n{name} = {module}:main\n"
+    members[f"{info}/RECORD"] = "".join(f"{each},,\n" for each in [*members, f"{info}/RECORD"])
+    (folder / name).mkdir(parents=True, exist_ok=True)
+    path = folder / name / f"{module}-{version}-{tag}.whl"
+    return write_zip(path, {key: value.encode() for key, value in members.items()})
+
+
+def project_files(folder, name, version="1.0", build_requires=()):
+    built = wheel(folder, name, version)
+    table = f'requires = {list(build_requires)}\nbuild-backend = "backend"\nbackend-path = ["."]'
+    files = {
+        built.name: built.read_bytes(),
+        "pyproject.toml": f"[build-system]\n{table}".encode(),
+        "backend.py": _BACKEND.encode(),
+    }
+    built.unlink()
+    return files
+
+
+def sdist(folder, name, version="1.0", *, build_requires=(), note=b""):
+    files = project_files(folder, name, version, build_requires) | {"note": note}
+    with tarfile.open(path := folder / name / f"{name}-{version}.tar.gz", "w:gz") as archive:
+        for file, content in files.items():
+            member = tarfile.TarInfo(f"{name}-{version}/{file}")
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+    return path
