@@ -41,7 +41,9 @@ def _fetch(context: Context, plan: Plan) -> list[Input]:
                 *plan.requirements,
                 *(nvidia_requirements(plan) if plan.packs_library else ()),
             ]
-            fetch_sandbox(context, plan.profile, plan.python, needed, requests)
+            fetch_sandbox(
+                context, plan.profile, plan.python, needed, requests, may_link_cuda=bool(plan.cuda)
+            )
             record_test_wheels(context, plan)
     if plan.lock:
         refuse_damage(context, contents=True)

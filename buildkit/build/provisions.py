@@ -13,9 +13,10 @@ from buildkit.build.project import Project
 from buildkit.build.runner import Runner
 from buildkit.build.venv import BuildEnvironment, get_environment
 from buildkit.build.workspace import Workspace
-from buildkit.core import conda, pip, process
+from buildkit.core import conda, process
 from buildkit.core.context import Context
 from buildkit.core.programs import link_cmake_and_ninja
+from buildkit.packages import group_name
 from buildkit.toolchain.pythons import get_python, get_target_python
 from buildkit.toolchain.render import Rendered, build_variables, write_files
 from buildkit.toolchain.toolchain import Toolchain, get_toolchain
@@ -106,7 +107,7 @@ def _environment(runner: Runner, plan: Plan, project: Project) -> BuildEnvironme
     )
     if stated is not None:
         if plan.source.is_built_in and stated:
-            context.ledger.carry_over(pip.group_name("build", sorted(stated)))
+            context.ledger.carry_over(group_name("build", sorted(stated)))
         return get_environment(context, python, stated, target)
     environment = get_environment(context, python, project.requires, target)
     if plan.packs_library:

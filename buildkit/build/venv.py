@@ -1,19 +1,27 @@
 """The Python environment that a project's backend runs in."""
 
 import runpy
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from importlib.metadata import distributions
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+from packaging.utils import canonicalize_name
 
 from buildkit.binary import read_elf
-from buildkit.core import pip, process
+from buildkit.core import process
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.data import data_folder
 from buildkit.core.errors import BuildFailedError
-from buildkit.core.files import read_text
+from buildkit.core.files import file_digest, read_text
 from buildkit.core.inputs import Input
+from buildkit.packages import Request, cached_packages
 from buildkit.toolchain.pythons import TargetPython
 from buildkit.toolchain.render import write_template
+
+if TYPE_CHECKING:
+    from buildkit.packages.resolution import Resolution
 
 _POSER = "cross_python.py"
 
@@ -61,15 +69,16 @@ def get_environment(
     target: TargetPython | None = None,
 ) -> BuildEnvironment:
     wanted = sorted(requirements)
-    group = pip.group_name("build", wanted)
+    request = Request("build", tuple(wanted), base.version, base.executable)
 
-    def fill(prefix: Path, pins: Sequence[Input] = ()) -> list[Input]:
-        context.step("Installing the build requirements")
+    def fill(prefix: Path, resolution: "Resolution | None" = None) -> list[Input]:
         result = process.run([base.executable, "-I", "-m", "venv", "--without-pip", prefix])
         if not result.ok:
             raise BuildFailedError(f"Cannot create an environment in {prefix}:\n{result.tail()}")
         environment = BuildEnvironment(base, prefix)
-        inputs = pip.install(context, environment.python, wanted, group, pins) if wanted else []
+        inputs = sorted(_install(environment, request, resolution)) if resolution else []
+        if inputs:
+            context.note(f"Using {', '.join(f'{it.name} {it.version}' for it in inputs)}.")
         if target:
             _pose_as(target, environment.site_packages)
         return inputs
@@ -79,8 +88,19 @@ def get_environment(
     name = f"python-{base.version}-{fingerprint(*names, wanted)}"
     if not wanted:
         return BuildEnvironment(base, context.cached("environments", name, fill), target)
-    prefix = context.pinned("environments", name, ("python", group), fill)
+    prefix = cached_packages(context, "environments", name, request, fill)
     return BuildEnvironment(base, prefix, target)
+
+
+def _install(
+    environment: BuildEnvironment, request: Request, resolution: "Resolution"
+) -> Iterator[Input]:
+    files = resolution.fetch()
+    resolution.install(environment.python)
+    for installed in distributions(path=[str(environment.site_packages)]):
+        if (name := canonicalize_name(installed.name)) in files:
+            digest = file_digest(file) if (file := files[name]) else ""
+            yield Input("python", request.group, name, installed.version, digest)
 
 
 def _pose_as(target: TargetPython, site_packages: Path) -> None:

@@ -1,41 +1,66 @@
 """The packages that a wheel needs, resolved for the target and kept in the cache."""
 
+import os
 import re
-from collections.abc import Iterable, Sequence
-from importlib.metadata import metadata
+from collections.abc import Iterable, Iterator, Sequence
+from copy import copy
+from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
 
 from packaging.requirements import InvalidRequirement, Requirement
-from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name, parse_wheel_filename
 
-from buildkit.core import pip
+from buildkit.core import entries
 from buildkit.core.context import Context, fingerprint
-from buildkit.core.errors import InputError, UnavailableError
-from buildkit.core.files import file_digest, link_tree
+from buildkit.core.errors import InputError
+from buildkit.core.files import file_digest, link_tree, read_text
 from buildkit.core.inputs import Input
+from buildkit.packages import Given, Request, cached_packages
 from buildkit.sandbox.libraries import facts_of, is_library
 from buildkit.sandbox.wheels import Wheel, read_wheel, unpack
 from buildkit.toolchain.pythons import TargetPython
 
+if TYPE_CHECKING:
+    from buildkit.packages.resolution import Resolution
+
 _CUDA_LIBRARY = re.compile(r"lib(cu(da|blas|dnn|fft|file|pti|rand|solver|sparse)|nccl|nv)")
+_WHEEL_FILE = re.compile(r"((?!.*://).*\.whl)(\[[\w\s,.-]*\])?", re.IGNORECASE)
+_OTHER_FILE = re.compile(r"[^@;]*\.(txt|in|tar\.gz)", re.IGNORECASE)
+_HELD_BACK = ".held-back.txt"
 
 
 def split_requests(requests: Iterable[str | Path]) -> tuple[list[Wheel], list[Requirement]]:
     """Tell the wheel files that a user asks for from the requirements."""
     wheels, requirements = [], []
     for request in requests:
-        if isinstance(request, Path) or (request.endswith(".whl") and "://" not in request):
-            wheels.append(read_wheel(Path(request)))
-            continue
-        try:
-            requirements.append(Requirement(request))
-        except InvalidRequirement as error:
+        if isinstance(request, Path):
+            wheels.append(read_wheel(request))
+        elif file := _WHEEL_FILE.fullmatch(request):
+            wheels.append(read_wheel(Path(file[1])))
+            requirements += [_requirement(wheels[-1].name + file[2])] if file[2] else []
+        elif _OTHER_FILE.fullmatch(request.strip()) or os.path.isfile(request):  # noqa: PTH113
             raise InputError(
-                f"'{request}' is neither a wheel file nor a requirement.",
-                "Write it like dist/demo-1.0-py3-none-any.whl, or like 'numpy>=2'.",
-            ) from error
+                f"'{request}' names a file that is not a wheel, and so no package.",
+                "Give each requirement or wheel with a --with of its own. If a package does have "
+                f"that name, write '{request}>=0'.",
+            )
+        else:
+            requirements.append(_requirement(request))
     return wheels, requirements
+
+
+def dependencies_to_fetch(
+    context: Context, dependencies: Sequence[str], *, may_link_cuda: bool
+) -> list[list[Requirement]]:
+    """Each set that the test of a wheel that is yet to be built may turn out to need."""
+    declared = list(map(_requirement, dependencies))
+    lean = [each for each in declared if not _is_for_gpu(each)]
+    pinned = context.ledger.pinned
+    if pinned is not None:  # then the lock file knows
+        may_link_cuda &= any(pin.kind == "python" and _is_for_gpu(pin) for pin in pinned)
+    return [lean, declared] if may_link_cuda and lean != declared else [lean]
 
 
 def install_packages(
@@ -47,17 +72,20 @@ def install_packages(
     platforms: Sequence[str],
 ) -> list[Path]:
     """Install everything in `prefix`. Returns the first wheel's files, relative to it."""
-    arch = re.sub(r"^.*linux(_\d+_\d+)?_", "", platforms[0])
-    wanted = [each for each in requirements if _applies(each, python.version, arch)]
+    target = Request("test", (), python.version, python.executable, tuple(platforms))
     with context.scratch() as scratch:
+        given: dict[str, Wheel] = {}
         for wheel in wheels:
-            if (scratch / wheel.name).exists():
+            if wheel.name in given:
                 raise InputError(f"Two of the wheels are {wheel.name}.", "Give only one of them.")
             unpack(wheel.path, scratch / wheel.name, python.version)
-            wanted += _dependencies(context, wheel, scratch / wheel.name, python.version, arch)
-        if remote := _not_among(wheels, wanted):
-            for package in sorted(_fetch(context, remote, python, platforms).iterdir()):
-                if package.is_dir() and not (scratch / package.name).exists():
+            given[wheel.name] = _without_unused(context, wheel, scratch / wheel.name, target)
+        if remote := sorted(set(_from_indexes(given, requirements, target))):
+            request = replace(
+                target, requirements=tuple(remote), given=tuple(map(_as_given, given.values()))
+            )
+            for package in sorted(_fetch(context, request).iterdir()):
+                if package.is_dir() and package.name not in given:
                     link_tree(package, prefix)
         for wheel in reversed(wheels):
             link_tree(scratch / wheel.name, prefix)
@@ -65,93 +93,81 @@ def install_packages(
         return sorted(f.relative_to(top) for top in first for f in top.rglob("*") if f.is_file())
 
 
-def is_for_gpu(requirement: Requirement) -> bool:
-    return canonicalize_name(requirement.name).startswith("nvidia-")
+def _requirement(text: str) -> Requirement:
+    try:
+        return Requirement(text)
+    except InvalidRequirement as error:
+        raise InputError(
+            f"'{text}' is neither a wheel file nor a requirement.",
+            "Write it like dist/demo-1.0-py3-none-any.whl, or like 'numpy>=2'.",
+        ) from error
 
 
-def _applies(requirement: Requirement, python: str, arch: str) -> bool:
-    target = {
-        "python_version": python,
-        "python_full_version": f"{python}.99",
-        "implementation_name": "cpython",
-        "platform_python_implementation": "CPython",
-        "platform_machine": arch,
-        "extra": "",
-    }
-    return requirement.marker is None or requirement.marker.evaluate(target)
+def _is_for_gpu(package: Requirement | Input) -> bool:
+    return canonicalize_name(package.name).startswith("nvidia-")
 
 
-def _dependencies(
-    context: Context, wheel: Wheel, files: Path, python: str, arch: str
-) -> list[Requirement]:
+def _without_unused(context: Context, wheel: Wheel, files: Path, target: Request) -> Wheel:
     """The sandbox has no GPU, so NVIDIA's huge packages matter only if they are linked."""
-    wanted = [each for each in wheel.requirements if _applies(each, python, arch)]
-    nvidia = list(filter(is_for_gpu, wanted))
+    nvidia = [each for each in wheel.requirements if _is_for_gpu(each) and target.applies(each)]
     if not nvidia or any(
         _CUDA_LIBRARY.match(soname)
         for library in filter(is_library, files.rglob("*"))
         for soname in facts_of(library).needed
     ):
-        return wanted
+        return wheel
     context.note(f"Leaving out {', '.join(each.name for each in nvidia)}: the sandbox has no GPU.")
-    return [each for each in wanted if each not in nvidia]
+    return replace(wheel, requirements=tuple(it for it in wheel.requirements if it not in nvidia))
 
 
-def _not_among(wheels: Sequence[Wheel], requirements: Sequence[Requirement]) -> list[str]:
-    """What must come from an index, written without markers."""
-    given = {wheel.name: wheel for wheel in wheels}
-    remote = set()
-    for requirement in requirements:
-        bare = Requirement(str(requirement))
+def _from_indexes(
+    given: dict[str, Wheel], requirements: Sequence[Requirement], target: Request
+) -> Iterator[str]:
+    """What the given wheels and their extras leave open, spelt as lock files know it."""
+    wanted = [each for each in requirements if target.applies(each)]
+    wanted += [it for wheel in given.values() for it in wheel.requirements if target.applies(it)]
+    for requirement in wanted:  # which grows meanwhile
+        bare = copy(requirement)
         bare.marker, bare.name = None, canonicalize_name(bare.name)
-        if not (wheel := given.get(canonicalize_name(bare.name))):
-            remote.add(str(bare))
+        if not (wheel := given.get(bare.name)):
+            yield str(bare)
         elif not bare.specifier.contains(wheel.version, prereleases=True):
             raise InputError(
                 f"{wheel.path.name} does not satisfy the requirement {bare}.",
                 "Give a wheel of that version, or leave it out.",
             )
-    return sorted(remote)
+        else:
+            more = (it for x in bare.extras for it in wheel.requirements if target.applies(it, x))
+            wanted += [each for each in more if each not in wanted]
 
 
-def _fetch(
-    context: Context, requirements: Sequence[str], python: TargetPython, platforms: Sequence[str]
-) -> Path:
+def _as_given(wheel: Wheel) -> Given:
+    requirements = list(map(copy, wheel.requirements))
+    for each in requirements:  # a resolver takes an address only from the request itself
+        each.url = None
+    return Given(wheel.name, str(wheel.version), tuple(map(str, requirements)))
+
+
+def _fetch(context: Context, request: Request) -> Path:
     """A cache folder with one unpacked prefix for each distribution."""
-    listed = ", ".join(requirements)
-    group = pip.group_name("test", requirements)
 
-    def fill(entry: Path, pins: Sequence[Input]) -> list[Input]:
-        context.require_network(f"{listed} for Python {python.version} on {platforms[0]}")
-        context.step(f"Fetching {listed} for the target")
-        options = ["--only-binary=:all:", f"--python-version={python.version}.99"]
-        options += [f"--platform={platform}" for platform in platforms]
-        # pip judges markers by the Python that it runs on, so run it on the target's if it can.
-        supported = python.version in SpecifierSet(metadata("pip")["Requires-Python"])
-        inputs = []
-        with context.scratch() as scratch:
-            downloads = scratch / "downloads"
-            options += pip.asking_for(requirements, pins, scratch)
-            result = pip.run_pip(
-                context,
-                ["download", "--quiet", "--dest", downloads, *options],
-                python=python.executable if supported else None,
-            )
-            if not result.ok:
-                pip.refuse_other_files(context, result)
-                raise UnavailableError(
-                    f"pip finds no wheels of {listed} for Python {python.version} on "
-                    f"{platforms[0]}:\n{result.tail(8)}",
-                    "Check the network and pip's index settings. If a package has no wheel for "
-                    "this target, build one and pass it with --with.",
-                )
-            for archive in downloads.iterdir():
-                if archive.suffix != ".whl":
-                    raise InputError(f"{archive.name} is not a wheel.", "Build it into one first.")
-                name, version, *_ = parse_wheel_filename(archive.name)
-                unpack(archive, entry / name, python.version)
-                inputs.append(Input("python", group, name, str(version), file_digest(archive)))
-        return inputs
+    def fill(entry: Path, resolution: "Resolution") -> Iterator[Input]:
+        for name, archive in resolution.fetch().items():
+            if not archive or archive.suffix != ".whl":
+                raise InputError(f"{name} is not given as a wheel.", "Build it into one first.")
+            unpack(archive, entry / name, request.python)
+            version = str(parse_wheel_filename(archive.name)[1])
+            yield Input("python", request.group, name, version, file_digest(archive))
+        if warning := resolution.held_back():
+            (entry / _HELD_BACK).write_text(warning, "utf-8")
 
-    key = fingerprint(requirements, platforms)
-    return context.pinned("sandbox", f"packages-{python.version}-{key}", ("python", group), fill)
+    for each in map(Requirement, request.requirements):
+        if each.url and not urlsplit(each.url).path.endswith(".whl"):
+            raise InputError(f"{each.url} is not a wheel.", "Build it into one first.")
+    key = fingerprint(list(request.requirements), list(request.platforms))
+    entry = cached_packages(context, "sandbox", f"packages-{request.python}-{key}", request, fill)
+    taken = ", ".join(f"{each.name} {each.version}" for each in entries.inputs_of(entry) or ())
+    context.note(f"Using {taken}.")
+    if (entry / _HELD_BACK).exists():
+        context.warn(read_text(entry / _HELD_BACK))
+    return entry

@@ -14,7 +14,7 @@ from buildkit.core.context import Context
 from buildkit.core.errors import UnavailableError
 from buildkit.sandbox import fallback
 from buildkit.sandbox.bubblewrap import Bubblewrap, find_bubblewrap
-from buildkit.sandbox.dependencies import install_packages, is_for_gpu, split_requests
+from buildkit.sandbox.dependencies import dependencies_to_fetch, install_packages, split_requests
 from buildkit.sandbox.emulation import self_contained_emulator
 from buildkit.sandbox.interpreter import PREFIX, install_python
 from buildkit.sandbox.launch import Launch
@@ -243,10 +243,12 @@ def fetch_sandbox(
     python: str,
     dependencies: Sequence[str],
     requests: Sequence[str],
+    *,
+    may_link_cuda: bool = False,
 ) -> None:
     """Fill the cache for the test of a wheel that is yet to be built and has `dependencies`."""
     wheels, wanted = split_requests(requests)
-    wanted += [each for each in split_requests(dependencies)[1] if not is_for_gpu(each)]
-    with open_sandbox(context, profile, python, wheels, wanted) as sandbox:
-        if sandbox.filter:  # the machine that uses the lock file may lack its own
-            fetch_libseccomp(context)
+    for needed in dependencies_to_fetch(context, dependencies, may_link_cuda=may_link_cuda):
+        with open_sandbox(context, profile, python, wheels, [*wanted, *needed]) as sandbox:
+            if sandbox.filter:  # the machine that uses the lock file may lack its own
+                fetch_libseccomp(context)

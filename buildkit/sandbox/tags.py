@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 
-from packaging.tags import compatible_tags, cpython_tags
-
 from buildkit.core.errors import InputError
+from buildkit.packages.request import supported_tags
 from buildkit.sandbox.wheels import Wheel
 from buildkit.target.profile import LibcKind, Profile
 from buildkit.target.versions import version_key
@@ -67,12 +66,6 @@ def _described(wheel: Wheel) -> str:
 
 
 def _allows(wheel: Wheel, python: str) -> bool:
-    version = version_key(python)
-    interpreter = f"cp{python.replace('.', '')}"
-    platforms = [tag.platform for tag in wheel.tags]
-    supported = {
-        *cpython_tags(version, [interpreter], platforms),
-        *compatible_tags(version, interpreter, platforms),
-    }
+    supported = set(supported_tags(python, [tag.platform for tag in wheel.tags]))
     # The sandbox has a late patch release of each version, which ">=3.11.4" accepts.
     return bool(supported & wheel.tags) and f"{python}.99" in wheel.requires_python

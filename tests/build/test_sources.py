@@ -1,88 +1,16 @@
-import hashlib
 import io
 import os
 import tarfile
-import threading
 import zipfile
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from buildkit import BuildFailedError, Context, InputError, UnavailableError
+from buildkit import BuildFailedError, InputError
 from buildkit.build import tree
 from buildkit.build.copying import copy_source
-from buildkit.build.download import fetch_sdist
 from buildkit.build.patches import apply_patch
 from buildkit.build.unpack import unpack
 from tests.support.projects import write_tree
-from tests.support.servers import unusable
-
-CONTENT = b"an sdist" * 1000
-SHA256 = hashlib.sha256(CONTENT).hexdigest()
-
-
-class Index(BaseHTTPRequestHandler):
-    def do_GET(self):
-        is_page = self.path.endswith("/")
-        body = b'<a href="tiny-1.0.tar.gz">tiny-1.0.tar.gz</a>' if is_page else CONTENT
-        self.send_response(200 if is_page else self.server.status)
-        self.send_header("Content-Type", "text/html" if is_page else "application/gzip")
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body if is_page else body[: self.server.cut_at])
-
-    def log_message(self, *arguments):
-        pass
-
-
-@pytest.fixture
-def index(monkeypatch):
-    with HTTPServer(("127.0.0.1", 0), Index) as server:
-        server.status, server.cut_at = 200, None
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        for name in ("PIP_FIND_LINKS", "PIP_EXTRA_INDEX_URL"):
-            monkeypatch.delenv(name, raising=False)
-        monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
-        monkeypatch.setenv("PIP_INDEX_URL", f"http://me:secret@127.0.0.1:{server.server_port}/")
-        yield server
-        server.shutdown()
-
-
-@pytest.fixture
-def private(tmp_path):
-    return Context(home=tmp_path / "home")
-
-
-def test_a_download_is_kept_and_a_damaged_copy_is_replaced(index, private):
-    path = fetch_sdist(private, "tiny", "1.0", SHA256)
-    assert fetch_sdist(Context(private.home, offline=True), "tiny", "1.0", SHA256) == path
-    path.write_bytes(b"damaged")
-    assert fetch_sdist(private, "tiny", "1.0", SHA256).read_bytes() == CONTENT
-
-
-def test_one_unreachable_index_of_two(index, private, monkeypatch):
-    monkeypatch.setenv("PIP_EXTRA_INDEX_URL", os.environ["PIP_INDEX_URL"])
-    with unusable(listening=False) as dead:
-        monkeypatch.setenv("PIP_INDEX_URL", f"http://{dead}/")
-        assert fetch_sdist(private, "tiny", "1.0", SHA256).read_bytes() == CONTENT
-
-
-@pytest.mark.parametrize(
-    ("fault", "version", "sha256", "expected"),
-    [
-        ({}, "1.0", "0" * 64, f"Checksum mismatch.*{SHA256}"),
-        ({"cut_at": 100}, "1.0", None, "Cannot download tiny 1.0"),
-        ({"status": 503}, "1.0", None, "HTTP status 503"),
-        ({}, "2.0", None, "no sdist of tiny 2.0"),
-    ],
-)
-def test_a_bad_download_leaves_nothing(index, private, fault, version, sha256, expected):
-    vars(index).update(fault)
-    with pytest.raises(UnavailableError, match=expected) as raised:
-        fetch_sdist(private, "tiny", version, sha256)
-    assert "secret" not in str(raised.value)
-    left = private.folder("downloads", "sdists").iterdir()
-    assert [path.suffix for path in left] == [".in-use"]  # only its lock
 
 
 def tar_with(path, name, link=None):

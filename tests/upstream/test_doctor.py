@@ -7,12 +7,11 @@ import zipfile
 import pytest
 
 from buildkit.core import conda
-from buildkit.core.context import Context
-from buildkit.core.pip import install, run_pip
 from buildkit.doctor import examine_cluster, examine_environment
 from buildkit.explain import explain_text
 from tests.support.clusters import dask_cluster
 from tests.support.environments import Environment, verdicts
+from tests.support.pip import pip
 
 pytestmark = [pytest.mark.upstream, pytest.mark.toolchain]
 
@@ -21,14 +20,13 @@ OF_THAT_TIME = ["numpy<2.3", "pandas<2.3", "pyarrow<20", "scikit-learn<1.6"]
 
 
 def download(requirement, folder):
-    result = run_pip(Context(), ["download", "--no-deps", "--dest", folder, requirement])
-    assert result.ok, result.output
+    pip("download", "--no-deps", "--dest", folder, requirement)
     return next(folder.glob("*.whl"))
 
 
 def with_packages(prefix, *requirements, options=("--no-deps",)):
     env = Environment(prefix)
-    install(Context(), env.python, requirements, *options)
+    pip("install", *options, *requirements, python=env.python)
     return env
 
 
@@ -70,7 +68,7 @@ def test_an_old_library_under_a_new_package(cli, tmp_path, old_library):
     (explained,) = explain_text(imported.stderr)
     assert (explained.rule, explained.file) == ("stale-library", str(env.own_library))
 
-    install(Context(), env.python, ["xgboost-cpu==3.2.0"], "--force-reinstall", "--no-deps")
+    pip("install", "--force-reinstall", "--no-deps", "xgboost-cpu==3.2.0", python=env.python)
     assert examine_environment(env.python).passes(strict=True)
 
 

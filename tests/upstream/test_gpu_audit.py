@@ -5,9 +5,8 @@ import zipfile
 import pytest
 
 from buildkit.binary import read_elf, wheel_binaries
-from buildkit.core.context import Context
-from buildkit.core.pip import run_pip
 from tests.support.fatbins import compile_kernel, cuobjdump, gencode, toolkit
+from tests.support.pip import pip
 from tests.support.wheels import audit
 
 pytestmark = [pytest.mark.upstream, pytest.mark.toolchain]
@@ -23,8 +22,7 @@ pytestmark = [pytest.mark.upstream, pytest.mark.toolchain]
 )
 def test_official_wheels_agree_with_cuobjdump(tmp_path, requirement, cuda, driver, too_old):
     options = ["--no-deps", "--only-binary=:all:", "--python-version=3.11"]
-    result = run_pip(Context(), ["download", *options, "--dest", tmp_path, requirement])
-    assert result.ok, result.output
+    pip("download", *options, "--dest", tmp_path, requirement)
     [wheel] = tmp_path.iterdir()
     binaries = wheel_binaries(wheel)
     with zipfile.ZipFile(wheel) as archive:

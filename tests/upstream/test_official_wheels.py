@@ -2,10 +2,9 @@
 
 import pytest
 
-from buildkit.core.context import Context
 from buildkit.core.data import data_folder
-from buildkit.core.pip import run_pip
 from buildkit.sandbox import run_smoke_test
+from tests.support.pip import pip
 
 pytestmark = [pytest.mark.upstream, pytest.mark.toolchain]
 
@@ -15,8 +14,7 @@ def official(tmp_path_factory):
     def download(requirement, python="3.11"):
         folder = tmp_path_factory.mktemp("official")
         options = ["--no-deps", "--only-binary=:all:", f"--python-version={python}"]
-        result = run_pip(Context(), ["download", *options, "--dest", folder, requirement])
-        assert result.ok, result.output
+        pip("download", *options, "--dest", folder, requirement)
         return next(folder.iterdir())
 
     return download

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from buildkit.build import tree
-from buildkit.build.download import fetch_sdist
 from buildkit.build.plan import Plan
 from buildkit.build.record.digests import (
     changes_in_built_ins,
@@ -18,6 +17,7 @@ from buildkit.build.speed.tuning import CUDA_TUNING_FILE, TUNING_FILE
 from buildkit.core.context import Context
 from buildkit.core.files import file_digest, read_text
 from buildkit.core.inputs import Input, Ledger
+from buildkit.packages import fetch_sdist
 from buildkit.sandbox.dependencies import split_requests
 
 

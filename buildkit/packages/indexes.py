@@ -1,0 +1,192 @@
+"""The files that pip's indexes and find-links offer."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from packaging.tags import Tag
+from packaging.utils import BuildTag, canonicalize_name, canonicalize_version, parse_wheel_filename
+from packaging.version import Version
+from unearth import Link, PackageFinder
+from unearth.auth import get_keyring_auth
+from unearth.collector import IndexPage, parse_html_page, parse_json_response
+from unearth.utils import is_archive_file, splitext
+
+from buildkit.core import entries
+from buildkit.core.context import Context
+from buildkit.core.download import Downloader, DownloadError
+from buildkit.core.errors import UnavailableError
+from buildkit.core.files import decode_text, file_digest
+from buildkit.core.logins import without_login
+from buildkit.core.network import Settings
+from buildkit.core.user_config import user_path
+
+_JSON = "application/vnd.pypi.simple.v1+json"
+_ACCEPT = {"Accept": f"{_JSON}, application/vnd.pypi.simple.v1+html; q=0.1, text/html; q=0.01"}
+
+
+@dataclass(frozen=True)
+class File:
+    version: Version
+    link: Link
+    tags: frozenset[Tag] = frozenset()
+    """An sdist has none."""
+    build: BuildTag = ()
+
+    def has_version(self, text: str) -> bool:
+        return canonicalize_version(self.version) == canonicalize_version(text)
+
+
+def filename_of(link: Link) -> str:
+    """`Link.filename` stops at an "@", as in the address of an Azure feed."""
+    return unquote(link.parsed.path).rpartition("/")[2]
+
+
+def hashes_of(link: Link) -> dict[str, str]:
+    return {name: values[0].lower() for name, values in (link.hash_option or {}).items()}
+
+
+class Indexes:
+    """Its methods may run in several threads at once."""
+
+    def __init__(self, context: Context, settings: Settings, scratch: Path) -> None:
+        first = settings.pip_list("index-url") or [PackageFinder().sources[0]["url"]]
+        indexes = [*first, *settings.pip_list("extra-index-url")]
+        self._indexes = [] if settings.pip_flag("no-index") else list(map(as_url, indexes))
+        self._find_links = list(map(as_url, settings.pip_list("find-links")))
+        self.downloader = Downloader(settings, [*self._indexes, *self._find_links])
+        self.unreachable: dict[str, DownloadError] = {}
+        """As pip does, we go on without a server to which no connection can be made."""
+        self._context, self._scratch = context, scratch
+        self._pages: dict[str, list[Link]] = {}
+        self._locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
+
+    def files(self, name: str, enough: Callable[[list[File]], bool] | None = None) -> list[File]:
+        """All of a project's files. A failing index is an error unless the rest are `enough`."""
+        name = canonicalize_name(name)
+        pages = [(url, url) for url in self._find_links]
+        pages += [(url, f"{url.rstrip('/')}/{name}/") for url in self._indexes]
+        files: list[File] = []
+        failures = []
+        for source, page in pages:
+            try:
+                files += _files_among(self._links(source, page, name), name)
+            except UnavailableError as error:
+                failures.append(error)
+        if failures and not (enough and enough(files)):
+            raise failures[0]
+        return files
+
+    def fetch(self, link: Link) -> Path:
+        """The file, under its own name. Only one whose hash is known outlives this object."""
+        if link.is_file and not hashes_of(link):
+            return link.file_path
+        digest = hashes_of(link).get("sha256", "")
+        with self._locks[digest or link.url]:
+            if digest.isalnum() and not link.is_file:
+                entries.hold(kept := self._context.folder("downloads", "wheels"))
+                folder = kept / digest
+            else:
+                folder = self._scratch / str(hash(link.url))
+            folder.mkdir(exist_ok=True)
+            path = folder / filename_of(link)
+            if not path.is_file() or digest not in ("", file_digest(path)):
+                self.downloader.save_archive(filename_of(link), link.url, path, hashes_of(link))
+        return path
+
+    def warn_of_unreachable(self) -> None:
+        for source in self.unreachable:
+            self._context.warn(f"{source} cannot be reached, so only the other indexes were used.")
+
+    def _links(self, source: str, page: str, name: str) -> list[Link]:
+        with self._locks[page]:
+            if source in self.unreachable:
+                return []
+            if page not in self._pages:
+                try:
+                    self._pages[page] = self._read_logged_in(source, page, name)
+                except DownloadError as error:
+                    if error.unreachable:
+                        self.unreachable[source] = error
+                    elif not self._is_absent(error, source, name):
+                        raise
+                    self._pages[page] = []
+            return self._pages[page]
+
+    def _is_absent(self, error: DownloadError, index: str, name: str) -> bool:
+        """An index in a storage bucket, such as PyTorch's, says 403 for what it does not list."""
+        if error.status == 403 and index in self._indexes:
+            with suppress(UnavailableError):
+                links = self._read(f"{index.rstrip('/')}/", name)
+                folders = (
+                    Path(it.parsed.path) for it in links if not is_archive_file(filename_of(it))
+                )
+                listed = {canonicalize_name(each.name) for each in folders}
+                return bool(listed) and name not in listed
+        return error.status in (404, 410)
+
+    def _read_logged_in(self, source: str, page: str, name: str) -> list[Link]:
+        try:
+            return self._read(page, name)
+        except DownloadError as error:
+            # Like pip, which when it cannot prompt asks a keyring only if told to.
+            provider = self.downloader.settings.pip.get("keyring-provider")
+            if error.status != 401 or provider not in ("import", "subprocess"):
+                raise
+            parts = urlsplit(source)
+            places = (without_login(source), parts.netloc.rpartition("@")[2])
+            logins = (get_keyring_auth(place, parts.username) for place in places)
+            self.downloader.logins.add(source, next(filter(None, logins), None))
+        return self._read(page, name)
+
+    def _read(self, page: str, name: str) -> list[Link]:
+        if (link := Link(page)).is_file:
+            return _links_in(link.file_path, as_index=page not in self._find_links)
+        if is_archive_file(filename_of(link)):
+            return [link]
+        response, body = self.downloader.read(f"the list of {name}'s files", page, _ACCEPT)
+        kind = response.headers.get("Content-Type", "")
+        parse = parse_json_response if kind.startswith(_JSON) else parse_html_page
+        try:
+            return list(parse(_page(Link(response.url), body)))
+        except (AttributeError, TypeError, ValueError) as error:
+            raise UnavailableError(
+                f"{page} is not the page of a package index: {error}.",
+                "Check pip's index settings (pip config list).",
+            ) from error
+
+
+def as_url(place: str) -> str:
+    return place if "://" in place or place.startswith("file:") else user_path(place).as_uri()
+
+
+def _page(link: Link, body: bytes) -> IndexPage:
+    return IndexPage(link, decode_text(body).encode(), "utf-8", "")
+
+
+def _links_in(path: Path, *, as_index: bool = False) -> list[Link]:
+    if as_index and (path / "index.html").is_file():
+        path /= "index.html"
+    if path.is_dir():
+        files = sorted(each for each in path.iterdir() if each.is_file())
+        return [link for each in files for link in _links_in(each)]
+    if path.suffix in (".html", ".htm") and path.is_file():
+        return list(parse_html_page(_page(Link.from_path(path), path.read_bytes())))
+    return [Link.from_path(path)] if path.is_file() else []
+
+
+def _files_among(links: Iterable[Link], name: str) -> Iterator[File]:
+    for link in links:
+        with suppress(ValueError):  # not named like a distribution
+            if filename_of(link).endswith(".whl"):
+                project, version, build, tags = parse_wheel_filename(filename_of(link))
+                if project == name:
+                    yield File(version, link, tags, build)
+            elif is_archive_file(filename_of(link)):
+                stem = splitext(filename_of(link))[0]
+                if canonicalize_name(stem[: len(name) + 1]) == f"{name}-":
+                    yield File(Version(stem[len(name) + 1 :]), link)

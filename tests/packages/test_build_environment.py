@@ -1,0 +1,104 @@
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from buildkit import BuildFailedError, Context, InputError
+from buildkit.build.venv import get_environment
+from buildkit.core.files import file_digest
+from buildkit.toolchain.pythons import TargetPython, get_python
+from tests.support.indexes import project_files, sdist, wheel
+
+VERSION = "{}.{}".format(*sys.version_info)
+
+
+def python_in(context, base=Path(sys.base_prefix), version=VERSION):
+    """As if it had been fetched into that cache."""
+    prefix = context.folder("toolchains") / "python-0123456789ab"
+    if not prefix.exists():
+        prefix.symlink_to(base)
+    return TargetPython(version, prefix)
+
+
+def output(*argv):
+    return subprocess.check_output(argv, env={"PATH": os.defpath}, text=True).strip()
+
+
+def test_sdists_addresses_and_repositories(index, private, tmp_path):
+    wheel(index.folder, "helper")
+    source = sdist(index.folder, "plain", build_requires=["helper"])
+    direct = sdist(index.folder / "elsewhere", "direct")
+    for name, content in project_files(tmp_path, "cloned").items():
+        (tmp_path / "cloned" / name).write_bytes(content)
+    git = ["git", "-C", tmp_path / "cloned", "-c", "user.name=t", "-c", "user.email=t@example.org"]
+    for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "all"]):
+        subprocess.run([*git, *command], check=True)
+    wanted = [
+        "plain",
+        f"direct @ {index.url}/elsewhere/direct/{direct.name}",
+        f"cloned @ git+file://{tmp_path}/cloned",
+    ]
+    environment = get_environment(private, python_in(private), wanted)
+    output(environment.python, "-c", "import plain, direct, cloned")
+    digests = {each.name: each.digest for each in private.ledger.used}
+    assert digests == {"plain": file_digest(source), "direct": file_digest(direct), "cloned": ""}
+
+
+def test_requirements_that_cannot_be_met(index, private):
+    with pytest.raises(InputError, match="'--user' is not a requirement"):
+        get_environment(private, python_in(private), ["--user"])
+    folder = index.folder / "broken"
+    folder.mkdir()
+    (folder / "pyproject.toml").write_text(
+        '[build-system]\nrequires = []\nbuild-backend = "absent"'
+    )
+    with pytest.raises(BuildFailedError, match="absent"):
+        get_environment(private, python_in(private), [f"broken @ {folder.as_uri()}"])
+
+
+def test_the_callers_python_settings_change_nothing(index, private, monkeypatch, tmp_path):
+    shutil.unpack_archive(wheel(index.folder, "a"), tmp_path / "modules", "zip")
+    for name in ("PYTHONPATH", "PIP_TARGET", "PIP_PREFIX", "VIRTUAL_ENV"):
+        monkeypatch.setenv(name, str(tmp_path / "modules"))
+    monkeypatch.setenv("PIP_NO_DEPS", "1")
+    wheel(index.folder, "top", "1", "a")
+    environment = get_environment(private, python_in(private), ["top"])
+    assert (environment.site_packages / "a.py").is_file()
+    assert {each.name for each in private.ledger.used} == {"a", "top"}
+
+
+@pytest.fixture(
+    params=[None, *(pytest.param(each, marks=pytest.mark.toolchain) for each in ("3.9", "3.14"))]
+)
+def base(request):
+    if request.param is None:
+        return Path(sys.base_prefix), VERSION
+    return get_python(Context(), request.param).prefix, request.param
+
+
+def test_a_cache_that_is_restored_at_another_path(base, index, private, tmp_path):
+    wheel(index.folder, "tool", "7", script=True)
+    python = python_in(private, *base)
+    get_environment(private, python, ["tool"])
+    moved = Context(private.home.rename(tmp_path / "moved"), offline=True)
+    environment = get_environment(moved, python_in(moved, *base), ["tool"])
+    assert output(environment.prefix / "bin/tool") == "7"
+    prefixes = output(environment.python, "-c", "import sys; print(sys.prefix, sys.base_prefix)")
+    assert [Path(each).resolve() for each in prefixes.split()] == [
+        environment.prefix,
+        base[0].resolve(),
+    ]
+
+
+@pytest.mark.toolchain
+def test_a_cross_environment_finds_the_headers_after_a_move(tmp_path):
+    fetched = get_python(Context(), "3.11")
+    python = python_in(before := Context(tmp_path / "before"), fetched.prefix, "3.11")
+    get_environment(before, python, [], python)
+    python = python_in(after := Context(before.home.rename(tmp_path / "after")), version="3.11")
+    code = "import sysconfig as s; print(s.get_path('include'), s.get_config_var('INCLUDEPY'))"
+    found = output(get_environment(after, python, [], python).python, "-c", code).split()
+    assert found == [str(python.prefix / "include/python3.11")] * 2
