@@ -113,7 +113,9 @@ def test_the_true_causes(site, tls_site, download, monkeypatch):
     with proxy() as (address, _):
         monkeypatch.setenv("HTTPS_PROXY", address)
         assert "proxy wants a login" in cause(tls_site.url)
-    assert "proxy cannot be reached" in cause(tls_site.url)
+    with unusable(listening=False) as address:
+        monkeypatch.setenv("HTTPS_PROXY", address)
+        assert "proxy cannot be reached" in cause(tls_site.url)
     monkeypatch.setenv("PIP_TIMEOUT", "0.1")
     with unusable(listening=True) as address:
         assert "timed out" in cause(f"http://{address}")

@@ -235,7 +235,7 @@ def test_pins_choose_the_release_and_the_file(index, extra, install, private):
     context = locked(private, *pins, Input("python", "test: a", "unused", "1", "0"))
     assert install("a", context=context) == {"a-1", "b-1"}
     assert context.ledger.used == set(pins)
-    with pytest.raises(InputError, match="the python input is b 1"):
+    with pytest.raises(InputError, match="needs the python input b 1"):
         install("a", context=locked(private, pins[0]))
     with pytest.raises(InputError, match="no file of b==1 with the pinned hash"):
         install("a", context=locked(private, pins[0], replace(pins[1], digest="0")))
