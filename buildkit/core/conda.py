@@ -52,11 +52,13 @@ def environment(
     glibc: str = OLDEST_GLIBC,
     arch: str = _OWN_ARCH,
     adjust: Callable[[Path], None] | None = None,
+    bounds: Sequence[str] = (),
 ) -> Path:
     """The prefix that holds `specs`, installed on first use.
 
     Everything in it runs on `glibc` and `arch`. `adjust` edits a new prefix before it is trusted;
     its files are hard links into the package cache, so it must replace them and never edit them.
+    `bounds` limit a new installation, and leave one that is cached or locked alone.
     """
     name = name_for(name, arch)
 
@@ -67,7 +69,7 @@ def environment(
         pinned = {pin.name for pin in pins}
         free = [spec for spec in specs if re.split(r"[^\w.-]", spec)[0] not in pinned]
         with context.lock(DOWNLOADS_LOCK):
-            _install(context, name, prefix, [*free, *exact], glibc, arch)
+            _install(context, name, prefix, [*free, *(exact or bounds)], glibc, arch)
             _keep_licences(prefix)
         if adjust:
             adjust(prefix)

@@ -139,7 +139,7 @@ def get_toolchain(
         profile=profile,
         compilers=compilers,
         sysroot=sysroot,
-        ccache=conda.program(context, "ccache"),
+        ccache=get_ccache(context),
         ccache_folder=context.folder("ccache"),
         make=conda.program(context, "make"),
         c_flags=(*code, *inert(*profile.flags.c)),
@@ -160,6 +160,11 @@ def get_toolchain(
         cross=cross,
         tool_link_flags=(*native.link_flags, *(statically(native) if native.own_sysroot else ())),
     )
+
+
+def get_ccache(context: Context) -> Path:
+    """Its next feature release may drop the built-in Redis and HTTP that --compiler-cache uses."""
+    return conda.environment(context, "ccache", ["ccache"], bounds=["ccache<4.15"]) / "bin/ccache"
 
 
 def _needs_static_runtime(profile: Profile, compilers: Compilers) -> bool:

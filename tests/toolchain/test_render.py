@@ -10,9 +10,11 @@ from pathlib import Path
 
 import pytest
 
-from buildkit import load_profile, render_toolchain
+from buildkit import Context, load_profile, render_toolchain
 from buildkit.binary import read_elf
+from buildkit.core import conda
 from buildkit.toolchain.sysroot import choose_sysroot, get_sysroot
+from buildkit.toolchain.toolchain import get_ccache
 from tests.support.projects import CONAN_DEPENDENCY, write_tree
 
 pytestmark = pytest.mark.toolchain
@@ -287,3 +289,13 @@ def test_an_installed_sdk_is_used_only_for_its_own_version(tmp_path, bare_prefix
     assert choice("2.28").folder == bare_prefix
     assert (choice("2.35").folder, choice("2.35").glibc) == (None, "2.34")
     assert "holds glibc 2.28" in choice("2.35").remark
+
+
+def test_ccache_is_fetched_below_its_next_feature_release(tmp_path, monkeypatch):
+    def install(context, name, prefix, specs, *_):
+        raise LookupError(name, specs)
+
+    monkeypatch.setattr(conda, "_install", install)
+    with pytest.raises(LookupError, match=r"'ccache', .*'ccache<4\.15'"):
+        get_ccache(Context(tmp_path))
+    assert (tmp_path / "toolchains/.ccache-fe63e1a103c0.in-use").exists()  # as in earlier caches
