@@ -36,7 +36,8 @@ def run_plans(
             target = f"{plan.profile.name}, Python {plan.python}"
             context.note(f"Target {number} of {len(plans)}: {target}")
         folder = Path(output, plan.profile.name) if len(profiles) > 1 else output
-        yield Outcome(plan, _attempt(plan, folder, context))
+        result = _attempt(plan, folder, context)
+        yield Outcome(result.plan if isinstance(result, BuiltWheel) else plan, result)
 
 
 def _attempt(plan: Plan, output: Path | str, context: Context) -> BuiltWheel | BuildkitError:

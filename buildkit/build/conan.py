@@ -16,14 +16,15 @@ from buildkit.build.record import conan_pins
 from buildkit.build.record.conan_pins import NAMESPACE
 from buildkit.build.runner import Runner
 from buildkit.build.speed.conan_remote import shared_remote
-from buildkit.core import conda, entries, process
+from buildkit.core import conda, entries, network, process
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.data import data_folder
 from buildkit.core.epoch import DEFAULT_EPOCH
-from buildkit.core.errors import BuildkitError, UnavailableError
+from buildkit.core.errors import BuildkitError, UnavailableError, is_full_disk
 from buildkit.core.files import read_text
 from buildkit.core.inputs import Input, Ledger
 from buildkit.core.mirrors import apt_mirrors
+from buildkit.core.network_faults import diagnose
 from buildkit.core.programs import CONAN
 from buildkit.toolchain.render import Rendered
 
@@ -93,7 +94,7 @@ def install(
         {"CONAN_HOME": str(home), "NO_COLOR": "1", "CCACHE_DISABLE": "1"}
         # Packages outlive this build, so they must not take its date.
         | {"SOURCE_DATE_EPOCH": str(DEFAULT_EPOCH)}
-        | process.network_environment()
+        | network.environment(context)
         | process.import_environment()
     )
     context.step(STEP)
@@ -107,7 +108,7 @@ def install(
         f"--build={'never' if context.offline else 'missing'}",
         f"--conf:all=tools.build:jobs={jobs}",
         "--conf:all=tools.cmake.cmaketoolchain:generator=Ninja",
-        "--conf:all=tools.files.download:retry=1",
+        *("--conf:all=tools.files.download:retry=1", *network.conan_options()),
         f"--conf:all=user.buildkit:apt_mirrors={apt_mirrors()!r}",
         f"--conf:host=user.buildkit:path_flags={list(path_flags)!r}",
         # Copies, since the names of Conan's own folders are random and would miss the cache.
@@ -175,7 +176,8 @@ def _home(context: Context, own_recipes: Sequence[Path], workspace: Path, *, pri
         entries.hold(shared / "p")
         return shared
     folder = workspace if private else context.folder("conan-projects")
-    entries.hold(home := folder / f"conan-{fingerprint(*own_recipes)}")
+    names = [str(each).removeprefix(str(context.home)) for each in own_recipes]  # it may move
+    entries.hold(home := folder / f"conan-{fingerprint(*names)}")
     home.mkdir(exist_ok=True)
     for name in ("remotes.json", "credentials.json", "global.conf"):
         if (shared / name).is_file():
@@ -184,20 +186,29 @@ def _home(context: Context, own_recipes: Sequence[Path], workspace: Path, *, pri
 
 
 def _failure(output: str, log: Path) -> BuildkitError:
+    see_log = f"The full log is {log}"
+    if is_full_disk(output):
+        return step_failure(STEP, output, log)
     if unresolved := _UNRESOLVED.search(output):
-        has_ours = unresolved[1] in conan_pins.RETIRED
-        ours = f" Or require buildkit's: {unresolved[1]}{NAMESPACE}." if has_ours else ""
-        return UnavailableError(
-            f"Conan has no recipe for {unresolved[1]}, and no remote supplied one.",
-            "Make Conan Center reachable, or put a recipe in the project's "
-            f"conan/NAME/conanfile.py.{ours}\nThe full log is {log}",
+        cure = (
+            "Make Conan Center reachable, or put a recipe in the project's conan/NAME/conanfile.py."
         )
+        if unresolved[1] in conan_pins.RETIRED:
+            cure += f" Or require buildkit's: {unresolved[1]}{NAMESPACE}."
+        cause = f"Conan has no recipe for {unresolved[1]}, and no remote supplied one."
+        if fault := diagnose("it", output):
+            cause, cure = f"{cause} {fault.cause}", f"{fault.cure}\n{cure}"
+        return UnavailableError(cause, f"{cure}\n{see_log}")
     if _NOT_DOWNLOADED.search(output):
-        return UnavailableError(
-            f"Conan cannot get a dependency:\n{first_error(output)}",
-            "Check the network. Before --offline, run 'buildkit fetch' with the same source and "
-            f"options.\nThe full log is {log}",
+        fault = diagnose("it", output) or UnavailableError(
+            first_error(output),
+            "Check the network. Before --offline, run 'buildkit fetch' with the same options.",
         )
+        return UnavailableError(
+            f"Conan cannot get a dependency:\n{fault.cause}", f"{fault.cure}\n{see_log}"
+        )
+    if "[Remote: " in output and (fault := diagnose("a package for Conan", output, see_log)):
+        return fault
     return step_failure(STEP, output, log)
 
 

@@ -4,26 +4,24 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from buildkit.build import backends
 from buildkit.build.cache import refuse_damage
 from buildkit.build.cross_tools import fetch_for_tools
-from buildkit.build.library.nvidia import nvidia_requirements
 from buildkit.build.plan import Plan, make_plan
-from buildkit.build.project import stated_dependencies
-from buildkit.build.provisions import provide
-from buildkit.build.record.lockfile import key_of, read_lock, with_ledger, write_lock
-from buildkit.build.record.origins import record_origins, record_test_wheels
+from buildkit.build.provisions import dependencies_of, provide
+from buildkit.build.record.lockfile import Key, key_of, read_lock, with_ledger, write_lock
+from buildkit.build.record.origins import record_origins
+from buildkit.build.testing import fetch_for_test, on_usable_python
 from buildkit.build.workspace import open_workspace, prepare_source
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError
 from buildkit.core.files import output_folder
 from buildkit.core.inputs import Input
-from buildkit.sandbox import fetch_sandbox
 
 
 def fetch_inputs(plan: Plan, *, context: Context | None = None) -> list[Input]:
     """Fill the cache, so that the plan can be carried out offline. Conan's packages are built."""
-    return _fetch(with_ledger(context or Context(), plan), plan)
+    given = context or Context()
+    return on_usable_python(given, plan, lambda plan: _fetch(with_ledger(given, plan), plan))
 
 
 def _fetch(context: Context, plan: Plan) -> list[Input]:
@@ -33,18 +31,8 @@ def _fetch(context: Context, plan: Plan) -> list[Input]:
         if plan.borrows_tools:
             fetch_for_tools(context, plan)
         if plan.test:
-            needed = [] if plan.packs_library else stated_dependencies(project)
-            if needed is None:
-                python, folder = provisions.environment.python, workspace.empty("metadata")
-                needed = backends.dynamic_dependencies(provisions.runner, project, python, folder)
-            requests = [
-                *plan.requirements,
-                *(nvidia_requirements(plan) if plan.packs_library else ()),
-            ]
-            fetch_sandbox(
-                context, plan.profile, plan.python, needed, requests, may_link_cuda=bool(plan.cuda)
-            )
-            record_test_wheels(context, plan)
+            needed = dependencies_of(project, workspace, provisions)
+            fetch_for_test(context, plan, project, needed, whole=True)
     if plan.lock:
         refuse_damage(context, contents=True)
     return sorted(context.ledger.used)
@@ -64,20 +52,24 @@ def lock_inputs(
     path, context = Path(path), context or Context()
     output_folder(path.parent)
     builds = read_lock(path) if path.exists() else {}
+
+    def fetch(plan: Plan) -> tuple[Key, list[Input]]:
+        return key_of(plan), _fetch(with_ledger(context, plan, upgrading=upgrade), plan)
+
     pinned: list[Input] = []
     for plan in plans:
         if upgrade:
             plan = make_plan(replace(context, listener=None), replace(plan.settings, lock=path))
-        else:
-            plan = replace(plan, lock=None)
-        noting = with_ledger(context, plan, upgrading=upgrade)
-        inputs = [*_fetch(noting, plan), *(builds.get(key_of(plan), ()) if upgrade else ())]
+        key, inputs = on_usable_python(
+            context, replace(plan, lock=path if upgrade else None), fetch
+        )
+        inputs += builds.get(key, ()) if upgrade else ()
         if any(each.kind == "python" and "://" in each.group for each in inputs):
             raise InputError(
                 "A requirement is given by its address, which a lock file does not keep.",
                 "Take it from an index, or give its wheel with --with.",
             )
-        builds[key_of(plan)] = frozenset(inputs)
+        builds[key] = frozenset(inputs)
         pinned += inputs
     write_lock(path, builds)
     return sorted(set(pinned))

@@ -9,14 +9,15 @@ from buildkit.audit import Report, audit_paths
 from buildkit.build.cache import refuse_damage
 from buildkit.build.compile import compile_wheel
 from buildkit.build.plan import Plan
-from buildkit.build.project import Project
-from buildkit.build.provisions import provide
+from buildkit.build.project import Project, stated_dependencies
+from buildkit.build.provisions import dependencies_of, provide
 from buildkit.build.record import sbom
 from buildkit.build.record.components import files_holding, find_components
 from buildkit.build.record.differences import wheel_differences
 from buildkit.build.record.origins import record_origins
 from buildkit.build.speed import reuse, timing
 from buildkit.build.speed.ccache import CacheCounts
+from buildkit.build.testing import check_testable
 from buildkit.build.workspace import Workspace, prepare_source
 from buildkit.core.context import Context
 from buildkit.core.errors import CheckFailedError
@@ -71,7 +72,12 @@ def make_twice(
 
 def _from_source(context: Context, plan: Plan, workspace: Workspace, project: Project) -> Made:
     context.note(f"The log is {workspace.log}")
+    stated = stated_dependencies(project)
+    if plan.test and stated is not None:
+        check_testable(context, plan, project, stated)
     provisions = provide(context, plan, workspace, project)
+    if plan.test and stated is None:
+        check_testable(context, plan, project, dependencies_of(project, workspace, provisions))
     if plan.lock:  # a pinned hash promises the contents
         refuse_damage(context, contents=True)
     earlier = timing.ninja_history(workspace.build)

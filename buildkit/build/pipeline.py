@@ -17,9 +17,11 @@ from buildkit.build.plan import Plan, plan_wheel
 from buildkit.build.record.lockfile import with_ledger
 from buildkit.build.record.origins import record_test_wheels
 from buildkit.build.speed.timing import Stopwatch, Timing
+from buildkit.build.testing import on_usable_python
 from buildkit.build.workspace import open_workspace
 from buildkit.core.context import Context
 from buildkit.core.errors import BuildkitError, CheckFailedError, UnavailableError
+from buildkit.core.events import without_repeats
 from buildkit.core.files import file_digest, output_folder, replacing
 from buildkit.core.inputs import Input
 from buildkit.core.redaction import redact
@@ -102,8 +104,13 @@ def build_wheel(
 
 def run_plan(plan: Plan, output: Path | str, *, context: Context | None = None) -> BuiltWheel:
     """Carry out a plan. The wheel reaches `output` only after its audit and its test pass."""
-    context, output = with_ledger(context or Context(), plan), output_folder(Path(output))
-    context = replace(context, listener=(stopwatch := Stopwatch(context.listener)))
+    given = context or Context()
+    return on_usable_python(given, plan, lambda plan: _run(given, plan, Path(output)))
+
+
+def _run(context: Context, plan: Plan, output: Path) -> BuiltWheel:
+    context, output = with_ledger(context, plan), output_folder(output)
+    context = replace(context, listener=(stopwatch := Stopwatch(without_repeats(context.listener))))
     with _blaming_damage(context), ExitStack() as stack:
         if plan.verify_reproducible:
             workspace = stack.enter_context(open_workspace(context, plan, afresh="one"))

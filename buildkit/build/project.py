@@ -2,12 +2,15 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from email.parser import BytesHeaderParser
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.utils import InvalidName, canonicalize_name
+from packaging.version import InvalidVersion, Version
 
 from buildkit.build.recipe import Layout, Recipe
 from buildkit.build.unpack import read_top_file
@@ -108,8 +111,19 @@ def stated_name(folder: Path) -> str:
     return str(_table(pyproject, "project").get("name", "")) if pyproject.is_file() else ""
 
 
+def stated_identity(project: Project) -> tuple[str, str] | None:
+    """The name and version of its wheel, or None if only the backend can tell."""
+    table = _table(project.folder / "pyproject.toml", "project") if project.backend else {}
+    name, version = published_identity(project.folder) or (table.get("name"), table.get("version"))
+    with suppress(InvalidName, InvalidVersion):
+        return canonicalize_name(str(name or ""), validate=True), str(Version(str(version)))
+    return None
+
+
 def stated_dependencies(project: Project) -> list[str] | None:
     """What its wheel will require, or None if only the backend can tell."""
+    if not project.backend:
+        return []
     table = _table(project.folder / "pyproject.toml", "project")
     if table and "dependencies" not in table.get("dynamic", ()):
         return list(map(str, table.get("dependencies", ())))

@@ -9,11 +9,11 @@ from buildkit.build.clones import redirect_clones
 from buildkit.build.machines import check_source
 from buildkit.build.paths import path_flags
 from buildkit.build.plan import Plan
-from buildkit.build.project import Project
+from buildkit.build.project import Project, stated_dependencies
 from buildkit.build.runner import Runner
 from buildkit.build.venv import BuildEnvironment, get_environment
 from buildkit.build.workspace import Workspace
-from buildkit.core import conda, process
+from buildkit.core import conda, network, process
 from buildkit.core.context import Context
 from buildkit.core.programs import link_cmake_and_ninja
 from buildkit.packages import group_name
@@ -70,6 +70,13 @@ def provide(context: Context, plan: Plan, workspace: Workspace, project: Project
     return Provisions(toolchain, files, environment, dependencies, runner, libraries)
 
 
+def dependencies_of(project: Project, workspace: Workspace, provisions: Provisions) -> list[str]:
+    if (stated := stated_dependencies(project)) is not None:
+        return stated
+    python, folder = provisions.environment.python, workspace.empty("metadata")
+    return backends.dynamic_dependencies(provisions.runner, project, python, folder)
+
+
 def version_variables() -> dict[str, str]:
     """The caller's say in the project's version."""
     return {key: os.environ[key] for key in sorted(os.environ) if key.startswith("SETUPTOOLS_SCM_")}
@@ -95,8 +102,8 @@ def _runner(context: Context, plan: Plan, workspace: Workspace, toolchain: Toolc
         TZ="UTC",
     )
     # Projects may download while they configure.
-    network = {} if context.offline else process.network_environment()
-    return Runner(context, workspace.log, env | network | version_variables())
+    env |= {} if context.offline else network.environment(context)
+    return Runner(context, workspace.log, env | version_variables())
 
 
 def _environment(runner: Runner, plan: Plan, project: Project) -> BuildEnvironment:

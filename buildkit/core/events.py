@@ -16,3 +16,16 @@ class Event:
 
 
 Listener = Callable[[Event], None]
+
+
+def without_repeats(listener: Listener | None) -> Listener:
+    """Passes each note and warning on only once."""
+    seen: set[Event] = set()
+
+    def listen(event: Event) -> None:
+        if listener and event not in seen:
+            listener(event)
+        if event.kind in ("note", "warning"):
+            seen.add(event)
+
+    return listen

@@ -23,10 +23,6 @@ SYSTEM_PATH = "/usr/bin:/bin"
 _GRACE_SECONDS = 10
 _POLL_SECONDS = 0.1
 _PIPE_BYTES = 1 << 20  # the most that a pipe holds
-_NETWORK_VARIABLES = frozenset(
-    {"SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NETRC"}
-    | {"HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY"}
-)
 # Leads the child's process group, and ends it when our pipe closes, even if we die by SIGKILL.
 _GUARD = ("/bin/sh", "-c", "read _; kill -TERM 0")
 
@@ -51,11 +47,6 @@ def clean_environment(*path: Path, **variables: str) -> dict[str, str]:
     """An environment that takes nothing from the caller's; `path` goes before the system's."""
     search = os.pathsep.join([*map(str, path), SYSTEM_PATH])
     return {"PATH": search, "LC_ALL": "C.UTF-8", "PYTHONUTF8": "1", **variables}
-
-
-def network_environment() -> dict[str, str]:
-    """The caller's proxy and certificate settings, for programs that download."""
-    return {key: value for key, value in os.environ.items() if key.upper() in _NETWORK_VARIABLES}
 
 
 def import_environment() -> dict[str, str]:

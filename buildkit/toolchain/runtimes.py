@@ -62,6 +62,7 @@ def get_runtime(
     sources = [_sources()[archive][version], *(_sources()[each] for each in others)]
     pinned = f"{read_text(recipe)}{read_text(recipe.with_name('runtime_sources.py'))}{sources}"
     origin = Input("conan", f"runtime: {name}", name, version, sha256(pinned.encode()).hexdigest())
+    context.ledger.record_built_in([origin])
     make = conda.program(context, "make")
 
     def fill(entry: Path) -> list[Input]:

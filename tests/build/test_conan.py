@@ -5,6 +5,8 @@ import shutil
 import socket
 import subprocess
 import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
@@ -141,3 +143,17 @@ def test_a_stored_lock_still_gets_ours(install, ours, dead_address):
 def test_every_recipe_of_ours_has_the_namespace():
     for recipe in data_folder("recipes").glob("conan/*/conanfile.py"):
         assert '    user = "buildkit"\n' in recipe.read_text()
+
+
+def test_a_remote_that_refuses_is_named_as_the_cause(install):
+    class Refusing(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_error(503)
+
+    with HTTPServer(("127.0.0.1", 0), Refusing) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        try:
+            with pytest.raises(UnavailableError, match="HTTP status 503"):
+                install(f"http://127.0.0.1:{server.server_port}")
+        finally:
+            server.shutdown()

@@ -88,7 +88,7 @@ def build_library(
     library = _with_report(BuiltLibrary(folder, files, built))
     if not plan.recipe.hooks:
         return library
-    context = with_ledger(context, plan)
+    context = with_ledger(context, plan := built.plan)
     with open_workspace(context, plan) as workspace:
         library = _with_report(_with_next_step(context, workspace, library))
         if run_next and library.next_step:

@@ -10,6 +10,7 @@ from buildkit.cli.options import (
     OfflineOption,
     OutputOption,
     ProfileOption,
+    RequireSandboxOption,
 )
 from buildkit.cli.output import print_json, print_text
 from buildkit.cli.progress import reporting_context
@@ -59,6 +60,7 @@ def command(
         bool, typer.Option("--run", help="Build and run the enclave with the installed Occlum.")
     ] = False,
     offline: OfflineOption = False,
+    require_sandbox: RequireSandboxOption = False,
     output_format: FormatOption = Format.TEXT,
 ) -> None:
     """Stage wheels for an Occlum image, with its copy_bom list and Occlum.json."""
@@ -67,7 +69,7 @@ def command(
 
     if run:
         require_occlum()
-    with reporting_context(offline=offline) as context:
+    with reporting_context(offline=offline, require_sandbox=require_sandbox) as context:
         bundle = bundle_wheels(
             wheels,
             profile,
