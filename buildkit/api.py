@@ -1,17 +1,14 @@
 """The public names, all of which `buildkit` itself exports."""
 
 from buildkit.audit import Finding, Report, audit_paths
-from buildkit.build.batch import Outcome, run_plans
-from buildkit.build.cache import CacheEntry, cache_usage, prune_cache, verify_cache
-from buildkit.build.catalog import list_recipes, load_recipe
-from buildkit.build.fetch import fetch_inputs, lock_inputs
-from buildkit.build.hooks import Build, NextStep
-from buildkit.build.library.publishing import BuiltLibrary, build_library
-from buildkit.build.pipeline import BuiltWheel, build_wheel, run_plan
-from buildkit.build.plan import Plan, plan_wheel
-from buildkit.build.recipe import Recipe
-from buildkit.build.smoke import smoke_test
-from buildkit.build.speed.distcc import WorkerSetup, set_up_worker
+from buildkit.builder.batch import Outcome, run_plans
+from buildkit.builder.fetch import fetch_inputs, lock_inputs
+from buildkit.builder.hooks import Build, NextStep
+from buildkit.builder.library.publishing import BuiltLibrary, build_library
+from buildkit.builder.pipeline import BuiltWheel, build_wheel, run_plan
+from buildkit.builder.plan import Plan, plan_wheel
+from buildkit.builder.smoke import smoke_test
+from buildkit.builder.speed.distcc import WorkerSetup, set_up_worker
 from buildkit.core.context import Context
 from buildkit.core.errors import (
     BuildFailedError,
@@ -22,6 +19,7 @@ from buildkit.core.errors import (
 )
 from buildkit.core.events import Event
 from buildkit.core.inputs import Input
+from buildkit.core.pruning import CacheEntry, cache_usage, prune_cache, verify_cache
 from buildkit.doctor import (
     ClusterProfile,
     Examination,
@@ -31,12 +29,14 @@ from buildkit.doctor import (
 )
 from buildkit.enclave import Bundle, bundle_wheels, run_instance
 from buildkit.explain import explain_file, explain_text
+from buildkit.recipe.catalog import list_recipes, load_recipe
+from buildkit.recipe.model import Recipe
 from buildkit.repair import Repaired, repair_wheel
 from buildkit.sandbox import SmokeResult, run_in_sandbox
-from buildkit.target.loading import list_profiles, load_profile
-from buildkit.target.merging import merge_profiles
-from buildkit.target.probe import format_profile, probe_machine, probe_script
-from buildkit.target.profile import Profile
+from buildkit.targets.loading import list_profiles, load_profile
+from buildkit.targets.merging import merge_profiles
+from buildkit.targets.probe import format_profile, probe_machine, probe_script
+from buildkit.targets.profile import Profile
 from buildkit.toolchain.render import Rendered, render_toolchain
 
 __all__ = [

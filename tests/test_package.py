@@ -11,8 +11,8 @@ import pytest
 from pydantic import BaseModel
 
 import buildkit
-from buildkit.build.speed.tuning import CudaTuning, Tuning
 from buildkit.cli.app import app
+from buildkit.recipe.tuning import CudaTuning, Tuning
 from tests.support.projects import write_cxx_project
 from tests.upstream.results import with_table
 

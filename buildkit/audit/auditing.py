@@ -23,7 +23,7 @@ from buildkit.binary.reading import archives_in
 from buildkit.core.errors import InputError, suggest
 
 if TYPE_CHECKING:
-    from buildkit.target.profile import ProfileRef
+    from buildkit.targets.profile import ProfileRef
 
 _SEVERITY_ORDER = ("error", "warning", "note")
 # These leave the binaries as able to run as they were.
@@ -100,7 +100,7 @@ def judge(
 
 
 def load_target(profile: "ProfileRef") -> Target:
-    from buildkit.target.loading import load_profile
+    from buildkit.targets.loading import load_profile
 
     loaded = load_profile(profile)
     return profile_target(loaded, str(profile) if isinstance(profile, str | Path) else loaded.name)

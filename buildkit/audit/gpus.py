@@ -10,8 +10,8 @@ from buildkit.binary import ElfFacts
 from buildkit.binary.gpu_code import ZSTD_SINCE, DeviceCode
 
 if TYPE_CHECKING:
-    from buildkit.target.cuda import Driver
-    from buildkit.target.profile import Gpu
+    from buildkit.targets.cuda import Driver
+    from buildkit.targets.profile import Gpu
 
 _JETSON = (32, 53, 62, 72, 87, 101, 110)  # CUDA 13 renumbers Thor from 10.1 to 11.0
 
@@ -64,7 +64,7 @@ def _is_for_an_earlier_minor(code: DeviceCode, gpu: int) -> bool:
 
 
 def driver_to_compile(ptx: DeviceCode) -> "Driver | None":
-    from buildkit.target.cuda import driver_for_ptx
+    from buildkit.targets.cuda import driver_for_ptx
 
     return driver_for_ptx(dotted(ptx.toolkit))
 
@@ -75,7 +75,7 @@ def driver_need(elf: ElfFacts) -> DriverNeed | None:
     shown = [*map(runtime_release, elf.needed), elf.cuda.toolkit if elf.cuda else None]
     if not (release := max(filter(None, shown), key=numbers, default=None)):
         return None
-    from buildkit.target.cuda import driver_for_ptx, driver_for_runtime
+    from buildkit.targets.cuda import driver_for_ptx, driver_for_runtime
 
     major = numbers(release)[0]
     name = str(major) if major >= 11 else release
@@ -96,6 +96,6 @@ def _architectures(compute: Iterable[str]) -> tuple[int, ...]:
     """A GPU is the same whether `a`, `f` or `+PTX` follows its number."""
     if not (texts := list(compute)):
         return ()
-    from buildkit.target.compute import parse_compute
+    from buildkit.targets.compute import parse_compute
 
     return tuple(sorted({10 * each.major + each.minor for each in parse_compute(texts)}))

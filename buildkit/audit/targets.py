@@ -11,7 +11,7 @@ from buildkit.audit.policy import TAG_FAMILIES, Numbers, Policy, dotted, numbers
 from buildkit.binary.loader import MUSL_OWN_NAME
 
 if TYPE_CHECKING:  # pydantic takes longer to import than a small wheel takes to audit
-    from buildkit.target.profile import Limits, Profile
+    from buildkit.targets.profile import Limits, Profile
 
 Libc = Literal["glibc", "musl"]
 
@@ -121,8 +121,8 @@ def parse_tag(tag: str) -> tuple[Libc | None, str, Numbers] | None:
 
 
 def profile_target(profile: "Profile", reference: str) -> Target:
-    from buildkit.target.host import host_cpu_level
-    from buildkit.target.profile import CPU_LEVELS
+    from buildkit.targets.host import host_cpu_level
+    from buildkit.targets.profile import CPU_LEVELS
 
     libc, runtime = profile.libc, profile.runtime
     policy = policy_for(libc.kind, profile.arch, numbers(libc.version))

@@ -3,8 +3,8 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from buildkit.build.pipeline import BuiltWheel
-    from buildkit.build.plan import Plan
+    from buildkit.builder.pipeline import BuiltWheel
+    from buildkit.builder.plan import Plan
 
 
 def describe_plan(plan: "Plan") -> str:

@@ -13,8 +13,8 @@ from buildkit.core.errors import InputError
 from buildkit.core.inputs import Input
 
 if TYPE_CHECKING:
-    from buildkit.build.pipeline import BuildOptions
-    from buildkit.build.plan import Plan
+    from buildkit.builder.pipeline import BuildOptions
+    from buildkit.builder.plan import Plan
 
 DEFAULT_LOCK = Path("buildkit.lock")
 
@@ -113,7 +113,7 @@ def plan_each(
     **options: Unpack["BuildOptions"],
 ) -> list["Plan"]:
     """A plan for each profile with each Python. Any mistake is refused before the first build."""
-    from buildkit.build.plan import plan_wheel
+    from buildkit.builder.plan import plan_wheel
 
     versions: list[str | None] = [*(pythons or ())] or [None]
     plans: list[Plan] = []

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from buildkit.core import entries, network, process
+from buildkit.core import cache, network, process
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import UnavailableError, full_disk, is_full_disk
 from buildkit.core.inputs import Input
@@ -124,10 +124,10 @@ def _install(
     from buildkit.core.conda_channel import Channel
     from buildkit.core.relay import relaying
 
-    entries.hold(cache := context.folder("downloads", "conda"))
+    cache.hold(downloads := context.folder("downloads", "conda"))
     request = {
         "prefix": str(prefix),
-        "cache": str(cache),
+        "cache": str(downloads),
         "specs": list(specs),
         "glibc": glibc,
         "platform": platform(arch),

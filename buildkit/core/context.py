@@ -10,7 +10,7 @@ from hashlib import sha256
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from buildkit.core import entries, moving
+from buildkit.core import cache, moving
 from buildkit.core.errors import InputError, UnavailableError
 from buildkit.core.events import Event, Listener
 from buildkit.core.files import expand_home, remove_tree
@@ -103,7 +103,7 @@ class Context:
     def scratch(self) -> Iterator[Path]:
         """A temporary folder inside the cache."""
         folder = Path(tempfile.mkdtemp(prefix=SCRATCH_PREFIX, dir=self.folder("tmp")))
-        with entries.occupying(folder):
+        with cache.occupying(folder):
             try:
                 yield folder
             finally:
@@ -142,15 +142,15 @@ class Context:
         returns what it downloaded.
         """
         entry = self.folder(kind) / name
-        entries.hold(entry)
-        if entries.inputs_of(entry) is None or not moving.is_settled(entry):
+        cache.hold(entry)
+        if cache.inputs_of(entry) is None or not moving.is_settled(entry):
             with self.lock(f"{kind}-{name}"):
-                if entries.inputs_of(entry) is not None:
+                if cache.inputs_of(entry) is not None:
                     moving.settle(entry)
-                if entries.inputs_of(entry) is None:
+                if cache.inputs_of(entry) is None:
                     self._fill(entry, fill)
         self.ledger.entries.add(entry)
-        self.ledger.record(entries.inputs_of(entry) or ())
+        self.ledger.record(cache.inputs_of(entry) or ())
         return entry
 
     def pinned(
@@ -162,19 +162,19 @@ class Context:
     ) -> Path:
         """Like `cached`, for downloads that a lock file may pin. `fill` is given the pins."""
         pins = self.ledger.pins(*request)
-        if pins and entries.inputs_of(self.home / kind / name) != pins:
+        if pins and cache.inputs_of(self.home / kind / name) != pins:
             name = f"{name}-{fingerprint(pins)}"
         return self.cached(kind, name, lambda entry: fill(entry, pins))
 
     def _fill(self, entry: Path, fill: Callable[[Path], Iterable[Input] | None]) -> None:
-        entries.unseal(entry)
+        cache.unseal(entry)
         remove_tree(entry)
         entry.mkdir()
         try:
             inputs = list(fill(entry) or ())
             self.ledger.record(inputs)  # so that what a lock refuses is not kept
             moving.note_place(entry)
-            entries.seal(entry, inputs)
+            cache.seal(entry, inputs)
         except BaseException:
             with suppress(OSError):
                 remove_tree(entry)

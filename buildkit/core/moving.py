@@ -6,7 +6,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from buildkit.core import entries
+from buildkit.core import cache
 from buildkit.core.files import replacing, write_if_changed
 
 _AN_ENTRY = rb"(?=/\w+/[^/\0\n]+-[0-9a-f]{12})"  # what follows the home in an entry's path
@@ -36,13 +36,13 @@ def settle(entry: Path) -> None:
     old, new = _earlier_home(entry), entry.parents[1]
     files = [] if old == new else [each for each in entry.rglob("*") if _mentions(each, old)]
     if files:
-        inputs, damage = entries.inputs_of(entry), entries.first_damage(entry, contents=True)
-        entries.unseal(entry)
+        inputs, damage = cache.inputs_of(entry), cache.first_damage(entry, contents=True)
+        cache.unseal(entry)
         if damage:
             return
         for file in files:
             _rewrite(file, bytes(old), bytes(new))
-        entries.seal(entry, inputs or ())
+        cache.seal(entry, inputs or ())
     note_place(entry)
 
 

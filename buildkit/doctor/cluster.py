@@ -23,9 +23,9 @@ from buildkit.doctor.nodes import Nodes
 from buildkit.doctor.report import CLIENT, Environment, Examination, NodeFinding
 from buildkit.doctor.survey import Survey
 from buildkit.explain.catalog import finding
-from buildkit.target.merging import merge_profiles
-from buildkit.target.probe import parse_probe, probe_script
-from buildkit.target.profile import Profile
+from buildkit.targets.merging import merge_profiles
+from buildkit.targets.probe import parse_probe, probe_script
+from buildkit.targets.profile import Profile
 
 _ATTEMPTS = 2
 """How many nodes of one kind are asked for the details, if they keep dying."""

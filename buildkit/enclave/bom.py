@@ -10,7 +10,7 @@ from buildkit.core.errors import InputError
 from buildkit.core.files import file_digest
 from buildkit.enclave.staging import Staged
 from buildkit.sandbox.system import libdir_of
-from buildkit.target.profile import Profile
+from buildkit.targets.profile import Profile
 
 # The mount points and folders that the LibOS expects, as in its own template.
 _BASE_FOLDERS = ("bin", "dev", "etc", "host", "lib", "lib64", "opt", "proc", "root", "sys", "tmp")

@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from buildkit.audit import Report, audit_paths
-from buildkit.build.catalog import recipe_for_distribution
-from buildkit.build.failures import known_cures
+from buildkit.builder.failures import known_cures
 from buildkit.core.context import Context
 from buildkit.core.errors import CheckFailedError, InputError, UnavailableError
 from buildkit.core.files import inside, output_folder, read_text
@@ -28,14 +27,15 @@ from buildkit.enclave.record import (
 )
 from buildkit.enclave.simulation import Peak, simulate
 from buildkit.enclave.staging import LIBRARIES, SCRIPT, Staged, stage
+from buildkit.recipe.catalog import recipe_for_distribution
 from buildkit.sandbox.dependencies import split_requests
 from buildkit.sandbox.environment import Sandbox, open_sandbox
 from buildkit.sandbox.imports import import_script
 from buildkit.sandbox.interpreter import PREFIX
 from buildkit.sandbox.tags import platform_refusal, python_for
 from buildkit.sandbox.wheels import Wheel
-from buildkit.target.loading import list_profiles, load_profile
-from buildkit.target.profile import Profile, ProfileRef
+from buildkit.targets.loading import list_profiles, load_profile
+from buildkit.targets.profile import Profile, ProfileRef
 from buildkit.toolchain.glibc import sdk_version
 from buildkit.toolchain.sysroot import choose_sysroot, get_sysroot
 

@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from buildkit.build.record.lockfile import Pin
-from buildkit.build.tree import content_digest
+from buildkit.builder.record.lockfile import Pin
+from buildkit.builder.tree import content_digest
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError
 from buildkit.core.files import file_digest, read_text

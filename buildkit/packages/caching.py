@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from functools import cache
+from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from buildkit.core import entries, network
+from buildkit.core import cache, network
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.files import read_text
 from buildkit.core.inputs import Input
@@ -30,7 +30,7 @@ def cached_packages(
         step = f"Fetching {', '.join(request.requirements)} for the target"
     with ExitStack() as stack:
 
-        @cache
+        @lru_cache
         def resolved(*pins: Input) -> "Resolution":
             # Only here, since a build with a warm cache should not wait for it to load.
             from buildkit.packages.resolution import resolve
@@ -56,7 +56,7 @@ def _entry_name(
     shared = f"{name}-{fingerprint(wishes)}" if (wishes := _wishes()) else name
     own = f"{shared}-{fingerprint(request.given)}"
     partial = f"{own}-partial"
-    held = {each: entries.inputs_of(context.home / kind / each) for each in (own, shared, partial)}
+    held = {each: cache.inputs_of(context.home / kind / each) for each in (own, shared, partial)}
     if pins := context.ledger.pins("python", request.group):
         return next((each for each, inputs in held.items() if inputs == pins), name)
     if held[own] is not None:

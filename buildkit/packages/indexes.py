@@ -16,7 +16,7 @@ from unearth.auth import get_keyring_auth
 from unearth.collector import IndexPage, parse_html_page, parse_json_response
 from unearth.utils import is_archive_file, splitext
 
-from buildkit.core import entries
+from buildkit.core import cache
 from buildkit.core.context import Context
 from buildkit.core.download import Downloader, DownloadError
 from buildkit.core.errors import UnavailableError
@@ -88,7 +88,7 @@ class Indexes:
         digest = hashes_of(link).get("sha256", "")
         with self._locks[digest or link.url]:
             if digest.isalnum() and not link.is_file:
-                entries.hold(kept := self._context.folder("downloads", "wheels"))
+                cache.hold(kept := self._context.folder("downloads", "wheels"))
                 folder = kept / digest
             else:
                 folder = self._scratch / str(hash(link.url))

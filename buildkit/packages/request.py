@@ -9,7 +9,7 @@ from packaging.requirements import Requirement
 from packaging.tags import Tag, compatible_tags, cpython_tags
 
 from buildkit.core.redaction import redact
-from buildkit.target.versions import version_key
+from buildkit.targets.versions import version_key
 
 
 @dataclass(frozen=True)

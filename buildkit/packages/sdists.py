@@ -3,7 +3,7 @@
 import glob
 from pathlib import Path
 
-from buildkit.core import entries, network
+from buildkit.core import cache, network
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import UnavailableError
 from buildkit.core.files import file_digest
@@ -21,7 +21,7 @@ def fetch_sdist(
     path = folder / f"{stem}-{fingerprint(sha256 or _origin(url))}.sdist"
     with context.lock(f"downloads-{stem}.sdist"):
         for copy in folder.glob(f"{glob.escape(stem)}*.sdist") if sha256 else [path]:
-            entries.hold(copy)
+            cache.hold(copy)
             if copy.is_file() and sha256 in (None, file_digest(copy)):
                 copy.touch()  # for pruning by age
                 return copy
@@ -29,7 +29,7 @@ def fetch_sdist(
             context.warn(f"The cached {path} is damaged, and must be downloaded again.")
         context.require_network(f"{name} {version}")
         context.step(f"Downloading {name} {version}")
-        entries.hold(path)
+        cache.hold(path)
         _download(context, name, version, sha256, url, path)
     return path
 

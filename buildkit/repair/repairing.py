@@ -21,8 +21,8 @@ from buildkit.repair import editing
 from buildkit.repair.bundling import Bundler
 from buildkit.repair.packing import pack, unpack
 from buildkit.repair.planning import plan_edits
-from buildkit.target.loading import load_profile
-from buildkit.target.profile import ProfileRef
+from buildkit.targets.loading import load_profile
+from buildkit.targets.profile import ProfileRef
 
 _UNCOMMON_CPU_LEVELS = ("x86-64-v3", "x86-64-v4")
 _BEYOND_REPAIR = {

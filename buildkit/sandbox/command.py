@@ -11,8 +11,8 @@ from buildkit.sandbox.dependencies import split_requests
 from buildkit.sandbox.environment import Sandbox, open_sandbox
 from buildkit.sandbox.libraries import facts_of
 from buildkit.sandbox.tags import platform_refusal, python_for
-from buildkit.target.loading import load_profile
-from buildkit.target.profile import ProfileRef
+from buildkit.targets.loading import load_profile
+from buildkit.targets.profile import ProfileRef
 
 
 def run_in_sandbox(

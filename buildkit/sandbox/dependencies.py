@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name, parse_wheel_filename
 
-from buildkit.core import entries
+from buildkit.core import cache
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import InputError
 from buildkit.core.files import file_digest, link_tree, read_text
@@ -166,7 +166,7 @@ def _fetch(context: Context, request: Request) -> Path:
             raise InputError(f"{each.url} is not a wheel.", "Build it into one first.")
     key = fingerprint(list(request.requirements), list(request.platforms))
     entry = cached_packages(context, "sandbox", f"packages-{request.python}-{key}", request, fill)
-    taken = ", ".join(f"{each.name} {each.version}" for each in entries.inputs_of(entry) or ())
+    taken = ", ".join(f"{each.name} {each.version}" for each in cache.inputs_of(entry) or ())
     context.note(f"Using {taken}.")
     if (entry / _HELD_BACK).exists():
         context.warn(read_text(entry / _HELD_BACK))

@@ -8,7 +8,7 @@ from buildkit.core.context import Context, fingerprint
 from buildkit.core.files import link_file
 from buildkit.sandbox.interpreter import patch_program
 from buildkit.sandbox.libraries import facts_of, with_dependencies
-from buildkit.target.profile import Arch
+from buildkit.targets.profile import Arch
 from buildkit.toolchain.emulator import CHILDREN_VARIABLE, RUNS_ON_GLIBC, get_emulator
 from buildkit.toolchain.sysroot import SysrootChoice, get_sysroot
 

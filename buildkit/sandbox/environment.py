@@ -25,8 +25,8 @@ from buildkit.sandbox.syscalls import fetch_libseccomp, write_filter
 from buildkit.sandbox.system import System, get_glibc_system
 from buildkit.sandbox.tags import platform_tags
 from buildkit.sandbox.wheels import Wheel
-from buildkit.target.profile import Limits, Profile
-from buildkit.target.versions import version_key
+from buildkit.targets.profile import Limits, Profile
+from buildkit.targets.versions import version_key
 from buildkit.toolchain import musl
 from buildkit.toolchain.emulator import get_emulator
 from buildkit.toolchain.pythons import get_python, get_target_python

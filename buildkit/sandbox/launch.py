@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from buildkit.sandbox.system import System
-from buildkit.target.profile import Limits
+from buildkit.targets.profile import Limits
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from buildkit.binary import DamagedElfError, ElfFacts, read_elf
-from buildkit.target.versions import version_key
+from buildkit.targets.versions import version_key
 
 _LIBRARY_NAME = re.compile(r".+\.so(\.\d+)*")
 

@@ -6,7 +6,7 @@ from buildkit.core.context import Context, fingerprint
 from buildkit.core.files import inside, link_file
 from buildkit.sandbox.libraries import with_dependencies
 from buildkit.sandbox.system import ETC, System, libdir_of, warn_of_lacking, write_etc
-from buildkit.target.profile import Profile
+from buildkit.targets.profile import Profile
 from buildkit.toolchain import musl
 from buildkit.toolchain.sysroot import SysrootChoice
 

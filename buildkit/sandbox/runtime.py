@@ -7,8 +7,8 @@ from pathlib import Path
 
 from buildkit.core import conda
 from buildkit.core.context import Context
-from buildkit.target.profile import Arch, Profile
-from buildkit.target.versions import version_key
+from buildkit.targets.profile import Arch, Profile
+from buildkit.targets.versions import version_key
 
 _STAND_IN_PACKAGES = ("libstdcxx", "libgcc", "libgomp", "libzlib", "libexpat")
 # Python's zlib module loads this as soon as anything imports shutil, and numpy's older wheels need

@@ -14,8 +14,8 @@ from buildkit.sandbox.dependencies import split_requests
 from buildkit.sandbox.environment import Isolation, open_sandbox
 from buildkit.sandbox.imports import import_script
 from buildkit.sandbox.tags import platform_refusal, python_for
-from buildkit.target.loading import load_profile
-from buildkit.target.profile import Profile, ProfileRef
+from buildkit.targets.loading import load_profile
+from buildkit.targets.profile import Profile, ProfileRef
 
 DEFAULT_TIMEOUT = 600.0
 # No imports from beside the script, no lost output, and a traceback even after an abort.

@@ -10,7 +10,7 @@ from unittest.mock import patch
 from buildkit.core import conda
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError, suggest
-from buildkit.target.profile import Profile
+from buildkit.targets.profile import Profile
 
 _CLONE_VM = 0x100
 _CLONE3 = 435

@@ -10,8 +10,8 @@ from buildkit.core.errors import InputError, UnavailableError
 from buildkit.core.files import follow_inside, inside, link_file
 from buildkit.sandbox.libraries import is_library, with_dependencies, without_newer_versions
 from buildkit.sandbox.runtime import promised_runtime, stand_in_folder
-from buildkit.target.host import host_glibc
-from buildkit.target.profile import Profile
+from buildkit.targets.host import host_glibc
+from buildkit.targets.profile import Profile
 from buildkit.toolchain.glibc import libraries_of
 from buildkit.toolchain.libc import library_folders
 from buildkit.toolchain.sysroot import Sysroot, SysrootChoice, get_sysroot

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from buildkit.core.errors import InputError
 from buildkit.packages.request import supported_tags
 from buildkit.sandbox.wheels import Wheel
-from buildkit.target.profile import LibcKind, Profile
-from buildkit.target.versions import version_key
+from buildkit.targets.profile import LibcKind, Profile
+from buildkit.targets.versions import version_key
 from buildkit.toolchain.pythons import choose_python
 
 _LEGACY_NAMES = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}

@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from buildkit.core import conda, entries, process
+from buildkit.core import cache, conda, process
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import InputError, UnavailableError
 from buildkit.core.files import file_digest, write_if_changed
-from buildkit.target.profile import Arch, CompilerFamily, LibcKind, Profile
-from buildkit.target.versions import version_key
+from buildkit.targets.profile import Arch, CompilerFamily, LibcKind, Profile
+from buildkit.targets.versions import version_key
 from buildkit.toolchain.installed_musl import find_installed
 
 _DEFAULT_VERSIONS: dict[CompilerFamily, str] = {"gcc": "14", "clang": "19"}
@@ -176,7 +176,7 @@ def get_compilers(context: Context, choice: CompilerChoice) -> Compilers:
         cc,
         cxx,
         {tool: programs / f"{triple}-{tool}" for tool in _BINUTILS},
-        fingerprint(entries.inputs_of(prefix)),
+        fingerprint(cache.inputs_of(prefix)),
         tuple(flags),
         tuple(link_flags),
         own_sysroot=prefix / triple / "sysroot",

@@ -8,7 +8,7 @@ from buildkit.core.context import Context, fingerprint
 from buildkit.core.data import data_folder
 from buildkit.core.errors import UnavailableError
 from buildkit.core.files import read_text
-from buildkit.target.profile import Profile
+from buildkit.targets.profile import Profile
 from buildkit.toolchain.compilers import CompilerChoice, Compilers, default_compilers, get_compilers
 from buildkit.toolchain.emulator import get_emulator
 from buildkit.toolchain.libc import Sysroot

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from buildkit.core import conda, entries
+from buildkit.core import cache, conda
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.files import file_digest
-from buildkit.target.compute import Compute
+from buildkit.targets.compute import Compute
 from buildkit.toolchain.cuda_choice import CudaChoice, target_folder
 
 _PACKAGES = ("cuda-nvcc-impl", "cuda-cudart-dev", "cuda-cudart-static", "cuda-cccl")
@@ -50,5 +50,5 @@ def get_cuda(context: Context, choice: CudaChoice) -> Cuda:
     specs = [f"cuda-version={version}", *_PACKAGES, *choice.libraries]
     name = "-".join(["cuda", version, *choice.libraries])
     prefix = conda.environment(context, name, specs, glibc=_RUNS_ON_GLIBC)
-    identity = fingerprint(entries.inputs_of(prefix))
+    identity = fingerprint(cache.inputs_of(prefix))
     return Cuda(version, prefix / "bin/nvcc", choice.compute, identity, prefix)

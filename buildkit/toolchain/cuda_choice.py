@@ -9,8 +9,8 @@ from pathlib import Path
 from buildkit.core import process
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError, UnavailableError
-from buildkit.target.compute import Compute, parse_compute
-from buildkit.target.cuda import (
+from buildkit.targets.compute import Compute, parse_compute
+from buildkit.targets.cuda import (
     RELEASES,
     CudaRelease,
     Driver,
@@ -18,8 +18,8 @@ from buildkit.target.cuda import (
     driver_for_runtime,
     is_newer_than_known,
 )
-from buildkit.target.profile import CompilerFamily, Profile
-from buildkit.target.versions import version_key
+from buildkit.targets.profile import CompilerFamily, Profile
+from buildkit.targets.versions import version_key
 from buildkit.toolchain.compilers import CompilerChoice
 
 _HOST_LIMITS: dict[CompilerFamily, tuple[str, int]] = {

@@ -5,7 +5,7 @@ from pathlib import Path
 from buildkit.core import conda
 from buildkit.core.context import Context
 from buildkit.core.errors import UnavailableError
-from buildkit.target.profile import Arch
+from buildkit.targets.profile import Arch
 
 RUNS_ON_GLIBC = "2.28"
 CHILDREN_VARIABLE = "QEMU_EXECVE"

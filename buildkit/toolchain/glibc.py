@@ -4,11 +4,11 @@ import re
 import shutil
 from pathlib import Path
 
-from buildkit.core import conda, entries
+from buildkit.core import cache, conda
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import InputError
-from buildkit.target.profile import Arch, Profile
-from buildkit.target.versions import version_key
+from buildkit.targets.profile import Arch, Profile
+from buildkit.targets.versions import version_key
 from buildkit.toolchain.libc import Sysroot, SysrootChoice, find_libc, identity_of
 
 _CONDA_GLIBCS = ("2.17", "2.28", "2.34", "2.39")
@@ -62,7 +62,7 @@ def get(context: Context, choice: SysrootChoice) -> Sysroot:
     folder, arch = choice.folder, choice.arch
     if folder is None:
         root = _conda_sysroot(context, choice.version, arch)
-        identity = fingerprint(entries.inputs_of(root.parents[1]))
+        identity = fingerprint(cache.inputs_of(root.parents[1]))
     elif (folder / "usr/include").is_dir():
         root, identity = folder, identity_of(folder / "usr/include", _libdir_in(folder, arch))
     else:

@@ -7,7 +7,7 @@ from buildkit.binary import DamagedElfError, read_elf
 from buildkit.core.context import fingerprint
 from buildkit.core.errors import InputError
 from buildkit.core.files import follow_inside
-from buildkit.target.profile import Arch, LibcKind
+from buildkit.targets.profile import Arch, LibcKind
 
 
 @dataclass(frozen=True)

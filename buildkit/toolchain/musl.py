@@ -6,12 +6,12 @@ import shlex
 import shutil
 from pathlib import Path
 
-from buildkit.core import entries, process
+from buildkit.core import cache, process
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import InputError
 from buildkit.core.files import follow_inside, link_tree
-from buildkit.target.profile import Profile
-from buildkit.target.versions import version_key
+from buildkit.targets.profile import Profile
+from buildkit.targets.versions import version_key
 from buildkit.toolchain.compilers import Compilers, default_compilers
 from buildkit.toolchain.glibc import add_kernel_headers, kernel_headers
 from buildkit.toolchain.installed_musl import find_installed
@@ -134,7 +134,7 @@ def _build(context: Context, version: str) -> Path:
         "musl",
         version,
         _programs(gcc),
-        built_with=(gcc.identity, entries.inputs_of(kernel.parents[3])),
+        built_with=(gcc.identity, cache.inputs_of(kernel.parents[3])),
         finish=lambda entry: add_kernel_headers(kernel, entry / "usr/include"),
     )
 

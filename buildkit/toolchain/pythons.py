@@ -9,7 +9,7 @@ from buildkit.core import conda
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError
 from buildkit.core.files import link_tree
-from buildkit.target.profile import Arch, Profile
+from buildkit.targets.profile import Arch, Profile
 from buildkit.toolchain import musl
 from buildkit.toolchain.compilers import default_compilers
 from buildkit.toolchain.runtimes import get_runtime, runtime_versions

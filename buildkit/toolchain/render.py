@@ -12,8 +12,8 @@ import jinja2
 from buildkit.core.context import Context
 from buildkit.core.data import data_folder
 from buildkit.core.files import output_folder, write_if_changed, write_script
-from buildkit.target.loading import load_profile
-from buildkit.target.profile import ProfileRef
+from buildkit.targets.loading import load_profile
+from buildkit.targets.profile import ProfileRef
 from buildkit.toolchain.compilers import choose_compilers
 from buildkit.toolchain.cuda_choice import choose_cuda_if_possible
 from buildkit.toolchain.sysroot import choose_sysroot

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from hashlib import sha256
 from pathlib import Path
 
-from buildkit.core import conda, entries, network, process
+from buildkit.core import cache, conda, network, process
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.data import data_folder
 from buildkit.core.epoch import DEFAULT_EPOCH
@@ -86,7 +86,7 @@ def _sources() -> dict[str, dict[str, dict[str, str]]]:
 def _create(
     context: Context, recipe: Path, version: str, scratch: Path, env: Mapping[str, str]
 ) -> Path:
-    entries.hold(downloads := context.folder("downloads", "runtimes"))
+    cache.hold(downloads := context.folder("downloads", "runtimes"))
     (profile := scratch / "profile").write_text(
         "[settings]\nos=Linux\narch=x86_64\n[conf]\n"
         f"tools.build:jobs={default_jobs(_MEMORY_MB)}\nuser.buildkit:apt_mirrors={apt_mirrors()!r}\n"

@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from buildkit.core import conda, entries
+from buildkit.core import cache, conda
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import InputError
 from buildkit.core.files import write_if_changed
-from buildkit.target.profile import Profile
-from buildkit.target.versions import version_key
+from buildkit.targets.profile import Profile
+from buildkit.targets.versions import version_key
 from buildkit.toolchain import musl
 from buildkit.toolchain.compilers import CompilerChoice, Compilers, get_compilers
 from buildkit.toolchain.cross import Cross, get_cross, thread_stacks_object
@@ -131,7 +131,7 @@ def get_toolchain(
     toolkit = get_cuda(context, cuda) if cuda else None
     # CMake adds -lcudart_static to a library that C++ links, and not the folder that has it.
     cuda_search = [f"-L{each}" for each in toolkit.library_folders] if toolkit else []
-    entries.hold(context.folder("ccache"))
+    cache.hold(context.folder("ccache"))
     custom_loader = profile.interpreter != profile.standard_interpreter
     cross = get_cross(context, profile, compiler, compilers, sysroot)
     native = cross.native if cross else compilers

@@ -106,7 +106,7 @@ def test_pruning_to_a_size_takes_the_oldest_and_spares_what_a_process_holds(cli,
     assert prune("--max-size", "4.5MB") == ({"new", "held", "idle", "ccache"}, "")
     left, warning = prune("--max-size", "1mb")
     assert (left, "left to --all" in warning) == ({"held", "idle", "ccache"}, True)
-    holder = "import sys, pathlib, buildkit.core.entries as e; e.hold(pathlib.Path(sys.argv[1]))"
+    holder = "import sys, pathlib, buildkit.core.cache as e; e.hold(pathlib.Path(sys.argv[1]))"
     command = [sys.executable, "-c", f"{holder}; input('?')", context.home / names[2]]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         process.stdout.read(1)

@@ -11,7 +11,7 @@ import pytest
 from buildkit.core.errors import InputError, UnavailableError
 from buildkit.doctor import examine_cluster, probe_cluster
 from buildkit.doctor.text import format_examination
-from buildkit.target.probe import probe_machine
+from buildkit.targets.probe import probe_machine
 from tests.support.clusters import dask_cluster
 from tests.support.environments import Environment, xgboost_library
 from tests.support.processes import wait_until

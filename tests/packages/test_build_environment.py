@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from buildkit import BuildFailedError, Context, InputError
-from buildkit.build.venv import get_environment
+from buildkit.builder.venv import get_environment
 from buildkit.core.files import file_digest
 from buildkit.toolchain.pythons import TargetPython, get_python
 from tests.support.indexes import project_files, sdist, wheel

@@ -9,8 +9,8 @@ from buildkit.core.errors import CheckFailedError, InputError
 from buildkit.sandbox import run_in_sandbox, run_smoke_test
 from buildkit.sandbox.tags import platform_refusal, python_for
 from buildkit.sandbox.wheels import read_wheel, unpack
-from buildkit.target.loading import load_profile
-from buildkit.target.profile import Python
+from buildkit.targets.loading import load_profile
+from buildkit.targets.profile import Python
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from buildkit.build import smoke
+from buildkit.builder import smoke
 from buildkit.core.errors import InputError
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from buildkit.core import conda
 from buildkit.core.context import Context
-from buildkit.target.cuda import RELEASES
+from buildkit.targets.cuda import RELEASES
 from buildkit.toolchain.cuda import get_cuda
 from buildkit.toolchain.cuda_choice import CudaChoice
 from tests.support.elf import PLAIN, Tree, tool

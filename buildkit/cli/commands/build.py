@@ -52,9 +52,9 @@ def command(
     output_format: FormatOption = Format.TEXT,
 ) -> None:
     """Build a native library with no wheel, audit it, and load it on the target's libc."""
-    from buildkit.build.library.publishing import build_library
-    from buildkit.build.pipeline import BuildOptions
-    from buildkit.build.plan import plan_wheel
+    from buildkit.builder.library.publishing import build_library
+    from buildkit.builder.pipeline import BuildOptions
+    from buildkit.builder.plan import plan_wheel
 
     options = BuildOptions(
         as_library=True,

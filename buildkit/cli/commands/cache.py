@@ -34,7 +34,7 @@ def command(
     output_format: FormatOption = Format.TEXT,
 ) -> None:
     """Show the sizes in BUILDKIT_HOME, prune it, or remove its damaged entries."""
-    from buildkit.build.cache import cache_usage, prune_cache, verify_cache
+    from buildkit.core.pruning import cache_usage, prune_cache, verify_cache
 
     limit = None if max_size is None else _parse_size(max_size)
     if action is Action.PRUNE:

@@ -22,7 +22,7 @@ def command(
     output_format: FormatOption = Format.TEXT,
 ) -> None:
     """Get all that 'wheel' needs with the same options, so that it can run with --offline."""
-    from buildkit.build.fetch import fetch_inputs
+    from buildkit.builder.fetch import fetch_inputs
 
     with reporting_context() as context:
         plans = planning.plan_each(

@@ -34,7 +34,7 @@ def command(
     output_format: FormatOption = Format.TEXT,
 ) -> None:
     """Fetch all that 'wheel' needs with the same options, and pin it for --locked."""
-    from buildkit.build.fetch import lock_inputs
+    from buildkit.builder.fetch import lock_inputs
 
     path = lock_file or planning.DEFAULT_LOCK
     with reporting_context(offline=offline) as context:

@@ -24,8 +24,8 @@ def command(
     """Describe this machine, or a whole cluster, as a profile."""
     from buildkit.cli.progress import PlainLines
     from buildkit.core.context import Context
-    from buildkit.target.merging import merge_profiles
-    from buildkit.target.probe import format_profile, probe_machine, probe_script
+    from buildkit.targets.merging import merge_profiles
+    from buildkit.targets.probe import format_profile, probe_machine, probe_script
 
     given = {"FILE": files, "--script": script, "--dask": dask is not None, "--python": python}
     if len(modes := [name for name, value in given.items() if value]) > 1:

@@ -14,7 +14,7 @@ def command(
     output_format: FormatOption = Format.TEXT,
 ) -> None:
     """List the built-in profiles, or show one with everything that it extends."""
-    from buildkit.target.loading import list_profiles, load_profile
+    from buildkit.targets.loading import list_profiles, load_profile
 
     profiles = [load_profile(name)] if name else list_profiles()
     if output_format is Format.JSON:

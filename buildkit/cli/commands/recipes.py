@@ -14,7 +14,7 @@ def command(
     output_format: FormatOption = Format.TEXT,
 ) -> None:
     """List the built-in recipes, or show one."""
-    from buildkit.build.catalog import list_recipes, load_recipe
+    from buildkit.recipe.catalog import list_recipes, load_recipe
 
     recipes = [load_recipe(name)] if name else list_recipes()
     tables = [recipe.model_dump(mode="json", exclude_unset=True) for recipe in recipes]

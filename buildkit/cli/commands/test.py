@@ -38,7 +38,7 @@ def command(
     require_sandbox: RequireSandboxOption = False,
 ) -> None:
     """Install a wheel in the target's sandbox, and run its recipe's smoke test or import it."""
-    from buildkit.build.smoke import smoke_test
+    from buildkit.builder.smoke import smoke_test
     from buildkit.cli.progress import reporting_context
     from buildkit.core.errors import CheckFailedError
     from buildkit.explain import explain_text

@@ -22,8 +22,8 @@ from buildkit.cli.progress import reporting_context
 from buildkit.core.errors import BuildkitError
 
 if TYPE_CHECKING:
-    from buildkit.build.batch import Outcome
-    from buildkit.build.pipeline import BuiltWheel
+    from buildkit.builder.batch import Outcome
+    from buildkit.builder.pipeline import BuiltWheel
 
 
 def command(
@@ -58,7 +58,7 @@ def command(
     output_format: FormatOption = Format.TEXT,
 ) -> None:
     """Build a wheel for the target, repair and audit it, and test it on the target's libc."""
-    from buildkit.build.batch import run_plans
+    from buildkit.builder.batch import run_plans
 
     outcomes: list[Outcome] = []
     try:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from buildkit.build.speed.servers import DISTCC_PORT
+from buildkit.builder.speed.servers import DISTCC_PORT
 from buildkit.cli import planning
 from buildkit.cli.options import DEFAULT_PROFILE, Format, FormatOption, ProfileOption
 from buildkit.cli.output import print_json, print_text
@@ -24,7 +24,7 @@ def command(
     output_format: FormatOption = Format.TEXT,
 ) -> None:
     """Fetch a build's compilers to this machine, and print the command that makes it a worker."""
-    from buildkit.build.speed.distcc import set_up_worker
+    from buildkit.builder.speed.distcc import set_up_worker
 
     with reporting_context() as context:
         lock = planning.lock_to_use(locked, lock_file)

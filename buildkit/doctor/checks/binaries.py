@@ -20,8 +20,8 @@ from buildkit.doctor.survey import Package, Survey
 from buildkit.explain import explain_text
 from buildkit.explain.catalog import finding
 from buildkit.explain.releases import OLDEST_DRIVER
-from buildkit.target.host import cpu_level_of
-from buildkit.target.profile import CPU_LEVELS
+from buildkit.targets.host import cpu_level_of
+from buildkit.targets.profile import CPU_LEVELS
 
 # A library that has loaded can still fail later for these reasons, and for no others.
 _FAILS_WHEN_CALLED = ("cpu-level", "ctypes-symbol", "driver-too-old")

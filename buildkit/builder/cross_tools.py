@@ -1,0 +1,76 @@
+"""Programs that a cross build runs. They are built for this machine once, for every profile."""
+
+import filecmp
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+from buildkit.builder import backends
+from buildkit.builder.configure import configured
+from buildkit.builder.plan import Plan, plan_wheel, with_locked_tools
+from buildkit.builder.provisions import provide
+from buildkit.builder.record.origins import record_origins
+from buildkit.builder.speed.tuner import share_tools, shared_tools
+from buildkit.builder.workspace import Workspace, open_workspace, prepare_source
+from buildkit.core import conda
+from buildkit.core.context import Context
+from buildkit.core.errors import InputError
+from buildkit.targets.profile import Libc, Profile
+
+_THIS_MACHINE = Profile(name="build-machine", libc=Libc(version=conda.OLDEST_GLIBC))
+
+
+def provide_tools(context: Context, plan: Plan, workspace: Workspace) -> None:
+    """Put them into the workspace, each at the place that it has in a native build folder."""
+    native = _native_plan(context, plan)
+    # Whether they had to be built must leave no mark on the wheel or its report.
+    context = replace(context, ledger=context.ledger.aside())
+    origin, places = record_origins(context, native), _places(plan)
+    shared = shared_tools(context, native)
+    if shared and all((shared / name).is_file() for name in places):
+        _copy({shared / name: workspace.tools / place for name, place in places.items()})
+        return
+    context.note(f"First {', '.join(places)} are built for this machine.")
+    with open_workspace(context, native) as own:
+        own = replace(own, log=workspace.log)
+        project = prepare_source(context, native, own, origin, None)
+        with configured(native, own, project, provide(context, native, own, project)) as (job, _):
+            backends.run_cmake(job, list(places))
+        share_tools(context, native, own)
+        _copy({own.build / place: workspace.tools / place for place in places.values()})
+
+
+def fetch_for_tools(context: Context, plan: Plan) -> None:
+    native = _native_plan(context, plan)
+    with open_workspace(context, native) as own:
+        project = prepare_source(context, native, own, record_origins(context, native), None)
+        provide(context, native, own, project)
+
+
+def _places(plan: Plan) -> dict[str, str]:
+    return plan.recipe.cross.tools if plan.recipe.cross else {}
+
+
+def _native_plan(context: Context, plan: Plan) -> Plan:
+    source, version = plan.source, plan.source.selection.version
+    native = plan_wheel(
+        f"{source.recipe_folder}=={version}" if version else str(source.recipe_folder),
+        _THIS_MACHINE,
+        tree=source.local,
+        python=plan.python,
+        jobs=plan.jobs,
+        test=False,
+        tuning=plan.tuning is not None,
+        context=replace(context, listener=None),
+    )
+    native = with_locked_tools(native, context.ledger.pinned or ())
+    return replace(native, servers=plan.servers, built_in_profile=True)
+
+
+def _copy(programs: dict[Path, Path]) -> None:
+    for program, copy in programs.items():
+        if not program.is_file():
+            raise InputError(f"The build did not produce {program}.", "Correct [cross.tools].")
+        if not (copy.is_file() and filecmp.cmp(program, copy, shallow=False)):  # or all would rerun
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(program, copy)

@@ -1,0 +1,75 @@
+"""Getting everything that a build and its test need ahead of time, and pinning it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from buildkit.builder.cross_tools import fetch_for_tools
+from buildkit.builder.plan import Plan, make_plan
+from buildkit.builder.provisions import dependencies_of, provide
+from buildkit.builder.record.lockfile import Key, key_of, read_lock, with_ledger, write_lock
+from buildkit.builder.record.origins import record_origins
+from buildkit.builder.testing import fetch_for_test, on_usable_python
+from buildkit.builder.workspace import open_workspace, prepare_source
+from buildkit.core.context import Context
+from buildkit.core.errors import InputError
+from buildkit.core.files import output_folder
+from buildkit.core.inputs import Input
+from buildkit.core.pruning import refuse_damage
+
+
+def fetch_inputs(plan: Plan, *, context: Context | None = None) -> list[Input]:
+    """Fill the cache, so that the plan can be carried out offline. Conan's packages are built."""
+    given = context or Context()
+    return on_usable_python(given, plan, lambda plan: _fetch(with_ledger(given, plan), plan))
+
+
+def _fetch(context: Context, plan: Plan) -> list[Input]:
+    with open_workspace(context, plan) as workspace:
+        project = prepare_source(context, plan, workspace, record_origins(context, plan), None)
+        provisions = provide(context, plan, workspace, project)
+        if plan.borrows_tools:
+            fetch_for_tools(context, plan)
+        if plan.test:
+            needed = dependencies_of(project, workspace, provisions)
+            fetch_for_test(context, plan, project, needed, whole=True)
+    if plan.lock:
+        refuse_damage(context, contents=True)
+    return sorted(context.ledger.used)
+
+
+def lock_inputs(
+    plans: Sequence[Plan],
+    path: Path | str,
+    *,
+    upgrade: bool = False,
+    context: Context | None = None,
+) -> list[Input]:
+    """Fetch the plans' inputs and pin them in a lock file, which keeps its other builds.
+
+    With `upgrade`, these builds keep every pin too, and gain only what they lack.
+    """
+    path, context = Path(path), context or Context()
+    output_folder(path.parent)
+    builds = read_lock(path) if path.exists() else {}
+
+    def fetch(plan: Plan) -> tuple[Key, list[Input]]:
+        return key_of(plan), _fetch(with_ledger(context, plan, upgrading=upgrade), plan)
+
+    pinned: list[Input] = []
+    for plan in plans:
+        if upgrade:
+            plan = make_plan(replace(context, listener=None), replace(plan.settings, lock=path))
+        key, inputs = on_usable_python(
+            context, replace(plan, lock=path if upgrade else None), fetch
+        )
+        inputs += builds.get(key, ()) if upgrade else ()
+        if any(each.kind == "python" and "://" in each.group for each in inputs):
+            raise InputError(
+                "A requirement is given by its address, which a lock file does not keep.",
+                "Take it from an index, or give its wheel with --with.",
+            )
+        builds[key] = frozenset(inputs)
+        pinned += inputs
+    write_lock(path, builds)
+    return sorted(set(pinned))

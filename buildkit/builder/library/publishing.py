@@ -1,0 +1,192 @@
+"""A native library's whole job: the pipeline, its folder in the output, and the step after it."""
+
+import fnmatch
+import json
+import os
+import shlex
+import shutil
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Unpack
+
+from buildkit.audit import Report, audit_paths
+from buildkit.binary import read_artifact
+from buildkit.builder.copying import LIBRARY_REPORT as REPORT
+from buildkit.builder.hooks import Build, NextStep, call_hook
+from buildkit.builder.library.packing import LINKS, LOADER, module_name
+from buildkit.builder.pipeline import BuildOptions, BuiltWheel, run_plan, write_report
+from buildkit.builder.plan import Plan, plan_wheel
+from buildkit.builder.project import find_library_project
+from buildkit.builder.record.lockfile import with_ledger
+from buildkit.builder.runner import Runner
+from buildkit.builder.workspace import Workspace, open_workspace
+from buildkit.core.context import Context
+from buildkit.core.errors import BuildFailedError, CheckFailedError, InputError, UnavailableError
+from buildkit.core.files import output_folder
+from buildkit.repair.packing import unpack
+from buildkit.targets.profile import ProfileRef
+from buildkit.toolchain.toolchain import get_toolchain
+
+_FROM_METADATA = ("licenses", "sboms")
+
+
+@dataclass(frozen=True)
+class BuiltLibrary:
+    path: Path
+    """The folder that holds it."""
+    files: tuple[str, ...]
+    build: BuiltWheel
+    """Its plan, audit, test and times. The wheel that carried it through them is gone."""
+    next_step: NextStep | None = None
+    tree: Path | None = None
+    """Where to run the next step: the user's own tree, or else the copy in the cache."""
+    products: Report | None = None
+    """The audit of what the next step made, if it was run."""
+
+    @property
+    def next_command(self) -> str | None:
+        if not (step := self.next_step):
+            return None
+        command = ("env", *map("=".join, step.variables.items()), *step.command)
+        commands = filter(None, (("cd", str(self.tree)), step.preparation, command))
+        return " && ".join(map(shlex.join, commands))
+
+    def to_json(self) -> dict[str, Any]:
+        fields = self.build.to_json()
+        del fields["sha256"]
+        return fields | {
+            "path": str(self.path),
+            "report": str(self.path / REPORT),
+            "audit": fields["audit"] | {"path": str(self.path)},
+            "files": list(self.files),
+            "next_command": self.next_command,
+            "products": self.products.to_json()["artifacts"] if self.products else [],
+        }
+
+
+def build_library(
+    source: str | Path,
+    profile: ProfileRef = "host",
+    *,
+    output: Path | str = "dist",
+    run_next: bool = False,
+    context: Context | None = None,
+    **options: Unpack[BuildOptions],
+) -> BuiltLibrary:
+    """Build a recipe's native library, or a CMake project's, into a folder in `output`."""
+    context, options["as_library"] = context or Context(), True
+    plan = plan_wheel(source, profile, context=context, **options)
+    if run_next:
+        _check_next_programs(plan)
+    parts = (module_name(plan), *(["cuda"] if plan.cuda else []), *plan.features)
+    folder = output_folder(Path(output)) / "-".join(parts)
+    earlier = _earlier_files(folder)
+    with context.scratch() as scratch:
+        built = run_plan(plan, scratch, context=context)
+        files = _publish(built, scratch / "tree", folder, earlier)
+    library = _with_report(BuiltLibrary(folder, files, built))
+    if not plan.recipe.hooks:
+        return library
+    context = with_ledger(context, plan := built.plan)
+    with open_workspace(context, plan) as workspace:
+        library = _with_report(_with_next_step(context, workspace, library))
+        if run_next and library.next_step:
+            products = _run(context, plan, workspace.tree, library.next_step, built.log, folder)
+            files = (*library.files, *(each.path.name for each in products.artifacts))
+            library = _with_report(replace(library, files=files, products=products))
+    return library
+
+
+def _check_next_programs(plan: Plan) -> None:
+    if not (plan.recipe.hooks and plan.recipe.library):
+        raise InputError(f"{plan.recipe.name} has no next step to run.", "Leave the option out.")
+    for program in plan.recipe.library.next_programs:
+        if not shutil.which(program):
+            raise UnavailableError(
+                f"The step after the build needs {program}, which is not on PATH.",
+                "Install it, or leave the option out and run the printed command elsewhere.",
+            )
+
+
+def _with_report(library: BuiltLibrary) -> BuiltLibrary:
+    write_report(library.path / REPORT, library.to_json())
+    return library
+
+
+def _earlier_files(folder: Path) -> list[Path]:
+    """What the last build wrote there. Nothing else is ever removed."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        listed = [folder / name for name in json.loads((folder / REPORT).read_bytes())["files"]]
+        return [each for each in listed if each.parent.resolve().is_relative_to(folder)]
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(
+            f"{folder} exists, and buildkit did not write it.", "Name another folder with -o."
+        )
+    return []
+
+
+def _publish(built: BuiltWheel, tree: Path, folder: Path, earlier: list[Path]) -> tuple[str, ...]:
+    unpack(built.path, tree)
+    package = tree / module_name(built.plan)
+    for name, real in json.loads((package / LINKS).read_bytes()).items():
+        (link := package / name).parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(os.path.relpath(package / real, link.parent))
+    for name in (LINKS, LOADER):
+        (package / name).unlink()
+    for part in (each for name in _FROM_METADATA for each in tree.glob(f"*.dist-info/{name}")):
+        shutil.copytree(part, package / part.name, dirs_exist_ok=True)
+    files = _files_in(package)
+    taken = {folder / file.relative_to(package) for file in files}.intersection(_files_in(folder))
+    if foreign := sorted(taken.difference(earlier)):
+        raise InputError(
+            f"{foreign[0]} would be replaced, and buildkit did not write it.", "Move it away."
+        )
+    for file in earlier:
+        file.unlink(missing_ok=True)
+    for file in files:
+        (copy := folder / file.relative_to(package)).parent.mkdir(parents=True, exist_ok=True)
+        shutil.move(file, copy)
+    return tuple(str(file.relative_to(package)) for file in files)
+
+
+def _files_in(folder: Path) -> list[Path]:
+    return sorted(each for each in folder.rglob("*") if each.is_symlink() or each.is_file())
+
+
+def _with_next_step(context: Context, workspace: Workspace, library: BuiltLibrary) -> BuiltLibrary:
+    plan, quiet = library.build.plan, replace(context, listener=None)
+    toolchain = get_toolchain(quiet, plan.profile, plan.compiler, plan.libc, plan.cuda)
+    project = find_library_project(workspace.tree, plan.recipe.layouts, workspace.tree)
+    build = Build(plan, toolchain, project.cmake_folder, workspace.build)
+    before = set(_files_in(library.path))
+    step: NextStep | None = call_hook(plan, "next_step", build, library.path)
+    added = (
+        str(each.relative_to(library.path))
+        for each in _files_in(library.path)
+        if each not in before
+    )
+    tree = local if (local := plan.source.local) and local.is_dir() else workspace.tree
+    return replace(library, files=(*library.files, *added), next_step=step, tree=tree)
+
+
+def _run(
+    context: Context, plan: Plan, tree: Path, step: NextStep, log: Path, folder: Path
+) -> Report:
+    """In the caller's environment, which holds the settings of tools such as Maven."""
+    context.step(name := f"Running {step.command[0]}")
+    for command in filter(None, (step.preparation, step.command)):
+        Runner(context, log, {**os.environ, **step.variables}).run(name, command, tree)
+    if not (made := sorted({file for each in step.products for file in tree.glob(each)})):
+        raise BuildFailedError(f"{step.command[0]} made no files.", f"The full log is {log}")
+    needed = {n for file in made for each in read_artifact(file).binaries for n in each.elf.needed}
+    provided = [
+        *plan.provided,
+        *(n for each in step.provided for n in fnmatch.filter(needed, each)),
+    ]
+    report = audit_paths(made, profile=plan.profile, provided=provided)
+    if errors := [str(error) for artifact in report.artifacts for error in artifact.errors]:
+        cause = f"What {step.command[0]} made will not work on {plan.profile.name}:"
+        raise CheckFailedError("\n".join([cause, *errors]), f"The files are in {tree}")
+    copies = [Path(shutil.copy(file, folder)) for file in made]
+    return Report(tuple(replace(a, path=c) for a, c in zip(report.artifacts, copies, strict=True)))

@@ -1,0 +1,112 @@
+"""Refusing a plan that the build machine, the target or the compiler cannot carry out."""
+
+import re
+from typing import TYPE_CHECKING
+
+from buildkit.builder.hooks import call_hook
+from buildkit.builder.openmp import is_turned_off
+from buildkit.builder.project import Project
+from buildkit.core.context import Context
+from buildkit.core.errors import InputError
+from buildkit.core.files import read_text
+from buildkit.sandbox.syscalls import check_limits
+from buildkit.targets.host import host_cpu_level, host_glibc
+from buildkit.targets.profile import CPU_LEVELS, CpuLevel
+from buildkit.targets.versions import version_key
+from buildkit.toolchain.compilers import clang_instead
+from buildkit.toolchain.installed_musl import has_openmp
+from buildkit.toolchain.pythons import musl_release
+from buildkit.toolchain.toolchain import check_paths
+
+if TYPE_CHECKING:
+    from buildkit.builder.plan import Plan
+
+_CXX_SOURCE = re.compile(r"\.(cc|cpp|cxx)\b")
+
+
+def check_plan(context: Context, plan: "Plan") -> None:
+    check_paths(context, plan.compiler, plan.libc, plan.cuda)
+    _check_plain_paths(context, plan)
+    _check_target(plan)
+    _check_cpus(context, plan)
+    _check_runtimes(plan, needs_cxx=False, needs_openmp=bool(plan.recipe.cmake.openmp_option))
+
+
+def check_source(context: Context, plan: "Plan", project: Project) -> None:
+    if warning := call_hook(plan, "check", plan, project.cmake_folder):
+        context.warn(warning)
+    top = project.cmake_folder / "CMakeLists.txt"
+    if plan.libc.kind == "musl" and plan.compiler.cc and top.is_file():
+        cmake = re.sub("#.*", "", read_text(top))
+        stated = re.search(r"\bproject\s*\(\s*[^\s)]+([^)]*)\)", cmake, re.IGNORECASE)
+        languages = {"C", "CXX"}.intersection(stated[1].split() if stated else ())
+        needs_cxx = "CXX" in languages or (not languages and bool(_CXX_SOURCE.search(cmake)))
+        needs_openmp = bool(re.search(r"(?i)find_package\s*\(\s*OpenMP\b", cmake))
+        _check_runtimes(plan, needs_cxx=needs_cxx, needs_openmp=needs_openmp)
+
+
+def _check_runtimes(plan: "Plan", *, needs_cxx: bool, needs_openmp: bool) -> None:
+    """Of an installed compiler for musl, since the others have both."""
+    if not (plan.libc.kind == "musl" and (cc := plan.compiler.cc)):
+        return
+    needs_openmp &= not is_turned_off(plan.recipe.cmake.openmp_option, plan.user_defines)
+    cxx, openmp = plan.compiler.has_cxx, has_openmp(cc)
+    if (needs_cxx and not cxx) or (needs_openmp and not openmp):
+        has = {"C++ library": cxx, "OpenMP that Python can load": openmp}
+        lacking = " and no ".join(name for name, there in has.items() if not there)
+        raise InputError(
+            f"{cc} cannot build {plan.recipe.name}: it has no {lacking}.",
+            clang_instead(plan.profile),
+        )
+
+
+def _check_target(plan: "Plan") -> None:
+    recipe, profile = plan.recipe, plan.profile
+    if plan.test:
+        check_limits(profile)
+    if profile.libc.kind == "musl":
+        musl_release(plan.python)
+        if recipe.needs.libraries:
+            raise InputError(
+                f"{recipe.name} needs {', '.join(recipe.needs.libraries)} from conda-forge, which "
+                "has nothing for musl.",
+                "Choose a profile for glibc.",
+            )
+
+
+def _check_plain_paths(context: Context, plan: "Plan") -> None:
+    for path in (context.home, plan.libc.folder, plan.compiler.cc, plan.compiler.cxx):
+        if plan.recipe.needs.plain_paths and re.search(r"[^\w./@+=~-]", str(path), re.ASCII):
+            raise InputError(
+                f"The build of {plan.recipe.name} cannot handle the path '{path}'.",
+                "Keep BUILDKIT_HOME, the sysroot and the compilers in paths without spaces or "
+                "accents. The source and the output folder may have them.",
+            )
+
+
+def _check_cpus(context: Context, plan: "Plan") -> None:
+    name, needs, profile = plan.recipe.name, plan.recipe.needs, plan.profile
+    if needs.cpu and profile.cpu is None:
+        context.note(f"{name} needs a CPU of level {needs.cpu}, whatever the wheel's tag says.")
+    if _above(needs.cpu, profile.cpu):
+        raise InputError(
+            f"{name} needs a CPU of level {needs.cpu}; profile '{profile.name}' has {profile.cpu}.",
+            "It cannot run on that target. If the target is newer, raise 'cpu' in the profile.",
+        )
+    runs_tools = needs.runs_tools and not plan.borrows_tools
+    if (runs_tools or plan.test) and _above(profile.cpu, here := host_cpu_level()):
+        raise InputError(
+            f"This machine's CPU ({here}) cannot run code for {profile.cpu}.",
+            "Build on a newer one" + ("." if runs_tools else ", or pass --no-test."),
+        )
+    native = runs_tools and not profile.is_cross
+    if native and version_key(plan.libc.version) > version_key(host_glibc()):
+        raise InputError(
+            f"The build of {name} runs programs linked for glibc {plan.libc.version}, and this "
+            f"machine has {host_glibc()}.",
+            "Build on a newer machine, or for an older glibc: that wheel runs on both.",
+        )
+
+
+def _above(level: CpuLevel | None, other: CpuLevel | None) -> bool:
+    return bool(level and other and CPU_LEVELS.index(level) > CPU_LEVELS.index(other))

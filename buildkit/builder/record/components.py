@@ -1,0 +1,131 @@
+"""Other people's code in a wheel: linked statically, copied in, or part of the source."""
+
+import mmap
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from buildkit.builder.plan import Plan
+from buildkit.builder.project import Project
+from buildkit.builder.provisions import Provisions
+from buildkit.core import conda
+from buildkit.core.files import file_digest
+from buildkit.toolchain.runtimes import runtime_versions
+
+_LICENCE_NAMES = ("licen", "copying", "copyright", "notice")
+# In the type names of libstdc++'s own exceptions, which stripping does not remove.
+_STATIC_RUNTIME_MARK = b"N9__gnu_cxx24__concurrence_lock_errorE"
+_LLVM_RUNTIME_MARK = b"libc++abi: "
+_STATIC_CUDA_MARK = b"cudaErrorInsufficientDriver"
+
+
+@dataclass(frozen=True)
+class Component:
+    name: str
+    how: Literal["static", "bundled", "vendored"]
+    version: str = ""
+    purl: str = ""
+    sha256: str = ""
+    licence: str = ""
+    licence_files: tuple[Path, ...] = ()
+
+
+def find_components(
+    plan: Plan, project: Project, provisions: Provisions, tree: Path, bundled: Mapping[str, Path]
+) -> list[Component]:
+    """`tree` is the unpacked wheel, and `bundled` says where its copied libraries came from."""
+    found = [*_from_conan(provisions, bundled), *_from_toolchain(provisions, tree, bundled)]
+    for name, folder in plan.recipe.vendored.items():
+        files = _licence_files(project.cmake_folder / folder)
+        found.append(Component(name, "vendored", licence_files=files))
+    return sorted({each.name: each for each in found}.values(), key=lambda each: each.name)
+
+
+def files_holding(tree: Path, text: bytes) -> list[str]:
+    holding = []
+    for path in sorted(tree.rglob("*")):
+        if path.is_file() and path.stat().st_size:
+            with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
+                if data.find(text) >= 0:
+                    holding.append(path.relative_to(tree).as_posix())
+    return holding
+
+
+def _from_conan(provisions: Provisions, bundled: Mapping[str, Path]) -> Iterator[Component]:
+    for package in provisions.dependencies.packages:
+        if package.linked and (folder := package.folder):
+            copied = any(origin.is_relative_to(folder) for origin in bundled.values())
+            texts = sorted(path for path in (folder / "licenses").rglob("*") if path.is_file())
+            yield Component(
+                package.name,
+                "bundled" if copied else "static",
+                package.version,
+                f"pkg:conan/{package.name}@{package.version}?rrev={package.revision}",
+                licence=package.licence,
+                licence_files=tuple(texts),
+            )
+
+
+def _from_toolchain(
+    provisions: Provisions, tree: Path, bundled: Mapping[str, Path]
+) -> Iterator[Component]:
+    toolchain = provisions.toolchain
+    compilers, cuda = toolchain.compilers, toolchain.cuda
+    prefixes = filter(None, (compilers.prefix, provisions.libraries, cuda.prefix if cuda else None))
+    installed = {prefix: conda.packages_in(prefix) for prefix in prefixes}
+    packages = [package for each in installed.values() for package in each]
+
+    def describe(name: str, how: Literal["static", "bundled"], file: Path) -> Component:
+        real = file.resolve()
+        if toolchain.own_runtimes and real.is_relative_to(toolchain.sysroot.root):
+            return _from_llvm(name, how, toolchain.sysroot.root)
+        owners = (
+            each
+            for prefix, in_prefix in installed.items()
+            for each in in_prefix
+            if real.is_relative_to(prefix) and str(real.relative_to(prefix)) in each.files
+        )
+        if (package := next(owners, None)) is None:
+            return Component(name, how, sha256=file_digest(file))
+        texts = package.licence_files
+        if "GCC-exception" in package.licence:
+            # GCC's packages carry the exception only, and not all do. Make's has the GPL itself.
+            texts = (*prefix_texts("gcc_impl_linux-64"), *_gpl(toolchain.make))
+        purl = f"pkg:conda/{package.name}@{package.version}?build={package.build}"
+        return Component(name, how, package.version, purl, package.sha256, package.licence, texts)
+
+    def prefix_texts(name: str) -> tuple[Path, ...]:
+        return next((each.licence_files for each in packages if each.name == name), ())
+
+    conan = [each.folder for each in provisions.dependencies.packages if each.folder]
+    for origin in bundled.values():
+        if not any(origin.is_relative_to(folder) for folder in conan):
+            yield describe(origin.name.partition(".so")[0], "bundled", origin)
+    if toolchain.static_runtime and files_holding(tree, _STATIC_RUNTIME_MARK):
+        for name in ("libstdc++", "libgcc"):
+            if archive := compilers.find_library(f"{name}.a"):
+                yield describe(name, "static", archive)
+    if toolchain.own_runtimes and files_holding(tree, _LLVM_RUNTIME_MARK):
+        yield _from_llvm("libc++", "static", toolchain.sysroot.root)
+    if cuda and files_holding(tree, _STATIC_CUDA_MARK):
+        archives = (
+            each for folder in cuda.library_folders for each in folder.glob("libcudart_st*")
+        )
+        yield from (describe("libcudart", "static", archive) for archive in archives)
+
+
+def _from_llvm(name: str, how: Literal["static", "bundled"], sysroot: Path) -> Component:
+    version, texts = runtime_versions("llvm-runtimes")[-1], _licence_files(sysroot / "licenses")
+    purl = f"pkg:conan/llvm-runtimes@{version}"
+    return Component(name, how, version, purl, "", "Apache-2.0 WITH LLVM-exception", texts)
+
+
+def _gpl(make: Path) -> tuple[Path, ...]:
+    packages = conda.packages_in(make.parents[1])
+    return next(each.licence_files for each in packages if each.name == "make")
+
+
+def _licence_files(folder: Path) -> tuple[Path, ...]:
+    files = sorted(path for path in folder.glob("*") if path.is_file())
+    return tuple(path for path in files if path.name.lower().startswith(_LICENCE_NAMES))

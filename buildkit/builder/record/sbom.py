@@ -1,0 +1,90 @@
+"""The CycloneDX bill of materials in a wheel (PEP 770), and the licence texts beside it."""
+
+import json
+import re
+import shutil
+from collections.abc import Collection, Sequence
+from email.parser import BytesHeaderParser
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from packaging.licenses import InvalidLicenseExpression, canonicalize_license_expression
+from packaging.utils import canonicalize_name
+
+from buildkit.builder.record.components import Component
+from buildkit.core.inputs import Input
+
+SBOM_FILE = "sboms/buildkit.cdx.json"
+
+
+def write_sbom(dist_info: Path, components: Sequence[Component], inputs: Collection[Input]) -> None:
+    """It has no time and no serial number, so that the wheel's bytes stay the same."""
+    headers = BytesHeaderParser().parsebytes((dist_info / "METADATA").read_bytes())
+    name, version = canonicalize_name(str(headers["Name"])), str(headers["Version"])
+    purl = f"pkg:pypi/{name}@{quote(version)}"
+    subject = {"type": "library", "bom-ref": purl, "name": name, "version": version, "purl": purl}
+    document = {
+        "bomFormat": "CycloneDX",
+        "specVersion": "1.6",
+        "version": 1,
+        "metadata": {
+            "tools": {"components": [{"type": "application", "name": "buildkit-ml"}]},
+            "component": subject | {"pedigree": _pedigree(sorted(inputs))},
+        },
+        "components": [_describe(each) for each in components],
+        "dependencies": [{"ref": purl, "dependsOn": [each.name for each in components]}],
+    }
+    (dist_info / SBOM_FILE).parent.mkdir(exist_ok=True)
+    (dist_info / SBOM_FILE).write_text(json.dumps(document, indent=1) + "\n", "utf-8")
+
+
+def copy_licences(dist_info: Path, components: Sequence[Component]) -> None:
+    for component in components:
+        folder = dist_info / "licenses/third-party" / re.sub(r"[^\w+-]", "_", component.name)
+        for text in component.licence_files:
+            folder.mkdir(parents=True, exist_ok=True)
+            copy = folder / text.name
+            while copy.exists():
+                copy = copy.with_name(f"_{copy.name}")
+            shutil.copyfile(text, copy)
+
+
+def _pedigree(inputs: Sequence[Input]) -> dict[str, Any]:
+    return {
+        "ancestors": [
+            {"type": "library", "name": each.name, "version": each.version, **_hashes(each.digest)}
+            for each in inputs
+            if each.kind == "source" and each.digest
+        ],
+        "patches": [
+            {"type": "unofficial", "diff": {"url": f"{quote(each.name)}#sha256={each.digest}"}}
+            for each in inputs
+            if each.kind == "patch"
+        ],
+    }
+
+
+def _describe(component: Component) -> dict[str, Any]:
+    fields = {
+        "type": "library",
+        "bom-ref": component.name,
+        "name": component.name,
+        "version": component.version,
+        "purl": component.purl,
+        "licenses": _licences(component.licence),
+        "properties": [{"name": "buildkit:included", "value": component.how}],
+        **_hashes(component.sha256),
+    }
+    return {key: value for key, value in fields.items() if value}
+
+
+def _licences(text: str) -> list[dict[str, Any]]:
+    try:
+        return [{"expression": canonicalize_license_expression(text)}] if text else []
+    except InvalidLicenseExpression:
+        return [{"license": {"name": text}}]
+
+
+def _hashes(sha256: str) -> dict[str, Any]:
+    return {"hashes": [{"alg": "SHA-256", "content": sha256}]} if sha256 else {}

@@ -1,0 +1,88 @@
+"""Handing out the last wheel again, when nothing that went into it has changed."""
+
+import json
+import shutil
+from dataclasses import astuple
+from importlib import metadata
+from pathlib import Path
+
+from buildkit.builder import tree
+from buildkit.builder.plan import Plan
+from buildkit.builder.provisions import version_variables
+from buildkit.builder.workspace import Workspace
+from buildkit.core import cache
+from buildkit.core.context import Context, fingerprint
+from buildkit.core.data import data_folder
+from buildkit.core.files import file_digest, link_file, write_if_changed
+from buildkit.core.inputs import Input
+
+_RECORD = "record.json"
+_OWN_TOOLS = ("cmake", "ninja", "conan", "patchelf")
+
+
+def reuse_key(context: Context, plan: Plan, workspace: Workspace) -> str | None:
+    """None if the build reads files that we cannot list; Ninja must then look for changes.
+
+    The ledger must already hold the source, recipe, patches and profile.
+    """
+    own_tools = plan.compiler.cc or plan.libc.folder or plan.library_dirs
+    own_cuda = plan.cuda and plan.cuda.nvcc
+    if own_tools or own_cuda or workspace.afresh or plan.names_other_files or plan.recipe.hooks:
+        return None
+    local, recipe = plan.source.local, plan.source.recipe_folder
+    folders = [workspace.tree] if local and local.is_dir() else []
+    folders += [recipe / "conan"] if recipe else []
+    folders += [Path(__file__).parents[2], data_folder("toolchains"), data_folder("recipes")]
+    return fingerprint(
+        sorted(context.ledger.used),
+        [tree.content_digest(folder) for folder in folders],
+        (
+            plan.profile,
+            plan.python,
+            plan.requires_gpu_code,
+            plan.user_defines,
+            plan.provided,
+            plan.epoch,
+            plan.tuning,
+        ),
+        (version_variables(), [metadata.version(name) for name in _OWN_TOOLS]),
+    )
+
+
+def find_earlier(context: Context, folder: Path, key: str) -> Path | None:
+    """The wheel kept in `folder`, if it was made under `key` with the toolchain of today."""
+    try:
+        record = json.loads((folder / _RECORD).read_bytes())
+        inputs = {Input(*fields) for fields in record["inputs"]}
+        wheel: Path = folder / record["wheel"]
+        sound = record["key"] == key and file_digest(wheel) == record["sha256"]
+        unchanged = all(_stamp(context.home / name) == at for name, at in record["entries"].items())
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+    pinned = context.ledger.pinned
+    # Only a locked build checks its files' contents, and only an unlocked one takes the newest.
+    suits = not record["locked"] if pinned is None else record["locked"] and inputs <= pinned
+    if not (sound and unchanged and suits):
+        return None
+    context.ledger.record(inputs)
+    return wheel
+
+
+def keep(context: Context, folder: Path, key: str, wheel: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    link_file(wheel, folder / wheel.name)
+    ledger = context.ledger
+    record = {
+        "key": key,
+        "wheel": wheel.name,
+        "sha256": file_digest(wheel),
+        "locked": ledger.pinned is not None,
+        "inputs": sorted(map(astuple, ledger.used)),
+        "entries": {str(each.relative_to(context.home)): _stamp(each) for each in ledger.entries},
+    }
+    write_if_changed(folder / _RECORD, json.dumps(record))
+
+
+def _stamp(entry: Path) -> str:
+    return fingerprint(cache.inputs_of(entry))

@@ -1,0 +1,1 @@
+"""How each library is built, as data: recipes, their catalog, tuning and test suites."""

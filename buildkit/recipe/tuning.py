@@ -1,0 +1,113 @@
+"""A recipe's ways to compile less, as data: the file tuning.toml beside it."""
+
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from buildkit.core import documents
+from buildkit.core.documents import Line, Table
+from buildkit.recipe.catalog import Selection
+from buildkit.recipe.model import Name, RecipeFile, ReleaseName
+from buildkit.targets.profile import Profile
+
+TUNING_FILE = "tuning.toml"
+CUDA_TUNING_FILE = "tuning-cuda.toml"
+TUNING_FORMAT = 1
+
+Pattern = Annotated[str, Field(pattern=r"^[\w*./+-]+$")]
+"""A target's name, or the end of a source's path. `*` stands for any text."""
+
+
+class Unity(Table):
+    """Sources compiled several at a time, so that their headers are read once."""
+
+    targets: tuple[Pattern, ...]
+    batch: Annotated[int, Field(ge=2)]
+    """Fixed, since a size that followed the job count would change the wheel's bytes."""
+    alone: tuple[Pattern, ...] = ()
+    """Sources that clash with others, or that take long enough by themselves."""
+
+
+class Precompiled(Table):
+    """One precompiled header for several targets."""
+
+    targets: tuple[Pattern, ...]
+    headers: tuple[Line, ...]
+    like: Name
+    """The target whose flags it is compiled with."""
+    after: tuple[Name, ...] = ()
+    """Targets that generate headers which it includes."""
+    without: tuple[Pattern, ...] = ()
+    """Sources that do not use it."""
+
+
+class Tuning(Table):
+    format: Literal[1] = 1
+    versions: tuple[ReleaseName, ...]
+    """The releases that it was tested on, and the only ones that get it."""
+    patches: tuple[RecipeFile, ...] = ()
+    """Changes that only serve speed."""
+    only: dict[Name, tuple[Pattern, ...]] = {}
+    """For a library of which the wheel uses a part, the sources of that part."""
+    omit: dict[Name, tuple[Pattern, ...]] = {}
+    """Or the other sources, where that list is shorter."""
+    unoptimised: tuple[Pattern, ...] = ()
+    """Targets that are not shipped."""
+    tools: tuple[Name, ...] = ()
+    """Programs that only the build runs. Other profiles take them as built."""
+    unity: tuple[Unity, ...] = ()
+    precompiled: tuple[Precompiled, ...] = ()
+
+    @property
+    def named_targets(self) -> list[str]:
+        for_headers = (name for each in self.precompiled for name in (each.like, *each.after))
+        return [*self.only, *self.omit, *self.tools, *for_headers]
+
+    @property
+    def without_headers(self) -> tuple[str, ...]:
+        """In a batch, these would get a precompiled header after all."""
+        return tuple(pattern for each in self.precompiled for pattern in each.without)
+
+
+class CudaTuning(Table):
+    """The file tuning-cuda.toml: what else holds in a build for GPUs."""
+
+    format: Literal[1] = 1
+    versions: tuple[ReleaseName, ...]
+    same_link: tuple[Pattern, ...] = ()
+    """Targets whose lists in `only` and `omit` are still true."""
+    precompiled: tuple[Precompiled, ...] = ()
+
+
+def load_tuning(folder: Path) -> Tuning | None:
+    file = folder / TUNING_FILE
+    return documents.load(Tuning, file, newest_format=TUNING_FORMAT) if file.is_file() else None
+
+
+def tuning_for(
+    folder: Path | None, selection: Selection, profile: Profile, *, for_gpu: bool, as_library: bool
+) -> Tuning | None:
+    """Only for the very archive that was tested: an edited tree may need any file."""
+    tuning = load_tuning(folder) if folder else None
+    if not (folder and tuning and selection.sha256 and selection.version in tuning.versions):
+        return None
+    more = CudaTuning(versions=())
+    if for_gpu and (file := folder / CUDA_TUNING_FILE).is_file():
+        stated = documents.load(CudaTuning, file, newest_format=TUNING_FORMAT)
+        more = stated if selection.version in stated.versions else more
+    # The lists of unused sources come from one link: that of the wheel, for an x86_64 CPU.
+    patterns = more.same_link if for_gpu else ("*",)
+    patterns = () if as_library or profile.arch != "x86_64" else patterns
+
+    def still_true(lists: dict[str, tuple[str, ...]]) -> dict[str, tuple[str, ...]]:
+        return {name: lists[name] for name in lists if any(fnmatchcase(name, p) for p in patterns)}
+
+    changes = {
+        "only": still_true(tuning.only),
+        "omit": still_true(tuning.omit),
+        "tools": () if profile.is_cross else tuning.tools,
+        "precompiled": (*more.precompiled, *tuning.precompiled),
+    }
+    return tuning.model_copy(update=changes)

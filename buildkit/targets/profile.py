@@ -1,0 +1,184 @@
+"""The profile: one description of the target, from which everything else derives."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import AfterValidator, BeforeValidator
+
+from buildkit.core.documents import AnyCase, Line, LocalPath, Table
+from buildkit.core.errors import InputError
+from buildkit.targets.compute import parse_compute
+
+PROFILE_FORMAT = 1
+
+Arch = Literal["x86_64", "aarch64"]
+LibcKind = Literal["glibc", "musl"]
+CpuLevel = Literal["x86-64", "x86-64-v2", "x86-64-v3", "x86-64-v4"]
+CompilerFamily = Literal["gcc", "clang"]
+CPU_LEVELS: tuple[CpuLevel, ...] = get_args(CpuLevel)
+
+_LOADERS = {
+    ("glibc", "x86_64"): "/lib64/ld-linux-x86-64.so.2",
+    ("glibc", "aarch64"): "/lib/ld-linux-aarch64.so.1",
+    ("musl", "x86_64"): "/lib/ld-musl-x86_64.so.1",
+    ("musl", "aarch64"): "/lib/ld-musl-aarch64.so.1",
+}
+
+
+def _dotted_numbers(value: Any) -> Any:
+    if isinstance(value, float):
+        raise ValueError("put the version in quotes, since TOML reads 3.10 as 3.1")
+    if not re.fullmatch(r"\d+(\.\d+)*", str(value), re.ASCII):
+        raise ValueError('expected a version such as "2.17"')
+    return str(value)
+
+
+def _has_minor(version: str) -> str:
+    if "." not in version:
+        raise ValueError('expected a major and a minor version, such as "2.17" or "3.11"')
+    return version
+
+
+def _on_target(path: str) -> str:
+    if not path.startswith("/") or ".." in path.split("/") or ":" in path:
+        raise ValueError("expected one absolute path on the target, without '..' or ':'")
+    return path.rstrip("/") or "/"
+
+
+def _capabilities(value: Any) -> Any:
+    texts = [str(each) for each in value] if isinstance(value, list | tuple) else [str(value)]
+    try:
+        return tuple(map(str, parse_compute(texts))) if texts else ()
+    except InputError as error:
+        if all(re.fullmatch(r"\d+(\.\d+)+", each, re.ASCII) for each in texts):
+            return tuple(texts)  # format 1 admits any version, so it is named where it is used
+        raise ValueError(f"{error.cause} {error.cure}".rstrip(".")) from None
+
+
+def _toolkit(value: Any) -> Any:
+    return value if "/" in str(value) else _dotted_numbers(value)
+
+
+Version = Annotated[str, BeforeValidator(_dotted_numbers)]
+MinorVersion = Annotated[Version, AfterValidator(_has_minor)]
+TargetPath = Annotated[Line, AfterValidator(_on_target)]
+
+
+class Libc(Table):
+    kind: Annotated[LibcKind, AnyCase] = "glibc"
+    version: MinorVersion = ""
+    sysroot: LocalPath | None = None
+    """A sysroot or a bare glibc prefix to build and test on. It must exist."""
+    sdk: LocalPath | None = None
+    """Like `sysroot`, but used only where it is installed and has this version."""
+    toolchain: tuple[Line, ...] = ()
+    """C compilers for musl. The first that is installed supplies the libc."""
+    interpreter: TargetPath | None = None
+    libdir: TargetPath | None = None
+    """The folder where the target's loader finds libc."""
+    rpath: tuple[TargetPath, ...] = ()
+    """Absolute folders that every binary searches, after its own $ORIGIN entries."""
+
+
+class Compiler(Table):
+    family: Annotated[CompilerFamily, AnyCase] | None = None
+    version: Version | None = None
+    cc: Line | None = None
+    cxx: Line | None = None
+
+
+class Python(Table):
+    version: MinorVersion | None = None
+
+
+class Flags(Table):
+    c: tuple[Line, ...] = ()
+    cxx: tuple[Line, ...] = ()
+    link: tuple[Line, ...] = ()
+
+
+class Runtime(Table):
+    """The shared libraries that the target has. Unset versions follow manylinux for its glibc."""
+
+    baseline: Annotated[Literal["manylinux", "libc"], AnyCase] = "manylinux"
+    """Every library that manylinux allows, or only libc's own."""
+    libraries: tuple[Line, ...] = ()
+    """Sonames beyond the baseline."""
+    glibcxx: Version | None = None
+    cxxabi: Version | None = None
+    gcc: Version | None = None
+
+
+class Gpu(Table):
+    compute: Annotated[tuple[str, ...], BeforeValidator(_capabilities)] = ()
+    """The compute capability of each kind of GPU, such as "8.6" or "8.6+PTX"."""
+    driver: Version | None = None
+    cuda: Annotated[Line, BeforeValidator(_toolkit)] | None = None
+    """The toolkit to build with: a version to fetch, or the path of an installed one."""
+
+
+class Limits(Table):
+    """Where the platform offers less than Linux. An unset list means no limit."""
+
+    syscalls: tuple[Annotated[Line, AnyCase], ...] | None = None
+    """The system calls that exist. The others fail with ENOSYS."""
+    last_syscall: int | None = None
+    """Numbers above this fail with EINVAL instead."""
+    proc: tuple[Line, ...] | None = None
+    """The entries of /proc, such as `meminfo` and `self/maps`."""
+    dev: tuple[Line, ...] | None = None
+    sysfs: bool = True
+    pie_only: bool = False
+    """Programs must be position-independent and have an interpreter."""
+
+    def lacks(self, feature: str) -> bool:
+        """Whether a system call, or a path under /proc, /dev or /sys, is missing."""
+        if not feature.startswith("/"):
+            return self.syscalls is not None and feature not in self.syscalls
+        top, _, rest = feature[1:].partition("/")
+        if top == "sys":
+            return not self.sysfs
+        entries = {"proc": self.proc, "dev": self.dev}.get(top)
+        if entries is None or not rest:
+            return False
+        rest = rest.rstrip("/") + "/"
+        return not any(
+            rest.startswith(f"{entry}/") or f"{entry}/".startswith(rest) for entry in entries
+        )
+
+
+class Profile(Table):
+    format: Literal[1] = 1
+    name: Line = ""
+    description: Line = ""
+    extends: Line | None = None
+    native: bool = False
+    """Take the architecture and libc from the machine that buildkit runs on."""
+    arch: Annotated[Arch, AnyCase] = "x86_64"
+    cpu: Annotated[CpuLevel, AnyCase] | None = None
+    libc: Libc = Libc()
+    compiler: Compiler = Compiler()
+    python: Python = Python()
+    flags: Flags = Flags()
+    runtime: Runtime = Runtime()
+    gpu: Gpu = Gpu()
+    limits: Limits = Limits()
+
+    @property
+    def standard_interpreter(self) -> str:
+        return _LOADERS[self.libc.kind, self.arch]
+
+    @property
+    def is_cross(self) -> bool:
+        """Whether its programs do not run as they are on the machine that builds them."""
+        return (self.libc.kind, self.arch) != ("glibc", "x86_64")
+
+    @property
+    def interpreter(self) -> str:
+        """The path of the dynamic loader on the target."""
+        return self.libc.interpreter or self.standard_interpreter
+
+
+ProfileRef = Profile | str | Path
+"""A profile, a built-in profile's name, or a profile's file."""

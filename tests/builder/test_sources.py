@@ -1,0 +1,100 @@
+import io
+import os
+import tarfile
+import zipfile
+
+import pytest
+
+from buildkit import BuildFailedError, InputError
+from buildkit.builder import tree
+from buildkit.builder.copying import copy_source
+from buildkit.builder.patches import apply_patch
+from buildkit.builder.unpack import unpack
+from tests.support.projects import write_tree
+
+
+def tar_with(path, name, link=None):
+    member = tarfile.TarInfo(name)
+    if link:
+        member.type, member.linkname = tarfile.SYMTYPE, link
+    with tarfile.open(path, "w:gz") as archive:
+        archive.addfile(member, io.BytesIO())
+    return path
+
+
+@pytest.mark.parametrize(
+    ("name", "link"), [("a/../../out", None), ("{}/out", None), ("a/b", "../../out"), ("a/b", "{}")]
+)
+def test_members_cannot_escape(tmp_path, name, link):
+    archive = tar_with(tmp_path / "a.tar.gz", name.format(tmp_path), link and link.format(tmp_path))
+    with pytest.raises(InputError, match="unsafe member"):
+        unpack(archive, tmp_path / "in")
+    assert not (tmp_path / "out").exists()
+
+
+def test_zip_archives(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        archive.writestr("top/file", "text")
+    assert (unpack(tmp_path / "a.zip", tmp_path / "in") / "file").read_text() == "text"
+    with zipfile.ZipFile(tmp_path / "a.zip", "a") as archive:
+        archive.writestr("../out", "")
+    with pytest.raises(InputError, match="unsafe member"):
+        unpack(tmp_path / "a.zip", tmp_path / "again")
+
+
+@pytest.mark.parametrize("kept", [0, 30])
+def test_a_truncated_archive(cli, tmp_path, kept):
+    archive = tar_with(tmp_path / "a.tar.gz", "a/b")
+    archive.write_bytes(archive.read_bytes()[:kept])
+    result = cli("wheel", archive, "--dry-run")
+    assert result.returncode == 2
+    assert "damaged" in result.stderr
+
+
+def test_leftovers_and_stale_libraries_are_not_copied(context, tmp_path):
+    names = ["a.c", "a.some", "lib/libold.so", "lib/libold.so.1", "vendor/libkept.so"]
+    names += [".venv/pyvenv.cfg", "build/CMakeCache.txt", "build/a.o", "out/a.whl", "out/b.py"]
+    names += ["src/CMakeCache.txt", "src/package/__init__.py"]
+    source, copy = write_tree(tmp_path / "source", dict.fromkeys(names, "")), tmp_path / "copy"
+    links = {
+        "absolute.c": source / "a.c",
+        "lib/near.c": "../lib/../a.c",
+        "up": "..",
+        "loop": "loop",
+    }
+    for name, text in links.items():
+        (source / name).symlink_to(text)
+    copy_source(context, source, copy, output=source / "out")
+    assert tree.remove_prebuilt(copy, keep=["vendor/*"]) == ["lib/libold.so", "lib/libold.so.1"]
+    files = {path.name for path in copy.rglob("*") if path.is_file()}
+    assert files == {"a.c", "a.some", "absolute.c", "near.c", "libkept.so", "b.py", "__init__.py"}
+    assert (copy / "absolute.c").resolve() == copy / "a.c"
+    assert str((copy / "lib/near.c").readlink()) == links["lib/near.c"]
+
+
+def test_synchronizing_touches_only_what_changed(tmp_path):
+    old = write_tree(tmp_path / "old", {"same": "1", "edited": "1", "gone/a": "", "kind": ""})
+    new = write_tree(tmp_path / "new", {"same": "1", "edited": "2", "kind/a": ""})
+    for path in (old / "same", old / "edited", new / "edited"):
+        os.utime(path, (1, 1))
+    tree.synchronize(new, old)
+    assert {str(path.relative_to(old)) for path in old.rglob("*")} == {
+        *("same", "edited", "kind", "kind/a")
+    }
+    assert (old / "edited").read_text() == "2"
+    assert (old / "same").stat().st_mtime == 1 < (old / "edited").stat().st_mtime
+
+
+@pytest.mark.toolchain
+@pytest.mark.parametrize("source_ending", ["\n", "\r\n"])
+@pytest.mark.parametrize("patch_ending", ["\n", "\r\n"])
+def test_a_patch_applies_whatever_the_line_endings(context, tmp_path, source_ending, patch_ending):
+    source, patch = tmp_path / "a.c", tmp_path / "fix.patch"
+    source.write_text("one\ntwo\n", newline=source_ending)
+    text = "--- a/a.c\n+++ b/a.c\n@@ -1,2 +1,2 @@\n one\n-two\n+2\n"
+    patch.write_text(text, "utf-8-sig", newline=patch_ending)
+    apply_patch(context, patch, tmp_path)
+    assert source.read_bytes().decode() == f"one{source_ending}2{source_ending}"
+    source.write_text("uno\ntwo\n")
+    with pytest.raises(BuildFailedError, match=r"fix\.patch does not apply"):
+        apply_patch(context, patch, tmp_path)
