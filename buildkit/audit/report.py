@@ -10,6 +10,7 @@ from buildkit.audit.gpus import lowest_driver
 from buildkit.audit.policy import newest_version
 from buildkit.binary import Binary
 from buildkit.binary.loader import Load
+from buildkit.core.errors import CheckFailedError
 
 SCHEMA = 1
 _NAMES_SHOWN = 6
@@ -95,6 +96,11 @@ class Report:
     def ok(self) -> bool:
         """Whether there are no errors. There may be warnings."""
         return all(artifact.ok for artifact in self.artifacts)
+
+    def raise_errors(self, cause: str, cure: str) -> None:
+        """If there are errors, fail with `cause` and then each of them."""
+        if errors := [str(error) for artifact in self.artifacts for error in artifact.errors]:
+            raise CheckFailedError("\n".join([cause, *errors]), cure)
 
     def to_json(self) -> dict[str, Any]:
         return {"schema": SCHEMA, "artifacts": [each.to_json() for each in self.artifacts]}

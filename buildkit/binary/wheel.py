@@ -16,6 +16,7 @@ SITE_PACKAGES = "lib/python/site-packages"
 
 _FILE_NAME = re.compile(r"([^-]+)-([^-]+(?:-\d[^-]*)?)-([^-]+)-([^-]+)-([^-]+)\.whl", re.IGNORECASE)
 _DATA_FILE = re.compile(r"[^/]+\.data/(purelib|platlib|scripts|data)/(.+)", re.DOTALL)
+_HEADER = re.compile(r"^([\w-]+):(.*(?:\n[ \t].*)*)", re.MULTILINE)
 _SCHEME = {"scripts": "bin/", "data": ""}
 _MAX_METADATA_BYTES = 256 << 20
 
@@ -52,6 +53,16 @@ class WheelName:
         return (
             f"{self.project}-{self.version}-{self.python}-{self.abi}-{'.'.join(self.platforms)}.whl"
         )
+
+
+@dataclass(frozen=True)
+class Metadata:
+    """What a METADATA or PKG-INFO file states, unchecked. An absent field is empty."""
+
+    name: str
+    version: str
+    requires_python: str
+    requirements: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -92,29 +103,26 @@ def read_wheel_facts(path: Path, archive: Zip) -> WheelFacts:
     dist_info = found[0].partition("/")[0]
     requires: set[str] = set()
     extras: set[str] = set()
-    for line in _headers(read_metadata(archive, f"{dist_info}/METADATA"), "Requires-Dist"):
+    for line in parse_metadata(_read(archive, f"{dist_info}/METADATA")).requirements:
         project = normalised(re.split(r"[^\w.-]", line)[0])
         if project != normalised(name.project):  # an extra may name its own project
             (extras if re.search(r"\bextra\b", line.partition(";")[2]) else requires).add(project)
     return WheelFacts(
         name=name,
         dist_info=dist_info,
-        tags=tuple(tag.lower() for tag in _headers(read_metadata(archive, found[0]), "Tag")),
+        tags=tuple(tag.lower() for tag in _headers(_read(archive, found[0])).get("tag", ())),
         requires=frozenset(requires),
         extras=frozenset(extras - requires),
-        record=_parse_record(read_metadata(archive, f"{dist_info}/RECORD")),
+        record=_parse_record(decode_text(_read(archive, f"{dist_info}/RECORD"))),
     )
 
 
-def read_metadata(archive: Zip, member: str) -> str:
-    if member not in archive.members:
-        return ""
-    if archive.members[member].file_size > _MAX_METADATA_BYTES:
-        raise InputError(
-            f"{archive.label}: {member} has over {_MAX_METADATA_BYTES >> 20} MiB.",
-            "Build the wheel again.",
-        )
-    return decode_text(archive.read(member))
+def parse_metadata(raw: bytes) -> Metadata:
+    headers = _headers(raw)
+    name, version, python = (
+        headers.get(k, [""])[0] for k in ("name", "version", "requires-python")
+    )
+    return Metadata(name, version, python, tuple(headers.get("requires-dist", ())))
 
 
 def installed_location(member: str) -> str:
@@ -144,9 +152,23 @@ def _refuse_clashes(archive: Zip) -> None:
             )
 
 
-def _headers(text: str, key: str) -> list[str]:
-    head = text.partition("\n\n")[0]
-    return [value.strip() for value in re.findall(rf"(?im)^{key}:(.*)", head)]
+def _read(archive: Zip, member: str) -> bytes:
+    if member not in archive.members:
+        return b""
+    if archive.members[member].file_size > _MAX_METADATA_BYTES:
+        raise InputError(
+            f"{archive.label}: {member} has over {_MAX_METADATA_BYTES >> 20} MiB.",
+            "Build the wheel again.",
+        )
+    return archive.read(member)
+
+
+def _headers(raw: bytes) -> dict[str, list[str]]:
+    """By hand, since importing packaging.metadata would add a third to the audit's start."""
+    headers: dict[str, list[str]] = {}
+    for key, value in _HEADER.findall(decode_text(raw).partition("\n\n")[0]):
+        headers.setdefault(key.lower(), []).append(value.replace("\n", "").strip())
+    return headers
 
 
 def _parse_record(text: str) -> dict[str, Checksum] | None:

@@ -197,7 +197,5 @@ def _script(sandbox: Sandbox, wheels: Sequence[Wheel], own: Path | None) -> str:
 def _audit(staged: Staged, profile: Profile) -> Report:
     on_search_path = [path.name for path in inside(staged.root, LIBRARIES).glob("*.so*")]
     report = audit_paths([staged.root], profile=profile, provided=on_search_path)
-    if errors := [str(error) for artifact in report.artifacts for error in artifact.errors]:
-        cause = "\n".join([f"These files will not work on {profile.name}:", *errors])
-        raise CheckFailedError(cause, "No bundle was written.")
+    report.raise_errors(f"These files will not work on {profile.name}:", "No bundle was written.")
     return report
