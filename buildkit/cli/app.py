@@ -9,6 +9,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from buildkit.cli import commands
+from buildkit.cli.help import PlainCommand
 from buildkit.cli.output import printable
 from buildkit.core.errors import BuildkitError, from_os_error
 
@@ -16,17 +17,19 @@ _INTERRUPTED = 130
 
 app = typer.Typer(
     no_args_is_help=True,
-    add_completion=False,
     rich_markup_mode=None,  # importing Rich would double the time that --help takes
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _module in pkgutil.iter_modules(commands.__path__):
-    app.command(_module.name)(import_module(f"{commands.__name__}.{_module.name}").command)
+for _name in (each.name for each in pkgutil.iter_modules(commands.__path__)):
+    _module = import_module(f"{commands.__name__}.{_name}")
+    _summary = (_module.command.__doc__ or "").partition("\n")[0]
+    _example = getattr(_module, "EXAMPLE", "")
+    app.command(_name, cls=PlainCommand, short_help=_summary, epilog=_example)(_module.command)
 
 
-def _show_version(wanted: bool) -> None:
-    if wanted:
+def _show_version(context: typer.Context, wanted: bool) -> None:
+    if wanted and not context.resilient_parsing:  # which means that a shell is completing
         from importlib.metadata import version
 
         typer.echo(f"buildkit {version('buildkit-ml')}")

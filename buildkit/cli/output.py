@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Mapping
 
 import typer
 
@@ -21,3 +22,13 @@ def print_text(text: str) -> None:
 
 def print_json(**fields: object) -> None:
     typer.echo(redact(json.dumps({"schema": 1, **fields}, indent=2, default=str)))
+
+
+def print_settings(table: Mapping[str, object], prefix: str = "") -> None:
+    """Show a profile or a recipe as dotted keys."""
+    for key, value in table.items():
+        name = prefix + (key if key.isidentifier() else json.dumps(key))
+        if isinstance(value, Mapping):
+            print_settings(value, f"{name}.")
+        elif value is not None:
+            print_text(f"{name} = {json.dumps(value, ensure_ascii=False)}")

@@ -6,9 +6,12 @@ from typing import Annotated
 
 import typer
 
+from buildkit.cli.completion import complete_profile
 from buildkit.cli.options import ComputeOption, joined
 from buildkit.cli.output import print_json, print_text
 from buildkit.core.errors import CheckFailedError
+
+EXAMPLE = "buildkit audit dist/*.whl --profile manylinux_2_17"
 
 
 class ReportFormat(StrEnum):
@@ -19,7 +22,12 @@ class ReportFormat(StrEnum):
 
 TargetOption = Annotated[
     str | None,
-    typer.Option("--profile", metavar="NAME|FILE", help="The target, in place of the tags."),
+    typer.Option(
+        "--profile",
+        metavar="NAME|FILE",
+        help="The target, in place of the tags.",
+        autocompletion=complete_profile,
+    ),
 ]
 ProvidedOption = Annotated[
     list[str] | None,
@@ -29,7 +37,8 @@ ProvidedOption = Annotated[
 
 def command(
     paths: Annotated[
-        list[Path], typer.Argument(metavar="PATH...", help="Wheels, jars, folders or ELF files.")
+        list[Path],
+        typer.Argument(metavar="PATH...", help="Wheels, jars, folders or ELF files. None is run."),
     ],
     profile: TargetOption = None,
     compute: ComputeOption = None,
@@ -45,7 +54,7 @@ def command(
         typer.Option("--format", case_sensitive=False, help="How to print the report."),
     ] = ReportFormat.TEXT,
 ) -> None:
-    """Say whether binaries will load on the target, and why not. Nothing is executed."""
+    """Say whether binaries will load on the target, and why not."""
     from buildkit.audit import audit_paths
     from buildkit.audit.formats.text import format_text
 

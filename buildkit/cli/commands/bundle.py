@@ -18,6 +18,8 @@ from buildkit.cli.progress import reporting_context
 if TYPE_CHECKING:
     from buildkit.enclave import Bundle
 
+EXAMPLE = "buildkit bundle dist/catboost-*.whl --script train.py --include data"
+
 
 def command(
     wheels: Annotated[list[Path], typer.Argument(metavar="WHEEL...", help="What to install.")],
@@ -36,7 +38,7 @@ def command(
         typer.Option("--with", metavar="WHEEL|REQ", help="Install this too. Repeatable."),
     ] = None,
     python: Annotated[
-        str | None, typer.Option(metavar="3.X", help="By default, one that the wheels allow.")
+        str | None, typer.Option(metavar="VERSION", help="By default, one that the wheels allow.")
     ] = None,
     threads: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="The cap for OpenMP and OpenBLAS.")
@@ -49,9 +51,7 @@ def command(
     ] = None,
     like: Annotated[
         Path | None,
-        typer.Option(
-            metavar="bundle.json", help="Use exactly the Python and packages of that one."
-        ),
+        typer.Option(metavar="FILE", help="Use exactly what this bundle.json pins."),
     ] = None,
     upgrade: Annotated[
         bool, typer.Option("--upgrade", help="With --like: keep every pin, and add what it lacks.")
@@ -63,7 +63,7 @@ def command(
     require_sandbox: RequireSandboxOption = False,
     output_format: FormatOption = Format.TEXT,
 ) -> None:
-    """Stage wheels for an Occlum image, with its copy_bom list and Occlum.json."""
+    """Stage wheels and a script for an Occlum image."""
     from buildkit.enclave import bundle_wheels, occlum_is_installed, run_instance
     from buildkit.enclave.instance import require_occlum
 

@@ -8,6 +8,8 @@ from buildkit.cli.options import Format, FormatOption
 from buildkit.cli.output import print_json, print_text
 from buildkit.core.errors import InputError
 
+EXAMPLE = "buildkit cache prune --max-size 20GB"
+
 
 class Action(StrEnum):
     SHOW = "show"
@@ -19,7 +21,10 @@ _TOTALS = {Action.SHOW: "in all", Action.PRUNE: "freed", Action.VERIFY: "damaged
 
 
 def command(
-    action: Annotated[Action, typer.Argument(case_sensitive=False)] = Action.SHOW,
+    action: Annotated[
+        Action,
+        typer.Argument(metavar="[ACTION]", case_sensitive=False, help="show, prune or verify."),
+    ] = Action.SHOW,
     older_than: Annotated[
         float,
         typer.Option(metavar="DAYS", min=0, help="Prune only what has been unused this long."),
@@ -33,7 +38,7 @@ def command(
     ] = False,
     output_format: FormatOption = Format.TEXT,
 ) -> None:
-    """Show the sizes in BUILDKIT_HOME, prune it, or remove its damaged entries."""
+    """Show, prune or verify the cache in BUILDKIT_HOME."""
     from buildkit.core.pruning import cache_usage, prune_cache, verify_cache
 
     limit = None if max_size is None else _parse_size(max_size)

@@ -7,6 +7,8 @@ from buildkit.cli.options import Format, FormatOption
 from buildkit.cli.output import print_json, print_text
 from buildkit.core.errors import CheckFailedError, InputError
 
+EXAMPLE = "buildkit doctor --python .venv/bin/python"
+
 
 def _not_empty(python: str | None) -> str | None:
     """An unset shell variable must not pass for the default Python."""
@@ -51,7 +53,7 @@ def command(
     strict: Annotated[bool, typer.Option("--strict", help="Fail on warnings too.")] = False,
     output_format: FormatOption = Format.TEXT,
 ) -> None:
-    """Check an installed environment, or every node of a Dask cluster. Nothing is changed."""
+    """Check an environment or a Dask cluster, changing nothing."""
     from buildkit.doctor import examine_cluster, examine_environment
     from buildkit.doctor.text import format_examination
 

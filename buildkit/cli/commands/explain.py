@@ -8,6 +8,8 @@ from buildkit.cli.options import Format, FormatOption
 from buildkit.cli.output import print_json, print_text
 from buildkit.core.errors import CheckFailedError, InputError
 
+EXAMPLE = "buildkit explain traceback.txt"
+
 
 def command(
     log: Annotated[
@@ -16,7 +18,7 @@ def command(
     strict: Annotated[bool, typer.Option("--strict", help="Fail on warnings too.")] = False,
     output_format: FormatOption = Format.TEXT,
 ) -> None:
-    """Give the cause and the cure of the errors in a traceback or log."""
+    """Give the cause and the cure of the errors in a log."""
     from buildkit.explain import explain_file
     from buildkit.explain.text import format_findings
 

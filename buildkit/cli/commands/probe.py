@@ -7,6 +7,8 @@ from buildkit.cli.options import Format, FormatOption
 from buildkit.cli.output import print_json, print_text
 from buildkit.core.errors import CheckFailedError, InputError
 
+EXAMPLE = "buildkit probe > target.toml"
+
 
 def command(
     files: Annotated[

@@ -2,18 +2,23 @@ from typing import Annotated
 
 import typer
 
+from buildkit.cli.completion import complete_profile
 from buildkit.cli.options import Format, FormatOption
-from buildkit.cli.output import print_json, print_text
-from buildkit.cli.settings import print_settings
+from buildkit.cli.output import print_json, print_settings, print_text
+
+EXAMPLE = "buildkit profiles manylinux_2_28"
 
 
 def command(
     name: Annotated[
-        str | None, typer.Argument(metavar="[NAME|FILE]", help="Show this profile in full.")
+        str | None,
+        typer.Argument(
+            metavar="[PROFILE]", help="A name or file.", autocompletion=complete_profile
+        ),
     ] = None,
     output_format: FormatOption = Format.TEXT,
 ) -> None:
-    """List the built-in profiles, or show one with everything that it extends."""
+    """List the built-in profiles, or show one in full."""
     from buildkit.targets.loading import list_profiles, load_profile
 
     profiles = [load_profile(name)] if name else list_profiles()

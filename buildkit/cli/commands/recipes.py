@@ -2,18 +2,23 @@ from typing import Annotated
 
 import typer
 
+from buildkit.cli.completion import complete_source
 from buildkit.cli.options import Format, FormatOption
-from buildkit.cli.output import print_json, print_text
-from buildkit.cli.settings import print_settings
+from buildkit.cli.output import print_json, print_settings, print_text
+
+EXAMPLE = "buildkit recipes xgboost"
 
 
 def command(
     name: Annotated[
-        str | None, typer.Argument(metavar="[NAME|FOLDER]", help="Show this recipe in full.")
+        str | None,
+        typer.Argument(
+            metavar="[RECIPE]", help="A name or folder.", autocompletion=complete_source
+        ),
     ] = None,
     output_format: FormatOption = Format.TEXT,
 ) -> None:
-    """List the built-in recipes, or show one."""
+    """List the built-in recipes, or show one in full."""
     from buildkit.recipe.catalog import list_recipes, load_recipe
 
     recipes = [load_recipe(name)] if name else list_recipes()

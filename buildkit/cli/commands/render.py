@@ -13,6 +13,8 @@ from buildkit.cli.options import (
 from buildkit.cli.output import print_json, print_text
 from buildkit.cli.progress import reporting_context
 
+EXAMPLE = "buildkit render --profile manylinux_2_17 -o toolchain"
+
 
 def command(
     profile: ProfileOption = DEFAULT_PROFILE,
@@ -22,7 +24,7 @@ def command(
     offline: OfflineOption = False,
     output_format: FormatOption = Format.TEXT,
 ) -> None:
-    """Write a CMake toolchain file, Conan profiles and env.sh that work without buildkit."""
+    """Write toolchain files for CMake, Conan and the shell."""
     from buildkit.toolchain.render import render_toolchain
 
     with reporting_context(offline=offline) as context:

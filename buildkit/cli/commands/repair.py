@@ -14,6 +14,8 @@ from buildkit.cli.options import (
 )
 from buildkit.cli.output import print_json, print_text
 
+EXAMPLE = "buildkit repair lightgbm-*.whl --profile manylinux_2_28 -o dist"
+
 
 def command(
     wheel: Annotated[Path, typer.Argument(metavar="WHEEL", help="It is left unchanged.")],
@@ -34,7 +36,7 @@ def command(
     output: OutputOption = DEFAULT_OUTPUT,
     output_format: FormatOption = Format.TEXT,
 ) -> None:
-    """Bundle libraries, clean rpaths and write the true tag, into a new wheel."""
+    """Bundle a wheel's libraries, and mend its rpaths and tag."""
     from buildkit.audit.formats.text import as_text, format_text
     from buildkit.repair import repair_wheel
     from buildkit.repair.bundling import host_library_dirs

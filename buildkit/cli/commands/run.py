@@ -4,6 +4,8 @@ import typer
 
 from buildkit.cli.options import DEFAULT_PROFILE, OfflineOption, ProfileOption, RequireSandboxOption
 
+EXAMPLE = "buildkit run --profile occlum --with numpy -- python train.py"
+
 
 def command(
     arguments: Annotated[
@@ -17,12 +19,12 @@ def command(
     ] = None,
     python: Annotated[
         str | None,
-        typer.Option("--python", metavar="3.X", help="By default, one that the wheels allow."),
+        typer.Option("--python", metavar="VERSION", help="By default, one that the wheels allow."),
     ] = None,
     offline: OfflineOption = False,
     require_sandbox: RequireSandboxOption = False,
 ) -> None:
-    """Run a command in the target's sandbox, from this folder, and pass on its exit code."""
+    """Run a command from this folder in the target's sandbox."""
     from buildkit.cli.progress import PlainLines
     from buildkit.core.context import Context
     from buildkit.sandbox import run_in_sandbox

@@ -14,13 +14,15 @@ from buildkit.cli.options import (
 )
 from buildkit.cli.output import print_json, print_text
 
+EXAMPLE = "buildkit test dist/xgboost-*.whl --profile manylinux_2_17"
+
 
 def command(
     wheel: Annotated[Path, typer.Argument(metavar="WHEEL", help="The wheel file to test.")],
     profile: ProfileOption = DEFAULT_PROFILE,
     python: Annotated[
         str | None,
-        typer.Option("--python", metavar="3.X", help="By default, one that the wheel allows."),
+        typer.Option("--python", metavar="VERSION", help="By default, one that the wheel allows."),
     ] = None,
     requirements: Annotated[
         list[str] | None,
@@ -37,7 +39,7 @@ def command(
     offline: OfflineOption = False,
     require_sandbox: RequireSandboxOption = False,
 ) -> None:
-    """Install a wheel in the target's sandbox, and run its recipe's smoke test or import it."""
+    """Run a wheel's smoke test, or import it, on the target."""
     from buildkit.builder.smoke import smoke_test
     from buildkit.cli.progress import reporting_context
     from buildkit.core.errors import CheckFailedError
