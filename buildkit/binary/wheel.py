@@ -99,7 +99,7 @@ def read_wheel_facts(path: Path, archive: Zip) -> WheelFacts:
             f"{path} is not a wheel: it has {len(found)} .dist-info/WHEEL files, not one.",
             "Build it again with a wheel builder.",
         )
-    _refuse_clashes(archive)
+    _check_clashes(archive)
     dist_info = found[0].partition("/")[0]
     requires: set[str] = set()
     extras: set[str] = set()
@@ -140,7 +140,7 @@ def record_digest(algorithm: str, digest: bytes) -> str:
     return f"{algorithm}={urlsafe_b64encode(digest).decode().rstrip('=')}"
 
 
-def _refuse_clashes(archive: Zip) -> None:
+def _check_clashes(archive: Zip) -> None:
     # In this order, what lies in a folder directly follows a file of the folder's name.
     names = sorted(name.replace("/", "\0") for name in archive.members)
     for name, following in pairwise(names):

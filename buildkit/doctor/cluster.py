@@ -11,7 +11,6 @@ from buildkit.core.errors import BuildkitError, UnavailableError
 from buildkit.doctor.checklist import Checklist, load_checklists
 from buildkit.doctor.checks.differences import check_differences
 from buildkit.doctor.connection import Cluster, connected
-from buildkit.doctor.errand import agent_arguments, read_answer
 from buildkit.doctor.examining import (
     DEFAULT_TIMEOUT,
     by_severity,
@@ -22,6 +21,7 @@ from buildkit.doctor.examining import (
 from buildkit.doctor.nodes import Nodes
 from buildkit.doctor.report import CLIENT, Environment, Examination, NodeFinding
 from buildkit.doctor.survey import Survey
+from buildkit.doctor.transport import agent_arguments, read_answer
 from buildkit.explain.catalog import finding
 from buildkit.targets.merging import merge_profiles
 from buildkit.targets.probe import parse_probe, probe_script

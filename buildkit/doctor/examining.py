@@ -14,9 +14,9 @@ from buildkit.doctor.checklist import Checklist, load_checklists
 from buildkit.doctor.checks.binaries import audit_installed
 from buildkit.doctor.checks.copies import check_copies
 from buildkit.doctor.checks.installs import check_conflicts, check_installs
-from buildkit.doctor.errand import agent_arguments, read_answer
 from buildkit.doctor.report import Environment, Examination, NodeFinding
 from buildkit.doctor.survey import Survey
+from buildkit.doctor.transport import agent_arguments, read_answer
 from buildkit.explain.catalog import finding
 
 DEFAULT_TIMEOUT = 60.0

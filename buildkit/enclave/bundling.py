@@ -21,8 +21,8 @@ from buildkit.enclave.configuration import Resources
 from buildkit.enclave.record import (
     BOM_FILE,
     CONFIGURATION_FILE,
+    check_unmodified,
     ledger_like,
-    refuse_to_lose,
     write_record,
 )
 from buildkit.enclave.simulation import Peak, simulate
@@ -161,7 +161,7 @@ def _check_request(
             raise InputError(f"{path} does not exist.", "Check the path.")
         if folder.is_relative_to(path.resolve()):
             raise InputError(f"{path} holds the output folder.", "Name another with -o.")
-    refuse_to_lose(folder)
+    check_unmodified(folder)
 
 
 def _check_sdk(profile: Profile) -> None:

@@ -22,7 +22,7 @@ def write_record(folder: Path, fields: dict[str, Any]) -> None:
     (folder / RECORD_FILE).write_text(redact(json.dumps(record, indent=2)) + "\n", "utf-8")
 
 
-def refuse_to_lose(folder: Path) -> None:
+def check_unmodified(folder: Path) -> None:
     """Only a bundle that nobody has edited or added to may be replaced."""
     found = _digests(folder) if folder.exists() else {}
     written = (

@@ -53,7 +53,7 @@ def _entry_name(
     One is shaped by a given wheel. The other was made while an index was unreachable, and is
     used again only while that lasts.
     """
-    shared = f"{name}-{fingerprint(wishes)}" if (wishes := _wishes()) else name
+    shared = f"{name}-{fingerprint(settings)}" if (settings := _pip_preferences()) else name
     own = f"{shared}-{fingerprint(request.given)}"
     partial = f"{own}-partial"
     held = {each: cache.inputs_of(context.home / kind / each) for each in (own, shared, partial)}
@@ -70,7 +70,7 @@ def _entry_name(
     return partial if resolution.is_partial else own if resolution.uses_given else shared
 
 
-def _wishes() -> list[str]:
+def _pip_preferences() -> list[str]:
     """pip's settings that change which releases are chosen."""
     settings = network.read_settings()
     constraints = [

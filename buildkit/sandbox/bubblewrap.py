@@ -31,7 +31,7 @@ class Bubblewrap:
     def command(self, launch: Launch) -> list[str]:
         """Start it with no environment: bubblewrap would obey that, and pass it on."""
         system = launch.system
-        _refuse_overlap(launch)
+        _check_overlap(launch)
         argv = [*self.invocation, "--die-with-parent", "--hostname", "localhost"]
         argv += ["--bind", str(launch.temporary), "/tmp"]
         for path in system.paths:
@@ -74,7 +74,7 @@ def find_bubblewrap(context: Context) -> Bubblewrap:
     return Bubblewrap((), refusals[ours].partition(", likely because")[0].rstrip("."))
 
 
-def _refuse_overlap(launch: Launch) -> None:
+def _check_overlap(launch: Launch) -> None:
     workdir = PurePosixPath(launch.workdir_inside)
     for path in (*launch.system.paths, PREFIX, "/proc", "/dev"):
         if PurePosixPath(path).is_relative_to(workdir):

@@ -162,7 +162,9 @@ def open_sandbox(
             )
             system = get_musl_system(context, profile, musl.from_source())
         weak_loader = (
-            fallback.blind_loader(context, system, on_musl=on_musl) if bubblewrap.refusal else None
+            fallback.isolated_loader(context, system, on_musl=on_musl)
+            if bubblewrap.refusal
+            else None
         )
         install_python(context, target_python, str(weak_loader or system.interpreter), prefix)
         _move_into(packages, prefix)
@@ -216,10 +218,10 @@ def _install(
         if not (on_musl and version_key(oldest) < (1, 2)):
             raise
         return install_for(musl.from_source().version), False
-    return files, not (on_musl and _beyond_musl(system, folder, files))
+    return files, not (on_musl and _need_newer_musl(system, folder, files))
 
 
-def _beyond_musl(system: System, packages: Path, under_test: Sequence[Path]) -> bool:
+def _need_newer_musl(system: System, packages: Path, under_test: Sequence[Path]) -> bool:
     """numpy's libraries have packed relocations, on which an older musl crashes."""
     others = (
         each for each in packages.rglob("*.so*") if each.relative_to(packages) not in under_test

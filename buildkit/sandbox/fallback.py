@@ -16,7 +16,7 @@ from buildkit.sandbox.system import System
 _BUILT_IN_SEARCH_PATH = re.compile(rb"/(etc/ld\.so\.cache|(usr/)?lib[\w/-]*/)(?=\0)")
 
 
-def blind_loader(context: Context, system: System, *, on_musl: bool) -> Path:
+def isolated_loader(context: Context, system: System, *, on_musl: bool) -> Path:
     """The target's loader, with its cache and default folders renamed to ones that don't exist.
 
     Otherwise it would quietly supply the host's copy of any library that the target lacks.

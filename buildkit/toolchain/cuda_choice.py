@@ -116,7 +116,7 @@ def choose_cuda(
     if release is None:
         able = [each for each in candidates if all(_compiles(each, c) for c in compute)]
         cause = demands.objection((able or candidates)[0])
-        raise InputError(cause or "", _way_out(demands, recipes_oldest))
+        raise InputError(cause or "", _cure(demands, recipes_oldest))
     newest = release.newest_compilers[compiler.family]
     if version_key(demands.oldest_compiler)[0] <= newest < version_key(compiler.version)[0]:
         compiler = replace(compiler, version=str(newest))
@@ -188,7 +188,7 @@ def _releases(wanted: str = "") -> list[CudaRelease]:
     return sorted(found, key=lambda each: (key := version_key(each.version))[0] * 100 - key[1])
 
 
-def _way_out(demands: _Demands, recipes_oldest: str) -> str:
+def _cure(demands: _Demands, recipes_oldest: str) -> str:
     gpu = demands.profile.gpu
     any_compiler = replace(demands, oldest_compiler=recipes_oldest)
     driverless = demands.profile.model_copy(update={"gpu": gpu.model_copy(update={"driver": None})})

@@ -10,7 +10,7 @@ from buildkit.audit.rules import (
     libraries,
     limits,
     machine,
-    supplies,
+    providers,
     symbols,
     versions,
 )
@@ -44,5 +44,5 @@ CHECKS: tuple[Check, ...] = (
     limits.kernel_interfaces,
     gpu.gpu_code,
     gpu.driver,
-    supplies.nd4j_runtime,
+    providers.nd4j_runtime,
 )

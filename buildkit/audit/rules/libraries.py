@@ -8,7 +8,7 @@ from buildkit.audit.catalog import Severity
 from buildkit.audit.cuda_libraries import cuda_library
 from buildkit.audit.dependencies import GPU_DRIVER, LIBPYTHON, declared_by
 from buildkit.audit.report import Finding, finding, listing
-from buildkit.audit.rules.supplies import with_its_supplier
+from buildkit.audit.rules.providers import with_provider
 from buildkit.audit.subject import Subject
 from buildkit.binary import Binary
 from buildkit.binary.loader import ORIGIN, Link, search_entries
@@ -25,7 +25,7 @@ def needed_libraries(subject: Subject) -> Iterator[Finding]:
         elif GPU_DRIVER.fullmatch(link.name):
             yield finding("driver-library", file, f"needs {link.name}, a part of NVIDIA's driver")
         else:
-            yield with_its_supplier(_missing(subject, link), subject, link)
+            yield with_provider(_missing(subject, link), subject, link)
 
 
 def optional_dependencies(subject: Subject) -> Iterator[Finding]:

@@ -45,12 +45,12 @@ def audit_installed(survey: Survey) -> Iterator[Finding]:
             )
             if each.file in own or each.severity == "error"
         ]
-        yield from _beside_the_trial(package, found)
+        yield from _weigh_against_load(package, found)
         # They meet only if one program imports both packages.
         yield from map(_milder, openmp.get(subject.artifact.path, ()))
 
 
-def _beside_the_trial(package: Package, found: list[Finding]) -> Iterator[Finding]:
+def _weigh_against_load(package: Package, found: list[Finding]) -> Iterator[Finding]:
     """The real loader has the last word on whether a library loads."""
     failure = package.chosen.failure if package.chosen else package.import_failure
     # The symbols of a missing version are missing too, which needs no second finding.

@@ -58,7 +58,7 @@ def _check_copy(
             and (is_other_release or lacking or not copy.owner)
             and _matters(copy, package)
         ):
-            yield _lurking(survey, package, copy)
+            yield _unused_copy(survey, package, copy)
     elif is_own:
         if lacking:  # as likely a build without some feature as a stale one
             message = f"{described} loads it{_lacks(lacking)}"
@@ -105,7 +105,7 @@ def _lacks(functions: set[str]) -> str:
     return f", and calls what it lacks: {listing(functions, _FUNCTIONS_SHOWN)}"
 
 
-def _lurking(survey: Survey, package: Package, copy: Copy) -> Finding:
+def _unused_copy(survey: Survey, package: Package, copy: Copy) -> Finding:
     if not package.is_installed:
         outlook = "is not installed, but may pick it up once it is"
     elif copy.searched:

@@ -13,7 +13,7 @@ from buildkit.binary import Binary
 from buildkit.binary.loader import Link
 
 
-def with_its_supplier(missing: Finding, subject: Subject, link: Link) -> Finding:
+def with_provider(missing: Finding, subject: Subject, link: Link) -> Finding:
     """A `missing-library` finding, with what is known of that library."""
     name, requester, jars = link.name, link.requester, subject.class_path
     from_maven = subject.artifact.kind == "jar" and nd4j.UNPACKED_BY_JAVACPP.search(requester.path)
