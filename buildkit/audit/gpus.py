@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from buildkit.audit.cuda_libraries import runtime_release
-from buildkit.audit.policy import dotted, numbers
 from buildkit.binary import ElfFacts
 from buildkit.binary.gpu_code import ZSTD_SINCE, DeviceCode
+from buildkit.targets.versions import dotted, version_key
 
 if TYPE_CHECKING:
     from buildkit.targets.cuda import Driver
@@ -73,11 +73,11 @@ def driver_need(elf: ElfFacts) -> DriverNeed | None:
     """The oldest driver on which a binary can use any GPU, if the binary shows it."""
     # A runtime that is linked in leaves no name, but is no older than the code beside it.
     shown = [*map(runtime_release, elf.needed), elf.cuda.toolkit if elf.cuda else None]
-    if not (release := max(filter(None, shown), key=numbers, default=None)):
+    if not (release := max(filter(None, shown), key=version_key, default=None)):
         return None
     from buildkit.targets.cuda import driver_for_ptx, driver_for_runtime
 
-    major = numbers(release)[0]
+    major = version_key(release)[0]
     name = str(major) if major >= 11 else release
     if major == ZSTD_SINCE[0] and elf.cuda and any(piece.is_zstd for piece in elf.cuda.code):
         name, reason = dotted(ZSTD_SINCE), "has GPU code that is compressed with Zstandard"
@@ -89,7 +89,7 @@ def driver_need(elf: ElfFacts) -> DriverNeed | None:
 
 def lowest_driver(binaries: Iterable[ElfFacts]) -> str | None:
     needs = filter(None, map(driver_need, binaries))
-    return max((need.driver.branch for need in needs), key=numbers, default=None)
+    return max((need.driver.branch for need in needs), key=version_key, default=None)
 
 
 def _architectures(compute: Iterable[str]) -> tuple[int, ...]:

@@ -6,9 +6,9 @@ from functools import cache
 from importlib.resources import files
 
 from buildkit.audit.dependencies import LIBPYTHON
-from buildkit.audit.policy import Numbers, numbers
 from buildkit.audit.targets import GLIBC_OWN_NAME, Target
 from buildkit.binary.loader import MUSL_OWN_NAME
+from buildkit.targets.versions import Numbers, version_key
 
 # The lists in data/ come from x86_64. These are the names that differ on other processors.
 _PER_PROCESSOR = re.compile(r"__aeabi_|__aarch64_|___?tls_get_|__\w*time64(_r)?$|__\w*ieee128|_ZGV")
@@ -66,7 +66,7 @@ def musl_lacks(symbol: str, target: Target) -> bool:
 def glibc_additions() -> dict[str, Numbers]:
     """The glibc that brought each of the newer names."""
     rows = _rows("glibc-additions.txt")
-    return {name: numbers(version) for version, *names in rows for name in names}
+    return {name: version_key(version) for version, *names in rows for name in names}
 
 
 def _is_listed(libc: str, symbol: str) -> bool:

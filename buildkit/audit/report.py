@@ -7,10 +7,10 @@ from typing import Any
 
 from buildkit.audit.catalog import RULES, Severity
 from buildkit.audit.gpus import lowest_driver
-from buildkit.audit.policy import newest_version
 from buildkit.binary import Binary
 from buildkit.binary.loader import Load
 from buildkit.core.errors import CheckFailedError
+from buildkit.targets.versions import newest_version
 
 SCHEMA = 1
 _NAMES_SHOWN = 6

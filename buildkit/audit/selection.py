@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from buildkit.audit.policy import Numbers
 from buildkit.audit.subject import fits
-from buildkit.audit.targets import Libc, Target, parse_tag, standard_target
+from buildkit.audit.targets import Target, standard_target
 from buildkit.binary import Artifact, Binary
+from buildkit.targets.platforms import LibcKind, parse_tag
+from buildkit.targets.versions import Numbers
 
 Part = tuple[Target, Sequence[Binary]]
 
@@ -38,7 +39,7 @@ def by_platform(binaries: Sequence[Binary]) -> list[Part]:
 
 def _claimed(tags: Sequence[str], binaries: Sequence[Binary]) -> list[Target]:
     """Whatever holds for the oldest version of a libc holds for the later ones."""
-    oldest: dict[tuple[Libc, str], Numbers] = {}
+    oldest: dict[tuple[LibcKind, str], Numbers] = {}
     plain = []
     for libc, arch, version in filter(None, map(parse_tag, tags)):
         if libc:
@@ -50,7 +51,7 @@ def _claimed(tags: Sequence[str], binaries: Sequence[Binary]) -> list[Target]:
     return claimed + [t for t in plain if all(t.arch != other.arch for other in claimed)]
 
 
-def _libcs(binaries: Sequence[Binary]) -> list[Libc]:
+def _libcs(binaries: Sequence[Binary]) -> list[LibcKind]:
     used = {binary.elf.libc for binary in binaries}
-    kinds: tuple[Libc, ...] = ("glibc", "musl")
+    kinds: tuple[LibcKind, ...] = ("glibc", "musl")
     return [libc for libc in kinds if libc in used] or ["glibc"]

@@ -3,15 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from buildkit.audit.policy import Numbers, newest_version, numbers, policies
 from buildkit.audit.rules import TAG_CHECKS
 from buildkit.audit.selection import by_platform
 from buildkit.audit.subject import Subject
-from buildkit.audit.targets import Libc, Target, parse_tag, standard_target
+from buildkit.audit.targets import Target, standard_target
 from buildkit.binary import Artifact, Binary
+from buildkit.targets.platforms import LibcKind, parse_tag
+from buildkit.targets.policy import policies
+from buildkit.targets.versions import Numbers, newest_version
+from buildkit.targets.versions import version_key as numbers
 
 _USUAL_MUSL = (1, 2)
-_DISTRIBUTIONS: dict[Libc, dict[str, Numbers]] = {
+_DISTRIBUTIONS: dict[LibcKind, dict[str, Numbers]] = {
     "glibc": {
         "CentOS 7": (2, 17),
         "Amazon Linux 2": (2, 26),

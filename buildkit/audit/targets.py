@@ -3,49 +3,30 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from buildkit.audit.dependencies import GPU_DRIVER
 from buildkit.audit.gpus import Gpus
-from buildkit.audit.policy import TAG_FAMILIES, Numbers, Policy, dotted, numbers, policy_for
 from buildkit.binary.loader import MUSL_OWN_NAME
+from buildkit.targets.platforms import LibcKind, parse_tag, standard_loader, tag_name
+from buildkit.targets.policy import Policy, policy_for
+from buildkit.targets.versions import Numbers, version_key
 
 if TYPE_CHECKING:  # pydantic takes longer to import than a small wheel takes to audit
     from buildkit.targets.profile import Limits, Profile
-
-Libc = Literal["glibc", "musl"]
 
 GLIBC_OWN_NAME = re.compile(
     r"lib[cm]\.so\.6|lib(dl|resolv)\.so\.2|lib(anl|mvec|nsl|rt|util)\.so\.1|libpthread\.so\.0"
     r"|ld-linux[\w-]*\.so\.\d|ld(64)?\.so\.[12]"
 )
 _MVEC_SINCE = (2, 22)
-_ALIASES = {
-    "manylinux1": "manylinux_2_5",
-    "manylinux2010": "manylinux_2_12",
-    "manylinux2014": "manylinux_2_17",
-}
-_TAG = re.compile(r"(?:(many|musl)linux_(\d{1,4})_(\d{1,4})|linux)_(\w+)", re.ASCII)
-_GLIBC_LOADERS = {
-    "aarch64": "/lib/ld-linux-aarch64.so.1",
-    "armv7l": "/lib/ld-linux-armhf.so.3",
-    "i686": "/lib/ld-linux.so.2",
-    "loongarch64": "/lib64/ld-linux-loongarch-lp64d.so.1",
-    "ppc64": "/lib64/ld64.so.1",
-    "ppc64le": "/lib64/ld64.so.2",
-    "riscv64": "/lib/ld-linux-riscv64-lp64d.so.1",
-    "s390x": "/lib/ld64.so.1",
-    "x86_64": "/lib64/ld-linux-x86-64.so.2",
-}
-_MUSL_ARCHES = {"armv7l": "armhf", "i686": "i386", "ppc64": "powerpc64", "ppc64le": "powerpc64le"}
-_TAG_ARCHES = {"armv6l": "armv7l", "armv8l": "armv7l", "i386": "i686"}
 
 
 @dataclass(frozen=True)
 class Target:
     name: str
     arch: str
-    libc: Libc
+    libc: LibcKind
     version: Numbers
     """Of libc. With none, any version will do."""
     policy: Policy
@@ -89,35 +70,22 @@ class Target:
     def tag(self) -> str:
         if not self.version:
             return f"linux_{self.arch}"
-        return f"{_tag_name(self.libc, self.version)}_{self.arch}"
+        return f"{tag_name(self.libc, self.version)}_{self.arch}"
 
 
-def standard_target(libc: Libc, arch: str, version: Numbers = ()) -> Target:
+def standard_target(libc: LibcKind, arch: str, version: Numbers = ()) -> Target:
     """Every system that a manylinux or musllinux tag covers, or with no version the newest."""
     policy = policy_for(libc, arch, version)
-    musl_loader = f"/lib/ld-musl-{_MUSL_ARCHES.get(arch, arch)}.so.1"
     return Target(
-        name=_tag_name(libc, version) if version else f"{arch} Linux with {libc}",
+        name=tag_name(libc, version) if version else f"{arch} Linux with {libc}",
         arch=arch,
         libc=libc,
         version=version,
         policy=policy,
         libraries=policy.libraries,
-        interpreter=musl_loader if libc == "musl" else _GLIBC_LOADERS.get(arch),
+        interpreter=standard_loader(libc, arch),
         cpu_level=1 if version else None,
     )
-
-
-def parse_tag(tag: str) -> tuple[Libc | None, str, Numbers] | None:
-    """The libc, architecture and libc version of a Linux platform tag."""
-    head, _, rest = tag.partition("_")
-    if not (match := _TAG.fullmatch(f"{_ALIASES.get(head, head)}_{rest}")):
-        return None
-    family, major, minor, arch = match.groups()
-    arch = _TAG_ARCHES.get(arch, arch)
-    if not family:
-        return None, arch, ()
-    return "musl" if family == "musl" else "glibc", arch, (int(major), int(minor))
 
 
 def profile_target(profile: "Profile", reference: str) -> Target:
@@ -125,27 +93,24 @@ def profile_target(profile: "Profile", reference: str) -> Target:
     from buildkit.targets.profile import CPU_LEVELS
 
     libc, runtime = profile.libc, profile.runtime
-    policy = policy_for(libc.kind, profile.arch, numbers(libc.version))
+    policy = policy_for(libc.kind, profile.arch, version_key(libc.version))
     is_distribution = runtime.baseline == "manylinux"
     cpu = profile.cpu or (host_cpu_level() if profile.native else CPU_LEVELS[0])
-    ceilings = {"GLIBCXX": runtime.glibcxx, "CXXABI": runtime.cxxabi, "GCC": runtime.gcc}
     return Target(
         name=profile.name or f"{libc.kind} {libc.version}",
         arch=profile.arch,
         libc=libc.kind,
-        version=numbers(libc.version),
+        version=version_key(libc.version),
         policy=policy,
         libraries=frozenset(runtime.libraries).union(policy.libraries if is_distribution else ()),
         interpreter=profile.interpreter,
         profile=reference,
-        ceilings={key: numbers(value) for key, value in ceilings.items() if value},
+        ceilings={
+            key: version_key(value) for key, value in runtime.by_namespace().items() if value
+        },
         cpu_level=CPU_LEVELS.index(cpu) + 1,
         folders=(*libc.rpath, *([libc.libdir] if libc.libdir else [])),
         limits=profile.limits,
         includes_later_libcs=is_distribution,
         gpus=Gpus.of(profile.gpu),
     )
-
-
-def _tag_name(libc: Libc, version: Numbers) -> str:
-    return f"{TAG_FAMILIES[libc]}_{dotted(version[:2]).replace('.', '_')}"

@@ -7,12 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
-from buildkit.audit.policy import numbers
 from buildkit.audit.report import Finding
 from buildkit.core.errors import InputError
 from buildkit.explain.reading import Line, blocks, lines_with
 from buildkit.explain.sign import Facts, Sign
 from buildkit.explain.signs import SIGNS
+from buildkit.targets.versions import version_key as numbers
 
 MOST_PER_SIGN = 10
 _SEVERITIES = ("error", "warning", "note")

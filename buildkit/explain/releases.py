@@ -1,6 +1,6 @@
 """Which release of GCC or of NVIDIA's driver supplies what a binary asks for."""
 
-from buildkit.audit.policy import numbers
+from buildkit.targets.versions import version_key as numbers
 
 # Each symbol version, and the release that introduced it.
 _FIRST_GCC = {

@@ -23,8 +23,8 @@ from buildkit.sandbox.musl_system import get_musl_system
 from buildkit.sandbox.namespaces import cure_for
 from buildkit.sandbox.syscalls import fetch_libseccomp, write_filter
 from buildkit.sandbox.system import System, get_glibc_system
-from buildkit.sandbox.tags import platform_tags
 from buildkit.sandbox.wheels import Wheel
+from buildkit.targets.platforms import platform_tags
 from buildkit.targets.profile import Limits, Profile
 from buildkit.targets.versions import version_key
 from buildkit.toolchain import musl

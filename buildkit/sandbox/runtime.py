@@ -1,12 +1,11 @@
 """The shared libraries that a profile promises beside libc."""
 
-import json
 from dataclasses import dataclass
-from importlib.resources import files
 from pathlib import Path
 
 from buildkit.core import conda
 from buildkit.core.context import Context
+from buildkit.targets.policy import policy_for
 from buildkit.targets.profile import Arch, Profile
 from buildkit.targets.versions import version_key
 
@@ -26,21 +25,12 @@ class PromisedRuntime:
 def promised_runtime(profile: Profile) -> PromisedRuntime:
     """What the profile says, and for the rest what manylinux guarantees with its glibc."""
     runtime = profile.runtime
-    policies = json.loads((files("auditwheel") / "policy/manylinux-policy.json").read_bytes())
-    by_glibc = {
-        version_key(policy["name"].removeprefix("manylinux_").replace("_", ".")): policy
-        for policy in policies
-        if profile.arch in policy["symbol_versions"]
-    }
-    reached = [glibc for glibc in by_glibc if glibc <= version_key(profile.libc.version)]
-    policy = by_glibc[max(reached, default=min(by_glibc))]
-    versions = policy["symbol_versions"][profile.arch]
-    stated = {"GLIBCXX": runtime.glibcxx, "CXXABI": runtime.cxxabi, "GCC": runtime.gcc}
+    policy = policy_for("glibc", profile.arch, version_key(profile.libc.version))
     ceilings = {
-        family: version or max((v for v in versions[family] if v[0].isdigit()), key=version_key)
-        for family, version in stated.items()
+        namespace: version or max(policy.versions[namespace], key=version_key)
+        for namespace, version in runtime.by_namespace().items()
     }
-    baseline = policy["lib_whitelist"] if runtime.baseline == "manylinux" else []
+    baseline = policy.libraries if runtime.baseline == "manylinux" else ()
     sonames = {*baseline, *runtime.libraries, _WITH_EVERY_PYTHON}
     return PromisedRuntime(tuple(sorted(sonames)), ceilings)
 

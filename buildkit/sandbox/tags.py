@@ -5,25 +5,12 @@ from collections.abc import Sequence
 from buildkit.core.errors import InputError
 from buildkit.packages.request import supported_tags
 from buildkit.sandbox.wheels import Wheel
-from buildkit.targets.profile import LibcKind, Profile
+from buildkit.targets.platforms import platform_tags
+from buildkit.targets.profile import Profile
 from buildkit.targets.versions import version_key
 from buildkit.toolchain.pythons import choose_python
 
-_LEGACY_NAMES = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
 _PYTHON_MINORS = range(8, 21)
-
-
-def platform_tags(version: str, arch: str, libc: LibcKind = "glibc") -> list[str]:
-    """The platform tags that pip accepts on this libc, best first."""
-    newest = version_key(version)[1]
-    if libc == "musl":
-        return [*(f"musllinux_1_{minor}_{arch}" for minor in range(newest, 0, -1)), f"linux_{arch}"]
-    tags = []
-    for minor in range(newest, min(_LEGACY_NAMES) - 1, -1):
-        tags.append(f"manylinux_2_{minor}_{arch}")
-        if minor in _LEGACY_NAMES:
-            tags.append(f"{_LEGACY_NAMES[minor]}_{arch}")
-    return [*tags, f"linux_{arch}"]
 
 
 def platform_refusal(wheel: Wheel, profile: Profile) -> str | None:

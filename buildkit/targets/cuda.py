@@ -34,7 +34,7 @@ class Driver:
 
     def rules_out(self, installed: str | None) -> bool:
         oldest = int(self.branch) + (0 if self.is_known else 1)
-        return bool(installed and version_key(installed)[0] < oldest)
+        return bool(installed and version_key(installed) < (oldest,))
 
 
 _HOPPER = (50, 52, 53, 60, 61, 62, 70, 72, 75, 80, 86, 87, 89, 90)

@@ -65,5 +65,5 @@ def format_profile(profile: Profile) -> str:
 
 
 def _lines(keys: dict[str, object]) -> str:
-    """A profile holds only one-line strings, numbers and lists, which TOML writes as JSON does."""
+    """As probe.sh prints them, with each list on one line, which tomli-w would not keep."""
     return "".join(f"{key} = {json.dumps(keys[key], ensure_ascii=False)}\n" for key in keys)

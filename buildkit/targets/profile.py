@@ -9,21 +9,14 @@ from pydantic import AfterValidator, BeforeValidator
 from buildkit.core.documents import AnyCase, Line, LocalPath, Table
 from buildkit.core.errors import InputError
 from buildkit.targets.compute import parse_compute
+from buildkit.targets.platforms import LibcKind, standard_loader
 
 PROFILE_FORMAT = 1
 
 Arch = Literal["x86_64", "aarch64"]
-LibcKind = Literal["glibc", "musl"]
 CpuLevel = Literal["x86-64", "x86-64-v2", "x86-64-v3", "x86-64-v4"]
 CompilerFamily = Literal["gcc", "clang"]
 CPU_LEVELS: tuple[CpuLevel, ...] = get_args(CpuLevel)
-
-_LOADERS = {
-    ("glibc", "x86_64"): "/lib64/ld-linux-x86-64.so.2",
-    ("glibc", "aarch64"): "/lib/ld-linux-aarch64.so.1",
-    ("musl", "x86_64"): "/lib/ld-musl-x86_64.so.1",
-    ("musl", "aarch64"): "/lib/ld-musl-aarch64.so.1",
-}
 
 
 def _dotted_numbers(value: Any) -> Any:
@@ -109,6 +102,9 @@ class Runtime(Table):
     cxxabi: Version | None = None
     gcc: Version | None = None
 
+    def by_namespace(self) -> dict[str, str | None]:
+        return {"GLIBCXX": self.glibcxx, "CXXABI": self.cxxabi, "GCC": self.gcc}
+
 
 class Gpu(Table):
     compute: Annotated[tuple[str, ...], BeforeValidator(_capabilities)] = ()
@@ -167,7 +163,7 @@ class Profile(Table):
 
     @property
     def standard_interpreter(self) -> str:
-        return _LOADERS[self.libc.kind, self.arch]
+        return str(standard_loader(self.libc.kind, self.arch))
 
     @property
     def is_cross(self) -> bool:

@@ -11,7 +11,8 @@ from buildkit.core import cache, conda, process
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import InputError, UnavailableError
 from buildkit.core.files import file_digest, write_if_changed
-from buildkit.targets.profile import Arch, CompilerFamily, LibcKind, Profile
+from buildkit.targets.platforms import LibcKind
+from buildkit.targets.profile import Arch, CompilerFamily, Profile
 from buildkit.targets.versions import version_key
 from buildkit.toolchain.installed_musl import find_installed
 

@@ -7,7 +7,8 @@ from buildkit.binary import DamagedElfError, read_elf
 from buildkit.core.context import fingerprint
 from buildkit.core.errors import InputError
 from buildkit.core.files import follow_inside
-from buildkit.targets.profile import Arch, LibcKind
+from buildkit.targets.platforms import LibcKind
+from buildkit.targets.profile import Arch
 
 
 @dataclass(frozen=True)

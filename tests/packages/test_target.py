@@ -12,7 +12,7 @@ from buildkit.core.errors import NoWheelsError
 from buildkit.core.files import file_digest
 from buildkit.core.inputs import Input, Ledger
 from buildkit.sandbox.dependencies import dependencies_to_fetch, install_packages, split_requests
-from buildkit.sandbox.tags import platform_tags
+from buildkit.targets.platforms import platform_tags
 from buildkit.toolchain.pythons import TargetPython
 from tests.support.indexes import sdist, wheel
 from tests.support.servers import unusable

@@ -10,11 +10,11 @@ from buildkit.audit.gpus import (
     driver_to_compile,
     runs_on,
 )
-from buildkit.audit.policy import dotted
 from buildkit.audit.report import Finding, finding
 from buildkit.audit.subject import Subject
 from buildkit.binary import CudaFacts
 from buildkit.binary.gpu_code import DeviceCode
+from buildkit.targets.versions import dotted
 
 
 def gpu_code(subject: Subject) -> Iterator[Finding]:

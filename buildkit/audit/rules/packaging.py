@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 from buildkit.audit.class_path import ClassPath
 from buildkit.audit.report import Finding, finding, listing
 from buildkit.audit.subject import Subject
-from buildkit.audit.targets import Target, parse_tag
+from buildkit.audit.targets import Target
 from buildkit.binary import Artifact
 from buildkit.binary.wheel import WheelFacts
+from buildkit.targets.platforms import parse_tag
 
 _RECORD_AND_SIGNATURES = ("RECORD", "RECORD.jws", "RECORD.p7s")
 

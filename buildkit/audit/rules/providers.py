@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from buildkit.audit import nd4j
 from buildkit.audit.cuda_libraries import cuda_library, runtime_release
-from buildkit.audit.policy import numbers
 from buildkit.audit.report import Finding, finding
 from buildkit.audit.subject import Subject
 from buildkit.binary import Binary
 from buildkit.binary.loader import Link
+from buildkit.targets.versions import version_key
 
 
 def with_provider(missing: Finding, subject: Subject, link: Link) -> Finding:
@@ -50,7 +50,7 @@ def nd4j_runtime(subject: Subject) -> Iterator[Finding]:
         return  # it is judged like any other needed library
     preset = (jars.version_of("org.bytedeco", "cuda") or "").partition("-")[0]
     built = (each.elf.cuda.toolkit for each in subject.native if each.elf.cuda)
-    major, minor, *_ = (*numbers(preset or next(filter(None, built), "")), 0, 0)
+    major, minor, *_ = (*version_key(preset or next(filter(None, built), "")), 0, 0)
     name = f"libcudart.so.{major}{'' if major > 11 else '.0' if major == 11 else f'.{minor}'}"
     is_there = name in subject.provided or subject.target.has_library(name)
     if major and not is_there and not jars.holds(name, subject.target.arch):
@@ -63,7 +63,7 @@ def nd4j_runtime(subject: Subject) -> Iterator[Finding]:
 
 def _cuda_major(binary: Binary) -> int | None:
     shown = [*map(runtime_release, binary.elf.needed), binary.elf.cuda and binary.elf.cuda.toolkit]
-    return next((numbers(release)[0] for release in shown if isinstance(release, str)), None)
+    return next((version_key(release)[0] for release in shown if isinstance(release, str)), None)
 
 
 def _redistributable(subject: Subject, name: str) -> str:

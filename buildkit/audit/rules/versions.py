@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from buildkit.audit.libc_symbols import glibc_additions, may_provide_beyond_libc
-from buildkit.audit.policy import Numbers, dotted, newest_version, numbers
 from buildkit.audit.report import Finding, finding, listing
 from buildkit.audit.subject import Subject
 from buildkit.audit.targets import Target
 from buildkit.binary import Binary
 from buildkit.binary.facts import VersionNeed
+from buildkit.targets.versions import Numbers, dotted, newest_version, version_key
 
 # Versions that mark a feature of the loader: the first glibc with each, and how to do without.
 _LOADER_FEATURES: dict[str, tuple[Numbers, str]] = {
@@ -32,7 +32,9 @@ def target_versions(subject: Subject) -> Iterator[Finding]:
             namespace, _, number = need.version.partition("_")
             if not _has_version(target, namespace, number):
                 # One finding covers a namespace's numbered versions; each other stands alone.
-                lacking[link.requester, namespace if numbers(number) else need.version].append(need)
+                lacking[link.requester, namespace if version_key(number) else need.version].append(
+                    need
+                )
     for (binary, _), needs in lacking.items():
         yield _lacking_version(subject, binary, needs)
 
@@ -89,9 +91,13 @@ def _has_version(target: Target, namespace: str, number: str) -> bool:
         return True
     if feature := _LOADER_FEATURES.get(f"{namespace}_{number}"):
         return target.version >= feature[0]
-    if numbers(number) and namespace in target.ceilings:
-        return numbers(number) <= target.ceilings[namespace]
-    if numbers(number) and namespace == "GLIBC" and numbers(number)[:2] <= target.version[:2]:
+    if version_key(number) and namespace in target.ceilings:
+        return version_key(number) <= target.ceilings[namespace]
+    if (
+        version_key(number)
+        and namespace == "GLIBC"
+        and version_key(number)[:2] <= target.version[:2]
+    ):
         return True
     return namespace not in target.policy.versions or number in target.policy.versions[namespace]
 
@@ -117,7 +123,7 @@ def _lacking_version(subject: Subject, binary: Binary, needs: list[VersionNeed])
 def _newest(target: Target, namespace: str) -> str:
     if namespace == "GLIBC":
         return dotted(target.version)
-    known = map(numbers, target.policy.versions.get(namespace, ()))
+    known = map(version_key, target.policy.versions.get(namespace, ()))
     newest = target.ceilings.get(namespace) or max(known, default=())
     return f"{namespace}_{dotted(newest)}" if newest else f"no {namespace} version"
 
@@ -125,6 +131,8 @@ def _newest(target: Target, namespace: str) -> str:
 def _evidence(needs: list[VersionNeed]) -> str:
     """Newest first, each with the symbols that need it."""
     symbols: dict[str, list[str]] = defaultdict(list)
-    for need in sorted(needs, key=lambda n: numbers(n.version.rpartition("_")[2]), reverse=True):
+    for need in sorted(
+        needs, key=lambda n: version_key(n.version.rpartition("_")[2]), reverse=True
+    ):
         symbols[need.version] += need.symbols
     return ", ".join(f"{v} ({listing(names)})" if names else v for v, names in symbols.items())

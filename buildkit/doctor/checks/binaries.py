@@ -1,12 +1,11 @@
 """The audit's rules on installed binaries, with this machine's own libraries behind them."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from buildkit.audit.catalog import Severity
-from buildkit.audit.policy import numbers
+from buildkit.audit.cuda_libraries import runtime_release
 from buildkit.audit.report import Finding
 from buildkit.audit.rules import CHECKS
 from buildkit.audit.rules.openmp import openmp_runtimes
@@ -19,14 +18,14 @@ from buildkit.doctor.checks.copies import python_facts
 from buildkit.doctor.survey import Package, Survey
 from buildkit.explain import explain_text
 from buildkit.explain.catalog import finding
-from buildkit.explain.releases import OLDEST_DRIVER
+from buildkit.targets.cuda import driver_for_runtime
 from buildkit.targets.host import cpu_level_of
 from buildkit.targets.profile import CPU_LEVELS
+from buildkit.targets.versions import version_key
 
 # A library that has loaded can still fail later for these reasons, and for no others.
 _FAILS_WHEN_CALLED = ("cpu-level", "ctypes-symbol", "driver-too-old")
 _MILDER: dict[Severity, Severity] = {"error": "warning", "warning": "note", "note": "note"}
-_CUDA_RUNTIME = re.compile(r"libcudart(?:-[0-9a-f]+)?\.so\.(\d+)[\d.]*")
 _REBUILD = "use a build for this machine: buildkit probe > target.toml, then buildkit wheel"
 
 
@@ -82,7 +81,7 @@ def _this_machine(survey: Survey) -> Target:
     return replace(
         target,
         name="this machine",
-        version=numbers(survey.glibc or ""),
+        version=version_key(survey.glibc or ""),
         libraries=frozenset(),
         cpu_level=level if survey.cpu_flags else None,
         includes_later_libcs=False,
@@ -135,11 +134,11 @@ def _damaged(survey: Survey, package: Package) -> Iterator[Finding]:
 def _driver(survey: Survey, subject: Subject) -> Iterator[Finding]:
     """With no driver at all there is no GPU to use, and the CPU still works."""
     for link in subject.links:
-        runtime = _CUDA_RUNTIME.fullmatch(link.name)
-        oldest = OLDEST_DRIVER.get(int(runtime[1])) if runtime else None
-        if runtime and oldest and survey.driver and numbers(survey.driver) < (oldest,):
+        release = runtime_release(link.name)
+        needed = driver_for_runtime(release) if release else None
+        if release and needed and needed.is_known and needed.rules_out(survey.driver):
             message = (
-                f"uses the CUDA {runtime[1]} runtime, which needs driver {oldest} or later; "
+                f"uses the CUDA {version_key(release)[0]} runtime, which needs {needed}; "
                 f"this machine has {survey.driver}"
             )
             yield finding("driver-too-old", link.requester.path, message)

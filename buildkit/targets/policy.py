@@ -1,16 +1,13 @@
 """What manylinux and musllinux promise, from the data that auditwheel publishes."""
 
 import json
-import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache
 from importlib.resources import files
 
-Numbers = tuple[int, ...]
-
-TAG_FAMILIES = {"glibc": "manylinux", "musl": "musllinux"}
-_DOTTED = re.compile(r"\d{1,9}(\.\d{1,9})*", re.ASCII)
+from buildkit.targets.platforms import TAG_FAMILIES
+from buildkit.targets.versions import Numbers
 
 
 @dataclass(frozen=True)
@@ -21,23 +18,6 @@ class Policy:
     """For each namespace, such as GLIBCXX, the versions that every such system has."""
     unreliable_symbols: Mapping[str, frozenset[str]]
     """For each library, the symbols that only some distributions export."""
-
-
-@lru_cache(maxsize=1024)
-def numbers(version: str) -> Numbers:
-    """(2, 17) for "2.17", and nothing for a name such as "PRIVATE"."""
-    return tuple(map(int, version.split("."))) if _DOTTED.fullmatch(version) else ()
-
-
-def dotted(version: Numbers) -> str:
-    return ".".join(map(str, version))
-
-
-def newest_version(namespace: str, names: Iterable[str]) -> str | None:
-    """The number of the newest in `names`, such as GLIBC_2.17, that belongs to `namespace`."""
-    prefix = f"{namespace}_"
-    found = (numbers(name.removeprefix(prefix)) for name in names if name.startswith(prefix))
-    return dotted(max(found, default=())) or None
 
 
 @cache
