@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
 
-from buildkit.binary.zips import Zip
+from buildkit.binary.zips import Zip, open_zip
 from buildkit.core.errors import InputError
 from buildkit.core.files import decode_text
 
@@ -19,6 +19,7 @@ _DATA_FILE = re.compile(r"[^/]+\.data/(purelib|platlib|scripts|data)/(.+)", re.D
 _HEADER = re.compile(r"^([\w-]+):(.*(?:\n[ \t].*)*)", re.MULTILINE)
 _SCHEME = {"scripts": "bin/", "data": ""}
 _MAX_METADATA_BYTES = 256 << 20
+_REBUILD = "Build it again with a wheel builder."
 
 
 @dataclass(frozen=True)
@@ -93,14 +94,7 @@ class WheelFacts:
 
 def read_wheel_facts(path: Path, archive: Zip) -> WheelFacts:
     name = WheelName.of(path)
-    found = [m for m in archive.members if re.fullmatch(r"[^/]+\.dist-info/WHEEL", m)]
-    if len(found) != 1:
-        raise InputError(
-            f"{path} is not a wheel: it has {len(found)} .dist-info/WHEEL files, not one.",
-            "Build it again with a wheel builder.",
-        )
-    _check_clashes(archive)
-    dist_info = found[0].partition("/")[0]
+    dist_info = _dist_info(archive)
     requires: set[str] = set()
     extras: set[str] = set()
     for line in parse_metadata(_read(archive, f"{dist_info}/METADATA")).requirements:
@@ -110,11 +104,21 @@ def read_wheel_facts(path: Path, archive: Zip) -> WheelFacts:
     return WheelFacts(
         name=name,
         dist_info=dist_info,
-        tags=tuple(tag.lower() for tag in _headers(_read(archive, found[0])).get("tag", ())),
+        tags=tuple(
+            tag.lower() for tag in _headers(_read(archive, f"{dist_info}/WHEEL")).get("tag", ())
+        ),
         requires=frozenset(requires),
         extras=frozenset(extras - requires),
         record=_parse_record(decode_text(_read(archive, f"{dist_info}/RECORD"))),
     )
+
+
+def read_metadata(wheel: Path) -> bytes:
+    """Its METADATA file, once the archive has passed every check of the audit's reader."""
+    with open_zip(wheel) as archive:
+        if raw := _read(archive, f"{_dist_info(archive)}/METADATA"):
+            return raw
+    raise InputError(f"{wheel} is not a wheel: it has no METADATA.", _REBUILD)
 
 
 def parse_metadata(raw: bytes) -> Metadata:
@@ -140,7 +144,14 @@ def record_digest(algorithm: str, digest: bytes) -> str:
     return f"{algorithm}={urlsafe_b64encode(digest).decode().rstrip('=')}"
 
 
-def _check_clashes(archive: Zip) -> None:
+def _dist_info(archive: Zip) -> str:
+    """The folder of metadata, in an archive that can be installed as a wheel."""
+    found = [m for m in archive.members if re.fullmatch(r"[^/]+\.dist-info/WHEEL", m)]
+    if len(found) != 1:
+        raise InputError(
+            f"{archive.label} is not a wheel: it has {len(found)} .dist-info/WHEEL files, not one.",
+            _REBUILD,
+        )
     # In this order, what lies in a folder directly follows a file of the folder's name.
     names = sorted(name.replace("/", "\0") for name in archive.members)
     for name, following in pairwise(names):
@@ -150,16 +161,15 @@ def _check_clashes(archive: Zip) -> None:
                 f"{archive.label} cannot be installed: the file {file!r} clashes with a folder.",
                 "Pack it again.",
             )
+    return found[0].partition("/")[0]
 
 
 def _read(archive: Zip, member: str) -> bytes:
     if member not in archive.members:
         return b""
     if archive.members[member].file_size > _MAX_METADATA_BYTES:
-        raise InputError(
-            f"{archive.label}: {member} has over {_MAX_METADATA_BYTES >> 20} MiB.",
-            "Build the wheel again.",
-        )
+        limit = _MAX_METADATA_BYTES >> 20
+        raise InputError(f"{archive.label}: {member} has over {limit} MiB.", _REBUILD)
     return archive.read(member)
 
 

@@ -1,12 +1,8 @@
 """The one index that uv sees: the user's own wheels, and of all others what suits the target."""
 
 import json
-import re
-import zipfile
-import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from email import message_from_bytes
 from functools import cache
 from io import BytesIO
 from urllib.parse import quote, unquote
@@ -15,14 +11,13 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.version import Version
 from unearth import Link
 
+from buildkit.binary.wheel import parse_metadata, read_metadata
 from buildkit.core.download import DownloadError
-from buildkit.core.errors import UnavailableError
+from buildkit.core.errors import InputError, UnavailableError
 from buildkit.core.relay import Reply
 from buildkit.packages.candidates import Candidates
 from buildkit.packages.indexes import File, Indexes, filename_of
 from buildkit.packages.request import Given
-
-_METADATA = r"[^/]+\.dist-info/METADATA$"
 
 
 class View:
@@ -45,9 +40,9 @@ class View:
         return self._links[unquote(path.partition("#")[0])]
 
     def requirements(self, wheel: Link) -> Iterator[Requirement]:
-        for text in message_from_bytes(self._metadata(wheel)).get_all("Requires-Dist", ()):
+        for text in parse_metadata(self._metadata(wheel)).requirements:
             with suppress(InvalidRequirement):  # uv is more forgiving
-                yield Requirement(str(text))
+                yield Requirement(text)
 
     def answer(self, method: str, path: str, headers: Mapping[str, str]) -> Reply:
         name, _, file = path.partition("/")
@@ -79,14 +74,12 @@ class View:
                 _, body = self._indexes.downloader.read("metadata", wheel.dist_info_link.url)
                 if b"Metadata-Version:" in body:  # or uv would pass over the release
                     return body
+        file = self._indexes.fetch(wheel)
         try:
-            with zipfile.ZipFile(self._indexes.fetch(wheel)) as archive:
-                names = archive.namelist()
-                return archive.read(min(n for n in names if re.match(_METADATA, n)))
-        except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-            raise UnavailableError(
-                f"{wheel.url} is not a valid wheel.", "Replace or remove it there."
-            ) from error
+            return read_metadata(file)
+        except InputError as error:
+            cause = f"{wheel.url} is not a valid wheel.\n{error.cause}"
+            raise UnavailableError(cause, "Replace or remove it there.") from error
 
 
 def _entry(filename: str, path: str) -> dict[str, object]:

@@ -7,8 +7,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from email import message_from_string
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import installer
 from installer.destinations import SchemeDictionaryDestination
@@ -21,6 +20,7 @@ from packaging.tags import Tag
 from packaging.utils import InvalidWheelFilename, NormalizedName, parse_wheel_filename
 from packaging.version import Version
 
+from buildkit.binary.wheel import parse_metadata, read_metadata
 from buildkit.core.errors import InputError
 from buildkit.core.files import file_digest
 from buildkit.core.inputs import Input
@@ -67,10 +67,10 @@ def read_wheel(path: Path) -> Wheel:
             f"{path} is not named like a wheel.",
             "Give a file with its original name, such as demo-1.0-py3-none-any.whl.",
         ) from error
-    with _opened(path) as source:
-        metadata = message_from_string(source.read_dist_info("METADATA"))
-        requires_python = SpecifierSet(metadata.get("Requires-Python", ""))
-        requirements = tuple(map(Requirement, metadata.get_all("Requires-Dist", [])))
+    metadata = parse_metadata(read_metadata(path))
+    with _naming_damage(path):
+        requires_python = SpecifierSet(metadata.requires_python)
+        requirements = tuple(map(Requirement, metadata.requirements))
     return Wheel(path, name, version, tags, requires_python, requirements)
 
 
@@ -85,21 +85,16 @@ def unpack(wheel: Path, prefix: Path, python: str) -> None:
         "data": str(prefix),
     }
     destination = SchemeDictionaryDestination(schemes, f"{PREFIX}/bin/python", "posix")
-    with _opened(wheel) as source, warnings.catch_warnings(action="ignore"):
+    read_metadata(wheel)  # for its checks, which installer lacks
+    with _naming_damage(wheel), WheelFile.open(wheel) as source:
         installer.install(source, destination, {"INSTALLER": b"buildkit\n"})
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[WheelFile]:
+def _naming_damage(path: Path) -> Iterator[None]:
     try:
-        with zipfile.ZipFile(path) as archive:
-            for member in map(PurePosixPath, archive.namelist()):
-                if member.is_absolute() or ".." in member.parts:
-                    raise InputError(
-                        f"{path} has a member that escapes its folder: {member}",
-                        "Do not install it. Get the wheel again from its maker.",
-                    )
-            yield WheelFile(archive)
+        with warnings.catch_warnings(action="ignore"):  # installer's, of files that it skips
+            yield
     except _DAMAGE as error:
         reason = str(error).partition("\n")[0].rstrip(".") or "its metadata is malformed"
         raise InputError(

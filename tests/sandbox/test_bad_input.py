@@ -23,8 +23,8 @@ def context(tmp_path):
     [
         ("demo-1.0-py3-none-any.whl", None, "There is no wheel file"),
         ("demo-1.0.tar.gz", b"", "is not named like a wheel"),
-        ("demo-1.0-py3-none-any.whl", b"<html>", "is not a valid wheel"),
-        ("demo-1.0-py3-none-any.whl", b"PK\x05\x06" + bytes(18), "is not a valid wheel"),
+        ("demo-1.0-py3-none-any.whl", b"<html>", "its list of files cannot be read"),
+        ("demo-1.0-py3-none-any.whl", b"PK\x05\x06" + bytes(18), "is not a wheel: it has 0"),
     ],
 )
 def test_something_that_is_not_a_wheel(context, tmp_path, name, content, message):
@@ -36,8 +36,23 @@ def test_something_that_is_not_a_wheel(context, tmp_path, name, content, message
 
 @pytest.mark.parametrize("member", ["../evil.py", "/evil.py", "demo-1.0.data/data/../../evil.py"])
 def test_a_member_that_escapes(context, make_wheel, member):
-    with pytest.raises(InputError, match="escapes its folder"):
+    with pytest.raises(InputError, match="leads out of the archive"):
         run_smoke_test(make_wheel({member: ""}), "host", context=context)
+
+
+@pytest.mark.filterwarnings("ignore:Duplicate name")
+@pytest.mark.parametrize(
+    ("member", "message"),
+    [("demo.py", "twice"), ("demo.py/a", "clashes with a folder"), ("../a", "leads out")],
+)
+def test_nothing_is_unpacked_of_what_the_audit_would_not_read(
+    make_wheel, tmp_path, member, message
+):
+    with zipfile.ZipFile(wheel := make_wheel({"demo.py": ""}), "a") as archive:
+        archive.writestr(member, "")
+    with pytest.raises(InputError, match=message):
+        unpack(wheel, tmp_path / "prefix", "3.11")
+    assert not (tmp_path / "prefix").exists()
 
 
 @pytest.mark.parametrize("line", ["Requires-Dist: numpy >>= 1", "Requires-Python: three"])
