@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from buildkit.audit.catalog import RULES
+from buildkit.audit.catalog import RULES, SEVERITIES
 from buildkit.audit.class_path import ClassPath
 from buildkit.audit.gpus import Gpus
 from buildkit.audit.report import ArtifactReport, Finding, Report
@@ -25,7 +25,6 @@ from buildkit.core.errors import InputError, suggest
 if TYPE_CHECKING:
     from buildkit.targets.profile import ProfileRef
 
-_SEVERITY_ORDER = ("error", "warning", "note")
 # These leave the binaries as able to run as they were.
 _HARMLESS_WHEN_RUNNING = (
     "wrong-tag",
@@ -127,9 +126,7 @@ def _read(path: Path, kernel_paths: bool) -> list[Artifact]:
 def _report(
     artifact: Artifact, subjects: Sequence[Subject], findings: Iterable[Finding]
 ) -> ArtifactReport:
-    ordered = sorted(
-        dict.fromkeys(findings), key=lambda f: (_SEVERITY_ORDER.index(f.severity), f.file)
-    )
+    ordered = sorted(dict.fromkeys(findings), key=lambda f: (SEVERITIES.index(f.severity), f.file))
     tag = lowest_true_tag(artifact, subjects)
     runs = all(f.severity != "error" or f.rule in _HARMLESS_WHEN_RUNNING for f in ordered)
     return ArtifactReport(

@@ -46,6 +46,14 @@ def read_elf(path: Path) -> ElfFacts:
         return replace(facts, cuda=fatbins.facts(Image(read_at, size)))
 
 
+def facts_of(binary: Path) -> ElfFacts:
+    """Empty for a file that is damaged or not ELF: on those, the loader has the last word."""
+    try:
+        return read_elf(binary)
+    except DamagedElfError:
+        return ElfFacts(machine="", kind="data")
+
+
 def parse_elf(read_at: ReadAt, size: int) -> ElfFacts:
     """The facts in the loader's tables, which leaves out GPU code."""
     image = Image(read_at, size)

@@ -5,10 +5,8 @@ import re
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from buildkit.binary.artifact import Artifact, Binary
+from buildkit.binary.artifact import Artifact, Binary
 
 ORIGIN = re.compile(r"\$(?:ORIGIN(?!\w)|\{ORIGIN\})")
 # musl answers to all of these names itself, and opens no file.
@@ -19,9 +17,9 @@ MUSL_OWN_NAME = re.compile(r"lib(?:c|pthread|rt|m|dl|util|xnet)\..*|ld-musl-.*")
 class Link:
     """One DT_NEEDED entry. With no `provider`, it is left to the target's own libraries."""
 
-    requester: "Binary"
+    requester: Binary
     name: str
-    provider: "Binary | None"
+    provider: Binary | None
     searched: tuple[str, ...]
 
 
@@ -29,12 +27,12 @@ class Link:
 class Load:
     """What opening or starting `root` brings into a process, in order."""
 
-    root: "Binary"
-    members: tuple["Binary", ...]
+    root: Binary
+    members: tuple[Binary, ...]
     links: tuple[Link, ...]
 
 
-def load(root: "Binary", at: Callable[[str], "Binary | None"], *, musl: bool) -> Load:
+def load(root: Binary, at: Callable[[str], Binary | None], *, musl: bool) -> Load:
     """Follow the needed libraries breadth first, as both loaders do."""
     # Of the names that a file goes by, musl remembers only the one that it searched for.
     loaded: dict[str, Binary | None] = (
@@ -62,11 +60,11 @@ def load(root: "Binary", at: Callable[[str], "Binary | None"], *, musl: bool) ->
     return Load(root, tuple(members), tuple(links))
 
 
-def load_all(artifact: "Artifact", binaries: Sequence["Binary"], *, musl: bool) -> list[Load]:
+def load_all(artifact: Artifact, binaries: Sequence[Binary], *, musl: bool) -> list[Load]:
     """A load for each entry point. A library that others need is seen only as they load it."""
     needed = {posixpath.basename(name) for binary in binaries for name in binary.elf.needed}
 
-    def is_entry_point(binary: "Binary") -> bool:
+    def is_entry_point(binary: Binary) -> bool:
         elf = binary.elf
         unneeded = needed.isdisjoint({binary.name, elf.soname})
         return unneeded or elf.kind == "program" or elf.is_extension_module
@@ -82,19 +80,19 @@ def load_all(artifact: "Artifact", binaries: Sequence["Binary"], *, musl: bool) 
     return loads
 
 
-def search_entries(binary: "Binary") -> tuple[str, ...]:
+def search_entries(binary: Binary) -> tuple[str, ...]:
     """The rpath entries that count: DT_RUNPATH replaces DT_RPATH."""
     return binary.elf.runpath if binary.elf.has_runpath else binary.elf.rpath
 
 
-def from_origin(binary: "Binary", entry: str) -> str | None:
+def from_origin(binary: Binary, entry: str) -> str | None:
     """The location that an entry starting with $ORIGIN stands for."""
     match = ORIGIN.match(entry)
     return posixpath.normpath(binary.folder + entry[match.end() :]) if match else None
 
 
 def _search_path(
-    binary: "Binary", inherited: tuple[str, ...], musl: bool
+    binary: Binary, inherited: tuple[str, ...], musl: bool
 ) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The folders that a binary searches, and those that its dependencies inherit."""
     entries = search_entries(binary)
@@ -107,7 +105,7 @@ def _search_path(
     return both, both
 
 
-def _candidates(binary: "Binary", name: str, folders: Sequence[str], musl: bool) -> Iterator[str]:
+def _candidates(binary: Binary, name: str, folders: Sequence[str], musl: bool) -> Iterator[str]:
     if "/" in name:
         if not musl and (location := from_origin(binary, name)):
             yield location

@@ -140,3 +140,11 @@ def follow_inside(root: Path, path: Path) -> Path:
             target = inside(root, str(target))
         path = path.parent / target
     return path
+
+
+def text_if_readable(path: Path) -> str:
+    """Or else nothing, as for a file that only some kernels or some toolkits have."""
+    try:
+        return path.read_text(errors="replace").strip()
+    except OSError:
+        return ""

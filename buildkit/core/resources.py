@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from buildkit.core.files import text_if_readable
+
 
 def default_jobs(memory_mb_per_job: int, root: Path = Path("/")) -> int:
     cpus = min([len(os.sched_getaffinity(0)), *_cpu_quotas(root)])
@@ -15,35 +17,28 @@ def default_jobs(memory_mb_per_job: int, root: Path = Path("/")) -> int:
 
 def _cpu_quotas(root: Path) -> Iterator[int]:
     for group in _control_groups(root, "cpu"):
-        fields = _read(group / "cpu.max").split() or [
-            _read(group / "cpu.cfs_quota_us"),
-            _read(group / "cpu.cfs_period_us"),
+        fields = text_if_readable(group / "cpu.max").split() or [
+            text_if_readable(group / "cpu.cfs_quota_us"),
+            text_if_readable(group / "cpu.cfs_period_us"),
         ]
         if len(fields) == 2 and all(map(str.isdigit, fields)):
             yield math.ceil(int(fields[0]) / int(fields[1]))
 
 
 def _memory_limits(root: Path) -> Iterator[int]:
-    if available := re.search(r"MemAvailable:\s+(\d+) kB", _read(root / "proc/meminfo")):
+    if available := re.search(r"MemAvailable:\s+(\d+) kB", text_if_readable(root / "proc/meminfo")):
         yield int(available[1]) << 10
     for group in _control_groups(root, "memory"):
         for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
-            if (limit := _read(group / name)).isdigit():
+            if (limit := text_if_readable(group / name)).isdigit():
                 yield int(limit)
 
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:
     """Our group and all above it, since any may hold the limit. Covers cgroup v1 and v2."""
-    for line in _read(root / "proc/self/cgroup").splitlines():
+    for line in text_if_readable(root / "proc/self/cgroup").splitlines():
         _, controllers, name = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             mount = root / "sys/fs/cgroup" / (controller if controllers else "")
             group = Path(name.lstrip("/"))
             yield from (mount / each for each in (group, *group.parents))
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
+from buildkit.audit.catalog import SEVERITIES
 from buildkit.audit.report import Finding
 from buildkit.core import process
 from buildkit.core.errors import InputError, UnavailableError
@@ -20,7 +21,6 @@ from buildkit.doctor.transport import agent_arguments, read_answer
 from buildkit.explain.catalog import finding
 
 DEFAULT_TIMEOUT = 60.0
-_SEVERITIES = ("error", "warning", "note")
 
 
 def examine_environment(
@@ -87,4 +87,4 @@ def judge(survey: Survey, checklists: Sequence[Checklist]) -> Iterator[Finding]:
 
 
 def by_severity(findings: Iterable[NodeFinding]) -> tuple[NodeFinding, ...]:
-    return tuple(sorted(dict.fromkeys(findings), key=lambda f: _SEVERITIES.index(f.severity)))
+    return tuple(sorted(dict.fromkeys(findings), key=lambda f: SEVERITIES.index(f.severity)))

@@ -32,7 +32,7 @@ from buildkit.sandbox.dependencies import split_requests
 from buildkit.sandbox.environment import Sandbox, open_sandbox
 from buildkit.sandbox.imports import import_script
 from buildkit.sandbox.interpreter import PREFIX
-from buildkit.sandbox.tags import platform_refusal, python_for
+from buildkit.sandbox.tags import check_platforms, python_for
 from buildkit.sandbox.wheels import Wheel
 from buildkit.targets.loading import list_profiles, load_profile
 from buildkit.targets.profile import Profile, ProfileRef
@@ -153,9 +153,7 @@ def _check_request(
     _check_sdk(profile)
     if not wheels or not 1 <= headroom <= 100:
         raise InputError("A bundle needs a wheel, and a headroom from 1 to 100.", "Correct that.")
-    for wheel in wheels:
-        if refusal := platform_refusal(wheel, profile):
-            raise CheckFailedError(refusal, "Build one for this profile with 'buildkit wheel'.")
+    check_platforms(wheels, profile)
     for path in paths:
         if not path.exists():
             raise InputError(f"{path} does not exist.", "Check the path.")

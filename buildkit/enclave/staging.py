@@ -12,7 +12,7 @@ from buildkit.binary import read_artifact
 from buildkit.core.context import Context
 from buildkit.core.epoch import source_date_epoch
 from buildkit.core.errors import InputError
-from buildkit.core.files import inside
+from buildkit.core.files import inside, remove_tree
 from buildkit.sandbox.environment import Sandbox
 from buildkit.sandbox.interpreter import PREFIX, site_packages
 from buildkit.sandbox.libraries import with_dependencies
@@ -70,10 +70,7 @@ def _settle_python(context: Context, sandbox: Sandbox, prefix: Path) -> None:
     shutil.copyfile(python.executable, prefix / "bin" / python.executable.name)
     packages = site_packages(prefix, python.version)
     for path in [path for pattern in _UNUSABLE for path in packages.parent.glob(pattern)]:
-        if path.is_dir():
-            shutil.rmtree(path)
-        else:
-            path.unlink()
+        remove_tree(path)
     for path in prefix.rglob("*"):
         if path.is_file() and not path.is_symlink() and not path.is_relative_to(packages):
             _replace_prefix(path, os.fsencode(python.prefix))

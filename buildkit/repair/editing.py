@@ -2,15 +2,13 @@
 
 import mmap
 import re
-import shutil
-from contextlib import suppress
 from dataclasses import dataclass, field
-from importlib import metadata
 from pathlib import Path
 
 from buildkit.binary import ElfFacts
 from buildkit.core import process
-from buildkit.core.errors import CheckFailedError, UnavailableError
+from buildkit.core.errors import CheckFailedError
+from buildkit.core.programs import find_patchelf
 
 # What GCC writes onto the stack to call a nested function: the one real need to execute it.
 _TRAMPOLINES = {
@@ -68,7 +66,7 @@ def apply(edit: Edit, file: Path, label: str) -> None:
         # patchelf reads an argument that starts with @ from the file of that name.
         if any(argument.startswith("@") for argument in step):
             raise CheckFailedError(f"{label} names a library that starts with '@'.", "Relink it.")
-        result = process.run([_patchelf(), *step, file])
+        result = process.run([find_patchelf(), *step, file])
         if not result.ok:
             raise CheckFailedError(
                 f"patchelf cannot edit {label}: {result.tail(3)}",
@@ -81,14 +79,3 @@ def may_execute_its_stack(file: Path, elf: ElfFacts) -> bool:
         return True
     with file.open("rb") as opened, mmap.mmap(opened.fileno(), 0, prot=mmap.PROT_READ) as content:
         return trampoline.search(content) is not None
-
-
-def _patchelf() -> Path:
-    """The one installed with buildkit comes first: a distribution's may be the faulty 0.18."""
-    with suppress(metadata.PackageNotFoundError):
-        for file in metadata.files("patchelf") or ():
-            if file.name == "patchelf" and (program := Path(str(file.locate()))).is_file():
-                return program
-    if found := shutil.which("patchelf"):
-        return Path(found)
-    raise UnavailableError("patchelf is not installed.", "Run: pip install patchelf")

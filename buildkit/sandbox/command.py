@@ -4,13 +4,13 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from buildkit.binary.elf import facts_of
 from buildkit.core import process
 from buildkit.core.context import Context
 from buildkit.core.errors import CheckFailedError, InputError
 from buildkit.sandbox.dependencies import split_requests
 from buildkit.sandbox.environment import Sandbox, open_sandbox
-from buildkit.sandbox.libraries import facts_of
-from buildkit.sandbox.tags import platform_refusal, python_for
+from buildkit.sandbox.tags import check_platforms, python_for
 from buildkit.targets.loading import load_profile
 from buildkit.targets.profile import ProfileRef
 
@@ -33,9 +33,7 @@ def run_in_sandbox(
         raise InputError("No command was given.", "Put it after --, as in: -- python train.py")
     wheels, wanted = split_requests(requirements)
     version = python_for(wheels, target, python)
-    for wheel in wheels:
-        if refusal := platform_refusal(wheel, target):
-            raise CheckFailedError(refusal, "Build one for this profile with 'buildkit wheel'.")
+    check_platforms(wheels, target)
     workdir = Path.cwd()
     with open_sandbox(context, target, version, wheels, wanted) as sandbox:
         argv = [*_starter(sandbox, command[0], workdir), *command[1:]]

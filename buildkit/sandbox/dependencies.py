@@ -12,13 +12,14 @@ from urllib.parse import urlsplit
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name, parse_wheel_filename
 
+from buildkit.binary.elf import facts_of
 from buildkit.core import cache
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import InputError
 from buildkit.core.files import file_digest, link_tree, read_text
 from buildkit.core.inputs import Input
 from buildkit.packages import Given, Request, cached_packages
-from buildkit.sandbox.libraries import facts_of, is_library
+from buildkit.sandbox.libraries import is_library
 from buildkit.sandbox.wheels import Wheel, read_wheel, unpack
 from buildkit.toolchain.pythons import TargetPython
 

@@ -4,10 +4,11 @@ import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from buildkit.binary.elf import facts_of
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.files import link_file
 from buildkit.sandbox.interpreter import patch_program
-from buildkit.sandbox.libraries import facts_of, with_dependencies
+from buildkit.sandbox.libraries import with_dependencies
 from buildkit.targets.profile import Arch
 from buildkit.toolchain.emulator import CHILDREN_VARIABLE, RUNS_ON_GLIBC, get_emulator
 from buildkit.toolchain.sysroot import SysrootChoice, get_sysroot

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 
 from packaging.requirements import Requirement
 
+from buildkit.binary.elf import facts_of
 from buildkit.core import process
 from buildkit.core.context import Context
 from buildkit.core.errors import UnavailableError
@@ -18,7 +19,7 @@ from buildkit.sandbox.dependencies import dependencies_to_fetch, install_package
 from buildkit.sandbox.emulation import self_contained_emulator
 from buildkit.sandbox.interpreter import PREFIX, install_python
 from buildkit.sandbox.launch import Launch
-from buildkit.sandbox.libraries import facts_of, is_library
+from buildkit.sandbox.libraries import is_library
 from buildkit.sandbox.musl_system import get_musl_system
 from buildkit.sandbox.namespaces import cure_for
 from buildkit.sandbox.syscalls import fetch_libseccomp, write_filter

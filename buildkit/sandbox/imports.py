@@ -3,9 +3,10 @@
 from collections.abc import Iterable
 from pathlib import Path
 
+from buildkit.binary.elf import facts_of
 from buildkit.sandbox.environment import Sandbox
 from buildkit.sandbox.interpreter import site_packages
-from buildkit.sandbox.libraries import facts_of, is_library
+from buildkit.sandbox.libraries import is_library
 
 _SCRIPT = """\
 import ctypes, importlib, sys, traceback

@@ -1,14 +1,15 @@
 """A Python for the sandbox that lends none of its own libraries to what it loads."""
 
 import shutil
-from importlib.metadata import files
 from pathlib import Path
 
+from buildkit.binary.elf import facts_of
 from buildkit.core import process
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import UnavailableError
 from buildkit.core.files import link_file, link_tree
-from buildkit.sandbox.libraries import facts_of, with_dependencies
+from buildkit.core.programs import find_patchelf
+from buildkit.sandbox.libraries import with_dependencies
 from buildkit.toolchain.pythons import TargetPython
 
 PREFIX = "/python"
@@ -54,14 +55,8 @@ def _copy_executable(python: TargetPython, loader: str, copy: Path) -> None:
 
 
 def patch_program(program: Path, *change: str) -> None:
-    if not (result := process.run([_patchelf(), *change, program])).ok:
+    if not (result := process.run([find_patchelf(), *change, program])).ok:
         raise UnavailableError(
             f"patchelf cannot adapt {program.name} to the sandbox:\n{result.tail(5)}",
             f"Check the free space in {program.parent}.",
         )
-
-
-def _patchelf() -> Path:
-    """The one installed with buildkit, which need not be on PATH."""
-    programs = (Path(file.locate()) for file in files("patchelf") or () if file.name == "patchelf")
-    return next(programs, Path("patchelf"))

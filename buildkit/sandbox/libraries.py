@@ -4,23 +4,14 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from buildkit.binary import DamagedElfError, ElfFacts, read_elf
+from buildkit.binary.elf import facts_of
+from buildkit.binary.scanning import LIBRARY_NAME
 from buildkit.targets.versions import version_key
-
-_LIBRARY_NAME = re.compile(r".+\.so(\.\d+)*")
 
 
 def is_library(path: Path) -> bool:
     """By name alone, so that a damaged library is still tried, and fails."""
-    return bool(_LIBRARY_NAME.fullmatch(path.name)) and path.is_file()
-
-
-def facts_of(binary: Path) -> ElfFacts:
-    """Empty for a file that is damaged or not ELF: on those, the loader has the last word."""
-    try:
-        return read_elf(binary)
-    except DamagedElfError:
-        return ElfFacts(machine="", kind="data")
+    return bool(LIBRARY_NAME.search(path.name)) and path.is_file()
 
 
 def with_dependencies(sonames: Iterable[str], folders: Sequence[Path]) -> dict[str, Path]:

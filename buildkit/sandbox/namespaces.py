@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from buildkit.core.files import text_if_readable
+
 _DOCKER = "--security-opt seccomp=unconfined --security-opt apparmor=unconfined"
 _UNMASK = "--security-opt systempaths=unconfined (Podman: --security-opt unmask=ALL)"
 # Each kernel setting, with the value that forbids them and one that allows them.
@@ -17,10 +19,10 @@ def cure_for(refusal: str, proc: Path = Path("/proc")) -> str:
     if "mount proc" in refusal:  # it got its namespaces, so nothing else is in the way
         return f"The container masks parts of /proc. Start it with {_UNMASK}."
     cures = []
-    if "Seccomp:\t2" in _read(proc / "self/status"):
+    if "Seccomp:\t2" in text_if_readable(proc / "self/status"):
         cures.append(f"A seccomp filter is in force. Start a container with {_DOCKER} {_UNMASK}.")
     for name, (forbids, allows) in _SETTINGS.items():
-        if _read(proc / "sys" / name.replace(".", "/")) == forbids:
+        if text_if_readable(proc / "sys" / name.replace(".", "/")) == forbids:
             cures.append(f"{name} is {forbids}. On the host, run: sudo sysctl -w {name}={allows}")
             if "apparmor" in name:
                 cures.append("Or install bubblewrap, with an AppArmor profile that allows userns.")
@@ -29,10 +31,3 @@ def cure_for(refusal: str, proc: Path = Path("/proc")) -> str:
     if "ENOSPC" in refusal:
         return "On the host, raise user.max_user_namespaces and its like with sysctl."
     return f"Run outside any chroot, or start a container with {_DOCKER} {_UNMASK}."
-
-
-def _read(file: Path) -> str:
-    try:
-        return file.read_text(errors="replace").strip()
-    except OSError:  # few kernels have all of these
-        return ""

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from buildkit.core.errors import InputError
+from buildkit.core.errors import CheckFailedError, InputError
 from buildkit.packages.request import supported_tags
 from buildkit.sandbox.wheels import Wheel
 from buildkit.targets.platforms import platform_tags
@@ -23,6 +23,12 @@ def platform_refusal(wheel: Wheel, profile: Profile) -> str | None:
         f"{' or '.join(sorted(platforms))}, and profile '{profile.name}' has {profile.libc.kind} "
         f"{profile.libc.version} on {profile.arch}."
     )
+
+
+def check_platforms(wheels: Sequence[Wheel], profile: Profile) -> None:
+    for wheel in wheels:
+        if refusal := platform_refusal(wheel, profile):
+            raise CheckFailedError(refusal, "Build one for this profile with 'buildkit wheel'.")
 
 
 def python_for(wheels: Sequence[Wheel], profile: Profile, requested: str | None) -> str:

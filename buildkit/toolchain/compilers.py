@@ -65,6 +65,12 @@ class Compilers:
         """Whether it has -ffile-prefix-map."""
         return version_key(self.version) >= ((10,) if self.family == "clang" else (8,))
 
+    @property
+    def variables(self) -> dict[str, str]:
+        """CC, CXX, AR and the rest."""
+        programs = {"cc": self.cc, "cxx": self.cxx, **self.binutils}
+        return {tool.upper(): str(path) for tool, path in programs.items()}
+
     def find_library(self, name: str) -> Path | None:
         """Where the linker would find one of the compiler's own libraries."""
         answer = process.run([self.cxx, *self.flags, f"-print-file-name={name}"])

@@ -9,6 +9,7 @@ from pathlib import Path
 from buildkit.core import process
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError, UnavailableError
+from buildkit.core.files import text_if_readable
 from buildkit.targets.compute import Compute, parse_compute
 from buildkit.targets.cuda import (
     RELEASES,
@@ -142,7 +143,7 @@ def _driver_for(release: CudaRelease, compute: tuple[Compute, ...]) -> Driver | 
 
 
 def _check_platform(profile: Profile) -> None:
-    if (profile.libc.kind, profile.arch) != ("glibc", "x86_64"):
+    if profile.is_cross:
         raise InputError(
             f"CUDA builds are for glibc on x86_64, and profile '{profile.name}' is for "
             f"{profile.libc.kind} on {profile.arch}.",
@@ -228,8 +229,7 @@ def _describe(nvcc: Path) -> CudaRelease:
             f"{nvcc} does not work as the nvcc of CUDA 11.1 or later.\n{said.tail(3)}".strip(),
             "Give another toolkit, or a version to fetch, such as 12.9.",
         )
-    header = target_folder(nvcc) / "include/crt/host_config.h"
-    text = header.read_text(errors="replace") if header.is_file() else ""
+    text = text_if_readable(target_folder(nvcc) / "include/crt/host_config.h")
     newest = {
         family: int(limit[1]) + offset if (limit := re.search(pattern, text)) else _NO_LIMIT
         for family, (pattern, offset) in _HOST_LIMITS.items()

@@ -7,6 +7,7 @@ from pathlib import Path
 from buildkit.core import cache, conda
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import InputError
+from buildkit.core.files import text_if_readable
 from buildkit.targets.profile import Arch, Profile
 from buildkit.targets.versions import version_key
 from buildkit.toolchain.libc import Sysroot, SysrootChoice, find_libc, identity_of
@@ -93,8 +94,7 @@ def _libdir_in(root: Path, arch: Arch) -> Path:
 def _glibc_in(folder: Path, arch: Arch) -> str:
     _libdir_in(folder, arch)
     for header in (folder / "usr/include/features.h", folder / "include/features.h"):
-        text = header.read_text(errors="replace") if header.is_file() else ""
-        if minor := re.search(r"#\s*define\s+__GLIBC_MINOR__\s+(\d+)", text):
+        if minor := re.search(r"#\s*define\s+__GLIBC_MINOR__\s+(\d+)", text_if_readable(header)):
             return f"2.{minor[1]}"
     raise InputError(
         f"The sysroot {folder} has no glibc headers (usr/include or include).",

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from buildkit.binary import DamagedElfError, read_elf
+from buildkit.binary.elf import facts_of
 from buildkit.core import process
 from buildkit.core.errors import InputError, UnavailableError
 from buildkit.targets.profile import Profile
@@ -82,8 +82,6 @@ def _working_cxx(cc: Path, named: str | None) -> Path | None:
 def has_openmp(cc: Path) -> bool:
     """A wrapper finds glibc's libgomp, and GCC's own often has TLS that musl cannot dlopen."""
     library = Path(process.run([cc, "-print-file-name=libgomp.so"], timeout=60).tail(1))
-    try:
-        facts = read_elf(library) if library.is_absolute() and library.is_file() else None
-    except DamagedElfError:
+    if not (library.is_absolute() and library.is_file() and (facts := facts_of(library)).machine):
         return False
-    return bool(facts and "libc.so.6" not in facts.needed and not facts.uses_static_tls)
+    return "libc.so.6" not in facts.needed and not facts.uses_static_tls

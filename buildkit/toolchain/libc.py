@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from buildkit.binary import DamagedElfError, read_elf
+from buildkit.binary.elf import facts_of
 from buildkit.core.context import fingerprint
 from buildkit.core.errors import InputError
 from buildkit.core.files import follow_inside
@@ -63,7 +63,8 @@ def find_libc(root: Path, kind: LibcKind, arch: Arch) -> Path:
     for folder in dict.fromkeys((*library_folders(arch), "lib/*-linux-*", "usr/lib/*-linux-*")):
         for name in ("libc.so.6", "libc.so", "ld-musl-*.so.1"):
             for file in sorted(root.glob(f"{folder}/{name}")):
-                if machine := _machine_of(follow_inside(root, file)):
+                real = follow_inside(root, file)  # glibc's libc.so is a script, with no machine
+                if real.is_file() and (machine := facts_of(real).machine):
                     found.setdefault(("glibc" if name == "libc.so.6" else "musl", machine), file)
     if (kind, arch) in found:
         return found[kind, arch]
@@ -79,13 +80,6 @@ def find_libc(root: Path, kind: LibcKind, arch: Arch) -> Path:
         "or usr/lib.",
         f"Point 'sysroot' under [libc] at a copy of the target's root, or at a {kind} prefix.",
     )
-
-
-def _machine_of(file: Path) -> str | None:
-    try:
-        return read_elf(file).machine if file.is_file() else None
-    except DamagedElfError:  # glibc's libc.so is a linker script
-        return None
 
 
 def identity_of(headers: Path, libdir: Path) -> str:

@@ -93,7 +93,7 @@ def with_cxx_runtimes(context: Context, sysroot: Sysroot, clang: Compilers) -> S
     root = sysroot.root
     flags = [*clang.flags, f"--sysroot={root}", f"-ffile-prefix-map={root}=sysroot"]
     variables = {
-        **_programs(clang),
+        **clang.variables,
         "CFLAGS": shlex.join(flags),
         "LDFLAGS": "-fuse-ld=lld -rtlib=compiler-rt -unwindlib=none",
     }
@@ -119,12 +119,7 @@ def with_cxx_runtimes(context: Context, sysroot: Sysroot, clang: Compilers) -> S
 def gcc_variables(gcc: Compilers, sysroot: Sysroot) -> dict[str, str]:
     """conda-forge's gcc, made a C compiler for musl. It starts twice as fast as clang."""
     cc = shlex.join([str(gcc.cc), f"--sysroot={sysroot.root}", "-mmusl", "-static-libgcc"])
-    return _programs(gcc) | {"CC": cc, "READELF": str(gcc.cc).removesuffix("gcc") + "readelf"}
-
-
-def _programs(compilers: Compilers) -> dict[str, str]:
-    binutils = {tool.upper(): str(path) for tool, path in compilers.binutils.items()}
-    return {"CC": str(compilers.cc), "CXX": str(compilers.cxx), **binutils}
+    return gcc.variables | {"CC": cc, "READELF": str(gcc.cc).removesuffix("gcc") + "readelf"}
 
 
 def _build(context: Context, version: str) -> Path:
@@ -133,7 +128,7 @@ def _build(context: Context, version: str) -> Path:
         context,
         "musl",
         version,
-        _programs(gcc),
+        gcc.variables,
         built_with=(gcc.identity, cache.inputs_of(kernel.parents[3])),
         finish=lambda entry: add_kernel_headers(kernel, entry / "usr/include"),
     )

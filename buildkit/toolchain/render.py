@@ -135,19 +135,13 @@ def write_files(toolchain: Toolchain, folder: Path) -> Rendered:
 def build_variables(toolchain: Toolchain, files: Rendered) -> dict[str, str]:
     """The environment that points Make, Autotools and CMake at the toolchain."""
     return {
-        **{tool: str(path) for tool, path in _tools(toolchain).items()},
+        **toolchain.compilers.variables,
         **{tool: _wrapper_name(toolchain, tool) for tool in _wrapped_commands(toolchain)},
         **{name: " ".join(filter(_is_plain, flags)) for name, flags in _flags(toolchain).items()},
         "CMAKE_TOOLCHAIN_FILE": str(files.cmake_toolchain),
         **_pkg_config_variables(toolchain.sysroot.root),
         **_cuda_variables(toolchain, files),
     }
-
-
-def _tools(toolchain: Toolchain) -> dict[str, Path]:
-    compilers = toolchain.compilers
-    binutils = {tool.upper(): path for tool, path in compilers.binutils.items()}
-    return {"CC": compilers.cc, "CXX": compilers.cxx, **binutils}
 
 
 def _flags(toolchain: Toolchain) -> dict[str, tuple[str, ...]]:
@@ -163,7 +157,7 @@ def _flags(toolchain: Toolchain) -> dict[str, tuple[str, ...]]:
 def _wrapped_commands(toolchain: Toolchain) -> dict[str, list[str]]:
     """`$CC $CFLAGS` splits at spaces and keeps quotes, so words that need them go into scripts."""
     flags = _flags(toolchain)
-    commands = {tool: [str(path)] for tool, path in _tools(toolchain).items()}
+    commands = {tool: [path] for tool, path in toolchain.compilers.variables.items()}
     for tool, name in (("CC", "CFLAGS"), ("CXX", "CXXFLAGS")):
         commands[tool] += dict.fromkeys(filterfalse(_is_plain, flags[name] + flags["LDFLAGS"]))
         if toolchain.compilers.family == "clang":  # it gets the linker's flags while compiling too
