@@ -1,6 +1,9 @@
 """Reading the facts of one ELF file."""
 
 import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
@@ -10,10 +13,8 @@ from buildkit.binary.facts import ElfFacts, Segment
 from buildkit.binary.fatbins import FatbinFinder
 from buildkit.binary.image import DamagedElfError, Image, ReadAt
 from buildkit.binary.machines import ACCELERATORS, machine_name
-from buildkit.binary.notes import isa_level, names_another_system
 from buildkit.binary.streams import CHUNK_BYTES
-from buildkit.binary.symbols import read_symbols
-from buildkit.binary.versions import read_version_needs, read_versions_defined
+from buildkit.binary.symbols import read_symbols, read_version_needs, read_versions_defined
 
 _ET_REL, _ET_EXEC, _ET_DYN, _ET_CORE = 1, 2, 3, 4
 _PT_DYNAMIC, _PT_INTERP, _PT_TLS = 2, 3, 7
@@ -23,6 +24,11 @@ _DF_TEXTREL, _DF_1_NOOPEN, _DF_1_PIE = 4, 0x40, 0x08000000
 _LINUX_ABIS = (0, 3)
 _MAX_SEARCH_ITEMS = 2000
 _MAX_PATH_BYTES = 4096
+_PT_NOTE, _PT_GNU_PROPERTY = 4, 0x6474E553
+_NT_GNU_PROPERTY, _X86_ISA_NEEDED = 5, 0xC0008002
+_MAX_NOTE_BYTES = 1 << 16
+_MAX_NOTE_SEGMENTS = 8
+_OTHER_OWNER = re.compile(rb"(?:Android|DragonFly|(?:Free|Net|Open)BSD)\0")
 
 
 def read_elf(path: Path) -> ElfFacts:
@@ -75,7 +81,7 @@ def parse_elf(read_at: ReadAt, size: int) -> ElfFacts:
     return ElfFacts(
         machine=machine,
         kind="program" if is_program else "library",
-        for_linux=image.os_abi in _LINUX_ABIS and not names_another_system(image),
+        for_linux=image.os_abi in _LINUX_ABIS and not _names_another_system(image),
         position_independent=image.type == _ET_DYN,
         refuses_dlopen=image.type == _ET_EXEC
         or bool(dynamic[Tag.FLAGS_1] & (_DF_1_NOOPEN | _DF_1_PIE)),
@@ -98,7 +104,7 @@ def parse_elf(read_at: ReadAt, size: int) -> ElfFacts:
         static_tls_imports=frozenset(symbols.static_tls_imports),
         text_relocations=Tag.TEXTREL in dynamic or bool(dynamic[Tag.FLAGS] & _DF_TEXTREL),
         packed_relocations=Tag.RELR in dynamic,
-        isa_level=isa_level(image) if machine == "x86_64" else None,
+        isa_level=_isa_level(image) if machine == "x86_64" else None,
     )
 
 
@@ -149,3 +155,47 @@ def _stack(segment: Segment | None) -> Literal["plain", "executable", "unstated"
     if segment is None:
         return "unstated"
     return "executable" if segment.flags & _PF_X else "plain"
+
+
+def _names_another_system(image: Image) -> bool:
+    """Some systems leave the header's ABI byte as Linux does, and link no libc by name."""
+    notes = [segment for segment in image.segments if segment.type == _PT_NOTE]
+    for note in notes[:_MAX_NOTE_SEGMENTS]:
+        with suppress(DamagedElfError):  # the loader needs no note
+            raw = image.read(note.offset, min(note.file_size, _MAX_NOTE_BYTES), "a note")
+            if _OTHER_OWNER.search(raw):
+                return True
+    return False
+
+
+def _isa_level(image: Image) -> int | None:
+    segment = image.segment(_PT_GNU_PROPERTY) or next(
+        (note for note in image.segments if note.type == _PT_NOTE and note.align == 8), None
+    )
+    if segment is None:
+        return None
+    notes = image.read(segment.offset, min(segment.file_size, _MAX_NOTE_BYTES), "a note")
+    for kind, value in _gnu_properties(image, notes):
+        if kind == _X86_ISA_NEEDED and (level := (value & 0xF).bit_length()) > 1:
+            return level
+    return None
+
+
+def _gnu_properties(image: Image, notes: bytes) -> Iterator[tuple[int, int]]:
+    """The type and first word of each property. Notes and properties are padded to 8 bytes."""
+    three_words = image.layout("III")
+    start = 0
+    while start + three_words.size <= len(notes):
+        name_size, body_size, note_type = three_words.unpack_from(notes, start)
+        place = _padded(start + three_words.size + name_size)
+        end = min(place + body_size, len(notes))
+        if note_type == _NT_GNU_PROPERTY and notes[start + 12 : start + 16] == b"GNU\0":
+            while place + three_words.size <= end:
+                kind, size, value = three_words.unpack_from(notes, place)
+                yield kind, value
+                place += 8 + _padded(size)
+        start = max(_padded(end), place)
+
+
+def _padded(size: int) -> int:
+    return (size + 7) & ~7

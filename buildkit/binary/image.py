@@ -1,4 +1,4 @@
-"""An ELF file as the loader maps it, which is without regard to its section headers."""
+"""An ELF file as the loader maps it. Section headers serve only for what their names tell."""
 
 import struct
 import sys
@@ -14,6 +14,8 @@ PT_LOAD = 1
 
 ReadAt = Callable[[int, int], bytes]
 """Takes an offset and a length."""
+_NOBITS = 8
+_MAX_NAMES_BYTES = 16 << 20
 
 
 class DamagedElfError(InputError):
@@ -94,3 +96,23 @@ class Image:
         # The places of Segment's fields in a row: the flags moved in the 64-bit format.
         order = (0, 1, 2, 3, 5, 6, 7) if self.bits == 64 else (0, 6, 1, 2, 4, 5, 7)
         return [Segment(*(row[place] for place in order)) for row in rows]
+
+
+def section_ranges(image: Image, *names: str) -> dict[str, range]:
+    """Where these sections lie in the file. Missing or damaged headers give none."""
+    offset, count, names_index = image.section_table
+    row = image.layout(f"II4{image.word}8x2{image.word}")
+    if names_index >= count:
+        return {}
+    try:
+        rows = list(row.iter_unpack(image.read(offset, count * row.size, "the section headers")))
+        start, size = rows[names_index][4:6]
+        text = image.read(start, min(size, _MAX_NAMES_BYTES), "the section names")
+    except DamagedElfError:
+        return {}
+    return {
+        name: range(start, start + size)
+        for name in names
+        for at, kind, _, _, start, size, *_ in rows
+        if kind != _NOBITS and text.startswith(f"{name}\0".encode(), at)
+    }

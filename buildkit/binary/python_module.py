@@ -2,17 +2,23 @@
 
 import ast
 import posixpath
+import warnings
+from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
-
-from buildkit.binary.python_syntax import Scope, called, dotted, walk
 
 _OPENERS = frozenset({"CDLL", "PyDLL", "LoadLibrary", "load_library"})
 _MAX_OPENINGS = 64  # tracing the path of one may walk the whole module
 _OF_THE_HANDLE_ITSELF = frozenset({"_FuncPtr", "_handle", "_name"})
+_CATCHES_LOOKUP = frozenset({"AttributeError", "Exception", "BaseException"})
+_LEAVES = (ast.Name, ast.Constant)
+_GUARDS = (ast.Try, ast.With)
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
+Scope = ast.AST | None
+"""A function, or None for the module."""
 Variable = tuple[Scope, str]
 SharedHandles = Mapping[tuple[str, str], "Handle"]
 """The module-level handles, by the last part of their module's name and their own name."""
@@ -45,7 +51,7 @@ class Module:
         self._imports: list[ast.ImportFrom] = []
         self._lookups: list[tuple[Scope, ast.expr, str]] = []
         self._optional = set(_OF_THE_HANDLE_ITSELF)
-        for node, scope, guarded in walk(source, only_functions_with):
+        for node, scope, guarded in _walk(source, only_functions_with):
             self._note(node, scope, guarded)
 
     def opened_handles(self) -> dict[Variable, Handle]:
@@ -54,7 +60,7 @@ class Module:
         }
         handles: dict[Variable, Handle] = defaultdict(Handle)
         bindings = ((name, value) for name, values in self._assigned.items() for value in values)
-        openings = ((name, value) for name, value in bindings if called(value) in openers)
+        openings = ((name, value) for name, value in bindings if _called(value) in openers)
         for variable, call in islice(openings, _MAX_OPENINGS):
             handles[variable].strings |= self._literals(call, variable[0])
         return dict(handles)
@@ -75,7 +81,7 @@ class Module:
         for each in handles.values():
             each.optional |= self._optional
         for scope, owner, name in self._lookups:
-            handle = handles.get(self._variable(scope, dotted(owner)))
+            handle = handles.get(self._variable(scope, _dotted(owner)))
             if handle and not name.endswith("__"):
                 handle.calls.setdefault(name, f"{self._path}:{owner.lineno}")
 
@@ -92,14 +98,14 @@ class Module:
                     self._optional.add(name)
                 else:
                     self._lookups.append((scope, owner, name))
-                if called(owner) in _OPENERS:
-                    self._assigned[scope, dotted(owner)] = [owner]
+                if _called(owner) in _OPENERS:
+                    self._assigned[scope, _dotted(owner)] = [owner]
             case ast.Call(
                 ast.Name("hasattr" | "getattr" | "setattr"), [_, ast.Constant(str(name)), *_]
             ):
                 self._optional.add(name)
             case ast.Assign([target, *_]) | ast.AnnAssign(target) if node.value:
-                self._values(scope, dotted(target)).append(node.value)
+                self._values(scope, _dotted(target)).append(node.value)
             case ast.Return(ast.expr() as value):
                 self._returned[scope].append(value)
             case ast.Global(names):
@@ -119,9 +125,12 @@ class Module:
 
     def _returns_handle(self, function: ast.AST) -> bool:
         return any(
-            called(value) in _OPENERS
+            _called(value) in _OPENERS
             for result in self._returned[function]
-            for value in (result, *self._assigned.get(self._variable(function, dotted(result)), ()))
+            for value in (
+                result,
+                *self._assigned.get(self._variable(function, _dotted(result)), ()),
+            )
         )
 
     def _literals(self, expression: ast.expr, scope: Scope) -> set[str]:
@@ -143,3 +152,64 @@ class Module:
                     if function := self._functions.get(node.id):
                         pending.append((function, function))
         return found
+
+
+def _walk(source: bytes, words: Sequence[bytes] = ()) -> Iterator[tuple[ast.AST, Scope, bool]]:
+    """Each node in source order, with its scope, and whether an AttributeError there is caught.
+
+    It does not recurse, since deep nesting would exhaust the stack. If there are `words`,
+    functions that have none of them are passed over.
+    """
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(source)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return  # written for another Python: nothing can be said about it
+    numbered = enumerate(source.splitlines() if words else (), 1)
+    lines = [number for number, line in numbered if any(word in line for word in words)]
+    pending: list[tuple[ast.AST, Scope, bool]] = [(tree, None, False)]
+    while pending:
+        node, scope, guarded = pending.pop()
+        yield node, scope, guarded
+        if isinstance(node, _LEAVES):
+            continue
+        if isinstance(node, _FUNCTIONS):
+            after = (node.end_lineno or 0) + 1
+            if words and bisect_left(lines, node.lineno) == bisect_left(lines, after):
+                continue
+            scope = node
+        elif isinstance(node, _GUARDS):
+            guarded = guarded or _catches_failed_lookup(node)
+        # Faster than ast.iter_child_nodes, and with no node for each Load or Store.
+        for name in reversed(node._fields):
+            value = getattr(node, name)
+            if isinstance(value, list):
+                pending += [(v, scope, guarded) for v in value[::-1] if isinstance(v, ast.AST)]
+            elif name != "ctx" and isinstance(value, ast.AST):
+                pending.append((value, scope, guarded))
+
+
+def _called(node: ast.AST) -> str:
+    """The last part of the name of the function that a call calls."""
+    return _dotted(node.func).rpartition(".")[2] if isinstance(node, ast.Call) else ""
+
+
+def _dotted(node: ast.AST) -> str:
+    """An expression's name, such as `self.lib`. One with no name goes by its identity."""
+    parts = []
+    while isinstance(node, ast.Attribute):
+        parts.append(node.attr)
+        node = node.value
+    return ".".join([node.id if isinstance(node, ast.Name) else str(id(node)), *reversed(parts)])
+
+
+def _catches_failed_lookup(node: ast.Try | ast.With) -> bool:
+    caught: list[ast.expr | None]
+    if isinstance(node, ast.Try):
+        caught = [handler.type for handler in node.handlers]
+    else:
+        caught = [i.context_expr for i in node.items if _called(i.context_expr) == "suppress"]
+    return any(
+        kind is None or any(_dotted(part) in _CATCHES_LOOKUP for part in ast.walk(kind))
+        for kind in caught
+    )

@@ -10,7 +10,6 @@ from buildkit.core.context import Context
 from buildkit.core.errors import BuildkitError, UnavailableError
 from buildkit.doctor.checklist import Checklist, load_checklists
 from buildkit.doctor.checks.differences import check_differences
-from buildkit.doctor.connection import Cluster, connected
 from buildkit.doctor.examining import (
     DEFAULT_TIMEOUT,
     by_severity,
@@ -18,7 +17,7 @@ from buildkit.doctor.examining import (
     require_installed,
     survey_python,
 )
-from buildkit.doctor.nodes import Nodes
+from buildkit.doctor.nodes import Cluster, Nodes, connected
 from buildkit.doctor.report import CLIENT, Environment, Examination, NodeFinding
 from buildkit.doctor.survey import Survey
 from buildkit.doctor.transport import agent_arguments, read_answer

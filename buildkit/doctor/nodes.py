@@ -1,16 +1,23 @@
-"""Running a program on the scheduler and the workers of a Dask cluster, which lack buildkit."""
+"""Connecting to a Dask cluster, and running a program on its nodes, which lack buildkit."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+import json
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-from buildkit.core.errors import UnavailableError
+from buildkit.core.errors import InputError, UnavailableError
+from buildkit.core.files import read_text
 from buildkit.core.process import Completed
 from buildkit.doctor.report import SCHEDULER
 
-CONNECT_SECONDS = 10.0
-GRACE_SECONDS = 2.0
+_CONNECT_SECONDS = 10.0
+_GRACE_SECONDS = 2.0
 
 # It travels as text, since a pickled function runs only on the Python version that made it. None
 # in `argv` stands for the node's Python, which must see the packages that the node sees.
@@ -30,6 +37,12 @@ except subprocess.TimeoutExpired:
 result.append(sorted(p[:-10] for p in mapped if ".so" in p and p.endswith(" (deleted)")))
 """
 
+if TYPE_CHECKING:
+    from distributed import Client
+
+Cluster: TypeAlias = "Client | Path | str"
+"""A connected client, a scheduler's address, or a scheduler file."""
+
 
 @dataclass(frozen=True)
 class Reply:
@@ -46,9 +59,9 @@ class Nodes:
 
     def names(self) -> list[str]:
         """The scheduler and every worker. `scheduler_info()` would list only five of them."""
-        seconds = min(self._timeout, CONNECT_SECONDS)
+        seconds = min(self._timeout, _CONNECT_SECONDS)
         try:
-            workers = wait_for(self._loop, lambda: self._client.scheduler.ncores(), seconds)
+            workers = _wait_for(self._loop, lambda: self._client.scheduler.ncores(), seconds)
         except (OSError, AttributeError) as error:
             raise UnavailableError(
                 f"The scheduler did not list its workers within {seconds:g} seconds.",
@@ -66,7 +79,7 @@ class Nodes:
         scope = {"code": _ON_THE_NODE, "argv": list(argv), "seconds": self._timeout}
         call = (asyncio.to_thread, eval, "exec(code, globals()) or result", scope)
         try:
-            async with asyncio.timeout(self._timeout + GRACE_SECONDS):
+            async with asyncio.timeout(self._timeout + _GRACE_SECONDS):
                 if name == SCHEDULER:
                     result = await self._client.run_on_scheduler(*call)
                 else:
@@ -79,9 +92,94 @@ class Nodes:
         return Reply(Completed(returncode, output, timed_out), tuple(replaced))
 
 
-def wait_for(loop: asyncio.AbstractEventLoop, call: Callable[[], Any], seconds: float) -> Any:
+def _wait_for(loop: asyncio.AbstractEventLoop, call: Callable[[], Any], seconds: float) -> Any:
     async def limited() -> Any:
         async with asyncio.timeout(seconds):
             return await call()
 
     return asyncio.run_coroutine_threadsafe(limited(), loop).result()
+
+
+@contextmanager
+def connected(cluster: Cluster, timeout: float) -> Iterator[Nodes]:
+    """A caller's own client is left open."""
+    if not isinstance(cluster, str | Path):
+        given: Any = cluster  # Dask is only partly typed
+        if given.asynchronous or not given.loop:
+            raise InputError(
+                "The client is asynchronous or closed.", "Pass its scheduler's address instead."
+            )
+        yield Nodes(given, given.loop.asyncio_loop, timeout)
+        return
+    address = _address(cluster)
+    try:
+        import distributed
+    except ImportError as error:
+        raise UnavailableError(
+            "Dask is not installed beside buildkit.",
+            "Run pip install 'buildkit-ml[dask]', best with the cluster's version of distributed.",
+        ) from error
+    seconds = min(timeout, _CONNECT_SECONDS)
+
+    # A blocking client would wait for ever on a port that accepts and then says nothing.
+    async def start() -> Any:
+        connect: Any = distributed.Client
+        client = connect(address, asynchronous=True, set_as_default=False)
+        try:
+            return await client
+        except BaseException:
+            await asyncio.wait_for(client.close(), _GRACE_SECONDS)
+            raise
+
+    with _background_loop() as loop:
+        try:
+            with warnings.catch_warnings(action="ignore"):  # of mismatches, which become findings
+                client = _wait_for(loop, start, seconds)
+        except (ValueError, TypeError) as error:
+            raise InputError(
+                f"Cannot use '{address}' as a scheduler's address: {error}.",
+                "Write it like tcp://10.0.0.1:8786, or name a scheduler file.",
+            ) from error
+        except OSError as error:
+            raise UnavailableError(
+                f"No Dask scheduler answered at {address} within {seconds:g} seconds.",
+                "Check the address (not the dashboard's), and that the scheduler is running.",
+            ) from error
+        try:
+            yield Nodes(client, loop, timeout)
+        finally:
+            with suppress(OSError):
+                _wait_for(loop, client.close, _GRACE_SECONDS)
+
+
+@contextmanager
+def _background_loop() -> Iterator[asyncio.AbstractEventLoop]:
+    """In a thread, since the caller may be running a loop already, as a notebook is."""
+    started: Future[tuple[asyncio.AbstractEventLoop, asyncio.Event]] = Future()
+
+    async def serve() -> None:
+        started.set_result((asyncio.get_running_loop(), finished := asyncio.Event()))
+        await finished.wait()
+
+    thread = threading.Thread(target=asyncio.run, args=(serve(),), daemon=True)
+    thread.start()
+    loop, finished = started.result()
+    try:
+        yield loop
+    finally:
+        loop.call_soon_threadsafe(finished.set)
+        thread.join(_GRACE_SECONDS)
+
+
+def _address(cluster: str | Path) -> str:
+    """A scheduler file is read here, since Dask would wait for ever for one that is missing."""
+    if isinstance(cluster, str) and ":" in cluster and not Path(cluster).is_file():
+        scheme, separator, rest = cluster.strip().rpartition("://")
+        return scheme.lower() + separator + rest
+    cure = "Name the file that 'dask scheduler --scheduler-file' wrote, or tcp://HOST:PORT."
+    if not Path(cluster).is_file():
+        raise InputError(f"'{cluster}' is neither an address nor a scheduler file.", cure)
+    try:
+        return str(json.loads(read_text(Path(cluster)))["address"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{cluster} names no scheduler's address.", cure) from error

@@ -15,9 +15,8 @@ from buildkit.core.context import Context
 from buildkit.core.errors import CheckFailedError, InputError, UnavailableError
 from buildkit.core.files import inside, output_folder, read_text
 from buildkit.core.inputs import Input
-from buildkit.enclave import configuration
-from buildkit.enclave.bom import write_bom
-from buildkit.enclave.configuration import Resources
+from buildkit.enclave import occlum
+from buildkit.enclave.occlum import Resources
 from buildkit.enclave.record import (
     BOM_FILE,
     CONFIGURATION_FILE,
@@ -32,8 +31,7 @@ from buildkit.sandbox.dependencies import split_requests
 from buildkit.sandbox.environment import Sandbox, open_sandbox
 from buildkit.sandbox.imports import import_script
 from buildkit.sandbox.interpreter import PREFIX
-from buildkit.sandbox.tags import check_platforms, python_for
-from buildkit.sandbox.wheels import Wheel
+from buildkit.sandbox.wheels import Wheel, check_platforms, python_for
 from buildkit.targets.loading import list_profiles, load_profile
 from buildkit.targets.profile import Profile, ProfileRef
 from buildkit.toolchain.glibc import sdk_version
@@ -105,11 +103,11 @@ def bundle_wheels(
         context.step("Staging the image's files")
         fresh = Path(temporary, "new")
         staged = stage(context, sandbox, _script(sandbox, given, script), includes, fresh / "root")
-        write_bom(staged, target, fresh / BOM_FILE)
+        occlum.write_bom(staged, target, fresh / BOM_FILE)
         context.step("Auditing them")
         audit = _audit(staged, target)
         context.step("Running them in the simulation")
-        variables = configuration.environment(sandbox.system.libdir, threads)
+        variables = occlum.environment(sandbox.system.libdir, threads)
         finished, peak = simulate(context, sandbox, staged, variables)
         if not finished.ok:
             raise CheckFailedError(
@@ -126,13 +124,13 @@ def bundle_wheels(
             command=(f"{PREFIX}/bin/python{version}", SCRIPT),
             peak=peak,
             headroom=headroom,
-            resources=configuration.resources_for(peak, headroom, memory_mb),
+            resources=occlum.resources_for(peak, headroom, memory_mb),
             audit=audit,
             test_output=finished.output,
             test_summary=f"Passed {sandbox.describe()}.",
             inputs=tuple(sorted({*context.ledger.used, *(each.as_input() for each in given)})),
         )
-        settings = configuration.occlum_json(bundle.resources, variables)
+        settings = occlum.occlum_json(bundle.resources, variables)
         (fresh / CONFIGURATION_FILE).write_text(json.dumps(settings, indent=2) + "\n")
         write_record(fresh, bundle.to_json())
         if folder.exists():

@@ -16,7 +16,7 @@ from buildkit.core.files import inside, remove_tree
 from buildkit.sandbox.environment import Sandbox
 from buildkit.sandbox.interpreter import PREFIX, site_packages
 from buildkit.sandbox.libraries import with_dependencies
-from buildkit.sandbox.runtime import stand_in_folder
+from buildkit.sandbox.system import stand_in_folder
 from buildkit.toolchain.pythons import get_python
 
 APP = "/app"

@@ -1,10 +1,13 @@
 """The releases that satisfy a request, and their files."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from copy import copy
 from pathlib import Path
+from urllib.parse import urljoin, urlsplit
+from urllib.request import url2pathname
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import SpecifierSet
@@ -14,18 +17,19 @@ from unearth import Link
 
 from buildkit.core import network
 from buildkit.core.context import Context
+from buildkit.core.download import Downloader
 from buildkit.core.errors import InputError
-from buildkit.core.files import read_text
+from buildkit.core.files import decode_text, read_text
 from buildkit.core.inputs import Input
 from buildkit.core.relay import relaying
 from buildkit.packages.candidates import Candidates
-from buildkit.packages.constraints import read_constraints
-from buildkit.packages.indexes import Indexes
+from buildkit.packages.indexes import Indexes, as_url
 from buildkit.packages.request import Request
 from buildkit.packages.uv import Uv
 from buildkit.packages.view import View
 
 _DOWNLOADS_AT_ONCE = 6
+_INCLUDE = re.compile(r"(?:-[cr]|--constraint|--requirement)[\s=]*(\S+)")
 
 
 @contextmanager
@@ -45,7 +49,7 @@ class Resolution:
     def __init__(self, uv: Uv, view: View, candidates: Candidates) -> None:
         self._uv, self._view, self._candidates = uv, view, candidates
         self._listing = uv.scratch / "resolved.txt"
-        self._constraints = read_constraints(uv.indexes.downloader)
+        self._constraints = _read_constraints(uv.indexes.downloader)
         self._wanted = list(map(_parse, uv.request.requirements))
         self._compile()
         chosen = map(Requirement, read_text(self._listing).splitlines())
@@ -136,3 +140,29 @@ def _parse(text: str) -> Requirement:
         raise InputError(
             f"'{text}' is not a requirement.", "Write it like 'numpy>=2', or like 'name @ URL'."
         ) from error
+
+
+def _read_constraints(downloader: Downloader) -> list[Requirement]:
+    """The user's for pip. Options among them are passed over, so uv asks no index but ours."""
+    found, places = [], [as_url(each) for each in downloader.settings.pip_list("constraint")]
+    for place in places:
+        for line in _lines(downloader, place):
+            if included := _INCLUDE.match(line):
+                places += {urljoin(place, included[1])}.difference(places)
+            elif line and not line.startswith("-"):
+                try:
+                    found.append(Requirement(line.partition(" --")[0]))
+                except InvalidRequirement as error:
+                    raise InputError(
+                        f"'{line}' in pip's constraints, {place}, is not a requirement.",
+                        "Write it like 'numpy<2'.",
+                    ) from error
+    return found
+
+
+def _lines(downloader: Downloader, url: str) -> list[str]:
+    if url.startswith("file:"):
+        text = read_text(Path(url2pathname(urlsplit(url).path)))
+    else:
+        text = decode_text(downloader.read("pip's constraints", url)[1])
+    return [each.strip() for each in re.sub(r"(?m)(^|\s)#.*|\\\n", " ", text).splitlines()]

@@ -10,7 +10,7 @@ from buildkit.core.context import Context
 from buildkit.core.errors import CheckFailedError, InputError
 from buildkit.sandbox.dependencies import split_requests
 from buildkit.sandbox.environment import Sandbox, open_sandbox
-from buildkit.sandbox.tags import check_platforms, python_for
+from buildkit.sandbox.wheels import check_platforms, python_for
 from buildkit.targets.loading import load_profile
 from buildkit.targets.profile import ProfileRef
 

@@ -10,7 +10,7 @@ from buildkit.core.files import link_file
 from buildkit.sandbox.interpreter import patch_program
 from buildkit.sandbox.libraries import with_dependencies
 from buildkit.targets.profile import Arch
-from buildkit.toolchain.emulator import CHILDREN_VARIABLE, RUNS_ON_GLIBC, get_emulator
+from buildkit.toolchain.cross import CHILDREN_VARIABLE, QEMU_GLIBC, get_emulator
 from buildkit.toolchain.sysroot import SysrootChoice, get_sysroot
 
 FOLDER = "/emulator"
@@ -22,7 +22,7 @@ _UNWINDER = "libgcc_s.so.1"  # glibc opens it when a thread exits
 def self_contained_emulator(context: Context, arch: Arch) -> Path:
     """A folder with qemu, its libraries and its loader, which works when shown as FOLDER."""
     qemu = get_emulator(context, arch)
-    libc = get_sysroot(context, SysrootChoice(RUNS_ON_GLIBC, None))
+    libc = get_sysroot(context, SysrootChoice(QEMU_GLIBC, None))
 
     def fill(entry: Path) -> None:
         needed = [*facts_of(qemu).needed, _LOADER, _UNWINDER]

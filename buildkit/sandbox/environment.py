@@ -14,22 +14,20 @@ from buildkit.core import process
 from buildkit.core.context import Context
 from buildkit.core.errors import UnavailableError
 from buildkit.sandbox import fallback
-from buildkit.sandbox.bubblewrap import Bubblewrap, find_bubblewrap
+from buildkit.sandbox.bubblewrap import Bubblewrap, cure_for, find_bubblewrap
 from buildkit.sandbox.dependencies import dependencies_to_fetch, install_packages, split_requests
 from buildkit.sandbox.emulation import self_contained_emulator
 from buildkit.sandbox.interpreter import PREFIX, install_python
 from buildkit.sandbox.launch import Launch
 from buildkit.sandbox.libraries import is_library
-from buildkit.sandbox.musl_system import get_musl_system
-from buildkit.sandbox.namespaces import cure_for
 from buildkit.sandbox.syscalls import fetch_libseccomp, write_filter
-from buildkit.sandbox.system import System, get_glibc_system
+from buildkit.sandbox.system import System, get_glibc_system, get_musl_system
 from buildkit.sandbox.wheels import Wheel
 from buildkit.targets.platforms import platform_tags
 from buildkit.targets.profile import Limits, Profile
 from buildkit.targets.versions import version_key
 from buildkit.toolchain import musl
-from buildkit.toolchain.emulator import get_emulator
+from buildkit.toolchain.cross import get_emulator
 from buildkit.toolchain.pythons import get_python, get_target_python
 from buildkit.toolchain.sysroot import choose_sysroot
 

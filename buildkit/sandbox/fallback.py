@@ -10,8 +10,7 @@ from buildkit.core.errors import InputError
 from buildkit.core.files import inside
 from buildkit.sandbox.emulation import emulated
 from buildkit.sandbox.launch import Launch
-from buildkit.sandbox.musl_system import SEARCH_PATH_FILE
-from buildkit.sandbox.system import System
+from buildkit.sandbox.system import SEARCH_PATH_FILE, System
 
 _BUILT_IN_SEARCH_PATH = re.compile(rb"/(etc/ld\.so\.cache|(usr/)?lib[\w/-]*/)(?=\0)")
 

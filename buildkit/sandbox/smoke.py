@@ -13,7 +13,7 @@ from buildkit.core.errors import InputError
 from buildkit.sandbox.dependencies import split_requests
 from buildkit.sandbox.environment import Isolation, open_sandbox
 from buildkit.sandbox.imports import import_script
-from buildkit.sandbox.tags import platform_refusal, python_for
+from buildkit.sandbox.wheels import platform_refusal, python_for
 from buildkit.targets.loading import load_profile
 from buildkit.targets.profile import Profile, ProfileRef
 

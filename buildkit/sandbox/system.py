@@ -1,17 +1,20 @@
-"""The target's side of the sandbox: its loader, its glibc and the libraries that it promises."""
+"""The target's side of the sandbox: its loader, its libc and the libraries that it promises."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from buildkit.core import process
+from buildkit.core import conda, process
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import InputError, UnavailableError
 from buildkit.core.files import follow_inside, inside, link_file
 from buildkit.sandbox.libraries import is_library, with_dependencies, without_newer_versions
-from buildkit.sandbox.runtime import promised_runtime, stand_in_folder
 from buildkit.targets.host import host_glibc
-from buildkit.targets.profile import Profile
+from buildkit.targets.policy import policy_for
+from buildkit.targets.profile import Arch, Profile
+from buildkit.targets.versions import version_key
+from buildkit.toolchain import musl
 from buildkit.toolchain.glibc import libraries_of
 from buildkit.toolchain.libc import library_folders
 from buildkit.toolchain.sysroot import Sysroot, SysrootChoice, get_sysroot
@@ -29,7 +32,13 @@ _GLIBC_LIBRARIES = (
     "librt.so.1",
     "libutil.so.1",
 )
-ETC = {"hosts": "127.0.0.1 localhost\n", "nsswitch.conf": "hosts: files\n"}
+_ETC = {"hosts": "127.0.0.1 localhost\n", "nsswitch.conf": "hosts: files\n"}
+_STAND_IN_PACKAGES = ("libstdcxx", "libgcc", "libgomp", "libzlib", "libexpat")
+# Python's zlib module loads this as soon as anything imports shutil, and numpy's older wheels need
+# it. Leaving it out would only make a result depend on the order of imports.
+_WITH_EVERY_PYTHON = "libz.so.1"
+SEARCH_PATH_FILE = "etc/ld-musl-x86_64.path"
+"""musl reads it from the folder above its loader's."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +52,31 @@ class System:
     libdir: str
     paths: tuple[str, ...]
     """Everything in it that the sandbox must show."""
+
+
+@dataclass(frozen=True)
+class PromisedRuntime:
+    sonames: tuple[str, ...]
+    ceilings: dict[str, str]
+    """The newest symbol version of each family, such as GLIBCXX."""
+
+
+def promised_runtime(profile: Profile) -> PromisedRuntime:
+    """What the profile says, and for the rest what manylinux guarantees with its glibc."""
+    runtime = profile.runtime
+    policy = policy_for("glibc", profile.arch, version_key(profile.libc.version))
+    ceilings = {
+        namespace: version or max(policy.versions[namespace], key=version_key)
+        for namespace, version in runtime.by_namespace().items()
+    }
+    baseline = policy.libraries if runtime.baseline == "manylinux" else ()
+    sonames = {*baseline, *runtime.libraries, _WITH_EVERY_PYTHON}
+    return PromisedRuntime(tuple(sorted(sonames)), ceilings)
+
+
+def stand_in_folder(context: Context, arch: Arch = "x86_64") -> Path:
+    """conda-forge's builds of the commonest of them, for a sysroot that has only libc."""
+    return conda.environment(context, "runtime-libraries", _STAND_IN_PACKAGES, arch=arch) / "lib"
 
 
 def libdir_of(profile: Profile) -> str:
@@ -84,28 +118,49 @@ def get_glibc_system(context: Context, profile: Profile, choice: SysrootChoice) 
     stand_in_folders = [stand_in_folder(context, profile.arch)] if lacking else []
 
     def fill(root: Path) -> None:
-        for name, source in layout.items():
-            inside(root, name).parent.mkdir(parents=True, exist_ok=True)
-            link_file(source, inside(root, name))
+        _lay_out(root, layout)
         stand_ins = with_dependencies(lacking, stand_in_folders)
         for soname in stand_ins.keys() - own.keys():
             aged = without_newer_versions(stand_ins[soname], runtime.ceilings)
             for folder in libdirs:
                 (inside(root, folder) / soname).write_bytes(aged)
-        write_etc(root)
         if cache:
             _write_loader_cache(root, libdir)
 
     stamps = sorted((name, str(path), *_stamp(path)) for name, path in layout.items())
     key = fingerprint(_LAYOUT_FORMAT, stamps, libdir, runtime, stand_in_folders)
     root = context.cached("sandbox", f"glibc-{glibc}-{key}", fill)
-    warn_of_lacking(context, profile, inside(root, libdir))
+    _warn_of_lacking(context, profile, inside(root, libdir))
     folders = {*libdirs, *(folder for folder in further if further[folder])}
-    paths = {*folders, profile.interpreter, *(f"/etc/{name}" for name in (*ETC, *cache))}
+    paths = {*folders, profile.interpreter, *(f"/etc/{name}" for name in (*_ETC, *cache))}
     return System(root, glibc, profile.interpreter, libdir, tuple(sorted(paths)))
 
 
-def warn_of_lacking(context: Context, profile: Profile, libraries: Path) -> None:
+def get_musl_system(context: Context, profile: Profile, choice: SysrootChoice) -> System:
+    """`choice` supplies libc. The other libraries are always those of the profile's own sysroot."""
+    libdir = libdir_of(profile)
+    libc, own, ours = (
+        musl.get(context, each) for each in (choice, musl.choose(profile), musl.from_source())
+    )
+    wanted = [*profile.runtime.libraries, _WITH_EVERY_PYTHON]
+    libraries = with_dependencies(wanted, [own.libdir, ours.libdir])
+    libraries |= dict.fromkeys(("libc.so", musl.SONAME), libc.libdir / "libc.so")
+    layout = {f"{libdir}/{soname}": path for soname, path in libraries.items()}
+    layout[profile.interpreter] = libraries["libc.so"]
+    search_file = str(Path(profile.interpreter).parent.parent / SEARCH_PATH_FILE)
+
+    def fill(root: Path) -> None:
+        _lay_out(root, layout)
+        inside(root, search_file).parent.mkdir(exist_ok=True)
+        inside(root, search_file).write_text(f"{libdir}\n")
+
+    root = context.cached("sandbox", f"musl-{choice.version}-{fingerprint(layout)}", fill)
+    _warn_of_lacking(context, profile, inside(root, libdir))
+    paths = {libdir, profile.interpreter, search_file, *(f"/etc/{name}" for name in _ETC)}
+    return System(root, choice.version, profile.interpreter, libdir, tuple(sorted(paths)))
+
+
+def _warn_of_lacking(context: Context, profile: Profile, libraries: Path) -> None:
     for soname in profile.runtime.libraries:
         if not (libraries / soname).exists():
             context.warn(f"The sandbox lacks {soname}. Name a sysroot that has it under [libc].")
@@ -137,9 +192,12 @@ def _libraries_in(sysroot: Sysroot, *folders: str) -> dict[str, Path]:
     return found
 
 
-def write_etc(root: Path) -> None:
+def _lay_out(root: Path, layout: Mapping[str, Path]) -> None:
+    for name, source in layout.items():
+        inside(root, name).parent.mkdir(parents=True, exist_ok=True)
+        link_file(source, inside(root, name))
     (root / "etc").mkdir(exist_ok=True)
-    for name, text in ETC.items():
+    for name, text in _ETC.items():
         (root / "etc" / name).write_text(text)
 
 

@@ -1,10 +1,10 @@
-"""Reading a wheel's metadata and installing its files, without running any of it."""
+"""Reading a wheel, telling whether the target's pip accepts it, and installing its files."""
 
 import configparser
 import warnings
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,10 +21,15 @@ from packaging.utils import InvalidWheelFilename, NormalizedName, parse_wheel_fi
 from packaging.version import Version
 
 from buildkit.binary.wheel import parse_metadata, read_metadata
-from buildkit.core.errors import InputError
+from buildkit.core.errors import CheckFailedError, InputError
 from buildkit.core.files import file_digest
 from buildkit.core.inputs import Input
+from buildkit.packages.request import supported_tags
 from buildkit.sandbox.interpreter import PREFIX, site_packages
+from buildkit.targets.platforms import platform_tags
+from buildkit.targets.profile import Profile
+from buildkit.targets.versions import version_key
+from buildkit.toolchain.pythons import choose_python
 
 GIVEN = "given as a file"
 # installer asserts on some malformed metadata, and zipfile has no common base for its errors.
@@ -42,6 +47,7 @@ _DAMAGE = (
     zipfile.BadZipFile,
     zlib.error,
 )
+_PYTHON_MINORS = range(8, 21)
 
 
 @dataclass(frozen=True)
@@ -100,3 +106,54 @@ def _naming_damage(path: Path) -> Iterator[None]:
         raise InputError(
             f"{path} is not a valid wheel: {reason}.", "Download or build it again."
         ) from error
+
+
+def platform_refusal(wheel: Wheel, profile: Profile) -> str | None:
+    """Why the target's pip would not install this wheel, if it would not."""
+    platforms = {tag.platform for tag in wheel.tags}
+    if platforms & {"any", *platform_tags(profile.libc.version, profile.arch, profile.libc.kind)}:
+        return None
+    return (
+        f"pip on the target would refuse {wheel.path.name}: it is for "
+        f"{' or '.join(sorted(platforms))}, and profile '{profile.name}' has {profile.libc.kind} "
+        f"{profile.libc.version} on {profile.arch}."
+    )
+
+
+def check_platforms(wheels: Sequence[Wheel], profile: Profile) -> None:
+    for wheel in wheels:
+        if refusal := platform_refusal(wheel, profile):
+            raise CheckFailedError(refusal, "Build one for this profile with 'buildkit wheel'.")
+
+
+def python_for(wheels: Sequence[Wheel], profile: Profile, requested: str | None) -> str:
+    """The version asked for, or else the one nearest the profile's that every wheel allows."""
+    preferred = choose_python(profile, requested)
+    if all(_allows(wheel, preferred) for wheel in wheels):
+        return preferred
+    minors = sorted(_PYTHON_MINORS, key=lambda n: (abs(n - version_key(preferred)[1]), -n))
+    allowed = [f"3.{n}" for n in minors if all(_allows(wheel, f"3.{n}") for wheel in wheels)]
+    if not allowed:
+        raise InputError(
+            f"No standard CPython from 3.{_PYTHON_MINORS[0]} on can install "
+            f"{' and '.join(map(_described, wheels))}.",
+            "Use wheels that are built for one and the same version of CPython.",
+        )
+    if requested:
+        refusing = next(wheel for wheel in wheels if not _allows(wheel, preferred))
+        raise InputError(
+            f"Python {preferred} cannot install {_described(refusing)}.",
+            f"Use --python {allowed[0]}, or leave the option out.",
+        )
+    return allowed[0]
+
+
+def _described(wheel: Wheel) -> str:
+    limit = f" (Requires-Python {wheel.requires_python})" if wheel.requires_python else ""
+    return wheel.path.name + limit
+
+
+def _allows(wheel: Wheel, python: str) -> bool:
+    supported = set(supported_tags(python, [tag.platform for tag in wheel.tags]))
+    # The sandbox has a late patch release of each version, which ">=3.11.4" accepts.
+    return bool(supported & wheel.tags) and f"{python}.99" in wheel.requires_python

@@ -3,16 +3,19 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from buildkit.core import process
+from buildkit.core import conda, process
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.data import data_folder
 from buildkit.core.errors import UnavailableError
 from buildkit.core.files import read_text
-from buildkit.targets.profile import Profile
+from buildkit.targets.profile import Arch, Profile
 from buildkit.toolchain.compilers import CompilerChoice, Compilers, default_compilers, get_compilers
-from buildkit.toolchain.emulator import get_emulator
 from buildkit.toolchain.libc import Sysroot
 from buildkit.toolchain.musl import LOADER
+
+QEMU_GLIBC = "2.28"
+CHILDREN_VARIABLE = "QEMU_EXECVE"
+"""This build of qemu starts a guest's child programs through the emulator named here."""
 
 
 @dataclass(frozen=True)
@@ -72,3 +75,13 @@ def thread_stacks_object(context: Context, compilers: Compilers, sysroot: Sysroo
 
     key = fingerprint(compilers.identity, read_text(source))
     return context.cached("toolchains", f"thread-stacks-{key}", fill) / "stacks.o"
+
+
+def get_emulator(context: Context, arch: Arch) -> Path:
+    """qemu, which runs another CPU's programs with no binfmt registration."""
+    name = f"qemu-execve-{arch}"
+    try:
+        return conda.environment(context, name, [name], glibc=QEMU_GLIBC) / "bin" / name
+    except UnavailableError as error:
+        cause = f"Programs for {arch} need the emulator qemu-{arch} here. {error.cause}"
+        raise UnavailableError(cause, error.cure) from error

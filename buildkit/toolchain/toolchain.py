@@ -17,11 +17,16 @@ from buildkit.toolchain.cross import Cross, get_cross, thread_stacks_object
 from buildkit.toolchain.cuda import Cuda, get_cuda
 from buildkit.toolchain.cuda_choice import CudaChoice
 from buildkit.toolchain.runtimes import check_home
-from buildkit.toolchain.static_runtime import STATIC_RUNTIME, stand_ins
 from buildkit.toolchain.sysroot import Sysroot, SysrootChoice, get_sysroot
 
 _PLAIN_FLAG = re.compile(r"[\w@%+=:,./-]+", re.ASCII)
 _SYNTAX_IN_PATHS = re.compile(r"""[\x00-\x1f"'`$;:,\\{}\[\]#|&<>*?%]""")
+# Hidden, so that the copy inside never meets the one that the process has already loaded.
+_STATIC_RUNTIME = (
+    "-static-libstdc++",
+    "-static-libgcc",
+    "-Wl,--exclude-libs,libstdc++.a:libgcc.a:libgcc_eh.a",
+)
 
 
 @dataclass(frozen=True)
@@ -120,7 +125,7 @@ def get_toolchain(
         return tuple(_inert(context, flag) for flag in flags)
 
     def statically(used: Compilers) -> tuple[str, ...]:
-        return (*STATIC_RUNTIME, *inert(f"-L{stand_ins(context, used)}"))
+        return (*_STATIC_RUNTIME, *inert(f"-L{_static_runtime_scripts(context, used)}"))
 
     code = [*compilers.flags, "-fPIC", *([f"-march={profile.cpu}"] if profile.cpu else [])]
     stacks: list[str] = []
@@ -193,3 +198,17 @@ def response_file(path: Path, flags: Iterable[str]) -> str:
     """Write flags into a file, and return the argument that stands for them."""
     write_if_changed(path, "".join(re.sub(r"""([\s"'\\])""", r"\\\1", f) + "\n" for f in flags))
     return f"@{path}"
+
+
+def _static_runtime_scripts(context: Context, compilers: Compilers) -> Path:
+    """A folder of linker scripts, to be searched first. The flags alone miss two cases."""
+    runtime, unwinder = map(compilers.find_library, ("libstdc++.a", "libgcc_eh.a"))
+    # A -lstdc++ that the project names would find the shared library.
+    scripts = {"libstdc++.a": f'INPUT("{runtime}")\n'}
+    if unwinder:
+        # The C driver adds no C++ library. It does add this one, last, unless told -nodefaultlibs.
+        scripts["libgcc_eh.a"] = f'GROUP("{runtime}" "{unwinder}" AS_NEEDED(-lm))\n'
+    folder = context.folder("toolchains", "flags", fingerprint(scripts))
+    for name, script in scripts.items():
+        write_if_changed(folder / name, script)
+    return folder

@@ -7,8 +7,7 @@ import pytest
 from buildkit.core.context import Context
 from buildkit.core.errors import CheckFailedError, InputError
 from buildkit.sandbox import run_in_sandbox, run_smoke_test
-from buildkit.sandbox.tags import platform_refusal, python_for
-from buildkit.sandbox.wheels import read_wheel, unpack
+from buildkit.sandbox.wheels import platform_refusal, python_for, read_wheel, unpack
 from buildkit.targets.loading import load_profile
 from buildkit.targets.profile import Python
 

@@ -9,8 +9,7 @@ import sys
 import pytest
 
 from buildkit.core import conda
-from buildkit.sandbox.bubblewrap import find_bubblewrap
-from buildkit.sandbox.namespaces import cure_for
+from buildkit.sandbox.bubblewrap import cure_for, find_bubblewrap
 from buildkit.toolchain.sysroot import SysrootChoice, get_sysroot
 from tests.support.confinement import confined_cli
 from tests.support.projects import write_tree

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 
 from buildkit.audit.report import Finding
 from buildkit.audit.rules import (
-    calls,
     gpu,
     layout,
     libraries,
@@ -36,7 +35,7 @@ CHECKS: tuple[Check, ...] = (
     libraries.optional_dependencies,
     libraries.search_paths,
     symbols.undefined_symbols,
-    calls.ctypes_calls,
+    symbols.ctypes_calls,
     layout.dlopen_flags,
     layout.static_tls,
     layout.relocations,

@@ -10,8 +10,7 @@ from pathlib import PurePosixPath
 from buildkit.audit.report import Finding, listing
 from buildkit.binary.python_code import PythonFacts, may_load_libraries, read_python_facts
 from buildkit.doctor.checklist import Library
-from buildkit.doctor.checks.cures import reinstall, uninstall
-from buildkit.doctor.checks.installs import is_in
+from buildkit.doctor.checks.installs import is_in, reinstall, uninstall
 from buildkit.doctor.survey import Copy, Package, Survey
 from buildkit.explain.catalog import finding
 

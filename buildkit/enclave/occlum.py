@@ -1,12 +1,20 @@
-"""Occlum.json: the enclave's limits, environment and file systems."""
+"""Occlum's files: Occlum.json with the limits and environment, and the list for copy_bom."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
 from typing import Any
 
+import yaml
+
+from buildkit.core.errors import InputError
+from buildkit.core.files import file_digest
 from buildkit.enclave.simulation import Peak
-from buildkit.enclave.staging import LIBRARIES
+from buildkit.enclave.staging import LIBRARIES, Staged
 from buildkit.sandbox.interpreter import PREFIX
+from buildkit.sandbox.system import libdir_of
+from buildkit.targets.profile import Profile
 
 _THREAD_CAPS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 # The limits are part of the enclave's identity, so a slightly different peak must not move them.
@@ -14,6 +22,8 @@ _MEMORY_STEP_MB, _THREAD_STEP = 256, 16
 _STACK_MB, _HEAP_MB = 8, 32
 # The LibOS's own, which no simulation shows. Occlum's Python demos use 256 to 400.
 _KERNEL_HEAP_MB = 384
+# The mount points and folders that the LibOS expects, as in its own template.
+_BASE_FOLDERS = ("bin", "dev", "etc", "host", "lib", "lib64", "opt", "proc", "root", "sys", "tmp")
 
 
 @dataclass(frozen=True)
@@ -86,3 +96,53 @@ def occlum_json(resources: Resources, variables: dict[str, str]) -> dict[str, An
             {"target": "/host", "type": "hostfs", "source": "."},
         ],
     }
+
+
+def write_bom(staged: Staged, profile: Profile, path: Path) -> None:
+    """Every file is named with its hash, so copy_bom has nothing to find on its host."""
+    libdir = libdir_of(profile)
+    sdk = profile.libc.sysroot or profile.libc.sdk
+    source, loader = sdk / "lib" if sdk else Path(libdir), PurePosixPath(profile.interpreter)
+    targets = [
+        {"target": "/", "mkdirs": list(_BASE_FOLDERS)},
+        {"target": str(loader.parent), "copy": [_copy(str(source), [source / loader.name])]},
+        {"target": libdir, "copy": [_copy(str(source), [source / n for n in staged.from_libc])]},
+        *_staged_targets(staged.root),
+    ]
+    dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
+    text = yaml.dump(
+        {"targets": targets}, Dumper=dumper, sort_keys=False, default_flow_style=None, width=1000
+    )
+    path.write_text(text, "utf-8")
+
+
+def _staged_targets(root: Path) -> Iterator[dict[str, Any]]:
+    for folder in sorted(path for path in root.rglob("*") if path.is_dir()):
+        name = folder.relative_to(root).as_posix()
+        target: dict[str, Any] = {"target": f"/{name}"}
+        entries = sorted(folder.iterdir())
+        for entry in entries:
+            if "$" in entry.name:
+                raise InputError(
+                    f"copy_bom would read the '$' in /{name}/{entry.name} as a variable.",
+                    "Rename the file, or leave it out.",
+                )
+        if links := [entry for entry in entries if entry.is_symlink()]:
+            target["createlinks"] = [
+                {"src": str(link.readlink()), "linkname": link.name} for link in links
+            ]
+        if files := [entry for entry in entries if entry.is_file() and entry not in links]:
+            # A relative source starts at the folder above the image, which is the instance.
+            target["copy"] = [_copy(f"../{root.name}/{name}", files)]
+        yield target
+
+
+def _copy(source: str, files: list[Path]) -> dict[str, Any]:
+    """Only Occlum's own files can be absent here, and so have no hash."""
+    listed = [
+        {"name": file.name}
+        | ({"hash": file_digest(file).upper()} if file.is_file() else {})
+        | {"autodep": False}
+        for file in files
+    ]
+    return {"from": source, "files": listed}
