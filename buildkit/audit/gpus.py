@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 from buildkit.audit.cuda_libraries import runtime_release
 from buildkit.binary import ElfFacts
 from buildkit.binary.gpu_code import ZSTD_SINCE, DeviceCode
+from buildkit.targets.cuda import Driver, driver_for_ptx, driver_for_runtime
 from buildkit.targets.versions import dotted, version_key
 
 if TYPE_CHECKING:
-    from buildkit.targets.cuda import Driver
     from buildkit.targets.profile import Gpu
 
 _JETSON = (32, 53, 62, 72, 87, 101, 110)  # CUDA 13 renumbers Thor from 10.1 to 11.0
@@ -38,7 +38,7 @@ class Gpus:
 
 @dataclass(frozen=True)
 class DriverNeed:
-    driver: "Driver"
+    driver: Driver
     cuda: str
     """The release whose driver that is."""
     reason: str
@@ -63,20 +63,12 @@ def _is_for_an_earlier_minor(code: DeviceCode, gpu: int) -> bool:
     return code.variant != "a" and gpu // 10 * 10 <= code.architecture < gpu
 
 
-def driver_to_compile(ptx: DeviceCode) -> "Driver | None":
-    from buildkit.targets.cuda import driver_for_ptx
-
-    return driver_for_ptx(dotted(ptx.toolkit))
-
-
 def driver_need(elf: ElfFacts) -> DriverNeed | None:
     """The oldest driver on which a binary can use any GPU, if the binary shows it."""
     # A runtime that is linked in leaves no name, but is no older than the code beside it.
     shown = [*map(runtime_release, elf.needed), elf.cuda.toolkit if elf.cuda else None]
     if not (release := max(filter(None, shown), key=version_key, default=None)):
         return None
-    from buildkit.targets.cuda import driver_for_ptx, driver_for_runtime
-
     major = version_key(release)[0]
     name = str(major) if major >= 11 else release
     if major == ZSTD_SINCE[0] and elf.cuda and any(piece.is_zstd for piece in elf.cuda.code):

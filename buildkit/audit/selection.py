@@ -6,7 +6,7 @@ from dataclasses import replace
 from buildkit.audit.subject import fits
 from buildkit.audit.targets import Target, standard_target
 from buildkit.binary import Artifact, Binary
-from buildkit.targets.platforms import LibcKind, parse_tag
+from buildkit.targets.platforms import TAG_FAMILIES, LibcKind, parse_tag
 from buildkit.targets.versions import Numbers
 
 Part = tuple[Target, Sequence[Binary]]
@@ -53,5 +53,4 @@ def _claimed(tags: Sequence[str], binaries: Sequence[Binary]) -> list[Target]:
 
 def _libcs(binaries: Sequence[Binary]) -> list[LibcKind]:
     used = {binary.elf.libc for binary in binaries}
-    kinds: tuple[LibcKind, ...] = ("glibc", "musl")
-    return [libc for libc in kinds if libc in used] or ["glibc"]
+    return [libc for libc in TAG_FAMILIES if libc in used] or ["glibc"]

@@ -1,9 +1,10 @@
 """The examination for people: the verdict, the findings, then what is installed where."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from buildkit.audit.formats.text import as_text
+from buildkit.audit.report import listing
 from buildkit.doctor.report import Environment, Examination
 from buildkit.explain.text import finding_lines
 
@@ -16,16 +17,11 @@ def format_examination(examination: Examination, *, strict: bool = False) -> str
     tally = (f"{counts[s]} {s}{'' if counts[s] == 1 else 's'}" for s in ("error", "warning"))
     blocks = [[f"{verdict}: {', '.join(tally)}"]]
     for finding in examination.findings:
-        where = [f"  on: {name_nodes(finding.nodes)}"] if finding.nodes else []
+        where = [f"  on: {listing(finding.nodes, _NODES_SHOWN)}"] if finding.nodes else []
         heading, *rest = finding_lines(finding)
         blocks.append([heading, *where, *rest])
     blocks += (list(_inventory(environment)) for environment in examination.environments)
     return "\n\n".join("\n".join(map(as_text, block)) for block in blocks)
-
-
-def name_nodes(nodes: Sequence[str]) -> str:
-    rest = f" and {len(nodes) - _NODES_SHOWN} more" if len(nodes) > _NODES_SHOWN else ""
-    return ", ".join(nodes[:_NODES_SHOWN]) + rest
 
 
 def _inventory(environment: Environment) -> Iterator[str]:
@@ -35,7 +31,7 @@ def _inventory(environment: Environment) -> Iterator[str]:
     facts += (f"{name} {version}" for name, version in sorted(survey.versions.items()))
     yield f"{survey.python}: {', '.join(facts)}"
     if environment.nodes:
-        yield f"  on: {name_nodes(environment.nodes)}"
+        yield f"  on: {listing(environment.nodes, _NODES_SHOWN)}"
     for package in environment.packages:
         state = package.version or ("of unknown version" if package.folder else "is not installed")
         yield f"  {package.name} {state}"

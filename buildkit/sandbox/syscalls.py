@@ -2,6 +2,7 @@
 
 import ctypes.util
 import errno
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -80,10 +81,8 @@ def _number(seccomp: Any, name: str, profile: Profile) -> int:
 def _known_names(seccomp: Any) -> list[str]:
     names = []
     for number in _NUMBERS:
-        try:
+        with suppress(ValueError):  # the table has gaps
             names.append(seccomp.resolve_syscall(seccomp.system_arch(), number).decode())
-        except ValueError:  # the table has gaps
-            continue
     return names
 
 

@@ -2,19 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from buildkit.targets.versions import version_key
-
-if TYPE_CHECKING:  # the audit reads this module, and must not wait for pydantic
-    from buildkit.targets.profile import CompilerFamily
 
 
 @dataclass(frozen=True)
 class CudaRelease:
     version: str
     architectures: tuple[int, ...]
-    newest_compilers: Mapping["CompilerFamily", int]
+    newest_compilers: Mapping[str, int]
     is_assumed: bool = False
     """It is newer than the table, and its limits are those of the last release there."""
 

@@ -7,7 +7,7 @@ from buildkit.targets.versions import Numbers, version_key
 
 LibcKind = Literal["glibc", "musl"]
 
-TAG_FAMILIES = {"glibc": "manylinux", "musl": "musllinux"}
+TAG_FAMILIES: dict[LibcKind, str] = {"glibc": "manylinux", "musl": "musllinux"}
 _LEGACY_NAMES = {5: "manylinux1", 12: "manylinux2010", 17: "manylinux2014"}
 _ALIASES = {name: f"manylinux_2_{minor}" for minor, name in _LEGACY_NAMES.items()}
 _TAG = re.compile(r"(?:(many|musl)linux_(\d{1,4})_(\d{1,4})|linux)_(\w+)", re.ASCII)

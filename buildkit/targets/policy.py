@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
 
-from buildkit.targets.platforms import TAG_FAMILIES
+from buildkit.targets.platforms import TAG_FAMILIES, LibcKind
 from buildkit.targets.versions import Numbers
 
 
@@ -21,7 +21,7 @@ class Policy:
 
 
 @cache
-def policies(libc: str, arch: str) -> list[Policy]:
+def policies(libc: LibcKind, arch: str) -> list[Policy]:
     """Oldest first. There are none for an architecture that has no such wheels."""
     return sorted(
         (
@@ -38,7 +38,7 @@ def policies(libc: str, arch: str) -> list[Policy]:
     )
 
 
-def policy_for(libc: str, arch: str, version: Numbers) -> Policy:
+def policy_for(libc: LibcKind, arch: str, version: Numbers) -> Policy:
     """The newest policy that a system with this libc meets. No version means the newest of all."""
     known = policies(libc, arch)
     if not known:
@@ -48,5 +48,5 @@ def policy_for(libc: str, arch: str, version: Numbers) -> Policy:
 
 
 @cache
-def _policy_file(libc: str) -> bytes:
+def _policy_file(libc: LibcKind) -> bytes:
     return files("auditwheel").joinpath("policy", f"{TAG_FAMILIES[libc]}-policy.json").read_bytes()

@@ -23,7 +23,7 @@ from buildkit.targets.profile import CompilerFamily, Profile
 from buildkit.targets.versions import version_key
 from buildkit.toolchain.compilers import CompilerChoice
 
-_HOST_LIMITS: dict[CompilerFamily, tuple[str, int]] = {
+_HOST_LIMITS = {
     "gcc": (r"#if __GNUC__ > (\d+)", 0),
     "clang": (r"#if \(__clang_major__ >= (\d+)\)", -1),
 }

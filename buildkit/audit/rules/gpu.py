@@ -2,18 +2,12 @@
 
 from collections.abc import Iterable, Iterator
 
-from buildkit.audit.gpus import (
-    Gpus,
-    capability,
-    crosses_jetson,
-    driver_need,
-    driver_to_compile,
-    runs_on,
-)
+from buildkit.audit.gpus import Gpus, capability, crosses_jetson, driver_need, runs_on
 from buildkit.audit.report import Finding, finding
 from buildkit.audit.subject import Subject
 from buildkit.binary import CudaFacts
 from buildkit.binary.gpu_code import DeviceCode
+from buildkit.targets.cuda import driver_for_ptx
 from buildkit.targets.versions import dotted
 
 
@@ -62,7 +56,7 @@ def _on_one_gpu(file: str, cuda: CudaFacts, gpu: int, gpus: Gpus) -> Iterator[Fi
         return
     if all(piece.kind == "ptx" for piece in usable):
         oldest = min(usable, key=lambda piece: piece.toolkit)
-        needed = driver_to_compile(oldest)
+        needed = driver_for_ptx(dotted(oldest.toolkit))
         message = f"has only PTX for {name}"
         if needed:
             message += f", from CUDA {dotted(oldest.toolkit)}, which needs {needed}"
