@@ -155,12 +155,15 @@ def _install(
     lines = [line for line in result.output.splitlines() if not line.startswith("progress ")]
     if "installed" in lines:
         return
-    reason = "\n".join(lines[-12:]).replace(relay.url, "")
+    # The solver may name a missing package at any depth of a long explanation.
+    missing = [line for line in lines[:-12] if "no candidates" in line.lower()]
+    reason = "\n".join([*missing, *lines[-12:]]).replace(relay.url, "")
     if relay.failure:
         raise relay.failure
     if is_full_disk(result.output):
         raise full_disk(f" ({context.home})")
-    if channel.refusal and re.search("404|not found|could not find", reason, re.IGNORECASE):
+    is_absent = re.search("404|not found|could not find", reason, re.IGNORECASE)
+    if channel.refusal and is_absent and "Cannot solve" not in result.output:
         raise channel.refusal
     raise UnavailableError(
         f"Cannot get {name} ({', '.join(specs)}) from {channel.public}:\n{reason}",

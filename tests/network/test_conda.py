@@ -142,6 +142,24 @@ def test_a_missing_version_is_no_fault_of_the_network(mirror, private):
         version_of(private, "a", "a=3")
 
 
+def test_a_missing_package_is_named_whatever_it_is_called(mirror, private):
+    with pytest.raises(UnavailableError, match=r"No candidates were found for lib404") as raised:
+        version_of(private, "a", "lib404")
+    assert "HTTP status" not in raised.value.cause
+
+
+def test_a_missing_dependency_is_named_before_a_long_explanation(site, private, monkeypatch):
+    channel = site.folder / "deep"
+    records = publish(channel, *(("a", str(number)) for number in range(30)))
+    for record in records.values():
+        record["depends"] = [f"absent{record['version']}"]
+    (channel / "linux-64/repodata.json").write_text(json.dumps({"packages": records}))
+    monkeypatch.setenv("BUILDKIT_CONDA_MIRROR", f"{site.url}/deep")
+    with pytest.raises(UnavailableError) as raised:
+        version_of(private, "a")
+    assert "absent29" in raised.value.cause
+
+
 @pytest.mark.parametrize("ending", ["repodata.json", ".tar.bz2"])
 def test_an_error_page_does_not_last(mirror, private, ending):
     mirror.interfere = always(Answer(200, b"<html>", {"Cache-Control": "max-age=9999"}), ending)
