@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from ipaddress import ip_address
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -45,6 +46,16 @@ class Settings:
         parts = urlsplit(url)
         names = {"*", parts.hostname, parts.netloc.rpartition("@")[2].lower()}
         return not names.isdisjoint(self.trusted_hosts)
+
+    def is_secure(self, url: str) -> bool:
+        """As in pip, plain HTTP is secure only on loopback or for a trusted host."""
+        parts = urlsplit(url)
+        if parts.scheme != "http" or parts.hostname == "localhost" or self.trusts(url):
+            return True
+        try:
+            return ip_address(parts.hostname or "").is_loopback
+        except ValueError:
+            return False
 
 
 def read_settings() -> Settings:

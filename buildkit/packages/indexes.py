@@ -58,9 +58,10 @@ class Indexes:
         indexes = [*first, *settings.pip_list("extra-index-url")]
         self._indexes = [] if settings.pip_flag("no-index") else list(map(as_url, indexes))
         self._find_links = list(map(as_url, settings.pip_list("find-links")))
-        self.downloader = Downloader(settings, [*self._indexes, *self._find_links])
-        self.unreachable: dict[str, DownloadError] = {}
-        """As pip does, we go on without a server to which no connection can be made."""
+        sources = [*self._indexes, *self._find_links]
+        self.downloader = Downloader(settings, sources)
+        self.skipped = {url: _insecure(url) for url in sources if not settings.is_secure(url)}
+        """As pip does, we go on without a server that is insecure or cannot be reached."""
         self._context, self._scratch = context, scratch
         self._pages: dict[str, list[Link]] = {}
         self._locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
@@ -98,20 +99,21 @@ class Indexes:
                 self.downloader.save_archive(filename_of(link), link.url, path, hashes_of(link))
         return path
 
-    def warn_of_unreachable(self) -> None:
-        for source in self.unreachable:
-            self._context.warn(f"{source} cannot be reached, so only the other indexes were used.")
+    def warn_of_skipped(self) -> None:
+        for source, error in self.skipped.items():
+            unreachable = f"{source} cannot be reached, so only the other indexes were used."
+            self._context.warn(unreachable if error.unreachable else str(error))
 
     def _links(self, source: str, page: str, name: str) -> list[Link]:
         with self._locks[page]:
-            if source in self.unreachable:
+            if source in self.skipped:
                 return []
             if page not in self._pages:
                 try:
                     self._pages[page] = self._read_logged_in(source, page, name)
                 except DownloadError as error:
                     if error.unreachable:
-                        self.unreachable[source] = error
+                        self.skipped[source] = error
                     elif not self._is_absent(error, source, name):
                         raise
                     self._pages[page] = []
@@ -162,6 +164,14 @@ class Indexes:
 
 def as_url(place: str) -> str:
     return place if "://" in place or place.startswith("file:") else user_path(place).as_uri()
+
+
+def _insecure(url: str) -> DownloadError:
+    host = urlsplit(without_login(url)).netloc
+    return DownloadError(
+        f"{url} is not used, since anyone on the way could alter what plain HTTP carries.",
+        f"Use HTTPS, or add {host} to pip's 'trusted-host' or to PIP_TRUSTED_HOST.",
+    )
 
 
 def _page(link: Link, body: bytes) -> IndexPage:

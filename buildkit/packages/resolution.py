@@ -41,7 +41,7 @@ def resolve(context: Context, request: Request, pins: Sequence[Input]) -> Iterat
         view = View(indexes, candidates, request.given)
         with relaying(view.answer) as relay:
             resolution = Resolution(Uv(context, request, indexes, relay, scratch), view, candidates)
-            indexes.warn_of_unreachable()
+            indexes.warn_of_skipped()
             yield resolution
 
 
@@ -56,7 +56,7 @@ class Resolution:
         self._chosen = {str(canonicalize_name(each.name)): each for each in chosen}
         given = [self._chosen.pop(each.name, None) for each in uv.request.given]
         self.uses_given = any(given)
-        self.is_partial = bool(uv.indexes.unreachable)
+        self.is_partial = bool(uv.indexes.skipped)
 
     def fetch(self) -> dict[str, Path | None]:
         """Each project's file, the given wheels aside. A repository or a folder has none."""

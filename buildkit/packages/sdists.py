@@ -59,11 +59,11 @@ def _download(
         enough = (lambda files: bool(matching(files))) if sha256 else None
         links = [Link(url)] if url else matching(indexes.files(name, enough))
         if not links:
-            raise next(iter(indexes.unreachable.values()), None) or UnavailableError(
+            raise next(iter(indexes.skipped.values()), None) or UnavailableError(
                 f"The package index offers no sdist of {name} {version}.",
                 "Check the version and pip's index settings (pip config list), or use --source.",
             )
-        indexes.warn_of_unreachable()
+        indexes.warn_of_skipped()
         try:
             indexes.downloader.save_archive(
                 f"{name} {version}",

@@ -51,8 +51,8 @@ class Uv:
         if is_full_disk(said):
             return full_disk(f" ({self.context.home})")
         if "No solution found" in said:
-            if self.indexes.unreachable:
-                return next(iter(self.indexes.unreachable.values()))
+            if self.indexes.skipped:
+                return next(iter(self.indexes.skipped.values()))
             said = said.partition("\n")[2].strip().removeprefix("cause: ") or said
             cure = "Check the requirements, and pip's index settings (pip config list)."
             if (ledger := self.context.ledger).pinned:

@@ -12,7 +12,7 @@ from packaging.requirements import Requirement
 from buildkit.binary.elf import facts_of
 from buildkit.core import process
 from buildkit.core.context import Context
-from buildkit.core.errors import UnavailableError
+from buildkit.core.errors import InputError, NoWheelsError, UnavailableError
 from buildkit.sandbox import fallback
 from buildkit.sandbox.bubblewrap import Bubblewrap, cure_for, find_bubblewrap
 from buildkit.sandbox.dependencies import dependencies_to_fetch, install_packages, split_requests
@@ -213,8 +213,12 @@ def _install(
     oldest = min(system.version, profile.libc.version, key=version_key)
     try:
         files = install_for(oldest)
-    except UnavailableError:  # few projects still publish for musllinux_1_1
-        if not (on_musl and version_key(oldest) < (1, 2)):
+    except (UnavailableError, InputError) as error:
+        # Few projects still publish for musllinux_1_1. Offline, that shows as a gap in the cache,
+        # and with a lock file as a pin that fits no wheel.
+        is_pinned = isinstance(error, InputError) and context.ledger.pinned
+        has_no_wheels = isinstance(error, NoWheelsError) or context.offline or is_pinned
+        if not (has_no_wheels and on_musl and version_key(oldest) < (1, 2)):
             raise
         return install_for(musl.from_source().version), False
     return files, not (on_musl and _need_newer_musl(system, folder, files))

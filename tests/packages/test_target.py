@@ -8,17 +8,23 @@ import pytest
 import trustme
 
 from buildkit import InputError, UnavailableError
+from buildkit.core.download import Downloader
 from buildkit.core.errors import NoWheelsError
 from buildkit.core.files import file_digest
 from buildkit.core.inputs import Input, Ledger
+from buildkit.core.network import read_settings
+from buildkit.sandbox import environment
 from buildkit.sandbox.dependencies import dependencies_to_fetch, install_packages, split_requests
+from buildkit.sandbox.system import System
+from buildkit.targets.loading import load_profile
 from buildkit.targets.platforms import platform_tags
 from buildkit.toolchain.pythons import TargetPython
 from tests.support.indexes import sdist, wheel
 from tests.support.servers import unusable
-from tests.support.web import Answer, always, files_with_secret, needs_login, proxy, serving
+from tests.support.web import Answer, always, files_with_secret, needs_login, once, proxy, serving
 
 PYTHON = TargetPython("{}.{}".format(*sys.version_info), Path(sys.base_prefix))
+FAR = "http://mirror.invalid:8080"
 OLD, NEW = "py3-none-manylinux2014_x86_64", "py3-none-manylinux_2_28_x86_64"
 
 
@@ -165,6 +171,77 @@ def test_what_an_unreachable_index_caused_does_not_last(index, extra, install, m
         with pytest.raises(UnavailableError, match="was refused"):
             install("a==2")
     assert install("a") == {"a-2"}
+
+
+@pytest.mark.parametrize("option", ["PIP_INDEX_URL", "PIP_FIND_LINKS"])
+def test_plain_http_is_used_only_if_trusted(index, extra, install, monkeypatch, events, option):
+    wheel(index.folder, "a", "2")
+    wheel(extra.folder, "a", "1")
+    asked, really_open = [], Downloader._open
+
+    def on_loopback(self, method, url, headers):
+        asked.append(url)
+        return really_open(self, method, url.replace(FAR, index.url), headers)
+
+    monkeypatch.setattr(Downloader, "_open", on_loopback)
+    monkeypatch.setenv("PIP_INDEX_URL", extra.url)
+    monkeypatch.setenv(option, FAR if option == "PIP_INDEX_URL" else f"{FAR}/a/")
+    assert install("a") == {"a-1"}
+    assert "add mirror.invalid:8080 to pip's 'trusted-host'" in said(events, "warning")
+    with pytest.raises(UnavailableError, match="plain HTTP"):
+        install("a==2")
+    assert not [url for url in asked if url.startswith(FAR)]
+    monkeypatch.setenv("PIP_TRUSTED_HOST", "mirror.invalid:8080")
+    assert install("a") == {"a-2"}
+
+
+@pytest.mark.parametrize(
+    ("url", "is_secure"),
+    [
+        ("https://far.invalid", True),
+        ("file:///wheels", True),
+        ("http://user:word@LocalHost:1", True),
+        ("http://127.1.2.3", True),
+        ("http://[::1]:1", True),
+        ("http://trusted.invalid:1", True),
+        ("HTTP://far.invalid", False),
+        ("http://localhost@127.0.0.1.invalid", False),
+        ("http://192.0.2.1", False),
+    ],
+)
+def test_which_addresses_are_secure(index, monkeypatch, url, is_secure):
+    monkeypatch.setenv("PIP_TRUSTED_HOST", "trusted.invalid")
+    assert read_settings().is_secure(url) is is_secure
+
+
+@pytest.fixture
+def install_on_old_musl(private, tmp_path_factory, monkeypatch):
+    """Returns whether the target's own musl can load what was installed."""
+    monkeypatch.setattr(environment, "get_python", lambda context, version: PYTHON)
+    system = System(Path(), "1.1.24", "", "", ())
+
+    def run(context=private):
+        where = (load_profile("occlum-musl"), system, PYTHON.version, tmp_path_factory.mktemp("p"))
+        return environment._install(context, *where, *split_requests(["a"]))[1]
+
+    return run
+
+
+def test_musl_1_1_falls_back_to_newer_wheels_offline_and_locked_too(
+    index, install_on_old_musl, private
+):
+    wheel(index.folder, "a", tag="py3-none-musllinux_1_2_x86_64")
+    assert install_on_old_musl() is False
+    assert install_on_old_musl(replace(private, offline=True)) is False
+    assert install_on_old_musl(locked(private, *private.ledger.used)) is False
+
+
+def test_a_failing_index_is_not_taken_for_a_lack_of_musl_1_1_wheels(index, install_on_old_musl):
+    wheel(index.folder, "a", tag="py3-none-musllinux_1_1_x86_64")
+    index.interfere = once(Answer(401), "/a/")
+    with pytest.raises(UnavailableError, match="HTTP status 401"):
+        install_on_old_musl()
+    assert install_on_old_musl() is True
 
 
 def test_no_password_is_stored(index, install, private, monkeypatch):
