@@ -1,5 +1,5 @@
 # Stages: builder (buildkit itself), wheel, export (only the results) and runtime (an example).
-# docs/pipelines.md has the arguments and the secrets.
+# docs/how-to/ci.md has the arguments and the secrets.
 ARG BASE=debian:12-slim
 
 FROM ${BASE} AS system

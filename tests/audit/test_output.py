@@ -124,9 +124,8 @@ def test_names_stay_text(tmp_path):
 
 
 def test_the_page_of_rules_is_in_step():
-    rows = re.findall(
-        r"(?m)^\| `([a-z-]+)` \| (\w+) \| ([^|]+) \|", (ROOT / "docs/rules.md").read_text()
-    )
+    page = (ROOT / "docs/reference/rules.md").read_text().partition("## Further causes")[0]
+    rows = re.findall(r"(?m)^\| `([a-z-]+)` \| (\w+) \| ([^|]+) \|", page)
     assert rows == [(rule.name, rule.severity, rule.cause) for rule in RULES.values()]
 
 

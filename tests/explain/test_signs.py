@@ -310,6 +310,7 @@ def test_libgcc_names_its_versions_after_the_release(version, gcc):
 
 
 def test_the_manual_lists_each_cause_beyond_the_audits():
-    manual = (Path(__file__).parents[2] / "docs/explain.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/rules.md").read_text()
+    manual = page.partition("## Further causes")[2]
     listed = re.findall(r"(?m)^\| `([a-z-]+)` \| (\w+) \| (.+) \|$", manual)
     assert listed == [(n, r.severity, r.cause) for n, r in CAUSES.items() if n not in RULES]

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 RESULTS = Path(__file__).with_name("results.json")
-PAGE = Path(__file__).parents[2] / "docs/results.md"
+PAGE = Path(__file__).parents[2] / "docs/status.md"
 _TABLE = re.compile(r"(?<=<!-- Written by the upstream tests\. -->\n)(\|.*\n)*")
 
 
@@ -24,7 +24,8 @@ def with_table(page):
         ["---"] * (len(releases) + 1),
     ]
     rows += [
-        [f"`{name}`", *(row.get(each, "") for each in releases)] for name, row in results.items()
+        [f"`{name}`", *(row.get(each, "Not run") for each in releases)]
+        for name, row in results.items()
     ]
     page, tables = _TABLE.subn("".join(f"| {' | '.join(row)} |\n" for row in rows), page)
     assert tables == 1

@@ -1,0 +1,119 @@
+"""Write reference/commands.md from the real commands and from the settings of a build."""
+
+from dataclasses import fields
+from pathlib import Path
+
+import typer.main
+
+from buildkit.builder.settings import Settings
+from buildkit.cli.app import app
+
+PAGE = Path(__file__).parent / "reference/commands.md"
+BUILD_COMMANDS = ("wheel", "build", "lock", "fetch", "worker")
+
+INTRODUCTION = """\
+<!-- Written by docs/generate.py. Change the commands' own help, and run that script. -->
+
+# Commands
+
+`buildkit COMMAND --help` prints the same descriptions. [Formats](formats.md) has the exit codes and
+the JSON fields, and the [Python API](python.md) has a function for each command."""
+
+SETTINGS_INTRODUCTION = """\
+## Build settings
+
+`wheel`, `build`, `lock`, `fetch` and `worker` share these. The last column has the keyword for
+[`build_wheel` and its relatives](python.md#functions). An option that has none there is an argument
+of the [context](python.md#the-context), or a short way to write another."""
+
+
+def render():
+    group = typer.main.get_command(app)
+    commands = group.commands
+    shared = shared_parameters(commands)
+    parts = [
+        INTRODUCTION,
+        table(
+            ["Command", "What it does"],
+            [[f"[`{name}`](#{name})", each.short_help] for name, each in commands.items()],
+        ),
+        "These options stand alone, with no command:",
+        table(["Option", "Meaning"], [row(each)[:2] for each in group.params]),
+        SETTINGS_INTRODUCTION,
+        table(
+            ["Argument or option", "Meaning", "Default", "In Python"],
+            [[*row(each), keyword(each)] for each in shared.values()],
+        ),
+    ]
+    for name, command in commands.items():
+        parts += describe(command, shared if name in BUILD_COMMANDS else {})
+    return "\n\n".join(parts) + "\n"
+
+
+def shared_parameters(commands):
+    """The fields of `Settings`, and whatever else all the build commands have alike."""
+    lists = [commands[name].params for name in BUILD_COMMANDS]
+    settings = {each.name for each in fields(Settings)}
+    return {
+        each.name: each
+        for parameters in reversed(lists)
+        for each in parameters
+        if each.name in settings or all(row(each) in map(row, other) for other in lists)
+    }
+
+
+def describe(command, shared):
+    arguments = [each.metavar for each in command.params if each.param_type_name == "argument"]
+    yield f"## {command.name}"
+    yield command.help
+    yield f"    {' '.join(['buildkit', command.name, '[OPTIONS]', *arguments])}"
+    if command.epilog:
+        yield "For example:"
+        yield "\n".join(f"    {line}" for line in command.epilog.splitlines())
+    common = list(map(row, shared.values()))
+    if shared:
+        taken = {each.name for each in command.params}
+        lacking = [f"`{each.opts[-1]}`" for name, each in shared.items() if name not in taken]
+        exceptions = f", except for {' and '.join(lacking)}" if lacking else ""
+        yield f"It takes the [build settings](#build-settings){exceptions}. It also takes:"
+    own = [each for each in map(row, command.params) if each not in common]
+    yield table(["Argument or option", "Meaning", "Default"], own)
+
+
+def row(parameter):
+    names = ", ".join(parameter.opts) if parameter.param_type_name == "option" else ""
+    usage = f"{names} {metavar(parameter)}".strip()
+    return [f"`{usage}`", parameter.help or "", default(parameter)]
+
+
+def metavar(parameter):
+    if parameter.metavar or getattr(parameter, "is_flag", False):
+        return parameter.metavar or ""
+    return "|".join(type(parameter.default))  # the choices of an enumeration
+
+
+def default(parameter):
+    if parameter.required:
+        return "Required"
+    if parameter.envvar:
+        return f"`${parameter.envvar}`"
+    is_unset = parameter.default is None or parameter.default is False
+    return "" if is_unset else f"`{parameter.default}`"
+
+
+def keyword(parameter):
+    for field in fields(Settings):
+        if field.name == parameter.name:
+            is_switch = isinstance(field.default, bool)
+            return f"`{field.name}={not field.default}`" if is_switch else f"`{field.name}`"
+    return ""
+
+
+def table(header, rows):
+    cells = ([cell.replace("|", r"\|") for cell in each] for each in (header, *rows))
+    first, *rest = (f"| {' | '.join(each)} |" for each in cells)
+    return "\n".join([first, "|---" * len(header) + "|", *rest])
+
+
+if __name__ == "__main__":
+    PAGE.write_text(render(), "utf-8")
