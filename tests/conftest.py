@@ -32,7 +32,8 @@ def context(events):
 def cli():
     """Run the real command line. No run may end in a traceback of buildkit's own."""
 
-    def run(*arguments, env=None, cwd=None, stdin=None, timeout=900):
+    # A first run may build musl, LLVM's runtimes and Python, or wait for another that does.
+    def run(*arguments, env=None, cwd=None, stdin=None, timeout=3600):
         result = subprocess.run(
             [sys.executable, "-m", "buildkit", *map(str, arguments)],
             env=os.environ | {key: str(value) for key, value in (env or {}).items()},

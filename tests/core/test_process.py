@@ -29,7 +29,10 @@ def test_a_missing_program():
 
 
 def test_a_timeout_ends_grandchildren_too():
-    result = process.run(["sh", "-c", "sleep 600 & echo $!; wait"], timeout=1)
+    for seconds in (0.2, 2, 60):  # until the shell has had the time to start it
+        result = process.run(["sh", "-c", "sleep 600 & echo $!; wait"], timeout=seconds)
+        if result.output:
+            break
     assert result.timed_out
     wait_until(lambda: not is_running(int(result.output)))
 

@@ -1,6 +1,7 @@
 """A real scheduler and seven workers from two environments, neither of which has buildkit."""
 
 import json
+import os
 import signal
 import socket
 import subprocess
@@ -9,12 +10,12 @@ import sys
 import pytest
 
 from buildkit.core.errors import InputError, UnavailableError
-from buildkit.doctor import examine_cluster, probe_cluster
+from buildkit.doctor import examine_cluster, nodes, probe_cluster
 from buildkit.doctor.text import format_examination
 from buildkit.targets.probe import probe_machine
 from tests.support.clusters import dask_cluster
 from tests.support.environments import Environment, xgboost_library
-from tests.support.processes import wait_until
+from tests.support.processes import PATIENCE, wait_until
 
 
 @pytest.fixture(scope="module")
@@ -78,7 +79,20 @@ def test_one_profile_for_the_whole_cluster(site):
     assert (probed.profile.libc, probed.profile.runtime) == (here.libc, here.runtime)
 
 
-def test_workers_that_hang_die_or_run_a_replaced_library(site, tmp_path):
+def run_out_of_time(monkeypatch, worker):
+    """Shorten the limit for one worker, so that the others need not race it."""
+    ask = nodes.Nodes._ask
+
+    def impatiently(self, name, argv):
+        assert self._timeout == PATIENCE
+        return ask(
+            nodes.Nodes(self._client, self._loop, 0.1) if name == worker else self, name, argv
+        )
+
+    monkeypatch.setattr(nodes.Nodes, "_ask", impatiently)
+
+
+def test_workers_that_hang_die_or_run_a_replaced_library(site, tmp_path, monkeypatch):
     fatal = Environment(tmp_path / "fatal")
     fatal.borrow_test_packages()
     with dask_cluster(tmp_path, site.good.python) as cluster:
@@ -91,19 +105,21 @@ def test_workers_that_hang_die_or_run_a_replaced_library(site, tmp_path):
         cluster.client.run(eval, f"bool(__import__('ctypes').CDLL('{gone}'))", workers=[sound])
         gone.unlink()
         process.send_signal(signal.SIGSTOP)
+        run_out_of_time(monkeypatch, hung)
 
-        result = examine_cluster(cluster.client, python=site.good.python, timeout=10)
+        result = examine_cluster(cluster.client, python=site.good.python, timeout=PATIENCE)
         found = {each.nodes: each for each in result.findings}
         assert found.keys() == {(hung,), (dying,), (sound,)}
-        assert found[hung,].message == "not examined: it gave no answer within 10 seconds"
+        assert found[hung,].message == "not examined: it gave no answer within 0.1 seconds"
         assert found[dying,].rule == "node-failed"
         assert (found[sound,].file, found[sound,].fix) == (str(gone), "restart that process")
 
         wait_until(lambda: dying not in cluster.client.nthreads())
-        probed = probe_cluster(cluster.client, timeout=5)
+        probed = probe_cluster(cluster.client, timeout=PATIENCE)
         assert (probed.nodes, list(probed.failed)) == (("scheduler", sound), [hung])
 
         cluster.scheduler.send_signal(signal.SIGSTOP)
+        os.waitpid(cluster.scheduler.pid, os.WUNTRACED)
         with pytest.raises(UnavailableError, match="did not list its workers within 1 seconds"):
             probe_cluster(cluster.client, timeout=1)
         cluster.scheduler.send_signal(signal.SIGCONT)
@@ -116,7 +132,7 @@ def test_an_unreachable_scheduler(cli, listening):
         if listening:
             ours.listen()
         address = f"127.0.0.1:{ours.getsockname()[1]}"
-        result = cli("probe", "--dask", address, "--timeout", "1", timeout=60)
+        result = cli("probe", "--dask", address, "--timeout", "1", timeout=PATIENCE)
     assert (result.returncode, result.stdout) == (3, "")
     assert result.stderr.startswith(f"error: No Dask scheduler answered at {address} within 1 s")
     assert len(result.stderr.splitlines()) == 2

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from buildkit.core import conda
+from buildkit.core import conda, process
 from buildkit.doctor import examine_environment
 from tests.support.environments import (
     Environment,
@@ -14,6 +14,7 @@ from tests.support.environments import (
     verdicts,
     xgboost_library,
 )
+from tests.support.processes import PATIENCE
 from tests.support.projects import snapshot, write_tree
 
 OLD = ("1.3.3", ["XGBoosterCreate"])
@@ -180,9 +181,14 @@ def test_a_package_with_no_library_at_all(env):
         ("close(1); close(2); for (;;) pause();", "load-failed", "no answer within 4 seconds"),
     ],
 )
-def test_a_library_that_crashes_or_hangs_becomes_a_finding(env, on_load, cause, words):
+def test_a_library_that_crashes_or_hangs_becomes_a_finding(env, monkeypatch, on_load, cause, words):
     source = f"#include <unistd.h>\n__attribute__((constructor)) void start(void) {{ {on_load} }}"
     env.install_xgboost(source=source)
-    (found,) = env.problems(timeout=16)
+    # Only the hanging library is to run out of time, and never the survey around it.
+    run = process.run
+    monkeypatch.setattr(
+        process, "run", lambda argv, env, timeout: run(argv, env=env, timeout=PATIENCE)
+    )
+    (found,) = env.problems(timeout=16 if "pause" in on_load else PATIENCE)
     assert (found.severity, found.rule, found.file) == ("error", cause, str(env.own_library))
     assert words in found.message

@@ -16,6 +16,7 @@ from tests.support.environments import (
     write_program,
     xgboost_library,
 )
+from tests.support.processes import PATIENCE
 from tests.support.projects import write_tree
 
 
@@ -159,7 +160,7 @@ def test_a_path_that_is_no_python(tmp_path, monkeypatch, path, complaint):
     write_program(tmp_path / "hangs", "exec sleep 600")
     monkeypatch.chdir(tmp_path)
     with pytest.raises(InputError, match=complaint):
-        examine_environment(path, timeout=1 if "hangs" in path else 60)
+        examine_environment(path, timeout=1 if "hangs" in path else PATIENCE)
     assert sorted(os.listdir()) == ["garbage", "hangs"]  # noqa: PTH208
 
 

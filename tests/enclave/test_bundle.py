@@ -28,8 +28,14 @@ SCRIPT = """
     print("root", sorted(os.listdir("/")), "statm", os.path.exists("/proc/self/statm"))
     untouched = mmap.mmap(-1, 600 << 20)
     threading.stack_size(1 << 18)
+    done = threading.Event()
     for _ in range(20):
-        threading.Thread(target=time.sleep, args=[1]).start()
+        threading.Thread(target=done.wait).start()
+    # By CPU time, so that the sampler outside gets its turns however busy the machine is.
+    enough = time.process_time() + 0.3
+    while time.process_time() < enough:
+        pass
+    done.set()
 """
 
 

@@ -1,13 +1,15 @@
 """Running builds, and making further homes cheaply."""
 
 import json
-import subprocess
 import zipfile
 from pathlib import Path
 
 from buildkit import Context
+from buildkit.core.files import remove_tree
 
 OLD_GLIBC = ("--profile", "manylinux_2_17")
+# What stays is named, and not what goes, so that a new or renamed cache cannot stay warm unseen.
+FETCHED = ("downloads", "environments", "sandbox", "toolchains")
 
 
 def build(cli, *arguments, **options):
@@ -41,8 +43,6 @@ def new_home(home: Path) -> dict[str, Path]:
 
 def forget_compiled(env):
     """Leave such a home its toolchains and nothing that it has compiled."""
-    parts = [
-        env["BUILDKIT_HOME"] / name
-        for name in ("builds", "ccache", "conan", "conan-projects", "tools")
-    ]
-    subprocess.run(["rm", "-rf", *parts], check=True)
+    for part in env["BUILDKIT_HOME"].iterdir():
+        if part.name not in FETCHED:
+            remove_tree(part)

@@ -3,6 +3,9 @@
 import time
 from pathlib import Path
 
+PATIENCE = 600
+"""Seconds. It only turns a hang into a failure, however busy the machine is."""
+
 
 def is_running(pid):
     try:
@@ -11,8 +14,7 @@ def is_running(pid):
         return False
 
 
-def wait_until(condition, seconds=60):
-    """The limit only turns a hang into a failure."""
+def wait_until(condition, seconds=PATIENCE):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "still waiting"
