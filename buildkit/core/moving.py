@@ -22,6 +22,8 @@ def note_place(entry: Path) -> None:
 
 def is_settled(entry: Path) -> bool:
     """Whether the paths in it are known to lead to it, if only through a link."""
+    if entry.is_symlink():  # another home's, whose files are not ours to rewrite
+        return True
     try:
         home = Path(os.fsdecode(_note(entry).read_bytes()))
         return entry.samefile(home / entry.parent.name / entry.name)

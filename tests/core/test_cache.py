@@ -145,3 +145,16 @@ def test_a_home_that_is_a_file(cli, tmp_path):
     result = cli("render", "-o", tmp_path, env={"BUILDKIT_HOME": tmp_path / "file"})
     assert result.returncode == 2
     assert "Set BUILDKIT_HOME" in result.stderr
+
+
+def test_an_entry_that_is_a_link_into_another_home_is_left_alone(tmp_path):
+    theirs, ours = Context(tmp_path / "theirs"), Context(tmp_path / "ours")
+    settings = f"home = {theirs.home}/toolchains/python-{'0' * 12}/bin\n"
+
+    def fill(entry):
+        (entry / "pyvenv.cfg").write_text(settings)
+
+    entry = theirs.cached("environments", "one", fill)
+    (ours.folder("environments") / "one").symlink_to(entry)
+    ours.cached("environments", "one", pytest.fail)
+    assert (entry / "pyvenv.cfg").read_text() == settings
