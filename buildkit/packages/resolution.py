@@ -71,7 +71,8 @@ class Resolution:
 
     def install(self, python: Path) -> None:
         """Into that Python's environment. An sdist is built on the way."""
-        options = ("--no-deps", "--no-sources", f"--python={python}")
+        # Builds write no bytecode, so each would compile the backend again.
+        options = ("--no-deps", "--no-sources", "--compile-bytecode", f"--python={python}")
         self._uv.run("pip", "install", *options, "-r", self._listing.name)
 
     def held_back(self) -> str:

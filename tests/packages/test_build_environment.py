@@ -42,6 +42,7 @@ def test_sdists_addresses_and_repositories(index, private, tmp_path):
         f"cloned @ git+file://{tmp_path}/cloned",
     ]
     environment = get_environment(private, python_in(private), wanted)
+    assert list(environment.site_packages.glob("__pycache__/plain.*.pyc"))
     output(environment.python, "-c", "import plain, direct, cloned")
     digests = {each.name: each.digest for each in private.ledger.used}
     assert digests == {"plain": file_digest(source), "direct": file_digest(direct), "cloned": ""}
