@@ -6,9 +6,11 @@ import subprocess
 import sys
 
 import pytest
+from filelock import FileLock
 from hypothesis import settings
 
 from buildkit.core.context import Context
+from tests.support.builds import forget_compiled, new_home
 
 # A shell's background job ignores SIGINT, and so would every child that a test interrupts.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -16,6 +18,12 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=100
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    """Files that compile go first, so that no worker is left with a long one at the end."""
+    slow = {item.path for item in items if item.get_closest_marker("toolchain")}
+    items.sort(key=lambda item: item.path not in slow)
 
 
 @pytest.fixture
@@ -26,6 +34,22 @@ def events():
 @pytest.fixture
 def context(events):
     return Context(listener=events.append)
+
+
+@pytest.fixture
+def other_home(tmp_path_factory):
+    """The environment for a second machine: its own toolchains, and nothing compiled.
+
+    Installing those takes long, so all of pytest's workers take turns with one such home.
+    """
+    folder = tmp_path_factory.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        folder = folder.parent
+    home = folder / "a-longer-path-than-the-usual-home-has"
+    with FileLock(folder / "other-home.lock"):
+        env = {"BUILDKIT_HOME": home} if home.exists() else new_home(home)
+        forget_compiled(env)
+        yield env
 
 
 @pytest.fixture(scope="session")

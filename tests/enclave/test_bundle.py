@@ -13,7 +13,6 @@ import yaml
 
 from buildkit.binary import read_elf
 from tests.support import wheels
-from tests.support.builds import new_home
 from tests.support.projects import write_tree
 
 pytestmark = pytest.mark.toolchain
@@ -120,7 +119,9 @@ def test_the_bom_names_every_file_with_its_hash_and_what_dlopen_needs(bundle):
     assert "/python/lib/libgcc_s.so.1" in listed
 
 
-def test_another_home_gives_the_same_image_and_occlum_is_given_it(cli, arguments, bundle, tmp_path):
+def test_another_home_gives_the_same_image_and_occlum_is_given_it(
+    cli, arguments, bundle, tmp_path, other_home
+):
     tools = {
         "occlum": 'echo "occlum $* in ${PWD##*/}" >> $CALLS\n'
         "case $1 in new) mkdir -p $2/image/lib;; run) exit 7;; esac",
@@ -128,7 +129,7 @@ def test_another_home_gives_the_same_image_and_occlum_is_given_it(cli, arguments
     }
     for name, text in tools.items():
         (write_tree(tmp_path / "bin", {name: f"#!/bin/sh\n{text}\n"}) / name).chmod(0o755)
-    env = new_home(tmp_path / "home") | {"CALLS": tmp_path / "calls"}
+    env = other_home | {"CALLS": tmp_path / "calls"}
     env["PATH"] = f"{tmp_path / 'bin'}:{os.environ['PATH']}"
     like = ("--like", Path(bundle["folder"], "bundle.json"))
     result = cli(*arguments, *like, "--run", env=env, cwd=tmp_path)
