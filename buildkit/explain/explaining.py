@@ -1,4 +1,4 @@
-"""Searching a log for every sign, and putting root causes first."""
+"""Searching a log for every pattern, and putting root causes first."""
 
 import io
 import re
@@ -9,12 +9,12 @@ from typing import BinaryIO
 
 from buildkit.audit.report import Finding
 from buildkit.core.errors import InputError
+from buildkit.explain.pattern import ErrorPattern, Facts
+from buildkit.explain.patterns import PATTERNS
 from buildkit.explain.reading import Line, blocks, lines_with
-from buildkit.explain.sign import Facts, Sign
-from buildkit.explain.signs import SIGNS
 from buildkit.targets.versions import version_key as numbers
 
-MOST_PER_SIGN = 10
+MOST_PER_PATTERN = 10
 _SEVERITIES = ("error", "warning", "note")
 # What follows these on a line is no failure: a compiler's quotation of the source, a preload that
 # the loader ignores, and TensorFlow's search for libraries that it can do without.
@@ -44,45 +44,50 @@ def explain_file(log: Path | str | BinaryIO) -> list[Finding]:
 
 
 def _explain(stream: BinaryIO) -> list[Finding]:
-    seen: dict[Sign, _Sightings] = defaultdict(dict)
-    unseen_words = {word for sign in SIGNS for word in (sign.alongside, sign.unless) if word}
-    by_clue: dict[str, list[Sign]] = defaultdict(list)
-    for sign in SIGNS:
-        by_clue[sign.clue].append(sign)
+    seen: dict[ErrorPattern, _Sightings] = defaultdict(dict)
+    unseen_words = {
+        word for pattern in PATTERNS for word in (pattern.alongside, pattern.unless) if word
+    }
+    by_clue: dict[str, list[ErrorPattern]] = defaultdict(list)
+    for pattern in PATTERNS:
+        by_clue[pattern.clue].append(pattern)
     for number, block in enumerate(blocks(stream)):
         lowered = block.text.lower()
         unseen_words = {word for word in unseen_words if word.encode() not in lowered}
-        for clue, signs in by_clue.items():
+        for clue, patterns in by_clue.items():
             for position, line in lines_with(clue.encode(), block, lowered):
-                for sign in signs:
-                    _record(sign, line, (number, position), seen[sign])
+                for pattern in patterns:
+                    _record(pattern, line, (number, position), seen[pattern])
     found = [
-        (place, sign, sign.to_finding(facts))
-        for sign, sightings in seen.items()
-        if sign.alongside not in unseen_words and (not sign.unless or sign.unless in unseen_words)
+        (place, pattern, pattern.to_finding(facts))
+        for pattern, sightings in seen.items()
+        if pattern.alongside not in unseen_words
+        and (not pattern.unless or pattern.unless in unseen_words)
         for place, facts in sightings.values()
     ]
-    return _ordered([(sign, each) for _, sign, each in sorted(found, key=lambda item: item[0])])
+    return _ordered(
+        [(pattern, each) for _, pattern, each in sorted(found, key=lambda item: item[0])]
+    )
 
 
-def _record(sign: Sign, line: Line, place: _Place, sightings: _Sightings) -> None:
+def _record(pattern: ErrorPattern, line: Line, place: _Place, sightings: _Sightings) -> None:
     """Of the versions that one file lacks, only the newest is kept: it covers the others."""
-    if not sign.gist.search(line.text) or (
-        sign.not_after and sign.not_after.search(line.preceding)
+    if not pattern.gist.search(line.text) or (
+        pattern.not_after and pattern.not_after.search(line.preceding)
     ):
         return
-    for match in sign.regex.finditer(line.text):
+    for match in pattern.regex.finditer(line.text):
         if match.start() < line.start or match.end() > line.end:
             continue
         facts = match.groupdict("")
-        if _is_harmless(match) or (sign.when and not sign.when(facts)):
+        if _is_harmless(match) or (pattern.when and not pattern.when(facts)):
             continue
         key = tuple(value for name, value in facts.items() if name != "version")
         if key in sightings:
             first, known = sightings[key]
             if numbers(facts.get("version", "")) > numbers(known.get("version", "")):
                 sightings[key] = first, facts
-        elif len(sightings) < MOST_PER_SIGN:
+        elif len(sightings) < MOST_PER_PATTERN:
             sightings[key] = place, facts
 
 
@@ -91,10 +96,12 @@ def _is_harmless(match: re.Match[str]) -> bool:
     return bool(_HARMLESS.match(match.string, start, match.start()))
 
 
-def _ordered(found: list[tuple[Sign, Finding]]) -> list[Finding]:
+def _ordered(found: list[tuple[ErrorPattern, Finding]]) -> list[Finding]:
     findings = []
-    for sign, each in found:
-        roots = (root for other, root in found if other is not sign and root.rule in sign.follows)
+    for pattern, each in found:
+        roots = (
+            root for other, root in found if other is not pattern and root.rule in pattern.follows
+        )
         if root := next((root for root in roots if root.severity == "error"), None):
             message = f"{each.message}; probably only a consequence of [{root.rule}]"
             each = replace(each, severity="note", message=message, fix="cure that first")

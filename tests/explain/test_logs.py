@@ -11,9 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from buildkit.explain import explain_file, explain_text
-from buildkit.explain.explaining import MOST_PER_SIGN
+from buildkit.explain.explaining import MOST_PER_PATTERN
+from buildkit.explain.patterns import PATTERNS
 from buildkit.explain.reading import BLOCK_BYTES
-from buildkit.explain.signs import SIGNS
 from tests.support.environments import compile_library
 
 ERROR = "ImportError: /lib64/libc.so.6: version `GLIBC_2.34' not found (required by /é/a.so)"
@@ -76,10 +76,12 @@ def test_a_log_of_100_megabytes_is_read_to_its_end_in_little_memory(tmp_path):
 def test_a_flood_of_one_kind_of_error_is_cut_short_and_hides_no_other():
     flood = "".join(f"/a.so: undefined symbol: name{n % 500}\n" for n in range(2000))
     rules = [each.rule for each in explain_text(flood + ERROR)]
-    assert rules == ["undefined-symbol"] * MOST_PER_SIGN + ["glibc-too-new"]
+    assert rules == ["undefined-symbol"] * MOST_PER_PATTERN + ["glibc-too-new"]
 
 
-PIECES = [sign.clue for sign in SIGNS] + ERROR.split() + ["{x}", "\\", "\n", ": ", "\ud800"]
+PIECES = (
+    [pattern.clue for pattern in PATTERNS] + ERROR.split() + ["{x}", "\\", "\n", ": ", "\ud800"]
+)
 
 
 @given(st.lists(st.sampled_from(PIECES) | st.text(max_size=5)), st.sampled_from(["", " "]))

@@ -2,7 +2,7 @@
 
 import re
 
-from buildkit.explain.sign import Facts, Sign
+from buildkit.explain.pattern import ErrorPattern, Facts
 
 _GLIBC_ONLY = r"(?P<symbol>backtrace(?:_symbols(?:_fd)?)?|fopen64)\b"
 _USES_GLIBC = {
@@ -24,9 +24,9 @@ def _hint(facts: Facts) -> Facts:
     return {"hint": _HINTS.get(facts["package"].lower(), usual)}
 
 
-SIGNS = (
+PATTERNS = (
     *(
-        Sign(
+        ErrorPattern(
             "glibc-only-source",
             clue,
             pattern,
@@ -34,20 +34,20 @@ SIGNS = (
         )
         for clue, pattern in _USES_GLIBC.items()
     ),
-    Sign(
+    ErrorPattern(
         "glibc-only-source",
         "execinfo.h",
         r"execinfo\.h(?:: No such file|' file not found)",
         "the source includes execinfo.h, which glibc has and musl lacks",
     ),
-    Sign(
+    ErrorPattern(
         "glibc-too-new",
         "undefined reference to",
         r"undefined reference to '\w+@+GLIBC_(?P<version>\d[\d.]*)'",
         "a prebuilt library in the link needs glibc {version}, which is newer than the sysroot's",
         "build that library with the same toolchain; buildkit render writes the files for it",
     ),
-    Sign(
+    ErrorPattern(
         "build-setup",
         "compatibility with cmake <",
         r"Compatibility with CMake < 3\.5 has been removed",
@@ -55,7 +55,7 @@ SIGNS = (
         "export CMAKE_POLICY_VERSION_MINIMUM=3.5, since -D does not reach nested projects; "
         "or use CMake 3",
     ),
-    Sign(
+    ErrorPattern(
         "build-setup",
         "could not find ",
         # With "-- " before it, the package was optional.
@@ -66,7 +66,7 @@ SIGNS = (
         not_after=_IN_A_WARNING,
         derive=_hint,
     ),
-    Sign(
+    ErrorPattern(
         "build-setup",
         "failed to clone repository",
         r"Failed to clone repository:\s*'(?P<url>[^'\s]+)'",
@@ -74,7 +74,7 @@ SIGNS = (
         "point git at a mirror, with url.MIRROR.insteadOf set to {url}; "
         "filling the folder beforehand fails, as the clone erases it",
     ),
-    Sign(
+    ErrorPattern(
         "build-setup",
         "-mprefetchwt1",
         r"(?:unrecognized command.line option|unknown argument:) '-mprefetchwt1'",

@@ -1,8 +1,8 @@
 """What the JVM, JavaCPP and ND4J complain of."""
 
 from buildkit.audit.nd4j import matching_preset
-from buildkit.explain.sign import Facts, Sign
-from buildkit.explain.signs.loader import LOAD_FAILURES
+from buildkit.explain.pattern import ErrorPattern, Facts
+from buildkit.explain.patterns.loader import LOAD_FAILURES
 
 _RELEASE = r"\d[\w.-]*\w"
 
@@ -11,8 +11,8 @@ def _matching_preset(facts: Facts) -> Facts:
     return {"matching": matching_preset(facts["preset"], facts["javacpp"])}
 
 
-SIGNS = (
-    Sign(
+PATTERNS = (
+    ErrorPattern(
         "javacpp-mismatch",
         "versions of org.bytedeco",
         rf"Versions of org\.bytedeco:javacpp:(?P<javacpp>{_RELEASE}) and "
@@ -22,14 +22,14 @@ SIGNS = (
         "depend on {matching}",
         derive=_matching_preset,
     ),
-    Sign(
+    ErrorPattern(
         "javacpp-mismatch",
         "version of org.bytedeco",
         r"Version of (?P<artifact>org\.bytedeco[\w.-]*:[\w-]+) could not be found",
         "the jar lacks the pom.properties of {artifact}; this alone stops no library from loading",
         "keep META-INF/maven/org.bytedeco when shading",
     ),
-    Sign(
+    ErrorPattern(
         "broken-jar",
         "in java.library.path",
         r"UnsatisfiedLinkError: no (?!jnijavacpp)(?P<name>[\w.+-]+) in java\.library\.path",
@@ -38,7 +38,7 @@ SIGNS = (
         "buildkit audit JAR says what is missing",
         follows=LOAD_FAILURES,
     ),
-    Sign(
+    ErrorPattern(
         "broken-jar",
         "noavailablebackendexception",
         r"NoAvailableBackendException",
@@ -47,7 +47,7 @@ SIGNS = (
         "(ServicesResourceTransformer); buildkit audit JAR says which",
         follows=(*LOAD_FAILURES, "driver-too-old"),
     ),
-    Sign(
+    ErrorPattern(
         "broken-jar",
         "nd4j.initwithbackend",
         r"org\.nd4j\.linalg\.factory\.Nd4j\.initWithBackend",
@@ -57,14 +57,14 @@ SIGNS = (
         alongside="nullpointerexception",
         follows=LOAD_FAILURES,
     ),
-    Sign(
+    ErrorPattern(
         "broken-jar",
         ".properties",
         r"(?:IO|FileNotFound)Exception[^\n]{0,200}?(?P<file>nd4j-(?:native|jcublas)\.properties)",
         "is missing from the root of the jar",
         "do not filter *.properties out when shading",
     ),
-    Sign(
+    ErrorPattern(
         "load-failed",
         "could not initialize class org.",
         r"Could not initialize class (?P<name>org\.(?:nd4j|bytedeco)[\w.$]*\w)",

@@ -1,4 +1,4 @@
-"""A sign: one known error text, and what it means."""
+"""One known error text, and what it means."""
 
 import re
 import shlex
@@ -23,11 +23,11 @@ _FLAGS = re.IGNORECASE | re.ASCII
 
 
 @dataclass(frozen=True, eq=False)
-class Sign:
+class ErrorPattern:
     cause: str
     clue: str
     """Plain lower-case text, with no quotes, that the line must hold. It is quick to search for."""
-    pattern: str
+    text: str
     """Its named groups are the facts. `file` is the finding's file. Every quote in it is `'`."""
     message: str
     fix: str | None = None
@@ -49,12 +49,12 @@ class Sign:
 
     @cached_property
     def regex(self) -> re.Pattern[str]:
-        return re.compile(self.pattern, _FLAGS)
+        return re.compile(self.text, _FLAGS)
 
     @cached_property
     def gist(self) -> re.Pattern[str]:
         """Found wherever `regex` is, and several times quicker to rule out."""
-        return re.compile(self.pattern.removeprefix(IN_FILE).removeprefix(IN_LIBRARY), _FLAGS)
+        return re.compile(self.text.removeprefix(IN_FILE).removeprefix(IN_LIBRARY), _FLAGS)
 
     def to_finding(self, facts: Facts) -> Finding:
         derived = self.derive(facts) if self.derive else {}

@@ -2,7 +2,7 @@
 
 import re
 
-from buildkit.explain.sign import IN_FILE, PATH, Facts, Sign
+from buildkit.explain.pattern import IN_FILE, PATH, ErrorPattern, Facts
 
 LOAD_FAILURES = (
     "cxx-string-abi",
@@ -52,8 +52,8 @@ def _cuda_release(facts: Facts) -> Facts:
     return {"release": f"CUDA {runtime[1]}{(runtime[2] or '') if int(runtime[1]) < 11 else ''}"}
 
 
-SIGNS = (
-    Sign(
+PATTERNS = (
+    ErrorPattern(
         "missing-library",
         "cannot open shared",
         rf"{_NEEDED_BY}(?P<library>{_CUDA_LIBRARY}[\d.]*){_NOT_OPENED}",
@@ -62,7 +62,7 @@ SIGNS = (
         "org.bytedeco:cuda-platform-redist",
         derive=_cuda_release,
     ),
-    Sign(
+    ErrorPattern(
         "driver-library",
         "cannot open shared",
         rf"{_NEEDED_BY}(?P<library>lib(?:cuda|nvidia-ml)\.so[\d.]*){_NOT_OPENED}",
@@ -70,14 +70,14 @@ SIGNS = (
         "run on a node with a GPU (in Docker, with --gpus all), or use a build for the CPU",
         severity="error",
     ),
-    Sign(
+    ErrorPattern(
         "missing-library",
         "cannot open shared",
         rf"{_NEEDED_BY}(?P<library>libgomp\.so[\d.]*){_NOT_OPENED}",
         "{library}, GCC's OpenMP runtime, is neither bundled nor installed",
         "install it (apt install libgomp1, dnf install libgomp), or run buildkit repair WHEEL",
     ),
-    Sign(
+    ErrorPattern(
         "missing-library",
         "cannot open shared",
         rf"{_NEEDED_BY}(?!{_CUDA_LIBRARY}|{_MUSL}:|lib(?:cuda|nvidia-ml|gomp)\.so)"
@@ -86,35 +86,35 @@ SIGNS = (
         "install {library}; if the wheel bundles it, buildkit audit WHEEL shows why it is "
         "out of reach",
     ),
-    Sign(
+    ErrorPattern(
         "missing-library",
         "error loading shared library",
         rf"Error loading shared library (?!ld-linux)(?P<library>{PATH}){_NOT_ON_MUSL}",
         "musl's loader cannot find {library}",
         "install {library}; if that is a part of glibc, use a musllinux wheel instead",
     ),
-    Sign(
+    ErrorPattern(
         "wrong-libc",
         "error loading shared library",
         rf"Error loading shared library ld-linux[\w.-]+{_NOT_ON_MUSL}",
         BUILT_FOR_GLIBC,
         USE_MUSL,
     ),
-    Sign(
+    ErrorPattern(
         "load-failed",
         "cannot open shared",
         rf"(?P<file>{PATH}): cannot open shared object file: Permission denied",
         "may not be read by this user",
         "check the permissions of {file} and of the folders above it",
     ),
-    Sign(
+    ErrorPattern(
         "text-relocations",
         "cannot restore segment prot",
         rf"{IN_FILE}cannot restore segment prot after reloc",
         "has text relocations, which SELinux forbids here",
         severity="error",
     ),
-    Sign(
+    ErrorPattern(
         "damaged-elf",
         "file too short",
         rf"(?P<file>{PATH}): file too short",
@@ -122,72 +122,72 @@ SIGNS = (
         "install it again",
         when=lambda facts: ".so" in facts["file"],
     ),
-    Sign(
+    ErrorPattern(
         "executable-stack",
         "cannot enable executable stack",
         rf"{IN_FILE}cannot enable executable stack",
         "the library asks for an executable stack, which glibc 2.41 and SELinux refuse",
         "run buildkit repair WHEEL, or relink with -Wl,-z,noexecstack",
     ),
-    Sign(
+    ErrorPattern(
         "static-tls",
         "static tls block",
         rf"{IN_FILE}cannot allocate memory in static TLS block",
         "libraries that were loaded earlier have used up the reserve for static TLS",
         "import it before other packages, or name the library in LD_PRELOAD",
     ),
-    Sign(
+    ErrorPattern(
         "static-tls",
         "initial-exec tls resolves",
         rf"initial-exec TLS resolves to dynamic definition(?: in (?P<file>{PATH}))?",
         "the library uses initial-exec TLS, which musl cannot dlopen",
     ),
-    Sign(
+    ErrorPattern(
         "page-size",
         "elf load command",
         rf"{IN_FILE}ELF load command alignment not page-aligned",
         "its segments are aligned for smaller pages than this kernel's",
     ),
-    Sign(
+    ErrorPattern(
         "misaligned-segment",
         "elf load command",
         rf"{IN_FILE}ELF load command address/offset not (?:properly |page-)aligned",
         "a segment's address and offset disagree, as after patchelf 0.18, or strip after patchelf",
     ),
-    Sign(
+    ErrorPattern(
         "damaged-elf",
         "invalid elf header",
         rf"{IN_FILE}(?<!/libc\.so: )invalid ELF header",
         "is not a Linux library: it is damaged, or for another system",
     ),
-    Sign(
+    ErrorPattern(
         "wrong-libc",
         "invalid elf header",
         r"/libc\.so: invalid ELF header",
         _NEEDS_MUSL + "libc.so, which with glibc is only a linker script",
         _USE_GLIBC,
     ),
-    Sign(
+    ErrorPattern(
         "wrong-libc",
         "cannot open shared",
         rf"(?<![\w.-])(?P<library>{_MUSL}){_NOT_OPENED}",
         _NEEDS_MUSL + "{library}, and this machine has glibc",
         _USE_GLIBC,
     ),
-    Sign(
+    ErrorPattern(
         "missing-interpreter",
         "required file not found",
         rf"(?P<file>{PATH}): cannot execute: required file not found",
         "names a loader or interpreter that this machine lacks, as a program for musl does",
         "buildkit audit {file} --profile host shows a binary's loader",
     ),
-    Sign(
+    ErrorPattern(
         "wrong-cpu",
         "wrong elf class",
         rf"{IN_FILE}wrong ELF class: ELFCLASS(?P<bits>32|64)",
         "is a {bits}-bit library, and the process is not",
     ),
-    Sign(
+    ErrorPattern(
         "cpu-level",
         "cpu isa level",
         rf"{IN_FILE}CPU ISA level is lower than required",
@@ -195,7 +195,7 @@ SIGNS = (
         FOR_THIS_MACHINE,
     ),
     *(
-        Sign(
+        ErrorPattern(
             "cpu-level",
             clue,
             pattern,

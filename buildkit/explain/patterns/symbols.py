@@ -2,9 +2,9 @@
 
 import re
 
+from buildkit.explain.pattern import FILE, IN_FILE, IN_LIBRARY, PATH, ErrorPattern, Facts
+from buildkit.explain.patterns.loader import BUILT_FOR_GLIBC, FOR_THIS_MACHINE, USE_MUSL
 from buildkit.explain.releases import oldest_gcc
-from buildkit.explain.sign import FILE, IN_FILE, IN_LIBRARY, PATH, Facts, Sign
-from buildkit.explain.signs.loader import BUILT_FOR_GLIBC, FOR_THIS_MACHINE, USE_MUSL
 
 # Markdown swallows the quotes of a pasted message.
 _REQUIRED_BY = r"'? not found(?: \(required by (?P<file>[^)\n]+)\))?"
@@ -74,9 +74,9 @@ def _string_abi(facts: Facts) -> Facts:
     return {"own": str(int(is_new)), "other": str(int(not is_new))}
 
 
-SIGNS = (
+PATTERNS = (
     *(
-        Sign(
+        ErrorPattern(
             "glibc-too-new",
             clue,
             pattern,
@@ -86,14 +86,14 @@ SIGNS = (
         )
         for clue, pattern in _lacking(_GLIBC).items()
     ),
-    Sign(
+    ErrorPattern(
         "glibc-too-new",
         "glibc_",
         rf"version '?(?P<feature>GLIBC_ABI_(?!DT_RELR)\w+){_REQUIRED_BY}",
         "needs {feature}, which this machine's glibc is too old to have",
         FOR_THIS_MACHINE,
     ),
-    Sign(
+    ErrorPattern(
         "glibc-too-new",
         "glibc_",
         rf"version '?GLIBC_ABI_DT_RELR{_REQUIRED_BY}",
@@ -101,7 +101,7 @@ SIGNS = (
         "relink with -Wl,-z,nopack-relative-relocs",
     ),
     *(
-        Sign(
+        ErrorPattern(
             "runtime-too-new",
             clue,
             pattern,
@@ -111,14 +111,14 @@ SIGNS = (
         )
         for clue, pattern in _lacking(_RUNTIME).items()
     ),
-    Sign(
+    ErrorPattern(
         "wrong-libc",
         "symbol not found",
         rf"Error relocating (?P<file>[^:\n]+): {_GLIBC_ONLY}: symbol not found",
         BUILT_FOR_GLIBC,
         USE_MUSL,
     ),
-    Sign(
+    ErrorPattern(
         "undefined-symbol",
         "symbol not found",
         rf"Error relocating (?P<file>[^:\n]+): (?!{_GLIBC_ONLY}|_?Py)(?P<symbol>\w+): symbol not",
@@ -126,13 +126,13 @@ SIGNS = (
         "run buildkit audit {file}",
         follows=("wrong-libc", "missing-library"),
     ),
-    Sign(
+    ErrorPattern(
         "stale-library",
         "undefined symbol",
         rf"{IN_FILE}{_UNDEFINED}(?P<symbol>{_C_API}\w+)",
         "lacks {symbol}, so it is from another release than the Python package that loaded it",
     ),
-    Sign(
+    ErrorPattern(
         "cxx-string-abi",
         "undefined symbol",
         rf"{IN_FILE}{_UNDEFINED}(?P<symbol>\w+){_UNVERSIONED}",
@@ -143,7 +143,7 @@ SIGNS = (
         when=_takes_strings,
         derive=_string_abi,
     ),
-    Sign(
+    ErrorPattern(
         "undefined-symbol",
         "undefined symbol",
         rf"{FILE}: {_UNDEFINED}(?!{_C_API})(?P<symbol>\w+){_UNVERSIONED}",

@@ -1,6 +1,6 @@
 """What Occlum, and programs within its limits, complain of."""
 
-from buildkit.explain.sign import Sign
+from buildkit.explain.pattern import ErrorPattern
 
 _ABSENT = r"(?:No such file or directory|Function not implemented)"
 _PROC = r"(?P<file>/proc/(?:self|\d+)/(?:statm|status|smaps\w*|task|cgroup|mountinfo))\b"
@@ -10,8 +10,8 @@ _PATCHED = (
 )
 _KERNEL_HEAP = "raise resource_limits.kernel_space_heap_size in Occlum.json"
 
-SIGNS = (
-    Sign(
+PATTERNS = (
+    ErrorPattern(
         "missing-path",
         "/proc/",
         rf"(?:can't open '|{_ABSENT}: '){_PROC}",
@@ -20,7 +20,7 @@ SIGNS = (
         severity="error",
         unless="nosuchprocess",  # psutil's word for a process that has merely ended
     ),
-    Sign(
+    ErrorPattern(
         "missing-syscall",
         "rusage failed",
         r"rusage failed",
@@ -28,7 +28,7 @@ SIGNS = (
         _PATCHED,
         severity="error",
     ),
-    Sign(
+    ErrorPattern(
         "missing-syscall",
         "[errno 38]",
         r"\[Errno 38\] Function not implemented(?!: '/proc/)",
@@ -37,26 +37,26 @@ SIGNS = (
         "buildkit run --profile occlum reproduces the limits",
         severity="error",
     ),
-    Sign(
+    ErrorPattern(
         "missing-syscall",
         "unimplemented or unknown syscall",
         r"Unimplemented or unknown syscall",
         "Occlum refused a system call; many callers, such as OpenBLAS with mbind, carry on",
         "see whether the program copes, with buildkit run --profile occlum",
     ),
-    Sign(
+    ErrorPattern(
         "not-pie",
         "unknown executable file format",
         r"unknown executable file format",
         "Occlum starts only position-independent programs, and this is not one",
     ),
-    Sign(
+    ErrorPattern(
         "not-pie",
         "cannot find the interpreter segment",
         r"cannot find the interpreter segment",
         "Occlum does not start statically linked programs",
     ),
-    Sign(
+    ErrorPattern(
         "resource-limit",
         "blas_thread_init",
         r"blas_thread_init: pthread_create failed for thread \d+ of (?P<threads>\d+)",
@@ -64,14 +64,14 @@ SIGNS = (
         "set OPENBLAS_NUM_THREADS=4; in Occlum, do so under env.default in Occlum.json, or raise "
         "max_num_of_threads and user_space_size",
     ),
-    Sign(
+    ErrorPattern(
         "resource-limit",
         "error code 0x1003",
         r"Failed to enter the enclave[^\n]{0,100}? error code 0x1003",
         "the enclave has no free thread slot",
         "raise resource_limits.max_num_of_threads in Occlum.json",
     ),
-    Sign(
+    ErrorPattern(
         "resource-limit",
         "memory allocation of",
         r"memory allocation of \d+ bytes failed",
@@ -79,7 +79,7 @@ SIGNS = (
         _KERNEL_HEAP,
         alongside="occlum",
     ),
-    Sign(
+    ErrorPattern(
         "resource-limit",
         "failed to map segment",
         r"failed to map segment from shared object",
@@ -87,7 +87,7 @@ SIGNS = (
         _KERNEL_HEAP + ", and user_space_size",
         alongside="occlum",
     ),
-    Sign(
+    ErrorPattern(
         "resource-limit",
         "cannot allocate memory",
         r"(?<!memory exhausted: )Cannot allocate memory(?! in static TLS)",
@@ -95,7 +95,7 @@ SIGNS = (
         "raise resource_limits.user_space_size in Occlum.json",
         alongside="occlum",
     ),
-    Sign(
+    ErrorPattern(
         "resource-limit",
         "rcore-fs-unionfs",
         r"panicked at[^\n]{0,300}?rcore-fs-unionfs",
@@ -103,7 +103,7 @@ SIGNS = (
         "an instance damaged by an earlier crash is suspected",
         _KERNEL_HEAP + ", and build a fresh instance",
     ),
-    Sign(
+    ErrorPattern(
         "no-sgx-device",
         "invalid sgx device",
         r"Invalid SGX device",

@@ -7,8 +7,8 @@ import pytest
 
 from buildkit.audit import RULES
 from buildkit.explain import CAUSES, explain_text
+from buildkit.explain.patterns import PATTERNS
 from buildkit.explain.releases import oldest_gcc
-from buildkit.explain.signs import SIGNS
 
 NOT_OPENED = "cannot open shared object file: No such file or directory"
 
@@ -206,17 +206,19 @@ def test_each_text_gives_one_finding_with_what_it_says(text, cause, file, words)
     assert [word for word in words if word not in f"{found.message} {found.fix} "] == []
 
 
-def test_every_sign_has_a_case_that_holds_its_clue():
-    def is_covered(sign):
+def test_every_pattern_has_a_case_that_holds_its_clue():
+    def is_covered(pattern):
         texts = (text.translate(str.maketrans('`"\u2018\u2019', "''''")) for text, *_ in CASES)
-        return any(sign.clue in text.lower() and sign.regex.search(text) for text in texts)
+        return any(pattern.clue in text.lower() and pattern.regex.search(text) for text in texts)
 
-    assert [sign.pattern for sign in SIGNS if not is_covered(sign)] == []
+    assert [pattern.text for pattern in PATTERNS if not is_covered(pattern)] == []
 
 
 def test_the_audit_and_explain_share_one_table():
     assert all(CAUSES[name] is rule for name, rule in RULES.items())
-    assert {cause for sign in SIGNS for cause in (sign.cause, *sign.follows)} <= CAUSES.keys()
+    assert {
+        cause for pattern in PATTERNS for cause in (pattern.cause, *pattern.follows)
+    } <= CAUSES.keys()
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,13 @@
 """What the ML libraries, their OpenMP runtimes, Dask and pip complain of."""
 
-from buildkit.explain.sign import PATH, Sign
-from buildkit.explain.signs.loader import LOAD_FAILURES
+from buildkit.explain.pattern import PATH, ErrorPattern
+from buildkit.explain.patterns.loader import LOAD_FAILURES
 
 _RELEASE = r"\d+(?:\.\d+)*"
 _CHECK_CLUSTER = "buildkit doctor --dask ADDRESS shows each node's versions"
 
-SIGNS = (
-    Sign(
+PATTERNS = (
+    ErrorPattern(
         "stale-library",
         "mismatched version between",
         r"Mismatched version between the Python package and the native shared object\.\s+"
@@ -15,28 +15,28 @@ SIGNS = (
         rf"(?P<library>{_RELEASE})\.(?: Shared object is loaded from: (?P<file>[^\n]+?\.so))?",
         "the library is version {library}, but the Python package that loaded it is {package}",
     ),
-    Sign(
+    ErrorPattern(
         "stale-library",
         "mismatched version between",
         r"Mismatched version between the Python package and the native shared object"
         r"(?!\.\s+Python package version: [\d.]+ Shared object version: \d)",
         "the library that loaded is from another release than the Python package",
     ),
-    Sign(
+    ErrorPattern(
         "load-failed",
         "could not be loaded",
         rf"XGBoost Library \((?P<file>{PATH})\) could not be loaded",
         "xgboost found its library, but could not load it",
         follows=LOAD_FAILURES,
     ),
-    Sign(
+    ErrorPattern(
         "missing-library",
         "cannot find xgboost library",
         r"Cannot find XGBoost Library in the candidate path",
         "the xgboost package is installed without its native library",
         "pip install --force-reinstall --no-deps xgboost",
     ),
-    Sign(
+    ErrorPattern(
         "openmp-runtimes",
         "found intel openmp",
         r"Found Intel OpenMP \('libiomp'\) and LLVM OpenMP \('libomp'\) loaded",
@@ -44,14 +44,14 @@ SIGNS = (
         "set MKL_THREADING_LAYER=GNU, or install all the packages from one conda channel",
         severity="error",
     ),
-    Sign(
+    ErrorPattern(
         "openmp-runtimes",
         "omp: error #15",
         rf"OMP: Error #15: Initializing (?P<second>{PATH}), but found (?P<first>{PATH}) already",
         "the OpenMP runtime {second} was loaded after {first}",
         severity="error",
     ),
-    Sign(
+    ErrorPattern(
         "version-conflict",
         "cancelled for reason",
         r"FutureCancelledError: \('_argmax-[^\n]{0,80}? cancelled for reason: unknown",
@@ -59,7 +59,7 @@ SIGNS = (
         f"pip install 'xgboost>=3.0.2', or keep dask at 2024.10.0; {_CHECK_CLUSTER}",
         severity="error",
     ),
-    Sign(
+    ErrorPattern(
         "version-conflict",
         "keyerror: ",
         r"KeyError: '(?:tcp|tls|ucx)://",
@@ -68,7 +68,7 @@ SIGNS = (
         severity="error",
         alongside="xgboost",
     ),
-    Sign(
+    ErrorPattern(
         "version-conflict",
         "unknown type: <class",
         r"Unknown type: <class 'distributed\.client\.Future'>",
@@ -76,7 +76,7 @@ SIGNS = (
         f"pip install 'dask>=2025.5.0' 'distributed>=2025.5.0'; {_CHECK_CLUSTER}",
         severity="error",
     ),
-    Sign(
+    ErrorPattern(
         "version-conflict",
         "has no attribute",
         r"'tuple' object has no attribute 'divisions'",
@@ -85,7 +85,7 @@ SIGNS = (
         severity="error",
         alongside="xgboost",
     ),
-    Sign(
+    ErrorPattern(
         "node-failed",
         "killedworker",
         r"KilledWorker: ",
@@ -93,7 +93,7 @@ SIGNS = (
         "run buildkit doctor --dask ADDRESS, and buildkit explain on a worker's log",
         follows=(*LOAD_FAILURES, "cpu-level", "openmp-runtimes", "resource-limit"),
     ),
-    Sign(
+    ErrorPattern(
         "wrong-tag",
         "is not a supported wheel",
         rf"(?P<file>{PATH}) is not a supported wheel on this platform",

@@ -1,6 +1,6 @@
 """What nvcc, CMake's CUDA support and the CUDA runtime complain of."""
 
-from buildkit.explain.sign import Facts, Sign
+from buildkit.explain.pattern import ErrorPattern, Facts
 
 # The last major version of CUDA that compiles for each generation that has been dropped.
 _LAST_CUDA = {20: 8, 21: 8, 30: 10, 32: 10, 35: 11, 37: 11} | dict.fromkeys(range(50, 73), 12)
@@ -15,8 +15,8 @@ def _toolkit(facts: Facts) -> Facts:
     return {"why": "it is newer than this toolkit", "toolkit": "a newer CUDA"}
 
 
-SIGNS = (
-    Sign(
+PATTERNS = (
+    ErrorPattern(
         "no-gpu-code",
         "no kernel image is available",
         r"no kernel image is available for execution on the device",
@@ -24,20 +24,20 @@ SIGNS = (
         "rebuild with --compute, or CMAKE_CUDA_ARCHITECTURES, set to the capability that "
         "buildkit probe shows; buildkit audit lists the code that it has",
     ),
-    Sign(
+    ErrorPattern(
         "driver-too-old",
         "provided ptx was compiled",
         r"the provided PTX was compiled with an unsupported toolchain",
         "the library has only PTX for this GPU, from a toolkit too new for the driver to compile",
         "upgrade the driver, or rebuild with --compute set to the GPU that buildkit probe shows",
     ),
-    Sign(
+    ErrorPattern(
         "driver-too-old",
         "driver version is insufficient",
         r"CUDA driver version is insufficient for CUDA runtime version",
         "NVIDIA's driver is missing, or older than the CUDA runtime in the library",
     ),
-    Sign(
+    ErrorPattern(
         "gpu-architecture",
         "unsupported gpu architecture",
         r"Unsupported gpu architecture '(?P<name>(?:compute|sm)_(?P<number>\d{2,3})[af]?)'",
@@ -46,7 +46,7 @@ SIGNS = (
         "or use {toolkit}; buildkit's --compute replaces those flags and picks the toolkit",
         derive=_toolkit,
     ),
-    Sign(
+    ErrorPattern(
         "gpu-architecture",
         "unknown cuda architecture name",
         r"Unknown CUDA Architecture Name (?P<name>[\w.,+]+)",
@@ -54,7 +54,7 @@ SIGNS = (
         "write capabilities with a dot and separate them with spaces, as in -DCOMPUTE='7.0 8.6'; "
         "buildkit build libnd4j --compute takes any spelling",
     ),
-    Sign(
+    ErrorPattern(
         "cuda-host-compiler",
         "unsupported gnu version",
         r"unsupported GNU version! gcc versions later than (?P<newest>\d+(?:\.\d+)?) are not",
@@ -62,13 +62,13 @@ SIGNS = (
         "pass -DCMAKE_CUDA_HOST_COMPILER=g++-{newest}; nvcc ignores CC and CXX. "
         "With --compute, buildkit picks a compiler that fits",
     ),
-    Sign(
+    ErrorPattern(
         "cuda-host-compiler",
         "unsupported gnu version",
         r"unsupported GNU version! gcc (?P<refused>\d+\.\d+) and up are not",
         "nvcc took a GCC of {refused} or later, which it does not support",
     ),
-    Sign(
+    ErrorPattern(
         "build-setup",
         "no cmake_cuda_compiler",
         r"No CMAKE_CUDA_COMPILER could be found",
