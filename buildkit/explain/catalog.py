@@ -5,7 +5,7 @@ from buildkit.audit.report import Finding
 
 _REINSTALL = "uninstall it with both pip and conda, delete what is left, and install it once"
 
-_INSTALLED = (
+_BEYOND_THE_AUDIT = (
     Rule(
         "stale-library",
         "error",
@@ -39,8 +39,6 @@ _INSTALLED = (
         "A node of a cluster died or does not answer.",
         "read that node's log with buildkit explain, and restart it",
     ),
-)
-_CUDA = (
     Rule(
         "gpu-architecture",
         "error",
@@ -54,8 +52,6 @@ _CUDA = (
         "name an older one in CMAKE_CUDA_HOST_COMPILER; nvcc ignores CC and CXX. "
         "With --compute, buildkit picks one",
     ),
-)
-_BUILDING = (
     Rule(
         "glibc-only-source",
         "error",
@@ -68,16 +64,12 @@ _BUILDING = (
         "The build lacks a dependency, or a tool has a version that it does not accept.",
         "install it, or name the one to use",
     ),
-)
-_JAVA = (
     Rule(
         "broken-jar",
         "error",
         "A jar lacks service files, properties, classes or native libraries that it needs.",
         "merge META-INF/services when shading, and neither minimise nor relocate org.nd4j",
     ),
-)
-_ENCLAVE = (
     Rule(
         "resource-limit",
         "error",
@@ -92,7 +84,7 @@ _ENCLAVE = (
     ),
 )
 
-CAUSES = RULES | {rule.name: rule for rule in (*_INSTALLED, *_CUDA, *_BUILDING, *_JAVA, *_ENCLAVE)}
+CAUSES = RULES | {rule.name: rule for rule in _BEYOND_THE_AUDIT}
 
 
 def finding(

@@ -20,20 +20,19 @@ FILE = rf"(?P<file>{PATH})(?<!error)(?<!exception)"
 IN_FILE = rf"(?:{FILE}: )?"
 IN_LIBRARY = rf"(?:(?P<library>{PATH}): )?"
 _FLAGS = re.IGNORECASE | re.ASCII
+_ESCAPE_SET_OR_GROUP = re.compile(r"\\.|\[(?:\\.|[^]\\])+\]|\((?:[^()\\[])*\)")
 
 
 @dataclass(frozen=True, eq=False)
 class ErrorPattern:
     cause: str
-    clue: str
-    """Plain lower-case text, with no quotes, that the line must hold. It is quick to search for."""
     text: str
-    """Its named groups are the facts. `file` is the finding's file. Every quote in it is `'`."""
+    """A regex with no `|` outside a group. Named groups are the facts. Every quote is `'`."""
     message: str
     fix: str | None = None
     """Facts are quoted for the shell here. With none, the cause's usual cure serves."""
     _: KW_ONLY
-    severity: Severity | None = None
+    severity: Severity = "error"
     alongside: str | None = None
     """Lower-case text that must be somewhere in the same log."""
     unless: str | None = None
@@ -46,6 +45,14 @@ class ErrorPattern:
     """The causes of which this is a mere consequence, if the log shows one of them."""
     derive: Callable[[Facts], Facts] | None = None
     """Adds what follows from the facts."""
+
+    @cached_property
+    def clue(self) -> str:
+        """The longest plain words that every match holds. They are quick to search for."""
+        text = self.text.lower()
+        while _ESCAPE_SET_OR_GROUP.search(text):
+            text = _ESCAPE_SET_OR_GROUP.sub(".", text)
+        return str(max(re.findall(r"[\w :/-]+(?![?*{])", text), key=len))
 
     @cached_property
     def regex(self) -> re.Pattern[str]:

@@ -214,6 +214,19 @@ def test_every_pattern_has_a_case_that_holds_its_clue():
     assert [pattern.text for pattern in PATTERNS if not is_covered(pattern)] == []
 
 
+def test_no_pattern_has_a_branch_that_its_clue_would_hide():
+    branching = [each.text for each in PATTERNS if "|" in outside_groups(each.text)]
+    assert branching == []
+
+
+def outside_groups(regex):
+    depth, kept = 0, ""
+    for character in re.sub(r"\\.|\[(?:\\.|[^]])+\]", "", regex):
+        depth += (character == "(") - (character == ")")
+        kept += "" if depth else character
+    return kept
+
+
 def test_the_audit_and_explain_share_one_table():
     assert all(CAUSES[name] is rule for name, rule in RULES.items())
     assert {

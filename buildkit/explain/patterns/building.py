@@ -5,12 +5,12 @@ import re
 from buildkit.explain.pattern import ErrorPattern, Facts
 
 _GLIBC_ONLY = r"(?P<symbol>backtrace(?:_symbols(?:_fd)?)?|fopen64)\b"
-_USES_GLIBC = {
-    "undefined reference to": f"undefined reference to '{_GLIBC_ONLY}",
-    "undefined symbol": f" error: undefined symbol: {_GLIBC_ONLY}",
-    "was not declared": f"'{_GLIBC_ONLY}' was not declared in this scope",
-    "undeclared identifier": f"undeclared identifier '{_GLIBC_ONLY}",
-}
+_USES_GLIBC = (
+    f"undefined reference to '{_GLIBC_ONLY}",
+    f" error: undefined symbol: {_GLIBC_ONLY}",
+    f"'{_GLIBC_ONLY}' was not declared in this scope",
+    f"undeclared identifier '{_GLIBC_ONLY}",
+)
 _IN_A_WARNING = re.compile(rb"CMake Warning(?!.*CMake Error)", re.DOTALL)
 _HINTS = {
     "blas": "install OpenBLAS; for libnd4j, set OPENBLAS_PATH to its prefix",
@@ -28,28 +28,24 @@ PATTERNS = (
     *(
         ErrorPattern(
             "glibc-only-source",
-            clue,
-            pattern,
+            text,
             "the source calls {symbol}, which glibc has and musl lacks",
         )
-        for clue, pattern in _USES_GLIBC.items()
+        for text in _USES_GLIBC
     ),
     ErrorPattern(
         "glibc-only-source",
-        "execinfo.h",
         r"execinfo\.h(?:: No such file|' file not found)",
         "the source includes execinfo.h, which glibc has and musl lacks",
     ),
     ErrorPattern(
         "glibc-too-new",
-        "undefined reference to",
         r"undefined reference to '\w+@+GLIBC_(?P<version>\d[\d.]*)'",
         "a prebuilt library in the link needs glibc {version}, which is newer than the sysroot's",
         "build that library with the same toolchain; buildkit render writes the files for it",
     ),
     ErrorPattern(
         "build-setup",
-        "compatibility with cmake <",
         r"Compatibility with CMake < 3\.5 has been removed",
         "a project declares a CMake older than 3.5, which CMake 4 refuses",
         "export CMAKE_POLICY_VERSION_MINIMUM=3.5, since -D does not reach nested projects; "
@@ -57,10 +53,9 @@ PATTERNS = (
     ),
     ErrorPattern(
         "build-setup",
-        "could not find ",
         # With "-- " before it, the package was optional.
-        r"(?<!-- )(?:(?-i:Could NOT find) |"
-        r"Could not find a package configuration file provided by ')(?P<package>\w+)",
+        r"(?<!-- )Could not find (?:(?<=(?-i:NOT) find )|"
+        r"a package configuration file provided by ')(?P<package>\w+)",
         "CMake cannot find {package}",
         "{hint}",
         not_after=_IN_A_WARNING,
@@ -68,7 +63,6 @@ PATTERNS = (
     ),
     ErrorPattern(
         "build-setup",
-        "failed to clone repository",
         r"Failed to clone repository:\s*'(?P<url>[^'\s]+)'",
         "the project clones {url} while it is configured, and could not",
         "point git at a mirror, with url.MIRROR.insteadOf set to {url}; "
@@ -76,7 +70,6 @@ PATTERNS = (
     ),
     ErrorPattern(
         "build-setup",
-        "-mprefetchwt1",
         r"(?:unrecognized command.line option|unknown argument:) '-mprefetchwt1'",
         "the project passes -mprefetchwt1, which this compiler has dropped",
         "use GCC 14 or older; for libnd4j, or leave SD_EXTENSION empty",

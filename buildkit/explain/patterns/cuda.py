@@ -18,7 +18,6 @@ def _toolkit(facts: Facts) -> Facts:
 PATTERNS = (
     ErrorPattern(
         "no-gpu-code",
-        "no kernel image is available",
         r"no kernel image is available for execution on the device",
         "the library holds no code for this GPU's compute capability",
         "rebuild with --compute, or CMAKE_CUDA_ARCHITECTURES, set to the capability that "
@@ -26,20 +25,17 @@ PATTERNS = (
     ),
     ErrorPattern(
         "driver-too-old",
-        "provided ptx was compiled",
         r"the provided PTX was compiled with an unsupported toolchain",
         "the library has only PTX for this GPU, from a toolkit too new for the driver to compile",
         "upgrade the driver, or rebuild with --compute set to the GPU that buildkit probe shows",
     ),
     ErrorPattern(
         "driver-too-old",
-        "driver version is insufficient",
         r"CUDA driver version is insufficient for CUDA runtime version",
         "NVIDIA's driver is missing, or older than the CUDA runtime in the library",
     ),
     ErrorPattern(
         "gpu-architecture",
-        "unsupported gpu architecture",
         r"Unsupported gpu architecture '(?P<name>(?:compute|sm)_(?P<number>\d{2,3})[af]?)'",
         "nvcc cannot compile for {name}: {why}",
         "take {name} out of CMAKE_CUDA_ARCHITECTURES and any fixed -gencode flags, "
@@ -48,7 +44,6 @@ PATTERNS = (
     ),
     ErrorPattern(
         "gpu-architecture",
-        "unknown cuda architecture name",
         r"Unknown CUDA Architecture Name (?P<name>[\w.,+]+)",
         "CMake's FindCUDA does not understand the architecture {name}",
         "write capabilities with a dot and separate them with spaces, as in -DCOMPUTE='7.0 8.6'; "
@@ -56,7 +51,6 @@ PATTERNS = (
     ),
     ErrorPattern(
         "cuda-host-compiler",
-        "unsupported gnu version",
         r"unsupported GNU version! gcc versions later than (?P<newest>\d+(?:\.\d+)?) are not",
         "nvcc took a GCC newer than {newest}, the last that it supports",
         "pass -DCMAKE_CUDA_HOST_COMPILER=g++-{newest}; nvcc ignores CC and CXX. "
@@ -64,13 +58,11 @@ PATTERNS = (
     ),
     ErrorPattern(
         "cuda-host-compiler",
-        "unsupported gnu version",
         r"unsupported GNU version! gcc (?P<refused>\d+\.\d+) and up are not",
         "nvcc took a GCC of {refused} or later, which it does not support",
     ),
     ErrorPattern(
         "build-setup",
-        "no cmake_cuda_compiler",
         r"No CMAKE_CUDA_COMPILER could be found",
         "CMake cannot find nvcc",
         "set CMAKE_CUDA_COMPILER, and for older projects CUDA_TOOLKIT_ROOT_DIR too; "

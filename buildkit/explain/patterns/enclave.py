@@ -13,52 +13,43 @@ _KERNEL_HEAP = "raise resource_limits.kernel_space_heap_size in Occlum.json"
 PATTERNS = (
     ErrorPattern(
         "missing-path",
-        "/proc/",
-        rf"(?:can't open '|{_ABSENT}: '){_PROC}",
+        rf"(?:can't open '|{_ABSENT}: ')(?={_PROC})/proc/",
         "does not exist there; Occlum has only a part of /proc",
         _PATCHED + ". Other programs can use sysinfo() or /proc/meminfo",
-        severity="error",
         unless="nosuchprocess",  # psutil's word for a process that has merely ended
     ),
     ErrorPattern(
         "missing-syscall",
-        "rusage failed",
         r"rusage failed",
         "getrusage is not implemented there, as in Occlum",
         _PATCHED,
-        severity="error",
     ),
     ErrorPattern(
         "missing-syscall",
-        "[errno 38]",
         r"\[Errno 38\] Function not implemented(?!: '/proc/)",
         "a system call is not implemented there; Occlum lacks fork and getrusage, among others",
         "start processes with a Python of 3.10 or later and the spawn method; "
         "buildkit run --profile occlum reproduces the limits",
-        severity="error",
     ),
     ErrorPattern(
         "missing-syscall",
-        "unimplemented or unknown syscall",
         r"Unimplemented or unknown syscall",
         "Occlum refused a system call; many callers, such as OpenBLAS with mbind, carry on",
         "see whether the program copes, with buildkit run --profile occlum",
+        severity="warning",
     ),
     ErrorPattern(
         "not-pie",
-        "unknown executable file format",
         r"unknown executable file format",
         "Occlum starts only position-independent programs, and this is not one",
     ),
     ErrorPattern(
         "not-pie",
-        "cannot find the interpreter segment",
         r"cannot find the interpreter segment",
         "Occlum does not start statically linked programs",
     ),
     ErrorPattern(
         "resource-limit",
-        "blas_thread_init",
         r"blas_thread_init: pthread_create failed for thread \d+ of (?P<threads>\d+)",
         "OpenBLAS wants {threads} threads, one for each of the host's cores, and cannot have them",
         "set OPENBLAS_NUM_THREADS=4; in Occlum, do so under env.default in Occlum.json, or raise "
@@ -66,14 +57,12 @@ PATTERNS = (
     ),
     ErrorPattern(
         "resource-limit",
-        "error code 0x1003",
         r"Failed to enter the enclave[^\n]{0,100}? error code 0x1003",
         "the enclave has no free thread slot",
         "raise resource_limits.max_num_of_threads in Occlum.json",
     ),
     ErrorPattern(
         "resource-limit",
-        "memory allocation of",
         r"memory allocation of \d+ bytes failed",
         "Occlum's kernel heap is probably full",
         _KERNEL_HEAP,
@@ -81,7 +70,6 @@ PATTERNS = (
     ),
     ErrorPattern(
         "resource-limit",
-        "failed to map segment",
         r"failed to map segment from shared object",
         "the enclave has no room left to map a library",
         _KERNEL_HEAP + ", and user_space_size",
@@ -89,7 +77,6 @@ PATTERNS = (
     ),
     ErrorPattern(
         "resource-limit",
-        "cannot allocate memory",
         r"(?<!memory exhausted: )Cannot allocate memory(?! in static TLS)",
         "the enclave's memory, which is fixed when it is built, is used up",
         "raise resource_limits.user_space_size in Occlum.json",
@@ -97,7 +84,6 @@ PATTERNS = (
     ),
     ErrorPattern(
         "resource-limit",
-        "rcore-fs-unionfs",
         r"panicked at[^\n]{0,300}?rcore-fs-unionfs",
         "Occlum's file system panicked; the cause is not established, but a full kernel heap or "
         "an instance damaged by an earlier crash is suspected",
@@ -105,7 +91,6 @@ PATTERNS = (
     ),
     ErrorPattern(
         "no-sgx-device",
-        "invalid sgx device",
         r"Invalid SGX device",
         "the enclave was built for SGX hardware, and there is no SGX device",
     ),

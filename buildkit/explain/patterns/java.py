@@ -14,24 +14,23 @@ def _matching_preset(facts: Facts) -> Facts:
 PATTERNS = (
     ErrorPattern(
         "javacpp-mismatch",
-        "versions of org.bytedeco",
         rf"Versions of org\.bytedeco:javacpp:(?P<javacpp>{_RELEASE}) and "
         rf"org\.bytedeco[\w.-]*:(?P<preset>[\w-]+):(?P<release>{_RELEASE}) do not match",
         "the preset {preset} {release} is not from JavaCPP {javacpp}; "
         "this alone stops no library from loading",
         "depend on {matching}",
+        severity="warning",
         derive=_matching_preset,
     ),
     ErrorPattern(
         "javacpp-mismatch",
-        "version of org.bytedeco",
         r"Version of (?P<artifact>org\.bytedeco[\w.-]*:[\w-]+) could not be found",
         "the jar lacks the pom.properties of {artifact}; this alone stops no library from loading",
         "keep META-INF/maven/org.bytedeco when shading",
+        severity="warning",
     ),
     ErrorPattern(
         "broken-jar",
-        "in java.library.path",
         r"UnsatisfiedLinkError: no (?!jnijavacpp)(?P<name>[\w.+-]+) in java\.library\.path",
         "Java could not load the native library {name}",
         "add the platform's classifier jar, and keep its folders and org/bytedeco when shading; "
@@ -40,7 +39,6 @@ PATTERNS = (
     ),
     ErrorPattern(
         "broken-jar",
-        "noavailablebackendexception",
         r"NoAvailableBackendException",
         "ND4J found no backend that it could start",
         "depend on nd4j-native or nd4j-cuda, and merge META-INF/services when shading "
@@ -49,7 +47,6 @@ PATTERNS = (
     ),
     ErrorPattern(
         "broken-jar",
-        "nd4j.initwithbackend",
         r"org\.nd4j\.linalg\.factory\.Nd4j\.initWithBackend",
         "ND4J's backend properties are empty or shadowed, or name a class that the jar lacks",
         "keep the backend's own nd4j-native.properties or nd4j-jcublas.properties at the jar's "
@@ -59,14 +56,13 @@ PATTERNS = (
     ),
     ErrorPattern(
         "broken-jar",
-        ".properties",
-        r"(?:IO|FileNotFound)Exception[^\n]{0,200}?(?P<file>nd4j-(?:native|jcublas)\.properties)",
+        r"(?:IO|FileNotFound)Exception[^\n]{0,200}?(?=(?P<file>nd4j-\w+\.properties))"
+        r"nd4j-(?:native|jcublas)\.properties",
         "is missing from the root of the jar",
         "do not filter *.properties out when shading",
     ),
     ErrorPattern(
         "load-failed",
-        "could not initialize class org.",
         r"Could not initialize class (?P<name>org\.(?:nd4j|bytedeco)[\w.$]*\w)",
         "the class {name} had already failed to load once",
         "look for the first error in the log of the same JVM",

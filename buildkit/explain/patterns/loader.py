@@ -32,12 +32,12 @@ USE_MUSL = "use a musllinux wheel, or an image with glibc; renaming a wheel does
 _NOT_OPENED = r": cannot open shared object file(?!: Permission denied)"
 _NEEDED_BY = rf"(?:(?=/)(?P<file>{PATH}): )?"
 _NOT_ON_MUSL = r": No such file or directory(?: \(needed by (?P<file>[^)\n]+)\))?"
-_ILLEGAL_INSTRUCTION = {
+_ILLEGAL_INSTRUCTION = (
     # An assembler or a crashing compiler says so too.
-    "illegal instruction": r"(?<!: error: )(?<!compiler error: )Illegal instruction",
-    "sigill": r"SIGILL ?\((?:0x4|-4)\)|signal 4: SIGILL|died with <Signals\.SIGILL",
-    "by signal 4": r"killed by signal 4\b",
-}
+    r"(?<!: error: )(?<!compiler error: )Illegal instruction",
+    r"SIGILL(?: ?\((?:0x4|-4)\)|(?<=signal 4: SIGILL)|(?<=died with <Signals\.SIGILL))",
+    r"killed by signal 4\b",
+)
 _CUDA_LIBRARY = r"libcu(?:dart|blas|blasLt|solver|sparse|rand|fft|dnn)\.so"
 _MUSL = r"libc\.(?:musl-\w+\.so\.1|so)"
 _NEEDS_MUSL = "a binary is linked for musl: it needs "
@@ -55,7 +55,6 @@ def _cuda_release(facts: Facts) -> Facts:
 PATTERNS = (
     ErrorPattern(
         "missing-library",
-        "cannot open shared",
         rf"{_NEEDED_BY}(?P<library>{_CUDA_LIBRARY}[\d.]*){_NOT_OPENED}",
         "{library}, a part of {release}, is not on the loader's path",
         "put the libraries of {release} on LD_LIBRARY_PATH; in Java, or add "
@@ -64,22 +63,18 @@ PATTERNS = (
     ),
     ErrorPattern(
         "driver-library",
-        "cannot open shared",
         rf"{_NEEDED_BY}(?P<library>lib(?:cuda|nvidia-ml)\.so[\d.]*){_NOT_OPENED}",
         "{library} is a part of NVIDIA's driver, which this machine or container lacks",
         "run on a node with a GPU (in Docker, with --gpus all), or use a build for the CPU",
-        severity="error",
     ),
     ErrorPattern(
         "missing-library",
-        "cannot open shared",
         rf"{_NEEDED_BY}(?P<library>libgomp\.so[\d.]*){_NOT_OPENED}",
         "{library}, GCC's OpenMP runtime, is neither bundled nor installed",
         "install it (apt install libgomp1, dnf install libgomp), or run buildkit repair WHEEL",
     ),
     ErrorPattern(
         "missing-library",
-        "cannot open shared",
         rf"{_NEEDED_BY}(?!{_CUDA_LIBRARY}|{_MUSL}:|lib(?:cuda|nvidia-ml|gomp)\.so)"
         rf"(?P<library>{PATH}){_NOT_OPENED}",
         "the loader cannot find {library}",
@@ -88,35 +83,29 @@ PATTERNS = (
     ),
     ErrorPattern(
         "missing-library",
-        "error loading shared library",
         rf"Error loading shared library (?!ld-linux)(?P<library>{PATH}){_NOT_ON_MUSL}",
         "musl's loader cannot find {library}",
         "install {library}; if that is a part of glibc, use a musllinux wheel instead",
     ),
     ErrorPattern(
         "wrong-libc",
-        "error loading shared library",
         rf"Error loading shared library ld-linux[\w.-]+{_NOT_ON_MUSL}",
         BUILT_FOR_GLIBC,
         USE_MUSL,
     ),
     ErrorPattern(
         "load-failed",
-        "cannot open shared",
         rf"(?P<file>{PATH}): cannot open shared object file: Permission denied",
         "may not be read by this user",
         "check the permissions of {file} and of the folders above it",
     ),
     ErrorPattern(
         "text-relocations",
-        "cannot restore segment prot",
         rf"{IN_FILE}cannot restore segment prot after reloc",
         "has text relocations, which SELinux forbids here",
-        severity="error",
     ),
     ErrorPattern(
         "damaged-elf",
-        "file too short",
         rf"(?P<file>{PATH}): file too short",
         "is empty or cut short, as after a full disk or a link that was copied as text",
         "install it again",
@@ -124,72 +113,61 @@ PATTERNS = (
     ),
     ErrorPattern(
         "executable-stack",
-        "cannot enable executable stack",
         rf"{IN_FILE}cannot enable executable stack",
         "the library asks for an executable stack, which glibc 2.41 and SELinux refuse",
         "run buildkit repair WHEEL, or relink with -Wl,-z,noexecstack",
     ),
     ErrorPattern(
         "static-tls",
-        "static tls block",
         rf"{IN_FILE}cannot allocate memory in static TLS block",
         "libraries that were loaded earlier have used up the reserve for static TLS",
         "import it before other packages, or name the library in LD_PRELOAD",
     ),
     ErrorPattern(
         "static-tls",
-        "initial-exec tls resolves",
         rf"initial-exec TLS resolves to dynamic definition(?: in (?P<file>{PATH}))?",
         "the library uses initial-exec TLS, which musl cannot dlopen",
     ),
     ErrorPattern(
         "page-size",
-        "elf load command",
         rf"{IN_FILE}ELF load command alignment not page-aligned",
         "its segments are aligned for smaller pages than this kernel's",
     ),
     ErrorPattern(
         "misaligned-segment",
-        "elf load command",
         rf"{IN_FILE}ELF load command address/offset not (?:properly |page-)aligned",
         "a segment's address and offset disagree, as after patchelf 0.18, or strip after patchelf",
     ),
     ErrorPattern(
         "damaged-elf",
-        "invalid elf header",
         rf"{IN_FILE}(?<!/libc\.so: )invalid ELF header",
         "is not a Linux library: it is damaged, or for another system",
     ),
     ErrorPattern(
         "wrong-libc",
-        "invalid elf header",
         r"/libc\.so: invalid ELF header",
         _NEEDS_MUSL + "libc.so, which with glibc is only a linker script",
         _USE_GLIBC,
     ),
     ErrorPattern(
         "wrong-libc",
-        "cannot open shared",
         rf"(?<![\w.-])(?P<library>{_MUSL}){_NOT_OPENED}",
         _NEEDS_MUSL + "{library}, and this machine has glibc",
         _USE_GLIBC,
     ),
     ErrorPattern(
         "missing-interpreter",
-        "required file not found",
         rf"(?P<file>{PATH}): cannot execute: required file not found",
         "names a loader or interpreter that this machine lacks, as a program for musl does",
         "buildkit audit {file} --profile host shows a binary's loader",
     ),
     ErrorPattern(
         "wrong-cpu",
-        "wrong elf class",
         rf"{IN_FILE}wrong ELF class: ELFCLASS(?P<bits>32|64)",
         "is a {bits}-bit library, and the process is not",
     ),
     ErrorPattern(
         "cpu-level",
-        "cpu isa level",
         rf"{IN_FILE}CPU ISA level is lower than required",
         "needs instructions that this processor lacks",
         FOR_THIS_MACHINE,
@@ -197,12 +175,11 @@ PATTERNS = (
     *(
         ErrorPattern(
             "cpu-level",
-            clue,
-            pattern,
+            text,
             "an illegal instruction stopped the program, as when it is built for a newer processor",
             FOR_THIS_MACHINE,
             follows=("resource-limit",),  # Occlum ends in this way after a panic
         )
-        for clue, pattern in _ILLEGAL_INSTRUCTION.items()
+        for text in _ILLEGAL_INSTRUCTION
     ),
 )

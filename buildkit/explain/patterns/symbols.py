@@ -23,14 +23,14 @@ _GLIBC_ONLY = (
 )
 
 
-def _lacking(version: str) -> dict[str, str]:
-    """By clue, the three ways in which glibc's loader says that it lacks a symbol version."""
-    return {
-        " not found": rf"{IN_LIBRARY}version '?{version}{_REQUIRED_BY}",
-        "not defined in file": rf"{IN_FILE}symbol \w+,? version {version} not defined in file "
+def _lacking(version: str) -> tuple[str, ...]:
+    """The three ways in which glibc's loader says that it lacks a symbol version."""
+    return (
+        rf"{IN_LIBRARY}version '?{version}{_REQUIRED_BY}",
+        rf"{IN_FILE}symbol \w+,? version {version} not defined in file "
         rf"(?P<library>{PATH})",
-        "undefined symbol": rf"{IN_FILE}{_UNDEFINED}\w+, version {version}(?P<library>)",
-    }
+        rf"{IN_FILE}{_UNDEFINED}\w+, version {version}(?P<library>)",
+    )
 
 
 def _copy_in_use(facts: Facts) -> Facts:
@@ -78,24 +78,21 @@ PATTERNS = (
     *(
         ErrorPattern(
             "glibc-too-new",
-            clue,
-            pattern,
+            text,
             "needs glibc {version}, and {copy} is older",
             "{rebuild}; never replace the system's glibc",
             derive=_copy_in_use,
         )
-        for clue, pattern in _lacking(_GLIBC).items()
+        for text in _lacking(_GLIBC)
     ),
     ErrorPattern(
         "glibc-too-new",
-        "glibc_",
         rf"version '?(?P<feature>GLIBC_ABI_(?!DT_RELR)\w+){_REQUIRED_BY}",
         "needs {feature}, which this machine's glibc is too old to have",
         FOR_THIS_MACHINE,
     ),
     ErrorPattern(
         "glibc-too-new",
-        "glibc_",
         rf"version '?GLIBC_ABI_DT_RELR{_REQUIRED_BY}",
         "has packed relocations (DT_RELR), which need glibc 2.36",
         "relink with -Wl,-z,nopack-relative-relocs",
@@ -103,24 +100,21 @@ PATTERNS = (
     *(
         ErrorPattern(
             "runtime-too-new",
-            clue,
-            pattern,
+            text,
             "needs {needed}; {copy} is older",
             "{upgrade}; or {rebuild}",
             derive=_runtime,
         )
-        for clue, pattern in _lacking(_RUNTIME).items()
+        for text in _lacking(_RUNTIME)
     ),
     ErrorPattern(
         "wrong-libc",
-        "symbol not found",
         rf"Error relocating (?P<file>[^:\n]+): {_GLIBC_ONLY}: symbol not found",
         BUILT_FOR_GLIBC,
         USE_MUSL,
     ),
     ErrorPattern(
         "undefined-symbol",
-        "symbol not found",
         rf"Error relocating (?P<file>[^:\n]+): (?!{_GLIBC_ONLY}|_?Py)(?P<symbol>\w+): symbol not",
         "uses {symbol}, which neither musl nor another loaded library provides",
         "run buildkit audit {file}",
@@ -128,13 +122,11 @@ PATTERNS = (
     ),
     ErrorPattern(
         "stale-library",
-        "undefined symbol",
         rf"{IN_FILE}{_UNDEFINED}(?P<symbol>{_C_API}\w+)",
         "lacks {symbol}, so it is from another release than the Python package that loaded it",
     ),
     ErrorPattern(
         "cxx-string-abi",
-        "undefined symbol",
         rf"{IN_FILE}{_UNDEFINED}(?P<symbol>\w+){_UNVERSIONED}",
         "was compiled with _GLIBCXX_USE_CXX11_ABI={own} and uses {symbol}; the library that "
         "should provide it has the other ABI, or is another release",
@@ -145,7 +137,6 @@ PATTERNS = (
     ),
     ErrorPattern(
         "undefined-symbol",
-        "undefined symbol",
         rf"{FILE}: {_UNDEFINED}(?!{_C_API})(?P<symbol>\w+){_UNVERSIONED}",
         "{symbol} is in none of the loaded libraries",
         "run buildkit audit {file}, and rebuild it against the libraries that are installed",
