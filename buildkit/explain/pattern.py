@@ -9,6 +9,7 @@ from functools import cached_property
 from buildkit.audit.catalog import Severity
 from buildkit.audit.report import Finding
 from buildkit.explain.catalog import finding
+from buildkit.explain.demangling import demangle
 
 Facts = dict[str, str]
 
@@ -67,5 +68,5 @@ class ErrorPattern:
         derived = self.derive(facts) if self.derive else {}
         quoted = {name: shlex.quote(value) for name, value in facts.items()}
         fix = self.fix.format_map(quoted | derived) if self.fix else None
-        message = self.message.format_map(facts | derived)
+        message = demangle(self.message.format_map(facts | derived), "{plain} ({mangled})")
         return finding(self.cause, facts.get("file", ""), message, fix, self.severity)

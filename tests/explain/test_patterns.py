@@ -11,6 +11,7 @@ from buildkit.explain.patterns import PATTERNS
 from buildkit.explain.releases import oldest_gcc
 
 NOT_OPENED = "cannot open shared object file: No such file or directory"
+FOR_THE_TARGET = ["conanfile.txt", "needs.libraries", "CMAKE_PREFIX_PATH", "libc.sysroot"]
 
 # The text, its cause, its file, and words that the message or the fix must hold.
 # fmt: off
@@ -195,6 +196,26 @@ CASES = [
      "cuda-host-compiler", "", ["4.9 or later"]),
     ("nvcc fatal   : Unsupported gpu architecture 'compute_21'",
      "gpu-architecture", "", ["CUDA 9 dropped it"]),
+    ("cd build/a-occlum && g++ a.cc\nvirtual memory exhausted: Cannot allocate memory",
+     "resource-limit", "", ["the compiler ran out", "-j"]),
+    ("c++: fatal error: Killed signal terminated program cc1plus", "resource-limit", "", ["-j"]),
+    ("clang++: error: unable to execute command: Killed", "resource-limit", "", ["-j"]),
+    ("cc1plus: out of memory allocating 65536 bytes", "resource-limit", "", ["-j"]),
+    ("OSError: [Errno 28] No space left on device", "resource-limit", "", ["cache prune"]),
+    ("ar: libx.a: Disk quota exceeded", "resource-limit", "", ["disk is full"]),
+    ("/bin/ld: cannot find -lfoo: No such file or directory",
+     "build-setup", "", ["library foo ", *FOR_THE_TARGET]),
+    ("ld.lld: error: unable to find library -l:libfoo.a", "build-setup", "", ["library libfoo.a "]),
+    ("a.c:1:10: fatal error: gsl/gsl_sf.h: No such file or directory",
+     "build-setup", "", ["gsl/gsl_sf.h", *FOR_THE_TARGET]),
+    ("a.c:1:10: fatal error: 'Python.h' file not found", "build-setup", "", ["Python::Module"]),
+    ("  Could not find Z_LIBRARY using the following names: z, zlib",
+     "build-setup", "", ["find z ", *FOR_THE_TARGET]),
+    ("CMake Error: The following variables are used in this project, but they are set to NOTFOUND.",
+     "build-setup", "", FOR_THE_TARGET),
+    ("  The following required packages were not found:", "build-setup", "", FOR_THE_TARGET),
+    ("ImportError: /s/a.so: undefined symbol: _ZN3geo4areaEi",
+     "undefined-symbol", "/s/a.so", ["geo::area(int) (_ZN3geo4areaEi)"]),
 ]
 # fmt: on
 
@@ -265,7 +286,6 @@ def test_what_is_unknown_or_harmless_gives_no_finding(text):
         "a.s:3: Error: illegal instruction `foo'",
         'a.cc:12:3: error: expected\n   12 |     ythrow TSystemError() << "rusage failed"',
         "CMake Warning at a.cmake:3 (message):\n  Could NOT find Doxygen (missing: X)",
-        "cd build/a-occlum && g++ a.cc\nvirtual memory exhausted: Cannot allocate memory",
     ],
 )
 def test_an_ordinary_build_error_is_not_taken_for_another(text):

@@ -12,19 +12,53 @@ _USES_GLIBC = (
     f"undeclared identifier '{_GLIBC_ONLY}",
 )
 _IN_A_WARNING = re.compile(rb"CMake Warning(?!.*CMake Error)", re.DOTALL)
+_OUT_OF_MEMORY = (
+    "Killed signal terminated",
+    "unable to execute command: Killed",
+    "memory exhausted",
+    r"(?:cc1\w*|LLVM ERROR): out of memory",
+)
+_FEWER_JOBS = "run fewer jobs with -j; the build resumes"
+_FREE_SPACE = "free some space, as with buildkit cache prune; the same command resumes"
+_NAME = r"(?P<name>[\w./+-]*[\w+])"
+_MISSING = {
+    rf"cannot find -l:?{_NAME}": "the linker cannot find the library {name}",
+    rf"unable to find library -l:?{_NAME}": "the linker cannot find the library {name}",
+    rf"fatal error: (?!execinfo\.h){_NAME}: No such file": "the compiler cannot find {name}",
+    rf"error: '(?!execinfo\.h){_NAME}' file not found": "the compiler cannot find {name}",
+    # With "-- " before it, the package was optional.
+    rf"(?<!-- )Could not find (?:(?<=(?-i:NOT) find )|\w+ using the following \w+: "
+    rf"|a package configuration file provided by '){_NAME}": "CMake cannot find {name}",
+    "but they are set to NOTFOUND": "CMake cannot find a library or a header",
+    "following required packages were not found": "pkg-config cannot find a package",
+}
+_FOR_THE_TARGET = (
+    "check the name. buildkit never uses this machine's packages, so list a library under "
+    "[requires] in conanfile.txt, or in a recipe's needs.libraries (glibc only), or build it with "
+    "buildkit render's toolchain and pass -D CMAKE_PREFIX_PATH=PREFIX; then find it with "
+    "find_package or find_library. Or set a profile's libc.sysroot to a root that has it"
+)
 _HINTS = {
-    "blas": "install OpenBLAS; for libnd4j, set OPENBLAS_PATH to its prefix",
+    "blas": "add openblas to a recipe's needs.libraries; for libnd4j, set OPENBLAS_PATH to it",
     "cudnn": "set CUDNN_ROOT_DIR to the folder that holds cuDNN's include and lib",
     "cudatoolkit": "set CUDAToolkit_ROOT, and see that it has an unversioned libcudart.so",
+    "python.h": "use find_package(Python COMPONENTS Development.Module), and link Python::Module",
 }
 
 
 def _hint(facts: Facts) -> Facts:
-    usual = f"install {facts['package']} for the target, and name its prefix in CMAKE_PREFIX_PATH"
-    return {"hint": _HINTS.get(facts["package"].lower(), usual)}
+    return {"hint": _HINTS.get(facts.get("name", "").lower(), _FOR_THE_TARGET)}
 
 
 PATTERNS = (
+    *(
+        ErrorPattern("resource-limit", text, "the disk is full", _FREE_SPACE)
+        for text in ("No space left on device", "Disk quota exceeded")
+    ),
+    *(
+        ErrorPattern("resource-limit", text, "the compiler ran out of memory", _FEWER_JOBS)
+        for text in _OUT_OF_MEMORY
+    ),
     *(
         ErrorPattern(
             "glibc-only-source",
@@ -51,15 +85,9 @@ PATTERNS = (
         "export CMAKE_POLICY_VERSION_MINIMUM=3.5, since -D does not reach nested projects; "
         "or use CMake 3",
     ),
-    ErrorPattern(
-        "build-setup",
-        # With "-- " before it, the package was optional.
-        r"(?<!-- )Could not find (?:(?<=(?-i:NOT) find )|"
-        r"a package configuration file provided by ')(?P<package>\w+)",
-        "CMake cannot find {package}",
-        "{hint}",
-        not_after=_IN_A_WARNING,
-        derive=_hint,
+    *(
+        ErrorPattern("build-setup", text, message, "{hint}", not_after=_IN_A_WARNING, derive=_hint)
+        for text, message in _MISSING.items()
     ),
     ErrorPattern(
         "build-setup",

@@ -1,0 +1,24 @@
+"""C++ names as their authors wrote them."""
+
+import ctypes
+import re
+
+_MANGLED = re.compile(r"\b_Z\w{1,1000}\b", re.ASCII)
+
+
+def demangle(text: str, form: str = "{plain}") -> str:
+    """Put `form` in place of each mangled name. On a machine with no libstdc++, they stay."""
+    try:
+        return _MANGLED.sub(lambda match: _rewrite(match[0], form), text)
+    except OSError:
+        return text
+
+
+def _rewrite(name: str, form: str) -> str:
+    runtime = ctypes.CDLL("libstdc++.so.6")
+    runtime.__cxa_demangle.restype = ctypes.POINTER(ctypes.c_char)
+    if not (result := runtime.__cxa_demangle(name.encode(), None, None, None)):
+        return name
+    plain = ctypes.string_at(result).decode()
+    runtime.free(result)
+    return form.format(plain=plain, mangled=name)
