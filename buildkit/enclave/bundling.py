@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from buildkit.audit import Report, audit_paths
-from buildkit.builder.failures import known_cures
 from buildkit.core.context import Context
 from buildkit.core.errors import CheckFailedError, InputError, UnavailableError
 from buildkit.core.files import inside, output_folder, read_text
@@ -26,6 +25,7 @@ from buildkit.enclave.record import (
 )
 from buildkit.enclave.simulation import Peak, simulate
 from buildkit.enclave.staging import LIBRARIES, SCRIPT, Staged, stage
+from buildkit.explain.failures import known_cures
 from buildkit.recipe.catalog import recipe_for_distribution
 from buildkit.sandbox.dependencies import split_requests
 from buildkit.sandbox.environment import Sandbox, open_sandbox

@@ -3,15 +3,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from buildkit.cli.options import (
-    DEFAULT_OUTPUT,
-    Format,
-    FormatOption,
-    OfflineOption,
-    OutputOption,
-    ProfileOption,
-    RequireSandboxOption,
-)
+from buildkit.cli import options
 from buildkit.cli.output import print_json, print_text
 from buildkit.cli.progress import reporting_context
 
@@ -23,8 +15,8 @@ EXAMPLE = "buildkit bundle dist/catboost-*.whl --script train.py --include data"
 
 def command(
     wheels: Annotated[list[Path], typer.Argument(metavar="WHEEL...", help="What to install.")],
-    profile: ProfileOption = "occlum",
-    output: OutputOption = DEFAULT_OUTPUT,
+    profile: options.ProfileOption = "occlum",
+    output: options.OutputOption = options.DEFAULT_OUTPUT,
     script: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help="The application. Default: the recipe's smoke test."),
@@ -59,9 +51,9 @@ def command(
     run: Annotated[
         bool, typer.Option("--run", help="Build and run the enclave with the installed Occlum.")
     ] = False,
-    offline: OfflineOption = False,
-    require_sandbox: RequireSandboxOption = False,
-    output_format: FormatOption = Format.TEXT,
+    offline: options.OfflineOption = False,
+    require_sandbox: options.RequireSandboxOption = False,
+    output_format: options.FormatOption = options.Format.TEXT,
 ) -> None:
     """Stage wheels and a script for an Occlum image."""
     from buildkit.enclave import bundle_wheels, occlum_is_installed, run_instance
@@ -87,7 +79,7 @@ def command(
         )
         if occlum_is_installed() and not run:
             context.note("Occlum is installed here: add --run to build and run the enclave.")
-    if output_format is Format.JSON:
+    if output_format is options.Format.JSON:
         print_json(**bundle.to_json())
     else:
         print_text(_describe(bundle))

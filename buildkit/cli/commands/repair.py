@@ -3,15 +3,8 @@ from typing import Annotated
 
 import typer
 
+from buildkit.cli import options
 from buildkit.cli.commands.audit import ProvidedOption, TargetOption
-from buildkit.cli.options import (
-    DEFAULT_OUTPUT,
-    ComputeOption,
-    Format,
-    FormatOption,
-    OutputOption,
-    joined,
-)
 from buildkit.cli.output import print_json, print_text
 
 EXAMPLE = "buildkit repair lightgbm-*.whl --profile manylinux_2_28 -o dist"
@@ -20,7 +13,7 @@ EXAMPLE = "buildkit repair lightgbm-*.whl --profile manylinux_2_28 -o dist"
 def command(
     wheel: Annotated[Path, typer.Argument(metavar="WHEEL", help="It is left unchanged.")],
     profile: TargetOption = None,
-    compute: ComputeOption = None,
+    compute: options.ComputeOption = None,
     library_dirs: Annotated[
         list[Path] | None,
         typer.Option(
@@ -33,8 +26,8 @@ def command(
         ),
     ] = None,
     provided: ProvidedOption = None,
-    output: OutputOption = DEFAULT_OUTPUT,
-    output_format: FormatOption = Format.TEXT,
+    output: options.OutputOption = options.DEFAULT_OUTPUT,
+    output_format: options.FormatOption = options.Format.TEXT,
 ) -> None:
     """Bundle a wheel's libraries, and mend its rpaths and tag."""
     from buildkit.audit.formats.text import as_text, format_text
@@ -47,9 +40,9 @@ def command(
         profile=profile,
         library_dirs=library_dirs or host_library_dirs(),
         provided=provided or (),
-        compute=joined(compute),
+        compute=options.joined(compute),
     )
-    if output_format is Format.JSON:
+    if output_format is options.Format.JSON:
         print_json(**repaired.report.to_json(), wheel=repaired.wheel, changes=repaired.changes)
     else:
         print_text(format_text(repaired.report))

@@ -4,14 +4,7 @@ from typing import Annotated
 
 import typer
 
-from buildkit.cli.options import (
-    DEFAULT_PROFILE,
-    Format,
-    FormatOption,
-    OfflineOption,
-    ProfileOption,
-    RequireSandboxOption,
-)
+from buildkit.cli import options
 from buildkit.cli.output import print_json, print_text
 
 EXAMPLE = "buildkit test dist/xgboost-*.whl --profile manylinux_2_17"
@@ -19,7 +12,7 @@ EXAMPLE = "buildkit test dist/xgboost-*.whl --profile manylinux_2_17"
 
 def command(
     wheel: Annotated[Path, typer.Argument(metavar="WHEEL", help="The wheel file to test.")],
-    profile: ProfileOption = DEFAULT_PROFILE,
+    profile: options.ProfileOption = options.DEFAULT_PROFILE,
     python: Annotated[
         str | None,
         typer.Option("--python", metavar="VERSION", help="By default, one that the wheel allows."),
@@ -35,9 +28,9 @@ def command(
     suite: Annotated[
         str, typer.Option("--suite", metavar="NAME", help="Another of the recipe's tests: dask.")
     ] = "smoke",
-    output_format: FormatOption = Format.TEXT,
-    offline: OfflineOption = False,
-    require_sandbox: RequireSandboxOption = False,
+    output_format: options.FormatOption = options.Format.TEXT,
+    offline: options.OfflineOption = False,
+    require_sandbox: options.RequireSandboxOption = False,
 ) -> None:
     """Run a wheel's smoke test, or import it, on the target."""
     from buildkit.builder.smoke import smoke_test
@@ -57,7 +50,7 @@ def command(
             context=context,
         )
     findings = [] if result.passed else explain_text(result.output)
-    if output_format is Format.JSON:
+    if output_format is options.Format.JSON:
         print_json(wheel=wheel, **result.to_json(), findings=[asdict(each) for each in findings])
     else:
         explained = f"\n{format_findings(findings)}\n\n" if findings else ""
