@@ -8,30 +8,13 @@ from buildkit.audit.selection import by_platform
 from buildkit.audit.subject import Subject
 from buildkit.audit.targets import Target, standard_target
 from buildkit.binary import Artifact, Binary
-from buildkit.targets.platforms import LibcKind, parse_tag
+from buildkit.targets.distributions import DISTRIBUTIONS
+from buildkit.targets.platforms import parse_tag
 from buildkit.targets.policy import policies
 from buildkit.targets.versions import Numbers, newest_version
 from buildkit.targets.versions import version_key as numbers
 
 _USUAL_MUSL = (1, 2)
-_DISTRIBUTIONS: dict[LibcKind, dict[str, Numbers]] = {
-    "glibc": {
-        "CentOS 7": (2, 17),
-        "Amazon Linux 2": (2, 26),
-        "Ubuntu 18.04": (2, 27),
-        "RHEL 8": (2, 28),
-        "Debian 11": (2, 31),
-        "Ubuntu 20.04": (2, 31),
-        "Amazon Linux 2023": (2, 34),
-        "RHEL 9": (2, 34),
-        "Ubuntu 22.04": (2, 35),
-        "Debian 12": (2, 36),
-        "RHEL 10": (2, 39),
-        "Ubuntu 24.04": (2, 39),
-        "Debian 13": (2, 41),
-    },
-    "musl": {"Alpine 3.12": (1, 1, 24), "Alpine 3.16": (1, 2, 3), "Alpine 3.20": (1, 2, 5)},
-}
 _DISTRIBUTION_ARCHES = ("x86_64", "aarch64")
 _RELR_MUSL = (1, 2, 4)
 
@@ -63,7 +46,7 @@ def distributions(tag: str | None, binaries: Sequence[Binary]) -> tuple[str, ...
         return ()
     if libc == "musl" and any(binary.elf.packed_relocations for binary in binaries):
         version = _RELR_MUSL
-    return tuple(name for name, has in _DISTRIBUTIONS[libc].items() if has >= version)
+    return tuple(name for name, has in DISTRIBUTIONS[libc].items() if has >= version)
 
 
 def _versions_to_try(

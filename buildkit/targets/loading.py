@@ -9,7 +9,9 @@ from buildkit.core.data import data_folder
 from buildkit.core.errors import InputError, suggest
 from buildkit.core.files import expand_home
 from buildkit.targets.compute import parse_compute
+from buildkit.targets.distributions import libc_of
 from buildkit.targets.host import host_arch, host_glibc
+from buildkit.targets.platforms import TAG_FAMILIES
 from buildkit.targets.profile import PROFILE_FORMAT, Libc, Profile, ProfileRef
 
 
@@ -84,7 +86,18 @@ def _find(reference: str, folder: Path, named_at: str) -> Path:
         return path
     if os.sep in reference or reference.lower().endswith(".toml"):
         raise InputError(f"{named_at}There is no profile file {path}.", "Check the path.")
-    raise InputError(f"{named_at}Unknown profile '{reference}'.", suggest(reference, built_in))
+    system, arch = re.findall(r"(?s)(.*?)(?:[-_](aarch64)|[-_]x86_64)?\Z", reference.lower())[0]
+    if not (libc := libc_of(system)):
+        raise InputError(f"{named_at}Unknown profile '{reference}'.", suggest(reference, built_in))
+    kind, (major, minor, *_) = libc
+    # The newest profile that the system can run, among those that are named after a wheel's tag.
+    for older in range(minor, -1, -1):
+        if (name := f"{TAG_FAMILIES[kind]}_{major}_{older}-{arch}".rstrip("-")) in built_in:
+            return built_in[name]
+    raise InputError(
+        f"{named_at}No built-in profile serves {reference}, which has {kind} {major}.{minor}.",
+        "Run 'buildkit probe > target.toml' on that system, and use that file as the profile.",
+    )
 
 
 def _load_chain(path: Path, children: tuple[Path, ...]) -> Profile:

@@ -111,3 +111,41 @@ def test_listing_and_unknown_names(cli):
     result = cli("render", "--profile", "manylinux_2_18")
     assert (result.returncode, result.stdout) == (2, "")
     assert "Did you mean 'manylinux_2_" in result.stderr
+
+
+SYSTEMS = {
+    "manylinux_2_17": "centos7,CentOS-7,centos:7.9,rhel7,el7,amazonlinux2,Amazon Linux 2,amzn2,"
+    "manylinux2014,manylinux2014_x86_64,ubuntu18.04,ubuntu1804,ubuntu16.04,debian9,sles15",
+    "manylinux_2_28": "rhel8,RHEL 9,rhel8.10,rocky8,rockylinux:9,AlmaLinux_8,centos-stream-9,ubi8,"
+    "ubuntu20,ubuntu22.04,ubuntu26.04,debian10,debian12,al2023",
+    "manylinux_2_28-aarch64": "rhel8-aarch64",
+    "musllinux_1_2": "alpine,ALPINE,alpine:latest,alpine3.13,alpine3.20,alpine-3.22.1",
+}
+
+
+@pytest.mark.parametrize(
+    ("system", "name"), [(each, name) for name in SYSTEMS for each in SYSTEMS[name].split(",")]
+)
+def test_a_system_leads_to_the_very_profile_that_serves_it(system, name):
+    assert load_profile(system) == load_profile(name)
+
+
+@pytest.mark.parametrize(
+    "system", ["centos6", "rhel6.10", "manylinux2010", "alpine3.12", "alpine3.9", "centos7-aarch64"]
+)
+def test_no_profile_is_too_new_for_its_system(system):
+    with pytest.raises(InputError, match="No built-in profile serves"):
+        load_profile(system)
+
+
+@pytest.mark.parametrize("name", ["ubuntu", "rhel79", "alpine312", "debian1..2", "7", "", "-"])
+def test_what_names_no_release_is_unknown(name):
+    with pytest.raises(InputError, match="Unknown profile"):
+        load_profile(name)
+
+
+def test_a_profile_extends_a_system_unless_a_file_has_that_name(tmp_path):
+    write_tree(tmp_path, {"p.toml": 'extends = "rhel8"'})
+    assert load_profile(tmp_path / "p.toml").libc.version == "2.28"
+    write_tree(tmp_path, {"rhel8": 'libc.version = "2.31"'})
+    assert load_profile(tmp_path / "p.toml").libc.version == "2.31"
