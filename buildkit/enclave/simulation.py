@@ -4,6 +4,7 @@ import os
 import re
 import threading
 from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -36,15 +37,21 @@ def simulate(
         else:
             script, sandbox = SCRIPT, _alone(sandbox, staged, scratch / "root")
         argv = [sandbox.python_inside, script]
-        with sandbox.invocation(argv, workdir, "/host", variables) as (command, env, fds):
-            sampler = _Sampler()
+        stopped = threading.Event()
+        peaks: list[Future[Peak]] = []
+        with (
+            sandbox.invocation(argv, workdir, "/host", variables) as (command, env, fds),
+            ThreadPoolExecutor(1) as sampler,
+        ):
+
+            def watch(group: int) -> None:
+                peaks.append(sampler.submit(_peak_of, group, stopped))
+
             try:
-                finished = process.run(
-                    command, env=env, cwd=workdir, pass_fds=fds, on_start=sampler.start
-                )
+                finished = process.run(command, env=env, cwd=workdir, pass_fds=fds, on_start=watch)
             finally:
-                peak = sampler.stop()
-    return finished, peak
+                stopped.set()
+    return finished, peaks[0].result()
 
 
 def _alone(sandbox: Sandbox, staged: Staged, root: Path) -> Sandbox:
@@ -58,29 +65,14 @@ def _alone(sandbox: Sandbox, staged: Staged, root: Path) -> Sandbox:
     return replace(sandbox, system=bare, prefix=inside(staged.root, PREFIX))
 
 
-class _Sampler:
-    """Watches a process group from outside, since Occlum's /proc has no such figures."""
-
-    def __init__(self) -> None:
-        self._stopped = threading.Event()
-        self._thread: threading.Thread | None = None
-        self._kilobytes = self._threads = 0
-
-    def start(self, group: int) -> None:
-        self._thread = threading.Thread(target=self._watch, args=[group])
-        self._thread.start()
-
-    def stop(self) -> Peak:
-        self._stopped.set()
-        if self._thread:
-            self._thread.join()
-        return Peak(-(-self._kilobytes // 1024), max(self._threads, 1))
-
-    def _watch(self, group: int) -> None:
-        while not self._stopped.wait(_SAMPLE_SECONDS):
-            statuses = _statuses(group)
-            self._kilobytes = max(self._kilobytes, _total("VmPeak", statuses))
-            self._threads = max(self._threads, _total("Threads", statuses))
+def _peak_of(group: int, stopped: threading.Event) -> Peak:
+    """Watch a process group from outside, since Occlum's /proc has no such figures."""
+    kilobytes, threads = 0, 1
+    while not stopped.wait(_SAMPLE_SECONDS):
+        statuses = _statuses(group)
+        kilobytes = max(kilobytes, _total("VmPeak", statuses))
+        threads = max(threads, _total("Threads", statuses))
+    return Peak(-(-kilobytes // 1024), threads)
 
 
 def _statuses(group: int) -> str:

@@ -15,9 +15,8 @@ from buildkit.targets.policy import policy_for
 from buildkit.targets.profile import Arch, Profile
 from buildkit.targets.versions import version_key
 from buildkit.toolchain import musl
-from buildkit.toolchain.glibc import libraries_of
-from buildkit.toolchain.libc import library_folders
-from buildkit.toolchain.sysroot import Sysroot, SysrootChoice, get_sysroot
+from buildkit.toolchain.libc import find_libc, library_folders
+from buildkit.toolchain.sysroot import SysrootChoice, get_sysroot
 
 _LAYOUT_FORMAT = 2
 _GLIBC_LIBRARIES = (
@@ -94,11 +93,11 @@ def get_glibc_system(context: Context, profile: Profile, choice: SysrootChoice) 
         own[wanted[-1]] = Path(profile.standard_interpreter)
     else:
         glibc = choice.version
-        if choice.folder:
-            sysroot = libraries_of(choice.folder, choice)
-            own = _libraries_in(sysroot, libdir, *library_folders(profile.arch))
-            own |= _libraries_in(sysroot, str(sysroot.libdir.relative_to(sysroot.root)))
-            further = {folder: _libraries_in(sysroot, folder) for folder in profile.libc.rpath}
+        if top := choice.folder:  # as it lies, since running takes no kernel headers
+            beside_libc = find_libc(top, "glibc", choice.arch).parent.relative_to(top)
+            own = _libraries_in(top, libdir, *library_folders(profile.arch))
+            own |= _libraries_in(top, str(beside_libc))
+            further = {folder: _libraries_in(top, folder) for folder in profile.libc.rpath}
         else:
             own = with_dependencies(wanted, [get_sysroot(context, choice).libdir])
     if wanted[-1] not in own:
@@ -180,14 +179,12 @@ def _host_libdir() -> Path:
     raise UnavailableError("Cannot find this machine's libc.", "Name a target with --profile.")
 
 
-def _libraries_in(sysroot: Sysroot, *folders: str) -> dict[str, Path]:
+def _libraries_in(root: Path, *folders: str) -> dict[str, Path]:
     """By name. Where two folders have the same name, the earlier one wins."""
     found: dict[str, Path] = {}
     for folder in folders:
-        for entry in sorted(
-            follow_inside(sysroot.root, inside(sysroot.root, folder)).glob("*.so*")
-        ):
-            if is_library(target := follow_inside(sysroot.root, entry)):
+        for entry in sorted(follow_inside(root, inside(root, folder)).glob("*.so*")):
+            if is_library(target := follow_inside(root, entry)):
                 found.setdefault(entry.name, target)
     return found
 

@@ -54,11 +54,6 @@ def as_locked(choice: SysrootChoice, profile: Profile, locked: str) -> SysrootCh
     return SysrootChoice(version, None, remark, arch=choice.arch)
 
 
-def libraries_of(folder: Path, choice: SysrootChoice) -> Sysroot:
-    """A user's glibc as it lies, for running programs. That takes no kernel headers."""
-    return Sysroot(folder, _libdir_in(folder, choice.arch), choice.version, identity="")
-
-
 def get(context: Context, choice: SysrootChoice) -> Sysroot:
     folder, arch = choice.folder, choice.arch
     if folder is None:
