@@ -29,8 +29,8 @@ from buildkit.explain.failures import known_cures
 from buildkit.recipe.catalog import recipe_for_distribution
 from buildkit.sandbox.dependencies import split_requests
 from buildkit.sandbox.environment import Sandbox, open_sandbox
-from buildkit.sandbox.imports import import_script
 from buildkit.sandbox.interpreter import PREFIX
+from buildkit.sandbox.smoke import import_script
 from buildkit.sandbox.wheels import Wheel, check_platforms, python_for
 from buildkit.targets.loading import list_profiles, load_profile
 from buildkit.targets.profile import Profile, ProfileRef
