@@ -41,16 +41,12 @@ class Logins:
         """Never another server's. Of two indexes on one server, that of the nearer one."""
         url = without_login(url)
         near = [each for each in self._known if _may_share(each, url)]
-        nearest = max(near, key=lambda each: _shared_folders(each, url), default="")
+        nearest = max(near, key=lambda each: len(os.path.commonpath([each, url])), default="")
         login = self._known.get(nearest)
         entry = self._netrc.authenticators(urlsplit(url).hostname or "") if self._netrc else None
         if entry and (not login or login == (entry[0], "")):
             return entry[0] or entry[1] or "", entry[2] or ""
         return login
-
-
-def _shared_folders(one: str, other: str) -> int:
-    return len(os.path.commonpath([one, other]))
 
 
 def _may_share(known: str, url: str) -> bool:

@@ -22,11 +22,10 @@ from buildkit.core.errors import InputError
 from buildkit.core.files import decode_text, read_text
 from buildkit.core.inputs import Input
 from buildkit.core.relay import relaying
-from buildkit.packages.candidates import Candidates
 from buildkit.packages.indexes import Indexes, as_url
 from buildkit.packages.request import Request
 from buildkit.packages.uv import Uv
-from buildkit.packages.view import View
+from buildkit.packages.view import Candidates, View
 
 _DOWNLOADS_AT_ONCE = 6
 _INCLUDE = re.compile(r"(?:-[cr]|--constraint|--requirement)[\s=]*(\S+)")

@@ -55,17 +55,14 @@ def _starter(sandbox: Sandbox, name: str, workdir: Path) -> list[str]:
             "Run a Python script as: python SCRIPT",
         )
     loader = facts_of(program).interpreter
-    if loader and loader != sandbox.system.interpreter and not _is_python(sandbox, program):
+    is_python = program.samefile(sandbox.prefix / "bin/python")
+    if loader and loader != sandbox.system.interpreter and not is_python:
         raise CheckFailedError(
             f"{name} asks for the loader {loader}, but the target's is "
             f"{sandbox.system.interpreter}.",
             "Link it with the toolchain from 'buildkit render'.",
         )
     return [str(inside)]
-
-
-def _is_python(sandbox: Sandbox, program: Path) -> bool:
-    return program.samefile(sandbox.prefix / "bin/python")
 
 
 def _locate(sandbox: Sandbox, name: str, workdir: Path) -> tuple[Path, Path]:
