@@ -8,14 +8,14 @@ _MANGLED = re.compile(r"\b_Z\w{1,1000}\b", re.ASCII)
 
 def demangle(text: str, form: str = "{plain}") -> str:
     """Put `form` in place of each mangled name. On a machine with no libstdc++, they stay."""
-    try:
-        return _MANGLED.sub(lambda match: _rewrite(match[0], form), text)
-    except OSError:
-        return text
+    return _MANGLED.sub(lambda match: _rewrite(match[0], form), text)
 
 
 def _rewrite(name: str, form: str) -> str:
-    runtime = ctypes.CDLL("libstdc++.so.6")
+    try:
+        runtime = ctypes.CDLL("libstdc++.so.6")
+    except OSError:
+        return name
     runtime.__cxa_demangle.restype = ctypes.POINTER(ctypes.c_char)
     if not (result := runtime.__cxa_demangle(name.encode(), None, None, None)):
         return name

@@ -45,12 +45,11 @@ def explain_file(log: Path | str | BinaryIO) -> list[Finding]:
 
 def _explain(stream: BinaryIO) -> list[Finding]:
     seen: dict[ErrorPattern, _Sightings] = defaultdict(dict)
-    unseen_words = {
-        word for pattern in PATTERNS for word in (pattern.alongside, pattern.unless) if word
-    }
+    unseen_words = {word for each in PATTERNS for word in (each.alongside, each.unless) if word}
     by_clue: dict[str, list[ErrorPattern]] = defaultdict(list)
     for pattern in PATTERNS:
-        by_clue[pattern.clue].append(pattern)
+        for clue in pattern.clues:
+            by_clue[clue].append(pattern)
     for number, block in enumerate(blocks(stream)):
         lowered = block.text.lower()
         unseen_words = {word for word in unseen_words if word.encode() not in lowered}
@@ -65,9 +64,7 @@ def _explain(stream: BinaryIO) -> list[Finding]:
         and (not pattern.unless or pattern.unless in unseen_words)
         for place, facts in sightings.values()
     ]
-    return _ordered(
-        [(pattern, each) for _, pattern, each in sorted(found, key=lambda item: item[0])]
-    )
+    return _ordered([item[1:] for item in sorted(found, key=lambda item: item[0])])
 
 
 def _record(pattern: ErrorPattern, line: Line, place: _Place, sightings: _Sightings) -> None:
@@ -80,7 +77,8 @@ def _record(pattern: ErrorPattern, line: Line, place: _Place, sightings: _Sighti
         if match.start() < line.start or match.end() > line.end:
             continue
         facts = match.groupdict("")
-        if _is_harmless(match) or (pattern.when and not pattern.when(facts)):
+        before = line.text[: match.start()].rpartition("\n")[2]
+        if _HARMLESS.match(before) or (pattern.when and not pattern.when(facts)):
             continue
         key = tuple(value for name, value in facts.items() if name != "version")
         if key in sightings:
@@ -91,18 +89,11 @@ def _record(pattern: ErrorPattern, line: Line, place: _Place, sightings: _Sighti
             sightings[key] = place, facts
 
 
-def _is_harmless(match: re.Match[str]) -> bool:
-    start = match.string.rfind("\n", 0, match.start()) + 1
-    return bool(_HARMLESS.match(match.string, start, match.start()))
-
-
 def _ordered(found: list[tuple[ErrorPattern, Finding]]) -> list[Finding]:
     findings = []
     for pattern, each in found:
-        roots = (
-            root for other, root in found if other is not pattern and root.rule in pattern.follows
-        )
-        if root := next((root for root in roots if root.severity == "error"), None):
+        roots = (root for other, root in found if other is not pattern and root.severity == "error")
+        if root := next((root for root in roots if root.rule in pattern.follows), None):
             message = f"{each.message}; probably only a consequence of [{root.rule}]"
             each = replace(each, severity="note", message=message, fix="cure that first")
         findings.append(each)

@@ -40,12 +40,11 @@ _PLACE = re.compile(r"(?<![^\s(])[^\s:()]+(?<!\.o)(?=:\(|:\d++(?! \())")
 
 @dataclass(frozen=True)
 class SourceMap:
+    """The workspace's copy of the tree, where the user has it, and where relative paths start."""
+
     copy: Path
-    """The workspace's copy of the tree."""
     original: Path
-    """Where the user has it."""
     build: Path
-    """The folder that relative paths start from."""
 
     def with_real_paths(self, line: str) -> str:
         line = _PLACE.sub(lambda match: self._locate(match[0]), line)

@@ -28,7 +28,7 @@ _ESCAPE_SET_OR_GROUP = re.compile(r"\\.|\[(?:\\.|[^]\\])+\]|\((?:[^()\\[])*\)")
 class ErrorPattern:
     cause: str
     text: str
-    """A regex with no `|` outside a group. Named groups are the facts. Every quote is `'`."""
+    """A regex whose named groups are the facts, such as `file`. Every quote in it is `'`."""
     message: str
     fix: str | None = None
     """Facts are quoted for the shell here. With none, the cause's usual cure serves."""
@@ -48,12 +48,12 @@ class ErrorPattern:
     """Adds what follows from the facts."""
 
     @cached_property
-    def clue(self) -> str:
-        """The longest plain words that every match holds. They are quick to search for."""
+    def clues(self) -> set[str]:
+        """The longest plain words of each alternative. They are quick to search for."""
         text = self.text.lower()
         while _ESCAPE_SET_OR_GROUP.search(text):
             text = _ESCAPE_SET_OR_GROUP.sub(".", text)
-        return str(max(re.findall(r"[\w :/-]+(?![?*{])", text), key=len))
+        return {max(re.findall(r"[\w :/-]+(?![?*{])", each), key=len) for each in text.split("|")}
 
     @cached_property
     def regex(self) -> re.Pattern[str]:

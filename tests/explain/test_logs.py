@@ -80,7 +80,9 @@ def test_a_flood_of_one_kind_of_error_is_cut_short_and_hides_no_other():
 
 
 PIECES = (
-    [pattern.clue for pattern in PATTERNS] + ERROR.split() + ["{x}", "\\", "\n", ": ", "\ud800"]
+    sorted(clue for pattern in PATTERNS for clue in pattern.clues)
+    + ERROR.split()
+    + ["{x}", "\\", "\n", ": ", "\ud800"]
 )
 
 

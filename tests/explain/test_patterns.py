@@ -181,6 +181,8 @@ CASES = [
     ("OSError: /a/b.so: file too short", "damaged-elf", "/a/b.so", []),
     ("ImportError: /c/_catboost.so: cannot restore segment prot after reloc: Permission denied",
      "text-relocations", "/c/_catboost.so", ["SELinux"]),
+    ("process didn't exit successfully (signal 4: SIGILL)", "cpu-level", "", []),
+    ("CalledProcessError: Command 'a' died with <Signals.SIGILL: 4>.", "cpu-level", "", []),
     ("Fatal Python error: Illegal instruction", "cpu-level", "", []),
     ("#  SIGILL (0x4) at pc=0x00007f3b, pid=1, tid=2", "cpu-level", "", []),
     ("distributed.nanny - INFO - Worker process 12 was killed by signal 4", "cpu-level", "", []),
@@ -230,22 +232,10 @@ def test_each_text_gives_one_finding_with_what_it_says(text, cause, file, words)
 def test_every_pattern_has_a_case_that_holds_its_clue():
     def is_covered(pattern):
         texts = (text.translate(str.maketrans('`"\u2018\u2019', "''''")) for text, *_ in CASES)
-        return any(pattern.clue in text.lower() and pattern.regex.search(text) for text in texts)
+        matching = [text.lower() for text in texts if pattern.regex.search(text)]
+        return all(any(clue in text for text in matching) for clue in pattern.clues)
 
     assert [pattern.text for pattern in PATTERNS if not is_covered(pattern)] == []
-
-
-def test_no_pattern_has_a_branch_that_its_clue_would_hide():
-    branching = [each.text for each in PATTERNS if "|" in outside_groups(each.text)]
-    assert branching == []
-
-
-def outside_groups(regex):
-    depth, kept = 0, ""
-    for character in re.sub(r"\\.|\[(?:\\.|[^]])+\]", "", regex):
-        depth += (character == "(") - (character == ")")
-        kept += "" if depth else character
-    return kept
 
 
 def test_the_audit_and_explain_share_one_table():

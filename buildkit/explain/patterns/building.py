@@ -11,15 +11,8 @@ _USES_GLIBC = (
     f"'{_GLIBC_ONLY}' was not declared in this scope",
     f"undeclared identifier '{_GLIBC_ONLY}",
 )
+_NOT_ON_MUSL = "which glibc has and musl lacks"
 _IN_A_WARNING = re.compile(rb"CMake Warning(?!.*CMake Error)", re.DOTALL)
-_OUT_OF_MEMORY = (
-    "Killed signal terminated",
-    "unable to execute command: Killed",
-    "memory exhausted",
-    r"(?:cc1\w*|LLVM ERROR): out of memory",
-)
-_FEWER_JOBS = "run fewer jobs with -j; the build resumes"
-_FREE_SPACE = "free some space, as with buildkit cache prune; the same command resumes"
 _NAME = r"(?P<name>[\w./+-]*[\w+])"
 _MISSING = {
     rf"cannot find -l:?{_NAME}": "the linker cannot find the library {name}",
@@ -35,8 +28,8 @@ _MISSING = {
 _FOR_THE_TARGET = (
     "check the name. buildkit never uses this machine's packages, so list a library under "
     "[requires] in conanfile.txt, or in a recipe's needs.libraries (glibc only), or build it with "
-    "buildkit render's toolchain and pass -D CMAKE_PREFIX_PATH=PREFIX; then find it with "
-    "find_package or find_library. Or set a profile's libc.sysroot to a root that has it"
+    "buildkit render's toolchain and pass -D CMAKE_PREFIX_PATH=PREFIX; then have CMake find it "
+    "(with Conan, by find_package). Or set a profile's libc.sysroot to a root that has it"
 )
 _HINTS = {
     "blas": "add openblas to a recipe's needs.libraries; for libnd4j, set OPENBLAS_PATH to it",
@@ -51,26 +44,27 @@ def _hint(facts: Facts) -> Facts:
 
 
 PATTERNS = (
-    *(
-        ErrorPattern("resource-limit", text, "the disk is full", _FREE_SPACE)
-        for text in ("No space left on device", "Disk quota exceeded")
+    ErrorPattern(
+        "resource-limit",
+        "No space left on device|Disk quota exceeded",
+        "the disk is full",
+        "free some space, as with buildkit cache prune; the same command resumes",
+    ),
+    ErrorPattern(
+        "resource-limit",
+        "Killed signal terminated|unable to execute command: Killed|memory exhausted"
+        r"|(?:cc1\w*|LLVM ERROR): out of memory",
+        "the compiler ran out of memory",
+        "run fewer jobs with -j; the build resumes",
     ),
     *(
-        ErrorPattern("resource-limit", text, "the compiler ran out of memory", _FEWER_JOBS)
-        for text in _OUT_OF_MEMORY
-    ),
-    *(
-        ErrorPattern(
-            "glibc-only-source",
-            text,
-            "the source calls {symbol}, which glibc has and musl lacks",
-        )
+        ErrorPattern("glibc-only-source", text, "the source calls {symbol}, " + _NOT_ON_MUSL)
         for text in _USES_GLIBC
     ),
     ErrorPattern(
         "glibc-only-source",
         r"execinfo\.h(?:: No such file|' file not found)",
-        "the source includes execinfo.h, which glibc has and musl lacks",
+        "the source includes execinfo.h, " + _NOT_ON_MUSL,
     ),
     ErrorPattern(
         "glibc-too-new",

@@ -32,12 +32,6 @@ USE_MUSL = "use a musllinux wheel, or an image with glibc; renaming a wheel does
 _NOT_OPENED = r": cannot open shared object file(?!: Permission denied)"
 _NEEDED_BY = rf"(?:(?=/)(?P<file>{PATH}): )?"
 _NOT_ON_MUSL = r": No such file or directory(?: \(needed by (?P<file>[^)\n]+)\))?"
-_ILLEGAL_INSTRUCTION = (
-    # An assembler or a crashing compiler says so too.
-    r"(?<!: error: )(?<!compiler error: )Illegal instruction",
-    r"SIGILL(?: ?\((?:0x4|-4)\)|(?<=signal 4: SIGILL)|(?<=died with <Signals\.SIGILL))",
-    r"killed by signal 4\b",
-)
 _CUDA_LIBRARY = r"libcu(?:dart|blas|blasLt|solver|sparse|rand|fft|dnn)\.so"
 _MUSL = r"libc\.(?:musl-\w+\.so\.1|so)"
 _NEEDS_MUSL = "a binary is linked for musl: it needs "
@@ -172,14 +166,13 @@ PATTERNS = (
         "needs instructions that this processor lacks",
         FOR_THIS_MACHINE,
     ),
-    *(
-        ErrorPattern(
-            "cpu-level",
-            text,
-            "an illegal instruction stopped the program, as when it is built for a newer processor",
-            FOR_THIS_MACHINE,
-            follows=("resource-limit",),  # Occlum ends in this way after a panic
-        )
-        for text in _ILLEGAL_INSTRUCTION
+    ErrorPattern(
+        "cpu-level",
+        # An assembler or a crashing compiler says so too.
+        r"(?<!: error: )(?<!compiler error: )Illegal instruction|killed by signal 4\b"
+        r"|SIGILL ?\((?:0x4|-4)\)|signal 4: SIGILL|died with <Signals\.SIGILL",
+        "an illegal instruction stopped the program, as when it is built for a newer processor",
+        FOR_THIS_MACHINE,
+        follows=("resource-limit",),  # Occlum ends in this way after a panic
     ),
 )
