@@ -42,22 +42,19 @@ def _toolkit(typed: str | Path) -> str:
 def _load_checked(reference: str) -> Profile:
     path = _find(reference, Path(), named_at="")
     loaded = _load_chain(path, ())
+
+    def fault(key: str, cause: str, cure: str) -> InputError:
+        return InputError(f"{documents.locate(path, [key])}: {cause}", cure)
+
     if not loaded.libc.version:
-        raise InputError(
-            f"{documents.locate(path, ['libc'])}: the profile does not say which libc version.",
-            'Add version = "2.17" under [libc], or extends = "manylinux_2_17" at the top.',
-        )
+        cure = 'Add version = "2.17" under [libc], or extends = "manylinux_2_17" at the top.'
+        raise fault("libc", "the profile does not say which libc version.", cure)
     if loaded.cpu and loaded.arch != "x86_64":
-        raise InputError(
-            f"{documents.locate(path, ['cpu'])}: {loaded.cpu} is not a level of {loaded.arch}.",
-            "Remove 'cpu'.",
-        )
+        raise fault("cpu", f"{loaded.cpu} is not a level of {loaded.arch}.", "Remove 'cpu'.")
     c_only = loaded.libc.kind == "musl" and loaded.compiler.cc  # musl-gcc has no partner
     if bool(loaded.compiler.cc) != bool(loaded.compiler.cxx) and not c_only:
-        raise InputError(
-            f"{documents.locate(path, ['compiler'])}: only one of 'cc' and 'cxx' is set.",
-            "Name both compilers, or neither.",
-        )
+        cure = "Name both compilers, or neither."
+        raise fault("compiler", "only one of 'cc' and 'cxx' is set.", cure)
     return loaded
 
 

@@ -23,10 +23,7 @@ class ReportFormat(StrEnum):
 TargetOption = Annotated[
     str | None,
     typer.Option(
-        "--profile",
-        metavar="NAME|FILE",
-        help="The target, in place of the tags.",
-        autocompletion=complete_profile,
+        metavar="NAME|FILE", help="Default: the wheel's tags.", autocompletion=complete_profile
     ),
 ]
 ProvidedOption = Annotated[
@@ -37,8 +34,7 @@ ProvidedOption = Annotated[
 
 def command(
     paths: Annotated[
-        list[Path],
-        typer.Argument(metavar="PATH...", help="Wheels, jars, folders or ELF files. None is run."),
+        list[Path], typer.Argument(metavar="PATH...", help="Wheels, jars, folders or ELF files.")
     ],
     profile: TargetOption = None,
     compute: ComputeOption = None,
@@ -54,7 +50,7 @@ def command(
         typer.Option("--format", case_sensitive=False, help="How to print the report."),
     ] = ReportFormat.TEXT,
 ) -> None:
-    """Say whether binaries will load on the target, and why not."""
+    """Say if binaries will load on the target, running nothing."""
     from buildkit.audit import audit_paths
     from buildkit.audit.formats.text import format_text
 

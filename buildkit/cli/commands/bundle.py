@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from buildkit.cli import options
+from buildkit.cli.commands.run import VersionOption, WithOption
 from buildkit.cli.output import print_json, print_text
 from buildkit.cli.progress import reporting_context
 
@@ -25,13 +26,8 @@ def command(
         list[Path] | None,
         typer.Option("--include", metavar="PATH", help="Copy this into /app. Repeatable."),
     ] = None,
-    requirements: Annotated[
-        list[str] | None,
-        typer.Option("--with", metavar="WHEEL|REQ", help="Install this too. Repeatable."),
-    ] = None,
-    python: Annotated[
-        str | None, typer.Option(metavar="VERSION", help="By default, one that the wheels allow.")
-    ] = None,
+    requirements: WithOption = None,
+    python: VersionOption = None,
     threads: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="The cap for OpenMP and OpenBLAS.")
     ] = None,
@@ -42,8 +38,7 @@ def command(
         int | None, typer.Option(metavar="MB", min=1, help="Use this memory limit instead.")
     ] = None,
     like: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="Use exactly what this bundle.json pins."),
+        Path | None, typer.Option(metavar="FILE", help="Use exactly what this bundle.json pins.")
     ] = None,
     upgrade: Annotated[
         bool, typer.Option("--upgrade", help="With --like: keep every pin, and add what it lacks.")

@@ -23,18 +23,11 @@ DaskOption = Annotated[
 ]
 PythonOption = Annotated[
     str | None,
-    typer.Option(
-        "--python",
-        metavar="EXE",
-        help="By default, the first Python 3 on PATH.",
-        callback=_not_empty,
-    ),
+    typer.Option("--python", metavar="EXE", help="Default: python3 on PATH.", callback=_not_empty),
 ]
 TimeoutOption = Annotated[
     int,
-    typer.Option(
-        "--timeout", metavar="SECONDS", min=1, max=86400, help="How long a machine may take."
-    ),
+    typer.Option("--timeout", metavar="SECONDS", min=1, max=86400, help="Limit for each machine."),
 ]
 
 

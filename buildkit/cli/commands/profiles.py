@@ -12,9 +12,7 @@ EXAMPLE = "buildkit profiles manylinux_2_28"
 def command(
     name: Annotated[
         str | None,
-        typer.Argument(
-            metavar="[PROFILE]", help="A name or file.", autocompletion=complete_profile
-        ),
+        typer.Argument(metavar="[NAME]", help="Or its file.", autocompletion=complete_profile),
     ] = None,
     output_format: FormatOption = Format.TEXT,
 ) -> None:

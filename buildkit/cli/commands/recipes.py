@@ -12,9 +12,7 @@ EXAMPLE = "buildkit recipes xgboost"
 def command(
     name: Annotated[
         str | None,
-        typer.Argument(
-            metavar="[RECIPE]", help="A name or folder.", autocompletion=complete_source
-        ),
+        typer.Argument(metavar="[NAME]", help="Or its folder.", autocompletion=complete_source),
     ] = None,
     output_format: FormatOption = Format.TEXT,
 ) -> None:

@@ -6,6 +6,14 @@ from buildkit.cli.options import DEFAULT_PROFILE, OfflineOption, ProfileOption, 
 
 EXAMPLE = "buildkit run --profile occlum --with numpy -- python train.py"
 
+WithOption = Annotated[
+    list[str] | None,
+    typer.Option("--with", metavar="WHEEL|REQ", help="Install this too. Repeatable."),
+]
+VersionOption = Annotated[
+    str | None, typer.Option("--python", metavar="VERSION", help="Default: what the wheels allow.")
+]
+
 
 def command(
     arguments: Annotated[
@@ -13,14 +21,8 @@ def command(
         typer.Argument(metavar="-- CMD...", help="The command, such as: python train.py"),
     ] = None,
     profile: ProfileOption = DEFAULT_PROFILE,
-    requirements: Annotated[
-        list[str] | None,
-        typer.Option("--with", metavar="WHEEL|REQ", help="Install this first. Repeatable."),
-    ] = None,
-    python: Annotated[
-        str | None,
-        typer.Option("--python", metavar="VERSION", help="By default, one that the wheels allow."),
-    ] = None,
+    requirements: WithOption = None,
+    python: VersionOption = None,
     offline: OfflineOption = False,
     require_sandbox: RequireSandboxOption = False,
 ) -> None:

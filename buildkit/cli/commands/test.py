@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from buildkit.cli import options
+from buildkit.cli.commands.run import VersionOption, WithOption
 from buildkit.cli.output import print_json, print_text
 
 EXAMPLE = "buildkit test dist/xgboost-*.whl --profile manylinux_2_17"
@@ -13,14 +14,8 @@ EXAMPLE = "buildkit test dist/xgboost-*.whl --profile manylinux_2_17"
 def command(
     wheel: Annotated[Path, typer.Argument(metavar="WHEEL", help="The wheel file to test.")],
     profile: options.ProfileOption = options.DEFAULT_PROFILE,
-    python: Annotated[
-        str | None,
-        typer.Option("--python", metavar="VERSION", help="By default, one that the wheel allows."),
-    ] = None,
-    requirements: Annotated[
-        list[str] | None,
-        typer.Option("--with", metavar="WHEEL|REQ", help="Install this too. Repeatable."),
-    ] = None,
+    python: VersionOption = None,
+    requirements: WithOption = None,
     script: Annotated[
         Path | None,
         typer.Option("--script", metavar="FILE", help="Run this Python file as the test."),
