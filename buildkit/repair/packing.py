@@ -52,6 +52,21 @@ def pack(tree: Path, dist_info: str, name: WheelName, wheel: Path) -> None:
         archive.writestr(_entry(record, 0), table.getvalue())
 
 
+def pack_new(
+    tree: Path, name: str, version: str, platform: str, requirements: Iterable[str], output: Path
+) -> Path:
+    """Give `tree` its metadata, and write it into `output` as a wheel for any Python 3."""
+    stem = f"{name.replace('-', '_')}-{version}"
+    (dist_info := tree / f"{stem}.dist-info").mkdir(parents=True)
+    headers = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}"]
+    headers += [f"Requires-Dist: {each}" for each in requirements]
+    (dist_info / "METADATA").write_text("".join(f"{each}\n" for each in headers), "utf-8")
+    (dist_info / "WHEEL").write_text("Wheel-Version: 1.0\nGenerator: buildkit\n")
+    wheel = output / f"{stem}-py3-none-{platform}.whl"
+    pack(tree, dist_info.name, WheelName.of(wheel), wheel)
+    return wheel
+
+
 def _retag(file: Path, name: WheelName) -> None:
     lines = decode_text(file.read_bytes()).splitlines()
     kept = [line for line in lines if line.strip() and not _REPLACED_HEADER.match(line)]

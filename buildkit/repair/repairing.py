@@ -2,7 +2,7 @@
 
 import shlex
 import shutil
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from buildkit.audit.selection import by_platform
 from buildkit.audit.subject import Subject
 from buildkit.audit.targets import Target
 from buildkit.binary import Artifact, read_artifact
-from buildkit.binary.wheel import WheelFacts, installed_location
+from buildkit.binary.wheel import installed_location
 from buildkit.core.context import Context
 from buildkit.core.errors import CheckFailedError, InputError
 from buildkit.core.files import output_folder, replacing
@@ -58,55 +58,96 @@ def repair_wheel(
     `amend` may add files to the unpacked .dist-info folder. It is also told where each bundled
     library came from. `compute` names the target's GPUs, in place of the profile's.
     """
-    context = context or Context()
-    target = None if profile is None else load_target(profile)
-    loaded = None if profile is None else load_profile(profile)
-    fixed_folders = loaded.libc.rpath if loaded else ()
-    artifact = read_artifact(wheel)
-    if not (facts := artifact.wheel):
-        raise InputError(f"{wheel} is not a wheel.", "Only .whl files can be repaired.")
-    if facts.foreign_libraries and not artifact.binaries:
-        raise InputError(
-            f"{wheel} is built for macOS or Windows.", "buildkit repairs only wheels for Linux."
-        )
-    with context.scratch() as scratch:
-        tree = scratch / "tree"
-        unpack(wheel, tree)
-        changes = [
-            f"{each.file}: rewritten; the old one {each.message}" for each in check_record(facts)
-        ]
-        origins: dict[str, Path] = {}
-        if built_for := target or _own_platform(artifact):
-            subject = Subject(artifact, built_for, artifact.binaries, frozenset(provided))
-            bundler = Bundler(tree, facts, built_for, library_dirs)
-            changes += _mend(subject, tree, bundler, fixed_folders)
-            origins = {copy.path: origin for copy, origin in bundler.origins.items()}
+    with (context or Context()).scratch() as scratch:
+        repair = Repair(wheel, scratch / "tree", profile, provided)
+        repair.mend(library_dirs)
         if amend:
-            amend(tree / facts.dist_info, origins)
-
-        # Compilers seldom record the level that they used, so the profile is the only evidence.
-        if loaded and loaded.cpu in _UNCOMMON_CPU_LEVELS and artifact.binaries:
-            tags: tuple[str, ...] = (f"linux_{loaded.arch}",)
-        else:
-            tags = _true_tags(artifact, facts, tree, target, provided)
-        if tags != facts.name.platforms:
-            new, old = ".".join(tags), ".".join(facts.name.platforms)
-            changes.append(f"{facts.dist_info}/WHEEL: tag is {new} in place of {old}")
-        name = replace(facts.name, platforms=tags)
-        candidate = scratch / str(name)
-        pack(tree, facts.dist_info, name, candidate)
-        [audited] = audit_paths(
-            [candidate], profile=profile, provided=provided, compute=compute
-        ).artifacts
-        # A plain linux tag excuses a missing library, but bundling it was the point.
-        lacking = [each for each in audited.warnings if each.rule == "missing-library"]
-        faults = (_renamed(each, candidate, wheel) for each in audited.errors + lacking)
-        _refuse(wheel, faults, origins)
+            amend(repair.dist_info, repair.bundled)
+        candidate = repair.pack(scratch)
+        [audited] = repair.audit(candidate, compute).artifacts
         result = _publish(candidate, wheel, output)
-
     findings = tuple(_renamed(each, candidate, result) for each in audited.findings)
     report = Report((replace(audited, path=result, findings=findings),))
-    return Repaired(result, report, tuple(changes))
+    return Repaired(result, report, tuple(repair.changes))
+
+
+class Repair:
+    """A wheel, unpacked into `tree`, to be mended, packed and audited in that order."""
+
+    def __init__(
+        self, wheel: Path, tree: Path, profile: ProfileRef | None, provided: Sequence[str]
+    ) -> None:
+        self._tree, self._reference, self._provided = tree, profile, provided
+        self._target = None if profile is None else load_target(profile)
+        self._profile = None if profile is None else load_profile(profile)
+        self._original = artifact = read_artifact(wheel)
+        if not (facts := artifact.wheel):
+            raise InputError(f"{wheel} is not a wheel.", "Only .whl files can be repaired.")
+        if facts.foreign_libraries and not artifact.binaries:
+            raise InputError(
+                f"{wheel} is built for macOS or Windows.", "buildkit repairs only wheels for Linux."
+            )
+        unpack(wheel, tree)
+        self._facts, self.dist_info = facts, tree / facts.dist_info
+        self.changes = [
+            f"{it.file}: rewritten; the old one {it.message}" for it in check_record(facts)
+        ]
+        self.bundled: dict[str, Path] = {}
+        """Each library that was copied in, and where it came from."""
+
+    def mend(self, library_dirs: Sequence[Path]) -> None:
+        if not (target := self._target or _own_platform(self._original)):
+            return
+        subject = Subject(
+            self._original, target, self._original.binaries, frozenset(self._provided)
+        )
+        bundler = Bundler(self._tree, self._facts, target, library_dirs)
+        fixed_folders = self._profile.libc.rpath if self._profile else ()
+        edits = plan_edits(subject, self._tree, bundler, fixed_folders)
+        self.bundled = {copy.path: origin for copy, origin in bundler.origins.items()}
+        self.changes += [f"{copy}: bundled from {origin}" for copy, origin in self.bundled.items()]
+        for binary, edit in edits.items():
+            editing.apply(edit, self._tree / binary.path, binary.path)
+            self.changes += [f"{binary.path}: {change}" for change in edit.describe()]
+
+    def pack(self, folder: Path) -> Path:
+        facts, tags = self._facts, self._true_tags()
+        if tags != facts.name.platforms:
+            new, old = ".".join(tags), ".".join(facts.name.platforms)
+            self.changes.append(f"{facts.dist_info}/WHEEL: tag is {new} in place of {old}")
+        name = replace(facts.name, platforms=tags)
+        pack(self._tree, facts.dist_info, name, packed := folder / str(name))
+        return packed
+
+    def audit(self, packed: Path, compute: str | None = None) -> Report:
+        """Raises if a fault remains."""
+        original = self._original.path
+        report = audit_paths(
+            [packed], profile=self._reference, provided=self._provided, compute=compute
+        )
+        [audited] = report.artifacts
+        # A plain linux tag excuses a missing library, but bundling it was the point.
+        lacking = [each for each in audited.warnings if each.rule == "missing-library"]
+        faults = (_renamed(each, packed, original) for each in audited.errors + lacking)
+        if lines := [str(replace(each, fix=_cure(each, self.bundled))) for each in faults]:
+            cause = "\n".join([f"{original.name} cannot be repaired:", *lines])
+            raise CheckFailedError(cause, "No wheel was written.")
+        return report
+
+    def _true_tags(self) -> tuple[str, ...]:
+        """Judge the mended tree as it will be installed, to spare packing it twice."""
+        original, target = self._original, self._target
+        if not original.binaries:
+            return self._facts.name.platforms
+        plain = f"linux_{target.arch if target else original.binaries[0].elf.machine}"
+        # Compilers seldom record the level that they used, so the profile is the only evidence.
+        if self._profile and self._profile.cpu in _UNCOMMON_CPU_LEVELS:
+            return (plain,)
+        folder = read_artifact(self._tree)
+        installed = tuple(replace(b, location=installed_location(b.path)) for b in folder.binaries)
+        mended = replace(original, binaries=installed, damaged=folder.damaged)
+        tag = judge([mended], target, self._provided).artifacts[0].tag
+        return (tag if tag and (target is None or target.accepts_tag(tag)) else plain,)
 
 
 def _own_platform(artifact: Artifact) -> Target | None:
@@ -119,36 +160,6 @@ def _own_platform(artifact: Artifact) -> Target | None:
     return platforms[0] if platforms else None
 
 
-def _mend(
-    subject: Subject, tree: Path, bundler: Bundler, fixed_folders: Sequence[str]
-) -> list[str]:
-    edits = plan_edits(subject, tree, bundler, fixed_folders)
-    changes = [f"{copy.path}: bundled from {origin}" for copy, origin in bundler.origins.items()]
-    for binary, edit in edits.items():
-        editing.apply(edit, tree / binary.path, binary.path)
-        changes += [f"{binary.path}: {change}" for change in edit.describe()]
-    return changes
-
-
-def _true_tags(
-    original: Artifact,
-    facts: WheelFacts,
-    tree: Path,
-    target: Target | None,
-    provided: Sequence[str],
-) -> tuple[str, ...]:
-    """Judge the mended tree as it will be installed, to spare packing it twice."""
-    if not original.binaries:
-        return facts.name.platforms
-    folder = read_artifact(tree)
-    installed = tuple(replace(b, location=installed_location(b.path)) for b in folder.binaries)
-    mended = replace(original, binaries=installed, damaged=folder.damaged)
-    tag = judge([mended], target, provided).artifacts[0].tag
-    if tag and (target is None or target.accepts_tag(tag)):
-        return (tag,)
-    return (f"linux_{target.arch if target else original.binaries[0].elf.machine}",)
-
-
 def _renamed(finding: Finding, old: Path, new: Path) -> Finding:
     """The fix must name a wheel that the user has, not the scratch copy that was audited."""
     return replace(finding, fix=finding.fix.replace(shlex.quote(str(old)), shlex.quote(str(new))))
@@ -158,14 +169,6 @@ def _cure(fault: Finding, origins: Mapping[str, Path]) -> str:
     if fault.file in origins and fault.rule != "missing-library":
         return f"this is a copy of {origins[fault.file]}; name a folder with the target's, with -L"
     return _BEYOND_REPAIR.get(fault.rule, fault.fix)
-
-
-def _refuse(wheel: Path, faults: Iterable[Finding], origins: Mapping[str, Path]) -> None:
-    lines = [str(replace(each, fix=_cure(each, origins))) for each in faults]
-    if lines:
-        raise CheckFailedError(
-            "\n".join([f"{wheel.name} cannot be repaired:", *lines]), "No wheel was written."
-        )
 
 
 def _publish(candidate: Path, original: Path, output: Path) -> Path:
