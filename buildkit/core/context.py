@@ -49,6 +49,8 @@ class Context:
     offline: bool = False
     require_sandbox: bool = field(default=False, kw_only=True)
     """Fail where namespaces are forbidden, in place of the weaker check."""
+    verbose: bool = field(default=False, kw_only=True)
+    """Tell the listener of every line that goes into the log."""
     ledger: Ledger = field(default_factory=Ledger, compare=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -69,6 +71,10 @@ class Context:
 
     def warn(self, message: str) -> None:
         self.emit(Event("warning", message))
+
+    def output(self, text: str) -> None:
+        if self.verbose:
+            self.emit(Event("output", text))
 
     def require_network(self, what: str) -> None:
         if self.offline:

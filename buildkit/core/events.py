@@ -7,9 +7,9 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Event:
-    """A new step, progress within it (`done` of `total`), or something the user should know."""
+    """A new step, progress within it (`done` of `total`), a remark, or a line of the log."""
 
-    kind: Literal["step", "progress", "note", "warning"]
+    kind: Literal["step", "progress", "note", "warning", "output"]
     message: str
     done: int = 0
     total: int = 0

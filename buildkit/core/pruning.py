@@ -4,13 +4,13 @@ import os
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from buildkit.core import cache, conda
 from buildkit.core.context import SCRATCH_PREFIX, Context
-from buildkit.core.errors import UnavailableError
+from buildkit.core.errors import BuildkitError, UnavailableError
 from buildkit.core.files import make_writable, remove_tree
 
 _SECONDS_A_DAY = 86400
@@ -104,6 +104,16 @@ def refuse_damage(context: Context, *, contents: bool) -> None:
                 f"The cache entry {entry} is damaged: {file.relative_to(entry)} has changed.",
                 "Run 'buildkit cache verify', which removes it, and then this command again.",
             )
+
+
+@contextmanager
+def blaming_damage(context: Context) -> Iterator[None]:
+    """A damaged toolchain fails in ways that nobody would trace to the cache."""
+    try:
+        yield
+    except BuildkitError:
+        refuse_damage(context, contents=False)
+        raise
 
 
 def _find(context: Context, *patterns: str) -> list[Path]:

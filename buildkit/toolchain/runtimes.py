@@ -109,6 +109,7 @@ def _create(
         env={**env, **private, **network.environment(context), **process.import_environment()},
         cwd=scratch,
         log=log,
+        on_line=context.output,
     )
     if result.ok:
         return next((scratch / "conan").glob("p/b/*/p"))
