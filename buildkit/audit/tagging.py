@@ -11,8 +11,7 @@ from buildkit.binary import Artifact, Binary
 from buildkit.targets.distributions import DISTRIBUTIONS
 from buildkit.targets.platforms import parse_tag
 from buildkit.targets.policy import policies
-from buildkit.targets.versions import Numbers, newest_version
-from buildkit.targets.versions import version_key as numbers
+from buildkit.targets.versions import Numbers, newest_version, version_key
 
 _USUAL_MUSL = (1, 2)
 _DISTRIBUTION_ARCHES = ("x86_64", "aarch64")
@@ -59,5 +58,5 @@ def _versions_to_try(
         floor = min([_USUAL_MUSL, *filter(None, claimed)])
         return [version for version in known if version >= floor]
     needs = (need.version for binary in binaries for need in binary.elf.version_needs)
-    needed = numbers(newest_version("GLIBC", needs) or "")[:2]
+    needed = version_key(newest_version("GLIBC", needs) or "")[:2]
     return [*known, needed] if known and needed > known[-1] else known

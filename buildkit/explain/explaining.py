@@ -7,15 +7,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
+from buildkit.audit.catalog import SEVERITIES
 from buildkit.audit.report import Finding
 from buildkit.core.errors import InputError
 from buildkit.explain.pattern import ErrorPattern, Facts
 from buildkit.explain.patterns import PATTERNS
 from buildkit.explain.reading import Line, blocks, lines_with
-from buildkit.targets.versions import version_key as numbers
+from buildkit.targets.versions import version_key
 
 MOST_PER_PATTERN = 10
-_SEVERITIES = ("error", "warning", "note")
 # What follows these on a line is no failure: a compiler's quotation of the source, a preload that
 # the loader ignores, and TensorFlow's search for libraries that it can do without.
 _HARMLESS = re.compile(r" +\d{1,5} \| |.*(?:cannot be preloaded|Could not load dynamic library ')")
@@ -83,7 +83,7 @@ def _record(pattern: ErrorPattern, line: Line, place: _Place, sightings: _Sighti
         key = tuple(value for name, value in facts.items() if name != "version")
         if key in sightings:
             first, known = sightings[key]
-            if numbers(facts.get("version", "")) > numbers(known.get("version", "")):
+            if version_key(facts.get("version", "")) > version_key(known.get("version", "")):
                 sightings[key] = first, facts
         elif len(sightings) < MOST_PER_PATTERN:
             sightings[key] = place, facts
@@ -97,4 +97,4 @@ def _ordered(found: list[tuple[ErrorPattern, Finding]]) -> list[Finding]:
             message = f"{each.message}; probably only a consequence of [{root.rule}]"
             each = replace(each, severity="note", message=message, fix="cure that first")
         findings.append(each)
-    return sorted(dict.fromkeys(findings), key=lambda each: _SEVERITIES.index(each.severity))
+    return sorted(dict.fromkeys(findings), key=lambda each: SEVERITIES.index(each.severity))

@@ -1,6 +1,6 @@
 """Which release of GCC or of NVIDIA's driver supplies what a binary asks for."""
 
-from buildkit.targets.versions import version_key as numbers
+from buildkit.targets.versions import version_key
 
 # Each symbol version, and the release that introduced it.
 _FIRST_GCC = {
@@ -16,14 +16,12 @@ _FIRST_GCC = {
     """,
     "GOMP": "2.0=4.4 3.0=4.7 4.0=4.9 4.5=6.1 5.0=9.1",
 }
-OLDEST_DRIVER = {9: 384, 10: 410, 11: 450, 12: 525, 13: 580}
-"""The first series of Linux drivers that runs each major version of CUDA."""
 
 
 def oldest_gcc(namespace: str, version: str) -> str | None:
     """The first GCC whose runtime libraries define a symbol version, such as GLIBCXX 3.4.20."""
     if namespace == "GCC":  # libgcc names its versions after the release
-        major, *rest = numbers(version) or (0,)
+        major, *rest = version_key(version) or (0,)
         return str(major) if major > 4 else f"{major}.{rest[0]}" if rest else None
     pairs = (pair.split("=") for pair in _FIRST_GCC.get(namespace, "").split())
     return next((gcc for supplied, gcc in pairs if supplied == version), None)
