@@ -1,12 +1,13 @@
 """The public names, all of which `buildkit` itself exports."""
 
 from buildkit.audit import Finding, Report, audit_paths
-from buildkit.builder.batch import Outcome, run_plans
-from buildkit.builder.fetch import fetch_inputs, lock_inputs
+from buildkit.builder.api import build_library, build_wheel, plan_wheel, run_plan, run_plans
+from buildkit.builder.batch import Outcome
+from buildkit.builder.fetching import fetch_inputs, lock_inputs
 from buildkit.builder.hooks import Build, NextStep
-from buildkit.builder.library.publishing import BuiltLibrary, build_library
-from buildkit.builder.pipeline import BuiltWheel, build_wheel, run_plan
-from buildkit.builder.plan import Plan, plan_wheel
+from buildkit.builder.outputs import BuiltWheel
+from buildkit.builder.outputs.library import BuiltLibrary
+from buildkit.builder.plan import Plan
 from buildkit.builder.smoke import smoke_test
 from buildkit.builder.speed.distcc import WorkerSetup, set_up_worker
 from buildkit.core.context import Context

@@ -1,1 +1,1 @@
-"""From a recipe and a profile to a tested wheel."""
+"""From settings to a tested wheel or library. pipeline.py has the steps, in order."""

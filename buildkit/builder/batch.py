@@ -3,29 +3,33 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Generic, TypeVar
 
-from buildkit.builder.pipeline import BuiltWheel, run_plan
+from buildkit.builder.outputs import Output
+from buildkit.builder.pipeline import run_pipeline
 from buildkit.builder.plan import Plan
+from buildkit.builder.planning import on_usable_python
 from buildkit.builder.record.lockfile import with_ledger
 from buildkit.core.context import Context
 from buildkit.core.errors import BuildkitError, InputError, from_os_error
 
+Result = TypeVar("Result")
+
 
 @dataclass(frozen=True)
-class Outcome:
+class Outcome(Generic[Result]):
     plan: Plan
-    result: BuiltWheel | BuildkitError
+    result: Result | BuildkitError
 
 
-def run_plans(
-    plans: Sequence[Plan], output: Path | str, *, context: Context | None = None
-) -> Iterator[Outcome]:
-    """Carry out each plan, whatever became of those before it.
+def run_one(context: Context, plan: Plan, output: Output[Result], folder: Path) -> Result:
+    return on_usable_python(context, plan, lambda plan: run_pipeline(context, plan, output, folder))
 
-    Wheels for different profiles can have the same name, so with several profiles each gets a
-    folder in `output`.
-    """
-    context = context or Context()
+
+def run_each(
+    context: Context, plans: Sequence[Plan], output: Output[Result], folder: Path
+) -> Iterator[Outcome[Result]]:
+    """Results for different profiles can have the same name, so each profile gets a folder."""
     profiles = {plan.profile.name: plan.profile for plan in plans}
     for plan in plans:
         if profiles[plan.profile.name] != plan.profile:
@@ -35,15 +39,16 @@ def run_plans(
         if len(plans) > 1:
             target = f"{plan.profile.name}, Python {plan.python}"
             context.note(f"Target {number} of {len(plans)}: {target}")
-        folder = Path(output, plan.profile.name) if len(profiles) > 1 else output
-        result = _attempt(plan, folder, context)
-        yield Outcome(result.plan if isinstance(result, BuiltWheel) else plan, result)
+        own = folder / plan.profile.name if len(profiles) > 1 else folder
+        yield _attempt(context, plan, output, own)
 
 
-def _attempt(plan: Plan, output: Path | str, context: Context) -> BuiltWheel | BuildkitError:
+def _attempt(context: Context, plan: Plan, output: Output[Result], folder: Path) -> Outcome[Result]:
     try:
-        return run_plan(plan, output, context=context)
+        return on_usable_python(
+            context, plan, lambda plan: Outcome(plan, run_pipeline(context, plan, output, folder))
+        )
     except BuildkitError as error:
-        return error
+        return Outcome(plan, error)
     except OSError as error:
-        return from_os_error(error)
+        return Outcome(plan, from_os_error(error))

@@ -5,13 +5,14 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
-from buildkit.builder import backends
-from buildkit.builder.configure import configured
-from buildkit.builder.plan import Plan, plan_wheel, with_locked_tools
-from buildkit.builder.provisions import provide
-from buildkit.builder.record.origins import record_origins
+from buildkit.builder.drivers import Job, cmake
+from buildkit.builder.environment import prepare_environment
+from buildkit.builder.plan import Plan, Workspace, open_workspace
+from buildkit.builder.planning import make_plan, with_locked_tools
+from buildkit.builder.record.inputs import fetch_source
+from buildkit.builder.settings import Settings
+from buildkit.builder.speed.ccache import compiler_cache
 from buildkit.builder.speed.tuner import share_tools, shared_tools
-from buildkit.builder.workspace import Workspace, open_workspace, prepare_source
 from buildkit.core import conda
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError
@@ -25,7 +26,7 @@ def provide_tools(context: Context, plan: Plan, workspace: Workspace) -> None:
     native = _native_plan(context, plan)
     # Whether they had to be built must leave no mark on the wheel or its report.
     context = replace(context, ledger=context.ledger.aside())
-    origin, places = record_origins(context, native), _places(plan)
+    origin, places = fetch_source(context, native), _places(plan)
     shared = shared_tools(context, native)
     if shared and all((shared / name).is_file() for name in places):
         _copy({shared / name: workspace.tools / place for name, place in places.items()})
@@ -33,9 +34,11 @@ def provide_tools(context: Context, plan: Plan, workspace: Workspace) -> None:
     context.note(f"First {', '.join(places)} are built for this machine.")
     with open_workspace(context, native) as own:
         own = replace(own, log=workspace.log)
-        project = prepare_source(context, native, own, origin, None)
-        with configured(native, own, project, provide(context, native, own, project)) as (job, _):
-            backends.run_cmake(job, list(places))
+        project = own.copy_source(context, native, origin, None)
+        environment = prepare_environment(context, native, own, project)
+        with compiler_cache(native, own, environment) as ccache:
+            job = Job(native, own, project, environment, ccache.runner)
+            cmake.configure(job).compile(list(places))
         share_tools(context, native, own)
         _copy({own.build / place: workspace.tools / place for place in places.values()})
 
@@ -43,8 +46,8 @@ def provide_tools(context: Context, plan: Plan, workspace: Workspace) -> None:
 def fetch_for_tools(context: Context, plan: Plan) -> None:
     native = _native_plan(context, plan)
     with open_workspace(context, native) as own:
-        project = prepare_source(context, native, own, record_origins(context, native), None)
-        provide(context, native, own, project)
+        project = own.copy_source(context, native, fetch_source(context, native), None)
+        prepare_environment(context, native, own, project)
 
 
 def _places(plan: Plan) -> dict[str, str]:
@@ -53,7 +56,7 @@ def _places(plan: Plan) -> dict[str, str]:
 
 def _native_plan(context: Context, plan: Plan) -> Plan:
     source, version = plan.source, plan.source.selection.version
-    native = plan_wheel(
+    settings = Settings(
         f"{source.recipe_folder}=={version}" if version else str(source.recipe_folder),
         _THIS_MACHINE,
         tree=source.local,
@@ -61,8 +64,8 @@ def _native_plan(context: Context, plan: Plan) -> Plan:
         jobs=plan.jobs,
         test=False,
         tuning=plan.tuning is not None,
-        context=replace(context, listener=None),
     )
+    native = make_plan(replace(context, listener=None), settings)
     native = with_locked_tools(native, context.ledger.pinned or ())
     return replace(native, servers=plan.servers, built_in_profile=True)
 

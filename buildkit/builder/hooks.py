@@ -4,20 +4,18 @@ import runpy
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from buildkit.builder.plan import Plan
 from buildkit.core.errors import BuildkitError, InputError
 from buildkit.toolchain.toolchain import Toolchain
-
-if TYPE_CHECKING:
-    from buildkit.builder.plan import Plan
 
 
 @dataclass(frozen=True)
 class Build:
     """What a hook is given."""
 
-    plan: "Plan"
+    plan: Plan
     toolchain: Toolchain
     source: Path
     """The CMake project, in the build's own copy of the tree."""
@@ -39,7 +37,7 @@ class NextStep:
     """A command to run first."""
 
 
-def call_hook(plan: "Plan", name: str, *arguments: object) -> Any:
+def call_hook(plan: Plan, name: str, *arguments: object) -> Any:
     """None if the recipe has no such hook."""
     if not (file := plan.recipe.hooks):
         return None

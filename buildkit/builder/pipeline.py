@@ -1,197 +1,132 @@
-"""The whole job: source, toolchain, compile, repair, audit, test, and only then the output."""
+"""Every step of a build, in order.
 
-import json
-import shutil
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, dataclass, replace
-from importlib import metadata
+    source -> environment -> driver -> repair -> record -> audit -> test -> output
+
+A driver is one way to compile a project, and one file in drivers/. An output is one kind of result,
+and one file in outputs/. The plan comes from planning.py.
+"""
+
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypedDict, Unpack
+from typing import TypeVar
 
 from buildkit.audit import Report
-from buildkit.builder.failures import known_cures
-from buildkit.builder.making import make, make_twice
-from buildkit.builder.plan import Plan, plan_wheel
+from buildkit.builder.checks import check_gpu_code, only_wheel
+from buildkit.builder.cross_tools import provide_tools
+from buildkit.builder.drivers import Job, choose_driver
+from buildkit.builder.environment import ask_for_dependencies, prepare_environment
+from buildkit.builder.outputs import BuiltWheel, Output
+from buildkit.builder.plan import Plan, Workspace, open_workspace
+from buildkit.builder.preflight import check_source
+from buildkit.builder.record.differences import check_identical
+from buildkit.builder.record.inputs import fetch_source
 from buildkit.builder.record.lockfile import with_ledger
-from buildkit.builder.record.origins import record_test_wheels
-from buildkit.builder.speed.timing import Stopwatch, Timing
-from buildkit.builder.testing import on_usable_python
-from buildkit.builder.workspace import open_workspace
+from buildkit.builder.record.sbom import add_record
+from buildkit.builder.smoke import check_testable, run_test
+from buildkit.builder.source.project import Project, stated_dependencies
+from buildkit.builder.speed import reuse
+from buildkit.builder.speed.ccache import compiler_cache
+from buildkit.builder.speed.timing import Stopwatch, Timing, ninja_history, target_seconds
+from buildkit.builder.speed.tuner import share_tools
 from buildkit.core.context import Context
-from buildkit.core.errors import BuildkitError, CheckFailedError, UnavailableError
 from buildkit.core.events import without_repeats
-from buildkit.core.files import file_digest, output_folder, replacing
-from buildkit.core.inputs import Input
-from buildkit.core.pruning import refuse_damage
-from buildkit.core.redaction import redact
-from buildkit.sandbox import SmokeResult, run_smoke_test
-from buildkit.targets.profile import ProfileRef
+from buildkit.core.files import file_digest, output_folder, remove_tree
+from buildkit.core.pruning import blaming_damage, refuse_damage
+from buildkit.repair.repairing import Repair
 
-REPORT_FORMAT = 1
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
-class BuiltWheel:
+class AuditedWheel:
     path: Path
-    plan: Plan
     audit: Report
-    test: SmokeResult | None
-    """None when the test was not run."""
-    log: Path
-    sha256: str
-    inputs: tuple[Input, ...]
-    reused: bool
-    """Nothing had changed, so this is the last run's wheel."""
-    timing: Timing
-
-    @property
-    def report(self) -> Path:
-        return self.path.with_suffix(".report.json")
-
-    def to_json(self) -> dict[str, Any]:
-        (artifact,) = self.audit.to_json()["artifacts"]
-        return {
-            "path": str(self.path),
-            "sha256": self.sha256,
-            "plan": self.plan.to_json(),
-            "profile": self.plan.profile.model_dump(mode="json"),
-            "inputs": [asdict(each) for each in self.inputs],
-            "audit": artifact | {"path": str(self.path)},
-            "test": self.test.to_json() if self.test else None,
-            "reused": self.reused,
-            "timing": self.timing.to_json(),
-            "report": str(self.report),
-            "log": str(self.log),
-        }
+    reused: bool = False
+    timing: Timing = field(default_factory=Timing)
 
 
-class BuildOptions(TypedDict, total=False):
-    """The keyword arguments of `plan_wheel`."""
-
-    tree: Path | None
-    python: str | None
-    jobs: int | None
-    defines: Mapping[str, str] | None
-    test: bool
-    library_dirs: Sequence[Path]
-    provided: Sequence[str]
-    requirements: Sequence[str]
-    tuning: bool
-    lock: Path | None
-    verify_reproducible: bool
-    compiler_cache: str | None
-    conan_remote: str | None
-    distcc: str | None
-    compute: str | None
-    cuda: str | Path | None
-    features: Sequence[str]
-    as_library: bool
-
-
-def build_wheel(
-    source: str | Path,
-    profile: ProfileRef = "host",
-    *,
-    output: Path | str = "dist",
-    context: Context | None = None,
-    **options: Unpack[BuildOptions],
-) -> BuiltWheel:
-    """Build a recipe, a project's folder or an sdist into a wheel that works on the target."""
-    plan = plan_wheel(source, profile, context=context, **options)
-    return run_plan(plan, output, context=context)
-
-
-def run_plan(plan: Plan, output: Path | str, *, context: Context | None = None) -> BuiltWheel:
-    """Carry out a plan. The wheel reaches `output` only after its audit and its test pass."""
-    given = context or Context()
-    return on_usable_python(given, plan, lambda plan: _run(given, plan, Path(output)))
-
-
-def _run(context: Context, plan: Plan, output: Path) -> BuiltWheel:
-    context, output = with_ledger(context, plan), output_folder(output)
-    context = replace(context, listener=(stopwatch := Stopwatch(without_repeats(context.listener))))
-    with _blaming_damage(context), ExitStack() as stack:
+def run_pipeline(context: Context, plan: Plan, output: Output[Result], folder: Path) -> Result:
+    """Carry out a plan. Nothing reaches `folder` until the audit and the test have passed."""
+    stopwatch = Stopwatch(without_repeats(context.listener))
+    context = with_ledger(replace(context, listener=stopwatch), plan)
+    output.check(plan, folder := output_folder(folder))
+    afresh = "one" if plan.verify_reproducible else ""
+    with blaming_damage(context), open_workspace(context, plan, afresh=afresh) as workspace:
+        wheel = _reuse_or_build(context, plan, workspace, folder)
         if plan.verify_reproducible:
-            workspace = stack.enter_context(open_workspace(context, plan, afresh="one"))
-            second = stack.enter_context(open_workspace(context, plan, afresh="and-another"))
-            made = make_twice(context, plan, workspace, second, output)
-        else:
-            workspace = stack.enter_context(open_workspace(context, plan))
-            made = make(context, plan, workspace, output)
-        result = _test(context, plan, made.wheel, workspace.log) if plan.test else None
+            context.note("Building it a second time, to compare.")
+            with open_workspace(context, plan, afresh="and-another") as second:
+                again = _reuse_or_build(context, plan, replace(second, log=workspace.log), folder)
+                check_identical(wheel.path, again.path)
+                remove_tree(second.folder)
+
+        test = run_test(context, plan, wheel.path, workspace.log) if plan.test else None
         if plan.lock:  # the test's packages are pinned too
             refuse_damage(context, contents=True)
+
         workspace.log.touch()
         built = BuiltWheel(
-            path=output / made.wheel.name,
+            path=wheel.path,
             plan=plan,
-            audit=made.audit,
-            test=result,
+            audit=wheel.audit,
+            test=test,
             log=workspace.log,
-            sha256=file_digest(made.wheel),
+            sha256=file_digest(wheel.path),
             inputs=tuple(sorted(context.ledger.used)),
-            reused=made.reused,
-            timing=Timing(stopwatch.steps(), made.targets, made.cache),
+            reused=wheel.reused,
+            timing=replace(wheel.timing, steps=stopwatch.steps()),
         )
-        _warn_of_replacing(context, built)
-        with replacing(built.report) as partial_report, replacing(built.path) as partial:
-            shutil.copyfile(made.wheel, partial)
-            write_report(partial_report, built.to_json())
-    return built
+        return output.publish(context, built, workspace, folder)
 
 
-def _warn_of_replacing(context: Context, built: BuiltWheel) -> None:
-    """A wheel's name does not tell its GPUs or features."""
-    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
-        old, new = json.loads(built.report.read_bytes())["plan"], built.plan.to_json()
-        if any(old.get(key, []) != new[key] for key in ("compute", "features")):
-            context.warn(f"Replacing {built.path}, which was built for other GPUs or features.")
+def _reuse_or_build(
+    context: Context, plan: Plan, workspace: Workspace, folder: Path
+) -> AuditedWheel:
+    origin = fetch_source(context, plan)
+    # An archive is known by its checksum, and a folder only once it has been copied.
+    project = workspace.copy_source(context, plan, origin, folder) if origin.is_dir() else None
+    key = reuse.reuse_key(context, plan, workspace)
+    if key and (earlier := reuse.find_earlier(context, plan, workspace, key)):
+        return AuditedWheel(*earlier, reused=True)
+    project = project or workspace.copy_source(context, plan, origin, folder)
+    wheel = _build(context, plan, workspace, project)
+    if key:
+        reuse.keep(context, plan, workspace, key, wheel.path)
+    return wheel
 
 
-def write_report(path: Path, fields: Mapping[str, Any]) -> None:
-    report = {"schema": REPORT_FORMAT, "buildkit": metadata.version("buildkit-ml"), **fields}
-    path.write_text(redact(json.dumps(report, indent=1)) + "\n")
+def _build(context: Context, plan: Plan, workspace: Workspace, project: Project) -> AuditedWheel:
+    context.note(f"The log is {workspace.log}")
+    driver, stated = choose_driver(plan, project), stated_dependencies(project)
+    check_source(context, plan, project)
+    if plan.test and stated is not None:
+        check_testable(context, plan, project, stated)
 
+    # The toolchain, the build's Python and Conan's packages.
+    environment = prepare_environment(context, plan, workspace, project)
+    if plan.test and stated is None:
+        check_testable(context, plan, project, ask_for_dependencies(project, environment))
+    if plan.lock:  # a pinned hash promises the contents
+        refuse_damage(context, contents=True)
+    if plan.borrows_tools:
+        provide_tools(context, plan, workspace)
 
-@contextmanager
-def _blaming_damage(context: Context) -> Iterator[None]:
-    """A damaged toolchain fails in ways that nobody would trace to the cache."""
-    try:
-        yield
-    except BuildkitError:
-        refuse_damage(context, contents=False)
-        raise
-
-
-def _smoke_test(plan: Plan) -> Path | None:
-    recipe = plan.recipe
-    if plan.as_library and recipe.wheel != "library":  # the recipe's own is for its Python package
-        return recipe.library.smoke_test if recipe.library else None
-    return recipe.smoke_test
-
-
-def _test(context: Context, plan: Plan, wheel: Path, log: Path) -> SmokeResult:
-    record_test_wheels(context, plan)
-    try:
-        result = run_smoke_test(
-            wheel,
-            plan.profile,
-            script=_smoke_test(plan),
-            python=plan.python,
-            requirements=plan.requirements,
-            context=context,
+    history, unrepaired = ninja_history(workspace.build), workspace.empty("built")
+    with compiler_cache(plan, workspace, environment) as ccache:
+        compiled = driver.build(
+            Job(plan, workspace, project, environment, ccache.runner), unrepaired
         )
-    except UnavailableError as error:
-        cure = f"{error.cure}\nThe build itself succeeded; --no-test gives the wheel untested."
-        raise UnavailableError(error.cause, cure) from error
-    with log.open("a", encoding="utf-8") as file:
-        file.write(redact(f"{result.output}\n{result.summary}\n"))
-    if not result.passed:
-        ending = "\n".join(f"    {line}" for line in result.output.strip().splitlines()[-20:])
-        look = f"To look into it, use 'buildkit run --with' on {wheel}"
-        raise CheckFailedError(
-            f"The wheel failed its test:\n{ending}\n{result.summary}",
-            "\n".join([*known_cures(result.output), look, f"The full log is {log}"]),
-        )
-    return result
+    wheel = only_wheel(unrepaired, workspace.log)
+    if plan.cuda:
+        check_gpu_code(wheel, plan.cuda.compute, required=plan.requires_gpu_code)
+    share_tools(context, plan, workspace)
+    timing = Timing(targets=target_seconds(workspace.build, history), cache=ccache.counts())
+
+    context.step("Repairing and auditing the wheel")
+    with context.scratch() as scratch:
+        repair = Repair(wheel, scratch, plan.profile, plan.provided)
+        repair.mend([*plan.library_dirs, *compiled.library_folders, *environment.library_folders])
+        vendored = {name: project.cmake_folder / at for name, at in plan.recipe.vendored.items()}
+        add_record(environment, repair.dist_info, {**compiled.copied, **repair.bundled}, vendored)
+        wheel = repair.pack(workspace.empty("repaired"))
+        return AuditedWheel(wheel, repair.audit(wheel), timing=timing)

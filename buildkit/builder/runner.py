@@ -2,14 +2,15 @@
 
 import os
 import re
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
-from buildkit.builder.failures import step_failure
 from buildkit.core import process
 from buildkit.core.context import Context
+from buildkit.explain.failures import SourceMap, step_failure
 
 _NINJA_STATUS = re.compile(r"\[(\d+)/(\d+)\] (.*)")
 _MAKE_STATUS = re.compile(r"\[ *(\d+)%\] (.*)")
@@ -20,6 +21,7 @@ class Runner:
     context: Context
     log: Path
     env: Mapping[str, str]
+    source: SourceMap | None = None
     warnings: dict[str, str] = field(default_factory=dict)
     """What to tell the user, once, when a line matches the key."""
 
@@ -32,16 +34,18 @@ class Runner:
         return replace(self, env={**self.env, **variables})
 
     def attempt(self, argv: process.Argv, cwd: Path | None = None) -> process.Completed:
+        self.context.output(f"$ {shlex.join(map(str, argv))}")
         return process.run(argv, env=self.env, cwd=cwd, log=self.log, on_line=self._follow)
 
     def run(self, step: str, argv: process.Argv, cwd: Path | None = None) -> str:
         """Run a command that must succeed, and return its output. `step` names it in the error."""
         result = self.attempt(argv, cwd)
         if not result.ok:
-            raise step_failure(step, result.output, self.log)
+            raise step_failure(step, result.output, self.log, self.source)
         return result.output
 
     def _follow(self, line: str) -> None:
+        self.context.output(line)
         if status := _NINJA_STATUS.match(line):
             self.context.progress(int(status[1]), int(status[2]), status[3][:100])
         elif status := _MAKE_STATUS.match(line):

@@ -1,31 +1,145 @@
-"""What the user asked for."""
+"""What the user asks of a build, stated once.
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+The commands' options, the API's arguments, the reuse key and the report all derive from `Settings`.
+The command line reads this module before anything else, so it imports nothing heavy.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, fields
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from buildkit.targets.profile import ProfileRef
+from buildkit.core.errors import InputError
+from buildkit.core.redaction import redact
+
+if TYPE_CHECKING:
+    from buildkit.targets.profile import ProfileRef
+
+
+@dataclass(frozen=True)
+class Option:
+    """How a setting is written on the command line."""
+
+    usage: str
+    """Its names, and its metavariable unless it is a switch: "-j --jobs N"."""
+    help: str
+    _: KW_ONLY
+    kind: type = str
+    """Of one value."""
+    collect: Callable[[list[Any]], object] | None = None
+    """Makes the setting from the values of an option that may be repeated."""
+    variable: str | None = None
+    """An environment variable that gives its default. Such a value may hold a password."""
+    in_reuse_key: bool = True
+    """False if it cannot change the wheel, or if the key holds what it was resolved to."""
+
+
+def _setting(default: object, usage: str, help: str, **details: Any) -> Any:
+    option = Option(usage, help, **details)
+    return field(default=default, metadata={"option": option}, repr=not option.variable)
+
+
+def _parse_defines(texts: Sequence[str]) -> dict[str, str]:
+    for text in texts:
+        if "=" not in text:
+            raise InputError(f"-D {text} has no value.", f"Write -D {text}=VALUE.")
+    # CMake's KEY:TYPE=VALUE is accepted too.
+    return {key.partition(":")[0]: value for key, _, value in (t.partition("=") for t in texts)}
 
 
 @dataclass(frozen=True)
 class Settings:
     source: str | Path
-    profile: ProfileRef = "host"
-    tree: Path | None = None
-    python: str | None = None
-    jobs: int | None = None
-    defines: Mapping[str, str] | None = None
-    test: bool = True
-    library_dirs: Sequence[Path] = ()
-    provided: Sequence[str] = ()
-    requirements: Sequence[str] = ()
-    tuning: bool = True
-    lock: Path | None = None
-    verify_reproducible: bool = False
-    compiler_cache: str | None = None
-    conan_remote: str | None = None
-    distcc: str | None = None
-    compute: str | None = None
-    cuda: str | Path | None = None
-    features: Sequence[str] = ()
-    as_library: bool = False
+    profile: "ProfileRef" = _setting(
+        "host", "--profile NAME|FILE", "The target; see 'buildkit profiles'.", in_reuse_key=False
+    )
+    _: KW_ONLY
+    python: str | None = _setting(
+        None, "--python VERSION", "The Python to build for.", in_reuse_key=False
+    )
+    tree: Path | None = _setting(
+        None, "--source PATH", "A tree or sdist for the recipe.", kind=Path, in_reuse_key=False
+    )
+    compute: str | None = _setting(
+        None, "--compute GPUS", "The GPUs: 8.6, 9.0+PTX, A100, native or none.", collect=",".join
+    )
+    cuda: str | Path | None = _setting(
+        None, "--cuda VERSION|PATH", "The CUDA toolkit. Default: one that fits."
+    )
+    features: Sequence[str] = _setting(
+        (), "--feature NAME", "A feature of the recipe, such as cudnn.", collect=tuple
+    )
+    as_library: bool = _setting(False, "--library", "Prepare for 'build', and not for 'wheel'.")
+    defines: Mapping[str, str] | None = _setting(
+        None, "-D --define KEY=VALUE", "Set a CMake variable.", collect=_parse_defines
+    )
+    library_dirs: Sequence[Path] = _setting(
+        (), "-L --library-dir DIR", "Find libraries to bundle here too.", kind=Path, collect=tuple
+    )
+    provided: Sequence[str] = _setting(
+        (), "--provided SONAME", "A library that the target has.", collect=tuple
+    )
+    requirements: Sequence[str] = _setting(
+        (), "--with WHEEL|REQ", "Install this for the test.", collect=tuple, in_reuse_key=False
+    )
+    test: bool = _setting(True, "--no-test", "Leave out the test.", in_reuse_key=False)
+    tuning: bool = _setting(True, "--no-tuning", "Compile file by file, as upstream does.")
+    jobs: int | None = _setting(
+        None, "-j --jobs N", "Default: what CPU and memory allow.", kind=int, in_reuse_key=False
+    )
+    compiler_cache: str | None = _setting(
+        None,
+        "--compiler-cache URL",
+        "Share compiled files through Redis or HTTP.",
+        variable="BUILDKIT_COMPILER_CACHE",
+        in_reuse_key=False,
+    )
+    conan_remote: str | None = _setting(
+        None,
+        "--conan-remote URL",
+        "Share Conan's binaries through this remote.",
+        variable="BUILDKIT_CONAN_REMOTE",
+        in_reuse_key=False,
+    )
+    distcc: str | None = _setting(
+        None,
+        "--distcc HOSTS",
+        "Compile on these too: HOST[:PORT][/JOBS],...",
+        variable="BUILDKIT_DISTCC",
+        in_reuse_key=False,
+    )
+    lock: Path | None = _setting(
+        None,
+        "--lock-file FILE",
+        "Another lock file than buildkit.lock.",
+        kind=Path,
+        in_reuse_key=False,
+    )
+    verify_reproducible: bool = _setting(
+        False, "--verify-reproducible", "Build twice from nothing, and compare."
+    )
+
+    @property
+    def names_gpus(self) -> bool:
+        return self.compute is not None or self.cuda is not None
+
+    def for_reuse_key(self) -> dict[str, object]:
+        return {name: getattr(self, name) for name, each in OPTIONS.items() if each.in_reuse_key}
+
+    def to_json(self) -> dict[str, object]:
+        return {each.name: _as_json(getattr(self, each.name)) for each in fields(Settings)}
+
+
+OPTIONS: dict[str, Option] = {
+    each.name: each.metadata["option"] for each in fields(Settings) if each.metadata
+}
+
+
+def _as_json(value: Any) -> object:
+    if isinstance(value, str | Path):
+        return redact(str(value))
+    if isinstance(value, Mapping):
+        return {key: _as_json(each) for key, each in value.items()}
+    if isinstance(value, Sequence):
+        return list(map(_as_json, value))
+    return getattr(value, "name", value)  # a profile goes by its name

@@ -1,33 +1,28 @@
-"""Testing any wheel with its recipe's smoke test, or with another of its suites."""
+"""Testing a wheel on the target, and getting what that needs before the wheel exists."""
 
+import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Literal
 
-from buildkit.core import documents
+from packaging.utils import canonicalize_name
+
+from buildkit.builder.drivers.library import nvidia_requirements
+from buildkit.builder.plan import Plan
+from buildkit.builder.record.inputs import record_test_wheels
+from buildkit.builder.source.project import Project, stated_identity
 from buildkit.core.context import Context
-from buildkit.core.documents import Line, Table
-from buildkit.core.errors import InputError, suggest
+from buildkit.core.errors import CheckFailedError, InputError, UnavailableError, suggest
+from buildkit.core.redaction import redact
+from buildkit.explain.demangling import demangle
+from buildkit.explain.failures import known_cures
 from buildkit.recipe.catalog import recipe_for_distribution
-from buildkit.recipe.model import Recipe, RecipeFile
-from buildkit.sandbox import SmokeResult, run_smoke_test
+from buildkit.recipe.suites import suites_of
+from buildkit.repair.packing import pack_new
+from buildkit.sandbox import SmokeResult, fetch_sandbox, run_smoke_test
 from buildkit.targets.profile import ProfileRef
 
 DEFAULT_SUITE = "smoke"
-SUITES_FILE = "suites.toml"
-SUITES_FORMAT = 1
-
-
-class Suite(Table):
-    script: RecipeFile
-    requirements: tuple[Line, ...] = ()
-
-
-class Suites(Table):
-    """The file suites.toml, beside a recipe's smoke test."""
-
-    format: Literal[1] = 1
-    suites: dict[str, Suite]
 
 
 def smoke_test(
@@ -49,7 +44,11 @@ def smoke_test(
     if suite.lower() != DEFAULT_SUITE:
         if script:
             raise InputError("Both a suite and a script were named.", "Leave one of them out.")
-        chosen = _find_suite(recipe, suite, wheel)
+        if not (chosen := (suites := suites_of(recipe)).get(suite.lower())):
+            raise InputError(
+                f"There is no suite '{suite}' for {wheel.name}.",
+                f"{suggest(suite, [DEFAULT_SUITE, *suites])} Or run your own test with --script.",
+            )
         script, requirements = chosen.script, [*chosen.requirements, *requirements]
     elif script is None and recipe:
         script = recipe.smoke_test
@@ -58,14 +57,72 @@ def smoke_test(
     )
 
 
-def _find_suite(recipe: Recipe | None, name: str, wheel: Path) -> Suite:
-    suites: dict[str, Suite] = {}
-    if recipe and recipe.smoke_test and (file := recipe.smoke_test.with_name(SUITES_FILE)).exists():
-        listed = documents.load(Suites, file, newest_format=SUITES_FORMAT).suites
-        suites = {key.lower(): suite for key, suite in listed.items()}
-    if name.lower() not in suites:
-        raise InputError(
-            f"There is no suite '{name}' for {wheel.name}.",
-            f"{suggest(name, [DEFAULT_SUITE, *suites])} Or run your own test with --script.",
+def fetch_for_test(
+    context: Context, plan: Plan, project: Project, dependencies: Sequence[str], *, whole: bool
+) -> None:
+    """`whole` adds NVIDIA's large packages, which the test needs only if the wheel links them."""
+    record_test_wheels(context, plan)
+    requests = [*plan.requirements, *(nvidia_requirements(plan) if plan.packs_library else ())]
+    with context.scratch() as scratch:
+        if (requests or dependencies) and (identity := stated_identity(project)):
+            # An empty wheel stands for the project, which one of those packages may require.
+            requests.append(
+                str(pack_new(scratch / "tree", *identity, "any", dependencies, scratch))
+            )
+        cuda = whole and bool(plan.cuda)
+        fetch_sandbox(
+            context, plan.profile, plan.python, dependencies, requests, may_link_cuda=cuda
         )
-    return suites[name.lower()]
+
+
+def check_testable(
+    context: Context, plan: Plan, project: Project, dependencies: Sequence[str]
+) -> None:
+    try:
+        aside = replace(context, ledger=context.ledger.aside())
+        fetch_for_test(aside, plan, project, dependencies, whole=False)
+    except UnavailableError as error:
+        # With its version unknown, nothing stood for the project, which a package may require.
+        names_project = re.search(
+            rf"\bdepends on {canonicalize_name(plan.recipe.name)}\b", error.cause
+        )
+        if names_project and not stated_identity(project):
+            return
+        cure = f"{error.cure}\nOnly the test needs this; --no-test gives the wheel untested."
+        raise type(error)(error.cause, cure) from error
+
+
+def run_test(context: Context, plan: Plan, wheel: Path, log: Path) -> SmokeResult:
+    record_test_wheels(context, plan)
+    try:
+        result = run_smoke_test(
+            wheel,
+            plan.profile,
+            script=_script(plan),
+            python=plan.python,
+            requirements=plan.requirements,
+            context=context,
+        )
+    except UnavailableError as error:
+        cure = f"{error.cure}\nThe build itself succeeded; --no-test gives the wheel untested."
+        raise UnavailableError(error.cause, cure) from error
+    with log.open("a", encoding="utf-8") as file:
+        file.write(redact(f"{result.output}\n{result.summary}\n"))
+    context.output(result.output)
+    if not result.passed:
+        ending = "\n".join(
+            f"    {demangle(line)}" for line in result.output.strip().splitlines()[-20:]
+        )
+        look = f"To look into it, use 'buildkit run --with' on {wheel}"
+        raise CheckFailedError(
+            f"The wheel failed its test:\n{ending}\n{result.summary}",
+            "\n".join([*known_cures(result.output), look, f"The full log is {log}"]),
+        )
+    return result
+
+
+def _script(plan: Plan) -> Path | None:
+    recipe = plan.recipe
+    if plan.as_library and recipe.wheel != "library":  # the recipe's own is for its Python package
+        return recipe.library.smoke_test if recipe.library else None
+    return recipe.smoke_test

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from buildkit.builder.source import Source
+from buildkit.builder.settings import Settings
+from buildkit.builder.source.resolving import Source
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError, suggest
 from buildkit.recipe.model import Feature, Recipe
@@ -26,16 +27,10 @@ class Variants:
 
 
 def choose_variants(
-    context: Context,
-    source: Source,
-    profile: Profile,
-    features: Sequence[str],
-    *,
-    as_library: bool,
-    named_gpus: bool,
-    use_gpus: bool,
+    context: Context, settings: Settings, source: Source, profile: Profile, *, use_gpus: bool
 ) -> Variants:
-    """`named_gpus` is false where only the profile has them, which refuses no build for the CPU."""
+    """Without `use_gpus`, GPUs that only the profile has are passed over."""
+    as_library, named_gpus = settings.as_library, settings.names_gpus
     recipe = source.selection.recipe
     if recipe.architectures and profile.arch not in recipe.architectures:
         raise InputError(
@@ -52,8 +47,9 @@ def choose_variants(
         (recipe.musl, profile.libc.kind == "musl"),
     ):
         recipe = recipe.with_variant(variant if applies else None)
-    chosen = _named_features(recipe, features)
+    chosen = _named_features(recipe, settings.features)
     gpu = None
+    use_gpus = use_gpus or named_gpus or bool(profile.gpu.cuda)
     if use_gpus and _wants_gpu(context, source, profile, named_gpus):
         for_gpu = recipe.with_variant(recipe.cuda)
         libraries = [name for each in chosen.values() for name in each.cuda_libraries]

@@ -27,7 +27,7 @@ _POSER = "cross_python.py"
 
 
 @dataclass(frozen=True)
-class BuildEnvironment:
+class Venv:
     base: TargetPython
     prefix: Path
     target: TargetPython | None = None
@@ -62,12 +62,12 @@ class BuildEnvironment:
         return defines | ({"CMAKE_POLICY_DEFAULT_CMP0190": "NEW"} if self.target else {})
 
 
-def get_environment(
+def get_venv(
     context: Context,
     base: TargetPython,
     requirements: Collection[str],
     target: TargetPython | None = None,
-) -> BuildEnvironment:
+) -> Venv:
     wanted = sorted(requirements)
     request = Request("build", tuple(wanted), base.version, base.executable)
 
@@ -75,29 +75,27 @@ def get_environment(
         result = process.run([base.executable, "-I", "-m", "venv", "--without-pip", prefix])
         if not result.ok:
             raise BuildFailedError(f"Cannot create an environment in {prefix}:\n{result.tail()}")
-        environment = BuildEnvironment(base, prefix)
-        inputs = sorted(_install(environment, request, resolution)) if resolution else []
+        venv = Venv(base, prefix)
+        inputs = sorted(_install(venv, request, resolution)) if resolution else []
         if inputs:
             context.note(f"Using {', '.join(f'{it.name} {it.version}' for it in inputs)}.")
         if target:
-            _pose_as(target, environment.site_packages)
+            _pose_as(target, venv.site_packages)
         return inputs
 
     names = [each.prefix.name for each in (base, target) if each]
     names += [read_text(data_folder("toolchains") / f"{_POSER}.jinja")] if target else []
     name = f"python-{base.version}-{fingerprint(*names, wanted)}"
     if not wanted:
-        return BuildEnvironment(base, context.cached("environments", name, fill), target)
+        return Venv(base, context.cached("environments", name, fill), target)
     prefix = cached_packages(context, "environments", name, request, fill)
-    return BuildEnvironment(base, prefix, target)
+    return Venv(base, prefix, target)
 
 
-def _install(
-    environment: BuildEnvironment, request: Request, resolution: "Resolution"
-) -> Iterator[Input]:
+def _install(venv: Venv, request: Request, resolution: "Resolution") -> Iterator[Input]:
     files = resolution.fetch()
-    resolution.install(environment.python)
-    for installed in distributions(path=[str(environment.site_packages)]):
+    resolution.install(venv.python)
+    for installed in distributions(path=[str(venv.site_packages)]):
         if (name := canonicalize_name(installed.name)) in files:
             digest = file_digest(file) if (file := files[name]) else ""
             yield Input("python", request.group, name, installed.version, digest)

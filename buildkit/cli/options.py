@@ -6,6 +6,9 @@ from typing import Annotated
 
 import typer
 
+from buildkit.builder.settings import OPTIONS
+from buildkit.cli.completion import complete_profile
+
 
 class Format(StrEnum):
     TEXT = "text"
@@ -17,7 +20,12 @@ DEFAULT_OUTPUT = Path("dist")
 
 ProfileOption = Annotated[
     str,
-    typer.Option("--profile", metavar="NAME|FILE", help="The target; see 'buildkit profiles'."),
+    typer.Option(
+        "--profile",
+        metavar="NAME|FILE",
+        help=OPTIONS["profile"].help,
+        autocompletion=complete_profile,
+    ),
 ]
 OutputOption = Annotated[
     Path, typer.Option("-o", "--output", metavar="DIR", help="The folder for the results.")
@@ -33,13 +41,11 @@ RequireSandboxOption = Annotated[
 ]
 ComputeOption = Annotated[
     list[str] | None,
-    typer.Option(
-        "--compute", metavar="GPUS", help="The target's GPUs: 8.6,9.0+PTX, A100, native or none."
-    ),
+    typer.Option("--compute", metavar="GPUS", help=OPTIONS["compute"].help),
 ]
 CudaOption = Annotated[
     str | None,
-    typer.Option("--cuda", metavar="VERSION|PATH", help="The toolkit. Default: one that fits."),
+    typer.Option("--cuda", metavar="VERSION|PATH", help=OPTIONS["cuda"].help),
 ]
 
 

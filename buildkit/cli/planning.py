@@ -1,131 +1,133 @@
-"""The options of the commands that plan builds: wheel, build, fetch, lock and worker."""
+"""The options that wheel, build, lock, fetch and worker share. They derive from `Settings`."""
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import wraps
+from itertools import product
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Unpack
+from types import GenericAlias
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from buildkit.cli.options import DEFAULT_PROFILE
+from buildkit.builder.settings import OPTIONS, Option, Settings
+from buildkit.cli.completion import complete_profile, complete_source
+from buildkit.cli.options import OfflineOption, RequireSandboxOption
 from buildkit.cli.output import print_text
+from buildkit.cli.progress import reporting_context
 from buildkit.core.context import Context
-from buildkit.core.errors import InputError
 from buildkit.core.inputs import Input
 
 if TYPE_CHECKING:
-    from buildkit.builder.pipeline import BuildOptions
     from buildkit.builder.plan import Plan
 
+Command = Callable[..., None]
+
 DEFAULT_LOCK = Path("buildkit.lock")
-
-SourceArgument = Annotated[
-    str,
-    typer.Argument(
-        metavar="SOURCE",
-        help="A recipe (xgboost, xgboost==3.2.0, a recipe's folder), a project or an sdist.",
-    ),
-]
-ProfilesOption = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--profile", metavar="NAME|FILE", help="The target; see 'buildkit profiles'. Repeatable."
-    ),
-]
-PythonsOption = Annotated[
-    list[str] | None,
-    typer.Option("--python", metavar="VERSION", help="Build for this Python. Repeatable."),
-]
-TreeOption = Annotated[
-    Path | None,
-    typer.Option("--source", metavar="PATH", help="A local tree or sdist for the recipe."),
-]
-JobsOption = Annotated[
-    int | None,
-    typer.Option("-j", "--jobs", metavar="N", help="Default: what CPU and memory allow."),
-]
-WithOption = Annotated[
-    list[str] | None,
-    typer.Option("--with", metavar="WHEEL|REQ", help="Install this for the test. Repeatable."),
-]
-NoTestOption = Annotated[bool, typer.Option("--no-test", help="Leave out the wheel's test.")]
-LockedOption = Annotated[
-    bool, typer.Option("--locked", help="Use exactly what the lock file pins, or refuse.")
-]
-LockFileOption = Annotated[
-    Path | None,
-    typer.Option("--lock-file", metavar="FILE", help=f"The lock file. Default: {DEFAULT_LOCK}"),
-]
-ConanRemoteOption = Annotated[
-    str | None,
-    typer.Option(
-        metavar="URL", envvar="BUILDKIT_CONAN_REMOTE", help="Share Conan's binaries through this."
-    ),
-]
-DefinesOption = Annotated[
-    list[str] | None,
-    typer.Option("-D", metavar="KEY=VALUE", help="Set a CMake variable. Repeatable."),
-]
-LibraryDirsOption = Annotated[
-    list[Path] | None,
-    typer.Option("-L", metavar="DIR", help="Find libraries to bundle here too. Repeatable."),
-]
-CompilerCacheOption = Annotated[
-    str | None,
-    typer.Option(
-        metavar="URL", envvar="BUILDKIT_COMPILER_CACHE", help="A shared Redis or HTTP cache."
-    ),
-]
-DistccOption = Annotated[
-    str | None,
-    typer.Option(
-        metavar="HOST[:PORT][/JOBS],...", envvar="BUILDKIT_DISTCC", help="Compile on these too."
-    ),
-]
-DryRunOption = Annotated[bool, typer.Option("--dry-run", help="Print the plan and stop.")]
-FeaturesOption = Annotated[
-    list[str] | None,
-    typer.Option("--feature", metavar="NAME", help="A feature of the recipe, such as cudnn."),
-]
-LibraryOption = Annotated[bool, typer.Option("--library", help="For 'build', and not 'wheel'.")]
+_KEYWORD = inspect.Parameter.KEYWORD_ONLY
+_ONE_BUILD_EACH = ("profile", "python")
+_SOURCE_HELP = "A recipe (xgboost, xgboost==3.2.0, a recipe's folder), a project or an sdist."
+_LOCKED_HELP = "Use exactly what the lock file pins, or refuse."
+_SWITCHES = {
+    "locked": Annotated[bool, typer.Option("--locked", help=_LOCKED_HELP)],
+    "offline": OfflineOption,
+    "require_sandbox": RequireSandboxOption,
+    "verbose": Annotated[bool, typer.Option("-v", "--verbose", help="Show the log as it grows.")],
+}
 
 
-def parse_defines(texts: Sequence[str] | None) -> dict[str, str]:
-    return dict(map(_parse_define, texts or ()))
+@dataclass(frozen=True)
+class Request:
+    """The settings for each profile with each Python, and how to run."""
+
+    settings: list[Settings]
+    switches: dict[str, bool]
+
+    def but(self, **changes: Any) -> "Request":
+        return replace(self, settings=[replace(each, **changes) for each in self.settings])
+
+    def without_compiling(self) -> "Request":
+        """So that a variable which names a server is no obstacle where nothing would use it."""
+        return self.but(compiler_cache=None, distcc=None)
+
+    @contextmanager
+    def planned(self) -> Iterator[tuple[Context, list["Plan"]]]:
+        """Any mistake is refused before the first build. Progress shows until the block ends."""
+        from buildkit.builder.planning import make_plan
+
+        with reporting_context(**self.switches) as context:
+            plans: list[Plan] = []
+            for plan in (make_plan(context, each) for each in self.settings):
+                if all((plan.profile, plan.python) != (it.profile, it.python) for it in plans):
+                    plans.append(plan)
+            yield context, plans
 
 
-def _parse_define(text: str) -> tuple[str, str]:
-    key, equals, value = text.partition("=")
-    if not equals:
-        raise InputError(f"-D {text} has no value.", f"Write -D {text}=VALUE.")
-    return key.partition(":")[0], value  # CMake's KEY:TYPE=VALUE is accepted too
+def with_settings(*, without: Sequence[str] = ()) -> Callable[[Command], Command]:
+    """Put the shared options in the place of a command's first parameter, a `Request`."""
+    source = typer.Argument(metavar="SOURCE", help=_SOURCE_HELP, autocompletion=complete_source)
+    shared = [
+        _parameter("source", Annotated[str, source], inspect.Parameter.empty),
+        *(_parameter_for(name, option) for name, option in OPTIONS.items()),
+        *(_parameter(name, annotation, False) for name, annotation in _SWITCHES.items()),
+    ]
+    shared = [each for each in shared if each.name not in without]
 
+    def decorate(command: Command) -> Command:
+        @wraps(command)
+        def run(**values: Any) -> None:
+            command(_request({each.name: values.pop(each.name) for each in shared}), **values)
 
-def lock_to_use(locked: bool, lock_file: Path | None) -> Path | None:
-    """Naming a lock file means using it."""
-    return lock_file or (DEFAULT_LOCK if locked else None)
+        _, *own = inspect.signature(command).parameters.values()
+        parameters = [*shared, *(each.replace(kind=_KEYWORD) for each in own)]
+        vars(run)["__signature__"] = inspect.Signature(parameters)
+        run.__annotations__ = {each.name: each.annotation for each in parameters}
+        return run
 
-
-def plan_each(
-    source: str,
-    profiles: Sequence[str] | None,
-    pythons: Sequence[str] | None,
-    context: Context,
-    **options: Unpack["BuildOptions"],
-) -> list["Plan"]:
-    """A plan for each profile with each Python. Any mistake is refused before the first build."""
-    from buildkit.builder.plan import plan_wheel
-
-    versions: list[str | None] = [*(pythons or ())] or [None]
-    plans: list[Plan] = []
-    for profile in profiles or [DEFAULT_PROFILE]:
-        for python in versions:
-            options["python"] = python
-            if (plan := plan_wheel(source, profile, context=context, **options)) not in plans:
-                plans.append(plan)
-    return plans
+    return decorate
 
 
 def print_inputs(inputs: Sequence[Input], verb: str) -> None:
     kinds = [each.kind for each in inputs]
     counts = ", ".join(f"{kind} {kinds.count(kind)}" for kind in dict.fromkeys(kinds))
     print_text(f"{verb} {len(inputs)} inputs: {counts}")
+
+
+def _parameter(name: str, annotation: object, default: object) -> inspect.Parameter:
+    return inspect.Parameter(name, _KEYWORD, default=default, annotation=annotation)
+
+
+def _parameter_for(name: str, option: Option) -> inspect.Parameter:
+    *flags, metavar = option.usage.split()
+    if metavar.startswith("-"):
+        return _parameter(name, Annotated[bool, typer.Option(metavar, help=option.help)], False)
+    repeatable = option.collect or name in _ONE_BUILD_EACH
+    kind: Any = GenericAlias(list, option.kind) if repeatable else option.kind
+    described = typer.Option(
+        *flags,
+        metavar=metavar,
+        help=option.help + (" Repeatable." if repeatable else ""),
+        envvar=option.variable,
+        autocompletion=complete_profile if name == "profile" else None,
+    )
+    return _parameter(name, Annotated[kind | None, described], None)
+
+
+def _request(values: dict[str, Any]) -> Request:
+    switches = {name: values.pop(name, False) for name in _SWITCHES}
+    if switches.pop("locked"):  # naming a lock file means using it too
+        values["lock"] = values["lock"] or DEFAULT_LOCK
+    targets = [values.pop(name) or [getattr(Settings, name)] for name in _ONE_BUILD_EACH]
+    source = values.pop("source")
+    given: dict[str, Any] = {}
+    for name, value in values.items():
+        if value is True:  # a switch turns its setting from the default
+            given[name] = not getattr(Settings, name)
+        elif value is not None and value is not False and value != []:
+            given[name] = collect(value) if (collect := OPTIONS[name].collect) else value
+    settings = [
+        Settings(source, profile, python=python, **given) for profile, python in product(*targets)
+    ]
+    return Request(settings, switches)

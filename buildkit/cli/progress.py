@@ -21,10 +21,17 @@ _SECONDS_BETWEEN_LINES = 30
 
 
 @contextmanager
-def reporting_context(*, offline: bool = False, require_sandbox: bool = False) -> Iterator[Context]:
+def reporting_context(
+    *, offline: bool = False, require_sandbox: bool = False, verbose: bool = False
+) -> Iterator[Context]:
     """A context whose events are shown until the block ends."""
-    context = Context(offline=offline, require_sandbox=require_sandbox)
-    if not sys.stderr.isatty() or os.environ.get("CI") or os.environ.get("TERM") == "dumb":
+    context = Context(offline=offline, require_sandbox=require_sandbox, verbose=verbose)
+    if (
+        verbose
+        or not sys.stderr.isatty()
+        or os.environ.get("CI")
+        or os.environ.get("TERM") == "dumb"
+    ):
         yield replace(context, listener=PlainLines())
         return
     bar = _Bar()
@@ -33,8 +40,8 @@ def reporting_context(*, offline: bool = False, require_sandbox: bool = False) -
 
 
 def _line(event: Event) -> str:
-    prefix = "==>" if event.kind == "step" else f"{event.kind}:"
-    return f"{prefix} {printable(event.message)}"
+    prefix = {"step": "==> ", "output": ""}.get(event.kind, f"{event.kind}: ")
+    return prefix + printable(event.message)
 
 
 class PlainLines:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from buildkit.builder.record.lockfile import Pin
-from buildkit.builder.tree import content_digest
+from buildkit.builder.source.tree import content_digest
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError
 from buildkit.core.files import file_digest, read_text

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from buildkit.binary.elf import facts_of as facts_of
+from buildkit.binary.elf import facts_of
 from buildkit.binary.scanning import LIBRARY_NAME
 from buildkit.targets.versions import version_key
 

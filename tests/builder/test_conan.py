@@ -11,8 +11,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from buildkit import Context, UnavailableError, render_toolchain
-from buildkit.builder import conan
-from buildkit.builder.record import conan_pins
+from buildkit.builder.conan import installing as conan
+from buildkit.builder.conan import pins as conan_pins
 from buildkit.builder.runner import Runner
 from buildkit.core import conda, process
 from buildkit.core.data import data_folder

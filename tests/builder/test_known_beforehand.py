@@ -55,6 +55,23 @@ def test_a_package_for_the_test_may_require_the_project(tmp_path):
     assert built.test.passed
 
 
+@pytest.mark.parametrize("version", ['version = "1.0"', 'dynamic = ["version"]'])
+def test_so_may_a_dependency(tmp_path, monkeypatch, version):
+    plugin = pure_wheel(tmp_path / "index", name := f"plugin{uuid4().hex}", requires=["tiny"])
+    monkeypatch.setenv("PIP_FIND_LINKS", str(plugin.parent))
+    monkeypatch.setenv("PIP_CONSTRAINT", str(write_tree(tmp_path, {"c": "tiny==1.0"}) / "c"))
+    pyproject = needing(name)["pyproject.toml"].replace('version = "1.0"', version)
+    if "dynamic" in version:
+        pyproject += """
+    [tool.scikit-build.metadata.version]
+    provider = "scikit_build_core.metadata.regex"
+    input = "version.py"
+    """
+    files = {"pyproject.toml": pyproject, "version.py": '__version__ = "1.0"'}
+    project = write_tree(tmp_path / "project", C_PROJECT | files)
+    assert build_wheel(project, "manylinux_2_17", output=tmp_path).test.passed
+
+
 def test_a_default_python_gives_way_to_one_that_has_wheels(tmp_path, context, events, monkeypatch):
     monkeypatch.setattr(pythons, "sys", SimpleNamespace(version_info=(3, 12)))
     wheel = pure_wheel(tmp_path / "index", name := f"old{uuid4().hex}")
@@ -66,6 +83,6 @@ def test_a_default_python_gives_way_to_one_that_has_wheels(tmp_path, context, ev
     assert plan_wheel(project, "manylinux_2_17", lock=lock).python == "3.11"
     built = build_wheel(project, "manylinux_2_17", output=tmp_path, context=context)
     assert (built.plan.python, built.test.python) == ("3.11", "3.11")
-    assert any("so this is for Python 3.11" in event.message for event in events)
+    assert any("so Python 3.11 is tried" in event.message for event in events)
     with pytest.raises(UnavailableError, match=r"for Python 3\.12"):
         build_wheel(project, "manylinux_2_17", python="3.12", output=tmp_path)

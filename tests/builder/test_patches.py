@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from buildkit.builder.patches import apply_patch
+from buildkit.builder.source.patches import apply_patch
 
 pytestmark = pytest.mark.toolchain
 

@@ -6,10 +6,10 @@ import zipfile
 import pytest
 
 from buildkit import BuildFailedError, InputError
-from buildkit.builder import tree
-from buildkit.builder.copying import copy_source
-from buildkit.builder.patches import apply_patch
-from buildkit.builder.unpack import unpack
+from buildkit.builder.source import tree
+from buildkit.builder.source.archives import unpack
+from buildkit.builder.source.patches import apply_patch
+from buildkit.builder.source.tree import copy_source
 from tests.support.projects import write_tree
 
 

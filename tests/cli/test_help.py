@@ -11,8 +11,6 @@ from typer.testing import CliRunner
 from buildkit.cli.app import app
 
 COMMANDS = typer.main.get_command(app).commands
-WITHOUT_EXAMPLES = {"wheel", "build", "lock", "fetch", "worker"}
-FINISHED = sorted(COMMANDS.keys() - WITHOUT_EXAMPLES)
 
 
 def help_of(*command):
@@ -21,7 +19,7 @@ def help_of(*command):
     return result.output
 
 
-@pytest.mark.parametrize("name", FINISHED)
+@pytest.mark.parametrize("name", sorted(COMMANDS))
 def test_the_list_has_the_whole_summary_on_one_line(name):
     summary = COMMANDS[name].help.splitlines()[0]
     assert len(summary) <= 60
@@ -41,7 +39,7 @@ def test_usage_choices_and_defaults_are_still_shown():
     assert "[default: 60]" in " ".join(help_of("doctor").split())
 
 
-@pytest.mark.parametrize("name", FINISHED)
+@pytest.mark.parametrize("name", sorted(COMMANDS))
 def test_each_example_is_shown_unwrapped_and_is_a_valid_command(name):
     lines = import_module(f"buildkit.cli.commands.{name}").EXAMPLE.strip().splitlines()
     assert help_of(name).endswith("".join(f"  {line.strip()}\n" for line in lines))

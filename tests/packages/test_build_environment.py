@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from buildkit import BuildFailedError, Context, InputError
-from buildkit.builder.venv import get_environment
+from buildkit.builder.venv import get_venv
 from buildkit.core.files import file_digest
 from buildkit.toolchain.pythons import TargetPython, get_python
 from tests.support.indexes import project_files, sdist, wheel
@@ -41,7 +41,7 @@ def test_sdists_addresses_and_repositories(index, private, tmp_path):
         f"direct @ {index.url}/elsewhere/direct/{direct.name}",
         f"cloned @ git+file://{tmp_path}/cloned",
     ]
-    environment = get_environment(private, python_in(private), wanted)
+    environment = get_venv(private, python_in(private), wanted)
     assert list(environment.site_packages.glob("__pycache__/plain.*.pyc"))
     output(environment.python, "-c", "import plain, direct, cloned")
     digests = {each.name: each.digest for each in private.ledger.used}
@@ -50,14 +50,14 @@ def test_sdists_addresses_and_repositories(index, private, tmp_path):
 
 def test_requirements_that_cannot_be_met(index, private):
     with pytest.raises(InputError, match="'--user' is not a requirement"):
-        get_environment(private, python_in(private), ["--user"])
+        get_venv(private, python_in(private), ["--user"])
     folder = index.folder / "broken"
     folder.mkdir()
     (folder / "pyproject.toml").write_text(
         '[build-system]\nrequires = []\nbuild-backend = "absent"'
     )
     with pytest.raises(BuildFailedError, match="absent"):
-        get_environment(private, python_in(private), [f"broken @ {folder.as_uri()}"])
+        get_venv(private, python_in(private), [f"broken @ {folder.as_uri()}"])
 
 
 def test_the_callers_python_settings_change_nothing(index, private, monkeypatch, tmp_path):
@@ -66,7 +66,7 @@ def test_the_callers_python_settings_change_nothing(index, private, monkeypatch,
         monkeypatch.setenv(name, str(tmp_path / "modules"))
     monkeypatch.setenv("PIP_NO_DEPS", "1")
     wheel(index.folder, "top", "1", "a")
-    environment = get_environment(private, python_in(private), ["top"])
+    environment = get_venv(private, python_in(private), ["top"])
     assert (environment.site_packages / "a.py").is_file()
     assert {each.name for each in private.ledger.used} == {"a", "top"}
 
@@ -83,9 +83,9 @@ def base(request):
 def test_a_cache_that_is_restored_at_another_path(base, index, private, tmp_path):
     wheel(index.folder, "tool", "7", script=True)
     python = python_in(private, *base)
-    get_environment(private, python, ["tool"])
+    get_venv(private, python, ["tool"])
     moved = Context(private.home.rename(tmp_path / "moved"), offline=True)
-    environment = get_environment(moved, python_in(moved, *base), ["tool"])
+    environment = get_venv(moved, python_in(moved, *base), ["tool"])
     assert output(environment.prefix / "bin/tool") == "7"
     prefixes = output(environment.python, "-c", "import sys; print(sys.prefix, sys.base_prefix)")
     assert [Path(each).resolve() for each in prefixes.split()] == [
@@ -98,8 +98,8 @@ def test_a_cache_that_is_restored_at_another_path(base, index, private, tmp_path
 def test_a_cross_environment_finds_the_headers_after_a_move(tmp_path):
     fetched = get_python(Context(), "3.11")
     python = python_in(before := Context(tmp_path / "before"), fetched.prefix, "3.11")
-    get_environment(before, python, [], python)
+    get_venv(before, python, [], python)
     python = python_in(after := Context(before.home.rename(tmp_path / "after")), version="3.11")
     code = "import sysconfig as s; print(s.get_path('include'), s.get_config_var('INCLUDEPY'))"
-    found = output(get_environment(after, python, [], python).python, "-c", code).split()
+    found = output(get_venv(after, python, [], python).python, "-c", code).split()
     assert found == [str(python.prefix / "include/python3.11")] * 2

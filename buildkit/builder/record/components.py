@@ -6,9 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from buildkit.builder.plan import Plan
-from buildkit.builder.project import Project
-from buildkit.builder.provisions import Provisions
+from buildkit.builder.environment import Environment
 from buildkit.core import conda
 from buildkit.core.files import file_digest
 from buildkit.toolchain.runtimes import runtime_versions
@@ -32,13 +30,12 @@ class Component:
 
 
 def find_components(
-    plan: Plan, project: Project, provisions: Provisions, tree: Path, bundled: Mapping[str, Path]
+    environment: Environment, tree: Path, bundled: Mapping[str, Path], vendored: Mapping[str, Path]
 ) -> list[Component]:
     """`tree` is the unpacked wheel, and `bundled` says where its copied libraries came from."""
-    found = [*_from_conan(provisions, bundled), *_from_toolchain(provisions, tree, bundled)]
-    for name, folder in plan.recipe.vendored.items():
-        files = _licence_files(project.cmake_folder / folder)
-        found.append(Component(name, "vendored", licence_files=files))
+    found = [*_from_conan(environment, bundled), *_from_toolchain(environment, tree, bundled)]
+    for name, folder in vendored.items():
+        found.append(Component(name, "vendored", licence_files=_licence_files(folder)))
     return sorted({each.name: each for each in found}.values(), key=lambda each: each.name)
 
 
@@ -52,8 +49,8 @@ def files_holding(tree: Path, text: bytes) -> list[str]:
     return holding
 
 
-def _from_conan(provisions: Provisions, bundled: Mapping[str, Path]) -> Iterator[Component]:
-    for package in provisions.dependencies.packages:
+def _from_conan(environment: Environment, bundled: Mapping[str, Path]) -> Iterator[Component]:
+    for package in environment.dependencies.packages:
         if package.linked and (folder := package.folder):
             copied = any(origin.is_relative_to(folder) for origin in bundled.values())
             texts = sorted(path for path in (folder / "licenses").rglob("*") if path.is_file())
@@ -68,11 +65,13 @@ def _from_conan(provisions: Provisions, bundled: Mapping[str, Path]) -> Iterator
 
 
 def _from_toolchain(
-    provisions: Provisions, tree: Path, bundled: Mapping[str, Path]
+    environment: Environment, tree: Path, bundled: Mapping[str, Path]
 ) -> Iterator[Component]:
-    toolchain = provisions.toolchain
+    toolchain = environment.toolchain
     compilers, cuda = toolchain.compilers, toolchain.cuda
-    prefixes = filter(None, (compilers.prefix, provisions.libraries, cuda.prefix if cuda else None))
+    prefixes = filter(
+        None, (compilers.prefix, environment.libraries, cuda.prefix if cuda else None)
+    )
     installed = {prefix: conda.packages_in(prefix) for prefix in prefixes}
     packages = [package for each in installed.values() for package in each]
 
@@ -98,7 +97,7 @@ def _from_toolchain(
     def prefix_texts(name: str) -> tuple[Path, ...]:
         return next((each.licence_files for each in packages if each.name == name), ())
 
-    conan = [each.folder for each in provisions.dependencies.packages if each.folder]
+    conan = [each.folder for each in environment.dependencies.packages if each.folder]
     for origin in bundled.values():
         if not any(origin.is_relative_to(folder) for folder in conan):
             yield describe(origin.name.partition(".so")[0], "bundled", origin)

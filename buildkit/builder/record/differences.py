@@ -8,8 +8,18 @@ from pathlib import Path
 from elftools.common.exceptions import ELFError
 from elftools.elf.elffile import ELFFile
 
+from buildkit.core.errors import CheckFailedError
 
-def wheel_differences(first: Path, second: Path) -> list[str]:
+
+def check_identical(first: Path, second: Path) -> None:
+    if listed := "\n".join(f"    {each}" for each in _differences(first, second)):
+        raise CheckFailedError(
+            f"The build is not reproducible. Two builds differ in:\n{listed}",
+            f"Look there for times, paths and random values. The wheels are {first} and {second}",
+        )
+
+
+def _differences(first: Path, second: Path) -> list[str]:
     if first.name != second.name:
         return [f"the names: {first.name} and {second.name}"]
     with zipfile.ZipFile(first) as one, zipfile.ZipFile(second) as other:

@@ -1,23 +1,21 @@
 """The lock file: every input of some builds, pinned by hash and with no address."""
 
-import json
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, Self
+from typing import Literal, Self
 
+import tomli_w
 from pydantic import model_validator
 
+from buildkit.builder.plan import Plan
 from buildkit.core import documents
 from buildkit.core.context import Context
 from buildkit.core.documents import Line, Table
 from buildkit.core.errors import InputError
 from buildkit.core.files import write_if_changed
 from buildkit.core.inputs import Input, Kind, Ledger
-
-if TYPE_CHECKING:
-    from buildkit.builder.plan import Plan
 
 LOCK_FORMAT = 1
 _RELOCK = "'buildkit lock', with the same source and options"
@@ -63,7 +61,7 @@ class Tools:
     cuda: str = ""
 
     @classmethod
-    def of(cls, plan: "Plan") -> Self:
+    def of(cls, plan: Plan) -> Self:
         cuda = plan.cuda.release.version if plan.cuda else ""
         return cls(f"{plan.compiler.family} {plan.compiler.version}", plan.libc.name, cuda)
 
@@ -71,11 +69,16 @@ class Tools:
     def parse(cls, text: str) -> Self:
         return cls(*text.replace("CUDA ", "").split(", ")[:3])
 
+    def may_choose_cuda(self, plan: Plan) -> bool:
+        """Whether the user has left the toolkit open, or named only this one's major release."""
+        named = (plan.profile.gpu.cuda or "").split(".")[:2]
+        return named == [""] or self.cuda.split(".")[: len(named)] == named
+
     def __str__(self) -> str:
         return f"{self.compiler}, {self.libc}" + (f", CUDA {self.cuda}" if self.cuda else "")
 
 
-def key_of(plan: "Plan") -> Key:
+def key_of(plan: Plan) -> Key:
     """Builds of one recipe for other GPUs, or with other features, are pinned side by side."""
     name = " ".join([plan.recipe.name, *plan.variant])
     return name, plan.profile.name, plan.python
@@ -92,6 +95,7 @@ def read_lock(path: Path) -> dict[Key, frozenset[Input]]:
 
 
 def write_lock(path: Path, builds: Mapping[Key, Iterable[Input]]) -> None:
+    """With one pin on each line, so that a diff shows what has changed."""
     lines = ["# Written by 'buildkit lock'.", f"format = {LOCK_FORMAT}"]
     for (name, profile, python), inputs in sorted(builds.items()):
         lines += ["", "[[builds]]", *_pairs({"name": name, "profile": profile, "python": python})]
@@ -100,7 +104,7 @@ def write_lock(path: Path, builds: Mapping[Key, Iterable[Input]]) -> None:
     write_if_changed(path, "\n".join(lines) + "\n")
 
 
-def with_ledger(context: Context, plan: "Plan", *, upgrading: bool = False) -> Context:
+def with_ledger(context: Context, plan: Plan, *, upgrading: bool = False) -> Context:
     """A context that notes this plan's inputs alone, and holds them to its lock file if any."""
     if plan.lock is None:
         return replace(context, ledger=Ledger())
@@ -114,4 +118,4 @@ def with_ledger(context: Context, plan: "Plan", *, upgrading: bool = False) -> C
 
 
 def _pairs(table: Mapping[str, str]) -> list[str]:
-    return [f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in table.items()]
+    return tomli_w.dumps(table).rstrip("\n").split("\n")

@@ -1,10 +1,10 @@
 """The CycloneDX bill of materials in a wheel (PEP 770), and the licence texts beside it."""
 
 import json
+import os
 import re
 import shutil
-from collections.abc import Collection, Sequence
-from email.parser import BytesHeaderParser
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -12,16 +12,41 @@ from urllib.parse import quote
 from packaging.licenses import InvalidLicenseExpression, canonicalize_license_expression
 from packaging.utils import canonicalize_name
 
-from buildkit.builder.record.components import Component
+from buildkit.binary.wheel import parse_metadata
+from buildkit.builder.environment import Environment
+from buildkit.builder.record.components import Component, files_holding, find_components
 from buildkit.core.inputs import Input
 
 SBOM_FILE = "sboms/buildkit.cdx.json"
 
 
-def write_sbom(dist_info: Path, components: Sequence[Component], inputs: Collection[Input]) -> None:
+def add_record(
+    environment: Environment,
+    dist_info: Path,
+    bundled: Mapping[str, Path],
+    vendored: Mapping[str, Path],
+) -> None:
+    """`bundled` says where each copied library came from, and `vendored` where each source is."""
+    context, tree = environment.runner.context, dist_info.parent
+    components = find_components(environment, tree, bundled, vendored)
+    _write_sbom(dist_info, components, context.ledger.used)
+    _copy_licences(dist_info, components)
+    for each in components:
+        if each.how != "vendored" and not each.licence_files:
+            context.note(f"The wheel includes {each.name}, whose licence text was not found.")
+    if leaking := files_holding(tree, os.fsencode(f"{context.home}{os.sep}")):
+        context.warn(
+            f"The project puts a path of this machine into {', '.join(leaking)}, so the wheel "
+            "depends on BUILDKIT_HOME."
+        )
+
+
+def _write_sbom(
+    dist_info: Path, components: Sequence[Component], inputs: Collection[Input]
+) -> None:
     """It has no time and no serial number, so that the wheel's bytes stay the same."""
-    headers = BytesHeaderParser().parsebytes((dist_info / "METADATA").read_bytes())
-    name, version = canonicalize_name(str(headers["Name"])), str(headers["Version"])
+    metadata = parse_metadata((dist_info / "METADATA").read_bytes())
+    name, version = canonicalize_name(metadata.name), metadata.version
     purl = f"pkg:pypi/{name}@{quote(version)}"
     subject = {"type": "library", "bom-ref": purl, "name": name, "version": version, "purl": purl}
     document = {
@@ -39,7 +64,7 @@ def write_sbom(dist_info: Path, components: Sequence[Component], inputs: Collect
     (dist_info / SBOM_FILE).write_text(json.dumps(document, indent=1) + "\n", "utf-8")
 
 
-def copy_licences(dist_info: Path, components: Sequence[Component]) -> None:
+def _copy_licences(dist_info: Path, components: Sequence[Component]) -> None:
     for component in components:
         folder = dist_info / "licenses/third-party" / re.sub(r"[^\w+-]", "_", component.name)
         for text in component.licence_files:

@@ -7,11 +7,11 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from buildkit.builder.plan import Plan
+from buildkit.builder.environment import Environment
+from buildkit.builder.plan import Plan, Workspace
 from buildkit.builder.runner import Runner
-from buildkit.builder.workspace import Workspace
+from buildkit.builder.speed.distcc import distributed
 from buildkit.core.files import read_text, write_if_changed
-from buildkit.toolchain.toolchain import Toolchain
 
 _TOLERATED_FAULTS = 2
 _PATIENCE = "|connect-timeout=1000|operation-timeout=2000"  # milliseconds
@@ -42,8 +42,11 @@ class CompilerCache:
 
 @contextmanager
 def compiler_cache(
-    runner: Runner, plan: Plan, workspace: Workspace, toolchain: Toolchain, headers: str
+    plan: Plan, workspace: Workspace, environment: Environment
 ) -> Iterator[CompilerCache]:
+    """Its runner compiles through ccache, which sends what it lacks to any distcc workers."""
+    toolchain, headers = environment.toolchain, environment.headers
+    runner = distributed(environment.runner, plan, workspace, toolchain.compilers)
     statistics = workspace.empty("ccache") / "statistics"
     statistics.touch()
     settings = {

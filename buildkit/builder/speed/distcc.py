@@ -2,15 +2,15 @@
 
 import ipaddress
 import shlex
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from buildkit.builder.plan import Plan
+from buildkit.builder.plan import Plan, Workspace
 from buildkit.builder.record.lockfile import with_ledger
 from buildkit.builder.runner import Runner
-from buildkit.builder.speed.servers import DISTCC_PORT, Worker, find_distcc
-from buildkit.builder.workspace import Workspace
+from buildkit.builder.servers import DISTCC_PORT, Worker, find_distcc
 from buildkit.core import process
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError
@@ -30,25 +30,33 @@ class WorkerSetup:
 
 
 def set_up_worker(
-    plan: Plan, listen: str, allow: str, port: int = DISTCC_PORT, *, context: Context | None = None
+    plan: Plan | Sequence[Plan],
+    listen: str,
+    allow: str,
+    port: int = DISTCC_PORT,
+    *,
+    context: Context | None = None,
 ) -> WorkerSetup:
-    """Fetch the plan's compilers to this machine, and tell how to serve them with distccd."""
+    """Fetch each plan's compilers to this machine, and tell how to serve them with distccd."""
     try:
         address, clients = ipaddress.ip_address(listen), ipaddress.ip_network(allow, strict=False)
     except ValueError as error:
         raise InputError(f"{error}.", "Write --listen 10.0.0.5 --allow 10.0.0.0/24.") from error
-    context = with_ledger(context or Context(), plan)
-    folder = _named_by_identity(context, get_compilers(context, plan.compiler))
-    programs = "".join(f"{program}\n" for program in sorted(folder.glob("[!.]*")))
-    write_if_changed(listing := context.folder("distcc") / f"{folder.name}.list", programs)
+    context, plans = context or Context(), [plan] if isinstance(plan, Plan) else plan
+    compilers = (get_compilers(with_ledger(context, each), each.compiler) for each in plans)
+    folders = sorted({_named_by_identity(context, each) for each in compilers})
+    programs = "".join(f"{program}\n" for each in folders for program in sorted(each.glob("[!.]*")))
+    listing = context.folder("distcc") / f"{'-'.join(each.name for each in folders)}.list"
+    write_if_changed(listing, programs)
+    jobs = min(each.jobs for each in plans)
     command = (
         # Two words of the path must match: the identity and the name.
         *("env", f"DISTCC_CMDLIST={listing}", "DISTCC_CMDLIST_NUMWORDS=2"),
-        *("distccd", "--daemon", "--no-detach", "--log-stderr", f"--jobs={plan.jobs}"),
+        *("distccd", "--daemon", "--no-detach", "--log-stderr", f"--jobs={jobs}"),
         *(f"--listen={address}", f"--allow={clients}", f"--port={port}"),
     )
     host = f"[{address}]" if address.version == 6 else str(address)
-    return WorkerSetup(command, str(Worker(host, port, plan.jobs)))
+    return WorkerSetup(command, str(Worker(host, port, jobs)))
 
 
 def distributed(runner: Runner, plan: Plan, workspace: Workspace, compilers: Compilers) -> Runner:

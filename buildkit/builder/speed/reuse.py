@@ -1,15 +1,14 @@
 """Handing out the last wheel again, when nothing that went into it has changed."""
 
 import json
-import shutil
 from dataclasses import astuple
-from importlib import metadata
+from importlib import metadata, resources
 from pathlib import Path
 
-from buildkit.builder import tree
-from buildkit.builder.plan import Plan
-from buildkit.builder.provisions import version_variables
-from buildkit.builder.workspace import Workspace
+from buildkit.audit import Report, audit_paths
+from buildkit.builder.environment import version_variables
+from buildkit.builder.plan import Plan, Workspace
+from buildkit.builder.source import tree
 from buildkit.core import cache
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.data import data_folder
@@ -32,25 +31,24 @@ def reuse_key(context: Context, plan: Plan, workspace: Workspace) -> str | None:
     local, recipe = plan.source.local, plan.source.recipe_folder
     folders = [workspace.tree] if local and local.is_dir() else []
     folders += [recipe / "conan"] if recipe else []
-    folders += [Path(__file__).parents[2], data_folder("toolchains"), data_folder("recipes")]
+    folders += [
+        Path(str(resources.files("buildkit"))),
+        data_folder("toolchains"),
+        data_folder("recipes"),
+    ]
     return fingerprint(
         sorted(context.ledger.used),
         [tree.content_digest(folder) for folder in folders],
-        (
-            plan.profile,
-            plan.python,
-            plan.requires_gpu_code,
-            plan.user_defines,
-            plan.provided,
-            plan.epoch,
-            plan.tuning,
-        ),
+        (plan.settings.for_reuse_key(), plan.profile, plan.python, plan.epoch, plan.tuning),
         (version_variables(), [metadata.version(name) for name in _OWN_TOOLS]),
     )
 
 
-def find_earlier(context: Context, folder: Path, key: str) -> Path | None:
-    """The wheel kept in `folder`, if it was made under `key` with the toolchain of today."""
+def find_earlier(
+    context: Context, plan: Plan, workspace: Workspace, key: str
+) -> tuple[Path, Report] | None:
+    """The last wheel and a new audit, if it was made under `key` with the toolchain of today."""
+    folder = workspace.folder / f"last-{plan.python}"
     try:
         record = json.loads((folder / _RECORD).read_bytes())
         inputs = {Input(*fields) for fields in record["inputs"]}
@@ -65,12 +63,16 @@ def find_earlier(context: Context, folder: Path, key: str) -> Path | None:
     if not (sound and unchanged and suits):
         return None
     context.ledger.record(inputs)
-    return wheel
+    context.step("Auditing the last wheel, since nothing has changed")
+    if not (audit := audit_paths([wheel], profile=plan.profile, provided=plan.provided)).ok:
+        return None
+    if plan.servers.compiler_cache or plan.servers.conan_remote:
+        context.note("Nothing was compiled, so nothing went to the servers.")
+    return wheel, audit
 
 
-def keep(context: Context, folder: Path, key: str, wheel: Path) -> None:
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir()
+def keep(context: Context, plan: Plan, workspace: Workspace, key: str, wheel: Path) -> None:
+    folder = workspace.empty(f"last-{plan.python}")
     link_file(wheel, folder / wheel.name)
     ledger = context.ledger
     record = {

@@ -5,8 +5,7 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from buildkit.builder.plan import Plan
-from buildkit.builder.workspace import Workspace
+from buildkit.builder.plan import Plan, Workspace
 from buildkit.core import cache
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.data import data_folder

@@ -2,57 +2,35 @@ from typing import Annotated
 
 import typer
 
-from buildkit.cli import planning
-from buildkit.cli.options import (
-    ComputeOption,
-    CudaOption,
-    Format,
-    FormatOption,
-    OfflineOption,
-    joined,
-)
+from buildkit.cli.options import Format, FormatOption
 from buildkit.cli.output import print_json
-from buildkit.cli.progress import reporting_context
+from buildkit.cli.planning import DEFAULT_LOCK, Request, print_inputs, with_settings
+
+EXAMPLE = """
+    buildkit lock catboost --profile occlum
+    buildkit lock catboost --profile occlum --upgrade
+"""
 
 
+@with_settings(without=["locked"])
 def command(
-    source: planning.SourceArgument,
-    profiles: planning.ProfilesOption = None,
-    tree: planning.TreeOption = None,
-    pythons: planning.PythonsOption = None,
-    compute: ComputeOption = None,
-    cuda: CudaOption = None,
-    features: planning.FeaturesOption = None,
-    as_library: planning.LibraryOption = False,
-    requirements: planning.WithOption = None,
-    no_test: planning.NoTestOption = False,
-    lock_file: planning.LockFileOption = None,
+    request: Request,
     upgrade: Annotated[
         bool, typer.Option("--upgrade", help="Keep every pin, and add only what is missing.")
     ] = False,
-    offline: OfflineOption = False,
     output_format: FormatOption = Format.TEXT,
 ) -> None:
-    """Fetch all that 'wheel' needs with the same options, and pin it for --locked."""
-    from buildkit.builder.fetch import lock_inputs
+    """Pin all that a build needs, for --locked.
 
-    path = lock_file or planning.DEFAULT_LOCK
-    with reporting_context(offline=offline) as context:
-        plans = planning.plan_each(
-            source,
-            profiles,
-            pythons,
-            context,
-            tree=tree,
-            compute=joined(compute),
-            cuda=cuda,
-            features=features or (),
-            as_library=as_library,
-            test=not no_test,
-            requirements=requirements or (),
-        )
+    Give it the same source and options as the build.
+    """
+    from buildkit.builder.fetching import lock_inputs
+
+    path = request.settings[0].lock or DEFAULT_LOCK
+    request = request.without_compiling().but(lock=path if upgrade else None)
+    with request.planned() as (context, plans):
         inputs = lock_inputs(plans, path, upgrade=upgrade, context=context)
     if output_format is Format.JSON:
         print_json(path=path, inputs=[vars(each) for each in inputs])
     else:
-        planning.print_inputs(inputs, f"{path} pins")
+        print_inputs(inputs, f"{path} pins")

@@ -4,34 +4,33 @@ from typing import Annotated
 
 import typer
 
-from buildkit.builder.speed.servers import DISTCC_PORT
-from buildkit.cli import planning
-from buildkit.cli.options import DEFAULT_PROFILE, Format, FormatOption, ProfileOption
+from buildkit.builder.servers import DISTCC_PORT
+from buildkit.cli.options import Format, FormatOption
 from buildkit.cli.output import print_json, print_text
-from buildkit.cli.progress import reporting_context
+from buildkit.cli.planning import Request, with_settings
+
+EXAMPLE = "buildkit worker catboost --listen 10.0.0.5 --allow 10.0.0.0/24"
 
 
+@with_settings()
 def command(
-    source: planning.SourceArgument,
+    request: Request,
     listen: Annotated[str, typer.Option(metavar="IP", help="This machine's address.")],
     allow: Annotated[str, typer.Option(metavar="NETWORK", help="The clients, as in 10.0.0.0/24.")],
-    port: Annotated[int, typer.Option(metavar="N", min=1, max=65535)] = DISTCC_PORT,
-    profile: ProfileOption = DEFAULT_PROFILE,
-    pythons: planning.PythonsOption = None,
-    jobs: planning.JobsOption = None,
-    locked: planning.LockedOption = False,
-    lock_file: planning.LockFileOption = None,
+    port: Annotated[
+        int, typer.Option(metavar="N", min=1, max=65535, help="The port to listen on.")
+    ] = DISTCC_PORT,
     output_format: FormatOption = Format.TEXT,
 ) -> None:
-    """Fetch a build's compilers to this machine, and print the command that makes it a worker."""
+    """Set this machine up to compile for others.
+
+    Give it the same source and options as the build. It fetches the compilers, and prints the
+    command that starts distccd.
+    """
     from buildkit.builder.speed.distcc import set_up_worker
 
-    with reporting_context() as context:
-        lock = planning.lock_to_use(locked, lock_file)
-        plan, *_ = planning.plan_each(
-            source, [profile], pythons, context, jobs=jobs, test=False, lock=lock
-        )
-        setup = set_up_worker(plan, listen, allow, port, context=context)
+    with request.without_compiling().but(test=False).planned() as (context, plans):
+        setup = set_up_worker(plans, listen, allow, port, context=context)
         if os.geteuid() == 0:
             context.note(f"distccd gives up root, and must still be able to read {context.home}.")
     if output_format is Format.JSON:

@@ -1,4 +1,4 @@
-"""A native library's whole job: the pipeline, its folder in the output, and the step after it."""
+"""A native library in a folder of its own, and the step that follows it, such as Maven."""
 
 import fnmatch
 import json
@@ -8,24 +8,19 @@ import shutil
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any
 
 from buildkit.audit import Report, audit_paths
 from buildkit.binary import read_artifact
-from buildkit.builder.copying import LIBRARY_REPORT as REPORT
+from buildkit.builder.drivers.library import LINKS, LOADER, module_name
 from buildkit.builder.hooks import Build, NextStep, call_hook
-from buildkit.builder.library.packing import LINKS, LOADER, module_name
-from buildkit.builder.pipeline import BuildOptions, BuiltWheel, run_plan, write_report
-from buildkit.builder.plan import Plan, plan_wheel
-from buildkit.builder.project import find_library_project
-from buildkit.builder.record.lockfile import with_ledger
+from buildkit.builder.outputs import BuiltWheel, write_report
+from buildkit.builder.plan import Plan, Workspace
 from buildkit.builder.runner import Runner
-from buildkit.builder.workspace import Workspace, open_workspace
+from buildkit.builder.source.tree import LIBRARY_REPORT as REPORT
 from buildkit.core.context import Context
-from buildkit.core.errors import BuildFailedError, CheckFailedError, InputError, UnavailableError
-from buildkit.core.files import output_folder
+from buildkit.core.errors import BuildFailedError, InputError, UnavailableError
 from buildkit.repair.packing import unpack
-from buildkit.targets.profile import ProfileRef
 from buildkit.toolchain.toolchain import get_toolchain
 
 _FROM_METADATA = ("licenses", "sboms")
@@ -37,7 +32,7 @@ class BuiltLibrary:
     """The folder that holds it."""
     files: tuple[str, ...]
     build: BuiltWheel
-    """Its plan, audit, test and times. The wheel that carried it through them is gone."""
+    """Its plan, audit, test and times. The wheel that carried it through them is not delivered."""
     next_step: NextStep | None = None
     tree: Path | None = None
     """Where to run the next step: the user's own tree, or else the copy in the cache."""
@@ -65,37 +60,32 @@ class BuiltLibrary:
         }
 
 
-def build_library(
-    source: str | Path,
-    profile: ProfileRef = "host",
-    *,
-    output: Path | str = "dist",
-    run_next: bool = False,
-    context: Context | None = None,
-    **options: Unpack[BuildOptions],
-) -> BuiltLibrary:
-    """Build a recipe's native library, or a CMake project's, into a folder in `output`."""
-    context, options["as_library"] = context or Context(), True
-    plan = plan_wheel(source, profile, context=context, **options)
-    if run_next:
-        _check_next_programs(plan)
-    parts = (module_name(plan), *(["cuda"] if plan.cuda else []), *plan.features)
-    folder = output_folder(Path(output)) / "-".join(parts)
-    earlier = _earlier_files(folder)
-    with context.scratch() as scratch:
-        built = run_plan(plan, scratch, context=context)
-        files = _publish(built, scratch / "tree", folder, earlier)
-    library = _with_report(BuiltLibrary(folder, files, built))
-    if not plan.recipe.hooks:
-        return library
-    context = with_ledger(context, plan := built.plan)
-    with open_workspace(context, plan) as workspace:
-        library = _with_report(_with_next_step(context, workspace, library))
-        if run_next and library.next_step:
+@dataclass(frozen=True)
+class LibraryOutput:
+    run_next: bool = False
+
+    def check(self, plan: Plan, folder: Path) -> None:
+        if self.run_next:
+            _check_next_programs(plan)
+        _earlier_files(folder / _folder_name(plan))
+
+    def publish(
+        self, context: Context, built: BuiltWheel, workspace: Workspace, folder: Path
+    ) -> BuiltLibrary:
+        plan, folder = built.plan, folder / _folder_name(built.plan)
+        files = _unpack_into(folder, built, workspace.empty("unpacked"))
+        library = _with_report(BuiltLibrary(folder, files, built))
+        if plan.recipe.hooks:
+            library = _with_report(_with_next_step(context, workspace, library))
+        if self.run_next and library.next_step:
             products = _run(context, plan, workspace.tree, library.next_step, built.log, folder)
             files = (*library.files, *(each.path.name for each in products.artifacts))
             library = _with_report(replace(library, files=files, products=products))
-    return library
+        return library
+
+
+def _folder_name(plan: Plan) -> str:
+    return "-".join([module_name(plan), *(["cuda"] if plan.cuda else []), *plan.features])
 
 
 def _check_next_programs(plan: Plan) -> None:
@@ -126,9 +116,9 @@ def _earlier_files(folder: Path) -> list[Path]:
     return []
 
 
-def _publish(built: BuiltWheel, tree: Path, folder: Path, earlier: list[Path]) -> tuple[str, ...]:
+def _unpack_into(folder: Path, built: BuiltWheel, tree: Path) -> tuple[str, ...]:
     unpack(built.path, tree)
-    package = tree / module_name(built.plan)
+    package, earlier = tree / module_name(built.plan), _earlier_files(folder)
     for name, real in json.loads((package / LINKS).read_bytes()).items():
         (link := package / name).parent.mkdir(parents=True, exist_ok=True)
         link.symlink_to(os.path.relpath(package / real, link.parent))
@@ -157,7 +147,7 @@ def _files_in(folder: Path) -> list[Path]:
 def _with_next_step(context: Context, workspace: Workspace, library: BuiltLibrary) -> BuiltLibrary:
     plan, quiet = library.build.plan, replace(context, listener=None)
     toolchain = get_toolchain(quiet, plan.profile, plan.compiler, plan.libc, plan.cuda)
-    project = find_library_project(workspace.tree, plan.recipe.layouts, workspace.tree)
+    project = plan.find_project(workspace.tree, workspace.tree)
     build = Build(plan, toolchain, project.cmake_folder, workspace.build)
     before = set(_files_in(library.path))
     step: NextStep | None = call_hook(plan, "next_step", build, library.path)
@@ -185,8 +175,7 @@ def _run(
         *(n for each in step.provided for n in fnmatch.filter(needed, each)),
     ]
     report = audit_paths(made, profile=plan.profile, provided=provided)
-    if errors := [str(error) for artifact in report.artifacts for error in artifact.errors]:
-        cause = f"What {step.command[0]} made will not work on {plan.profile.name}:"
-        raise CheckFailedError("\n".join([cause, *errors]), f"The files are in {tree}")
+    cause = f"What {step.command[0]} made will not work on {plan.profile.name}:"
+    report.raise_errors(cause, f"The files are in {tree}")
     copies = [Path(shutil.copy(file, folder)) for file in made]
     return Report(tuple(replace(a, path=c) for a, c in zip(report.artifacts, copies, strict=True)))

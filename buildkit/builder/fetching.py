@@ -5,12 +5,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from buildkit.builder.cross_tools import fetch_for_tools
-from buildkit.builder.plan import Plan, make_plan
-from buildkit.builder.provisions import dependencies_of, provide
+from buildkit.builder.drivers import choose_driver
+from buildkit.builder.environment import ask_for_dependencies, prepare_environment
+from buildkit.builder.plan import Plan, open_workspace
+from buildkit.builder.planning import make_plan, on_usable_python
+from buildkit.builder.preflight import check_source
+from buildkit.builder.record.inputs import fetch_source
 from buildkit.builder.record.lockfile import Key, key_of, read_lock, with_ledger, write_lock
-from buildkit.builder.record.origins import record_origins
-from buildkit.builder.testing import fetch_for_test, on_usable_python
-from buildkit.builder.workspace import open_workspace, prepare_source
+from buildkit.builder.smoke import fetch_for_test
+from buildkit.builder.source.project import stated_dependencies
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError
 from buildkit.core.files import output_folder
@@ -26,12 +29,15 @@ def fetch_inputs(plan: Plan, *, context: Context | None = None) -> list[Input]:
 
 def _fetch(context: Context, plan: Plan) -> list[Input]:
     with open_workspace(context, plan) as workspace:
-        project = prepare_source(context, plan, workspace, record_origins(context, plan), None)
-        provisions = provide(context, plan, workspace, project)
+        project = workspace.copy_source(context, plan, fetch_source(context, plan), None)
+        choose_driver(plan, project)
+        check_source(context, plan, project)
+        environment = prepare_environment(context, plan, workspace, project)
         if plan.borrows_tools:
             fetch_for_tools(context, plan)
         if plan.test:
-            needed = dependencies_of(project, workspace, provisions)
+            if (needed := stated_dependencies(project)) is None:
+                needed = ask_for_dependencies(project, environment)
             fetch_for_test(context, plan, project, needed, whole=True)
     if plan.lock:
         refuse_damage(context, contents=True)
@@ -58,11 +64,10 @@ def lock_inputs(
 
     pinned: list[Input] = []
     for plan in plans:
-        if upgrade:
-            plan = make_plan(replace(context, listener=None), replace(plan.settings, lock=path))
-        key, inputs = on_usable_python(
-            context, replace(plan, lock=path if upgrade else None), fetch
-        )
+        settings = replace(plan.settings, lock=path if upgrade else None)
+        if settings != plan.settings:
+            plan = make_plan(replace(context, listener=None), settings)
+        key, inputs = on_usable_python(context, plan, fetch)
         inputs += builds.get(key, ()) if upgrade else ()
         if any(each.kind == "python" and "://" in each.group for each in inputs):
             raise InputError(

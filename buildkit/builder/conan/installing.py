@@ -1,4 +1,4 @@
-"""C and C++ dependencies, built by Conan with the rendered profiles."""
+"""Running `conan install` with the rendered profiles, and reading what it has built."""
 
 import json
 import os
@@ -9,22 +9,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from buildkit.builder.failures import first_error, step_failure
-from buildkit.builder.project import Project
-from buildkit.builder.record import conan_pins
-from buildkit.builder.record.conan_pins import NAMESPACE
+from buildkit.builder.conan import pins
+from buildkit.builder.conan.pins import NAMESPACE
+from buildkit.builder.conan.remote import shared_remote
 from buildkit.builder.runner import Runner
-from buildkit.builder.speed.conan_remote import shared_remote
+from buildkit.builder.source.project import Project
 from buildkit.core import cache, conda, network, process
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.data import data_folder
 from buildkit.core.epoch import DEFAULT_EPOCH
 from buildkit.core.errors import BuildkitError, UnavailableError, is_full_disk
-from buildkit.core.files import read_text
+from buildkit.core.files import read_text, remove_tree
 from buildkit.core.inputs import Input, Ledger
 from buildkit.core.mirrors import apt_mirrors
 from buildkit.core.network_faults import diagnose
 from buildkit.core.programs import CONAN
+from buildkit.explain.failures import first_error, step_failure
 from buildkit.recipe.model import Conan
 from buildkit.toolchain.render import Rendered
 
@@ -98,7 +98,7 @@ def install(
         | process.import_environment()
     )
     context.step(STEP)
-    shutil.rmtree(output, ignore_errors=True)  # or CMake would find what is no longer required
+    remove_tree(output)  # or CMake would find what is no longer required
     output.mkdir()
     graph = output / "graph.json"
     command = [
@@ -119,8 +119,8 @@ def install(
         shutil.copyfile(data_folder("toolchains") / _HOOK, hooks / _HOOK)
         _remove_retired(runner, home)
         built_in = _export(runner, _recipes_in(data_folder("recipes")))
-        conan_pins.check_own(context.ledger, theirs := _export(runner, own))
-        command += conan_pins.lock_options(context.ledger, built_in, output)
+        pins.check_own(context.ledger, theirs := _export(runner, own))
+        command += pins.lock_options(context.ledger, built_in, output)
         command += _meaning_ours(context.ledger, wanted, theirs, output)
         shared = shared_remote(runner, remote) if remote else None
         answered = shared.install(command, output) if shared else None
@@ -131,23 +131,23 @@ def install(
         if shared and answered and result.ok:
             shared.upload(graph)
     if not result.ok:
-        conan_pins.check_failure(context.ledger, result.output)
+        pins.check_failure(context.ledger, result.output)
         raise _failure(result.output, runner.log)
     dependencies = _read_graph(json.loads(graph.read_text("utf-8"))["graph"]["nodes"], output)
-    used = [conan_pins.as_input(each.reference, each.revision) for each in dependencies.packages]
-    conan_pins.record(context.ledger, used, built_in)
+    used = [pins.as_input(each.reference, each.revision) for each in dependencies.packages]
+    pins.record(context.ledger, used, built_in)
     return dependencies
 
 
 def _export(runner: Runner, conanfiles: Sequence[Path]) -> list[Input]:
     outputs = (runner.run(STEP, [*CONAN, "export", "--no-remote", each]) for each in conanfiles)
-    return conan_pins.exported("\n".join(outputs))
+    return pins.exported("\n".join(outputs))
 
 
 def _remove_retired(runner: Runner, home: Path) -> None:
     """In a home that an earlier release has used, they would still hide Conan Center's."""
     if not (done := home / ".buildkit-namespace").exists():
-        for reference, revision in conan_pins.RETIRED.items() if (home / "p").is_dir() else ():
+        for reference, revision in pins.RETIRED.items() if (home / "p").is_dir() else ():
             runner.attempt([*CONAN, "remove", "--confirm", f"{reference}#{revision}"])
         done.touch()
 
@@ -156,9 +156,9 @@ def _meaning_ours(
     ledger: Ledger, wanted: Sequence[str], own: Sequence[Input], folder: Path
 ) -> list[str]:
     """In a recipe.toml, and in an older lock file, the plain references still mean our recipes."""
-    plain = conan_pins.RETIRED.keys() - {f"{each.name}/{each.version}" for each in own}
+    plain = pins.RETIRED.keys() - {f"{each.name}/{each.version}" for each in own}
     named = [each + NAMESPACE if each.partition("=")[2] in plain else each for each in wanted]
-    if not (pinned := sorted(plain.intersection(conan_pins.retired_pins(ledger)))):
+    if not (pinned := sorted(plain.intersection(pins.retired_pins(ledger)))):
         return named
     lines = "".join(f"{each}@: {each}{NAMESPACE}\n" for each in pinned)
     (folder / "ours").write_text(f"[replace_requires]\n{lines}[replace_tool_requires]\n{lines}")
@@ -193,7 +193,7 @@ def _failure(output: str, log: Path) -> BuildkitError:
         cure = (
             "Make Conan Center reachable, or put a recipe in the project's conan/NAME/conanfile.py."
         )
-        if unresolved[1] in conan_pins.RETIRED:
+        if unresolved[1] in pins.RETIRED:
             cure += f" Or require buildkit's: {unresolved[1]}{NAMESPACE}."
         cause = f"Conan has no recipe for {unresolved[1]}, and no remote supplied one."
         if fault := diagnose("it", output):

@@ -3,14 +3,14 @@
 import os
 from pathlib import Path
 
-from buildkit.builder.venv import BuildEnvironment
-from buildkit.builder.workspace import Workspace
+from buildkit.builder.plan import Workspace
+from buildkit.builder.venv import Venv
 from buildkit.core.context import Context
 from buildkit.toolchain.toolchain import Toolchain, response_file
 
 
 def path_flags(
-    context: Context, workspace: Workspace, toolchain: Toolchain, environment: BuildEnvironment
+    context: Context, workspace: Workspace, toolchain: Toolchain, venv: Venv
 ) -> tuple[str, ...]:
     """Give each folder a name that is the same on every machine."""
     if not toolchain.compilers.maps_paths:
@@ -22,9 +22,9 @@ def path_flags(
         toolchain.sysroot.root: "sysroot",
         toolchain.compilers.prefix: "toolchain",
         toolchain.cuda.root if toolchain.cuda else None: "cuda",
-        environment.base.prefix: "python",
-        (environment.target or environment.base).prefix: "python",
-        environment.prefix: "environment",
+        venv.base.prefix: "python",
+        (venv.target or venv.base).prefix: "python",
+        venv.prefix: "environment",
         workspace.folder: "work",
         workspace.tree: ".",
     }

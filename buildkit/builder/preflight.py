@@ -1,11 +1,11 @@
 """Refusing a plan that the build machine, the target or the compiler cannot carry out."""
 
 import re
-from typing import TYPE_CHECKING
 
+from buildkit.builder.checks import is_turned_off
 from buildkit.builder.hooks import call_hook
-from buildkit.builder.openmp import is_turned_off
-from buildkit.builder.project import Project
+from buildkit.builder.plan import Plan
+from buildkit.builder.source.project import Project
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError
 from buildkit.core.files import read_text
@@ -18,13 +18,10 @@ from buildkit.toolchain.installed_musl import has_openmp
 from buildkit.toolchain.pythons import musl_release
 from buildkit.toolchain.toolchain import check_paths
 
-if TYPE_CHECKING:
-    from buildkit.builder.plan import Plan
-
 _CXX_SOURCE = re.compile(r"\.(cc|cpp|cxx)\b")
 
 
-def check_plan(context: Context, plan: "Plan") -> None:
+def check_plan(context: Context, plan: Plan) -> None:
     check_paths(context, plan.compiler, plan.libc, plan.cuda)
     _check_plain_paths(context, plan)
     _check_target(plan)
@@ -32,7 +29,7 @@ def check_plan(context: Context, plan: "Plan") -> None:
     _check_runtimes(plan, needs_cxx=False, needs_openmp=bool(plan.recipe.cmake.openmp_option))
 
 
-def check_source(context: Context, plan: "Plan", project: Project) -> None:
+def check_source(context: Context, plan: Plan, project: Project) -> None:
     if warning := call_hook(plan, "check", plan, project.cmake_folder):
         context.warn(warning)
     top = project.cmake_folder / "CMakeLists.txt"
@@ -45,7 +42,7 @@ def check_source(context: Context, plan: "Plan", project: Project) -> None:
         _check_runtimes(plan, needs_cxx=needs_cxx, needs_openmp=needs_openmp)
 
 
-def _check_runtimes(plan: "Plan", *, needs_cxx: bool, needs_openmp: bool) -> None:
+def _check_runtimes(plan: Plan, *, needs_cxx: bool, needs_openmp: bool) -> None:
     """Of an installed compiler for musl, since the others have both."""
     if not (plan.libc.kind == "musl" and (cc := plan.compiler.cc)):
         return
@@ -60,7 +57,7 @@ def _check_runtimes(plan: "Plan", *, needs_cxx: bool, needs_openmp: bool) -> Non
         )
 
 
-def _check_target(plan: "Plan") -> None:
+def _check_target(plan: Plan) -> None:
     recipe, profile = plan.recipe, plan.profile
     if plan.test:
         check_limits(profile)
@@ -74,7 +71,7 @@ def _check_target(plan: "Plan") -> None:
             )
 
 
-def _check_plain_paths(context: Context, plan: "Plan") -> None:
+def _check_plain_paths(context: Context, plan: Plan) -> None:
     for path in (context.home, plan.libc.folder, plan.compiler.cc, plan.compiler.cxx):
         if plan.recipe.needs.plain_paths and re.search(r"[^\w./@+=~-]", str(path), re.ASCII):
             raise InputError(
@@ -84,7 +81,7 @@ def _check_plain_paths(context: Context, plan: "Plan") -> None:
             )
 
 
-def _check_cpus(context: Context, plan: "Plan") -> None:
+def _check_cpus(context: Context, plan: Plan) -> None:
     name, needs, profile = plan.recipe.name, plan.recipe.needs, plan.profile
     if needs.cpu and profile.cpu is None:
         context.note(f"{name} needs a CPU of level {needs.cpu}, whatever the wheel's tag says.")

@@ -3,11 +3,9 @@
 import re
 import shutil
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from buildkit.builder.plan import Plan
-from buildkit.builder.project import Project
 from buildkit.builder.runner import Runner
 from buildkit.core import conda, network, process
 from buildkit.core.context import Context, fingerprint
@@ -22,9 +20,9 @@ _CREDENTIAL_HELPER = r"""!printf 'username=%s\npassword=%s\n' "$LOGIN" "$PASSWOR
 _OLDEST_GIT = (2, 31)  # it reads settings from the environment
 
 
-def redirect_clones(runner: Runner, plan: Plan, project: Project) -> Runner:
+def redirect_clones(runner: Runner, clones: Mapping[str, str], folder: Path) -> Runner:
     """Filling the project's folders ahead would not do, since its clone step erases them."""
-    files = {name: project.cmake_folder / file for name, file in plan.recipe.cmake.clones.items()}
+    files = {name: folder / file for name, file in clones.items()}
     texts = {name: read_text(file) for name, file in files.items() if file.is_file()}
     wanted = {name: text for name, text in texts.items() if _setting("GIT_REPOSITORY", text)}
     if not wanted:

@@ -1,15 +1,40 @@
-"""Fitting a unified diff to the line ends of the files that it edits."""
+"""Applying a recipe's patches, fitted to the line ends of the files that they edit."""
 
+import codecs
 import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from buildkit.core import conda, process
+from buildkit.core.context import Context
+from buildkit.core.errors import BuildFailedError
+from buildkit.core.files import read_text
+
+_OPTIONS = ("--strip=1", "--forward", "--batch", "--fuzz=0", "--binary", "--no-backup-if-mismatch")
 # A line, with the remark "\ No newline at end of file" if that follows it.
 _LINE = re.compile(rb".*\n(?:\\ .*\n)?|.+")
 _HEADER = re.compile(rb'(---|\+\+\+) (?:"(.*)"|([^\t\n]*))')
 _HUNK = re.compile(rb"@@ -(\d+)(?:,(\d+))? \+\d+(?:,(\d+))? @@")
 _SAVED_AS_CRLF = re.compile(rb"^--- .*\r\n\+\+\+ .*\r\n@@ ", re.MULTILINE)
+
+
+def apply_patch(context: Context, patch: Path, folder: Path) -> None:
+    """Apply `patch` whole or not at all, with the line endings that the source has."""
+    as_utf8 = read_text(patch).encode()  # for one that an editor has saved in another encoding
+    rehearsals = []
+    with context.scratch() as scratch:
+        command = [str(conda.program(context, "patch")), *_OPTIONS, f"--input={scratch / 'patch'}"]
+        for variant in (patch.read_bytes().removeprefix(codecs.BOM_UTF8), as_utf8):
+            (scratch / "patch").write_bytes(fit_line_ends(variant, folder))
+            result = process.run([*command, "--dry-run"], cwd=folder)
+            if result.ok and (result := process.run(command, cwd=folder)).ok:
+                return
+            rehearsals.append(result)
+    raise BuildFailedError(
+        f"The patch {patch} does not apply to this source:\n{rehearsals[-1].tail(6)}",
+        "Build a version that the recipe lists, or update the patch in a copy of the recipe.",
+    )
 
 
 def fit_line_ends(patch: bytes, folder: Path) -> bytes:

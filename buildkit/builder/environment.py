@@ -4,18 +4,20 @@ import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from buildkit.builder import backends, conan
-from buildkit.builder.clones import redirect_clones
-from buildkit.builder.machines import check_source
-from buildkit.builder.paths import path_flags
-from buildkit.builder.plan import Plan
-from buildkit.builder.project import Project, stated_dependencies
+from buildkit.binary.wheel import parse_metadata
+from buildkit.builder.backend import backend_of
+from buildkit.builder.conan import installing as conan
+from buildkit.builder.plan import Plan, Workspace
+from buildkit.builder.prefix_map import path_flags
 from buildkit.builder.runner import Runner
-from buildkit.builder.venv import BuildEnvironment, get_environment
-from buildkit.builder.workspace import Workspace
+from buildkit.builder.source.clones import redirect_clones
+from buildkit.builder.source.project import Project
+from buildkit.builder.source.tree import header_names_digest
+from buildkit.builder.venv import Venv, get_venv
 from buildkit.core import conda, network, process
 from buildkit.core.context import Context
 from buildkit.core.programs import link_cmake_and_ninja
+from buildkit.explain.failures import SourceMap
 from buildkit.packages import group_name
 from buildkit.toolchain.pythons import get_python, get_target_python
 from buildkit.toolchain.render import Rendered, build_variables, write_files
@@ -23,26 +25,40 @@ from buildkit.toolchain.toolchain import Toolchain, get_toolchain
 
 
 @dataclass(frozen=True)
-class Provisions:
+class Environment:
     toolchain: Toolchain
     files: Rendered
-    environment: BuildEnvironment
+    venv: Venv
     dependencies: conan.Dependencies
     runner: Runner
     """Has all of them on its PATH."""
     libraries: Path | None
     """The prefix with the target's libraries from conda-forge."""
+    headers: str
+    """Changes when the source gains or loses a header."""
+
+    @property
+    def library_folders(self) -> list[Path]:
+        """Where the shared libraries are that a build may link against."""
+        cuda, libraries = self.toolchain.cuda, self.libraries
+        return [
+            *self.dependencies.library_folders,
+            *self.toolchain.runtime_folders(),
+            *([libraries / "lib"] if libraries else []),
+            *(cuda.library_folders if cuda else []),
+        ]
 
 
-def provide(context: Context, plan: Plan, workspace: Workspace, project: Project) -> Provisions:
-    check_source(context, plan, project)
+def prepare_environment(
+    context: Context, plan: Plan, workspace: Workspace, project: Project
+) -> Environment:
     toolchain = get_toolchain(context, plan.profile, plan.compiler, plan.libc, plan.cuda)
     if plan.recipe.needs.runs_tools:
         # Its tools must run here. The repair step gives the wheel's own files these settings.
         toolchain = replace(toolchain, loader_flags=(), rpath_flags=())
     runner = _runner(context, plan, workspace, toolchain)
-    environment = _environment(runner, plan, project)
-    flags = path_flags(context, workspace, toolchain, environment)
+    venv = _venv(runner, plan, project)
+    flags = path_flags(context, workspace, toolchain, venv)
     toolchain = replace(toolchain, path_flags=flags)
     (workspace.folder / "toolchain").mkdir(exist_ok=True)
     files = write_files(toolchain, workspace.folder / "toolchain")
@@ -60,21 +76,27 @@ def provide(context: Context, plan: Plan, workspace: Workspace, project: Project
             remote=None if workspace.afresh else plan.servers.conan_remote,
             afresh=workspace.afresh and not context.offline,
         )
-    runner = runner.with_path(environment.python.parent, *dependencies.program_folders)
+    runner = runner.with_path(venv.python.parent, *dependencies.program_folders)
     # For builds within the build, such as ExternalProject's, which get none of our arguments.
     runner = runner.with_path(files.wrappers).with_env(build_variables(toolchain, files))
-    runner = redirect_clones(runner, plan, project).with_env(plan.recipe.cmake.environment)
+    runner = redirect_clones(runner, plan.recipe.cmake.clones, project.cmake_folder)
+    runner = runner.with_env(plan.recipe.cmake.environment)
     libraries = None
     if names := plan.recipe.needs.libraries:
         libraries = conda.environment(context, "-".join(names), names, arch=plan.profile.arch)
-    return Provisions(toolchain, files, environment, dependencies, runner, libraries)
+    headers = header_names_digest(workspace.tree)
+    return Environment(toolchain, files, venv, dependencies, runner, libraries, headers)
 
 
-def dependencies_of(project: Project, workspace: Workspace, provisions: Provisions) -> list[str]:
-    if (stated := stated_dependencies(project)) is not None:
-        return stated
-    python, folder = provisions.environment.python, workspace.empty("metadata")
-    return backends.dynamic_dependencies(provisions.runner, project, python, folder)
+def ask_for_dependencies(project: Project, environment: Environment) -> list[str]:
+    """What the wheel will require, as the backend tells it."""
+    runner, python = environment.runner, environment.venv.python
+    with (
+        runner.context.scratch() as scratch,
+        backend_of(project.folder, python, runner, "Reading the dependencies") as backend,
+    ):
+        metadata = Path(backend.metadata_path(scratch), "METADATA").read_bytes()
+    return list(parse_metadata(metadata).requirements)
 
 
 def version_variables() -> dict[str, str]:
@@ -103,10 +125,14 @@ def _runner(context: Context, plan: Plan, workspace: Workspace, toolchain: Toolc
     )
     # Projects may download while they configure.
     env |= {} if context.offline else network.environment(context)
-    return Runner(context, workspace.log, env | version_variables())
+    local = plan.source.local
+    source = SourceMap(
+        workspace.tree, local if local and local.is_dir() else workspace.tree, workspace.build
+    )
+    return Runner(context, workspace.log, env | version_variables(), source)
 
 
-def _environment(runner: Runner, plan: Plan, project: Project) -> BuildEnvironment:
+def _venv(runner: Runner, plan: Plan, project: Project) -> Venv:
     context, stated = runner.context, plan.recipe.needs.python
     python = get_python(context, plan.python)
     target = (
@@ -115,10 +141,11 @@ def _environment(runner: Runner, plan: Plan, project: Project) -> BuildEnvironme
     if stated is not None:
         if plan.source.is_built_in and stated:
             context.ledger.carry_over(group_name("build", sorted(stated)))
-        return get_environment(context, python, stated, target)
-    environment = get_environment(context, python, project.requires, target)
-    if plan.packs_library:
-        return environment
-    runner = runner.with_path(environment.python.parent)
-    more = backends.dynamic_requirements(runner, project, environment.python)
-    return get_environment(context, python, {*project.requires, *more}, target)
+        return get_venv(context, python, stated, target)
+    venv = get_venv(context, python, project.requires, target)
+    if not project.backend:
+        return venv
+    runner, step = runner.with_path(venv.python.parent), "Reading the build requirements"
+    with backend_of(project.folder, venv.python, runner, step) as backend:
+        more = backend.get_requires_for_build("wheel")  # such as a plugin, or a newer CMake
+    return get_venv(context, python, {*project.requires, *more}, target)

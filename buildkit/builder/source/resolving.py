@@ -7,7 +7,7 @@ from pathlib import Path
 
 from packaging.version import InvalidVersion, Version
 
-from buildkit.builder.project import enclosing_tree, published_identity, stated_name
+from buildkit.builder.source.project import enclosing_tree, published_identity, stated_name
 from buildkit.core.data import data_folder
 from buildkit.core.errors import InputError, suggest
 from buildkit.core.files import expand_home, file_digest

@@ -4,7 +4,6 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from email.parser import BytesHeaderParser
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -12,7 +11,8 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import InvalidName, canonicalize_name
 from packaging.version import InvalidVersion, Version
 
-from buildkit.builder.unpack import read_top_file
+from buildkit.binary.wheel import parse_metadata
+from buildkit.builder.source.archives import read_top_file
 from buildkit.core.documents import locate, read_toml
 from buildkit.core.errors import InputError
 from buildkit.recipe.model import Layout, Recipe
@@ -23,12 +23,17 @@ class Project:
     folder: Path
     cmake_folder: Path
     backend: str
+    """Empty for a CMake project that is built as a library."""
     requires: tuple[str, ...]
     requires_python: str
 
     @property
     def drives_cmake(self) -> bool:
         return self.backend.startswith("scikit_build_core.build")
+
+    @property
+    def has_cmake(self) -> bool:
+        return (self.cmake_folder / "CMakeLists.txt").is_file()
 
     @property
     def conanfile(self) -> Path | None:
@@ -43,9 +48,9 @@ class Project:
         return f"{python}.0" in allowed or f"{python}.99" in allowed
 
 
-def find_project(tree: Path, layouts: Sequence[Layout], shown_as: object) -> Project:
-    """The project in `tree`, by the first of a recipe's layouts that fits."""
-    for layout in layouts:
+def find_project(tree: Path, recipe: Recipe, python: str, shown_as: object) -> Project:
+    """The project in `tree`, by the first of the recipe's layouts that fits."""
+    for layout in recipe.layouts:
         pyproject = tree / layout.project / "pyproject.toml"
         if not pyproject.is_file():
             continue
@@ -57,12 +62,18 @@ def find_project(tree: Path, layouts: Sequence[Layout], shown_as: object) -> Pro
             requires=_requirements(pyproject, system.get("requires", [])),
             requires_python=str(_table(pyproject, "project").get("requires-python", "")),
         )
-        if project.drives_cmake or (project.cmake_folder / "CMakeLists.txt").is_file():
-            return project
+        if recipe.cmake.targets and not (project.drives_cmake or project.has_cmake):
+            continue
+        if not project.supports(python):
+            raise InputError(
+                f"{recipe.name} needs Python {project.requires_python}, not {python}.",
+                "Choose such a version with --python.",
+            )
+        return project
     expected = " or ".join(
         f"{PurePosixPath(each.project, 'pyproject.toml')} with "
         f"{PurePosixPath(each.cmake, 'CMakeLists.txt')}"
-        for each in layouts
+        for each in recipe.layouts
     )
     raise InputError(
         f"{shown_as} does not hold {expected}.",
@@ -79,20 +90,6 @@ def find_library_project(tree: Path, layouts: Sequence[Layout], shown_as: object
     raise InputError(
         f"{shown_as} does not hold {expected}.", "Name the top folder of a CMake project."
     )
-
-
-def check_project(project: Project, recipe: Recipe, python: str) -> None:
-    if project.backend and not project.drives_cmake and not recipe.cmake.targets:
-        raise InputError(
-            f"{recipe.name} is built by {project.backend}, and without a recipe that names its "
-            "CMake targets, only scikit-build-core projects can be built.",
-            "Write a recipe.toml for it, and give the project with --source.",
-        )
-    if not project.supports(python):
-        raise InputError(
-            f"{recipe.name} needs Python {project.requires_python}, not {python}.",
-            "Choose such a version with --python.",
-        )
 
 
 def enclosing_tree(folder: Path) -> Path:
@@ -127,11 +124,7 @@ def stated_dependencies(project: Project) -> list[str] | None:
     table = _table(project.folder / "pyproject.toml", "project")
     if table and "dependencies" not in table.get("dynamic", ()):
         return list(map(str, table.get("dependencies", ())))
-    return dependencies_in(_pkg_info(project.folder)) or None
-
-
-def dependencies_in(metadata: bytes) -> list[str]:
-    return list(map(str, BytesHeaderParser().parsebytes(metadata).get_all("Requires-Dist", ())))
+    return list(parse_metadata(_pkg_info(project.folder)).requirements) or None
 
 
 def _table(pyproject: Path, *keys: str) -> dict[str, Any]:
@@ -153,9 +146,8 @@ def _requirements(pyproject: Path, stated: object) -> tuple[str, ...]:
 
 def published_identity(source: Path) -> tuple[str, str] | None:
     """The name and version in the PKG-INFO of an sdist, packed or unpacked."""
-    headers = BytesHeaderParser().parsebytes(_pkg_info(source))
-    name, version = headers["Name"], headers["Version"]
-    return (str(name).strip(), str(version).strip()) if name and version else None
+    found = parse_metadata(_pkg_info(source))
+    return (found.name, found.version) if found.name and found.version else None
 
 
 def _pkg_info(source: Path) -> bytes:

@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from buildkit.builder import tree
 from buildkit.builder.plan import Plan
 from buildkit.builder.record.digests import (
     changes_in_built_ins,
@@ -13,6 +12,7 @@ from buildkit.builder.record.digests import (
     text_digest,
 )
 from buildkit.builder.record.lockfile import Tools
+from buildkit.builder.source import tree
 from buildkit.core.context import Context
 from buildkit.core.files import file_digest, read_text
 from buildkit.core.inputs import Input, Ledger
@@ -21,8 +21,8 @@ from buildkit.recipe.tuning import CUDA_TUNING_FILE, TUNING_FILE
 from buildkit.sandbox.dependencies import split_requests
 
 
-def record_origins(context: Context, plan: Plan) -> Path:
-    """Note them in the ledger, the cheapest first. Returns the source's archive or folder."""
+def fetch_source(context: Context, plan: Plan) -> Path:
+    """The source's archive or folder. The ledger first checks all that needs no download."""
     name, selection = plan.recipe.name, plan.source.selection
     _record_profile(ledger := context.ledger, plan)
     (ledger.record_built_in if plan.source.is_built_in else ledger.record)(_recipe(plan))
@@ -85,6 +85,6 @@ def _only_ours_differ(plan: Plan, locked: Tools) -> bool:
     tools = Tools.of(plan)
     return (
         (tools.compiler == locked.compiler or not plan.compiler.cc)
-        and (tools.cuda == locked.cuda or not (plan.cuda and plan.cuda.nvcc))
+        and (tools.cuda == locked.cuda or locked.may_choose_cuda(plan))
         and (tools.libc == locked.libc or (plan.libc.kind == "musl" and not plan.libc.folder))
     )

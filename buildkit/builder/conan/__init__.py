@@ -1,0 +1,1 @@
+"""C and C++ dependencies, built by Conan."""

@@ -1,0 +1,195 @@
+"""CMake, run for the targets that a recipe names. Other drivers configure it here too."""
+
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from hashlib import sha256
+from importlib import metadata
+from pathlib import Path
+
+from buildkit.builder.backend import backend_of
+from buildkit.builder.checks import check_openmp
+from buildkit.builder.drivers import Compiled, Job
+from buildkit.builder.hooks import Build, call_hook
+from buildkit.builder.plan import Plan
+from buildkit.builder.runner import Runner
+from buildkit.builder.source.project import Project
+from buildkit.builder.speed.tuner import write_tuning
+from buildkit.core.context import fingerprint
+from buildkit.core.errors import BuildFailedError, UnavailableError
+from buildkit.core.files import read_text, write_if_changed, write_script
+
+# Rpaths inside the build folder are relative, so Conan's libraries are reached through it.
+_CONAN_LINK = "buildkit-conan"
+_SETTINGS_FILES = ("pyproject.toml", "CMakeLists.txt", "*.cmake")
+
+
+def accepts(plan: Plan, project: Project) -> bool:
+    return bool(project.backend and plan.recipe.cmake.targets) and not project.drives_cmake
+
+
+def build(job: Job, output: Path) -> Compiled:
+    configured = configure(job)
+    configured.compile(job.plan.recipe.cmake.targets)
+    _package(job, configured.runner, output)
+    return configured.finish(output)
+
+
+@dataclass(frozen=True)
+class Configured:
+    job: Job
+    defines: Mapping[str, str]
+    runner: Runner
+    library_folders: Sequence[Path]
+    """Those of the prefixes that the recipe or the user has named."""
+
+    def compile(self, targets: Sequence[str]) -> None:
+        runner, folder, name = self.runner, self.job.workspace.build, self.job.plan.recipe.name
+        defines = {"CMAKE_BUILD_TYPE": "Release", **self.defines}
+        options = [f"-D{key}={value}" for key, value in defines.items()]
+        runner.context.step(step := f"Configuring {name}")
+        runner.run(step, ["cmake", "-S", self.job.project.cmake_folder, "-B", folder, *options])
+        runner.context.step(step := f"Compiling {name}")
+        runner.run(step, ["cmake", "--build", folder, "--target", *(targets or ["all"])])
+
+    def finish(self, output: Path) -> Compiled:
+        option = self.job.plan.recipe.cmake.openmp_option
+        for wheel in output.glob("*.whl"):
+            check_openmp(wheel, self.job.workspace.build, option, self.defines)
+        return Compiled(self.library_folders)
+
+
+def configure(job: Job) -> Configured:
+    """Ready the build folder, and settle every variable that CMake gets."""
+    chosen = _chosen_defines(job)
+    named = [Path(each) for each in chosen.get("CMAKE_PREFIX_PATH", "").split(";") if each]
+    _forget_stale_settings(job, chosen)
+    libraries = [prefix / name for prefix in named for name in ("lib", "lib64")]
+    return Configured(job, _all_defines(job, chosen, named), _with_programs(job), libraries)
+
+
+def as_hooks_see(job: Job) -> Build:
+    return Build(job.plan, job.environment.toolchain, job.project.cmake_folder, job.workspace.build)
+
+
+def _chosen_defines(job: Job) -> dict[str, str]:
+    """The recipe's, with their placeholders filled in, and then the user's."""
+    plan, libraries, cuda = job.plan, job.environment.libraries, job.environment.toolchain.cuda
+    places = {
+        "recipe": plan.source.recipe_folder or job.project.folder,
+        "tools": job.workspace.tools,
+    }
+    places |= {"libraries": libraries} if libraries else {}
+    places |= {"cuda": cuda.target} if cuda else {}
+    chosen = {key: _expand(value, places) for key, value in plan.defines.items()}
+    return {**chosen, **(call_hook(plan, "defines", as_hooks_see(job)) or {}), **plan.user_defines}
+
+
+def _all_defines(job: Job, chosen: Mapping[str, str], named: Sequence[Path]) -> dict[str, str]:
+    context, environment, prefixes = job.runner.context, job.environment, list(named)
+    defines = {
+        "CMAKE_TOOLCHAIN_FILE": str(environment.files.cmake_toolchain),
+        # CMake leaves room for the build's rpath, so its length would shape the installed file.
+        "CMAKE_BUILD_RPATH_USE_ORIGIN": "ON",
+        "FETCHCONTENT_UPDATES_DISCONNECTED": "ON" if context.offline else "OFF",
+        **environment.venv.cmake_defines(),
+    }
+    if conan := environment.dependencies.cmake_prefix:
+        (link := job.workspace.build / _CONAN_LINK).unlink(missing_ok=True)
+        link.symlink_to(job.workspace.folder / "conan")
+        prefixes.append(link / conan)
+        # Conan writes config files, which CMake's own Find modules would otherwise hide.
+        defines["CMAKE_FIND_PACKAGE_PREFER_CONFIG"] = "ON"
+    prefixes += filter(None, (environment.libraries, environment.venv.site_packages))
+    defines |= {**chosen, "CMAKE_PREFIX_PATH": ";".join(map(str, prefixes))}
+    if job.plan.tuning:
+        defines["CMAKE_PROJECT_INCLUDE"] = str(write_tuning(context, job.plan, job.workspace))
+    return defines
+
+
+def _forget_stale_settings(job: Job, chosen: Mapping[str, str]) -> None:
+    """CMake never forgets a setting, so it starts afresh when one may have changed."""
+    workspace, environment, tools = job.workspace, job.environment, job.environment.toolchain
+    everything = (
+        (chosen, tools.identity, tools.compilers, tools.sysroot, tools.cuda),
+        (environment.dependencies, environment.headers, job.plan.epoch, job.plan.tuning),
+    )
+    with _changed(workspace.folder / "configuration", everything, workspace.folder) as changed:
+        if changed or not workspace.build.is_dir():
+            workspace.empty(workspace.build.name)
+    # Objects and fetched content survive these. Another buildkit may pass other variables.
+    settings = (environment.venv, tools.link_flags, metadata.version("buildkit-ml"))
+    with _changed(
+        workspace.folder / "settings", settings, _settings_digest(workspace.tree)
+    ) as changed:
+        if changed:
+            (workspace.build / "CMakeCache.txt").unlink(missing_ok=True)
+
+
+@contextmanager
+def _changed(stamp: Path, *values: object) -> Iterator[bool]:
+    yield not stamp.is_file() or stamp.read_text() != fingerprint(*values)
+    write_if_changed(stamp, fingerprint(*values))
+
+
+def _settings_digest(tree: Path) -> str:
+    """Changes with any file that could give a CMake variable another default."""
+    digest = sha256()
+    for path in sorted(tree.rglob("*")):
+        if any(fnmatch(path.name, pattern) for pattern in _SETTINGS_FILES) and path.is_file():
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+def _with_programs(job: Job) -> Runner:
+    """Put the programs that the project expects in its build folder there."""
+    runner, programs, recipe = (
+        job.runner,
+        job.plan.recipe.cmake.programs,
+        job.plan.source.recipe_folder,
+    )
+    for place, name in programs.items():
+        (destination := job.workspace.build / place).parent.mkdir(parents=True, exist_ok=True)
+        destination.unlink(missing_ok=True)
+        if recipe and (recipe / name).is_file():
+            write_script(destination, read_text(recipe / name))
+        elif program := shutil.which(name, path=runner.env["PATH"]):
+            destination.symlink_to(program)
+        else:
+            raise UnavailableError(
+                f"The recipe needs the program {name}, and nothing supplies it.",
+                "Add its package to 'tools' under [needs], or to 'tool_requires' under [conan].",
+            )
+    return runner.with_path(job.workspace.build / "bin") if programs else runner
+
+
+def _package(job: Job, runner: Runner, output: Path) -> None:
+    """Hand what CMake has built to the project's backend, or to the recipe's command."""
+    runner.context.step(step := f"Packaging {job.plan.recipe.name}")
+    package, folder, python = (
+        job.plan.recipe.package,
+        job.project.folder,
+        job.environment.venv.python,
+    )
+    for built, place in package.files.items():
+        if not (job.workspace.build / built).is_file():
+            raise BuildFailedError(
+                f"The build did not produce {built}.", "Correct [package.files] in the recipe."
+            )
+        (folder / place).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(job.workspace.build / built, folder / place)
+    if package.command:
+        places = {"python": python, "build": job.workspace.build, "output": output}
+        runner.run(step, [_expand(part, places) for part in package.command], folder)
+    else:
+        with backend_of(folder, python, runner, step) as backend:
+            backend.build("wheel", output)
+
+
+def _expand(text: str, places: Mapping[str, Path]) -> str:
+    """Fill in a recipe's `{name}` placeholders, and leave other braces alone."""
+    for name, path in places.items():
+        text = text.replace(f"{{{name}}}", str(path))
+    return text

@@ -1,0 +1,149 @@
+"""A CMake project with no Python package. Its library goes through the steps inside a wheel."""
+
+import json
+import re
+import shutil
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from buildkit.audit.auditing import load_target
+from buildkit.audit.cuda_libraries import cuda_library
+from buildkit.audit.dependencies import GPU_DRIVER
+from buildkit.binary.elf import facts_of
+from buildkit.builder.drivers import Compiled, Job, cmake
+from buildkit.builder.hooks import call_hook
+from buildkit.builder.plan import Plan
+from buildkit.builder.runner import Runner
+from buildkit.builder.source.project import Project
+from buildkit.core.errors import BuildFailedError
+from buildkit.repair.packing import pack_new
+from buildkit.sandbox.libraries import is_library
+from buildkit.toolchain.render import write_template
+
+LOADER = "__init__.py"
+LINKS = ".links.json"
+
+
+def accepts(plan: Plan, project: Project) -> bool:
+    return not project.backend
+
+
+def build(job: Job, output: Path) -> Compiled:
+    plan, configured, module = job.plan, cmake.configure(job), module_name(job.plan)
+    configured.compile(plan.recipe.cmake.targets)
+    job.runner.context.step(f"Packaging {plan.recipe.name}")
+    (package := job.workspace.empty("library") / module).mkdir()
+    _stage(job, configured.runner, package)
+    if plan.as_library:
+        call_hook(plan, "arrange", cmake.as_hooks_see(job), package)
+    search = (*plan.library_dirs, *configured.library_folders, *job.environment.library_folders)
+    origins = _make_loadable(plan, package, search)
+    version, platform = plan.source.selection.version or "0", f"linux_{plan.profile.arch}"
+    pack_new(package.parent, module, version, platform, nvidia_requirements(plan), output)
+    copied = {f"{module}/{place}": origin for place, origin in origins.items()}
+    return replace(configured.finish(output), copied=copied)
+
+
+def module_name(plan: Plan) -> str:
+    library = plan.recipe.library
+    name = re.sub(r"\W+", "_", (library and library.name) or plan.recipe.name).lower()
+    return name if name.startswith("lib") else f"lib{name}"
+
+
+def nvidia_requirements(plan: Plan) -> list[str]:
+    """The wheels with the recipe's CUDA libraries. They are known early, so they can be locked."""
+    if not plan.cuda:
+        return []
+    major = int(plan.cuda.release.version.partition(".")[0])
+    names = (each.removeprefix("lib").removesuffix("-dev") for each in plan.cuda.libraries)
+    libraries = filter(None, (cuda_library(f"lib{name}.so") for name in names))
+    return sorted({each.project(major) for each in libraries})
+
+
+def _is_from_nvidia(plan: Plan, soname: str) -> bool:
+    library = cuda_library(soname)
+    return bool(library and any(map(library.is_installed_by, nvidia_requirements(plan))))
+
+
+def _stage(job: Job, runner: Runner, folder: Path) -> None:
+    """The files that the recipe names, or else what the project installs."""
+    library = job.plan.recipe.library
+    if not (library and library.files):
+        install = ["cmake", "--install", str(job.workspace.build), f"--prefix={folder}"]
+        runner.run(f"Installing {job.plan.recipe.name}", install)
+        return
+    for patterns, root, place in (
+        (library.files, job.workspace.build, "lib"),
+        (library.headers, job.project.cmake_folder, "include"),
+    ):
+        for pattern in patterns:
+            if not (found := sorted(root.glob(pattern))):
+                raise BuildFailedError(
+                    f"The build left no {pattern} in {root}.", "Correct [library] in the recipe."
+                )
+            for path in found:
+                (folder / place).mkdir(exist_ok=True)
+                if path.is_dir():
+                    shutil.copytree(path, folder / place / path.name)
+                else:
+                    shutil.copy(path, folder / place / path.name)
+
+
+def _make_loadable(plan: Plan, package: Path, search: Sequence[Path]) -> dict[str, Path]:
+    """Give the package a ctypes loader. Returns where each library that was copied in came from."""
+    links = _take_out_links(package)
+    if not (own := _libraries_in(package)):
+        raise BuildFailedError(
+            f"The build of {plan.recipe.name} installed no shared library.",
+            "Give it an install() rule, and try -D BUILD_SHARED_LIBS=ON.",
+        )
+    origins: dict[str, Path] = {}
+    if plan.as_library:  # for a wheel, the repair bundles them under names of their own
+        origins = _add_dependencies(plan, package, search)
+        (package / LINKS).write_text(json.dumps(links))
+    needed = sorted({name for each in _libraries_in(package) for name in facts_of(each).needed})
+    from_nvidia = [name for name in needed if _is_from_nvidia(plan, name)]
+    outermost = [str(each.relative_to(package)) for each in own if each.name not in needed]
+    loader = {"libraries": outermost, "from_nvidia": from_nvidia}
+    write_template(package / LOADER, loader, template="loader.py")
+    return origins
+
+
+def _take_out_links(folder: Path) -> dict[str, str]:
+    """A wheel holds no links. Each library takes its soname; the other names are returned."""
+    links = {path: path.resolve() for path in sorted(folder.rglob("*")) if path.is_symlink()}
+    for path in links:
+        path.unlink()
+    renamed = {}
+    for link, real in links.items():
+        if real.is_file() and real.is_relative_to(folder) and facts_of(real).soname == link.name:
+            renamed[real] = real.rename(link)
+    names = {link: renamed.get(real, real) for link, real in links.items()} | renamed
+    return {
+        str(name.relative_to(folder)): str(real.relative_to(folder))
+        for name, real in names.items()
+        if name != real and real.is_relative_to(folder)
+    }
+
+
+def _libraries_in(folder: Path) -> list[Path]:
+    return sorted(filter(is_library, folder.rglob("*")))
+
+
+def _add_dependencies(plan: Plan, folder: Path, search: Sequence[Path]) -> dict[str, Path]:
+    """Copy in what the target lacks, under the names by which other tools will look for it."""
+    target, pending = load_target(plan.profile), _libraries_in(folder)
+    present = {*(each.name for each in pending), *plan.provided}
+    origins: dict[str, Path] = {}
+    while pending:
+        library = pending.pop()
+        for name in facts_of(library).needed:
+            from_nvidia = _is_from_nvidia(plan, name) or GPU_DRIVER.fullmatch(name)
+            if name in present or target.has_library(name) or from_nvidia:
+                continue
+            if origin := next((each / name for each in search if (each / name).is_file()), None):
+                pending.append(Path(shutil.copy(origin, library.with_name(name))))
+                present.add(name)
+                origins[str(pending[-1].relative_to(folder))] = origin
+    return origins

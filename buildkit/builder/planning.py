@@ -1,0 +1,176 @@
+"""Deciding everything about a build, and refusing what cannot work, before any download."""
+
+import re
+from collections.abc import Callable, Collection
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import TypeVar
+
+from buildkit.builder.drivers import choose_driver
+from buildkit.builder.plan import Plan
+from buildkit.builder.preflight import check_plan, check_source
+from buildkit.builder.record.lockfile import Tools, key_of, read_lock
+from buildkit.builder.servers import Servers, find_distcc, parse_servers
+from buildkit.builder.settings import Settings
+from buildkit.builder.source.resolving import Source, resolve_source
+from buildkit.builder.variants import choose_variants
+from buildkit.core.context import Context
+from buildkit.core.epoch import source_date_epoch
+from buildkit.core.errors import InputError, NoWheelsError
+from buildkit.core.inputs import Input
+from buildkit.core.resources import default_jobs
+from buildkit.recipe.model import Patch
+from buildkit.recipe.tuning import Tuning, tuning_for
+from buildkit.targets.cuda import RELEASES
+from buildkit.targets.loading import is_built_in, load_profile
+from buildkit.targets.profile import Profile
+from buildkit.targets.versions import version_key
+from buildkit.toolchain import glibc
+from buildkit.toolchain.pythons import choose_python
+from buildkit.toolchain.sysroot import choose_sysroot
+
+T = TypeVar("T")
+_OLDEST_MINOR = 11  # of the Pythons that run buildkit
+
+
+def make_plan(context: Context, settings: Settings) -> Plan:
+    """Where the settings leave a choice open, a lock file makes it."""
+    settings = _checked(settings)
+    if not (settings.lock and settings.lock.is_file()):
+        return _decide(context, settings)
+    quiet, builds = replace(context, listener=None), read_lock(settings.lock)
+    plan = _decide(quiet, settings)
+    alike = [
+        (name, python)
+        for name, profile, python in builds
+        if name.split()[:1] == [plan.recipe.name] and profile == plan.profile.name
+    ]
+    python, pythons = plan.python, {python for _, python in alike}
+    if pythons and python not in pythons and plan.python_is_default:
+        settings = replace(settings, python=(python := max(pythons, key=version_key)))
+    # A lock of the build for the CPU holds, whatever GPUs the machine has.
+    use_gpus = [name for name, each in alike if each == python] != [plan.recipe.name]
+    pins = builds.get(key_of(_decide(quiet, settings, use_gpus=use_gpus)), frozenset())
+    return _decide(context, settings, pins, use_gpus=use_gpus)
+
+
+def with_locked_tools(plan: Plan, pins: Collection[Input]) -> Plan:
+    """The compiler, libc and toolkit of the lock, where buildkit would now fetch others."""
+    of_profile = [pin for pin in pins if (pin.kind, pin.name) == ("profile", plan.profile.name)]
+    if not of_profile:
+        return plan
+    locked, compiler, cuda = Tools.parse(max(of_profile).version), plan.compiler, plan.cuda
+    version = locked.compiler.removeprefix(f"{compiler.family} ")
+    was_fetched = any(pin.group.startswith(f"{compiler.family}-{version}") for pin in pins)
+    if was_fetched and not (compiler.cc or plan.profile.compiler.version):
+        oldest = plan.recipe.needs.compilers.get(compiler.family, "0")
+        compiler = replace(compiler, version=max(version, oldest, key=version_key))
+    if cuda and locked.may_choose_cuda(plan):
+        release = next((each for each in RELEASES if each.version == locked.cuda), cuda.release)
+        cuda = replace(cuda, release=release)
+    libc = glibc.as_locked(plan.libc, plan.profile, locked.libc)
+    return replace(plan, compiler=compiler, libc=libc, cuda=cuda)
+
+
+def on_usable_python(context: Context, plan: Plan, attempt: Callable[[Plan], T]) -> T:
+    """The Python that runs buildkit is only a default, and may be too new for the target."""
+    try:
+        return attempt(plan)
+    except NoWheelsError as error:
+        newest = int(plan.python.partition(".")[2])
+        if plan.lock or not plan.python_is_default:
+            raise
+        for minor in range(newest - 1, _OLDEST_MINOR - 1, -1):
+            context.warn(
+                f"The test's packages cannot be had for Python 3.{minor + 1} on "
+                f"{plan.profile.name}, so Python 3.{minor} is tried. --python names another."
+            )
+            try:
+                older = make_plan(context, replace(plan.settings, python=f"3.{minor}", lock=None))
+            except InputError:  # the project needs a newer one
+                break
+            try:
+                return attempt(older)
+            except NoWheelsError:
+                continue
+        raise error from None
+
+
+def _checked(settings: Settings) -> Settings:
+    """With one spelling of each value, and none of the API's further arguments."""
+    if settings.jobs is not None and settings.jobs < 1:
+        raise InputError(f"Cannot run {settings.jobs} jobs.", "Give -j a number from 1 up.")
+    for key in settings.defines or ():
+        if not re.fullmatch(r"[\w.+-]+", key, re.ASCII):
+            raise InputError(f"'{key}' is not a CMake variable.", "Write -D KEY=VALUE.")
+    for folder in settings.library_dirs:
+        if not folder.is_dir():
+            raise InputError(f"There is no folder {folder}.", "Correct -L.")
+    values = {each.name: getattr(settings, each.name) for each in fields(Settings)}
+    return replace(
+        Settings(**values),
+        defines=dict(settings.defines or {}),
+        library_dirs=tuple(folder.resolve() for folder in settings.library_dirs),
+        provided=tuple(settings.provided),
+        requirements=tuple(settings.requirements),
+        lock=Path(settings.lock) if settings.lock else None,
+    )
+
+
+def _decide(
+    context: Context, settings: Settings, pins: Collection[Input] = (), *, use_gpus: bool = True
+) -> Plan:
+    given = load_profile(settings.profile, compute=settings.compute, cuda=settings.cuda)
+    python = choose_python(given, settings.python)
+    release = next((p.version for p in pins if p.kind == "source" and p.group == p.name), None)
+    source = resolve_source(settings.source, settings.tree, python, release)
+    libc = choose_sysroot(given)
+    variants = choose_variants(context, settings, source, given, use_gpus=use_gpus)
+    recipe, profile = variants.recipe, variants.profile
+    source = source.with_recipe(recipe)
+    tuning = _tuning(settings, source, profile, for_gpu=bool(variants.cuda))
+    patches = (*recipe.patches, *(Patch(file=file) for file in (tuning.patches if tuning else ())))
+    servers = parse_servers(settings.compiler_cache, settings.conan_remote, settings.distcc)
+    if servers.workers and not context.offline:
+        find_distcc()
+    plan = Plan(
+        settings=settings,
+        source=source,
+        profile=profile,
+        built_in_profile=is_built_in(given),
+        python=python,
+        compiler=variants.compiler,
+        libc=libc,
+        cuda=variants.cuda,
+        features=variants.features,
+        patches=tuple(
+            p for p in patches if not p.when_lacking or profile.limits.lacks(p.when_lacking)
+        ),
+        tuning=tuning,
+        jobs=settings.jobs or default_jobs(recipe.needs.memory_mb),
+        servers=Servers() if context.offline else servers,
+        epoch=source_date_epoch(),
+    )
+    plan = with_locked_tools(plan, pins)
+    if source.local and source.local.is_dir():  # an archive is not unpacked yet
+        choose_driver(plan, project := plan.find_project(source.local, source.local))
+        check_source(replace(context, listener=None), plan, project)
+        plan = replace(plan, conanfile=project.conanfile)
+    check_plan(context, plan)
+    if not (source.local or source.selection.sha256 or release):
+        known = "has no checksum of" if source.selection.url else "does not know"
+        context.warn(
+            f"The recipe {known} {recipe.name} {source.selection.version}. It will be "
+            "tried with no pinned checksum, and may not build."
+        )
+    return plan
+
+
+def _tuning(
+    settings: Settings, source: Source, profile: Profile, *, for_gpu: bool
+) -> Tuning | None:
+    """Only for the build on which it was tested: a variable or a flag may need other files."""
+    if not settings.tuning or settings.defines or any(profile.flags.model_dump().values()):
+        return None
+    folder, selection = source.recipe_folder, source.selection
+    return tuning_for(folder, selection, profile, for_gpu=for_gpu, as_library=settings.as_library)

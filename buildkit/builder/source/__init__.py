@@ -1,0 +1,1 @@
+"""What is built: finding it, reading what it says of itself, and copying and patching it."""
