@@ -10,6 +10,7 @@ from buildkit.cli.app import app
 
 PAGE = Path(__file__).parent / "reference/commands.md"
 BUILD_COMMANDS = ("wheel", "build", "lock", "fetch", "worker")
+FIELDS = {each.name: each for each in fields(Settings)}
 
 INTRODUCTION = """\
 <!-- Written by docs/generate.py. Change the commands' own help, and run that script. -->
@@ -23,8 +24,8 @@ SETTINGS_INTRODUCTION = """\
 ## Build settings
 
 `wheel`, `build`, `lock`, `fetch` and `worker` share these. The last column has the keyword for
-[`build_wheel` and its relatives](python.md#functions). An option that has none there is an argument
-of the [context](python.md#the-context), or a short way to write another."""
+[`build_wheel` and its relatives](python.md#functions). In Python, `offline`, `require_sandbox` and
+`verbose` belong to the [context](python.md#the-context) instead."""
 
 
 def render():
@@ -37,12 +38,12 @@ def render():
             ["Command", "What it does"],
             [[f"[`{name}`](#{name})", each.short_help] for name, each in commands.items()],
         ),
-        "These options stand alone, with no command:",
+        "These options stand alone. With completion, the shell also offers profiles and recipes.",
         table(["Option", "Meaning"], [row(each)[:2] for each in group.params]),
         SETTINGS_INTRODUCTION,
         table(
             ["Argument or option", "Meaning", "Default", "In Python"],
-            [[*row(each), keyword(each)] for each in shared.values()],
+            [setting_row(shared[name], FIELDS.get(name)) for name in shared],
         ),
     ]
     for name, command in commands.items():
@@ -51,14 +52,13 @@ def render():
 
 
 def shared_parameters(commands):
-    """The fields of `Settings`, and whatever else all the build commands have alike."""
+    """The fields of `Settings`, and the other options that all the build commands have alike."""
     lists = [commands[name].params for name in BUILD_COMMANDS]
-    settings = {each.name for each in fields(Settings)}
     return {
         each.name: each
         for parameters in reversed(lists)
         for each in parameters
-        if each.name in settings or all(row(each) in map(row, other) for other in lists)
+        if each.name in FIELDS or all(row(each) in map(row, other) for other in lists)
     }
 
 
@@ -69,7 +69,7 @@ def describe(command, shared):
     yield f"    {' '.join(['buildkit', command.name, '[OPTIONS]', *arguments])}"
     if command.epilog:
         yield "For example:"
-        yield "\n".join(f"    {line}" for line in command.epilog.splitlines())
+        yield "\n".join(f"    {line.strip()}" for line in command.epilog.strip().splitlines())
     common = list(map(row, shared.values()))
     if shared:
         taken = {each.name for each in command.params}
@@ -101,12 +101,15 @@ def default(parameter):
     return "" if is_unset else f"`{parameter.default}`"
 
 
-def keyword(parameter):
-    for field in fields(Settings):
-        if field.name == parameter.name:
-            is_switch = isinstance(field.default, bool)
-            return f"`{field.name}={not field.default}`" if is_switch else f"`{field.name}`"
-    return ""
+def setting_row(parameter, field):
+    usage, meaning, stated = row(parameter)
+    if field is None:
+        return [usage, meaning, stated, ""]
+    if isinstance(field.default, bool):
+        return [usage, meaning, stated, f"`{field.name}={not field.default}`"]
+    if isinstance(field.default, str):
+        stated = f"`{field.default}`"
+    return [usage, meaning, stated, f"`{field.name}`"]
 
 
 def table(header, rows):

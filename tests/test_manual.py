@@ -41,7 +41,7 @@ def anchors(page):
 @pytest.mark.parametrize("page", PAGES)
 def test_every_link_leads_to_a_file_and_a_heading(page):
     for target, anchor in links(page):
-        assert target.exists() or target.name == "architecture.md"
+        assert target.exists()
         assert not anchor or anchor in anchors(target), f"{target} has no #{anchor}"
 
 
