@@ -125,19 +125,15 @@ def _runner(context: Context, plan: Plan, workspace: Workspace, toolchain: Toolc
     )
     # Projects may download while they configure.
     env |= {} if context.offline else network.environment(context)
-    local = plan.source.local
-    source = SourceMap(
-        workspace.tree, local if local and local.is_dir() else workspace.tree, workspace.build
-    )
+    original = local if (local := plan.source.local) and local.is_dir() else workspace.tree
+    source = SourceMap(workspace.tree, original, workspace.build)
     return Runner(context, workspace.log, env | version_variables(), source)
 
 
 def _venv(runner: Runner, plan: Plan, project: Project) -> Venv:
     context, stated = runner.context, plan.recipe.needs.python
-    python = get_python(context, plan.python)
-    target = (
-        get_target_python(context, plan.python, plan.profile) if plan.profile.is_cross else None
-    )
+    python, profile = get_python(context, plan.python), plan.profile
+    target = get_target_python(context, plan.python, profile) if profile.is_cross else None
     if stated is not None:
         if plan.source.is_built_in and stated:
             context.ledger.carry_over(group_name("build", sorted(stated)))

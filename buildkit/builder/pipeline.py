@@ -1,6 +1,6 @@
 """Every step of a build, in order.
 
-    source -> environment -> driver -> repair -> record -> audit -> test -> output
+    1 source, 2 environment, 3 driver, 4 repair, 5 record, 6 audit, 7 test, 8 output
 
 A driver is one way to compile a project, and one file in drivers/. An output is one kind of result,
 and one file in outputs/. The plan comes from planning.py.
@@ -52,7 +52,7 @@ def run_pipeline(context: Context, plan: Plan, output: Output[Result], folder: P
     output.check(plan, folder := output_folder(folder))
     afresh = "one" if plan.verify_reproducible else ""
     with blaming_damage(context), open_workspace(context, plan, afresh=afresh) as workspace:
-        wheel = _reuse_or_build(context, plan, workspace, folder)
+        wheel = _reuse_or_build(context, plan, workspace, folder)  # steps 1 to 6
         if plan.verify_reproducible:
             context.note("Building it a second time, to compare.")
             with open_workspace(context, plan, afresh="and-another") as second:
@@ -60,10 +60,12 @@ def run_pipeline(context: Context, plan: Plan, output: Output[Result], folder: P
                 check_identical(wheel.path, again.path)
                 remove_tree(second.folder)
 
+        # 7. The test, on the target's libc.
         test = run_test(context, plan, wheel.path, workspace.log) if plan.test else None
         if plan.lock:  # the test's packages are pinned too
             refuse_damage(context, contents=True)
 
+        # 8. The output.
         workspace.log.touch()
         built = BuiltWheel(
             path=wheel.path,
@@ -82,8 +84,8 @@ def run_pipeline(context: Context, plan: Plan, output: Output[Result], folder: P
 def _reuse_or_build(
     context: Context, plan: Plan, workspace: Workspace, folder: Path
 ) -> AuditedWheel:
+    # 1. The source. An archive is known by its checksum, and a folder only once it is copied.
     origin = fetch_source(context, plan)
-    # An archive is known by its checksum, and a folder only once it has been copied.
     project = workspace.copy_source(context, plan, origin, folder) if origin.is_dir() else None
     key = reuse.reuse_key(context, plan, workspace)
     if key and (earlier := reuse.find_earlier(context, plan, workspace, key)):
@@ -102,7 +104,7 @@ def _build(context: Context, plan: Plan, workspace: Workspace, project: Project)
     if plan.test and stated is not None:
         check_testable(context, plan, project, stated)
 
-    # The toolchain, the build's Python and Conan's packages.
+    # 2. The environment: the toolchain, the build's Python, Conan's packages and build tools.
     environment = prepare_environment(context, plan, workspace, project)
     if plan.test and stated is None:
         check_testable(context, plan, project, ask_for_dependencies(project, environment))
@@ -111,17 +113,18 @@ def _build(context: Context, plan: Plan, workspace: Workspace, project: Project)
     if plan.borrows_tools:
         provide_tools(context, plan, workspace)
 
+    # 3. The driver compiles the project.
     history, unrepaired = ninja_history(workspace.build), workspace.empty("built")
     with compiler_cache(plan, workspace, environment) as ccache:
-        compiled = driver.build(
-            Job(plan, workspace, project, environment, ccache.runner), unrepaired
-        )
+        job = Job(plan, workspace, project, environment, ccache.runner)
+        compiled = driver.build(job, unrepaired)
     wheel = only_wheel(unrepaired, workspace.log)
     if plan.cuda:
         check_gpu_code(wheel, plan.cuda.compute, required=plan.requires_gpu_code)
     share_tools(context, plan, workspace)
     timing = Timing(targets=target_seconds(workspace.build, history), cache=ccache.counts())
 
+    # 4 to 6. Repair, the record of what is inside, and the audit.
     context.step("Repairing and auditing the wheel")
     with context.scratch() as scratch:
         repair = Repair(wheel, scratch, plan.profile, plan.provided)

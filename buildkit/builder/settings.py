@@ -39,6 +39,10 @@ def _setting(default: object, usage: str, help: str, **details: Any) -> Any:
     return field(default=default, metadata={"option": option}, repr=not option.variable)
 
 
+def _server(usage: str, help: str, variable: str) -> Any:
+    return _setting(None, usage, help, variable=variable, in_reuse_key=False)
+
+
 def _parse_defines(texts: Sequence[str]) -> dict[str, str]:
     for text in texts:
         if "=" not in text:
@@ -87,33 +91,17 @@ class Settings:
     jobs: int | None = _setting(
         None, "-j --jobs N", "Default: what CPU and memory allow.", kind=int, in_reuse_key=False
     )
-    compiler_cache: str | None = _setting(
-        None,
-        "--compiler-cache URL",
-        "Share compiled files through Redis or HTTP.",
-        variable="BUILDKIT_COMPILER_CACHE",
-        in_reuse_key=False,
+    compiler_cache: str | None = _server(
+        "--compiler-cache URL", "A shared Redis or HTTP cache.", "BUILDKIT_COMPILER_CACHE"
     )
-    conan_remote: str | None = _setting(
-        None,
-        "--conan-remote URL",
-        "Share Conan's binaries through this remote.",
-        variable="BUILDKIT_CONAN_REMOTE",
-        in_reuse_key=False,
+    conan_remote: str | None = _server(
+        "--conan-remote URL", "A remote that shares Conan's binaries.", "BUILDKIT_CONAN_REMOTE"
     )
-    distcc: str | None = _setting(
-        None,
-        "--distcc HOSTS",
-        "Compile on these too: HOST[:PORT][/JOBS],...",
-        variable="BUILDKIT_DISTCC",
-        in_reuse_key=False,
+    distcc: str | None = _server(
+        "--distcc HOSTS", "Compile on these too: HOST[:PORT][/JOBS],...", "BUILDKIT_DISTCC"
     )
     lock: Path | None = _setting(
-        None,
-        "--lock-file FILE",
-        "Another lock file than buildkit.lock.",
-        kind=Path,
-        in_reuse_key=False,
+        None, "--lock-file FILE", "The lock file to use or write.", kind=Path, in_reuse_key=False
     )
     verify_reproducible: bool = _setting(
         False, "--verify-reproducible", "Build twice from nothing, and compare."

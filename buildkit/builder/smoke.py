@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from textwrap import indent
 
 from packaging.utils import canonicalize_name
 
@@ -66,13 +67,10 @@ def fetch_for_test(
     with context.scratch() as scratch:
         if (requests or dependencies) and (identity := stated_identity(project)):
             # An empty wheel stands for the project, which one of those packages may require.
-            requests.append(
-                str(pack_new(scratch / "tree", *identity, "any", dependencies, scratch))
-            )
-        cuda = whole and bool(plan.cuda)
-        fetch_sandbox(
-            context, plan.profile, plan.python, dependencies, requests, may_link_cuda=cuda
-        )
+            empty = pack_new(scratch / "tree", *identity, "any", dependencies, scratch)
+            requests.append(str(empty))
+        target, cuda = (plan.profile, plan.python), whole and bool(plan.cuda)
+        fetch_sandbox(context, *target, dependencies, requests, may_link_cuda=cuda)
 
 
 def check_testable(
@@ -83,10 +81,8 @@ def check_testable(
         fetch_for_test(aside, plan, project, dependencies, whole=False)
     except UnavailableError as error:
         # With its version unknown, nothing stood for the project, which a package may require.
-        names_project = re.search(
-            rf"\bdepends on {canonicalize_name(plan.recipe.name)}\b", error.cause
-        )
-        if names_project and not stated_identity(project):
+        required = rf"\bdepends on {canonicalize_name(plan.recipe.name)}(?![\w-])"
+        if re.search(required, error.cause) and not stated_identity(project):
             return
         cure = f"{error.cure}\nOnly the test needs this; --no-test gives the wheel untested."
         raise type(error)(error.cause, cure) from error
@@ -110,9 +106,7 @@ def run_test(context: Context, plan: Plan, wheel: Path, log: Path) -> SmokeResul
         file.write(redact(f"{result.output}\n{result.summary}\n"))
     context.output(result.output)
     if not result.passed:
-        ending = "\n".join(
-            f"    {demangle(line)}" for line in result.output.strip().splitlines()[-20:]
-        )
+        ending = indent(demangle("\n".join(result.output.strip().splitlines()[-20:])), "    ")
         look = f"To look into it, use 'buildkit run --with' on {wheel}"
         raise CheckFailedError(
             f"The wheel failed its test:\n{ending}\n{result.summary}",

@@ -19,21 +19,12 @@ if TYPE_CHECKING:
 DryRunOption = Annotated[bool, typer.Option("--dry-run", help="Print the plan and stop.")]
 
 
-def print_plans(request: Request, output_format: Format) -> None:
-    with request.planned() as (_, plans):
-        pass
-    if output_format is Format.JSON:
-        print_json(plans=[plan.to_json() for plan in plans])
-    else:
-        print_text("\n\n".join(map(_describe_plan, plans)))
-
-
 def run_builds(
     request: Request,
     output: "Output[Any]",
     folder: Path,
     output_format: Format,
-    *,
+    dry_run: bool,
     json_key: str,
     describe: Callable[[Any], list[str]],
 ) -> None:
@@ -43,7 +34,7 @@ def run_builds(
     outcomes: list[Outcome[Any]] = []
     try:
         with request.planned() as (context, plans):
-            for outcome in run_each(context, plans, output, folder):
+            for outcome in () if dry_run else run_each(context, plans, output, folder):
                 if isinstance(outcome.result, BuildkitError):
                     if len(plans) == 1:
                         raise outcome.result
@@ -53,19 +44,16 @@ def run_builds(
         built = [each.result for each in outcomes if not isinstance(each.result, BuildkitError)]
         failed = [each for each in outcomes if isinstance(each.result, BuildkitError)]
         if outcomes and output_format is Format.JSON:
-            failures = [
-                {
-                    "plan": it.plan.to_json(),
-                    "error": str(it.result),
-                    "exit_code": it.result.exit_code,
-                }
-                for it in failed
-            ]
+            failures = [_failure(each.plan, each.result) for each in failed]
             print_json(**{json_key: [each.to_json() for each in built]}, failures=failures)
         elif outcomes:
             blocks = ["\n  ".join([str(each.path), *describe(each)]) for each in built]
             print_text("\n\n".join(blocks + ([_table(outcomes)] if outcomes[1:] else [])))
-    if failed:
+    if dry_run and output_format is Format.JSON:
+        print_json(plans=[plan.to_json() for plan in plans])
+    elif dry_run:
+        print_text("\n\n".join(map(_describe_plan, plans)))
+    elif failed:
         raise typer.Exit(failed[0].result.exit_code)
 
 
@@ -88,6 +76,10 @@ def _describe_plan(plan: "Plan") -> str:
         for key, value in fields.items()
         if value
     )
+
+
+def _failure(plan: "Plan", error: BuildkitError) -> dict[str, object]:
+    return {"plan": plan.to_json(), "error": str(error), "exit_code": error.exit_code}
 
 
 def _table(outcomes: Sequence["Outcome[Any]"]) -> str:

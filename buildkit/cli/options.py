@@ -2,7 +2,7 @@
 
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -15,18 +15,17 @@ class Format(StrEnum):
     JSON = "json"
 
 
+def _like_setting(name: str, **more: Any) -> Any:
+    *flags, metavar = OPTIONS[name].usage.split()
+    return typer.Option(*flags, metavar=metavar, help=OPTIONS[name].help, **more)
+
+
 DEFAULT_PROFILE = "host"
 DEFAULT_OUTPUT = Path("dist")
 
-ProfileOption = Annotated[
-    str,
-    typer.Option(
-        "--profile",
-        metavar="NAME|FILE",
-        help=OPTIONS["profile"].help,
-        autocompletion=complete_profile,
-    ),
-]
+ProfileOption = Annotated[str, _like_setting("profile", autocompletion=complete_profile)]
+ComputeOption = Annotated[list[str] | None, _like_setting("compute")]
+CudaOption = Annotated[str | None, _like_setting("cuda")]
 OutputOption = Annotated[
     Path, typer.Option("-o", "--output", metavar="DIR", help="The folder for the results.")
 ]
@@ -38,14 +37,6 @@ OfflineOption = Annotated[
 ]
 RequireSandboxOption = Annotated[
     bool, typer.Option("--require-sandbox", help="Fail where only the weaker check is possible.")
-]
-ComputeOption = Annotated[
-    list[str] | None,
-    typer.Option("--compute", metavar="GPUS", help=OPTIONS["compute"].help),
-]
-CudaOption = Annotated[
-    str | None,
-    typer.Option("--cuda", metavar="VERSION|PATH", help=OPTIONS["cuda"].help),
 ]
 
 

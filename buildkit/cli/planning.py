@@ -29,7 +29,7 @@ DEFAULT_LOCK = Path("buildkit.lock")
 _KEYWORD = inspect.Parameter.KEYWORD_ONLY
 _ONE_BUILD_EACH = ("profile", "python")
 _SOURCE_HELP = "A recipe (xgboost, xgboost==3.2.0, a recipe's folder), a project or an sdist."
-_LOCKED_HELP = "Use exactly what the lock file pins, or refuse."
+_LOCKED_HELP = f"Use exactly what {DEFAULT_LOCK} pins, or refuse."
 _SWITCHES = {
     "locked": Annotated[bool, typer.Option("--locked", help=_LOCKED_HELP)],
     "offline": OfflineOption,

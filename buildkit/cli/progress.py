@@ -26,12 +26,8 @@ def reporting_context(
 ) -> Iterator[Context]:
     """A context whose events are shown until the block ends."""
     context = Context(offline=offline, require_sandbox=require_sandbox, verbose=verbose)
-    if (
-        verbose
-        or not sys.stderr.isatty()
-        or os.environ.get("CI")
-        or os.environ.get("TERM") == "dumb"
-    ):
+    is_terminal = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+    if verbose or not is_terminal or os.environ.get("CI"):
         yield replace(context, listener=PlainLines())
         return
     bar = _Bar()

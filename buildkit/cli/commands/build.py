@@ -2,7 +2,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from buildkit.cli.building import DryRunOption, describe_checks, print_plans, run_builds
+from buildkit.cli.building import DryRunOption, describe_checks, run_builds
 from buildkit.cli.options import DEFAULT_OUTPUT, Format, FormatOption, OutputOption
 from buildkit.cli.planning import Request, with_settings
 
@@ -27,11 +27,7 @@ def command(
     from buildkit.builder.outputs.library import LibraryOutput
 
     request, library = request.but(as_library=True), LibraryOutput(run_next)
-    if dry_run:
-        return print_plans(request, output_format)
-    return run_builds(
-        request, library, output, output_format, json_key="libraries", describe=_lines
-    )
+    run_builds(request, library, output, output_format, dry_run, "libraries", _lines)
 
 
 def _lines(library: "BuiltLibrary") -> list[str]:

@@ -1,6 +1,6 @@
 from typing import TYPE_CHECKING
 
-from buildkit.cli.building import DryRunOption, describe_checks, print_plans, run_builds
+from buildkit.cli.building import DryRunOption, describe_checks, run_builds
 from buildkit.cli.options import DEFAULT_OUTPUT, Format, FormatOption, OutputOption
 from buildkit.cli.planning import Request, with_settings
 
@@ -23,11 +23,7 @@ def command(
     """Build a wheel for the target, audit it and test it there."""
     from buildkit.builder.outputs.wheel import WheelOutput
 
-    if dry_run:
-        return print_plans(request, output_format)
-    return run_builds(
-        request, WheelOutput(), output, output_format, json_key="wheels", describe=_lines
-    )
+    run_builds(request, WheelOutput(), output, output_format, dry_run, "wheels", _lines)
 
 
 def _lines(wheel: "BuiltWheel") -> list[str]:
