@@ -59,7 +59,7 @@ class Settings:
     )
     _: KW_ONLY
     python: str | None = _setting(
-        None, "--python VERSION", "The Python to build for.", in_reuse_key=False
+        None, "--python VERSION", "Default: the profile's, or buildkit's own.", in_reuse_key=False
     )
     tree: Path | None = _setting(
         None, "--source PATH", "A tree or sdist for the recipe.", kind=Path, in_reuse_key=False
@@ -101,7 +101,11 @@ class Settings:
         "--distcc HOSTS", "Compile on these too: HOST[:PORT][/JOBS],...", "BUILDKIT_DISTCC"
     )
     lock: Path | None = _setting(
-        None, "--lock-file FILE", "The lock file to use or write.", kind=Path, in_reuse_key=False
+        None,
+        "--lock-file FILE",
+        "Another lock file; implies --locked.",
+        kind=Path,
+        in_reuse_key=False,
     )
     verify_reproducible: bool = _setting(
         False, "--verify-reproducible", "Build twice from nothing, and compare."
