@@ -13,13 +13,15 @@ from buildkit.core.files import decode_text
 
 _PEM = re.compile(r"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----")
 # A Python from conda or uv does not know where the distribution keeps its own.
-_SYSTEM = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt")
+_IN_ETC_SSL = ("certs/ca-certificates.crt", "ca-bundle.pem", "cert.pem")
+_SYSTEM = (*(f"/etc/ssl/{name}" for name in _IN_ETC_SSL), "/etc/pki/tls/certs/ca-bundle.crt")
 
 
 def bundle(named: Iterable[Path]) -> str:
     """All of them as one PEM text. Each named path is a file or a folder."""
     public = set(_PEM.findall(certifi.contents()))
-    places = {*map(Path, (ssl.get_default_verify_paths().openssl_cafile, *_SYSTEM)), *named}
+    openssl = ssl.get_default_verify_paths()
+    places = {*map(Path, (openssl.openssl_cafile, openssl.openssl_capath, *_SYSTEM)), *named}
     others = {each for place in places for each in _certificates_in(place)} - public
     return "\n".join([*sorted(public), *sorted(filter(_is_sound, others)), ""])
 

@@ -113,8 +113,7 @@ def _keep_licences(prefix: Path) -> None:
 
 def program(context: Context, name: str, package: str | None = None) -> Path:
     """One program, such as `bwrap` from the package `bubblewrap`."""
-    package = package or name
-    return environment(context, package, [package]) / "bin" / name
+    return environment(context, package or name, [package or name]) / "bin" / name
 
 
 def _install(
@@ -125,13 +124,7 @@ def _install(
     from buildkit.core.relay import relaying
 
     cache.hold(downloads := context.folder("downloads", "conda"))
-    request = {
-        "prefix": str(prefix),
-        "cache": str(downloads),
-        "specs": list(specs),
-        "glibc": glibc,
-        "platform": platform(arch),
-    }
+    request = [str(prefix), str(downloads), list(specs), glibc, platform(arch)]
 
     def follow(line: str) -> None:
         match line.split():

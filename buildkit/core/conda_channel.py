@@ -34,7 +34,8 @@ class Channel:
                 "The mirror or proxy in .condarc or BUILDKIT_CONDA_MIRROR is malformed.",
                 "Correct it, or set BUILDKIT_CONDA_MIRROR to the address of conda-forge's mirror.",
             ) from None
-        trusted = ("*",) if network.is_off(config["ssl_verify"]) else settings.trusted_hosts
+        is_unchecked = str(config["ssl_verify"]).lower() in network.NO
+        trusted = ("*",) if is_unchecked else settings.trusted_hosts
         self._downloader = Downloader(replace(settings, proxies=proxies, trusted_hosts=trusted))
         self._what, self._scratch = what, scratch
         self.refusal: DownloadError | None = None

@@ -57,7 +57,7 @@ async def _install(prefix: str, cache: str, specs: list[str], glibc: str, platfo
 
 if __name__ == "__main__":
     try:
-        asyncio.run(_install(**json.loads(sys.argv[1])))
+        asyncio.run(_install(*json.loads(sys.argv[1])))
     except Exception as error:  # py-rattler's exceptions share no base class
         _say(str(error))
     else:

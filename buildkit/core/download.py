@@ -12,7 +12,8 @@ import warnings
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Mapping
-from functools import cached_property
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import IO, Any
 from urllib.parse import urljoin, urlsplit
@@ -24,7 +25,7 @@ from requests.adapters import HTTPAdapter
 from requests.utils import should_bypass_proxies
 
 from buildkit.core import certificates, network_faults
-from buildkit.core.errors import BuildkitError, InputError, UnavailableError
+from buildkit.core.errors import InputError, UnavailableError
 from buildkit.core.files import replacing
 from buildkit.core.logins import Logins, without_login
 from buildkit.core.network import Settings, pause_before
@@ -41,6 +42,7 @@ class DownloadError(UnavailableError):
     """The server's answer, if it gave one."""
     unreachable = False
     """No connection could be made."""
+    may_pass = False
 
 
 class Downloader:
@@ -49,6 +51,7 @@ class Downloader:
     def __init__(self, settings: Settings, servers: Iterable[str] = ()) -> None:
         self.settings = settings
         self.logins = Logins(settings.netrc, servers)
+        self._adapter = cache(self._new_adapter)
         # The user has asked for it with trusted-host.
         warnings.simplefilter("ignore", urllib3.exceptions.InsecureRequestWarning)
 
@@ -76,8 +79,9 @@ class Downloader:
                         progress(file.tell(), file.tell() + (response.raw.length_remaining or 0))
                 break
             except _FAILURES as error:
-                if attempt >= self.settings.retries or not network_faults.may_pass(_words(error)):
-                    raise _explained(what, url, error) from None
+                failure = _explained(what, url, error)
+                if attempt >= self.settings.retries or not failure.may_pass:
+                    raise failure from None
         file.seek(0)
         return response
 
@@ -105,8 +109,11 @@ class Downloader:
                     answer = self.fetch(
                         what, url, file, headers=plain, decode=False, progress=progress
                     )
-                if "gzip" in answer.headers.get("Content-Encoding", "").lower():
-                    _undo_compression(partial, hashes)
+                # Most servers that say so only describe a .tar.gz. Some do compress.
+                is_gzip = "gzip" in answer.headers.get("Content-Encoding", "").lower()
+                if is_gzip and _flaw(partial, hashes):
+                    with suppress(gzip.BadGzipFile, EOFError, zlib.error):
+                        partial.write_bytes(gzip.decompress(partial.read_bytes()))
             if flaw := _flaw(partial, hashes):
                 raise UnavailableError(
                     f"Cannot download {what} from {url}. {flaw} The download was discarded.",
@@ -120,23 +127,14 @@ class Downloader:
         for _ in range(_MOST_REDIRECTS):
             self.logins.add(url)
             login = self.logins.find(url)
-            request = requests.Request(
-                method,
-                without_login(url),
-                {**requests.utils.default_headers(), **headers},
-                auth=requests.auth.HTTPBasicAuth(*(each.encode() for each in login))
-                if login
-                else None,
-                cookies=cookies,
-            )
+            auth = login and requests.auth.HTTPBasicAuth(*(each.encode() for each in login))
+            sent = {**requests.utils.default_headers(), **headers}
+            request = requests.Request(method, without_login(url), sent, auth=auth, cookies=cookies)
             proxies = dict(self.settings.proxies)
-            direct = should_bypass_proxies(url, proxies.pop("no", None))
-            adapter = self._unchecked if self.settings.trusts(url) else self._checked
-            response = adapter.send(
-                request.prepare(),
-                stream=True,
-                timeout=self.settings.timeout,
-                proxies={} if direct else proxies,
+            if should_bypass_proxies(url, proxies.pop("no", None)):
+                proxies = {}
+            response = self._adapter(self.settings.trusts(url)).send(
+                request.prepare(), stream=True, timeout=self.settings.timeout, proxies=proxies
             )
             if not response.is_redirect:
                 return response
@@ -145,21 +143,13 @@ class Downloader:
             url = urljoin(url, response.headers["Location"])
         raise requests.TooManyRedirects("the server redirects in a circle")
 
-    @cached_property
-    def _checked(self) -> HTTPAdapter:
-        tls = self._tls()
-        tls.load_verify_locations(cadata=certificates.bundle(self.settings.authorities))
-        tls.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # the named CA need not be a root
-        return _Adapter(tls)
-
-    @cached_property
-    def _unchecked(self) -> HTTPAdapter:
-        tls = self._tls()
-        tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
-        return _Adapter(tls)
-
-    def _tls(self) -> ssl.SSLContext:
+    def _new_adapter(self, is_trusted: bool) -> HTTPAdapter:
         tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        if is_trusted:
+            tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
+        else:
+            tls.load_verify_locations(cadata=certificates.bundle(self.settings.authorities))
+            tls.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # the named CA need not be a root
         if path := self.settings.client_certificate:
             try:
                 tls.load_cert_chain(path, password="")
@@ -168,7 +158,7 @@ class Downloader:
                     f"pip's client-cert {path} cannot be used: {error.strerror}.",
                     "Name one PEM file with the certificate and its unencrypted key.",
                 ) from error
-        return tls
+        return _Adapter(tls)
 
 
 class _Adapter(HTTPAdapter):
@@ -191,34 +181,21 @@ class _Adapter(HTTPAdapter):
         pass
 
 
-def _words(error: Exception) -> str:
-    if isinstance(error, requests.HTTPError) and error.response is not None:
-        return f"HTTP status {error.response.status_code} from {error.response.url}"
+def _explained(what: str, url: str, error: Exception) -> DownloadError:
     inner = error.args[0] if error.args and isinstance(error.args[0], Exception) else error
-    return str(inner.reason if isinstance(inner, urllib3.exceptions.MaxRetryError) else inner)
-
-
-def _explained(what: str, url: str, error: Exception) -> BuildkitError:
-    words, what = _words(error), f"{what} from {url.partition('#')[0]}"
+    reason = inner.reason if isinstance(inner, urllib3.exceptions.MaxRetryError) else inner
+    words, what, status = str(reason), f"{what} from {url.partition('#')[0]}", None
+    if isinstance(error, requests.HTTPError) and error.response is not None:
+        status = error.response.status_code
+        words = f"HTTP status {status} from {error.response.url}"
     known = network_faults.diagnose(what, words) or UnavailableError(
         f"Cannot download {what}.\n{words}", "Check the address, and the proxy's if there is one."
     )
     explained = DownloadError(known.cause, known.cure)
-    if isinstance(error, requests.HTTPError) and error.response is not None:
-        explained.status = error.response.status_code
+    explained.status, explained.may_pass = status, network_faults.may_pass(words)
     # NewConnectionError, for a refusal or an unknown name, derives from this.
-    reason = getattr(error.args[0], "reason", None) if error.args else None
     explained.unreachable = isinstance(reason, urllib3.exceptions.ConnectTimeoutError)
     return explained
-
-
-def _undo_compression(path: Path, hashes: Mapping[str, str]) -> None:
-    """Most servers that say "Content-Encoding: gzip" only describe a .tar.gz. Some do compress."""
-    if _flaw(path, hashes):
-        try:
-            path.write_bytes(gzip.decompress(path.read_bytes()))
-        except (gzip.BadGzipFile, EOFError, zlib.error):
-            return
 
 
 def flaw_of_web_page(file: IO[bytes]) -> str:

@@ -39,20 +39,15 @@ class Logins:
 
     def find(self, url: str) -> Login | None:
         """Never another server's. Of two indexes on one server, that of the nearer one."""
-        url = without_login(url)
-        near = [each for each in self._known if _may_share(each, url)]
+        parts = urlsplit(url := without_login(url))
+        same = (it for it in self._known if urlsplit(it).netloc.lower() == parts.netloc.lower())
+        near = (it for it in same if parts.scheme in (urlsplit(it).scheme, "https"))  # no downgrade
         nearest = max(near, key=lambda each: len(os.path.commonpath([each, url])), default="")
         login = self._known.get(nearest)
-        entry = self._netrc.authenticators(urlsplit(url).hostname or "") if self._netrc else None
+        entry = self._netrc.authenticators(parts.hostname or "") if self._netrc else None
         if entry and (not login or login == (entry[0], "")):
             return entry[0] or entry[1] or "", entry[2] or ""
         return login
-
-
-def _may_share(known: str, url: str) -> bool:
-    """The same server, and never from HTTPS to plain HTTP."""
-    ours, theirs = urlsplit(known), urlsplit(url)
-    return ours.netloc.lower() == theirs.netloc.lower() and theirs.scheme in (ours.scheme, "https")
 
 
 def _read_netrc(path: Path) -> netrc.netrc | None:

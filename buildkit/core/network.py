@@ -17,7 +17,7 @@ from buildkit.core.user_config import conda_config, pip_config, user_path
 _CA_FILES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "PIP_CERT")
 _CA_FOLDERS = ("SSL_CERT_DIR", "GIT_SSL_CAPATH")
 _GIT_VARIABLES = "GIT_|HOME$|XDG_|SSH_AUTH_SOCK$"
-_YES, _NO = ("1", "true", "yes", "on", "y", "t"), ("0", "false", "no", "off", "n", "f")
+_YES, NO = ("1", "true", "yes", "on", "y", "t"), ("0", "false", "no", "off", "n", "f")
 
 
 @dataclass(frozen=True, repr=False)  # it may hold passwords
@@ -36,8 +36,8 @@ class Settings:
     """Seconds of silence after which an attempt has failed."""
     retries: int
 
-    def pip_list(self, option: str) -> list[str]:
-        return self.pip.get(option, "").split()
+    def pip_list(self, *options: str) -> list[str]:
+        return [word for option in options for word in self.pip.get(option, "").split()]
 
     def pip_flag(self, option: str) -> bool:
         return self.pip.get(option, "").lower() in _YES
@@ -62,8 +62,8 @@ def read_settings() -> Settings:
     pip = pip_config()
     named = [os.environ.get(name, "") for name in (*_CA_FILES, *_CA_FOLDERS)]
     named.append(pip.get("cert", ""))
-    verify = str(conda_config()["ssl_verify"] or "")
-    named += [] if verify.lower() in (*_YES, *_NO, "truststore") else [verify]
+    verify = str(conda_config(skip_broken=True)["ssl_verify"] or "")
+    named += [] if verify.lower() in (*_YES, *NO, "truststore") else [verify]
     paths = (user_path(path) for each in named for path in each.split(os.pathsep) if path)
     client = user_path(pip["client-cert"]) if "client-cert" in pip else None
     return Settings(
@@ -81,10 +81,6 @@ def read_settings() -> Settings:
 def pause_before(attempt: int) -> float:
     """In seconds. The first attempt is number 0."""
     return min(2.0**attempt / 8, 30) if attempt else 0
-
-
-def is_off(value: object) -> bool:
-    return str(value).lower() in _NO
 
 
 def environment(context: Context) -> dict[str, str]:
@@ -116,15 +112,11 @@ def conan_options() -> list[str]:
     """What Conan reads from no variable. Where pip has no setting, Conan's own stays."""
     settings = read_settings()
     values = {
-        "timeout": ("timeout", settings.timeout),
-        "retries": ("max_retries", settings.retries),
-        "client-cert": ("client_cert", settings.client_certificate),
+        "timeout": f"timeout={settings.timeout}",
+        "retries": f"max_retries={settings.retries}",
+        "client-cert": f"client_cert={settings.client_certificate}",
     }
-    return [
-        f"--core-conf=core.net.http:{name}={value}"
-        for option, (name, value) in values.items()
-        if option in settings.pip
-    ]
+    return [f"--core-conf=core.net.http:{values[key]}" for key in values if key in settings.pip]
 
 
 def _proxies(of_pip: str | None) -> dict[str, str]:

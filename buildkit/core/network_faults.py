@@ -11,7 +11,6 @@ class _Fault(NamedTuple):
     pattern: str
     cause: str
     cure: str
-    may_pass: bool = False
 
 
 def _status(codes: str) -> str:
@@ -28,7 +27,7 @@ _CERTIFICATE = _Fault(
     "certificate has expired or is for another host, tell the server's owner.",
 )
 # The most telling first, since a program that tries several servers reports several faults.
-_FAULTS = (
+_LASTING = (
     _Fault(
         "certificate.required|alert.(unknown.ca|bad.certificate)",
         "the server wants a client certificate that it accepts",
@@ -55,42 +54,38 @@ _FAULTS = (
         "the login is missing, wrong or not allowed this (HTTP status 401 or 403)",
         "Put a valid login for that host in ~/.netrc.",
     ),
+)
+_PASSING = (
     _Fault(
         _status(r"5\d\d|408|429"),
         "the server is failing or busy (HTTP status {status})",
         "Try again later, or use a mirror.",
-        may_pass=True,
     ),
     _Fault(
         "Unable to connect to proxy|resolve proxy|connecting to SOCKS",
         "the proxy cannot be reached",
         "Check HTTPS_PROXY, ALL_PROXY and pip's 'proxy'.",
-        may_pass=True,
     ),
     _Fault(
         "timed out|Timeout was reached|Operation too slow",
         "the server did not answer in time (timed out)",
         "Check the network and the proxy. For a slow server, raise PIP_TIMEOUT.",
-        may_pass=True,
     ),
     _Fault(
         "Connection refused|(Couldn't|Could not|Failed to) connect to|Network is unreachable"
         "|No route to host",
         "the connection was refused, or the host is unreachable",
         "Check the address, and whether this network needs a proxy (HTTPS_PROXY).",
-        may_pass=True,
     ),
     _Fault(
         "Name or service not known|failure in name resolution|(not|n't|Failed to) resolve (host|')",
         "the server's name is not known here",
         "Check the address, and whether this network needs a proxy (HTTPS_PROXY) or a mirror.",
-        may_pass=True,
     ),
     _Fault(
         "Connection (reset|broken|aborted)|IncompleteRead|(early|unexpected).EOF|Empty reply",
         "the connection broke off",
         "Try again. If it persists, check the proxy.",
-        may_pass=True,
     ),
 )
 
@@ -104,27 +99,21 @@ def diagnose(what: str, output: str, more_cure: str = "") -> BuildkitError | Non
     fault, match = found
     cause = fault.cause.format(status=next(filter(None, match.groups()), ""))
     line = output[output.rfind("\n", 0, match.start()) + 1 :].partition("\n")[0].strip()
-    cures = [*(_useless_authorities() if fault is _CERTIFICATE else ()), fault.cure, more_cure]
-    return UnavailableError(
-        f"Cannot download {what}: {cause}.\n{line}", "\n".join(filter(None, cures))
-    )
+    cures = [fault.cure, more_cure] if more_cure else [fault.cure]
+    if fault is _CERTIFICATE:
+        from buildkit.core.certificates import holds_any
+
+        useless = (path for path in read_settings().authorities if not holds_any(path))
+        cures = [*(f"Your settings name {path}, which holds no CA." for path in useless), *cures]
+    return UnavailableError(f"Cannot download {what}: {cause}.\n{line}", "\n".join(cures))
 
 
 def may_pass(output: str) -> bool:
     """Whether it is worth trying again."""
     found = _find(output)
-    return bool(found and found[0].may_pass)
+    return bool(found and found[0] in _PASSING)
 
 
 def _find(output: str) -> tuple[_Fault, re.Match[str]] | None:
-    matches = ((fault, re.search(fault.pattern, output, re.IGNORECASE)) for fault in _FAULTS)
+    matches = ((it, re.search(it.pattern, output, re.IGNORECASE)) for it in _LASTING + _PASSING)
     return next(((fault, match) for fault, match in matches if match), None)
-
-
-def _useless_authorities() -> list[str]:
-    from buildkit.core.certificates import holds_any
-
-    named = read_settings().authorities
-    return [
-        f"Your settings name {path}, which holds no CA." for path in named if not holds_any(path)
-    ]

@@ -35,7 +35,7 @@ def pip_config() -> dict[str, str]:
     return {_PIP_ALIASES.get(key, key): value.strip() for key, value in named if value.strip()}
 
 
-def conda_config() -> dict[str, Any]:
+def conda_config(*, skip_broken: bool = False) -> dict[str, Any]:
     """The keys of every .condarc. As in conda, a later file wins, and a variable over all."""
     config: dict[str, Any] = {}
     for path in _readable(_conda_files()):
@@ -43,10 +43,10 @@ def conda_config() -> dict[str, Any]:
 
         try:
             config |= yaml.safe_load(os.path.expandvars(read_text(path))) or {}
-        except (yaml.YAMLError, TypeError, ValueError):
-            raise InputError(
-                f"conda's settings in {path} cannot be read.", "Write them as 'name: value' lines."
-            ) from None
+        except (yaml.YAMLError, TypeError, ValueError, InputError):
+            if not skip_broken:
+                cause = f"conda's settings in {path} cannot be read."
+                raise InputError(cause, "Write them as 'name: value' lines.") from None
     for key in ("ssl_verify", "channel_alias"):
         config[key] = os.environ.get(f"CONDA_{key.upper()}") or config.get(key)
     return config

@@ -10,7 +10,8 @@ import certifi
 import pytest
 
 from buildkit import InputError
-from buildkit.core import network, process
+from buildkit.core import certificates, network, process
+from buildkit.core.conda_channel import Channel
 from buildkit.core.network_faults import diagnose
 from buildkit.core.programs import CONAN, link_cmake_and_ninja
 from tests.support.projects import write_tree
@@ -74,8 +75,6 @@ def test_pips_order_of_precedence(monkeypatch, tmp_path):
     [
         (".pip/pip.conf", "index-url = https://me:secret@host", "pip's settings in"),
         (".pip/pip.conf", "[global]\ntimeout = soon", "'timeout' is 'soon'"),
-        (".condarc", "a: [secret", "conda's settings in"),
-        (".condarc", "- secret", "conda's settings in"),
     ],
 )
 def test_settings_that_cannot_be_read(monkeypatch, file, text, expected):
@@ -84,6 +83,25 @@ def test_settings_that_cannot_be_read(monkeypatch, file, text, expected):
     with pytest.raises(InputError, match=expected) as raised:
         network.read_settings()
     assert "secret" not in str(raised.value)
+
+
+@pytest.mark.parametrize("text", ["a: [secret", "- secret"])
+def test_a_broken_condarc_stops_only_conda(monkeypatch, tmp_path, ca_file, text):
+    write_tree(Path.home(), {".condarc": text, ".mambarc": f"ssl_verify: {ca_file}"})
+    assert network.read_settings().authorities == (ca_file,)
+    with pytest.raises(InputError, match="conda's settings in") as raised:
+        Channel("it", tmp_path)
+    assert "secret" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    "place",
+    ["/etc/ssl/ca-bundle.pem", "/etc/ssl/cert.pem", ssl.get_default_verify_paths().openssl_capath],
+)
+def test_the_systems_cas_on_any_distribution(monkeypatch, ca_file, place):
+    pem = ca_file.read_text()
+    monkeypatch.setattr(certificates, "_certificates_in", lambda it: [pem] * (it == Path(place)))
+    assert pem in certificates.bundle([])
 
 
 @pytest.mark.parametrize("as_folder", [False, True])
