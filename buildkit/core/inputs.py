@@ -38,10 +38,12 @@ class Ledger:
     used: set[Input] = field(default_factory=set)
     entries: set[Path] = field(default_factory=set)
     """The cache entries that were handed out."""
+    doubts: list[str] = field(default_factory=list)
+    """Why a passing fault may have shaped what was used, which must then not be pinned."""
 
     def aside(self) -> "Ledger":
         """Has the same pins, for work that must leave no mark on the wheel or its report."""
-        return replace(self, used=set(), entries=set())
+        return replace(self, used=set(), entries=set(), doubts=[])
 
     def pins(self, kind: Kind, group: str) -> list[Input]:
         """What the lock file says that `group` holds; nothing if there is no lock."""

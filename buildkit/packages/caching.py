@@ -1,6 +1,6 @@
 """Keeping resolved packages in the cache, under a name that tells what shaped the choice."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from functools import lru_cache
 from pathlib import Path
@@ -16,6 +16,9 @@ from buildkit.packages.request import Request
 if TYPE_CHECKING:
     from buildkit.packages.resolution import Resolution
 
+# In the name of an entry that a given wheel has shaped, or that was made without some index.
+_GIVEN, PARTIAL = "-with-", "-partial"
+
 
 def cached_packages(
     context: Context,
@@ -25,49 +28,52 @@ def cached_packages(
     fill: Callable[[Path, "Resolution"], Iterable[Input]],
 ) -> Path:
     """The cache entry that `fill` makes of the request's packages, held to the lock file."""
-    step = "Installing the build requirements"
-    if request.platforms:
-        step = f"Fetching {', '.join(request.requirements)} for the target"
+    fetching = f"Fetching {', '.join(request.requirements)} for the target"
+    pins = context.ledger.pins("python", request.group)
     with ExitStack() as stack:
 
         @lru_cache
-        def resolved(*pins: Input) -> "Resolution":
+        def resolved() -> "Resolution":
             # Only here, since a build with a warm cache should not wait for it to load.
             from buildkit.packages.resolution import resolve
 
             context.require_network(str(request))
-            context.step(step)
+            context.step(fetching if request.platforms else "Installing the build requirements")
             return stack.enter_context(resolve(context, request, pins))
 
-        name = _entry_name(context, kind, name, request, resolved)
-        return context.pinned(
-            kind, name, ("python", request.group), lambda entry, pins: fill(entry, resolved(*pins))
-        )
+        shaping = pins or _pip_preferences()
+        shared = f"{name}-{fingerprint(shaping)}" if shaping else name
+        own = _GIVEN + fingerprint(*map(str, request.given))
+        fitting = dict(_fitting(context.folder(kind).glob(f"{name}*"), request, own, pins))
+        found = [each.name for each, inputs in fitting.items() if pins and inputs <= set(pins)]
+        found += [each for each in (shared + own, shared) if context.home / kind / each in fitting]
+        if not (found or pins) and context.offline and fitting:
+            found = [stand_in(context, str(request), fitting).name]
+        if not found:
+            whole = shared + own if resolved().uses_given else shared
+            found = [whole + PARTIAL if resolved().is_partial else whole]
+        return context.cached(kind, found[0], lambda folder: fill(folder, resolved()))
 
 
-def _entry_name(
-    context: Context, kind: str, name: str, request: Request, resolved: Callable[[], "Resolution"]
-) -> str:
-    """Most results are shared by every wheel with these requirements. Two kinds are kept apart.
-
-    One is shaped by a given wheel. The other was made while an index was unreachable, and is
-    used again only while that lasts.
-    """
-    shared = f"{name}-{fingerprint(settings)}" if (settings := _pip_preferences()) else name
-    own = f"{shared}-{fingerprint(request.given)}"
-    partial = f"{own}-partial"
-    held = {each: cache.inputs_of(context.home / kind / each) for each in (own, shared, partial)}
-    if pins := context.ledger.pins("python", request.group):
-        return next((each for each, inputs in held.items() if inputs == pins), name)
-    if held[own] is not None:
-        return own
+def _fitting(
+    entries: Iterable[Path], request: Request, own: str, pins: list[Input]
+) -> Iterator[tuple[Path, set[Input]]]:
+    """Those that suit the given wheels, or hold just what is pinned, and their inputs."""
     given = {each.name for each in request.given}
-    if (inputs := held[shared]) is not None and given.isdisjoint(each.name for each in inputs):
-        return shared
-    if context.offline:
-        return shared if held[partial] is None else partial
-    resolution = resolved()
-    return partial if resolution.is_partial else own if resolution.uses_given else shared
+    for entry in sorted(entries):
+        if (inputs := cache.inputs_of(entry)) is not None:
+            is_shared = _GIVEN not in entry.name and given.isdisjoint(each.name for each in inputs)
+            if is_shared or own in entry.name or (pins and inputs == pins):
+                yield entry, set(inputs)
+
+
+def stand_in(context: Context, what: str, copies: Iterable[Path]) -> Path:
+    """Offline, the last used of these serves: a cluster's nodes differ in their settings."""
+    copy = max(copies, key=lambda each: each.stat().st_mtime)
+    how = "without one of the indexes" if PARTIAL in copy.name else "with other settings or pins"
+    context.warn(warning := f"The cached {what} was fetched {how}, and serves only offline.")
+    context.ledger.doubts += [warning] if PARTIAL in copy.name else []
+    return copy
 
 
 def _pip_preferences() -> list[str]:
@@ -77,4 +83,4 @@ def _pip_preferences() -> list[str]:
         read_text(path) if (path := user_path(each)).is_file() else each
         for each in settings.pip_list("constraint")
     ]
-    return [*constraints, *(["pre"] if settings.pip_flag("pre") else [])]
+    return [*constraints, *filter(settings.pip_flag, ("pre", "prefer-binary"))]

@@ -1,5 +1,6 @@
 """The files that pip's indexes and find-links offer."""
 
+import re
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -27,6 +28,9 @@ from buildkit.core.user_config import user_path
 
 _JSON = "application/vnd.pypi.simple.v1+json"
 _ACCEPT = {"Accept": f"{_JSON}, application/vnd.pypi.simple.v1+html; q=0.1, text/html; q=0.01"}
+# A list without files has such a heading, or no words but those of its links.
+_LISTING = re.compile(rb"(?i)links for|index of|listing for|simple index|pypi:repo|api-version")
+_MARKUP = re.compile(rb"(?is)<a\s.*?</a>|<.*?>|\s")
 
 
 @dataclass(frozen=True)
@@ -54,8 +58,8 @@ class Indexes:
     """Its methods may run in several threads at once."""
 
     def __init__(self, context: Context, settings: Settings, scratch: Path) -> None:
-        first = settings.pip_list("index-url") or [PackageFinder().sources[0]["url"]]
-        indexes = [*first, *settings.pip_list("extra-index-url")]
+        default = [] if settings.pip_list("index-url") else [PackageFinder().sources[0]["url"]]
+        indexes = [*default, *settings.pip_list("index-url", "extra-index-url")]
         self._indexes = [] if settings.pip_flag("no-index") else list(map(as_url, indexes))
         self._find_links = list(map(as_url, settings.pip_list("find-links")))
         sources = [*self._indexes, *self._find_links]
@@ -99,16 +103,17 @@ class Indexes:
                 self.downloader.save_archive(filename_of(link), link.url, path, hashes_of(link))
         return path
 
-    def warn_of_skipped(self) -> None:
+    def report_skipped(self, *, vouched: bool) -> bool:
+        """Whether one of them may have had a better file. Not so if checksums have `vouched`."""
         for source, error in self.skipped.items():
-            unreachable = f"{source} cannot be reached, so only the other indexes were used."
-            self._context.warn(unreachable if error.unreachable else str(error))
+            warning = f"{without_login(source)} cannot be reached, so it was left out."
+            self._context.warn(warning if error.unreachable else str(error))
+            self._context.ledger.doubts += [warning] if error.unreachable and not vouched else []
+        return bool(self.skipped) and not vouched
 
     def _links(self, source: str, page: str, name: str) -> list[Link]:
         with self._locks[page]:
-            if source in self.skipped:
-                return []
-            if page not in self._pages:
+            if page not in self._pages and source not in self.skipped:
                 try:
                     self._pages[page] = self._read_logged_in(source, page, name)
                 except DownloadError as error:
@@ -117,16 +122,14 @@ class Indexes:
                     elif not self._is_absent(error, source, name):
                         raise
                     self._pages[page] = []
-            return self._pages[page]
+            return self._pages.get(page, [])
 
     def _is_absent(self, error: DownloadError, index: str, name: str) -> bool:
         """An index in a storage bucket, such as PyTorch's, says 403 for what it does not list."""
         if error.status == 403 and index in self._indexes:
             with suppress(UnavailableError):
-                links = self._read(f"{index.rstrip('/')}/", name)
-                folders = (
-                    Path(it.parsed.path) for it in links if not is_archive_file(filename_of(it))
-                )
+                links = self._read(f"{index.rstrip('/')}/", name, is_front=True)
+                folders = (Path(each.parsed.path) for each in links if not _is_archive(each))
                 listed = {canonicalize_name(each.name) for each in folders}
                 return bool(listed) and name not in listed
         return error.status in (404, 410)
@@ -145,21 +148,29 @@ class Indexes:
             self.downloader.logins.add(source, next(filter(None, logins), None))
         return self._read(page, name)
 
-    def _read(self, page: str, name: str) -> list[Link]:
+    def _read(self, page: str, name: str, *, is_front: bool = False) -> list[Link]:
         if (link := Link(page)).is_file:
             return _links_in(link.file_path, as_index=page not in self._find_links)
-        if is_archive_file(filename_of(link)):
+        if _is_archive(link):
             return [link]
         response, body = self.downloader.read(f"the list of {name}'s files", page, _ACCEPT)
         kind = response.headers.get("Content-Type", "")
         parse = parse_json_response if kind.startswith(_JSON) else parse_html_page
         try:
-            return list(parse(_page(Link(response.url), body)))
+            links = list(parse(_page(Link(response.url), body)))
+            has_files = is_front or any(map(_is_archive, links))
+            if not (has_files or _LISTING.search(body)) and _MARKUP.sub(b"", body):
+                raise ValueError("it is another web page, such as an error or a login form")
         except (AttributeError, TypeError, ValueError) as error:
             raise UnavailableError(
                 f"{page} is not the page of a package index: {error}.",
-                "Check pip's index settings (pip config list).",
+                "Try again. If it persists, check pip's index settings (pip config list).",
             ) from error
+        return links
+
+
+def _is_archive(link: Link) -> bool:
+    return is_archive_file(filename_of(link))
 
 
 def as_url(place: str) -> str:
@@ -196,7 +207,7 @@ def _files_among(links: Iterable[Link], name: str) -> Iterator[File]:
                 project, version, build, tags = parse_wheel_filename(filename_of(link))
                 if project == name:
                     yield File(version, link, tags, build)
-            elif is_archive_file(filename_of(link)):
+            elif _is_archive(link):
                 stem = splitext(filename_of(link))[0]
                 if canonicalize_name(stem[: len(name) + 1]) == f"{name}-":
                     yield File(Version(stem[len(name) + 1 :]), link)

@@ -18,7 +18,12 @@ class Given:
 
     name: str
     version: str
-    requirements: tuple[str, ...]
+    requirements: tuple[Requirement, ...]
+
+    def __str__(self) -> str:
+        """As a METADATA file."""
+        lines = ["Metadata-Version: 2.1", f"Name: {self.name}", f"Version: {self.version}"]
+        return "\n".join([*lines, *(f"Requires-Dist: {each}" for each in self.requirements)])
 
 
 @dataclass(frozen=True)

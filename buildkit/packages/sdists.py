@@ -8,6 +8,7 @@ from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import UnavailableError
 from buildkit.core.files import file_digest
 from buildkit.core.logins import without_login
+from buildkit.packages.caching import PARTIAL, stand_in
 
 _SOURCES = ("index-url", "extra-index-url", "find-links", "no-index")
 
@@ -18,9 +19,14 @@ def fetch_sdist(
     """The sdist, or the archive at `url`, from the cache if it is there and sound."""
     folder, stem = context.folder("downloads", "sdists"), f"{name}-{version}"
     # With a checksum any copy serves. Without, only one from the same place: it may be a fork.
-    path = folder / f"{stem}-{fingerprint(sha256 or _origin(url))}.sdist"
+    places = [url] if url else network.read_settings().pip_list(*_SOURCES)
+    key, start = fingerprint(sha256 or list(map(without_login, places))), glob.escape(stem)
+    path = folder / (f"{stem}-{key}.sdist" if url else f"{stem}-index-{key}.sdist")
     with context.lock(f"downloads-{stem}.sdist"):
-        for copy in folder.glob(f"{glob.escape(stem)}*.sdist") if sha256 else [path]:
+        others = [*folder.glob(f"{start}-index-*.sdist"), *folder.glob(f"{start}.sdist")]
+        if context.offline and others and not (sha256 or url or path in others):
+            path = stand_in(context, f"source of {name} {version}", others)
+        for copy in folder.glob(f"{start}*.sdist") if sha256 else [path]:
             cache.hold(copy)
             if copy.is_file() and sha256 in (None, file_digest(copy)):
                 copy.touch()  # for pruning by age
@@ -29,21 +35,12 @@ def fetch_sdist(
             context.warn(f"The cached {path} is damaged, and must be downloaded again.")
         context.require_network(f"{name} {version}")
         context.step(f"Downloading {name} {version}")
-        cache.hold(path)
-        _download(context, name, version, sha256, url, path)
-    return path
-
-
-def _origin(url: str | None) -> list[str]:
-    if url:
-        return [without_login(url)]
-    settings = network.read_settings()
-    return [without_login(each) for option in _SOURCES for each in settings.pip_list(option)]
+        return _download(context, name, version, sha256, url, path)
 
 
 def _download(
     context: Context, name: str, version: str, sha256: str | None, url: str | None, path: Path
-) -> None:
+) -> Path:
     # Only here, since a build with a warm cache should not wait for the HTTP client to load.
     from unearth import Link
 
@@ -63,7 +60,9 @@ def _download(
                 f"The package index offers no sdist of {name} {version}.",
                 "Check the version and pip's index settings (pip config list), or use --source.",
             )
-        indexes.warn_of_skipped()
+        if not url and indexes.report_skipped(vouched=bool(sha256)):
+            path = path.with_stem(path.stem + PARTIAL)
+        cache.hold(path)
         try:
             indexes.downloader.save_archive(
                 f"{name} {version}",
@@ -75,3 +74,4 @@ def _download(
         except UnavailableError as error:
             cure = f"{error.cure}\nOr fetch it in another way, and give it with --source."
             raise UnavailableError(error.cause, cure) from error
+    return path

@@ -1,8 +1,11 @@
 """Running uv on the relay's index, with none of the user's settings for uv."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 from uv import find_uv_bin
 
 from buildkit.core import network, process
@@ -15,12 +18,14 @@ from buildkit.core.errors import (
     full_disk,
     is_full_disk,
 )
+from buildkit.core.files import read_text
 from buildkit.core.network_faults import diagnose
 from buildkit.core.relay import Relay
 from buildkit.packages.indexes import Indexes
 from buildkit.packages.request import Request
+from buildkit.packages.view import View
 
-_A_DAY = "86400"
+CONSTRAINTS = "constraints.txt"  # in the scratch folder, since uv would split a path at its spaces
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,7 @@ class Uv:
     context: Context
     request: Request
     indexes: Indexes
+    view: View
     relay: Relay
     scratch: Path
 
@@ -36,31 +42,58 @@ class Uv:
             "UV_DEFAULT_INDEX": self.relay.url,  # not an argument, which anyone could read
             "UV_CACHE_DIR": str(self.scratch / "uv"),
             "UV_CREDENTIALS_DIR": str(self.scratch / "uv"),
-            "UV_HTTP_TIMEOUT": _A_DAY,  # the relay answers once it has the whole file
+            "UV_HTTP_TIMEOUT": "86400",  # a day: the relay answers once it has the whole file
             "UV_LINK_MODE": "copy",
             "TMPDIR": str(self.scratch),
         }
         env = network.git_environment(self.context) | self.relay.exempt_from_proxy() | own
         options = ("--no-config", "--no-python-downloads", "--quiet", "--color=never")
-        result = process.run([find_uv_bin(), *options, *arguments], env=env, cwd=self.scratch)
-        if not result.ok:
-            raise self.relay.failure or self._failure(result.tail(25).replace(self.relay.url, ""))
+        command = [find_uv_bin(), *options, *arguments]
+        while not (result := process.run(command, env=env, cwd=self.scratch)).ok:
+            if self.relay.failure or not self._allow_more(result.output):
+                raise self.relay.failure or self._failure(result.tail(25))
+
+    def _allow_more(self, said: str) -> bool:
+        """Let in what pip would have taken. Returns whether there was any such thing."""
+        if address := re.search(r"(?s)URL dependenc.*`(\S+ @ \S+)`", said):
+            known = read_text(path := self.scratch / CONSTRAINTS)
+            path.write_text(f"{known}{address[1]}\n", "utf-8")
+            return address[1] not in known.splitlines()
+        may_build = self.view.candidates.may_build
+        needed = {name: True for name in self._blamed(said) if may_build.get(name) is False}
+        may_build |= needed
+        return bool(needed)
+
+    def _blamed(self, said: str) -> list[str]:
+        words = re.findall(r"[\w-]+", said.partition("No solution found")[2])
+        return sorted(self.view.offered.keys() & words)
+
+    def _unknown(self, said: str) -> list[str]:
+        """The projects that no index has, unless another target might do without them."""
+        files = {name: self.indexes.files(name, bool) for name in self._blamed(said)}
+        wanted = {canonicalize_name(Requirement(each).name) for each in self.request.requirements}
+        has_others = any(it.version not in self.view.offered[n] for n in files for it in files[n])
+        return [name for name in files if not files[name] and (name in wanted or not has_others)]
 
     def _failure(self, said: str) -> BuildkitError:
-        request = self.request
+        request, said = self.request, said.replace(self.relay.url, "")
         if is_full_disk(said):
             return full_disk(f" ({self.context.home})")
         if "No solution found" in said:
             if self.indexes.skipped:
                 return next(iter(self.indexes.skipped.values()))
+            unknown = ", ".join(self._unknown(said))
             said = said.partition("\n")[2].strip().removeprefix("cause: ") or said
             cure = "Check the requirements, and pip's index settings (pip config list)."
             if (ledger := self.context.ledger).pinned:
                 cure += f" If a pin stands in the way, pin afresh with: {ledger.relock}"
+            if unknown:
+                cause = f"No index knows {unknown}, so there are no wheels of {request}."
+                return UnavailableError(cause, cure)
             if not request.platforms:
                 return UnavailableError(f"Cannot install {request}:\n{said}", cure)
             return NoWheelsError(
-                f"pip finds no wheels of {request}:\n{said}",
+                f"There are no wheels of {request}:\n{said}",
                 "If a package has no wheel for this target, build one and pass it with --with. "
                 + cure,
             )

@@ -1,10 +1,12 @@
 """The index as uv sees it: for each release of a project, the one file that serves the target."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from io import BytesIO
+from itertools import product
 from urllib.parse import quote, unquote
 
 from packaging.requirements import InvalidRequirement, Requirement
@@ -14,6 +16,7 @@ from packaging.version import Version
 from unearth import Link
 
 from buildkit.binary.wheel import parse_metadata, read_metadata
+from buildkit.core.context import fingerprint
 from buildkit.core.download import DownloadError
 from buildkit.core.errors import InputError, UnavailableError
 from buildkit.core.files import file_digest
@@ -22,36 +25,45 @@ from buildkit.core.relay import Reply
 from buildkit.packages.indexes import File, Indexes, filename_of, hashes_of
 from buildkit.packages.request import Given, Request, supported_tags
 
+_BY_ADDRESS = re.compile(r"(?im)^((?:Requires-Dist:\s*)?([\w.-]+) *(?:\[.*?\])?) *@ *(\S+)")
+
 
 class Candidates:
     def __init__(
         self, indexes: Indexes, request: Request, pins: Sequence[Input], ledger: Ledger
     ) -> None:
         self._indexes, self._request, self._ledger = indexes, request, ledger
-        self._pins = {pin.name: pin for pin in pins}
+        self._settings = indexes.downloader.settings
+        self.pins = {pin.name: pin for pin in pins}
+        self.may_build: dict[str, bool] = {}
+        """Under pip's prefer-binary, a project's sdists are withheld until they prove needed."""
         tags = supported_tags(request.python, request.platforms)
         self._ranks = {tag: rank for rank, tag in enumerate(reversed(tags), 1)}
 
     def of(self, name: str) -> dict[Version, File]:
         """For a project that the lock file pins, only that release and that file."""
-        if pin := self._pins.get(name):
+        if pin := self.pins.get(name):
             files = self._indexes.files(name, lambda files: bool(self._pinned(files, pin)))
             if file := self._pinned(files, pin):
                 return {file.version: file}
             if any(each.has_version(pin.version) for each in files):
-                raise self._ledger.drift(
-                    f"the index has no file of {name}=={pin.version} with the pinned hash"
-                )
+                lack = f"the index has no file of {name}=={pin.version} with the pinned hash"
+                raise self._ledger.drift(lack)
             return {}
-        best: dict[Version, File] = {}
-        for file in self._usable(self._indexes.files(name), name):
-            best.setdefault(file.version, file)
+        best = {it.version: it for it in reversed(self._usable(self._indexes.files(name), name))}
+        wheels = {version: file for version, file in best.items() if file.tags}
+        if wheels and self._settings.pip_flag("prefer-binary"):
+            return best if self.may_build.setdefault(name, False) else wheels
         return best
 
-    def newest_unusable(self, name: str, taken: Version, allowed: SpecifierSet) -> Version | None:
+    def newest_unusable(
+        self, name: str, taken: Version, limits: list[Requirement]
+    ) -> Version | None:
         """The release that would have been taken if it had a wheel for the target."""
-        if name in self._pins:
+        if name in self.pins:
             return None
+        specifiers = (str(it.specifier) for it in limits if canonicalize_name(it.name) == name)
+        allowed = SpecifierSet(",".join(specifiers))
         newer = {
             each.version
             for each in self._indexes.files(name)
@@ -71,8 +83,8 @@ class Candidates:
 
     def _usable(self, files: list[File], name: str) -> list[File]:
         """The best first, and of equals the first that was found."""
-        wheels = bool(self._request.platforms) or not self._is_listed("no-binary", name)
-        sdists = not self._request.platforms and not self._is_listed("only-binary", name)
+        option = "only-binary" if self._request.platforms else self._format_option(name)
+        wheels, sdists = option != "no-binary", option != "only-binary"
         usable = [each for each in files if (wheels and self._rank(each) if each.tags else sdists)]
         usable.sort(key=lambda it: (not it.link.is_yanked, self._rank(it), it.build), reverse=True)
         return list(filter(self._suits_python, usable))
@@ -80,9 +92,13 @@ class Candidates:
     def _rank(self, file: File) -> int:
         return max((self._ranks.get(tag, 0) for tag in file.tags), default=0)
 
-    def _is_listed(self, option: str, name: str) -> bool:
-        names = ",".join(self._indexes.downloader.settings.pip_list(option)).split(",")
-        return not {name, ":all:"}.isdisjoint(map(canonicalize_name, names))
+    def _format_option(self, name: str) -> str:
+        """The one that applies. As in pip, the project's name wins over :all:."""
+        for key, option in product((name, ":all:"), ("only-binary", "no-binary")):
+            names = ",".join(self._settings.pip_list(option)).split(",")
+            if any(canonicalize_name(each) == key for each in names):
+                return option
+        return ""
 
     def _suits_python(self, file: File) -> bool:
         with suppress(InvalidSpecifier):
@@ -91,23 +107,24 @@ class Candidates:
 
 
 class View:
-    """Its paths are NAME/, NAME/VERSION/FILE, and direct/NUMBER/FILE for a requirement's URL."""
+    """Its paths are NAME/, NAME/VERSION/FILE, and direct/KEY/FILE for a requirement's URL."""
 
     def __init__(self, indexes: Indexes, candidates: Candidates, given: Sequence[Given]) -> None:
-        self._indexes, self._candidates = indexes, candidates
+        self._indexes, self.candidates = indexes, candidates
         self._given = {each.name: each for each in given}
         self._links: dict[str, Link] = {}
         self._metadata = cache(self._read_metadata)
         self.offered: dict[str, dict[Version, File]] = {}
+        self.url = ""
+        """The relay's, once it runs."""
 
-    def add(self, url: str) -> str:
-        """The path under which the file at `url` is served."""
-        link = Link(url)
-        self._links[path := f"direct/{len(self._links)}/{filename_of(link)}"] = link
-        return quote(path) + (f"#subdirectory={link.subdirectory}" if link.subdirectory else "")
+    def for_uv(self, text: str) -> str:
+        """Requirements, or metadata, with each address on the web leading through the relay."""
+        return _BY_ADDRESS.sub(self._relayed, text)
 
-    def link(self, path: str) -> Link:
-        return self._links[unquote(path.partition("#")[0])]
+    def link(self, url: str) -> Link:
+        """What an address that uv was given stands for."""
+        return self._links.get(unquote(url.removeprefix(self.url).partition("#")[0])) or Link(url)
 
     def requirements(self, wheel: Link) -> Iterator[Requirement]:
         for text in parse_metadata(self._metadata(wheel)).requirements:
@@ -121,21 +138,36 @@ class View:
             kind = {"Content-Type": "application/vnd.pypi.simple.v1+json"}
             return Reply(BytesIO(json.dumps(page).encode()), kind)
         if name in self._given:
-            return Reply(BytesIO(_metadata_of(self._given[name])))
-        if path.endswith(".metadata"):
-            return Reply(BytesIO(self._metadata(self.link(path.removesuffix(".metadata")))))
-        return Reply(self._indexes.fetch(self.link(path)).open("rb"))
+            metadata = str(self._given[name])
+        elif path.endswith(".metadata"):
+            wheel = self._links[unquote(path).removesuffix(".metadata")]
+            metadata = self._metadata(wheel).decode(errors="replace")
+        else:
+            return Reply(self._indexes.fetch(self._links[unquote(path)]).open("rb"))
+        return Reply(BytesIO(self.for_uv(metadata).encode()))
+
+    def _relayed(self, requirement: re.Match[str]) -> str:
+        start, name, url = requirement.groups()
+        if canonicalize_name(name) in self._given:  # which takes its place
+            return start
+        if url.startswith(("http://", "https://")):
+            link = Link(url)
+            self._links[path := f"direct/{fingerprint(url)}/{filename_of(link)}"] = link
+            url = self.url + quote(path)
+            url += f"#subdirectory={link.subdirectory}" if link.subdirectory else ""
+        return f"{start} @ {url}"
 
     def _page(self, name: str) -> list[dict[str, object]]:
         if given := self._given.get(name):
             wheel = f"{name.replace('-', '_')}-{given.version}-py3-none-any.whl"
             return [_entry(wheel, wheel)]
-        self.offered[name] = self._candidates.of(name)
+        self.offered[name] = self.candidates.of(name)
         page = []
         for version, file in self.offered[name].items():
             path = f"{version}/{filename_of(file.link)}"
             self._links[f"{name}/{path}"] = file.link
-            page.append(_entry(filename_of(file.link), path) | {"yanked": file.link.is_yanked})
+            yanked = file.link.is_yanked and name not in self.candidates.pins
+            page.append(_entry(filename_of(file.link), path) | {"yanked": yanked})
         return page
 
     def _read_metadata(self, wheel: Link) -> bytes:
@@ -155,8 +187,3 @@ class View:
 def _entry(filename: str, path: str) -> dict[str, object]:
     has_metadata = filename.endswith(".whl")
     return {"filename": filename, "url": quote(path), "hashes": {}, "core-metadata": has_metadata}
-
-
-def _metadata_of(given: Given) -> bytes:
-    lines = ["Metadata-Version: 2.1", f"Name: {given.name}", f"Version: {given.version}"]
-    return "\n".join([*lines, *(f"Requires-Dist: {each}" for each in given.requirements)]).encode()

@@ -36,12 +36,13 @@ def split_requests(requests: Iterable[str | Path]) -> tuple[list[Wheel], list[Re
     """Tell the wheel files that a user asks for from the requirements."""
     wheels, requirements = [], []
     for request in requests:
+        is_path = "/" in str(request)  # a bare name means the project, whatever files lie here
         if isinstance(request, Path):
             wheels.append(read_wheel(request))
         elif file := _WHEEL_FILE.fullmatch(request):
             wheels.append(read_wheel(Path(file[1])))
             requirements += [_requirement(wheels[-1].name + file[2])] if file[2] else []
-        elif _OTHER_FILE.fullmatch(request.strip()) or os.path.isfile(request):  # noqa: PTH113
+        elif _OTHER_FILE.fullmatch(request.strip()) or (is_path and os.path.isfile(request)):  # noqa: PTH113
             raise InputError(
                 f"'{request}' names a file that is not a wheel, and so no package.",
                 "Give each requirement or wheel with a --with of its own. If a package does have "
@@ -58,8 +59,7 @@ def dependencies_to_fetch(
     """Each set that the test of a wheel that is yet to be built may turn out to need."""
     declared = list(map(_requirement, dependencies))
     lean = [each for each in declared if not _is_for_gpu(each)]
-    pinned = context.ledger.pinned
-    if pinned is not None:  # then the lock file knows
+    if (pinned := context.ledger.pinned) is not None:  # then the lock file knows
         may_link_cuda &= any(pin.kind == "python" and _is_for_gpu(pin) for pin in pinned)
     return [lean, declared] if may_link_cuda and lean != declared else [lean]
 
@@ -82,9 +82,8 @@ def install_packages(
             unpack(wheel.path, scratch / wheel.name, python.version)
             given[wheel.name] = _without_unused(context, wheel, scratch / wheel.name, target)
         if remote := sorted(set(_from_indexes(given, requirements, target))):
-            request = replace(
-                target, requirements=tuple(remote), given=tuple(map(_as_given, given.values()))
-            )
+            own = [Given(it.name, str(it.version), it.requirements) for it in given.values()]
+            request = replace(target, requirements=tuple(remote), given=tuple(own))
             for package in sorted(_fetch(context, request).iterdir()):
                 if package.is_dir() and package.name not in given:
                     link_tree(package, prefix)
@@ -98,10 +97,8 @@ def _requirement(text: str) -> Requirement:
     try:
         return Requirement(text)
     except InvalidRequirement as error:
-        raise InputError(
-            f"'{text}' is neither a wheel file nor a requirement.",
-            "Write it like dist/demo-1.0-py3-none-any.whl, or like 'numpy>=2'.",
-        ) from error
+        cure = "Write it like dist/demo-1.0-py3-none-any.whl, or like 'numpy>=2'."
+        raise InputError(f"'{text}' is neither a wheel file nor a requirement.", cure) from error
 
 
 def _is_for_gpu(package: Requirement | Input) -> bool:
@@ -140,13 +137,6 @@ def _from_indexes(
         else:
             more = (it for x in bare.extras for it in wheel.requirements if target.applies(it, x))
             wanted += [each for each in more if each not in wanted]
-
-
-def _as_given(wheel: Wheel) -> Given:
-    requirements = list(map(copy, wheel.requirements))
-    for each in requirements:  # a resolver takes an address only from the request itself
-        each.url = None
-    return Given(wheel.name, str(wheel.version), tuple(map(str, requirements)))
 
 
 def _fetch(context: Context, request: Request) -> Path:

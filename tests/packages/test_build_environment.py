@@ -103,3 +103,22 @@ def test_a_cross_environment_finds_the_headers_after_a_move(tmp_path):
     code = "import sysconfig as s; print(s.get_path('include'), s.get_config_var('INCLUDEPY'))"
     found = output(get_venv(after, python, [], python).python, "-c", code).split()
     assert found == [str(python.prefix / "include/python3.11")] * 2
+
+
+def test_prefer_binary_builds_only_what_it_must(index, private, monkeypatch):
+    for name in ("old", "new"):
+        wheel(index.folder, name, "1")
+        sdist(index.folder, name, "2")
+    monkeypatch.setenv("PIP_PREFER_BINARY", "1")
+    get_venv(private, python_in(private), ["old", "new>1"])
+    assert {each.name: each.version for each in private.ledger.used} == {"old": "1", "new": "2"}
+
+
+@pytest.mark.parametrize(("no", "only"), [(":all:", "x,A"), ("b", ":all:")])
+def test_a_named_project_wins_over_all(index, private, monkeypatch, no, only):
+    files = [sdist(index.folder, "b"), wheel(index.folder, "a")]
+    wheel(index.folder, "b", text="# another")
+    monkeypatch.setenv("PIP_NO_BINARY", no)
+    monkeypatch.setenv("PIP_ONLY_BINARY", only)
+    get_venv(private, python_in(private), ["a", "b"])
+    assert {each.digest for each in private.ledger.used} == set(map(file_digest, files))

@@ -4,7 +4,9 @@ from dataclasses import replace
 import pytest
 
 from buildkit import UnavailableError
+from buildkit.core.download import Downloader
 from buildkit.core.files import file_digest
+from buildkit.core.inputs import Ledger
 from buildkit.packages import fetch_sdist
 from tests.support.indexes import sdist
 from tests.support.servers import unusable
@@ -91,3 +93,37 @@ def test_a_bad_download_leaves_nothing(
     assert SECRET not in str(raised.value)
     left = private.folder("downloads", "sdists").iterdir()
     assert [path.suffix for path in left] == [".in-use"]  # only its lock
+
+
+@pytest.mark.parametrize("by_first_release", [False, True])
+def test_offline_another_indexs_copy_serves_but_never_for_an_address(
+    released, index, private, monkeypatch, events, by_first_release
+):
+    offline, url = replace(private, offline=True), f"{index.url}/tiny/{released.name}"
+    fetch_sdist(private, "tiny", "1.0", None, url)
+    with pytest.raises(UnavailableError, match="not in the cache"):
+        fetch_sdist(offline, "tiny", "1.0", None)
+    copy = fetch_sdist(private, "tiny", "1.0", None)
+    if by_first_release:
+        copy = copy.rename(copy.with_name("tiny-1.0.sdist"))
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    assert fetch_sdist(offline, "tiny", "1.0", None) == copy
+    assert "other settings" in events[-1].message
+    for version, place in (("1.0", f"{index.url}/fork.tar.gz"), ("1", None)):
+        with pytest.raises(UnavailableError, match="not in the cache"):
+            fetch_sdist(offline, "tiny", version, None, place)
+
+
+def test_what_an_unreachable_index_caused_does_not_last(released, extra, private, monkeypatch):
+    other, really_open = sdist(extra.folder, "tiny", note=b"other"), Downloader._open
+    with unusable(listening=False) as dead, monkeypatch.context() as outage:
+
+        def refused(self, method, url, headers):
+            url = url.replace(os.environ["PIP_INDEX_URL"], f"http://{dead}")
+            return really_open(self, method, url, headers)
+
+        outage.setattr(Downloader, "_open", refused)
+        for context in (private, replace(private, offline=True, ledger=Ledger())):
+            assert fetch_sdist(context, "tiny", "1.0", None).read_bytes() == other.read_bytes()
+            assert context.ledger.doubts
+    assert fetch_sdist(private, "tiny", "1.0", None).read_bytes() == released.read_bytes()

@@ -318,10 +318,107 @@ def test_pins_choose_the_release_and_the_file(index, extra, install, private):
         install("a", context=locked(private, pins[0], replace(pins[1], digest="0")))
 
 
-@pytest.mark.parametrize("name", ["requirements.txt", "dev.IN", "-r a/b.txt", "wanted"])
+@pytest.mark.parametrize("name", ["requirements.txt", "dev.IN", "-r a/b.txt", "./wanted"])
 def test_a_list_of_requirements_is_no_package(monkeypatch, tmp_path, name):
     monkeypatch.chdir(tmp_path)
     Path("wanted").touch()
     with pytest.raises(InputError, match="names a file that is not a wheel"):
         split_requests([name])
-    assert len(split_requests(["ruamel.yaml", "wanted>=0"])[1]) == 2
+    assert len(split_requests(["ruamel.yaml", "wanted>=0", "wanted"])[1]) == 3
+
+
+def test_a_pin_outlasts_a_yank(index, install, private, events):
+    file = wheel(index.folder, "a", "1")
+    file.with_name("index.html").write_text(f'<a href="{file.name}" data-yanked="bug">')
+    assert install("a", context=locked(private, pin(file, "test: a"))) == {"a-1"}
+    assert "yanked" in said(events, "warning")
+    with pytest.raises(NoWheelsError):
+        install("a")
+
+
+def test_offline_with_other_settings(index, install, private, monkeypatch, events):
+    pins = [pin(wheel(index.folder, name, "1"), "test: a") for name in ("a", "unused")]
+    monkeypatch.setenv("PIP_PRE", "1")
+    install("a")
+    monkeypatch.delenv("PIP_PRE")
+    offline = replace(private, offline=True)
+    assert install("a", context=locked(offline, *pins)) == {"a-1"}
+    assert not said(events, "warning")
+    assert install("a", context=offline) == {"a-1"}
+    assert "other settings" in said(events, "warning")
+    with pytest.raises(UnavailableError, match="not in the cache"):
+        install("a", context=locked(offline, replace(pins[0], digest="0")))
+
+
+def test_what_a_given_wheel_shaped_stands_in_for_nothing_else(index, install, private, tmp_path):
+    files = [wheel(index.folder, "a", "1", "b"), wheel(index.folder, "b", "1")]
+    pins, offline = [pin(each, "test: a") for each in files], replace(private, offline=True)
+    install("a", wheel(tmp_path, "b", "2"), context=locked(private, *pins))
+    for context in (offline, locked(offline, *pins)):
+        with pytest.raises(UnavailableError, match="not in the cache"):
+            install("a", context=context)
+
+
+def test_what_an_upgrade_fetched_serves_offline(index, install, private):
+    old = pin(wheel(index.folder, "a", "1"), "test: a")
+    wheel(index.folder, "m", "1")
+    ledger = Ledger(frozenset([old]), upgrading=True)
+    install("a", "m", context=replace(private, ledger=ledger))
+    offline = locked(replace(private, offline=True), *ledger.used)
+    assert install("a", "m", context=offline) == {"a-1", "m-1"}
+
+
+def test_an_error_page_is_told_from_an_empty_listing(index, extra, install):
+    wheel(extra.folder, "a", "1")
+    index.interfere = always(Answer(200, b'<h1>Down for maintenance</h1><a href="/">Home</a>'))
+    with pytest.raises(UnavailableError, match="another web page"):
+        install("a")
+    index.interfere = always(Answer(200, b"<h1>Links for a</h1>"))
+    assert install("a") == {"a-1"}
+
+
+def test_an_unreachable_index_leaves_doubts_unless_pins_vouch(extra, install, private, monkeypatch):
+    pinned = locked(private, pin(wheel(extra.folder, "a", "1"), "test: a"))
+    fresh, cached, offline = (replace(private, ledger=Ledger(), offline=n == 2) for n in range(3))
+    with unusable(listening=False) as dead:
+        monkeypatch.setenv("PIP_INDEX_URL", f"http://{dead}")
+        for context in (fresh, cached, offline, pinned, replace(pinned, home=private.home / "new")):
+            install("a", context=context)
+            assert bool(context.ledger.doubts) is (context.ledger.pinned is None)
+
+
+@pytest.mark.parametrize("is_local", [True, False])
+def test_a_dependencys_dependency_by_address(index, install, monkeypatch, tmp_path, is_local):
+    leaf = wheel(index.folder / "aside", "leaf", "1", "speed; extra == 'fast'")
+    url = leaf.as_uri() if is_local else f"{index.with_login()}/aside/leaf/{leaf.name}"
+    other = "leaf @ file:///leaf-3-py3-none-any.whl ; platform_machine == 'aarch64'"
+    wheel(index.folder, "middle", "1", f"leaf[fast] @ {url} ; platform_machine == 'x86_64'", other)
+    wheel(index.folder, "leaf", "9")
+    wheel(index.folder, "speed", "1")
+    index.interfere = needs_login
+    monkeypatch.setenv("PIP_INDEX_URL", index.with_login())
+    assert install("middle") == {"middle-1", "leaf-1", "speed-1"}
+    assert install("middle", wheel(tmp_path, "leaf", "2")) == {"middle-1", "leaf-2"}
+    assert install(wheel(tmp_path, "own", "1", f"leaf @ {url}")) == {"own-1", "leaf-1"}
+
+
+def test_a_source_among_the_constraints_is_named(index, install, monkeypatch, tmp_path, events):
+    for version in "12":
+        wheel(index.folder, "a", version)
+    (tmp_path / "c.txt").write_text("--find-links /ours\n-i http://me:word@127.0.0.1\na==${WANTED}")
+    monkeypatch.setenv("PIP_CONSTRAINT", str(tmp_path / "c.txt"))
+    monkeypatch.setenv("WANTED", "1")
+    assert install("a") == {"a-1"}
+    assert "'--find-links /ours' in pip's constraints" in said(events, "warning")
+    assert "word" not in said(events, "warning")
+
+
+@pytest.mark.parametrize("name", ["typo", "top"])
+def test_an_unknown_project_is_no_lack_of_wheels(index, install, name):
+    wheel(index.folder, "top", "1", "typo")
+    with pytest.raises(UnavailableError, match="No index knows typo") as raised:
+        install(name)
+    assert not isinstance(raised.value, NoWheelsError)
+    wheel(index.folder, "top", "2", tag=NEW)  # which needs no such project
+    with pytest.raises(NoWheelsError):
+        install("top")

@@ -119,5 +119,5 @@ def test_a_linked_cuda_package_is_needed_like_any_other(make_wheel, gcc, monkeyp
     wheel = make_wheel(
         {"demo/libgpu.so": linked.read_bytes()}, metadata=["Requires-Dist: nvidia-absent"]
     )
-    with pytest.raises(UnavailableError, match="pip finds no wheels of nvidia-absent"):
+    with pytest.raises(UnavailableError, match="so there are no wheels of nvidia-absent"):
         run_smoke_test(wheel, PROFILE)
