@@ -168,6 +168,8 @@ def get_compilers(context: Context, choice: CompilerChoice) -> Compilers:
     programs = prefix / "bin"
     # This lets the linker see libgomp behind another library, without recording the folder.
     libraries = prefix / ("lib" if choice.arch == "x86_64" else f"{triple}/lib")
+    if not (libraries / "libgomp.so.1").exists():  # later cross compilers keep it with gcc's files
+        libraries = next(prefix.glob(f"lib/gcc/{triple}/*"), libraries)
     flags, link_flags = [], [f"-Wl,-rpath-link,{libraries}"]
     cc, cxx = programs / f"{triple}-gcc", programs / f"{triple}-g++"
     if choice.family == "clang":

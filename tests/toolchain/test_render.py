@@ -216,6 +216,24 @@ def test_the_static_runtime_serves_however_a_project_links(tmp_path, family):
     assert "__gxx_personality_v0" in read_elf(tmp_path / "own-runtime.so").imports
 
 
+@pytest.mark.parametrize("extends", ["manylinux_2_17", "manylinux_2_28-aarch64"])
+def test_a_program_links_against_a_library_that_uses_openmp(tmp_path, extends):
+    sources = {
+        "part.c": "#include <omp.h>\nint threads(void) { return omp_get_max_threads(); }",
+        "main.c": "int threads(void); int main(void) { return threads(); }",
+    }
+    script = """
+        . "$1"
+        $CC $CFLAGS -fopenmp -shared part.c $LDFLAGS -o libpart.so
+        $CC $CFLAGS main.c $LDFLAGS -L. -lpart -o program
+    """
+    files = render(write_tree(tmp_path, sources), extends=extends)
+    run("sh", "-ec", script, "sh", files.env_script, cwd=tmp_path)
+    program = read_elf(tmp_path / "program")
+    assert "libpart.so" in program.needed
+    assert not (program.rpath or program.runpath)
+
+
 @pytest.mark.parametrize(
     ("extends", "text"), [("manylinux_2_17", "runtime.glibcxx = '3.4.40'"), ("musllinux_1_2", "")]
 )
