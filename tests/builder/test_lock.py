@@ -18,6 +18,7 @@ from tests.support.projects import (
     write_recipe,
     write_tree,
 )
+from tests.support.servers import unusable
 
 pytestmark = pytest.mark.toolchain
 
@@ -130,6 +131,16 @@ def test_an_older_pin_is_what_gets_installed(cli, tmp_path):
     with edited(tmp_path / "buildkit.lock", "idna==3.7", "idna"):
         wheel = build(cli, ".", *OLD_GLIBC, "--with", "idna", "--locked", cwd=tmp_path)
     assert [each["version"] for each in wheel["inputs"] if each["name"] == "idna"] == ["3.7"]
+
+
+def test_nothing_is_pinned_while_an_index_cannot_be_reached(cli, tmp_path):
+    write_tree(tmp_path, PROJECT)
+    with unusable(listening=False) as dead:
+        env = {"PIP_EXTRA_INDEX_URL": f"http://{dead}", "PIP_RETRIES": "0"}
+        never_cached = ("--with", "six!=0.404")
+        result = cli("lock", ".", *OLD_GLIBC, *never_cached, cwd=tmp_path, env=env)
+    assert (result.returncode, "No lock file was written" in result.stderr) == (3, True)
+    assert not (tmp_path / "buildkit.lock").exists()
 
 
 @pytest.mark.parametrize(
