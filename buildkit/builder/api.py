@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import wraps
 from pathlib import Path
-from typing import ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar, get_type_hints
 
 from buildkit.builder.batch import Outcome, run_each, run_one
 from buildkit.builder.outputs import BuiltWheel
@@ -15,6 +15,7 @@ from buildkit.builder.plan import Plan
 from buildkit.builder.planning import make_plan
 from buildkit.builder.settings import Settings
 from buildkit.core.context import Context
+from buildkit.targets.profile import ProfileRef
 
 P = ParamSpec("P")
 Arguments = TypeVar("Arguments")
@@ -48,6 +49,8 @@ def _taking(
 
         returned = inspect.signature(function).return_annotation
         vars(call)["__signature__"] = inspect.signature(fields).replace(return_annotation=returned)
+        hints = get_type_hints(fields.__init__, localns={"ProfileRef": ProfileRef})
+        call.__annotations__ = hints | {"return": returned}
         return call
 
     return decorate

@@ -101,11 +101,7 @@ class Settings:
         "--distcc HOSTS", "Compile on these too: HOST[:PORT][/JOBS],...", "BUILDKIT_DISTCC"
     )
     lock: Path | None = _setting(
-        None,
-        "--lock-file FILE",
-        "Another lock file; implies --locked.",
-        kind=Path,
-        in_reuse_key=False,
+        None, "--lock-file FILE", "Use this lock, not buildkit.lock.", kind=Path, in_reuse_key=False
     )
     verify_reproducible: bool = _setting(
         False, "--verify-reproducible", "Build twice from nothing, and compare."

@@ -7,7 +7,7 @@ import pytest
 from buildkit import InputError, build_library, plan_wheel
 from tests.support.builds import OLD_GLIBC
 from tests.support.elf import tool
-from tests.support.projects import write_tree
+from tests.support.projects import C_PROJECT, write_tree
 
 pytestmark = pytest.mark.toolchain
 
@@ -58,6 +58,12 @@ def test_the_folder_stands_alone_and_a_rebuild_keeps_the_users_files(tmp_path, c
     assert (built.path / "lib/mine.txt").exists()
     assert not (built.path / "lib/libanswer.so.1.2.3").is_symlink()
     assert not [each for each in events if "prebuilt" in each.message]  # dist is not source
+
+
+def test_two_builds_are_reported(cli, tmp_path):
+    write_tree(tmp_path, {name: C_PROJECT[name] for name in ("CMakeLists.txt", "tiny.c")})
+    result = cli("build", ".", *OLD_GLIBC, "--verify-reproducible", "--no-test", cwd=tmp_path)
+    assert "reproducible: the same in two builds" in result.stdout, result.stderr
 
 
 def test_a_folder_of_the_users_is_not_written_into(cli, tmp_path):

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import typing
 from dataclasses import fields
 
 import pytest
@@ -50,6 +51,16 @@ def test_a_server_for_compiling_does_not_hinder_locking(cli, tmp_path):
     env = {"BUILDKIT_DISTCC": "node1", "PATH": tmp_path, "BUILDKIT_HOME": tmp_path}
     assert "needs the program distcc" in cli("wheel", "xgboost", "--dry-run", env=env).stderr
     assert "not in the cache" in cli("lock", "xgboost", "--offline", env=env, cwd=tmp_path).stderr
+
+
+def test_a_worker_uses_no_conan_remote(cli, tmp_path):
+    env = {"BUILDKIT_CONAN_REMOTE": "bad", "BUILDKIT_HOME": tmp_path}
+    options = ("--listen", "127.0.0.1", "--allow", "127.0.0.0/8", "--offline")
+    assert "not in the cache" in cli("worker", "xgboost", *options, env=env).stderr
+
+
+def test_the_apis_functions_show_their_arguments_types():
+    assert {"source", "profile", "jobs", "context"} <= set(typing.get_type_hints(plan_wheel))
 
 
 @pytest.mark.parametrize(

@@ -27,5 +27,4 @@ def command(
 
 
 def _lines(wheel: "BuiltWheel") -> list[str]:
-    twice = ", the same in two builds" if wheel.plan.verify_reproducible else ""
-    return [*describe_checks(wheel), f"sha256: {wheel.sha256}{twice}", *wheel.timing.describe()]
+    return [*describe_checks(wheel), f"sha256: {wheel.sha256}", *wheel.timing.describe()]

@@ -29,7 +29,8 @@ def command(
     """
     from buildkit.builder.speed.distcc import set_up_worker
 
-    with request.without_compiling().but(test=False).planned() as (context, plans):
+    request = request.without_compiling().but(test=False, conan_remote=None)
+    with request.planned() as (context, plans):
         setup = set_up_worker(plans, listen, allow, port, context=context)
         if os.geteuid() == 0:
             context.note(f"distccd gives up root, and must still be able to read {context.home}.")
