@@ -8,6 +8,7 @@ from textwrap import indent
 
 from packaging.utils import canonicalize_name
 
+from buildkit.binary.demangling import demangle
 from buildkit.builder.drivers.library import nvidia_requirements
 from buildkit.builder.plan import Plan
 from buildkit.builder.record.inputs import record_test_wheels
@@ -15,7 +16,6 @@ from buildkit.builder.source.project import Project, stated_identity
 from buildkit.core.context import Context
 from buildkit.core.errors import CheckFailedError, InputError, UnavailableError, suggest
 from buildkit.core.redaction import redact
-from buildkit.explain.demangling import demangle
 from buildkit.explain.failures import known_cures
 from buildkit.recipe.catalog import recipe_for_distribution
 from buildkit.recipe.suites import suites_of

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from itertools import pairwise, takewhile
 from pathlib import Path
 
+from buildkit.binary.demangling import demangle
 from buildkit.core.errors import BuildFailedError
-from buildkit.explain.demangling import demangle
 from buildkit.explain.explaining import explain_text
 
 _EXCERPT_LINES = 8
@@ -18,8 +18,9 @@ _LINK_FAILED = r"ld returned \d+ exit status|linker command failed"
 # From the most telling to the least: the tools around a compiler repeat its failure more vaguely.
 _ERRORS = (
     r"No space left on device|Disk quota exceeded",
-    r"^\S.*?:\d+(:\d+)?: (fatal )?[eE]rror:|undefined reference to|multiple definition of"
-    rf"|relocation truncated|\b{_LINKER}(?!.*(warning:|NOTE:|in function|skipping incompatible))",
+    r"^\S.*?:\d+(:\d+)?: (fatal )?[eE]rror:",
+    r"undefined reference to|multiple definition of|relocation truncated"
+    rf"|^(\S*[/-])?{_LINKER}(?!.*(warning:|NOTE:|in function|skipping incompatible))",
     rf"^(?=.*\n.*({_LINK_FAILED})).*\b{_LINKER}",  # a warning that was made fatal
     r"^\S+: (fatal |internal compiler )?error[: ]|^nvcc fatal",
     r"^CMake Error",
@@ -61,7 +62,7 @@ class SourceMap:
         paths = (os.path.normpath(folder / name) for folder in (self.build, self.copy))
         found = list(filter(os.path.isfile, paths))[:1]
         if not found and re.fullmatch(r"[\w.+-]{1,99}\.\w{1,4}", name):
-            found = list(map(str, self.copy.rglob(name)))
+            found = [str(each) for folder in (self.copy, self.build) for each in folder.rglob(name)]
         return found[0] if len(found) == 1 else name
 
 
@@ -84,8 +85,8 @@ def first_error(output: str, source: SourceMap | None = None) -> str:
         excerpt = _around(text.split("\n"), text.count("\n", 0, error.start()), source)
     else:
         excerpt = text.splitlines()[-_EXCERPT_LINES:]
-    real = map(source.with_real_paths, excerpt) if source else excerpt
-    return "\n".join(f"    {demangle(line)[:_LINE_LIMIT]}" for line in real if line.strip())
+    real = filter(str.strip, map(source.with_real_paths, excerpt) if source else excerpt)
+    return "\n".join("    " + demangle(line, "{plain}")[:_LINE_LIMIT] for line in real)
 
 
 def _around(lines: list[str], start: int, source: SourceMap | None) -> list[str]:

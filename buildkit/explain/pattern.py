@@ -8,8 +8,8 @@ from functools import cached_property
 
 from buildkit.audit.catalog import Severity
 from buildkit.audit.report import Finding
+from buildkit.binary.demangling import demangle
 from buildkit.explain.catalog import finding
-from buildkit.explain.demangling import demangle
 
 Facts = dict[str, str]
 
@@ -68,5 +68,5 @@ class ErrorPattern:
         derived = self.derive(facts) if self.derive else {}
         quoted = {name: shlex.quote(value) for name, value in facts.items()}
         fix = self.fix.format_map(quoted | derived) if self.fix else None
-        message = demangle(self.message.format_map(facts | derived), "{plain} ({mangled})")
+        message = demangle(self.message.format_map(facts | derived))
         return finding(self.cause, facts.get("file", ""), message, fix, self.severity)

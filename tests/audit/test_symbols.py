@@ -42,6 +42,12 @@ def test_a_symbol_that_musl_gained_later(tree):
     only_finding(wheel(tree, "musllinux_1_1_x86_64"), "error", "undefined-symbol")
 
 
+def test_a_cxx_name_is_given_as_its_author_wrote_it(tree):
+    tree.library("p/a.so", calling("_ZN3geo4areaEi"))
+    message = only_finding(wheel(tree), "error", "undefined-symbol").message
+    assert "uses geo::area(int) (_ZN3geo4areaEi)," in message
+
+
 def test_a_bundled_library_that_lost_a_function(tree, dlopen):
     needed = tree.library("p/libb.so", "void removed(void) {}")
     library = tree.library("p/a.so", calling("removed"), needed, f"{RPATH}$ORIGIN", cc=GCC)

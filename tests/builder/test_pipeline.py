@@ -217,3 +217,20 @@ def test_a_recipe_that_promises_openmp_must_deliver_it(cli, tmp_path):
     result = cli("wheel", ".", "--source", "source", *OLD_GLIBC, cwd=tmp_path)
     assert result.returncode == 4
     assert "-D USE_OPENMP=OFF" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("code", "cmake", "advice"),
+    [
+        ("#include <absent.h>", "", "the compiler cannot find absent.h"),
+        ("", "target_link_libraries(tiny absent)", "the linker cannot find the library absent"),
+    ],
+)
+def test_a_real_build_gets_advice_on_what_is_missing(cli, tmp_path, code, cmake, advice):
+    files = {
+        "tiny.c": f"{code}\n",
+        "CMakeLists.txt": f"{C_PROJECT['CMakeLists.txt']}\n{cmake}\nmessage(WARNING harmless)",
+    }
+    result = cli("wheel", write_tree(tmp_path, C_PROJECT | files), *OLD_GLIBC, cwd=tmp_path)
+    assert (result.returncode, advice in result.stderr) == (4, True), result.stderr
+    assert not code or f"{tmp_path}/tiny.c:1:" in result.stderr

@@ -85,6 +85,16 @@ def test_the_linker_speaks_for_itself(lines, driver):
     assert shown(output + driver) == lines
 
 
+@pytest.mark.parametrize("line", ["-- Use mold: OFF", "-- Found ld: /usr/bin/ld", "ld: /bin/ld"])
+def test_a_line_that_names_a_linker_hides_no_error(line):
+    assert shown(f"{line}\n[2/9] a.o\na.c:1:1: error: no\n") == ["a.c:1:1: error: no"]
+
+
+@pytest.mark.parametrize("line", ["-- Use mold: OFF", "-- Found ld: /usr/bin/ld"])
+def test_a_status_line_is_not_the_linkers(line):
+    assert shown(f"{line}\nCMake Error at a:1 (message):\n") == ["CMake Error at a:1 (message):"]
+
+
 def test_a_linkers_warning_hides_no_error():
     warned = f"{LD}: a.o: in function `f':\na.c:(.text+0x1): warning: `gets' is dangerous\n"
     assert shown(f"{warned}{LD}: warning: x\na.c:1:1: error: no\n") == ["a.c:1:1: error: no"]
@@ -149,6 +159,12 @@ def test_other_files_are_not_taken_for_the_users(source):
     assert shown("made.cpp:1:1: error: no\n", source) == [f"{source.build}/made.cpp:1:1: error: no"]
     for line in ("gone.cpp:1:1: error: no", "a.cpp.o:(.text+0x1): undefined reference to `f'"):
         assert shown(line + "\n", source) == [line]
+
+
+def test_a_name_that_a_generated_file_shares_is_not_guessed(source):
+    write_tree(source.build, {"generated/a.cpp": ""})
+    line = "a.cpp:(.text+0x1): undefined reference to `f'"
+    assert shown(line + "\n", source) == [line]
 
 
 def test_names_are_demangled():

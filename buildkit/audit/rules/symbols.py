@@ -8,6 +8,7 @@ from buildkit.audit.libc_symbols import may_provide
 from buildkit.audit.report import Finding, finding, listing
 from buildkit.audit.subject import Subject
 from buildkit.binary import Binary, loader
+from buildkit.binary.demangling import demangle
 from buildkit.binary.loader import Load
 from buildkit.binary.python_module import Handle
 
@@ -42,7 +43,7 @@ def undefined_symbols(subject: Subject) -> Iterator[Finding]:
         if names := names - _other_spellings(names, subject.native).keys():
             libc = " (musl included)" if subject.target.libc == "musl" else ""
             message = f"uses {listing(names)}, which no library in its reach{libc} provides"
-            yield finding("undefined-symbol", binary.path, message)
+            yield finding("undefined-symbol", binary.path, demangle(message))
 
 
 def unreliable_symbols(subject: Subject) -> Iterator[Finding]:
@@ -66,7 +67,7 @@ def _unlinked_providers(subject: Subject, binary: Binary, names: Set[str]) -> It
         return
     if any(provider.elf.kind == "program" for provider in providers):
         return  # the wheel may have an interpreter of its own
-    used = listing(names & providers[0].elf.exports)
+    used = demangle(listing(names & providers[0].elf.exports))
     message = f"uses {used} from {providers[0].path}, but is not linked to it"
     if any("dlopen" in other.elf.imports for other in subject.native):
         message += "; it loads only if C code opens that first, with RTLD_GLOBAL"

@@ -19,6 +19,8 @@ _MISSING = {
     rf"unable to find library -l:?{_NAME}": "the linker cannot find the library {name}",
     rf"fatal error: (?!execinfo\.h){_NAME}: No such file": "the compiler cannot find {name}",
     rf"error: '(?!execinfo\.h){_NAME}' file not found": "the compiler cannot find {name}",
+}
+_MISSED_BY_CMAKE = {
     # With "-- " before it, the package was optional.
     rf"(?<!-- )Could not find (?:(?<=(?-i:NOT) find )|\w+ using the following \w+: "
     rf"|a package configuration file provided by '){_NAME}": "CMake cannot find {name}",
@@ -80,8 +82,9 @@ PATTERNS = (
         "or use CMake 3",
     ),
     *(
-        ErrorPattern("build-setup", text, message, "{hint}", not_after=_IN_A_WARNING, derive=_hint)
-        for text, message in _MISSING.items()
+        ErrorPattern("build-setup", text, message, "{hint}", not_after=harmless, derive=_hint)
+        for table, harmless in ((_MISSING, None), (_MISSED_BY_CMAKE, _IN_A_WARNING))
+        for text, message in table.items()
     ),
     ErrorPattern(
         "build-setup",

@@ -6,7 +6,7 @@ import re
 _MANGLED = re.compile(r"\b_Z\w{1,1000}\b", re.ASCII)
 
 
-def demangle(text: str, form: str = "{plain}") -> str:
+def demangle(text: str, form: str = "{plain} ({mangled})") -> str:
     """Put `form` in place of each mangled name. On a machine with no libstdc++, they stay."""
     return _MANGLED.sub(lambda match: _rewrite(match[0], form), text)
 
