@@ -178,6 +178,8 @@ endfunction()
 # The target keeps its name and its file, and "linking" it copies the program.
 function(buildkit_take_as_built target program)
   set_target_properties(${target} PROPERTIES SOURCES "" LINK_LIBRARIES "" LINKER_LANGUAGE CXX)
+  # The header's include folders went with the libraries.
+  set_property(TARGET ${target} PROPERTY DISABLE_PRECOMPILE_HEADERS ON)
   buildkit_add_source(${target} empty.cpp "")
   set_property(TARGET ${target} PROPERTY CXX_LINKER_LAUNCHER
                sh "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/as-built.sh" "${program}")

@@ -102,6 +102,23 @@ def test_the_cache_serves_tuned_files_until_their_header_changes(cli, tmp_path, 
     assert evaluate(cli, run("changed", changed), "tiny.answer(2)") == "2"
 
 
+def test_a_shared_tool_needs_no_precompiled_header(cli, tmp_path):
+    """The header lies in a folder that the tool knows only from a library that it links."""
+    cmake = "add_library(helper INTERFACE)\ntarget_include_directories(helper INTERFACE helper)\n"
+    project = PROJECT | {
+        "CMakeLists.txt": f"{PROJECT['CMakeLists.txt']}{cmake}"
+        "target_link_libraries(generator helper)\ntarget_link_libraries(parts helper)",
+        "helper/helper.h": "#pragma once",
+    }
+    group = '{ targets = ["generator"], like = "parts", headers = ["helper.h"] }'
+    tuning = f'versions = ["@VERSION@"]\ntools = ["generator"]\nprecompiled = [{group}]'
+    options = {"env": write_recipe(tmp_path, project, {"tuning.toml": tuning}), "cwd": tmp_path}
+    for base in ("manylinux_2_17", "manylinux_2_28"):
+        write_tree(tmp_path, {"p.toml": f'extends = "{base}"\ncompiler.family = "clang"'})
+        wheel = build(cli, "recipe", "--profile", "p.toml", "--no-test", **options)
+    assert "generator.cpp" not in compiled(wheel)
+
+
 def test_another_machine_gets_every_tuned_file_from_a_shared_cache(cli, tmp_path, other_home):
     env = write_recipe(tmp_path, PROJECT, {"tuning.toml": TUNING})
     with servers.redis(tmp_path / "redis") as redis:
