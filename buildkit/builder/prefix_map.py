@@ -34,7 +34,9 @@ def path_flags(
         if folder and folder != Path("/")
         for spelling in _spellings(folder, context.home, workspace.build)
     ]
-    maps.append(f"{workspace.build}=.")
+    # A batch includes its files from the build folder, which is absolute if ccache steps aside.
+    from_build = workspace.build / os.path.relpath(workspace.tree, workspace.build)
+    maps += [f"{workspace.build}=.", f"{from_build}=."]
     # In a file, so that another Python changes no command line, and Ninja rebuilds only its part.
     flags = [f"-ffile-prefix-map={each}" for each in maps]
     return (response_file(workspace.folder / "path-flags", flags),)
@@ -42,6 +44,5 @@ def path_flags(
 
 def _spellings(folder: Path, home: Path, build: Path) -> list[str]:
     """ccache hands the compiler the paths inside the home as relative ones."""
-    if folder.is_relative_to(home) and not build.is_relative_to(folder):
-        return [str(folder), os.path.relpath(folder, build)]
-    return [str(folder)]
+    is_rewritten = folder.is_relative_to(home) and not build.is_relative_to(folder)
+    return [str(folder), os.path.relpath(folder, build)] if is_rewritten else [str(folder)]

@@ -119,6 +119,19 @@ def test_a_shared_tool_needs_no_precompiled_header(cli, tmp_path):
     assert "generator.cpp" not in compiled(wheel)
 
 
+def test_the_bytes_are_the_same_where_ccache_steps_aside(cli, tmp_path, other_home):
+    """It does so when a header is touched meanwhile. The compiler then gets absolute paths."""
+    project = PROJECT | {"parts/a.cpp": "const char* place = __FILE__; int a() { return 1; }"}
+    env = write_recipe(tmp_path, project, {"tuning.toml": TUNING})
+    write_tree(other_home["BUILDKIT_HOME"], {"ccache/ccache.conf": "disable = true\n"})
+    usual, aside = (
+        build(cli, "recipe", *OLD_GLIBC, "--no-test", env=each, cwd=tmp_path)
+        for each in (env, env | other_home)
+    )
+    assert aside["timing"]["cache"] == {"hits": 0, "shared_hits": 0, "misses": 0}
+    assert aside["sha256"] == usual["sha256"]
+
+
 def test_another_machine_gets_every_tuned_file_from_a_shared_cache(cli, tmp_path, other_home):
     env = write_recipe(tmp_path, PROJECT, {"tuning.toml": TUNING})
     with servers.redis(tmp_path / "redis") as redis:
