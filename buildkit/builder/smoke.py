@@ -81,7 +81,7 @@ def check_testable(
         fetch_for_test(aside, plan, project, dependencies, whole=False)
     except UnavailableError as error:
         # With its version unknown, nothing stood for the project, which a package may require.
-        required = rf"\bdepends on {canonicalize_name(plan.recipe.name)}(?![\w-])"
+        required = rf"\bdepends?\s+on\s+{canonicalize_name(plan.recipe.name)}(?![\w-])"
         if re.search(required, error.cause) and not stated_identity(project):
             return
         cure = f"{error.cure}\nOnly the test needs this; --no-test gives the wheel untested."
