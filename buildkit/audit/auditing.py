@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from buildkit.audit.catalog import RULES, SEVERITIES
-from buildkit.audit.class_path import ClassPath
 from buildkit.audit.gpus import Gpus
+from buildkit.audit.java.backends import check_class_path
+from buildkit.audit.java.class_path import ClassPath
 from buildkit.audit.report import ArtifactReport, Finding, Report
 from buildkit.audit.rules import CHECKS
-from buildkit.audit.rules.jars import check_class_path
 from buildkit.audit.rules.libraries import unmet_links
 from buildkit.audit.rules.openmp import openmp_runtimes
 from buildkit.audit.rules.packaging import check_packaging

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from buildkit.audit.java.platforms import binaries_for
 from buildkit.audit.subject import fits
 from buildkit.audit.targets import Target, standard_target
 from buildkit.binary import Artifact, Binary
@@ -15,9 +16,7 @@ Part = tuple[Target, Sequence[Binary]]
 def select(artifact: Artifact, profile: Target | None) -> list[Part]:
     binaries = artifact.binaries
     if profile and artifact.kind == "jar":
-        # With nothing for the target, judge what comes nearest, so that the findings say why.
-        same_cpu = [binary for binary in binaries if binary.elf.machine == profile.arch]
-        return [(profile, [b for b in same_cpu if fits(b, profile)] or same_cpu or binaries)]
+        return [(profile, binaries_for(artifact, profile))]
     if profile:
         return [(profile, binaries)]
     if artifact.wheel and (claimed := _claimed(artifact.wheel.name.platforms, binaries)):

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from buildkit.audit.class_path import ClassPath
 from buildkit.audit.dependencies import declared_by
+from buildkit.audit.java.class_path import ClassPath
 from buildkit.audit.targets import Target
 from buildkit.binary import Artifact, Binary
 from buildkit.binary.loader import Link, Load, load_all
@@ -51,9 +51,7 @@ class Subject:
 
     def comes_from_elsewhere(self, link: Link) -> bool:
         """Whether the user, a declared dependency, the JVM or JavaCPP supplies the library."""
-        if self.artifact.kind == "jar" and (
-            link.name == "libjvm.so" or self.class_path.preloads(link)
-        ):
+        if self.artifact.kind == "jar" and self.class_path.preloads(link):
             return True
         wheel = self.artifact.wheel
         declared = wheel.requires | wheel.extras if wheel else ()

@@ -43,5 +43,5 @@ CHECKS: tuple[Check, ...] = (
     limits.kernel_interfaces,
     gpu.gpu_code,
     gpu.driver,
-    providers.nd4j_runtime,
+    providers.java_libraries,
 )

@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Iterator, Sequence
 
-from buildkit.audit.class_path import ClassPath
+from buildkit.audit.java.class_path import ClassPath
 from buildkit.audit.report import Finding, finding, listing
 from buildkit.audit.subject import Subject
 from buildkit.audit.targets import Target
