@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from buildkit.builder.servers import Servers
-from buildkit.builder.settings import Settings
+from buildkit.builder.settings import ConfigSettings, Settings
 from buildkit.builder.source.project import Project, find_library_project, find_project
 from buildkit.builder.source.resolving import Source
 from buildkit.builder.source.tree import prepare_tree
@@ -49,7 +49,6 @@ class Plan:
     library_dirs = property(attrgetter("settings.library_dirs"))
     lock = property(attrgetter("settings.lock"))
     provided = property(attrgetter("settings.provided"))
-    requirements = property(attrgetter("settings.requirements"))
     test = property(attrgetter("settings.test"))
     user_defines = property(attrgetter("settings.defines"))
     verify_reproducible = property(attrgetter("settings.verify_reproducible"))
@@ -59,6 +58,26 @@ class Plan:
         """The recipe's CMake variables, before placeholders are filled in."""
         option = self.recipe.cmake.openmp_option
         return ({option: "ON"} if option else {}) | self.recipe.cmake.defines
+
+    @property
+    def config_settings(self) -> ConfigSettings:
+        """For the project's backend: the recipe's, and over them the user's."""
+        return {**self.recipe.backend.config_settings, **(self.settings.config_settings or {})}
+
+    @property
+    def environment(self) -> Mapping[str, str]:
+        """Variables for the build: the recipe's, and over them the user's."""
+        recipe, own = self.recipe, self.settings.environment or {}
+        return {**recipe.cmake.environment, **recipe.backend.environment, **own}
+
+    @property
+    def native_libraries(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys([*self.recipe.needs.libraries, *self.settings.native_libraries]))
+
+    @property
+    def requirements(self) -> tuple[str, ...]:
+        """What the test needs, beside the wheel's own dependencies."""
+        return (*self.recipe.test_requirements, *self.settings.requirements)
 
     @property
     def requires_gpu_code(self) -> bool:
@@ -99,6 +118,8 @@ class Plan:
         """Whether a variable or a flag may lead the build to files that are not in its source."""
         flags = self.profile.flags
         texts = (*self.defines.values(), *self.user_defines.values())
+        texts += tuple(map(str, (self.settings.config_settings or {}).values()))
+        texts += tuple((self.settings.environment or {}).values())
         texts += (*flags.c, *flags.cxx, *flags.link)
         return any("/" in text or "{recipe}" in text for text in texts)
 

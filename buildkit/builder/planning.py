@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Collection
 from dataclasses import fields, replace
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -12,6 +13,7 @@ from buildkit.builder.preflight import check_plan, check_source
 from buildkit.builder.record.lockfile import Tools, key_of, read_lock
 from buildkit.builder.servers import Servers, find_distcc, parse_servers
 from buildkit.builder.settings import Settings
+from buildkit.builder.source.fetching import fetch_project
 from buildkit.builder.source.resolving import Source, resolve_source
 from buildkit.builder.variants import choose_variants
 from buildkit.core.context import Context
@@ -33,13 +35,13 @@ T = TypeVar("T")
 _OLDEST_MINOR = 11  # of the Pythons that run buildkit
 
 
-def make_plan(context: Context, settings: Settings) -> Plan:
+def make_plan(context: Context, settings: Settings, fetched: Source | None = None) -> Plan:
     """Where the settings leave a choice open, a lock file makes it."""
-    settings = _checked(settings)
+    settings, decide = _checked(settings), partial(_decide, fetched=fetched)
     if not (settings.lock and settings.lock.is_file()):
-        return _decide(context, settings)
+        return decide(context, settings)
     quiet, builds = replace(context, listener=None), read_lock(settings.lock)
-    plan = _decide(quiet, settings)
+    plan = decide(quiet, settings)
     alike = [
         (name, python)
         for name, profile, python in builds
@@ -50,8 +52,16 @@ def make_plan(context: Context, settings: Settings) -> Plan:
         settings = replace(settings, python=(python := max(pythons, key=version_key)))
     # A lock of the build for the CPU holds, whatever GPUs the machine has.
     use_gpus = [name for name, each in alike if each == python] != [plan.recipe.name]
-    pins = builds.get(key_of(_decide(quiet, settings, use_gpus=use_gpus)), frozenset())
-    return _decide(context, settings, pins, use_gpus=use_gpus)
+    pins = builds.get(key_of(decide(quiet, settings, use_gpus=use_gpus)), frozenset())
+    return decide(context, settings, pins, use_gpus=use_gpus)
+
+
+def with_source(context: Context, plan: Plan) -> Plan:
+    """The plan for a project without a recipe is complete only once its source is at hand."""
+    if not plan.source.awaits_fetching:
+        return plan
+    fetched = fetch_project(context, plan.source, plan.python)
+    return make_plan(replace(context, listener=None), plan.settings, fetched)
 
 
 def with_locked_tools(plan: Plan, pins: Collection[Input]) -> Plan:
@@ -75,7 +85,7 @@ def with_locked_tools(plan: Plan, pins: Collection[Input]) -> Plan:
 def on_usable_python(context: Context, plan: Plan, attempt: Callable[[Plan], T]) -> T:
     """The Python that runs buildkit is only a default, and may be too new for the target."""
     try:
-        return attempt(plan)
+        return attempt(with_source(context, plan))
     except NoWheelsError as error:
         newest = int(plan.python.partition(".")[2])
         if plan.lock or not plan.python_is_default:
@@ -87,6 +97,7 @@ def on_usable_python(context: Context, plan: Plan, attempt: Callable[[Plan], T])
             )
             try:
                 older = make_plan(context, replace(plan.settings, python=f"3.{minor}", lock=None))
+                older = with_source(context, older)
             except InputError:  # the project needs a newer one
                 break
             try:
@@ -103,6 +114,11 @@ def _checked(settings: Settings) -> Settings:
     for key in settings.defines or ():
         if not re.fullmatch(r"[\w.+-]+", key, re.ASCII):
             raise InputError(f"'{key}' is not a CMake variable.", "Write -D KEY=VALUE.")
+    for key in settings.environment or ():
+        if not re.fullmatch(r"[A-Za-z_]\w*", key, re.ASCII):
+            raise InputError(f"'{key}' is not the name of a variable.", "Write --env KEY=VALUE.")
+    if "" in (settings.config_settings or ()):
+        raise InputError("A setting for the backend has no name.", "Write -C KEY=VALUE.")
     for folder in settings.library_dirs:
         if not folder.is_dir():
             raise InputError(f"There is no folder {folder}.", "Correct -L.")
@@ -111,6 +127,9 @@ def _checked(settings: Settings) -> Settings:
         Settings(**values),
         defines=dict(settings.defines or {}),
         library_dirs=tuple(folder.resolve() for folder in settings.library_dirs),
+        config_settings=dict(settings.config_settings or {}),
+        environment=dict(settings.environment or {}),
+        native_libraries=tuple(settings.native_libraries),
         provided=tuple(settings.provided),
         requirements=tuple(settings.requirements),
         lock=Path(settings.lock) if settings.lock else None,
@@ -118,12 +137,17 @@ def _checked(settings: Settings) -> Settings:
 
 
 def _decide(
-    context: Context, settings: Settings, pins: Collection[Input] = (), *, use_gpus: bool = True
+    context: Context,
+    settings: Settings,
+    pins: Collection[Input] = (),
+    *,
+    fetched: Source | None,
+    use_gpus: bool = True,
 ) -> Plan:
     given = load_profile(settings.profile, compute=settings.compute, cuda=settings.cuda)
     python = choose_python(given, settings.python)
-    release = next((p.version for p in pins if p.kind == "source" and p.group == p.name), None)
-    source = resolve_source(settings.source, settings.tree, python, release)
+    release = next((p for p in pins if p.kind == "source" and p.group == p.name), None)
+    source = fetched or resolve_source(settings.source, settings.tree, python, release)
     libc = choose_sysroot(given)
     variants = choose_variants(context, settings, source, given, use_gpus=use_gpus)
     recipe, profile = variants.recipe, variants.profile
@@ -157,7 +181,7 @@ def _decide(
         check_source(replace(context, listener=None), plan, project)
         plan = replace(plan, conanfile=project.conanfile)
     check_plan(context, plan)
-    if not (source.local or source.selection.sha256 or release):
+    if source.recipe_folder and not (source.local or source.selection.sha256 or release):
         known = "has no checksum of" if source.selection.url else "does not know"
         context.warn(
             f"The recipe {known} {recipe.name} {source.selection.version}. It will be "

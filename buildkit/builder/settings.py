@@ -4,7 +4,7 @@ The commands' options, the API's arguments, the reuse key and the report all der
 The command line reads this module before anything else, so it imports nothing heavy.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,6 +14,8 @@ from buildkit.core.redaction import redact
 
 if TYPE_CHECKING:
     from buildkit.targets.profile import ProfileRef
+
+ConfigSettings = Mapping[str, str | Sequence[str]]
 
 
 @dataclass(frozen=True)
@@ -43,12 +45,29 @@ def _server(usage: str, help: str, variable: str) -> Any:
     return _setting(None, usage, help, variable=variable, in_reuse_key=False)
 
 
-def _parse_defines(texts: Sequence[str]) -> dict[str, str]:
+def _pairs(option: str, texts: Sequence[str]) -> Iterator[tuple[str, str]]:
     for text in texts:
-        if "=" not in text:
-            raise InputError(f"-D {text} has no value.", f"Write -D {text}=VALUE.")
+        key, sign, value = text.partition("=")
+        if not sign:
+            raise InputError(f"{option} {text} has no value.", f"Write {option} {text}=VALUE.")
+        yield key, value
+
+
+def _parse_defines(texts: Sequence[str]) -> dict[str, str]:
     # CMake's KEY:TYPE=VALUE is accepted too.
-    return {key.partition(":")[0]: value for key, _, value in (t.partition("=") for t in texts)}
+    return {key.partition(":")[0]: value for key, value in _pairs("-D", texts)}
+
+
+def _parse_environment(texts: Sequence[str]) -> dict[str, str]:
+    return dict(_pairs("--env", texts))
+
+
+def _parse_config_settings(texts: Sequence[str]) -> ConfigSettings:
+    """As with pip, a repeated key gives a list."""
+    values: dict[str, list[str]] = {}
+    for key, value in _pairs("-C", texts):
+        values.setdefault(key, []).append(value)
+    return {key: each if each[1:] else each[0] for key, each in values.items()}
 
 
 @dataclass(frozen=True)
@@ -77,6 +96,18 @@ class Settings:
     defines: Mapping[str, str] | None = _setting(
         None, "-D --define KEY=VALUE", "Set a CMake variable.", collect=_parse_defines
     )
+    config_settings: ConfigSettings | None = _setting(
+        None,
+        "-C --config-settings --config-setting KEY=VALUE",
+        "A setting of the project's backend.",
+        collect=_parse_config_settings,
+    )
+    environment: Mapping[str, str] | None = _setting(
+        None, "--env KEY=VALUE", "Set a variable for the build.", collect=_parse_environment
+    )
+    native_libraries: Sequence[str] = _setting(
+        (), "--native-library NAME", "Link against this, such as libyaml.", collect=tuple
+    )
     library_dirs: Sequence[Path] = _setting(
         (), "-L --library-dir DIR", "Find libraries to bundle here too.", kind=Path, collect=tuple
     )
@@ -85,6 +116,9 @@ class Settings:
     )
     requirements: Sequence[str] = _setting(
         (), "--with WHEEL|REQ", "Install this for the test.", collect=tuple, in_reuse_key=False
+    )
+    test_command: str | None = _setting(
+        None, "--test-command CMD", "The test; {project} is the source.", in_reuse_key=False
     )
     test: bool = _setting(True, "--no-test", "Leave out the test.", in_reuse_key=False)
     tuning: bool = _setting(True, "--no-tuning", "Compile file by file, as upstream does.")

@@ -28,7 +28,7 @@ Command = Callable[..., None]
 DEFAULT_LOCK = Path("buildkit.lock")
 _KEYWORD = inspect.Parameter.KEYWORD_ONLY
 _ONE_BUILD_EACH = ("profile", "python")
-_SOURCE_HELP = "A recipe (xgboost, xgboost==3.2.0, a recipe's folder), a project or an sdist."
+_SOURCE_HELP = "NAME[==VERSION], git+URL[@REF], a project's or a recipe's folder, or an sdist."
 _LOCKED_HELP = f"Use exactly what {DEFAULT_LOCK} pins, or refuse."
 _SWITCHES = {
     "locked": Annotated[bool, typer.Option("--locked", help=_LOCKED_HELP)],

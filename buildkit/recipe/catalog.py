@@ -48,7 +48,7 @@ def recipe_file(reference: str) -> Path:
 
 
 def find_recipe_file(reference: str) -> Path | None:
-    if built_in := built_in_recipes().get(reference.lower()):
+    if built_in := built_in_recipes().get(canonicalize_name(reference)):
         return built_in
     path = expand_home(reference)
     if not path.exists() and reference.lower().startswith("lib"):

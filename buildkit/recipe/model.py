@@ -105,6 +105,13 @@ class Package(Table):
     """Run in place of the project's backend."""
 
 
+class Backend(Table):
+    """What the project's PEP 517 backend gets, whichever it is."""
+
+    config_settings: dict[Line, Line | tuple[Line, ...]] = {}
+    environment: dict[Name, Line] = {}
+
+
 class Patch(Table):
     file: RecipeFile
     when_lacking: Line | None = None
@@ -118,6 +125,7 @@ class Steps(Table):
     conan: Conan = Conan()
     cmake: CMake = CMake()
     package: Package = Package()
+    backend: Backend = Backend()
     patches: tuple[Patch, ...] = ()
 
 
@@ -178,6 +186,9 @@ class Recipe(Steps):
     aliases: tuple[Name, ...] = ()
     """Other distributions of the same library, which share its smoke test."""
     smoke_test: RecipeFile | None = None
+    test_command: Line | None = None
+    """Runs in place of the smoke test."""
+    test_requirements: tuple[Line, ...] = ()
     architectures: tuple[Annotated[Arch, AnyCase], ...] = ()
     """With none, any."""
     layouts: tuple[Layout, ...] = (Layout(),)

@@ -7,7 +7,7 @@ from tests.support.releases import STORED, stored_json
 # These are inputs of their own, or change nothing that is built, or are merged in before hashing.
 UNHASHED_IN_RECIPES = {
     *("format", "description", "aliases", "smoke_test", "versions", "patches", "architectures"),
-    *("hooks", "library", "features", "cuda", "cross", "musl"),
+    *("hooks", "library", "features", "cuda", "cross", "musl", "test_command", "test_requirements"),
 }
 
 

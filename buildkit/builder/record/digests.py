@@ -77,6 +77,7 @@ RECIPE_KEYS: dict[str, Any] = {
     "keep": [],
     "vendored": {},
     "wheel": "project",
+    "backend": {"config_settings": {}, "environment": {}},
 }
 # These differ between machines.
 _PATHS = {"libc": ("sysroot", "toolchain"), "compiler": ("cc", "cxx"), "gpu": ("cuda",)}

@@ -27,7 +27,10 @@ def fetch_source(context: Context, plan: Plan) -> Path:
     _record_profile(ledger := context.ledger, plan)
     (ledger.record_built_in if plan.source.is_built_in else ledger.record)(_recipe(plan))
     version, origin = selection.version or "", plan.source.local
-    if origin is None:
+    if plan.source.fetched:
+        ledger.doubts += plan.source.doubts
+        origin = plan.source.fetched
+    elif origin is None:
         pins = [pin.digest for pin in ledger.pins("source", name) if pin.version == version]
         sha256 = selection.sha256 or next(iter(pins), None)
         if not pins and ledger.pins("source", name):  # refused without the download

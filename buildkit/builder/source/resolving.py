@@ -1,18 +1,25 @@
-"""What the SOURCE argument names: a recipe, a project's folder or an sdist."""
+"""What the SOURCE argument names: a recipe, a folder, an sdist or a project on the index."""
 
 import os
 import re
 from dataclasses import dataclass, replace
+from difflib import get_close_matches
 from pathlib import Path
 
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from buildkit.builder.source.project import enclosing_tree, published_identity, stated_name
 from buildkit.core.data import data_folder
 from buildkit.core.errors import InputError, suggest
 from buildkit.core.files import expand_home, file_digest
+from buildkit.core.inputs import Input
 from buildkit.recipe import catalog
 from buildkit.recipe.model import Layout, Recipe
+
+_ARCHIVES = (".gz", ".tgz", ".bz2", ".xz", ".tar", ".zip", ".whl")
+_ONE_SLIP = 0.85  # how alike two names are that differ in one letter, or in the order of two
 
 
 @dataclass(frozen=True)
@@ -21,6 +28,16 @@ class Source:
     local: Path | None
     """A folder or an archive; with none, the release comes from the package index."""
     recipe_folder: Path | None
+    versions: str | None = None
+    """For a project that only the index knows, the specifier of the releases that will do."""
+    fetched: Path | None = None
+    """That project's source, once it is in the cache."""
+    doubts: tuple[str, ...] = ()
+    """Why a passing fault may have shaped the choice of that source."""
+
+    @property
+    def awaits_fetching(self) -> bool:
+        return self.versions is not None and self.fetched is None
 
     @property
     def is_built_in(self) -> bool:
@@ -34,18 +51,22 @@ class Source:
 
 
 def resolve_source(
-    source: str | Path, tree: Path | None, python: str, locked: str | None = None
+    source: str | Path, tree: Path | None, python: str, locked: Input | None = None
 ) -> Source:
-    """`locked` is the release to take from the index, unless `source` names one."""
+    """`locked` is the release to take from the index, unless `source` names another."""
     reference, version = _split_version(source)
     if tree is not None:
         tree = _existing(tree)
     if file := catalog.find_recipe_file(reference):
-        return _from_recipe(file, version or (None if tree else locked), tree, python)
+        release = version or (locked.version if locked and not tree else None)
+        return _from_recipe(file, release, tree, python)
     path = expand_home(reference)
-    if not path.exists() and os.sep not in reference and not reference.endswith((".gz", ".zip")):
-        cure = suggest(reference, catalog.built_in_recipes())
-        raise InputError(f"Unknown recipe '{reference}', and no such folder or sdist.", cure)
+    is_name = os.sep not in reference and not reference.lower().endswith(_ARCHIVES)
+    if is_name and (version or not path.exists()):
+        if tree:
+            cure = suggest(reference, catalog.built_in_recipes())
+            raise InputError(f"Unknown recipe '{reference}', which --source needs.", cure)
+        return _from_index(f"{reference}=={version}" if version else reference, locked)
     path = _existing(path)
     if tree or version:
         raise InputError(
@@ -60,6 +81,34 @@ def resolve_source(
     top = enclosing_tree(path)
     recipe = Recipe(name=name or "project", layouts=(Layout(project=str(path.relative_to(top))),))
     return Source(catalog.Selection(recipe, identity[1] if identity else None), top, None)
+
+
+def _from_index(text: str, locked: Input | None) -> Source:
+    try:
+        wanted = Requirement(text)
+    except InvalidRequirement:
+        raise InputError(
+            f"'{text}' is no recipe, folder or sdist, and not the name of a project.",
+            "Write NAME, NAME==VERSION, git+URL@REF or a path.",
+        ) from None
+    name, recipes = canonicalize_name(wanted.name), catalog.built_in_recipes()
+    if wanted.extras or wanted.marker or wanted.url or name in recipes:
+        raise InputError(
+            f"'{text}' is not one release of one project.", f"Write {name} or {name}==VERSION."
+        )
+    if not wanted.specifier and get_close_matches(name, recipes, cutoff=_ONE_SLIP):
+        raise InputError(
+            f"Unknown recipe '{text}', and no such folder or sdist.",
+            f"{suggest(name, recipes)} For a project of this name on the index, write "
+            f"{name}==VERSION.",
+        )
+    selection, versions = catalog.Selection(Recipe(name=name)), str(wanted.specifier)
+    if locked and locked.digest and wanted.specifier.contains(locked.version, prereleases=True):
+        selection = replace(selection, version=locked.version, sha256=locked.digest)
+        versions = f"=={locked.version}"
+    elif exact := re.fullmatch(r"==([^,*]+)", versions):
+        selection = replace(selection, version=exact[1])
+    return Source(selection, None, None, versions)
 
 
 def _from_recipe(file: Path, version: str | None, tree: Path | None, python: str) -> Source:
