@@ -1,5 +1,6 @@
 """A project's PEP 517 backend, run through our runner and failing with our errors."""
 
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -7,7 +8,18 @@ from pathlib import Path
 import build
 
 from buildkit.builder.runner import Runner
+from buildkit.builder.settings import ConfigSettings
 from buildkit.core.errors import BuildFailedError, BuildkitError, InputError
+from buildkit.core.redaction import redact
+
+
+def with_settings(ours: ConfigSettings, users: ConfigSettings) -> ConfigSettings:
+    """The user's values come after ours where we have a list, and otherwise take their place."""
+    merged = {**ours, **users}
+    for key, values in users.items():
+        if not isinstance(own := ours.get(key, ""), str):
+            merged[key] = [*own, *([values] if isinstance(values, str) else values)]
+    return {key: each if isinstance(each, str) else list(each) for key, each in merged.items()}
 
 
 @contextmanager
@@ -20,7 +32,8 @@ def backend_of(
         runner.with_env(extra_environ or {}).run(step, cmd, project)
 
     try:
-        yield build.ProjectBuilder(project, str(python), run)
+        with _warnings_into(runner.log):
+            yield build.ProjectBuilder(project, str(python), run)
     except build.BuildException as error:
         raise InputError(str(error), "Correct the project's pyproject.toml.") from error
     except build.BuildBackendException as error:
@@ -29,3 +42,12 @@ def backend_of(
         raise BuildFailedError(
             f"{step} failed: {error}", f"The full log is {runner.log}"
         ) from error
+
+
+@contextmanager
+def _warnings_into(log: Path) -> Iterator[None]:
+    """A backend's warnings are raised again in our process, which would print them."""
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        yield
+    with log.open("a", encoding="utf-8") as file:
+        file.writelines(redact(f"Warning: {each.message}\n") for each in caught)

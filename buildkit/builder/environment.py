@@ -1,6 +1,7 @@
 """Everything that a build needs beside its source: toolchain, Python, tools and dependencies."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from buildkit.binary.wheel import parse_metadata
 from buildkit.builder.backend import backend_of
 from buildkit.builder.conan import installing as conan
 from buildkit.builder.plan import Plan, Workspace
+from buildkit.builder.posing import pose_as_target
 from buildkit.builder.prefix_map import path_flags
 from buildkit.builder.runner import Runner
 from buildkit.builder.source.clones import redirect_clones
@@ -19,9 +21,16 @@ from buildkit.core.context import Context
 from buildkit.core.programs import link_cmake_and_ninja
 from buildkit.explain.failures import SourceMap
 from buildkit.packages import group_name
-from buildkit.toolchain.pythons import get_python, get_target_python
-from buildkit.toolchain.render import Rendered, build_variables, write_files
+from buildkit.toolchain.pythons import get_python
+from buildkit.toolchain.render import (
+    Rendered,
+    build_variables,
+    compiler_variables,
+    write_files,
+)
 from buildkit.toolchain.toolchain import Toolchain, get_toolchain
+
+MESON_BACKEND = "mesonpy"
 
 
 @dataclass(frozen=True)
@@ -53,12 +62,13 @@ def prepare_environment(
     context: Context, plan: Plan, workspace: Workspace, project: Project
 ) -> Environment:
     toolchain = get_toolchain(context, plan.profile, plan.compiler, plan.libc, plan.cuda)
-    if plan.recipe.needs.runs_tools:
+    by_cmake = is_cmake_build(plan, project)
+    if plan.recipe.needs.runs_tools or not by_cmake:
         # Its tools must run here. The repair step gives the wheel's own files these settings.
         toolchain = replace(toolchain, loader_flags=(), rpath_flags=())
     runner = _runner(context, plan, workspace, toolchain)
-    venv = _venv(runner, plan, project)
-    flags = path_flags(context, workspace, toolchain, venv)
+    venv = _venv(context, plan, project)
+    flags = path_flags(context, workspace, toolchain, venv, any_folder=not by_cmake)
     toolchain = replace(toolchain, path_flags=flags)
     (workspace.folder / "toolchain").mkdir(exist_ok=True)
     files = write_files(toolchain, workspace.folder / "toolchain")
@@ -76,16 +86,29 @@ def prepare_environment(
             remote=None if workspace.afresh else plan.servers.conan_remote,
             afresh=workspace.afresh and not context.offline,
         )
-    runner = runner.with_path(venv.python.parent, *dependencies.program_folders)
-    # For builds within the build, such as ExternalProject's, which get none of our arguments.
-    runner = runner.with_path(files.wrappers).with_env(build_variables(toolchain, files))
+    runner = runner.with_path(files.wrappers, *dependencies.program_folders)
+    if project.backend == MESON_BACKEND:  # which finds less on a machine that has none
+        runner = runner.with_path(conda.program(context, "pkg-config").parent)
+    if by_cmake:  # for builds within it, such as ExternalProject's, which get none of our arguments
+        runner = runner.with_env(build_variables(toolchain, files))
+    else:
+        runner = runner.with_path(files.cc.parent).with_env(compiler_variables(toolchain, files))
     runner = redirect_clones(runner, plan.recipe.cmake.clones, project.cmake_folder)
-    runner = runner.with_env(plan.recipe.cmake.environment)
+    runner = _with_users_variables(runner, plan.environment)
     libraries = None
     if names := plan.recipe.needs.libraries:
         libraries = conda.environment(context, "-".join(names), names, arch=plan.profile.arch)
     headers = header_names_digest(workspace.tree)
+    if more := _further_requirements(runner, plan, project, venv):
+        venv = _venv(context, plan, project, *more)
+        path_flags(context, workspace, toolchain, venv, any_folder=not by_cmake)
+    runner = runner.with_path(venv.python.parent)
     return Environment(toolchain, files, venv, dependencies, runner, libraries, headers)
+
+
+def is_cmake_build(plan: Plan, project: Project) -> bool:
+    """Whether buildkit configures CMake itself, and so need not go through the environment."""
+    return project.drives_cmake or bool(plan.recipe.cmake.targets) or not project.backend
 
 
 def ask_for_dependencies(project: Project, environment: Environment) -> list[str]:
@@ -95,8 +118,9 @@ def ask_for_dependencies(project: Project, environment: Environment) -> list[str
         runner.context.scratch() as scratch,
         backend_of(project.folder, python, runner, "Reading the dependencies") as backend,
     ):
-        metadata = Path(backend.metadata_path(scratch), "METADATA").read_bytes()
-    return list(parse_metadata(metadata).requirements)
+        if not (folder := backend.prepare("wheel", scratch)):
+            return []  # it could tell only by building the wheel
+        return list(parse_metadata(Path(folder, "METADATA").read_bytes()).requirements)
 
 
 def version_variables() -> dict[str, str]:
@@ -130,18 +154,27 @@ def _runner(context: Context, plan: Plan, workspace: Workspace, toolchain: Toolc
     return Runner(context, workspace.log, env | version_variables(), source)
 
 
-def _venv(runner: Runner, plan: Plan, project: Project) -> Venv:
-    context, stated = runner.context, plan.recipe.needs.python
-    python, profile = get_python(context, plan.python), plan.profile
-    target = get_target_python(context, plan.python, profile) if profile.is_cross else None
-    if stated is not None:
-        if plan.source.is_built_in and stated:
-            context.ledger.carry_over(group_name("build", sorted(stated)))
-        return get_venv(context, python, stated, target)
-    venv = get_venv(context, python, project.requires, target)
-    if not project.backend:
+def _with_users_variables(runner: Runner, variables: Mapping[str, str]) -> Runner:
+    """A PATH of the user's adds to ours, which leads to the toolchain."""
+    own = {"PATH": os.pathsep.join(filter(None, (runner.env["PATH"], variables.get("PATH"))))}
+    return runner.with_env({**variables, **own})
+
+
+def _venv(context: Context, plan: Plan, project: Project, *more: str) -> Venv:
+    stated = plan.recipe.needs.python
+    if stated and plan.source.is_built_in:
+        context.ledger.carry_over(group_name("build", sorted(stated)))
+    wanted = {*project.requires, *more} if stated is None else stated
+    venv = get_venv(context, get_python(context, plan.python), wanted)
+    if is_cmake_build(plan, project) and not plan.profile.is_cross:
         return venv
+    return pose_as_target(context, venv, plan.profile)
+
+
+def _further_requirements(runner: Runner, plan: Plan, project: Project, venv: Venv) -> set[str]:
+    """What the backend asks for beyond pyproject.toml, such as a plugin, or a newer CMake."""
+    if plan.recipe.needs.python is not None or not project.backend:
+        return set()
     runner, step = runner.with_path(venv.python.parent), "Reading the build requirements"
     with backend_of(project.folder, venv.python, runner, step) as backend:
-        more = backend.get_requires_for_build("wheel")  # such as a plugin, or a newer CMake
-    return get_venv(context, python, {*project.requires, *more}, target)
+        return backend.get_requires_for_build("wheel", plan.config_settings) - {*project.requires}

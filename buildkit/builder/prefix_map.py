@@ -1,6 +1,7 @@
 """Keeping the folders of the build machine out of what the compilers write."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from buildkit.builder.plan import Workspace
@@ -8,11 +9,16 @@ from buildkit.builder.venv import Venv
 from buildkit.core.context import Context
 from buildkit.toolchain.toolchain import Toolchain, response_file
 
+_DEPTHS = 6  # of folders inside the source from which a compiler is run
+
 
 def path_flags(
-    context: Context, workspace: Workspace, toolchain: Toolchain, venv: Venv
+    context: Context, workspace: Workspace, toolchain: Toolchain, venv: Venv, *, any_folder: bool
 ) -> tuple[str, ...]:
-    """Give each folder a name that is the same on every machine."""
+    """Give each folder a name that is the same on every machine.
+
+    `any_folder` is for a backend that may run the compiler elsewhere than in the build folder.
+    """
     if not toolchain.compilers.maps_paths:
         context.warn("This compiler is too old to keep the build's paths out of the wheel.")
         return ()
@@ -28,11 +34,13 @@ def path_flags(
         workspace.folder: "work",
         workspace.tree: ".",
     }
+    places = [workspace.build]
+    places += [workspace.tree.joinpath(*"_" * depth) for depth in range(_DEPTHS * any_folder)]
     maps = [
         f"{spelling}={name}"
         for folder, name in names.items()
         if folder and folder != Path("/")
-        for spelling in _spellings(folder, context.home, workspace.build)
+        for spelling in _spellings(folder, context.home, places)
     ]
     # A batch includes its files from the build folder, which is absolute if ccache steps aside.
     from_build = workspace.build / os.path.relpath(workspace.tree, workspace.build)
@@ -42,7 +50,7 @@ def path_flags(
     return (response_file(workspace.folder / "path-flags", flags),)
 
 
-def _spellings(folder: Path, home: Path, build: Path) -> list[str]:
+def _spellings(folder: Path, home: Path, places: Sequence[Path]) -> list[str]:
     """ccache hands the compiler the paths inside the home as relative ones."""
-    is_rewritten = folder.is_relative_to(home) and not build.is_relative_to(folder)
-    return [str(folder), os.path.relpath(folder, build)] if is_rewritten else [str(folder)]
+    outside = [at for at in places if folder.is_relative_to(home) and not at.is_relative_to(folder)]
+    return [str(folder), *(os.path.relpath(folder, at) for at in outside)]

@@ -9,21 +9,16 @@ from typing import TYPE_CHECKING
 
 from packaging.utils import canonicalize_name
 
-from buildkit.binary import read_elf
 from buildkit.core import process
 from buildkit.core.context import Context, fingerprint
-from buildkit.core.data import data_folder
 from buildkit.core.errors import BuildFailedError
-from buildkit.core.files import file_digest, read_text
+from buildkit.core.files import file_digest
 from buildkit.core.inputs import Input
 from buildkit.packages import Request, cached_packages
 from buildkit.toolchain.pythons import TargetPython
-from buildkit.toolchain.render import write_template
 
 if TYPE_CHECKING:
     from buildkit.packages.resolution import Resolution
-
-_POSER = "cross_python.py"
 
 
 @dataclass(frozen=True)
@@ -52,7 +47,7 @@ class Venv:
         }
         values = {key: str(path) for key, path in files.items() if path.exists()}
         if self.target:  # for a project that looks for no interpreter
-            values["SOABI"] = _built_with(self.target)["SOABI"]
+            values["SOABI"] = built_with(self.target)["SOABI"]
         defines = {
             f"{package}_{key}": value
             for package in ("Python", "Python3")
@@ -62,12 +57,7 @@ class Venv:
         return defines | ({"CMAKE_POLICY_DEFAULT_CMP0190": "NEW"} if self.target else {})
 
 
-def get_venv(
-    context: Context,
-    base: TargetPython,
-    requirements: Collection[str],
-    target: TargetPython | None = None,
-) -> Venv:
+def get_venv(context: Context, base: TargetPython, requirements: Collection[str]) -> Venv:
     wanted = sorted(requirements)
     request = Request("build", tuple(wanted), base.version, base.executable)
 
@@ -79,17 +69,12 @@ def get_venv(
         inputs = sorted(_install(venv, request, resolution)) if resolution else []
         if inputs:
             context.note(f"Using {', '.join(f'{it.name} {it.version}' for it in inputs)}.")
-        if target:
-            _pose_as(target, venv.site_packages)
         return inputs
 
-    names = [each.prefix.name for each in (base, target) if each]
-    names += [read_text(data_folder("toolchains") / f"{_POSER}.jinja")] if target else []
-    name = f"python-{base.version}-{fingerprint(*names, wanted)}"
+    name = f"python-{base.version}-{fingerprint(base.prefix.name, wanted)}"
     if not wanted:
-        return Venv(base, context.cached("environments", name, fill), target)
-    prefix = cached_packages(context, "environments", name, request, fill)
-    return Venv(base, prefix, target)
+        return Venv(base, context.cached("environments", name, fill))
+    return Venv(base, cached_packages(context, "environments", name, request, fill))
 
 
 def _install(venv: Venv, request: Request, resolution: "Resolution") -> Iterator[Input]:
@@ -101,18 +86,7 @@ def _install(venv: Venv, request: Request, resolution: "Resolution") -> Iterator
             yield Input("python", request.group, name, installed.version, digest)
 
 
-def _pose_as(target: TargetPython, site_packages: Path) -> None:
-    """Backends ask the Python that they run on for its headers, suffix and platform."""
-    built_with = _built_with(target)
-    variables = {key: built_with[key] for key in ("EXT_SUFFIX", "SOABI", "MULTIARCH")}
-    variables["INCLUDEPY"] = str(target.prefix / f"include/python{target.version}")
-    platform = f"linux-{read_elf(target.executable).machine}"
-    module = site_packages / _POSER
-    write_template(module, {"variables": variables, "platform": platform})
-    module.with_suffix(".pth").write_text(f"import {module.stem}\n")
-
-
-def _built_with(python: TargetPython) -> dict[str, str]:
+def built_with(python: TargetPython) -> dict[str, str]:
     data = min(python.prefix.glob(f"lib/python{python.version}/_sysconfigdata__linux_*.py"))
     variables: dict[str, str] = runpy.run_path(str(data))["build_time_vars"]
     return variables

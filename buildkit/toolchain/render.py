@@ -1,4 +1,4 @@
-"""The CMake toolchain file, the Conan profiles and env.sh for one toolchain."""
+"""The files that point CMake, Conan, Meson and the shell at one toolchain."""
 
 import shlex
 from collections.abc import Iterable, Mapping
@@ -12,8 +12,10 @@ import jinja2
 from buildkit.core.context import Context
 from buildkit.core.data import data_folder
 from buildkit.core.files import output_folder, write_if_changed, write_script
+from buildkit.targets.host import host_glibc
 from buildkit.targets.loading import load_profile
 from buildkit.targets.profile import ProfileRef
+from buildkit.targets.versions import version_key
 from buildkit.toolchain.compilers import choose_compilers
 from buildkit.toolchain.cuda_choice import choose_cuda_if_possible
 from buildkit.toolchain.sysroot import choose_sysroot
@@ -42,6 +44,16 @@ class Rendered:
     conan_host: Path
     conan_build: Path
     env_script: Path
+    meson_machine: Path
+
+    @property
+    def cc(self) -> Path:
+        """A C compiler that needs no flags to make the target's code."""
+        return self.env_script.with_name("compilers") / "cc"
+
+    @property
+    def cxx(self) -> Path:
+        return self.cc.with_name("c++")
 
     @property
     def wrappers(self) -> Path:
@@ -79,6 +91,7 @@ def _templates() -> jinja2.Environment:
     templates.filters |= {
         "cmake": _cmake_argument,
         "conan": _conan_value,
+        "meson": _meson_value,
         "shell": lambda value: shlex.quote(str(value)),
         "words": _shell_words,
     }
@@ -102,9 +115,8 @@ def cuda_host_compiler(toolchain: Toolchain, files: Rendered) -> Path:
 
 
 def write_files(toolchain: Toolchain, folder: Path) -> Rendered:
-    rendered = Rendered(
-        *(folder / name for name in ("toolchain.cmake", "conan-host", "conan-build", "env.sh"))
-    )
+    names = ("toolchain.cmake", "conan-host", "conan-build", "env.sh", "meson.ini")
+    rendered = Rendered(*(folder / name for name in names))
     values = {
         "toolchain": toolchain,
         "profile": toolchain.profile,
@@ -116,6 +128,7 @@ def write_files(toolchain: Toolchain, folder: Path) -> Rendered:
         "callers_variables": _SEARCH_VARIABLES + _FLAG_VARIABLES + _CONDA_VARIABLES,
         "pkg_config": _pkg_config_variables(toolchain.sysroot.root),
         "run_on_target": folder / _RUN_ON_TARGET,
+        "meson_option": meson_option(toolchain),
         "cuda": toolchain.cuda,
         "cuda_host": cuda_host_compiler(toolchain, rendered),
     }
@@ -129,7 +142,34 @@ def write_files(toolchain: Toolchain, folder: Path) -> Rendered:
         write_script(rendered.wrappers / _wrapper_name(toolchain, tool), script)
     for path in vars(rendered).values():
         write_template(path, values)
+    _write_compilers(toolchain, rendered)
     return rendered
+
+
+def _write_compilers(toolchain: Toolchain, files: Rendered) -> None:
+    """Under every name by which a Makefile may call one."""
+    flags, compilers = _flags(toolchain), toolchain.compilers
+    files.cc.parent.mkdir(exist_ok=True)
+    for names, command in (
+        (("cc", "gcc"), [compilers.cc, *flags["CFLAGS"]]),
+        (("c++", "g++"), [compilers.cxx, *flags["CXXFLAGS"]]),
+    ):
+        script = _render("compiler.sh", {"command": command, "link": flags["LDFLAGS"]})
+        for name in names:
+            write_script(files.cc.with_name(name), script)
+
+
+def meson_option(toolchain: Toolchain) -> str:
+    """Meson takes a machine file as native only if this machine can run what it links."""
+    is_newer = version_key(toolchain.sysroot.version) > version_key(host_glibc())
+    is_foreign = toolchain.cross or toolchain.loader_flags or is_newer
+    return "--cross-file" if is_foreign else "--native-file"
+
+
+def compiler_variables(toolchain: Toolchain, files: Rendered) -> dict[str, str]:
+    """Like `build_variables`, with every flag inside the compilers, where none can be lost."""
+    variables = build_variables(toolchain, files) | {"CC": files.cc.name, "CXX": files.cxx.name}
+    return {name: value for name, value in variables.items() if name not in _FLAG_VARIABLES}
 
 
 def build_variables(toolchain: Toolchain, files: Rendered) -> dict[str, str]:
@@ -204,6 +244,13 @@ def _shell_words(flags: Iterable[object]) -> list[str]:
 def _cmake_argument(value: object) -> str:
     escaped = str(value).replace("\\", "\\\\").replace('"', '\\"').replace("$", "\\$")
     return f'"{escaped}"'
+
+
+def _meson_value(value: object) -> str:
+    """Meson doubles the backslashes of a machine file itself, so it knows no escapes."""
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_meson_value, value))}]"
+    return f"'''{value}'''" if "'" in str(value) else f"'{value}'"
 
 
 def _conan_value(value: object) -> str:

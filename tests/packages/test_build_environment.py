@@ -7,8 +7,10 @@ from pathlib import Path
 import pytest
 
 from buildkit import BuildFailedError, Context, InputError
+from buildkit.builder.posing import pose_as_target
 from buildkit.builder.venv import get_venv
 from buildkit.core.files import file_digest
+from buildkit.targets.loading import load_profile
 from buildkit.toolchain.pythons import TargetPython, get_python
 from tests.support.indexes import project_files, sdist, wheel
 
@@ -95,13 +97,17 @@ def test_a_cache_that_is_restored_at_another_path(base, index, private, tmp_path
 
 
 @pytest.mark.toolchain
-def test_a_cross_environment_finds_the_headers_after_a_move(tmp_path):
+def test_a_cross_environment_finds_the_headers_after_a_move(tmp_path, monkeypatch):
+    def posing(context, python):
+        monkeypatch.setattr("buildkit.builder.posing.get_target_python", lambda *_: python)
+        return pose_as_target(context, get_venv(context, python, []), load_profile("musllinux_1_2"))
+
     fetched = get_python(Context(), "3.11")
     python = python_in(before := Context(tmp_path / "before"), fetched.prefix, "3.11")
-    get_venv(before, python, [], python)
+    posing(before, python)
     python = python_in(after := Context(before.home.rename(tmp_path / "after")), version="3.11")
     code = "import sysconfig as s; print(s.get_path('include'), s.get_config_var('INCLUDEPY'))"
-    found = output(get_venv(after, python, [], python).python, "-c", code).split()
+    found = output(posing(after, python).python, "-c", code).split()
     assert found == [str(python.prefix / "include/python3.11")] * 2
 
 

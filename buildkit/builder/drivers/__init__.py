@@ -11,7 +11,6 @@ from buildkit.builder.environment import Environment
 from buildkit.builder.plan import Plan, Workspace
 from buildkit.builder.runner import Runner
 from buildkit.builder.source.project import Project
-from buildkit.core.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -47,11 +46,7 @@ def all_drivers() -> list[Driver]:
 
 
 def choose_driver(plan: Plan, project: Project) -> Driver:
-    for driver in all_drivers():
-        if driver.accepts(plan, project):
-            return driver
-    raise InputError(
-        f"{plan.recipe.name} is built by {project.backend}, and without a recipe that names its "
-        "CMake targets, only scikit-build-core projects can be built.",
-        "For a CMake project, write a recipe.toml, and give the project with --source.",
-    )
+    """The general one serves only if no other knows the project better."""
+    drivers, general = all_drivers(), import_module(f"{__name__}.pep517")
+    own = (each for each in drivers if each is not general and each.accepts(plan, project))
+    return next(own, general)

@@ -185,7 +185,7 @@ def _package(job: Job, runner: Runner, output: Path) -> None:
         runner.run(step, [_expand(part, places) for part in package.command], folder)
     else:
         with backend_of(folder, python, runner, step) as backend:
-            backend.build("wheel", output)
+            backend.build("wheel", output, job.plan.config_settings or None)
 
 
 def _expand(text: str, places: Mapping[str, Path]) -> str:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from buildkit.builder.backend import backend_of
+from buildkit.builder.backend import backend_of, with_settings
 from buildkit.builder.drivers import Compiled, Job, cmake
 from buildkit.builder.plan import Plan
 from buildkit.builder.source.project import Project
@@ -20,5 +20,5 @@ def build(job: Job, output: Path) -> Compiled:
     job.runner.context.step(step := f"Compiling {job.plan.recipe.name}")
     python = job.environment.venv.python
     with backend_of(job.project.folder, python, configured.runner, step) as backend:
-        backend.build("wheel", output, settings)
+        backend.build("wheel", output, with_settings(settings, job.plan.config_settings))
     return configured.finish(output)

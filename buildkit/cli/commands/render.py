@@ -13,7 +13,7 @@ def command(
     offline: options.OfflineOption = False,
     output_format: options.FormatOption = options.Format.TEXT,
 ) -> None:
-    """Write toolchain files for CMake, Conan and the shell."""
+    """Write toolchain files for CMake, Conan, Meson and the shell."""
     from buildkit.toolchain.render import render_toolchain
 
     with reporting_context(offline=offline) as context:

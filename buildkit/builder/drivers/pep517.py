@@ -1,0 +1,57 @@
+"""Any backend, setuptools among them. It learns of the target through the environment."""
+
+from pathlib import Path
+
+from buildkit.builder.backend import backend_of, with_settings
+from buildkit.builder.drivers import Compiled, Job
+from buildkit.builder.environment import is_cmake_build
+from buildkit.builder.plan import Plan
+from buildkit.builder.runner import Runner
+from buildkit.builder.settings import ConfigSettings
+from buildkit.builder.source.project import Project
+from buildkit.toolchain.render import write_template
+
+# What CPython's own builds give to extension modules. Some rely on signed integers wrapping.
+_AS_CPYTHON = "-O3 -DNDEBUG -fno-strict-overflow"
+
+
+def accepts(plan: Plan, project: Project) -> bool:
+    return not is_cmake_build(plan, project)
+
+
+def build(job: Job, output: Path) -> Compiled:
+    env = job.runner.env
+    flags = {key: f"{_AS_CPYTHON} {env.get(key, '')}".strip() for key in ("CFLAGS", "CXXFLAGS")}
+    return run_backend(job, job.runner.with_env(flags), output, {})
+
+
+def run_backend(job: Job, runner: Runner, output: Path, settings: ConfigSettings) -> Compiled:
+    """For any driver that leaves the whole build to the backend."""
+    jobs = str(job.plan.jobs)
+    parallel = {"MAKEFLAGS": f"-j{jobs}", "MAX_JOBS": jobs, "NPY_NUM_BUILD_JOBS": jobs}
+    runner = runner.with_env({**parallel, **runner.env, **_for_cmake(job)})
+    runner.context.step(step := f"Compiling {job.plan.recipe.name}")
+    with backend_of(job.project.folder, job.environment.venv.python, runner, step) as backend:
+        backend.build("wheel", output, with_settings(settings, job.plan.config_settings))
+    return Compiled([prefix / "lib" for prefix in _named_prefixes(job.plan)])
+
+
+def prefixes(job: Job) -> list[Path]:
+    """Where CMake is to look for packages."""
+    own = (job.environment.libraries, job.environment.venv.site_packages)
+    return [*_named_prefixes(job.plan), *filter(None, own)]
+
+
+def _for_cmake(job: Job) -> dict[str, str]:
+    """A backend that runs CMake passes none of our arguments, so the toolchain file has them."""
+    plan, environment = job.plan, job.environment
+    defines = {**environment.venv.cmake_defines(), **plan.defines, **plan.user_defines}
+    defines.pop("CMAKE_PREFIX_PATH", None)
+    values = {"defines": defines, "prefixes": prefixes(job), "files": environment.files}
+    file = write_template(environment.files.cmake_toolchain.with_name("backend.cmake"), values)
+    return {"CMAKE_TOOLCHAIN_FILE": str(file), "CMAKE_BUILD_TYPE": "Release"}
+
+
+def _named_prefixes(plan: Plan) -> list[Path]:
+    named = plan.user_defines.get("CMAKE_PREFIX_PATH", "")
+    return [Path(each) for each in named.split(";") if each]
