@@ -17,6 +17,10 @@ from buildkit.core.documents import locate, read_toml
 from buildkit.core.errors import InputError
 from buildkit.recipe.model import Layout, Recipe
 
+# What pip takes for a project that names none.
+_DEFAULT_BACKEND = "setuptools.build_meta:__legacy__"
+_DEFAULT_REQUIRES = ["setuptools>=40.8.0"]
+
 
 @dataclass(frozen=True)
 class Project:
@@ -50,19 +54,22 @@ class Project:
 
 def find_project(tree: Path, recipe: Recipe, python: str, shown_as: object) -> Project:
     """The project in `tree`, by the first of the recipe's layouts that fits."""
+    by_cmake = bool(recipe.cmake.targets)
     for layout in recipe.layouts:
         pyproject = tree / layout.project / "pyproject.toml"
-        if not pyproject.is_file():
+        if not (pyproject.is_file() or pyproject.with_name("setup.py").is_file()):
             continue
         system = _table(pyproject, "build-system")
         project = Project(
             folder=tree / layout.project,
             cmake_folder=tree / layout.cmake,
-            backend=str(system.get("build-backend", "setuptools.build_meta")),
-            requires=_requirements(pyproject, system.get("requires", [])),
+            backend=str(system.get("build-backend", _DEFAULT_BACKEND)),
+            requires=_requirements(
+                pyproject, system.get("requires", [] if system else _DEFAULT_REQUIRES)
+            ),
             requires_python=str(_table(pyproject, "project").get("requires-python", "")),
         )
-        if recipe.cmake.targets and not (project.drives_cmake or project.has_cmake):
+        if by_cmake and not (project.drives_cmake or project.has_cmake):
             continue
         if not project.supports(python):
             raise InputError(
@@ -71,13 +78,13 @@ def find_project(tree: Path, recipe: Recipe, python: str, shown_as: object) -> P
             )
         return project
     expected = " or ".join(
-        f"{PurePosixPath(each.project, 'pyproject.toml')} with "
-        f"{PurePosixPath(each.cmake, 'CMakeLists.txt')}"
+        f"{PurePosixPath(each.project, 'pyproject.toml')} "
+        + (f"with {PurePosixPath(each.cmake, 'CMakeLists.txt')}" if by_cmake else "or setup.py")
         for each in recipe.layouts
     )
     raise InputError(
         f"{shown_as} does not hold {expected}.",
-        "Name the top folder of a CMake-based Python project, or its sdist.",
+        "Name the top folder of a Python project, or its sdist.",
     )
 
 
@@ -128,7 +135,7 @@ def stated_dependencies(project: Project) -> list[str] | None:
 
 
 def _table(pyproject: Path, *keys: str) -> dict[str, Any]:
-    table = read_toml(pyproject)
+    table = read_toml(pyproject) if pyproject.is_file() else {}
     for key in keys:
         if not isinstance(table := table.get(key, {}), dict):
             raise InputError(

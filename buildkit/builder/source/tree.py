@@ -43,7 +43,8 @@ def prepare_tree(
         fresh = unpack(origin, staging / "tree")
     for name in remove_prebuilt(fresh, keep):
         context.warn(f"Leaving out the prebuilt library {name}, which may be stale.")
-    if (project := find_project(fresh)).backend:
+    project = find_project(fresh)
+    if project.backend and (project.folder / "pyproject.toml").is_file():
         _make_readable(project.folder / "pyproject.toml")
     for patch in patches:
         reason = f", since the target lacks {patch.when_lacking}" if patch.when_lacking else ""
