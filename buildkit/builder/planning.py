@@ -26,7 +26,7 @@ from buildkit.recipe.tuning import Tuning, tuning_for
 from buildkit.targets.cuda import RELEASES
 from buildkit.targets.loading import is_built_in, load_profile
 from buildkit.targets.profile import Profile
-from buildkit.targets.versions import version_key
+from buildkit.targets.versions import python_number, version_key
 from buildkit.toolchain import glibc
 from buildkit.toolchain.pythons import choose_python
 from buildkit.toolchain.sysroot import choose_sysroot
@@ -49,7 +49,8 @@ def make_plan(context: Context, settings: Settings, fetched: Source | None = Non
     ]
     python, pythons = plan.python, {python for _, python in alike}
     if pythons and python not in pythons and plan.python_is_default:
-        settings = replace(settings, python=(python := max(pythons, key=version_key)))
+        python = max(sorted(pythons), key=lambda each: version_key(python_number(each)))
+        settings = replace(settings, python=python)
     # A lock of the build for the CPU holds, whatever GPUs the machine has.
     use_gpus = [name for name, each in alike if each == python] != [plan.recipe.name]
     pins = builds.get(key_of(decide(quiet, settings, use_gpus=use_gpus)), frozenset())
@@ -87,9 +88,9 @@ def on_usable_python(context: Context, plan: Plan, attempt: Callable[[Plan], T])
     try:
         return attempt(with_source(context, plan))
     except NoWheelsError as error:
-        newest = int(plan.python.partition(".")[2])
         if plan.lock or not plan.python_is_default:
             raise
+        newest = version_key(plan.python)[1]
         for minor in range(newest - 1, _OLDEST_MINOR - 1, -1):
             context.warn(
                 f"The test's packages cannot be had for Python 3.{minor + 1} on "

@@ -78,7 +78,10 @@ class Settings:
     )
     _: KW_ONLY
     python: str | None = _setting(
-        None, "--python VERSION", "Default: the profile's, or buildkit's own.", in_reuse_key=False
+        None,
+        "--python VERSION",
+        "As 3.12 or 3.14t. Default: the profile's, or buildkit's own.",
+        in_reuse_key=False,
     )
     tree: Path | None = _setting(
         None, "--source PATH", "A tree or sdist for the recipe.", kind=Path, in_reuse_key=False

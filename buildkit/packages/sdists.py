@@ -14,6 +14,7 @@ from buildkit.core.errors import InputError, UnavailableError
 from buildkit.core.files import file_digest, write_if_changed
 from buildkit.core.logins import without_login
 from buildkit.packages.caching import PARTIAL, stand_in
+from buildkit.targets.versions import late_release, python_number
 
 if TYPE_CHECKING:
     from buildkit.packages.indexes import File
@@ -28,8 +29,8 @@ class UnknownProjectError(UnavailableError):
 def allows_python(requires_python: str | None, python: str) -> bool:
     """Whether some release of a version such as 3.12 will do. Like pip, ignore nonsense."""
     with suppress(InvalidSpecifier):
-        allowed, version = SpecifierSet(requires_python or ""), python.removesuffix("t")
-        return f"{version}.0" in allowed or f"{version}.99" in allowed
+        allowed = SpecifierSet(requires_python or "")
+        return f"{python_number(python)}.0" in allowed or late_release(python) in allowed
     return True
 
 

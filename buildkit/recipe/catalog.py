@@ -12,6 +12,7 @@ from buildkit.core.data import data_folder
 from buildkit.core.errors import InputError, suggest
 from buildkit.core.files import expand_home
 from buildkit.recipe.model import RECIPE_FORMAT, Recipe
+from buildkit.targets.versions import python_number
 
 RECIPE_FILE = "recipe.toml"
 
@@ -70,7 +71,8 @@ def recipe_for_distribution(name: str) -> Recipe | None:
 def select_release(recipe: Recipe, version: str | None, python: str) -> Selection:
     """The release asked for, or else the newest known one that supports `python`."""
     known = sorted(recipe.versions, key=Version, reverse=True)
-    usable = [each for each in known if python in SpecifierSet(recipe.versions[each].python)]
+    number = python_number(python)
+    usable = [each for each in known if number in SpecifierSet(recipe.versions[each].python)]
     if version is None:
         if not known:
             raise InputError(

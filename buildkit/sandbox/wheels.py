@@ -28,8 +28,8 @@ from buildkit.packages.request import supported_tags
 from buildkit.sandbox.interpreter import PREFIX, site_packages
 from buildkit.targets.platforms import platform_tags
 from buildkit.targets.profile import Profile
-from buildkit.targets.versions import version_key
-from buildkit.toolchain.pythons import choose_python
+from buildkit.targets.versions import late_release, python_number, version_key
+from buildkit.toolchain.pythons import FIRST_FREE_THREADED, choose_python
 
 GIVEN = "given as a file"
 # installer asserts on some malformed metadata, and zipfile has no common base for its errors.
@@ -131,11 +131,13 @@ def python_for(wheels: Sequence[Wheel], profile: Profile, requested: str | None)
     preferred = choose_python(profile, requested)
     if all(_allows(wheel, preferred) for wheel in wheels):
         return preferred
-    minors = sorted(_PYTHON_MINORS, key=lambda n: (abs(n - version_key(preferred)[1]), -n))
-    allowed = [f"3.{n}" for n in minors if all(_allows(wheel, f"3.{n}") for wheel in wheels)]
+    minor, first = (version_key(python_number(it))[1] for it in (preferred, FIRST_FREE_THREADED))
+    minors = sorted(_PYTHON_MINORS, key=lambda n: (abs(n - minor), -n))
+    known = [*(f"3.{n}" for n in minors), *(f"3.{n}t" for n in minors if n >= first)]
+    allowed = [each for each in known if all(_allows(wheel, each) for wheel in wheels)]
     if not allowed:
         raise InputError(
-            f"No standard CPython from 3.{_PYTHON_MINORS[0]} on can install "
+            f"No CPython from 3.{_PYTHON_MINORS[0]} on can install "
             f"{' and '.join(map(_described, wheels))}.",
             "Use wheels that are built for one and the same version of CPython.",
         )
@@ -156,4 +158,4 @@ def _described(wheel: Wheel) -> str:
 def _allows(wheel: Wheel, python: str) -> bool:
     supported = set(supported_tags(python, [tag.platform for tag in wheel.tags]))
     # The sandbox has a late patch release of each version, which ">=3.11.4" accepts.
-    return bool(supported & wheel.tags) and f"{python}.99" in wheel.requires_python
+    return bool(supported & wheel.tags) and late_release(python) in wheel.requires_python

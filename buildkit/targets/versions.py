@@ -24,3 +24,17 @@ def newest_version(namespace: str, names: Iterable[str]) -> str | None:
     prefix = f"{namespace}_"
     found = (version_key(each.removeprefix(prefix)) for each in names if each.startswith(prefix))
     return dotted(max(found, default=())) or None
+
+
+def is_free_threaded(python: str) -> bool:
+    return python.endswith("t")
+
+
+def python_number(python: str) -> str:
+    """3.14 for both 3.14 and the free-threaded 3.14t."""
+    return python.removesuffix("t")
+
+
+def late_release(python: str) -> str:
+    """Stands for the patch release that will be used, which ">=3.11.4" accepts."""
+    return f"{python_number(python)}.99"

@@ -10,10 +10,12 @@ from buildkit.core.context import Context
 from buildkit.core.errors import InputError
 from buildkit.core.files import link_tree
 from buildkit.targets.profile import Arch, Profile
+from buildkit.targets.versions import is_free_threaded, python_number, version_key
 from buildkit.toolchain import musl
 from buildkit.toolchain.compilers import default_compilers
 from buildkit.toolchain.runtimes import get_runtime, runtime_versions
 
+FIRST_FREE_THREADED = "3.13"
 _ZONES = "share/zoneinfo"
 
 
@@ -30,14 +32,23 @@ class TargetPython:
 def choose_python(profile: Profile, requested: str | None = None) -> str:
     """The version asked for, else the profile's, else the one that runs buildkit."""
     version = requested or profile.python.version or "{}.{}".format(*sys.version_info)
-    if not (match := re.fullmatch(r"(3\.\d+)(\.\d+)?", version, re.ASCII)):
-        raise InputError(f"'{version}' is not a Python 3 version.", "Write it like 3.12.")
-    return match[1]
+    if not (match := re.fullmatch(r"(3\.\d+)(?:\.\d+)?(t?)", version.lower(), re.ASCII)):
+        raise InputError(
+            f"'{version}' is not a Python 3 version.",
+            "Write it like 3.12, or like 3.14t for the free-threaded build.",
+        )
+    if match[2] and version_key(match[1]) < version_key(FIRST_FREE_THREADED):
+        raise InputError(
+            f"Python {match[1]} has no free-threaded build.",
+            f"Choose {FIRST_FREE_THREADED}t or later, or leave out the 't'.",
+        )
+    return match[1] + match[2]
 
 
 def get_python(context: Context, version: str, arch: Arch = "x86_64") -> TargetPython:
     """A CPython that runs on every glibc that buildkit builds for."""
-    specs = [f"python={version}", f"python_abi {version}.* *_cp{version.replace('.', '')}"]
+    number = python_number(version)
+    specs = [f"python={number}", f"python_abi {number}.* *_cp{version.replace('.', '')}"]
     return TargetPython(version, conda.environment(context, f"python-{version}", specs, arch=arch))
 
 
@@ -49,7 +60,7 @@ def get_target_python(context: Context, version: str, profile: Profile) -> Targe
     gcc, sysroot = default_compilers(context), musl.get(context, musl.from_source())
     prefix = get_runtime(
         context,
-        "cpython",
+        "cpython-free-threaded" if is_free_threaded(version) else "cpython",
         release,
         musl.gcc_variables(gcc, sysroot) | {"BUILD_PYTHON": str(native.executable)},
         built_with=sysroot.identity,
@@ -61,9 +72,9 @@ def get_target_python(context: Context, version: str, profile: Profile) -> Targe
 def musl_release(version: str) -> str:
     """The release that is built for musl, for a version such as 3.12."""
     releases = {each.rpartition(".")[0]: each for each in runtime_versions("cpython")}
-    if version not in releases:
+    if python_number(version) not in releases:
         raise InputError(
             f"buildkit has no source of Python {version} to build for musl.",
             f"Choose one of {', '.join(releases)} with --python.",
         )
-    return releases[version]
+    return releases[python_number(version)]

@@ -31,6 +31,7 @@ _RECIPES = {
     "musl": ("musl.py", "musl", "zlib"),
     "llvm-runtimes": ("llvm_runtimes.py", "llvm"),
     "cpython": ("cpython.py", "cpython", "libffi"),
+    "cpython-free-threaded": ("cpython_free_threaded.py", "cpython", "libffi"),
 }
 
 
@@ -60,7 +61,9 @@ def get_runtime(
     file, archive, *others = _RECIPES[name]
     recipe = data_folder("recipes") / "runtimes" / file
     sources = [_sources()[archive][version], *(_sources()[each] for each in others)]
-    pinned = f"{read_text(recipe)}{read_text(recipe.with_name('runtime_sources.py'))}{sources}"
+    imported = re.findall(r"(?m)^from (\w+) import", text := read_text(recipe))
+    beside = filter(Path.is_file, (recipe.with_stem(module) for module in imported))
+    pinned = f"{text}{''.join(map(read_text, beside))}{sources}"
     origin = Input("conan", f"runtime: {name}", name, version, sha256(pinned.encode()).hexdigest())
     context.ledger.record_built_in([origin])
     make = conda.program(context, "make")

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import InvalidName, canonicalize_name
 from packaging.version import InvalidVersion, Version
 
@@ -15,6 +14,7 @@ from buildkit.binary.wheel import parse_metadata
 from buildkit.builder.source.archives import read_top_file
 from buildkit.core.documents import locate, read_toml
 from buildkit.core.errors import InputError
+from buildkit.packages.sdists import allows_python
 from buildkit.recipe.model import Layout, Recipe
 
 # What pip takes for a project that names none.
@@ -45,11 +45,7 @@ class Project:
         return next((path for path in paths if path.is_file()), None)
 
     def supports(self, python: str) -> bool:
-        try:
-            allowed = SpecifierSet(self.requires_python)
-        except InvalidSpecifier:
-            return True  # the backend reports this better
-        return f"{python}.0" in allowed or f"{python}.99" in allowed
+        return allows_python(self.requires_python, python)
 
 
 def find_project(tree: Path, recipe: Recipe, python: str, shown_as: object) -> Project:
