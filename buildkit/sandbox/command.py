@@ -36,13 +36,13 @@ def run_in_sandbox(
     check_platforms(wheels, target)
     workdir = Path.cwd()
     with open_sandbox(context, target, version, wheels, wanted) as sandbox:
-        argv = [*_starter(sandbox, command[0], workdir), *command[1:]]
+        argv = [*starter(sandbox, command[0], workdir), *command[1:]]
         with sandbox.invocation(argv, workdir, str(workdir)) as (wrapped, env, fds):
             context.note(f"Running {sandbox.describe()}.")
             return process.run_attached(wrapped, env=env, pass_fds=fds)
 
 
-def _starter(sandbox: Sandbox, name: str, workdir: Path) -> list[str]:
+def starter(sandbox: Sandbox, name: str, workdir: Path) -> list[str]:
     """The full path that starts `name`. Inside, every mistake here would read "No such file"."""
     program, inside = _locate(sandbox, name, workdir)
     with program.open("rb") as file:

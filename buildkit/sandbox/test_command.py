@@ -1,0 +1,140 @@
+"""Testing installed wheels with the user's own command."""
+
+import shlex
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from buildkit.core import process
+from buildkit.core.context import Context
+from buildkit.core.errors import InputError
+from buildkit.sandbox.command import starter
+from buildkit.sandbox.dependencies import split_requests
+from buildkit.sandbox.environment import Sandbox, open_sandbox
+from buildkit.sandbox.smoke import SmokeResult, result_of
+from buildkit.sandbox.wheels import check_platforms, python_for
+from buildkit.targets.loading import load_profile
+from buildkit.targets.profile import ProfileRef
+
+PROJECT = "{project}"
+DEFAULT_TIMEOUT = 3600.0  # for each step, which may be a whole suite under qemu
+# No lost output, and a traceback even after an abort.
+_VARIABLES = {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1"}
+
+
+@dataclass(frozen=True)
+class Step:
+    """One program to run. `{project}` is filled in wherever it stands."""
+
+    words: tuple[str, ...]
+    variables: Mapping[str, str] = field(default_factory=dict)
+    folder: str = "."
+    """Where it starts."""
+
+
+@dataclass(frozen=True)
+class Command:
+    steps: tuple[Step, ...]
+    """Each runs only if those before it have passed."""
+    copied: tuple[str, ...] = ()
+    """The project's files that the working folder gets."""
+
+    @classmethod
+    def parse(cls, text: str) -> "Command":
+        """Split as by a shell, but nothing else of a shell's has a meaning."""
+        try:
+            words = shlex.split(text)
+        except ValueError as error:
+            raise InputError(
+                f"The test command cannot be split into words: {str(error).lower()}.",
+                f"Correct the quotes in: {text}",
+            ) from None
+        if not words:
+            raise InputError("The test command is empty.", f"Write it like: pytest {PROJECT}/tests")
+        return cls((Step(tuple(words)),))
+
+    @property
+    def needs_project(self) -> bool:
+        texts = ((*step.words, *step.variables.values(), step.folder) for step in self.steps)
+        return bool(self.copied) or any(PROJECT in text for each in texts for text in each)
+
+    def __str__(self) -> str:
+        return " && ".join(shlex.join(step.words) for step in self.steps)
+
+
+def run_test_command(
+    command: str | Command,
+    profile: ProfileRef,
+    *,
+    requirements: Sequence[str | Path],
+    project: Path | None = None,
+    python: str | None = None,
+    context: Context | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+) -> SmokeResult:
+    """Install the wheel files and requirements for the target, and run `command` there.
+
+    It starts in an empty folder, so that it imports what was installed and not the source.
+    `{project}` is a copy of `project`. A test that fails is a result; bad input raises.
+    """
+    context, target = context or Context(), load_profile(profile)
+    command = Command.parse(command) if isinstance(command, str) else command
+    if command.needs_project and project is None:
+        raise InputError(f"There is no project for {PROJECT} to stand for.", "Leave it out.")
+    wheels, wanted = split_requests(requirements)
+    version = python_for(wheels, target, python)
+    check_platforms(wheels, target)
+    with open_sandbox(context, target, version, wheels, wanted) as sandbox:
+        context.step(f"Testing with: {command}")
+        (sandbox.temporary / "test").mkdir()
+        if project and command.needs_project:
+            _copy_project(project, command.copied, sandbox.temporary)
+        output = ""
+        for step in command.steps:
+            result = result_of(_run(sandbox, step, timeout), sandbox, timeout)
+            output += result.output
+            if not result.passed:
+                break
+    return replace(result, output=output)
+
+
+def _copy_project(project: Path, copied: Sequence[str], temporary: Path) -> None:
+    ignore = shutil.ignore_patterns(".git")
+    copy = shutil.copytree(project, temporary / "project", symlinks=True, ignore=ignore)
+    for name in copied:
+        source, place = (copy / name).resolve(), temporary / "test" / name
+        if not (source.exists() and source.is_relative_to(copy)):
+            raise InputError(
+                f"The test needs {name}, which is not in the project.",
+                "Correct 'test-sources', or give another test with --test-command.",
+            )
+        place.parent.mkdir(parents=True, exist_ok=True)
+        if source.is_dir():
+            shutil.copytree(source, place, symlinks=True, dirs_exist_ok=True)
+        else:
+            shutil.copy(source, place)
+
+
+def _run(sandbox: Sandbox, step: Step, timeout: float) -> process.Completed:
+    """Both folders lie in the sandbox's /tmp, so each is seen from the other."""
+    here = sandbox.temporary
+    there = here if sandbox.weak_loader else Path("/tmp")
+
+    def filled(text: str, top: Path = there) -> str:
+        return text.replace(PROJECT, str(top / "project"))
+
+    workdir = (here / "test" / filled(step.folder, here)).resolve()
+    if not (workdir.is_dir() and workdir.is_relative_to(here)):
+        raise InputError(f"The test has no folder {step.folder} to start in.", "Correct its 'cd'.")
+    name = filled(step.words[0], here)
+    try:
+        start = starter(sandbox, str(workdir / name) if name.startswith(".") else name, here)
+    except InputError as error:
+        cure = "If a package supplies the command, install that for the test with --with."
+        raise InputError(error.cause, f"{error.cure}\n{cure}") from None
+    argv = [*(each.replace(str(here), str(there)) for each in start), *map(filled, step.words[1:])]
+    variables = _VARIABLES | {key: filled(value) for key, value in step.variables.items()}
+    inside = str(there / workdir.relative_to(here))
+    with sandbox.invocation(argv, workdir, inside, variables) as (wrapped, env, fds):
+        return process.run(wrapped, env=env, cwd=workdir, pass_fds=fds, timeout=timeout)
