@@ -7,7 +7,7 @@ from typing import Literal
 
 from buildkit.core.errors import InputError
 
-Kind = Literal["source", "recipe", "patch", "profile", "conda", "conan", "python"]
+Kind = Literal["source", "recipe", "patch", "profile", "conda", "conan", "python", "crate"]
 
 
 @dataclass(frozen=True, order=True)
@@ -18,7 +18,7 @@ class Input:
     name: str
     version: str
     digest: str
-    """A SHA-256, or for Conan the recipe's revision."""
+    """A SHA-256, or for Conan the recipe's revision, and for a crate from git its commit."""
 
     def __str__(self) -> str:
         return " ".join(filter(None, (self.name, self.version, f"({self.digest[:12]})")))
@@ -44,6 +44,9 @@ class Ledger:
     def aside(self) -> "Ledger":
         """Has the same pins, for work that must leave no mark on the wheel or its report."""
         return replace(self, used=set(), entries=set(), doubts=[])
+
+    def has_pins(self, kind: Kind, group: str) -> bool:
+        return bool(self._in_group(kind, group))
 
     def pins(self, kind: Kind, group: str) -> list[Input]:
         """What the lock file says that `group` holds; nothing if there is no lock."""

@@ -24,7 +24,7 @@ _TOOLS = f"tools/{_KEYED}"
 _WORK = (f"builds/{_KEYED}", _TOOLS, _LOGS, f"tmp/{SCRATCH_PREFIX}*")
 # What --offline needs, what rendered files point at, and what takes long to compile again.
 _STOCK = (*_SEALED, f"conan-projects/{_KEYED}", "downloads/sdists/*.sdist")
-_DOWNLOADS = ("conda", "pip", "runtimes", "wheels")
+_DOWNLOADS = ("cargo", "conda", "pip", "runtimes", "wheels")
 _TOOLS_CACHES = (*(f"downloads/{name}" for name in _DOWNLOADS), "conan/p", "ccache")
 # ccache dates each by its last use, and does without any that are gone.
 _COMPILED_FILES = "ccache/[0-9a-f]/[0-9a-f]/**/" + "?" * 20 + "*"

@@ -124,7 +124,8 @@ def _load_chain(path: Path, children: tuple[Path, ...]) -> Profile:
 
 def _with_anchored_paths(profile: Profile, folder: Path) -> Profile:
     """A path starts at the profile's folder. Without a slash, it is a name on PATH or a version."""
-    for name, key in (("compiler", "cc"), ("compiler", "cxx"), ("gpu", "cuda")):
+    compilers = (("compiler", key) for key in ("cc", "cxx", "rust", "fortran"))
+    for name, key in (*compilers, ("gpu", "cuda")):
         table = getattr(profile, name)
         if os.sep in (path := getattr(table, key) or ""):
             anchored = table.model_copy(update={key: str(folder / expand_home(path))})

@@ -49,12 +49,13 @@ def _capabilities(value: Any) -> Any:
         raise ValueError(f"{error.cause} {error.cure}".rstrip(".")) from None
 
 
-def _toolkit(value: Any) -> Any:
+def _version_or_path(value: Any) -> Any:
     return value if "/" in str(value) else _dotted_numbers(value)
 
 
 Version = Annotated[str, BeforeValidator(_dotted_numbers)]
 MinorVersion = Annotated[Version, AfterValidator(_has_minor)]
+VersionOrPath = Annotated[Line, BeforeValidator(_version_or_path)]
 TargetPath = Annotated[Line, AfterValidator(_on_target)]
 
 
@@ -79,6 +80,10 @@ class Compiler(Table):
     version: Version | None = None
     cc: Line | None = None
     cxx: Line | None = None
+    rust: VersionOrPath | None = None
+    """A version to fetch, or the path of an installed rustc."""
+    fortran: VersionOrPath | None = None
+    """A version of gfortran to fetch, or the path of an installed one."""
 
 
 class Python(Table):
@@ -110,7 +115,7 @@ class Gpu(Table):
     compute: Annotated[tuple[str, ...], BeforeValidator(_capabilities)] = ()
     """The compute capability of each kind of GPU, such as "8.6" or "8.6+PTX"."""
     driver: Version | None = None
-    cuda: Annotated[Line, BeforeValidator(_toolkit)] | None = None
+    cuda: VersionOrPath | None = None
     """The toolkit to build with: a version to fetch, or the path of an installed one."""
 
 

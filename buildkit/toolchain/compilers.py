@@ -16,7 +16,7 @@ from buildkit.targets.profile import Arch, CompilerFamily, Profile
 from buildkit.targets.versions import version_key
 from buildkit.toolchain.installed_musl import find_installed
 
-_DEFAULT_VERSIONS: dict[CompilerFamily, str] = {"gcc": "14", "clang": "19"}
+DEFAULT_VERSIONS: dict[CompilerFamily, str] = {"gcc": "14", "clang": "19"}
 _BINUTILS = ("ar", "ranlib", "strip", "nm", "objcopy")
 _OLDEST_CLANG_FOR_MUSL = "19"  # conda-forge's earlier ones come without compiler-rt
 _WITHOUT_GCC = ("-stdlib=libc++", "--gcc-toolchain=/nonexistent", "-Qunused-arguments")
@@ -105,7 +105,7 @@ def choose_compilers(
         choice = _identify(_locate(wanted.cc), _locate(wanted.cxx), arch, libc)
     else:
         family = _family_to_fetch(profile, accepted)
-        default = max(_DEFAULT_VERSIONS[family], accepted.get(family, "0"), key=version_key)
+        default = max(DEFAULT_VERSIONS[family], accepted.get(family, "0"), key=version_key)
         choice = CompilerChoice(family, wanted.version or default, arch=arch, libc=libc)
     oldest = accepted.get(choice.family)
     if accepted and (oldest is None or version_key(choice.version) < version_key(oldest)):
@@ -150,7 +150,7 @@ def _family_to_fetch(profile: Profile, accepted: Mapping[CompilerFamily, str]) -
 
 def default_compilers(context: Context) -> Compilers:
     """gcc, for programs of the build machine."""
-    return get_compilers(context, CompilerChoice("gcc", _DEFAULT_VERSIONS["gcc"]))
+    return get_compilers(context, CompilerChoice("gcc", DEFAULT_VERSIONS["gcc"]))
 
 
 def get_compilers(context: Context, choice: CompilerChoice) -> Compilers:
@@ -159,12 +159,12 @@ def get_compilers(context: Context, choice: CompilerChoice) -> Compilers:
         binutils, identity = _binutils_of(cc), _identity_of(cc, cxx)
         return Compilers(choice.family, choice.version, cc, cxx, binutils, identity)
     triple, platform = conda.triple(choice.arch), conda.platform(choice.arch)
-    gcc = choice.version if choice.family == "gcc" else _DEFAULT_VERSIONS["gcc"]
+    gcc = choice.version if choice.family == "gcc" else DEFAULT_VERSIONS["gcc"]
     specs = [f"gxx_impl_{platform}={gcc}", f"sysroot_{platform}={conda.OLDEST_GLIBC}"]
     if choice.family == "clang":
         specs += [f"{name}={choice.version}" for name in ("clangxx", "lld", "llvm-openmp")]
     name = conda.name_for(f"{choice.family}-{choice.version}", choice.arch)
-    prefix = conda.environment(context, name, specs, adjust=_drop_built_in_rpath)
+    prefix = conda.environment(context, name, specs, adjust=drop_built_in_rpath)
     programs = prefix / "bin"
     # This lets the linker see libgomp behind another library, without recording the folder.
     libraries = prefix / ("lib" if choice.arch == "x86_64" else f"{triple}/lib")
@@ -193,7 +193,7 @@ def get_compilers(context: Context, choice: CompilerChoice) -> Compilers:
     )
 
 
-def _drop_built_in_rpath(prefix: Path) -> None:
+def drop_built_in_rpath(prefix: Path) -> None:
     """conda-forge's gcc would record its own folder in everything that it links."""
     for specs in prefix.glob("lib/gcc/*/*/specs"):
         write_if_changed(specs, re.sub(r"%\{!static:-rpath [^}]*\}", "", specs.read_text()))
