@@ -2,7 +2,9 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from ipaddress import ip_address
 from pathlib import Path
@@ -18,6 +20,7 @@ _CA_FILES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "GIT_SSL_C
 _CA_FOLDERS = ("SSL_CERT_DIR", "GIT_SSL_CAPATH")
 _GIT_VARIABLES = "GIT_|HOME$|XDG_|SSH_AUTH_SOCK$"
 _YES, NO = ("1", "true", "yes", "on", "y", "t"), ("0", "false", "no", "off", "n", "f")
+_overrides: ContextVar[Mapping[str, str]] = ContextVar("overrides")
 
 
 @dataclass(frozen=True, repr=False)  # it may hold passwords
@@ -58,8 +61,18 @@ class Settings:
             return False
 
 
+@contextmanager
+def overriding(pip: Mapping[str, str]) -> Iterator[None]:
+    """Within the block, these take the place of pip's settings of the same names."""
+    token = _overrides.set(pip)
+    try:
+        yield
+    finally:
+        _overrides.reset(token)
+
+
 def read_settings() -> Settings:
-    pip = pip_config()
+    pip = {**pip_config(), **_overrides.get({})}
     named = [os.environ.get(name, "") for name in (*_CA_FILES, *_CA_FOLDERS)]
     named.append(pip.get("cert", ""))
     verify = str(conda_config(skip_broken=True)["ssl_verify"] or "")

@@ -26,6 +26,8 @@ from buildkit.core.logins import without_login
 from buildkit.core.network import Settings
 from buildkit.core.user_config import user_path
 
+DOWNLOADS_AT_ONCE = 6
+
 _JSON = "application/vnd.pypi.simple.v1+json"
 _ACCEPT = {"Accept": f"{_JSON}, application/vnd.pypi.simple.v1+html; q=0.1, text/html; q=0.01"}
 # A list without files has such a heading, or no words but those of its links.

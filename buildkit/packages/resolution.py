@@ -1,12 +1,9 @@
 """The releases that satisfy a request, and their files."""
 
-import os
-import re
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from urllib.parse import urljoin
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
@@ -15,19 +12,15 @@ from unearth import Link
 
 from buildkit.core import network
 from buildkit.core.context import Context
-from buildkit.core.download import Downloader
 from buildkit.core.errors import InputError
-from buildkit.core.files import decode_text, read_text
+from buildkit.core.files import read_text
 from buildkit.core.inputs import Input
 from buildkit.core.relay import relaying
-from buildkit.packages.indexes import Indexes, as_url, filename_of
+from buildkit.packages.indexes import DOWNLOADS_AT_ONCE, Indexes, filename_of
 from buildkit.packages.request import Request
-from buildkit.packages.uv import CONSTRAINTS, Uv
+from buildkit.packages.requirements import SOURCE_OPTIONS, pips_constraints
+from buildkit.packages.uv import CONSTRAINTS, Uv, target_options
 from buildkit.packages.view import Candidates, View
-
-_DOWNLOADS_AT_ONCE = 6
-_SOURCE = re.compile(r"-[fi]|--(find-links|(extra-)?index-url|no-index)")
-_INCLUDE = re.compile(r"(?:-[cr]|--constraint|--requirement)[\s=]*(\S+)")
 
 
 @contextmanager
@@ -44,7 +37,7 @@ def resolve(context: Context, request: Request, pins: Sequence[Input]) -> Iterat
 class Resolution:
     def __init__(self, uv: Uv) -> None:
         self._uv, self._listing = uv, uv.scratch / "resolved.txt"
-        self._constraints = list(_read_constraints(uv.context, uv.indexes.downloader))
+        self._constraints = _read_constraints(uv.context, uv.indexes.downloader.settings)
         self._wanted = list(map(_parse, uv.request.requirements))
         self._compile()
         self._links: dict[str, Link] = {}
@@ -71,7 +64,7 @@ class Resolution:
             is_folder = link.is_vcs or (link.is_file and link.file_path.is_dir())
             return None if is_folder else self._uv.indexes.fetch(link)
 
-        with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
+        with ThreadPoolExecutor(DOWNLOADS_AT_ONCE) as pool:
             return dict(zip(self._links, pool.map(fetch_one, self._links.values()), strict=True))
 
     def install(self, python: Path) -> None:
@@ -106,39 +99,23 @@ class Resolution:
         options = ["--no-header", "--no-annotate", "--no-sources", f"--constraint={CONSTRAINTS}"]
         options += [f"--python={request.interpreter}", f"--output-file={self._listing}"]
         options += ["--prerelease=allow"] if settings.pip_flag("pre") else []
-        if request.platforms:
-            # For the markers. The view has chosen by the exact tags, of which uv knows only some.
-            system = "unknown-linux-musl" if "musl" in request.platforms[0] else "manylinux_2_40"
-            options += [f"--python-platform={request.arch}-{system}", "--only-binary=:all:"]
-            options += [f"--python-version={request.python}.99"]
+        options += [*target_options(request), "--only-binary=:all:"] if request.platforms else []
         self._uv.run("pip", "compile", *options, "wanted.txt")
 
 
-def _parse(text: str, where: str = "") -> Requirement:
+def _parse(text: str) -> Requirement:
     try:
         return Requirement(text)
     except InvalidRequirement as error:
         cure = "Write it like 'numpy>=2', or like 'name @ URL'."
-        raise InputError(f"'{text}'{where} is not a requirement.", cure) from error
+        raise InputError(f"'{text}' is not a requirement.", cure) from error
 
 
-def _read_constraints(context: Context, downloader: Downloader) -> Iterator[Requirement]:
+def _read_constraints(context: Context, settings: network.Settings) -> list[Requirement]:
     """The user's for pip. Options among them are passed over, so uv asks no index but ours."""
-    places = [as_url(each) for each in downloader.settings.pip_list("constraint")]
-    for place in places:
-        for line in _lines(downloader, place):
-            where, text = f"in pip's constraints, {place},", os.path.expandvars(line)
-            if included := _INCLUDE.match(text):
-                places += {urljoin(place, included[1])}.difference(places)
-            elif _SOURCE.match(line):
-                context.warn(f"'{line}' {where} is ignored. Set it in pip.conf instead.")
-            elif line and not line.startswith("-"):
-                yield _parse(text.partition(" --")[0], f" {where}")
-
-
-def _lines(downloader: Downloader, url: str) -> list[str]:
-    if url.startswith("file:"):
-        text = read_text(Link(url).file_path)
-    else:
-        text = decode_text(downloader.read("pip's constraints", url)[1])
-    return [each.strip() for each in re.sub(r"(?m)(^|\s)#.*|\\\n", " ", text).splitlines()]
+    found = pips_constraints(settings)
+    for each in found.options:
+        if each.name in SOURCE_OPTIONS:
+            where = f"in pip's constraints, {each.where},"
+            context.warn(f"'{each.text}' {where} is ignored. Set it in pip.conf instead.")
+    return [each.requirement for each in found.constraints]

@@ -28,6 +28,39 @@ from buildkit.packages.view import View
 CONSTRAINTS = "constraints.txt"  # in the scratch folder, since uv would split a path at its spaces
 
 
+def run_uv(
+    context: Context, relay: Relay, scratch: Path, *arguments: str | Path
+) -> process.Completed:
+    own = {
+        "UV_DEFAULT_INDEX": relay.url,  # not an argument, which anyone could read
+        "UV_CACHE_DIR": str(scratch / "uv"),
+        "UV_CREDENTIALS_DIR": str(scratch / "uv"),
+        "UV_HTTP_TIMEOUT": "86400",  # a day: the relay answers once it has the whole file
+        "UV_LINK_MODE": "copy",
+        "TMPDIR": str(scratch),
+    }
+    env = network.git_environment(context) | relay.exempt_from_proxy() | own
+    options = ("--no-config", "--no-python-downloads", "--quiet", "--color=never")
+    return process.run([find_uv_bin(), *options, *arguments], env=env, cwd=scratch)
+
+
+def target_options(request: Request) -> list[str]:
+    """For the markers. The files are chosen by the exact tags, of which uv knows only some."""
+    system = "unknown-linux-musl" if "musl" in request.platforms[0] else "manylinux_2_40"
+    version = request.python.removesuffix("t")
+    return [f"--python-platform={request.arch}-{system}", f"--python-version={version}.99"]
+
+
+def explanation(said: str) -> str:
+    """Why uv found no solution, without its heading."""
+    return said.partition("\n")[2].strip().removeprefix("cause: ") or said
+
+
+def words_of_conflict(said: str) -> set[str]:
+    """Among them are the projects that it is about."""
+    return set(re.findall(r"[\w-]+", said.partition("No solution found")[2]))
+
+
 @dataclass(frozen=True)
 class Uv:
     context: Context
@@ -38,18 +71,7 @@ class Uv:
     scratch: Path
 
     def run(self, *arguments: str | Path) -> None:
-        own = {
-            "UV_DEFAULT_INDEX": self.relay.url,  # not an argument, which anyone could read
-            "UV_CACHE_DIR": str(self.scratch / "uv"),
-            "UV_CREDENTIALS_DIR": str(self.scratch / "uv"),
-            "UV_HTTP_TIMEOUT": "86400",  # a day: the relay answers once it has the whole file
-            "UV_LINK_MODE": "copy",
-            "TMPDIR": str(self.scratch),
-        }
-        env = network.git_environment(self.context) | self.relay.exempt_from_proxy() | own
-        options = ("--no-config", "--no-python-downloads", "--quiet", "--color=never")
-        command = [find_uv_bin(), *options, *arguments]
-        while not (result := process.run(command, env=env, cwd=self.scratch)).ok:
+        while not (result := run_uv(self.context, self.relay, self.scratch, *arguments)).ok:
             if self.relay.failure or not self._allow_more(result.output):
                 raise self.relay.failure or self._failure(result.tail(25))
 
@@ -65,8 +87,7 @@ class Uv:
         return bool(needed)
 
     def _blamed(self, said: str) -> list[str]:
-        words = re.findall(r"[\w-]+", said.partition("No solution found")[2])
-        return sorted(self.view.offered.keys() & words)
+        return sorted(self.view.offered.keys() & words_of_conflict(said))
 
     def _unknown(self, said: str) -> list[str]:
         """The projects that no index has, unless another target might do without them."""
@@ -83,7 +104,7 @@ class Uv:
             if self.indexes.skipped:
                 return next(iter(self.indexes.skipped.values()))
             unknown = ", ".join(self._unknown(said))
-            said = said.partition("\n")[2].strip().removeprefix("cause: ") or said
+            said = explanation(said)
             cure = "Check the requirements, and pip's index settings (pip config list)."
             if (ledger := self.context.ledger).pinned:
                 cure += f" If a pin stands in the way, pin afresh with: {ledger.relock}"

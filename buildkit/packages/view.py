@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from io import BytesIO
 from itertools import product
 from urllib.parse import quote, unquote
@@ -50,7 +50,7 @@ class Candidates:
                 lack = f"the index has no file of {name}=={pin.version} with the pinned hash"
                 raise self._ledger.drift(lack)
             return {}
-        best = {it.version: it for it in reversed(self._usable(self._indexes.files(name), name))}
+        best = {it.version: it for it in reversed(self.usable(self._indexes.files(name), name))}
         wheels = {version: file for version, file in best.items() if file.tags}
         if wheels and self._settings.pip_flag("prefer-binary"):
             return best if self.may_build.setdefault(name, False) else wheels
@@ -68,31 +68,31 @@ class Candidates:
             each.version
             for each in self._indexes.files(name)
             if each.version > taken and each.version in allowed and not each.version.is_prerelease
-            if not each.link.is_yanked and self._suits_python(each)
+            if not each.link.is_yanked and self.suits_python(each)
         }
         # If one of them would serve, then something else holds the project back.
         return max(newer) if newer and newer.isdisjoint(self.of(name)) else None
 
     def _pinned(self, files: list[File], pin: Input) -> File | None:
-        for file in self._usable(files, pin.name):
+        for file in self.usable(files, pin.name):
             if file.has_version(pin.version):
                 listed = hashes_of(file.link).get("sha256")
                 if pin.digest in ("", listed or file_digest(self._indexes.fetch(file.link))):
                     return file
         return None
 
-    def _usable(self, files: list[File], name: str) -> list[File]:
+    def usable(self, files: list[File], name: str) -> list[File]:
         """The best first, and of equals the first that was found."""
-        option = "only-binary" if self._request.platforms else self._format_option(name)
+        option = "only-binary" if self._request.platforms else self.format_option(name)
         wheels, sdists = option != "no-binary", option != "only-binary"
         usable = [each for each in files if (wheels and self._rank(each) if each.tags else sdists)]
         usable.sort(key=lambda it: (not it.link.is_yanked, self._rank(it), it.build), reverse=True)
-        return list(filter(self._suits_python, usable))
+        return list(filter(self.suits_python, usable))
 
     def _rank(self, file: File) -> int:
         return max((self._ranks.get(tag, 0) for tag in file.tags), default=0)
 
-    def _format_option(self, name: str) -> str:
+    def format_option(self, name: str) -> str:
         """The one that applies. As in pip, the project's name wins over :all:."""
         for key, option in product((name, ":all:"), ("only-binary", "no-binary")):
             names = ",".join(self._settings.pip_list(option)).split(",")
@@ -100,7 +100,7 @@ class Candidates:
                 return option
         return ""
 
-    def _suits_python(self, file: File) -> bool:
+    def suits_python(self, file: File) -> bool:
         with suppress(InvalidSpecifier):
             return f"{self._request.python}.99" in SpecifierSet(file.link.requires_python or "")
         return True
@@ -113,7 +113,7 @@ class View:
         self._indexes, self.candidates = indexes, candidates
         self._given = {each.name: each for each in given}
         self._links: dict[str, Link] = {}
-        self._metadata = cache(self._read_metadata)
+        self._metadata = cache(partial(wheel_metadata, indexes))
         self.offered: dict[str, dict[Version, File]] = {}
         self.url = ""
         """The relay's, once it runs."""
@@ -134,9 +134,7 @@ class View:
     def answer(self, method: str, path: str, headers: Mapping[str, str]) -> Reply:
         name, _, file = path.partition("/")
         if not file:
-            page = {"meta": {"api-version": "1.0"}, "name": name, "files": self._page(name)}
-            kind = {"Content-Type": "application/vnd.pypi.simple.v1+json"}
-            return Reply(BytesIO(json.dumps(page).encode()), kind)
+            return page_reply(name, self._page(name))
         if name in self._given:
             metadata = str(self._given[name])
         elif path.endswith(".metadata"):
@@ -160,30 +158,44 @@ class View:
     def _page(self, name: str) -> list[dict[str, object]]:
         if given := self._given.get(name):
             wheel = f"{name.replace('-', '_')}-{given.version}-py3-none-any.whl"
-            return [_entry(wheel, wheel)]
+            return [page_entry(wheel, wheel)]
         self.offered[name] = self.candidates.of(name)
         page = []
         for version, file in self.offered[name].items():
             path = f"{version}/{filename_of(file.link)}"
             self._links[f"{name}/{path}"] = file.link
             yanked = file.link.is_yanked and name not in self.candidates.pins
-            page.append(_entry(filename_of(file.link), path) | {"yanked": yanked})
+            page.append(page_entry(filename_of(file.link), path) | {"yanked": yanked})
         return page
 
-    def _read_metadata(self, wheel: Link) -> bytes:
-        if wheel.dist_info_link and not wheel.is_file:
-            with suppress(DownloadError):  # some mirrors announce it, and do not have it
-                _, body = self._indexes.downloader.read("metadata", wheel.dist_info_link.url)
-                if b"Metadata-Version:" in body:  # or uv would pass over the release
-                    return body
-        file = self._indexes.fetch(wheel)
-        try:
-            return read_metadata(file)
-        except InputError as error:
-            cause = f"{wheel.url} is not a valid wheel.\n{error.cause}"
-            raise UnavailableError(cause, "Replace or remove it there.") from error
+
+def announced_metadata(indexes: Indexes, wheel: Link) -> bytes:
+    """Its METADATA file, if the index serves that apart."""
+    if wheel.dist_info_link and not wheel.is_file:
+        with suppress(DownloadError):  # some mirrors announce it, and do not have it
+            _, body = indexes.downloader.read("metadata", wheel.dist_info_link.url)
+            if b"Metadata-Version:" in body:  # or uv would pass over the release
+                return body
+    return b""
 
 
-def _entry(filename: str, path: str) -> dict[str, object]:
+def wheel_metadata(indexes: Indexes, wheel: Link) -> bytes:
+    if announced := announced_metadata(indexes, wheel):
+        return announced
+    file = indexes.fetch(wheel)
+    try:
+        return read_metadata(file)
+    except InputError as error:
+        cause = f"{wheel.url} is not a valid wheel.\n{error.cause}"
+        raise UnavailableError(cause, "Replace or remove it there.") from error
+
+
+def page_reply(name: str, entries: Sequence[Mapping[str, object]]) -> Reply:
+    page = {"meta": {"api-version": "1.0"}, "name": name, "files": entries}
+    kind = {"Content-Type": "application/vnd.pypi.simple.v1+json"}
+    return Reply(BytesIO(json.dumps(page).encode()), kind)
+
+
+def page_entry(filename: str, path: str) -> dict[str, object]:
     has_metadata = filename.endswith(".whl")
     return {"filename": filename, "url": quote(path), "hashes": {}, "core-metadata": has_metadata}
