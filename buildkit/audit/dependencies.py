@@ -10,6 +10,7 @@ from buildkit.binary.wheel import SITE_PACKAGES, normalised
 
 LIBPYTHON = re.compile(r"lib(python|pypy)[\d.]*[a-z]*(-c)?\.so[\d.]*")
 GPU_DRIVER = re.compile(r"lib(cuda|nvidia-ml|nvcuvid)\.so[\d.]*")
+COMPILER_RUNTIME = re.compile(r"lib(g?omp|atomic|quadmath|itm|stdc\+\+|gcc_s)\.so[\d.]*")
 
 _CUDA = "cudart cublas* cufft* cufile* cupti curand cusolver* cusparse* nvJitLink nvrtc* nvToolsExt"
 # For projects whose libraries are not named after them: the names between "lib" and ".so".

@@ -3,26 +3,39 @@
 import os
 import posixpath
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 
+from buildkit.audit.dependencies import COMPILER_RUNTIME
+from buildkit.audit.rules.versions import has_version
 from buildkit.audit.subject import fits
 from buildkit.audit.targets import GLIBC_OWN_NAME, Target
-from buildkit.binary import Binary, DamagedElfError, read_elf
+from buildkit.binary import Binary, DamagedElfError, ElfFacts, read_elf
 from buildkit.binary.loader import ORIGIN, search_entries
 from buildkit.binary.wheel import SITE_PACKAGES, WheelFacts, installed_location
+from buildkit.core.context import Context
 from buildkit.core.files import file_digest
+from buildkit.targets.profile import Profile
+from buildkit.toolchain.compilers import choose_compilers, get_compilers
 
 
 class Bundler:
     def __init__(
-        self, tree: Path, wheel: WheelFacts, target: Target, library_dirs: Sequence[Path]
+        self,
+        tree: Path,
+        wheel: WheelFacts,
+        target: Target,
+        library_dirs: Sequence[Path],
+        runtime_folders: Callable[[], Sequence[Path]] = tuple,
     ) -> None:
+        """`runtime_folders` is asked only for a compiler's runtime that has no fitting copy."""
         self._tree = tree
         self._wheel = wheel
         self._target = target
         self._library_dirs = library_dirs
+        self._runtime_folders = runtime_folders
         self._copies: dict[tuple[str, str], Binary] = {}
         self.origins: dict[Binary, Path] = {}
         """Where each copy came from."""
@@ -32,18 +45,11 @@ class Bundler:
         if GLIBC_OWN_NAME.fullmatch(posixpath.basename(name)):
             return None  # a part of libc works only with the rest of that very libc
         folder = self._folder_for(requester)
-        for candidate in self._candidates(name, requester):
-            # A file may be a linker script, or be for another processor.
-            with suppress(DamagedElfError, OSError):
-                if not candidate.is_file():
-                    continue
-                elf = read_elf(candidate)
-                member = f"{folder}/{_unique_name(name, candidate)}"
-                copy = Binary(member, installed_location(member), elf)
-                if elf.kind == "library" and fits(copy, self._target):
-                    break
-        else:
+        if not (found := self._choose(name, requester)):
             return None
+        candidate, elf = found
+        member = f"{folder}/{_unique_name(name, candidate)}"
+        copy = Binary(member, installed_location(member), elf)
         if (folder, copy.name) not in self._copies:
             (self._tree / folder).mkdir(parents=True, exist_ok=True)
             shutil.copyfile(candidate, self._tree / member)
@@ -51,6 +57,31 @@ class Bundler:
             self._copies[folder, copy.name] = copy
             self.origins[copy] = candidate
         return self._copies[folder, copy.name]
+
+    def _choose(self, name: str, requester: Binary) -> tuple[Path, ElfFacts] | None:
+        """The first copy that can load on the target, or else the first, for the audit to name."""
+        files = self._candidates(name, requester)
+        if COMPILER_RUNTIME.fullmatch(name):
+            files = chain(files, self._from_toolchain(name))
+        first = None
+        for file in files:
+            # A file may be a linker script, or be for another processor.
+            with suppress(DamagedElfError, OSError):
+                if not file.is_file():
+                    continue
+                elf = read_elf(file)
+                if elf.kind == "library" and fits(Binary(name, name, elf), self._target):
+                    if self._is_old_enough(elf):
+                        return file, elf
+                    first = first or (file, elf)
+        return first
+
+    def _is_old_enough(self, elf: ElfFacts) -> bool:
+        needs = (need for need in elf.version_needs if self._target.has_library(need.library))
+        return all(need.weak or has_version(self._target, need.version) for need in needs)
+
+    def _from_toolchain(self, name: str) -> Iterator[Path]:
+        yield from (folder / name for folder in self._runtime_folders())
 
     def _folder_for(self, requester: Binary) -> str:
         """The way from bin/ to site-packages varies with the Python, so scripts get lib/."""
@@ -75,6 +106,14 @@ def host_library_dirs() -> list[Path]:
     chosen = [Path(entry) for entry in os.environ.get("LD_LIBRARY_PATH", "").split(":") if entry]
     roots = [Path(root, lib) for root in ("/usr/local", "/usr", "/") for lib in ("lib64", "lib")]
     return chosen + [each for root in roots for each in (*sorted(root.glob("*-linux-*")), root)]
+
+
+def toolchain_runtime_folders(context: Context | None, profile: Profile | None) -> list[Path]:
+    """Where the profile's compilers keep libgomp and its like. This may download them."""
+    # The toolchain for musl has LLVM's runtimes, which cannot stand in for those of GCC.
+    if not (context and profile and profile.libc.kind == "glibc"):
+        return []
+    return get_compilers(context, choose_compilers(profile)).runtime_folders()
 
 
 def _unique_name(name: str, file: Path) -> str:

@@ -4,6 +4,7 @@ import shlex
 import shutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from buildkit.audit import Finding, Report, audit_paths
@@ -18,7 +19,7 @@ from buildkit.core.context import Context
 from buildkit.core.errors import CheckFailedError, InputError
 from buildkit.core.files import output_folder, replacing
 from buildkit.repair import editing
-from buildkit.repair.bundling import Bundler
+from buildkit.repair.bundling import Bundler, toolchain_runtime_folders
 from buildkit.repair.packing import pack, unpack
 from buildkit.repair.planning import plan_edits
 from buildkit.targets.loading import load_profile
@@ -54,13 +55,15 @@ def repair_wheel(
 ) -> Repaired:
     """Bundle libraries, clean rpaths, and write the true tag, into a new wheel in `output`.
 
-    Libraries are sought in `library_dirs`, then in the binary's absolute rpaths, and nowhere else.
+    Libraries are sought in `library_dirs`, then in the binary's absolute rpaths. A compiler's
+    runtime, such as libgomp, that neither has for the target comes from `profile`'s toolchain.
     `amend` may add files to the unpacked .dist-info folder. It is also told where each bundled
     library came from. `compute` names the target's GPUs, in place of the profile's.
     """
-    with (context or Context()).scratch() as scratch:
+    context = context or Context()
+    with context.scratch() as scratch:
         repair = Repair(wheel, scratch / "tree", profile, provided)
-        repair.mend(library_dirs)
+        repair.mend(library_dirs, context)
         if amend:
             amend(repair.dist_info, repair.bundled)
         candidate = repair.pack(scratch)
@@ -95,13 +98,15 @@ class Repair:
         self.bundled: dict[str, Path] = {}
         """Each library that was copied in, and where it came from."""
 
-    def mend(self, library_dirs: Sequence[Path]) -> None:
+    def mend(self, library_dirs: Sequence[Path], context: Context | None = None) -> None:
+        """With a `context`, the profile's toolchain is fetched if a runtime must come from it."""
         if not (target := self._target or _own_platform(self._original)):
             return
         subject = Subject(
             self._original, target, self._original.binaries, frozenset(self._provided)
         )
-        bundler = Bundler(self._tree, self._facts, target, library_dirs)
+        runtimes = partial(toolchain_runtime_folders, context, self._profile)
+        bundler = Bundler(self._tree, self._facts, target, library_dirs, runtimes)
         fixed_folders = self._profile.libc.rpath if self._profile else ()
         edits = plan_edits(subject, self._tree, bundler, fixed_folders)
         self.bundled = {copy.path: origin for copy, origin in bundler.origins.items()}
@@ -177,6 +182,6 @@ def _publish(candidate: Path, original: Path, output: Path) -> Path:
         raise InputError(
             f"The repaired wheel would replace {original}.", "Name another folder with -o."
         )
-    with replacing(result) as partial:
-        shutil.copyfile(candidate, partial)
+    with replacing(result) as unfinished:
+        shutil.copyfile(candidate, unfinished)
     return result

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import pytest
 
@@ -13,6 +14,7 @@ from buildkit.binary import wheel_binaries
 from buildkit.core.context import Context
 from buildkit.core.errors import CheckFailedError, InputError
 from buildkit.repair import repair_wheel
+from buildkit.repair.bundling import host_library_dirs
 from tests.support.elf import (
     AARCH64,
     GCC,
@@ -269,3 +271,16 @@ def test_another_systems_wheel_is_not_called_repaired(tree, repair):
     tree.write("p/a.pyd", b"MZ" + bytes(60))
     with pytest.raises(InputError, match="only wheels for Linux"):
         repair(wheel(tree, "win_amd64"))
+
+
+@pytest.mark.toolchain
+@pytest.mark.parametrize(
+    ("cc", "profile"), [(GCC, "manylinux_2_17"), (AARCH64, "manylinux_2_28-aarch64")]
+)
+def test_a_runtime_that_is_too_new_here_comes_from_the_toolchain(tree, tmp_path, cc, profile):
+    tree.library("p/a.so", OPENMP, "-fopenmp", "-nostartfiles", cc=cc)
+    built = wheel(tree, "linux_x86_64" if cc == GCC else "linux_aarch64")
+    folders = [*host_library_dirs(), Path("/usr/aarch64-linux-gnu/lib")]
+    repaired = repair_wheel(built, tmp_path / "out", profile=profile, library_dirs=folders)
+    assert f"bundled from {Context().home}" in repaired.changes[0]
+    assert "manylinux_2_17" in repaired.wheel.name

@@ -30,7 +30,7 @@ def target_versions(subject: Subject) -> Iterator[Finding]:
             continue
         for need in _needs(link.requester, link.name):
             namespace, _, number = need.version.partition("_")
-            if not _has_version(target, namespace, number):
+            if not has_version(target, need.version):
                 # One finding covers a namespace's numbered versions; each other stands alone.
                 lacking[link.requester, namespace if version_key(number) else need.version].append(
                     need
@@ -84,12 +84,14 @@ def _needs(binary: Binary, library: str) -> list[VersionNeed]:
     return [need for need in binary.elf.needs_by_library.get(library, ()) if not need.weak]
 
 
-def _has_version(target: Target, namespace: str, number: str) -> bool:
+def has_version(target: Target, version: str) -> bool:
+    """Whether the target's own libraries define a symbol version, such as GLIBC_2.34."""
+    namespace, _, number = version.partition("_")
     if number == "PRIVATE":
         return False
     if not target.version:
         return True
-    if feature := _LOADER_FEATURES.get(f"{namespace}_{number}"):
+    if feature := _LOADER_FEATURES.get(version):
         return target.version >= feature[0]
     if version_key(number) and namespace in target.ceilings:
         return version_key(number) <= target.ceilings[namespace]
