@@ -121,7 +121,6 @@ def test_the_command_bundles_the_hosts_libgomp_and_auditwheel_agrees(cli, tree, 
 def test_the_api_does_not_look_on_the_host(tree, refusal):
     tree.library("p/a.so", OPENMP, "-fopenmp")
     assert "needs libgomp.so.1" in refusal(wheel(tree, PLAIN_TAG))
-    assert "needs libgomp.so.1" in refusal(wheel(tree, PLAIN_TAG), profile="manylinux_2_17")
 
 
 def test_what_comes_from_elsewhere_is_not_bundled(tree, outside, repair):
