@@ -104,6 +104,10 @@ def run_smoke_test(
         argv = [sandbox.python_inside, *_PYTHON_OPTIONS, f"./{test.name}"]
         with sandbox.invocation(argv, cwd, "/test") as (command, env, fds):
             finished = process.run(command, env=env, cwd=cwd, pass_fds=fds, timeout=timeout)
+    return result_of(finished, sandbox, timeout)
+
+
+def result_of(finished: process.Completed, sandbox: Sandbox, timeout: float) -> SmokeResult:
     output = finished.output
     if finished.timed_out:
         output += (
@@ -114,9 +118,9 @@ def run_smoke_test(
         passed=finished.ok and not finished.timed_out,
         output=output,
         isolation=sandbox.isolation,
-        python=version,
+        python=sandbox.python,
         summary=f"{_outcome(finished)} {sandbox.describe()}.",
-        **_libc_fields(target, sandbox.system.version),
+        **_libc_fields(sandbox.profile, sandbox.system.version),
     )
 
 
