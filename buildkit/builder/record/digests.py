@@ -29,7 +29,7 @@ PROFILE_KEYS: dict[str, Any] = {
         "libdir": None,
         "rpath": [],
     },
-    "compiler": {"family": None, "version": None, "cc": None, "cxx": None},
+    "compiler": dict.fromkeys(("family", "version", "cc", "cxx", "rust", "fortran")),
     "python": {"version": None},
     "flags": {"c": [], "cxx": [], "link": []},
     "runtime": {
@@ -80,7 +80,11 @@ RECIPE_KEYS: dict[str, Any] = {
     "backend": {"config_settings": {}, "environment": {}},
 }
 # These differ between machines.
-_PATHS = {"libc": ("sysroot", "toolchain"), "compiler": ("cc", "cxx"), "gpu": ("cuda",)}
+_PATHS = {
+    "libc": ("sysroot", "toolchain"),
+    "compiler": ("cc", "cxx", "rust", "fortran"),
+    "gpu": ("cuda",),
+}
 
 
 def text_digest(*texts: str) -> str:
