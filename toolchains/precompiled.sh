@@ -13,7 +13,7 @@ if [ "$mode" = use ]; then
     exec "$@"
 fi
 
-"$@"
+BUILDKIT_UNCACHED=1 "$@"
 for argument; do
     case ${previous-} in
     -o) output=$argument ;;
