@@ -9,7 +9,7 @@ from packaging.requirements import Requirement
 from packaging.tags import Tag, compatible_tags, cpython_tags
 
 from buildkit.core.redaction import redact
-from buildkit.targets.versions import version_key
+from buildkit.targets.versions import late_release, python_number, version_key
 
 
 @dataclass(frozen=True)
@@ -49,10 +49,10 @@ class Request:
     def applies(self, requirement: Requirement, extra: str = "") -> bool:
         """Whether its marker holds on the target."""
         target = {
-            "python_version": self.python,
-            "python_full_version": f"{self.python}.99",
+            "python_version": python_number(self.python),
+            "python_full_version": late_release(self.python),
             "implementation_name": "cpython",
-            "implementation_version": f"{self.python}.99",
+            "implementation_version": late_release(self.python),
             "platform_python_implementation": "CPython",
             "platform_machine": self.arch,
             "extra": extra,
@@ -71,8 +71,8 @@ def group_name(purpose: str, requirements: Sequence[str]) -> str:
 
 def supported_tags(python: str, platforms: Sequence[str]) -> list[Tag]:
     """What CPython of that version installs, best first. No platforms means this machine's."""
-    version, interpreter = version_key(python), f"cp{python.replace('.', '')}"
+    version, abi = version_key(python_number(python)), f"cp{python.replace('.', '')}"
     return [
-        *cpython_tags(version, [interpreter], platforms or None),
-        *compatible_tags(version, interpreter, platforms or None),
+        *cpython_tags(version, [abi], platforms or None),
+        *compatible_tags(version, abi.removesuffix("t"), platforms or None),
     ]

@@ -24,6 +24,7 @@ from buildkit.core.inputs import Input, Ledger
 from buildkit.core.relay import Reply
 from buildkit.packages.indexes import File, Indexes, filename_of, hashes_of
 from buildkit.packages.request import Given, Request, supported_tags
+from buildkit.targets.versions import late_release
 
 _BY_ADDRESS = re.compile(r"(?im)^((?:Requires-Dist:\s*)?([\w.-]+) *(?:\[.*?\])?) *@ *(\S+)")
 
@@ -102,7 +103,9 @@ class Candidates:
 
     def suits_python(self, file: File) -> bool:
         with suppress(InvalidSpecifier):
-            return f"{self._request.python}.99" in SpecifierSet(file.link.requires_python or "")
+            return late_release(self._request.python) in SpecifierSet(
+                file.link.requires_python or ""
+            )
         return True
 
 
