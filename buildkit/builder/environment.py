@@ -8,6 +8,7 @@ from pathlib import Path
 from buildkit.binary.wheel import parse_metadata
 from buildkit.builder.backend import backend_of
 from buildkit.builder.conan import installing as conan
+from buildkit.builder.named_paths import named_paths
 from buildkit.builder.plan import Plan, Workspace
 from buildkit.builder.posing import pose_as_target
 from buildkit.builder.prefix_map import path_flags
@@ -21,6 +22,7 @@ from buildkit.core.context import Context
 from buildkit.core.programs import link_cmake_and_ninja
 from buildkit.explain.failures import SourceMap
 from buildkit.packages import group_name
+from buildkit.toolchain.guard import guarded
 from buildkit.toolchain.pythons import get_python
 from buildkit.toolchain.render import (
     Rendered,
@@ -66,6 +68,7 @@ def prepare_environment(
     if plan.recipe.needs.runs_tools or not by_cmake:
         # Its tools must run here. The repair step gives the wheel's own files these settings.
         toolchain = replace(toolchain, loader_flags=(), rpath_flags=())
+    toolchain = guarded(context, toolchain, named_paths(plan))
     runner = _runner(context, plan, workspace, toolchain)
     venv = _venv(context, plan, project)
     flags = path_flags(context, workspace, toolchain, venv, any_folder=not by_cmake)

@@ -12,6 +12,7 @@ from typing import TypeVar
 
 from buildkit.audit import Report
 from buildkit.builder.checks import check_gpu_code, only_wheel
+from buildkit.builder.compiling import compile_for_target
 from buildkit.builder.cross_tools import provide_tools
 from buildkit.builder.drivers import Job, choose_driver
 from buildkit.builder.environment import ask_for_dependencies, prepare_environment
@@ -117,7 +118,7 @@ def _build(context: Context, plan: Plan, workspace: Workspace, project: Project)
     history, unrepaired = ninja_history(workspace.build), workspace.empty("built")
     with compiler_cache(plan, workspace, environment) as ccache:
         job = Job(plan, workspace, project, environment, ccache.runner)
-        compiled = driver.build(job, unrepaired)
+        compiled = compile_for_target(driver, job, unrepaired)
     wheel = only_wheel(unrepaired, workspace.log)
     if plan.cuda:
         check_gpu_code(wheel, plan.cuda.compute, required=plan.requires_gpu_code)

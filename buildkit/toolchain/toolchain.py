@@ -52,6 +52,8 @@ class Toolchain:
     cross: Cross | None = None
     tool_link_flags: tuple[str, ...] = ()
     """For tools that run on the build machine, whose C++ runtime may be older than ours."""
+    unguarded: Compilers | None = None
+    """The real compilers, where `compilers` names the scripts of guard.py."""
 
     @property
     def own_runtimes(self) -> bool:

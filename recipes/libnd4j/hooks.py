@@ -109,7 +109,8 @@ def next_step(build: Build, home: Path) -> NextStep:
 def _jni_compiler(build: Build, home: Path) -> Path:
     """JavaCPP ignores CMake's toolchain, and the machine's g++ would bring its glibc back."""
     toolchain, script = build.toolchain, home / "jni-g++"
-    command = [str(toolchain.compilers.cxx), *toolchain.cuda_host_flags, *toolchain.link_flags]
+    compilers = toolchain.unguarded or toolchain.compilers
+    command = [str(compilers.cxx), *toolchain.cuda_host_flags, *toolchain.link_flags]
     if toolchain.cuda:
         command += [f"-I{toolchain.cuda.target / 'include'}"]
     script.write_text(f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n', "utf-8")

@@ -46,7 +46,8 @@ def compiler_cache(
 ) -> Iterator[CompilerCache]:
     """Its runner compiles through ccache, which sends what it lacks to any distcc workers."""
     toolchain, headers = environment.toolchain, environment.headers
-    runner = distributed(environment.runner, plan, workspace, toolchain.compilers)
+    compilers = toolchain.unguarded or toolchain.compilers
+    runner = distributed(environment.runner, plan, workspace, compilers)
     statistics = workspace.empty("ccache") / "statistics"
     statistics.touch()
     settings = {
