@@ -16,6 +16,7 @@ from buildkit.toolchain.compilers import CompilerChoice, Compilers, get_compiler
 from buildkit.toolchain.cross import Cross, get_cross, thread_stacks_object
 from buildkit.toolchain.cuda import Cuda, get_cuda
 from buildkit.toolchain.cuda_choice import CudaChoice
+from buildkit.toolchain.fortran import Fortran
 from buildkit.toolchain.runtimes import check_home
 from buildkit.toolchain.sysroot import Sysroot, SysrootChoice, get_sysroot
 
@@ -50,6 +51,9 @@ class Toolchain:
     """Keep the folders of one build out of its binaries."""
     cuda: Cuda | None = None
     cross: Cross | None = None
+    fortran: Fortran | None = None
+    libraries: Path | None = None
+    """A prefix with the native libraries that the settings name. The flags already search it."""
     tool_link_flags: tuple[str, ...] = ()
     """For tools that run on the build machine, whose C++ runtime may be older than ours."""
     unguarded: Compilers | None = None
@@ -69,7 +73,8 @@ class Toolchain:
 
     def runtime_folders(self) -> list[Path]:
         """Where the OpenMP runtime and its like are."""
-        return [self.sysroot.libdir] if self.own_runtimes else self.compilers.runtime_folders()
+        own = [self.sysroot.libdir] if self.own_runtimes else self.compilers.runtime_folders()
+        return [*own, *([self.fortran.runtime_folder] if self.fortran else [])]
 
     @property
     def cuda_host_flags(self) -> list[str]:
@@ -124,7 +129,7 @@ def get_toolchain(
     static_runtime = has_libstdcxx and _needs_static_runtime(profile, compilers)
 
     def inert(*flags: str) -> tuple[str, ...]:
-        return tuple(_inert(context, flag) for flag in flags)
+        return tuple(inert_flag(context, flag) for flag in flags)
 
     def statically(used: Compilers) -> tuple[str, ...]:
         return (*_STATIC_RUNTIME, *inert(f"-L{_static_runtime_scripts(context, used)}"))
@@ -185,7 +190,7 @@ def _needs_static_runtime(profile: Profile, compilers: Compilers) -> bool:
     return not (ours and theirs and version_key(theirs) >= (3, 4, int(ours[1])))
 
 
-def _inert(context: Context, flag: str) -> str:
+def inert_flag(context: Context, flag: str) -> str:
     """Keep a flag one literal argument through CMake, Conan, Make and the shell.
 
     They disagree on quoting, and Conan does none, so any flag that would need it goes into a
