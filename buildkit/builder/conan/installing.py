@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +58,10 @@ class Dependencies:
     """Relative to the output folder."""
     program_folders: tuple[Path, ...] = ()
     library_folders: tuple[Path, ...] = ()
+
+    def with_libraries(self, more: "Dependencies") -> "Dependencies":
+        folders = self.library_folders + more.library_folders
+        return replace(self, packages=self.packages + more.packages, library_folders=folders)
 
 
 def wanted_by(recipe: Conan, project: Project) -> list[str]:
@@ -118,7 +122,7 @@ def install(
         (hooks := home / "extensions/hooks").mkdir(parents=True, exist_ok=True)
         shutil.copyfile(data_folder("toolchains") / _HOOK, hooks / _HOOK)
         _remove_retired(runner, home)
-        built_in = _export(runner, _recipes_in(data_folder("recipes")))
+        built_in = _export(runner, _built_in_recipes(wanted))
         pins.check_own(context.ledger, theirs := _export(runner, own))
         command += pins.lock_options(context.ledger, built_in, output)
         command += _meaning_ours(context.ledger, wanted, theirs, output)
@@ -163,6 +167,13 @@ def _meaning_ours(
     lines = "".join(f"{each}@: {each}{NAMESPACE}\n" for each in pinned)
     (folder / "ours").write_text(f"[replace_requires]\n{lines}[replace_tool_requires]\n{lines}")
     return [*named, f"--profile:host={folder / 'ours'}"]
+
+
+def _built_in_recipes(wanted: Sequence[str]) -> list[Path]:
+    """Exporting takes a second, so a native library's is left out unless it is asked for."""
+    libraries = _recipes_in(data_folder("recipes") / "libraries")
+    asked = [each for each in libraries if f"={each.parent.name}/" in " ".join(wanted)]
+    return [*_recipes_in(data_folder("recipes")), *asked]
 
 
 def _recipes_in(folder: Path) -> list[Path]:
