@@ -55,6 +55,8 @@ def compile_for_target(driver: Driver, job: Job, output: Path) -> Compiled:
         if made.is_relative_to(workspace.folder):
             remove_tree(made)
     workspace.empty(workspace.build.name)
+    if rust := job.environment.rust:  # Cargo does not look for the objects of a crate's C
+        remove_tree(rust.objects)
     remove_tree(output)
     output.mkdir()
     # nvcc's cache sits outside the scripts, and would answer with the first attempt.

@@ -1,7 +1,7 @@
 """Everything that a build needs beside its source: toolchain, Python, tools and dependencies."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -9,6 +9,9 @@ from buildkit.binary.wheel import parse_metadata
 from buildkit.builder.backend import backend_of
 from buildkit.builder.conan import installing as conan
 from buildkit.builder.named_paths import named_paths
+from buildkit.builder.native.cargo import RustBuild, prepare_rust
+from buildkit.builder.native.fortran import with_fortran
+from buildkit.builder.native.libraries import fetch_libraries
 from buildkit.builder.plan import Plan, Workspace
 from buildkit.builder.posing import pose_as_target
 from buildkit.builder.prefix_map import path_flags
@@ -47,6 +50,7 @@ class Environment:
     """The prefix with the target's libraries from conda-forge."""
     headers: str
     """Changes when the source gains or loses a header."""
+    rust: RustBuild | None = None
 
     @property
     def library_folders(self) -> list[Path]:
@@ -64,6 +68,8 @@ def prepare_environment(
     context: Context, plan: Plan, workspace: Workspace, project: Project
 ) -> Environment:
     toolchain = get_toolchain(context, plan.profile, plan.compiler, plan.libc, plan.cuda)
+    libraries = fetch_libraries(context, plan, workspace)
+    toolchain = libraries.searched_by(context, with_fortran(context, toolchain, project))
     by_cmake = is_cmake_build(plan, project)
     if plan.recipe.needs.runs_tools or not by_cmake:
         # Its tools must run here. The repair step gives the wheel's own files these settings.
@@ -76,37 +82,40 @@ def prepare_environment(
     (workspace.folder / "toolchain").mkdir(exist_ok=True)
     files = write_files(toolchain, workspace.folder / "toolchain")
 
-    dependencies = conan.Dependencies()
-    if wanted := conan.wanted_by(plan.recipe.conan, project):
-        dependencies = conan.install(
+    def install(wanted: Sequence[str], output: Path) -> conan.Dependencies:
+        if not wanted:
+            return conan.Dependencies()
+        return conan.install(
             runner,
             wanted,
             profiles=files,
             recipe_folders=[each for each in (project.folder, plan.source.recipe_folder) if each],
-            output=workspace.folder / "conan",
+            output=output,
             jobs=plan.jobs,
             path_flags=flags,
             remote=None if workspace.afresh else plan.servers.conan_remote,
             afresh=workspace.afresh and not context.offline,
         )
+
+    dependencies = install(conan.wanted_by(plan.recipe.conan, project), workspace.folder / "conan")
+    dependencies = dependencies.with_libraries(libraries.complete(install, toolchain.sysroot))
     runner = runner.with_path(files.wrappers, *dependencies.program_folders)
-    if project.backend == MESON_BACKEND:  # which finds less on a machine that has none
+    if project.backend == MESON_BACKEND or toolchain.libraries:  # not every machine has it
         runner = runner.with_path(conda.program(context, "pkg-config").parent)
     if by_cmake:  # for builds within it, such as ExternalProject's, which get none of our arguments
         runner = runner.with_env(build_variables(toolchain, files))
     else:
         runner = runner.with_path(files.cc.parent).with_env(compiler_variables(toolchain, files))
     runner = redirect_clones(runner, plan.recipe.cmake.clones, project.cmake_folder)
+    runner, rust = prepare_rust(runner, plan, workspace, project, toolchain, files, venv)
     runner = _with_users_variables(runner, plan.environment)
-    libraries = None
-    if names := plan.recipe.needs.libraries:
-        libraries = conda.environment(context, "-".join(names), names, arch=plan.profile.arch)
     headers = header_names_digest(workspace.tree)
     if more := _further_requirements(runner, plan, project, venv):
         venv = _venv(context, plan, project, *more)
         path_flags(context, workspace, toolchain, venv, any_folder=not by_cmake)
     runner = runner.with_path(venv.python.parent)
-    return Environment(toolchain, files, venv, dependencies, runner, libraries, headers)
+    prefix = libraries.fetched
+    return Environment(toolchain, files, venv, dependencies, runner, prefix, headers, rust)
 
 
 def is_cmake_build(plan: Plan, project: Project) -> bool:

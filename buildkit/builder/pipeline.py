@@ -6,6 +6,7 @@ A driver is one way to compile a project, and one file in drivers/. An output is
 and one file in outputs/. The plan comes from planning.py.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
@@ -16,6 +17,8 @@ from buildkit.builder.compiling import compile_for_target
 from buildkit.builder.cross_tools import provide_tools
 from buildkit.builder.drivers import Job, choose_driver
 from buildkit.builder.environment import ask_for_dependencies, prepare_environment
+from buildkit.builder.native.downloads import blaming_downloads, unpinned_downloads
+from buildkit.builder.native.omissions import dropped_extensions
 from buildkit.builder.outputs import BuiltWheel, Output
 from buildkit.builder.plan import Plan, Workspace, open_workspace
 from buildkit.builder.preflight import check_source
@@ -44,6 +47,8 @@ class AuditedWheel:
     audit: Report
     reused: bool = False
     timing: Timing = field(default_factory=Timing)
+    warnings: Sequence[str] = ()
+    """What the project has left out or downloaded. Such a wheel is never reused."""
 
 
 def run_pipeline(context: Context, plan: Plan, output: Output[Result], folder: Path) -> Result:
@@ -93,7 +98,7 @@ def _reuse_or_build(
         return AuditedWheel(*earlier, reused=True)
     project = project or workspace.copy_source(context, plan, origin, folder)
     wheel = _build(context, plan, workspace, project)
-    if key:
+    if key and not wheel.warnings:
         reuse.keep(context, plan, workspace, key, wheel.path)
     return wheel
 
@@ -116,10 +121,16 @@ def _build(context: Context, plan: Plan, workspace: Workspace, project: Project)
 
     # 3. The driver compiles the project.
     history, unrepaired = ninja_history(workspace.build), workspace.empty("built")
-    with compiler_cache(plan, workspace, environment) as ccache:
+    with (
+        compiler_cache(plan, workspace, environment) as ccache,
+        blaming_downloads(context, plan.recipe.name, workspace.log),
+    ):
         job = Job(plan, workspace, project, environment, ccache.runner)
         compiled = compile_for_target(driver, job, unrepaired)
     wheel = only_wheel(unrepaired, workspace.log)
+    warnings = [*dropped_extensions(wheel, workspace.log), *unpinned_downloads(plan, workspace)]
+    for warning in warnings:
+        context.warn(warning)
     if plan.cuda:
         check_gpu_code(wheel, plan.cuda.compute, required=plan.requires_gpu_code)
     share_tools(context, plan, workspace)
@@ -133,4 +144,4 @@ def _build(context: Context, plan: Plan, workspace: Workspace, project: Project)
         vendored = {name: project.cmake_folder / at for name, at in plan.recipe.vendored.items()}
         add_record(environment, repair.dist_info, {**compiled.copied, **repair.bundled}, vendored)
         wheel = repair.pack(workspace.empty("repaired"))
-        return AuditedWheel(wheel, repair.audit(wheel), timing=timing)
+        return AuditedWheel(wheel, repair.audit(wheel), timing=timing, warnings=warnings)

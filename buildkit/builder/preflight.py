@@ -4,6 +4,7 @@ import re
 
 from buildkit.builder.checks import is_turned_off
 from buildkit.builder.hooks import call_hook
+from buildkit.builder.native.libraries import choose_libraries
 from buildkit.builder.plan import Plan
 from buildkit.builder.source.project import Project
 from buildkit.core.context import Context
@@ -58,17 +59,12 @@ def _check_runtimes(plan: Plan, *, needs_cxx: bool, needs_openmp: bool) -> None:
 
 
 def _check_target(plan: Plan) -> None:
-    recipe, profile = plan.recipe, plan.profile
+    profile = plan.profile
     if plan.test:
         check_limits(profile)
     if profile.libc.kind == "musl":
         musl_release(plan.python)
-        if recipe.needs.libraries:
-            raise InputError(
-                f"{recipe.name} needs {', '.join(recipe.needs.libraries)} from conda-forge, which "
-                "has nothing for musl.",
-                "Choose a profile for glibc.",
-            )
+    choose_libraries(plan.native_libraries, profile)
 
 
 def _check_plain_paths(context: Context, plan: Plan) -> None:

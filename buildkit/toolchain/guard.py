@@ -40,6 +40,9 @@ def guarded(context: Context, toolchain: Toolchain, named: Iterable[Path] = ()) 
     toolchain = replace(toolchain, unguarded=real)
     cc = guard_script(context, toolchain, real.cc, toolchain.c_flags, allowed)
     cxx = guard_script(context, toolchain, real.cxx, toolchain.cxx_flags, allowed)
+    if fortran := toolchain.fortran:
+        script = guard_script(context, toolchain, fortran.compiler, fortran.flags, allowed)
+        toolchain = replace(toolchain, fortran=replace(fortran, compiler=script))
     return replace(toolchain, compilers=replace(real, cc=cc, cxx=cxx))
 
 

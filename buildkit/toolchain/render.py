@@ -1,8 +1,8 @@
-"""The files that point CMake, Conan, Meson and the shell at one toolchain."""
+"""The files that point CMake, Conan, Meson, Cargo and the shell at one toolchain."""
 
 import shlex
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import filterfalse
 from pathlib import Path
@@ -16,8 +16,11 @@ from buildkit.targets.host import host_glibc
 from buildkit.targets.loading import load_profile
 from buildkit.targets.profile import ProfileRef
 from buildkit.targets.versions import version_key
+from buildkit.toolchain.cargo import Rustc, write_cargo_config
 from buildkit.toolchain.compilers import choose_compilers
 from buildkit.toolchain.cuda_choice import choose_cuda_if_possible
+from buildkit.toolchain.fortran import get_fortran
+from buildkit.toolchain.rust import get_rust
 from buildkit.toolchain.sysroot import choose_sysroot
 from buildkit.toolchain.toolchain import Toolchain, get_toolchain
 
@@ -56,6 +59,15 @@ class Rendered:
         return self.cc.with_name("c++")
 
     @property
+    def fc(self) -> Path:
+        """It exists only if the toolchain has Fortran."""
+        return self.cc.with_name("gfortran")
+
+    @property
+    def cargo_config(self) -> Path:
+        return self.env_script.with_name("cargo.toml")
+
+    @property
     def wrappers(self) -> Path:
         """The folder that `build_variables` needs on PATH. Few toolchains have one."""
         return self.env_script.with_name("wrappers")
@@ -76,7 +88,13 @@ def render_toolchain(
         chosen = choose_cuda_if_possible(context, profile, compiler, insist=compute is not None)
         toolkit, compiler = chosen or (None, compiler)
     folder = output_folder(Path(output))
-    return write_files(get_toolchain(context, profile, compiler, libc, toolkit), folder)
+    toolchain = get_toolchain(context, profile, compiler, libc, toolkit)
+    if profile.compiler.fortran:
+        toolchain = replace(toolchain, fortran=get_fortran(context, profile, toolchain.compilers))
+    files = write_files(toolchain, folder)
+    rustc = get_rust(context, toolchain).rustc if profile.compiler.rust else Rustc()
+    write_cargo_config(files.cargo_config, toolchain, files.cc, files.cxx, rustc)
+    return files
 
 
 @cache
@@ -126,7 +144,7 @@ def write_files(toolchain: Toolchain, folder: Path) -> Rendered:
         "variables": build_variables(toolchain, rendered),
         "search_variables": _SEARCH_VARIABLES,
         "callers_variables": _SEARCH_VARIABLES + _FLAG_VARIABLES + _CONDA_VARIABLES,
-        "pkg_config": _pkg_config_variables(toolchain.sysroot.root),
+        "pkg_config": _pkg_config_variables(toolchain),
         "run_on_target": folder / _RUN_ON_TARGET,
         "meson_option": meson_option(toolchain),
         "cuda": toolchain.cuda,
@@ -157,6 +175,12 @@ def _write_compilers(toolchain: Toolchain, files: Rendered) -> None:
         script = _render("compiler.sh", {"command": command, "link": flags["LDFLAGS"]})
         for name in names:
             write_script(files.cc.with_name(name), script)
+    if fortran := toolchain.fortran:
+        command = [fortran.compiler, "-O2", *toolchain.sysroot_flags, *fortran.flags]
+        values = {"command": [*command, *toolchain.path_flags], "link": flags["LDFLAGS"]}
+        write_script(files.fc, _render("compiler.sh", values))
+    else:
+        files.fc.unlink(missing_ok=True)
 
 
 def meson_option(toolchain: Toolchain) -> str:
@@ -169,6 +193,7 @@ def meson_option(toolchain: Toolchain) -> str:
 def compiler_variables(toolchain: Toolchain, files: Rendered) -> dict[str, str]:
     """Like `build_variables`, with every flag inside the compilers, where none can be lost."""
     variables = build_variables(toolchain, files) | {"CC": files.cc.name, "CXX": files.cxx.name}
+    variables |= {"FC": files.fc.name} if toolchain.fortran else {}
     return {name: value for name, value in variables.items() if name not in _FLAG_VARIABLES}
 
 
@@ -178,8 +203,9 @@ def build_variables(toolchain: Toolchain, files: Rendered) -> dict[str, str]:
         **toolchain.compilers.variables,
         **{tool: _wrapper_name(toolchain, tool) for tool in _wrapped_commands(toolchain)},
         **{name: " ".join(filter(_is_plain, flags)) for name, flags in _flags(toolchain).items()},
+        **({"FC": str(files.fc)} if toolchain.fortran else {}),
         "CMAKE_TOOLCHAIN_FILE": str(files.cmake_toolchain),
-        **_pkg_config_variables(toolchain.sysroot.root),
+        **_pkg_config_variables(toolchain),
         **_cuda_variables(toolchain, files),
     }
 
@@ -228,8 +254,14 @@ def _cuda_variables(toolchain: Toolchain, files: Rendered) -> dict[str, str]:
     }
 
 
-def _pkg_config_variables(sysroot: Path) -> dict[str, str]:
-    folders = [sysroot / name for name in _PKG_CONFIG_FOLDERS]
+def pkg_config_folders(sysroot: Path) -> list[Path]:
+    return [sysroot / name for name in _PKG_CONFIG_FOLDERS]
+
+
+def _pkg_config_variables(toolchain: Toolchain) -> dict[str, str]:
+    if prefix := toolchain.libraries:  # it has copies of the sysroot's files
+        return {"PKG_CONFIG_LIBDIR": f"{prefix}:{prefix}/lib/pkgconfig:{prefix}/share/pkgconfig"}
+    folders = pkg_config_folders(sysroot := toolchain.sysroot.root)
     variables = {"PKG_CONFIG_LIBDIR": ":".join(map(str, folders))}
     # pkg-config would put this before Conan's paths too, so it is set only when it has a use.
     if any(folder.is_dir() for folder in folders):

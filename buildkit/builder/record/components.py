@@ -5,9 +5,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
+from urllib.parse import quote
 
 from buildkit.builder.environment import Environment
+from buildkit.builder.native.cargo import RustBuild
 from buildkit.core import conda
+from buildkit.core.documents import read_toml
 from buildkit.core.files import file_digest
 from buildkit.toolchain.runtimes import runtime_versions
 
@@ -15,6 +18,7 @@ _LICENCE_NAMES = ("licen", "copying", "copyright", "notice")
 # In the type names of libstdc++'s own exceptions, which stripping does not remove.
 _STATIC_RUNTIME_MARK = b"N9__gnu_cxx24__concurrence_lock_errorE"
 _LLVM_RUNTIME_MARK = b"libc++abi: "
+_RUST_COPYRIGHT = "share/doc/rust/COPYRIGHT-library.html"
 _STATIC_CUDA_MARK = b"cudaErrorInsufficientDriver"
 
 
@@ -27,6 +31,12 @@ class Component:
     sha256: str = ""
     licence: str = ""
     licence_files: tuple[Path, ...] = ()
+    reference: str = ""
+    """Where its name alone may not tell it from the others, as with two versions of a crate."""
+
+    @property
+    def key(self) -> str:
+        return self.reference or self.name
 
 
 def find_components(
@@ -34,9 +44,10 @@ def find_components(
 ) -> list[Component]:
     """`tree` is the unpacked wheel, and `bundled` says where its copied libraries came from."""
     found = [*_from_conan(environment, bundled), *_from_toolchain(environment, tree, bundled)]
+    found += _from_rust(environment.rust) if environment.rust else ()
     for name, folder in vendored.items():
         found.append(Component(name, "vendored", licence_files=_licence_files(folder)))
-    return sorted({each.name: each for each in found}.values(), key=lambda each: each.name)
+    return sorted({each.key: each for each in found}.values(), key=lambda each: each.key)
 
 
 def files_holding(tree: Path, text: bytes) -> list[str]:
@@ -69,10 +80,9 @@ def _from_toolchain(
 ) -> Iterator[Component]:
     toolchain = environment.toolchain
     compilers, cuda = toolchain.compilers, toolchain.cuda
-    prefixes = filter(
-        None, (compilers.prefix, environment.libraries, cuda.prefix if cuda else None)
-    )
-    installed = {prefix: conda.packages_in(prefix) for prefix in prefixes}
+    prefixes = [compilers.prefix, environment.libraries]
+    prefixes += [each.prefix for each in (cuda, toolchain.fortran) if each]
+    installed = {prefix: conda.packages_in(prefix) for prefix in prefixes if prefix}
     packages = [package for each in installed.values() for package in each]
 
     def describe(name: str, how: Literal["static", "bundled"], file: Path) -> Component:
@@ -112,6 +122,35 @@ def _from_toolchain(
             each for folder in cuda.library_folders for each in folder.glob("libcudart_st*")
         )
         yield from (describe("libcudart", "static", archive) for archive in archives)
+
+
+def _from_rust(build: RustBuild) -> Iterator[Component]:
+    rust, digests = build.rust, {(it.name, it.version): it.digest for it in build.crates.inputs}
+    if not any(build.objects.rglob("*.d")):
+        return  # the project has done without its Rust
+    texts = (*rust.root.glob(".licences/rust-[0-9]*/*"), *rust.root.glob(_RUST_COPYRIGHT))
+    yield Component(
+        "rust-std",
+        "static",
+        rust.version,
+        f"pkg:generic/rust-std@{rust.version}",
+        licence="MIT OR Apache-2.0",
+        licence_files=tuple(sorted(texts)),
+    )
+    for folder in build.compiled_crates():
+        package = read_toml(folder / "Cargo.toml")["package"]
+        name, version = package["name"], str(package.get("version", "0.0.0"))
+        digest = digests.get((name, version), "")
+        yield Component(
+            name,
+            "static",
+            version,
+            f"pkg:cargo/{name}@{quote(version)}",
+            digest if len(digest) == 64 else "",  # or else git's commit
+            package.get("license", "").replace("/", " OR "),  # as old crates write it
+            _licence_files(folder),
+            reference=folder.name,
+        )
 
 
 def _from_llvm(name: str, how: Literal["static", "bundled"], sysroot: Path) -> Component:

@@ -31,6 +31,8 @@ def add_record(
     components = find_components(environment, tree, bundled, vendored)
     _write_sbom(dist_info, components, context.ledger.used)
     _copy_licences(dist_info, components)
+    if source := environment.runner.source:
+        _forget_place(dist_info, source.copy)
     for each in components:
         if each.how != "vendored" and not each.licence_files:
             context.note(f"The wheel includes {each.name}, whose licence text was not found.")
@@ -58,15 +60,22 @@ def _write_sbom(
             "component": subject | {"pedigree": _pedigree(sorted(inputs))},
         },
         "components": [_describe(each) for each in components],
-        "dependencies": [{"ref": purl, "dependsOn": [each.name for each in components]}],
+        "dependencies": [{"ref": purl, "dependsOn": [each.key for each in components]}],
     }
     (dist_info / SBOM_FILE).parent.mkdir(exist_ok=True)
     (dist_info / SBOM_FILE).write_text(json.dumps(document, indent=1) + "\n", "utf-8")
 
 
+def _forget_place(dist_info: Path, source: Path) -> None:
+    """A backend's own SBOM, such as maturin's, gives the address of each folder that it built."""
+    address = re.compile(rb'file://[^"]*?/' + re.escape(os.fsencode(Path(*source.parts[-2:]))))
+    for path in (dist_info / SBOM_FILE).parent.glob("*.json"):
+        path.write_bytes(address.sub(b"file:///source", path.read_bytes()))
+
+
 def _copy_licences(dist_info: Path, components: Sequence[Component]) -> None:
     for component in components:
-        folder = dist_info / "licenses/third-party" / re.sub(r"[^\w+-]", "_", component.name)
+        folder = dist_info / "licenses/third-party" / re.sub(r"[^\w+-]", "_", component.key)
         for text in component.licence_files:
             folder.mkdir(parents=True, exist_ok=True)
             copy = folder / text.name
@@ -93,7 +102,7 @@ def _pedigree(inputs: Sequence[Input]) -> dict[str, Any]:
 def _describe(component: Component) -> dict[str, Any]:
     fields = {
         "type": "library",
-        "bom-ref": component.name,
+        "bom-ref": component.key,
         "name": component.name,
         "version": component.version,
         "purl": component.purl,
