@@ -79,7 +79,7 @@ def judge(
                 artifacts,
                 class_path=jars,
             )
-            for platform, binaries in select(artifact, target)
+            for platform, binaries in select(artifact, target, artifacts)
         ]
         for artifact in artifacts
     ]

@@ -13,10 +13,12 @@ from buildkit.targets.versions import Numbers
 Part = tuple[Target, Sequence[Binary]]
 
 
-def select(artifact: Artifact, profile: Target | None) -> list[Part]:
+def select(
+    artifact: Artifact, profile: Target | None, others: Sequence[Artifact] = ()
+) -> list[Part]:
     binaries = artifact.binaries
     if profile and artifact.kind == "jar":
-        return [(profile, binaries_for(artifact, profile))]
+        return [(profile, binaries_for(artifact, profile, others))]
     if profile:
         return [(profile, binaries)]
     if artifact.wheel and (claimed := _claimed(artifact.wheel.name.platforms, binaries)):

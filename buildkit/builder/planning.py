@@ -126,6 +126,7 @@ def _checked(settings: Settings) -> Settings:
     values = {each.name: getattr(settings, each.name) for each in fields(Settings)}
     return replace(
         Settings(**values),
+        as_library=settings.as_library or settings.jar,
         defines=dict(settings.defines or {}),
         library_dirs=tuple(folder.resolve() for folder in settings.library_dirs),
         config_settings=dict(settings.config_settings or {}),

@@ -96,6 +96,9 @@ class Settings:
         (), "--feature NAME", "A feature of the recipe, such as cudnn.", collect=tuple
     )
     as_library: bool = _setting(False, "--library", "Prepare for 'build', and not for 'wheel'.")
+    jar: bool = _setting(
+        False, "--jar", "Also make the library's jar for Java.", in_reuse_key=False
+    )
     defines: Mapping[str, str] | None = _setting(
         None, "-D --define KEY=VALUE", "Set a CMake variable.", collect=_parse_defines
     )

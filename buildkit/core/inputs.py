@@ -7,7 +7,7 @@ from typing import Literal
 
 from buildkit.core.errors import InputError
 
-Kind = Literal["source", "recipe", "patch", "profile", "conda", "conan", "python", "crate"]
+Kind = Literal["source", "recipe", "patch", "profile", "conda", "conan", "maven", "python", "crate"]
 
 
 @dataclass(frozen=True, order=True)

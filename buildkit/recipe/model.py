@@ -20,6 +20,12 @@ def _sha256(value: str) -> str:
     return value
 
 
+def _commit(value: str) -> str:
+    if not re.fullmatch(r"[0-9a-f]{40}", value):
+        raise ValueError("expected 40 hexadecimal digits")
+    return value
+
+
 def _name(value: str) -> str:
     if not re.fullmatch(r"\w[\w.+-]*", value, re.ASCII):
         raise ValueError("expected letters, digits, '.', '_' and '-'")
@@ -92,6 +98,8 @@ class CMake(Table):
     environment: dict[Name, Line] = {}
     clones: dict[Name, InnerPath] = {}
     """Repositories that it clones while configuring, and the file that has each GIT_REPOSITORY."""
+    commits: dict[Line, Annotated[str, AnyCase, AfterValidator(_commit)]] = {}
+    """For NAME@BRANCH of those, the commit to take in place of the branch's newest."""
     programs: dict[InnerPath, Line] = {}
     """Programs expected in the build folder: a script of the recipe's, or a name on PATH."""
 

@@ -21,45 +21,24 @@ from buildkit.targets.profile import Profile
 from buildkit.toolchain.compilers import choose_compilers, get_compilers
 
 
-class Bundler:
+class LibraryFinder:
     def __init__(
         self,
-        tree: Path,
-        wheel: WheelFacts,
         target: Target,
         library_dirs: Sequence[Path],
         runtime_folders: Callable[[], Sequence[Path]] = tuple,
     ) -> None:
         """`runtime_folders` is asked only for a compiler's runtime that has no fitting copy."""
-        self._tree = tree
-        self._wheel = wheel
         self._target = target
         self._library_dirs = library_dirs
         self._runtime_folders = runtime_folders
-        self._copies: dict[tuple[str, str], Binary] = {}
         self.origins: dict[Binary, Path] = {}
         """Where each copy came from."""
 
-    def bundle(self, name: str, requester: Binary) -> Binary | None:
-        """The wheel's own copy of a library, or None if there is none to be found."""
+    def find(self, name: str, requester: Binary) -> tuple[Path, ElfFacts] | None:
+        """The first copy that can load on the target, or else the first, for the audit to name."""
         if GLIBC_OWN_NAME.fullmatch(posixpath.basename(name)):
             return None  # a part of libc works only with the rest of that very libc
-        folder = self._folder_for(requester)
-        if not (found := self._choose(name, requester)):
-            return None
-        candidate, elf = found
-        member = f"{folder}/{_unique_name(name, candidate)}"
-        copy = Binary(member, installed_location(member), elf)
-        if (folder, copy.name) not in self._copies:
-            (self._tree / folder).mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(candidate, self._tree / member)
-            (self._tree / member).chmod(0o755)
-            self._copies[folder, copy.name] = copy
-            self.origins[copy] = candidate
-        return self._copies[folder, copy.name]
-
-    def _choose(self, name: str, requester: Binary) -> tuple[Path, ElfFacts] | None:
-        """The first copy that can load on the target, or else the first, for the audit to name."""
         files = self._candidates(name, requester)
         if COMPILER_RUNTIME.fullmatch(name):
             files = chain(files, self._from_toolchain(name))
@@ -83,13 +62,6 @@ class Bundler:
     def _from_toolchain(self, name: str) -> Iterator[Path]:
         yield from (folder / name for folder in self._runtime_folders())
 
-    def _folder_for(self, requester: Binary) -> str:
-        """The way from bin/ to site-packages varies with the Python, so scripts get lib/."""
-        libs = f"{self._wheel.name.project}.libs"
-        if requester.location.startswith(f"{SITE_PACKAGES}/"):
-            return libs
-        return f"{self._wheel.dist_info.removesuffix('.dist-info')}.data/data/lib/{libs}"
-
     def _candidates(self, name: str, requester: Binary) -> Iterator[Path]:
         yield from (folder / posixpath.basename(name) for folder in self._library_dirs)
         if name.startswith("/"):
@@ -99,6 +71,38 @@ class Bundler:
                 entry = f"{origin.absolute().parent}{entry[match.end() :]}"
             if entry.startswith("/"):
                 yield Path(entry, posixpath.basename(name))
+
+
+class Bundler:
+    def __init__(self, tree: Path, wheel: WheelFacts, finder: LibraryFinder) -> None:
+        self._tree = tree
+        self._wheel = wheel
+        self._finder = finder
+        self._copies: dict[tuple[str, str], Binary] = {}
+        self.origins = finder.origins
+
+    def bundle(self, name: str, requester: Binary) -> Binary | None:
+        """The wheel's own copy of a library, or None if there is none to be found."""
+        folder = self._folder_for(requester)
+        if not (found := self._finder.find(name, requester)):
+            return None
+        candidate, elf = found
+        member = f"{folder}/{_unique_name(name, candidate)}"
+        copy = Binary(member, installed_location(member), elf)
+        if (folder, copy.name) not in self._copies:
+            (self._tree / folder).mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(candidate, self._tree / member)
+            (self._tree / member).chmod(0o755)
+            self._copies[folder, copy.name] = copy
+            self.origins[copy] = candidate
+        return self._copies[folder, copy.name]
+
+    def _folder_for(self, requester: Binary) -> str:
+        """The way from bin/ to site-packages varies with the Python, so scripts get lib/."""
+        libs = f"{self._wheel.name.project}.libs"
+        if requester.location.startswith(f"{SITE_PACKAGES}/"):
+            return libs
+        return f"{self._wheel.dist_info.removesuffix('.dist-info')}.data/data/lib/{libs}"
 
 
 def host_library_dirs() -> list[Path]:

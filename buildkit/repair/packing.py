@@ -47,7 +47,7 @@ def pack(tree: Path, dist_info: str, name: WheelName, wheel: Path) -> None:
     rows = csv.writer(table, lineterminator="\n")
     with zipfile.ZipFile(wheel, "w") as archive:
         for member in _metadata_last(members, dist_info):
-            rows.writerow(_add(archive, member, tree / member))
+            rows.writerow(add_file(archive, member, tree / member))
         rows.writerow((record, "", ""))
         archive.writestr(_entry(record, 0), table.getvalue())
 
@@ -79,7 +79,7 @@ def _metadata_last(members: Iterable[str], dist_info: str) -> list[str]:
     return sorted(members, key=lambda member: (member.startswith(f"{dist_info}/"), member))
 
 
-def _add(archive: zipfile.ZipFile, member: str, file: Path) -> tuple[str, str, int]:
+def add_file(archive: zipfile.ZipFile, member: str, file: Path) -> tuple[str, str, int]:
     status = file.stat()
     entry = _entry(member, status.st_mode)
     entry.file_size = status.st_size  # tells zipfile whether it needs ZIP64

@@ -19,7 +19,7 @@ from buildkit.core.context import Context
 from buildkit.core.errors import CheckFailedError, InputError
 from buildkit.core.files import output_folder, replacing
 from buildkit.repair import editing
-from buildkit.repair.bundling import Bundler, toolchain_runtime_folders
+from buildkit.repair.bundling import Bundler, LibraryFinder, toolchain_runtime_folders
 from buildkit.repair.packing import pack, unpack
 from buildkit.repair.planning import plan_edits
 from buildkit.targets.loading import load_profile
@@ -106,7 +106,7 @@ class Repair:
             self._original, target, self._original.binaries, frozenset(self._provided)
         )
         runtimes = partial(toolchain_runtime_folders, context, self._profile)
-        bundler = Bundler(self._tree, self._facts, target, library_dirs, runtimes)
+        bundler = Bundler(self._tree, self._facts, LibraryFinder(target, library_dirs, runtimes))
         fixed_folders = self._profile.libc.rpath if self._profile else ()
         edits = plan_edits(subject, self._tree, bundler, fixed_folders)
         self.bundled = {copy.path: origin for copy, origin in bundler.origins.items()}

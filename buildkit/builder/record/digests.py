@@ -70,6 +70,7 @@ RECIPE_KEYS: dict[str, Any] = {
         "environment": {},
         "clones": {},
         "programs": {},
+        "commits": {},
     },
     "package": {"files": {}, "command": []},
     "name": None,

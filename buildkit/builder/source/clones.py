@@ -3,7 +3,7 @@
 import re
 import shutil
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from buildkit.builder.runner import Runner
@@ -15,14 +15,15 @@ from buildkit.core.inputs import Input
 from buildkit.core.logins import Logins, without_login
 from buildkit.core.network_faults import diagnose, may_pass
 from buildkit.core.redaction import redact
+from buildkit.recipe.model import CMake
 
 _CREDENTIAL_HELPER = r"""!printf 'username=%s\npassword=%s\n' "$LOGIN" "$PASSWORD"; :"""
 _OLDEST_GIT = (2, 31)  # it reads settings from the environment
 
 
-def redirect_clones(runner: Runner, clones: Mapping[str, str], folder: Path) -> Runner:
+def redirect_clones(runner: Runner, cmake: CMake, folder: Path) -> Runner:
     """Filling the project's folders ahead would not do, since its clone step erases them."""
-    files = {name: folder / file for name, file in clones.items()}
+    files = {name: folder / file for name, file in cmake.clones.items()}
     texts = {name: read_text(file) for name, file in files.items() if file.is_file()}
     wanted = {name: text for name, text in texts.items() if _setting("GIT_REPOSITORY", text)}
     if not wanted:
@@ -30,7 +31,8 @@ def redirect_clones(runner: Runner, clones: Mapping[str, str], folder: Path) -> 
     git, settings = _find_git(runner.context), {"GIT_CONFIG_COUNT": str(len(wanted))}
     for number, (name, text) in enumerate(wanted.items()):
         address, tag = _setting("GIT_REPOSITORY", text), _setting("GIT_TAG", text) or "HEAD"
-        mirror = mirror_of(runner.context, git, name, address, tag)
+        commit = cmake.commits.get(f"{name}@{tag}")
+        mirror = mirror_of(runner.context, git, name, address, tag, commit)
         settings[f"GIT_CONFIG_KEY_{number}"] = f"url.{mirror}.insteadOf"
         settings[f"GIT_CONFIG_VALUE_{number}"] = address
     runner = runner if str(git.parent) in process.SYSTEM_PATH else runner.with_path(git.parent)
@@ -42,7 +44,9 @@ def _setting(name: str, cmake: str) -> str:
     return found[1] if found else ""
 
 
-def mirror_of(context: Context, git: Path, name: str, address: str, tag: str) -> Path:
+def mirror_of(
+    context: Context, git: Path, name: str, address: str, tag: str, commit: str | None = None
+) -> Path:
     group = f"clone: {name}"
 
     def fill(entry: Path, pins: Sequence[Input]) -> list[Input]:
@@ -57,9 +61,10 @@ def mirror_of(context: Context, git: Path, name: str, address: str, tag: str) ->
                 break
         if result.ok:  # its settings hold the address, and so perhaps a password
             (mirror / "config").write_text(redact(read_text(mirror / "config")), "utf-8")
-        if result.ok and pins:  # a branch has perhaps moved on since
+        wanted = pins[0].version if pins else commit
+        if result.ok and wanted:  # a branch has perhaps moved on since
             result = process.run(
-                [git, f"--git-dir={mirror}", "update-ref", f"refs/heads/{tag}", pins[0].version],
+                [git, f"--git-dir={mirror}", "update-ref", f"refs/heads/{tag}", wanted],
                 env=env,
             )
         if result.ok:
@@ -73,7 +78,7 @@ def mirror_of(context: Context, git: Path, name: str, address: str, tag: str) ->
             )
         return [Input("source", group, name, result.tail(1), "")]
 
-    entry = f"git-{name}-{fingerprint(address, tag)}"
+    entry = f"git-{name}-{fingerprint(address, tag, *filter(None, [commit]))}"
     return context.pinned("downloads", entry, ("source", group), fill) / "mirror.git"
 
 

@@ -13,7 +13,7 @@ EXAMPLE = """
 """
 
 
-@with_settings(without=["as_library"])
+@with_settings(without=["as_library", "jar"])
 def command(
     request: Request,
     output: OutputOption = DEFAULT_OUTPUT,

@@ -12,7 +12,7 @@ from buildkit.cli.planning import Request, with_settings
 EXAMPLE = "buildkit worker catboost --listen 10.0.0.5 --allow 10.0.0.0/24"
 
 
-@with_settings()
+@with_settings(without=["jar"])
 def command(
     request: Request,
     listen: Annotated[str, typer.Option(metavar="IP", help="This machine's address.")],
