@@ -1,7 +1,7 @@
 """What a jar puts on the class path."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from buildkit.binary.zips import Zip
@@ -12,6 +12,9 @@ _WORTH_READING = re.compile(
     r"|META-INF/maven/org\.(?:bytedeco|nd4j)/[^/]+/pom\.properties"
 )
 _LONGEST_TEXT = 1 << 16
+# The class is all before the last part. Within a part, _0 to _3 are escapes, and __ ends the name.
+_JNI_FUNCTION = re.compile(r"Java_((?:[^_]|_(?!_[^01]|_$))+)_(?![0-3])(?:[^_]|_[01])+(?:__.*)?")
+_JNI_ESCAPE = re.compile(r"_(?:0([0-9a-f]{4})|(1))?")
 _PROPERTY = re.compile(r"([^=:\s]+)\s*[=:]?\s*(.*)")
 
 
@@ -40,6 +43,24 @@ class JavaReader:
 
     def facts(self) -> JavaFacts:
         return JavaFacts(self._resources, tuple(self._texts))
+
+
+def jni_classes(exports: Iterable[str]) -> Iterator[str]:
+    """For each native method, the outermost class around it."""
+
+    def unescaped(escape: re.Match[str]) -> str:
+        return chr(int(escape[1], 16)) if escape[1] else "_" if escape[2] else "."
+
+    for symbol in sorted(exports):
+        if match := _JNI_FUNCTION.fullmatch(symbol):
+            yield _JNI_ESCAPE.sub(unescaped, match[1]).partition("$")[0]
+
+
+def has_constant(archive: Zip, texts: Iterable[str]) -> bool:
+    """Whether some class holds one of these as a whole string, in its code or an annotation."""
+    entries = [b"\1" + len(raw).to_bytes(2, "big") + raw for raw in map(str.encode, texts)]
+    classes = (archive.read(name) for name in archive.members if name.endswith(".class"))
+    return any(entry in content for content in classes for entry in entries)
 
 
 def parse_properties(text: str) -> dict[str, str]:

@@ -1,13 +1,16 @@
 """A recipe's Python file, for what its data cannot say."""
 
 import runpy
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from buildkit.builder.plan import Plan
+from buildkit.core.data import data_folder
 from buildkit.core.errors import BuildkitError, InputError
+from buildkit.core.files import read_text, write_script
 from buildkit.toolchain.toolchain import Toolchain
 
 
@@ -22,6 +25,16 @@ class Build:
     folder: Path
     """CMake's build folder."""
 
+    def write_jni_compiler(self, script: Path) -> Path:
+        """JavaCPP ignores CMake's toolchain, and the machine's g++ would bring its glibc back."""
+        toolchain = self.toolchain
+        command = [str(toolchain.compilers.cxx), *toolchain.cuda_host_flags, *toolchain.link_flags]
+        if toolchain.cuda:
+            command.append(f"-I{toolchain.cuda.target / 'include'}")
+        start = read_text(data_folder("toolchains") / "jni-compiler.sh")
+        write_script(script, f'{start}exec {shlex.join(command)} "$@"\n')
+        return script
+
 
 @dataclass(frozen=True)
 class NextStep:
@@ -35,6 +48,23 @@ class NextStep:
     """Patterns of the libraries that those get from elsewhere."""
     preparation: tuple[str, ...] = ()
     """A command to run first."""
+
+
+@dataclass(frozen=True)
+class Bindings:
+    """The released JavaCPP classes that a library serves, for `build --jar`."""
+
+    artifact: str
+    """The jar that has them, as GROUP:ARTIFACT:VERSION."""
+    java_class: str
+    """The one whose annotations name the headers and the library."""
+    headers: tuple[str, ...] = ("include",)
+    """Folders in the library's output folder."""
+    libraries: str = "lib"
+    extension: str = ""
+    """What follows the platform in the classifier, such as -avx2."""
+    presets: tuple[str, ...] = ()
+    """GROUP:ARTIFACT of the dependencies whose own native libraries it runs with."""
 
 
 def call_hook(plan: Plan, name: str, *arguments: object) -> Any:

@@ -5,6 +5,7 @@ import re
 import sys
 from pathlib import Path
 
+from buildkit.binary.elf import facts_of
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError
 from buildkit.core.files import inside
@@ -45,8 +46,8 @@ def command(launch: Launch, loader: Path) -> list[str]:
         )
     environment = launch.environment | {"LD_LIBRARY_PATH": libdir}
     argv = launch.argv
-    # Python already names this loader, and would crash if started through glibc 2.17's.
-    if not Path(argv[0]).samefile(launch.prefix / "bin/python"):
+    # Python and Java already name this loader, and would fail if started through it.
+    if facts_of(Path(argv[0])).interpreter != str(loader):
         argv = [str(loader), *argv]
     if launch.emulator:
         argv, environment = emulated(str(launch.emulator), argv, environment)

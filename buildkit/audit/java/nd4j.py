@@ -24,7 +24,10 @@ REQUIRED_KEYS = ("dtype", *REQUIRED_CLASS_KEYS)
 UNPACKED_BY_JAVACPP = re.compile(r"(?:^|/)org/(?:bytedeco|nd4j)/")
 LINKED_BY_JAVACPP = {"libopenblas_nolapack.so.0": "libopenblas.so.0"}
 """Names that it makes as symbolic links when it unpacks."""
-CUDA_BINDINGS_IN_USE = ("libjnicuda.so", "libjnicudart.so", "libjnicublas.so", "libjnicusolver.so")
+PRELOADED_BY_ND4J = ("libgomp.so.1",)
+"""What its presets have JavaCPP unpack from the classifier jar, beyond libnd4j itself."""
+_CUDA_BINDINGS_IN_USE = ("libjnicuda.so", "libjnicudart.so", "libjnicublas.so", "libjnicusolver.so")
+_EXTENDED_FOLDER = re.compile(r"(org/nd4j/.*/linux-[^/-]+)-[^/]+")
 
 CUDA_PRESETS = {
     "1.5.2": "10.1-7.6",
@@ -82,3 +85,22 @@ def matching_preset(preset: str, javacpp: str) -> str:
 def platform_name(arch: str) -> str:
     """JavaCPP's name for Linux on this processor, which is also Maven's classifier."""
     return "linux-" + {"aarch64": "arm64", "armv7l": "armhf", "i686": "x86"}.get(arch, arch)
+
+
+def preset_spelling(soname: str) -> str:
+    """How a JavaCPP preset names a library: gomp@.1 for libgomp.so.1."""
+    stem, _, version = soname.removeprefix("lib").partition(".so")
+    return f"{stem}@{version}" if version else stem
+
+
+def without_extension(folder: str) -> str:
+    """One of ND4J's folders of libraries, with linux-x86_64 in place of linux-x86_64-avx2."""
+    match = _EXTENDED_FOLDER.fullmatch(folder)
+    return match[1] if match else folder
+
+
+def is_spare_cuda_binding(path: str) -> bool:
+    """The preset binds every library of CUDA, and each binding is loaded only when it is used."""
+    name = path.rpartition("/")[2]
+    is_binding = "org/bytedeco/" in path and name.startswith(("libjnicu", "libjninv", "libjninpp"))
+    return (is_binding or name == "libjninccl.so") and name not in _CUDA_BINDINGS_IN_USE

@@ -26,11 +26,7 @@ def with_jar_provider(missing: Finding, jars: ClassPath, link: Link) -> Finding:
     if not cuda_library(name):
         return missing
     missing = replace(missing, fix=_redistributable(jars, name))
-    # The preset binds every library of CUDA, and each binding is loaded only when it is used.
-    is_unused = (
-        requester.name not in nd4j.CUDA_BINDINGS_IN_USE and "org/bytedeco/" in requester.path
-    )
-    if is_unused and requester.name.startswith("libjni") and jars.natives(nd4j.CUDA.jni):
+    if nd4j.is_spare_cuda_binding(requester.path) and jars.natives(nd4j.CUDA.jni):
         message = f"{missing.message}; ND4J starts without it"
         return replace(missing, message=message, severity="note")
     return missing
