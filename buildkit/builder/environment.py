@@ -106,12 +106,8 @@ def prepare_environment(
         runner = runner.with_env(build_variables(toolchain, files))
     else:
         runner = runner.with_path(files.cc.parent).with_env(compiler_variables(toolchain, files))
-<<<<<<< Updated upstream
-    runner = redirect_clones(runner, plan.recipe.cmake.clones, project.cmake_folder)
-    runner, rust = prepare_rust(runner, plan, workspace, project, toolchain, files, venv)
-=======
     runner = redirect_clones(runner, plan.recipe.cmake, project.cmake_folder)
->>>>>>> Stashed changes
+    runner, rust = prepare_rust(runner, plan, workspace, project, toolchain, files, venv)
     runner = _with_users_variables(runner, plan.environment)
     headers = header_names_digest(workspace.tree)
     if more := _further_requirements(runner, plan, project, venv):
