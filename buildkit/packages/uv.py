@@ -24,6 +24,7 @@ from buildkit.core.relay import Relay
 from buildkit.packages.indexes import Indexes
 from buildkit.packages.request import Request
 from buildkit.packages.view import View
+from buildkit.targets.versions import late_release
 
 CONSTRAINTS = "constraints.txt"  # in the scratch folder, since uv would split a path at its spaces
 
@@ -47,8 +48,8 @@ def run_uv(
 def target_options(request: Request) -> list[str]:
     """For the markers. The files are chosen by the exact tags, of which uv knows only some."""
     system = "unknown-linux-musl" if "musl" in request.platforms[0] else "manylinux_2_40"
-    version = request.python.removesuffix("t")
-    return [f"--python-platform={request.arch}-{system}", f"--python-version={version}.99"]
+    version = late_release(request.python)
+    return [f"--python-platform={request.arch}-{system}", f"--python-version={version}"]
 
 
 def explanation(said: str) -> str:
