@@ -18,6 +18,62 @@ _BEYOND_THE_AUDIT = (
         "A native library does not load.",
         "run buildkit doctor there, or buildkit audit on the wheel or jar",
     ),
+    Rule(
+        "import-failed",
+        "error",
+        "A Python package cannot be imported.",
+        "install it again, with its dependencies",
+    ),
+    Rule(
+        "missing-extension",
+        "error",
+        "A package lacks its compiled module, or has it only for another Python.",
+        "leave the project's source folder, which hides the installed package; or install the "
+        "package again with this very Python, as in python -m pip install --force-reinstall",
+    ),
+    Rule(
+        "python-abi",
+        "error",
+        "A module was compiled for another version or build of Python.",
+        "install it with the Python that runs it, or rebuild it with that --python",
+    ),
+    Rule(
+        "init-function",
+        "error",
+        "An extension module's init function does not match its file's name.",
+        "give the module the same name in its source as in the build files",
+    ),
+    Rule(
+        "numpy-abi",
+        "error",
+        "A module was compiled for another release of NumPy.",
+        "upgrade the package that fails, or pip install 'numpy<2' if it is from before NumPy 2; "
+        "a module that is built against NumPy 2 works with both",
+    ),
+    Rule(
+        "library-too-old",
+        "error",
+        "The copy of a library that loads is not the one that a binary was linked against.",
+        "take the other copy off LD_LIBRARY_PATH, or upgrade it",
+    ),
+    Rule(
+        "shadowed-library",
+        "error",
+        "Another copy of a library loads in place of the one that a package brings.",
+        "take that copy off the loader's path",
+    ),
+    Rule(
+        "noexec-mount",
+        "error",
+        "A library lies on a file system that forbids running code.",
+        "move it to a file system that is not mounted noexec",
+    ),
+    Rule(
+        "forked-runtime",
+        "error",
+        "A process forked after it had started a runtime that does not survive a fork.",
+        "start processes with multiprocessing's spawn or forkserver method",
+    ),
     Rule("mixed-installers", "warning", "Both pip and conda installed a package.", _REINSTALL),
     Rule("rival-packages", "warning", "Several distributions supply one module.", _REINSTALL),
     Rule("changed-files", "warning", "Files differ from their installer's record.", _REINSTALL),
@@ -65,6 +121,61 @@ _BEYOND_THE_AUDIT = (
         "install it, or name the one to use",
     ),
     Rule(
+        "compiler-version",
+        "error",
+        "The compiler is too old, or too strict, for the source or its flags.",
+        "choose another with a profile's compiler.version",
+    ),
+    Rule(
+        "outdated-source",
+        "error",
+        "The source uses what this Python, NumPy, Cython or setuptools no longer has.",
+        "build a newer release of the project, or build for an older --python",
+    ),
+    Rule(
+        "incomplete-source",
+        "error",
+        "The source tree lacks files, submodules or its version.",
+        "build from a git clone with its tags, after git submodule update --init --recursive",
+    ),
+    Rule(
+        "not-pic",
+        "error",
+        "Code that is not position-independent is linked into a shared library.",
+        "rebuild it with -fPIC (in CMake, -D CMAKE_POSITION_INDEPENDENT_CODE=ON), "
+        "or link its shared version",
+    ),
+    Rule(
+        "link-failed",
+        "error",
+        "The linker finds no definition of a symbol, finds two, or cannot use an input.",
+        "link the library that defines it, after the objects that use it",
+    ),
+    Rule(
+        "conan-setup",
+        "error",
+        "Conan's settings, profile or packages do not fit the build.",
+        "see the profile with conan profile show",
+    ),
+    Rule(
+        "no-release",
+        "error",
+        "No release of a package fits the Python, the platform and the other requirements.",
+        "loosen the pins, use another Python, or build the package with buildkit wheel",
+    ),
+    Rule(
+        "download-failed",
+        "error",
+        "A build cannot reach, or does not trust, a server that it downloads from.",
+        "check the network, the proxy variables and the mirror",
+    ),
+    Rule(
+        "java-version",
+        "error",
+        "A class was compiled for a newer Java than the one that runs it.",
+        "run a newer Java, or use a release that is built for this one",
+    ),
+    Rule(
         "broken-jar",
         "error",
         "A jar lacks service files, properties, classes or native libraries that it needs.",
@@ -73,7 +184,7 @@ _BEYOND_THE_AUDIT = (
     Rule(
         "resource-limit",
         "error",
-        "A process has run out of threads or memory.",
+        "A process has run out of threads, memory, files or disk.",
         "raise the limit; in Occlum, resource_limits in Occlum.json",
     ),
     Rule(
@@ -84,7 +195,7 @@ _BEYOND_THE_AUDIT = (
     ),
 )
 
-CAUSES = RULES | {rule.name: rule for rule in _BEYOND_THE_AUDIT}
+CAUSES = {rule.name: rule for rule in _BEYOND_THE_AUDIT} | RULES
 
 
 def finding(

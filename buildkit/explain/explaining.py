@@ -3,7 +3,9 @@
 import io
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import BinaryIO
 
@@ -12,13 +14,20 @@ from buildkit.audit.report import Finding
 from buildkit.core.errors import InputError
 from buildkit.explain.pattern import ErrorPattern, Facts
 from buildkit.explain.patterns import PATTERNS
-from buildkit.explain.reading import Line, blocks, lines_with
+from buildkit.explain.reading import REACH, Block, blocks
+from buildkit.explain.wrapping import Unwrapper
 from buildkit.targets.versions import version_key
 
 MOST_PER_PATTERN = 10
-# What follows these on a line is no failure: a compiler's quotation of the source, a preload that
-# the loader ignores, and TensorFlow's search for libraries that it can do without.
-_HARMLESS = re.compile(r" +\d{1,5} \| |.*(?:cannot be preloaded|Could not load dynamic library ')")
+_QUOTED_SOURCE = re.compile(r"\d{1,5} \| ")
+# What follows these is no failure: a preload that the loader ignores, and TensorFlow's search for
+# libraries that it can do without.
+_HARMLESS = re.compile(
+    r"(?:cannot\sbe\spreloaded\s\(|Could\snot\sload\sdynamic\slibrary\s'[^']*';\sdlerror:\s)"
+    r"(?:\S+:\s){0,2}\S*\Z"
+)
+_OTHER_WORDS = "ImportError OSError RuntimeError No such file or directory with link time reference"
+"""They stand beside many messages, and help to show where a line was wrapped."""
 
 _Place = tuple[int, int]
 _Sightings = dict[tuple[str, ...], tuple[_Place, Facts]]
@@ -46,17 +55,18 @@ def explain_file(log: Path | str | BinaryIO) -> list[Finding]:
 def _explain(stream: BinaryIO) -> list[Finding]:
     seen: dict[ErrorPattern, _Sightings] = defaultdict(dict)
     unseen_words = {word for each in PATTERNS for word in (each.alongside, each.unless) if word}
-    by_clue: dict[str, list[ErrorPattern]] = defaultdict(list)
-    for pattern in PATTERNS:
-        for clue in pattern.clues:
-            by_clue[clue].append(pattern)
-    for number, block in enumerate(blocks(stream)):
-        lowered = block.text.lower()
-        unseen_words = {word for word in unseen_words if word.encode() not in lowered}
-        for clue, patterns in by_clue.items():
-            for position, line in lines_with(clue.encode(), block, lowered):
-                for pattern in patterns:
-                    _record(pattern, line, (number, position), seen[pattern])
+    for number, block in enumerate(blocks(stream, _unwrapper().unwrap)):
+        unseen_words = {word for word in unseen_words if not block.holds(word)}
+        claimed = bytearray(len(block.text))
+        for pattern in sorted(PATTERNS, key=lambda each: each.is_fallback):
+            for match in _matches(pattern, block):
+                start, end = match.span()
+                if pattern.is_fallback and claimed.find(1, start, end) >= 0:
+                    continue
+                if not (pattern.is_fallback or pattern.alongside or pattern.unless):
+                    claimed[start:end] = b"\1" * (end - start)
+                if block.start <= start < block.end:
+                    _record(_facts(match), (number, start), seen[pattern])
     found = [
         (place, pattern, pattern.to_finding(facts))
         for pattern, sightings in seen.items()
@@ -67,26 +77,46 @@ def _explain(stream: BinaryIO) -> list[Finding]:
     return _ordered([item[1:] for item in sorted(found, key=lambda item: item[0])])
 
 
-def _record(pattern: ErrorPattern, line: Line, place: _Place, sightings: _Sightings) -> None:
+@cache
+def _unwrapper() -> Unwrapper:
+    return Unwrapper([*(pattern.text for pattern in PATTERNS), _HARMLESS.pattern, _OTHER_WORDS])
+
+
+def _matches(pattern: ErrorPattern, block: Block) -> Iterator[re.Match[str]]:
+    text = block.text
+    for start, clue, end in block.passages(pattern.clues):
+        if not pattern.gist.search(text, start, end):
+            continue
+        for partial in pattern.regex.finditer(text, start, end):
+            # The passage's end may have cut it short, or hidden what rules it out.
+            if partial.end() <= clue or not (match := pattern.regex.match(text, partial.start())):
+                continue
+            before = text[max(match.start() - REACH, 0) : match.start()]
+            if _is_harmless(before) or (pattern.not_after and pattern.not_after.search(before)):
+                continue
+            if not pattern.when or pattern.when(_facts(match)):
+                yield match
+
+
+def _is_harmless(before: str) -> bool:
+    if _QUOTED_SOURCE.match(before, before.rfind("\n") + 1):
+        return True
+    return ("preloaded" in before or "dlerror" in before) and bool(_HARMLESS.search(before))
+
+
+def _facts(match: re.Match[str]) -> Facts:
+    return {name: value.replace("\n", " ") for name, value in match.groupdict("").items()}
+
+
+def _record(facts: Facts, place: _Place, sightings: _Sightings) -> None:
     """Of the versions that one file lacks, only the newest is kept: it covers the others."""
-    if not pattern.gist.search(line.text) or (
-        pattern.not_after and pattern.not_after.search(line.preceding)
-    ):
-        return
-    for match in pattern.regex.finditer(line.text):
-        if match.start() < line.start or match.end() > line.end:
-            continue
-        facts = match.groupdict("")
-        before = line.text[: match.start()].rpartition("\n")[2]
-        if _HARMLESS.match(before) or (pattern.when and not pattern.when(facts)):
-            continue
-        key = tuple(value for name, value in facts.items() if name != "version")
-        if key in sightings:
-            first, known = sightings[key]
-            if version_key(facts.get("version", "")) > version_key(known.get("version", "")):
-                sightings[key] = first, facts
-        elif len(sightings) < MOST_PER_PATTERN:
-            sightings[key] = place, facts
+    key = tuple(value for name, value in facts.items() if name != "version")
+    if key in sightings:
+        first, known = sightings[key]
+        if facts != known and version_key(facts["version"]) > version_key(known["version"]):
+            sightings[key] = first, facts
+    elif len(sightings) < MOST_PER_PATTERN:
+        sightings[key] = place, facts
 
 
 def _ordered(found: list[tuple[ErrorPattern, Finding]]) -> list[Finding]:

@@ -12,6 +12,7 @@ from buildkit.core.errors import BuildFailedError
 from buildkit.explain.explaining import explain_text
 
 _EXCERPT_LINES = 8
+_MOST_CURES = 4
 _LINE_LIMIT = 500
 _LINKER = r"(?:ld(?:\.\w+)?|mold): "
 _LINK_FAILED = r"ld returned \d+ exit status|linker command failed"
@@ -19,17 +20,27 @@ _LINK_FAILED = r"ld returned \d+ exit status|linker command failed"
 _ERRORS = (
     r"No space left on device|Disk quota exceeded",
     r"^\S.*?:\d+(:\d+)?: (fatal )?[eE]rror:",
+    r"^\S*meson[\w.]*:\d+:\d+: ERROR:|^\S+\.p(yx|xd|xi):\d+:\d+: |^error\[E\d+\]: "
+    r"|^error: .*\n +--> |^\S+:\d+:[\d-]+:\n(.*\n){1,4}?(Fatal )?Error: ",
     r"undefined reference to|multiple definition of|relocation truncated"
     rf"|^(\S*[/-])?{_LINKER}(?!.*(warning:|NOTE:|in function|skipping incompatible))",
     rf"^(?=.*\n.*({_LINK_FAILED})).*\b{_LINKER}",  # a warning that was made fatal
     r"^\S+: (fatal |internal compiler )?error[: ]|^nvcc fatal",
     r"^CMake Error",
-    r"^(ERROR:|error:|FAILED:|\w*(Error|Exception):)",
+    r"^ +--- stderr$",  # of a crate's build script
+    r"^(ERROR:|error:|FAILED:|[\w.]*(Error|Exception):)|maturin failed$",
 )
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
-_NOISE = re.compile(rf"(?m)^(In file included| {{16}}) from .*\n|^/[^:\n]*[/-](?={_LINKER})")
-_OTHER_TOOL = re.compile(rf"\[\d+/\d+\] |ninja: |FAILED: |g?make\S*: |.*({_LINK_FAILED})")
-_NEXT_ERROR = re.compile(r"\S.*?:\d+: (error|warning): ")
+_NOISE = re.compile(
+    rf"(?m)^(In file included| {{16}}) from .*\n"
+    rf"|^( +(= note: )?)?(/[^:\n]*[/-]|rust-l)(?={_LINKER})"
+)
+_OTHER_TOOL = re.compile(
+    rf"\[\d+/\d+\] |ninja: |FAILED: |g?make\S*: |.*({_LINK_FAILED})|Traceback |A full log can be"
+    r"|Error compiling Cython|For more information about|error: ([Cc]ommand|could not compile) "
+    r"| *stack backtrace:"
+)
+_NEXT_ERROR = re.compile(r"\S.*?:\d+: (error|warning): |error\[E\d+\]: ")
 # How a template came to be used. GCC tells it between a heading and the error, and Clang after it.
 _GCC_HEADING = re.compile(r"\S.*?: (In|At) ")
 _GCC_USE = re.compile(r"\S.*?:\d+:   (recursively )?required (from|by)")
@@ -75,7 +86,10 @@ def step_failure(
 
 def known_cures(output: str) -> list[str]:
     """What `buildkit explain` would say."""
-    return [f"{each.message}\n  fix: {each.fix}" for each in explain_text(output)]
+    findings = explain_text(output)[:_MOST_CURES]
+    return [
+        f"{each.file}: {each.message}\n  fix: {each.fix}".removeprefix(": ") for each in findings
+    ]
 
 
 def first_error(output: str, source: SourceMap | None = None) -> str:

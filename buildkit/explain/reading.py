@@ -1,99 +1,85 @@
-"""Reading a log of any size and encoding in blocks, and cleaning the lines that matter."""
+"""Reading a log of any size and encoding in blocks, and finding the passages that matter."""
 
 import codecs
-import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
+
+from buildkit.explain.cleaning import cleaned, single_spaced
 
 BLOCK_BYTES = 1 << 18  # small enough to stay in the processor's cache while each clue is sought
-_REACH = 1500
-"""How much of a line is read on each side of a clue."""
-_MARGIN = _REACH // 3
-"""This near to where a line was cut, a message may be incomplete."""
-
-# The escape character itself, or as JSON, Python and `cat -v` spell it.
-_COLOUR = re.compile(rb"\x1b\[[0-9;?]*[A-Za-z]")
-_SPELLED_COLOUR = re.compile(rb"(?:\\(?:u001[bB]|x1[bB]|033)|\^\[)\[[0-9;]*[mK]")
-_ESCAPED_QUOTE = re.compile(r"""\\+(["'`/])""")
-_ESCAPED_BREAK = re.compile(r"\\+[nrt]")
-_QUOTES = str.maketrans('`\u2018\u2019\u201c\u201d"', "''''''")
-_SPELLED_QUOTE = re.compile(r"&(?:quot|apos|#39|#x27);|\\+u(?:002[27]|0060|201[89cd])")
+REACH = 1000
+"""How far a message may extend on each side of its clue."""
+_NEAR = 160
+"""Lines within this distance of a clue may be wrapped parts of its message."""
 
 
-class Block(NamedTuple):
-    """UTF-8 without colour codes. What is outside `start` to `end` belongs to its neighbours."""
-
-    text: bytes
-    start: int
-    end: int
-    preceding: bytes = b""
-
-
-class Line(NamedTuple):
-    """Every kind of quote in it is `'`. Only a message within `start` to `end` is surely whole."""
+@dataclass(frozen=True)
+class Block:
+    """Clean text. A message that starts outside `start` to `end` belongs to a neighbour."""
 
     text: str
     start: int
     end: int
-    preceding: bytes
+
+    @cached_property
+    def _folded(self) -> bytes:
+        """In lower case and on one line, with each character where it was."""
+        return self.text.encode("ascii", "replace").lower().replace(b"\n", b" ")
+
+    @cached_property
+    def _vocabulary(self) -> bytes:
+        """Logs repeat their words, so most clues are ruled out sooner here than in the text."""
+        return b" ".join(set(self._folded.split()))
+
+    def holds(self, clue: str) -> bool:
+        words = clue.encode().split()
+        return all(word in self._vocabulary for word in words) and clue.encode() in self._folded
+
+    def passages(self, clues: Iterable[str]) -> Iterator[tuple[int, int, int]]:
+        """The start of each stretch of lines around these clues, its first clue, and its end."""
+        for clue in filter(self.holds, clues):
+            position = self._folded.find(sought := clue.encode())
+            while position >= 0:
+                # Clues that follow closely share a passage, so that no text is searched twice.
+                last = self._folded.rfind(sought, position, position + REACH + len(sought))
+                yield self._line_start(position), position, self._line_end(last)
+                position = self._folded.find(sought, last + 1)
+
+    def _line_start(self, position: int) -> int:
+        earliest = max(position - REACH, 0)
+        return max(self.text.rfind("\n", earliest, max(position - _NEAR, 0)), earliest)
+
+    def _line_end(self, position: int) -> int:
+        end = self.text.find("\n", position + _NEAR, position + REACH)
+        return end if end >= 0 else position + REACH
 
 
-def blocks(stream: BinaryIO) -> Iterator[Block]:
-    """Pieces that hold whole lines, or that overlap where one line is longer than a block."""
-    rest, start, preceding = b"", 0, b""
-    for chunk in _as_utf8(stream):
-        text = _without_colours(rest + chunk.replace(b"\r", b"\n"))
-        whole, _, rest = text.rpartition(b"\n")
-        if len(rest) > BLOCK_BYTES:
-            yield Block(text, start, len(text) - 2 * _REACH)
-            rest, start = rest[-4 * _REACH :], 2 * _REACH
-        elif whole:
-            yield Block(whole, start, len(whole), preceding)
-            start, preceding = 0, whole[-_REACH:]
-    yield Block(rest, start, len(rest), preceding)
+def blocks(stream: BinaryIO, unwrap: Callable[[str], str]) -> Iterator[Block]:
+    """They overlap, so that every message is whole in one of them."""
+    text, start = "", 0
+    for piece in _pieces(stream):
+        if len(text) > 4 * REACH:
+            yield Block(text, start, len(text) - 2 * REACH)
+            text, start = text[-3 * REACH :], REACH
+        text = single_spaced(text + unwrap(cleaned(piece)))
+    yield Block(text, start, len(text))
 
 
-def lines_with(clue: bytes, block: Block, lowered: bytes) -> Iterator[tuple[int, Line]]:
-    """The lines that hold `clue`, with its position. `lowered` is the block in lower case."""
-    text = block.text
-    position = lowered.find(clue, block.start)
-    while 0 <= position < block.end:
-        earliest, latest = max(position - _REACH, 0), position + _REACH
-        before, after = text.rfind(b"\n", earliest, position), text.find(b"\n", position, latest)
-        is_cut_at_end = after < 0 and latest < len(text)
-        end = after if after >= 0 else latest
-        line = _unescaped(text[max(before + 1, earliest) : end].decode(errors="replace"))
-        first = _MARGIN if before < 0 < earliest else 0
-        last = len(line) - (_MARGIN if is_cut_at_end else 0)
-        preceding = text[earliest:position] if earliest else block.preceding + text[:position]
-        yield position, Line(line, first, last, preceding[-_REACH:])
-        position = lowered.find(clue, position + _MARGIN // 2 if is_cut_at_end else end)
-
-
-def _unescaped(line: str) -> str:
-    if "\\" in line or "&" in line:
-        line = _ESCAPED_BREAK.sub("\n", _ESCAPED_QUOTE.sub(r"\1", _SPELLED_QUOTE.sub("'", line)))
-    return line.translate(_QUOTES)
-
-
-def _without_colours(block: bytes) -> bytes:
-    if b"\x1b" in block:
-        block = _COLOUR.sub(b"", block)
-    if b"\\" in block or b"^" in block:
-        block = _SPELLED_COLOUR.sub(b"", block)
-    return block
-
-
-def _as_utf8(stream: BinaryIO) -> Iterator[bytes]:
+def _pieces(stream: BinaryIO) -> Iterator[str]:
+    """Each ends with a line, or failing that with a word, so that no escape is cut in two."""
     first = stream.read(BLOCK_BYTES)
-    rest = iter(lambda: stream.read(BLOCK_BYTES), b"")
-    if encoding := _utf16_kind(first):
-        for text in codecs.iterdecode(chain([first], rest), encoding, errors="replace"):
-            yield text.encode()
-    else:
-        yield first.removeprefix(codecs.BOM_UTF8)
-        yield from rest
+    chunks = chain([first], iter(lambda: stream.read(BLOCK_BYTES), b""))
+    held = ""
+    for chunk in codecs.iterdecode(chunks, _utf16_kind(first) or "utf-8-sig", errors="replace"):
+        if len(held) >= BLOCK_BYTES // 4:
+            cut = held.rfind("\n") + 1 or held.rfind(" ") + 1 or len(held)
+            yield held[:cut]
+            held = held[cut:]
+        held += chunk
+    yield held
 
 
 def _utf16_kind(start: bytes) -> str | None:

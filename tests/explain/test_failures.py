@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from buildkit.explain.failures import SourceMap, first_error, step_failure
+from buildkit.explain.failures import SourceMap, first_error, known_cures, step_failure
 from tests.support.projects import write_tree
 
 NOISE = """\
@@ -27,6 +27,12 @@ ENDING = "[3/9] Building c.o\nninja: build stopped: subcommand failed.\nERROR: C
         "a.s:3: Error: no such instruction",
         "c++: fatal error: Killed signal terminated program cc1plus",
         "CMake Error at CMakeLists.txt:3 (message):\n  no",
+        '../meson.build:2:0: ERROR: Dependency "zlib" not found',
+        "src/a.pyx:5:4: undeclared name not builtin: x",
+        "error[E0308]: mismatched types\n --> src/lib.rs:1:24\n  |\n1 | let x: u8 = ();",
+        "error: expected one of `;`\n --> src/lib.rs:1:24",
+        "a.f90:3:5:\n    3 |  x = = 1\n      |     1\nError: Invalid character in name at (1)",
+        "\U0001f4a5 maturin failed\n  Caused by: Can't find Cargo.toml",
     ],
 )
 def test_the_first_real_error_is_found(error):
@@ -93,6 +99,18 @@ def test_a_line_that_names_a_linker_hides_no_error(line):
 @pytest.mark.parametrize("line", ["-- Use mold: OFF", "-- Found ld: /usr/bin/ld"])
 def test_a_status_line_is_not_the_linkers(line):
     assert shown(f"{line}\nCMake Error at a:1 (message):\n") == ["CMake Error at a:1 (message):"]
+
+
+def test_cargo_shows_the_linker_and_the_build_script_behind_its_own_words():
+    linking = 'error: linking with `cc` failed\n  = note: "cc" "-m64"\n  = note: /bin/ld: no\n'
+    assert shown(linking + GCC_FAILED) == ["ld: no"]
+    script = "error: failed to run custom build command\n  --- stdout\n  x\n  --- stderr\n  why\n"
+    assert shown(script + "  stack backtrace:\n") == ["--- stderr", "why"]
+
+
+def test_a_flood_of_errors_gets_only_a_few_cures_and_each_names_its_file():
+    output = "".join(f"gcc: error: {number}.c: No such file or directory\n" for number in range(9))
+    assert [cure[:8] for cure in known_cures(output)] == [f"{n}.c: is " for n in range(4)]
 
 
 def test_a_linkers_warning_hides_no_error():

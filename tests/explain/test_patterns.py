@@ -1,14 +1,17 @@
 """Each known error text, in the words of the program that prints it."""
 
 import re
+import textwrap
 from pathlib import Path
 
 import pytest
 
 from buildkit.audit import RULES
 from buildkit.explain import CAUSES, explain_text
+from buildkit.explain.cleaning import cleaned
 from buildkit.explain.patterns import PATTERNS
 from buildkit.explain.releases import oldest_gcc
+from tests.explain.families import FAMILIES
 
 NOT_OPENED = "cannot open shared object file: No such file or directory"
 FOR_THE_TARGET = ["conanfile.txt", "needs.libraries", "CMAKE_PREFIX_PATH", "libc.sysroot"]
@@ -229,13 +232,48 @@ def test_each_text_gives_one_finding_with_what_it_says(text, cause, file, words)
     assert [word for word in words if word not in f"{found.message} {found.fix} "] == []
 
 
-def test_every_pattern_has_a_case_that_holds_its_clue():
-    def is_covered(pattern):
-        texts = (text.translate(str.maketrans('`"\u2018\u2019', "''''")) for text, *_ in CASES)
-        matching = [text.lower() for text in texts if pattern.regex.search(text)]
-        return all(any(clue in text for text in matching) for clue in pattern.clues)
+@pytest.mark.parametrize("cause", sorted({cause for _, cause, _ in FAMILIES}))
+def test_each_message_of_a_family_gives_its_cause_and_no_other(cause):
+    def is_right(text, words):
+        found = explain_text(text)
+        said = " ".join(f"{each.file} {each.message} {each.fix}" for each in found)
+        return [each.rule for each in found] == [cause] and all(word in said for word in words)
 
-    assert [pattern.text for pattern in PATTERNS if not is_covered(pattern)] == []
+    wrong = [text for text, of, words in FAMILIES if of == cause and not is_right(text, words)]
+    assert {text: explain_text(text) for text in wrong} == {}
+
+
+TEXTS = [text for text, *_ in (*CASES, *FAMILIES)]
+TEXTS.append("ld: skipping incompatible /lib/libz.so when searching for -lz")
+
+
+def test_every_pattern_has_a_case_that_holds_its_clue():
+    texts = [" ".join(cleaned(text).split()) for text in TEXTS]
+
+    def is_covered(pattern, clue):
+        return any(clue in text.lower() and pattern.regex.search(text) for text in texts)
+
+    assert [clue for each in PATTERNS for clue in each.clues if not is_covered(each, clue)] == []
+
+
+def causes(text):
+    return [(each.rule, each.severity) for each in explain_text(text)]
+
+
+@pytest.mark.parametrize("width", [50, 72])
+def test_lines_that_are_wrapped_between_words_give_the_same_cause(width):
+    def wrapped(text):
+        lines = (textwrap.fill(line, width, break_long_words=False) for line in text.split("\n"))
+        return "\n".join(lines)
+
+    assert [text for text in TEXTS if causes(wrapped(text)) != causes(text)] == []
+
+
+def test_lines_that_a_terminal_has_cut_give_the_same_findings():
+    def cut(text):
+        return re.sub(r"(.{80})(?=.)", "\\1\n", text)
+
+    assert [text for text in TEXTS if explain_text(cut(text)) != explain_text(text)] == []
 
 
 def test_the_audit_and_explain_share_one_table():
@@ -255,6 +293,11 @@ def test_the_audit_and_explain_share_one_table():
         "OSError: [Errno 12] Cannot allocate memory",
         "-- Could NOT find Doxygen (missing: DOXYGEN_EXECUTABLE)",
         "could not find the answer",
+        "ModuleNotFoundError: No module named 'requests'",
+        "error: version v1_2 not found",
+        "RuntimeWarning: numpy.dtype size changed, may indicate binary incompatibility",
+        "Error relocating /a/b.so: PyErr_Occurred: symbol not found",
+        "Run-time dependency mkl found: NO (tried pkgconfig)",
         "0000 DF *UND* 0000 (GLIBC_2.34) dlopen",
         'openat(AT_FDCWD, "/proc/self/statm", O_RDONLY) = 3',
         "java.lang.NullPointerException\n\tat com.example.Main.main(Main.java:3)",
@@ -270,9 +313,8 @@ def test_what_is_unknown_or_harmless_gives_no_finding(text):
     "text",
     [
         "a.cc:3:5: error: 'foo' was not declared in this scope\nninja: build stopped",
-        "ld.lld: error: undefined symbol: XGBoosterCreate\n>>> referenced by cli.cc",
-        "mold: error: undefined symbol: _Z1fSs",
-        "a.o:(.text+0x1): undefined reference to `backtrace_create_state'",
+        "a.c:3:1: error: expected ';'\na.c:4:1: warning: call of 'f' [-Wimplicit-int]",
+        "gcc -Werror=format-security -c a.c\na.c:3:1: error: expected ';'",
         "a.s:3: Error: illegal instruction `foo'",
         'a.cc:12:3: error: expected\n   12 |     ythrow TSystemError() << "rusage failed"',
         "CMake Warning at a.cmake:3 (message):\n  Could NOT find Doxygen (missing: X)",
@@ -313,6 +355,12 @@ def test_the_root_cause_comes_before_its_consequences_and_before_warnings():
     assert "buildkit build libnd4j --profile target.toml" in findings[0].fix
 
 
+def test_a_library_that_the_linker_passed_over_matters_only_if_it_found_no_other():
+    skipped = "ld: skipping incompatible /lib/libz.so when searching for -lz\n"
+    assert causes(skipped) == []
+    assert causes(skipped + "ld: cannot find -lz")[0] == ("wrong-cpu", "error")
+
+
 def test_occlums_last_words_are_not_blamed_on_the_processor():
     text = "memory allocation of 8 bytes failed\n/opt/occlum/bin: line 472: Illegal instruction"
     assert [each.severity for each in explain_text(text)] == ["error", "note"]
@@ -335,7 +383,7 @@ def test_libgcc_names_its_versions_after_the_release(version, gcc):
 
 
 def test_the_manual_lists_each_cause_beyond_the_audits():
-    page = (Path(__file__).parents[2] / "docs/reference/rules.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/diagnosis.md").read_text()
     manual = page.partition("## Further causes")[2]
     listed = re.findall(r"(?m)^\| `([a-z-]+)` \| (\w+) \| (.+) \|$", manual)
     assert listed == [(n, r.severity, r.cause) for n, r in CAUSES.items() if n not in RULES]

@@ -35,6 +35,38 @@ PATTERNS = (
         "NVIDIA's driver is missing, or older than the CUDA runtime in the library",
     ),
     ErrorPattern(
+        "no-gpu-code",
+        r"is not compatible with the current PyTorch installation|cudaErrorInvalidDeviceFunction"
+        r"|(?:CUDA|kernel).{0,80}?: invalid device function",
+        "the library holds no code for this GPU's compute capability",
+        "install a build for this GPU, or rebuild with --compute set to what buildkit probe shows",
+    ),
+    ErrorPattern(
+        "driver-too-old",
+        r"NVIDIA driver on your system is too old|unsatisfied condition: cuda>="
+        r"|fatal : Unsupported \.version \d",
+        "NVIDIA's driver is older than the CUDA that the library or the image is built for",
+    ),
+    ErrorPattern(
+        "driver-library",
+        r"Driver/library version mismatch|unsupported display driver / cuda driver combination"
+        r"|forward compatibility was attempted on non supported",
+        "NVIDIA's libraries are not of the kernel module's version, as after an upgrade",
+        "restart the machine, and take any other libcuda (such as cuda/compat) off LD_LIBRARY_PATH",
+    ),
+    ErrorPattern(
+        "driver-library",
+        "no CUDA-capable device is detected|Found no NVIDIA driver on your system",
+        "this process sees no GPU",
+        "check nvidia-smi and CUDA_VISIBLE_DEVICES; in Docker, pass --gpus all",
+    ),
+    ErrorPattern(
+        "build-setup",
+        r"The detected CUDA version \((?P<found>[\d.]+)\) mismatches the version that was used",
+        "the toolkit is CUDA {found}, and PyTorch was built with another",
+        "set CUDA_HOME to a toolkit of the version in torch.version.cuda",
+    ),
+    ErrorPattern(
         "gpu-architecture",
         r"Unsupported gpu architecture '(?P<name>(?:compute|sm)_(?P<number>\d{2,3})[af]?)'",
         "nvcc cannot compile for {name}: {why}",
@@ -63,9 +95,10 @@ PATTERNS = (
     ),
     ErrorPattern(
         "build-setup",
-        r"No CMAKE_CUDA_COMPILER could be found",
-        "CMake cannot find nvcc",
-        "set CMAKE_CUDA_COMPILER, and for older projects CUDA_TOOLKIT_ROOT_DIR too; "
+        r"No CMAKE_CUDA_COMPILER could be found|Failed to find nvcc"
+        "|CUDA_HOME environment variable is not set",
+        "the build cannot find nvcc",
+        "set CMAKE_CUDA_COMPILER, and for older projects CUDA_TOOLKIT_ROOT_DIR or CUDA_HOME; "
         "with --compute, buildkit fetches a toolkit and sets both",
     ),
 )

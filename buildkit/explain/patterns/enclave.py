@@ -57,7 +57,7 @@ PATTERNS = (
     ),
     ErrorPattern(
         "resource-limit",
-        r"Failed to enter the enclave[^\n]{0,100}? error code 0x1003",
+        r"Failed to enter the enclave.{0,100}? error code 0x1003",
         "the enclave has no free thread slot",
         "raise resource_limits.max_num_of_threads in Occlum.json",
     ),
@@ -84,7 +84,7 @@ PATTERNS = (
     ),
     ErrorPattern(
         "resource-limit",
-        r"panicked at[^\n]{0,300}?rcore-fs-unionfs",
+        r"panicked at.{0,300}?rcore-fs-unionfs",
         "Occlum's file system panicked; the cause is not established, but a full kernel heap or "
         "an instance damaged by an earlier crash is suspected",
         _KERNEL_HEAP + ", and build a fresh instance",

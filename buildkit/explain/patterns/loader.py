@@ -2,17 +2,23 @@
 
 import re
 
-from buildkit.explain.pattern import IN_FILE, PATH, ErrorPattern, Facts
+from buildkit.explain.pattern import FILE, IN_FILE, PATH, ErrorPattern, Facts
 
 LOAD_FAILURES = (
     "cxx-string-abi",
     "damaged-elf",
+    "dlopen-refused",
     "driver-library",
     "executable-stack",
     "glibc-too-new",
+    "init-function",
+    "library-too-old",
     "misaligned-segment",
     "missing-library",
+    "noexec-mount",
+    "numpy-abi",
     "page-size",
+    "python-abi",
     "runtime-too-new",
     "stale-library",
     "static-tls",
@@ -29,13 +35,40 @@ FOR_THIS_MACHINE = (
 )
 BUILT_FOR_GLIBC = "is built for glibc, and this machine has musl"
 USE_MUSL = "use a musllinux wheel, or an image with glibc; renaming a wheel does not convert it"
-_NOT_OPENED = r": cannot open shared object file(?!: Permission denied)"
+_NOT_OPENED = r": cannot open shared object file(?!: (?:Permission denied|Too many open))"
 _NEEDED_BY = rf"(?:(?=/)(?P<file>{PATH}): )?"
-_NOT_ON_MUSL = r": No such file or directory(?: \(needed by (?P<file>[^)\n]+)\))?"
-_CUDA_LIBRARY = r"libcu(?:dart|blas|blasLt|solver|sparse|rand|fft|dnn)\.so"
+_NOT_ON_MUSL = r": No such file or directory(?: \(needed by (?P<file>[^)]{1,400})\))?"
+_CUDA_LIBRARY = r"libcu(?:dart|blas|blasLt|solver|sparse|rand|fft|dnn\w*|pti|sparseLt)\.so"
 _MUSL = r"libc\.(?:musl-\w+\.so\.1|so)"
+_OF_GLIBC = r"(?:ld-linux|lib(?:resolv|nsl|mvec|anl)\.so)"
+_LOADER = r"/lib\w*/ld-[\w.-]+"
+_NOT_MAPPED = "failed to map segment from shared object"
+_MALFORMED = (
+    "ELF file's phentsize not the expected size",
+    "ELF file version (?:ident )?does not match",
+    "object file has no (?:loadable segments|dynamic section)",
+    "nonzero padding in e_ident",
+    r"unsupported version \d+ of Ver(?:need|def) record",
+    "unexpected (?:PLT )?reloc type",
+)
 _NEEDS_MUSL = "a binary is linked for musl: it needs "
 _USE_GLIBC = "use a manylinux wheel; buildkit audit WHEEL shows whether its tag is true"
+_PACKAGES = {
+    r"libGL\.": "apt install libgl1, dnf install mesa-libGL; OpenCV has a -headless wheel",
+    r"libg(lib|thread)-2": "apt install libglib2.0-0, dnf install glib2",
+    r"libstdc\+\+|libgcc_s": "apt install libstdc++6, apk add libstdc++",
+    r"libgomp": "apk add libgomp",
+    r"libatomic": "apt install libatomic1, dnf install libatomic",
+    r"libgfortran\.so\.5": "apt install libgfortran5, dnf install libgfortran",
+    r"libcrypt\.so\.1": "dnf install libxcrypt-compat",
+    r"libOpenCL": "apt install ocl-icd-libopencl1, dnf install ocl-icd",
+    r"lib(torch|c10)": "it comes with PyTorch, so import torch first",
+}
+
+
+def _package(facts: Facts) -> Facts:
+    known = (how for name, how in _PACKAGES.items() if re.match(name, facts["library"]))
+    return {"how": next((f" ({how})" for how in known), "")}
 
 
 def _cuda_release(facts: Facts) -> Facts:
@@ -69,21 +102,31 @@ PATTERNS = (
     ),
     ErrorPattern(
         "missing-library",
-        rf"{_NEEDED_BY}(?!{_CUDA_LIBRARY}|{_MUSL}:|lib(?:cuda|nvidia-ml|gomp)\.so)"
-        rf"(?P<library>{PATH}){_NOT_OPENED}",
-        "the loader cannot find {library}",
-        "install {library}; if the wheel bundles it, buildkit audit WHEEL shows why it is "
-        "out of reach",
+        rf"{_NEEDED_BY}(?P<library>libpython\d[\w.]*){_NOT_OPENED}",
+        "{library} is not on the loader's path: a binary is linked to it, and this Python is "
+        "another version, is linked statically, or lies in an unusual place",
+        "link modules without libpython (CMake's Python::Module, PyO3's extension-module); "
+        "for a program, put that Python's lib folder on LD_LIBRARY_PATH",
     ),
     ErrorPattern(
         "missing-library",
-        rf"Error loading shared library (?!ld-linux)(?P<library>{PATH}){_NOT_ON_MUSL}",
+        rf"{_NEEDED_BY}(?P<library>{PATH}){_NOT_OPENED}",
+        "the loader cannot find {library}",
+        "install {library}{how}; if the wheel bundles it, buildkit audit WHEEL shows why it is "
+        "out of reach",
+        is_fallback=True,
+        derive=_package,
+    ),
+    ErrorPattern(
+        "missing-library",
+        rf"Error loading shared library (?!{_OF_GLIBC})(?P<library>{PATH}){_NOT_ON_MUSL}",
         "musl's loader cannot find {library}",
-        "install {library}; if that is a part of glibc, use a musllinux wheel instead",
+        "install {library}{how}; if that is a part of glibc, use a musllinux wheel instead",
+        derive=_package,
     ),
     ErrorPattern(
         "wrong-libc",
-        rf"Error loading shared library ld-linux[\w.-]+{_NOT_ON_MUSL}",
+        rf"Error loading shared library {_OF_GLIBC}[\w.-]+{_NOT_ON_MUSL}",
         BUILT_FOR_GLIBC,
         USE_MUSL,
     ),
@@ -134,8 +177,100 @@ PATTERNS = (
     ),
     ErrorPattern(
         "damaged-elf",
-        rf"{IN_FILE}(?<!/libc\.so: )invalid ELF header",
-        "is not a Linux library: it is damaged, or for another system",
+        rf"{IN_FILE}invalid ELF header",
+        "is not a Linux library: it is for another system, as when packages are installed on a "
+        "Mac and copied, or it is damaged, or a Git LFS pointer",
+        "install it on Linux, or with pip's --platform; buildkit audit says what the file is",
+        is_fallback=True,
+    ),
+    *(
+        ErrorPattern(
+            "damaged-elf",
+            IN_FILE + text,
+            "is damaged, as when Maven's resource filtering or git treats a binary as text, or "
+            "strip or patchelf edits it badly",
+            "copy it again as a binary; in Maven, list so under nonFilteredFileExtensions",
+        )
+        for text in _MALFORMED
+    ),
+    ErrorPattern(
+        "damaged-elf",
+        r"Inconsistency detected by ld\.so: dl-version\.c",
+        "a binary's version table names a library that it no longer needs, as after patchelf "
+        "has removed or renamed one",
+        "relink it; buildkit audit names the file",
+    ),
+    ErrorPattern(
+        "wrong-cpu",
+        rf"{IN_FILE}ELF file (?:data encoding not \w+-endian|OS ABI invalid|ABI version invalid)",
+        "is built for another processor or operating system, or for a newer glibc's loader",
+        FOR_THIS_MACHINE,
+    ),
+    ErrorPattern(
+        "wrong-cpu",
+        rf"{IN_FILE}(?:cannot execute binary file: )?(?<!ENOEXEC \(#8, )Exec format error",
+        "a binary is for another processor or system, or a script lacks its #! line",
+        "use the build for the processor that uname -m names; buildkit audit shows a file's own",
+        is_fallback=True,
+    ),
+    ErrorPattern(
+        "wrong-cpu",
+        rf"Error loading shared library {FILE}: Exec format error|: unsupported relocation type \d",
+        "is for another processor, or uses a relocation that only glibc knows",
+        "use the musllinux build for the processor that uname -m names",
+    ),
+    ErrorPattern(
+        "dlopen-refused",
+        rf"{IN_FILE}cannot dynamically load (?:position-independent )?executable"
+        r"|shared object cannot be dlopen|only ET_DYN and ET_EXEC can be loaded",
+        "is a program or an object file, or is marked nodlopen, so it cannot be loaded",
+    ),
+    ErrorPattern(
+        "noexec-mount",
+        rf"{IN_FILE}{_NOT_MAPPED}(?!: Cannot allocate)",
+        "cannot be mapped as code: its folder is mounted noexec, as /tmp often is, or else "
+        "SELinux or a memory limit forbids it",
+        "unpack it elsewhere: set TMPDIR, or Java's -Djava.io.tmpdir, to a folder that findmnt -T "
+        "shows without noexec; if it has none, check ulimit -v",
+        unless="occlum",
+    ),
+    ErrorPattern(
+        "resource-limit",
+        rf"{IN_FILE}{_NOT_MAPPED}: Cannot allocate|cannot map zero-fill pages",
+        "the process has no address space left for a library",
+        "raise ulimit -v, or the job's memory limit",
+        unless="occlum",
+    ),
+    ErrorPattern(
+        "missing-interpreter",
+        rf"(?P<library>{_LOADER}): bad ELF interpreter",
+        "a program names the loader {library}, which this machine lacks",
+        "use a build for this machine's libc and processor",
+    ),
+    ErrorPattern(
+        "missing-interpreter",
+        rf"qemu[\w-]*: Could not open '(?P<library>{_LOADER})'",
+        "a program for another processor runs under qemu, which lacks its loader {library}",
+        "use a build for the image's processor, or run Docker with the program's --platform",
+    ),
+    ErrorPattern(
+        "static-tls",
+        "cannot load any more object with static TLS",
+        "an old glibc has run out of slots for libraries that use static TLS",
+        "import the package that fails before the others, or name its library in LD_PRELOAD",
+    ),
+    ErrorPattern(
+        "page-size",
+        "Unsupported system page size",
+        "jemalloc was configured for smaller pages than this kernel's",
+        "rebuild it with --with-lg-page=16; for Rust, set JEMALLOC_SYS_WITH_LG_PAGE=16",
+    ),
+    ErrorPattern(
+        "cpu-level",
+        r"CPU does not support x86-64-v\d|compiled to use \w+ instructions, but"
+        r"|was built with baseline optimizations|built using AVX instructions, which",
+        "a library is built for a newer processor than this one, or than its virtual machine shows",
+        FOR_THIS_MACHINE,
     ),
     ErrorPattern(
         "wrong-libc",
@@ -170,7 +305,8 @@ PATTERNS = (
         "cpu-level",
         # An assembler or a crashing compiler says so too.
         r"(?<!: error: )(?<!compiler error: )Illegal instruction|killed by signal 4\b"
-        r"|SIGILL ?\((?:0x4|-4)\)|signal 4: SIGILL|died with <Signals\.SIGILL",
+        r"|SIGILL ?\((?:0x4|-4)\)|signal:? 4[:,] SIGILL|died with <Signals\.SIGILL"
+        r"|exit code:? 132\b",
         "an illegal instruction stopped the program, as when it is built for a newer processor",
         FOR_THIS_MACHINE,
         follows=("resource-limit",),  # Occlum ends in this way after a panic

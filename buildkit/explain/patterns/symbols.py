@@ -1,26 +1,40 @@
 """What the loaders say of a symbol, or a symbol version, that they cannot find."""
 
 import re
+import shlex
 
+from buildkit.explain.origins import first_glibc, origin_of
 from buildkit.explain.pattern import FILE, IN_FILE, IN_LIBRARY, PATH, ErrorPattern, Facts
 from buildkit.explain.patterns.loader import BUILT_FOR_GLIBC, FOR_THIS_MACHINE, USE_MUSL
 from buildkit.explain.releases import oldest_gcc
 
 # Markdown swallows the quotes of a pasted message.
-_REQUIRED_BY = r"'? not found(?: \(required by (?P<file>[^)\n]+)\))?"
+_REQUIRED_BY = r"'? not found(?: \(required by (?P<file>[^)]{1,400})\))?"
 _C_API = r"(?-i:XG[A-Z]|LGBM_)"
 _UNDEFINED = r"(?<! error: )undefined symbol: "  # after "error:", a linker is speaking
 _RUNTIME = r"(?P<namespace>GLIBCXX|CXXABI|GCC|GOMP)_(?P<version>\d[\d.]*)"
 _GLIBC = r"GLIBC_(?P<version>\d[\d.]*)"
-_UNVERSIONED = r"\b(?!, version (?:GLIBC|GLIBCXX|CXXABI|GCC|GOMP)_\d)"
+# A version has a digit or an underscore in it, unlike a word of prose.
+_ANY_OTHER = r"(?!GLIBC_|(?:GLIBCXX|CXXABI|GCC|GOMP)_\d)(?P<needed>[a-z][\w.+-]*?[_\d][\w.+-]*\w)"
+_SYMBOL = r"(?P<symbol>\w+)"
+_UNVERSIONED = r"\b(?!, version \w)"
+_PYTHONS = r"(?-i:_?Py[A-Z_])"
+_ON_MUSL = r"Error relocating (?P<file>[^:]{1,400}): "
 _LARGE_FILES = (
     r"(?:f?open(?:at)?|creat|f?truncate|lseek|mmap|p(?:read|write)v?|readdir|f(?:seek|tell)o"
     r"|[fl]?stat(?:at|v?fs)?|__[fl]?xstat(?:at)?|[gs]etrlimit|fcntl|mkstemp|tmpfile|sendfile)64"
 )
 _GLIBC_ONLY = (
     r"(?:__\w+_chk|__is(?:nan|inf)[fl]?|__\w+_finite|backtrace(?:_symbols(?:_fd)?)?"
-    rf"|{_LARGE_FILES}|gnu_get_libc\w+)\b"
+    rf"|{_LARGE_FILES}|gnu_get_libc\w+|__isoc23_\w+|__libc_single_threaded|__register_atfork"
+    r"|__strto\w+_internal|__str(?:n?dup|ftime_l)|__rawmemchr|mallinfo2?|malloc_trim)\b"
 )
+
+
+def _origin(facts: Facts, otherwise: str) -> Facts:
+    if origin := origin_of(facts["symbol"]):
+        return {"origin": f"; it is {origin.what}", "cure": origin.cure}
+    return {"origin": "", "cure": otherwise.format(file=shlex.quote(facts["file"]))}
 
 
 def _lacking(version: str) -> tuple[str, ...]:
@@ -41,6 +55,11 @@ def _copy_in_use(facts: Facts) -> Facts:
         if is_nd4j
         else FOR_THIS_MACHINE,
     }
+
+
+def _is_the_loaders(facts: Facts) -> bool:
+    """Many programs say that some version is not found."""
+    return ".so" in facts["library"] or bool(facts["file"])
 
 
 def _runtime(facts: Facts) -> Facts:
@@ -109,16 +128,31 @@ PATTERNS = (
     ),
     ErrorPattern(
         "wrong-libc",
-        rf"Error relocating (?P<file>[^:\n]+): {_GLIBC_ONLY}: symbol not found",
+        rf"{_ON_MUSL}{_GLIBC_ONLY}: symbol not found",
         BUILT_FOR_GLIBC,
         USE_MUSL,
     ),
     ErrorPattern(
         "undefined-symbol",
-        rf"Error relocating (?P<file>[^:\n]+): (?!{_GLIBC_ONLY}|_?Py)(?P<symbol>\w+): symbol not",
-        "uses {symbol}, which neither musl nor another loaded library provides",
-        "run buildkit audit {file}",
+        f"{_ON_MUSL}(?!{_PYTHONS}){_SYMBOL}: symbol not found",
+        "uses {symbol}, which neither musl nor another loaded library provides{origin}",
+        "{cure}",
+        is_fallback=True,
         follows=("wrong-libc", "missing-library"),
+        derive=lambda facts: _origin(facts, "run buildkit audit {file}"),
+    ),
+    ErrorPattern(
+        "python-abi",
+        rf"{IN_FILE}{_UNDEFINED}(?P<symbol>{_PYTHONS}\w+)",
+        "uses {symbol}, which this Python lacks, so it was compiled for another version of Python",
+        "install or rebuild it with the Python that runs it; if a program embeds Python, have it "
+        "load libpython with RTLD_GLOBAL",
+    ),
+    ErrorPattern(
+        "python-abi",
+        # ldd prints such lines for every module, and has no exception before them.
+        rf"ImportError: {_ON_MUSL}(?P<symbol>{_PYTHONS}\w+): symbol not found",
+        "uses {symbol}, which this Python lacks, so it was compiled for another version of Python",
     ),
     ErrorPattern(
         "stale-library",
@@ -126,8 +160,16 @@ PATTERNS = (
         "lacks {symbol}, so it is from another release than the Python package that loaded it",
     ),
     ErrorPattern(
+        "glibc-too-new",
+        rf"{IN_FILE}{_UNDEFINED}{_SYMBOL}{_UNVERSIONED}",
+        "uses {symbol}, which came with glibc {since}, and this machine's is older",
+        FOR_THIS_MACHINE,
+        when=lambda facts: bool(first_glibc(facts["symbol"])),
+        derive=lambda facts: {"since": first_glibc(facts["symbol"]) or ""},
+    ),
+    ErrorPattern(
         "cxx-string-abi",
-        rf"{IN_FILE}{_UNDEFINED}(?P<symbol>\w+){_UNVERSIONED}",
+        rf"{IN_FILE}{_UNDEFINED}{_SYMBOL}{_UNVERSIONED}",
         "was compiled with _GLIBCXX_USE_CXX11_ABI={own} and uses {symbol}; the library that "
         "should provide it has the other ABI, or is another release",
         "rebuild it against the installed library, with -D_GLIBCXX_USE_CXX11_ABI={other} if "
@@ -136,10 +178,45 @@ PATTERNS = (
         derive=_string_abi,
     ),
     ErrorPattern(
+        "ctypes-symbol",
+        rf"AttributeError: {FILE}: undefined symbol: (?!{_C_API}|{_PYTHONS}){_SYMBOL}",
+        "does not export {symbol}, which Python code calls: it is from another release, or the "
+        'function is not declared extern "C"',
+        "install the library of the package's own release; buildkit doctor --package NAME "
+        "shows the copy that loads",
+        when=lambda facts: not first_glibc(facts["symbol"]),
+    ),
+    ErrorPattern(
         "undefined-symbol",
-        rf"{FILE}: {_UNDEFINED}(?!{_C_API})(?P<symbol>\w+){_UNVERSIONED}",
-        "{symbol} is in none of the loaded libraries",
-        "run buildkit audit {file}, and rebuild it against the libraries that are installed",
-        when=lambda facts: not _takes_strings(facts),
+        rf"{FILE}: {_UNDEFINED}{_SYMBOL}{_UNVERSIONED}",
+        "{symbol} is in none of the loaded libraries{origin}",
+        "{cure}",
+        is_fallback=True,
+        derive=lambda facts: _origin(
+            facts, "run buildkit audit {file}, and rebuild it against the installed libraries"
+        ),
+    ),
+    *(
+        ErrorPattern(
+            "private-version",
+            text,
+            "needs glibc's private symbols, and {copy} is from another build of glibc",
+            "take the folder that holds a second glibc off LD_LIBRARY_PATH; never bundle its parts",
+            derive=_copy_in_use,
+        )
+        for text in _lacking("GLIBC_PRIVATE")
+    ),
+    *(
+        ErrorPattern(
+            "library-too-old",
+            text,
+            "needs the symbol version {needed}; {copy} is older than the library that it was "
+            "linked against, or another build",
+            "see which copy loads with ldd or buildkit doctor; take it off LD_LIBRARY_PATH, or "
+            "upgrade it. If an earlier import loaded it, import this package first",
+            when=_is_the_loaders,
+            derive=_copy_in_use,
+        )
+        for text in _lacking(_ANY_OTHER)
     ),
 )
