@@ -22,7 +22,7 @@ from buildkit.builder.source.tree import header_names_digest
 from buildkit.builder.venv import Venv, get_venv
 from buildkit.core import conda, network, process
 from buildkit.core.context import Context
-from buildkit.core.programs import link_cmake_and_ninja
+from buildkit.core.programs import find_patchelf, link_cmake_and_ninja
 from buildkit.explain.failures import SourceMap
 from buildkit.packages import group_name
 from buildkit.toolchain.guard import guarded
@@ -106,6 +106,8 @@ def prepare_environment(
         runner = runner.with_env(build_variables(toolchain, files))
     else:
         runner = runner.with_path(files.cc.parent).with_env(compiler_variables(toolchain, files))
+    if toolchain.cross:
+        runner = runner.with_env({"BUILDKIT_RUN_ON_TARGET": str(files.run_on_target)})
     runner = redirect_clones(runner, plan.recipe.cmake, project.cmake_folder)
     runner, rust = prepare_rust(runner, plan, workspace, project, toolchain, files, venv)
     runner = _with_users_variables(runner, plan.environment)
@@ -142,6 +144,8 @@ def version_variables() -> dict[str, str]:
 
 def _runner(context: Context, plan: Plan, workspace: Workspace, toolchain: Toolchain) -> Runner:
     programs = link_cmake_and_ninja(workspace.empty("bin"))
+    # Or a backend would require its wheel on some machines, and not on others.
+    (programs / "patchelf").symlink_to(find_patchelf())
     tools = [conda.environment(context, name, [name]) / "bin" for name in plan.recipe.needs.tools]
     env = process.clean_environment(
         programs,

@@ -68,6 +68,11 @@ class Rendered:
         return self.env_script.with_name("cargo.toml")
 
     @property
+    def run_on_target(self) -> Path:
+        """Runs one of the target's programs here. Only a cross build has it."""
+        return self.env_script.with_name(_RUN_ON_TARGET)
+
+    @property
     def wrappers(self) -> Path:
         """The folder that `build_variables` needs on PATH. Few toolchains have one."""
         return self.env_script.with_name("wrappers")
@@ -145,13 +150,13 @@ def write_files(toolchain: Toolchain, folder: Path) -> Rendered:
         "search_variables": _SEARCH_VARIABLES,
         "callers_variables": _SEARCH_VARIABLES + _FLAG_VARIABLES + _CONDA_VARIABLES,
         "pkg_config": _pkg_config_variables(toolchain),
-        "run_on_target": folder / _RUN_ON_TARGET,
+        "run_on_target": rendered.run_on_target,
         "meson_option": meson_option(toolchain),
         "cuda": toolchain.cuda,
         "cuda_host": cuda_host_compiler(toolchain, rendered),
     }
     if toolchain.cross:
-        write_script(folder / _RUN_ON_TARGET, _render(_RUN_ON_TARGET, values))
+        write_script(rendered.run_on_target, _render(_RUN_ON_TARGET, values))
     if toolchain.cuda:
         write_script(cuda_host_compiler(toolchain, rendered), _render("cuda-host.sh", values))
     for tool, command in _wrapped_commands(toolchain).items():

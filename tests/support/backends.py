@@ -1,0 +1,129 @@
+"""Tiny projects for setuptools and meson-python. In each, `tiny.facts()` tells how it was built."""
+
+MODULE = """
+    #include <Python.h>
+    #ifdef WITH_NUMPY
+    #include <numpy/halffloat.h>
+    #define FROM_NUMPY npy_half_to_double(0x4500)
+    #else
+    #define FROM_NUMPY 0.0
+    #endif
+    #ifndef __GLIBC_MINOR__
+    #define __GLIBC_MINOR__ 0
+    #endif
+    #if !defined __OPTIMIZE__ || !defined NDEBUG
+    #error not a release build
+    #endif
+    #if __has_include(<ffi.h>) || __has_include(<openssl/ssl.h>)
+    #error the headers of the build machine, or those beside its Python, are in reach
+    #endif
+    #ifndef ANSWER
+    #define ANSWER 0
+    #endif
+
+    static PyObject* facts(PyObject* self, PyObject* none) {
+        PyObject* tuple = PyTuple_New(0);  // its inline functions put Python's paths into the file
+        Py_XDECREF(tuple);
+        return Py_BuildValue("{sisisd}", "glibc", __GLIBC_MINOR__, "answer", ANSWER,
+                             "half", FROM_NUMPY);
+    }
+    static PyMethodDef methods[] = {{"facts", facts, METH_NOARGS, NULL}, {NULL}};
+    static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_tiny", NULL, -1, methods};
+    PyMODINIT_FUNC PyInit__tiny(void) { return PyModule_Create(&definition); }
+"""
+PACKAGE = {"tiny.c": MODULE, "tiny/__init__.py": "from ._tiny import facts\n"}
+
+
+def pyproject(backend, *requires):
+    return (
+        f"[build-system]\nrequires = {list(requires)}\nbuild-backend = '{backend}'\n"
+        "[project]\nname = 'tiny'\nversion = '1.0'\n"
+    )
+
+
+def by_setuptools(*requires):
+    return pyproject("setuptools.build_meta", "setuptools", *requires)
+
+
+# With no pyproject.toml. It also runs CMake, and a compiler by name as a Makefile would.
+BARE_SETUP = PACKAGE | {
+    "setup.py": """
+        import subprocess
+        from setuptools import Extension, setup
+        from setuptools.command.build_ext import build_ext
+
+        class Build(build_ext):
+            def run(self):
+                super().run()
+                package = f"{self.build_lib}/tiny"
+                for command in (
+                    f"gcc -g -shared side.c -o {package}/by_name.so",
+                    f"cmake -B {self.build_temp}/cmake",
+                    f"cmake --build {self.build_temp}/cmake",
+                    f"cmake --install {self.build_temp}/cmake --prefix {package}",
+                ):
+                    subprocess.run(command.split(), check=True)
+
+        module = Extension("tiny._tiny", ["tiny.c"], extra_compile_args=["-g"])
+        setup(name="tiny", version="1.0", packages=["tiny"], ext_modules=[module],
+              cmdclass={"build_ext": Build})
+    """,
+    "CMakeLists.txt": """
+        cmake_minimum_required(VERSION 3.18)
+        project(side C)
+        add_library(side SHARED side.c)
+        target_include_directories(side PRIVATE "${Python_INCLUDE_DIR}")
+        target_compile_options(side PRIVATE -g -include Python.h -DSIDE=${SIDE}+0)
+        install(TARGETS side DESTINATION .)
+    """,
+    "side.c": """
+        #include <stdio.h>
+        #if !defined __OPTIMIZE__ || __GLIBC_MINOR__ > 28
+        #error not optimised, or not for the target
+        #endif
+        #ifndef SIDE
+        #define SIDE 0
+        #endif
+        int side(FILE* file) { return SIDE; }
+    """,
+}
+
+# It links NumPy's static library, and then imports the new module to write a file of the wheel.
+WITH_NUMPY = PACKAGE | {
+    "pyproject.toml": by_setuptools("numpy"),
+    "setup.py": """
+        import platform, subprocess, sys
+        import numpy
+        from setuptools import Extension, setup
+        from setuptools.command.build_ext import build_ext
+
+        class Build(build_ext):
+            def run(self):
+                super().run()
+                code = "import numpy, tiny; print('half =', numpy.sum([tiny.facts()['half']]))"
+                with open(f"{self.build_lib}/tiny/generated.py", "w") as file:
+                    print(f"machine = {platform.machine()!r}", file=file, flush=True)
+                    subprocess.run([sys.executable, "-c", code], cwd=self.build_lib,
+                                   stdout=file, check=True)
+
+        module = Extension(
+            "tiny._tiny", ["tiny.c"], [numpy.get_include()], [("WITH_NUMPY", "1")],
+            library_dirs=[numpy.get_include() + "/../lib"], libraries=["npymath", "m"],
+        )
+        setup(packages=["tiny"], ext_modules=[module], cmdclass={"build_ext": Build})
+    """,
+}
+
+# It runs a program of the target's while it configures.
+MESON = PACKAGE | {
+    "pyproject.toml": pyproject("mesonpy", "meson-python"),
+    "meson.options": "option('answer', type: 'integer', value: 0)\n",
+    "meson.build": """
+        project('tiny', 'c')
+        ran = meson.get_compiler('c').run('int main(void) { return 2; }').returncode()
+        python = import('python').find_installation(pure: false)
+        python.install_sources('tiny/__init__.py', subdir: 'tiny')
+        python.extension_module('_tiny', 'tiny.c', subdir: 'tiny', install: true,
+                                c_args: ['-g', '-DANSWER=@0@'.format(get_option('answer') + ran)])
+    """,
+}
