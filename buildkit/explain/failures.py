@@ -28,7 +28,8 @@ _ERRORS = (
     r"^\S+: (fatal |internal compiler )?error[: ]|^nvcc fatal",
     r"^CMake Error",
     r"^ +--- stderr$",  # of a crate's build script
-    r"^(ERROR:|error:|FAILED:|[\w.]*(Error|Exception):)|maturin failed$",
+    r"maturin failed$",
+    r"^(ERROR:|error:|FAILED:|[\w.]*(Error|Exception):)",
 )
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _NOISE = re.compile(

@@ -176,6 +176,9 @@ _MESSAGES = {
         nvidia-container-cli: requirement error: unsatisfied condition: cuda>=12.4
         ptxas application ptx input, line 9; fatal   : Unsupported .version 8.4
     """,
+    "cuda-host-compiler": r"""
+        type_traits(1236): error: "__is_nothrow_new_constructible" is not a function or static data member => CUDA_STANDARD=14
+    """,
     "driver-library": r"""
         Failed to initialize NVML: Driver/library version mismatch => restart
         Error 803: system has unsupported display driver / cuda driver combination
@@ -236,6 +239,8 @@ _MESSAGES = {
         Failed to find nvcc.
         a.cc:1:10: fatal error: filesystem: No such file or directory => newer C++
         a.c:1:10: fatal error: numpy/arrayobject.h: No such file or directory => get_include
+        a.c:1:10: fatal error: yaml.h: No such file or directory => --native-library libyaml
+        a.cu:1:10: fatal error: curand.h: No such file or directory => libcurand-dev
         a.c:1:10: fatal error: immintrin.h: No such file or directory => only for x86
         ../meson.build:58:9: ERROR: Dependency "OpenBLAS" not found, tried pkgconfig and cmake => OpenBLAS; needs.libraries
         ../meson.build:31:12: ERROR: Dependency lookup for cairo with method 'pkgconfig' failed: Pkg-config for machine host machine not found. => find cairo

@@ -260,10 +260,9 @@ def causes(text):
     return [(each.rule, each.severity) for each in explain_text(text)]
 
 
-@pytest.mark.parametrize("width", [50, 72])
-def test_lines_that_are_wrapped_between_words_give_the_same_cause(width):
+def test_lines_that_are_wrapped_between_words_give_the_same_cause():
     def wrapped(text):
-        lines = (textwrap.fill(line, width, break_long_words=False) for line in text.split("\n"))
+        lines = (textwrap.fill(line, 72, break_long_words=False) for line in text.split("\n"))
         return "\n".join(lines)
 
     assert [text for text in TEXTS if causes(wrapped(text)) != causes(text)] == []

@@ -27,7 +27,7 @@ _MISSING = {
     r"configure: error: .{0,80}?(?:not found|not installed|is required|cannot find|missing)": (
         "configure cannot find something that it needs"
     ),
-    r"No (?P<name>BLAS)(?: library detected|/LAPACK libraries found)": "the build cannot find a BLAS",
+    r"No (?P<name>BLAS)(?: library detected|/LAPACK libraries found)": "the build finds no BLAS",
 }
 _MISSED_BY_CMAKE = {
     # With "-- " before it, the package was optional.
@@ -39,15 +39,19 @@ _MISSED_BY_CMAKE = {
     ),
 }
 _FOR_THE_TARGET = (
-    "check the name. buildkit never uses this machine's packages, so list a library under "
-    "[requires] in conanfile.txt, or in a recipe's needs.libraries (glibc only), or build it with "
-    "buildkit render's toolchain and pass -D CMAKE_PREFIX_PATH=PREFIX; then have CMake find it "
-    "(with Conan, by find_package). Or set a profile's libc.sysroot to a root that has it. "
-    "For a build without buildkit, install the library's development package"
+    "buildkit never uses this machine's packages, so pass --native-library NAME (as a recipe's "
+    "needs.libraries does), or list it under [requires] in conanfile.txt; or build it with "
+    "buildkit render's toolchain and pass -D CMAKE_PREFIX_PATH=PREFIX; or set a profile's "
+    "libc.sysroot to a root that has it. Without buildkit, install its development package"
 )
 _HINTS = {
-    "(open)?blas|lapack": (
-        "add openblas to a recipe's needs.libraries; for libnd4j, set OPENBLAS_PATH to it"
+    r"(open|c)?blas(\.h)?|lapacke?(\.h)?": (
+        "pass --native-library openblas, or add it to a recipe's needs.libraries; for libnd4j, or "
+        "set OPENBLAS_PATH to it"
+    ),
+    r"yaml(\.h|-0\.1)?": "pass --native-library libyaml; without buildkit, install libyaml-dev",
+    r"cu(rand|blas|sparse|solver|fft)\w*\.h": (
+        "add that library's package, such as libcurand-dev, to libraries under a recipe's [cuda]"
     ),
     r"cudnn(\.h)?": "set CUDNN_ROOT_DIR to the folder that holds cuDNN's include and lib",
     r"cudatoolkit|cuda(_runtime(_api)?)?\.h|cudart": (
@@ -99,6 +103,14 @@ _ABSENT_TOOLS = (
     r"no (?P<tool>Fortran compiler) found",
     r"Unable to find (?P<tool>libclang)",
 )
+_ON_PATH = "install it, and see that it is on PATH"
+_TOOL_CURES = {
+    "fortran": f"{_ON_PATH}; with buildkit, set fortran under a profile's [compiler]",
+    "cargo|rustc": f"{_ON_PATH}; with buildkit, set rust under a profile's [compiler]",
+    "cmake|ninja|meson|swig|cython|pythran|patchelf|conan": (
+        "install it with pip; for an isolated build, list it in build-system.requires"
+    ),
+}
 _NO_NETWORK = (
     r"Could not resolve host|Couldn't resolve host|Temporary failure in name resolution"
     r"|urlopen error \[Errno (?:-2|101|110|111)\]|Each download failed|spurious network error"
@@ -114,7 +126,9 @@ def _hint(facts: Facts) -> Facts:
 
 def _tool(facts: Facts) -> Facts:
     parts = {"cc1plus": "g++", "cc1": "gcc", "f951": "gfortran"}
-    return {"program": parts.get(facts["tool"], facts["tool"])}
+    program = parts.get(facts["tool"], facts["tool"])
+    cures = (cure for names, cure in _TOOL_CURES.items() if re.search(names, program.lower()))
+    return {"program": program, "cure": next(cures, _ON_PATH)}
 
 
 PATTERNS = (
@@ -143,8 +157,7 @@ PATTERNS = (
             "build-setup",
             text,
             "the build cannot find a program: {program}",
-            "install it, and see that it is on PATH; list a tool that pip can install, such as "
-            "cmake, meson or swig, in build-system.requires",
+            "{cure}",
             derive=_tool,
         )
         for text in _ABSENT_TOOLS

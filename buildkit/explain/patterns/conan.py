@@ -61,7 +61,7 @@ PATTERNS = (
         "conan-setup",
         r"cannot import name '\w+' from 'conans'|No module named 'conans"
         r"|Options should be specified as 'pkg|Unrecognized field 'build_requires'"
-        r"|Invalid generator 'cmake|conan[\w ]*: error: unrecognized arguments",
+        r"|Invalid generator 'cmake|conan[\w\s]{0,20}: error: unrecognized arguments",
         "a recipe, a profile or a command is written for Conan 1, and this is Conan 2",
         "use its newer revision, or pip install 'conan<2'",
     ),

@@ -94,6 +94,12 @@ PATTERNS = (
         "nvcc took a GCC of {refused} or later, which it does not support",
     ),
     ErrorPattern(
+        "cuda-host-compiler",
+        r"'__is_nothrow_new_constructible' is not a function",
+        "nvcc cannot read GCC 14's headers as C++11",
+        "pass -D CMAKE_CUDA_STANDARD=14",
+    ),
+    ErrorPattern(
         "build-setup",
         r"No CMAKE_CUDA_COMPILER could be found|Failed to find nvcc"
         "|CUDA_HOME environment variable is not set",

@@ -14,8 +14,8 @@ def _releases(facts: Facts) -> Facts:
 PATTERNS = (
     ErrorPattern(
         "wrong-cpu",
-        rf"{IN_FILE}{_NOT_OPENED}\(Possible cause: can't load (?P<built>[\w -]+?)(?:-bit)? \.so "
-        r"(?:\(machine code=\w+\) )?on an? (?P<running>[\w -]+?)(?:-bit)? platform",
+        rf"{IN_FILE}{_NOT_OPENED}\(Possible cause: can't load (?P<built>[\w\s-]+?)(?:-bit)? \.so "
+        r"(?:\(machine code=\w+\) )?on an? (?P<running>[\w\s-]+?)(?:-bit)? platform",
         "is built for {built}, and this JVM runs on {running}",
         "use a jar that has the library for this processor, or build one with buildkit build",
     ),

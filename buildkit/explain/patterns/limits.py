@@ -35,8 +35,9 @@ PATTERNS = (
     ),
     ErrorPattern(
         "resource-limit",
-        r"std::bad_alloc(?!: cuda)|MemoryError: Unable to allocate|Out of memory: Kill|reason: OOMKilled"
-        r"|oom[-_]kill event|OutOfMemoryError: (?:Java heap|Direct buffer|Cannot allocate|Physical)"
+        r"std::bad_alloc(?!: cuda)|MemoryError: Unable to allocate|Out of memory: Kill"
+        r"|reason: OOMKilled|oom[-_]kill event"
+        r"|OutOfMemoryError: (?:Java heap|Direct buffer|Cannot allocate|Physical)"
         r"|insufficient memory for the Java Runtime",
         "the process ran out of memory",
         "give it more (in Java, with -Xmx or JavaCPP's maxbytes), or use less data at once",

@@ -8,7 +8,7 @@ PATTERNS = (
         "stale-library",
         r"Mismatched version between the Python package and the native shared object\. "
         rf"Python package version: (?P<package>{RELEASE})\. Shared object version: "
-        rf"(?P<library>{RELEASE})\.(?: Shared object is loaded from: (?P<file>.{1, 400}?\.so))?",
+        rf"(?P<library>{RELEASE})\.(?: Shared object is loaded from: (?P<file>.{{1,400}}?\.so))?",
         "the library is version {library}, but the Python package that loaded it is {package}",
     ),
     ErrorPattern(

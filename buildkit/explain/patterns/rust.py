@@ -2,6 +2,8 @@
 
 from buildkit.explain.pattern import RELEASE, ErrorPattern
 
+_NEWER_RUST = "use a newer Rust (with buildkit, set rust under a profile's [compiler])"
+
 PATTERNS = (
     ErrorPattern(
         "build-setup",
@@ -15,7 +17,7 @@ PATTERNS = (
         "compiler-version",
         rf"requires rustc (?P<version>{RELEASE})",
         "a crate needs Rust {version}",
-        "use a newer Rust, or build with the project's own Cargo.lock",
+        f"{_NEWER_RUST}; or build with the project's own Cargo.lock",
     ),
     ErrorPattern(
         "compiler-version",
@@ -23,7 +25,7 @@ PATTERNS = (
         r"|Cargo is older than the '20|use of unstable library feature"
         r"|does not match extension requirement",
         "the project is written for a newer Rust than this one",
-        "use a newer Rust",
+        _NEWER_RUST,
     ),
     ErrorPattern(
         "compiler-version",
