@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from buildkit.builder.servers import Servers
-from buildkit.builder.settings import ConfigSettings, Settings
+from buildkit.builder.settings import ConfigSettings, Settings, as_json
 from buildkit.builder.source.project import Project, find_library_project, find_project
 from buildkit.builder.source.resolving import Source
 from buildkit.builder.source.tree import prepare_tree
@@ -18,6 +18,7 @@ from buildkit.core.errors import BuildFailedError
 from buildkit.core.files import make_writable, remove_tree
 from buildkit.recipe.model import Patch, Recipe
 from buildkit.recipe.tuning import Tuning
+from buildkit.sandbox.test_command import Command
 from buildkit.targets.profile import Profile
 from buildkit.toolchain.compilers import CompilerChoice
 from buildkit.toolchain.cuda_choice import CudaChoice
@@ -43,6 +44,7 @@ class Plan:
     """The time that the wheel records."""
     conanfile: Path | None = None
     """The project's own, where it is known before the source is unpacked."""
+    test_command: Command | None = None
 
     # Hooks and the API's users know these settings as attributes of the plan.
     as_library = property(attrgetter("settings.as_library"))
@@ -125,11 +127,12 @@ class Plan:
 
     def to_json(self) -> dict[str, Any]:
         selection, conan = self.source.selection, self.recipe.conan
+        origin = self.source.local or self.source.repository or selection.url
         own_conan = [str(self.conanfile)] if self.conanfile else []
         return {
             "name": self.recipe.name,
             "version": selection.version,
-            "source": str(self.source.local or selection.url or "the package index"),
+            "source": str(origin or "the package index"),
             "sha256": selection.sha256,
             "profile": self.profile.name,
             "python": self.python,
@@ -142,12 +145,16 @@ class Plan:
             "conan": [*conan.requires, *conan.tool_requires] or own_conan,
             "patches": [patch.file.name for patch in self.patches],
             "defines": {**self.defines, **self.user_defines},
+            "config_settings": as_json(self.config_settings),
+            "environment": as_json(self.environment),
+            "native_libraries": list(self.native_libraries),
             "tuned": self.tuning is not None,
             "lock": str(self.lock) if self.lock else None,
             "verify_reproducible": self.verify_reproducible,
             "source_date_epoch": self.epoch,
             "jobs": self.jobs,
             "test": self.test,
+            "test_command": as_json(str(self.test_command)) if self.test_command else None,
         }
 
 
@@ -202,7 +209,10 @@ def open_workspace(context: Context, plan: Plan, *, afresh: str = "") -> Iterato
 
     `afresh` names another one, which starts empty.
     """
-    origin = plan.source.local or plan.source.selection.version
+    source = plan.source
+    origin = source.local or (
+        source.repository.place if source.repository else source.selection.version
+    )
     target = plan.profile.model_dump_json(exclude_defaults=True)
     key = fingerprint(origin, target, plan.compiler, *plan.variant)
     name = "-".join(filter(None, (plan.recipe.name, key, afresh)))

@@ -13,7 +13,9 @@ from buildkit.builder.preflight import check_plan, check_source
 from buildkit.builder.record.lockfile import Tools, key_of, read_lock
 from buildkit.builder.servers import Servers, find_distcc, parse_servers
 from buildkit.builder.settings import Settings
+from buildkit.builder.source.cibuildwheel import with_cibuildwheel
 from buildkit.builder.source.fetching import fetch_project
+from buildkit.builder.source.own_settings import Pyproject, with_own_settings
 from buildkit.builder.source.resolving import Source, resolve_source
 from buildkit.builder.variants import choose_variants
 from buildkit.core.context import Context
@@ -23,6 +25,7 @@ from buildkit.core.inputs import Input
 from buildkit.core.resources import default_jobs
 from buildkit.recipe.model import Patch
 from buildkit.recipe.tuning import Tuning, tuning_for
+from buildkit.sandbox.test_command import Command
 from buildkit.targets.cuda import RELEASES
 from buildkit.targets.loading import is_built_in, load_profile
 from buildkit.targets.profile import Profile
@@ -62,7 +65,7 @@ def with_source(context: Context, plan: Plan) -> Plan:
     if not plan.source.awaits_fetching:
         return plan
     fetched = fetch_project(context, plan.source, plan.python)
-    return make_plan(replace(context, listener=None), plan.settings, fetched)
+    return make_plan(context, plan.settings, fetched)
 
 
 def with_locked_tools(plan: Plan, pins: Collection[Input]) -> Plan:
@@ -150,6 +153,9 @@ def _decide(
     python = choose_python(given, settings.python)
     release = next((p for p in pins if p.kind == "source" and p.group == p.name), None)
     source = fetched or resolve_source(settings.source, settings.tree, python, release)
+    settings, test_command = _with_projects_say(context, settings, source, given, python)
+    if fetched:  # all else was said of the first plan
+        context = replace(context, listener=None)
     libc = choose_sysroot(given)
     variants = choose_variants(context, settings, source, given, use_gpus=use_gpus)
     recipe, profile = variants.recipe, variants.profile
@@ -176,6 +182,7 @@ def _decide(
         jobs=settings.jobs or default_jobs(recipe.needs.memory_mb),
         servers=Servers() if context.offline else servers,
         epoch=source_date_epoch(),
+        test_command=test_command,
     )
     plan = with_locked_tools(plan, pins)
     if source.local and source.local.is_dir():  # an archive is not unpacked yet
@@ -190,6 +197,32 @@ def _decide(
             "tried with no pinned checksum, and may not build."
         )
     return plan
+
+
+def _with_projects_say(
+    context: Context, settings: Settings, source: Source, profile: Profile, python: str
+) -> tuple[Settings, Command | None]:
+    """The settings with what the project adds, and the test. A recipe speaks for its project."""
+    recipe, origin, command = source.selection.recipe, source.local or source.fetched, None
+    if origin and not source.recipe_folder:
+        if source.local and source.project_folder:
+            pyproject = Pyproject.of_own(source.project_folder)
+        else:
+            pyproject = Pyproject.of_downloaded(source.project_folder or origin, recipe.name)
+        settings = with_own_settings(context, settings, pyproject)
+        if not settings.as_library:
+            settings, command = with_cibuildwheel(
+                context,
+                settings,
+                pyproject,
+                profile,
+                python,
+                is_release=not origin.is_dir(),
+            )
+    text = settings.test_command
+    if text is None and not settings.as_library:
+        text = recipe.test_command
+    return _checked(settings), command if text is None else Command.parse(text)
 
 
 def _tuning(

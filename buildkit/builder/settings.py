@@ -4,6 +4,7 @@ The commands' options, the API's arguments, the reuse key and the report all der
 The command line reads this module before anything else, so it imports nothing heavy.
 """
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
 from pathlib import Path
@@ -35,6 +36,10 @@ class Option:
     in_reuse_key: bool = True
     """False if it cannot change the wheel, or if the key holds what it was resolved to."""
 
+    @property
+    def is_switch(self) -> bool:
+        return self.usage.split()[-1].startswith("-")
+
 
 def _setting(default: object, usage: str, help: str, **details: Any) -> Any:
     option = Option(usage, help, **details)
@@ -62,7 +67,7 @@ def _parse_environment(texts: Sequence[str]) -> dict[str, str]:
     return dict(_pairs("--env", texts))
 
 
-def _parse_config_settings(texts: Sequence[str]) -> ConfigSettings:
+def parse_config_settings(texts: Sequence[str]) -> ConfigSettings:
     """As with pip, a repeated key gives a list."""
     values: dict[str, list[str]] = {}
     for key, value in _pairs("-C", texts):
@@ -106,7 +111,7 @@ class Settings:
         None,
         "-C --config-settings --config-setting KEY=VALUE",
         "A setting of the project's backend.",
-        collect=_parse_config_settings,
+        collect=parse_config_settings,
     )
     environment: Mapping[str, str] | None = _setting(
         None, "--env KEY=VALUE", "Set a variable for the build.", collect=_parse_environment
@@ -155,19 +160,31 @@ class Settings:
         return {name: getattr(self, name) for name, each in OPTIONS.items() if each.in_reuse_key}
 
     def to_json(self) -> dict[str, object]:
-        return {each.name: _as_json(getattr(self, each.name)) for each in fields(Settings)}
+        return {each.name: as_json(getattr(self, each.name)) for each in fields(Settings)}
 
 
 OPTIONS: dict[str, Option] = {
     each.name: each.metadata["option"] for each in fields(Settings) if each.metadata
 }
+ONE_BUILD_EACH = ("profile", "python")
+"""On the command line these may be repeated, and each pair of them is a build."""
+RUN_OPTIONS = {
+    "locked": Option("--locked", "Use exactly what buildkit.lock pins, or refuse."),
+    "offline": Option("--offline", "Use only what is already in the cache."),
+    "require_sandbox": Option("--require-sandbox", "Fail where only the weaker check is possible."),
+    "verbose": Option("-v --verbose", "Show the log as it grows."),
+    "output": Option("-o --output DIR", "The folder for the results.", kind=Path),
+}
+"""What the commands take beside the settings, and a project's [tool.buildkit] may give too."""
+# Reports are handed on with their wheels.
+_SECRET = re.compile(r"(?i)(^|[_.-])(token|secret|passw(or)?d|key)$")
 
 
-def _as_json(value: Any) -> object:
+def as_json(value: Any) -> object:
     if isinstance(value, str | Path):
         return redact(str(value))
     if isinstance(value, Mapping):
-        return {key: _as_json(each) for key, each in value.items()}
+        return {key: "****" if _SECRET.search(key) else as_json(it) for key, it in value.items()}
     if isinstance(value, Sequence):
-        return list(map(_as_json, value))
+        return list(map(as_json, value))
     return getattr(value, "name", value)  # a profile goes by its name

@@ -11,8 +11,10 @@ from packaging.utils import canonicalize_name
 from buildkit.binary.demangling import demangle
 from buildkit.builder.drivers.library import nvidia_requirements
 from buildkit.builder.plan import Plan
-from buildkit.builder.record.inputs import record_test_wheels
+from buildkit.builder.record.inputs import fetch_source, record_test_wheels
+from buildkit.builder.source.archives import unpack
 from buildkit.builder.source.project import Project, stated_identity
+from buildkit.builder.source.tree import copy_source, remove_prebuilt
 from buildkit.core.context import Context
 from buildkit.core.errors import CheckFailedError, InputError, UnavailableError, suggest
 from buildkit.core.redaction import redact
@@ -21,6 +23,7 @@ from buildkit.recipe.catalog import recipe_for_distribution
 from buildkit.recipe.suites import suites_of
 from buildkit.repair.packing import pack_new
 from buildkit.sandbox import SmokeResult, fetch_sandbox, run_smoke_test
+from buildkit.sandbox.test_command import PROJECT, Command, run_test_command
 from buildkit.targets.profile import ProfileRef
 
 DEFAULT_SUITE = "smoke"
@@ -91,14 +94,17 @@ def check_testable(
 def run_test(context: Context, plan: Plan, wheel: Path, log: Path) -> SmokeResult:
     record_test_wheels(context, plan)
     try:
-        result = run_smoke_test(
-            wheel,
-            plan.profile,
-            script=_script(plan),
-            python=plan.python,
-            requirements=plan.requirements,
-            context=context,
-        )
+        if plan.test_command:
+            result = _run_command(context, plan, plan.test_command, wheel)
+        else:
+            result = run_smoke_test(
+                wheel,
+                plan.profile,
+                script=_script(plan),
+                python=plan.python,
+                requirements=plan.requirements,
+                context=context,
+            )
     except UnavailableError as error:
         cure = f"{error.cure}\nThe build itself succeeded; --no-test gives the wheel untested."
         raise UnavailableError(error.cause, cure) from error
@@ -108,11 +114,35 @@ def run_test(context: Context, plan: Plan, wheel: Path, log: Path) -> SmokeResul
     if not result.passed:
         ending = indent(demangle("\n".join(result.output.strip().splitlines()[-20:])), "    ")
         look = f"To look into it, use 'buildkit run --with' on {wheel}"
+        if plan.test_command and not plan.test_command.needs_project:
+            look = f"The command starts in an empty folder; {PROJECT} is the project's.\n{look}"
         raise CheckFailedError(
             f"The wheel failed its test:\n{ending}\n{result.summary}",
             "\n".join([*known_cures(result.output), look, f"The full log is {log}"]),
         )
     return result
+
+
+def _run_command(context: Context, plan: Plan, command: Command, wheel: Path) -> SmokeResult:
+    """On the source as it came, since the build's own copy may now hold compiled modules."""
+    with context.scratch() as scratch:
+        project = None
+        if command.needs_project:
+            quiet, tree = replace(context, listener=None), scratch / "tree"
+            if (origin := fetch_source(quiet, plan)).is_dir():
+                copy_source(quiet, origin, tree, None)
+            else:
+                tree = unpack(origin, tree)
+            remove_prebuilt(tree, plan.recipe.keep)
+            project = plan.find_project(tree, origin).folder
+        return run_test_command(
+            command,
+            plan.profile,
+            requirements=[wheel, *plan.requirements],
+            project=project,
+            python=plan.python,
+            context=context,
+        )
 
 
 def _script(plan: Plan) -> Path | None:

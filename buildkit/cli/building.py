@@ -68,7 +68,11 @@ def describe_checks(built: "BuiltWheel") -> list[str]:
 def _describe_plan(plan: "Plan") -> str:
     fields = plan.to_json()
     fields["defines"] = [f"{key}={value}" for key, value in fields["defines"].items()]
-    fields["test"] = "in the target's sandbox" if plan.test else "skipped"
+    fields["backend"] = [f"{key}={value}" for key, value in fields.pop("config_settings").items()]
+    fields["env"] = [f"{key}={value}" for key, value in fields.pop("environment").items()]
+    fields["links"] = fields.pop("native_libraries")
+    command = f": {text}" if (text := fields.pop("test_command")) else ""
+    fields["test"] = f"in the target's sandbox{command}" if plan.test else "skipped"
     fields["tuned"] = "yes" if plan.tuning else "no"
     fields["verify"] = fields.pop("verify_reproducible") and "by building twice"
     fields["epoch"] = fields.pop("source_date_epoch")

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from buildkit.builder.settings import OPTIONS
+from buildkit.builder.settings import OPTIONS, RUN_OPTIONS
 from buildkit.cli.completion import complete_profile
 
 
@@ -16,8 +16,10 @@ class Format(StrEnum):
 
 
 def _like_setting(name: str, **more: Any) -> Any:
-    *flags, metavar = OPTIONS[name].usage.split()
-    return typer.Option(*flags, metavar=metavar, help=OPTIONS[name].help, **more)
+    option = (OPTIONS | RUN_OPTIONS)[name]
+    words = option.usage.split()
+    metavar = None if option.is_switch else words.pop()
+    return typer.Option(*words, metavar=metavar, help=option.help, **more)
 
 
 DEFAULT_PROFILE = "host"
@@ -26,18 +28,12 @@ DEFAULT_OUTPUT = Path("dist")
 ProfileOption = Annotated[str, _like_setting("profile", autocompletion=complete_profile)]
 ComputeOption = Annotated[list[str] | None, _like_setting("compute")]
 CudaOption = Annotated[str | None, _like_setting("cuda")]
-OutputOption = Annotated[
-    Path, typer.Option("-o", "--output", metavar="DIR", help="The folder for the results.")
-]
+OutputOption = Annotated[Path, _like_setting("output")]
 FormatOption = Annotated[
     Format, typer.Option("--format", case_sensitive=False, help="How to print the result.")
 ]
-OfflineOption = Annotated[
-    bool, typer.Option("--offline", help="Use only what is already in the cache.")
-]
-RequireSandboxOption = Annotated[
-    bool, typer.Option("--require-sandbox", help="Fail where only the weaker check is possible.")
-]
+OfflineOption = Annotated[bool, _like_setting("offline")]
+RequireSandboxOption = Annotated[bool, _like_setting("require_sandbox")]
 
 
 def joined(compute: list[str] | None) -> str | None:

@@ -12,9 +12,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from buildkit.builder.settings import OPTIONS, Option, Settings
+from buildkit.builder.settings import ONE_BUILD_EACH, OPTIONS, RUN_OPTIONS, Option, Settings
 from buildkit.cli.completion import complete_profile, complete_source
-from buildkit.cli.options import OfflineOption, RequireSandboxOption
 from buildkit.cli.output import print_text
 from buildkit.cli.progress import reporting_context
 from buildkit.core.context import Context
@@ -27,15 +26,8 @@ Command = Callable[..., None]
 
 DEFAULT_LOCK = Path("buildkit.lock")
 _KEYWORD = inspect.Parameter.KEYWORD_ONLY
-_ONE_BUILD_EACH = ("profile", "python")
 _SOURCE_HELP = "NAME[==VERSION], git+URL[@REF], a project's or a recipe's folder, or an sdist."
-_LOCKED_HELP = f"Use exactly what {DEFAULT_LOCK} pins, or refuse."
-_SWITCHES = {
-    "locked": Annotated[bool, typer.Option("--locked", help=_LOCKED_HELP)],
-    "offline": OfflineOption,
-    "require_sandbox": RequireSandboxOption,
-    "verbose": Annotated[bool, typer.Option("-v", "--verbose", help="Show the log as it grows.")],
-}
+_SWITCHES = {name: option for name, option in RUN_OPTIONS.items() if option.is_switch}
 
 
 @dataclass(frozen=True)
@@ -70,18 +62,19 @@ def with_settings(*, without: Sequence[str] = ()) -> Callable[[Command], Command
     source = typer.Argument(metavar="SOURCE", help=_SOURCE_HELP, autocompletion=complete_source)
     shared = [
         _parameter("source", Annotated[str, source], inspect.Parameter.empty),
-        *(_parameter_for(name, option) for name, option in OPTIONS.items()),
-        *(_parameter(name, annotation, False) for name, annotation in _SWITCHES.items()),
+        *(_parameter_for(name, option) for name, option in (OPTIONS | _SWITCHES).items()),
     ]
     shared = [each for each in shared if each.name not in without]
 
     def decorate(command: Command) -> Command:
         @wraps(command)
-        def run(**values: Any) -> None:
+        def run(invocation: typer.Context, **values: Any) -> None:
+            values |= _left_to_project(invocation, values)
             command(_request({each.name: values.pop(each.name) for each in shared}), **values)
 
         _, *own = inspect.signature(command).parameters.values()
-        parameters = [*shared, *(each.replace(kind=_KEYWORD) for each in own)]
+        invocation = _parameter("invocation", typer.Context, inspect.Parameter.empty)
+        parameters = [invocation, *shared, *(each.replace(kind=_KEYWORD) for each in own)]
         vars(run)["__signature__"] = inspect.Signature(parameters)
         run.__annotations__ = {each.name: each.annotation for each in parameters}
         return run
@@ -100,10 +93,10 @@ def _parameter(name: str, annotation: object, default: object) -> inspect.Parame
 
 
 def _parameter_for(name: str, option: Option) -> inspect.Parameter:
-    *flags, metavar = option.usage.split()
-    if metavar.startswith("-"):
-        return _parameter(name, Annotated[bool, typer.Option(metavar, help=option.help)], False)
-    repeatable = option.collect or name in _ONE_BUILD_EACH
+    *flags, metavar = words = option.usage.split()
+    if option.is_switch:
+        return _parameter(name, Annotated[bool, typer.Option(*words, help=option.help)], False)
+    repeatable = option.collect or name in ONE_BUILD_EACH
     kind: Any = GenericAlias(list, option.kind) if repeatable else option.kind
     described = typer.Option(
         *flags,
@@ -115,11 +108,21 @@ def _parameter_for(name: str, option: Option) -> inspect.Parameter:
     return _parameter(name, Annotated[kind | None, described], None)
 
 
+def _left_to_project(invocation: typer.Context, values: dict[str, Any]) -> dict[str, Any]:
+    """The values in the [tool.buildkit] of the user's folder, for the options not given."""
+    from buildkit.builder.source.own_settings import options_in
+    from buildkit.builder.source.resolving import project_folder
+
+    stated = options_in(folder) if (folder := project_folder(values["source"])) else {}
+    origins = {name: invocation.get_parameter_source(name) for name in stated.keys() & values}
+    return {name: stated[name] for name, it in origins.items() if it and it.name == "DEFAULT"}
+
+
 def _request(values: dict[str, Any]) -> Request:
     switches = {name: values.pop(name, False) for name in _SWITCHES}
     if switches.pop("locked"):  # naming a lock file means using it too
         values["lock"] = values["lock"] or DEFAULT_LOCK
-    targets = [values.pop(name) or [getattr(Settings, name)] for name in _ONE_BUILD_EACH]
+    targets = [values.pop(name) or [getattr(Settings, name)] for name in ONE_BUILD_EACH]
     source = values.pop("source")
     given: dict[str, Any] = {}
     for name, value in values.items():

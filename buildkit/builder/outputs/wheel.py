@@ -21,6 +21,8 @@ class WheelOutput:
     ) -> BuiltWheel:
         published = replace(built, path=folder / built.path.name)
         _warn_of_replacing(context, published)
+        if built.path.name.endswith("-any.whl"):
+            context.note("Nothing was compiled: the wheel is pure Python, for every platform.")
         with replacing(published.report) as report, replacing(published.path) as wheel:
             shutil.copyfile(built.path, wheel)
             write_report(report, published.to_json())

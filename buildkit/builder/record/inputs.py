@@ -27,6 +27,9 @@ def fetch_source(context: Context, plan: Plan) -> Path:
     _record_profile(ledger := context.ledger, plan)
     (ledger.record_built_in if plan.source.is_built_in else ledger.record)(_recipe(plan))
     version, origin = selection.version or "", plan.source.local
+    if plan.source.fetched and (repository := plan.source.repository):
+        ledger.record([Input("source", name, name, repository.ref, repository.commit)])
+        return plan.source.fetched
     if plan.source.fetched:
         ledger.doubts += plan.source.doubts
         origin = plan.source.fetched

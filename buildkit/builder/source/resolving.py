@@ -1,7 +1,8 @@
-"""What the SOURCE argument names: a recipe, a folder, an sdist or a project on the index."""
+"""What the SOURCE argument names: a recipe, a folder, an sdist, a release or a repository."""
 
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from pathlib import Path
@@ -11,6 +12,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from buildkit.builder.source.project import enclosing_tree, published_identity, stated_name
+from buildkit.builder.source.repositories import PREFIX, Repository
 from buildkit.core.data import data_folder
 from buildkit.core.errors import InputError, suggest
 from buildkit.core.files import expand_home, file_digest
@@ -19,6 +21,7 @@ from buildkit.recipe import catalog
 from buildkit.recipe.model import Layout, Recipe
 
 _ARCHIVES = (".gz", ".tgz", ".bz2", ".xz", ".tar", ".zip", ".whl")
+_REPOSITORY = re.compile(rf"(?i)(?:([a-z0-9][\w.-]*)\s*@\s*)?({re.escape(PREFIX)}.*)", re.ASCII)
 _ONE_SLIP = 0.85  # how alike two names are that differ in one letter, or in the order of two
 
 
@@ -30,14 +33,21 @@ class Source:
     recipe_folder: Path | None
     versions: str | None = None
     """For a project that only the index knows, the specifier of the releases that will do."""
+    repository: Repository | None = None
     fetched: Path | None = None
-    """That project's source, once it is in the cache."""
+    """The source of either, once it is in the cache."""
     doubts: tuple[str, ...] = ()
     """Why a passing fault may have shaped the choice of that source."""
 
     @property
     def awaits_fetching(self) -> bool:
-        return self.versions is not None and self.fetched is None
+        return self.fetched is None and (self.versions is not None or self.repository is not None)
+
+    @property
+    def project_folder(self) -> Path | None:
+        """Of a project with no recipe, if it is at hand and no archive."""
+        top, layout = self.local or self.fetched, self.selection.recipe.layouts[0]
+        return top / layout.project if top and top.is_dir() and not self.recipe_folder else None
 
     @property
     def is_built_in(self) -> bool:
@@ -54,6 +64,10 @@ def resolve_source(
     source: str | Path, tree: Path | None, python: str, locked: Input | None = None
 ) -> Source:
     """`locked` is the release to take from the index, unless `source` names another."""
+    if isinstance(source, str) and (named := _REPOSITORY.fullmatch(source.strip())):
+        if tree:
+            raise InputError("A repository takes no --source.", "Leave that out.")
+        return _from_repository(Repository.parse(named[2]), named[1], locked)
     reference, version = _split_version(source)
     if tree is not None:
         tree = _existing(tree)
@@ -67,6 +81,12 @@ def resolve_source(
             cure = suggest(reference, catalog.built_in_recipes())
             raise InputError(f"Unknown recipe '{reference}', which --source needs.", cure)
         return _from_index(f"{reference}=={version}" if version else reference, locked)
+    if "://" in reference or reference.startswith("git@"):
+        raise InputError(
+            f"{reference} is an address, and only that of a repository is taken, after 'git+'.",
+            "Write git+https://HOST/PATH@REF or git+ssh://git@HOST/PATH@REF. Download an sdist "
+            "first, and name its file.",
+        )
     path = _existing(path)
     if tree or version:
         raise InputError(
@@ -77,10 +97,28 @@ def resolve_source(
     if identity and (known := catalog.recipe_for_distribution(identity[0])):
         return _from_recipe(catalog.recipe_file(known.name), None, path, python)
     name = identity[0] if identity else stated_name(path) or path.name
-    name = re.sub(r"[^A-Za-z0-9_.-]+", "-", name).strip("-._")
     top = enclosing_tree(path)
-    recipe = Recipe(name=name or "project", layouts=(Layout(project=str(path.relative_to(top))),))
+    recipe = Recipe(name=_plain(name), layouts=(Layout(project=str(path.relative_to(top))),))
     return Source(catalog.Selection(recipe, identity[1] if identity else None), top, None)
+
+
+def project_folder(source: str) -> Path | None:
+    """The user's project, if that is what SOURCE names."""
+    path = expand_home(source)
+    is_project = source.strip() and path.is_dir() and not catalog.find_recipe_file(source)
+    return path if is_project else None
+
+
+def _from_repository(repository: Repository, name: str | None, locked: Input | None) -> Source:
+    if locked and locked.version == repository.ref and re.fullmatch("[0-9a-f]+", locked.digest):
+        repository = replace(repository, commit=locked.digest)
+    name = name or Path(repository.subdirectory).name or repository.name
+    recipe = Recipe(name=_plain(name), layouts=(Layout(project=repository.subdirectory),))
+    return Source(catalog.Selection(recipe), None, None, repository=repository)
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_.-]+", "-", name).strip("-._") or "project"
 
 
 def _from_index(text: str, locked: Input | None) -> Source:
@@ -103,12 +141,18 @@ def _from_index(text: str, locked: Input | None) -> Source:
             f"{name}==VERSION.",
         )
     selection, versions = catalog.Selection(Recipe(name=name)), str(wanted.specifier)
-    if locked and locked.digest and wanted.specifier.contains(locked.version, prereleases=True):
+    if locked and _is_among(locked, wanted):
         selection = replace(selection, version=locked.version, sha256=locked.digest)
         versions = f"=={locked.version}"
     elif exact := re.fullmatch(r"==([^,*]+)", versions):
         selection = replace(selection, version=exact[1])
     return Source(selection, None, None, versions)
+
+
+def _is_among(locked: Input, wanted: Requirement) -> bool:
+    with suppress(InvalidVersion):  # the lock is of a folder or a repository of the same name
+        return wanted.specifier.contains(Version(locked.version), prereleases=True)
+    return False
 
 
 def _from_recipe(file: Path, version: str | None, tree: Path | None, python: str) -> Source:

@@ -1,0 +1,192 @@
+"""Taking from [tool.cibuildwheel] what our own settings leave open."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from typing import Any
+
+import bracex
+from packaging.utils import canonicalize_name
+
+from buildkit.builder.settings import Settings, parse_config_settings
+from buildkit.builder.source.own_settings import Pyproject, pairs_of, permitted
+from buildkit.builder.source.shell_lines import NeedsShellError, expanded, steps_of, words_of
+from buildkit.core.context import Context
+from buildkit.sandbox.test_command import PROJECT, Command
+from buildkit.targets.profile import Profile
+
+_TABLE = ("tool", "cibuildwheel")
+_OTHER_PLATFORMS = ("macos", "windows", "android", "ios", "pyodide")
+_TABLES = ("config-settings", "environment", "test-environment")
+_LISTS = ("test-requires", "test-extras", "test-groups", "test-sources", "test-skip")
+# In cibuildwheel these lead to the container's tools and libraries. Here the profile does.
+_FOR_THE_CONTAINER = re.compile(
+    r"HOME|CC|CXX|FC|AR|LD|(\w*(LIBRARY|INCLUDE|CONFIG|PREFIX)_|C)?PATH"
+)
+
+
+def with_cibuildwheel(
+    context: Context,
+    settings: Settings,
+    pyproject: Pyproject,
+    profile: Profile,
+    python: str,
+    *,
+    is_release: bool,
+) -> tuple[Settings, Command | None]:
+    """The completed settings, and the test.
+
+    A release's sdist has passed its own tests, and often lacks their files. Nor does
+    it get settings that may count on a preparing step, since its user cannot correct them.
+    """
+    if not pyproject.table(*_TABLE):
+        return settings, None
+    libc = "musllinux" if profile.libc.kind == "musl" else "manylinux"
+    reader = _Reader(context, pyproject, f"cp{python.replace('.', '')}-{libc}_{profile.arch}")
+    if not (is_release and reader.values.keys() & {"before-all", "before-build"}):
+        settings = replace(
+            settings,
+            config_settings=settings.config_settings or reader.config_settings(),
+            environment=settings.environment or reader.variables("environment"),
+        )
+    command = None
+    if settings.test and not is_release:
+        command = None if settings.test_command else reader.command(settings.environment or {})
+        if (command or settings.test_command) and not settings.requirements:
+            settings = replace(settings, requirements=reader.requirements())
+    context.note(reader.account())
+    return settings, command
+
+
+class _Reader:
+    """The settings for one build, and which of them were used."""
+
+    def __init__(self, context: Context, pyproject: Pyproject, identifier: str) -> None:
+        self._context, self._pyproject, self._identifier = context, pyproject, identifier
+        self._used: list[str] = []
+        self._passed_over: list[str] = []
+        self.values: dict[str, Any] = {}
+        for layer in self._layers():
+            inherit = layer.get("inherit") if isinstance(layer.get("inherit"), dict) else {}
+            for key in layer.keys() - {
+                "linux",
+                "overrides",
+                "select",
+                "inherit",
+                *_OTHER_PLATFORMS,
+            }:
+                self._lay(key, layer[key], (inherit or {}).get(key))
+
+    def config_settings(self) -> Mapping[str, Any]:
+        pairs = self._take("config-settings")
+        own = [pair for pair in pairs if not re.search(r"\{(project|package)\}", pair)]
+        self._passed_over += [f"config-settings.{_key(it)}" for it in pairs if it not in own]
+        return parse_config_settings(own)
+
+    def variables(self, key: str) -> dict[str, str]:
+        found: dict[str, str] = {}
+        for name, _, value in (pair.partition("=") for pair in self._take(key)):
+            try:
+                if _FOR_THE_CONTAINER.fullmatch(name) or re.search(r"\{(project|package)\}", value):
+                    raise NeedsShellError(name)
+                found[name] = expanded(value, found)
+            except NeedsShellError:
+                self._passed_over.append(f"{key}.{name}")
+        return dict(permitted(self._context, self._pyproject, "environment", found))
+
+    def command(self, variables: Mapping[str, str]) -> Command | None:
+        if not self.values.get("test-command"):
+            return None
+        if self._is_selected(self._take("test-skip")):
+            return None
+        line = " && ".join(self.values["test-command"]).replace("{package}", PROJECT)
+        try:
+            if "{wheel}" in line:
+                raise NeedsShellError("{wheel}")
+            steps = tuple(steps_of(line, {**variables, **self.variables("test-environment")}))
+        except NeedsShellError as error:
+            self._context.warn(
+                f"cibuildwheel's test-command is not used, since the target has no shell or system "
+                f"programs for '{error}'. The wheel is only imported. Give --test-command, or "
+                "'test-command' in [tool.buildkit]."
+            )
+            return None
+        self._take("test-command")
+        return Command(steps, tuple(self._take("test-sources"))) if steps else None
+
+    def requirements(self) -> tuple[str, ...]:
+        wanted = self._take("test-requires")
+        extras = self._pyproject.table("project", "optional-dependencies")
+        for name in self._take("test-extras"):
+            wanted += self._listed(extras, "test-extras", name)
+        for name in self._take("test-groups"):
+            wanted += self._listed(self._pyproject.table("dependency-groups"), "test-groups", name)
+        return tuple(permitted(self._context, self._pyproject, "requirements", wanted))
+
+    def account(self) -> str:
+        unused = sorted([*self.values.keys() - self._used, *self._passed_over])
+        parts = {"Used": sorted(self._used), "Not used": unused}
+        told = (f"{verb}: {', '.join(keys)}." for verb, keys in parts.items() if keys)
+        return " ".join(["The project has settings for cibuildwheel.", *told])
+
+    def _take(self, key: str) -> list[str]:
+        self._used += [key] if key in self.values else []
+        return list(self.values.get(key, ()))
+
+    def _listed(self, table: Mapping[str, Any], key: str, *names: str) -> Iterator[str]:
+        """The requirements of the last of `names`, which the others include."""
+        lists = {canonicalize_name(name): each for name, each in table.items()}
+        if not isinstance(items := lists.get(canonicalize_name(names[-1])), list):
+            self._passed_over.append(f"{key}.{names[-1]}")
+            return
+        for item in items:
+            if not isinstance(item, dict):
+                yield str(item)
+            elif (included := str(item.get("include-group"))) not in names:
+                yield from self._listed(table, key, *names, included)
+
+    def _layers(self) -> Iterator[Mapping[str, Any]]:
+        yield (top := self._pyproject.table(*_TABLE))
+        yield self._pyproject.table(*_TABLE, "linux")
+        overrides = top.get("overrides", [])
+        if not (isinstance(overrides, list) and all(isinstance(it, dict) for it in overrides)):
+            raise self._pyproject.error([*_TABLE, "overrides"], "'overrides' must be tables.")
+        for each in overrides:
+            if self._is_selected(self._items("select", each.get("select", ""))):
+                yield each
+
+    def _lay(self, key: str, value: Any, inherit: object) -> None:
+        is_read = key in (*_TABLES, *_LISTS, "test-command")
+        old, new = self.values.pop(key, []), self._items(key, value) if is_read else [value]
+        new = old + new if inherit == "append" else new + old if inherit == "prepend" else new
+        if any(new):  # an empty value undoes a setting
+            self.values[key] = new
+
+    def _items(self, key: str, value: Any) -> list[str]:
+        """Each of its spellings as one list: of lines, of KEY=VALUE, or of words."""
+        items: Any = value
+        if isinstance(value, dict) and key in _TABLES:
+            items = list(pairs_of(value))
+        elif isinstance(value, str):
+            items = [value] if key == "test-command" else self._words(key, value)
+        if not isinstance(items, list) or not all(isinstance(each, str) for each in items):
+            raise self._pyproject.error([*_TABLE, key], f"cibuildwheel cannot read this '{key}'.")
+        if key == "test-extras":
+            return [name for each in items for name in each.split(",") if name]
+        return [each if "=" in each else f"{each}=" for each in items] if key in _TABLES else items
+
+    def _words(self, key: str, text: str) -> list[str]:
+        try:
+            # A command's output may stand in a value, and its spaces do not end the word.
+            return words_of(re.sub(r"\$\([^()]*\)", "$()", text))
+        except NeedsShellError as error:
+            raise self._pyproject.error([*_TABLE, key], f"'{key}' has {error}.") from None
+
+    def _is_selected(self, selectors: list[str]) -> bool:
+        patterns = (it for each in selectors for word in each.split() for it in bracex.expand(word))
+        return any(fnmatchcase(self._identifier, pattern) for pattern in patterns)
+
+
+def _key(pair: str) -> str:
+    return pair.partition("=")[0]

@@ -1,0 +1,119 @@
+"""A project that is named as git+URL@REF, and its checkout in the cache."""
+
+import re
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+from pathlib import Path, PurePosixPath
+from urllib.parse import parse_qs, unquote, urlsplit
+
+from buildkit.builder.source.git import Remote, find_git
+from buildkit.core import cache
+from buildkit.core.context import Context, fingerprint
+from buildkit.core.errors import InputError
+from buildkit.core.logins import without_login
+from buildkit.core.redaction import redact
+
+PREFIX = "git+"
+_SCHEMES = ("https", "http", "ssh", "git", "file")
+_COMMIT = re.compile(r"[0-9a-f]{7,64}")
+_FORM = "Write it like git+https://HOST/PATH@REF, with #subdirectory=DIR if need be."
+
+
+@dataclass(frozen=True)
+class Repository:
+    address: str = field(repr=False)
+    """It may hold a password."""
+    ref: str
+    subdirectory: str
+    commit: str = ""
+    """What `ref` stands for, once that is known."""
+
+    @classmethod
+    def parse(cls, text: str) -> "Repository":
+        """As pip writes it."""
+        without_login(url := text[len(PREFIX) :])  # which refuses what cannot be split
+        parts = urlsplit(url)
+        path, at, ref = parts.path.rpartition("@") if "@" in parts.path else (parts.path, "", "")
+        ref = unquote(ref)
+        if parts.scheme not in _SCHEMES or not path.strip("/") or (at and not ref):
+            raise InputError(f"'{text}' is not the address of a repository.", _FORM)
+        if re.search(r"^-|[\s\x00-\x1f~^:?*\[\\]", ref):
+            raise InputError(f"'{ref}' is not a branch, tag or commit.", _FORM)
+        inner = PurePosixPath(parse_qs(parts.fragment).get("subdirectory", ["."])[0])
+        if inner.is_absolute() or ".." in inner.parts:
+            raise InputError(f"The subdirectory {inner} is not inside the repository.", _FORM)
+        return cls(f"{parts.scheme}://{parts.netloc}{path}", ref or "HEAD", str(inner))
+
+    @property
+    def name(self) -> str:
+        """The project's own is not known until it is checked out."""
+        path = PurePosixPath(unquote(urlsplit(self.address).path).removesuffix("/.git"))
+        return re.sub(r"[^A-Za-z0-9_.-]+", "-", path.name.removesuffix(".git")).strip("-._")
+
+    @property
+    def place(self) -> tuple[str, str]:
+        """What stays the same from commit to commit."""
+        return without_login(self.address), self.subdirectory
+
+    def __str__(self) -> str:
+        inner = "" if self.subdirectory == "." else f"#subdirectory={self.subdirectory}"
+        return redact(f"{PREFIX}{self.address}@{self.ref}{inner}")
+
+
+def check_out(context: Context, repository: Repository) -> tuple[Path, str]:
+    """A checkout with its submodules, and its commit. It has its history, which gives versions.
+
+    A branch is followed, unless the commit is known. Offline, the last checkout serves.
+    """
+    ref, commit = repository.ref, repository.commit
+    stem = f"git-{repository.name}-{fingerprint(without_login(repository.address), ref)}"
+    entries = filter(cache.is_complete, context.folder("downloads").glob(f"{stem}-*"))
+    cached = sorted(entries, key=lambda entry: entry.stat().st_mtime, reverse=True)
+    if not (commit or context.offline):
+        commit = _commit_of(Remote(context, find_git(context), repository.address), repository)
+    name = next((it.name for it in cached if _commit_in(it).startswith(commit)), f"{stem}-{commit}")
+
+    def fill(entry: Path) -> None:
+        context.require_network(str(repository))
+        context.step(f"Cloning {repository}")
+        _clone(Remote(context, find_git(context), repository.address), ref, commit, entry / "tree")
+
+    entry = context.cached("downloads", name, fill)
+    return entry / "tree", _commit_in(entry)
+
+
+def _commit_in(entry: Path) -> str:
+    return (entry / "tree/.git/HEAD").read_text("utf-8").strip()
+
+
+def _commit_of(remote: Remote, repository: Repository) -> str:
+    ref = repository.ref
+    listing = remote.run("the list of branches and tags", "ls-remote", "--", remote.address)
+    commits = {name: commit for commit, name in re.findall(r"(?m)^(\w+)\t(\S+)$", listing)}
+    for name in (ref, f"refs/tags/{ref}", f"refs/heads/{ref}"):
+        if commit := commits.get(f"{name}^{{}}", commits.get(name)):  # ^{} is what a tag points at
+            return str(commit)
+    if _COMMIT.fullmatch(ref.lower()):
+        return ref.lower()
+    names = [
+        each for name in commits for each in re.findall(r"^refs/(?:heads|tags)/([^^]+)$", name)
+    ]
+    nearest = get_close_matches(ref, names, n=1)
+    raise InputError(
+        f"{remote.address} has no branch or tag '{ref}'.",
+        f"Did you mean '{nearest[0]}'?" if nearest else "'git ls-remote' lists those that it has.",
+    )
+
+
+def _clone(remote: Remote, ref: str, commit: str, tree: Path) -> None:
+    def git(*arguments: str) -> str:
+        return remote.run(f"the commit {commit}", "-C", tree, *arguments)
+
+    remote.run("the repository", "clone", "--quiet", "--no-checkout", "--", remote.address, tree)
+    if commit not in git("rev-list", "--no-walk", "--ignore-missing", commit, "--"):
+        # It is on no branch, as with a pull request.
+        git("fetch", "--quiet", "origin", ref if ref.startswith("refs/") else commit)
+    git("checkout", "--quiet", "--detach", commit)
+    # git lets a submodule be a local folder only if told to.
+    local = ["-c", "protocol.file.allow=always"] if remote.address.startswith("file:") else []
+    git(*local, "submodule", "--quiet", "update", "--init", "--recursive")
