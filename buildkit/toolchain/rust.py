@@ -54,7 +54,7 @@ def get_rust(context: Context, toolchain: Toolchain) -> Rust:
     if is_musl and not (toolchain.own_runtimes or toolchain.compilers.find_library("libgcc_s.so")):
         raise InputError("Rust needs an unwinder, and this musl has none.", clang_instead(profile))
     rust = _installed(context, Path(wanted)) if os.sep in wanted else _fetch(context, profile)
-    if any(rust.root.glob(f"lib/rustlib/{triple}/lib/libstd-*.rlib")):
+    if rust.library or any(rust.root.glob(f"lib/rustlib/{triple}/lib/libstd-*.rlib")):
         return rust
     if not (source := rust.root / _SOURCE).is_dir():
         raise UnavailableError(
@@ -67,30 +67,40 @@ def get_rust(context: Context, toolchain: Toolchain) -> Rust:
 
 def _fetch(context: Context, profile: Profile) -> Rust:
     version, triple = profile.compiler.rust, rust_triple(profile)
+    name, library = conda.name_for("rust", profile.arch), None
     # Its package requires a gcc. This one is already here.
-    specs = [f"rust={version}" if version else "rust", f"sysroot_linux-64={conda.OLDEST_GLIBC}"]
-    specs.append(f"gcc_impl_linux-64={DEFAULT_VERSIONS['gcc']}")
-    name = conda.name_for("rust", profile.arch)
-    if profile.libc.kind == "musl":  # conda-forge has no library for it, only the source
-        name, specs = "rust-musl", [*specs, "rust-src"]
-    elif triple != HOST_TRIPLE:
-        specs.append(f"rust-std-{triple}")
+    specs = [
+        f"gcc_impl_linux-64={DEFAULT_VERSIONS['gcc']}",
+        f"sysroot_linux-64={conda.OLDEST_GLIBC}",
+    ]
     try:
-        prefix = conda.environment(context, name, specs)
+        if profile.libc.kind == "musl":  # conda-forge has no library for it, only the source
+            name, specs = "rust-musl", [*specs, "rust-src"]
+        elif triple != HOST_TRIPLE:
+            # First, since it suits one release alone, which not all of its packages say.
+            package = f"rust-std-{triple}"
+            library = conda.environment(context, package, [_spec(package, version)])
+            version = _release(library, package)[0]
+        prefix = conda.environment(context, name, [_spec("rust", version), *specs])
     except UnavailableError as error:
-        raise _without_library(context, triple, error) from None
-    release = next(pin for pin in cache.inputs_of(prefix) or () if pin.name == "rust")
-    return Rust(prefix, release.version.partition("=")[0], release.digest)
+        if context.offline:
+            raise
+        raise UnavailableError(
+            f"Rust cannot be had for {triple}. {error.cause}",
+            f"{error.cure}\nOr use your own: run 'rustup target add {triple}', and set "
+            'rust = "~/.cargo/bin/rustc" under [compiler], in a profile that extends this one.',
+        ) from None
+    return Rust(prefix, *_release(prefix, "rust"), library)
 
 
-def _without_library(context: Context, triple: str, error: UnavailableError) -> UnavailableError:
-    if context.offline:
-        return error
-    return UnavailableError(
-        f"Rust cannot be had for {triple}. {error.cause}",
-        f"{error.cure}\nOr use your own: run 'rustup target add {triple}', and set "
-        'rust = "~/.cargo/bin/rustc" under [compiler], in a profile that extends this one.',
-    )
+def _spec(package: str, version: str | None) -> str:
+    return f"{package}={version}" if version else package
+
+
+def _release(prefix: Path, package: str) -> tuple[str, str]:
+    """Its version and its hash."""
+    found = next(each for each in cache.inputs_of(prefix) or () if each.name == package)
+    return found.version.partition("=")[0], found.digest
 
 
 def _installed(context: Context, rustc: Path) -> Rust:
