@@ -13,22 +13,17 @@ from pathlib import Path
 from buildkit.builder.drivers import Compiled, Driver, Job
 from buildkit.core import process
 from buildkit.core.files import remove_tree
+from buildkit.targets.cpus import TAGGED_LEVEL, is_variant
 from buildkit.targets.profile import CpuLevel
 from buildkit.toolchain.guard import CALLS_VARIABLE, DROP_VARIABLE, Call, read_calls
 from buildkit.toolchain.toolchain import Toolchain
 
 _CALLS = "buildkit-calls.txt"
-_TAGGED_LEVEL: CpuLevel = "x86-64-v2"  # the highest that still gets a manylinux or musllinux tag
 _EXTENSION_MACRO = re.compile(
     r"#define (__(?:S+E\d\w*|AVX\w*|AMX\w*|APX\w*|FMA\d?|F16C|BMI2?|ADX|XOP|TBM|POPCNT|LZCNT|MOVBE"
     r"|V?AES|V?PCLMUL\w*|SHA\d*|GFNI|CRC32|RDRND|RDSEED|RTM)__|__ARM_FEATURE_\w+) "
 )
 _PROBE = re.compile(r"/(CMakeScratch|CMakeTmp|CompilerId\w+|meson-private|conftest|flag_check)\b")
-_VARIANT_NAME = re.compile(
-    r"(?<![a-z])(avx|s?sse\d|fma|bmi|f16c|aesni|p?clmul|popcnt|neon|sve|asimd|dotprod|haswell"
-    r"|skylake|icelake|x86.(64.)?v[234])|\.dispatch\.",
-    re.IGNORECASE,
-)
 _CPU_CHECK = re.compile(
     rb"cpuid|CPUID|cpu_supports|cpu_features|cpuinfo|getauxval|_feature_detected"
 )
@@ -92,7 +87,7 @@ def _judge_flags(job: Job, calls: Sequence[Call]) -> str:
     """The flags above the target's level that serve no run-time dispatch."""
     context, plan, toolchain = job.runner.context, job.plan, job.environment.toolchain
     stated = plan.profile.cpu or plan.recipe.needs.cpu
-    level = (stated or _TAGGED_LEVEL) if plan.profile.arch == "x86_64" else None
+    level = (stated or TAGGED_LEVEL) if plan.profile.arch == "x86_64" else None
     flags = sorted({flag for call in calls for flag in call.machine_flags})
     above = flags_above(toolchain, level, flags)
     everywhere = [flag for flag in flags if all(flag in call.machine_flags for call in calls)]
@@ -101,15 +96,7 @@ def _judge_flags(job: Job, calls: Sequence[Call]) -> str:
         if raised := flags_above(toolchain, "x86-64", tolerated):
             context.note(f"With {' '.join(raised)}, the wheel needs a CPU of level {level}.")
 
-    def is_variant(call: Call) -> bool:
-        names = (
-            os.path.relpath(each, job.workspace.folder)
-            for each in (call.source, call.output)
-            if each
-        )
-        return any(map(_VARIANT_NAME.search, names))
-
-    unnamed = [call for call in calls if not is_variant(call)]
+    unnamed = [call for call in calls if not _is_named_variant(call, job.workspace.folder)]
     doubtful = [flag for flag in above if any(flag in call.machine_flags for call in unnamed)]
     if set(doubtful) - set(everywhere) and _checks_cpu(job.workspace.tree):
         doubtful = [flag for flag in doubtful if flag in everywhere]
@@ -120,6 +107,11 @@ def _judge_flags(job: Job, calls: Sequence[Call]) -> str:
             "to choose by the CPU at run time."
         )
     return " ".join(doubtful)
+
+
+def _is_named_variant(call: Call, top: Path) -> bool:
+    files = filter(None, (call.source, call.output))
+    return any(is_variant(os.path.relpath(each, top)) for each in files)
 
 
 def flags_above(toolchain: Toolchain, level: CpuLevel | None, flags: Sequence[str]) -> list[str]:

@@ -50,7 +50,8 @@ class Bubblewrap:
             argv += ["--ro-bind-try", _CPUS, _CPUS]
         command, environment = launch.argv, launch.environment
         if launch.emulator:
-            argv += ["--ro-bind", str(launch.emulator), emulation.FOLDER]
+            argv += ["--ro-bind", str(launch.emulator.parent), emulation.FOLDER]
+            argv += ["--ro-bind", str(launch.cpuinfo), "/proc/cpuinfo"] if launch.cpuinfo else []
             command, environment = emulation.emulated(emulation.PROGRAM, command, environment)
         for name, value in environment.items():
             argv += ["--setenv", name, value]

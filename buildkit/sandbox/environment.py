@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -16,18 +16,19 @@ from buildkit.core.errors import InputError, NoWheelsError, UnavailableError
 from buildkit.sandbox import fallback
 from buildkit.sandbox.bubblewrap import Bubblewrap, cure_for, find_bubblewrap
 from buildkit.sandbox.dependencies import dependencies_to_fetch, install_packages, split_requests
-from buildkit.sandbox.emulation import self_contained_emulator
+from buildkit.sandbox.emulation import MODEL_VARIABLE, Emulator, foreign_emulator, x86_emulator
 from buildkit.sandbox.interpreter import PREFIX, install_python
 from buildkit.sandbox.launch import Launch
 from buildkit.sandbox.libraries import is_library
 from buildkit.sandbox.syscalls import fetch_libseccomp, write_filter
 from buildkit.sandbox.system import System, get_glibc_system, get_musl_system
 from buildkit.sandbox.wheels import Wheel
+from buildkit.targets.cpus import TAGGED_LEVEL
+from buildkit.targets.host import host_cpu_level
 from buildkit.targets.platforms import platform_tags
-from buildkit.targets.profile import Limits, Profile
+from buildkit.targets.profile import CpuLevel, Limits, Profile
 from buildkit.targets.versions import version_key
 from buildkit.toolchain import musl
-from buildkit.toolchain.cross import get_emulator
 from buildkit.toolchain.pythons import get_python, get_target_python
 from buildkit.toolchain.sysroot import choose_sysroot
 
@@ -53,7 +54,12 @@ class Sandbox:
     filter: Path | None
     wheel_files: list[Path]
     """What the first wheel installed, relative to the prefix."""
-    emulator: Path | None = None
+    emulator: Emulator | None = None
+
+    @property
+    def cpu_level(self) -> CpuLevel | None:
+        """Of the CPU that programs really run on. Only x86_64 has levels."""
+        return self.emulator.level if self.emulator else host_cpu_level()
 
     @property
     def isolation(self) -> Isolation:
@@ -100,6 +106,7 @@ class Sandbox:
     ) -> Iterator[Invocation]:
         """How to start `argv` from `workdir`, which is the only folder that it may change."""
         temporary = str(self.temporary) if self.weak_loader else "/tmp"
+        qemu = self.emulator
         environment = {
             "PATH": str(self.prefix_inside / "bin"),
             "HOME": temporary,
@@ -108,6 +115,7 @@ class Sandbox:
             "PYTHONUTF8": "1",
             "PYTHONTZPATH": str(self.prefix_inside / "share/zoneinfo"),
             **(variables or {}),
+            **({MODEL_VARIABLE: qemu.model} if qemu else {}),
         }
         with ExitStack() as stack:
             descriptor = os.open(self.filter, os.O_RDONLY) if self.filter else None
@@ -123,7 +131,8 @@ class Sandbox:
                 workdir=workdir,
                 workdir_inside=workdir_inside,
                 filter_fd=descriptor,
-                emulator=self.emulator,
+                emulator=qemu.program if qemu else None,
+                cpuinfo=qemu.cpuinfo if qemu else None,
             )
             kept = [] if descriptor is None else [descriptor]
             if self.weak_loader:
@@ -169,8 +178,7 @@ def open_sandbox(
         _move_into(packages, prefix)
         emulator = None
         if profile.arch != "x86_64":
-            provide = get_emulator if weak_loader else self_contained_emulator
-            emulator = provide(context, profile.arch)
+            emulator = foreign_emulator(context, profile.arch, self_contained=not weak_loader)
         yield Sandbox(
             profile,
             python,
@@ -182,6 +190,26 @@ def open_sandbox(
             syscalls,
             files,
             emulator,
+        )
+
+
+@contextmanager
+def on_emulated_cpu(context: Context, sandbox: Sandbox) -> Iterator[Sandbox | None]:
+    """The same packages on a CPU of the profile's level, where that is possible and differs.
+
+    It has an empty /tmp, and none of the profile's limits, which would stop qemu itself.
+    """
+    profile = sandbox.profile
+    if sandbox.emulator or (profile.native and not profile.cpu):
+        yield None
+        return
+    with context.scratch() as scratch:
+        level, boxed = profile.cpu or TAGGED_LEVEL, not sandbox.weak_loader
+        emulator = x86_emulator(context, level, scratch, self_contained=boxed)
+        (temporary := scratch / "tmp").mkdir()
+        unlimited = profile.model_copy(update={"limits": Limits()})
+        yield emulator and replace(
+            sandbox, profile=unlimited, temporary=temporary, filter=None, emulator=emulator
         )
 
 

@@ -21,4 +21,6 @@ class Launch:
     workdir_inside: str
     filter_fd: int | None
     emulator: Path | None
-    """For another CPU: qemu's folder for the full sandbox, or qemu itself for the weaker check."""
+    """qemu, for another CPU."""
+    cpuinfo: Path | None = None
+    """What the emulated CPU's /proc/cpuinfo would say."""

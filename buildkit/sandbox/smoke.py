@@ -1,20 +1,18 @@
 """Installing a wheel in the target's sandbox and testing it there."""
 
-import shutil
 import signal
-from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from buildkit.binary.elf import facts_of
 from buildkit.core import process
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError
 from buildkit.sandbox.dependencies import split_requests
-from buildkit.sandbox.environment import Isolation, Sandbox, open_sandbox
-from buildkit.sandbox.interpreter import site_packages
-from buildkit.sandbox.libraries import is_library
+from buildkit.sandbox.emulation import ARM_LEVEL
+from buildkit.sandbox.environment import Isolation, Sandbox, on_emulated_cpu, open_sandbox
+from buildkit.sandbox.imports import import_script as import_script
 from buildkit.sandbox.wheels import platform_refusal, python_for
 from buildkit.targets.loading import load_profile
 from buildkit.targets.profile import Profile, ProfileRef
@@ -23,25 +21,8 @@ DEFAULT_TIMEOUT = 600.0
 # No imports from beside the script, no lost output, and a traceback even after an abort.
 _PYTHON_OPTIONS = ("-I", "-u", "-X", "utf8", "-X", "faulthandler")
 
-_IMPORT_SCRIPT = """\
-import ctypes, importlib, sys, traceback
-
-modules, libraries = {modules!a}, {libraries!a}
-if not modules and not libraries:
-    sys.exit("The wheel has nothing to import or load. Give a test of your own with --script.")
-failed = False
-for verb, load, names in (
-    ("import", importlib.import_module, modules), ("load", ctypes.CDLL, libraries)
-):
-    for name in names:
-        print(verb, name)
-        try:
-            load(name)
-        except (Exception, SystemExit):
-            traceback.print_exc()
-            failed = True
-sys.exit(failed or None)
-"""
+_EMULATED_SECONDS = 600.0
+_ILLEGAL = f"uncaught target signal {signal.SIGILL:d} "  # qemu's words, for any of its processes
 
 
 @dataclass(frozen=True)
@@ -55,9 +36,13 @@ class SmokeResult:
     """Empty on musl."""
     python: str
     summary: str
-    """One sentence on the outcome, and on what the test really ran."""
+    """A sentence or two on the outcome, and on what the test really ran."""
     libc: str = ""
     """Its kind and version."""
+    cpu: str = ""
+    """The level of the oldest CPU that gave this result."""
+    emulated: bool = False
+    """Whether that CPU was qemu's."""
 
     def to_json(self) -> dict[str, object]:
         return asdict(self)
@@ -91,20 +76,83 @@ def run_smoke_test(
             libc = _libc_fields(target, target.libc.version)
             return SmokeResult(False, output, "none", python=version, summary=summary, **libc)
 
-    with (
-        open_sandbox(context, target, version, wheels, wanted) as sandbox,
-        context.scratch() as cwd,
-    ):
+    with open_sandbox(context, target, version, wheels, wanted) as sandbox:
         context.step(f"Testing {wheels[0].path.name}")
-        test = cwd / (script.name if script else "imports.py")
         if script:
-            shutil.copyfile(script, test)
-        else:
-            test.write_text(import_script(sandbox))
-        argv = [sandbox.python_inside, *_PYTHON_OPTIONS, f"./{test.name}"]
-        with sandbox.invocation(argv, cwd, "/test") as (command, env, fds):
-            finished = process.run(command, env=env, cwd=cwd, pass_fds=fds, timeout=timeout)
-    return result_of(finished, sandbox, timeout)
+            return run_script(context, sandbox, script, timeout)
+        return run_imports(context, sandbox, sandbox.wheel_files, timeout)
+
+
+def run_script(
+    context: Context, sandbox: Sandbox, script: Path, timeout: float = DEFAULT_TIMEOUT
+) -> SmokeResult:
+    source = script.read_bytes()
+    return _run_python(context, sandbox, script.name, lambda _: source, timeout)
+
+
+def run_imports(
+    context: Context, sandbox: Sandbox, files: Sequence[Path], timeout: float = DEFAULT_TIMEOUT
+) -> SmokeResult:
+    """Import and load what these installed files hold. They are relative to the prefix."""
+    return _run_python(
+        context, sandbox, "imports.py", lambda each: import_script(each, files).encode(), timeout
+    )
+
+
+def _run_python(
+    context: Context,
+    sandbox: Sandbox,
+    name: str,
+    source_for: Callable[[Sandbox], bytes],
+    timeout: float,
+) -> SmokeResult:
+    def run(sandbox: Sandbox, timeout: float) -> SmokeResult:
+        with context.scratch() as cwd:
+            (cwd / name).write_bytes(source_for(sandbox))
+            argv = [sandbox.python_inside, *_PYTHON_OPTIONS, f"./{name}"]
+            with sandbox.invocation(argv, cwd, "/test") as (command, env, fds):
+                finished = process.run(command, env=env, cwd=cwd, pass_fds=fds, timeout=timeout)
+        return result_of(finished, sandbox, timeout)
+
+    return on_target_cpu(context, sandbox, run, timeout)
+
+
+def on_target_cpu(
+    context: Context,
+    sandbox: Sandbox,
+    run: Callable[[Sandbox, float], SmokeResult],
+    timeout: float,
+) -> SmokeResult:
+    """Run a test, and if it passes, once more on an emulated CPU of the target's level.
+
+    qemu is slow and not faithful in all things, so only an illegal instruction fails there.
+    """
+    result = run(sandbox, timeout)
+    if not result.passed:
+        return result
+    with on_emulated_cpu(context, sandbox) as emulated:
+        if not emulated:
+            return result
+        context.step(f"Testing on an emulated {emulated.cpu_level} CPU")
+        again = run(emulated, min(timeout, _EMULATED_SECONDS))
+    if again.passed:
+        summary = f"{result.summary} It also passed on an emulated {again.cpu} CPU."
+        return replace(result, summary=summary, cpu=again.cpu, emulated=True)
+    if _ILLEGAL in again.output:
+        advice = (
+            f"The wheel, or a package that it needs, uses an instruction that a CPU of level "
+            f"{again.cpu} lacks. Build it for that level; if every target is newer, raise 'cpu' "
+            "in the profile."
+        )
+        summary = f"Crashed (SIGILL) on an emulated {again.cpu} CPU, {sandbox.describe()}."
+        output = f"{again.output}\n{advice}\n"
+        return replace(again, output=output, summary=summary, isolation=result.isolation)
+    ending = again.output.strip().rpartition("\n")[2]
+    context.warn(
+        f"The test passed on this machine's CPU, but did not finish under qemu, so nothing is "
+        f"proved for a CPU of level {again.cpu}. It ended with: {ending}"
+    )
+    return result
 
 
 def result_of(finished: process.Completed, sandbox: Sandbox, timeout: float) -> SmokeResult:
@@ -119,6 +167,8 @@ def result_of(finished: process.Completed, sandbox: Sandbox, timeout: float) -> 
         output=output,
         isolation=sandbox.isolation,
         python=sandbox.python,
+        cpu=sandbox.cpu_level or ARM_LEVEL,
+        emulated=bool(sandbox.emulator),
         summary=f"{_outcome(finished)} {sandbox.describe()}.",
         **_libc_fields(sandbox.profile, sandbox.system.version),
     )
@@ -137,47 +187,3 @@ def _outcome(finished: process.Completed) -> str:
     # bubblewrap reports a signal as a shell does.
     number = -finished.returncode if finished.returncode < 0 else finished.returncode - 128
     return f"Crashed ({signal.Signals(number).name})" if 0 < number < 32 else "Failed"
-
-
-def import_script(sandbox: Sandbox) -> str:
-    """The test for a wheel that has none: import its modules and load its libraries."""
-    site = site_packages(Path(), sandbox.python)
-    importable = [file for file in sandbox.wheel_files if file.is_relative_to(site)]
-    binaries = {
-        file: facts_of(sandbox.prefix / file)
-        for file in sandbox.wheel_files
-        if is_library(sandbox.prefix / file)
-    }
-    extensions = {
-        file: name
-        for file, facts in binaries.items()
-        if file.is_relative_to(site)
-        and (name := _module_name(file.relative_to(site)))
-        and f"PyInit_{name.rpartition('.')[2]}" in facts.exports
-    }
-    # A library that another one needs may be loadable only through that one's rpath.
-    needed = {soname for facts in binaries.values() for soname in facts.needed}
-    libraries = [file for file in binaries if file not in extensions and file.name not in needed]
-    packages = _outermost_modules(file.relative_to(site) for file in importable)
-    return _IMPORT_SCRIPT.format(
-        modules=list(dict.fromkeys([*packages, *extensions.values()])),
-        libraries=[str(sandbox.prefix_inside / file) for file in libraries],
-    )
-
-
-def _module_name(file: Path) -> str | None:
-    parts = [*file.parent.parts, file.name.partition(".")[0]]
-    if parts[-1] == "__init__":
-        parts.pop()
-    return ".".join(parts) if all(part.isidentifier() for part in parts) else None
-
-
-def _outermost_modules(files: Iterable[Path]) -> list[str]:
-    """Top-level modules and packages; for a namespace package, the ones in it."""
-    sources = [file for file in files if file.suffix == ".py" and file.stem != "__main__"]
-    names = {name for file in sources if (name := _module_name(file))}
-    return sorted(
-        name
-        for name in names
-        if not any(name.rsplit(".", depth + 1)[0] in names for depth in range(name.count(".")))
-    )

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import cast, get_args
 
 from buildkit.core.errors import UnavailableError
-from buildkit.targets.profile import Arch, CpuLevel
+from buildkit.targets.profile import CPU_LEVELS, Arch, CpuLevel
 
 _LEVEL_FLAGS: dict[CpuLevel, set[str]] = {
     "x86-64-v2": {"cx16", "lahf_lm", "popcnt", "sse4_1", "sse4_2", "ssse3"},
@@ -39,6 +39,12 @@ def host_glibc() -> str:
 
 def host_cpu_level() -> CpuLevel:
     return cpu_level_of(set(Path("/proc/cpuinfo").read_text().split()))
+
+
+def flags_of(level: CpuLevel) -> set[str]:
+    """What /proc/cpuinfo lists for it beyond the baseline."""
+    within = CPU_LEVELS[1 : CPU_LEVELS.index(level) + 1]
+    return {flag for each in within for flag in _LEVEL_FLAGS[each]}
 
 
 def cpu_level_of(flags: set[str]) -> CpuLevel:

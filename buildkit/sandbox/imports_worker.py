@@ -1,0 +1,100 @@
+"""The test for a wheel that has none. It runs on the target's Python, from 3.8 on."""
+# ruff: noqa: T201
+
+from __future__ import annotations
+
+import ast
+import ctypes
+import importlib
+import re
+import sys
+import traceback
+from importlib.machinery import EXTENSION_SUFFIXES
+from pathlib import Path
+
+_OWN_LOADER = re.compile(
+    r"CDLL|cdll|PyDLL|dlopen|load_library|spec_from_file_location|ExtensionFileLoader|load_dynamic"
+)
+_ABSENT_LIBRARY = re.compile(r"cannot open shared object file|Error loading shared library")
+
+
+class Contents:
+    """What one wheel has installed. Its sources are read only to judge a failure."""
+
+    def __init__(self, sources: list[str], tops: list[str], has_extras: bool) -> None:
+        self.sources, self.tops, self.has_extras = sources, tops, has_extras
+
+    def texts_with(self, word: str) -> list[str]:
+        texts = (Path(each).read_text("utf-8", "replace") for each in self.sources)
+        return [text for text in texts if word in text]
+
+    def opens_by_path(self, name: str) -> bool:
+        texts = self.texts_with(name.rpartition(".")[2])
+        return any(_OWN_LOADER.search(text) for text in texts)
+
+    def can_do_without(self, name: str, error: BaseException) -> bool:
+        """Whether the module only lacks something that the wheel treats as optional."""
+        if isinstance(error, ModuleNotFoundError):
+            return self.has_extras and (error.name or name).partition(".")[0] not in self.tops
+        if not (isinstance(error, ImportError) and _ABSENT_LIBRARY.search(str(error))):
+            return False
+        last = name.rpartition(".")[2]
+        guarded = [each for text in self.texts_with(last) for each in _guards(text, last)]
+        return bool(guarded) and all(guarded)
+
+
+def _guards(text: str, name: str) -> list[bool]:
+    """For each import of `name`, whether a failure would leave the file itself importable."""
+
+    def visit(node: ast.AST, guarded: bool) -> list[bool]:
+        if isinstance(node, (ast.Import, ast.ImportFrom)):
+            named = [getattr(node, "module", None) or "", *(each.name for each in node.names)]
+            return [guarded] if any(name in each.split(".") for each in named) else []
+        guarded = guarded or isinstance(node, (ast.Try, ast.FunctionDef))
+        return [each for child in ast.iter_child_nodes(node) for each in visit(child, guarded)]
+
+    try:
+        return visit(ast.parse(text), False)
+    except (SyntaxError, ValueError):
+        return []
+
+
+def _attempt(verb: str, name: str) -> BaseException | None:
+    print(verb, name)
+    try:
+        importlib.import_module(name) if verb == "import" else ctypes.CDLL(name)
+    except (Exception, SystemExit) as error:
+        return error
+    return None
+
+
+def _import_extension(name: str, files: list[str], contents: Contents) -> BaseException | None:
+    if not any("." + Path(each).name.partition(".")[2] in EXTENSION_SUFFIXES for each in files):
+        print("import", name)  # it might succeed, with a module in Python that stands in
+        return ImportError(f"{files[0]} is not named for this Python: {EXTENSION_SUFFIXES[0]}")
+    error = _attempt("import", name)
+    if "does not define module export" in str(error) and contents.opens_by_path(name):
+        return _attempt("load", files[0])
+    # Two builds of one pybind11 module, of which a program takes one, exclude each other.
+    return None if "is already registered" in str(error) else error
+
+
+def main(
+    packages: list[str], extensions: dict[str, list[str]], libraries: list[str], contents: Contents
+) -> None:
+    if not (packages or extensions or libraries):
+        sys.exit("The wheel has nothing to import or load. Give a test of your own with --script.")
+    errors = [_attempt("import", name) for name in packages if name not in extensions]
+    outcomes = {name: _import_extension(name, extensions[name], contents) for name in extensions}
+    errors += [_attempt("load", file) for file in libraries]
+    works = [name for name, error in outcomes.items() if not error]
+    for name, error in outcomes.items():
+        if isinstance(error, ImportError) and len(extensions) + len(libraries) > 1:
+            error = _import_extension(name, extensions[name], contents)  # it may need another first
+        if error and works and "." in name and contents.can_do_without(name, error):
+            print(f"{name} is optional, and was left out: {error}")
+        else:
+            errors.append(error)
+    for error in filter(None, errors):
+        traceback.print_exception(type(error), error, error.__traceback__)
+    sys.exit(any(errors) or None)

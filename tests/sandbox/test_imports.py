@@ -1,0 +1,81 @@
+"""The default test tries extension modules as modules, and plain libraries as libraries."""
+
+import pytest
+
+from buildkit.sandbox import run_smoke_test
+
+pytestmark = pytest.mark.toolchain
+
+MODULE = """
+void *PyModuleDef_Init(void *), *PyImport_ImportModule(const char *);
+static void *definition[13] = {{(void *)1, 0, 0, 0, 0, "module"}};
+{attribute} void *{function}(void) {{ return {condition} ? PyModuleDef_Init(definition) : 0; }}
+"""
+
+
+@pytest.fixture(scope="module")
+def module(gcc):
+    def compile_module(function, *options, attribute="", imports=""):
+        condition = f'PyImport_ImportModule("{imports}")' if imports else "1"
+        source = MODULE.format(function=function, attribute=attribute, condition=condition)
+        return gcc("module.so", source, *options).read_bytes()
+
+    return compile_module
+
+
+@pytest.fixture(scope="module")
+def absent(gcc):
+    return gcc("libabsent.so.1", "", "-Wl,-h,libabsent.so.1")
+
+
+def test_modules_that_cannot_be_imported_fail(make_wheel, module, absent):
+    files = {
+        "demo/__init__.py": "",
+        "demo/use.py": "from . import _needed",
+        "demo/_good.so": module("PyInit__good"),
+        "demo/_misnamed.abi3.so": module("PyInit_other"),
+        "demo/_mangled.so": module("_Z15PyInit__mangledv"),
+        "demo/_hidden.so": module("PyInit__hidden", attribute="static __attribute__((used))"),
+        "demo/_old.cpython-37m-x86_64-linux-gnu.so": module("PyInit__old"),
+        "demo/_old.py": "",
+        "demo/_undeclared.so": module("PyInit__undeclared", imports="pandas"),
+        "demo/_needed.so": module("PyInit__needed", absent),
+    }
+    result = run_smoke_test(make_wheel(files), "manylinux_2_17")
+    assert not result.passed
+    for name in ("misnamed", "mangled", "hidden"):
+        assert f"does not define module export function (PyInit__{name})" in result.output
+    for error in ("linux-gnu.so is not named for this Python", "named 'pandas'", "libabsent.so.1"):
+        assert error in result.output
+    assert "optional" not in result.output
+
+
+def test_what_real_wheels_hold_passes(make_wheel, module, gcc, absent):
+    needs_second = "import sys\nif 'demo._second' not in sys.modules: raise ImportError"
+    files = {
+        "demo/__init__.py": "",
+        "demo/_first.so": module("PyInit__first", imports="demo.check"),
+        "demo/check.py": needs_second,
+        "demo/_second.so": module("PyInit__second"),
+        "demo/_raw.abi3.so": gcc("raw.so", "int plain;").read_bytes(),
+        "demo/libplugin.so": module("PyInit_embedded"),
+        "demo/_by_path.so": module("PyInit_dummy"),
+        "demo/load.py": "import ctypes; ctypes.CDLL('_by_path.so')",
+        "demo/_frames.so": module("PyInit__frames", imports="pandas"),
+        "demo/_pool.so": module("PyInit__pool", absent),
+        "demo/pools.py": "try:\n    from demo import _pool\nexcept ImportError:\n    pass",
+        "1a2b__mypyc.so": module("PyInit_1a2b__mypyc"),
+    }
+    wheel = make_wheel(files, metadata=['Requires-Dist: pandas; extra == "frames"'])
+    result = run_smoke_test(wheel, "manylinux_2_17")
+    assert result.passed, result.output
+    assert "import 1a2b__mypyc" in result.output
+    assert result.output.count("is optional, and was left out") == 2
+
+
+def test_the_only_module_is_never_optional(make_wheel, module, absent):
+    files = {
+        "demo/__init__.py": "try:\n    from . import _fast\nexcept ImportError:\n    pass",
+        "demo/_fast.so": module("PyInit__fast", absent),
+    }
+    assert not run_smoke_test(make_wheel(files), "manylinux_2_17").passed
