@@ -14,6 +14,8 @@ from tests.support.builds import forget_compiled, new_home
 
 # A shell's background job ignores SIGINT, and so would every child that a test interrupts.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# Each test would run twice. tests/sandbox/test_cpu.py turns the emulated CPU on.
+os.environ["BUILDKIT_QEMU"] = ""
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=100
 )

@@ -12,7 +12,7 @@ from buildkit.core.errors import InputError
 from buildkit.sandbox.command import starter
 from buildkit.sandbox.dependencies import split_requests
 from buildkit.sandbox.environment import Sandbox, open_sandbox
-from buildkit.sandbox.smoke import SmokeResult, result_of
+from buildkit.sandbox.smoke import SmokeResult, on_target_cpu, result_of
 from buildkit.sandbox.wheels import check_platforms, python_for
 from buildkit.targets.loading import load_profile
 from buildkit.targets.profile import ProfileRef
@@ -85,8 +85,8 @@ def run_test_command(
     wheels, wanted = split_requests(requirements)
     version = python_for(wheels, target, python)
     check_platforms(wheels, target)
-    with open_sandbox(context, target, version, wheels, wanted) as sandbox:
-        context.step(f"Testing with: {command}")
+
+    def run(sandbox: Sandbox, timeout: float) -> SmokeResult:
         (sandbox.temporary / "test").mkdir()
         if project and command.needs_project:
             _copy_project(project, command.copied, sandbox.temporary)
@@ -96,7 +96,11 @@ def run_test_command(
             output += result.output
             if not result.passed:
                 break
-    return replace(result, output=output)
+        return replace(result, output=output)
+
+    with open_sandbox(context, target, version, wheels, wanted) as sandbox:
+        context.step(f"Testing with: {command}")
+        return on_target_cpu(context, sandbox, run, timeout)
 
 
 def _copy_project(project: Path, copied: Sequence[str], temporary: Path) -> None:
