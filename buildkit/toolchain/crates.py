@@ -72,6 +72,7 @@ class Cargo:
         env |= {"CARGO_NET_RETRY": str(settings.retries)} if "retries" in settings.pip else {}
         env |= {key: os.environ[key] for key in os.environ if re.match(_USERS_VARIABLES, key)}
         env |= {"CARGO_HOME": str(home), "RUSTC": str(self.programs / "rustc"), **self.variables}
+        env["RUSTC_WRAPPER"] = ""
         env["PATH"] = os.environ.get("PATH", env["PATH"])  # for a credential provider
         options = [f"--config={each}" for each in _users_files()]
         result = process.run([self.programs / "cargo", *options, *arguments], env=env, cwd=cwd)

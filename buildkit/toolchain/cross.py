@@ -1,6 +1,8 @@
 """What a build needs when this machine cannot simply run what it compiles."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from itertools import takewhile
 from pathlib import Path
 
 from buildkit.core import conda, process
@@ -25,6 +27,12 @@ class Cross:
     """For tools that run during the build. Native profiles use the same, and so share them."""
     runner: tuple[str, ...]
     """Goes before a program of the target's, to run it here."""
+
+    def searching(self, folders: Iterable[Path]) -> "Cross":
+        """One whose programs find their libraries in these too."""
+        *start, search = takewhile(lambda word: word != "--", self.runner)
+        longer = ":".join([search, *map(str, folders)])
+        return replace(self, runner=(*start, longer, *self.runner[len(start) + 1 :]))
 
 
 def get_cross(

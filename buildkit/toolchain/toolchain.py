@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from buildkit.core import cache, conda
@@ -16,7 +16,7 @@ from buildkit.toolchain.compilers import CompilerChoice, Compilers, get_compiler
 from buildkit.toolchain.cross import Cross, get_cross, thread_stacks_object
 from buildkit.toolchain.cuda import Cuda, get_cuda
 from buildkit.toolchain.cuda_choice import CudaChoice
-from buildkit.toolchain.fortran import Fortran
+from buildkit.toolchain.fortran import Fortran, get_fortran
 from buildkit.toolchain.runtimes import check_home
 from buildkit.toolchain.sysroot import Sysroot, SysrootChoice, get_sysroot
 
@@ -54,6 +54,8 @@ class Toolchain:
     fortran: Fortran | None = None
     libraries: Path | None = None
     """A prefix with the native libraries that the settings name. The flags already search it."""
+    run_path: tuple[Path, ...] = ()
+    """Where a program that the build has linked finds those libraries, and Fortran's."""
     tool_link_flags: tuple[str, ...] = ()
     """For tools that run on the build machine, whose C++ runtime may be older than ours."""
     unguarded: Compilers | None = None
@@ -70,6 +72,14 @@ class Toolchain:
         if self.profile.libc.kind == "musl" and not self.own_runtimes:
             return ()
         return (f"--sysroot={self.sysroot.root}",)
+
+    def with_run_path(self, *folders: Path) -> "Toolchain":
+        cross = self.cross and self.cross.searching(folders)
+        return replace(self, run_path=(*self.run_path, *folders), cross=cross)
+
+    def with_fortran(self, context: Context) -> "Toolchain":
+        fortran = get_fortran(context, self.profile, self.compilers)
+        return replace(self, fortran=fortran).with_run_path(fortran.runtime_folder)
 
     def runtime_folders(self) -> list[Path]:
         """Where the OpenMP runtime and its like are."""

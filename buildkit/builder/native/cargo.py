@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -37,10 +38,13 @@ class RustBuild:
 
     def compiled_crates(self) -> list[Path]:
         """Those that went into the target's code. The others serve the build, or other systems."""
-        place = re.compile(re.escape(f"{self.crates.entry.name}/crates/") + r"([^/\s]+)/")
-        lists = (read_text(each) for each in self.objects.rglob("*.d"))
-        names = {match[1] for text in lists if (match := place.search(text))}
-        return [self.crates.folder / name for name in sorted(names)]
+        found = set()
+        for sources in self.objects.rglob("*.d"):  # rustc's lists, in Make's syntax
+            first = re.search(r"(?m)^(/.*):$", read_text(sources))
+            above = Path(first[1].replace("\\ ", " ")).parents if first else ()
+            # Ours have this file, and so do those that the project has vendored itself.
+            found |= {each for each in above if (each / ".cargo-checksum.json").is_file()}
+        return sorted(found)
 
 
 def prepare_rust(
@@ -117,11 +121,12 @@ def find_manifests(project: Project, *, insist: bool = False) -> list[Path]:
 
 
 def _named_manifests(tools: dict[str, Any]) -> Iterator[str]:
-    if path := tools.get("maturin", {}).get("manifest-path"):
-        yield str(path)
-    for kind in ("ext-modules", "bins"):
-        for table in tools.get("setuptools-rust", {}).get(kind, ()):
-            yield str(table.get("path", "Cargo.toml"))
+    with suppress(AttributeError, TypeError):  # the backend tells better what is wrong
+        if path := tools.get("maturin", {}).get("manifest-path"):
+            yield str(path)
+        for kind in ("ext-modules", "bins"):
+            for table in tools.get("setuptools-rust", {}).get(kind, ()):
+                yield str(table.get("path", "Cargo.toml"))
 
 
 def _against_outside_settings(

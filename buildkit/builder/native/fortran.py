@@ -1,12 +1,11 @@
 """Telling whether a project has Fortran to compile."""
 
 import re
-from dataclasses import replace
 
 from buildkit.builder.source.project import Project
 from buildkit.core.context import Context
 from buildkit.core.files import read_text
-from buildkit.toolchain.fortran import can_have_fortran, get_fortran, is_locked_out
+from buildkit.toolchain.fortran import can_have_fortran, is_locked_out
 from buildkit.toolchain.toolchain import Toolchain
 
 _SOURCES = (".f", ".for", ".ftn", ".f77", ".f90", ".f95", ".f03", ".f08")
@@ -26,7 +25,7 @@ def with_fortran(context: Context, toolchain: Toolchain, project: Project) -> To
         is_at_hand = can_have_fortran(profile) and not is_locked_out(context, profile)
         if not (is_at_hand and may_use_fortran(project)):
             return toolchain
-    return replace(toolchain, fortran=get_fortran(context, profile, toolchain.compilers))
+    return toolchain.with_fortran(context)
 
 
 def requires_fortran(project: Project) -> bool:

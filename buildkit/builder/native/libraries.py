@@ -47,10 +47,10 @@ class Libraries:
         if not (prefix := self.prefix):
             return toolchain
         include = inert_flag(context, f"-isystem{prefix}/include")
-        link = [f"-L{prefix}/lib"]
-        link += [f"-Wl,-rpath-link,{each}/lib" for each in (prefix, self.fetched) if each]
+        folders = [each / "lib" for each in (prefix, self.fetched) if each]
+        link = [f"-L{prefix}/lib", *(f"-Wl,-rpath-link,{each}" for each in folders)]
         return replace(
-            toolchain,
+            toolchain.with_run_path(*folders),
             libraries=prefix,
             c_flags=(*toolchain.c_flags, include),
             cxx_flags=(*toolchain.cxx_flags, include),
@@ -66,7 +66,7 @@ class Libraries:
         remove_tree(prefix)
         built = install(_conan_arguments(self.choice.references), prefix)
         for folder in ("include", "lib/pkgconfig"):
-            (prefix / folder).mkdir(parents=True)
+            (prefix / folder).mkdir(parents=True, exist_ok=True)
         for top, file in (*_built_files(built), *_fetched_files(self.fetched)):
             if not os.path.lexists(link := prefix / file):
                 link.parent.mkdir(parents=True, exist_ok=True)
@@ -138,6 +138,15 @@ def _fetch(context: Context, plan: Plan, specs: Sequence[str]) -> Path:
             f"{suggest(name, known_libraries())} Or use conda-forge's name for it, or "
             f"{_FROM_CONAN.format(name)}.",
         ) from None
+
+
+def without_shared_library(prefix: Path) -> Iterator[conda.Package]:
+    """The packages there that can only be compiled in: headers, or a static library."""
+    packages = [it for it in conda.packages_in(prefix) if not _RUNTIMES.fullmatch(it.name)]
+    for package in packages:
+        has_headers = any(name.startswith("include/") for name in package.files)
+        if has_headers and not any(re.fullmatch(r"lib/.*\.so[.\d]*", it) for it in package.files):
+            yield package
 
 
 def _conan_arguments(references: Sequence[str]) -> list[str]:

@@ -2,13 +2,14 @@
 
 import mmap
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 from urllib.parse import quote
 
 from buildkit.builder.environment import Environment
 from buildkit.builder.native.cargo import RustBuild
+from buildkit.builder.native.libraries import without_shared_library
 from buildkit.core import conda
 from buildkit.core.documents import read_toml
 from buildkit.core.files import file_digest
@@ -101,8 +102,7 @@ def _from_toolchain(
         if "GCC-exception" in package.licence:
             # GCC's packages carry the exception only, and not all do. Make's has the GPL itself.
             texts = (*prefix_texts("gcc_impl_linux-64"), *_gpl(toolchain.make))
-        purl = f"pkg:conda/{package.name}@{package.version}?build={package.build}"
-        return Component(name, how, package.version, purl, package.sha256, package.licence, texts)
+        return replace(_from_conda(package, how), name=name, licence_files=texts)
 
     def prefix_texts(name: str) -> tuple[Path, ...]:
         return next((each.licence_files for each in packages if each.name == name), ())
@@ -111,6 +111,8 @@ def _from_toolchain(
     for origin in bundled.values():
         if not any(origin.is_relative_to(folder) for folder in conan):
             yield describe(origin.name.partition(".so")[0], "bundled", origin)
+    if toolchain.libraries and (fetched := environment.libraries):
+        yield from (_from_conda(each, "static") for each in without_shared_library(fetched))
     if toolchain.static_runtime and files_holding(tree, _STATIC_RUNTIME_MARK):
         for name in ("libstdc++", "libgcc"):
             if archive := compilers.find_library(f"{name}.a"):
@@ -122,6 +124,14 @@ def _from_toolchain(
             each for folder in cuda.library_folders for each in folder.glob("libcudart_st*")
         )
         yield from (describe("libcudart", "static", archive) for archive in archives)
+
+
+def _from_conda(package: conda.Package, how: Literal["static", "bundled"]) -> Component:
+    name, version = package.name, package.version
+    purl = f"pkg:conda/{name}@{version}?build={package.build}"
+    return Component(
+        name, how, version, purl, package.sha256, package.licence, package.licence_files
+    )
 
 
 def _from_rust(build: RustBuild) -> Iterator[Component]:
@@ -149,7 +159,7 @@ def _from_rust(build: RustBuild) -> Iterator[Component]:
             digest if len(digest) == 64 else "",  # or else git's commit
             package.get("license", "").replace("/", " OR "),  # as old crates write it
             _licence_files(folder),
-            reference=folder.name,
+            reference=f"{name}-{version}",
         )
 
 
