@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from itertools import filterfalse
 from pathlib import Path
@@ -19,7 +19,6 @@ from buildkit.targets.versions import version_key
 from buildkit.toolchain.cargo import Rustc, write_cargo_config
 from buildkit.toolchain.compilers import choose_compilers
 from buildkit.toolchain.cuda_choice import choose_cuda_if_possible
-from buildkit.toolchain.fortran import get_fortran
 from buildkit.toolchain.rust import get_rust
 from buildkit.toolchain.sysroot import choose_sysroot
 from buildkit.toolchain.toolchain import Toolchain, get_toolchain
@@ -95,7 +94,7 @@ def render_toolchain(
     folder = output_folder(Path(output))
     toolchain = get_toolchain(context, profile, compiler, libc, toolkit)
     if profile.compiler.fortran:
-        toolchain = replace(toolchain, fortran=get_fortran(context, profile, toolchain.compilers))
+        toolchain = toolchain.with_fortran(context)
     files = write_files(toolchain, folder)
     rustc = get_rust(context, toolchain).rustc if profile.compiler.rust else Rustc()
     write_cargo_config(files.cargo_config, toolchain, files.cc, files.cxx, rustc)
@@ -204,11 +203,13 @@ def compiler_variables(toolchain: Toolchain, files: Rendered) -> dict[str, str]:
 
 def build_variables(toolchain: Toolchain, files: Rendered) -> dict[str, str]:
     """The environment that points Make, Autotools and CMake at the toolchain."""
+    run_path = ":".join(map(str, toolchain.run_path))
     return {
         **toolchain.compilers.variables,
         **{tool: _wrapper_name(toolchain, tool) for tool in _wrapped_commands(toolchain)},
         **{name: " ".join(filter(_is_plain, flags)) for name, flags in _flags(toolchain).items()},
         **({"FC": str(files.fc)} if toolchain.fortran else {}),
+        **({"LD_LIBRARY_PATH": run_path} if run_path and not toolchain.cross else {}),
         "CMAKE_TOOLCHAIN_FILE": str(files.cmake_toolchain),
         **_pkg_config_variables(toolchain),
         **_cuda_variables(toolchain, files),
