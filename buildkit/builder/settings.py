@@ -129,7 +129,7 @@ class Settings:
         (), "--with WHEEL|REQ", "Install this for the test.", collect=tuple, in_reuse_key=False
     )
     test_command: str | None = _setting(
-        None, "--test-command CMD", "The test; {project} is the source.", in_reuse_key=False
+        None, "--test-command CMD", "Run this on the target as the test.", in_reuse_key=False
     )
     test: bool = _setting(True, "--no-test", "Leave out the test.", in_reuse_key=False)
     tuning: bool = _setting(True, "--no-tuning", "Compile file by file, as upstream does.")

@@ -189,6 +189,20 @@ def test_ours_come_before_cibuildwheels(plan, said):
     assert "Not used: environment, skip, test-command, test-skip." in said()
 
 
+def test_what_only_cibuildwheels_container_has_is_passed_over(plan, project, said):
+    (project("") / "tests.txt").write_text("pytest  # the runner\nsix>=1\n")
+    made = plan("""
+        [tool.cibuildwheel]
+        before-all = "sh get-zmq.sh"
+        environment = { ZMQ = "/usr/local", CFLAGS = "-O3", PIP_PRE = "1", IN = "{project}/a" }
+        test-requires = ["--only-binary :all:", "--pre", "attrs", "-r {project}/tests.txt"]
+        test-command = "pytest"
+    """)
+    assert made.environment == {"CFLAGS": "-O3"}
+    assert made.requirements == ("attrs", "pytest", "six>=1")
+    assert "Not used: before-all, environment.IN, environment.PIP_PRE, environment.ZMQ, " in said()
+
+
 def test_a_release_keeps_its_tests_and_what_needs_preparing(plan):
     made = plan(CIBUILDWHEEL, downloaded=True)
     assert (made.test_command, made.requirements, made.environment["A"]) == (None, (), "1")

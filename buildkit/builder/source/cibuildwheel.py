@@ -13,6 +13,7 @@ from buildkit.builder.settings import Settings, parse_config_settings
 from buildkit.builder.source.own_settings import Pyproject, pairs_of, permitted
 from buildkit.builder.source.shell_lines import NeedsShellError, expanded, steps_of, words_of
 from buildkit.core.context import Context
+from buildkit.packages.requirements import Requirements
 from buildkit.sandbox.test_command import PROJECT, Command
 from buildkit.targets.profile import Profile
 
@@ -22,8 +23,11 @@ _TABLES = ("config-settings", "environment", "test-environment")
 _LISTS = ("test-requires", "test-extras", "test-groups", "test-sources", "test-skip")
 # In cibuildwheel these lead to the container's tools and libraries. Here the profile does.
 _FOR_THE_CONTAINER = re.compile(
-    r"HOME|CC|CXX|FC|AR|LD|(\w*(LIBRARY|INCLUDE|CONFIG|PREFIX)_|C)?PATH"
+    r"HOME|CC|CXX|FC|AR|LD|(\w*(LIBRARY|INCLUDE|CONFIG|PREFIX)_|C)?PATH|(PIP|UV)_\w+"
 )
+_PIP_SWITCH = re.compile(r"-[Uqv]+|--(pre|upgrade|prefer-binary|no-(?!binary).*)")
+_PLACEHOLDER = re.compile(r"\{(project|package)\}")
+_ABSOLUTE_PATH = re.compile(r"(^|[\s=:,]|-[IL])/\w")
 
 
 def with_cibuildwheel(
@@ -44,7 +48,7 @@ def with_cibuildwheel(
         return settings, None
     libc = "musllinux" if profile.libc.kind == "musl" else "manylinux"
     reader = _Reader(context, pyproject, f"cp{python.replace('.', '')}-{libc}_{profile.arch}")
-    if not (is_release and reader.values.keys() & {"before-all", "before-build"}):
+    if not (is_release and reader.is_prepared):
         settings = replace(
             settings,
             config_settings=settings.config_settings or reader.config_settings(),
@@ -78,9 +82,14 @@ class _Reader:
             }:
                 self._lay(key, layer[key], (inherit or {}).get(key))
 
+    @property
+    def is_prepared(self) -> bool:
+        """Whether commands that we do not run come before the build."""
+        return bool(self.values.keys() & {"before-all", "before-build"})
+
     def config_settings(self) -> Mapping[str, Any]:
         pairs = self._take("config-settings")
-        own = [pair for pair in pairs if not re.search(r"\{(project|package)\}", pair)]
+        own = [pair for pair in pairs if not self._names_absent_files(pair)]
         self._passed_over += [f"config-settings.{_key(it)}" for it in pairs if it not in own]
         return parse_config_settings(own)
 
@@ -88,7 +97,7 @@ class _Reader:
         found: dict[str, str] = {}
         for name, _, value in (pair.partition("=") for pair in self._take(key)):
             try:
-                if _FOR_THE_CONTAINER.fullmatch(name) or re.search(r"\{(project|package)\}", value):
+                if _FOR_THE_CONTAINER.fullmatch(name) or self._names_absent_files(value):
                     raise NeedsShellError(name)
                 found[name] = expanded(value, found)
             except NeedsShellError:
@@ -116,7 +125,7 @@ class _Reader:
         return Command(steps, tuple(self._take("test-sources"))) if steps else None
 
     def requirements(self) -> tuple[str, ...]:
-        wanted = self._take("test-requires")
+        wanted = list(self._without_options(self._take("test-requires")))
         extras = self._pyproject.table("project", "optional-dependencies")
         for name in self._take("test-extras"):
             wanted += self._listed(extras, "test-extras", name)
@@ -133,6 +142,27 @@ class _Reader:
     def _take(self, key: str) -> list[str]:
         self._used += [key] if key in self.values else []
         return list(self.values.get(key, ()))
+
+    def _names_absent_files(self, text: str) -> bool:
+        return bool(_PLACEHOLDER.search(text) or (self.is_prepared and _ABSOLUTE_PATH.search(text)))
+
+    def _without_options(self, arguments: list[str]) -> Iterator[str]:
+        """They are arguments of `pip install`, so they may name a requirements file."""
+        words = iter(
+            it for each in arguments for it in (each.split() if each[:1] == "-" else [each])
+        )
+        for word in words:
+            file = re.fullmatch(r"(?:-r|--requirement)=?(.*)", word)
+            if file and (folder := self._pyproject.folder):
+                path = folder / _PLACEHOLDER.sub(".", file[1] or next(words, ""))
+                (listed := Requirements()).read(path.resolve().as_uri())
+                yield from (str(line.requirement) for line in listed.wanted)
+            elif word.startswith("-"):
+                self._passed_over.append(f"test-requires {word}")
+                if not (_PIP_SWITCH.fullmatch(word) or "=" in word):
+                    next(words, None)  # its value
+            else:
+                yield word
 
     def _listed(self, table: Mapping[str, Any], key: str, *names: str) -> Iterator[str]:
         """The requirements of the last of `names`, which the others include."""

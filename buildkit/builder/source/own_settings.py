@@ -42,24 +42,25 @@ _NAMES_A_SERVER = re.compile(
 class Pyproject:
     data: Mapping[str, Any]
     shown_as: str
-    file: Path | None = None
-    """None if the project was downloaded, so that the file is not the user's to correct."""
+    folder: Path | None
+    """None if it is in an archive."""
+    is_own: bool = False
+    """A downloaded one is not the user's to correct, and has less say."""
 
     @classmethod
     def of_own(cls, folder: Path) -> "Pyproject":
         file = folder / "pyproject.toml"
-        return cls(read_toml(file) if file.is_file() else {}, str(file), file)
+        return cls(read_toml(file) if file.is_file() else {}, str(file), folder, is_own=True)
 
     @classmethod
     def of_downloaded(cls, origin: Path, name: str) -> "Pyproject":
         """`origin` is a folder or an sdist."""
+        shown_as, data = f"The pyproject.toml of {name}", {}
         if origin.is_dir():
-            data = cls.of_own(origin).data
-        else:
-            data = {}
-            with suppress(tomllib.TOMLDecodeError):  # it is reported once it is unpacked
-                data = tomllib.loads(decode_text(read_top_file(origin, "pyproject.toml")))
-        return cls(data, f"The pyproject.toml of {name}")
+            return cls(cls.of_own(origin).data, shown_as, origin)
+        with suppress(tomllib.TOMLDecodeError):  # it is reported once it is unpacked
+            data = tomllib.loads(decode_text(read_top_file(origin, "pyproject.toml")))
+        return cls(data, shown_as, None)
 
     def table(self, *keys: str) -> Mapping[str, Any]:
         table = self.data
@@ -71,9 +72,8 @@ class Pyproject:
     def error(
         self, keys: Sequence[str], fault: str, cure: str = "Correct that line."
     ) -> InputError:
-        return InputError(
-            f"{locate(self.file, keys) if self.file else self.shown_as}: {fault}", cure
-        )
+        where = locate(Path(self.shown_as), keys) if self.is_own else self.shown_as
+        return InputError(f"{where}: {fault}", cure)
 
 
 def options_in(folder: Path) -> dict[str, Any]:
@@ -90,7 +90,7 @@ def with_own_settings(context: Context, settings: Settings, pyproject: Pyproject
         try:
             name, value = _read(pyproject, key)
         except InputError as error:
-            if pyproject.file:
+            if pyproject.is_own:
                 raise
             context.warn(f"{error.cause} It is ignored.")  # perhaps it is for a later buildkit
             continue
@@ -109,7 +109,7 @@ def with_own_settings(context: Context, settings: Settings, pyproject: Pyproject
 
 def permitted(context: Context, pyproject: Pyproject, name: str, value: Any) -> Any:
     """The value of a setting, without the servers and files that a downloaded project names."""
-    if pyproject.file or name not in ("environment", "requirements"):
+    if pyproject.is_own or name not in ("environment", "requirements"):
         return value
     is_barred = _NAMES_A_SERVER.match if name == "environment" else _is_not_from_index
     for each in filter(is_barred, value):
@@ -135,7 +135,7 @@ def _is_not_from_index(requirement: str) -> bool:
 
 
 def _warn_if_downloaded(context: Context, pyproject: Pyproject, what: str) -> None:
-    if not pyproject.file:
+    if not pyproject.is_own:
         context.warn(
             f"{pyproject.shown_as} sets {what}, which is ignored: a downloaded project may say "
             "only how it is built and tested."
@@ -165,8 +165,8 @@ def _read(pyproject: Pyproject, key: str) -> tuple[str, Any]:
         expected = "a table, or a list of KEY=VALUE" if takes_pairs else expected
         more = ", or a list of them" if repeatable and not takes_pairs else ""
         raise pyproject.error(where, f"'{key}' must be {expected}{more}.")
-    if pyproject.file:
-        values = [_beside(pyproject.file.parent, option, each) for each in values]
+    if pyproject.is_own and pyproject.folder:
+        values = [_beside(pyproject.folder, option, each) for each in values]
     return name, values if repeatable else values[0]
 
 
