@@ -36,6 +36,12 @@ from buildkit.toolchain.render import (
 from buildkit.toolchain.toolchain import Toolchain, get_toolchain
 
 MESON_BACKEND = "mesonpy"
+# A setup.py that runs CMake may follow it with `make`, and may be older than CMake 4 allows.
+_FOR_OWN_CMAKE = {
+    "CMAKE_GENERATOR": "Unix Makefiles",
+    "CMAKE_BUILD_TYPE": "Release",
+    "CMAKE_POLICY_VERSION_MINIMUM": "3.5",
+}
 
 
 @dataclass(frozen=True)
@@ -106,6 +112,7 @@ def prepare_environment(
         runner = runner.with_env(build_variables(toolchain, files))
     else:
         runner = runner.with_path(files.cc.parent).with_env(compiler_variables(toolchain, files))
+        runner = runner.with_env(_FOR_OWN_CMAKE)
     if toolchain.cross:
         runner = runner.with_env({"BUILDKIT_RUN_ON_TARGET": str(files.run_on_target)})
     runner = redirect_clones(runner, plan.recipe.cmake, project.cmake_folder)
@@ -171,9 +178,10 @@ def _runner(context: Context, plan: Plan, workspace: Workspace, toolchain: Toolc
 
 
 def _with_users_variables(runner: Runner, variables: Mapping[str, str]) -> Runner:
-    """A PATH of the user's adds to ours, which leads to the toolchain."""
-    own = {"PATH": os.pathsep.join(filter(None, (runner.env["PATH"], variables.get("PATH"))))}
-    return runner.with_env({**variables, **own})
+    """A PATH of the user's comes after the toolchain, and before the system's."""
+    ours = runner.env["PATH"].removesuffix(os.pathsep + process.SYSTEM_PATH)
+    search = filter(None, (ours, variables.get("PATH"), process.SYSTEM_PATH))
+    return runner.with_env({**variables, "PATH": os.pathsep.join(search)})
 
 
 def _venv(context: Context, plan: Plan, project: Project, *more: str) -> Venv:

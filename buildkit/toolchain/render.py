@@ -1,8 +1,8 @@
 """The files that point CMake, Conan, Meson, Cargo and the shell at one toolchain."""
 
 import shlex
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import filterfalse
 from pathlib import Path
@@ -30,6 +30,7 @@ _SEARCH_VARIABLES = (
 )
 _FLAG_VARIABLES = ("CFLAGS", "CXXFLAGS", "CPPFLAGS", "ASMFLAGS", "LDFLAGS", "LIBS")
 _CONDA_VARIABLES = ("CMAKE_ARGS", "CMAKE_PREFIX_PATH", "CONDA_BUILD_SYSROOT", "CPP", "LD", "AS")
+_FOR_BUILD = {"CC_FOR_BUILD": "build-cc", "CXX_FOR_BUILD": "build-c++"}
 _RUN_ON_TARGET = "run-on-target.sh"
 _PKG_CONFIG_FOLDERS = (
     "usr/lib64/pkgconfig",
@@ -169,22 +170,29 @@ def write_files(toolchain: Toolchain, folder: Path) -> Rendered:
 
 
 def _write_compilers(toolchain: Toolchain, files: Rendered) -> None:
-    """Under every name by which a Makefile may call one."""
-    flags, compilers = _flags(toolchain), toolchain.compilers
-    files.cc.parent.mkdir(exist_ok=True)
-    for names, command in (
-        (("cc", "gcc"), [compilers.cc, *flags["CFLAGS"]]),
-        (("c++", "g++"), [compilers.cxx, *flags["CXXFLAGS"]]),
-    ):
-        script = _render("compiler.sh", {"command": command, "link": flags["LDFLAGS"]})
-        for name in names:
-            write_script(files.cc.with_name(name), script)
+    """Under every name by which a Makefile may call one, with binutils beside them."""
+    flags, compilers, folder = _flags(toolchain), toolchain.compilers, files.cc.parent
+
+    def write(names: str, command: Sequence[object], link: Sequence[str]) -> None:
+        values = {"toolchain": toolchain, "search_variables": _SEARCH_VARIABLES}
+        script = _render("compiler.sh", values | {"command": command, "link": link})
+        for name in names.split():
+            write_script(folder / name, script)
+
+    folder.mkdir(exist_ok=True)
+    write("cc gcc", [compilers.cc, *flags["CFLAGS"]], flags["LDFLAGS"])
+    write("c++ g++", [compilers.cxx, *flags["CXXFLAGS"]], flags["LDFLAGS"])
     if fortran := toolchain.fortran:
-        command = [fortran.compiler, "-O2", *toolchain.sysroot_flags, *fortran.flags]
-        values = {"command": [*command, *toolchain.path_flags], "link": flags["LDFLAGS"]}
-        write_script(files.fc, _render("compiler.sh", values))
+        own = ["-O2", *toolchain.sysroot_flags, *fortran.flags, *toolchain.path_flags]
+        write(files.fc.name, [fortran.compiler, *own], flags["LDFLAGS"])
     else:
         files.fc.unlink(missing_ok=True)
+    if native := toolchain.cross and toolchain.cross.native:
+        own = [*native.flags, *([f"--sysroot={native.own_sysroot}"] if native.own_sysroot else [])]
+        write(_FOR_BUILD["CC_FOR_BUILD"], [native.cc, *own], toolchain.tool_link_flags)
+        write(_FOR_BUILD["CXX_FOR_BUILD"], [native.cxx, *own], toolchain.tool_link_flags)
+    for name, program in compilers.binutils.items():
+        write_script(folder / name, _render("wrapper.sh", {"command": [program]}))
 
 
 def meson_option(toolchain: Toolchain) -> str:
@@ -198,6 +206,9 @@ def compiler_variables(toolchain: Toolchain, files: Rendered) -> dict[str, str]:
     """Like `build_variables`, with every flag inside the compilers, where none can be lost."""
     variables = build_variables(toolchain, files) | {"CC": files.cc.name, "CXX": files.cxx.name}
     variables |= {"FC": files.fc.name} if toolchain.fortran else {}
+    if toolchain.cross:  # configure takes the aliases for --build and --host
+        machines = {"build_alias": "x86_64-build-linux-gnu", "host_alias": toolchain.cross.triple}
+        variables |= _FOR_BUILD | machines
     return {name: value for name, value in variables.items() if name not in _FLAG_VARIABLES}
 
 

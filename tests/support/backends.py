@@ -127,3 +127,86 @@ MESON = PACKAGE | {
                                 c_args: ['-g', '-DANSWER=@0@'.format(get_option('answer') + ran)])
     """,
 }
+
+_CYTHON = {
+    "tiny/__init__.py": "from ._tiny import total\n",
+    "tiny/_tiny.pyx": """
+        cimport numpy
+        import numpy
+        numpy.import_array()
+
+        def total(*values):
+            cdef numpy.ndarray array = numpy.array(values)
+            return int(array.sum()) * numpy.PyArray_NDIM(array)
+    """,
+}
+# Each has `tiny.total(a, b)`.
+BINDINGS = {
+    "cython": _CYTHON
+    | {
+        "pyproject.toml": by_setuptools("cython", "numpy") + "dependencies = ['numpy']\n",
+        "setup.py": """
+            import numpy
+            from Cython.Build import cythonize
+            from setuptools import Extension, setup
+            module = Extension("tiny._tiny", ["tiny/_tiny.pyx"], [numpy.get_include()])
+            setup(packages=["tiny"], ext_modules=cythonize([module]))
+        """,
+    },
+    "cython-meson": _CYTHON
+    | {
+        "pyproject.toml": pyproject("mesonpy", "meson-python", "cython", "numpy")
+        + "dependencies = ['numpy']\n",
+        "tool.c": '#include <stdio.h>\nint main(void) { return puts("int made;") < 0; }\n',
+        "meson.build": """
+            project('tiny', 'c', 'cython')
+            tool = executable('tool', 'tool.c', native: true)
+            made = custom_target(output: 'made.c', command: tool, capture: true)
+            python = import('python').find_installation(pure: false)
+            python.install_sources('tiny/__init__.py', subdir: 'tiny')
+            python.extension_module('_tiny', 'tiny/_tiny.pyx', made, subdir: 'tiny', install: true,
+                                    dependencies: dependency('numpy'))
+        """,
+    },
+    "cffi": {
+        "pyproject.toml": by_setuptools("cffi") + "dependencies = ['cffi']\n",
+        "tiny/__init__.py": "from ._tiny import lib\ntotal = lib.total\n",
+        "binding.py": """
+            from cffi import FFI
+            ffi = FFI()
+            ffi.cdef("int total(int, int);")
+            ffi.set_source("tiny._tiny", "static int total(int a, int b) { return a + b; }")
+        """,
+        "setup.py": """
+            from setuptools import setup
+            setup(packages=["tiny"], cffi_modules=["binding.py:ffi"])
+        """,
+    },
+    # As pybind11's users write it: setup.py runs CMake and then make.
+    "pybind11-cmake": {
+        "pyproject.toml": by_setuptools("pybind11"),
+        "tiny.cpp": """
+            #include <pybind11/pybind11.h>
+            PYBIND11_MODULE(tiny, module) { module.def("total", [](int a, int b) { return a + b; }); }
+        """,
+        "CMakeLists.txt": """
+            cmake_minimum_required(VERSION 3.4)
+            project(tiny CXX)
+            find_package(pybind11 CONFIG REQUIRED)
+            pybind11_add_module(tiny NO_EXTRAS tiny.cpp)
+        """,
+        "setup.py": """
+            import os, subprocess
+            from setuptools import Extension, setup
+            from setuptools.command.build_ext import build_ext
+
+            class Build(build_ext):
+                def build_extension(self, module):
+                    place = f"-DCMAKE_LIBRARY_OUTPUT_DIRECTORY={os.path.abspath(self.build_lib)}"
+                    subprocess.run(["cmake", "-B", self.build_temp, place], check=True)
+                    subprocess.run(["make"], cwd=self.build_temp, check=True)
+
+            setup(packages=[], ext_modules=[Extension("tiny", [])], cmdclass={"build_ext": Build})
+        """,
+    },
+}

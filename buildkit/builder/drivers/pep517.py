@@ -27,9 +27,9 @@ def build(job: Job, output: Path) -> Compiled:
 
 def run_backend(job: Job, runner: Runner, output: Path, settings: ConfigSettings) -> Compiled:
     """For any driver that leaves the whole build to the backend."""
-    jobs = str(job.plan.jobs)
-    parallel = {"MAKEFLAGS": f"-j{jobs}", "MAX_JOBS": jobs, "NPY_NUM_BUILD_JOBS": jobs}
-    runner = runner.with_env({**parallel, **runner.env, **_for_cmake(job)})
+    jobs = dict.fromkeys(("MAX_JOBS", "NPY_NUM_BUILD_JOBS"), str(job.plan.jobs))
+    cmake = {"CMAKE_TOOLCHAIN_FILE": str(_cmake_toolchain(job))}
+    runner = runner.with_env({**jobs, **runner.env, **cmake})
     runner.context.step(step := f"Compiling {job.plan.recipe.name}")
     with backend_of(job.project.folder, job.environment.venv.python, runner, step) as backend:
         backend.build("wheel", output, with_settings(settings, job.plan.config_settings))
@@ -42,14 +42,15 @@ def prefixes(job: Job) -> list[Path]:
     return [*_named_prefixes(job.plan), *filter(None, own)]
 
 
-def _for_cmake(job: Job) -> dict[str, str]:
+def _cmake_toolchain(job: Job) -> Path:
     """A backend that runs CMake passes none of our arguments, so the toolchain file has them."""
     plan, environment = job.plan, job.environment
-    defines = {**environment.venv.cmake_defines(), **plan.defines, **plan.user_defines}
+    defines = environment.venv.cmake_defines()
+    defines |= {key.upper(): defines[key] for key in defines if key.startswith("Python_")}  # older
+    defines |= {**plan.defines, **plan.user_defines}
     defines.pop("CMAKE_PREFIX_PATH", None)
     values = {"defines": defines, "prefixes": prefixes(job), "files": environment.files}
-    file = write_template(environment.files.cmake_toolchain.with_name("backend.cmake"), values)
-    return {"CMAKE_TOOLCHAIN_FILE": str(file), "CMAKE_BUILD_TYPE": "Release"}
+    return write_template(environment.files.cmake_toolchain.with_name("backend.cmake"), values)
 
 
 def _named_prefixes(plan: Plan) -> list[Path]:
