@@ -1,17 +1,23 @@
 """Several targets in one run. They take turns, so each has the whole job budget."""
 
+import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Generic, TypeVar, cast
 
-from buildkit.builder.outputs import Output
+from buildkit.builder.outputs import BuiltWheel, Output, write_report
 from buildkit.builder.pipeline import run_pipeline
 from buildkit.builder.plan import Plan
 from buildkit.builder.planning import on_usable_python
 from buildkit.builder.record.lockfile import with_ledger
+from buildkit.builder.smoke import run_test
+from buildkit.builder.speed.timing import Stopwatch, Timing
 from buildkit.core.context import Context
 from buildkit.core.errors import BuildkitError, InputError, from_os_error
+from buildkit.core.files import replacing
+from buildkit.core.pruning import refuse_damage
+from buildkit.sandbox.wheels import python_for, read_wheel
 
 Result = TypeVar("Result")
 
@@ -35,20 +41,56 @@ def run_each(
         if profiles[plan.profile.name] != plan.profile:
             raise InputError(f"Two profiles are named '{plan.profile.name}'.", "Rename one file.")
         with_ledger(context, plan)  # a lock file that lacks one of them is refused at once
+    wheels: list[BuiltWheel] = []
     for number, plan in enumerate(plans, 1):
         if len(plans) > 1:
             target = f"{plan.profile.name}, Python {plan.python}"
             context.note(f"Target {number} of {len(plans)}: {target}")
         own = folder / plan.profile.name if len(profiles) > 1 else folder
-        yield _attempt(context, plan, output, own)
+        outcome = _attempt(context, plan, output, own, wheels)
+        if isinstance(outcome.result, BuiltWheel):
+            wheels.append(outcome.result)
+        yield outcome
 
 
-def _attempt(context: Context, plan: Plan, output: Output[Result], folder: Path) -> Outcome[Result]:
+def _attempt(
+    context: Context, plan: Plan, output: Output[Result], folder: Path, wheels: Sequence[BuiltWheel]
+) -> Outcome[Result]:
+    def carry_out(plan: Plan) -> Outcome[Result]:
+        if earlier := next((each for each in wheels if _serves(each, plan)), None):
+            return Outcome(plan, cast(Result, _test_again(context, plan, earlier)))
+        return Outcome(plan, run_pipeline(context, plan, output, folder))
+
     try:
-        return on_usable_python(
-            context, plan, lambda plan: Outcome(plan, run_pipeline(context, plan, output, folder))
-        )
+        return on_usable_python(context, plan, carry_out)
     except BuildkitError as error:
         return Outcome(plan, error)
     except OSError as error:
         return Outcome(plan, from_os_error(error))
+
+
+def _serves(built: BuiltWheel, plan: Plan) -> bool:
+    """An abi3 wheel serves later Pythons. Another build would replace it, untested on the first."""
+    if replace(built.plan.settings, python=plan.settings.python) != plan.settings:
+        return False
+    try:
+        return bool(python_for([read_wheel(built.path)], plan.profile, plan.python))
+    except InputError:
+        return False
+
+
+def _test_again(context: Context, plan: Plan, built: BuiltWheel) -> BuiltWheel:
+    context.note(f"{built.path.name} serves Python {plan.python} too, so it is not built again.")
+    stopwatch, log = Stopwatch(context.listener), context.new_log(plan.recipe.name)
+    context = with_ledger(replace(context, listener=stopwatch), plan)
+    log.touch()
+    test = run_test(context, plan, built.path, log) if plan.test else None
+    if test:
+        if plan.lock:
+            refuse_damage(context, contents=True)
+        report = json.loads(built.report.read_bytes())
+        report["further_tests"] = [*report.get("further_tests", ()), test.to_json()]
+        with replacing(built.report) as partial:
+            write_report(partial, report)
+    timing = Timing(steps=stopwatch.steps())
+    return replace(built, plan=plan, test=test, log=log, reused=True, timing=timing)

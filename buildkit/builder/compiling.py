@@ -15,10 +15,9 @@ from buildkit.core import process
 from buildkit.core.files import remove_tree
 from buildkit.targets.cpus import TAGGED_LEVEL, is_variant
 from buildkit.targets.profile import CpuLevel
-from buildkit.toolchain.guard import CALLS_VARIABLE, DROP_VARIABLE, Call, read_calls
+from buildkit.toolchain.guard import CALLS_FILE, CALLS_VARIABLE, DROP_VARIABLE, Call, read_calls
 from buildkit.toolchain.toolchain import Toolchain
 
-_CALLS = "buildkit-calls.txt"
 _EXTENSION_MACRO = re.compile(
     r"#define (__(?:S+E\d\w*|AVX\w*|AMX\w*|APX\w*|FMA\d?|F16C|BMI2?|ADX|XOP|TBM|POPCNT|LZCNT|MOVBE"
     r"|V?AES|V?PCLMUL\w*|SHA\d*|GFNI|CRC32|RDRND|RDSEED|RTM)__|__ARM_FEATURE_\w+) "
@@ -34,11 +33,15 @@ _RAISE_LEVEL = "If every target has these instructions, raise 'cpu' in the profi
 def compile_for_target(driver: Driver, job: Job, output: Path) -> Compiled:
     context, workspace = job.runner.context, job.workspace
     workspace.build.mkdir(exist_ok=True)
-    job = replace(job, runner=job.runner.with_env({CALLS_VARIABLE: str(workspace.build / _CALLS)}))
+    job = replace(
+        job, runner=job.runner.with_env({CALLS_VARIABLE: str(workspace.build / CALLS_FILE)})
+    )
     try:
         compiled = driver.build(job, output)
     finally:  # a folder that was left out may be why it failed
-        calls = [each for each in read_calls(workspace.build / _CALLS) if not _is_probe(each, job)]
+        calls = [
+            each for each in read_calls(workspace.build / CALLS_FILE) if not _is_probe(each, job)
+        ]
         _tell_of_dropped(job, calls)
     if not (blanket := _judge_flags(job, [each for each in calls if each.source])):
         return compiled

@@ -12,6 +12,7 @@ from buildkit.builder.planning import make_plan, with_locked_tools
 from buildkit.builder.record.inputs import fetch_source
 from buildkit.builder.settings import Settings
 from buildkit.builder.speed.ccache import compiler_cache
+from buildkit.builder.speed.staleness import forget_stale
 from buildkit.builder.speed.tuner import share_tools, shared_tools
 from buildkit.core import conda
 from buildkit.core.context import Context
@@ -36,6 +37,7 @@ def provide_tools(context: Context, plan: Plan, workspace: Workspace) -> None:
         own = replace(own, log=workspace.log)
         project = own.copy_source(context, native, origin, None)
         environment = prepare_environment(context, native, own, project)
+        forget_stale(context, native, own)
         with compiler_cache(native, own, environment) as ccache:
             job = Job(native, own, project, environment, ccache.runner)
             cmake.configure(job).compile(list(places))

@@ -30,6 +30,7 @@ from buildkit.builder.smoke import check_testable, run_test
 from buildkit.builder.source.project import Project, stated_dependencies
 from buildkit.builder.speed import reuse
 from buildkit.builder.speed.ccache import compiler_cache
+from buildkit.builder.speed.staleness import forget_stale
 from buildkit.builder.speed.timing import Stopwatch, Timing, ninja_history, target_seconds
 from buildkit.builder.speed.tuner import share_tools
 from buildkit.core.context import Context
@@ -120,6 +121,7 @@ def _build(context: Context, plan: Plan, workspace: Workspace, project: Project)
         provide_tools(context, plan, workspace)
 
     # 3. The driver compiles the project.
+    forget_stale(context, plan, workspace)
     history, unrepaired = ninja_history(workspace.build), workspace.empty("built")
     with (
         compiler_cache(plan, workspace, environment) as ccache,

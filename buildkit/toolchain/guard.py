@@ -11,6 +11,7 @@ from buildkit.core.files import file_digest
 from buildkit.toolchain.render import write_template
 from buildkit.toolchain.toolchain import Toolchain
 
+CALLS_FILE = "buildkit-calls.txt"
 CALLS_VARIABLE = "BUILDKIT_CALLS"
 """Names the file in which each call is noted."""
 DROP_VARIABLE = "BUILDKIT_DROP"
@@ -31,6 +32,8 @@ class Call:
     machine_flags: frozenset[str]
     dropped: frozenset[str]
     """Flags that say `native`, and folders of the build machine."""
+    outside: str
+    """One of its files or folders that lies outside the cache, if any does."""
 
 
 def guarded(context: Context, toolchain: Toolchain, named: Iterable[Path] = ()) -> Toolchain:
@@ -62,6 +65,7 @@ def guard_script(
         "ccache_folder": toolchain.ccache_folder,
         # Where the target is this machine, or the compiler finds its own libc, no path is foreign.
         "sysroot": root if toolchain.sysroot_flags and root != Path("/") else "",
+        "ours": (context.home, data_folder("recipes")),
         "system_folders": _SYSTEM_FOLDERS,
         "allowed": sorted(spellings | {str(context.home)}),
         "compile_flags": (*toolchain.sysroot_flags, *flags),
@@ -81,10 +85,10 @@ def read_calls(notes: Path) -> list[Call]:
     """The latest call for each output."""
     calls = {}
     for line in notes.read_text(errors="surrogateescape").split("\n") if notes.exists() else ():
-        if len(fields := line.split("\t")) == 5:
+        if len(fields := line.split("\t")) == 6:
             source, output = (Path(fields[0], name) if name else None for name in fields[1:3])
-            machine_flags, dropped = (frozenset(words.split()) for words in fields[3:])
-            calls[output or source] = Call(source, output, machine_flags, dropped)
+            machine_flags, dropped = (frozenset(words.split()) for words in fields[3:5])
+            calls[output or source] = Call(source, output, machine_flags, dropped, fields[5])
     return list(calls.values())
 
 

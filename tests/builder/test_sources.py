@@ -8,8 +8,8 @@ import pytest
 from buildkit import BuildFailedError, InputError
 from buildkit.builder.source import tree
 from buildkit.builder.source.archives import unpack
+from buildkit.builder.source.mirror import mirror
 from buildkit.builder.source.patches import apply_patch
-from buildkit.builder.source.tree import copy_source
 from tests.support.projects import write_tree
 
 
@@ -64,7 +64,7 @@ def test_leftovers_and_stale_libraries_are_not_copied(context, tmp_path):
     }
     for name, text in links.items():
         (source / name).symlink_to(text)
-    copy_source(context, source, copy, output=source / "out")
+    mirror(context, source, copy, tmp_path / "record", output=source / "out")
     assert tree.remove_prebuilt(copy, keep=["vendor/*"]) == ["lib/libold.so", "lib/libold.so.1"]
     files = {path.name for path in copy.rglob("*") if path.is_file()}
     assert files == {"a.c", "a.some", "absolute.c", "near.c", "libkept.so", "b.py", "__init__.py"}

@@ -4,8 +4,6 @@ import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from fnmatch import fnmatch
-from hashlib import sha256
 from importlib import metadata
 from pathlib import Path
 
@@ -23,7 +21,6 @@ from buildkit.core.files import read_text, write_if_changed, write_script
 
 # Rpaths inside the build folder are relative, so Conan's libraries are reached through it.
 _CONAN_LINK = "buildkit-conan"
-_SETTINGS_FILES = ("pyproject.toml", "CMakeLists.txt", "*.cmake")
 
 
 def accepts(plan: Plan, project: Project) -> bool:
@@ -121,9 +118,7 @@ def _forget_stale_settings(job: Job, chosen: Mapping[str, str]) -> None:
             workspace.empty(workspace.build.name)
     # Objects and fetched content survive these. Another buildkit may pass other variables.
     settings = (environment.venv, tools.link_flags, metadata.version("buildkit-ml"))
-    with _changed(
-        workspace.folder / "settings", settings, _settings_digest(workspace.tree)
-    ) as changed:
+    with _changed(workspace.folder / "settings", settings) as changed:
         if changed:
             (workspace.build / "CMakeCache.txt").unlink(missing_ok=True)
 
@@ -132,15 +127,6 @@ def _forget_stale_settings(job: Job, chosen: Mapping[str, str]) -> None:
 def _changed(stamp: Path, *values: object) -> Iterator[bool]:
     yield not stamp.is_file() or stamp.read_text() != fingerprint(*values)
     write_if_changed(stamp, fingerprint(*values))
-
-
-def _settings_digest(tree: Path) -> str:
-    """Changes with any file that could give a CMake variable another default."""
-    digest = sha256()
-    for path in sorted(tree.rglob("*")):
-        if any(fnmatch(path.name, pattern) for pattern in _SETTINGS_FILES) and path.is_file():
-            digest.update(path.read_bytes())
-    return digest.hexdigest()
 
 
 def _with_programs(job: Job) -> Runner:

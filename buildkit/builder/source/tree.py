@@ -3,25 +3,37 @@
 import filecmp
 import os
 import re
-import shutil
 from collections.abc import Callable, Sequence
 from fnmatch import fnmatch
 from hashlib import sha256
 from pathlib import Path
+from typing import NamedTuple
 
 from buildkit.builder.source.archives import unpack
+from buildkit.builder.source.mirror import LIBRARY_REPORT as LIBRARY_REPORT
+from buildkit.builder.source.mirror import mirror
 from buildkit.builder.source.patches import apply_patch
 from buildkit.builder.source.project import Project
-from buildkit.core.context import Context
-from buildkit.core.files import file_digest, read_text, remove_tree, write_if_changed
+from buildkit.core.context import Context, fingerprint
+from buildkit.core.files import (
+    file_digest,
+    read_text,
+    remove_tree,
+    text_if_readable,
+    write_if_changed,
+)
 from buildkit.recipe.model import Patch
 
-LIBRARY_REPORT = "buildkit-report.json"
-_LITTER = {"__pycache__", "CMakeCache.txt", "CMakeFiles", ".tox", ".nox", ".mypy_cache"}
-_GENERATED_MARKS = ("pyvenv.cfg", "CMakeCache.txt", "conda-meta")
-_SOURCE_MARKS = ("CMakeLists.txt", "__init__.py", "pyproject.toml")
 _SHARED_LIBRARY = re.compile(r".*\.so(\.\d+)*")
 _HEADERS = (".h", ".hh", ".hpp", ".hxx", ".cuh", ".inc", ".inl", ".ipp", ".tcc")
+_CODE = (*_HEADERS, ".c", ".cc", ".cpp", ".cxx", ".cu", ".py", ".pyi", ".pyx", ".md", ".rst")
+
+
+class Digests(NamedTuple):
+    """Of a folder as it was last copied. An archive is known by its checksum instead."""
+
+    whole: str = ""
+    without_code: str = ""
 
 
 def prepare_tree(
@@ -38,10 +50,10 @@ def prepare_tree(
     """Make `tree` a patched copy of the folder or archive. It must be alone in its own folder."""
     context.step("Preparing the source")
     if origin.is_dir():
-        copy_source(context, origin, fresh := staging / "tree", output)
+        fresh, prebuilt = tree, _copy_folder(context, origin, tree, keep, output)
     else:
-        fresh = unpack(origin, staging / "tree")
-    for name in remove_prebuilt(fresh, keep):
+        prebuilt = remove_prebuilt(fresh := unpack(origin, staging / "tree"), keep)
+    for name in prebuilt:
         context.warn(f"Leaving out the prebuilt library {name}, which may be stale.")
     project = find_project(fresh)
     if project.backend and (project.folder / "pyproject.toml").is_file():
@@ -50,46 +62,54 @@ def prepare_tree(
         reason = f", since the target lacks {patch.when_lacking}" if patch.when_lacking else ""
         context.note(f"Applying {patch.file.name}{reason}.")
         apply_patch(context, patch.file, project.cmake_folder)
-    (ready := staging / "ready").mkdir()
-    fresh.rename(ready / tree.name)
-    synchronize(ready, tree.parent)  # a backend may have left files beside the tree
+    if fresh != tree:
+        tree.parent.mkdir(exist_ok=True)
+        synchronize(fresh, tree)
+    for stray in set(tree.parent.iterdir()) - {tree}:  # a backend may have left it there
+        remove_tree(stray)
     remove_tree(staging)
     return find_project(tree)
 
 
-def copy_source(context: Context, source: Path, destination: Path, output: Path | None) -> None:
-    """Git must find the copy as clean as the original, since versions are derived from that."""
-    top = source.resolve()
+def _copy_folder(
+    context: Context, origin: Path, tree: Path, keep: Sequence[str], output: Path | None
+) -> list[str]:
+    """Returns the prebuilt libraries, which it leaves out."""
+    prebuilt = []
 
-    def copy_folder(folder: Path, to: Path) -> None:
-        to.mkdir(parents=True)
-        for entry in folder.iterdir():
-            real = Path(os.path.realpath(entry))
-            if entry.name in _LITTER or real == context.home or _is_result(real, output):
-                continue
-            if entry.is_symlink() and real.is_relative_to(top):
-                (to / entry.name).symlink_to(_link_text(entry, real, top))
-            elif entry.is_file():
-                _copy_file(entry, to / entry.name)
-            elif entry.is_dir() and _is_generated(entry):
-                context.note(f"Leaving out {entry}, a build tree or an environment.")
-            # Following a link to a folder above this one would never end.
-            elif entry.is_dir() and not folder.resolve().is_relative_to(real):
-                copy_folder(entry, to / entry.name)
+    def unwanted(name: str) -> bool:
+        if found := _is_prebuilt(name, keep):
+            prebuilt.append(name)
+        return found
 
-    copy_folder(top, destination)
+    record = tree.parent.with_suffix(".json")
+    files = sorted(mirror(context, origin, tree, record, output=output, unwanted=unwanted).items())
+    others = [each for each in files if not (each[0].endswith(_CODE) or each[0][:4] == ".git")]
+    write_if_changed(_digests_file(tree), f"{fingerprint(files)} {fingerprint(others)}")
+    return sorted(prebuilt)
+
+
+def copied_digests(tree: Path) -> Digests:
+    return Digests(*text_if_readable(_digests_file(tree)).split())
+
+
+def _digests_file(tree: Path) -> Path:
+    return tree.parent.with_suffix(".digests")
 
 
 def remove_prebuilt(tree: Path, keep: Sequence[str]) -> list[str]:
-    """Delete shared libraries, which backends would pack in place of the ones that we build."""
-    removed = []
-    for path in sorted(tree.rglob("*.so*")):
-        name = path.relative_to(tree).as_posix()
-        wanted = any(fnmatch(name, pattern) for pattern in keep)
-        if _SHARED_LIBRARY.fullmatch(path.name) and not path.is_dir() and not wanted:
-            path.unlink()
-            removed.append(name)
+    files = (path for path in sorted(tree.rglob("*.so*")) if not path.is_dir())
+    names = (path.relative_to(tree).as_posix() for path in files)
+    removed = [name for name in names if _is_prebuilt(name, keep)]
+    for name in removed:
+        (tree / name).unlink()
     return removed
+
+
+def _is_prebuilt(name: str, keep: Sequence[str]) -> bool:
+    """Backends would pack a shared library in place of the one that we build."""
+    is_library = ".so" in name and _SHARED_LIBRARY.fullmatch(name)
+    return bool(is_library) and not any(fnmatch(name, pattern) for pattern in keep)
 
 
 def synchronize(fresh: Path, tree: Path) -> None:
@@ -109,11 +129,12 @@ def synchronize(fresh: Path, tree: Path) -> None:
                 destination.touch()  # an archive's dates may be older than our objects
 
 
-def header_names_digest(tree: Path) -> str:
+def header_names_digest(*folders: Path) -> str:
     """A new header can hide another, and neither Ninja nor ccache looks for one."""
     names = (
-        os.path.relpath(Path(parent, name), tree)
-        for parent, _, files in os.walk(tree)
+        f"{parent.removeprefix(str(folder))}/{name}"[1:]
+        for folder in folders
+        for parent, _, files in os.walk(folder)
         for name in files
         if name.lower().endswith(_HEADERS)
     )
@@ -140,38 +161,6 @@ def _make_readable(pyproject: Path) -> None:
     text, raw = read_text(pyproject), pyproject.read_bytes()
     if text.encode() != raw.replace(b"\r\n", b"\n"):
         write_if_changed(pyproject, text)
-
-
-def _is_result(file: Path, output: Path | None) -> bool:
-    """A wheel in the output folder, or anywhere a wheel or library of ours, and its report."""
-    if (file / LIBRARY_REPORT).is_file():
-        return True
-    stem = file.name.removesuffix(".whl").removesuffix(".report.json")
-    pair = (file.parent / f"{stem}{suffix}" for suffix in (".whl", ".report.json"))
-    return stem != file.name and (file.parent == output or all(map(Path.exists, pair)))
-
-
-def _link_text(link: Path, real: Path, top: Path) -> str:
-    text = str(link.readlink())
-    climbs = Path(os.path.normpath(link.parent.relative_to(top) / text)).parts[:1] == ("..",)
-    return os.path.relpath(real, link.parent) if climbs or text.startswith("/") else text
-
-
-def _copy_file(source: Path, copy: Path) -> None:
-    if source.name == ".git":  # a submodule's or worktree's pointer, which may be relative
-        repository = source.read_text("utf-8").removeprefix("gitdir:").strip()
-        copy.write_text(f"gitdir: {source.parent / repository}\n", "utf-8")
-    else:
-        shutil.copyfile(source, copy)
-        copy.chmod(source.stat().st_mode & 0o777 | 0o600)
-
-
-def _is_generated(folder: Path) -> bool:
-    """`cmake .` leaves a cache among real sources, so a mark alone does not decide it."""
-    marked = any((folder / mark).exists() for mark in _GENERATED_MARKS)
-    return marked and not any(
-        next(folder.glob(f"{depth}{mark}"), None) for mark in _SOURCE_MARKS for depth in ("", "*/")
-    )
 
 
 def _is_folder(path: Path) -> bool:

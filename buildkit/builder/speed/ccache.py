@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from buildkit.builder.environment import Environment
+from buildkit.builder.named_paths import named_paths
 from buildkit.builder.plan import Plan, Workspace
 from buildkit.builder.runner import Runner
+from buildkit.builder.source.tree import header_names_digest
 from buildkit.builder.speed.distcc import distributed
 from buildkit.core.files import read_text, write_if_changed
 
@@ -46,6 +48,8 @@ def compiler_cache(
 ) -> Iterator[CompilerCache]:
     """Its runner compiles through ccache, which sends what it lacks to any distcc workers."""
     toolchain, headers = environment.toolchain, environment.headers
+    if outside := _header_folders(plan, environment.runner.context.home):
+        headers += header_names_digest(*outside)
     compilers = toolchain.unguarded or toolchain.compilers
     runner = distributed(environment.runner, plan, workspace, compilers)
     statistics = workspace.empty("ccache") / "statistics"
@@ -69,6 +73,13 @@ def compiler_cache(
             shared = _shared_storage(runner, address, own, statistics)
             settings["CCACHE_CONFIGPATH"] = str(stack.enter_context(shared))
         yield CompilerCache(runner.with_env(settings), statistics)
+
+
+def _header_folders(plan: Plan, home: Path) -> list[Path]:
+    """Those that the user has named. One that holds the cache is too wide to be meant."""
+    named = (each for each in named_paths(plan) if each != plan.source.recipe_folder)
+    folders = (each / "include" if (each / "include").is_dir() else each for each in named)
+    return [each for each in folders if each.is_dir() and not home.is_relative_to(each)]
 
 
 @contextmanager

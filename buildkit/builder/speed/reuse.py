@@ -2,16 +2,14 @@
 
 import json
 from dataclasses import astuple
-from importlib import metadata, resources
+from importlib import metadata
 from pathlib import Path
 
 from buildkit.audit import Report, audit_paths
-from buildkit.builder.environment import version_variables
 from buildkit.builder.plan import Plan, Workspace
-from buildkit.builder.source import tree
+from buildkit.builder.speed.staleness import has_read_outside, has_unknown_inputs, inputs_key
 from buildkit.core import cache
 from buildkit.core.context import Context, fingerprint
-from buildkit.core.data import data_folder
 from buildkit.core.files import file_digest, link_file, write_if_changed
 from buildkit.core.inputs import Input
 
@@ -20,28 +18,15 @@ _OWN_TOOLS = ("cmake", "ninja", "conan", "patchelf")
 
 
 def reuse_key(context: Context, plan: Plan, workspace: Workspace) -> str | None:
-    """None if the build reads files that we cannot list; Ninja must then look for changes.
+    """None if the build reads files that we cannot list.
 
     The ledger must already hold the source, recipe, patches and profile.
     """
-    own_tools = plan.compiler.cc or plan.libc.folder or plan.library_dirs
-    own_cuda = plan.cuda and plan.cuda.nvcc
-    if own_tools or own_cuda or workspace.afresh or plan.names_other_files or plan.recipe.hooks:
+    if workspace.afresh or has_unknown_inputs(plan):
         return None
-    local, recipe = plan.source.local, plan.source.recipe_folder
-    folders = [workspace.tree] if local and local.is_dir() else []
-    folders += [recipe / "conan"] if recipe else []
-    folders += [
-        Path(str(resources.files("buildkit"))),
-        data_folder("toolchains"),
-        data_folder("recipes"),
-    ]
-    return fingerprint(
-        sorted(context.ledger.used),
-        [tree.content_digest(folder) for folder in folders],
-        (plan.settings.for_reuse_key(), plan.profile, plan.python, plan.epoch, plan.tuning),
-        (version_variables(), [metadata.version(name) for name in _OWN_TOOLS]),
-    )
+    tools = [metadata.version(name) for name in _OWN_TOOLS]
+    inputs = inputs_key(context, plan, workspace)
+    return fingerprint(sorted(context.ledger.used), inputs, plan.python, tools)
 
 
 def find_earlier(
@@ -73,6 +58,8 @@ def find_earlier(
 
 def keep(context: Context, plan: Plan, workspace: Workspace, key: str, wheel: Path) -> None:
     folder = workspace.empty(f"last-{plan.python}")
+    if has_read_outside(context, workspace):
+        return
     link_file(wheel, folder / wheel.name)
     ledger = context.ledger
     record = {

@@ -1,0 +1,96 @@
+"""Emptying the build folder unless it is certain to give what a clean build would.
+
+Ninja goes by dates and by the dependencies that a project declares, and CMake keeps its findings
+and what it has copied. ccache goes by contents, so starting afresh costs little.
+"""
+
+import re
+import struct
+from collections.abc import Iterator
+from importlib import resources
+from pathlib import Path
+
+from buildkit.builder.environment import version_variables
+from buildkit.builder.plan import Plan, Workspace
+from buildkit.builder.source.tree import content_digest, copied_digests
+from buildkit.core.context import Context, fingerprint
+from buildkit.core.data import data_folder
+from buildkit.core.files import remove_tree, text_if_readable, write_if_changed
+from buildkit.toolchain.guard import CALLS_FILE, read_calls
+
+_STAMP = "build-inputs"
+_FETCHED = ("_deps/*-src", "_deps/*-subbuild", "_deps/*-tmp", "CMakeFiles/fc-*")
+_RERUN = re.compile(r"(?m)^build build\.ninja[^:]*: RERUN_CMAKE \| (.*)")
+_DEPS_HEADER = 16
+_IS_DEPENDENCY_LIST = 1 << 31
+
+
+def has_unknown_inputs(plan: Plan) -> bool:
+    """Whether the settings lead the build to files whose changes nobody records."""
+    own_tools = plan.compiler.cc or plan.libc.folder or (plan.cuda and plan.cuda.nvcc)
+    return bool(own_tools or plan.library_dirs or plan.names_other_files or plan.recipe.hooks)
+
+
+def has_read_outside(context: Context, workspace: Workspace) -> bool:
+    """Whether the last build used a file that the project itself names by an absolute path."""
+    calls = read_calls(workspace.build / CALLS_FILE)
+    paths = {*(call.outside for call in calls if call.outside), *_known_to_ninja(workspace.build)}
+    ours = (context.home, data_folder("recipes"), Path(str(resources.files("cmake"))))
+    starts = tuple(f"{each}/" for folder in ours for each in (folder, folder.resolve()))
+    return any(path.startswith("/") and not path.startswith(starts) for path in paths)
+
+
+def inputs_key(context: Context, plan: Plan, workspace: Workspace) -> str:
+    """Changes with all that shapes a build, except the Python and what is fetched for it."""
+    recipe = plan.source.recipe_folder
+    folders = [Path(str(resources.files("buildkit"))), *map(data_folder, ("toolchains", "recipes"))]
+    folders += [recipe / "conan"] if recipe else []
+    return fingerprint(
+        _key_without_code(context, plan, workspace),
+        copied_digests(workspace.tree).whole,
+        [content_digest(folder) for folder in folders],
+        (plan.epoch, plan.tuning, version_variables()),
+    )
+
+
+def forget_stale(context: Context, plan: Plan, workspace: Workspace) -> None:
+    stamp, build = workspace.folder / _STAMP, workspace.build
+    keys = [inputs_key(context, plan, workspace), _key_without_code(context, plan, workspace)]
+    earlier = text_if_readable(stamp).split()
+    is_known = not (has_unknown_inputs(plan) or has_read_outside(context, workspace))
+    if not (is_known and earlier[:2] == keys):
+        # What FetchContent got is decided by the settings, and offline it cannot be had again.
+        keeps = context.offline or (is_known and earlier[1:2] == keys[1:])
+        _empty(build, {each for name in _FETCHED for each in build.glob(name) if keeps})
+    elif earlier[2:] != [plan.python]:  # a project may install a whole folder of modules
+        for module in list(build.rglob("*.cpython-*.so")):
+            remove_tree(module)
+    write_if_changed(stamp, " ".join([*keys, plan.python]))
+
+
+def _key_without_code(context: Context, plan: Plan, workspace: Workspace) -> str:
+    stated = sorted(e for e in context.ledger.used if e.kind in ("source", "recipe", "patch"))
+    settings = plan.settings.for_reuse_key() | {"python": None, "profile": plan.profile}
+    return fingerprint(stated, settings, copied_digests(workspace.tree).without_code)
+
+
+def _empty(folder: Path, kept: set[Path]) -> None:
+    for entry in list(folder.glob("*")):
+        if any(entry in each.parents for each in kept):
+            _empty(entry, kept)
+        elif entry not in kept:
+            remove_tree(entry)
+
+
+def _known_to_ninja(build: Path) -> Iterator[str]:
+    """The files that CMake has read, and every header that a compiler has."""
+    for files in _RERUN.findall(text_if_readable(build / "build.ninja")):
+        yield from (re.sub(r"\$(.)", r"\1", each) for each in re.split(r"(?<!\$) ", files))
+    # Records of a size and a body. A path's body ends in padding and four bytes of checksum.
+    log = build / ".ninja_deps"
+    content, offset = log.read_bytes() if log.is_file() else b"", _DEPS_HEADER
+    while offset + 4 <= len(content):
+        (size,) = struct.unpack_from("<I", content, offset)
+        start, offset = offset + 4, offset + 4 + (size & ~_IS_DEPENDENCY_LIST)
+        if not size & _IS_DEPENDENCY_LIST:
+            yield content[start : offset - 4].rstrip(b"\0").decode(errors="surrogateescape")
