@@ -9,11 +9,14 @@ from buildkit.audit.catalog import RULES, SEVERITIES
 from buildkit.audit.gpus import Gpus
 from buildkit.audit.java.backends import check_class_path
 from buildkit.audit.java.class_path import ClassPath
+from buildkit.audit.pythons import Python
 from buildkit.audit.report import ArtifactReport, Finding, Report
 from buildkit.audit.rules import CHECKS
+from buildkit.audit.rules.contents import check_contents
 from buildkit.audit.rules.libraries import unmet_links
 from buildkit.audit.rules.openmp import openmp_runtimes
 from buildkit.audit.rules.packaging import check_packaging
+from buildkit.audit.rules.sonames import soname_clashes
 from buildkit.audit.selection import select
 from buildkit.audit.subject import Subject
 from buildkit.audit.tagging import distributions, lowest_true_tag
@@ -43,21 +46,33 @@ def audit_paths(
     provided: Sequence[str] = (),
     ignore: Sequence[str] = (),
     compute: str | None = None,
+    python: str | None = None,
 ) -> Report:
     """Judge wheels, jars, folders and ELF files against `profile`, or else their own tags.
 
     `provided` names libraries that the target is known to have; `ignore` names rules.
-    `compute` names the target's GPUs, in place of the profile's.
+    `compute` names the target's GPUs, and `python` its Python, in place of the profile's.
     """
     ignored = {_rule_name(name) for name in ignore}
-    target = None if profile is None else load_target(profile)
+    target = None if profile is None else load_target(profile, python)
+    return audit_for(paths, target, provided, ignored, compute)
+
+
+def audit_for(
+    paths: Sequence[Path | str],
+    target: Target | None,
+    provided: Collection[str],
+    ignored: Collection[str] = (),
+    compute: str | None = None,
+    beside: Sequence[Artifact] = (),
+) -> Report:
     gpus = target.gpus if target else Gpus()
     if compute is not None:
         gpus = gpus.replaced_by(compute)
     limits = target.limits if target else None
     kernel_paths = limits is not None and (limits.proc is not None or not limits.sysfs)
     artifacts = [a for path in dict.fromkeys(map(Path, paths)) for a in _read(path, kernel_paths)]
-    return judge(artifacts, target, provided, ignored, gpus)
+    return judge(artifacts, target, provided, ignored, gpus, beside)
 
 
 def judge(
@@ -66,8 +81,12 @@ def judge(
     provided: Collection[str] = (),
     ignored: Collection[str] = (),
     gpus: Gpus | None = None,
+    beside: Sequence[Artifact] = (),
 ) -> Report:
-    """Apply the rules to facts that are already read. `gpus` replace those of every target."""
+    """Apply the rules to facts that are already read. `gpus` replace those of every target.
+
+    The wheels `beside` the artifacts may supply libraries, and are not judged themselves.
+    """
     jars = ClassPath(artifacts)
     subjects = [
         [
@@ -75,8 +94,8 @@ def judge(
                 artifact,
                 replace(platform, gpus=gpus or platform.gpus),
                 binaries,
-                frozenset(provided),
-                artifacts,
+                frozenset(provided) | artifact.on_library_path,
+                [*artifacts, *beside],
                 class_path=jars,
             )
             for platform, binaries in select(artifact, target, artifacts)
@@ -84,25 +103,34 @@ def judge(
         for artifact in artifacts
     ]
     everything = [subject for group in subjects for subject in group]
-    openmp = openmp_runtimes(everything)
+    openmp, clashes = openmp_runtimes(everything), soname_clashes(everything)
     java = check_class_path(jars, target)
     reports = []
     for artifact, group in zip(artifacts, subjects, strict=True):
         findings = [
             *(each for subject in group for check in CHECKS for each in check(subject)),
+            *check_contents(artifact, artifacts, target),
             *check_packaging(artifact, group, target, jars),
             *java.get(artifact.path, ()),
             *openmp.get(artifact.path, ()),
+            *clashes.get(artifact.path, ()),
         ]
         reports.append(_report(artifact, group, (f for f in findings if f.rule not in ignored)))
     return Report(tuple(reports))
 
 
-def load_target(profile: "ProfileRef") -> Target:
+def load_target(profile: "ProfileRef", python: str | None = None) -> Target:
     from buildkit.targets.loading import load_profile
 
     loaded = load_profile(profile)
-    return profile_target(loaded, str(profile) if isinstance(profile, str | Path) else loaded.name)
+    target = profile_target(
+        loaded, str(profile) if isinstance(profile, str | Path) else loaded.name
+    )
+    if python is None:
+        return target
+    if not (named := Python.named(python)):
+        raise InputError(f"'{python}' is not a Python 3 version.", "Write it like 3.12 or 3.14t.")
+    return replace(target, python=named)
 
 
 def _rule_name(name: str) -> str:
@@ -116,7 +144,8 @@ def _read(path: Path, kernel_paths: bool) -> list[Artifact]:
     artifact = read_artifact(path, kernel_paths=kernel_paths)
     archives = archives_in(path) if artifact.kind == "folder" else []
     found = [read_artifact(archive, kernel_paths=kernel_paths) for archive in archives]
-    if artifact.kind != "folder" or artifact.binaries or artifact.damaged:
+    has_code = artifact.binaries or artifact.damaged or artifact.lfs_pointers
+    if artifact.kind != "folder" or has_code or (artifact.foreign_libraries and not found):
         return [artifact, *found]
     if not found:
         raise InputError(f"{path} holds no wheel, jar or ELF file.", "Check the path.")

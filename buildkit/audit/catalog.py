@@ -32,6 +32,30 @@ RULES = {
         Rule("wrong-cpu", "error", "A binary is for another processor.", _REBUILD),
         Rule("wrong-libc", "error", "A binary is linked to another C library.", _REBUILD),
         Rule(
+            "wrong-system",
+            "error",
+            "The only copy of a library or module is for macOS or Windows.",
+            "use a build for Linux",
+        ),
+        Rule(
+            "lfs-pointer",
+            "error",
+            "A file is a Git LFS pointer in place of its content.",
+            "run git lfs pull in the checkout, and pack it again",
+        ),
+        Rule(
+            "no-binary",
+            "warning",
+            "A wheel is tagged for a platform, but holds no native code.",
+            "pack the files that were built, or tag it py3-none-any if it is pure Python",
+        ),
+        Rule(
+            "not-executable",
+            "warning",
+            "A program is packed without its run bit.",
+            _REPAIR,
+        ),
+        Rule(
             "cpu-level",
             "error",
             "A binary needs instructions that the target may lack.",
@@ -60,6 +84,12 @@ RULES = {
             "error",
             "The bundled copy of a library lacks a version that is asked of it.",
             "bundle the copy that the binary was linked against",
+        ),
+        Rule(
+            "stale-version-need",
+            "error",
+            "A binary's version table names a library that it no longer needs.",
+            "relink it, or redo the edit with patchelf --replace-needed, which changes both",
         ),
         Rule(
             "missing-interpreter",
@@ -92,6 +122,12 @@ RULES = {
             _REPAIR,
         ),
         Rule(
+            "seldom-installed",
+            "note",
+            "A binary needs a library that the tag allows, but that slim systems lack.",
+            "install the library on the target",
+        ),
+        Rule(
             "driver-library",
             "warning",
             "A binary loads only where the GPU driver is installed.",
@@ -111,7 +147,7 @@ RULES = {
         ),
         Rule(
             "relative-rpath",
-            "error",
+            "warning",
             "A binary looks for libraries in the working directory.",
             _REPAIR,
         ),
@@ -138,6 +174,30 @@ RULES = {
             "error",
             "Python code calls a function that its library does not export.",
             "delete the stale library, and build it from the same source as the Python code",
+        ),
+        Rule(
+            "init-function",
+            "error",
+            "An extension module lacks the init function that its file name calls for.",
+            "give the file and the module in its source the same name",
+        ),
+        Rule(
+            "module-suffix",
+            "error",
+            "An extension module is named for another Python, processor or libc.",
+            "build it with the Python that it is meant for",
+        ),
+        Rule(
+            "python-abi",
+            "error",
+            "An extension module uses a symbol that its Python does not have.",
+            "compile it for that version of Python",
+        ),
+        Rule(
+            "unstable-abi",
+            "warning",
+            "A module in an abi3 wheel goes beyond the stable ABI that its tag names.",
+            "define Py_LIMITED_API as the oldest Python in the wheel's tag, or raise that tag",
         ),
         Rule(
             "executable-stack",
@@ -186,6 +246,18 @@ RULES = {
             "warning",
             "Several OpenMP runtimes would share a process.",
             "build against one runtime, or use the libraries in separate processes",
+        ),
+        Rule(
+            "soname-clash",
+            "warning",
+            "Different libraries of one name would share a process.",
+            "give each copy a soname of its own, link it statically, or use separate processes",
+        ),
+        Rule(
+            "fast-math",
+            "warning",
+            "Loading a library changes the floating-point results of the whole process.",
+            "link without -ffast-math, -Ofast and -funsafe-math-optimizations",
         ),
         Rule(
             "missing-path",

@@ -3,12 +3,15 @@
 import re
 from collections.abc import Set
 from functools import cache
-from importlib.resources import files
 
 from buildkit.audit.dependencies import LIBPYTHON
+from buildkit.audit.tables import rows, versions_in
 from buildkit.audit.targets import GLIBC_OWN_NAME, Target
+from buildkit.binary.demangling import identifiers
 from buildkit.binary.loader import MUSL_OWN_NAME
-from buildkit.targets.versions import Numbers, version_key
+from buildkit.targets.versions import Numbers
+
+LIBSTDCXX = "libstdc++.so.6"
 
 # The lists in data/ come from x86_64. These are the names that differ on other processors.
 _PER_PROCESSOR = re.compile(r"__aeabi_|__aarch64_|___?tls_get_|__\w*time64(_r)?$|__\w*ieee128|_ZGV")
@@ -21,14 +24,14 @@ _MUSL_SINCE: dict[Numbers, str] = {
 _ADDED_TO_MUSL = {name: since for since, names in _MUSL_SINCE.items() for name in names.split()}
 
 _LIBGCC = r"_Unwind_|__\w+[qhsdtxb][ifc]\d?$|__(de)?register_frame|__(gcc|emutls|cpu|clear)_"
-_LIBSTDCXX = (
+_STANDARD_CXX = (
     r"_Z(T[hv][n\d_]+|T[A-Z]|G[VT]t?)?N?[KVR]*(S[a-z]|\d+__(gnu|cxxabi))|_Z(n[wa]|d[la])"
     rf"|_ZT[IS][PK]*D?[a-z]$|__(cxa|gxx|once)_|__dynamic_cast|{_LIBGCC}"
 )
 _NAMES_IN = {
     "libatomic.so.1": re.compile(r"_*atomic_"),
     "libgcc_s.so.1": re.compile(_LIBGCC),
-    "libstdc++.so.6": re.compile(_LIBSTDCXX),
+    LIBSTDCXX: re.compile(_STANDARD_CXX),
     "libz.so.1": re.compile(r"adler32|crc32|(de|in)flate|(un)?compress|gz|z|get_crc_table|_tr_"),
 }
 
@@ -49,7 +52,7 @@ def may_provide_beyond_libc(
 ) -> bool:
     own_name = MUSL_OWN_NAME if target.libc == "musl" else GLIBC_OWN_NAME
     return any(
-        _NAMES_IN[library].match(symbol) if library in _NAMES_IN else unseen
+        _may_be_in(library, symbol) if library in _NAMES_IN else unseen
         for library in libraries
         if not own_name.fullmatch(library) and not LIBPYTHON.fullmatch(library)
     )
@@ -62,11 +65,27 @@ def musl_lacks(symbol: str, target: Target) -> bool:
     return not _is_listed("musl", symbol)
 
 
-@cache
 def glibc_additions() -> dict[str, Numbers]:
     """The glibc that brought each of the newer names."""
-    rows = _rows("glibc-additions.txt")
-    return {name: version_key(version) for version, *names in rows for name in names}
+    return versions_in("glibc-additions.txt")
+
+
+def glibc_hidden() -> dict[str, Numbers]:
+    """The glibc for x86_64 from which on each of these answers only a versioned reference."""
+    return versions_in("glibc-hidden.txt")
+
+
+def libstdcxx_since(symbol: str) -> Numbers | None:
+    """No GLIBCXX version before this one has a mangled name. None if no release has it."""
+    known = versions_in("libstdcxx-identifiers.txt")
+    words = identifiers(symbol)
+    return max((known[w] for w in words), default=()) if known.keys() >= set(words) else None
+
+
+def _may_be_in(library: str, symbol: str) -> bool:
+    if not _NAMES_IN[library].match(symbol):
+        return False
+    return library != LIBSTDCXX or libstdcxx_since(symbol) is not None
 
 
 def _is_listed(libc: str, symbol: str) -> bool:
@@ -75,9 +94,4 @@ def _is_listed(libc: str, symbol: str) -> bool:
 
 @cache
 def _exports(libc: str) -> frozenset[str]:
-    return frozenset(name for row in _rows(f"{libc}-symbols.txt") for name in row)
-
-
-def _rows(file: str) -> list[list[str]]:
-    text = files("buildkit.audit").joinpath("data", file).read_text("ascii")
-    return [line.split() for line in text.splitlines() if line[:1] != "#"]
+    return frozenset(name for row in rows(f"{libc}-symbols.txt") for name in row)

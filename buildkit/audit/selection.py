@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from buildkit.audit.java.platforms import binaries_for
-from buildkit.audit.subject import fits
+from buildkit.audit.spares import without_spares
 from buildkit.audit.targets import Target, standard_target
 from buildkit.binary import Artifact, Binary
 from buildkit.targets.platforms import TAG_FAMILIES, LibcKind, parse_tag
@@ -16,13 +16,13 @@ Part = tuple[Target, Sequence[Binary]]
 def select(
     artifact: Artifact, profile: Target | None, others: Sequence[Artifact] = ()
 ) -> list[Part]:
-    binaries = artifact.binaries
+    binaries = without_spares(artifact.binaries)
     if profile and artifact.kind == "jar":
-        return [(profile, binaries_for(artifact, profile, others))]
+        return [(profile, without_spares(binaries_for(artifact, profile, others)))]
     if profile:
-        return [(profile, binaries)]
+        return [(profile, without_spares(binaries, profile))]
     if artifact.wheel and (claimed := _claimed(artifact.wheel.name.platforms, binaries)):
-        return [(target, binaries) for target in claimed]
+        return [(target, without_spares(binaries, target)) for target in claimed]
     return by_platform(binaries)
 
 
@@ -33,7 +33,7 @@ def by_platform(binaries: Sequence[Binary]) -> list[Part]:
         built = [b for b in binaries if b.elf.machine == machine and b.elf.libc != "other"]
         for libc in _libcs(built):
             target = standard_target(libc, machine)
-            if part := [binary for binary in built if fits(binary, target)]:
+            if part := [binary for binary in built if target.fits(binary)]:
                 parts.append((target, part))
     return parts
 

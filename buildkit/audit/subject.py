@@ -1,16 +1,22 @@
 """What a rule is given: an artifact as the target's loader would see it."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 
 from buildkit.audit.dependencies import declared_by
 from buildkit.audit.java.class_path import ClassPath
+from buildkit.audit.siblings import Siblings
+from buildkit.audit.system_libraries import BROUGHT_BY
 from buildkit.audit.targets import Target
 from buildkit.binary import Artifact, Binary
 from buildkit.binary.loader import Link, Load, load_all
 from buildkit.core.data import data_folder
+from buildkit.targets.platforms import tag_name
+from buildkit.targets.policy import policies
+from buildkit.targets.versions import Numbers
 
 
 @dataclass(frozen=True)
@@ -29,19 +35,37 @@ class Subject:
     @cached_property
     def native(self) -> list[Binary]:
         """The binaries for the target's processor and libc. Nothing more is said of the rest."""
-        return [binary for binary in self.binaries if fits(binary, self.target)]
+        return [binary for binary in self.binaries if self.target.fits(binary)]
+
+    @cached_property
+    def siblings(self) -> Siblings:
+        return Siblings.of(self.artifact, self.others, self.target)
+
+    def at(self, location: str) -> Binary | None:
+        """The binary that lies there once the artifact and its siblings are installed."""
+        installed = (self.artifact, *self.siblings.wheels.values())
+        return next(filter(None, (each.at(location) for each in installed)), None)
+
+    def owns(self, binary: Binary) -> bool:
+        """False for a sibling's binary, which is judged as a part of that wheel."""
+        return binary not in self._of_siblings
+
+    @cached_property
+    def _of_siblings(self) -> set[Binary]:
+        return {binary for each in self.siblings.wheels.values() for binary in each.binaries}
 
     @cached_property
     def loads(self) -> Sequence[Load]:
         if self.known_loads is not None:
             return self.known_loads
-        return load_all(self.artifact, self.native, musl=self.target.libc == "musl")
+        at = self.at if self.siblings.wheels else self.artifact.at
+        return load_all(self.native, at, musl=self.target.libc == "musl")
 
     @cached_property
     def links(self) -> list[Link]:
         """Each outcome of each DT_NEEDED entry, once."""
         distinct = {(k.requester, k.name, k.provider): k for each in self.loads for k in each.links}
-        return list(distinct.values())
+        return [link for link in distinct.values() if self.owns(link.requester)]
 
     @cached_property
     def opened(self) -> set[Binary]:
@@ -50,34 +74,70 @@ class Subject:
         return {member for each in loads for member in each.members}
 
     def comes_from_elsewhere(self, link: Link) -> bool:
-        """Whether the user, a declared dependency, the JVM or JavaCPP supplies the library."""
+        """Whether the user, a dependency, an allowed library, the JVM or JavaCPP supplies it."""
         if self.artifact.kind == "jar" and self.class_path.preloads(link):
             return True
-        wheel = self.artifact.wheel
-        declared = wheel.requires | wheel.extras if wheel else ()
-        return link.name in self.provided or declared_by(link, declared) is not None
+        if link.name in self.provided or self._comes_with_an_allowed_library(link):
+            return True
+        if not (wheel := self.artifact.wheel):
+            return False
+        declared = (
+            p for p in wheel.requires | wheel.extras if not self.siblings.rule_out(p, link.name)
+        )
+        return declared_by(link, set(declared)) is not None
+
+    def _comes_with_an_allowed_library(self, link: Link) -> bool:
+        """It does where the binary cannot load without that one either."""
+        bringers = self.target.libraries.intersection(BROUGHT_BY.get(link.name, ()))
+        loads = (each for each in self.loads if bringers and link.requester in each.members)
+        return any(k.name in bringers and not k.provider for each in loads for k in each.links)
 
     def command(self, name: str, *options: str) -> str:
         """A buildkit command on this artifact, to paste."""
         profile = ["--profile", self.target.profile] if self.target.profile else []
-        return shlex.join(["buildkit", name, str(self.artifact.path), *profile, *options])
+        return shlex.join(["buildkit", name, _as_argument(self.artifact.path), *profile, *options])
 
-    def repair_or(self, otherwise: str) -> str:
-        return self.command("repair") if self.artifact.wheel else otherwise
+    def repair_or(self, otherwise: str, *, with_toolchain: bool = False) -> str:
+        """The command that repairs a wheel. Only with a profile has repair a toolchain."""
+        if not self.artifact.wheel:
+            return otherwise
+        profile = self.target.profile or (self._nearest_profile if with_toolchain else None)
+        return repair_command(self.artifact.path, profile, self.provided)
+
+    @property
+    def _nearest_profile(self) -> str | None:
+        """The oldest built-in one whose libc is no older than the tag's."""
+        target = self.target
+        versions = (policy.libc_version for policy in policies(target.libc, target.arch))
+        names = (self._profile_for(v) for v in versions if target.version and v >= target.version)
+        return next(filter(_is_built_in, names), None)
+
+    def _profile_for(self, version: Numbers) -> str:
+        suffix = "" if self.target.arch == "x86_64" else f"-{self.target.arch}"
+        return tag_name(self.target.libc, version) + suffix
 
     @property
     def rebuild(self) -> str:
         target = self.target
         if not target.profile and not target.version:
             return f"rebuild for {target.name}"
-        suffix = "" if target.arch == "x86_64" else f"-{target.arch}"
-        if target.profile or _is_built_in(target.name + suffix):
-            return f"rebuild with --profile {shlex.quote(target.profile or target.name + suffix)}"
+        if target.profile or _is_built_in(self._profile_for(target.version)):
+            profile = target.profile or self._profile_for(target.version)
+            return f"rebuild with --profile {shlex.quote(profile)}"
         return f"rebuild with a --profile for {target.tag}"
 
 
-def fits(binary: Binary, target: Target) -> bool:
-    return binary.elf.machine == target.arch and binary.elf.libc in (None, target.libc)
+def repair_command(wheel: Path, profile: str | None, provided: Iterable[str] = ()) -> str:
+    """To paste. Repair writes into dist/, and refuses to replace its input."""
+    options = ["--profile", profile] if profile else []
+    options += [word for name in sorted(provided) for word in ("--provided", name)]
+    if wheel.resolve().parent == Path("dist").resolve():
+        options += ["-o", "repaired"]
+    return shlex.join(["buildkit", "repair", _as_argument(wheel), *options])
+
+
+def _as_argument(path: Path) -> str:
+    return f"./{path}" if str(path).startswith("-") else str(path)
 
 
 def _is_built_in(profile: str) -> bool:

@@ -22,7 +22,8 @@ def lowest_true_tag(artifact: Artifact, judged: Sequence[Subject]) -> str | None
     binaries = list(dict.fromkeys(b for subject in judged for b in subject.binaries))
     if not binaries:
         wheel = artifact.wheel
-        is_pure = wheel and not (artifact.binaries or artifact.damaged or wheel.foreign_libraries)
+        has_code = artifact.binaries or artifact.damaged or artifact.foreign_libraries
+        is_pure = wheel and not (has_code or artifact.lfs_pointers)
         return "any" if is_pure else None
     parts = by_platform(binaries)
     if len(parts) != 1 or len(parts[0][1]) != len(binaries):
@@ -30,7 +31,7 @@ def lowest_true_tag(artifact: Artifact, judged: Sequence[Subject]) -> str | None
     newest, _ = parts[0]
     if not any(binary.elf.libc for binary in binaries):  # static files suit the libc at hand
         newest = standard_target(judged[0].target.libc, newest.arch)
-    base = Subject(artifact, newest, binaries, judged[0].provided, class_path=judged[0].class_path)
+    base = replace(judged[0], target=newest, binaries=binaries)
     for version in _versions_to_try(newest, binaries, judged):
         target = standard_target(newest.libc, newest.arch, version)
         subject = replace(base, target=target, known_loads=base.loads)

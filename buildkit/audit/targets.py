@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 
 from buildkit.audit.dependencies import GPU_DRIVER
 from buildkit.audit.gpus import Gpus
+from buildkit.audit.pythons import Python
+from buildkit.binary import Binary
 from buildkit.binary.loader import MUSL_OWN_NAME
 from buildkit.targets.platforms import LibcKind, parse_tag, standard_loader, tag_name
 from buildkit.targets.policy import Policy, policy_for
@@ -46,6 +48,12 @@ class Target:
     is_fully_known: bool = True
     """False for a plain linux tag, which does not say what else the machine has."""
     gpus: Gpus = field(default_factory=Gpus)
+    python: Python | None = None
+    named_libraries: frozenset[str] = frozenset()
+    """Those of `libraries` that the profile itself lists."""
+
+    def fits(self, binary: Binary) -> bool:
+        return binary.elf.machine == self.arch and binary.elf.libc in (None, self.libc)
 
     def has_library(self, name: str) -> bool:
         if name in self.libraries or (self.gpus.present and GPU_DRIVER.fullmatch(name)):
@@ -113,4 +121,6 @@ def profile_target(profile: "Profile", reference: str) -> Target:
         limits=profile.limits,
         includes_later_libcs=is_distribution,
         gpus=Gpus.of(profile.gpu),
+        python=Python.named(profile.python.version or ""),
+        named_libraries=frozenset(runtime.libraries),
     )

@@ -12,6 +12,8 @@ from buildkit.binary.java import JavaFacts
 from buildkit.binary.python_code import PythonFacts
 from buildkit.binary.wheel import WheelFacts
 
+Kind = Literal["wheel", "jar", "folder", "file"]
+
 _VERSIONED_PYTHON = re.compile(r"^lib(?:64)?/python[\d.]+t?/site-packages(?=/|$)")
 
 
@@ -24,6 +26,8 @@ class Binary:
     elf: ElfFacts
     kernel_paths: frozenset[str] = frozenset()
     """The paths under /proc and /sys in its strings, if they were asked for."""
+    is_executable: bool = True
+    """False where it will be unpacked without its run bit."""
 
     @property
     def name(self) -> str:
@@ -43,7 +47,7 @@ class Binary:
 @dataclass(frozen=True)
 class Artifact:
     path: Path
-    kind: Literal["wheel", "jar", "folder", "file"]
+    kind: Kind
     binaries: tuple[Binary, ...]
     damaged: dict[str, str] = field(default_factory=dict)
     """Why each damaged ELF file cannot be read."""
@@ -52,6 +56,15 @@ class Artifact:
     wheel: WheelFacts | None = None
     python: PythonFacts = field(default_factory=PythonFacts)
     java: JavaFacts = field(default_factory=JavaFacts)
+    foreign_libraries: tuple[str, ...] = ()
+    """Those for macOS or Windows."""
+    lfs_pointers: tuple[str, ...] = ()
+    """The files that hold only Git LFS's note of where their content is."""
+    has_object_code: bool = False
+    """It holds static libraries, or ELF files that are data."""
+    python_sources: frozenset[str] = frozenset()
+    on_library_path: frozenset[str] = frozenset()
+    """In a bundle's folder, the libraries that its LD_LIBRARY_PATH offers to every binary."""
 
     def at(self, location: str) -> Binary | None:
         """The binary that opening this location would give."""

@@ -4,6 +4,18 @@ import ctypes
 import re
 
 _MANGLED = re.compile(r"\b_Z\w{1,1000}\b", re.ASCII)
+# What has digits without being a name: substitutions, parameters, constructors, literals, thunks.
+_TOKEN = re.compile(r"S[\dA-Z]*_|T\d*_|DF\d+|[CD]\d|L[a-z]n?\d+E|T[hv][n\d_]+|(\d{1,4})", re.ASCII)
+
+
+def identifiers(symbol: str) -> list[str]:
+    """The names that a mangled name spells out. They are the same on every processor."""
+    found, place = [], 0
+    while symbol.startswith("_Z") and (token := _TOKEN.search(symbol, place)):
+        place = token.end() + int(token[1] or 0)
+        if word := symbol[token.end() : place]:
+            found.append(word)
+    return found
 
 
 def demangle(text: str, form: str = "{plain} ({mangled})") -> str:

@@ -26,6 +26,8 @@ class Tag(IntEnum):
     DEBUG = 21
     TEXTREL = 22
     JMPREL = 23
+    INIT_ARRAY = 25
+    INIT_ARRAYSZ = 27
     RUNPATH = 29
     FLAGS = 30
     RELR = 36

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
+from buildkit.binary.constructors import IsAtHand, flushes_subnormals
 from buildkit.binary.dynamic import Dynamic, Tag
 from buildkit.binary.facts import ElfFacts, Segment
 from buildkit.binary.fatbins import FatbinFinder
@@ -21,6 +22,7 @@ _PT_DYNAMIC, _PT_INTERP, _PT_TLS = 2, 3, 7
 _PT_GNU_STACK = 0x6474E551
 _PF_X = 1
 _DF_TEXTREL, _DF_1_NOOPEN, _DF_1_PIE = 4, 0x40, 0x08000000
+_USUAL_MACHINES = ("x86_64", "aarch64")
 _LINUX_ABIS = (0, 3)
 _MAX_SEARCH_ITEMS = 2000
 _MAX_PATH_BYTES = 4096
@@ -41,7 +43,7 @@ def read_elf(path: Path) -> ElfFacts:
             return os.pread(descriptor, length, offset)
 
         try:
-            facts = parse_elf(read_at, size)
+            facts = parse_elf(read_at, size, lambda _: True)
         except DamagedElfError as error:
             raise DamagedElfError(
                 f"{path} is not a valid ELF file: {error.cause}.", "Build or download it again."
@@ -60,11 +62,11 @@ def facts_of(binary: Path) -> ElfFacts:
         return ElfFacts(machine="", kind="data")
 
 
-def parse_elf(read_at: ReadAt, size: int) -> ElfFacts:
-    """The facts in the loader's tables, which leaves out GPU code."""
+def parse_elf(read_at: ReadAt, size: int, at_hand: IsAtHand | None = None) -> ElfFacts:
+    """The facts in the loader's tables, and in the constructors that are `at_hand`. No GPU code."""
     image = Image(read_at, size)
     machine = machine_name(image.machine, image.bits, image.little_endian, image.flags)
-    if _is_data(image):
+    if _is_data(image, machine):
         return ElfFacts(machine, "data")
     _check_loadable(image)
 
@@ -104,11 +106,15 @@ def parse_elf(read_at: ReadAt, size: int) -> ElfFacts:
         static_tls_imports=frozenset(symbols.static_tls_imports),
         text_relocations=Tag.TEXTREL in dynamic or bool(dynamic[Tag.FLAGS] & _DF_TEXTREL),
         packed_relocations=Tag.RELR in dynamic,
+        tables_beyond_segments=image.reads_beyond_segments,
+        flushes_subnormals=at_hand is not None
+        and not is_program
+        and flushes_subnormals(image, dynamic, machine, at_hand),
         isa_level=_isa_level(image) if machine == "x86_64" else None,
     )
 
 
-def _is_data(image: Image) -> bool:
+def _is_data(image: Image, machine: str) -> bool:
     # objcopy --only-keep-debug leaves the segments in place, but empties them.
     dynamic = image.segment(_PT_DYNAMIC)
     is_debug_file = (
@@ -116,7 +122,11 @@ def _is_data(image: Image) -> bool:
         and dynamic.file_size == 0
         and all(load.file_size < load.memory_size for load in image.loads)
     )
-    return image.type in (_ET_REL, _ET_CORE) or image.machine in ACCELERATORS or is_debug_file
+    if image.type in (_ET_REL, _ET_CORE) or image.machine in ACCELERATORS or is_debug_file:
+        return True
+    # Firmware and other devices' code come in ELF too, with nothing that Linux would look for.
+    is_bare = not any(map(image.segment, (_PT_DYNAMIC, _PT_INTERP, _PT_GNU_STACK, _PT_NOTE)))
+    return is_bare and (machine not in _USUAL_MACHINES or image.type not in (_ET_EXEC, _ET_DYN))
 
 
 def _check_loadable(image: Image) -> None:

@@ -46,7 +46,7 @@ class ElfFacts:
     machine: str
     """As in wheel tags: x86_64, aarch64, ppc64le."""
     kind: Literal["program", "library", "data"]
-    """Object files, core dumps, debug files and GPU code are data: nothing loads them."""
+    """Object files, core dumps, debug files, firmware and GPU code are data: nothing loads them."""
     for_linux: bool = True
     position_independent: bool = True
     refuses_dlopen: bool = False
@@ -75,6 +75,10 @@ class ElfFacts:
     static_tls_imports: frozenset[str] = frozenset()
     text_relocations: bool = False
     packed_relocations: bool = False
+    tables_beyond_segments: bool = False
+    """Some of the loader's tables lie past a segment's end, though still in its last page."""
+    flushes_subnormals: bool = False
+    """Its constructor makes the processor take tiny numbers for zero, as after -ffast-math."""
     isa_level: int | None = None
     """2 to 4 for x86-64-v2 to v4. Unknown otherwise: libc's start files mark all code level 1."""
     cuda: CudaFacts | None = None
@@ -104,8 +108,17 @@ class ElfFacts:
         return grouped
 
     @cached_property
+    def unversioned_imports(self) -> frozenset[str]:
+        return self.required_imports.difference(*(need.symbols for need in self.version_needs))
+
+    @cached_property
+    def init_functions(self) -> list[str]:
+        """Those by which Python makes an extension module."""
+        return sorted(name for name in self.exports if name.startswith(("PyInit", "PyModExport")))
+
+    @property
     def is_extension_module(self) -> bool:
-        return any(name.startswith(("PyInit", "PyModExport")) for name in self.exports)
+        return bool(self.init_functions)
 
     @property
     def is_static(self) -> bool:

@@ -15,6 +15,7 @@ PT_LOAD = 1
 ReadAt = Callable[[int, int], bytes]
 """Takes an offset and a length."""
 _NOBITS = 8
+_PAGE = 4096
 _MAX_NAMES_BYTES = 16 << 20
 
 
@@ -45,6 +46,8 @@ class Image:
         self.is_standard = version == ident[6] == 1 and not any(ident[9:])
         """The format's version and the header's padding are what glibc insists on."""
         self.headers_moved = table_offset != 16 + header.size
+        self.reads_beyond_segments = False
+        """A table was found only in the rest of a segment's last page."""
         self.segments = self._read_segments(table_offset, entry_size, count) if count else []
         self.loads = [segment for segment in self.segments if segment.type == PT_LOAD]
 
@@ -75,17 +78,30 @@ class Image:
         return self._read_at(offset, length)
 
     def read_mapped(self, address: int, length: int, what: str) -> bytes:
-        raw = self.read_up_to(address, length, what) if length else b""
-        if len(raw) < length:
+        if not length:
+            return b""
+        offset, room = self.place_of(address, what)
+        if room < length:
             raise DamagedElfError(f"{what} runs past the end of its segment")
-        return raw
+        self.reads_beyond_segments |= not any(
+            0 <= address - load.address <= load.file_size - length for load in self.loads
+        )
+        return self.read(offset, length, what)
 
     def read_up_to(self, address: int, length: int, what: str) -> bytes:
         """For a table whose length is known only once it is read."""
+        offset, room = self.place_of(address, what)
+        return self.read(offset, min(length, room), what)
+
+    def place_of(self, address: int, what: str) -> tuple[int, int]:
+        """Where an address lies in the file, and how many bytes are mapped from there on."""
         for load in reversed(self.loads):
-            start = address - load.address
-            if 0 <= start < load.file_size:
-                return self.read(load.offset + start, min(length, load.file_size - start), what)
+            # Loaders map whole pages, and clear the rest of the last only before zeroed data.
+            end = load.address + load.file_size
+            if load.file_size and load.memory_size <= load.file_size:
+                end += min(-end % _PAGE, max(self._size - load.offset - load.file_size, 0))
+            if load.address <= address < end:
+                return load.offset + address - load.address, end - address
         raise DamagedElfError(f"{what} is at address {address:#x}, which no segment maps")
 
     def _read_segments(self, offset: int, entry_size: int, count: int) -> list[Segment]:

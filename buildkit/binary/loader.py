@@ -1,4 +1,4 @@
-"""The library search of glibc and of musl, inside one artifact."""
+"""The library search of glibc and of musl, among the files of the inputs."""
 
 import posixpath
 import re
@@ -6,11 +6,14 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from buildkit.binary.artifact import Artifact, Binary
+from buildkit.binary.artifact import Binary
 
 ORIGIN = re.compile(r"\$(?:ORIGIN(?!\w)|\{ORIGIN\})")
 # musl answers to all of these names itself, and opens no file.
 MUSL_OWN_NAME = re.compile(r"lib(?:c|pthread|rt|m|dl|util|xnet)\..*|ld-musl-.*")
+
+Opener = Callable[[str], Binary | None]
+"""Gives the binary at a location, if there is one."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,7 @@ class Load:
     links: tuple[Link, ...]
 
 
-def load(root: Binary, at: Callable[[str], Binary | None], *, musl: bool) -> Load:
+def load(root: Binary, at: Opener, *, musl: bool) -> Load:
     """Follow the needed libraries breadth first, as both loaders do."""
     # Of the names that a file goes by, musl remembers only the one that it searched for.
     loaded: dict[str, Binary | None] = (
@@ -60,7 +63,7 @@ def load(root: Binary, at: Callable[[str], Binary | None], *, musl: bool) -> Loa
     return Load(root, tuple(members), tuple(links))
 
 
-def load_all(artifact: Artifact, binaries: Sequence[Binary], *, musl: bool) -> list[Load]:
+def load_all(binaries: Sequence[Binary], at: Opener, *, musl: bool) -> list[Load]:
     """A load for each entry point. A library that others need is seen only as they load it."""
     needed = {posixpath.basename(name) for binary in binaries for name in binary.elf.needed}
 
@@ -69,13 +72,13 @@ def load_all(artifact: Artifact, binaries: Sequence[Binary], *, musl: bool) -> l
         unneeded = needed.isdisjoint({binary.name, elf.soname})
         return unneeded or elf.kind == "program" or elf.is_extension_module
 
-    loads = [load(binary, artifact.at, musl=musl) for binary in binaries if is_entry_point(binary)]
+    loads = [load(binary, at, musl=musl) for binary in binaries if is_entry_point(binary)]
     reached = {member for each in loads for member in each.members}
     # Wheels cannot hold links, so libx.so and libx.so.1.2 are often unused copies of libx.so.1.
     copies = {(member.elf.soname, member.elf.segments) for member in reached if member.elf.soname}
     for binary in binaries:
         if binary not in reached and (binary.elf.soname, binary.elf.segments) not in copies:
-            loads.append(load(binary, artifact.at, musl=musl))
+            loads.append(load(binary, at, musl=musl))
             reached.update(loads[-1].members)
     return loads
 

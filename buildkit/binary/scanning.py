@@ -16,12 +16,15 @@ from buildkit.binary.streams import Chunks, Stream
 from buildkit.binary.wheel import record_digest
 
 LIBRARY_NAME = re.compile(r"\.so(\.\d+)*$")
+ANY_LIBRARY_NAME = re.compile(rf"{LIBRARY_NAME.pattern}|\.(dll|dylib|jnilib|pyd)$")
 
 _LINUX_EXTENSION_MODULE = re.compile(r"-linux-(gnu|musl)\w*\.so$")
+_EXTENSION_MODULE = re.compile(r"\.(abi3t?|cpython-[^./]+)\.so$")
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _TEXT = re.compile(rb"[\s!-~]*")
-_ANY_LIBRARY_NAME = re.compile(rf"{LIBRARY_NAME.pattern}|\.(dll|dylib|pyd)$")
 _MACH_O_AND_PE = (b"\xcf\xfa", b"\xce\xfa", b"\xfe\xed", b"\xca\xfe", b"MZ")
 _OTHER_FORMATS = (*_MACH_O_AND_PE, b"\x01", b"\x1f\x8b", b"PK")  # XCOFF, gzip and zip too
+_HEADER_BYTES = 1024
 _LARGEST_MODULE = 1 << 20  # its syntax tree takes a hundred times as much memory
 _MAX_THREADS = 4
 _WORTH_A_THREAD = 1 << 18
@@ -38,6 +41,7 @@ class Source:
     chunks: Chunks
     algorithm: str | None = None
     """The hash to take of it, if any."""
+    is_executable: bool = True
 
     @property
     def is_python(self) -> bool:
@@ -53,6 +57,7 @@ class Scan:
     kernel_paths: frozenset[str] = frozenset()
     is_zip: bool = False
     is_foreign_library: bool = False
+    is_lfs_pointer: bool = False
     may_load_libraries: bool = False
 
 
@@ -89,10 +94,12 @@ def _scan(source: Source, kernel_paths: bool) -> Scan:
                 scan.damage = error.cause
             if scan.elf and scan.elf.kind == "data" and _LINUX_EXTENSION_MODULE.search(source.name):
                 scan.damage = "it is named like an extension module, but is an object or debug file"
+        elif _LFS_POINTER.startswith(magic) and is_lfs_pointer(stream.read_at(0, _HEADER_BYTES)):
+            scan.is_lfs_pointer = True
         elif _should_be_elf(source.name, magic):
             scan.damage = "it is named like a library, but does not start like an ELF file"
-        elif magic.startswith(_MACH_O_AND_PE) and _ANY_LIBRARY_NAME.search(source.name):
-            scan.is_foreign_library = True
+        elif magic.startswith(_MACH_O_AND_PE) and ANY_LIBRARY_NAME.search(source.name):
+            scan.is_foreign_library = not _is_dotnet(stream.read_at(0, _HEADER_BYTES))
         elif source.is_python:
             scan.may_load_libraries = may_load_libraries(stream.read_at(0, source.size))
         stream.finish()
@@ -105,7 +112,7 @@ def _scan(source: Source, kernel_paths: bool) -> Scan:
 def _read_elf(stream: Stream, size: int) -> ElfFacts:
     fatbins = FatbinFinder(size)
     stream.add_observer(fatbins.feed)
-    facts = parse_elf(stream.read_at, size)
+    facts = parse_elf(stream.read_at, size, stream.is_at_hand)
     stream.read_at(size - 1, 1)  # shows the rest to the finder, and keeps the section headers
     cuda = fatbins.facts(Image(stream.read_at, size))
     return replace(facts, cuda=cuda) if cuda else facts
@@ -115,8 +122,22 @@ def _should_be_elf(name: str, start: bytes) -> bool:
     """Linker scripts, packed links and other systems' libraries may also end in .so."""
     if _LINUX_EXTENSION_MODULE.search(name):
         return True
+    if not LIBRARY_NAME.search(name) or start.startswith(_OTHER_FORMATS):
+        return False
     is_text = len(start) == len(MAGIC) and _TEXT.fullmatch(start)
-    return bool(LIBRARY_NAME.search(name)) and not is_text and not start.startswith(_OTHER_FORMATS)
+    is_error_page = start.startswith((b"<", b"{"))  # saved by a download that failed
+    return not is_text or is_error_page or bool(_EXTENSION_MODULE.search(name))
+
+
+def is_lfs_pointer(start: bytes) -> bool:
+    return start.startswith(_LFS_POINTER)
+
+
+def _is_dotnet(start: bytes) -> bool:
+    """An assembly is a PE file too, but runs on Linux. Its 15th data directory is not empty."""
+    optional = int.from_bytes(start[0x3C:0x40], "little") + 24
+    entry = optional + (112 if start[optional : optional + 2] == b"\x0b\2" else 96) + 14 * 8
+    return start[optional - 24 : optional - 20] == b"PE\0\0" and any(start[entry : entry + 8])
 
 
 def _one_step_behind(work: Callable[[bytes], None], stack: ExitStack) -> Callable[[bytes], None]:

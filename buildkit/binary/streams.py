@@ -44,6 +44,10 @@ class Stream:
             pieces.append(chunk[max(offset - start, 0) : end - start])
         return b"".join(pieces)
 
+    def is_at_hand(self, offset: int) -> bool:
+        """Whether reading there costs no further pass."""
+        return not self._has_dropped(offset, offset + 1)
+
     def finish(self) -> None:
         """Read to the end, where the checksum is. Nothing can be read after this."""
         self._first.clear()

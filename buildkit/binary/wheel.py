@@ -88,8 +88,9 @@ class WheelFacts:
     """None if RECORD is missing or is not a table."""
     contents: dict[str, Checksum] = field(default_factory=dict)
     """What the archive holds, hashed the way that RECORD says."""
-    foreign_libraries: tuple[str, ...] = ()
-    """Those for macOS or Windows."""
+    requirements: tuple[str, ...] = ()
+    """As METADATA has them, with their versions and markers."""
+    requires_python: str = ""
 
 
 def read_wheel_facts(path: Path, archive: Zip) -> WheelFacts:
@@ -97,7 +98,8 @@ def read_wheel_facts(path: Path, archive: Zip) -> WheelFacts:
     dist_info = _dist_info(archive)
     requires: set[str] = set()
     extras: set[str] = set()
-    for line in parse_metadata(_read(archive, f"{dist_info}/METADATA")).requirements:
+    metadata = parse_metadata(_read(archive, f"{dist_info}/METADATA"))
+    for line in metadata.requirements:
         project = normalised(re.split(r"[^\w.-]", line)[0])
         if project != normalised(name.project):  # an extra may name its own project
             (extras if re.search(r"\bextra\b", line.partition(";")[2]) else requires).add(project)
@@ -110,6 +112,8 @@ def read_wheel_facts(path: Path, archive: Zip) -> WheelFacts:
         requires=frozenset(requires),
         extras=frozenset(extras - requires),
         record=_parse_record(decode_text(_read(archive, f"{dist_info}/RECORD"))),
+        requirements=metadata.requirements,
+        requires_python=metadata.requires_python,
     )
 
 

@@ -5,9 +5,10 @@ import os
 import posixpath
 import re
 import struct
+import tempfile
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -16,7 +17,7 @@ from isal import igzip_lib, isal_zlib
 
 from buildkit.binary.image import ReadAt
 from buildkit.binary.streams import CHUNK_BYTES
-from buildkit.core.errors import InputError
+from buildkit.core.errors import InputError, UnavailableError
 
 MAX_MEMBERS = 1_000_000
 MAX_UNPACKED_BYTES = 64 << 30
@@ -27,6 +28,7 @@ _LOCAL_HEADER = struct.Struct("<4s2xH18xHH")
 _ZIP64_END = re.compile(rb"PK\x06\x06.{28}(.{8}).{16}PK\x06\x07", re.DOTALL)
 _ZIP64_END_BYTES = 98 + 0xFFFF  # with the longest comment
 _ENCRYPTED, _UTF8 = 1, 0x800
+_NESTED_IN_MEMORY = 16 << 20
 _INPUT_BYTES = 1 << 19
 _ZIPFILE_ERRORS = (zipfile.BadZipFile, NotImplementedError, ValueError, OverflowError, OSError)
 
@@ -64,12 +66,28 @@ class Zip:
     def read(self, name: str) -> bytes:
         return b"".join(self.chunks(name))
 
-    def nested(self, name: str) -> "Zip":
+    @contextmanager
+    def nested(self, name: str) -> Iterator["Zip"]:
+        """An archive within this one. A large one is unpacked to disk, to keep memory bounded."""
+        label, size = f"{self.label}!/{name}", self.members[name].file_size
         if self._depth >= MAX_NESTING:
             raise self._too_large(f"archives nested more than {MAX_NESTING} deep")
-        if self.members[name].file_size > MAX_NESTED_BYTES:
+        if size > MAX_NESTED_BYTES:
             raise self._too_large(f"a nested archive of over {MAX_NESTED_BYTES >> 30} GiB")
-        return zip_from_bytes(f"{self.label}!/{name}", self.read(name), self)
+        if size <= _NESTED_IN_MEMORY:
+            yield zip_from_bytes(label, self.read(name), self)
+            return
+        with ExitStack() as stack:
+            try:
+                file = stack.enter_context(tempfile.TemporaryFile())
+                file.writelines(self.chunks(name))
+                file.flush()
+            except OSError as error:
+                raise UnavailableError(
+                    f"Cannot unpack {label} into a temporary file: {error.strerror}.",
+                    f"Set TMPDIR to a folder with {size >> 20} MiB of free space.",
+                ) from error
+            yield _zip_from_file(label, file, self)
 
     def chunks(self, name: str) -> Iterator[bytes]:
         entry = self.members[name]
@@ -155,8 +173,12 @@ class Zip:
 @contextmanager
 def open_zip(path: Path) -> Iterator[Zip]:
     with path.open("rb") as file:
-        descriptor = file.fileno()
-        yield Zip(str(path), file, lambda start, length: os.pread(descriptor, length, start), None)
+        yield _zip_from_file(str(path), file, None)
+
+
+def _zip_from_file(label: str, file: BinaryIO, outer: Zip | None) -> Zip:
+    descriptor = file.fileno()
+    return Zip(label, file, lambda start, length: os.pread(descriptor, length, start), outer)
 
 
 def zip_from_bytes(label: str, content: bytes, outer: Zip | None = None) -> Zip:

@@ -10,7 +10,6 @@ from pathlib import Path
 
 from buildkit.audit.dependencies import COMPILER_RUNTIME
 from buildkit.audit.rules.versions import has_version
-from buildkit.audit.subject import fits
 from buildkit.audit.targets import GLIBC_OWN_NAME, Target
 from buildkit.binary import Binary, DamagedElfError, ElfFacts, read_elf
 from buildkit.binary.loader import ORIGIN, search_entries
@@ -49,7 +48,7 @@ class LibraryFinder:
                 if not file.is_file():
                     continue
                 elf = read_elf(file)
-                if elf.kind == "library" and fits(Binary(name, name, elf), self._target):
+                if elf.kind == "library" and self._target.fits(Binary(name, name, elf)):
                     if self._is_old_enough(elf):
                         return file, elf
                     first = first or (file, elf)

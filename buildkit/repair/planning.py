@@ -6,7 +6,7 @@ from pathlib import Path
 
 from buildkit.audit.dependencies import GPU_DRIVER, LIBPYTHON
 from buildkit.audit.rules.layout import wants_executable_stack
-from buildkit.audit.rules.libraries import bundled_copy, origin_entry, unmet_links
+from buildkit.audit.rules.libraries import bundled_copy, origin_entry, sibling_copy, unmet_links
 from buildkit.audit.subject import Subject
 from buildkit.binary import Binary
 from buildkit.binary.loader import ORIGIN, Link, search_entries
@@ -30,7 +30,8 @@ def plan_edits(
         if LIBPYTHON.fullmatch(link.name) and requester.elf.is_extension_module:
             edits[requester].removed.add(link.name)  # the interpreter has those symbols
             continue
-        library = bundled_copy(subject, link)
+        in_sibling = sibling_copy(subject, link)
+        library = bundled_copy(subject, link) or (in_sibling[1] if in_sibling else None)
         if (
             not library
             and not LIBPYTHON.fullmatch(link.name)

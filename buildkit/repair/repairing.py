@@ -7,14 +7,16 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from buildkit.audit import Finding, Report, audit_paths
-from buildkit.audit.auditing import judge, load_target
+from buildkit.audit import Finding, Report
+from buildkit.audit.auditing import audit_for, judge, load_target
+from buildkit.audit.rules.contents import run_bits
 from buildkit.audit.rules.packaging import check_record
-from buildkit.audit.selection import by_platform
+from buildkit.audit.selection import by_platform, select
+from buildkit.audit.spares import without_spares
 from buildkit.audit.subject import Subject
 from buildkit.audit.targets import Target
 from buildkit.binary import Artifact, read_artifact
-from buildkit.binary.wheel import installed_location
+from buildkit.binary.wheel import WheelFacts, WheelName, installed_location, normalised
 from buildkit.core.context import Context
 from buildkit.core.errors import CheckFailedError, InputError
 from buildkit.core.files import output_folder, replacing
@@ -50,6 +52,8 @@ def repair_wheel(
     library_dirs: Sequence[Path] = (),
     provided: Sequence[str] = (),
     compute: str | None = None,
+    python: str | None = None,
+    beside: Sequence[Path] = (),
     amend: Callable[[Path, Mapping[str, Path]], None] | None = None,
     context: Context | None = None,
 ) -> Repaired:
@@ -58,11 +62,12 @@ def repair_wheel(
     Libraries are sought in `library_dirs`, then in the binary's absolute rpaths. A compiler's
     runtime, such as libgomp, that neither has for the target comes from `profile`'s toolchain.
     `amend` may add files to the unpacked .dist-info folder. It is also told where each bundled
-    library came from. `compute` names the target's GPUs, in place of the profile's.
+    library came from. `compute` names the target's GPUs, and `python` its Python, in place of
+    the profile's. What the wheel requires of the wheels `beside` it is not bundled.
     """
     context = context or Context()
     with context.scratch() as scratch:
-        repair = Repair(wheel, scratch / "tree", profile, provided)
+        repair = Repair(wheel, scratch / "tree", profile, provided, python, beside)
         repair.mend(library_dirs, context)
         if amend:
             amend(repair.dist_info, repair.bundled)
@@ -78,18 +83,25 @@ class Repair:
     """A wheel, unpacked into `tree`, to be mended, packed and audited in that order."""
 
     def __init__(
-        self, wheel: Path, tree: Path, profile: ProfileRef | None, provided: Sequence[str]
+        self,
+        wheel: Path,
+        tree: Path,
+        profile: ProfileRef | None,
+        provided: Sequence[str],
+        python: str | None = None,
+        beside: Sequence[Path] = (),
     ) -> None:
-        self._tree, self._reference, self._provided = tree, profile, provided
-        self._target = None if profile is None else load_target(profile)
+        self._tree, self._provided = tree, provided
+        self._target = None if profile is None else load_target(profile, python)
         self._profile = None if profile is None else load_profile(profile)
         self._original = artifact = read_artifact(wheel)
         if not (facts := artifact.wheel):
             raise InputError(f"{wheel} is not a wheel.", "Only .whl files can be repaired.")
-        if facts.foreign_libraries and not artifact.binaries:
+        if artifact.foreign_libraries and not artifact.binaries:
             raise InputError(
                 f"{wheel} is built for macOS or Windows.", "buildkit repairs only wheels for Linux."
             )
+        self._beside = _required(facts, beside)
         unpack(wheel, tree)
         self._facts, self.dist_info = facts, tree / facts.dist_info
         self.changes = [
@@ -102,9 +114,8 @@ class Repair:
         """With a `context`, the profile's toolchain is fetched if a runtime must come from it."""
         if not (target := self._target or _own_platform(self._original)):
             return
-        subject = Subject(
-            self._original, target, self._original.binaries, frozenset(self._provided)
-        )
+        binaries = without_spares(self._original.binaries, target)
+        subject = Subject(self._original, target, binaries, frozenset(self._provided), self._beside)
         runtimes = partial(toolchain_runtime_folders, context, self._profile)
         bundler = Bundler(self._tree, self._facts, LibraryFinder(target, library_dirs, runtimes))
         fixed_folders = self._profile.libc.rpath if self._profile else ()
@@ -114,6 +125,9 @@ class Repair:
         for binary, edit in edits.items():
             editing.apply(edit, self._tree / binary.path, binary.path)
             self.changes += [f"{binary.path}: {change}" for change in edit.describe()]
+        for fault in run_bits(subject):
+            (self._tree / fault.file).chmod(0o755)
+            self.changes.append(f"{fault.file}: is now executable")
 
     def pack(self, folder: Path) -> Path:
         facts, tags = self._facts, self._true_tags()
@@ -127,9 +141,7 @@ class Repair:
     def audit(self, packed: Path, compute: str | None = None) -> Report:
         """Raises if a fault remains."""
         original = self._original.path
-        report = audit_paths(
-            [packed], profile=self._reference, provided=self._provided, compute=compute
-        )
+        report = audit_for([packed], self._target, self._provided, (), compute, self._beside)
         [audited] = report.artifacts
         # A plain linux tag excuses a missing library, but bundling it was the point.
         lacking = [each for each in audited.warnings if each.rule == "missing-library"]
@@ -142,21 +154,35 @@ class Repair:
     def _true_tags(self) -> tuple[str, ...]:
         """Judge the mended tree as it will be installed, to spare packing it twice."""
         original, target = self._original, self._target
-        if not original.binaries:
+        if not (binaries := without_spares(original.binaries)):
             return self._facts.name.platforms
-        plain = f"linux_{target.arch if target else original.binaries[0].elf.machine}"
+        plain = f"linux_{target.arch if target else binaries[0].elf.machine}"
         # Compilers seldom record the level that they used, so the profile is the only evidence.
         if self._profile and self._profile.cpu in _UNCOMMON_CPU_LEVELS:
             return (plain,)
         folder = read_artifact(self._tree)
         installed = tuple(replace(b, location=installed_location(b.path)) for b in folder.binaries)
         mended = replace(original, binaries=installed, damaged=folder.damaged)
-        tag = judge([mended], target, self._provided).artifacts[0].tag
+        tag = judge([mended], target, self._provided, beside=self._beside).artifacts[0].tag
         return (tag if tag and (target is None or target.accepts_tag(tag)) else plain,)
 
 
+def _required(wheel: WheelFacts, offered: Sequence[Path]) -> list[Artifact]:
+    """Only these are worth reading: the wheels that it requires, directly or not."""
+    found: dict[Path, Artifact] = {}
+    pending = [wheel]
+    while pending:
+        requires = pending.pop().requires
+        for path in offered:
+            if path not in found and normalised(WheelName.of(path).project) in requires:
+                found[path] = read_artifact(path)
+                pending += filter(None, [found[path].wheel])
+    return list(found.values())
+
+
 def _own_platform(artifact: Artifact) -> Target | None:
-    platforms = [target for target, _ in by_platform(artifact.binaries)]
+    judged = dict.fromkeys(binary for _, part in select(artifact, None) for binary in part)
+    platforms = [target for target, _ in by_platform(list(judged))]
     if len(platforms) > 1:
         raise CheckFailedError(
             f"{artifact.path} mixes binaries for {' and '.join(t.name for t in platforms)}.",

@@ -9,15 +9,20 @@ from buildkit.binary.loader import Link, Load
 
 _DEEPEST_INDENT = 20
 _TARGETS_NAMED = 3
+_MOST_IN_FULL = 3
 
 
 def format_text(report: Report, *, strict: bool = False, tree: bool = False) -> str:
-    blocks = ["\n".join(map(as_text, _lines(each, strict, tree))) for each in report.artifacts]
-    if len(blocks) > 1:
-        failed = sum(not each.passes(strict=strict) for each in report.artifacts)
-        blocks.insert(
-            0, f"{failed} of {len(blocks)} failed" if failed else f"All {len(blocks)} passed"
-        )
+    """Failures come first. Of many inputs, those with no finding are only counted."""
+    everything = sorted(report.artifacts, key=lambda a: (a.ok, not a.warnings, not a.findings))
+    is_brief = len(everything) > _MOST_IN_FULL and not tree
+    shown = [each for each in everything if each.findings or not is_brief]
+    blocks = ["\n".join(map(as_text, _lines(each, strict, tree, is_brief))) for each in shown]
+    if (total := len(everything)) > 1:
+        failed = sum(not each.passes(strict=strict) for each in everything)
+        blocks.insert(0, f"{failed} of {total} failed" if failed else f"All {total} passed")
+    if clean := total - len(shown):
+        blocks.append(f"{clean} {'more ' if shown else ''}passed with no finding")
     return "\n\n".join(blocks)
 
 
@@ -28,7 +33,7 @@ def as_text(line: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in line)
 
 
-def _lines(artifact: ArtifactReport, strict: bool, tree: bool) -> Iterator[str]:
+def _lines(artifact: ArtifactReport, strict: bool, tree: bool, is_brief: bool) -> Iterator[str]:
     verdict = "PASS" if artifact.passes(strict=strict) else "FAIL"
     targets = artifact.targets
     named = ", ".join(targets) if len(targets) <= _TARGETS_NAMED else f"{len(targets)} platforms"
@@ -44,6 +49,8 @@ def _lines(artifact: ArtifactReport, strict: bool, tree: bool) -> Iterator[str]:
         yield f"  {finding.severity} [{finding.rule}] {listing(files, 3)}"
         yield f"    {finding.message}"
         yield f"    fix: {finding.fix}"
+    if is_brief:
+        return
     yield ""
     yield f"  Lowest true tag: {artifact.tag or 'none'}"
     if artifact.runs_on:

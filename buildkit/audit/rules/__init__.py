@@ -4,11 +4,13 @@ from collections.abc import Callable, Iterator
 
 from buildkit.audit.report import Finding
 from buildkit.audit.rules import (
+    contents,
     gpu,
     layout,
     libraries,
     limits,
     machine,
+    modules,
     providers,
     symbols,
     versions,
@@ -21,6 +23,7 @@ Check = Callable[[Subject], Iterator[Finding]]
 TAG_CHECKS: tuple[Check, ...] = (
     versions.target_versions,
     versions.unversioned_imports,
+    versions.unversioned_cxx_imports,
     machine.cpu_and_libc,
     machine.cpu_level,
     machine.interpreter,
@@ -32,13 +35,21 @@ TAG_CHECKS: tuple[Check, ...] = (
 CHECKS: tuple[Check, ...] = (
     *TAG_CHECKS,
     versions.bundled_versions,
+    versions.hidden_imports,
+    versions.stale_needs,
     libraries.optional_dependencies,
+    libraries.seldom_installed,
     libraries.search_paths,
     symbols.undefined_symbols,
     symbols.ctypes_calls,
+    modules.init_functions,
+    modules.module_suffixes,
+    modules.python_symbols,
+    contents.run_bits,
     layout.dlopen_flags,
     layout.static_tls,
     layout.relocations,
+    layout.floating_point_mode,
     limits.programs,
     limits.kernel_interfaces,
     gpu.gpu_code,

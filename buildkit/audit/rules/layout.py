@@ -72,7 +72,7 @@ def static_tls(subject: Subject) -> Iterator[Finding]:
                 f"{listing(owner.name for owner in owners)}; {_RESERVE}"
             )
             yield finding("static-tls", load.root.path, message)
-    for binary in placed:
+    for binary in filter(subject.owns, placed):
         size = binary.elf.tls_size
         message = f"needs {size} bytes of static (initial-exec) TLS"
         if binary in preloaded:
@@ -117,6 +117,12 @@ def alignment(subject: Subject) -> Iterator[Finding]:
                     "error" if fatal else "warning",
                 )
                 break
+        if binary.elf.tables_beyond_segments:
+            message = (
+                "has tables past the end of their segment; it loads, as whole pages are mapped"
+            )
+            fix = "relink it, and do not strip or edit it again"
+            yield finding("damaged-elf", binary.path, message, fix, "warning")
         smallest = min(segment.align for segment in segments)
         if target.arch == "aarch64" and smallest < _LARGE_PAGE:
             message = (
@@ -135,3 +141,10 @@ def relocations(subject: Subject) -> Iterator[Finding]:
         if ignores_relr and binary.elf.packed_relocations and not binary.elf.is_static:
             message = "uses DT_RELR, and so crashes on musl before 1.2.4"
             yield finding("packed-relocations", binary.path, message)
+
+
+def floating_point_mode(subject: Subject) -> Iterator[Finding]:
+    for binary in subject.native:
+        if binary.elf.flushes_subnormals and binary in subject.opened:
+            message = "makes the process that loads it flush subnormal numbers to zero"
+            yield finding("fast-math", binary.path, message)

@@ -1,17 +1,21 @@
 """Is every needed library found, and only where it should be?"""
 
 import posixpath
+import re
 import shlex
+from collections import defaultdict
 from collections.abc import Iterator
 
 from buildkit.audit.catalog import Severity
 from buildkit.audit.cuda_libraries import cuda_library
-from buildkit.audit.dependencies import GPU_DRIVER, LIBPYTHON, declared_by
+from buildkit.audit.dependencies import COMPILER_RUNTIME, GPU_DRIVER, LIBPYTHON, declared_by
 from buildkit.audit.report import Finding, finding, listing
 from buildkit.audit.rules.providers import with_provider
 from buildkit.audit.subject import Subject
-from buildkit.binary import Binary
+from buildkit.audit.system_libraries import BROUGHT_BY, SELDOM_INSTALLED
+from buildkit.binary import Artifact, Binary
 from buildkit.binary.loader import ORIGIN, Link, search_entries
+from buildkit.binary.wheel import SITE_PACKAGES, normalised
 
 
 def needed_libraries(subject: Subject) -> Iterator[Finding]:
@@ -19,6 +23,8 @@ def needed_libraries(subject: Subject) -> Iterator[Finding]:
         file = link.requester.path
         if copy := bundled_copy(subject, link):
             yield from _unreachable(subject, link, copy)
+        elif in_sibling := sibling_copy(subject, link):
+            yield _unreachable_in_sibling(subject, link, *in_sibling)
         elif LIBPYTHON.fullmatch(link.name):
             message = f"needs {link.name}, which a statically linked Python does not have"
             yield finding("libpython", file, message)
@@ -42,6 +48,20 @@ def optional_dependencies(subject: Subject) -> Iterator[Finding]:
                 fix = f"make {project} a required dependency, or pass --provided {link.name}"
                 found = finding(found.rule, found.file, message, fix, "error")
             yield found
+
+
+def seldom_installed(subject: Subject) -> Iterator[Finding]:
+    target = subject.target
+    unsure = SELDOM_INSTALLED.keys() & target.libraries - target.named_libraries - subject.provided
+    users: dict[Binary, set[str]] = defaultdict(set)
+    for link in subject.links:
+        if link.name in unsure and not link.provider:
+            users[link.requester].add(link.name)
+    for binary, names in users.items():
+        message = f"needs {listing(names)}, which {target.name} allows but slim images may lack"
+        packages = " ".join(sorted({SELDOM_INSTALLED[name] for name in names}))
+        fix = f"apt-get install {packages}  # in an image from Debian or Ubuntu"
+        yield finding("seldom-installed", binary.path, message, fix)
 
 
 def search_paths(subject: Subject) -> Iterator[Finding]:
@@ -110,6 +130,31 @@ def _unreachable(subject: Subject, link: Link, copy: Binary) -> Iterator[Finding
     yield finding("unreachable-library", requester.path, message, fix, severity)
 
 
+def sibling_copy(subject: Subject, link: Link) -> tuple[Artifact, Binary] | None:
+    siblings = subject.siblings.wheels.values()
+    copies = ((each, copy) for each in siblings for copy in each.named(link.name))
+    return next((pair for pair in copies if subject.target.fits(pair[1])), None)
+
+
+def _unreachable_in_sibling(
+    subject: Subject, link: Link, sibling: Artifact, copy: Binary
+) -> Finding:
+    message = f"needs {link.name}, which {sibling.path.name} installs outside its search path"
+    entry = shlex.quote(f"-Wl,-rpath,{origin_entry(link.requester.folder, copy.folder)}")
+    is_loaded = (
+        _is_loaded_by_code(subject, copy)
+        or any(map(copy.is_named_by, sibling.python.strings))
+        or any(link.name in binary.elf.needed for binary in sibling.binaries)
+    )
+    severity: Severity = "error"
+    if is_loaded and link.requester.elf.kind == "library":
+        message += "; it loads only if that is loaded first"
+        severity = "warning"
+    return finding(
+        "unreachable-library", link.requester.path, message, f"relink with {entry}", severity
+    )
+
+
 def _is_loaded_by_code(subject: Subject, library: Binary) -> bool:
     """Java unpacks and loads a jar's libraries one by one, and Python may do so with ctypes."""
     if subject.artifact.kind == "jar":
@@ -123,7 +168,34 @@ def _missing(subject: Subject, link: Link) -> Finding:
     message = f"needs {name}, which is not bundled and which {target.name} does not promise"
     if absolute := [entry for entry in search_entries(link.requester) if entry.startswith("/")]:
         message += f"; its rpath looks in {listing(absolute, 2)}"
-    bundle = subject.repair_or(f"ship {name} with it")
+    is_runtime = bool(COMPILER_RUNTIME.fullmatch(name))
+    bundle = subject.repair_or(f"ship {name} with it", with_toolchain=is_runtime)
     fix = f"{bundle}  # or, if the target has it: {shlex.join(['--provided', name])}"
     severity: Severity = "error" if target.is_fully_known else "warning"
+    if bringers := target.libraries.intersection(BROUGHT_BY.get(name, ())):
+        message += f"; it is there only where {min(bringers)} or the like is installed"
+        severity = "warning"
+    elif relatives := _unseen_relatives(subject, link):
+        message += f"; {listing(relatives)} may install it into the folders that are searched"
+        fix = f"audit it together with the wheel of {listing(relatives)}"
+        severity = "warning"
     return finding("missing-library", link.requester.path, message, fix, severity)
+
+
+def _unseen_relatives(subject: Subject, link: Link) -> list[str]:
+    """Required wheels that are not among the inputs, and look like parts of one package.
+
+    Their names start alike, and the requirement ties their releases together.
+    """
+    if not (wheel := subject.artifact.wheel) or COMPILER_RUNTIME.fullmatch(link.name):
+        return []
+    family = normalised(wheel.name.project).partition("-")[0]
+    searched = (each.removeprefix(f"{SITE_PACKAGES}/").partition("/")[0] for each in link.searched)
+    if not any(
+        normalised(top).startswith(family) and not top.endswith(".libs") for top in searched
+    ):
+        return []
+    tied = (re.match(r"([\w.-]+)[^;]*(==|~=|<)", line) for line in wheel.requirements)
+    unseen = wheel.requires - subject.siblings.wheels.keys()
+    unseen &= {normalised(match[1]) for match in tied if match}
+    return [project for project in unseen if project.partition("-")[0] == family]

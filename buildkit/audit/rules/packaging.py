@@ -1,11 +1,11 @@
 """Is the archive itself in order: whole binaries, fitting tags and a true RECORD?"""
 
-import shlex
 from collections.abc import Iterator, Sequence
 
 from buildkit.audit.java.class_path import ClassPath
 from buildkit.audit.report import Finding, finding, listing
-from buildkit.audit.subject import Subject
+from buildkit.audit.spares import library_stems, without_spares
+from buildkit.audit.subject import Subject, repair_command
 from buildkit.audit.targets import Target
 from buildkit.binary import Artifact
 from buildkit.binary.wheel import WheelFacts
@@ -17,29 +17,30 @@ _RECORD_AND_SIGNATURES = ("RECORD", "RECORD.jws", "RECORD.p7s")
 def check_packaging(
     artifact: Artifact, judged: Sequence[Subject], profile: Target | None, jars: ClassPath
 ) -> Iterator[Finding]:
-    for file, why in artifact.damaged.items():
-        yield finding("damaged-elf", file, f"cannot be loaded: {why}")
     seen = {binary for subject in judged for binary in subject.binaries}
     if skipped := [binary.path for binary in artifact.binaries if binary not in seen]:
-        message = f"has binaries for other platforms: {listing(skipped, 3)}"
+        message = f"has binaries for other platforms, or as test data: {listing(skipped, 3)}"
         yield finding("not-examined", artifact.path.name, message)
     was_examined = artifact.kind == "wheel" or (artifact.kind == "jar" and jars.is_assembled)
-    if not (was_examined or artifact.binaries or artifact.damaged):
+    if not (was_examined or artifact.binaries or artifact.damaged or artifact.lfs_pointers):
         message = "has no ELF program or library for a processor"
         yield finding(
             "not-examined", artifact.path.name, message, "check that it is the right file"
         )
     if wheel := artifact.wheel:
-        yield from _tags(artifact, wheel, profile)
+        provided = judged[0].provided if judged else ()
+        repair = repair_command(artifact.path, profile and profile.profile, provided)
+        yield from _tags(artifact, wheel, profile, repair)
         yield from check_record(wheel)
         if inner := [name for name in wheel.contents if name.lower().endswith(".jar")]:
             message = f"holds jars, whose libraries Python does not load: {listing(inner, 3)}"
             yield finding("not-examined", artifact.path.name, message, "unpack and audit them")
 
 
-def _tags(artifact: Artifact, wheel: WheelFacts, profile: Target | None) -> Iterator[Finding]:
+def _tags(
+    artifact: Artifact, wheel: WheelFacts, profile: Target | None, repair: str
+) -> Iterator[Finding]:
     file = artifact.path.name
-    repair = shlex.join(["buildkit", "repair", str(artifact.path)])
     platforms = wheel.name.platforms
     if set(wheel.tags) != set(wheel.name.tags):
         inside = listing(wheel.tags) or "no tag"
@@ -47,15 +48,20 @@ def _tags(artifact: Artifact, wheel: WheelFacts, profile: Target | None) -> Iter
         yield finding("wrong-tag", file, message, repair, "warning")
 
     foreign = [tag for tag in platforms if not parse_tag(tag)]
-    native = [b.path for b in artifact.binaries if b.elf.libc != "other" or "any" in foreign]
+    binaries = without_spares(artifact.binaries)
+    native = [b.path for b in binaries if b.elf.libc != "other" or "any" in foreign]
+    # A wheel that has a library for each system chooses among them itself.
+    serves_all = "any" in foreign and library_stems(native) & library_stems(
+        artifact.foreign_libraries
+    )
     if malformed := [tag for tag in foreign if "linux" in tag]:
         message = f"is tagged {listing(malformed)}, which is not a valid platform tag"
         yield finding("wrong-tag", file, message, repair)
-    elif foreign and native and not profile:
+    elif foreign and native and not profile and not serves_all:
         message = f"is tagged {listing(foreign)}, but holds ELF binaries: {native[0]}"
         yield finding("wrong-tag", file, message, repair)
-    elif wheel.foreign_libraries and not artifact.binaries and not foreign:
-        libraries = listing(wheel.foreign_libraries, 3)
+    elif artifact.foreign_libraries and not artifact.binaries and not foreign:
+        libraries = listing(artifact.foreign_libraries, 3)
         message = (
             f"is tagged for Linux, but its only libraries are for macOS or Windows: {libraries}"
         )
@@ -68,6 +74,12 @@ def _tags(artifact: Artifact, wheel: WheelFacts, profile: Target | None) -> Iter
             yield finding("wrong-tag", file, message, repair, "warning")
         else:
             yield finding("wrong-tag", file, message, f"get the wheel for {profile.tag}")
+    if profile and profile.python and not profile.python.accepts(wheel):
+        tags = f"{wheel.name.python}-{wheel.name.abi}"
+        message = (
+            f"is tagged {tags}, which pip refuses on {profile.name} with Python {profile.python}"
+        )
+        yield finding("wrong-tag", file, message, f"get or build it for Python {profile.python}")
 
 
 def check_record(wheel: WheelFacts) -> Iterator[Finding]:

@@ -13,6 +13,11 @@ from buildkit.binary.loader import Load
 from buildkit.binary.python_module import Handle
 
 _FROM_THE_HOST_PROCESS = re.compile(r"_?H?Py|JNI_|JVM_|JAWT_")
+# The parts of GCC's C++ library that come only in static libraries of their own.
+_STATIC_ONLY = {
+    "12experimental10filesystem": "link with -lstdc++fs, after the files that use it",
+    "stacktrace": "link with -lstdc++exp, after the files that use it",
+}
 # std::string, as _GLIBCXX_USE_CXX11_ABI=1 and =0 mangle it.
 _NEW_STRING = re.compile(r"St7__cxx11|B5cxx11")
 _OLD_STRING = re.compile(r"Ss|Sb")
@@ -25,7 +30,7 @@ def undefined_symbols(subject: Subject) -> Iterator[Finding]:
     wanted: dict[Binary, Set[str]] = {}
     for load in subject.loads:
         outside = {link.name for link in load.links if not link.provider}
-        for member in load.members:
+        for member in filter(subject.owns, load.members):
             if member not in wanted:
                 wanted[member] = _beyond_direct_needs(subject, member, load)
             if names := _without_exports(wanted[member], load.members):
@@ -43,7 +48,8 @@ def undefined_symbols(subject: Subject) -> Iterator[Finding]:
         if names := names - _other_spellings(names, subject.native).keys():
             libc = " (musl included)" if subject.target.libc == "musl" else ""
             message = f"uses {listing(names)}, which no library in its reach{libc} provides"
-            yield finding("undefined-symbol", binary.path, demangle(message))
+            fixes = (fix for part, fix in _STATIC_ONLY.items() if any(part in n for n in names))
+            yield finding("undefined-symbol", binary.path, demangle(message), next(fixes, None))
 
 
 def unreliable_symbols(subject: Subject) -> Iterator[Finding]:
@@ -154,7 +160,7 @@ def ctypes_calls(subject: Subject) -> Iterator[Finding]:
             continue
         # dlsym also searches the library's dependencies.
         musl = subject.target.libc == "musl"
-        loads = [loader.load(library, subject.artifact.at, musl=musl) for library in candidates]
+        loads = [loader.load(library, subject.at, musl=musl) for library in candidates]
         members = {member for each in loads for member in each.members}
         outside = {k.name for each in loads for k in each.links if not k.provider}
         # A library that cannot be seen is unlikely to hold the rest of this one's interface.

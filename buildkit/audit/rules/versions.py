@@ -1,13 +1,21 @@
 """Does each library have the symbol versions that are asked of it?"""
 
+import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 
-from buildkit.audit.libc_symbols import glibc_additions, may_provide_beyond_libc
+from buildkit.audit.libc_symbols import (
+    LIBSTDCXX,
+    glibc_additions,
+    glibc_hidden,
+    libstdcxx_since,
+    may_provide_beyond_libc,
+)
 from buildkit.audit.report import Finding, finding, listing
 from buildkit.audit.subject import Subject
 from buildkit.audit.targets import Target
 from buildkit.binary import Binary
+from buildkit.binary.demangling import demangle
 from buildkit.binary.facts import VersionNeed
 from buildkit.targets.versions import Numbers, dotted, newest_version, version_key
 
@@ -18,6 +26,9 @@ _LOADER_FEATURES: dict[str, tuple[Numbers, str]] = {
     "GLIBC_ABI_GNU2_TLS": ((2, 43), "recompile with -mtls-dialect=gnu"),
 }
 _CXX_NAMESPACES = ("GLIBCXX", "CXXABI", "GCC")
+_STD = ("_ZSt", "_ZNSt", "_ZNKSt", "_ZTVNSt", "_ZTINSt")
+_IN_EVERY_PROCESS = re.compile(r"libc\.so\.6|ld-linux.*|ld(64)?\.so\.[12]")
+_USUALLY_LOADED = re.compile(r"lib(m|dl|pthread|util)\.so\.\d")  # by Python and by Java
 
 
 def target_versions(subject: Subject) -> Iterator[Finding]:
@@ -46,22 +57,86 @@ def unversioned_imports(subject: Subject) -> Iterator[Finding]:
         return
     too_new = {name for name, version in since.items() if target.is_older_than(version)}
     for binary in subject.native:
-        if not (names := too_new & binary.elf.required_imports):
-            continue
-        names = names.difference(*(need.symbols for need in binary.elf.version_needs))
-        if names := {n for n in names if not _may_be_elsewhere(subject, binary, n)}:
+        if names := _left_to_glibc(subject, binary, too_new):
             shown = listing(f"{name} ({dotted(since[name])})" for name in names)
             message = f"uses {shown} from a newer glibc; {target.name} has {dotted(target.version)}"
             fix = "do without it on this target; -Wl,-z,defs shows this when linking"
+            if any(name.startswith("__isoc23_") for name in names):  # glibc's headers choose these
+                fix = f"{subject.rebuild}, along with any static library that it links"
             yield finding("glibc-too-new", binary.path, message, fix)
 
 
-def _may_be_elsewhere(subject: Subject, binary: Binary, symbol: str) -> bool:
-    if any(symbol in other.elf.exports for other in subject.native):
+def hidden_imports(subject: Subject) -> Iterator[Finding]:
+    """glibc keeps some functions only for the binaries that were linked while it offered them."""
+    target, since = subject.target, glibc_hidden()
+    if (target.libc, target.arch) != ("glibc", "x86_64"):
+        return  # on aarch64 they have glibc's first version, which any reference gets
+    gone = {
+        n for n, v in since.items() if target.includes_later_libcs or not target.is_older_than(v)
+    }
+    for binary in subject.native:
+        if names := _left_to_glibc(subject, binary, gone):
+            first = dotted(min(since[name] for name in names))
+            message = f"uses {listing(names)} with no version, which glibc refuses from {first} on"
+            is_math = all(name.endswith("_finite") for name in names)
+            how = "-fno-finite-math-only" if is_math else f"the headers of glibc {first} or later"
+            fix = f"recompile the object or static library that calls it, with {how}"
+            yield finding("undefined-symbol", binary.path, message, fix)
+
+
+def unversioned_cxx_imports(subject: Subject) -> Iterator[Finding]:
+    """As with glibc, a name that libstdc++ lacked at link time is left with no version."""
+    target = subject.target
+    has = _newest_number(target, "GLIBCXX")
+    if not (has and target.version) or LIBSTDCXX in subject.provided:
+        return
+    for link in subject.links:
+        if link.name != LIBSTDCXX or link.provider or not target.has_library(LIBSTDCXX):
+            continue
+        binary = link.requester
+        standard = (name for name in binary.elf.unversioned_imports if name.startswith(_STD))
+        newer = {name: since for name in standard if (since := libstdcxx_since(name) or ()) > has}
+        if names := [n for n in newer if not _may_be_elsewhere(subject, binary, n, but=LIBSTDCXX)]:
+            needed = dotted(max(newer[name] for name in names))
+            message = (
+                f"uses {demangle(listing(names, 3))}, from GLIBCXX_{needed} or later; "
+                f"{target.name} has {_newest(target, 'GLIBCXX')}"
+            )
+            fix = f"{subject.rebuild}, along with any static library that it links"
+            yield finding("runtime-too-new", binary.path, message, fix)
+
+
+def stale_needs(subject: Subject) -> Iterator[Finding]:
+    """glibc's loader aborts if a version is asked of a library that is not in the process."""
+    if subject.target.libc != "glibc":
+        return
+    for load in subject.loads:
+        present = {link.name for link in load.links} | {m.elf.soname for m in load.members}
+        for member in load.members:
+            for library in member.elf.needs_by_library.keys() - present:
+                if _IN_EVERY_PROCESS.fullmatch(library):
+                    continue
+                message = f"asks {library} for symbol versions, but no longer lists it as needed"
+                if load.root.elf.kind == "library" and _USUALLY_LOADED.fullmatch(library):
+                    message += "; it loads only if something else has loaded that first"
+                    yield finding("stale-version-need", member.path, message, None, "warning")
+                else:
+                    message += ", so the loader aborts with 'Inconsistency detected'"
+                    yield finding("stale-version-need", member.path, message)
+
+
+def _left_to_glibc(subject: Subject, binary: Binary, names: Set[str]) -> list[str]:
+    bare = names & binary.elf.unversioned_imports
+    return [name for name in bare if not _may_be_elsewhere(subject, binary, name)]
+
+
+def _may_be_elsewhere(subject: Subject, binary: Binary, symbol: str, but: str = "") -> bool:
+    loads = [load for load in subject.loads if binary in load.members]
+    near = (*subject.native, *(member for load in loads for member in load.members))
+    if any(symbol in other.elf.exports for other in near):
         return True
-    loads = (load for load in subject.loads if binary in load.members)
     outside = {link.name for load in loads for link in load.links if not link.provider}
-    return may_provide_beyond_libc(outside, symbol, subject.target)
+    return may_provide_beyond_libc(outside - {but}, symbol, subject.target)
 
 
 def bundled_versions(subject: Subject) -> Iterator[Finding]:
@@ -125,9 +200,13 @@ def _lacking_version(subject: Subject, binary: Binary, needs: list[VersionNeed])
 def _newest(target: Target, namespace: str) -> str:
     if namespace == "GLIBC":
         return dotted(target.version)
-    known = map(version_key, target.policy.versions.get(namespace, ()))
-    newest = target.ceilings.get(namespace) or max(known, default=())
+    newest = _newest_number(target, namespace)
     return f"{namespace}_{dotted(newest)}" if newest else f"no {namespace} version"
+
+
+def _newest_number(target: Target, namespace: str) -> Numbers:
+    known = map(version_key, target.policy.versions.get(namespace, ()))
+    return target.ceilings.get(namespace) or max(known, default=())
 
 
 def _evidence(needs: list[VersionNeed]) -> str:

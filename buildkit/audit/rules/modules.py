@@ -1,0 +1,189 @@
+"""Will Python find each extension module, find its init function, and have what it calls?"""
+
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence, Set
+
+from buildkit.audit.libc_symbols import may_provide_beyond_libc
+from buildkit.audit.pythons import STABLE_SUFFIXES, Python, exporting, installing, spans
+from buildkit.audit.report import Finding, finding, listing
+from buildkit.audit.subject import Subject
+from buildkit.binary import Binary
+from buildkit.binary.loader import Load
+
+_TAGGED = re.compile(r"\.(abi3t?|cpython-[^.]+|pypy[^.]+|graalpy[^.]+)\.so")
+_MAKES_A_MODULE = frozenset({"PyModule_Create2", "PyModuleDef_Init"})
+_PYTHON_NAME = ("Py", "_Py")
+_DEBUG_ABI = re.compile(r"cp\d+t?d")
+
+
+def init_functions(subject: Subject) -> Iterator[Finding]:
+    """A file with no init function may be meant for ctypes, so it takes a sign that it is not."""
+    needed = {posixpath.basename(name) for each in subject.native for name in each.elf.needed}
+    served = {name for each in subject.native if _is_module(each) for name in _init_names(each)}
+    for load in subject.loads:
+        binary, elf = load.root, load.root.elf
+        stem, suffix = _split(binary)
+        is_tagged = _TAGGED.fullmatch(suffix)
+        if not (is_tagged or suffix == ".so") or elf.kind != "library" or _has_init(load):
+            continue
+        strings = subject.artifact.python.strings
+        if binary.name in needed or stem in strings or any(map(binary.is_named_by, strings)):
+            continue
+        wanted = _init_names(binary)[0]
+        others = [name for name in elf.init_functions if is_tagged or name not in served]
+        if not is_tagged and stem.startswith("lib"):  # a library may hold modules to embed
+            others = [name for name in others if name == f"PyInit_{stem[3:]}"]
+        if others:
+            message = f"exports {listing(others, 3)}, but Python looks for {wanted}"
+            name = others[0].partition("_")[2] + suffix
+            fix = f"rename the file to {name}, or rename the module in its source"
+        elif elf.exports_starting_with(f"_Z{len(wanted)}{wanted}"):
+            message = f"exports {wanted} under a C++ name, where Python does not find it"
+            fix = "declare the function with PyMODINIT_FUNC"
+        elif elf.imports & _MAKES_A_MODULE and (is_tagged or not stem.startswith("lib")):
+            if elf.init_functions:
+                continue
+            message = f"makes a Python module, but does not export {wanted}"
+            fix = "declare the function with PyMODINIT_FUNC, and keep it global in a version script"
+        else:
+            continue
+        yield finding("init-function", binary.path, message, fix)
+
+
+def module_suffixes(subject: Subject) -> Iterator[Finding]:
+    """A module may come in several files, one for each Python."""
+    target, wheel = subject.target, subject.artifact.wheel
+    modules: dict[str, list[Binary]] = defaultdict(list)
+    needed = {name for each in subject.native for name in each.elf.needed}
+    for binary in filter(_is_module, subject.native):
+        if needed.isdisjoint({binary.name, binary.elf.soname}) or _TAGGED.search(binary.name):
+            modules[binary.path.removesuffix(_split(binary)[1])].append(binary)
+    pythons = _pythons(subject) if modules else []
+    for module, files in modules.items():
+        suffixes = [_split(each)[1] for each in files]
+        finders = [
+            p for p in pythons if any(p.finds(s, target.arch, target.libc) for s in suffixes)
+        ]
+        if not (blind := [python for python in pythons if python not in finders]):
+            continue
+        whose = f"a wheel for {wheel.name.python}-{wheel.name.abi}" if wheel else target.name
+        message = f"is not a name that Python {spans(blind)} imports, though {whose} is for that"
+        if not wheel:
+            fix = f"install the package again, for Python {blind[0]}"
+        elif len(pythons) == 1:
+            name = posixpath.basename(module) + blind[0].suffix(target.arch, target.libc)
+            fix = f"build it with the Python that the wheel is for, which names it {name}"
+        else:
+            fix = "build it for the limited API, as NAME.abi3.so, or tag the wheel for one Python"
+        has_fallback = f"{module}.py" in subject.artifact.python_sources
+        if has_fallback:
+            message += f"; {posixpath.basename(module)}.py is imported in its place"
+        # A wheel with a file for each of several Pythons has only fallen behind the newest.
+        is_mild = has_fallback or min(len(finders), len(files)) > 1
+        yield finding("module-suffix", files[0].path, message, fix, "warning" if is_mild else None)
+
+
+def python_symbols(subject: Subject) -> Iterator[Finding]:
+    """Python binds every symbol of a module, and of the libraries that it needs, on import."""
+    wheel = subject.artifact.wheel
+    loads = [load for load in subject.loads if load.root.elf.is_extension_module]
+    if not loads or (wheel and _DEBUG_ABI.match(wheel.name.abi)):
+        return
+    pythons, seen = _pythons(subject), set()
+    for load in loads:
+        suffix = _split(load.root)[1]
+        if not (releases := _importing(subject, suffix, pythons)):
+            continue
+        is_stable = wheel and "abi3" in wheel.name.abi and suffix in (".so", *STABLE_SUFFIXES)
+        for member in load.members:
+            if (member, suffix) in seen:
+                continue
+            seen.add((member, suffix))
+            names = {name for name in member.elf.required_imports if name.startswith(_PYTHON_NAME)}
+            lacking = _lacking(subject, load, names, releases)
+            if lacking:
+                yield _lacking_finding(member, lacking, releases, bool(is_stable))
+            if is_stable and wheel:
+                yield from _unstable(member, names - lacking, wheel.name.python)
+
+
+def _pythons(subject: Subject) -> list[Python]:
+    if wheel := subject.artifact.wheel:
+        return installing(wheel)
+    return [subject.target.python] if subject.target.python else []
+
+
+def _importing(subject: Subject, suffix: str, pythons: Sequence[Python]) -> list[Python]:
+    """Those of the known releases that would load a file of this suffix."""
+    if not pythons and (named := Python.of_suffix(suffix)):
+        pythons = [named]
+    target = subject.target
+    return [p for p in pythons if p.is_known and p.finds(suffix, target.arch, target.libc)]
+
+
+def _lacking(subject: Subject, load: Load, names: Set[str], releases: list[Python]) -> set[str]:
+    lacking = {name for release in releases for name in release.lacks(names)}
+    outside = {link.name for link in load.links if not link.provider} if lacking else set()
+    return {
+        name
+        for name in lacking
+        if not any(name in other.elf.exports for other in (*load.members, *subject.native))
+        # A name that no Python has may be another library's.
+        and (exporting(name) or not may_provide_beyond_libc(outside, name, subject.target))
+    }
+
+
+def _lacking_finding(
+    binary: Binary, names: Set[str], releases: list[Python], stable: bool
+) -> Finding:
+    without = [release for release in releases if release.lacks(names)]
+    shown = (f"{name} (in {spans(exporting(name)) or 'no Python 3.7 or later'})" for name in names)
+    message = f"uses {listing(shown, 4)}, which Python {spans(without)} does not have"
+    fix = f"compile it with the headers of Python {without[0]}, from a source that supports that"
+    if stable:
+        fix = "define Py_LIMITED_API as the oldest Python in the wheel's tag, or raise that tag"
+    return finding("python-abi", binary.path, message, fix)
+
+
+def _unstable(binary: Binary, names: Set[str], tags: str) -> Iterator[Finding]:
+    """These are there today, so the module loads; nothing promises that they stay as they are."""
+    import abi3info  # slow, and needed only for abi3 wheels
+
+    oldest = min((int(minor) for minor in re.findall(r"cp3(\d{1,3})", tags)), default=0)
+    stable = {
+        symbol.name
+        for table in (abi3info.FUNCTIONS, abi3info.DATAS)
+        for symbol, entry in table.items()
+        if entry.added.minor <= oldest
+    }
+    if beyond := [name for name in names - stable if exporting(name)]:
+        message = f"uses {listing(beyond)}, which the stable ABI of Python 3.{oldest} lacks"
+        yield finding("unstable-abi", binary.path, message)
+
+
+def _split(binary: Binary) -> tuple[str, str]:
+    """The file's name up to its first dot, and from there on."""
+    stem, dot, rest = binary.name.partition(".")
+    return stem, dot + rest
+
+
+def _init_names(binary: Binary) -> tuple[str, str]:
+    """What Python looks up in a file of this name. The second serves from 3.15 on."""
+    name = _split(binary)[0]
+    if name == "__init__":
+        name = posixpath.basename(binary.folder)
+    name = f"_{name}" if name.isascii() else f"U_{name.encode('punycode').decode()}"
+    name = name.replace("-", "_")
+    return f"PyInit{name}", f"PyModExport{name}"
+
+
+def _is_module(binary: Binary) -> bool:
+    return not binary.elf.exports.isdisjoint(_init_names(binary))
+
+
+def _has_init(load: Load) -> bool:
+    """dlsym searches a file's dependencies too."""
+    names = _init_names(load.root)
+    return any(not member.elf.exports.isdisjoint(names) for member in load.members)
