@@ -14,6 +14,7 @@ from buildkit.core.errors import InputError, UnavailableError
 from buildkit.doctor.checklist import Checklist, load_checklists
 from buildkit.doctor.checks.binaries import audit_installed
 from buildkit.doctor.checks.copies import check_copies
+from buildkit.doctor.checks.imports import check_import
 from buildkit.doctor.checks.installs import check_conflicts, check_installs
 from buildkit.doctor.report import Environment, Examination, NodeFinding
 from buildkit.doctor.survey import Survey
@@ -72,12 +73,14 @@ def require_installed(names: Collection[str], surveys: Sequence[Survey]) -> None
 
 
 def judge(survey: Survey, checklists: Sequence[Checklist]) -> Iterator[Finding]:
-    for package, checklist in zip(survey.packages, checklists, strict=True):
-        if checklist.library:
-            yield from check_copies(survey, package, checklist.library)
-        yield from check_installs(survey, package)
-        yield from check_conflicts(survey, package, checklist.conflicts)
-    yield from audit_installed(survey)
+    audits = audit_installed(survey)
+    for package, checklist, audited in zip(survey.packages, checklists, audits, strict=True):
+        found = [*check_copies(survey, package, checklist.library)] if checklist.library else []
+        found += check_installs(survey, package)
+        found += check_conflicts(survey, package, checklist.conflicts)
+        found += audited
+        yield from found
+        yield from check_import(survey, package, found)
     for path, reason in survey.unreadable.items():
         if any(str(parent) in survey.unreadable for parent in Path(path).parents):
             continue

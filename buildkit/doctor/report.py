@@ -76,4 +76,6 @@ def _describe(package: Package) -> dict[str, Any]:
         "version": package.version,
         "folder": package.folder,
         "libraries": copies,
+        "imports": package.is_installed and not (package.failure or package.import_timed_out),
+        "dependencies": {name: each.version for name, each in package.dependencies.items()},
     }

@@ -59,6 +59,24 @@ class Copy:
 
 
 @dataclass(frozen=True)
+class Shadow:
+    """A library that loads in place of the one that a package brings."""
+
+    own: str
+    winner: str
+    reason: Literal["LD_PRELOAD", "LD_LIBRARY_PATH", "python", "import", "system"]
+    users: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Dependency:
+    version: str | None
+    """None if it is not installed."""
+    is_required: bool
+    """By the package itself, and not through an extra or another dependency."""
+
+
+@dataclass(frozen=True)
 class Package:
     name: str
     module: str
@@ -67,7 +85,13 @@ class Package:
     links: dict[str, tuple[tuple[str, str, str | None], ...]]
     """For each binary that gets opened: who needs what, and the file that serves."""
     copies: tuple[Copy, ...] = ()
+    shadows: tuple[Shadow, ...] = ()
+    dependencies: dict[str, Dependency] = field(default_factory=dict)
     import_failure: str | None = None
+    import_timed_out: bool = False
+    import_place: str | None = None
+    """The file in which the import failed, which may be a dependency's."""
+    import_culprit: Owner | None = None
     sources: dict[str, str] = field(default_factory=dict, repr=False)
 
     @property
@@ -93,6 +117,18 @@ class Package:
     @property
     def chosen(self) -> Copy | None:
         return next((copy for copy in self.copies if copy.chosen), None)
+
+    @property
+    def load_failure(self) -> str | None:
+        """The loader's refusal of the package's binaries, or their crash."""
+        if self.chosen:
+            return self.chosen.failure
+        failure = self.import_failure or ""
+        return failure if ".so" in failure or "crashed with" in failure else None
+
+    @property
+    def failure(self) -> str | None:
+        return self.load_failure or self.import_failure
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ def _inventory(environment: Environment) -> Iterator[str]:
         yield f"  on: {listing(environment.nodes, _NODES_SHOWN)}"
     for package in environment.packages:
         state = package.version or ("of unknown version" if package.folder else "is not installed")
-        yield f"  {package.name} {state}"
+        yield f"  {package.name} {state}{', does not import' if package.import_failure else ''}"
         for copy in package.copies:
             role = "unused" if not copy.chosen else "fails" if copy.failure else "loads"
             details = [copy.version or "version unknown", copy.ownership, f"in {copy.place}"]

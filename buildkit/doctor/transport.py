@@ -11,12 +11,17 @@ from buildkit.doctor.checklist import Checklist
 from buildkit.doctor.survey import Survey
 
 _AGENT = "buildkit.doctor.agent"
-_MODULES = ("disk", "isolation", "tables", "installers", "linking", "copies", "package", "survey")
+_MODULES = (
+    *("disk", "isolation", "tables", "installers", "linking", "copies", "importing"),
+    *("package", "survey"),
+)
 """Each after those that it imports."""
 _ALWAYS_WATCHED = ("dask", "distributed")
 _MARK = "buildkit survey: "
 _LOAD_SHARE = 4
 """One library may use up this fraction of the time, so that the others still get their turn."""
+_IMPORT_SHARE = 2
+"""The imports run side by side, and share this fraction."""
 
 # The first is no valid shell command, in case --python names a shell. The second must be valid
 # Python 2, and keeps the working folder from supplying modules.
@@ -46,6 +51,7 @@ def agent_arguments(checklists: Sequence[Checklist], seconds: float, *, details:
         ],
         "watched": sorted(others.union(_ALWAYS_WATCHED)),
         "load_seconds": seconds / _LOAD_SHARE,
+        "import_seconds": seconds / _IMPORT_SHARE,
         "details": details,
     }
     modules = [

@@ -15,14 +15,8 @@ _BEYOND_THE_AUDIT = (
     Rule(
         "load-failed",
         "error",
-        "A native library does not load.",
+        "A native library does not load, or a package does not import.",
         "run buildkit doctor there, or buildkit audit on the wheel or jar",
-    ),
-    Rule(
-        "import-failed",
-        "error",
-        "A Python package cannot be imported.",
-        "install it again, with its dependencies",
     ),
     Rule(
         "missing-extension",

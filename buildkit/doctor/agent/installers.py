@@ -16,6 +16,8 @@ from typing import Any
 
 from buildkit.doctor.agent.disk import Disk, real
 
+_REQUIRES = re.compile(r"(?im)^Requires-Dist:\s*([\w.-]+)[^;\n]*(?:;(.*))?")
+
 
 def normalised(name: str) -> str:
     return re.sub(r"[-_.]+", "-", name).lower()
@@ -60,6 +62,25 @@ class Installers:
         records = (r for r in self._pip_records if normalised(r.stem.split("-")[0]) in wanted)
         return [self._from_pip(record) for record in records]
 
+    def dependencies(self, distribution: Path) -> dict[str, dict[str, Any]]:
+        """What a distribution's record requires at any depth, and its extras that are installed."""
+        records = {normalised(r.stem.split("-")[0]): r for r in reversed(self._pip_records)}
+        found: dict[str, dict[str, Any]] = {}
+        queue = [distribution]
+        for record in queue:
+            for name, marker in _REQUIRES.findall(self._headers(record)):
+                name, is_direct = normalised(name), record is distribution
+                other = records.get(name)
+                # A marker is not evaluated: what is installed may be in use either way.
+                is_wanted = not marker or (other and (is_direct or "extra" not in marker))
+                if is_wanted and other != distribution and (name not in found or is_direct):
+                    is_required = is_direct and "extra" not in marker
+                    is_required |= found.get(name, {}).get("is_required", False)
+                    version = self._version(other) if other else None
+                    queue += [other] if other and name not in found else []
+                    found[name] = {"version": version, "is_required": is_required}
+        return found
+
     def conda_packages(self, names: Iterable[str]) -> list[Install]:
         wanted = set(map(normalised, names))
         records = (r for r in self._conda_records if normalised(r.stem.rsplit("-", 2)[0]) in wanted)
@@ -82,12 +103,17 @@ class Installers:
     def _listed(self, record: Path) -> bytes:
         return self._disk.read(record / "RECORD")
 
+    def _headers(self, record: Path) -> str:
+        text = self._disk.text(record / "METADATA") or self._disk.text(record / "PKG-INFO")
+        return text.replace("\r\n", "\n").partition("\n\n")[0]
+
+    def _version(self, record: Path) -> str:
+        stated = re.search(r"(?im)^Version:\s*(\S+)", self._headers(record))
+        return stated[1] if stated else [*record.stem.split("-"), ""][1]
+
     def _from_pip(self, record: Path) -> Install:
-        name, _, version = record.stem.partition("-")
-        headers = self._disk.text(record / "METADATA") or self._disk.text(record / "PKG-INFO")
-        stated = re.search(r"^Version:\s*(\S+)", headers, re.MULTILINE | re.IGNORECASE)
+        name, version = record.stem.partition("-")[0], self._version(record)
         by_conda = self._disk.text(record / "INSTALLER").strip().lower() == "conda"
-        version = stated[1] if stated else version.partition("-")[0]
         install = Install("conda" if by_conda else "pip", normalised(name), version, record)
         with suppress(csv.Error):
             for row in csv.reader(self._disk.text(record / "RECORD").splitlines()):

@@ -14,32 +14,50 @@ from typing import Any
 
 _RESULT = b"\nresult: "
 _OUTPUT_KEPT = 4000
+_LAST_CHANCE_SECONDS = 0.2
+"""To read what a child has written while others were awaited."""
+
+
+class Child:
+    """A process that starts on `work` at once."""
+
+    def __init__(self, work: Callable[[], Any], seconds: float) -> None:
+        self._seconds, self._deadline = seconds, time.monotonic() + seconds
+        self._reader, writer = os.pipe()
+        self._process = os.fork()
+        if self._process == 0:
+            _work_and_exit(work, writer)
+        os.close(writer)
+        self.printed = ""
+        self.timed_out = False
+
+    def result(self) -> tuple[Any, str | None]:
+        """Waits for the result of its work, or else gives how it failed and what it printed."""
+        deadline = max(self._deadline, time.monotonic() + _LAST_CHANCE_SECONDS)
+        output, status = _collect(self._process, self._reader, deadline)
+        os.close(self._reader)
+        printed, returned, result = output.rpartition(_RESULT)
+        said = (printed if returned else output)[-_OUTPUT_KEPT:].decode(errors="replace").strip()
+        self.printed, self.timed_out = said, status is None
+        if returned and status == 0:
+            return json.loads(result.partition(b"\n")[0]), None
+        if status is None:
+            said += f"\nno answer within {self._seconds:g} seconds"
+        elif os.WIFSIGNALED(status):
+            said += f"\ncrashed with {signal.Signals(os.WTERMSIG(status)).name}"
+        code = os.WEXITSTATUS(status or 0)
+        return None, said.strip() or f"ended the process with exit code {code}"
 
 
 def isolated(work: Callable[[], Any], seconds: float) -> tuple[Any, str | None]:
-    """The result of `work`, or else how it failed and what it printed."""
-    reader, writer = os.pipe()
-    child = os.fork()
-    if child == 0:
-        _work_and_exit(work, writer)
-    os.close(writer)
-    output, status = _collect(child, reader, time.monotonic() + seconds)
-    os.close(reader)
-    printed, returned, result = output.rpartition(_RESULT)
-    if returned and status == 0:
-        return json.loads(result.partition(b"\n")[0]), None
-    said = (printed if returned else output)[-_OUTPUT_KEPT:].decode(errors="replace").strip()
-    if status is None:
-        said += f"\nno answer within {seconds:g} seconds"
-    elif os.WIFSIGNALED(status):
-        said += f"\ncrashed with {signal.Signals(os.WTERMSIG(status)).name}"
-    return None, said.strip() or f"ended the process with exit code {os.WEXITSTATUS(status or 0)}"
+    return Child(work, seconds).result()
 
 
 def _work_and_exit(work: Callable[[], Any], pipe: int) -> None:
     status = 1
     try:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(pipe, 1)
         os.dup2(pipe, 2)
         os.write(pipe, _RESULT + json.dumps(work()).encode() + b"\n")

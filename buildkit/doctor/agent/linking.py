@@ -6,11 +6,16 @@ import os
 import platform
 import re
 import sys
-from collections import deque
+from collections import Counter, deque
+from collections.abc import Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from buildkit.doctor.agent.disk import Disk, is_file, real
 from buildkit.doctor.agent.tables import NEEDED, RPATH, RUNPATH, SONAME, Tables
+
+if TYPE_CHECKING:
+    Link = tuple[Path, str, Path | None]
 
 _ORIGIN = re.compile(r"\$(?:ORIGIN\b|\{ORIGIN\})")
 _MUSL_FOLDERS = "/lib:/usr/local/lib:/usr/lib"
@@ -18,6 +23,7 @@ _MUSL_FOLDERS = "/lib:/usr/local/lib:/usr/lib"
 
 class Linker:
     def __init__(self, disk: Disk, is_glibc: bool) -> None:
+        self._disk = disk
         self._tables: dict[Path, Tables] = {}
         self._is_glibc = is_glibc
         self.library_path = _folders(os.environ.get("LD_LIBRARY_PATH", ""))
@@ -33,11 +39,8 @@ class Linker:
         python = real(Path(sys.executable))
         self._machine = self.tables(python).machine
         preloaded = map(Path, re.split(r"[: ]", os.environ.get("LD_PRELOAD", "")))
-        self._at_start = {
-            name: path
-            for path in filter(is_file, preloaded)
-            for name in self.tables(path).names[SONAME]
-        }
+        self._preloaded = self.by_soname(filter(is_file, preloaded))
+        self._at_start = dict(self._preloaded)
         self._from_python = self._search_path(python, [])[1]
         self._at_start.update((name, path) for _, name, path in self.links(python) if path)
 
@@ -46,8 +49,17 @@ class Linker:
             self._tables[binary] = Tables(binary)
         return self._tables[binary]
 
-    def links(self, root: Path) -> list[tuple[Path, str, Path | None]]:
-        """Who needs what, and the file that serves, breadth first as the loader goes."""
+    def by_soname(self, libraries: Iterable[Path]) -> dict[str, Path]:
+        """Where several have one soname, their order is unknown, so none is given."""
+        named = [(name, path) for path in libraries for name in self.tables(path).names[SONAME]]
+        counts = Counter(name for name, _ in named)
+        return {name: path for name, path in named if counts[name] == 1}
+
+    def links(self, root: Path, imported: dict[str, Path] | None = None) -> list[Link]:
+        """Who needs what, and the file that serves, breadth first as the loader goes.
+
+        `imported` are the libraries that an import has really loaded, which overrule any search.
+        """
         loaded: dict[str, Path | None] = dict(self._at_start)
         links, visited = [], {root}
         queue = deque([(root, self._from_python)])
@@ -56,13 +68,43 @@ class Linker:
             folders, handed_down = self._search_path(requester, inherited)
             for name in self.tables(requester).names[NEEDED]:
                 if name not in loaded:
-                    loaded[name] = self.find(_expand(name, requester), folders)
+                    found = self.find(_expand(name, requester), folders)
+                    seen = (imported or {}).get(name)
+                    loaded[name] = found if not seen or (found and real(found) == seen) else seen
                 provider = loaded[name]
                 links.append((requester, name, provider))
                 if provider and provider not in visited:
                     visited.add(provider)
                     queue.append((provider, handed_down))
         return links
+
+    def shadows(
+        self, links: Iterable[Link], brought: Iterable[Path], imported: dict[str, Path]
+    ) -> list[dict[str, Any]]:
+        """Where another file serves than the one on the rpath, or among those `brought`."""
+        by_name = {path.name: path for path in brought}
+        shadows: dict[tuple[Path, Path], dict[str, Any]] = {}
+        for requester, name, winner in dict.fromkeys(links):
+            nearby = (folder / name for folder in self._own_folders(requester))
+            own = next(filter(is_file, nearby), by_name.get(name))
+            if not (own and winner) or real(own) == real(winner) or self._is_foreign(own):
+                continue
+            if self._disk.digest(own) != self._disk.digest(winner):
+                reason = self._reason(name, winner, imported)
+                shadow = {"own": own, "winner": winner, "reason": reason, "users": []}
+                shadows.setdefault((own, winner), shadow)["users"].append(requester)
+        return list(shadows.values())
+
+    def _reason(self, name: str, winner: Path, imported: dict[str, Path]) -> str:
+        if name in self._preloaded:
+            return "LD_PRELOAD"
+        if any(real(folder / name) == real(winner) for folder in self.library_path):
+            return "LD_LIBRARY_PATH"
+        if name in self._at_start:
+            return "python"
+        system = self.find(name, [])
+        is_systems = system is not None and real(system) == real(winner)
+        return "system" if is_systems and name not in imported else "import"
 
     def find(self, name: str, folders: list[Path]) -> Path | None:
         candidates = [
@@ -80,13 +122,16 @@ class Linker:
 
     def _search_path(self, binary: Path, inherited: list[Path]) -> tuple[list[Path], list[Path]]:
         """The folders that a binary searches first, and those that its dependencies inherit."""
-        names = self.tables(binary).names
-        own = _folders(_expand(":".join(names[RUNPATH] or names[RPATH]), binary))
+        own = self._own_folders(binary)
         if not self._is_glibc:
             return self.library_path + own + inherited, own + inherited
-        if names[RUNPATH]:
+        if self.tables(binary).names[RUNPATH]:
             return self.library_path + own, inherited
         return own + inherited + self.library_path, own + inherited
+
+    def _own_folders(self, binary: Path) -> list[Path]:
+        names = self.tables(binary).names
+        return _folders(_expand(":".join(names[RUNPATH] or names[RPATH]), binary))
 
 
 def _expand(text: str, binary: Path) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import importlib
 import importlib.util
 import re
 import sys
@@ -12,8 +11,8 @@ from typing import Any
 
 from buildkit.doctor.agent.copies import find_copies, load, search_order
 from buildkit.doctor.agent.disk import Disk, is_file, real
+from buildkit.doctor.agent.importing import Import
 from buildkit.doctor.agent.installers import Install, Installers, unique
-from buildkit.doctor.agent.isolation import isolated
 from buildkit.doctor.agent.linking import Linker
 from buildkit.doctor.agent.tables import NEEDED, SONAME
 
@@ -25,7 +24,7 @@ class Package:
         self, wanted: dict[str, Any], disk: Disk, installers: Installers, linker: Linker
     ) -> None:
         self._wanted, self._disk, self._installers, self._linker = wanted, disk, installers, linker
-        distributions = installers.distributions(wanted["distributions"])
+        self._distributions = distributions = installers.distributions(wanted["distributions"])
         self._module = wanted["module"] or _first_module(distributions)
         self._folder = _folder_of(self._module)
         from_conda = installers.conda_packages([*wanted["distributions"], *wanted["conda"]])
@@ -35,7 +34,11 @@ class Package:
             each for each in distributions if not self._came_with(each, from_conda)
         ]
 
-    def describe(self, seconds: float) -> dict[str, Any]:
+    def start_import(self, seconds: float) -> Import | None:
+        is_there = self._folder if self._wanted["library"] else self._module
+        return Import(self._module, seconds) if is_there else None
+
+    def describe(self, seconds: float, importing: Import | None) -> dict[str, Any]:
         installs = [self._describe_install(install) for install in self._installs]
         facts: dict[str, Any] = {
             "name": self._wanted["name"],
@@ -47,10 +50,21 @@ class Package:
             facts["copies"] = self._describe_copies(self._wanted["library"], seconds)
             roots = [Path(copy["path"]) for copy in facts["copies"] if copy["chosen"]]
         else:
-            if self._module:
-                facts["import_failure"] = isolated(self._import, seconds)[1]
             roots = self._entry_points()
-        facts["links"] = {str(root): self._linker.links(root) for root in roots}
+        if self._distributions:
+            facts["dependencies"] = self._installers.dependencies(self._distributions[0].record)
+        loaded: list[str] = []
+        if importing:
+            outcome = importing.outcome()
+            facts.update(self._describe_import(outcome))
+            loaded = outcome["loaded"]
+            # It may be a dependency's module that does not load.
+            if _SHARED_OBJECT.fullmatch(outcome["place"] or ""):
+                roots = list(dict.fromkeys([*roots, Path(outcome["place"])]))
+        imported = self._linker.by_soname(map(Path, loaded))
+        facts["links"] = {str(root): self._linker.links(root, imported) for root in roots}
+        links = (link for each in facts["links"].values() for link in each)
+        facts["shadows"] = self._linker.shadows(links, self._binaries(), imported)
         return facts
 
     def sources(self) -> dict[str, str]:
@@ -127,12 +141,22 @@ class Package:
             next(taken, tried[0])["chosen"] = True
         return copies
 
-    def _import(self) -> None:
-        importlib.import_module(self._module)
+    def _describe_import(self, outcome: dict[str, Any]) -> dict[str, Any]:
+        place = outcome["place"]
+        culprit = self._installers.owner(Path(place), self._installs) if place else None
+        return {
+            "import_failure": None if outcome["timed_out"] else outcome["failure"],
+            "import_timed_out": outcome["timed_out"],
+            "import_place": place,
+            "import_culprit": culprit.describe() if culprit else None,
+        }
+
+    def _binaries(self) -> list[Path]:
+        files = {file for install in self._installs for file in install.files}
+        return sorted(f for f in files if _SHARED_OBJECT.fullmatch(f.name) and is_file(f))
 
     def _entry_points(self) -> list[Path]:
-        files = {file for install in self._installs for file in install.files}
-        binaries = sorted(f for f in files if _SHARED_OBJECT.fullmatch(f.name) and is_file(f))
+        binaries = self._binaries()
         names = {binary: self._linker.tables(binary).names for binary in binaries}
         needed = {name for each in names.values() for name in each[NEEDED]}
         return [b for b in binaries if needed.isdisjoint([b.name, *names[b][SONAME]])]

@@ -23,14 +23,16 @@ def answer(request: dict[str, Any]) -> str:
     installers, linker = Installers(disk), Linker(disk, is_glibc=bool(glibc))
     packages = []
     binaries: set[Path] = set()
-    for wanted in request["packages"]:
-        package = Package(wanted, disk, installers, linker)
-        facts = package.describe(request["load_seconds"])
+    examined = [Package(wanted, disk, installers, linker) for wanted in request["packages"]]
+    imports = [package.start_import(request["import_seconds"]) for package in examined]
+    for index, package in enumerate(examined):
+        facts = package.describe(request["load_seconds"], imports[index])
         packages.append(facts)
         if request["details"]:
             facts["sources"] = package.sources()
             binaries.update(map(Path, facts["links"]))
             binaries.update(Path(copy["path"]) for copy in facts.get("copies", ()))
+            binaries.update(shadow["own"] for shadow in facts["shadows"])
             binaries.update(k[2] for links in facts["links"].values() for k in links if k[2])
     watched = reversed(installers.distributions(request["watched"]))
     survey = {

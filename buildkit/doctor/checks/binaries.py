@@ -15,8 +15,9 @@ from buildkit.binary import Artifact, Binary, DamagedElfError
 from buildkit.binary.loader import Link, Load
 from buildkit.binary.python_code import PythonFacts
 from buildkit.doctor.checks.copies import python_facts
+from buildkit.doctor.checks.imports import REBUILD
+from buildkit.doctor.checks.shadows import check_shadows
 from buildkit.doctor.survey import Package, Survey
-from buildkit.explain import explain_text
 from buildkit.explain.catalog import finding
 from buildkit.targets.cuda import driver_for_runtime
 from buildkit.targets.host import cpu_level_of
@@ -26,10 +27,10 @@ from buildkit.targets.versions import version_key
 # A library that has loaded can still fail later for these reasons, and for no others.
 _FAILS_WHEN_CALLED = ("cpu-level", "ctypes-symbol", "driver-too-old")
 _MILDER: dict[Severity, Severity] = {"error": "warning", "warning": "note", "note": "note"}
-_REBUILD = "use a build for this machine: buildkit probe > target.toml, then buildkit wheel"
 
 
-def audit_installed(survey: Survey) -> Iterator[Finding]:
+def audit_installed(survey: Survey) -> Iterator[list[Finding]]:
+    """The findings for each package in turn."""
     target = _this_machine(survey)
     subjects = [(each, _subject(survey, each, target)) for each in survey.packages]
     openmp = openmp_runtimes([subject for _, subject in subjects])
@@ -44,30 +45,35 @@ def audit_installed(survey: Survey) -> Iterator[Finding]:
             )
             if each.file in own or each.severity == "error"
         ]
-        yield from _weigh_against_load(package, found)
+        found = _with_shadows(survey, package, list(_weigh_against_load(package, found)))
         # They meet only if one program imports both packages.
-        yield from map(_milder, openmp.get(subject.artifact.path, ()))
+        yield [*found, *map(_milder, openmp.get(subject.artifact.path, ()))]
+
+
+def _with_shadows(survey: Survey, package: Package, found: list[Finding]) -> list[Finding]:
+    """A copy that wins is the cause of what it lacks, so the two make one finding."""
+    for shadow, explained in zip(package.shadows, check_shadows(survey, package), strict=True):
+        is_named = [f" {shadow.winner}, " in each.message for each in found]
+        if any(is_named):
+            fix = f"{explained.fix}, so that {shadow.own} loads"
+            pairs = zip(found, is_named, strict=True)
+            found = [replace(each, fix=fix) if names_it else each for each, names_it in pairs]
+            continue
+        if explained.severity == "error":
+            found = [f for f in found if f.rule != "undefined-symbol" or f.file not in shadow.users]
+        found.append(explained)
+    return found
 
 
 def _weigh_against_load(package: Package, found: list[Finding]) -> Iterator[Finding]:
     """The real loader has the last word on whether a library loads."""
-    failure = package.chosen.failure if package.chosen else package.import_failure
     # The symbols of a missing version are missing too, which needs no second finding.
     too_new = {each.file for each in found if each.rule.endswith("-too-new")}
     for each in (f for f in found if f.rule != "undefined-symbol" or f.file not in too_new):
-        is_proven = each.severity == "error" and (failure or each.rule in _FAILS_WHEN_CALLED)
+        is_proven = each.severity == "error" and (
+            package.load_failure or each.rule in _FAILS_WHEN_CALLED
+        )
         yield each if is_proven else _milder(each)
-    if not failure or any(each.severity == "error" for each in found):
-        return
-    file = package.chosen.path if package.chosen else package.folder or package.name
-    explained = [each for each in explain_text(failure) if each.severity == "error"]
-    yield from (replace(each, file=each.file or file) for each in explained)
-    if not explained:
-        what = "loading it" if package.chosen else f"import {package.module}"
-        message = f"{what} failed: {'; '.join(failure.splitlines()[-3:])}"
-        is_cpu = "SIGILL" in failure
-        fix = _REBUILD if is_cpu else f"install {package.name} again; if it stays so, {_REBUILD}"
-        yield finding("cpu-level" if is_cpu else "load-failed", file, message, fix)
 
 
 def _milder(each: Finding) -> Finding:
@@ -118,8 +124,8 @@ def _for_an_installation(each: Finding, subject: Subject) -> Finding:
         return each
     too_old = (k for k in subject.links if k.provider and f" {k.provider.path}, " in each.message)
     if any(GLIBC_OWN_NAME.fullmatch(link.name) for link in too_old):
-        return replace(each, rule="glibc-too-new", fix=_REBUILD)
-    fix = f"upgrade that copy, or take it off the loader's path; or {_REBUILD}"
+        return replace(each, rule="glibc-too-new", fix=REBUILD)
+    fix = f"upgrade that copy, or take it off the loader's path; or {REBUILD}"
     return replace(each, rule="runtime-too-new", fix=fix)
 
 

@@ -2,14 +2,22 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from buildkit.audit.catalog import Severity
+from buildkit.audit.report import listing
 from buildkit.doctor.report import CLIENT, SCHEDULER, Environment, NodeFinding
 from buildkit.doctor.survey import Package
 from buildkit.explain.catalog import finding
 
 _ABSENT = "none"
+# By whether a dependency's major release differs, and whether a library itself requires it.
+_SEVERITY: dict[tuple[bool, bool], Severity] = {
+    (True, True): "error",
+    (True, False): "warning",
+    (False, True): "warning",
+    (False, False): "note",
+}
 
 _Spread = dict[str, list[str]]
 """The nodes that have each value."""
@@ -29,6 +37,30 @@ def check_differences(
     for index, first in enumerate(surveys[0][0].packages):
         everywhere = [(survey.packages[index], nodes) for survey, nodes in surveys]
         yield from _package(first.name, everywhere, is_required=first.name in required)
+    compared = {name for survey, _ in surveys for name in survey.versions}
+    compared.update(package.name for package in surveys[0][0].packages)
+    packages = [(each, nodes) for s, nodes in surveys for each in s.packages if each.is_installed]
+    yield from _dependencies(packages, compared)
+
+
+def _dependencies(
+    packages: Sequence[tuple[Package, tuple[str, ...]]], compared: set[str]
+) -> Iterator[NodeFinding]:
+    """Their objects travel between the nodes as pickles, which another major release misreads."""
+    for name in sorted({name for each, _ in packages for name in each.dependencies} - compared):
+        uses = [(p.name, p.dependencies[name], n) for p, n in packages if name in p.dependencies]
+        installed = [(each.version, nodes) for _, each, nodes in uses if each.version]
+        spread = _spread(list(dict.fromkeys(installed)))
+        requiring = {user for user, each, _ in uses if each.is_required}
+        users = listing(requiring or {user for user, _, _ in uses})
+        usual = _ranked(spread)[0] if spread else ""
+        for version in _ranked(spread)[1:]:
+            is_major = version.partition(".")[0] != usual.partition(".")[0]
+            severity = _SEVERITY[is_major, bool(requiring)]
+            pair = {usual: spread[usual], version: spread[version]}
+            fix = f"install {name}=={usual} there, and restart the workers"
+            for found in _compare(f"{name} (for {users})", pair, severity):
+                yield replace(found, fix=fix)
 
 
 def _package(
@@ -70,9 +102,13 @@ def _workers(nodes: Sequence[str]) -> int:
     return sum(node not in (CLIENT, SCHEDULER) for node in nodes)
 
 
+def _ranked(spread: _Spread) -> list[str]:
+    return sorted(spread, key=lambda v: (v == _ABSENT, -_workers(spread[v]), -len(spread[v])))
+
+
 def _compare(what: str, spread: _Spread, severity: Severity) -> Iterator[NodeFinding]:
     """Each finding names the nodes that stand apart from most of the workers."""
-    ranked = sorted(spread, key=lambda v: (v == _ABSENT, -_workers(spread[v]), -len(spread[v])))
+    ranked = _ranked(spread)
     for value in ranked[1:]:
         nodes, usual = spread[value], spread[ranked[0]]
         others = f"{len(usual)} other nodes" if len(usual) > 1 else usual[0]
