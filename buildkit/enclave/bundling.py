@@ -13,7 +13,7 @@ from buildkit.audit import Report, audit_paths
 from buildkit.core.context import Context
 from buildkit.core.errors import CheckFailedError, InputError, UnavailableError
 from buildkit.core.files import inside, output_folder, read_text
-from buildkit.core.inputs import Input
+from buildkit.core.inputs import Input, Ledger
 from buildkit.enclave import occlum
 from buildkit.enclave.occlum import Resources
 from buildkit.enclave.record import (
@@ -21,6 +21,7 @@ from buildkit.enclave.record import (
     CONFIGURATION_FILE,
     check_unmodified,
     ledger_like,
+    wheels_like,
     write_record,
 )
 from buildkit.enclave.simulation import Peak, simulate
@@ -36,6 +37,7 @@ from buildkit.targets.loading import list_profiles, load_profile
 from buildkit.targets.profile import Profile, ProfileRef
 from buildkit.toolchain.glibc import sdk_version
 from buildkit.toolchain.sysroot import choose_sysroot, get_sysroot
+from buildkit.wheelhouse import wheels_for
 
 _MOST_THREADS = 4
 
@@ -67,13 +69,14 @@ class Bundle:
 
 
 def bundle_wheels(
-    wheels: Sequence[Path | str],
+    wheels: Sequence[Path | str] = (),
     profile: ProfileRef = "occlum",
     *,
     output: Path | str = "dist",
     script: Path | None = None,
     includes: Sequence[Path] = (),
     requirements: Sequence[str] = (),
+    requirement_files: Sequence[str | Path] = (),
     python: str | None = None,
     threads: int | None = None,
     headroom: float = 2,
@@ -85,9 +88,15 @@ def bundle_wheels(
     """Write `output`/bundle, once its tree has passed the audit and run in the simulation."""
     context, target = context or Context(), load_profile(profile)
     context = replace(context, ledger=ledger_like(context, like, upgrade=upgrade))
-    given, wanted = split_requests([*map(Path, wheels), *requirements])
+    requests: Sequence[str | Path] = [*map(Path, wheels), *requirements]
     folder = output_folder(Path(output)) / "bundle"
-    _check_request(target, given, folder, [*includes, *([script] if script else [])], headroom)
+    _check_request(target, folder, [*includes, *([script] if script else [])], headroom)
+    if requirement_files:
+        requests, python = _gathered(context, target, requirement_files, requests, python, like)
+    given, wanted = split_requests(requests)
+    if not given:
+        raise InputError("A bundle needs a wheel.", "Name one, or a requirements file with -r.")
+    check_platforms(given, target)
     version = python_for(given, target, python)
     threads = threads or min(_MOST_THREADS, len(os.sched_getaffinity(0)))
     with (
@@ -139,9 +148,34 @@ def bundle_wheels(
     return bundle
 
 
-def _check_request(
-    profile: Profile, wheels: Sequence[Wheel], folder: Path, paths: Sequence[Path], headroom: float
-) -> None:
+def _gathered(
+    context: Context,
+    profile: Profile,
+    files: Sequence[str | Path],
+    requests: Sequence[str | Path],
+    python: str | None,
+    like: Path | None,
+) -> tuple[list[Path], str]:
+    """The files' wheels. They are held to those of an earlier bundle, but for the user's own."""
+    own = {each.name for each in split_requests(requests)[0]}
+    pins = {each.name: each for each in wheels_like(like) if each.name not in own}
+    wheels, python = wheels_for(
+        files,
+        profile,
+        requirements=requests,
+        python=python,
+        pins={name: each.version for name, each in pins.items()},
+        context=replace(context, ledger=Ledger()),
+    )
+    for now in (each.as_input() for each in split_requests(wheels)[0] if like):
+        if pins.get(now.name, now) != now:
+            raise context.ledger.drift(f"the wheel is {now}; it has {pins[now.name]}")
+        if not (now.name in {*pins, *own} or context.ledger.upgrading):
+            raise context.ledger.lack(f"the wheel {now}")
+    return wheels, python
+
+
+def _check_request(profile: Profile, folder: Path, paths: Sequence[Path], headroom: float) -> None:
     usual_loader = profile.interpreter == profile.standard_interpreter and not profile.is_cross
     if not (profile.limits.pie_only and usual_loader):
         raise InputError(
@@ -149,9 +183,8 @@ def _check_request(
             "Use occlum or occlum-2.35, or a profile that extends one.",
         )
     _check_sdk(profile)
-    if not wheels or not 1 <= headroom <= 100:
-        raise InputError("A bundle needs a wheel, and a headroom from 1 to 100.", "Correct that.")
-    check_platforms(wheels, profile)
+    if not 1 <= headroom <= 100:
+        raise InputError("A bundle needs a headroom from 1 to 100.", "Correct that.")
     for path in paths:
         if not path.exists():
             raise InputError(f"{path} does not exist.", "Check the path.")

@@ -41,13 +41,21 @@ def ledger_like(context: Context, record: Path | None, *, upgrade: bool) -> Ledg
         raise InputError("--upgrade keeps the pins of an earlier bundle.", "Name it with --like.")
     if record is None:
         return Ledger()
-    try:
-        inputs = [Input(**Pin(**each).model_dump()) for each in _read(record)["inputs"]]
-    except (KeyError, TypeError, ValueError):
-        raise _unreadable(record) from None
-    pins = frozenset(each for each in inputs if each.group != GIVEN)
+    pins = frozenset(each for each in _inputs(record) if each.group != GIVEN)
     commands = ("the same command without --like", "the same command with --upgrade")
     return Ledger(pins, *commands, upgrade, context.warn)
+
+
+def wheels_like(record: Path | None) -> list[Input]:
+    """The wheel files that went into an earlier bundle."""
+    return [each for each in _inputs(record) if each.group == GIVEN] if record else []
+
+
+def _inputs(record: Path) -> list[Input]:
+    try:
+        return [Input(**Pin(**each).model_dump()) for each in _read(record)["inputs"]]
+    except (KeyError, TypeError, ValueError):
+        raise _unreadable(record) from None
 
 
 def _read(path: Path) -> dict[str, Any]:

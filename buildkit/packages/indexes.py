@@ -65,6 +65,7 @@ class Indexes:
         self._indexes = [] if settings.pip_flag("no-index") else list(map(as_url, indexes))
         self._find_links = list(map(as_url, settings.pip_list("find-links")))
         sources = [*self._indexes, *self._find_links]
+        self.is_local = all(Link(each).is_file for each in sources)
         self.downloader = Downloader(settings, sources)
         self.skipped = {url: _insecure(url) for url in sources if not settings.is_secure(url)}
         """As pip does, we go on without a server that is insecure or cannot be reached."""
@@ -81,7 +82,7 @@ class Indexes:
         failures = []
         for source, page in pages:
             try:
-                files += _files_among(self._links(source, page, name), name)
+                files += files_among(self._links(source, page, name), name)
             except UnavailableError as error:
                 failures.append(error)
         if failures and not (enough and enough(files)):
@@ -202,7 +203,7 @@ def _links_in(path: Path, *, as_index: bool = False) -> list[Link]:
     return [Link.from_path(path)] if path.is_file() else []
 
 
-def _files_among(links: Iterable[Link], name: str) -> Iterator[File]:
+def files_among(links: Iterable[Link], name: str) -> Iterator[File]:
     for link in links:
         with suppress(ValueError):  # not named like a distribution
             if filename_of(link).endswith(".whl"):

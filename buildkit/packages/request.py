@@ -46,17 +46,21 @@ class Request:
     def arch(self) -> str:
         return re.sub(r"^.*linux(_\d+_\d+)?_", "", self.platforms[0])
 
-    def applies(self, requirement: Requirement, extra: str = "") -> bool:
-        """Whether its marker holds on the target."""
-        target = {
+    @property
+    def markers(self) -> dict[str, str]:
+        """Those in which the target may differ from this machine."""
+        return {
             "python_version": python_number(self.python),
             "python_full_version": late_release(self.python),
             "implementation_name": "cpython",
             "implementation_version": late_release(self.python),
             "platform_python_implementation": "CPython",
             "platform_machine": self.arch,
-            "extra": extra,
         }
+
+    def applies(self, requirement: Requirement, extra: str = "") -> bool:
+        """Whether its marker holds on the target."""
+        target = self.markers | {"extra": extra}
         return requirement.marker is None or requirement.marker.evaluate(target)
 
     def __str__(self) -> str:

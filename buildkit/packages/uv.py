@@ -27,6 +27,10 @@ from buildkit.packages.view import View
 from buildkit.targets.versions import late_release
 
 CONSTRAINTS = "constraints.txt"  # in the scratch folder, since uv would split a path at its spaces
+_WHEELHOUSE_CURE = (
+    "If a package has no wheel for this target, 'buildkit wheelhouse NAME -o DIR' builds it, given "
+    "the same --profile and --python. Then add --with DIR here."
+)
 
 
 def run_uv(
@@ -116,8 +120,7 @@ class Uv:
                 return UnavailableError(f"Cannot install {request}:\n{said}", cure)
             return NoWheelsError(
                 f"There are no wheels of {request}:\n{said}",
-                "If a package has no wheel for this target, build one and pass it with --with. "
-                + cure,
+                f"{_WHEELHOUSE_CURE}\n{cure}",
             )
         if "Failed to build" in said and "The build backend returned an error" in said:
             return BuildFailedError(

@@ -2,11 +2,12 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, partial
 from io import BytesIO
 from itertools import product
+from pathlib import Path
 from urllib.parse import quote, unquote
 
 from packaging.requirements import InvalidRequirement, Requirement
@@ -34,7 +35,7 @@ class Candidates:
         self, indexes: Indexes, request: Request, pins: Sequence[Input], ledger: Ledger
     ) -> None:
         self._indexes, self._request, self._ledger = indexes, request, ledger
-        self._settings = indexes.downloader.settings
+        self.settings = indexes.downloader.settings
         self.pins = {pin.name: pin for pin in pins}
         self.may_build: dict[str, bool] = {}
         """Under pip's prefer-binary, a project's sdists are withheld until they prove needed."""
@@ -53,7 +54,7 @@ class Candidates:
             return {}
         best = {it.version: it for it in reversed(self.usable(self._indexes.files(name), name))}
         wheels = {version: file for version, file in best.items() if file.tags}
-        if wheels and self._settings.pip_flag("prefer-binary"):
+        if wheels and self.settings.pip_flag("prefer-binary"):
             return best if self.may_build.setdefault(name, False) else wheels
         return best
 
@@ -96,16 +97,15 @@ class Candidates:
     def format_option(self, name: str) -> str:
         """The one that applies. As in pip, the project's name wins over :all:."""
         for key, option in product((name, ":all:"), ("only-binary", "no-binary")):
-            names = ",".join(self._settings.pip_list(option)).split(",")
+            names = ",".join(self.settings.pip_list(option)).split(",")
             if any(canonicalize_name(each) == key for each in names):
                 return option
         return ""
 
     def suits_python(self, file: File) -> bool:
         with suppress(InvalidSpecifier):
-            return late_release(self._request.python) in SpecifierSet(
-                file.link.requires_python or ""
-            )
+            allowed = SpecifierSet(file.link.requires_python or "")
+            return late_release(self._request.python) in allowed
         return True
 
 
@@ -116,7 +116,7 @@ class View:
         self._indexes, self.candidates = indexes, candidates
         self._given = {each.name: each for each in given}
         self._links: dict[str, Link] = {}
-        self._metadata = cache(partial(wheel_metadata, indexes))
+        self._metadata = cache(partial(wheel_metadata, indexes, indexes.fetch))
         self.offered: dict[str, dict[Version, File]] = {}
         self.url = ""
         """The relay's, once it runs."""
@@ -182,10 +182,10 @@ def announced_metadata(indexes: Indexes, wheel: Link) -> bytes:
     return b""
 
 
-def wheel_metadata(indexes: Indexes, wheel: Link) -> bytes:
+def wheel_metadata(indexes: Indexes, fetch: Callable[[Link], Path], wheel: Link) -> bytes:
     if announced := announced_metadata(indexes, wheel):
         return announced
-    file = indexes.fetch(wheel)
+    file = fetch(wheel)
     try:
         return read_metadata(file)
     except InputError as error:

@@ -1,5 +1,6 @@
 """The packages that a wheel needs, resolved for the target and kept in the cache."""
 
+import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -26,6 +27,8 @@ from buildkit.toolchain.pythons import TargetPython
 if TYPE_CHECKING:
     from buildkit.packages.resolution import Resolution
 
+WHEELHOUSE_RECORD = "wheelhouse.json"
+
 _CUDA_LIBRARY = re.compile(r"lib(cu(da|blas|dnn|fft|file|pti|rand|solver|sparse)|nccl|nv)")
 _WHEEL_FILE = re.compile(r"((?!.*://).*\.whl)(\[[\w\s,.-]*\])?", re.IGNORECASE)
 _OTHER_FILE = re.compile(r"[^@;]*\.(txt|in|tar\.gz)", re.IGNORECASE)
@@ -33,11 +36,16 @@ _HELD_BACK = ".held-back.txt"
 
 
 def split_requests(requests: Iterable[str | Path]) -> tuple[list[Wheel], list[Requirement]]:
-    """Tell the wheel files that a user asks for from the requirements."""
-    wheels, requirements = [], []
+    """Tell the wheel files that a user asks for from the requirements.
+
+    A wheelhouse stands for all of its wheels, but for those of a project that is given apart.
+    """
+    wheels, requirements, housed = [], [], list[Wheel]()
     for request in requests:
         is_path = "/" in str(request)  # a bare name means the project, whatever files lie here
-        if isinstance(request, Path):
+        if os.path.isfile(record := Path(request, WHEELHOUSE_RECORD)):  # noqa: PTH113
+            housed += map(read_wheel, _wheels_in(record))
+        elif isinstance(request, Path):
             wheels.append(read_wheel(request))
         elif file := _WHEEL_FILE.fullmatch(request):
             wheels.append(read_wheel(Path(file[1])))
@@ -45,12 +53,22 @@ def split_requests(requests: Iterable[str | Path]) -> tuple[list[Wheel], list[Re
         elif _OTHER_FILE.fullmatch(request.strip()) or (is_path and os.path.isfile(request)):  # noqa: PTH113
             raise InputError(
                 f"'{request}' names a file that is not a wheel, and so no package.",
-                "Give each requirement or wheel with a --with of its own. If a package does have "
-                f"that name, write '{request}>=0'.",
+                "Give a requirements file with -r, or its wheelhouse with --with DIR. If a package "
+                f"does have that name, write '{request}>=0'.",
             )
         else:
             requirements.append(_requirement(request))
-    return wheels, requirements
+    by_name = {each.name: each for each in housed if all(it.name != each.name for it in wheels)}
+    return [*wheels, *by_name.values()], requirements
+
+
+def _wheels_in(record: Path) -> list[Path]:
+    try:
+        packages = json.loads(read_text(record))["packages"]
+        return [record.with_name(each["wheel"]) for each in packages if each["wheel"]]
+    except (KeyError, TypeError, ValueError):
+        cure = "Write it again with 'buildkit wheelhouse'."
+        raise InputError(f"{record} is not the record of a wheelhouse.", cure) from None
 
 
 def dependencies_to_fetch(

@@ -106,14 +106,14 @@ def _describe(component: Component) -> dict[str, Any]:
         "name": component.name,
         "version": component.version,
         "purl": component.purl,
-        "licenses": _licences(component.licence),
+        "licenses": describe_licences(component.licence),
         "properties": [{"name": "buildkit:included", "value": component.how}],
         **_hashes(component.sha256),
     }
     return {key: value for key, value in fields.items() if value}
 
 
-def _licences(text: str) -> list[dict[str, Any]]:
+def describe_licences(text: str) -> list[dict[str, Any]]:
     try:
         return [{"expression": canonicalize_license_expression(text)}] if text else []
     except InvalidLicenseExpression:

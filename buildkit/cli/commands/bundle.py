@@ -4,18 +4,25 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from buildkit.cli import options
-from buildkit.cli.commands.run import VersionOption, WithOption
+from buildkit.cli.commands.run import RequirementsOption, VersionOption, WithOption
 from buildkit.cli.output import print_json, print_text
 from buildkit.cli.progress import reporting_context
 
 if TYPE_CHECKING:
     from buildkit.enclave import Bundle
 
-EXAMPLE = "buildkit bundle dist/catboost-*.whl --script train.py --include data"
+EXAMPLE = """
+    buildkit bundle -r requirements.txt --script train.py --include data
+    buildkit bundle dist/catboost-*.whl --script train.py
+"""
 
 
 def command(
-    wheels: Annotated[list[Path], typer.Argument(metavar="WHEEL...", help="What to install.")],
+    wheels: Annotated[
+        list[Path] | None,
+        typer.Argument(metavar="[WHEEL...]", help="Wheels to install, or a wheelhouse."),
+    ] = None,
+    files: RequirementsOption = None,
     profile: options.ProfileOption = "occlum",
     output: options.OutputOption = options.DEFAULT_OUTPUT,
     script: Annotated[
@@ -58,12 +65,13 @@ def command(
         require_occlum()
     with reporting_context(offline=offline, require_sandbox=require_sandbox) as context:
         bundle = bundle_wheels(
-            wheels,
+            wheels or (),
             profile,
             output=output,
             script=script,
             includes=includes or (),
             requirements=requirements or (),
+            requirement_files=files or (),
             python=python,
             threads=threads,
             headroom=headroom,

@@ -1,3 +1,5 @@
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -9,6 +11,15 @@ EXAMPLE = "buildkit run --profile occlum --with numpy -- python train.py"
 WithOption = Annotated[
     list[str] | None,
     typer.Option("--with", metavar="WHEEL|REQ", help="Install this too. Repeatable."),
+]
+RequirementsOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "-r",
+        "--requirement",
+        metavar="FILE",
+        help="A requirements file, pylock.toml or pyproject.toml. Repeatable.",
+    ),
 ]
 VersionOption = Annotated[
     str | None, typer.Option("--python", metavar="VERSION", help="Default: what the wheels allow.")
@@ -22,6 +33,7 @@ def command(
     ] = None,
     profile: ProfileOption = DEFAULT_PROFILE,
     requirements: WithOption = None,
+    files: RequirementsOption = None,
     python: VersionOption = None,
     offline: OfflineOption = False,
     require_sandbox: RequireSandboxOption = False,
@@ -33,7 +45,14 @@ def command(
 
     # A progress bar would keep drawing over the command's own output.
     context = Context(listener=PlainLines(), offline=offline, require_sandbox=require_sandbox)
+    wanted: Sequence[str | Path] = requirements or ()
+    if files and arguments:
+        from buildkit.wheelhouse import wheels_for
+
+        wanted, python = wheels_for(
+            files, profile, requirements=wanted, python=python, context=context
+        )
     exit_code = run_in_sandbox(
-        arguments or (), profile, requirements=requirements or (), python=python, context=context
+        arguments or (), profile, requirements=wanted, python=python, context=context
     )
     raise typer.Exit(exit_code)

@@ -1,0 +1,190 @@
+"""Making each package's wheel: taking it, repairing it or building it."""
+
+import os
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+from packaging.version import Version
+
+from buildkit.audit import Finding, Report, audit_paths
+from buildkit.binary.wheel import parse_metadata, read_metadata
+from buildkit.builder.api import run_plan
+from buildkit.builder.plan import Plan
+from buildkit.builder.planning import make_plan
+from buildkit.builder.record.lockfile import key_of, write_lock
+from buildkit.builder.settings import OPTIONS, Settings
+from buildkit.core.context import Context
+from buildkit.core.errors import BuildFailedError, CheckFailedError
+from buildkit.core.inputs import Ledger
+from buildkit.recipe.catalog import recipe_for_distribution
+from buildkit.repair import repair_wheel
+from buildkit.wheelhouse.order import Order, name_of, place_of
+from buildkit.wheelhouse.record import Package
+from buildkit.wheelhouse.supply import Supply
+from buildkit.wheelhouse.text import counted
+
+RELOCK = "the same command without --locked"
+
+
+@dataclass
+class Workshop:
+    context: Context
+    order: Order
+    supply: Supply
+    scratch: Path
+    template: Settings
+    """What every build is given, such as the number of jobs."""
+    locked: bool = False
+    _audits: dict[tuple[Path, ...], Report] = field(default_factory=dict)
+    _built: dict[str, Package] = field(default_factory=dict)
+
+    def path(self, package: Package) -> Path:
+        return self.supply.store / package.sha256 / package.wheel
+
+    def make(self, package: Package) -> Package:
+        """A wheel that has been made before is used again, unless its source may have changed."""
+        is_fixed = not package.is_changeable or (self.locked and "://" in package.origin.address)
+        if package.wheel and is_fixed and self.supply.kept(package.wheel, package.sha256):
+            return package
+        if package.action == "take":
+            self.supply.fetch_again(package.name, package.origin)
+            return self.take(package)
+        made = self.repair(package) if package.action == "repair" else self.build(package)
+        if self.locked and is_fixed and made.sha256 != package.sha256:
+            raise CheckFailedError(
+                f"{made.wheel} came out with other bytes than the locked ones.",
+                f"Either buildkit has changed, or the project's build is not reproducible. Accept "
+                f"the new wheel, keeping every release, with {RELOCK}.",
+            )
+        return made
+
+    def take(self, package: Package) -> Package:
+        return replace(package, wheel=package.origin.file, sha256=package.origin.sha256)
+
+    def repair(self, package: Package) -> Package:
+        """Raises if a fault remains."""
+        self.context.step(f"Repairing {package}")
+        pins = frozenset(package.inputs) if self.locked else None
+        context = replace(self.context, ledger=Ledger(pins, RELOCK, RELOCK))
+        repaired = repair_wheel(
+            self.supply.fetch_again(package.name, package.origin),
+            self.scratch / "repaired",
+            profile=self.order.profile,
+            provided=self.order.choices.provided,
+            context=context,
+        )
+        wheel = self.supply.keep(repaired.wheel)
+        return replace(
+            package,
+            wheel=wheel.name,
+            sha256=wheel.parent.name,
+            changes=tuple(it.replace(f"{context.home}{os.sep}", "") for it in repaired.changes),
+            inputs=tuple(sorted(context.ledger.used)),
+        )
+
+    def check(self, package: Package) -> None:
+        """Refuse a build that is known beforehand to be impossible."""
+        if package.action == "build":
+            self._plan(replace(self.context, listener=None), package)
+
+    def build(self, package: Package) -> Package:
+        """The result has the name, version and requirements that the new wheel states."""
+        if not (made := self._built.get(package.origin.address)):
+            made = self._built[package.origin.address] = self._build(package)
+        kept = ("name", "version", "wheel", "sha256", "requires", "inputs")
+        return replace(package, **{key: getattr(made, key) for key in kept})
+
+    def audit(self, packages: Sequence[Package]) -> dict[str, tuple[Finding, ...]]:
+        """The findings for each package, with all the wheels judged together."""
+        paths = tuple(map(self.path, packages))
+        if paths and paths not in self._audits:
+            self.context.step(f"Auditing {counted(len(paths), 'wheel')}")
+            provided = self.order.choices.provided
+            self._audits[paths] = audit_paths(paths, profile=self.order.profile, provided=provided)
+        artifacts = self._audits[paths].artifacts if paths else ()
+        return {
+            package.name: tuple(
+                replace(each, fix=each.fix.replace(f"{artifact.path.parent}{os.sep}", ""))
+                for each in artifact.findings
+            )
+            for package, artifact in zip(packages, artifacts, strict=True)
+            if artifact.findings
+        }
+
+    def faults(self, packages: Sequence[Package]) -> dict[str, Finding]:
+        """Each package's first error, unless the user vouches for its wheel."""
+        return {
+            name: each
+            for name, findings in self.audit(packages).items()
+            for each in reversed(findings)
+            if each.severity == "error" and name not in self.order.choices.take
+        }
+
+    def _build(self, package: Package) -> Package:
+        plan = self._plan(self.context, package)
+        built = run_plan(plan, self.scratch / "built", context=self.context)
+        wheel = self.supply.keep(built.path)
+        stated = parse_metadata(read_metadata(wheel))
+        name, version = canonicalize_name(stated.name), Version(stated.version)
+        is_published = package.origin.sha256 and package.version
+        if is_published and (name, Version(version.public)) != (
+            package.name,
+            Version(Version(package.version).public),
+        ):
+            raise BuildFailedError(
+                f"The source of {package} gave the wheel of {name} {version}.",
+                "Pin another release, or give a corrected source by its path.",
+            )
+        self.supply.learned[package.origin.address] = stated
+        return replace(
+            package,
+            name=name,
+            version=str(version),
+            wheel=wheel.name,
+            sha256=wheel.parent.name,
+            requires=normalised(stated.requirements),
+            inputs=built.inputs,
+        )
+
+    def _plan(self, context: Context, package: Package) -> Plan:
+        order, origin = self.order, package.origin
+        lines = [
+            line
+            for line in (*order.wanted, *order.constraints)
+            if name_of(line) == package.name
+            or place_of(line.requirement.url or "") == origin.address
+        ]
+        source: str | Path = Path(origin.address)
+        if origin.sha256:
+            source = self.supply.fetch_again(package.name, origin)
+        elif "://" in origin.address:  # the record's has no login
+            source = next(filter(None, (it.requirement.url for it in lines)), origin.address)
+        recipe = recipe_for_distribution(package.name)
+        is_for_gpu = recipe.cuda if recipe else package.name in order.choices.build
+        parse = OPTIONS["config_settings"].collect or list
+        settings = replace(
+            self.template,
+            source=source,
+            compute=order.choices.compute if is_for_gpu else None,
+            config_settings=parse([it for line in lines for it in line.config_settings]),  # type: ignore[arg-type]
+        )
+        if not self.locked:
+            return make_plan(context, settings)
+        key = key_of(make_plan(replace(context, listener=None), settings))
+        write_lock(lock := self.scratch / "buildkit.lock", {key: package.inputs})
+        return make_plan(context, replace(settings, lock=lock))
+
+
+def normalised(requirements: Iterable[str]) -> tuple[str, ...]:
+    """Spelt and ordered in one way, so that two lists can be compared."""
+
+    def one(text: str) -> str:
+        with suppress(InvalidRequirement):
+            return str(Requirement(text))
+        return text
+
+    return tuple(sorted(set(map(one, requirements))))

@@ -1,0 +1,148 @@
+"""The folder: what installs from it, what a rerun does to it, and its lock."""
+
+import json
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+from cyclonedx.schema import SchemaVersion
+from cyclonedx.validation.json import JsonStrictValidator
+from uv import find_uv_bin
+
+from buildkit import InputError, UnavailableError
+from buildkit.sandbox.dependencies import split_requests
+from buildkit.wheelhouse.text import describe
+from tests.support.indexes import sdist, wheel
+from tests.support.web import serving
+
+PYTHON = "{}.{}".format(*sys.version_info)
+
+
+@pytest.fixture(autouse=True)
+def projects(index):
+    wheel(index.folder, "top", "1", "leaf")
+    wheel(index.folder, "leaf", "1")
+
+
+def contents(folder):
+    return {each.name: each.read_bytes() for each in folder.iterdir()}
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "pip install --no-index --find-links wheels --require-hashes -r wheels/requirements.txt",
+        "uv pip install --no-index --find-links wheels --require-hashes -r wheels/requirements.txt",
+        "uv pip install --offline -r wheels/pylock.toml",
+    ],
+)
+def test_pip_and_uv_install_it(make, tmp_path, command):
+    make("top", python=PYTHON)
+    tool, *arguments = command.split()
+    start = [sys.executable, "-m", "pip"] if tool == "pip" else [find_uv_bin()]
+    arguments += [f"--python={sys.executable}"] if tool == "uv" else []
+    subprocess.run([*start, *arguments, "--target=site"], check=True)
+    assert {each.name for each in tmp_path.glob("site/*.py")} == {"top.py", "leaf.py"}
+
+
+def test_the_report_the_sbom_and_the_text(make, index, tmp_path):
+    sdist(index.folder, "leaf", "2")
+    house = make("top")
+    report = json.loads((tmp_path / "wheels/wheelhouse.json").read_text())
+    assert (report["schema"], report["complete"]) == (1, True)
+    assert report["packages"][0]["origin"]["address"] == f"{index.url}/leaf/leaf-1-py3-none-any.whl"
+    sbom = (tmp_path / "wheels/sbom.cdx.json").read_text()
+    assert JsonStrictValidator(SchemaVersion.V1_6).validate_str(sbom) is None
+    edge = {"ref": "pkg:pypi/top@1", "dependsOn": ["pkg:pypi/leaf@1"]}
+    assert edge in json.loads(sbom)["dependencies"]
+    assert describe(house, house.folder.relative_to(tmp_path)).splitlines()[:5] == [
+        "Package  Version  Action  Why",
+        "top      1        take    it is pure Python",
+        "leaf     1        take    passed over 2: it is published only as source",
+        "",
+        "wheels: 2 wheels for manylinux_2_17 and Python 3.11 (2 taken)",
+    ]
+
+
+def test_a_rerun_asks_nobody_and_mends_damage(make, index, tmp_path):
+    damaged = make(text="top").wheels[0]
+    before = contents(tmp_path / "wheels")
+    wheel(index.folder, "leaf", "2")
+    index.requests.clear()
+    damaged.write_bytes(b"cut short")
+    (tmp_path / "wheels/pylock.toml").unlink()
+    make(text="# The same, written in another way.\nTop\n")
+    assert (contents(tmp_path / "wheels"), index.requests) == (before, [])
+    make(text="top", upgrade=True)
+    assert [each.name for each in tmp_path.glob("wheels/leaf*")] == ["leaf-2-py3-none-any.whl"]
+
+
+def test_files_that_are_not_ours_are_left_alone(make, index, tmp_path):
+    (folder := tmp_path / "wheels").mkdir()
+    (folder / "notes.txt").write_text("mine")
+    shutil.copy(index.folder / "top/top-1-py3-none-any.whl", folder)
+    mine = contents(folder)
+    make("top")
+    make("leaf")
+    assert contents(folder).items() >= mine.items()
+    (folder / "top-1-py3-none-any.whl").write_text("another")
+    with pytest.raises(InputError, match=r"any\.whl was not written by buildkit"):
+        make("top")
+    with pytest.raises(InputError, match=r"requirements\.txt was not written by buildkit"):
+        make(text="top", output=".")
+    (folder / "requirements.txt").write_text("mine")
+    with pytest.raises(InputError, match=r"requirements\.txt has been edited"):
+        make("leaf")
+
+
+def test_locked_and_offline_give_the_same_bytes(make, index, private, tmp_path, monkeypatch):
+    make("top")
+    first, lock = contents(tmp_path / "wheels"), tmp_path / "wheels/wheelhouse.json"
+    wheel(index.folder, "leaf", "2")
+    index.requests.clear()
+    make("top", output="offline", context=replace(private, offline=True))
+    assert contents(tmp_path / "offline") == first
+    with serving(shutil.copytree(index.folder, tmp_path / "mirror")) as mirror:
+        monkeypatch.setenv("PIP_INDEX_URL", mirror.url)
+        make("top", output="far", lock=lock, context=replace(private, home=tmp_path / "home 2"))
+        assert (contents(tmp_path / "far"), index.requests) == (first, [])
+        wheel(mirror.folder, "leaf", "1", text="# replaced")
+        with pytest.raises(UnavailableError, match=r"No index has leaf-1.* with the checksum"):
+            make("top", output="x", lock=lock, context=replace(private, home=tmp_path / "home 3"))
+    with pytest.raises(InputError, match="does not match:\n    only now: leaf>=2"):
+        make("top", "leaf>=2", locked=True)
+    with pytest.raises(InputError, match="There is no lock file"):
+        make("top", output="new", locked=True)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"schema": 2}, "newer than this buildkit"),
+        ({"files": {"../mine": "0" * 64}}, "not the record of a wheelhouse"),
+    ],
+)
+def test_a_record_that_cannot_be_used(make, tmp_path, change, words):
+    make("top")
+    record = tmp_path / "wheels/wheelhouse.json"
+    record.write_text(json.dumps(json.loads(record.read_text()) | change))
+    with pytest.raises(InputError, match=words):
+        make("leaf")
+
+
+@pytest.mark.parametrize("file", ["requirements.txt", "pylock.toml"])
+def test_its_own_files_serve_as_input_with_no_index(make, index, file):
+    first = make("top")
+    index.requests.clear()
+    second = make(requirement_files=[f"wheels/{file}"], output="again")
+    assert [it.sha256 for it in second.packages] == [it.sha256 for it in first.packages]
+    assert not index.requests
+
+
+def test_with_takes_its_wheels_but_for_those_given_apart(make, tmp_path):
+    make("top")
+    own = wheel(tmp_path, "top", "2")
+    given, _ = split_requests([own, "wheels"])
+    assert [each.path.name for each in given] == [own.name, "leaf-1-py3-none-any.whl"]
