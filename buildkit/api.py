@@ -4,8 +4,10 @@ from buildkit.audit import Finding, Report, audit_paths
 from buildkit.builder.api import build_library, build_wheel, plan_wheel, run_plan, run_plans
 from buildkit.builder.batch import Outcome
 from buildkit.builder.fetching import fetch_inputs, lock_inputs
-from buildkit.builder.hooks import Build, NextStep
+from buildkit.builder.hooks import Bindings, Build, NextStep
+from buildkit.builder.jar_test import smoke_test_jar
 from buildkit.builder.outputs import BuiltWheel
+from buildkit.builder.outputs.jar import BuiltJar
 from buildkit.builder.outputs.library import BuiltLibrary
 from buildkit.builder.plan import Plan
 from buildkit.builder.smoke import smoke_test
@@ -33,6 +35,7 @@ from buildkit.explain import explain_file, explain_text
 from buildkit.recipe.catalog import list_recipes, load_recipe
 from buildkit.recipe.model import Recipe
 from buildkit.repair import Repaired, repair_wheel
+from buildkit.repair.jars import RepairedJar, repair_jar
 from buildkit.sandbox import SmokeResult, run_in_sandbox
 from buildkit.targets.loading import list_profiles, load_profile
 from buildkit.targets.merging import merge_profiles
@@ -41,9 +44,11 @@ from buildkit.targets.profile import Profile
 from buildkit.toolchain.render import Rendered, render_toolchain
 
 __all__ = [
+    "Bindings",
     "Build",
     "BuildFailedError",
     "BuildkitError",
+    "BuiltJar",
     "BuiltLibrary",
     "BuiltWheel",
     "Bundle",
@@ -63,6 +68,7 @@ __all__ = [
     "Recipe",
     "Rendered",
     "Repaired",
+    "RepairedJar",
     "Report",
     "SmokeResult",
     "UnavailableError",
@@ -90,6 +96,7 @@ __all__ = [
     "probe_script",
     "prune_cache",
     "render_toolchain",
+    "repair_jar",
     "repair_wheel",
     "run_in_sandbox",
     "run_instance",
@@ -97,5 +104,6 @@ __all__ = [
     "run_plans",
     "set_up_worker",
     "smoke_test",
+    "smoke_test_jar",
     "verify_cache",
 ]

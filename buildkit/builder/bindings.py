@@ -38,7 +38,7 @@ def bindings_of(plan: Plan, source: Path | None) -> Bindings:
 
 def fetch_java_side(context: Context, plan: Plan, source: Path) -> JavaSide:
     bindings, platform = bindings_of(plan, source), nd4j.platform_name(plan.profile.arch)
-    artifact, jdk = Coordinates.parse(bindings.artifact), get_jdk(context)
+    artifact, jdk = replace(Coordinates.parse(bindings.artifact), alone=True), get_jdk(context)
     if plan.test:
         get_target_jdk(context, plan.profile, None)
     jars = fetch_jars(context, [artifact], platform)

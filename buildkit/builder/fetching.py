@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from buildkit.builder.bindings import fetch_java_side
 from buildkit.builder.cross_tools import fetch_for_tools
 from buildkit.builder.drivers import choose_driver
 from buildkit.builder.environment import ask_for_dependencies, prepare_environment
@@ -35,6 +36,8 @@ def _fetch(context: Context, plan: Plan) -> list[Input]:
         environment = prepare_environment(context, plan, workspace, project)
         if plan.borrows_tools:
             fetch_for_tools(context, plan)
+        if plan.settings.jar:
+            fetch_java_side(context, plan, project.cmake_folder)
         if plan.test:
             if (needed := stated_dependencies(project)) is None:
                 needed = ask_for_dependencies(project, environment)

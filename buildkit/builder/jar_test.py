@@ -120,11 +120,11 @@ def _loading_plan(libraries: Sequence[Binary], jars: ClassPath) -> tuple[list[st
         order = _dependencies_first(library, libraries, [])
         if any(GPU_DRIVER.fullmatch(name) for each in order for name in each.elf.needed):
             remarks.append(f"{library.path} was not loaded, since it needs NVIDIA's driver.")
-        elif nd4j.is_spare_cuda_binding(library.path) and jars.natives(nd4j.CUDA.jni):
+        elif jars.is_spare(library):
             remarks.append(f"{library.path} was not loaded, since ND4J starts without it.")
         else:
             owner = classes.most_common(1)[0][0] if classes else ""
-            if owner and not jars.find_class(owner):
+            if owner and library in jars.jars[0].binaries and not jars.find_class(owner):
                 remarks.append(f"{owner} is not on the class path. Add its jar with --class-path.")
             lines.append("\t".join([owner, *(each.path for each in order)]) + "\n")
     return lines, remarks

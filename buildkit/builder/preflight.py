@@ -2,6 +2,7 @@
 
 import re
 
+from buildkit.builder.bindings import bindings_of
 from buildkit.builder.checks import is_turned_off
 from buildkit.builder.hooks import call_hook
 from buildkit.builder.native.libraries import choose_libraries
@@ -28,11 +29,15 @@ def check_plan(context: Context, plan: Plan) -> None:
     _check_target(plan)
     _check_cpus(context, plan)
     _check_runtimes(plan, needs_cxx=False, needs_openmp=bool(plan.recipe.cmake.openmp_option))
+    if plan.settings.jar and not plan.source.local:
+        bindings_of(plan, None)
 
 
 def check_source(context: Context, plan: Plan, project: Project) -> None:
     if warning := call_hook(plan, "check", plan, project.cmake_folder):
         context.warn(warning)
+    if plan.settings.jar:
+        bindings_of(plan, project.cmake_folder)
     top = project.cmake_folder / "CMakeLists.txt"
     if plan.libc.kind == "musl" and plan.compiler.cc and top.is_file():
         cmake = re.sub("#.*", "", read_text(top))

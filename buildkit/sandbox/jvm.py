@@ -127,11 +127,11 @@ def _keep_runtimes_private(theirs: Path, home: Path, sandbox: Sandbox) -> None:
             needs = {need.version for need in facts.needs_by_library.get(name, ())}
             if name in has and needs.issubset(has[name]):
                 continue
-            if not (copy := library.with_name(f"jdk-{name}")).exists():
+            if not (copy := home / f"lib/jdk-{name}").exists():
                 link_file(theirs / name, copy)
                 _patch_copy(copy, "--set-soname", copy.name)
                 pending.append(copy)
-            _patch_copy(library, "--replace-needed", name, f"$ORIGIN/{copy.name}")
+            _patch_copy(library, "--replace-needed", name, copy.name)
 
 
 def _patch_copy(file: Path, *change: str) -> None:

@@ -35,6 +35,8 @@ class Coordinates:
     artifact: str
     version: str
     classifier: str | None = None
+    alone: bool = False
+    """Without the classifier jar of its own that its pom may bring."""
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -42,7 +44,7 @@ class Coordinates:
             raise InputError(
                 f"'{text}' does not name a jar.", "Write GROUP:ARTIFACT:VERSION[:CLASSIFIER]."
             )
-        return cls(*match.groups())
+        return cls(match[1], match[2], match[3], match[4])
 
     def __str__(self) -> str:
         return ":".join(filter(None, (self.group, self.artifact, self.version, self.classifier)))
@@ -55,8 +57,14 @@ class Coordinates:
     def as_dependency(self) -> str:
         parts = {"groupId": self.group, "artifactId": self.artifact, "version": self.version}
         parts |= {"classifier": self.classifier} if self.classifier else {}
-        inner = "".join(f"<{tag}>{text}</{tag}>" for tag, text in parts.items())
-        return f"<dependency>{inner}</dependency>"
+        if self.alone:
+            itself = _elements(groupId=self.group, artifactId=self.artifact)
+            parts["exclusions"] = _elements(exclusion=itself)
+        return _elements(dependency=_elements(**parts))
+
+
+def _elements(**parts: str) -> str:
+    return "".join(f"<{tag}>{text}</{tag}>" for tag, text in parts.items())
 
 
 def fetch_jars(context: Context, wanted: Sequence[Coordinates], platform: str) -> list[Path]:
@@ -64,7 +72,7 @@ def fetch_jars(context: Context, wanted: Sequence[Coordinates], platform: str) -
 
     Of JavaCPP's native libraries, only those for `platform` are fetched.
     """
-    group = " ".join(map(str, wanted))
+    group, wanted = " ".join(map(str, wanted)), list(wanted)
 
     def fill(entry: Path, pins: Sequence[Input]) -> list[Input]:
         context.require_network(group)
@@ -74,7 +82,7 @@ def fetch_jars(context: Context, wanted: Sequence[Coordinates], platform: str) -
         with context.scratch() as project:
             dependencies = "".join(each.as_dependency for each in wanted)
             (project / "pom.xml").write_text(_POM.format(dependencies))
-            program, env = _find_maven(context)
+            program, env = find_maven(context)
             result = process.run([program, "-B", "-q", *options, _COPY], env=env, cwd=project)
         if not result.ok:
             errors = re.findall(r"\[ERROR\] (.*\S)", result.output)[:1] or [result.tail(5)]
@@ -86,7 +94,7 @@ def fetch_jars(context: Context, wanted: Sequence[Coordinates], platform: str) -
             Input("maven", group, jar.name, "", file_digest(jar)) for jar in entry.glob("*.jar")
         ]
 
-    name = f"maven-{wanted[0].artifact}-{fingerprint(group, platform)}"
+    name = f"maven-{wanted[0].artifact}-{fingerprint(wanted, platform)}"
     return sorted(context.pinned("downloads", name, ("maven", group), fill).glob("*.jar"))
 
 
@@ -98,7 +106,7 @@ def find_fetched(jars: Sequence[Path], group: str, artifact: str) -> Coordinates
     return Coordinates(group, artifact, min(versions, key=len)) if versions else None
 
 
-def _find_maven(context: Context) -> tuple[Path, dict[str, str]]:
+def find_maven(context: Context) -> tuple[Path, dict[str, str]]:
     """The user's own comes first, since it may have settings and certificates of their company."""
     env = dict(os.environ)
     options = [*QUICK_START]

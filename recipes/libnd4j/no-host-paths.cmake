@@ -21,3 +21,13 @@ endfunction()
 
 cmake_language(DEFER DIRECTORY "${CMAKE_SOURCE_DIR}"
                CALL buildkit_drop_host_paths "${CMAKE_SOURCE_DIR}")
+
+# config.h is delivered with the library, and would name these folders of the build machine.
+set(template "${CMAKE_SOURCE_DIR}/include/config.h.in")
+if(EXISTS "${template}")
+  file(READ "${template}" original)
+  string(REGEX REPLACE "(@|[$][{])(OPENBLAS|FLATBUFFERS)_PATH(@|[}])" "" neutral "${original}")
+  if(NOT neutral STREQUAL original)
+    file(WRITE "${template}" "${neutral}")
+  endif()
+endif()

@@ -2,6 +2,7 @@
 
 import subprocess
 
+from tests.support.nd4j_modules import modules
 from tests.support.projects import CUDA_PROJECT, write_tree
 
 CLONED = {"flatbuffers": "", "cpu_features": ".cpu_features", "onednn": ".onednn"}
@@ -22,9 +23,12 @@ DOWNLOAD = """
 TOP = """
     cmake_minimum_required(VERSION 3.15)
     project(libnd4j)
+    set(CMAKE_CXX_STANDARD 11)
+    set(FLATBUFFERS_PATH "${CMAKE_BINARY_DIR}/flatbuffers-src")
     set(CMAKE_INSTALL_PREFIX "$ENV{ND4J_HOME}/nowhere" CACHE PATH "" FORCE)
     set(CMAKE_CXX_FLAGS_RELEASE "-O3 -fPIC -D_RELEASE=true")
     include_directories(/usr/include /usr/local/include include "${CMAKE_BINARY_DIR}/include")
+    include_directories(include/memory)
     link_directories(/usr/local/lib /usr/lib /lib)
 
     function(clone name file)
@@ -80,11 +84,13 @@ BLAS = """
       string(APPEND CMAKE_CXX_FLAGS " -march=${SD_ARCH}")
     endif()
     file(WRITE "${OP_OUTPUT_FILE}" "#define SD_ALL_OPS 1\\n")
+    add_definitions("-DTOOLS=\\"${CMAKE_COMMAND}\\"")
+    file(GLOB_RECURSE SOURCES ../include/*.cpp)
     if(SD_CPU)
-      add_library(samediff_obj OBJECT ../include/legacy/NativeOps.cpp)
+      add_library(samediff_obj OBJECT ${SOURCES})
     elseif(SD_CUDA AND CUDA_FOUND)
       string(APPEND CMAKE_CUDA_FLAGS " -w -Xfatbin -compress-all -Xcompiler=-fPIC")
-      add_library(samediff_obj OBJECT ../include/legacy/NativeOps.cpp ../include/legacy/kernel.cu)
+      add_library(samediff_obj OBJECT ${SOURCES} ../include/legacy/kernel.cu)
       target_compile_definitions(samediff_obj PRIVATE SD_CUDA)
     else()
       return()
@@ -118,9 +124,43 @@ NEWER_ARCHITECTURES = """
     set(CUDA_LIBRARIES ${CUDA_CUDART_LIBRARY})
 """
 
-NATIVE_OPS = """
+CONFIG = """
+    #cmakedefine HAVE_ONEDNN
+    #cmakedefine HAVE_CUDNN
+    #cmakedefine OPENBLAS_PATH "@OPENBLAS_PATH@"
+    #cmakedefine FLATBUFFERS_PATH "@FLATBUFFERS_PATH@"
+"""
+
+HEADER = """
+    #include <Workspace.h>
     #include <config.h>
     #include <flatbuffers.h>
+    extern "C" const char* buildInfo();
+    extern "C" double dot(int n, double* x);
+"""
+
+OPS = {
+    "CustomOperations.h": """
+        #pragma once
+        #include <string>
+        #ifdef OWN_SETTING
+        #define SETTING_WAS_SEEN
+        #endif
+    """,
+    "generic/add.cpp": """
+        #include <ops/declarable/CustomOperations.h>
+        extern "C" const char* tools() { return TOOLS; }
+    """,
+    "generic/odd.cpp": """
+        #define OWN_SETTING
+        #include <ops/declarable/CustomOperations.h>
+        #ifndef SETTING_WAS_SEEN
+        #error The header was read too early
+        #endif
+    """,
+}
+
+NATIVE_OPS = """
     #include <generated/include_ops.h>
     #include <legacy/NativeOps.h>
     #include <string>
@@ -139,6 +179,9 @@ NATIVE_OPS = """
     const char* buildInfo() {
         static const std::string info = std::string("GCC: " __VERSION__)
             + " glibc 2." + std::to_string(__GLIBC_MINOR__)
+    #ifndef __OPTIMIZE__
+            + " unoptimised"
+    #endif
     #ifdef HAVE_ONEDNN
             + " HAVE_ONEDNN"
     #endif
@@ -169,15 +212,17 @@ def write_deeplearning4j(folder, *, newer=False):
         "CMakeLists.txt": TOP.replace("@ARCHITECTURES@", file),
         f"cmake/{file}": NEWER_ARCHITECTURES if newer else OLDER_ARCHITECTURES,
         "blas/CMakeLists.txt": BLAS,
-        "include/config.h.in": "#cmakedefine HAVE_ONEDNN\n#cmakedefine HAVE_CUDNN\n",
-        "include/legacy/NativeOps.h": 'extern "C" const char* buildInfo();\n',
+        "include/config.h.in": CONFIG,
+        "include/legacy/NativeOps.h": HEADER,
+        "include/memory/Workspace.h": "\n",
         "include/legacy/NativeOps.cpp": NATIVE_OPS,
-        "include/legacy/kernel.cu": CUDA_PROJECT["tiny.cu"],
+        "include/legacy/kernel.cu": "#include <curand.h>\n#include <string>\n"
+        + CUDA_PROJECT["tiny.cu"],
+        **{f"include/ops/declarable/{name}": text for name, text in OPS.items()},
         **{f"CMakeLists.txt{s}.in": DOWNLOAD.replace("@NAME@", name) for name, s in CLONED.items()},
     }
     write_tree(folder / "libnd4j", files)
-    pom = "<project><artifactId>nd4j-cuda-11.6</artifactId></project>\n"
-    return write_tree(folder, {"pom.xml": "<project/>\n", "nd4j/nd4j-cuda/pom.xml": pom})
+    return write_tree(folder, modules("12.9" if newer else "11.6"))
 
 
 def write_repositories(folder):

@@ -46,7 +46,7 @@ public class LoadLibraries {
         try {
             Class.forName(owner);
         } catch (ClassNotFoundException | LinkageError | RuntimeException error) {
-            if (causes(error).stream().anyMatch(each -> FROM_DYNAMIC_LOADER.matcher(each).find())) {
+            if (isFaultOfItsLoader(error)) {
                 throw new LinkageError(owner + " cannot load it", error);
             }
             List<String> causes = causes(error);
@@ -61,6 +61,21 @@ public class LoadLibraries {
             System.out.println("  through " + owner);
         }
         return loaded;
+    }
+
+    /** It is not if classes are absent, or if the class leaves the unpacking to its user. */
+    private static boolean isFaultOfItsLoader(Throwable error) {
+        Throwable root = error;
+        while (root.getCause() != null) {
+            root = root.getCause();
+        }
+        if (causes(error).stream().anyMatch(each -> FROM_DYNAMIC_LOADER.matcher(each).find())) {
+            return true;
+        }
+        if (root instanceof UnsatisfiedLinkError) {
+            return Arrays.toString(root.getStackTrace()).contains("org.bytedeco.javacpp.Loader");
+        }
+        return !(root instanceof ClassNotFoundException);
     }
 
     private static void loadDirectly(List<String> resources) throws IOException {

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from buildkit.audit.java import nd4j
-from buildkit.binary import Artifact
+from buildkit.binary import Artifact, Binary
 from buildkit.binary.java import parse_properties
 from buildkit.binary.loader import Link
 
@@ -78,6 +78,13 @@ class ClassPath:
         return any(
             self.holds(name, requester.elf.machine)
             for name in (link.name, nd4j.LINKED_BY_JAVACPP.get(link.name, link.name))
+        )
+
+    def is_spare(self, library: Binary) -> bool:
+        """Whether it is a preset's binding that ND4J brings along, and starts without."""
+        return "org/bytedeco/" in library.path and any(
+            re.fullmatch(backend.spare, library.name) and self.natives(backend.jni)
+            for backend in nd4j.BACKENDS
         )
 
     def holds(self, library: str, machine: str) -> bool:

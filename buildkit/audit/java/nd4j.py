@@ -26,7 +26,6 @@ LINKED_BY_JAVACPP = {"libopenblas_nolapack.so.0": "libopenblas.so.0"}
 """Names that it makes as symbolic links when it unpacks."""
 PRELOADED_BY_ND4J = ("libgomp.so.1",)
 """What its presets have JavaCPP unpack from the classifier jar, beyond libnd4j itself."""
-_CUDA_BINDINGS_IN_USE = ("libjnicuda.so", "libjnicudart.so", "libjnicublas.so", "libjnicusolver.so")
 _EXTENDED_FOLDER = re.compile(r"(org/nd4j/.*/linux-[^/-]+)-[^/]+")
 
 CUDA_PRESETS = {
@@ -55,6 +54,8 @@ class Backend:
     """The one that it cannot start without."""
     preset_jni: str
     """A pattern."""
+    spare: str
+    """A pattern of the bindings that come along with it, and are loaded only if a program asks."""
 
 
 CPU = Backend(
@@ -64,6 +65,7 @@ CPU = Backend(
     "jnind4jcpu",
     "openblas",
     "jniopenblas(?:_nolapack)?",
+    r"libjnimkl\w*\.so",
 )
 CUDA = Backend(
     "nd4j-cuda",
@@ -72,6 +74,7 @@ CUDA = Backend(
     "jnind4jcuda",
     "cuda",
     "jnicuda(?:rt)?",
+    r"libjni(?!(?:cuda|cudart|cublas|cusolver)\.)(?:cu|nccl|npp|nv)\w*\.so",
 )
 BACKENDS = (CPU, CUDA)
 
@@ -97,10 +100,3 @@ def without_extension(folder: str) -> str:
     """One of ND4J's folders of libraries, with linux-x86_64 in place of linux-x86_64-avx2."""
     match = _EXTENDED_FOLDER.fullmatch(folder)
     return match[1] if match else folder
-
-
-def is_spare_cuda_binding(path: str) -> bool:
-    """The preset binds every library of CUDA, and each binding is loaded only when it is used."""
-    name = path.rpartition("/")[2]
-    is_binding = "org/bytedeco/" in path and name.startswith(("libjnicu", "libjninv", "libjninpp"))
-    return (is_binding or name == "libjninccl.so") and name not in _CUDA_BINDINGS_IN_USE

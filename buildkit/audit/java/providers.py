@@ -23,10 +23,9 @@ def with_jar_provider(missing: Finding, jars: ClassPath, link: Link) -> Finding:
         classifier = nd4j.platform_name(requester.elf.machine)
         fix = f"depend on org.bytedeco:openblas with <classifier>{classifier}</classifier>"
         return replace(missing, fix=fix, severity=missing.severity if jars.is_assembled else "note")
-    if not cuda_library(name):
-        return missing
-    missing = replace(missing, fix=_redistributable(jars, name))
-    if nd4j.is_spare_cuda_binding(requester.path) and jars.natives(nd4j.CUDA.jni):
+    if cuda_library(name):
+        missing = replace(missing, fix=_redistributable(jars, name))
+    if jars.is_spare(requester):
         message = f"{missing.message}; ND4J starts without it"
         return replace(missing, message=message, severity="note")
     return missing

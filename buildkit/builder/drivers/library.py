@@ -11,6 +11,7 @@ from buildkit.audit.auditing import load_target
 from buildkit.audit.cuda_libraries import cuda_library
 from buildkit.audit.dependencies import GPU_DRIVER
 from buildkit.binary.elf import facts_of
+from buildkit.builder.bindings import fetch_java_side
 from buildkit.builder.drivers import Compiled, Job, cmake
 from buildkit.builder.hooks import call_hook
 from buildkit.builder.plan import Plan
@@ -30,9 +31,15 @@ def accepts(plan: Plan, project: Project) -> bool:
 
 
 def build(job: Job, output: Path) -> Compiled:
-    plan, configured, module = job.plan, cmake.configure(job), module_name(job.plan)
+    context, plan, module = job.runner.context, job.plan, module_name(job.plan)
+    if plan.settings.jar:  # first, so that a lack costs no compile time
+        aside = replace(context, ledger=context.ledger.aside())
+        fetch_java_side(aside, plan, job.project.cmake_folder)
+    if estimate := call_hook(plan, "estimate", plan):
+        context.note(estimate)
+    configured = cmake.configure(job)
     configured.compile(plan.recipe.cmake.targets)
-    job.runner.context.step(f"Packaging {plan.recipe.name}")
+    context.step(f"Packaging {plan.recipe.name}")
     (package := job.workspace.empty("library") / module).mkdir()
     _stage(job, configured.runner, package)
     if plan.as_library:

@@ -52,14 +52,14 @@ class BuiltJar:
 
     @property
     def maven_dependencies(self) -> list[str]:
-        return [each.as_dependency for each in (self._classes, self.artifact, *self.presets)]
+        return [each.as_dependency for each in (self.artifact, self._classes, *self.presets)]
 
     @property
     def gradle_dependencies(self) -> list[str]:
-        """In the spelling that Groovy and Kotlin share."""
+        """In the spelling that Groovy and Kotlin share. Ours comes first, and so wins."""
         file = re.sub(r'[\\"$]', r"\\\g<0>", str(self.path))
         presets = (f'runtimeOnly("{each}")' for each in self.presets)
-        return [f'implementation("{self._classes}")', f'runtimeOnly(files("{file}"))', *presets]
+        return [f'implementation(files("{file}"))', f'implementation("{self._classes}")', *presets]
 
     @property
     def _classes(self) -> Coordinates:

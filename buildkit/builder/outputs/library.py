@@ -15,6 +15,7 @@ from buildkit.binary import read_artifact
 from buildkit.builder.drivers.library import LINKS, LOADER, module_name
 from buildkit.builder.hooks import Build, NextStep, call_hook
 from buildkit.builder.outputs import BuiltWheel, write_report
+from buildkit.builder.outputs.jar import BuiltJar, make_jar
 from buildkit.builder.plan import Plan, Workspace
 from buildkit.builder.runner import Runner
 from buildkit.builder.source.tree import LIBRARY_REPORT as REPORT
@@ -38,6 +39,7 @@ class BuiltLibrary:
     """Where to run the next step: the user's own tree, or else the copy in the cache."""
     products: Report | None = None
     """The audit of what the next step made, if it was run."""
+    jar: BuiltJar | None = None
 
     @property
     def next_command(self) -> str | None:
@@ -57,6 +59,7 @@ class BuiltLibrary:
             "files": list(self.files),
             "next_command": self.next_command,
             "products": self.products.to_json()["artifacts"] if self.products else [],
+            "jar": self.jar.to_json() if self.jar else None,
         }
 
 
@@ -66,19 +69,26 @@ class LibraryOutput:
 
     def check(self, plan: Plan, folder: Path) -> None:
         if self.run_next:
-            _check_next_programs(plan)
+            _check_next_step(plan)
         _earlier_files(folder / _folder_name(plan))
 
     def publish(
         self, context: Context, built: BuiltWheel, workspace: Workspace, folder: Path
     ) -> BuiltLibrary:
-        plan, folder = built.plan, folder / _folder_name(built.plan)
-        files = _unpack_into(folder, built, workspace.empty("unpacked"))
-        library = _with_report(BuiltLibrary(folder, files, built))
-        if plan.recipe.hooks:
-            library = _with_report(_with_next_step(context, workspace, library))
+        plan, home = built.plan, folder / _folder_name(built.plan)
+        files = _unpack_into(home, built, workspace.empty("unpacked"))
+        library = _with_report(BuiltLibrary(home, files, built))
+        if not plan.recipe.hooks:
+            return library
+        build = _as_hooks_see(context, plan, workspace)
+        library = _with_report(_with_next_step(build, workspace, library))
+        if plan.settings.jar:
+            jar = make_jar(context, build, workspace, home, folder)
+            library = _with_report(replace(library, jar=jar))
         if self.run_next and library.next_step:
-            products = _run(context, plan, workspace.tree, library.next_step, built.log, folder)
+            products = run_next_step(
+                context, plan, workspace.tree, library.next_step, built.log, home
+            )
             files = (*library.files, *(each.path.name for each in products.artifacts))
             library = _with_report(replace(library, files=files, products=products))
         return library
@@ -88,7 +98,7 @@ def _folder_name(plan: Plan) -> str:
     return "-".join([module_name(plan), *(["cuda"] if plan.cuda else []), *plan.features])
 
 
-def _check_next_programs(plan: Plan) -> None:
+def _check_next_step(plan: Plan) -> None:
     if not (plan.recipe.hooks and plan.recipe.library):
         raise InputError(f"{plan.recipe.name} has no next step to run.", "Leave the option out.")
     for program in plan.recipe.library.next_programs:
@@ -97,6 +107,10 @@ def _check_next_programs(plan: Plan) -> None:
                 f"The step after the build needs {program}, which is not on PATH.",
                 "Install it, or leave the option out and run the printed command elsewhere.",
             )
+    if (local := plan.source.local) is None:
+        call_hook(plan, "check_next_step", plan, None)
+    elif local.is_dir():
+        call_hook(plan, "check_next_step", plan, plan.find_project(local, local).cmake_folder)
 
 
 def _with_report(library: BuiltLibrary) -> BuiltLibrary:
@@ -144,12 +158,15 @@ def _files_in(folder: Path) -> list[Path]:
     return sorted(each for each in folder.rglob("*") if each.is_symlink() or each.is_file())
 
 
-def _with_next_step(context: Context, workspace: Workspace, library: BuiltLibrary) -> BuiltLibrary:
-    plan, quiet = library.build.plan, replace(context, listener=None)
+def _as_hooks_see(context: Context, plan: Plan, workspace: Workspace) -> Build:
+    quiet = replace(context, listener=None)
     toolchain = get_toolchain(quiet, plan.profile, plan.compiler, plan.libc, plan.cuda)
     project = plan.find_project(workspace.tree, workspace.tree)
-    build = Build(plan, toolchain, project.cmake_folder, workspace.build)
-    before = set(_files_in(library.path))
+    return Build(plan, toolchain, project.cmake_folder, workspace.build)
+
+
+def _with_next_step(build: Build, workspace: Workspace, library: BuiltLibrary) -> BuiltLibrary:
+    plan, before = build.plan, set(_files_in(library.path))
     step: NextStep | None = call_hook(plan, "next_step", build, library.path)
     added = (
         str(each.relative_to(library.path))
@@ -160,7 +177,7 @@ def _with_next_step(context: Context, workspace: Workspace, library: BuiltLibrar
     return replace(library, files=(*library.files, *added), next_step=step, tree=tree)
 
 
-def _run(
+def run_next_step(
     context: Context, plan: Plan, tree: Path, step: NextStep, log: Path, folder: Path
 ) -> Report:
     """In the caller's environment, which holds the settings of tools such as Maven."""

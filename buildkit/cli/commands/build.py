@@ -7,9 +7,13 @@ from buildkit.cli.options import DEFAULT_OUTPUT, Format, FormatOption, OutputOpt
 from buildkit.cli.planning import Request, with_settings
 
 if TYPE_CHECKING:
+    from buildkit.builder.outputs.jar import BuiltJar
     from buildkit.builder.outputs.library import BuiltLibrary
 
-EXAMPLE = "buildkit build libxgboost --profile manylinux_2_17"
+EXAMPLE = """
+    buildkit build libxgboost --profile manylinux_2_17
+    buildkit build libnd4j --profile manylinux_2_17 --jar
+"""
 
 
 @with_settings(without=["as_library"])
@@ -33,5 +37,21 @@ def command(
 def _lines(library: "BuiltLibrary") -> list[str]:
     lines = [*describe_checks(library.build), *library.build.timing.describe()]
     if library.products:
-        return lines + [f"made and audited: {each.path}" for each in library.products.artifacts]
-    return lines + ([f"next: {library.next_command}"] if library.next_command else [])
+        lines += [f"made and audited: {each.path}" for each in library.products.artifacts]
+    elif library.next_command and not library.jar:
+        lines.append(f"next: {library.next_command}")
+    return lines + (_jar_lines(library.jar) if library.jar else [])
+
+
+def _jar_lines(jar: "BuiltJar") -> list[str]:
+    return [
+        f"jar: {jar.path}",
+        *(f"  {each.severity}: {each.file}: {each.message}" for each in jar.audit.findings),
+        f"  test: {jar.test.summary if jar.test else 'not run (--no-test)'}",
+        "For Maven, run:",
+        f"  {jar.install_command}",
+        f"and put these in place of every dependency on {jar.artifact.artifact} or its -platform:",
+        *(f"  {each}" for each in jar.maven_dependencies),
+        "Or, for Gradle:",
+        *(f"  {each}" for each in jar.gradle_dependencies),
+    ]

@@ -1,17 +1,20 @@
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from buildkit.cli import options
 from buildkit.cli.commands.audit import ProvidedOption, TargetOption
+from buildkit.cli.commands.test import ClassPathOption
 from buildkit.cli.output import print_json, print_text
 
 EXAMPLE = "buildkit repair lightgbm-*.whl --profile manylinux_2_28 -o dist"
 
 
 def command(
-    wheel: Annotated[Path, typer.Argument(metavar="WHEEL", help="It is left unchanged.")],
+    file: Annotated[
+        Path, typer.Argument(metavar="FILE", help="A wheel or jar. It is left as it is.")
+    ],
     profile: TargetOption = None,
     compute: options.ComputeOption = None,
     library_dirs: Annotated[
@@ -26,25 +29,35 @@ def command(
         ),
     ] = None,
     provided: ProvidedOption = None,
+    class_path: ClassPathOption = None,
     output: options.OutputOption = options.DEFAULT_OUTPUT,
     output_format: options.FormatOption = options.Format.TEXT,
 ) -> None:
-    """Bundle a wheel's libraries, and mend its rpaths and tag."""
+    """Bundle the libraries of a wheel or jar, and mend its rpaths and tag."""
     from buildkit.audit.formats.text import as_text, format_text
+    from buildkit.core.errors import InputError
     from buildkit.repair import repair_wheel
     from buildkit.repair.bundling import host_library_dirs
+    from buildkit.repair.jar_files import is_jar
+    from buildkit.repair.jars import repair_jar
 
-    repaired = repair_wheel(
-        wheel,
-        output,
-        profile=profile,
-        library_dirs=library_dirs or host_library_dirs(),
-        provided=provided or (),
-        compute=options.joined(compute),
-    )
-    if output_format is options.Format.JSON:
-        print_json(**repaired.report.to_json(), wheel=repaired.wheel, changes=repaired.changes)
+    how: dict[str, Any] = {
+        "profile": profile,
+        "library_dirs": library_dirs or host_library_dirs(),
+        "provided": provided or (),
+        "compute": options.joined(compute),
+    }
+    if is_jar(file):
+        jar = repair_jar(file, output, class_path=class_path or (), **how)
+        written, report, changes = {"jar": jar.jar}, jar.report, jar.changes
+    elif class_path:
+        raise InputError(f"{file} is no jar.", "Leave out --class-path.")
     else:
-        print_text(format_text(repaired.report))
-        for change in repaired.changes:
+        wheel = repair_wheel(file, output, **how)
+        written, report, changes = {"wheel": wheel.wheel}, wheel.report, wheel.changes
+    if output_format is options.Format.JSON:
+        print_json(**report.to_json(), **written, changes=changes)
+    else:
+        print_text(format_text(report))
+        for change in changes:
             print_text(f"  Changed {as_text(change)}")

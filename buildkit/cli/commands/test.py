@@ -1,4 +1,5 @@
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -8,45 +9,79 @@ from buildkit.cli import options
 from buildkit.cli.commands.run import VersionOption, WithOption
 from buildkit.cli.output import print_json, print_text
 
-EXAMPLE = "buildkit test dist/xgboost-*.whl --profile manylinux_2_17"
+EXAMPLE = """
+    buildkit test dist/xgboost-*.whl --profile manylinux_2_17
+    buildkit test app.jar --class-path 'lib/*' --profile manylinux_2_17
+"""
+
+ClassPathOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--class-path",
+        "--classpath",
+        metavar="PATH",
+        help="For a jar, the jars that it runs with, as java takes them. Repeatable.",
+    ),
+]
 
 
 def command(
-    wheel: Annotated[Path, typer.Argument(metavar="WHEEL", help="The wheel file to test.")],
+    files: Annotated[
+        list[Path], typer.Argument(metavar="FILE...", help="A wheel, or one or more jars.")
+    ],
     profile: options.ProfileOption = options.DEFAULT_PROFILE,
     python: VersionOption = None,
     requirements: WithOption = None,
     script: Annotated[
         Path | None,
-        typer.Option("--script", metavar="FILE", help="Run this Python file as the test."),
+        typer.Option("--script", metavar="FILE", help="Run this Python or Java file as the test."),
     ] = None,
     suite: Annotated[
         str, typer.Option("--suite", metavar="NAME", help="Another of the recipe's tests: dask.")
     ] = "smoke",
+    class_path: ClassPathOption = None,
+    java: Annotated[
+        str | None,
+        typer.Option("--java", metavar="VERSION|PATH", help="For a jar, the JVM. Default: 21."),
+    ] = None,
     output_format: options.FormatOption = options.Format.TEXT,
     offline: options.OfflineOption = False,
     require_sandbox: options.RequireSandboxOption = False,
 ) -> None:
-    """Run a wheel's smoke test, or import it, on the target."""
+    """Run a wheel's smoke test, or import it, on the target. Load a jar's libraries there."""
     from buildkit.builder.smoke import smoke_test
     from buildkit.cli.progress import reporting_context
-    from buildkit.core.errors import CheckFailedError
+    from buildkit.core.errors import CheckFailedError, InputError
     from buildkit.explain import explain_text
     from buildkit.explain.text import format_findings
+    from buildkit.repair.jar_files import is_jar
 
+    file, *others = files
+    if is_jar(file):
+        from buildkit.builder.jar_test import smoke_test_jar
+
+        if suite.lower() != "smoke":
+            raise InputError("A jar has no suites.", "Run your own test with --script.")
+        test = partial(smoke_test_jar, class_path=[*others, *(class_path or ())], java=java)
+    elif others:
+        raise InputError("Only one wheel is tested at a time.", "Add what it needs with --with.")
+    elif class_path or java:
+        raise InputError(f"{file} is no jar.", "Leave out --class-path and --java.")
+    else:
+        test = partial(smoke_test, suite=suite)
     with reporting_context(offline=offline, require_sandbox=require_sandbox) as context:
-        result = smoke_test(
-            wheel,
+        result = test(
+            file,
             profile,
             script=script,
-            suite=suite,
             python=python,
             requirements=requirements or (),
             context=context,
         )
     findings = [] if result.passed else explain_text(result.output)
     if output_format is options.Format.JSON:
-        print_json(wheel=wheel, **result.to_json(), findings=[asdict(each) for each in findings])
+        tested = {"jar" if is_jar(file) else "wheel": file}
+        print_json(**tested, **result.to_json(), findings=[asdict(each) for each in findings])
     else:
         explained = f"\n{format_findings(findings)}\n\n" if findings else ""
         print_text(f"{result.output.rstrip()}\n{explained}{result.summary}".lstrip("\n"))

@@ -56,7 +56,7 @@ PATTERNS = (
     ),
     ErrorPattern(
         "broken-jar",
-        r"(?:IO|FileNotFound)Exception[^\n]{0,200}?(?=(?P<file>nd4j-\w+\.properties))"
+        r"(?:IO|FileNotFound)Exception.{0,200}?(?=(?P<file>nd4j-\w+\.properties))"
         r"nd4j-(?:native|jcublas)\.properties",
         "is missing from the root of the jar",
         "do not filter *.properties out when shading",
