@@ -123,8 +123,8 @@ def flags_above(toolchain: Toolchain, level: CpuLevel | None, flags: Sequence[st
     baseline = [f"-march={level}"] if level else []
 
     def extensions(*more: str) -> set[str]:
-        command = [compilers.cc, *compilers.flags, *baseline, *more, "-dM", "-E", "-xc", os.devnull]
-        return set(_EXTENSION_MACRO.findall(process.run(command).output))
+        options = [*compilers.flags, *baseline, *more, "-dM", "-E", "-xc", os.devnull]
+        return set(_EXTENSION_MACRO.findall(process.run([compilers.cc, *options]).output))
 
     candidates = [flag for flag in flags if flag not in baseline and not flag.startswith("-mno-")]
     allowed = extensions() if candidates else set()

@@ -13,8 +13,9 @@ from buildkit.builder.drivers.library import nvidia_requirements
 from buildkit.builder.plan import Plan
 from buildkit.builder.record.inputs import fetch_source, record_test_wheels
 from buildkit.builder.source.archives import unpack
+from buildkit.builder.source.mirror import mirror
 from buildkit.builder.source.project import Project, stated_identity
-from buildkit.builder.source.tree import copy_source, remove_prebuilt
+from buildkit.builder.source.tree import remove_prebuilt
 from buildkit.core.context import Context
 from buildkit.core.errors import CheckFailedError, InputError, UnavailableError, suggest
 from buildkit.core.redaction import redact
@@ -130,7 +131,7 @@ def _run_command(context: Context, plan: Plan, command: Command, wheel: Path) ->
         if command.needs_project:
             quiet, tree = replace(context, listener=None), scratch / "tree"
             if (origin := fetch_source(quiet, plan)).is_dir():
-                copy_source(quiet, origin, tree, None)
+                mirror(quiet, origin, tree, scratch / "files.json")
             else:
                 tree = unpack(origin, tree)
             remove_prebuilt(tree, plan.recipe.keep)

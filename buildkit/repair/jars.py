@@ -69,7 +69,7 @@ def repair_jar(
     binaries = [each for each in binaries_for(original, target, others) if "!/" not in each.path]
     subject = Subject(original, target, binaries, frozenset(provided), class_path=ClassPath(jars))
     loaded = None if profile is None else load_profile(profile)
-    runtimes = partial(toolchain_runtime_folders, context, loaded, target)
+    runtimes = partial(toolchain_runtime_folders, context, loaded)
     with context.scratch() as scratch:
         mending = _Mending(subject, scratch / "tree", LibraryFinder(target, library_dirs, runtimes))
         mending.bundle()

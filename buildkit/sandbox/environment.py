@@ -208,9 +208,10 @@ def on_emulated_cpu(context: Context, sandbox: Sandbox) -> Iterator[Sandbox | No
         emulator = x86_emulator(context, level, scratch, self_contained=boxed)
         (temporary := scratch / "tmp").mkdir()
         unlimited = profile.model_copy(update={"limits": Limits()})
-        yield emulator and replace(
+        emulated = replace(
             sandbox, profile=unlimited, temporary=temporary, filter=None, emulator=emulator
         )
+        yield emulated if emulator else None
 
 
 def _accept_weaker_check(context: Context, refusal: str) -> None:

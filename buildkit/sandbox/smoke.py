@@ -4,7 +4,7 @@ import signal
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from buildkit.core import process
 from buildkit.core.context import Context
@@ -174,7 +174,7 @@ def result_of(finished: process.Completed, sandbox: Sandbox, timeout: float) -> 
     )
 
 
-def _libc_fields(target: Profile, version: str) -> dict[str, str]:
+def _libc_fields(target: Profile, version: str) -> dict[str, Any]:
     kind = target.libc.kind
     return {"glibc": version if kind == "glibc" else "", "libc": f"{kind} {version}"}
 

@@ -19,8 +19,10 @@ DROP_VARIABLE = "BUILDKIT_DROP"
 
 _SYSTEM_FOLDERS = ("/usr", "/lib", "/lib64", "/opt/local", "/opt/homebrew")
 # CMake looks for these beside the compiler.
-_COMPANIONS = ("*gcc-ar*", "*gcc-ranlib*", "llvm-*", "clang-scan-deps*", "ld.lld*", "*-ld", "ld")
-_COMPANIONS += ("*objdump", "*readelf")
+_COMPANIONS = (
+    *("*gcc-ar*", "*gcc-ranlib*", "llvm-*", "clang-scan-deps*", "ld.lld*", "*-ld", "ld"),
+    *("*objdump", "*readelf"),
+)
 
 
 @dataclass(frozen=True)

@@ -56,10 +56,10 @@ def compile_java(
 ) -> process.Completed:
     """Into `folder`, for a JVM of that version."""
     jdk = get_jdk(context, str(max(version, DEFAULT_JAVA)))
-    command = [jdk.home / "bin/javac", *(f"-J{option}" for option in QUICK_START)]
-    command += ["--release", str(version), "-Xlint:-options", "-proc:none", "-encoding", "UTF-8"]
+    options = [*(f"-J{option}" for option in QUICK_START), "--release", str(version)]
+    options += ["-Xlint:-options", "-proc:none", "-encoding", "UTF-8"]
     search = os.pathsep.join(map(str, [*class_path, folder]))
-    return process.run([*command, "-cp", search, "-d", folder, source])
+    return process.run([jdk.home / "bin/javac", *options, "-cp", search, "-d", folder, source])
 
 
 def own_program(context: Context, name: str) -> Path:

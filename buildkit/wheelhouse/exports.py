@@ -96,7 +96,7 @@ def _component(package: Package, wheel: Path) -> dict[str, Any]:
     stated = _LICENCE.search(decode_text(read_metadata(wheel)).partition("\n\n")[0])
     bundled = (each.partition(": bundled from ") for each in package.changes)
     parts = [{"type": "library", "name": Path(file).name} for file, found, _ in bundled if found]
-    fields = {
+    fields: dict[str, Any] = {
         "type": "library",
         "bom-ref": _purl(package),
         "name": package.name,
@@ -121,7 +121,7 @@ def _declared_parts(wheel: Path) -> Iterator[dict[str, Any]]:
         with suppress(ValueError, TypeError, KeyError, AttributeError):  # it is of another kind
             for part in json.loads(document)["components"]:
                 kept = {key: str(part[key]) for key in ("version", "purl") if key in part}
-                licence = next(iter(part.get("licenses", ())), {})
+                licence: dict[str, Any] = next(iter(part.get("licenses", ())), {})
                 named = licence.get("license", {})
                 text = licence.get("expression") or named.get("id") or named.get("name")
                 licences = {"licenses": describe_licences(str(text))} if text else {}

@@ -81,7 +81,7 @@ def make_wheelhouse(
         folder, incomplete = Folder(path), Folder(path / INCOMPLETE)
         folder.check()
         pinned = _read_lock(lock or folder.record_file) if locked or lock else None
-        version = choose_python(target, python or (pinned and pinned.python))
+        version = choose_python(target, python or (pinned.python if pinned else None))
         order = read_order(
             target, version, choices, requirements, requirement_files, constraint_files
         )
@@ -241,8 +241,8 @@ def _make_wheels(shop: Workshop, house: Wheelhouse) -> tuple[Wheelhouse, dict[st
                     raise InputError(cause, f"Undo the change, or accept it with {RELOCK}.")
                 is_surprising = True
         if failures or not is_surprising:
-            fresh = {"complete": False, "test": None, "files": {}}
-            return replace(house, packages=tuple(made), **fresh), failures  # type: ignore[arg-type]
+            unproven = replace(house, complete=False, test=None, files={})
+            return replace(unproven, packages=tuple(made)), failures
         shop.context.note("The new wheels tell more than their sources did, so the plan is redone.")
         house = _plan(shop)
 

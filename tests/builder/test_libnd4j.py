@@ -187,7 +187,7 @@ def test_cuda_in_the_older_generation_with_a_jar(cli, tmp_path, git, cuda, maven
     assert library["next_command"] is None  # its poms know only CUDA 11
     shutil.unpack_archive(library["jar"]["path"], tmp_path / "jar", "zip")
     folder = tmp_path / "jar/org/nd4j/linalg/jcublas/bindings/linux-x86_64-cudnn"
-    assert sorted(os.listdir(folder)) == ["libjnind4jcuda.so", "libnd4jcuda.so"]
+    assert sorted(each.name for each in folder.iterdir()) == ["libjnind4jcuda.so", "libnd4jcuda.so"]
     code = tuple(map(sorted, cuobjdump(folder / "libnd4jcuda.so")))
     assert code == (["sm_70", "sm_86"], ["sm_86"])
     assert "libcudart.so.12" not in read_elf(folder / "libnd4jcuda.so").needed

@@ -187,7 +187,7 @@ BINDINGS = {
         "pyproject.toml": by_setuptools("pybind11"),
         "tiny.cpp": """
             #include <pybind11/pybind11.h>
-            PYBIND11_MODULE(tiny, module) { module.def("total", [](int a, int b) { return a + b; }); }
+            PYBIND11_MODULE(tiny, m) { m.def("total", [](int a, int b) { return a + b; }); }
         """,
         "CMakeLists.txt": """
             cmake_minimum_required(VERSION 3.4)

@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from buildkit.audit.catalog import Severity
 from buildkit.audit.report import Finding, finding, listing
 from buildkit.audit.spares import is_sample, library_stems
 from buildkit.audit.subject import Subject
@@ -27,7 +28,7 @@ def check_contents(
     artifact: Artifact, inputs: Sequence[Artifact], profile: Target | None
 ) -> Iterator[Finding]:
     for file, why in artifact.damaged.items():
-        severity = "warning" if is_sample(file) else "error"
+        severity: Severity = "warning" if is_sample(file) else "error"
         yield finding("damaged-elf", file, f"cannot be loaded: {why}", None, severity)
     yield from _lfs_pointers(artifact)
     if artifact.wheel:

@@ -29,7 +29,7 @@ def check_packaging(
         )
     if wheel := artifact.wheel:
         provided = judged[0].provided if judged else ()
-        repair = repair_command(artifact.path, profile and profile.profile, provided)
+        repair = repair_command(artifact.path, profile.profile if profile else None, provided)
         yield from _tags(artifact, wheel, profile, repair)
         yield from check_record(wheel)
         if inner := [name for name in wheel.contents if name.lower().endswith(".jar")]:

@@ -119,7 +119,7 @@ def _compile_jni(
         "includepath": os.pathsep.join(str(linked / each) for each in bindings.headers),
         "linkpath": linked / bindings.libraries,
     }
-    command = [java.jdk.home / "bin/java", *QUICK_START, f"-Duser.home={work}"]
+    command: list[str | Path] = [java.jdk.home / "bin/java", *QUICK_START, f"-Duser.home={work}"]
     command += ["-cp", os.pathsep.join(map(str, java.class_path)), _BUILDER, "-d", work / "jni"]
     command += ["-properties", java.platform]
     command += [f"-Dplatform.{key}={value}" for key, value in properties.items()]

@@ -43,8 +43,8 @@ def has_read_outside(context: Context, workspace: Workspace) -> bool:
 def inputs_key(context: Context, plan: Plan, workspace: Workspace) -> str:
     """Changes with all that shapes a build, except the Python and what is fetched for it."""
     recipe = plan.source.recipe_folder
-    folders = [Path(str(resources.files("buildkit"))), *map(data_folder, ("toolchains", "recipes"))]
-    folders += [recipe / "conan"] if recipe else []
+    folders = [Path(str(resources.files("buildkit"))), data_folder("toolchains")]
+    folders += [data_folder("recipes"), *([recipe / "conan"] if recipe else ())]
     return fingerprint(
         _key_without_code(context, plan, workspace),
         copied_digests(workspace.tree).whole,
