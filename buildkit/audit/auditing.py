@@ -54,6 +54,8 @@ def audit_paths(
     `compute` names the target's GPUs, and `python` its Python, in place of the profile's.
     """
     ignored = {_rule_name(name) for name in ignore}
+    if python and profile is None:
+        raise InputError("A Python was named without a profile.", "Add --profile.")
     target = None if profile is None else load_target(profile, python)
     return audit_for(paths, target, provided, ignored, compute)
 

@@ -3,6 +3,7 @@
 import shutil
 import struct
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -34,6 +35,34 @@ def tool(*argv, stdin=None):
     done = subprocess.run(list(map(str, argv)), input=stdin, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def module(name="core", before="", first=""):
+    """An empty extension module that needs no headers. `first` runs when it is imported."""
+    return f"""
+        {before}
+        #ifdef __cplusplus
+        extern "C" {{
+        #endif
+        void *PyModuleDef_Init(void *);
+        static void *definition[13] = {{(void *)1, 0, 0, 0, 0, (void *)"{name}"}};
+        void *PyInit_{name}(void) {{ {first}; return PyModuleDef_Init(definition); }}
+        #ifdef __cplusplus
+        }}
+        #endif
+    """
+
+
+def calling(symbol):
+    """A module that refers to `symbol` with no version, as a prebuilt static library leaves it."""
+    return module(before=f"void {symbol}(void); void use(void) {{ {symbol}(); }}")
+
+
+def complaint_of_python(code, *trees):
+    """The last line of the error that this Python gives, with the trees on its path."""
+    env = {"PYTHONPATH": ":".join(str(each.root) for each in trees)}
+    done = subprocess.run([sys.executable, "-BSc", code], env=env, capture_output=True, text=True)
+    return done.stderr.strip().rpartition("\n")[2]
 
 
 class Tree:

@@ -17,20 +17,22 @@ def files_of(tree):
     return {str(path.relative_to(tree.root)): path.read_bytes() for path in paths}
 
 
-def write_zip(path, members, compression=zipfile.ZIP_DEFLATED):
+def write_zip(path, members, compression=zipfile.ZIP_DEFLATED, elf_mode=0o755):
     """`members` is a mapping, or pairs if a name is to be repeated."""
     with warnings.catch_warnings(action="ignore"), zipfile.ZipFile(path, "w") as archive:
         for name, content in members.items() if isinstance(members, dict) else members:
             entry = zipfile.ZipInfo(name)
-            entry.external_attr = (0o755 if content[:4] == b"\x7fELF" else 0o644) << 16
+            entry.external_attr = (elf_mode if content[:4] == b"\x7fELF" else 0o644) << 16
             archive.writestr(entry, content, compression)
     return path
 
 
-def wheel(tree, platform=MANYLINUX, *, requires=(), project="p", edit=None):
+def wheel(
+    tree, platform=MANYLINUX, *, requires=(), project="p", edit=None, abi="py3-none", elf_mode=0o755
+):
     """A correct wheel of the tree, beside it. `edit` may spoil the members before packing."""
     info = f"{project}-1.0.dist-info"
-    tags = "".join(f"Tag: py3-none-{tag}\n" for tag in platform.split("."))
+    tags = "".join(f"Tag: {abi}-{tag}\n" for tag in platform.split("."))
     needs = "".join(f"Requires-Dist: {requirement}\n" for requirement in requires)
     metadata = f"Metadata-Version: 2.1\nName: {project}\nVersion: 1.0\n{needs}"
     members = files_of(tree) | {
@@ -41,7 +43,8 @@ def wheel(tree, platform=MANYLINUX, *, requires=(), project="p", edit=None):
     members[f"{info}/RECORD"] = "".join([*rows, f"{info}/RECORD,,\n"]).encode()
     if edit:
         edit(members)
-    return write_zip(tree.root.parent / f"{project}-1.0-py3-none-{platform}.whl", members)
+    path = tree.root.parent / f"{project}-1.0-{abi}-{platform}.whl"
+    return write_zip(path, members, elf_mode=elf_mode)
 
 
 def record_row(name, content, algorithm="sha256"):

@@ -38,6 +38,10 @@ def command(
     ],
     profile: TargetOption = None,
     compute: ComputeOption = None,
+    python: Annotated[
+        str | None,
+        typer.Option("--python", metavar="VERSION", help="With --profile, in place of its Python."),
+    ] = None,
     provided: ProvidedOption = None,
     ignore: Annotated[
         list[str] | None,
@@ -61,6 +65,7 @@ def command(
         provided=provided or (),
         ignore=ignore or (),
         compute=joined(compute),
+        python=python,
     )
     if output_format is ReportFormat.JSON:
         print_json(**report.to_json())
