@@ -32,6 +32,7 @@ from buildkit.doctor import (
 )
 from buildkit.enclave import Bundle, bundle_wheels, run_instance
 from buildkit.explain import explain_file, explain_text
+from buildkit.images import probe_image, probe_root
 from buildkit.recipe.catalog import list_recipes, load_recipe
 from buildkit.recipe.model import Recipe
 from buildkit.repair import Repaired, repair_wheel
@@ -42,6 +43,7 @@ from buildkit.targets.merging import merge_profiles
 from buildkit.targets.probe import format_profile, probe_machine, probe_script
 from buildkit.targets.profile import Profile
 from buildkit.toolchain.render import Rendered, render_toolchain
+from buildkit.wheelhouse import Package, Wheelhouse, make_wheelhouse
 
 __all__ = [
     "Bindings",
@@ -63,6 +65,7 @@ __all__ = [
     "InputError",
     "NextStep",
     "Outcome",
+    "Package",
     "Plan",
     "Profile",
     "Recipe",
@@ -72,6 +75,7 @@ __all__ = [
     "Report",
     "SmokeResult",
     "UnavailableError",
+    "Wheelhouse",
     "WorkerSetup",
     "audit_paths",
     "build_library",
@@ -89,10 +93,13 @@ __all__ = [
     "load_profile",
     "load_recipe",
     "lock_inputs",
+    "make_wheelhouse",
     "merge_profiles",
     "plan_wheel",
     "probe_cluster",
+    "probe_image",
     "probe_machine",
+    "probe_root",
     "probe_script",
     "prune_cache",
     "render_toolchain",

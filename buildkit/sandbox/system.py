@@ -1,7 +1,7 @@
 """The target's side of the sandbox: its loader, its libc and the libraries that it promises."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
@@ -129,7 +129,9 @@ def get_glibc_system(context: Context, profile: Profile, choice: SysrootChoice) 
     stamps = sorted((name, str(path), *_stamp(path)) for name, path in layout.items())
     key = fingerprint(_LAYOUT_FORMAT, stamps, libdir, runtime, stand_in_folders)
     root = context.cached("sandbox", f"glibc-{glibc}-{key}", fill)
-    _warn_of_lacking(context, profile, inside(root, libdir))
+    # The sandbox never has manylinux's X11 and GLib, whether a profile lists them or not.
+    usual = policy_for("glibc", profile.arch, version_key(profile.libc.version)).libraries
+    _warn_of_lacking(context, sorted({*profile.runtime.libraries} - usual), inside(root, libdir))
     folders = {*libdirs, *(folder for folder in further if further[folder])}
     paths = {*folders, profile.interpreter, *(f"/etc/{name}" for name in (*_ETC, *cache))}
     return System(root, glibc, profile.interpreter, libdir, tuple(sorted(paths)))
@@ -154,13 +156,13 @@ def get_musl_system(context: Context, profile: Profile, choice: SysrootChoice) -
         inside(root, search_file).write_text(f"{libdir}\n")
 
     root = context.cached("sandbox", f"musl-{choice.version}-{fingerprint(layout)}", fill)
-    _warn_of_lacking(context, profile, inside(root, libdir))
+    _warn_of_lacking(context, profile.runtime.libraries, inside(root, libdir))
     paths = {libdir, profile.interpreter, search_file, *(f"/etc/{name}" for name in _ETC)}
     return System(root, choice.version, profile.interpreter, libdir, tuple(sorted(paths)))
 
 
-def _warn_of_lacking(context: Context, profile: Profile, libraries: Path) -> None:
-    for soname in profile.runtime.libraries:
+def _warn_of_lacking(context: Context, sonames: Iterable[str], libraries: Path) -> None:
+    for soname in sonames:
         if not (libraries / soname).exists():
             context.warn(f"The sandbox lacks {soname}. Name a sysroot that has it under [libc].")
 

@@ -1,3 +1,4 @@
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -7,7 +8,10 @@ from buildkit.cli.options import Format, FormatOption
 from buildkit.cli.output import print_json, print_text
 from buildkit.core.errors import CheckFailedError, InputError
 
-EXAMPLE = "buildkit probe > target.toml"
+EXAMPLE = """
+    buildkit probe > target.toml
+    buildkit probe --image image.tar > target.toml
+"""
 
 
 def command(
@@ -18,18 +22,26 @@ def command(
     script: Annotated[
         bool, typer.Option("--script", help="Print the probe as a POSIX shell script.")
     ] = False,
+    root: Annotated[
+        Path | None, typer.Option("--root", metavar="DIR", help="Read this root file system.")
+    ] = None,
+    image: Annotated[
+        Path | None,
+        typer.Option("--image", metavar="FILE", help="Read what Docker, podman or buildah saved."),
+    ] = None,
     dask: DaskOption = None,
     python: PythonOption = None,
     timeout: TimeoutOption = 60,
     output_format: FormatOption = Format.TEXT,
 ) -> None:
-    """Describe this machine, or a whole cluster, as a profile."""
+    """Describe this machine, a cluster or an image as a profile."""
     from buildkit.cli.progress import PlainLines
     from buildkit.core.context import Context
     from buildkit.targets.merging import merge_profiles
     from buildkit.targets.probe import format_profile, probe_machine, probe_script
 
-    given = {"FILE": files, "--script": script, "--dask": dask is not None, "--python": python}
+    given: dict[str, object] = {"FILE": files, "--script": script, "--dask": dask is not None}
+    given |= {"--root": root, "--image": image} if root or image else {"--python": python}
     if len(modes := [name for name, value in given.items() if value]) > 1:
         raise InputError(f"{' and '.join(modes)} do not go together.", "Use one of them.")
     if script:
@@ -42,6 +54,10 @@ def command(
 
         cluster = probe_cluster(dask, timeout=timeout, context=context)
         profile, failed = cluster.profile, cluster.failed
+    elif place := root or image:
+        from buildkit.images import probe_image, probe_root
+
+        profile = (probe_root if root else probe_image)(place, python, context=context)
     elif files:
         profile = merge_profiles(files, context=context)
     else:

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from buildkit.cli import options
-from buildkit.cli.commands.run import VersionOption, WithOption
+from buildkit.cli.commands.run import RequirementsOption, VersionOption, WithOption
 from buildkit.cli.output import print_json, print_text
 
 EXAMPLE = """
@@ -32,6 +32,7 @@ def command(
     profile: options.ProfileOption = options.DEFAULT_PROFILE,
     python: VersionOption = None,
     requirements: WithOption = None,
+    requirement_files: RequirementsOption = None,
     script: Annotated[
         Path | None,
         typer.Option("--script", metavar="FILE", help="Run this Python or Java file as the test."),
@@ -70,12 +71,25 @@ def command(
     else:
         test = partial(smoke_test, suite=suite)
     with reporting_context(offline=offline, require_sandbox=require_sandbox) as context:
+        wanted = requirements or []
+        if requirement_files:
+            from buildkit.wheelhouse import wheels_for
+
+            own = [] if is_jar(file) else [file]
+            wheels, python = wheels_for(
+                requirement_files,
+                profile,
+                requirements=[*own, *wanted],
+                python=python,
+                context=context,
+            )
+            wanted = list(map(str, wheels[len(own) :]))
         result = test(
             file,
             profile,
             script=script,
             python=python,
-            requirements=requirements or (),
+            requirements=wanted,
             context=context,
         )
     findings = [] if result.passed else explain_text(result.output)

@@ -1,0 +1,145 @@
+"""Another system's files, in a folder or in layers. No link leads out of them."""
+
+import os
+import posixpath
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, cast
+
+from buildkit.core.files import inside
+
+# podman and newer Dockers may compress layers with zstd.
+if sys.version_info >= (3, 14):
+    import tarfile
+
+    from compression import zstd
+else:
+    from backports import zstd
+    from backports.zstd import tarfile
+
+__all__ = ["Folder", "Layers", "Root", "tarfile", "zstd"]
+
+_MOST_LINKS = 40  # the kernel's limit too
+_DELETED, _EMPTIED = ".wh.", ".wh..wh..opq"
+
+
+class Root(ABC):
+    """Paths are absolute, as that system names them. Those of its own methods hold no link."""
+
+    def resolve(self, path: str) -> str:
+        """The path without links, whether or not something is there."""
+        real, pending, links = "/", path.split("/"), 0
+        while pending:
+            step = posixpath.normpath(posixpath.join(real, pending.pop(0)))
+            if links == _MOST_LINKS or (target := self._link(step)) is None:
+                real = step
+            else:
+                real, links = "/" if target.startswith("/") else real, links + 1
+                pending[:0] = target.split("/")
+        return real
+
+    def find(self, path: str) -> str | None:
+        """The regular file that opening `path` gives."""
+        return real if self._is_file(real := self.resolve(path)) else None
+
+    def read(self, path: str) -> bytes:
+        """Nothing, if there is no such file."""
+        if not self.find(path):
+            return b""
+        with self.open(path) as file:
+            return file.read()
+
+    def open(self, path: str) -> IO[bytes]:
+        return self._open(self.resolve(path))
+
+    @abstractmethod
+    def _link(self, path: str) -> str | None: ...
+
+    @abstractmethod
+    def _is_file(self, path: str) -> bool: ...
+
+    @abstractmethod
+    def _open(self, path: str) -> IO[bytes]: ...
+
+
+@dataclass(frozen=True)
+class Folder(Root):
+    top: Path
+
+    def _link(self, path: str) -> str | None:
+        place = inside(self.top, path)
+        return str(place.readlink()) if path != "/" and os.path.islink(place) else None  # noqa: PTH114
+
+    def _is_file(self, path: str) -> bool:
+        return self._link(path) is None and inside(self.top, path).is_file()
+
+    def _open(self, path: str) -> IO[bytes]:
+        return inside(self.top, path).open("rb")
+
+
+@dataclass(frozen=True)
+class _Member:
+    layer: tarfile.TarFile
+    header: tarfile.TarInfo
+
+
+_Tree = dict[str, "_Tree | _Member"]
+
+
+class Layers(Root):
+    """Tar files laid over each other, the lowest first. Only their headers are kept."""
+
+    def __init__(self, layers: Iterable[tarfile.TarFile]) -> None:
+        self._tree: _Tree = {}
+        for layer in layers:
+            headers = [(_absolute(each.name), each) for each in layer]
+            for path, _ in headers:  # a deletion means the lower layers alone, wherever it stands
+                self._delete(*posixpath.split(path))
+            for path, header in headers:
+                if not posixpath.basename(path).startswith(_DELETED) and path != "/":
+                    self._add(*posixpath.split(path), _Member(layer, header))
+
+    def _delete(self, folder: str, name: str) -> None:
+        if name.startswith(_DELETED) and isinstance(tree := self._at(self.resolve(folder)), dict):
+            for each in list(tree) if name == _EMPTIED else [name.removeprefix(_DELETED)]:
+                tree.pop(each, None)
+
+    def _add(self, folder: str, name: str, member: _Member) -> None:
+        tree = self._tree
+        for part in filter(None, self.resolve(folder).split("/")):
+            if not isinstance(below := tree.get(part), dict):
+                below = tree[part] = {}
+            tree = below
+        if member.header.islnk():  # it keeps the contents, whatever becomes of the other name
+            tree[name] = self._at(self.resolve(_absolute(member.header.linkname))) or {}
+        elif not member.header.isdir():
+            tree[name] = member
+        elif not isinstance(tree.get(name), dict):
+            tree[name] = {}
+
+    def _at(self, path: str) -> _Tree | _Member | None:
+        found: _Tree | _Member | None = self._tree
+        for part in filter(None, path.split("/")):
+            found = found.get(part) if isinstance(found, dict) else None
+        return found
+
+    def _link(self, path: str) -> str | None:
+        found = self._at(path)
+        return (
+            found.header.linkname if isinstance(found, _Member) and found.header.issym() else None
+        )
+
+    def _is_file(self, path: str) -> bool:
+        return isinstance(found := self._at(path), _Member) and found.header.isreg()
+
+    def _open(self, path: str) -> IO[bytes]:
+        member = self._at(path)
+        assert isinstance(member, _Member)
+        return cast(IO[bytes], member.layer.extractfile(member.header))
+
+
+def _absolute(name: str) -> str:
+    return posixpath.normpath(f"/{name.lstrip('/')}")
