@@ -15,7 +15,7 @@ from buildkit.builder.smoke import run_test
 from buildkit.builder.speed.timing import Stopwatch, Timing
 from buildkit.core.context import Context
 from buildkit.core.errors import BuildkitError, InputError, from_os_error
-from buildkit.core.files import replacing
+from buildkit.core.files import output_folder, replacing
 from buildkit.core.pruning import refuse_damage
 from buildkit.sandbox.wheels import python_for, read_wheel
 
@@ -41,13 +41,14 @@ def run_each(
         if profiles[plan.profile.name] != plan.profile:
             raise InputError(f"Two profiles are named '{plan.profile.name}'.", "Rename one file.")
         with_ledger(context, plan)  # a lock file that lacks one of them is refused at once
+    # All at once, since a new folder in the project would count as a change to its source.
+    folders = {it: output_folder(folder / it if len(profiles) > 1 else folder) for it in profiles}
     wheels: list[BuiltWheel] = []
     for number, plan in enumerate(plans, 1):
         if len(plans) > 1:
             target = f"{plan.profile.name}, Python {plan.python}"
             context.note(f"Target {number} of {len(plans)}: {target}")
-        own = folder / plan.profile.name if len(profiles) > 1 else folder
-        outcome = _attempt(context, plan, output, own, wheels)
+        outcome = _attempt(context, plan, output, folders[plan.profile.name], wheels)
         if isinstance(outcome.result, BuiltWheel):
             wheels.append(outcome.result)
         yield outcome

@@ -31,6 +31,7 @@ from buildkit.toolchain.maven import Coordinates, fetch_jars
 RECIPES_TEST = "SmokeTest.java"
 """Beside a recipe. It runs for every class path that has the classes which it imports."""
 LOADER = "LoadLibraries"
+_JAVACPP = "org.bytedeco.javacpp."
 
 
 def smoke_test_jar(
@@ -123,7 +124,9 @@ def _loading_plan(libraries: Sequence[Binary], jars: ClassPath) -> tuple[list[st
         elif jars.is_spare(library):
             remarks.append(f"{library.path} was not loaded, since ND4J starts without it.")
         else:
-            owner = classes.most_common(1)[0][0] if classes else ""
+            # Each library that JavaCPP makes has the methods of JavaCPP's own classes too.
+            ranked = sorted(classes, key=lambda it: (it.startswith(_JAVACPP), -classes[it]))
+            owner = ranked[0] if ranked else ""
             if owner and library in jars.jars[0].binaries and not jars.find_class(owner):
                 remarks.append(f"{owner} is not on the class path. Add its jar with --class-path.")
             lines.append("\t".join([owner, *(each.path for each in order)]) + "\n")

@@ -29,7 +29,7 @@ _ERRORS = (
     r"^CMake Error",
     r"^ +--- stderr$",  # of a crate's build script
     r"maturin failed$",
-    r"^(ERROR:|error:|FAILED:|[\w.]*(Error|Exception):)",
+    r"^(\[ERROR\] \S|ERROR:|error:|FAILED:|[\w.]*(Error|Exception):)",
 )
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _NOISE = re.compile(
@@ -39,7 +39,7 @@ _NOISE = re.compile(
 _OTHER_TOOL = re.compile(
     rf"\[\d+/\d+\] |ninja: |FAILED: |g?make\S*: |.*({_LINK_FAILED})|Traceback |A full log can be"
     r"|Error compiling Cython|For more information about|error: ([Cc]ommand|could not compile) "
-    r"| *stack backtrace:"
+    r"| *stack backtrace:|\[ERROR\] *$"
 )
 _NEXT_ERROR = re.compile(r"\S.*?:\d+: (error|warning): |error\[E\d+\]: ")
 # How a template came to be used. GCC tells it between a heading and the error, and Clang after it.

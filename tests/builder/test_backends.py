@@ -1,7 +1,6 @@
 """setuptools and meson-python, on tiny projects."""
 
 import json
-import zipfile
 from ast import literal_eval
 from pathlib import Path
 
@@ -11,17 +10,12 @@ from buildkit import Context
 from buildkit.binary import wheel_binaries
 from buildkit.builder.backend import with_settings
 from tests.support.backends import BARE_SETUP, MESON, WITH_NUMPY
-from tests.support.builds import OLD_GLIBC, build, evaluate
+from tests.support.builds import OLD_GLIBC, build, contents, evaluate
 from tests.support.projects import write_tree
 
 ARM = ("--profile", "manylinux_2_28-aarch64", "--python", "3.13")
 MUSL = ("--profile", "musllinux_1_2", "--python", "3.11")
 CHOICES = ("--env", "CFLAGS=-DANSWER=42", "-D", "SIDE=7", "-C", "--build-option=--build-number=3")
-
-
-def contents(wheel):
-    with zipfile.ZipFile(wheel["path"]) as archive:
-        return {name: archive.read(name) for name in archive.namelist()}
 
 
 @pytest.fixture(scope="module")
@@ -43,14 +37,14 @@ def test_a_bare_setup_py_gets_the_targets_libc_and_the_users_settings(cli, bare)
 def test_it_compiles_through_ccache_and_is_recorded(bare):
     counts = bare["timing"]["cache"]
     assert counts["hits"] + counts["misses"] >= 2
-    (sbom,) = (text for name, text in contents(bare).items() if "/sboms/" in name)
+    (sbom,) = (text for name, text in contents(bare["path"]).items() if "/sboms/" in name)
     assert json.loads(sbom)["metadata"]["component"]["bom-ref"] == "pkg:pypi/tiny@1.0"
 
 
 @pytest.mark.toolchain
 def test_no_folder_of_the_cache_is_named_in_it(bare):
     """ccache makes them relative, to whichever folder the compiler runs in."""
-    for name, content in contents(bare).items():
+    for name, content in contents(bare["path"]).items():
         for sign in (bytes(Context().home), b"/toolchains/", b"/environments/"):
             assert sign not in content, name
 
@@ -58,7 +52,7 @@ def test_no_folder_of_the_cache_is_named_in_it(bare):
 @pytest.mark.toolchain
 def test_a_cross_build_may_link_numpy_and_import_its_new_module(cli, tmp_path):
     wheel = build(cli, write_tree(tmp_path / "p", WITH_NUMPY), *ARM, "--no-test", "-o", tmp_path)
-    assert contents(wheel)["tiny/generated.py"] == b"machine = 'aarch64'\nhalf = 5.0\n"
+    assert contents(wheel["path"])["tiny/generated.py"] == b"machine = 'aarch64'\nhalf = 5.0\n"
     assert list(wheel_binaries(Path(wheel["path"]))) == [
         "tiny/_tiny.cpython-313-aarch64-linux-gnu.so"
     ]
@@ -71,7 +65,14 @@ def test_meson_builds_for_musl_with_the_machine_file_and_the_users_options(cli, 
     wheel = build(cli, write_tree(tmp_path / "p", MESON), *options)
     facts = literal_eval(evaluate(cli, wheel, "tiny.facts()", *MUSL))
     assert (facts["glibc"], facts["answer"]) == (0, 42)
-    assert not any(b"/toolchains/" in each for each in contents(wheel).values())
+    assert not any(b"/toolchains/" in each for each in contents(wheel["path"]).values())
+
+
+@pytest.mark.toolchain
+def test_free_threaded_python(cli, tmp_path):
+    project = write_tree(tmp_path / "p", MESON)
+    wheel = build(cli, project, *OLD_GLIBC, "--python", "3.14t", "-o", tmp_path)
+    assert ("-cp314-cp314t-" in wheel["path"], wheel["test"]["python"]) == (True, "3.14t")
 
 
 def test_the_users_settings_add_to_our_lists_and_replace_our_single_values():

@@ -6,7 +6,6 @@ import re
 import runpy
 import shlex
 import shutil
-import zipfile
 from pathlib import Path
 from types import SimpleNamespace
 from uuid import uuid4
@@ -22,7 +21,7 @@ from buildkit.builder.source.clones import redirect_clones
 from buildkit.core.context import fingerprint
 from buildkit.core.files import link_tree
 from tests.support import wheels
-from tests.support.builds import OLD_GLIBC, build
+from tests.support.builds import OLD_GLIBC, build, contents
 from tests.support.elf import Tree, tool
 from tests.support.fatbins import cuobjdump, toolkit
 from tests.support.java import OPENBLAS, maven_environment
@@ -86,11 +85,6 @@ def build_library(cli, tree, *arguments, **options):
     return library | {"stderr": result.stderr}
 
 
-def contents(jar):
-    with zipfile.ZipFile(jar) as archive:
-        return {name: archive.read(name) for name in archive.namelist()}
-
-
 def test_the_cpu_library_reaches_java_through_its_own_jar_and_through_maven(
     cli, tmp_path, git, maven
 ):
@@ -139,7 +133,7 @@ def test_the_cpu_library_reaches_java_through_its_own_jar_and_through_maven(
 
     # Our jar comes first, so Maven's supplies only the classes.
     script = write_tree(tmp_path, {"Dot.java": PROGRAM}) / "Dot.java"
-    rest = ("--with", f"{OPENBLAS}:linux-x86_64", "--script", script, *OLD_GLIBC[:2])
+    rest = (f"--with={OPENBLAS}", f"--with={OPENBLAS}:linux-x86_64", "--script", script, *OLD_GLIBC)
     result = cli("test", jar["path"], product["path"], *rest, env=maven)
     assert re.search(r"25\.0 GCC: .* glibc 2\.17 ", result.stdout), result.stdout + result.stderr
     assert "Passed on glibc 2.17 with Java 21" in result.stdout

@@ -186,8 +186,8 @@ def test_a_users_recipe_for_another_backend(cli, tmp_path):
     assert snapshot(tmp_path / "out") == earlier
 
     without_recipe = cli("wheel", source, "-o", tmp_path / "out")
-    assert without_recipe.returncode == 2
-    assert "hatchling.build" in without_recipe.stderr
+    assert without_recipe.returncode == 1  # hatchling alone does not run CMake
+    assert "libtiny.so: cannot open" in without_recipe.stderr
 
 
 def test_a_compiler_error_shows_the_step_the_error_and_the_log(cli, tmp_path):

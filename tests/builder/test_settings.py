@@ -24,7 +24,8 @@ NAMES = [each.name for each in fields(Settings)]
 def test_every_command_takes_every_setting(command):
     flags = {word for each in OPTIONS.values() for word in each.usage.split() if word[0] == "-"}
     options = describe_commands()[command]
-    assert flags - options.keys() == ({"--library"} if command in ("wheel", "build") else set())
+    senseless = {"wheel": {"--library", "--jar"}, "build": {"--library"}, "worker": {"--jar"}}
+    assert flags - options.keys() == senseless.get(command, set())
     assert options["--profile"] == options["--python"] == "repeatable"
 
 

@@ -198,3 +198,10 @@ def test_a_real_compilers_template_error(source):
     lines = shown(output, source)
     assert ": error: " in lines[0]
     assert any(line.startswith("/my work/src/a.cpp:3:") for line in lines)
+
+
+def test_mavens_cause_and_not_its_closing_advice():
+    cause = "Failed to execute goal org.bytedeco:javacpp:1.5.7:build: Type a.B not present"
+    lines = [cause, "", *["Re-run Maven using the -X switch to enable full debug logging."] * 9]
+    output = "".join(f"[\x1b[1;31mERROR\x1b[m] {each}\n" for each in lines)
+    assert first_error(output) == f"    [ERROR] {cause}"

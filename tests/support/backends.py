@@ -210,3 +210,89 @@ BINDINGS = {
         """,
     },
 }
+
+_CRATE = """
+    [package]
+    name = "tiny"
+    version = "1.0.0"
+    edition = "2021"
+    [lib]
+    name = "_tiny"
+    path = "lib.rs"
+    crate-type = ["cdylib"]
+    [dependencies]
+"""
+_BY_CTYPES = """
+    import ctypes, glob, os
+    total = ctypes.CDLL(glob.glob(os.path.dirname(__file__) + "/**/*.so", recursive=True)[0]).total
+"""
+BINDINGS |= {
+    "maturin": {
+        "pyproject.toml": pyproject("maturin", "maturin")
+        + "[tool.maturin]\nmodule-name='tiny._tiny'",
+        "Cargo.toml": _CRATE + "pyo3-ffi = { version = '0.27', features = ['extension-module'] }",
+        "tiny/__init__.py": _BY_CTYPES,
+        "lib.rs": """
+            use pyo3_ffi::*;
+
+            #[cfg(any(debug_assertions, target_feature = "avx2"))]
+            compile_error!("not a release build for the target's CPU");
+
+            #[no_mangle]
+            pub extern "C" fn total(a: i32, b: i32) -> i32 {
+                let unwound = std::thread::spawn(|| std::panic::resume_unwind(Box::new(()))).join();
+                a + b * i32::from(unwound.is_err())
+            }
+
+            #[no_mangle]
+            pub unsafe extern "C" fn PyInit__tiny() -> *mut PyObject {
+                let definition = Box::leak(Box::new(std::mem::zeroed::<PyModuleDef>()));
+                definition.m_base = PyModuleDef_HEAD_INIT;
+                definition.m_name = c"_tiny".as_ptr();
+                PyModuleDef_Init(definition)
+            }
+        """,
+        ".cargo/config.toml": "build.rustflags = ['-Ctarget-cpu=native']",
+    },
+    "setuptools-rust": {
+        "pyproject.toml": by_setuptools("setuptools-rust")
+        + "[[tool.setuptools-rust.ext-modules]]\ntarget = 'tiny._tiny'\nbinding = 'NoBinding'",
+        "Cargo.toml": _CRATE,
+        "tiny/__init__.py": _BY_CTYPES,
+        "lib.rs": '#[no_mangle] pub extern "C" fn total(a: i32, b: i32) -> i32 { a + b }',
+    },
+}
+
+# Its input and output need libgfortran.
+FORTRAN = {
+    "pyproject.toml": pyproject("mesonpy", "meson-python"),
+    "tiny/__init__.py": _BY_CTYPES,
+    "meson.build": """
+        project('tiny', 'fortran')
+        python = import('python').find_installation(pure: false)
+        python.install_sources('tiny/__init__.py', subdir: 'tiny')
+        shared_library('tiny', 'tiny.f90', install: true,
+                       install_dir: python.get_install_dir() / 'tiny')
+    """,
+    "tiny.f90": """
+        integer function total(a, b) bind(c)
+            integer, value :: a, b
+            character(9) :: text
+            write (text, '(i9)') a + b
+            read (text, *) total
+        end function
+    """,
+}
+
+# Like PyYAML, it does without its extension if that does not compile.
+OPTIONAL_YAML = {
+    "pyproject.toml": by_setuptools(),
+    "tiny/__init__.py": "",
+    "yaml.c": "#include <yaml.h>\nconst char* version(void) { return yaml_get_version_string(); }",
+    "setup.py": """
+        from setuptools import Extension, setup
+        module = Extension("tiny._tiny", ["tiny.c", "yaml.c"], libraries=["yaml"], optional=True)
+        setup(packages=["tiny"], ext_modules=[module])
+    """,
+    "tiny.c": MODULE,
+}

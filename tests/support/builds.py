@@ -1,6 +1,8 @@
 """Running builds, and making further homes cheaply."""
 
 import json
+import subprocess
+import sys
 import zipfile
 from pathlib import Path
 
@@ -12,12 +14,16 @@ OLD_GLIBC = ("--profile", "manylinux_2_17")
 FETCHED = ("downloads", "environments", "sandbox", "toolchains")
 
 
-def build(cli, *arguments, **options):
-    """The wheel's JSON, with what the command said on the way as `stderr`."""
+def build_all(cli, *arguments, **options):
+    """Each wheel's JSON, with what the command said on the way as `stderr`."""
     result = cli("wheel", *arguments, "--format", "json", **options)
     assert result.returncode == 0, result.stderr
-    (wheel,) = json.loads(result.stdout)["wheels"]
-    return wheel | {"stderr": result.stderr}
+    return [each | {"stderr": result.stderr} for each in json.loads(result.stdout)["wheels"]]
+
+
+def build(cli, *arguments, **options):
+    (wheel,) = build_all(cli, *arguments, **options)
+    return wheel
 
 
 def evaluate(cli, wheel, expression, *options):
@@ -46,3 +52,18 @@ def forget_compiled(env):
     for part in env["BUILDKIT_HOME"].iterdir():
         if part.name not in FETCHED:
             remove_tree(part)
+
+
+def call(wheel, expression):
+    """Of the wheel's libtiny.so, on this machine's libc and in a process of its own."""
+    code = (
+        "import ctypes, sys, tempfile, zipfile; folder = tempfile.TemporaryDirectory();"
+        "file = zipfile.ZipFile(sys.argv[1]).extract('tiny/libtiny.so', folder.name);"
+        f"print(ctypes.CDLL(file).{expression})"
+    )
+    return int(subprocess.check_output([sys.executable, "-c", code, wheel]))
+
+
+def contents(archive):
+    with zipfile.ZipFile(archive) as opened:
+        return {name: opened.read(name) for name in opened.namelist()}

@@ -3,7 +3,7 @@
 import io
 import tarfile
 
-from tests.support.wheels import write_zip
+from tests.support.wheels import record_row, write_zip
 
 # A backend that needs nothing, so that an sdist builds with no other index.
 _BACKEND = """
@@ -27,7 +27,8 @@ def wheel(folder, name, version="1.0", *requires, tag="py3-none-any", script=Fal
     }
     if script:
         members[f"{info}/entry_points.txt"] = f"[console_scripts]\n{name} = {module}:main\n"
-    members[f"{info}/RECORD"] = "".join(f"{each},,\n" for each in [*members, f"{info}/RECORD"])
+    rows = (record_row(key, value.encode()) for key, value in members.items())
+    members[f"{info}/RECORD"] = "".join([*rows, f"{info}/RECORD,,\n"])
     (folder / name).mkdir(parents=True, exist_ok=True)
     path = folder / name / f"{module}-{version}-{tag}.whl"
     return write_zip(path, {key: value.encode() for key, value in members.items()})
@@ -45,8 +46,9 @@ def project_files(folder, name, version="1.0", build_requires=()):
     return files
 
 
-def sdist(folder, name, version="1.0", *, build_requires=(), note=b""):
+def sdist(folder, name, version="1.0", *, build_requires=(), note=b"", fails=False):
     files = project_files(folder, name, version, build_requires) | {"note": note}
+    files |= {"backend.py": b"raise SystemExit('it does not build')"} if fails else {}
     with tarfile.open(path := folder / name / f"{name}-{version}.tar.gz", "w:gz") as archive:
         for file, content in files.items():
             member = tarfile.TarInfo(f"{name}-{version}/{file}")

@@ -71,6 +71,9 @@ NATIVE_MODULE = f"""
       <groupId>org.bytedeco</groupId><artifactId>javacpp</artifactId><version>1.5.7</version>
       <executions><execution><phase>process-classes</phase><goals><goal>build</goal></goals>
       </execution></executions>
+      <dependencies>
+        {OPENBLAS.as_dependency}{replace(OPENBLAS, classifier="linux-x86_64").as_dependency}
+      </dependencies>
       <configuration>
         <classOrPackageName>org.nd4j.linalg.cpu.nativecpu.bindings.Nd4jCpu</classOrPackageName>
         <copyLibs>true</copyLibs>
@@ -83,6 +86,10 @@ NATIVE_MODULE = f"""
           <path>${{libnd4jhome}}/include</path><path>${{libnd4jhome}}/include/memory</path>
           <path>${{built}}/include</path><path>${{built}}/flatbuffers-src/include</path>
         </includePaths>
+        <includeResources>
+          <path>/org/bytedeco/openblas/linux-x86_64/include/</path>
+        </includeResources>
+        <linkResources><path>/org/bytedeco/openblas/linux-x86_64/</path></linkResources>
         <linkPaths><path>${{built}}/blas</path></linkPaths>
       </configuration>
     </plugin></plugins></build>

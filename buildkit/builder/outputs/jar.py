@@ -112,17 +112,21 @@ def _compile_jni(
     bindings = java.bindings
     # Through a link, since JavaCPP splits paths at ':' and the output folder may have any name.
     (linked := work / "library").symlink_to(library)
-    names = {context.home: "buildkit", work: "."}
+    names = {context.home: "buildkit", work: ".", library.resolve(): "library"}
+    # A preset's jar has the headers and libraries that the classes inherit from it.
+    presets = ["/".join(["", *it.group.split("."), it.artifact, java.platform]) for it in java.presets]
     maps = [f"-ffile-prefix-map={path}={name}" for path, name in names.items()]
     properties = {
         "compiler": build.write_jni_compiler(work / "c++"),
         "includepath": os.pathsep.join(str(linked / each) for each in bindings.headers),
         "linkpath": linked / bindings.libraries,
+        "includeresource": os.pathsep.join(f"{each}/include/" for each in presets),
+        "linkresource": os.pathsep.join(f"{each}/" for each in presets),
     }
     command: list[str | Path] = [java.jdk.home / "bin/java", *QUICK_START, f"-Duser.home={work}"]
     command += ["-cp", os.pathsep.join(map(str, java.class_path)), _BUILDER, "-d", work / "jni"]
     command += ["-properties", java.platform]
-    command += [f"-Dplatform.{key}={value}" for key, value in properties.items()]
+    command += [f"-Dplatform.{key}={value}" for key, value in properties.items() if value]
     if build.toolchain.compilers.maps_paths:
         command += [word for flag in maps for word in ("-Xcompiler", flag)]
     runner = Runner(context, log, process.clean_environment(TMPDIR=str(work)))

@@ -1,0 +1,60 @@
+"""A project's flags for the CPU, against the level that the target has."""
+
+import pytest
+
+from buildkit import build_wheel
+from tests.support.builds import OLD_GLIBC, build, call
+from tests.support.projects import C_PROJECT, write_tree
+from tests.support.wheels import write_profile
+
+pytestmark = pytest.mark.toolchain
+
+HAS_AVX2 = """
+    int {}(void) {{
+    #ifdef __AVX2__
+        return 1;
+    #endif
+        return 0;
+    }}
+"""
+
+
+def project(folder, cmake, **files):
+    changes = {
+        "CMakeLists.txt": C_PROJECT["CMakeLists.txt"] + cmake,
+        "tiny.c": HAS_AVX2.format("answer"),
+    }
+    return write_tree(folder / "project", C_PROJECT | changes | files)
+
+
+def test_flags_above_the_level_are_dropped_wherever_they_hide(cli, tmp_path):
+    cmake = """
+        file(WRITE ${CMAKE_BINARY_DIR}/more "-march=native -O2")
+        target_compile_options(tiny PRIVATE @${CMAKE_BINARY_DIR}/more -mavx2)
+    """
+    wheel = build(cli, project(tmp_path, cmake), *OLD_GLIBC, "--no-test", "-o", tmp_path)
+    assert call(wheel["path"], "answer()") == 0
+    assert "Leaving out the project's -march=native" in wheel["stderr"]
+    assert "compiles with -mavx2, which the target's CPU may lack" in wheel["stderr"]
+
+
+def test_a_profile_of_that_level_keeps_them(tmp_path):
+    tree = project(tmp_path, "target_compile_options(tiny PRIVATE -mavx2)")
+    profile = write_profile(tmp_path, 'cpu = "x86-64-v3"')
+    wheel = build_wheel(tree, profile, test=False, output=tmp_path)
+    assert call(wheel.path, "answer()") == 1
+
+
+def test_a_file_that_is_chosen_at_run_time_keeps_its_flags(cli, tmp_path):
+    cmake = """
+        target_sources(tiny PRIVATE wide.c choice.c)
+        set_source_files_properties(wide.c PROPERTIES COMPILE_OPTIONS -mavx2)
+    """
+    choice = 'int may_widen(void) { return __builtin_cpu_supports("avx2"); }'
+    tree = project(tmp_path, cmake, **{"wide.c": HAS_AVX2.format("wide"), "choice.c": choice})
+    wheel = build(cli, tree, *OLD_GLIBC, "--no-test", "-o", tmp_path)
+    assert (call(wheel["path"], "answer()"), call(wheel["path"], "wide()")) == (0, 1)
+    assert "Keeping -mavx2 on 1 of 3 files" in wheel["stderr"]
+
+    (tree / "choice.c").write_text("int may_widen(void) { return 1; }")
+    assert call(build(cli, tree, *OLD_GLIBC, "--no-test", "-o", tmp_path)["path"], "wide()") == 0

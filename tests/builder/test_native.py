@@ -1,0 +1,102 @@
+"""Rust, Fortran and named libraries, and what a project leaves out or downloads."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from buildkit import InputError, UnavailableError, build_wheel, load_profile
+from buildkit.binary import wheel_binaries
+from buildkit.builder.native.libraries import choose_libraries
+from tests.support.backends import BINDINGS, FORTRAN, OPTIONAL_YAML
+from tests.support.builds import OLD_GLIBC, build, contents, evaluate
+from tests.support.projects import C_PROJECT, write_tree
+from tests.support.servers import serve_folder
+from tests.support.wheels import write_profile
+
+
+def components(wheel):
+    (sbom,) = (text for name, text in contents(wheel["path"]).items() if "/sboms/buildkit" in name)
+    return {each["name"] for each in json.loads(sbom)["components"]}
+
+
+def bundled(wheel):
+    return [Path(name).name for name in wheel_binaries(Path(wheel["path"])) if ".libs/" in name]
+
+
+@pytest.mark.toolchain
+def test_maturin_builds_with_crates_and_without_this_machines_cpu(cli, tmp_path):
+    project = write_tree(tmp_path / "p", BINDINGS["maturin"])
+    wheel = build(cli, project, *OLD_GLIBC, "--no-test", "-o", tmp_path)
+    assert evaluate(cli, wheel, "__import__('tiny._tiny').total(40, 2)", *OLD_GLIBC) == "42"
+    assert "Rust flags choose the CPU" in wheel["stderr"]
+    assert {"rust", "pyo3-ffi"} <= {each["name"] for each in wheel["inputs"]}
+    assert "pyo3-ffi" in components(wheel)
+    assert "pyo3-build-config" not in components(wheel)  # it only serves the build
+
+
+@pytest.mark.toolchain
+def test_a_rust_that_cannot_be_had_is_refused_with_the_cure(tmp_path):
+    project = write_tree(tmp_path / "p", BINDINGS["setuptools-rust"])
+    profile = write_profile(tmp_path, 'compiler.rust = "0.1"', "manylinux_2_17")
+    with pytest.raises(UnavailableError, match=r"(?s)Rust cannot be had.*rustup target add x86_64"):
+        build_wheel(project, profile, test=False, output=tmp_path)
+
+
+@pytest.mark.toolchain
+def test_fortran_gets_its_compiler_and_its_runtime(cli, tmp_path):
+    wheel = build(cli, write_tree(tmp_path / "p", FORTRAN), *OLD_GLIBC, "--no-test", "-o", tmp_path)
+    assert evaluate(cli, wheel, "tiny.total(40, 2)", *OLD_GLIBC) == "42"
+    assert any(name.startswith("libgfortran") for name in bundled(wheel))
+
+
+@pytest.mark.toolchain
+def test_a_dropped_extension_is_reported_with_a_cure_that_works(cli, tmp_path):
+    options = (write_tree(tmp_path / "p", OPTIONAL_YAML), *OLD_GLIBC, "-o", tmp_path)
+    said = " ".join(build(cli, *options, "--no-test")["stderr"].split())
+    assert "went on without its extension tiny._tiny" in said
+    assert "name that with --native-library libyaml" in said
+
+    test = ("--test-command", "python -c 'import tiny._tiny'")
+    wheel = build(cli, *options, "--native-library", "libyaml", *test)
+    assert "went on without" not in wheel["stderr"]
+    assert [name[:8] for name in bundled(wheel)] == ["libyaml-"]
+    assert "yaml" in components(wheel)
+
+
+@pytest.mark.toolchain
+def test_a_download_while_configuring_is_named(tmp_path, context, events):
+    shutil.make_archive(tmp_path / "served/dep", "tar", write_tree(tmp_path / "dep", {"a.h": ""}))
+
+    def fetching(address):
+        cmake = f"include(FetchContent)\nFetchContent_Declare(dep URL {address})\n"
+        cmake = f"{C_PROJECT['CMakeLists.txt']}{cmake}FetchContent_MakeAvailable(dep)\n"
+        project = write_tree(tmp_path / "p", C_PROJECT | {"CMakeLists.txt": cmake})
+        return build_wheel(project, "manylinux_2_17", test=False, output=tmp_path, context=context)
+
+    with serve_folder(tmp_path / "served") as site:
+        with pytest.raises(UnavailableError, match=f"downloads {site}/gone.tar as it configures"):
+            fetching(f"{site}/gone.tar")
+        fetching(f"{site}/dep.tar")
+    assert any(f"downloads {site}/dep.tar as it configures" in each.message for each in events)
+
+
+@pytest.mark.parametrize(
+    ("name", "profile", "packages", "references"),
+    [
+        ("LibYAML", "manylinux_2_17", ("yaml",), ()),
+        ("zstd==1.5", "manylinux_2_17", ("zstd=1.5",), ()),
+        ("yaml", "musllinux_1_2", (), ("libyaml/0.2.5@buildkit",)),
+        ("zstd/1.5.7", "musllinux_1_2", (), ("zstd/1.5.7",)),
+    ],
+)
+def test_where_a_library_comes_from(name, profile, packages, references):
+    choice = choose_libraries([name], load_profile(profile))
+    assert (choice.packages, choice.references) == (packages, references)
+
+
+@pytest.mark.parametrize(("name", "words"), [("zstd", "nothing for musl"), ("a;b", "not name")])
+def test_a_library_that_cannot_be_had(name, words):
+    with pytest.raises(InputError, match=words):
+        choose_libraries([name], load_profile("musllinux_1_2"))

@@ -1,0 +1,114 @@
+"""A tiny JNI project's jar, audited, repaired, and loaded by a real JVM on glibc 2.17."""
+
+import json
+
+import pytest
+
+from buildkit import CheckFailedError, InputError, UnavailableError, repair_jar, smoke_test_jar
+from tests.support.builds import OLD_GLIBC, contents
+from tests.support.elf import AARCH64, NEEDS_GLIBC_2_34, RUNPATH, Tree
+from tests.support.java import javac, write_jar
+from tests.support.projects import write_tree
+from tests.support.wheels import verdict
+
+pytestmark = pytest.mark.toolchain
+
+LIBRARY = "demo/linux-x86_64/libdemo.so"
+JNI = "int help(void); int Java_demo_Native_answer(void) { return help(); }"
+# Like most loaders, it unpacks the files that it names, and lets an absent one pass.
+LOADER = """
+    package demo;
+    import java.nio.file.*;
+
+    public class Native {
+        static {
+            try {
+                Path folder = Files.createTempDirectory("demo");
+                for (String name : new String[] {"libhelp.so", "libdemo.so"}) {
+                    var content = Native.class.getResourceAsStream("linux-x86_64/" + name);
+                    if (content != null) Files.copy(content, folder.resolve(name));
+                }
+                System.load(folder.resolve("libdemo.so").toString());
+            } catch (java.io.IOException error) {
+                throw new IllegalStateException(error);
+            }
+        }
+        public static native int answer();
+    }
+"""
+PROGRAM = """
+    public class Main {
+        public static void main(String[] none) { System.out.println("is " + demo.Native.answer()); }
+    }
+"""
+
+
+@pytest.fixture(scope="module")
+def classes(tmp_path_factory):
+    return javac(tmp_path_factory.mktemp("classes"), {"demo/Native.java": LOADER})
+
+
+@pytest.fixture
+def jar_needing(classes, tree, outside):
+    def make(name, source=JNI, **more):
+        needed = outside.library(name, "int help(void) { return 42; }")
+        library = tree.library("libdemo.so", source, needed, f"{RUNPATH}{outside.root}")
+        files = classes | {LIBRARY: library.read_bytes()} | more
+        return write_jar(tree.root / "demo.jar", files)
+
+    return make
+
+
+def test_the_audit_and_the_jvm_agree_before_and_after_a_repair(cli, jar_needing, outside, tmp_path):
+    foreign = (
+        Tree(tmp_path / "arm").library("libdemo.so", NEEDS_GLIBC_2_34, cc=AARCH64).read_bytes()
+    )
+    others = {"demo/linux-aarch64/libdemo.so": foreign, "META-INF/A.SF": "of the old contents"}
+    jar = jar_needing("libhelp.so", **others)
+    assert cli("audit", jar, *OLD_GLIBC).returncode == 1
+
+    result = cli("repair", jar, *OLD_GLIBC, "-L", outside.root, "--format", "json", cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    repaired = json.loads(result.stdout)["jar"]
+    files = contents(repaired := tmp_path / repaired)
+    assert files.keys() ^ contents(jar).keys() == {"demo/linux-x86_64/libhelp.so", "META-INF/A.SF"}
+    assert files["demo/linux-aarch64/libdemo.so"] == foreign
+    assert verdict(repaired, profile="manylinux_2_17") == [("note", "not-examined")]
+
+    failed = smoke_test_jar(jar_needing("libhelp.so"), "manylinux_2_17")
+    assert (failed.passed, "libhelp.so: cannot open" in failed.output) == (False, True)
+    script = write_tree(tmp_path, {"Main.java": PROGRAM}) / "Main.java"
+    result = cli("test", repaired, *OLD_GLIBC, "--script", script)
+    assert "through demo.Native\nis 42\nPassed on glibc 2.17 with Java" in result.stdout
+
+
+def test_a_library_for_a_newer_glibc_fails_in_the_jvm_and_cannot_be_repaired(
+    jar_needing, outside, tmp_path
+):
+    helper = outside.library("libhelp.so", "int help(void) { return 42; }").read_bytes()
+    source = f"{NEEDS_GLIBC_2_34}\n{JNI}"
+    jar = jar_needing("libhelp.so", source, **{"demo/linux-x86_64/libhelp.so": helper})
+    with pytest.raises(CheckFailedError, match=r"(?s)cannot be repaired.*GLIBC_2\.34"):
+        repair_jar(jar, tmp_path / "out", profile="manylinux_2_17")
+    assert not list(tmp_path.glob("out/*"))
+    repaired = repair_jar(jar, tmp_path / "out").jar
+    assert "GLIBC_2.34' not found" in smoke_test_jar(repaired, "manylinux_2_17").output
+
+
+def test_a_library_that_the_loader_would_not_unpack_is_not_bundled(jar_needing, outside, tmp_path):
+    jar, how = jar_needing("libother.so"), {"library_dirs": [outside.root]}
+    with pytest.raises(CheckFailedError, match=r"no class names libother\.so.*--provided libother"):
+        repair_jar(jar, tmp_path / "out", **how)
+    assert repair_jar(jar, tmp_path / "out", provided=["libother.so"], **how).report.ok
+
+
+def test_bad_input(classes, jar_needing, tmp_path):
+    jar = jar_needing("libhelp.so")
+    with pytest.raises(InputError, match="would replace"):
+        repair_jar(jar, jar.parent)
+    with pytest.raises(InputError, match="no native library"):
+        smoke_test_jar(write_jar(tmp_path / "pure.jar", classes), "manylinux_2_17")
+    with pytest.raises(InputError, match="not a Java source file"):
+        smoke_test_jar(jar, script=tmp_path / "test.py")
+    with pytest.raises(UnavailableError, match=r"(?s)no JVM for musl.*--java"):
+        smoke_test_jar(jar, "musllinux_1_2")
