@@ -107,11 +107,13 @@ def judge(
     everything = [subject for group in subjects for subject in group]
     openmp, clashes = openmp_runtimes(everything), soname_clashes(everything)
     java = check_class_path(jars, target)
+    lacks_classifier = any(it.rule == "missing-classifier" for each in java.values() for it in each)
     reports = []
     for artifact, group in zip(artifacts, subjects, strict=True):
+        contents = check_contents(artifact, artifacts, target)
         findings = [
             *(each for subject in group for check in CHECKS for each in check(subject)),
-            *check_contents(artifact, artifacts, target),
+            *(each for each in contents if not (lacks_classifier and _is_other_classifier(each))),
             *check_packaging(artifact, group, target, jars),
             *java.get(artifact.path, ()),
             *openmp.get(artifact.path, ()),
@@ -119,6 +121,12 @@ def judge(
         ]
         reports.append(_report(artifact, group, (f for f in findings if f.rule not in ignored)))
     return Report(tuple(reports))
+
+
+def _is_other_classifier(finding: Finding) -> bool:
+    """The finding on the missing one already says which are there."""
+    is_nd4js = "org/nd4j/" in finding.file or "org/bytedeco/" in finding.file
+    return finding.rule == "wrong-system" and is_nd4js
 
 
 def load_target(profile: "ProfileRef", python: str | None = None) -> Target:

@@ -65,8 +65,8 @@ class Indexes:
         self._indexes = [] if settings.pip_flag("no-index") else list(map(as_url, indexes))
         self._find_links = list(map(as_url, settings.pip_list("find-links")))
         sources = [*self._indexes, *self._find_links]
+        self.downloader = Downloader(settings, sources)  # which refuses a malformed address
         self.is_local = all(Link(each).is_file for each in sources)
-        self.downloader = Downloader(settings, sources)
         self.skipped = {url: _insecure(url) for url in sources if not settings.is_secure(url)}
         """As pip does, we go on without a server that is insecure or cannot be reached."""
         self._context, self._scratch = context, scratch

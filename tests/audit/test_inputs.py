@@ -123,6 +123,7 @@ def test_a_damaged_library_is_an_error(tree, dlopen, spoil):
 
 def test_a_linker_script_is_not_a_damaged_library(tree):
     tree.write("p/liba.so", "INPUT(liba.so.1)")
+    tree.library("p/liba.so.1")
     assert verdict(wheel(tree)) == []
 
 

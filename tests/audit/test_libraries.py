@@ -191,7 +191,8 @@ def test_an_rpath_relative_to_the_working_directory(tree, outside, dlopen, rpath
     library = tree.library("p/a.so", PLAIN, outside.library("libb.so"), f"{RPATH}{rpath}")
     assert dlopen(library, cwd=outside.root) == ""
     assert "libb.so" in dlopen(library)
-    only_finding(wheel(tree), "error", "relative-rpath", provided=["libb.so"])
+    only_finding(wheel(tree), "warning", "relative-rpath", provided=["libb.so"])
+    assert ("error", "missing-library") in verdict(wheel(tree))
 
 
 @pytest.mark.parametrize(

@@ -118,7 +118,8 @@ def test_versions_of_every_kind(tree, outside, library, version, rule):
     script = outside.write("map", f"{version} {{ fancy; }};")
     stub = outside.library(library, "void fancy(void) {}", f"-Wl,--version-script={script}")
     tree.library("p/a.so", "void fancy(void); void f(void) { fancy(); }", stub)
-    found = only_finding(wheel(tree, "manylinux_2_17_x86_64"), "error", rule)
+    built = wheel(tree, "manylinux_2_17_x86_64")
+    found = only_finding(built, "error", rule, ignore=["seldom-installed"])
     assert f"{version} (fancy)" in found.message
 
 

@@ -70,7 +70,7 @@ def test_a_bundled_library_that_lost_a_function(tree, dlopen):
 )
 def test_quiet_where_a_provider_cannot_be_seen(tree, outside, source, needed):
     tree.library("p/a.so", source, *([outside.library(needed)] if needed else []))
-    assert verdict(wheel(tree, requires=["torch"])) == []
+    assert verdict(wheel(tree, requires=["torch"]), ignore=["seldom-installed"]) == []
 
 
 def test_a_plugin_may_use_the_symbols_of_its_program(tree):

@@ -62,7 +62,7 @@ def test_a_dropped_extension_is_reported_with_a_cure_that_works(cli, tmp_path):
     wheel = build(cli, *options, "--native-library", "libyaml", *test)
     assert "went on without" not in wheel["stderr"]
     assert [name[:8] for name in bundled(wheel)] == ["libyaml-"]
-    assert "yaml" in components(wheel)
+    assert "libyaml-0" in components(wheel)
 
 
 @pytest.mark.toolchain

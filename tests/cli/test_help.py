@@ -34,7 +34,7 @@ def test_values_have_plain_names(name):
 
 def test_usage_choices_and_defaults_are_still_shown():
     text = help_of("bundle")
-    assert text.startswith("Usage: buildkit bundle [OPTIONS] WHEEL...\n")
+    assert text.startswith("Usage: buildkit bundle [OPTIONS] [WHEEL...]\n")
     assert "--format text|json " in text
     assert "[default: 60]" in " ".join(help_of("doctor").split())
 

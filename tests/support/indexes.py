@@ -1,6 +1,7 @@
 """Small wheels and sdists, laid out as a package index."""
 
 import io
+import shutil
 import tarfile
 
 from tests.support.wheels import record_row, write_zip
@@ -35,14 +36,15 @@ def wheel(folder, name, version="1.0", *requires, tag="py3-none-any", script=Fal
 
 
 def project_files(folder, name, version="1.0", build_requires=()):
-    built = wheel(folder, name, version)
+    (folder / name).mkdir(parents=True, exist_ok=True)
+    built = wheel(folder / ".unpublished", name, version)
     table = f'requires = {list(build_requires)}\nbuild-backend = "backend"\nbackend-path = ["."]'
     files = {
         built.name: built.read_bytes(),
         "pyproject.toml": f"[build-system]\n{table}".encode(),
         "backend.py": _BACKEND.encode(),
     }
-    built.unlink()
+    shutil.rmtree(folder / ".unpublished")
     return files
 
 

@@ -195,7 +195,7 @@ def publish(index, tree):
 
 
 def test_a_wheel_that_repair_can_mend(index, make, tree):
-    tree.library("p/libp.so", "int f(void) { return 1; }", "-Wl,-rpath,relative")
+    tree.library("p/libp.so", "int f(void) { return 1; }", "-Wl,-z,execstack")
     publish(index, tree)
     house = make("p")
     (package,) = house.packages

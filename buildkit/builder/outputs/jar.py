@@ -114,7 +114,9 @@ def _compile_jni(
     (linked := work / "library").symlink_to(library)
     names = {context.home: "buildkit", work: ".", library.resolve(): "library"}
     # A preset's jar has the headers and libraries that the classes inherit from it.
-    presets = ["/".join(["", *it.group.split("."), it.artifact, java.platform]) for it in java.presets]
+    presets = [
+        "/".join(["", *it.group.split("."), it.artifact, java.platform]) for it in java.presets
+    ]
     maps = [f"-ffile-prefix-map={path}={name}" for path, name in names.items()]
     properties = {
         "compiler": build.write_jni_compiler(work / "c++"),

@@ -33,7 +33,7 @@ def command(
     output: options.OutputOption = options.DEFAULT_OUTPUT,
     output_format: options.FormatOption = options.Format.TEXT,
 ) -> None:
-    """Bundle the libraries of a wheel or jar, and mend its rpaths and tag."""
+    """Bundle a wheel's or jar's libraries, and mend its rpaths."""
     from buildkit.audit.formats.text import as_text, format_text
     from buildkit.core.errors import InputError
     from buildkit.repair import repair_wheel

@@ -49,7 +49,7 @@ def command(
     offline: options.OfflineOption = False,
     require_sandbox: options.RequireSandboxOption = False,
 ) -> None:
-    """Run a wheel's smoke test, or import it, on the target. Load a jar's libraries there."""
+    """Test a wheel or a jar on the target's libc."""
     from buildkit.builder.smoke import smoke_test
     from buildkit.cli.progress import reporting_context
     from buildkit.core.errors import CheckFailedError, InputError

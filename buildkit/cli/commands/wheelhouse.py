@@ -55,7 +55,7 @@ def command(
         bool, typer.Option("--ignore-hashes", help="Keep only the versions of a hashed file.")
     ] = False,
     test_command: Annotated[
-        str | None, _option("--test-command CMD", "Run this too; {project} is this folder.")
+        str | None, _option("--test-command CMD", "Run this on the target too.")
     ] = None,
     test_requirements: Annotated[
         list[str] | None, _repeatable("--with WHEEL|REQ", "Install this for that command.")
@@ -78,7 +78,7 @@ def command(
     ] = False,
     output_format: options.FormatOption = options.Format.TEXT,
 ) -> None:
-    """Gather an application's wheels for the target, and test them together."""
+    """Gather an application's wheels, and test them together."""
     from buildkit.wheelhouse import make_wheelhouse
     from buildkit.wheelhouse.text import describe
 
