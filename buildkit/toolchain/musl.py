@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 import shutil
+from functools import partial
 from pathlib import Path
 
 from buildkit.core import cache, process
@@ -20,6 +21,7 @@ from buildkit.toolchain.runtimes import get_runtime, runtime_versions
 
 SONAME = "libc.musl-x86_64.so.1"
 LOADER = "ld-musl-x86_64.so.1"
+_NULLPTR = b"#define NULL nullptr"
 
 
 def choose(profile: Profile) -> SysrootChoice:
@@ -113,7 +115,20 @@ def with_cxx_runtimes(context: Context, sysroot: Sysroot, clang: Compilers) -> S
         built_with=(clang.identity, sysroot.identity),
         finish=add_libc,
     )
-    return Sysroot(merged, merged / "usr/lib", sysroot.version, fingerprint(merged.name))
+    final = context.cached(
+        "toolchains", f"sysroot-{merged.name}", partial(_with_usual_null, merged)
+    )
+    return Sysroot(final, final / "usr/lib", sysroot.version, fingerprint(final.name))
+
+
+def _with_usual_null(root: Path, copy: Path) -> None:
+    """In C++, musl's NULL is nullptr. Code that was written for glibc also uses it as a number."""
+    for part in filter(Path.is_dir, root.iterdir()):
+        link_tree(part, copy / part.name)
+    for header in copy.glob("usr/include/*.h"):
+        if _NULLPTR in (text := header.read_bytes()):
+            header.unlink()  # it is a link to the original
+            header.write_bytes(text.replace(_NULLPTR, b"#define NULL __null"))
 
 
 def gcc_variables(gcc: Compilers, sysroot: Sysroot) -> dict[str, str]:

@@ -64,7 +64,7 @@ CXX_PROJECT = {
                 try { throw std::runtime_error(std::filesystem::path("/a/thrown.txt").stem()); }
                 catch (const std::exception& error) { caught = error.what(); }
             }).join();
-            int threads = 0;
+            int threads = (int) NULL;  // which musl's own NULL forbids
             #pragma omp parallel num_threads(3) reduction(+ : threads)
             threads += dlsym(RTLD_DEFAULT, "malloc") != nullptr;
             return Py_BuildValue("sii", caught.c_str(), threads, tinydep_glibc_minor());
