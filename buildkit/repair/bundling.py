@@ -19,6 +19,8 @@ from buildkit.core.files import file_digest
 from buildkit.targets.profile import Profile
 from buildkit.toolchain.compilers import choose_compilers, get_compilers
 
+_ZLIB = "libz.so.1"  # the libgfortran in NumPy's and SciPy's wheels needs it
+
 
 class LibraryFinder:
     def __init__(
@@ -27,7 +29,7 @@ class LibraryFinder:
         library_dirs: Sequence[Path],
         runtime_folders: Callable[[], Sequence[Path]] = tuple,
     ) -> None:
-        """`runtime_folders` is asked only for a compiler's runtime that has no fitting copy."""
+        """`runtime_folders` is asked for zlib or a compiler's runtime, if no other copy fits."""
         self._target = target
         self._library_dirs = library_dirs
         self._runtime_folders = runtime_folders
@@ -39,7 +41,7 @@ class LibraryFinder:
         if GLIBC_OWN_NAME.fullmatch(posixpath.basename(name)):
             return None  # a part of libc works only with the rest of that very libc
         files = self._candidates(name, requester)
-        if COMPILER_RUNTIME.fullmatch(name):
+        if COMPILER_RUNTIME.fullmatch(name) or name == _ZLIB:
             files = chain(files, self._from_toolchain(name))
         first = None
         for file in files:
@@ -112,11 +114,12 @@ def host_library_dirs() -> list[Path]:
 
 
 def toolchain_runtime_folders(context: Context | None, profile: Profile | None) -> list[Path]:
-    """Where the profile's compilers keep libgomp and its like. This may download them."""
+    """Where the profile's compilers keep libgomp, its like and zlib. This may download them."""
     # The toolchain for musl has LLVM's runtimes, which cannot stand in for those of GCC.
     if not (context and profile and profile.libc.kind == "glibc"):
         return []
-    return get_compilers(context, choose_compilers(profile)).runtime_folders()
+    compilers = get_compilers(context, choose_compilers(profile))
+    return [*compilers.runtime_folders(), *([compilers.prefix / "lib"] if compilers.prefix else ())]
 
 
 def _unique_name(name: str, file: Path) -> str:

@@ -35,7 +35,7 @@ _ETC = {"hosts": "127.0.0.1 localhost\n", "nsswitch.conf": "hosts: files\n"}
 _STAND_IN_PACKAGES = ("libstdcxx", "libgcc", "libgomp", "libzlib", "libexpat")
 # Python's zlib module loads this as soon as anything imports shutil, and numpy's older wheels need
 # it. Leaving it out would only make a result depend on the order of imports.
-_WITH_EVERY_PYTHON = "libz.so.1"
+WITH_EVERY_PYTHON = "libz.so.1"
 SEARCH_PATH_FILE = "etc/ld-musl-x86_64.path"
 """musl reads it from the folder above its loader's."""
 
@@ -69,7 +69,7 @@ def promised_runtime(profile: Profile) -> PromisedRuntime:
         for namespace, version in runtime.by_namespace().items()
     }
     baseline = policy.libraries if runtime.baseline == "manylinux" else ()
-    sonames = {*baseline, *runtime.libraries, _WITH_EVERY_PYTHON}
+    sonames = {*baseline, *runtime.libraries, WITH_EVERY_PYTHON}
     return PromisedRuntime(tuple(sorted(sonames)), ceilings)
 
 
@@ -143,7 +143,7 @@ def get_musl_system(context: Context, profile: Profile, choice: SysrootChoice) -
     libc, own, ours = (
         musl.get(context, each) for each in (choice, musl.choose(profile), musl.from_source())
     )
-    wanted = [*profile.runtime.libraries, _WITH_EVERY_PYTHON]
+    wanted = [*profile.runtime.libraries, WITH_EVERY_PYTHON]
     libraries = with_dependencies(wanted, [own.libdir, ours.libdir])
     libraries |= dict.fromkeys(("libc.so", musl.SONAME), libc.libdir / "libc.so")
     layout = {f"{libdir}/{soname}": path for soname, path in libraries.items()}

@@ -21,6 +21,7 @@ from buildkit.core.errors import (
 from buildkit.core.events import without_repeats
 from buildkit.core.files import output_folder, write_if_changed
 from buildkit.sandbox.dependencies import split_requests
+from buildkit.sandbox.system import WITH_EVERY_PYTHON
 from buildkit.sandbox.wheels import python_for
 from buildkit.targets.loading import load_profile
 from buildkit.targets.profile import ProfileRef
@@ -137,7 +138,8 @@ def wheels_for(
     target, (given, wanted) = load_profile(profile), split_requests(requirements)
     version, names = python_for(given, target, python), [each.name for each in given]
     arguments: list[str | Path] = [*(each.path for each in given), *map(str, wanted)]
-    order = read_order(target, version, Choices(take=names), arguments, files).pinned(pins or {})
+    choices = Choices(take=names, provided=(WITH_EVERY_PYTHON,))  # in the sandbox and in a bundle
+    order = read_order(target, version, choices, arguments, files).pinned(pins or {})
     template = Settings("", profile, python=version, test=False)
     with _open_workshop(context, order, template, locked=False) as shop:
         house = _earlier(shop, [], cached=True) or _plan(shop)

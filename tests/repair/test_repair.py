@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -283,3 +284,10 @@ def test_a_runtime_that_is_too_new_here_comes_from_the_toolchain(tree, tmp_path,
     repaired = repair_wheel(built, tmp_path / "out", profile=profile, library_dirs=folders)
     assert f"bundled from {Context().home}" in repaired.changes[0]
     assert "manylinux_2_17" in repaired.wheel.name
+
+
+@pytest.mark.toolchain
+def test_so_does_zlib_for_a_target_that_lacks_it(tree, tmp_path):
+    tree.library("p/a.so", "", "-lz", "-nostartfiles")
+    repaired = repair_wheel(wheel(tree), tmp_path / "out", profile="occlum")
+    assert re.match(rf".*libz-.*bundled from {Context().home}", repaired.changes[0])

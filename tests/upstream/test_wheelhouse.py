@@ -10,7 +10,7 @@ from tests.upstream.results import TARGETS
 pytestmark = pytest.mark.upstream
 
 SERVICE = {
-    "requirements.txt": "lightgbm==4.7.0\nscikit-learn\nnumpy\npandas\ntokenizers\nfastapi\npyyaml\n",
+    "requirements.txt": "lightgbm==4.7.0\nscikit-learn\nnumpy\npandas\ntokenizers\nfastapi\npyyaml",
     "service.py": """
         import asyncio, json
         import lightgbm, numpy, pandas, yaml
