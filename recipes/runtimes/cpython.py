@@ -36,6 +36,8 @@ class CPython(ConanFile):
         fetch(self, "libffi")
         # The compiler would answer for glibc.
         replace_in_file(self, "cpython/configure", "$CC --print-multiarch", "true")
+        if (guess := Path("cpython/Misc/platform_triplet.c")).exists():  # gcc's headers mislead it
+            guess.write_text("#undef linux\nPLATFORM_TRIPLET=x86_64-linux-musl\n")
         if Path("cpython/setup.py").exists():  # it would take the build machine's headers
             replace_in_file(self, "cpython/setup.py", "self.add_multiarch_paths()", "pass")
 
@@ -65,7 +67,7 @@ class CPython(ConanFile):
             if made.is_file():
                 shutil.copy(made, library / "lib-dynload" if made.suffix == ".so" else library)
         for module in ("_ctypes", "zlib"):  # Python's build only mentions a module that it lacks
-            next((library / "lib-dynload").glob(f"{module}.*"))
+            next((library / "lib-dynload").glob(f"{module}.cpython-*-x86_64-linux-musl.so"))
         shutil.copytree(built / "Include", headers := prefix / f"include/python{self._short}")
         shutil.copy(built / "pyconfig.h", headers)
         (prefix / "bin").mkdir()
