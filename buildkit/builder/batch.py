@@ -1,14 +1,14 @@
 """Several targets in one run. They take turns, so each has the whole job budget."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Generic, TypeVar, cast
 
 from buildkit.builder.outputs import BuiltWheel, Output, write_report
 from buildkit.builder.pipeline import run_pipeline
-from buildkit.builder.plan import Plan
+from buildkit.builder.plan import Plan, Workspace
 from buildkit.builder.planning import on_usable_python
 from buildkit.builder.record.lockfile import with_ledger
 from buildkit.builder.smoke import run_test
@@ -26,6 +26,30 @@ Result = TypeVar("Result")
 class Outcome(Generic[Result]):
     plan: Plan
     result: Result | BuildkitError
+
+
+@dataclass
+class _NameTakenError(Exception):
+    earlier: BuiltWheel
+
+
+@dataclass(frozen=True)
+class _Sparing(Generic[Result]):
+    """An output that replaces no wheel of this run, which has been tested on another Python."""
+
+    output: Output[Result]
+    taken: Mapping[Path, BuiltWheel]
+
+    def check(self, plan: Plan, folder: Path) -> None:
+        self.output.check(plan, folder)
+
+    def publish(
+        self, context: Context, built: BuiltWheel, workspace: Workspace, folder: Path
+    ) -> Result:
+        earlier = self.taken.get(folder / built.path.name)
+        if earlier and earlier.sha256 != built.sha256 and earlier.plan.python != built.plan.python:
+            raise _NameTakenError(earlier)
+        return self.output.publish(context, built, workspace, folder)
 
 
 def run_one(context: Context, plan: Plan, output: Output[Result], folder: Path) -> Result:
@@ -60,7 +84,12 @@ def _attempt(
     def carry_out(plan: Plan) -> Outcome[Result]:
         if earlier := next((each for each in wheels if _serves(each, plan)), None):
             return Outcome(plan, cast(Result, _test_again(context, plan, earlier)))
-        return Outcome(plan, run_pipeline(context, plan, output, folder))
+        taken = {each.path: each for each in wheels if each.plan.variant == plan.variant}
+        try:
+            return Outcome(plan, run_pipeline(context, plan, _Sparing(output, taken), folder))
+        except _NameTakenError as error:
+            context.warn(f"The new wheel would replace {error.earlier.path.name}, and is dropped.")
+            return Outcome(plan, cast(Result, _test_again(context, plan, error.earlier)))
 
     try:
         return on_usable_python(context, plan, carry_out)

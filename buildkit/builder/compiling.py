@@ -8,7 +8,9 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
+from zipfile import ZipFile
 
 from buildkit.builder.drivers import Compiled, Driver, Job
 from buildkit.core import process
@@ -26,7 +28,7 @@ _PROBE = re.compile(r"/(CMakeScratch|CMakeTmp|CompilerId\w+|meson-private|confte
 _CPU_CHECK = re.compile(
     rb"cpuid|CPUID|cpu_supports|cpu_features|cpuinfo|getauxval|_feature_detected"
 )
-_CODE = (".c", ".cc", ".cpp", ".cxx", ".h", ".hh", ".hpp", ".S", ".asm", ".py", ".pyx", ".rs")
+_INCLUDED = (".h", ".hh", ".hpp", ".inc", ".asm", ".rs")
 _RAISE_LEVEL = "If every target has these instructions, raise 'cpu' in the profile."
 
 
@@ -43,7 +45,7 @@ def compile_for_target(driver: Driver, job: Job, output: Path) -> Compiled:
             each for each in read_calls(workspace.build / CALLS_FILE) if not _is_probe(each, job)
         ]
         _tell_of_dropped(job, calls)
-    if not (blanket := _judge_flags(job, [each for each in calls if each.source])):
+    if not (blanket := _judge_flags(job, [each for each in calls if each.source], output)):
         return compiled
     context.warn(
         f"The project compiles with {blanket}, which the target's CPU may lack, and does not "
@@ -86,7 +88,7 @@ def _tell_of_dropped(job: Job, calls: Iterable[Call]) -> None:
         )
 
 
-def _judge_flags(job: Job, calls: Sequence[Call]) -> str:
+def _judge_flags(job: Job, calls: Sequence[Call], output: Path) -> str:
     """The flags above the target's level that serve no run-time dispatch."""
     context, plan, toolchain = job.runner.context, job.plan, job.environment.toolchain
     stated = plan.profile.cpu or plan.recipe.needs.cpu
@@ -99,9 +101,11 @@ def _judge_flags(job: Job, calls: Sequence[Call]) -> str:
         if raised := flags_above(toolchain, "x86-64", tolerated):
             context.note(f"With {' '.join(raised)}, the wheel needs a CPU of level {level}.")
 
-    unnamed = [call for call in calls if not _is_named_variant(call, job.workspace.folder)]
-    doubtful = [flag for flag in above if any(flag in call.machine_flags for call in unnamed)]
-    if set(doubtful) - set(everywhere) and _checks_cpu(job.workspace.tree):
+    unnamed = [call for call in calls if not _is_named_variant(call, job.workspace.folder, level)]
+    doubtful = [
+        it for it in above if it in everywhere or any(it in c.machine_flags for c in unnamed)
+    ]
+    if set(doubtful) - set(everywhere) and _checks_cpu(job.workspace.tree, calls, output):
         doubtful = [flag for flag in doubtful if flag in everywhere]
     if kept := [flag for flag in above if flag not in doubtful]:
         count = sum(not call.machine_flags.isdisjoint(kept) for call in calls)
@@ -112,9 +116,9 @@ def _judge_flags(job: Job, calls: Sequence[Call]) -> str:
     return " ".join(doubtful)
 
 
-def _is_named_variant(call: Call, top: Path) -> bool:
+def _is_named_variant(call: Call, top: Path, above: CpuLevel | None) -> bool:
     files = filter(None, (call.source, call.output))
-    return any(is_variant(os.path.relpath(each, top)) for each in files)
+    return any(is_variant(os.path.relpath(each, top), above) for each in files)
 
 
 def flags_above(toolchain: Toolchain, level: CpuLevel | None, flags: Sequence[str]) -> list[str]:
@@ -131,6 +135,15 @@ def flags_above(toolchain: Toolchain, level: CpuLevel | None, flags: Sequence[st
     return [flag for flag in candidates if extensions(flag) - allowed]
 
 
-def _checks_cpu(tree: Path) -> bool:
-    files = (each for each in tree.rglob("*") if each.suffix in _CODE and each.name != "setup.py")
-    return any(each.is_file() and _CPU_CHECK.search(each.read_bytes()) for each in files)
+def _checks_cpu(tree: Path, calls: Iterable[Call], output: Path) -> bool:
+    """In what it has compiled, may have included, or has packed."""
+    included = (each for each in tree.rglob("*") if each.suffix in _INCLUDED)
+    files = chain(filter(None, (call.source for call in calls)), included)
+    if any(each.is_file() and _CPU_CHECK.search(each.read_bytes()) for each in files):
+        return True
+    for wheel in output.glob("*.whl"):
+        with ZipFile(wheel) as archive:
+            modules = (name for name in archive.namelist() if name.endswith(".py"))
+            if any(map(_CPU_CHECK.search, map(archive.read, modules))):
+                return True
+    return False

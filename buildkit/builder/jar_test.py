@@ -19,7 +19,12 @@ from buildkit.core.context import Context
 from buildkit.core.errors import InputError
 from buildkit.core.files import read_text
 from buildkit.recipe.catalog import built_in_recipes
-from buildkit.repair.jar_files import expand_class_path, read_class_path, unnested
+from buildkit.repair.jar_files import (
+    expand_class_path,
+    read_class_path,
+    unnested,
+    with_manifests_class_paths,
+)
 from buildkit.sandbox.dependencies import split_requests
 from buildkit.sandbox.jvm import Jvm, get_target_jdk, open_jvm
 from buildkit.sandbox.smoke import DEFAULT_TIMEOUT, SmokeResult, result_of
@@ -31,6 +36,7 @@ from buildkit.toolchain.maven import Coordinates, fetch_jars
 RECIPES_TEST = "SmokeTest.java"
 """Beside a recipe. It runs for every class path that has the classes which it imports."""
 LOADER = "LoadLibraries"
+_WITHOUT_ITS_LOADER = "  with System.load"
 _JAVACPP = "org.bytedeco.javacpp."
 
 
@@ -58,7 +64,7 @@ def smoke_test_jar(
     named, packages = _split(context, requirements, target)
     given = [Path(jar), *expand_class_path(class_path), *named]
     with context.scratch() as scratch:
-        entries = unnested(given, scratch)
+        entries = unnested(with_manifests_class_paths(given), scratch)
         jars = read_class_path(entries)
         libraries = _libraries(jars, target)
         if not (libraries or script):
@@ -82,6 +88,10 @@ def smoke_test_jar(
     finished = process.Completed(runs[-1].returncode, output, runs[-1].timed_out)
     result = result_of(finished, jvm.sandbox, timeout)
     summary = result.summary.replace(f"Python {result.python}", f"Java {jvm.version}", 1)
+    if result.passed and len(runs) == 1 and _WITHOUT_ITS_LOADER in output:
+        summary += (
+            " The test itself unpacked some libraries; --script would try the jar's own code."
+        )
     return replace(result, python="", summary=summary)
 
 

@@ -17,6 +17,7 @@ from buildkit.builder.compiling import compile_for_target
 from buildkit.builder.cross_tools import provide_tools
 from buildkit.builder.drivers import Job, choose_driver
 from buildkit.builder.environment import ask_for_dependencies, prepare_environment
+from buildkit.builder.intrusions import made_by_own_compilers, refuse_own_headers
 from buildkit.builder.native.downloads import blaming_downloads, unpinned_downloads
 from buildkit.builder.native.omissions import dropped_extensions
 from buildkit.builder.outputs import BuiltWheel, Output
@@ -49,7 +50,7 @@ class AuditedWheel:
     reused: bool = False
     timing: Timing = field(default_factory=Timing)
     warnings: Sequence[str] = ()
-    """What the project has left out or downloaded. Such a wheel is never reused."""
+    """What the project left out, downloaded or compiled itself. Such a wheel is never reused."""
 
 
 def run_pipeline(context: Context, plan: Plan, output: Output[Result], folder: Path) -> Result:
@@ -129,10 +130,9 @@ def _build(context: Context, plan: Plan, workspace: Workspace, project: Project)
     ):
         job = Job(plan, workspace, project, environment, ccache.runner)
         compiled = compile_for_target(driver, job, unrepaired)
+    refuse_own_headers(plan, workspace)
     wheel = only_wheel(unrepaired, workspace.log)
     warnings = [*dropped_extensions(wheel, workspace.log), *unpinned_downloads(plan, workspace)]
-    for warning in warnings:
-        context.warn(warning)
     if plan.cuda:
         check_gpu_code(wheel, plan.cuda.compute, required=plan.requires_gpu_code)
     share_tools(context, plan, workspace)
@@ -142,6 +142,9 @@ def _build(context: Context, plan: Plan, workspace: Workspace, project: Project)
     context.step("Repairing and auditing the wheel")
     with context.scratch() as scratch:
         repair = Repair(wheel, scratch, plan.profile, plan.provided)
+        warnings += made_by_own_compilers(environment.toolchain, workspace, scratch)
+        for warning in warnings:
+            context.warn(warning)
         repair.mend([*plan.library_dirs, *compiled.library_folders, *environment.library_folders])
         vendored = {name: project.cmake_folder / at for name, at in plan.recipe.vendored.items()}
         add_record(environment, repair.dist_info, {**compiled.copied, **repair.bundled}, vendored)

@@ -175,6 +175,10 @@ class Workspace:
         return self.folder / "build"
 
     @property
+    def cargo(self) -> Path:
+        return self.folder / "cargo-target"
+
+    @property
     def tools(self) -> Path:
         """Programs that were built for this machine, in a cross build."""
         return self.folder / "tools"

@@ -17,6 +17,7 @@ from buildkit.cli.completion import complete_profile, complete_source
 from buildkit.cli.output import print_text
 from buildkit.cli.progress import reporting_context
 from buildkit.core.context import Context
+from buildkit.core.errors import InputError
 from buildkit.core.inputs import Input
 
 if TYPE_CHECKING:
@@ -114,6 +115,12 @@ def _left_to_project(invocation: typer.Context, values: dict[str, Any]) -> dict[
     from buildkit.builder.source.resolving import project_folder
 
     stated = options_in(folder) if (folder := project_folder(values["source"])) else {}
+    if values["test_command"] is not None:
+        if values["test"]:
+            raise InputError(
+                "--test-command and --no-test contradict each other.", "Leave one of them out."
+            )
+        stated.pop("test", None)
     origins = {name: invocation.get_parameter_source(name) for name in stated.keys() & values}
     return {name: stated[name] for name, it in origins.items() if it and it.name == "DEFAULT"}
 

@@ -1,5 +1,6 @@
 """An entry of the cache: whether it is complete, what is in it, and whether it is in use."""
 
+import atexit
 import fcntl
 import json
 import os
@@ -14,6 +15,13 @@ from buildkit.core.inputs import Input
 
 _COMPLETE, _INPUTS, _FILES = ".complete", ".inputs.json", ".files.json"
 _held: dict[Path, BinaryIO] = {}
+
+
+@atexit.register
+def _release() -> None:
+    """Or Python would warn of each, where warnings are on."""
+    for lock in _held.values():
+        lock.close()
 
 
 def is_complete(entry: Path) -> bool:

@@ -9,7 +9,7 @@ from packaging.requirements import Requirement
 from packaging.tags import Tag, compatible_tags, cpython_tags
 
 from buildkit.core.redaction import redact
-from buildkit.targets.versions import late_release, python_number, version_key
+from buildkit.targets.versions import abi_tag, late_release, python_number, version_key
 
 
 @dataclass(frozen=True)
@@ -77,6 +77,6 @@ def supported_tags(python: str, platforms: Sequence[str]) -> list[Tag]:
     """What CPython of that version installs, best first. No platforms means this machine's."""
     version, abi = version_key(python_number(python)), f"cp{python.replace('.', '')}"
     return [
-        *cpython_tags(version, [abi], platforms or None),
+        *cpython_tags(version, [abi_tag(python)], platforms or None),
         *compatible_tags(version, abi.removesuffix("t"), platforms or None),
     ]

@@ -7,12 +7,13 @@ import zipfile
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from urllib.parse import unquote
 
 from buildkit.binary import Artifact, read_artifact
 from buildkit.binary.java import JavaFacts
 from buildkit.binary.zips import open_zip
 from buildkit.core.errors import InputError
-from buildkit.core.files import expand_home
+from buildkit.core.files import decode_text, expand_home
 from buildkit.repair.packing import add_file, unpack
 
 MANIFEST = "META-INF/MANIFEST.MF"
@@ -26,7 +27,7 @@ def is_jar(path: Path | str) -> bool:
 
 
 def expand_class_path(texts: Iterable[Path | str]) -> list[Path]:
-    """Entries may be joined by ':'. DIR/* stands for a folder's jars, and here so does DIR."""
+    """Entries may be joined by ':'. DIR/* stands for a folder's jars, which here DIR adds too."""
     entries: list[Path] = []
     for text in texts:
         parts = [str(text)] if Path(text).exists() else filter(None, str(text).split(os.pathsep))
@@ -35,8 +36,23 @@ def expand_class_path(texts: Iterable[Path | str]) -> list[Path]:
             if not folder.exists():
                 raise InputError(f"{folder} does not exist.", "Correct the class path.")
             jars = sorted(each for each in folder.glob("*") if each.suffix.lower() == ".jar")
-            entries += jars if jars or path.name == "*" else [path]
+            has_classes = path.name != "*" and (not jars or any(path.rglob("*.class")))
+            entries += [path, *jars] if has_classes else jars
     return entries
+
+
+def with_manifests_class_paths(entries: Iterable[Path]) -> list[Path]:
+    """With what each jar's manifest adds. Java passes over what is not there."""
+    found = {each.resolve(): each for each in entries}
+    for jar in (pending := list(found.values())):
+        if jar.is_file():
+            with open_zip(jar) as archive:
+                raw = archive.read(MANIFEST) if MANIFEST in archive.members else b""
+            lines = re.findall(r"(?im)^Class-Path: (.*)", decode_text(raw).replace("\n ", ""))
+            for path in (jar.parent / unquote(each) for line in lines for each in line.split()):
+                if path.exists() and path.resolve() not in found:
+                    pending.append(found.setdefault(path.resolve(), path))
+    return pending
 
 
 def unnested(entries: Iterable[Path], scratch: Path) -> list[Path]:
@@ -77,7 +93,9 @@ def write_jar(jar: Path, files: Mapping[str, Path]) -> None:
 
 def copy_jar(original: Path, jar: Path, changed: Mapping[str, Path]) -> Sequence[str]:
     """The other entries keep their order and form. Returns the signatures, which are left out."""
-    with zipfile.ZipFile(original) as old, zipfile.ZipFile(jar, "w") as new:
+    with zipfile.ZipFile(original) as old, original.open("rb") as file:  # a launch script, if any
+        jar.write_bytes(file.read(min((each.header_offset for each in old.infolist()), default=0)))
+    with zipfile.ZipFile(original) as old, zipfile.ZipFile(jar, "a") as new:
         signatures = list(filter(_SIGNATURE.fullmatch, old.namelist())) if changed else []
         for entry in old.infolist():
             if entry.filename not in (*changed, *signatures):

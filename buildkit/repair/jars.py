@@ -83,6 +83,7 @@ def repair_jar(
             raise CheckFailedError(cause, "No jar was written.")
         with replacing(result) as unfinished:
             shutil.copyfile(candidate, unfinished)
+            unfinished.chmod(unfinished.stat().st_mode | jar.stat().st_mode & 0o111)
     return RepairedJar(result, Report((audited,)), tuple(mending.changes))
 
 
@@ -116,10 +117,10 @@ class _Mending:
             place = f"{requester.folder}/{name}".removeprefix("./")
             if GPU_DRIVER.fullmatch(name) or "/" in name:
                 continue
-            if place in self._copies or subject.artifact.at(place):
+            if place in self._copies or (subject.artifact.at(place) and self._is_unpacked(link)):
                 self._with_neighbours.add(requester)
             elif bundled_copy(subject, link):
-                continue  # in another folder, so the jar's code must load it first
+                continue  # the jar's code must load it first, as the audit warns
             elif not self._is_unpacked(link):
                 self._cures[requester.path][name] = _not_unpacked(name, subject.class_path)
             elif found := self._finder.find(name, requester):

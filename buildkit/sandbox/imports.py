@@ -1,5 +1,6 @@
 """Telling a wheel's extension modules from its plain libraries, to try each in its own way."""
 
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from buildkit.sandbox.libraries import is_library
 from buildkit.targets.cpus import is_variant
 
 _MAKES_MODULE = frozenset({"PyModule_Create2", "PyModuleDef_Init"})
+_FOR_LINKERS = re.compile(rb"[^\0]*\b(INPUT|GROUP) *\([^\0]*|[\w./+-]+\.so[.\d]*\n?")
+_LONGEST_SCRIPT = 4096
 _CALL = """
 
 main({packages!a}, {extensions!a}, {libraries!a}, Contents({sources!a}, {tops!a}, {has_extras}))
@@ -24,14 +27,15 @@ def import_script(sandbox: Sandbox, files: Sequence[Path] | None = None) -> str:
     site, inside = site_packages(Path(), sandbox.python), sandbox.prefix_inside
     importable = {file: file.relative_to(site) for file in files if file.is_relative_to(site)}
     paths = {file: sandbox.prefix / file for file in files}
-    binaries = {file: facts_of(path) for file, path in paths.items() if is_library(path)}
+    binaries = {file: facts_of(path) for file, path in paths.items() if _is_loadable(path)}
     # A library that another one needs may be loadable only through that one's rpath.
     needed = {soname for facts in binaries.values() for soname in facts.needed}
     extensions: dict[str, list[str]] = {}
-    libraries = []
+    libraries, remarks = [], ""
     for file, facts in binaries.items():
         # Merely loading a build for a newer CPU can crash. Its package chooses among them.
         if is_variant(str(importable.get(file, file)), above=sandbox.cpu_level or "x86-64"):
+            remarks += f"\nprint({f'{file.name} is named for a newer CPU, and is left out.'!a})"
             continue
         name = _module_name(importable[file]) if file in importable else None
         if name and _is_extension(file, name, facts, is_needed=file.name in needed):
@@ -39,7 +43,8 @@ def import_script(sandbox: Sandbox, files: Sequence[Path] | None = None) -> str:
         elif file.name not in needed:
             libraries.append(str(inside / file))
     metadata = (paths[file] for file in importable if file.match("*.dist-info/METADATA"))
-    return read_text(Path(__file__).with_name("imports_worker.py")) + _CALL.format(
+    worker = read_text(Path(__file__).with_name("imports_worker.py")) + remarks
+    return worker + _CALL.format(
         packages=_outermost_modules(importable.values()),
         extensions=extensions,
         libraries=libraries,
@@ -47,6 +52,12 @@ def import_script(sandbox: Sandbox, files: Sequence[Path] | None = None) -> str:
         tops=sorted({file.parts[0].partition(".")[0] for file in importable.values()}),
         has_extras=any("extra ==" in read_text(each) for each in metadata),
     )
+
+
+def _is_loadable(path: Path) -> bool:
+    """Not a linker's script, or a link that was packed as text. Only linkers look at those."""
+    is_small = is_library(path) and path.stat().st_size < _LONGEST_SCRIPT
+    return is_library(path) and not (is_small and _FOR_LINKERS.fullmatch(path.read_bytes()))
 
 
 def _is_extension(file: Path, name: str, facts: ElfFacts, *, is_needed: bool) -> bool:

@@ -29,8 +29,9 @@ class Contents:
         return [text for text in texts if word in text]
 
     def opens_by_path(self, name: str) -> bool:
-        texts = self.texts_with(name.rpartition(".")[2])
-        return any(_OWN_LOADER.search(text) for text in texts)
+        texts = self.texts_with(last := name.rpartition(".")[2])
+        is_imported = any(_guards(text, last) for text in texts)
+        return not is_imported and any(_OWN_LOADER.search(text) for text in texts)
 
     def can_do_without(self, name: str, error: BaseException) -> bool:
         """Whether the module only lacks something that the wheel treats as optional."""

@@ -52,6 +52,11 @@ class Command:
             ) from None
         if not words:
             raise InputError("The test command is empty.", f"Write it like: pytest {PROJECT}/tests")
+        if operators := [each for each in words if each in ("&&", "||", ";", "|")]:
+            raise InputError(
+                f"The test command has '{operators[0]}', but there is no shell on the target.",
+                "Give one command, such as a Python script that does all of it.",
+            )
         return cls((Step(tuple(words)),))
 
     @property

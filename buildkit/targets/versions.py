@@ -35,6 +35,11 @@ def python_number(python: str) -> str:
     return python.removesuffix("t")
 
 
+def abi_tag(python: str) -> str:
+    is_old = version_key(python_number(python)) < (3, 8)
+    return f"cp{python.replace('.', '')}{'m' if is_old else ''}"
+
+
 def late_release(python: str) -> str:
     """Stands for the patch release that will be used, which ">=3.11.4" accepts."""
     return f"{python_number(python)}.99"

@@ -36,6 +36,8 @@ class Call:
     """Flags that say `native`, and folders of the build machine."""
     outside: str
     """One of its files or folders that lies outside the cache, if any does."""
+    headers: Path | None
+    """Where it has listed the files that it read, in Make's syntax. Ninja removes these."""
 
 
 def guarded(context: Context, toolchain: Toolchain, named: Iterable[Path] = ()) -> Toolchain:
@@ -87,10 +89,13 @@ def read_calls(notes: Path) -> list[Call]:
     """The latest call for each output."""
     calls = {}
     for line in notes.read_text(errors="surrogateescape").split("\n") if notes.exists() else ():
-        if len(fields := line.split("\t")) == 6:
-            source, output = (Path(fields[0], name) if name else None for name in fields[1:3])
+        if len(fields := line.split("\t")) == 7:
+            files = (*fields[1:3], fields[6])
+            source, output, headers = (Path(fields[0], name) if name else None for name in files)
             machine_flags, dropped = (frozenset(words.split()) for words in fields[3:5])
-            calls[output or source] = Call(source, output, machine_flags, dropped, fields[5])
+            calls[output or source] = Call(
+                source, output, machine_flags, dropped, fields[5], headers
+            )
     return list(calls.values())
 
 

@@ -10,7 +10,7 @@ from buildkit.core.context import Context
 from buildkit.core.errors import InputError
 from buildkit.core.files import link_tree
 from buildkit.targets.profile import Arch, Profile
-from buildkit.targets.versions import is_free_threaded, python_number, version_key
+from buildkit.targets.versions import abi_tag, is_free_threaded, python_number, version_key
 from buildkit.toolchain import musl
 from buildkit.toolchain.compilers import default_compilers
 from buildkit.toolchain.runtimes import get_runtime, runtime_versions
@@ -48,7 +48,7 @@ def choose_python(profile: Profile, requested: str | None = None) -> str:
 def get_python(context: Context, version: str, arch: Arch = "x86_64") -> TargetPython:
     """A CPython that runs on every glibc that buildkit builds for."""
     number = python_number(version)
-    specs = [f"python={number}", f"python_abi {number}.* *_cp{version.replace('.', '')}"]
+    specs = [f"python={number}", f"python_abi {number}.* *_{abi_tag(version)}"]
     return TargetPython(version, conda.environment(context, f"python-{version}", specs, arch=arch))
 
 

@@ -12,6 +12,7 @@ import jinja2
 from buildkit.core.context import Context
 from buildkit.core.data import data_folder
 from buildkit.core.files import output_folder, write_if_changed, write_script
+from buildkit.core.process import SYSTEM_PATH
 from buildkit.targets.host import host_glibc
 from buildkit.targets.loading import load_profile
 from buildkit.targets.profile import ProfileRef
@@ -180,8 +181,8 @@ def _write_compilers(toolchain: Toolchain, files: Rendered) -> None:
             write_script(folder / name, script)
 
     folder.mkdir(exist_ok=True)
-    write("cc gcc", [compilers.cc, *flags["CFLAGS"]], flags["LDFLAGS"])
-    write("c++ g++", [compilers.cxx, *flags["CXXFLAGS"]], flags["LDFLAGS"])
+    write(f"cc gcc {_numbered('gcc')}", [compilers.cc, *flags["CFLAGS"]], flags["LDFLAGS"])
+    write(f"c++ g++ {_numbered('g++')}", [compilers.cxx, *flags["CXXFLAGS"]], flags["LDFLAGS"])
     if fortran := toolchain.fortran:
         own = ["-O2", *toolchain.sysroot_flags, *fortran.flags, *toolchain.path_flags]
         write(files.fc.name, [fortran.compiler, *own], flags["LDFLAGS"])
@@ -193,6 +194,12 @@ def _write_compilers(toolchain: Toolchain, files: Rendered) -> None:
         write(_FOR_BUILD["CXX_FOR_BUILD"], [native.cxx, *own], toolchain.tool_link_flags)
     for name, program in compilers.binutils.items():
         write_script(folder / name, _render("wrapper.sh", {"command": [program]}))
+
+
+def _numbered(name: str) -> str:
+    """The names of this machine's own releases, such as gcc-12."""
+    found = (it for each in SYSTEM_PATH.split(":") for it in Path(each).glob(f"{name}-[0-9]*"))
+    return " ".join(each.name for each in found)
 
 
 def meson_option(toolchain: Toolchain) -> str:

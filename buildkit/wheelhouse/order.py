@@ -33,6 +33,7 @@ from buildkit.targets.loading import is_built_in
 from buildkit.targets.platforms import platform_tags
 from buildkit.targets.profile import Profile
 from buildkit.wheelhouse.reading import read_file
+from buildkit.wheelhouse.record import Package
 
 _SHAPING = ("pre", "prefer-binary", "no-binary", "only-binary")
 _LIKE_A_LIST = (".txt", ".in", ".toml", ".lock")
@@ -67,6 +68,9 @@ class Order:
 
     def specifier(self, name: str) -> SpecifierSet:
         return SpecifierSet(",".join(str(each.requirement.specifier) for each in self.lines(name)))
+
+    def vouches_for(self, package: Package) -> bool:
+        return package.action == "take" and package.name in self.choices.take
 
     def pinned(self, versions: Mapping[str, str]) -> "Order":
         pins = (Line(Requirement(f"{name}=={each}"), "") for name, each in versions.items())

@@ -147,7 +147,9 @@ def _unhashed(order: Order, resolver: Resolver, chosen: Chosen) -> Iterator[str]
 
 
 def _warn(context: Context, order: Order, resolver: Resolver, chosen: Chosen) -> None:
-    for file in chosen.values():
+    for name, file in chosen.items():
+        if name in order.choices.take and not file.tags:
+            context.warn(f"--take names {name}, but {file.version} has no wheel for this target.")
         if file.link.is_yanked:
             context.warn(f"{filename_of(file.link)} is used, though it has been yanked.")
     for root in (each for each in resolver.roots if name_of(each) in chosen):

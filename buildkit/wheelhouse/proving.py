@@ -58,7 +58,7 @@ def prove(
     context.step(f"Installing {counted(len(wheels), 'wheel')} on the target")
     installed = list(map(read_wheel, wheels.values()))
     with open_sandbox(context, profile, python, installed, []) as sandbox:
-        tested = [each for each in packages if each.name not in order.choices.take]
+        tested = [each for each in packages if not order.vouches_for(each)]
         results = dict(_imports(context, sandbox, tested))
         scripts = _smoke_tests(tested) if all(it.passed for it in results.values()) else {}
         for name, script in scripts.items():
@@ -76,7 +76,9 @@ def prove(
         )
     _raise_failures(context, results)
     parts = ["imports", *(f"{name}'s smoke test" for name in scripts)]
-    return f"Passed {where}: {', '.join(parts + ([str(own.command)] if own else []))}."
+    summary = f"Passed {where}: {', '.join(parts + ([str(own.command)] if own else []))}."
+    untested = ", ".join(each.name for each in packages if each not in tested)
+    return f"{summary} --take left out {untested}." if untested else summary
 
 
 def _imports(

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -63,9 +64,13 @@ def _dependencies(
     where, project = shown(path.as_uri()), table.get("project", {})
     try:
         dynamic = "dependencies" in project.get("dynamic", ())
-        lists = {**table.get("dependency-groups", {}), **project.get("optional-dependencies", {})}
+        unread: dict[str, list[Any]] = defaultdict(list)
+        for lists in (table.get("dependency-groups", {}), project.get("optional-dependencies", {})):
+            for name, each in lists.items():
+                unread[canonicalize_name(name)] += _listed(where, name, each)
         own_name = canonicalize_name(project.get("name", ""))
-        entries = [*project.get("dependencies", ()), *({"include-group": it} for it in chosen)]
+        entries = _listed(where, "dependencies", project.get("dependencies", []))
+        entries += ({"include-group": each} for each in chosen)
         _check_python(where, project.get("requires-python"), target)
     except (AttributeError, TypeError, InvalidSpecifier):
         raise InputError(f"{where} has a malformed [project] table.", "Correct it.") from None
@@ -75,7 +80,6 @@ def _dependencies(
             "Give the project's folder as a requirement, without -r. It is then built, and joins "
             "the set.",
         )
-    unread: dict[str, Any] = {canonicalize_name(name): each for name, each in lists.items()}
     known = set(unread)
     for entry in entries:  # which grow meanwhile
         if isinstance(entry, dict):
@@ -87,6 +91,12 @@ def _dependencies(
             yield Line(it, where)
         elif target.applies(it):  # one extra names others
             entries += ({"include-group": extra} for extra in sorted(it.extras))
+
+
+def _listed(where: str, key: str, value: object) -> list[Any]:
+    if not isinstance(value, list):
+        raise InputError(f"{where}: '{key}' must be a list.", f'Write it like {key} = ["numpy"].')
+    return list(value)
 
 
 def _locked(

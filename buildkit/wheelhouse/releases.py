@@ -121,6 +121,8 @@ class Releases:
         if not (allowed := self._allowed(specifier, self.files)):
             if self.is_direct:
                 return f"the one that was given is {min(self.files)}"
+            if locked := [each for each in self._order.lines(self.name) if each.links]:
+                return f"{locked[0].where} has {locked[0].requirement}"
             return f"no release matches; the newest is {max(self.files)}"
         if self._allowed(specifier, {*self.wheels, *self.sources}):
             return ""

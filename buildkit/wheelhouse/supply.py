@@ -7,7 +7,9 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, cached_property
+from importlib.metadata import Distribution
 from pathlib import Path
+from typing import NoReturn
 
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 from packaging.version import InvalidVersion, Version
@@ -20,7 +22,7 @@ from buildkit.core import network
 from buildkit.core.context import Context
 from buildkit.core.documents import read_toml
 from buildkit.core.errors import InputError, UnavailableError
-from buildkit.core.files import file_digest, replacing
+from buildkit.core.files import decode_text, file_digest, replacing
 from buildkit.packages.indexes import File, Indexes, filename_of, files_among, hashes_of
 from buildkit.packages.view import announced_metadata, wheel_metadata
 from buildkit.wheelhouse.order import Order, place_of
@@ -160,8 +162,23 @@ class Supply:
             return _stated_in(link.file_path / (link.subdirectory or "") / "pyproject.toml")
         file = self.fetch(link)
         with suppress(InputError):  # if this release is chosen, its build says what is wrong
-            return parse_metadata(read_top_file(file, "PKG-INFO"))
+            stated = parse_metadata(read_top_file(file, "PKG-INFO"))
+            return replace(stated, requirements=stated.requirements or _EggInfo(file).requirements)
         return _UNKNOWN
+
+
+class _EggInfo(Distribution):
+    """Older releases of setuptools leave an sdist's requirements out of its PKG-INFO."""
+
+    def __init__(self, sdist: Path) -> None:
+        self._listed = decode_text(read_top_file(sdist, "*.egg-info/requires.txt", "src"))
+        self.requirements = tuple(self.requires or ())
+
+    def read_text(self, filename: str) -> str:
+        return self._listed if filename == "requires.txt" else "Metadata-Version: 1.0"
+
+    def locate_file(self, path: object) -> NoReturn:
+        raise NotImplementedError
 
 
 def is_tree(link: Link) -> bool:

@@ -54,10 +54,11 @@ class Workshop:
             self.supply.fetch_again(package.name, package.origin)
             return self.take(package)
         made = self.repair(package) if package.action == "repair" else self.build(package)
-        if self.locked and is_fixed and made.sha256 != package.sha256:
+        if self.locked and made.sha256 != package.sha256:
+            changed = "buildkit" if is_fixed else f"buildkit or {package.origin.address}"
             raise CheckFailedError(
                 f"{made.wheel} came out with other bytes than the locked ones.",
-                f"Either buildkit has changed, or the project's build is not reproducible. Accept "
+                f"Either {changed} has changed, or the project's build is not reproducible. Accept "
                 f"the new wheel, keeping every release, with {RELOCK}.",
             )
         return made
@@ -117,11 +118,12 @@ class Workshop:
 
     def faults(self, packages: Sequence[Package]) -> dict[str, Finding]:
         """Each package's first error, unless the user vouches for its wheel."""
+        vouched = {each.name for each in packages if self.order.vouches_for(each)}
         return {
             name: each
             for name, findings in self.audit(packages).items()
             for each in reversed(findings)
-            if each.severity == "error" and name not in self.order.choices.take
+            if each.severity == "error" and name not in vouched
         }
 
     def _build(self, package: Package) -> Package:

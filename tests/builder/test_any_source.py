@@ -10,7 +10,9 @@ from buildkit.builder.planning import with_source
 from buildkit.builder.record.inputs import fetch_source
 from buildkit.builder.record.lockfile import key_of, with_ledger, write_lock
 from tests.support.builds import OLD_GLIBC, build
+from tests.support.elf import tool
 from tests.support.indexes import project_files, sdist, wheel
+from tests.support.projects import write_tree
 from tests.support.servers import unusable
 from tests.support.web import SECRET, files_with_secret, forget_settings, needs_login, serving
 
@@ -187,6 +189,27 @@ def test_a_branch_is_followed_unless_locked_or_offline(site, private, tmp_path):
     other = settled(private, source.removesuffix("@main"), lock=lock)
     with pytest.raises(InputError, match="does not match"):
         fetch_source(with_ledger(private, other), other)
+
+
+def test_a_new_tag_reaches_the_checkout(site, private):
+    commit(folder := site.folder / "tiny", {"n": "1"})
+    settled(private, source := f"git+file://{folder}@main")
+    git(folder, "tag", "2.0")
+    assert "2.0" in tool("git", "-C", settled(private, source).source.fetched, "tag")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "top"),
+    [
+        ("setup.py", "setup(include_dirs=['../include'])", "."),
+        ("Cargo.toml", "core = { path = '../core' }", "."),
+        ("Cargo.toml", "version.workspace = true", "."),
+        ("setup.py", "# see ../README\nprint('wait...')", "binding"),
+    ],
+)
+def test_a_binding_that_reaches_into_its_repository(tmp_path, name, text, top):
+    write_tree(tmp_path, {".git/HEAD": "", "binding/pyproject.toml": "", f"binding/{name}": text})
+    assert plan_wheel(tmp_path / "binding").source.local == tmp_path / top
 
 
 def test_a_login_serves_submodules_and_is_kept_nowhere(site, private, events):

@@ -32,7 +32,9 @@ def test_flags_above_the_level_are_dropped_wherever_they_hide(cli, tmp_path):
         file(WRITE ${CMAKE_BINARY_DIR}/more "-march=native -O2")
         target_compile_options(tiny PRIVATE @${CMAKE_BINARY_DIR}/more -mavx2)
     """
-    wheel = build(cli, project(tmp_path, cmake), *OLD_GLIBC, "--no-test", "-o", tmp_path)
+    tree = project(tmp_path, f"{cmake}set_property(TARGET tiny PROPERTY SOURCES bmi.c)")
+    (tree / "tiny.c").rename(tree / "bmi.c")  # which is no excuse when every file has the flag
+    wheel = build(cli, tree, *OLD_GLIBC, "--no-test", "-o", tmp_path)
     assert call(wheel["path"], "answer()") == 0
     assert "Leaving out the project's -march=native" in wheel["stderr"]
     assert "compiles with -mavx2, which the target's CPU may lack" in wheel["stderr"]
@@ -56,5 +58,5 @@ def test_a_file_that_is_chosen_at_run_time_keeps_its_flags(cli, tmp_path):
     assert (call(wheel["path"], "answer()"), call(wheel["path"], "wide()")) == (0, 1)
     assert "Keeping -mavx2 on 1 of 3 files" in wheel["stderr"]
 
-    (tree / "choice.c").write_text("int may_widen(void) { return 1; }")
+    write_tree(tree, {"choice.c": "int may_widen(void) { return 1; }", "bench.py": "cpuinfo"})
     assert call(build(cli, tree, *OLD_GLIBC, "--no-test", "-o", tmp_path)["path"], "wide()") == 0

@@ -6,14 +6,16 @@ from pathlib import Path
 
 import pytest
 
-from buildkit import InputError, UnavailableError, build_wheel, load_profile
+from buildkit import BuildFailedError, InputError, UnavailableError, build_wheel, load_profile
 from buildkit.binary import wheel_binaries
 from buildkit.builder.native.libraries import choose_libraries
-from tests.support.backends import BINDINGS, FORTRAN, OPTIONAL_YAML
+from tests.support.backends import BINDINGS, FORTRAN, OPTIONAL_YAML, by_command
 from tests.support.builds import OLD_GLIBC, build, contents, evaluate
 from tests.support.projects import C_PROJECT, write_tree
 from tests.support.servers import serve_folder
 from tests.support.wheels import write_profile
+
+NUMBERED_GCC = min(Path("/usr/bin").glob("gcc-[0-9]*")).name
 
 
 def components(wheel):
@@ -80,6 +82,22 @@ def test_a_download_while_configuring_is_named(tmp_path, context, events):
             fetching(f"{site}/gone.tar")
         fetching(f"{site}/dep.tar")
     assert any(f"downloads {site}/dep.tar as it configures" in each.message for each in events)
+
+
+@pytest.mark.toolchain
+@pytest.mark.parametrize(
+    ("compiler", "source", "words"),
+    [
+        ("cc", '#include "/usr/include/zconf.h"', "includes /usr/include/zconf.h, which belongs"),
+        ("/usr/bin/gcc", "int answer;", "libtiny.so holds code from this machine's /"),
+        (NUMBERED_GCC, "#include <zconf.h>", "zconf.h: No such file"),
+        ("echo 'urlopen error, going on'; cc", "#error the real fault", "#error the real fault"),
+    ],
+)
+def test_what_the_build_machine_has_stays_out(tmp_path, compiler, source, words):
+    project = write_tree(tmp_path / "p", by_command(compiler, source))
+    with pytest.raises(BuildFailedError, match=words):
+        build_wheel(project, "manylinux_2_17", test=False, output=tmp_path)
 
 
 @pytest.mark.parametrize(

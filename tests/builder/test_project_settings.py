@@ -58,12 +58,19 @@ def test_the_options(project):
         (["--env", "A B=1"], "not the name of a variable"),
         (["--test-command", "python 'a"], "no closing quotation"),
         (["--test-command", " "], "is empty"),
+        (["--test-command", "python a.py && python b.py"], "there is no shell"),
+        (["--test-command", "pytest", "--no-test"], "contradict"),
         (["--python", "3.12t"], "no free-threaded build"),
     ],
 )
 def test_a_bad_option_is_refused_before_the_build(project, options, message):
     with pytest.raises(InputError, match=message):
         dry_run(project(""), *options)
+
+
+def test_a_test_command_wins_over_the_tables_no_test(project):
+    folder = project("[tool.buildkit]\nno-test = true")
+    assert [dry_run(folder, *it)[0]["test"] for it in ([], ["--test-command=a"])] == [False, True]
 
 
 def test_the_table_gives_what_the_command_line_does_not(project):

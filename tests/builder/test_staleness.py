@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from buildkit import Context, build_wheel
 from buildkit.builder.source import mirror as mirroring
 from buildkit.core.files import file_digest, remove_tree
+from tests.support.backends import by_command
 from tests.support.builds import OLD_GLIBC, build_all, call, contents
 from tests.support.elf import tool
 from tests.support.projects import C_PROJECT, snapshot, write_tree
@@ -43,6 +44,8 @@ TEMPLATES = {
     "data/more.txt": "{}",
     "tiny/more.py": "more = {}\n",
 }
+ABI3 = '[tool.scikit-build]\nwheel.py-api = "cp311"\n'
+OVERRIDE = '[[tool.cibuildwheel.overrides]]\nselect = "cp313-*"\nenvironment = "A=1"\n'
 ALWAYS_THERE = ("number.txt", "late/value.h")
 
 
@@ -92,13 +95,24 @@ def test_a_header_and_an_archive_outside_the_tree_with_an_old_date(tmp_path):
 
 
 @pytest.mark.toolchain
-def test_an_abi3_wheel_is_built_once_and_that_file_is_tested_on_each_python(cli, tmp_path):
+def test_so_with_a_backend_that_keeps_no_list_of_headers(tmp_path):
+    source = f'#include "{tmp_path}/it is/dep.h"\nint answer(void) {{ return NUMBER; }}'
+    tree = write_tree(tmp_path / "tree", by_command("cc", source))
+    for number in (1, 2):
+        write_as_tar_does(tmp_path, {"it is/dep.h": f"#define NUMBER {number}"})
+        wheel = build_wheel(tree, "manylinux_2_17", test=False, output=tmp_path)
+        assert call(wheel.path, "answer()") == number
+
+
+@pytest.mark.toolchain
+@pytest.mark.parametrize("more", ["", OVERRIDE])
+def test_one_abi3_wheel_is_delivered_and_tested_on_each_python(cli, tmp_path, more):
     cmake = """
         find_package(Python REQUIRED COMPONENTS Development.SABIModule)
         target_link_libraries(tiny PRIVATE Python::SABIModule)
     """
     changes = {
-        "pyproject.toml": C_PROJECT["pyproject.toml"] + '[tool.scikit-build]\nwheel.py-api="cp311"',
+        "pyproject.toml": C_PROJECT["pyproject.toml"] + ABI3 + more,
         "CMakeLists.txt": C_PROJECT["CMakeLists.txt"] + cmake,
         "tiny.c": "#include <Python.h>\nint answer(void) { return PY_MINOR_VERSION; }",
     }

@@ -1,10 +1,12 @@
 """A tiny JNI project's jar, audited, repaired, and loaded by a real JVM on glibc 2.17."""
 
 import json
+import os
 
 import pytest
 
 from buildkit import CheckFailedError, InputError, UnavailableError, repair_jar, smoke_test_jar
+from buildkit.repair.jar_files import expand_class_path, with_manifests_class_paths
 from tests.support.builds import OLD_GLIBC, contents
 from tests.support.elf import AARCH64, NEEDS_GLIBC_2_34, RUNPATH, Tree
 from tests.support.java import javac, write_jar
@@ -100,6 +102,30 @@ def test_a_library_that_the_loader_would_not_unpack_is_not_bundled(jar_needing, 
     with pytest.raises(CheckFailedError, match=r"no class names libother\.so.*--provided libother"):
         repair_jar(jar, tmp_path / "out", **how)
     assert repair_jar(jar, tmp_path / "out", provided=["libother.so"], **how).report.ok
+
+
+def test_one_that_is_there_but_is_not_unpacked_keeps_its_warning(jar_needing, outside, tmp_path):
+    other = outside.library("libother.so", "int help(void) { return 42; }").read_bytes()
+    jar = jar_needing("libother.so", **{"demo/linux-x86_64/libother.so": other})
+    assert verdict(repair_jar(jar, tmp_path / "out").jar) == [("warning", "unreachable-library")]
+
+
+def test_an_executable_jar_keeps_its_script(jar_needing, outside, tmp_path):
+    jar, script = jar_needing("libhelp.so"), b'#!/bin/sh\nexec java -jar "$0"\n'
+    jar.write_bytes(script + jar.read_bytes())
+    jar.chmod(0o755)
+    repaired = repair_jar(jar, tmp_path / "out", library_dirs=[outside.root]).jar
+    assert repaired.read_bytes().startswith(script + b"PK")
+    assert (os.access(repaired, os.X_OK), verdict(repaired)) == (True, [])
+
+
+def test_a_class_path_is_read_as_java_reads_it(tmp_path):
+    write_tree(tmp_path, {"classes/demo/A.class": ""})
+    manifest = "Manifest-Version: 1.0\r\nClass-Path: gone.jar ../my%20lib/\r\n b.jar\r\n"
+    jar = write_jar(tmp_path / "classes/a.jar", {"META-INF/MANIFEST.MF": manifest})
+    other = write_jar(tmp_path / "my lib/b.jar", {"META-INF/MANIFEST.MF": "Class-Path: b.jar"})
+    entries = with_manifests_class_paths(expand_class_path([tmp_path / "classes"]))
+    assert [each.resolve() for each in entries] == [jar.parent, jar, other]
 
 
 def test_bad_input(classes, jar_needing, tmp_path):

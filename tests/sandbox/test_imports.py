@@ -31,7 +31,7 @@ def absent(gcc):
 def test_modules_that_cannot_be_imported_fail(make_wheel, module, absent):
     files = {
         "demo/__init__.py": "",
-        "demo/use.py": "from . import _needed",
+        "demo/use.py": "from . import _needed, _misnamed\nimport ctypes; ctypes.CDLL('libm.so.6')",
         "demo/_good.so": module("PyInit__good"),
         "demo/_misnamed.abi3.so": module("PyInit_other"),
         "demo/_mangled.so": module("_Z15PyInit__mangledv"),
@@ -61,6 +61,9 @@ def test_what_real_wheels_hold_passes(make_wheel, module, gcc, absent):
         "demo/libplugin.so": module("PyInit_embedded"),
         "demo/_by_path.so": module("PyInit_dummy"),
         "demo/load.py": "import ctypes; ctypes.CDLL('_by_path.so')",
+        "demo/lib/libscript.so": "/* for ld */\nINPUT(libplugin.so)\n",
+        "demo/lib/liblink.so": "libplugin.so.1",
+        "demo/_fast_avx512_spr.so": module("PyInit_never_looked_at"),
         "demo/_frames.so": module("PyInit__frames", imports="pandas"),
         "demo/_pool.so": module("PyInit__pool", absent),
         "demo/pools.py": "try:\n    from demo import _pool\nexcept ImportError:\n    pass",
@@ -70,6 +73,7 @@ def test_what_real_wheels_hold_passes(make_wheel, module, gcc, absent):
     result = run_smoke_test(wheel, "manylinux_2_17")
     assert result.passed, result.output
     assert "import 1a2b__mypyc" in result.output
+    assert "_fast_avx512_spr.so is named for a newer CPU" in result.output
     assert result.output.count("is optional, and was left out") == 2
 
 

@@ -45,6 +45,19 @@ def by_setuptools(*requires):
     return pyproject("setuptools.build_meta", "setuptools", *requires)
 
 
+def by_command(compiler, source):
+    """Its setup.py makes tiny/libtiny.so with one line for the shell."""
+    command = f"{compiler} -shared -fPIC tiny.c -o tiny/libtiny.so"
+    setup = f"""
+        import subprocess, sys, setuptools
+        if "bdist_wheel" in sys.argv:
+            subprocess.run({command!r}, shell=True, check=True)
+        setuptools.setup(packages=["tiny"], package_data={{"tiny": ["*.so"]}})
+    """
+    files = {"pyproject.toml": by_setuptools(), "setup.py": setup, "tiny/__init__.py": ""}
+    return files | {"tiny.c": source}
+
+
 # With no pyproject.toml. It also runs CMake, and a compiler by name as a Makefile would.
 BARE_SETUP = PACKAGE | {
     "setup.py": """

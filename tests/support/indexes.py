@@ -35,9 +35,9 @@ def wheel(folder, name, version="1.0", *requires, tag="py3-none-any", script=Fal
     return write_zip(path, {key: value.encode() for key, value in members.items()})
 
 
-def project_files(folder, name, version="1.0", build_requires=()):
+def project_files(folder, name, version="1.0", build_requires=(), text=""):
     (folder / name).mkdir(parents=True, exist_ok=True)
-    built = wheel(folder / ".unpublished", name, version)
+    built = wheel(folder / ".unpublished", name, version, text=text)
     table = f'requires = {list(build_requires)}\nbuild-backend = "backend"\nbackend-path = ["."]'
     files = {
         built.name: built.read_bytes(),

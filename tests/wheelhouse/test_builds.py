@@ -7,7 +7,7 @@ import pytest
 
 from buildkit import BuildFailedError, CheckFailedError, make_wheelhouse
 from tests.support.builds import OLD_GLIBC
-from tests.support.indexes import sdist, wheel
+from tests.support.indexes import project_files, sdist, wheel
 
 pytestmark = pytest.mark.toolchain
 
@@ -67,6 +67,21 @@ def test_a_set_that_fails_its_test_leaves_the_earlier_one(links):
     with pytest.raises(CheckFailedError, match=r"(?s)The test command failed.*ZeroDivisionError"):
         make("bad", take=["bad"], test_command="python -c 1/0")
     assert json.loads(Path("wheels/wheelhouse.json").read_text())["files"] == before
+
+
+def test_a_project_is_never_vouched_for_and_a_lock_holds_its_bytes(links, tmp_path):
+    def write(text):
+        for name, content in project_files(tmp_path, "app", text=text).items():
+            (tmp_path / "app" / name).write_bytes(content)
+
+    links(wheel, "top", "1")
+    write("raise OSError('no good here')")
+    with pytest.raises(CheckFailedError, match="Importing app failed"):
+        make("./app", take=["app"])
+    make("./app", test=False)
+    write("# mended")
+    with pytest.raises(CheckFailedError, match=r"(?s)other bytes.*buildkit or app has changed"):
+        make("./app", test=False, locked=True)
 
 
 def test_run_test_and_bundle_take_a_requirements_file(cli, links, tmp_path):

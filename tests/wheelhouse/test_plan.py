@@ -1,6 +1,7 @@
 """Which release each package gets, and how: real uv, on an index on loopback."""
 
 import json
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -10,6 +11,7 @@ from buildkit.core.files import file_digest
 from buildkit.wheelhouse.record import PassedOver
 from tests.support import wheels
 from tests.support.indexes import sdist, wheel
+from tests.support.projects import write_tree
 from tests.support.web import SECRET, Answer, needs_login, serving
 
 NEW = "py3-none-manylinux_2_28_x86_64"
@@ -91,6 +93,31 @@ def test_markers_extras_and_tags_are_the_targets(index, plan, events):
     assert [each.message for each in events if each.kind == "warning"] == [
         "top 1 requires nothing for an extra 'typo'."
     ]
+
+
+def test_python_3_7_has_an_abi_tag_of_its_own(index, plan):
+    wheel(index.folder, "a", tag="cp37-cp37m-manylinux_2_17_x86_64")
+    assert list(plan("a", python="3.7")) == ["a 1.0 take"]
+
+
+def test_an_older_sdist_has_its_requirements_in_another_file(index, plan, tmp_path):
+    listed = "b\n\n[:python_version < '3']\nabsent\n\n[test]\nabsent\n"
+    files = {"PKG-INFO": "Name: a\nVersion: 1\n", "a.egg-info/requires.txt": listed, "setup.py": ""}
+    write_tree(tmp_path / "a-1", files)
+    shutil.make_archive(index.folder / "a/a-1", "gztar", tmp_path, "a-1")
+    wheel(index.folder, "b")
+    assert list(plan("a")) == ["a 1 build", "b 1.0 take"]
+
+
+def test_an_extra_and_a_group_may_share_a_name_and_must_be_lists(index, plan, tmp_path):
+    wheel(index.folder, "a")
+    wheel(index.folder, "b")
+    text = 'project.optional-dependencies.dev = ["a"]\ndependency-groups.dev = {}'
+    (file := tmp_path / "pyproject.toml").write_text(text.format('["b"]'))
+    assert list(plan(requirement_files=[f"{file}[dev]"])) == ["a 1.0 take", "b 1.0 take"]
+    file.write_text(text.format('"b"'))
+    with pytest.raises(InputError, match="'dev' must be a list"):
+        plan(requirement_files=[f"{file}[dev]"])
 
 
 def test_every_obstacle_is_told_at_once(index, plan):

@@ -72,7 +72,7 @@ def prepare_rust(
     (config := workspace.folder / ".cargo/config.toml").parent.mkdir(exist_ok=True)
     rustc = replace(rust.rustc, names=names)
     script = write_cargo_config(config, toolchain, files.cc, files.cxx, rustc, crates.sources())
-    objects, triple = workspace.folder / "cargo-target", rust_triple(plan.profile)
+    objects, triple = workspace.cargo, rust_triple(plan.profile)
     variables = {
         # As variables too, which win over the project's own settings.
         "CARGO_BUILD_TARGET": triple,

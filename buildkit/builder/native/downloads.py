@@ -17,6 +17,7 @@ _FAILED = re.compile(
     rf"(?:downloading|unable to access|clone repository:|ould not get) '?({_URL})"
     r"|Each download failed|is the internet available|urlopen error|Max retries exceeded with url"
 )
+_COMPILER_ERROR = re.compile(r":\d+: (fatal )?error: |undefined reference to")
 _BY_MESON = re.compile(rf"(?m)^Downloading \S+ (?:source|patch) from ({_URL})")
 # In the files where FetchContent and ExternalProject keep what they have fetched.
 _CMAKE_NOTE = re.compile(rf"(?m)^(?:url\(s\)|repository)=({_URL})")
@@ -38,6 +39,8 @@ def blaming_downloads(context: Context, name: str, log: Path) -> Iterator[None]:
             raise
         what = next((each[1] for each in failures if each[1]), "something")
         lines = [f"{name} downloads {what} as it configures, and that failed."]
+        if _COMPILER_ERROR.search(output, failures[0].end()):  # so it went on without
+            raise BuildFailedError(error.cause, f"Before that, {lines[0]}\n{error.cure}") from error
         cures = [_CURE, f"The full log is {log}"]
         if context.offline:
             lines.append("'buildkit fetch' cannot get it ahead of time, so --offline cannot work.")

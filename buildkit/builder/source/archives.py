@@ -62,11 +62,12 @@ def unpack(path: Path, folder: Path) -> Path:
     return entries[0] if len(entries) == 1 and entries[0].is_dir() else folder
 
 
-def read_top_file(path: Path, name: str) -> bytes:
-    """A file in the archive's top folder, or nothing if there is no such file."""
+def read_top_file(path: Path, name: str, or_in: str = ".") -> bytes:
+    """A file in the archive's top folder or a folder of that, or nothing. `name` is a pattern."""
 
     def is_wanted(member: str) -> bool:
-        return PurePosixPath(member).parts[1:] == (name,)
+        below = PurePosixPath("/", *PurePosixPath(member).parts[1:])
+        return below.match(f"/{name}") or below.match(f"/{or_in}/{name}")
 
     with _reading(path) as archive:
         if isinstance(archive, zipfile.ZipFile):

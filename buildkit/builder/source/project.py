@@ -1,6 +1,7 @@
 """What a Python project says about itself."""
 
 import os
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,12 +15,15 @@ from buildkit.binary.wheel import parse_metadata
 from buildkit.builder.source.archives import read_top_file
 from buildkit.core.documents import locate, read_toml
 from buildkit.core.errors import InputError
+from buildkit.core.files import text_if_readable
 from buildkit.packages.sdists import allows_python
 from buildkit.recipe.model import Layout, Recipe
 
 # What pip takes for a project that names none.
 _DEFAULT_BACKEND = "setuptools.build_meta:__legacy__"
 _DEFAULT_REQUIRES = ["setuptools>=40.8.0"]
+_BUILD_FILES = ("pyproject.toml", "setup.py", "Cargo.toml", "CMakeLists.txt", "meson.build")
+_UPWARD = re.compile(r"""(?m)^[^#\n]*(["'(/ ]\.\.["'/)]|\bworkspace *= *true|\.parent\.parent\b)""")
 
 
 @dataclass(frozen=True)
@@ -96,14 +100,21 @@ def find_library_project(tree: Path, layouts: Sequence[Layout], shown_as: object
 
 
 def enclosing_tree(folder: Path) -> Path:
-    """The folder to copy: the project's own, or one above if its CMake project lies outside."""
+    """The folder to copy: the project's own, or one above if its build reaches outside."""
     pyproject = folder / "pyproject.toml"
+    repository = next((it for it in (folder, *folder.parents) if (it / ".git").exists()), folder)
+    if repository not in (folder, Path.home()) and _refers_upward(folder):
+        return repository
     if not pyproject.is_file():
         return folder
     cmake = _table(pyproject, "tool", "scikit-build", "cmake").get("source-dir", ".")
     if Path(str(cmake)).is_absolute():
         return folder
     return Path(os.path.commonpath([folder, (folder / str(cmake)).resolve()]))
+
+
+def _refers_upward(folder: Path) -> bool:
+    return any(_UPWARD.search(text_if_readable(folder / name)) for name in _BUILD_FILES)
 
 
 def stated_name(folder: Path) -> str:

@@ -69,9 +69,12 @@ def check_out(context: Context, repository: Repository) -> tuple[Path, str]:
     stem = f"git-{repository.name}-{fingerprint(without_login(repository.address), ref)}"
     entries = filter(cache.is_complete, context.folder("downloads").glob(f"{stem}-*"))
     cached = sorted(entries, key=lambda entry: entry.stat().st_mtime, reverse=True)
-    if not (commit or context.offline):
-        commit = _commit_of(Remote(context, find_git(context), repository.address), repository)
     name = next((it.name for it in cached if _commit_in(it).startswith(commit)), f"{stem}-{commit}")
+    if not (commit or context.offline):
+        remote = Remote(context, find_git(context), repository.address)
+        listing = remote.run("the list of branches and tags", "ls-remote", "--", remote.address)
+        commit, tags = _commit_of(listing, remote, ref), re.findall(r".*\trefs/tags/.*", listing)
+        name = f"{stem}-{commit}-{fingerprint(tags)}"  # a new tag may give a new version
 
     def fill(entry: Path) -> None:
         context.require_network(str(repository))
@@ -86,9 +89,7 @@ def _commit_in(entry: Path) -> str:
     return (entry / "tree/.git/HEAD").read_text("utf-8").strip()
 
 
-def _commit_of(remote: Remote, repository: Repository) -> str:
-    ref = repository.ref
-    listing = remote.run("the list of branches and tags", "ls-remote", "--", remote.address)
+def _commit_of(listing: str, remote: Remote, ref: str) -> str:
     commits = {name: commit for commit, name in re.findall(r"(?m)^(\w+)\t(\S+)$", listing)}
     for name in (ref, f"refs/tags/{ref}", f"refs/heads/{ref}"):
         if commit := commits.get(f"{name}^{{}}", commits.get(name)):  # ^{} is what a tag points at

@@ -21,6 +21,7 @@ from buildkit.toolchain.guard import CALLS_FILE, read_calls
 _STAMP = "build-inputs"
 _FETCHED = ("_deps/*-src", "_deps/*-subbuild", "_deps/*-tmp", "CMakeFiles/fc-*")
 _RERUN = re.compile(r"(?m)^build build\.ninja[^:]*: RERUN_CMAKE \| (.*)")
+_ABSOLUTE_IN_MAKE = re.compile(r"(?<=[^\\] )/(?:\\.|[^\s\\])+")
 _DEPS_HEADER = 16
 _IS_DEPENDENCY_LIST = 1 << 31
 
@@ -31,10 +32,21 @@ def has_unknown_inputs(plan: Plan) -> bool:
     return bool(own_tools or plan.library_dirs or plan.names_other_files or plan.recipe.hooks)
 
 
+def files_read(workspace: Workspace) -> set[str]:
+    """By the last build's compilers and CMake, as they spell them."""
+    calls = read_calls(workspace.build / CALLS_FILE)
+    lists = (text_if_readable(call.headers) for call in calls if call.headers)
+    headers = {name for each in lists for name in _ABSOLUTE_IN_MAKE.findall(each)}
+    return {
+        *(call.outside for call in calls if call.outside),
+        *(each.replace("\\", "").replace("$$", "$") for each in headers),
+        *_known_to_ninja(workspace.build),
+    }
+
+
 def has_read_outside(context: Context, workspace: Workspace) -> bool:
     """Whether the last build used a file that the project itself names by an absolute path."""
-    calls = read_calls(workspace.build / CALLS_FILE)
-    paths = {*(call.outside for call in calls if call.outside), *_known_to_ninja(workspace.build)}
+    paths = files_read(workspace)
     ours = (context.home, data_folder("recipes"), Path(str(resources.files("cmake"))))
     starts = tuple(f"{each}/" for folder in ours for each in (folder, folder.resolve()))
     return any(path.startswith("/") and not path.startswith(starts) for path in paths)
@@ -62,6 +74,8 @@ def forget_stale(context: Context, plan: Plan, workspace: Workspace) -> None:
         # What FetchContent got is decided by the settings, and offline it cannot be had again.
         keeps = context.offline or (is_known and earlier[1:2] == keys[1:])
         _empty(build, {each for name in _FETCHED for each in build.glob(name) if keeps})
+        for objects in list(workspace.cargo.glob("*/")):  # a build script says what it depends on
+            remove_tree(objects)
     elif earlier[2:] != [plan.python]:  # a project may install a whole folder of modules
         for module in list(build.rglob("*.cpython-*.so")):
             remove_tree(module)
