@@ -6,25 +6,28 @@ from pathlib import Path
 
 from buildkit.binary.elf import facts_of
 from buildkit.binary.facts import ElfFacts
-from buildkit.core.files import read_text
+from buildkit.core.files import inside, read_text
 from buildkit.sandbox.environment import Sandbox
 from buildkit.sandbox.interpreter import site_packages
 from buildkit.sandbox.libraries import is_library
+from buildkit.sandbox.system import promised_runtime
 from buildkit.targets.cpus import is_variant
 
 _MAKES_MODULE = frozenset({"PyModule_Create2", "PyModuleDef_Init"})
 _FOR_LINKERS = re.compile(rb"[^\0]*\b(INPUT|GROUP) *\([^\0]*|[\w./+-]+\.so[.\d]*\n?")
 _LONGEST_SCRIPT = 4096
+_OPTIONAL = re.compile(r"(?m)^Requires-Dist: *([\w.-]+).*extra ==")
 _CALL = """
 
-main({packages!a}, {extensions!a}, {libraries!a}, Contents({sources!a}, {tops!a}, {has_extras}))
+contents = Contents({sources!a}, {tops!a}, {extras!a}, {unavailable!a})
+main({packages!a}, {extensions!a}, {libraries!a}, contents)
 """
 
 
 def import_script(sandbox: Sandbox, files: Sequence[Path] | None = None) -> str:
     """Imports and loads what `files` hold: by default, those of the sandbox's first wheel."""
     files = sandbox.wheel_files if files is None else files
-    site, inside = site_packages(Path(), sandbox.python), sandbox.prefix_inside
+    site, prefix = site_packages(Path(), sandbox.python), sandbox.prefix_inside
     importable = {file: file.relative_to(site) for file in files if file.is_relative_to(site)}
     paths = {file: sandbox.prefix / file for file in files}
     binaries = {file: facts_of(path) for file, path in paths.items() if _is_loadable(path)}
@@ -39,19 +42,29 @@ def import_script(sandbox: Sandbox, files: Sequence[Path] | None = None) -> str:
             continue
         name = _module_name(importable[file]) if file in importable else None
         if name and _is_extension(file, name, facts, is_needed=file.name in needed):
-            extensions.setdefault(name, []).append(str(inside / file))
+            extensions.setdefault(name, []).append(str(prefix / file))
         elif file.name not in needed:
-            libraries.append(str(inside / file))
+            libraries.append(str(prefix / file))
     metadata = (paths[file] for file in importable if file.match("*.dist-info/METADATA"))
+    optional = (name for each in metadata for name in _OPTIONAL.findall(read_text(each)))
     worker = read_text(Path(__file__).with_name("imports_worker.py")) + remarks
     return worker + _CALL.format(
         packages=_outermost_modules(importable.values()),
         extensions=extensions,
         libraries=libraries,
-        sources=[str(inside / file) for file in importable if file.suffix == ".py"],
+        sources=[str(prefix / file) for file in importable if file.suffix == ".py"],
         tops=sorted({file.parts[0].partition(".")[0] for file in importable.values()}),
-        has_extras=any("extra ==" in read_text(each) for each in metadata),
+        extras=sorted({name.lower().replace("-", "_") for name in optional}),
+        unavailable=_promised_but_absent(sandbox),
     )
+
+
+def _promised_but_absent(sandbox: Sandbox) -> list[str]:
+    """Such as X11, which every manylinux system has."""
+    if sandbox.profile.libc.kind != "glibc":
+        return []
+    libdir = inside(sandbox.system.root, sandbox.system.libdir)
+    return [it for it in promised_runtime(sandbox.profile).sonames if not (libdir / it).exists()]
 
 
 def _is_loadable(path: Path) -> bool:

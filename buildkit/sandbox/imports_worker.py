@@ -5,12 +5,14 @@ from __future__ import annotations
 
 import ast
 import ctypes
+import gc
 import importlib
 import re
 import sys
 import traceback
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
+from types import ModuleType
 
 _OWN_LOADER = re.compile(
     r"CDLL|cdll|PyDLL|dlopen|load_library|spec_from_file_location|ExtensionFileLoader|load_dynamic"
@@ -21,8 +23,11 @@ _ABSENT_LIBRARY = re.compile(r"cannot open shared object file|Error loading shar
 class Contents:
     """What one wheel has installed. Its sources are read only to judge a failure."""
 
-    def __init__(self, sources: list[str], tops: list[str], has_extras: bool) -> None:
-        self.sources, self.tops, self.has_extras = sources, tops, has_extras
+    def __init__(
+        self, sources: list[str], tops: list[str], extras: list[str], unavailable: list[str]
+    ) -> None:
+        """`extras` are optional requirements. `unavailable` libraries only the sandbox lacks."""
+        self.sources, self.tops, self.extras, self.unavailable = sources, tops, extras, unavailable
 
     def texts_with(self, word: str) -> list[str]:
         texts = (Path(each).read_text("utf-8", "replace") for each in self.sources)
@@ -33,15 +38,39 @@ class Contents:
         is_imported = any(_guards(text, last) for text in texts)
         return not is_imported and any(_OWN_LOADER.search(text) for text in texts)
 
+    def importers(self, name: str) -> list[str]:
+        """The modules beside an extension that import it."""
+        package, _, last = name.rpartition(".")
+        files = (Path(each) for each in self.sources if Path(each).match(_as_glob(package)))
+        naming = (each for each in files if _guards(each.read_text("utf-8", "replace"), last))
+        return [f"{package}.{each.stem}" for each in naming if not each.stem.startswith("__")]
+
+    def serves_an_extra(self, error: BaseException) -> bool:
+        return isinstance(error, ModuleNotFoundError) and error.name in self.extras
+
     def can_do_without(self, name: str, error: BaseException) -> bool:
         """Whether the module only lacks something that the wheel treats as optional."""
         if isinstance(error, ModuleNotFoundError):
-            return self.has_extras and (error.name or name).partition(".")[0] not in self.tops
+            return bool(self.extras) and (error.name or name).partition(".")[0] not in self.tops
+        story = "".join(traceback.format_exception(type(error), error, None))
+        if any(f"{each}: cannot open" in story for each in self.unavailable):
+            return True
         if not (isinstance(error, ImportError) and _ABSENT_LIBRARY.search(str(error))):
             return False
         last = name.rpartition(".")[2]
         guarded = [each for text in self.texts_with(last) for each in _guards(text, last)]
         return bool(guarded) and all(guarded)
+
+
+def _as_glob(package: str) -> str:
+    return "/".join(["site-packages", *filter(None, package.split(".")), "*.py"])
+
+
+def _imported_files() -> set[str]:
+    """A package may load its module under another name, and take it out of sys.modules."""
+    gc.collect()
+    modules = (each for each in gc.get_objects() if type(each) is ModuleType)
+    return {str(vars(each).get("__file__")) for each in modules}
 
 
 def _guards(text: str, name: str) -> list[bool]:
@@ -74,6 +103,10 @@ def _import_extension(name: str, files: list[str], contents: Contents) -> BaseEx
         print("import", name)  # it might succeed, with a module in Python that stands in
         return ImportError(f"{files[0]} is not named for this Python: {EXTENSION_SUFFIXES[0]}")
     error = _attempt("import", name)
+    if "partially initialized module" in str(error):  # it counts on its importer coming first
+        for importer in contents.importers(name):
+            _attempt("import", importer)
+        error = _attempt("import", name)
     if "does not define module export" in str(error) and contents.opens_by_path(name):
         return _attempt("load", files[0])
     # Two builds of one pybind11 module, of which a program takes one, exclude each other.
@@ -86,7 +119,14 @@ def main(
     if not (packages or extensions or libraries):
         sys.exit("The wheel has nothing to import or load. Give a test of your own with --script.")
     errors = [_attempt("import", name) for name in packages if name not in extensions]
-    outcomes = {name: _import_extension(name, extensions[name], contents) for name in extensions}
+    if not all(errors):  # a further package may be only for an extra
+        errors = [each for each in errors if each and not contents.serves_an_extra(each)]
+    imported = _imported_files()
+    renamed = [it for it in extensions if it not in sys.modules and imported & {*extensions[it]}]
+    outcomes = {
+        name: None if name in renamed else _import_extension(name, files, contents)
+        for name, files in extensions.items()
+    }
     errors += [_attempt("load", file) for file in libraries]
     works = [name for name, error in outcomes.items() if not error]
     for name, error in outcomes.items():

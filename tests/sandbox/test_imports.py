@@ -12,6 +12,20 @@ static void *definition[13] = {{(void *)1, 0, 0, 0, 0, "module"}};
 {attribute} void *{function}(void) {{ return {condition} ? PyModuleDef_Init(definition) : 0; }}
 """
 
+CYCLIC = """
+import sys
+if "demo.wrapper" not in sys.modules: raise ImportError("from partially initialized module")
+"""
+# As OpenCV does.
+RENAMING = """
+import sys
+sys.path.insert(0, __path__[0])
+sys.modules["only_meanwhile"] = sys
+import core as native
+del sys.modules["core"], sys.path[0]
+sys.modules["only_meanwhile"] = None
+"""
+
 
 @pytest.fixture(scope="module")
 def module(gcc):
@@ -51,6 +65,7 @@ def test_modules_that_cannot_be_imported_fail(make_wheel, module, absent):
 
 
 def test_what_real_wheels_hold_passes(make_wheel, module, gcc, absent):
+    x11 = gcc("libX11.so.6", "", "-Wl,-h,libX11.so.6")
     needs_second = "import sys\nif 'demo._second' not in sys.modules: raise ImportError"
     files = {
         "demo/__init__.py": "",
@@ -67,6 +82,13 @@ def test_what_real_wheels_hold_passes(make_wheel, module, gcc, absent):
         "demo/_frames.so": module("PyInit__frames", imports="pandas"),
         "demo/_pool.so": module("PyInit__pool", absent),
         "demo/pools.py": "try:\n    from demo import _pool\nexcept ImportError:\n    pass",
+        "demo/_cyclic.so": module("PyInit__cyclic", imports="demo.needs_wrapper"),
+        "demo/needs_wrapper.py": CYCLIC,
+        "demo/wrapper.py": "from . import _cyclic",
+        "renamed/__init__.py": RENAMING,
+        "renamed/core.so": module("PyInit_core", imports="only_meanwhile"),
+        "demo/_window.so": module("PyInit__window", x11),
+        "demo_frames.py": "import pandas",
         "1a2b__mypyc.so": module("PyInit_1a2b__mypyc"),
     }
     wheel = make_wheel(files, metadata=['Requires-Dist: pandas; extra == "frames"'])
@@ -74,7 +96,7 @@ def test_what_real_wheels_hold_passes(make_wheel, module, gcc, absent):
     assert result.passed, result.output
     assert "import 1a2b__mypyc" in result.output
     assert "_fast_avx512_spr.so is named for a newer CPU" in result.output
-    assert result.output.count("is optional, and was left out") == 2
+    assert result.output.count("is optional, and was left out") == 3
 
 
 def test_the_only_module_is_never_optional(make_wheel, module, absent):
