@@ -60,3 +60,10 @@ def test_a_file_that_is_chosen_at_run_time_keeps_its_flags(cli, tmp_path):
 
     write_tree(tree, {"choice.c": "int may_widen(void) { return 1; }", "bench.py": "cpuinfo"})
     assert call(build(cli, tree, *OLD_GLIBC, "--no-test", "-o", tmp_path)["path"], "wide()") == 0
+
+
+def test_clangs_fast_math_leaves_infinity_alone(tmp_path):
+    source = {"tiny.c": "int answer(void) { return __FINITE_MATH_ONLY__; }"}
+    tree = project(tmp_path, "target_compile_options(tiny PRIVATE -ffast-math)", **source)
+    profile = write_profile(tmp_path, 'compiler.family = "clang"', "manylinux_2_17")
+    assert call(build_wheel(tree, profile, test=False, output=tmp_path).path, "answer()") == 0
