@@ -16,14 +16,15 @@ SERVICE = {
         import lightgbm, numpy, pandas, yaml
         from fastapi import FastAPI
         from sklearn.model_selection import train_test_split
-        from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+        from tokenizers import Tokenizer
 
         chance = numpy.random.default_rng(0)
-        texts = [" ".join(chance.choice(["good", "bad", "film", "plot"], 5)) for _ in range(600)]
+        words = {"good": 0, "bad": 1, "film": 2, "plot": 3}
+        texts = [" ".join(chance.choice(list(words), 5)) for _ in range(600)]
         labels = [text.count("good") > text.count("bad") for text in texts]
-        tokenizer = Tokenizer(models.WordLevel())
-        tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
-        tokenizer.train_from_iterator(texts, trainers.WordLevelTrainer())
+        parts = {"version": "1.0", "added_tokens": [], "pre_tokenizer": {"type": "Whitespace"}}
+        parts["model"] = {"type": "WordLevel", "vocab": words, "unk_token": "plot"}
+        tokenizer = Tokenizer.from_str(json.dumps(parts)).compile()
 
         def counts(texts):
             rows = [numpy.bincount(tokenizer.encode(each).ids, minlength=4) for each in texts]
