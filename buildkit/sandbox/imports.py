@@ -60,9 +60,9 @@ def import_script(sandbox: Sandbox, files: Sequence[Path] | None = None) -> str:
 
 
 def _promised_but_absent(sandbox: Sandbox) -> list[str]:
-    """Such as X11, which every manylinux system has."""
+    """Libraries such as X11, which manylinux promises, or modules that Alpine's Python has."""
     if sandbox.profile.libc.kind != "glibc":
-        return []
+        return ["_ssl", "_sqlite3", "_bz2", "_lzma"]
     libdir = inside(sandbox.system.root, sandbox.system.libdir)
     return [it for it in promised_runtime(sandbox.profile).sonames if not (libdir / it).exists()]
 

@@ -26,7 +26,7 @@ class Contents:
     def __init__(
         self, sources: list[str], tops: list[str], extras: list[str], unavailable: list[str]
     ) -> None:
-        """`extras` are optional requirements. `unavailable` libraries only the sandbox lacks."""
+        """`extras` are optional requirements. Only the sandbox lacks what is `unavailable`."""
         self.sources, self.tops, self.extras, self.unavailable = sources, tops, extras, unavailable
 
     def texts_with(self, word: str) -> list[str]:
@@ -45,8 +45,11 @@ class Contents:
         naming = (each for each in files if _guards(each.read_text("utf-8", "replace"), last))
         return [f"{package}.{each.stem}" for each in naming if not each.stem.startswith("__")]
 
-    def serves_an_extra(self, error: BaseException) -> bool:
-        return isinstance(error, ModuleNotFoundError) and error.name in self.extras
+    def excuses_package(self, name: str, error: BaseException) -> bool:
+        lacking = error.name if isinstance(error, ModuleNotFoundError) else None
+        if lacking in self.unavailable:
+            print(f"{name} was left out, since the sandbox's Python lacks {lacking}.")
+        return lacking in (*self.extras, *self.unavailable)
 
     def can_do_without(self, name: str, error: BaseException) -> bool:
         """Whether the module only lacks something that the wheel treats as optional."""
@@ -118,9 +121,10 @@ def main(
 ) -> None:
     if not (packages or extensions or libraries):
         sys.exit("The wheel has nothing to import or load. Give a test of your own with --script.")
-    errors = [_attempt("import", name) for name in packages if name not in extensions]
-    if not all(errors):  # a further package may be only for an extra
-        errors = [each for each in errors if each and not contents.serves_an_extra(each)]
+    tried = {name: _attempt("import", name) for name in packages if name not in extensions}
+    errors = list(tried.values())
+    if not all(errors):
+        errors = [it for name, it in tried.items() if it and not contents.excuses_package(name, it)]
     imported = _imported_files()
     renamed = [it for it in extensions if it not in sys.modules and imported & {*extensions[it]}]
     outcomes = {

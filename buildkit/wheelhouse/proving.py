@@ -26,6 +26,7 @@ from buildkit.wheelhouse.text import counted
 
 # What wheels install beside their package, by mistake or for their own use.
 _STRAY = re.compile(r"_.*|tests?|testing|docs?|examples?|benchmarks?|scripts|tools|setup")
+_LEFT_OUT = re.compile(r"(?m)^\S+ was left out, since .*")
 _TOP_EXTENSION = re.compile(r"\w+\.(cpython-[\w-]+|abi3)\.so")
 
 
@@ -77,8 +78,10 @@ def prove(
     _raise_failures(context, results)
     parts = ["imports", *(f"{name}'s smoke test" for name in scripts)]
     summary = f"Passed {where}: {', '.join(parts + ([str(own.command)] if own else []))}."
-    untested = ", ".join(each.name for each in packages if each not in tested)
-    return f"{summary} --take left out {untested}." if untested else summary
+    gaps = [line for each in results.values() for line in _LEFT_OUT.findall(each.output)]
+    if untested := ", ".join(each.name for each in packages if each not in tested):
+        gaps.append(f"--take left out {untested}.")
+    return " ".join([summary, *gaps])
 
 
 def _imports(
