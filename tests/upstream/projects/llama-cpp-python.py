@@ -1,5 +1,9 @@
 # The recipe's own smoke test, which the build must pass, runs a model against NumPy.
+import sys
 from pathlib import Path
+from types import ModuleType
+
+sys.modules["diskcache"] = ModuleType("diskcache")  # it needs SQLite, which musl's Python lacks
 
 import llama_cpp
 import llama_cpp.mtmd_cpp
