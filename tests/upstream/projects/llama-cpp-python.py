@@ -5,8 +5,8 @@ from types import ModuleType
 
 sys.modules["diskcache"] = ModuleType("diskcache")  # it needs SQLite, which musl's Python lacks
 
-import llama_cpp
-import llama_cpp.mtmd_cpp
+import llama_cpp  # noqa: E402
+import llama_cpp.mtmd_cpp  # noqa: E402
 
 assert b"OPENMP = 1" in llama_cpp.llama_print_system_info()
 libraries = {each.name for each in Path(llama_cpp.__file__).with_name("lib").iterdir()}
