@@ -23,7 +23,7 @@ def test_fortran_is_cross_compiled_for_arm_and_refused_for_musl(cli, tmp_path):
     project, arm = write_tree(tmp_path / "p", FORTRAN), ("--profile", TARGETS[2], "--python=3.13")
     assert evaluate(cli, build(cli, project, *arm, "-o", tmp_path), "tiny.total(4, 2)", *arm) == "6"
     refused = cli("wheel", project, "--profile", "musllinux_1_2", "-o", tmp_path)
-    assert (refused.returncode, "gfortran" in refused.stderr) == (3, True), refused.stderr
+    assert (refused.returncode, "gfortran" in refused.stderr) == (2, True), refused.stderr
 
 
 @pytest.mark.parametrize("name", ["cython", "cython-meson", "maturin"])
