@@ -103,7 +103,8 @@ def enclosing_tree(folder: Path) -> Path:
     """The folder to copy: the project's own, or one above if its build reaches outside."""
     pyproject = folder / "pyproject.toml"
     repository = next((it for it in (folder, *folder.parents) if (it / ".git").exists()), folder)
-    if repository not in (folder, Path.home()) and _refers_upward(folder):
+    home = Path(os.path.expanduser("~"))  # noqa: PTH111  Path.home() fails for a user with none
+    if repository not in (folder, home) and _refers_upward(folder):
         return repository
     if not pyproject.is_file():
         return folder
