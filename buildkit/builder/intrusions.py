@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from buildkit.binary.scanning import LIBRARY_NAME
 from buildkit.builder.plan import Plan, Workspace
 from buildkit.builder.record.components import files_holding
 from buildkit.builder.speed.staleness import files_read, has_unknown_inputs
@@ -19,8 +20,9 @@ _SIGNATURE = re.compile(r"\(.*\) \d[\d.]+|.*clang version [\d.]+")
 
 def refuse_own_headers(plan: Plan, workspace: Workspace) -> None:
     """A source may include one by its absolute path, which no flag shows."""
-    headers = sorted(each for each in files_read(workspace) if each.startswith(_SYSTEM_HEADERS))
-    if headers and not has_unknown_inputs(plan):
+    if has_unknown_inputs(plan):
+        return
+    if headers := sorted(it for it in files_read(workspace) if it.startswith(_SYSTEM_HEADERS)):
         raise BuildFailedError(
             f"The project includes {headers[0]}, which belongs to the build machine, and not to "
             "the target.",
@@ -38,7 +40,7 @@ def made_by_own_compilers(toolchain: Toolchain, workspace: Workspace, tree: Path
         for signature, compiler in dict(_signatures()).items()
         if signature not in startup
         for file in files_holding(tree, signature)
-        if re.search(r"\.so(\.\d+)*$", file)
+        if LIBRARY_NAME.search(file)
     }
     if not found:
         return []
@@ -54,9 +56,7 @@ def made_by_own_compilers(toolchain: Toolchain, workspace: Workspace, tree: Path
 
 def _signatures() -> Iterator[tuple[bytes, Path]]:
     """What each installed compiler writes into its objects."""
-    programs = (
-        it for folder in process.SYSTEM_PATH.split(":") for it in Path(folder).glob("[gc]*")
-    )
+    programs = process.system_programs("[gc]*")
     compilers = {each.resolve(): each for each in programs if _COMPILER.fullmatch(each.name)}
     for compiler in filter(Path.is_file, compilers.values()):
         if stated := _SIGNATURE.search(process.run([compiler, "--version"]).output):

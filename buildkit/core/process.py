@@ -43,6 +43,11 @@ class Completed:
         return "\n".join(self.output.strip().splitlines()[-lines:])
 
 
+def system_programs(pattern: str) -> list[Path]:
+    """Those on SYSTEM_PATH whose names match."""
+    return [each for folder in SYSTEM_PATH.split(":") for each in Path(folder).glob(pattern)]
+
+
 def clean_environment(*path: Path, **variables: str) -> dict[str, str]:
     """An environment that takes nothing from the caller's; `path` goes before the system's."""
     search = os.pathsep.join([*map(str, path), SYSTEM_PATH])

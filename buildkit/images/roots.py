@@ -47,9 +47,9 @@ class Root(ABC):
 
     def read(self, path: str) -> bytes:
         """Nothing, if there is no such file."""
-        if not self.find(path):
+        if not (real := self.find(path)):
             return b""
-        with self.open(path) as file:
+        with self._open(real) as file:
             return file.read()
 
     def open(self, path: str) -> IO[bytes]:

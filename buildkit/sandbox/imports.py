@@ -69,8 +69,9 @@ def _promised_but_absent(sandbox: Sandbox) -> list[str]:
 
 def _is_loadable(path: Path) -> bool:
     """Not a linker's script, or a link that was packed as text. Only linkers look at those."""
-    is_small = is_library(path) and path.stat().st_size < _LONGEST_SCRIPT
-    return is_library(path) and not (is_small and _FOR_LINKERS.fullmatch(path.read_bytes()))
+    if not is_library(path):
+        return False
+    return path.stat().st_size >= _LONGEST_SCRIPT or not _FOR_LINKERS.fullmatch(path.read_bytes())
 
 
 def _is_extension(file: Path, name: str, facts: ElfFacts, *, is_needed: bool) -> bool:

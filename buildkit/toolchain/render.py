@@ -12,7 +12,7 @@ import jinja2
 from buildkit.core.context import Context
 from buildkit.core.data import data_folder
 from buildkit.core.files import output_folder, write_if_changed, write_script
-from buildkit.core.process import SYSTEM_PATH
+from buildkit.core.process import system_programs
 from buildkit.targets.host import host_glibc
 from buildkit.targets.loading import load_profile
 from buildkit.targets.profile import ProfileRef
@@ -198,8 +198,7 @@ def _write_compilers(toolchain: Toolchain, files: Rendered) -> None:
 
 def _numbered(name: str) -> str:
     """The names of this machine's own releases, such as gcc-12."""
-    found = (it for each in SYSTEM_PATH.split(":") for it in Path(each).glob(f"{name}-[0-9]*"))
-    return " ".join(each.name for each in found)
+    return " ".join(each.name for each in system_programs(f"{name}-[0-9]*"))
 
 
 def meson_option(toolchain: Toolchain) -> str:

@@ -67,10 +67,12 @@ def check_out(context: Context, repository: Repository) -> tuple[Path, str]:
     """
     ref, commit = repository.ref, repository.commit
     stem = f"git-{repository.name}-{fingerprint(without_login(repository.address), ref)}"
-    entries = filter(cache.is_complete, context.folder("downloads").glob(f"{stem}-*"))
-    cached = sorted(entries, key=lambda entry: entry.stat().st_mtime, reverse=True)
-    name = next((it.name for it in cached if _commit_in(it).startswith(commit)), f"{stem}-{commit}")
-    if not (commit or context.offline):
+    if commit or context.offline:
+        entries = filter(cache.is_complete, context.folder("downloads").glob(f"{stem}-*"))
+        cached = sorted(entries, key=lambda entry: entry.stat().st_mtime, reverse=True)
+        fitting = (each.name for each in cached if _commit_in(each).startswith(commit))
+        name = next(fitting, f"{stem}-{commit}")
+    else:
         remote = Remote(context, find_git(context), repository.address)
         listing = remote.run("the list of branches and tags", "ls-remote", "--", remote.address)
         commit, tags = _commit_of(listing, remote, ref), re.findall(r".*\trefs/tags/.*", listing)
