@@ -102,7 +102,8 @@ def _check_cpus(context: Context, plan: Plan) -> None:
         raise InputError(
             f"The build of {name} runs programs linked for glibc {plan.libc.version}, and this "
             f"machine has {host_glibc()}.",
-            "Build on a newer machine, or for an older glibc: that wheel runs on both.",
+            "Build on a newer machine, or for an older glibc: that wheel runs on both. In a "
+            'profile, build_version = "2.28" under [libc] does so.',
         )
 
 

@@ -30,7 +30,7 @@ from buildkit.targets.profile import CpuLevel, Limits, Profile
 from buildkit.targets.versions import version_key
 from buildkit.toolchain import musl
 from buildkit.toolchain.pythons import get_python, get_target_python
-from buildkit.toolchain.sysroot import choose_sysroot
+from buildkit.toolchain.sysroot import choose_libc_to_run_on
 
 Isolation = Literal["sandbox", "simulation", "weak"]
 
@@ -152,7 +152,7 @@ def open_sandbox(
     requirements: Sequence[Requirement],
 ) -> Iterator[Sandbox]:
     """Assemble a sandbox from cached parts. It is gone when the block ends."""
-    libc, on_musl = choose_sysroot(profile), profile.libc.kind == "musl"
+    libc, on_musl = choose_libc_to_run_on(profile), profile.libc.kind == "musl"
     bubblewrap = find_bubblewrap(context)
     if bubblewrap.refusal:
         _accept_weaker_check(context, bubblewrap.refusal)

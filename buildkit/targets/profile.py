@@ -62,6 +62,8 @@ TargetPath = Annotated[Line, AfterValidator(_on_target)]
 class Libc(Table):
     kind: Annotated[LibcKind, AnyCase] = "glibc"
     version: MinorVersion = ""
+    build_version: MinorVersion | None = None
+    """An older glibc to compile against, so that the result also runs on the build machine."""
     sysroot: LocalPath | None = None
     """A sysroot or a bare glibc prefix to build and test on. It must exist."""
     sdk: LocalPath | None = None

@@ -26,14 +26,15 @@ def choose(profile: Profile) -> SysrootChoice:
         return SysrootChoice(libc.version, libc.sdk, arch=arch)
     if libc.sdk:
         absent = f"{libc.sdk} {f'holds glibc {installed}' if installed else 'is not installed'}. "
-    usable = [each for each in _CONDA_GLIBCS if version_key(each) <= version_key(libc.version)]
+    newest = min(libc.version, libc.build_version or libc.version, key=version_key)
+    usable = [each for each in _CONDA_GLIBCS if version_key(each) <= version_key(newest)]
     if not usable:
         raise InputError(
-            f"No ready-made sysroot is as old as glibc {libc.version}.",
+            f"No ready-made sysroot is as old as glibc {newest}.",
             "Copy one from the target, and name it as 'sysroot' under [libc].",
         )
     glibc = usable[-1]
-    if glibc == libc.version and not absent:
+    if glibc == newest and not absent:
         return SysrootChoice(glibc, None, arch=arch)
     remark = f"Using conda-forge's glibc {glibc}, no newer than the target's {libc.version}."
     return SysrootChoice(glibc, None, absent + remark, arch=arch)

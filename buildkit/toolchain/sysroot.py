@@ -7,7 +7,7 @@ from buildkit.targets.profile import Profile
 from buildkit.toolchain import glibc, musl
 from buildkit.toolchain.libc import Sysroot, SysrootChoice
 
-__all__ = ["Sysroot", "SysrootChoice", "choose_sysroot", "get_sysroot"]
+__all__ = ["Sysroot", "SysrootChoice", "choose_libc_to_run_on", "choose_sysroot", "get_sysroot"]
 
 
 def choose_sysroot(profile: Profile) -> SysrootChoice:
@@ -19,6 +19,12 @@ def choose_sysroot(profile: Profile) -> SysrootChoice:
             "Choose another profile. This one still works with 'buildkit audit'.",
         )
     return musl.choose(profile) if profile.libc.kind == "musl" else glibc.choose(profile)
+
+
+def choose_libc_to_run_on(profile: Profile) -> SysrootChoice:
+    """The nearest to the target's, however old the one that is compiled against."""
+    libc = profile.libc.model_copy(update={"build_version": None})
+    return choose_sysroot(profile.model_copy(update={"libc": libc}))
 
 
 def get_sysroot(context: Context, choice: SysrootChoice) -> Sysroot:

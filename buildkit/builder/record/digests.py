@@ -28,6 +28,7 @@ PROFILE_KEYS: dict[str, Any] = {
         "interpreter": None,
         "libdir": None,
         "rpath": [],
+        "build_version": None,
     },
     "compiler": dict.fromkeys(("family", "version", "cc", "cxx", "rust", "fortran")),
     "python": {"version": None},
