@@ -40,7 +40,8 @@ class Logins:
     def find(self, url: str) -> Login | None:
         """Never another server's. Of two indexes on one server, that of the nearer one."""
         parts = urlsplit(url := without_login(url))
-        same = (it for it in self._known if urlsplit(it).netloc.lower() == parts.netloc.lower())
+        known = list(self._known)  # other downloads add to it meanwhile
+        same = (it for it in known if urlsplit(it).netloc.lower() == parts.netloc.lower())
         near = (it for it in same if parts.scheme in (urlsplit(it).scheme, "https"))  # no downgrade
         nearest = max(near, key=lambda each: len(os.path.commonpath([each, url])), default="")
         login = self._known.get(nearest)

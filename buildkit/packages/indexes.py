@@ -108,7 +108,7 @@ class Indexes:
 
     def report_skipped(self, *, vouched: bool) -> bool:
         """Whether one of them may have had a better file. Not so if checksums have `vouched`."""
-        for source, error in self.skipped.items():
+        for source, error in self.skipped.copy().items():  # the relay's threads may still add some
             warning = f"{without_login(source)} cannot be reached, so it was left out."
             self._context.warn(warning if error.unreachable else str(error))
             self._context.ledger.doubts += [warning] if error.unreachable and not vouched else []

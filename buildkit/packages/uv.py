@@ -92,7 +92,7 @@ class Uv:
         return bool(needed)
 
     def _blamed(self, said: str) -> list[str]:
-        return sorted(self.view.offered.keys() & words_of_conflict(said))
+        return sorted(self.view.offered.copy().keys() & words_of_conflict(said))
 
     def _unknown(self, said: str) -> list[str]:
         """The projects that no index has, unless another target might do without them."""
