@@ -72,7 +72,11 @@ def audit_for(
     if compute is not None:
         gpus = gpus.replaced_by(compute)
     limits = target.limits if target else None
-    kernel_paths = limits is not None and (limits.proc is not None or not limits.sysfs)
+    kernel_paths = limits is not None and (limits.proc, limits.sys, limits.sysfs) != (
+        None,
+        None,
+        True,
+    )
     artifacts = [a for path in dict.fromkeys(map(Path, paths)) for a in _read(path, kernel_paths)]
     return judge(artifacts, target, provided, ignored, gpus, beside)
 

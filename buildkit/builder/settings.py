@@ -63,7 +63,7 @@ def _parse_defines(texts: Sequence[str]) -> dict[str, str]:
     return {key.partition(":")[0]: value for key, value in _pairs("-D", texts)}
 
 
-def _parse_environment(texts: Sequence[str]) -> dict[str, str]:
+def parse_environment(texts: Sequence[str]) -> dict[str, str]:
     return dict(_pairs("--env", texts))
 
 
@@ -114,7 +114,7 @@ class Settings:
         collect=parse_config_settings,
     )
     environment: Mapping[str, str] | None = _setting(
-        None, "--env KEY=VALUE", "Set a variable for the build.", collect=_parse_environment
+        None, "--env KEY=VALUE", "Set a variable for the build.", collect=parse_environment
     )
     native_libraries: Sequence[str] = _setting(
         (), "--native-library NAME", "Link against this, such as libyaml.", collect=tuple

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from buildkit.core.errors import UnavailableError
+from buildkit.core.files import text_if_readable
 from buildkit.core.redaction import redact
 
 Argv = Sequence[str | Path]
@@ -136,17 +137,29 @@ def run_attached(
     env: Mapping[str, str],
     cwd: Path | None = None,
     pass_fds: Sequence[int] = (),
-) -> int:
-    """Run a program on the caller's terminal and return its exit code, as a shell would."""
+    timeout: float | None = None,
+) -> Completed:
+    """Run a program on the caller's terminal. Its exit code is the one that a shell would give."""
     with _start(argv, env=env, cwd=cwd, pass_fds=pass_fds) as child:
         try:
-            code = child.wait()
-        except BaseException:
+            code = child.wait(timeout)
+        except BaseException as error:
+            for descendant in _descendants(child.pid):  # they share our group
+                with suppress(ProcessLookupError):
+                    os.kill(descendant, signal.SIGTERM)
             child.terminate()
             with _after(_GRACE_SECONDS, child.kill):
                 child.wait()
+            if isinstance(error, subprocess.TimeoutExpired):
+                return Completed(128 + signal.SIGTERM, "", timed_out=True)
             raise
-    return code if code >= 0 else 128 - code
+    return Completed(code if code >= 0 else 128 - code, "")
+
+
+def _descendants(parent: int) -> list[int]:
+    listings = map(text_if_readable, Path(f"/proc/{parent}/task").glob("*/children"))
+    children = [int(each) for listing in listings for each in listing.split()]
+    return [*children, *(each for child in children for each in _descendants(child))]
 
 
 def _start(argv: Argv, **options: Any) -> subprocess.Popen[bytes]:

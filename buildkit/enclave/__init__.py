@@ -1,6 +1,7 @@
-"""The files for an Occlum image."""
+"""An enclave's image, for Occlum or Gramine."""
 
-from buildkit.enclave.bundling import Bundle, bundle_wheels
-from buildkit.enclave.instance import occlum_is_installed, run_instance
+from buildkit.enclave.bundle import Bundle
+from buildkit.enclave.bundling import bundle_wheels
+from buildkit.enclave.instance import run_instance
 
-__all__ = ["Bundle", "bundle_wheels", "occlum_is_installed", "run_instance"]
+__all__ = ["Bundle", "bundle_wheels", "run_instance"]

@@ -1,71 +1,39 @@
-"""From wheels to a folder that is ready for `occlum build`."""
+"""From wheels to a folder that is ready for the LibOS's own programs."""
 
-import json
 import os
+import re
 import shutil
 import tempfile
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from buildkit.audit import Report, audit_paths
 from buildkit.core.context import Context
 from buildkit.core.errors import CheckFailedError, InputError, UnavailableError
 from buildkit.core.files import inside, output_folder, read_text
-from buildkit.core.inputs import Input, Ledger
-from buildkit.enclave import occlum
-from buildkit.enclave.occlum import Resources
-from buildkit.enclave.record import (
-    BOM_FILE,
-    CONFIGURATION_FILE,
-    check_unmodified,
-    ledger_like,
-    wheels_like,
-    write_record,
-)
-from buildkit.enclave.simulation import Peak, simulate
-from buildkit.enclave.staging import LIBRARIES, SCRIPT, Staged, stage
-from buildkit.explain.failures import known_cures
-from buildkit.recipe.catalog import recipe_for_distribution
+from buildkit.core.inputs import Ledger
+from buildkit.enclave.bundle import Bundle, Packages
+from buildkit.enclave.cautions import cautions_for
+from buildkit.enclave.libos import Image
+from buildkit.enclave.record import ledger_like, wheels_like, write_record
+from buildkit.enclave.request import Request, check_names, check_request
+from buildkit.enclave.simulation import simulate
+from buildkit.enclave.staging import APP, CERTIFICATES, LIBRARIES, ROOT, SCRIPT, Staged, stage
+from buildkit.recipe.catalog import recipe_for_distribution, recipes_for_distributions
 from buildkit.sandbox.dependencies import split_requests
 from buildkit.sandbox.environment import Sandbox, open_sandbox
-from buildkit.sandbox.interpreter import PREFIX
+from buildkit.sandbox.interpreter import PREFIX, site_packages
 from buildkit.sandbox.smoke import import_script
+from buildkit.sandbox.test_command import Command
 from buildkit.sandbox.wheels import Wheel, check_platforms, python_for
-from buildkit.targets.loading import list_profiles, load_profile
+from buildkit.targets.loading import load_profile
 from buildkit.targets.profile import Profile, ProfileRef
-from buildkit.toolchain.glibc import sdk_version
-from buildkit.toolchain.sysroot import choose_sysroot, get_sysroot
+from buildkit.toolchain.sysroot import choose_libc_to_run_on, choose_sysroot, get_sysroot
 from buildkit.wheelhouse import wheels_for
 
 _MOST_THREADS = 4
-
-
-@dataclass(frozen=True)
-class Bundle:
-    folder: Path
-    command: tuple[str, ...]
-    """What to give `occlum run`."""
-    peak: Peak
-    headroom: float
-    resources: Resources
-    audit: Report
-    test_output: str
-    test_summary: str
-    inputs: tuple[Input, ...]
-
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "folder": str(self.folder),
-            "command": list(self.command),
-            "peak": asdict(self.peak),
-            "headroom": self.headroom,
-            "resources": asdict(self.resources),
-            "findings": [asdict(f) for each in self.audit.artifacts for f in each.findings],
-            "test": {"output": self.test_output, "summary": self.test_summary},
-            "inputs": [asdict(each) for each in self.inputs],
-        }
+_THREAD_CAPS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 
 def bundle_wheels(
@@ -74,6 +42,10 @@ def bundle_wheels(
     *,
     output: Path | str = "dist",
     script: Path | None = None,
+    arguments: Sequence[str] = (),
+    environment: Mapping[str, str] | None = None,
+    test_command: str | None = None,
+    timeout: float | None = None,
     includes: Sequence[Path] = (),
     requirements: Sequence[str] = (),
     requirement_files: Sequence[str | Path] = (),
@@ -88,63 +60,87 @@ def bundle_wheels(
     """Write `output`/bundle, once its tree has passed the audit and run in the simulation."""
     context, target = context or Context(), load_profile(profile)
     context = replace(context, ledger=ledger_like(context, like, upgrade=upgrade))
+    request = Request(
+        profile=target,
+        folder=output_folder(Path(output)) / "bundle",
+        script=script,
+        includes=tuple(includes),
+        arguments=tuple(arguments),
+        environment=dict(environment or {}),
+        check=() if test_command is None else Command.parse(test_command).steps[0].words,
+        project=Path.cwd(),
+        timeout=timeout,
+        headroom=headroom,
+        memory_mb=memory_mb,
+    )
+    check_request(request)
     requests: Sequence[str | Path] = [*map(Path, wheels), *requirements]
-    folder = output_folder(Path(output)) / "bundle"
-    _check_request(target, folder, [*includes, *([script] if script else [])], headroom)
     if requirement_files:
         requests, python = _gathered(context, target, requirement_files, requests, python, like)
     given, wanted = split_requests(requests)
     if not given:
         raise InputError("A bundle needs a wheel.", "Name one, or a requirements file with -r.")
     check_platforms(given, target)
-    version = python_for(given, target, python)
+    packages = Packages(python_for(given, target, python), tuple(given), tuple(wanted))
     threads = threads or min(_MOST_THREADS, len(os.sched_getaffinity(0)))
     with (
-        open_sandbox(context, target, version, given, wanted) as sandbox,
-        tempfile.TemporaryDirectory(dir=folder.parent, prefix=".bundle-") as temporary,
+        open_sandbox(context, target, packages.python, given, wanted) as sandbox,
+        tempfile.TemporaryDirectory(dir=request.folder.parent, prefix=".bundle-") as temporary,
     ):
-        if sandbox.weak_loader and includes:
-            raise UnavailableError(
-                "This machine forbids namespaces, so the script could not find its files in /app.",
-                "Bundle on a machine that allows them, or leave out --include.",
-            )
+        _check_sandbox(sandbox, request)
         _pin_stand_in(context, target)
-        context.step("Staging the image's files")
-        fresh = Path(temporary, "new")
-        staged = stage(context, sandbox, _script(sandbox, given, script), includes, fresh / "root")
-        occlum.write_bom(staged, target, fresh / BOM_FILE)
-        context.step("Auditing them")
-        audit = _audit(staged, target)
-        context.step("Running them in the simulation")
-        variables = occlum.environment(sandbox.system.libdir, threads)
-        finished, peak = simulate(context, sandbox, staged, variables)
-        if not finished.ok:
-            raise CheckFailedError(
-                f"The script failed {sandbox.describe()}:\n{finished.tail(20)}",
-                "\n".join([*known_cures(finished.output), "No bundle was written."]),
-            )
-        if memory_mb and memory_mb < peak.mapped_mb:
-            raise CheckFailedError(
-                f"The script mapped {peak.mapped_mb} MB, more than --memory {memory_mb}.",
-                "Raise it, or leave it out.",
-            )
-        bundle = Bundle(
-            folder=folder,
-            command=(f"{PREFIX}/bin/python{version}", SCRIPT),
-            peak=peak,
-            headroom=headroom,
-            resources=occlum.resources_for(peak, headroom, memory_mb),
-            audit=audit,
-            test_output=finished.output,
-            test_summary=f"Passed {sandbox.describe()}.",
-            inputs=tuple(sorted({*context.ledger.used, *(each.as_input() for each in given)})),
-        )
-        settings = occlum.occlum_json(bundle.resources, variables)
-        (fresh / CONFIGURATION_FILE).write_text(json.dumps(settings, indent=2) + "\n")
-        write_record(fresh, bundle.to_json())
-        if folder.exists():
-            folder.rename(Path(temporary, "old"))
-        shutil.move(fresh, folder)
+        bundle = _make(context, request, packages, sandbox, threads, Path(temporary, "new"))
+        if request.folder.exists():
+            request.folder.rename(Path(temporary, "old"))
+        shutil.move(Path(temporary, "new"), request.folder)
+    return bundle
+
+
+def _make(
+    context: Context,
+    request: Request,
+    packages: Packages,
+    sandbox: Sandbox,
+    threads: int,
+    folder: Path,
+) -> Bundle:
+    libos, profile, root = request.libos, request.profile, folder / ROOT
+    context.step("Staging the image's files")
+    script = _script(sandbox, packages.wheels, request.script)
+    staged = stage(context, sandbox, script, request.includes, root)
+    check_names(libos, (path.relative_to(root) for path in sorted(root.rglob("*"))))
+    cautions = tuple(cautions_for(inside(root, APP), profile.limits)) if request.script else ()
+    for caution in cautions:
+        context.warn(caution)
+
+    context.step("Auditing them")
+    audit = _audit(staged, profile)
+
+    context.step("Running them in the simulation")
+    variables = _environment(request, sandbox, threads)
+    output, peak = simulate(context, request, sandbox, staged, variables)
+
+    name = _name(request.script, packages.wheels[0])
+    command = (f"{PREFIX}/bin/python{packages.python}", SCRIPT, *request.arguments)
+    resources = libos.resources(peak, request.headroom, request.memory_mb)
+    libos.write(Image(name, profile, staged, sandbox.system, command, variables, resources), folder)
+    inputs = {*context.ledger.used, *(each.as_input() for each in packages.wheels)}
+    bundle = Bundle(
+        folder=request.folder,
+        command=command,
+        peak=peak,
+        headroom=request.headroom,
+        resources=resources,
+        audit=audit,
+        test_output=output,
+        test_summary=f"Passed {sandbox.describe()}.",
+        inputs=tuple(sorted(inputs)),
+        name=name,
+        cautions=cautions,
+        request=request,
+        packages=packages,
+    )
+    write_record(folder, bundle.to_json())
     return bundle
 
 
@@ -175,46 +171,52 @@ def _gathered(
     return wheels, python
 
 
-def _check_request(profile: Profile, folder: Path, paths: Sequence[Path], headroom: float) -> None:
-    usual_loader = profile.interpreter == profile.standard_interpreter and not profile.is_cross
-    if not (profile.limits.pie_only and usual_loader):
-        raise InputError(
-            f"Profile '{profile.name}' does not describe Occlum with its glibc and usual loader.",
-            "Use occlum or occlum-2.35, or a profile that extends one.",
-        )
-    _check_sdk(profile)
-    if not 1 <= headroom <= 100:
-        raise InputError("A bundle needs a headroom from 1 to 100.", "Correct that.")
-    for path in paths:
-        if not path.exists():
-            raise InputError(f"{path} does not exist.", "Check the path.")
-        if folder.is_relative_to(path.resolve()):
-            raise InputError(f"{path} holds the output folder.", "Name another with -o.")
-    check_unmodified(folder)
-
-
-def _check_sdk(profile: Profile) -> None:
-    """The image gets the installed glibc, so the test must run on that one."""
-    libc = profile.libc
-    if libc.sysroot or (installed := sdk_version(profile)) in (None, libc.version):
-        return
-    fitting = (
-        f"Use --profile {each.name}, for the wheels too."
-        for each in list_profiles()
-        if (each.libc.sdk, each.libc.version) == (libc.sdk, installed)
-    )
-    raise InputError(
-        f"Profile '{profile.name}' is for glibc {libc.version}, but the image would get glibc "
-        f"{installed} from {libc.sdk}.",
-        next(fitting, f'Set version = "{installed}" under [libc], in a profile that extends it.'),
-    )
-
-
 def _pin_stand_in(context: Context, profile: Profile) -> None:
     """With --like on a machine that has no SDK, the test runs on the ready-made glibc."""
     libc = profile.libc.model_copy(update={"sdk": None})
-    if not libc.sysroot:
+    if profile.libc.sdk and libc.kind == "glibc" and not libc.sysroot:
         get_sysroot(context, choose_sysroot(profile.model_copy(update={"libc": libc})))
+
+
+def _check_sandbox(sandbox: Sandbox, request: Request) -> None:
+    if sandbox.weak_loader and request.includes:
+        raise UnavailableError(
+            "This machine forbids namespaces, so the script could not find its files in /app.",
+            "Bundle on a machine that allows them, or leave out --include.",
+        )
+    if sandbox.system.version != (own := choose_libc_to_run_on(request.profile).version):
+        raise CheckFailedError(
+            f"Some of the packages need a newer musl than the image's {own}.",
+            "Name older releases of them with --with, or build them with 'buildkit wheel'.",
+        )
+
+
+def _name(script: Path | None, wheel: Wheel) -> str:
+    return re.sub(r"[^\w.-]|^[.-]", "_", script.stem if script else wheel.name, flags=re.ASCII)
+
+
+def _environment(request: Request, sandbox: Sandbox, threads: int) -> dict[str, str]:
+    packages = site_packages(sandbox.prefix, sandbox.python).glob("*.dist-info")
+    recipes = recipes_for_distributions(each.name.partition("-")[0] for each in packages)
+    return {
+        **request.libos.environment,
+        "PATH": f"{PREFIX}/bin",
+        "HOME": "/tmp",
+        "USER": "user",  # there is no /etc/passwd to look it up in
+        "PYTHONTZPATH": f"{PREFIX}/share/zoneinfo",
+        "SSL_CERT_FILE": CERTIFICATES,
+        "LD_LIBRARY_PATH": f"{sandbox.system.libdir}:{LIBRARIES}",
+        "PYTHONHOME": PREFIX,
+        "PYTHONDONTWRITEBYTECODE": "1",
+        "PYTHONUNBUFFERED": "1",
+        "PYTHONUTF8": "1",
+        # Each arena reserves 64 MB, which an enclave must really have.
+        "MALLOC_ARENA_MAX": "1",
+        # Libraries size their pools by the host's cores, whatever the enclave allows.
+        **dict.fromkeys(_THREAD_CAPS, str(threads)),
+        **{key: value for each in recipes for key, value in each.enclave.environment.items()},
+        **request.environment,
+    }
 
 
 def _script(sandbox: Sandbox, wheels: Sequence[Wheel], own: Path | None) -> str:

@@ -1,8 +1,10 @@
-"""Occlum's files: Occlum.json with the limits and environment, and the list for copy_bom."""
+"""Occlum: Occlum.json with the limits, the list for copy_bom, and the programs that take them."""
 
-import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+import json
+import re
+import shlex
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -10,58 +12,111 @@ import yaml
 
 from buildkit.core.errors import InputError
 from buildkit.core.files import file_digest
-from buildkit.enclave.simulation import Peak
-from buildkit.enclave.staging import LIBRARIES, Staged
+from buildkit.enclave.libos import (
+    STACK_MB,
+    Image,
+    Resources,
+    Start,
+    Tools,
+    too_little_memory,
+    with_headroom,
+)
+from buildkit.enclave.watching import Accounting, Peak
 from buildkit.sandbox.interpreter import PREFIX
-from buildkit.sandbox.system import libdir_of
+from buildkit.targets.loading import list_profiles
 from buildkit.targets.profile import Profile
+from buildkit.toolchain import musl
+from buildkit.toolchain.glibc import sdk_version
+from buildkit.toolchain.sysroot import choose_sysroot
 
-_THREAD_CAPS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
-# The limits are part of the enclave's identity, so a slightly different peak must not move them.
+_BOM_FILE, _CONFIGURATION_FILE, _INSTANCE = "bom.yaml", "Occlum.json", "instance"
 _MEMORY_STEP_MB, _THREAD_STEP = 256, 16
-_STACK_MB, _HEAP_MB = 8, 32
+_HEAP_MB = 32
 # The LibOS's own, which no simulation shows. Occlum's Python demos use 256 to 400.
 _KERNEL_HEAP_MB = 384
 # The mount points and folders that the LibOS expects, as in its own template.
-_BASE_FOLDERS = ("bin", "dev", "etc", "host", "lib", "lib64", "opt", "proc", "root", "sys", "tmp")
+_BASE_FOLDERS = (
+    *("bin", "dev", "etc", "ext2", "host", "lib", "lib64"),
+    *("opt", "proc", "root", "sbin", "sys", "tmp"),
+)
+# `occlum build` makes each file a prerequisite in a makefile, and quotes only spaces and colons.
+_SYNTAX_OF_MAKE = re.compile(r"[;|\t-\r]|\\[ :]|[\\) ]\Z")
+# The instance's own path is not quoted at all.
+_UNSAFE_IN_FOLDER = re.compile(r"[^\w/.,+@~-]")
 
 
-@dataclass(frozen=True)
-class Resources:
-    memory_mb: int
-    threads: int
+class Occlum:
+    title = "Occlum"
+    programs: tuple[str, ...] = ("occlum", "copy_bom")
+    workdir = "/host"
+    accounting = Accounting(one_pool=True, holds_tmp=False)
+    environment: Mapping[str, str] = {"OCCLUM": "yes"}
+
+    def check(self, profile: Profile, memory_mb: int | None) -> None:
+        """The image gets the installed libc, so the test must run on that one."""
+        libc = profile.libc
+        if libc.kind == "musl":
+            if not choose_sysroot(profile).folder:
+                raise InputError(
+                    f"Profile '{profile.name}' does not say where Occlum's musl is.",
+                    "Extend occlum-musl, or name its compiler as 'toolchain' under [libc].",
+                )
+        elif not libc.sysroot and (installed := sdk_version(profile)) not in (None, libc.version):
+            fitting = (
+                f"Use --profile {each.name}, for the wheels too."
+                for each in list_profiles()
+                if (each.libc.sdk, each.libc.version) == (libc.sdk, installed)
+            )
+            own = f'Set version = "{installed}" under [libc], in a profile that extends it.'
+            raise InputError(
+                f"Profile '{profile.name}' is for glibc {libc.version}, but the image would get "
+                f"glibc {installed} from {libc.sdk}.",
+                next(fitting, own),
+            )
+
+    def fault_in_name(self, name: str) -> str:
+        if "$" in name:
+            return "copy_bom would read its '$' as a variable"
+        found = _SYNTAX_OF_MAKE.search(name)
+        return f"the makefile of 'occlum build' would misread its {found[0]!r}" if found else ""
+
+    def resources(self, peak: Peak, headroom: float, memory_mb: int | None) -> Resources:
+        if memory_mb and memory_mb < peak.mapped_mb:
+            raise too_little_memory(peak, memory_mb, peak.mapped_mb)
+        needed = peak.mapped_mb + STACK_MB + _HEAP_MB
+        return Resources(
+            memory_mb or with_headroom(needed, headroom, _MEMORY_STEP_MB),
+            with_headroom(peak.threads, headroom, _THREAD_STEP) + _THREAD_STEP,  # for its own
+        )
+
+    def write(self, image: Image, folder: Path) -> None:
+        (folder / _BOM_FILE).write_text(_bom(image), "utf-8")
+        settings = _configuration(image.resources, image.environment)
+        (folder / _CONFIGURATION_FILE).write_text(json.dumps(settings, indent=2) + "\n")
+
+    def build(self, run: Tools, folder: Path, name: str, command: Sequence[str]) -> Start:
+        if found := _UNSAFE_IN_FOLDER.search(str(folder)):
+            raise InputError(
+                f"'occlum build' cannot work in {folder}, for its {found[0]!r}.",
+                "Move the bundle to a plainer path, or name one with -o.",
+            )
+        instance = folder / _INSTANCE
+        run(folder, "occlum", "new", _INSTANCE)
+        shutil.rmtree(instance / "image")  # it starts with the host's libraries
+        shutil.copyfile(folder / _CONFIGURATION_FILE, instance / _CONFIGURATION_FILE)
+        run(instance, "copy_bom", "-f", f"../{_BOM_FILE}", "--root", str(instance / "image"))
+        run(instance, "occlum", "build")
+        return Start(("occlum", "run", *command), instance)
+
+    def by_hand(self, name: str, command: Sequence[str]) -> str:
+        return (
+            f"occlum new {_INSTANCE} && cd {_INSTANCE} && rm -r image && "
+            f'cp ../{_CONFIGURATION_FILE} . && copy_bom -f ../{_BOM_FILE} --root "$PWD/image" && '
+            f"occlum build && occlum run {shlex.join(command)}"
+        )
 
 
-def resources_for(peak: Peak, headroom: float, memory_mb: int | None) -> Resources:
-    def above(figure: int, step: int) -> int:
-        return math.ceil(figure * headroom / step) * step
-
-    return Resources(
-        memory_mb or above(peak.mapped_mb + _STACK_MB + _HEAP_MB, _MEMORY_STEP_MB),
-        above(peak.threads, _THREAD_STEP) + _THREAD_STEP,  # the LibOS has threads of its own
-    )
-
-
-def environment(libdir: str, threads: int) -> dict[str, str]:
-    return {
-        "OCCLUM": "yes",
-        "PATH": f"{PREFIX}/bin",
-        "HOME": "/tmp",
-        "USER": "user",  # there is no /etc/passwd to look it up in
-        "PYTHONTZPATH": f"{PREFIX}/share/zoneinfo",
-        "LD_LIBRARY_PATH": f"{libdir}:{LIBRARIES}",
-        "PYTHONHOME": PREFIX,
-        "PYTHONDONTWRITEBYTECODE": "1",
-        "PYTHONUNBUFFERED": "1",
-        "PYTHONUTF8": "1",
-        # Each arena reserves 64 MB, which an enclave must really have.
-        "MALLOC_ARENA_MAX": "1",
-        # Libraries size their pools by the host's cores, whatever the enclave allows.
-        **dict.fromkeys(_THREAD_CAPS, str(threads)),
-    }
-
-
-def occlum_json(resources: Resources, variables: dict[str, str]) -> dict[str, Any]:
+def _configuration(resources: Resources, variables: Mapping[str, str]) -> dict[str, Any]:
     no_id = dict.fromkeys(("high", "low"), "0x0")
     layers = [
         {"target": "/", "type": "sefs", "source": "./build/mount/__ROOT", "options": {"MAC": ""}},
@@ -76,9 +131,9 @@ def occlum_json(resources: Resources, variables: dict[str, str]) -> dict[str, An
         },
         # Their sum is what getrlimit reports as the address space.
         "process": {
-            "default_stack_size": f"{_STACK_MB}MB",
+            "default_stack_size": f"{STACK_MB}MB",
             "default_heap_size": f"{_HEAP_MB}MB",
-            "default_mmap_size": f"{max(resources.memory_mb - _STACK_MB - _HEAP_MB, 1)}MB",
+            "default_mmap_size": f"{max(resources.memory_mb - STACK_MB - _HEAP_MB, 1)}MB",
         },
         "entry_points": [f"{PREFIX}/bin"],
         "env": {"default": [f"{key}={value}" for key, value in variables.items()], "untrusted": []},
@@ -98,22 +153,34 @@ def occlum_json(resources: Resources, variables: dict[str, str]) -> dict[str, An
     }
 
 
-def write_bom(staged: Staged, profile: Profile, path: Path) -> None:
+def _bom(image: Image) -> str:
     """Every file is named with its hash, so copy_bom has nothing to find on its host."""
-    libdir = libdir_of(profile)
-    sdk = profile.libc.sysroot or profile.libc.sdk
-    source, loader = sdk / "lib" if sdk else Path(libdir), PurePosixPath(profile.interpreter)
     targets = [
         {"target": "/", "mkdirs": list(_BASE_FOLDERS)},
-        {"target": str(loader.parent), "copy": [_copy(str(source), [source / loader.name])]},
-        {"target": libdir, "copy": [_copy(str(source), [source / n for n in staged.from_libc])]},
-        *_staged_targets(staged.root),
+        *_libc_targets(image),
+        *_staged_targets(image.staged.root),
     ]
     dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
-    text = yaml.dump(
+    return yaml.dump(
         {"targets": targets}, Dumper=dumper, sort_keys=False, default_flow_style=None, width=1000
     )
-    path.write_text(text, "utf-8")
+
+
+def _libc_targets(image: Image) -> Iterator[dict[str, Any]]:
+    """Only Occlum's own libc can call the LibOS."""
+    profile, libdir = image.profile, image.system.libdir
+    loader = PurePosixPath(profile.interpreter)
+    if profile.libc.kind == "musl":  # which is its own loader
+        source = musl.libc_of(choose_sysroot(profile))
+        copy = _copy(str(source.parent), [source])
+        copy["files"][0]["rename"] = loader.name
+        yield {"target": str(loader.parent), "copy": [copy]}
+        return
+    sdk = profile.libc.sysroot or profile.libc.sdk
+    folder = sdk / "lib" if sdk else Path(libdir)
+    yield {"target": str(loader.parent), "copy": [_copy(str(folder), [folder / loader.name])]}
+    libraries = [folder / name for name in image.staged.from_libc]
+    yield {"target": libdir, "copy": [_copy(str(folder), libraries)]}
 
 
 def _staged_targets(root: Path) -> Iterator[dict[str, Any]]:
@@ -121,12 +188,6 @@ def _staged_targets(root: Path) -> Iterator[dict[str, Any]]:
         name = folder.relative_to(root).as_posix()
         target: dict[str, Any] = {"target": f"/{name}"}
         entries = sorted(folder.iterdir())
-        for entry in entries:
-            if "$" in entry.name:
-                raise InputError(
-                    f"copy_bom would read the '$' in /{name}/{entry.name} as a variable.",
-                    "Rename the file, or leave it out.",
-                )
         if links := [entry for entry in entries if entry.is_symlink()]:
             target["createlinks"] = [
                 {"src": str(link.readlink()), "linkname": link.name} for link in links

@@ -1,6 +1,7 @@
 """bundle.json: what a bundle was made of, and whether it is still as it was written."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,18 +9,26 @@ from buildkit.builder.record.lockfile import Pin
 from buildkit.builder.source.tree import content_digest
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError
-from buildkit.core.files import file_digest, read_text
+from buildkit.core.files import file_digest, read_text, write_if_changed
 from buildkit.core.inputs import Input, Ledger
 from buildkit.core.redaction import redact
 from buildkit.sandbox.wheels import GIVEN
 
 BUNDLE_FORMAT = 1
-BOM_FILE, CONFIGURATION_FILE, RECORD_FILE = "bom.yaml", "Occlum.json", "bundle.json"
+RECORD_FILE = "bundle.json"
 
 
 def write_record(folder: Path, fields: dict[str, Any]) -> None:
     record = {"schema": BUNDLE_FORMAT, **fields, "digests": _digests(folder)}
     (folder / RECORD_FILE).write_text(redact(json.dumps(record, indent=2)) + "\n", "utf-8")
+
+
+def note_derived(folder: Path, names: Sequence[str]) -> None:
+    """These files were made of the bundle alone, so they may be replaced with it."""
+    if made := {name: file_digest(folder / name) for name in names if (folder / name).is_file()}:
+        record = _read(folder / RECORD_FILE)
+        record["digests"] |= made
+        write_if_changed(folder / RECORD_FILE, json.dumps(record, indent=2) + "\n")
 
 
 def check_unmodified(folder: Path) -> None:

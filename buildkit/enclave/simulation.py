@@ -1,88 +1,91 @@
 """Running a staged tree with nothing but libc beside it, and measuring what it takes."""
 
-import os
-import re
 import threading
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from buildkit.core import process
 from buildkit.core.context import Context
-from buildkit.core.files import inside, link_file, link_tree
-from buildkit.enclave.staging import APP, SCRIPT, Staged
+from buildkit.core.errors import CheckFailedError
+from buildkit.core.files import inside, link_tree
+from buildkit.enclave.libos import OPEN_FILES, STACK_MB
+from buildkit.enclave.request import Request
+from buildkit.enclave.staging import APP, SCRIPT, Staged, add_libc
+from buildkit.enclave.supervision import Program, failure, place_check, supervisor
+from buildkit.enclave.supervisor_worker import BYSTANDER
+from buildkit.enclave.watching import Peak, Watch
 from buildkit.sandbox.environment import Sandbox
-from buildkit.sandbox.interpreter import PREFIX
+from buildkit.sandbox.imitation import imitate_in_python
+from buildkit.sandbox.interpreter import PREFIX, site_packages
+from buildkit.sandbox.test_command import DEFAULT_TIMEOUT
 
-_SAMPLE_SECONDS = 0.01
-
-
-@dataclass(frozen=True)
-class Peak:
-    mapped_mb: int
-    """Address space, since Occlum backs every mapping with enclave memory, touched or not."""
-    threads: int
+_LIMITS = {"RLIMIT_STACK": STACK_MB << 20, "RLIMIT_NOFILE": OPEN_FILES}
+_UNWRITTEN = "No bundle was written."
 
 
 def simulate(
-    context: Context, sandbox: Sandbox, staged: Staged, variables: Mapping[str, str]
-) -> tuple[process.Completed, Peak]:
+    context: Context,
+    request: Request,
+    sandbox: Sandbox,
+    staged: Staged,
+    variables: Mapping[str, str],
+) -> tuple[str, Peak]:
+    """The output and the peak of a run that passed."""
+    libos, timeout, where = request.libos, request.timeout, sandbox.describe()
+    watch = Watch(libos.accounting, sandbox.temporary, stops_idle=not (request.check or timeout))
     with context.scratch() as scratch:
-        (workdir := scratch / "host").mkdir()
+        workdir = sandbox.temporary if libos.workdir == "/tmp" else scratch / "host"
+        workdir.mkdir(exist_ok=True)
         if sandbox.weak_loader:  # nothing can be mounted, so the tree's paths cannot be used
-            script = str(inside(staged.root, SCRIPT))
+            script, folder = str(inside(staged.root, SCRIPT)), str(workdir)
             variables = {key: value for key, value in variables.items() if "/" not in value}
+            variables |= request.environment
         else:
-            script, sandbox = SCRIPT, _alone(sandbox, staged, scratch / "root")
-        argv = [sandbox.python_inside, script]
+            script, folder = SCRIPT, libos.workdir
+            sandbox = _alone(sandbox, staged, scratch / "root")
+        check = None
+        if request.check:
+            sandbox, check = place_check(sandbox, request.check, request.project, staged.root)
+        started = Program([sandbox.python_inside, script, *request.arguments], folder)
+        argv = supervisor(sandbox.python_inside, started, check, _LIMITS)
         stopped = threading.Event()
         peaks: list[Future[Peak]] = []
         with (
-            sandbox.invocation(argv, workdir, "/host", variables) as (command, env, fds),
+            sandbox.invocation(argv, workdir, folder, {**variables, BYSTANDER: "1"}) as invocation,
             ThreadPoolExecutor(1) as sampler,
         ):
-
-            def watch(group: int) -> None:
-                peaks.append(sampler.submit(_peak_of, group, stopped))
-
             try:
-                finished = process.run(command, env=env, cwd=workdir, pass_fds=fds, on_start=watch)
+                finished = process.run(
+                    invocation.argv,
+                    env=invocation.env,
+                    cwd=workdir,
+                    pass_fds=invocation.pass_fds,
+                    timeout=timeout or DEFAULT_TIMEOUT,
+                    on_line=context.output,
+                    on_start=lambda it: peaks.append(sampler.submit(watch.follow, it, stopped)),
+                )
             finally:
                 stopped.set()
-    return finished, peaks[0].result()
+    if watch.idle_port:
+        raise CheckFailedError(
+            f"The script only waits for requests on port {watch.idle_port}, so it was stopped:\n"
+            f"{finished.tail()}".strip(),
+            "For a service, give a --test-command that sends it some. If it does end by itself, "
+            f"give --timeout.\n{_UNWRITTEN}",
+        )
+    if not finished.ok:
+        raise failure(finished, where, timeout, _UNWRITTEN)
+    return finished.output, peaks[0].result()
 
 
 def _alone(sandbox: Sandbox, staged: Staged, root: Path) -> Sandbox:
-    system = sandbox.system
-    for name in (system.interpreter, *(f"{system.libdir}/{each}" for each in staged.from_libc)):
-        if inside(system.root, name).exists():
-            inside(root, name).parent.mkdir(parents=True, exist_ok=True)
-            link_file(inside(system.root, name), inside(root, name))
-    link_tree(inside(staged.root, APP), inside(root, APP))
-    bare = replace(system, root=root, paths=(system.libdir, system.interpreter, APP))
-    return replace(sandbox, system=bare, prefix=inside(staged.root, PREFIX))
-
-
-def _peak_of(group: int, stopped: threading.Event) -> Peak:
-    """Watch a process group from outside, since Occlum's /proc has no such figures."""
-    kilobytes, threads = 0, 1
-    while not stopped.wait(_SAMPLE_SECONDS):
-        statuses = _statuses(group)
-        kilobytes = max(kilobytes, _total("VmPeak", statuses))
-        threads = max(threads, _total("Threads", statuses))
-    return Peak(-(-kilobytes // 1024), threads)
-
-
-def _statuses(group: int) -> str:
-    found = []
-    for entry in Path("/proc").glob("[0-9]*"):
-        with suppress(OSError):  # it has just ended
-            if int(entry.name) != group and os.getpgid(int(entry.name)) == group:
-                found.append((entry / "status").read_text(errors="replace"))
-    return "".join(status for status in found if not status.startswith("Name:\tbwrap\n"))
-
-
-def _total(field: str, statuses: str) -> int:
-    return sum(map(int, re.findall(rf"^{field}:\s+(\d+)", statuses, re.MULTILINE)))
+    system, prefix = sandbox.system, inside(root, PREFIX)
+    link_tree(staged.root, root)
+    add_libc(staged, system, root)
+    imitate_in_python(sandbox.profile.limits, site_packages(prefix, sandbox.python))
+    bare = replace(system, root=root, paths=(system.libdir, system.interpreter, APP, "/etc"))
+    # The supervisor is process 1, so that the script has the number that /proc is laid out for.
+    bubblewrap = sandbox.bubblewrap.with_options("--as-pid-1")
+    return replace(sandbox, system=bare, prefix=prefix, bubblewrap=bubblewrap)

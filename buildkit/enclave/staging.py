@@ -3,29 +3,37 @@
 import os
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from buildkit.audit.targets import GLIBC_OWN_NAME
 from buildkit.binary import read_artifact
+from buildkit.binary.elf import facts_of
 from buildkit.core.context import Context
 from buildkit.core.epoch import source_date_epoch
 from buildkit.core.errors import InputError
 from buildkit.core.files import inside, remove_tree
 from buildkit.sandbox.environment import Sandbox
+from buildkit.sandbox.imitation import PYTHON_HOOK
 from buildkit.sandbox.interpreter import PREFIX, site_packages
 from buildkit.sandbox.libraries import with_dependencies
-from buildkit.sandbox.system import stand_in_folder
-from buildkit.toolchain.pythons import get_python
+from buildkit.sandbox.system import System, stand_in_folder
+from buildkit.toolchain.pythons import get_python, get_target_python
 
+ROOT = "root"
 APP = "/app"
 SCRIPT = f"{APP}/main.py"
 LIBRARIES = f"{PREFIX}/lib"
+CERTIFICATES = "/etc/ssl/certs/ca-certificates.crt"
+_ETC = {"hosts": "127.0.0.1 localhost\n::1 localhost\n", "nsswitch.conf": "hosts: files dns\n"}
 # glibc opens these itself: to look names up, and to unwind a thread that exits.
 _OPENED_BY_LIBC = ("libnss_files.so.2", "libnss_dns.so.2", "libresolv.so.2")
 _UNWINDER = "libgcc_s.so.1"
-_LITTER = shutil.ignore_patterns("__pycache__", ".complete", ".files.json", ".inputs.json")
+_MUSL_OWN_NAME = re.compile(r"libc\.|ld-musl-")
+_LITTER = shutil.ignore_patterns(
+    "__pycache__", ".complete", ".files.json", ".inputs.json", f"{PYTHON_HOOK}.*"
+)
 # For developers, or for a screen. Relative to the standard library.
 _UNUSABLE = ("test", "ensurepip", "config-*", "idlelib", "tkinter", "*/_tkinter.*", "../libt[ck]*")
 
@@ -34,7 +42,7 @@ _UNUSABLE = ("test", "ensurepip", "config-*", "idlelib", "tkinter", "*/_tkinter.
 class Staged:
     root: Path
     from_libc: tuple[str, ...]
-    """The libraries that must come from Occlum's own glibc."""
+    """The libraries of glibc that it needs, the loader aside."""
 
 
 def stage(
@@ -47,25 +55,60 @@ def stage(
     inside(root, APP).mkdir()
     inside(root, SCRIPT).write_text(script, "utf-8")
     for path in includes:
-        _include(path, inside(root, APP) / Path(os.path.normpath(path.absolute())).name)
+        _include(path, inside(root, APP) / included_name(path))
+    inside(root, CERTIFICATES).parent.mkdir(parents=True)
+    authorities = get_python(context, sandbox.python).prefix / "ssl/cacert.pem"
+    shutil.copyfile(authorities, inside(root, CERTIFICATES))
+    for name, text in _ETC.items():
+        (root / "etc" / name).write_text(text)
+    from_libc = _add_libraries(context, sandbox, root)
+    _make_uniform([root, *root.rglob("*")])
+    return Staged(root, from_libc)
 
+
+def included_name(path: Path) -> str:
+    return Path(os.path.normpath(path.absolute())).name
+
+
+def add_libc(staged: Staged, system: System, root: Path) -> None:
+    """Copy into `root` what the tree needs of the libc that it is tested on."""
+    for name in (system.interpreter, *(f"{system.libdir}/{each}" for each in staged.from_libc)):
+        if (source := inside(system.root, name)).exists():
+            (copy := inside(root, name)).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(source, copy)
+            _make_uniform([copy, *(root / each for each in copy.relative_to(root).parents)])
+
+
+def _add_libraries(context: Context, sandbox: Sandbox, root: Path) -> tuple[str, ...]:
+    """`occlum init` would take these from the host, and so make each host's image another one."""
+    system = sandbox.system
+    libdir = inside(system.root, system.libdir)
     needed = {name for binary in read_artifact(root).binaries for name in binary.elf.needed}
-    others = {name for name in needed if not GLIBC_OWN_NAME.fullmatch(name)} | {_UNWINDER}
-    # `occlum init` would take these from the host, and so make each host's image another one.
-    for name, source in with_dependencies(others, [stand_in_folder(context)]).items():
+    if sandbox.profile.libc.kind == "musl":
+        found = with_dependencies(needed, [libdir])
+        others = {name: path for name, path in found.items() if not _MUSL_OWN_NAME.match(name)}
+        from_libc = set()
+    else:
+        own = set(filter(GLIBC_OWN_NAME.fullmatch, needed))
+        others = with_dependencies(needed - own | {_UNWINDER}, [stand_in_folder(context)])
+        for_others = (name for path in others.values() for name in facts_of(path).needed)
+        own.update(filter(GLIBC_OWN_NAME.fullmatch, for_others))
+        from_libc = {*with_dependencies(own, [libdir]), *_OPENED_BY_LIBC}
+    for name, source in others.items():
         if not (copy := inside(root, LIBRARIES) / name).exists():
             shutil.copyfile(source, copy)
-    system = sandbox.system
-    libc = with_dependencies(needed - others, [inside(system.root, system.libdir)])
-    for path in (root, *root.rglob("*")):
+    return tuple(sorted(from_libc - {Path(system.interpreter).name}))
+
+
+def _make_uniform(paths: Iterable[Path]) -> None:
+    for path in paths:
         if not path.is_symlink():
             path.chmod(0o755 if path.is_dir() or path.stat().st_mode & 0o100 else 0o644)
         os.utime(path, (source_date_epoch(),) * 2, follow_symlinks=False)
-    return Staged(root, tuple(sorted({*libc, *_OPENED_BY_LIBC} - {Path(system.interpreter).name})))
 
 
 def _settle_python(context: Context, sandbox: Sandbox, prefix: Path) -> None:
-    python = get_python(context, sandbox.python)
+    python = get_target_python(context, sandbox.python, sandbox.profile)
     # The sandbox's copy has been through patchelf, and Occlum may refuse moved program headers.
     shutil.copyfile(python.executable, prefix / "bin" / python.executable.name)
     packages = site_packages(prefix, python.version)

@@ -1,5 +1,6 @@
 """Finding recipes, and choosing a release."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -61,11 +62,16 @@ def find_recipe_file(reference: str) -> Path | None:
 
 
 def recipe_for_distribution(name: str) -> Recipe | None:
-    wanted = canonicalize_name(name)
-    for recipe in list_recipes():
-        if wanted in map(canonicalize_name, (recipe.name, *recipe.aliases)):
-            return recipe
-    return None
+    return next(iter(recipes_for_distributions([name])), None)
+
+
+def recipes_for_distributions(names: Iterable[str]) -> list[Recipe]:
+    wanted = set(map(canonicalize_name, names))
+    return [
+        recipe
+        for recipe in list_recipes()
+        if wanted.intersection(map(canonicalize_name, (recipe.name, *recipe.aliases)))
+    ]
 
 
 def select_release(recipe: Recipe, version: str | None, python: str) -> Selection:

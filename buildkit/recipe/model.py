@@ -187,6 +187,12 @@ class Cross(Steps):
     """CMake targets that the build runs, and where each lies in a native build folder."""
 
 
+class Enclave(Table):
+    """What a bundle that holds the library needs."""
+
+    environment: dict[Name, Line] = {}
+
+
 class Recipe(Steps):
     format: Literal[1] = 1
     name: Name
@@ -213,6 +219,7 @@ class Recipe(Steps):
     cuda: Cuda | None = None
     cross: Cross | None = None
     musl: Steps | None = None
+    enclave: Enclave = Enclave()
 
     def with_variant(self, variant: Steps | None) -> "Recipe":
         """Its keys replace the recipe's, but its patches come on top."""

@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
 from buildkit.core import conda, process
@@ -14,7 +14,8 @@ from buildkit.sandbox import emulation
 from buildkit.sandbox.interpreter import PREFIX
 from buildkit.sandbox.launch import Launch
 
-_NAMESPACES = ("--unshare-pid", "--unshare-net", "--unshare-ipc", "--unshare-uts")
+_OWN_NETWORK = "--unshare-net"
+_NAMESPACES = ("--unshare-pid", _OWN_NETWORK, "--unshare-ipc", "--unshare-uts")
 _REAL_PROC = "/.proc"
 _COMMAND_PID = 2  # bubblewrap is process 1
 _CPUS = "/sys/devices/system/cpu"
@@ -37,17 +38,23 @@ class Bubblewrap:
     refusal: str = ""
     """Why it cannot work on this machine."""
 
+    def with_options(self, *options: str) -> "Bubblewrap":
+        return replace(self, invocation=(*self.invocation, *options))
+
+    def on_host_network(self) -> "Bubblewrap":
+        return replace(self, invocation=tuple(it for it in self.invocation if it != _OWN_NETWORK))
+
     def command(self, launch: Launch) -> list[str]:
         """Start it with no environment: bubblewrap would obey that, and pass it on."""
         system = launch.system
         _check_overlap(launch)
-        argv = [*self.invocation, "--die-with-parent", "--hostname", "localhost"]
+        host = "unknown.invalid" if launch.limits.lacks("host-name") else "localhost"
+        argv = [*self.invocation, "--die-with-parent", "--hostname", host]
         argv += ["--bind", str(launch.temporary), "/tmp"]
         for path in system.paths:
             argv += ["--ro-bind", str(inside(system.root, path)), path]
         argv += ["--ro-bind", str(launch.prefix), PREFIX, *_proc(launch), *_dev(launch)]
-        if launch.limits.sysfs:
-            argv += ["--ro-bind-try", _CPUS, _CPUS]
+        argv += _sys(launch)
         command, environment = launch.argv, launch.environment
         if launch.emulator:
             argv += ["--ro-bind", str(launch.emulator.parent), emulation.FOLDER]
@@ -110,7 +117,17 @@ def _proc(launch: Launch) -> Iterator[str]:
         if entry.partition("/")[0] == "self":
             names.append(entry.replace("self", str(_COMMAND_PID), 1))
         for name in names:
-            yield from ("--symlink", fixed.get(entry, f"{_REAL_PROC}/{name}"), f"/proc/{name}")
+            if launch.kernel_files and (copy := launch.kernel_files / "proc" / entry).is_file():
+                yield from ("--ro-bind", str(copy), f"/proc/{name}")
+            else:
+                yield from ("--symlink", fixed.get(entry, f"{_REAL_PROC}/{name}"), f"/proc/{name}")
+
+
+def _sys(launch: Launch) -> Iterator[str]:
+    if launch.limits.sysfs and launch.limits.sys is None:
+        yield from ("--ro-bind-try", _CPUS, _CPUS)
+    elif launch.limits.sysfs and launch.kernel_files:
+        yield from ("--ro-bind-try", str(launch.kernel_files / "sys"), "/sys")
 
 
 def _dev(launch: Launch) -> Iterator[str]:

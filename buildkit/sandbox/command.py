@@ -39,7 +39,7 @@ def run_in_sandbox(
         argv = [*starter(sandbox, command[0], workdir), *command[1:]]
         with sandbox.invocation(argv, workdir, str(workdir)) as (wrapped, env, fds):
             context.note(f"Running {sandbox.describe()}.")
-            return process.run_attached(wrapped, env=env, pass_fds=fds)
+            return process.run_attached(wrapped, env=env, pass_fds=fds).returncode
 
 
 def starter(sandbox: Sandbox, name: str, workdir: Path) -> list[str]:

@@ -17,7 +17,8 @@ from buildkit.sandbox import fallback
 from buildkit.sandbox.bubblewrap import Bubblewrap, cure_for, find_bubblewrap
 from buildkit.sandbox.dependencies import dependencies_to_fetch, install_packages, split_requests
 from buildkit.sandbox.emulation import MODEL_VARIABLE, Emulator, foreign_emulator, x86_emulator
-from buildkit.sandbox.interpreter import PREFIX, install_python
+from buildkit.sandbox.imitation import copy_kernel_files, imitate_in_python
+from buildkit.sandbox.interpreter import PREFIX, install_python, site_packages
 from buildkit.sandbox.launch import Launch
 from buildkit.sandbox.libraries import is_library
 from buildkit.sandbox.syscalls import fetch_libseccomp, write_filter
@@ -55,6 +56,7 @@ class Sandbox:
     wheel_files: list[Path]
     """What the first wheel installed, relative to the prefix."""
     emulator: Emulator | None = None
+    kernel_files: Path | None = None
 
     @property
     def cpu_level(self) -> CpuLevel | None:
@@ -133,6 +135,7 @@ class Sandbox:
                 filter_fd=descriptor,
                 emulator=qemu.program if qemu else None,
                 cpuinfo=qemu.cpuinfo if qemu else None,
+                kernel_files=self.kernel_files,
             )
             kept = [] if descriptor is None else [descriptor]
             if self.weak_loader:
@@ -176,6 +179,7 @@ def open_sandbox(
         )
         install_python(context, target_python, str(weak_loader or system.interpreter), prefix)
         _move_into(packages, prefix)
+        imitate_in_python(profile.limits, site_packages(prefix, python))
         emulator = None
         if profile.arch != "x86_64":
             emulator = foreign_emulator(context, profile.arch, self_contained=not weak_loader)
@@ -190,6 +194,7 @@ def open_sandbox(
             syscalls,
             files,
             emulator,
+            copy_kernel_files(profile.limits, scratch / "kernel"),
         )
 
 

@@ -24,3 +24,5 @@ class Launch:
     """qemu, for another CPU."""
     cpuinfo: Path | None = None
     """What the emulated CPU's /proc/cpuinfo would say."""
+    kernel_files: Path | None = None
+    """Copies of those files of /sys and /proc that the limits cut down."""

@@ -2,8 +2,11 @@
 
 import ctypes.util
 import errno
+import socket
+from collections.abc import Iterator
 from contextlib import suppress
 from importlib import import_module
+from itertools import product
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -11,17 +14,23 @@ from unittest.mock import patch
 from buildkit.core import conda
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError, suggest
-from buildkit.targets.profile import Profile
+from buildkit.targets.profile import Limits, Profile
 
 _CLONE_VM = 0x100
+_INT, _SOCKET_KIND = 0xFFFFFFFF, 0xF
+_FAMILIES = 46
+# NORMAL to DONTNEED, FREE, and those for merging and huge pages. The rest are about fork and dumps.
+_ORDINARY_ADVICE = (0, 1, 2, 3, 4, 8, 12, 13, 14, 15)
 _CLONE3 = 435
 _RESTART_SYSCALL = 219
 _NUMBERS = range(512)  # x86_64's own; x32's begin here
 
+_Condition = tuple[int, int, int]
+"""An argument's place, a mask, and the value of those bits."""
+
 
 def check_limits(profile: Profile) -> None:
-    limited = profile.limits.syscalls is not None or profile.limits.last_syscall is not None
-    if limited and profile.arch != "x86_64":
+    if _needs_filter(profile.limits) and profile.arch != "x86_64":
         raise InputError(
             f"Limits on system calls cannot be simulated for {profile.arch}.",
             "Remove them from [limits] for the test, or pass --no-test.",
@@ -31,7 +40,7 @@ def check_limits(profile: Profile) -> None:
 def write_filter(context: Context, profile: Profile, destination: Path) -> Path | None:
     """Compile the filter into `destination`, unless the profile has every system call."""
     limits = profile.limits
-    if limits.syscalls is None and limits.last_syscall is None:
+    if not _needs_filter(limits):
         return None
     check_limits(profile)
     seccomp = _import_seccomp(context)
@@ -50,21 +59,42 @@ def write_filter(context: Context, profile: Profile, destination: Path) -> Path 
         actions[_CLONE3] = absent
 
     rules = seccomp.SyscallFilter(default)
-    clone = _number(seccomp, "clone", profile)
-    if clone in present and limits.lacks("fork"):
-        # glibc's fork() is a clone that does not share memory.
-        del actions[clone]
-        rules.add_rule(
-            seccomp.ALLOW, clone, seccomp.Arg(0, seccomp.MASKED_EQ, _CLONE_VM, _CLONE_VM)
-        )
-        if default != absent:
-            rules.add_rule(absent, clone, seccomp.Arg(0, seccomp.MASKED_EQ, _CLONE_VM, 0))
+    for name, failure, conditions in _partial_calls(limits):
+        if (number := _number(seccomp, name, profile)) in present:
+            actions.pop(number, None)
+            if (action := seccomp.ERRNO(failure) if failure else seccomp.ALLOW) != default:
+                tests = (seccomp.Arg(at, seccomp.MASKED_EQ, *bits) for at, *bits in conditions)
+                rules.add_rule(action, number, *tests)
     for number, action in actions.items():
         if action != default:  # libseccomp refuses a rule that changes nothing
             rules.add_rule(action, number)
     with destination.open("wb") as program:
         rules.export_bpf(program)
     return destination
+
+
+def _needs_filter(limits: Limits) -> bool:
+    whole = limits.syscalls is None and limits.last_syscall is None
+    return not whole or any(_partial_calls(limits))
+
+
+def _partial_calls(limits: Limits) -> Iterator[tuple[str, int, list[_Condition]]]:
+    """Each case of a call that works in part, with its errno or 0. Other cases count as absent."""
+    if limits.lacks("fork"):  # glibc's fork() is a clone that does not share memory
+        yield "clone", 0, [(0, _CLONE_VM, _CLONE_VM)]
+        yield "clone", errno.ENOSYS, [(0, _CLONE_VM, 0)]
+    if limits.lacks("fork-advice"):
+        for advice in _ORDINARY_ADVICE:
+            yield "madvise", 0, [(2, _INT, advice)]
+    if limits.lacks("unusual-sockets"):
+        for call, family in product(("socket", "socketpair"), range(_FAMILIES)):
+            if family != socket.AF_UNIX:
+                is_usual = family in (socket.AF_INET, socket.AF_INET6)
+                yield call, 0 if is_usual else errno.EAFNOSUPPORT, [(0, _INT, family)]
+                continue
+            for kind in (socket.SOCK_STREAM, socket.SOCK_DGRAM, socket.SOCK_SEQPACKET):
+                failure = 0 if kind == socket.SOCK_STREAM else errno.EPROTONOSUPPORT
+                yield call, failure, [(0, _INT, family), (1, _SOCKET_KIND, kind)]
 
 
 def _number(seccomp: Any, name: str, profile: Profile) -> int:

@@ -25,6 +25,7 @@ _GLIBC_LIBRARIES = (
     "libdl.so.2",
     "libm.so.6",
     "libmvec.so.1",
+    "libnss_dns.so.2",
     "libnss_files.so.2",
     "libpthread.so.0",
     "libresolv.so.2",

@@ -1,6 +1,7 @@
 """The profile: one description of the target, from which everything else derives."""
 
 import re
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
@@ -16,6 +17,10 @@ PROFILE_FORMAT = 1
 Arch = Literal["x86_64", "aarch64"]
 CpuLevel = Literal["x86-64", "x86-64-v2", "x86-64-v3", "x86-64-v4"]
 CompilerFamily = Literal["gcc", "clang"]
+LibOsName = Literal["occlum", "gramine"]
+Facility = Literal[
+    "cpu-clocks", "folder-rename", "fork-advice", "host-name", "shared-tmp", "unusual-sockets"
+]
 CPU_LEVELS: tuple[CpuLevel, ...] = get_args(CpuLevel)
 
 
@@ -39,6 +44,12 @@ def _on_target(path: str) -> str:
     return path.rstrip("/") or "/"
 
 
+def _below_a_folder(pattern: str) -> str:
+    if {"", ".", ".."} & {*pattern.split("/")} or "**" in pattern:
+        raise ValueError('expected a relative path such as "devices/system/cpu/cpu*/online"')
+    return pattern
+
+
 def _capabilities(value: Any) -> Any:
     texts = [str(each) for each in value] if isinstance(value, list | tuple) else [str(value)]
     try:
@@ -57,6 +68,7 @@ Version = Annotated[str, BeforeValidator(_dotted_numbers)]
 MinorVersion = Annotated[Version, AfterValidator(_has_minor)]
 VersionOrPath = Annotated[Line, BeforeValidator(_version_or_path)]
 TargetPath = Annotated[Line, AfterValidator(_on_target)]
+InnerPattern = Annotated[Line, AfterValidator(_below_a_folder)]
 
 
 class Libc(Table):
@@ -134,21 +146,27 @@ class Limits(Table):
     sysfs: bool = True
     pie_only: bool = False
     """Programs must be position-independent and have an interpreter."""
+    sys: tuple[InnerPattern, ...] | None = None
+    """The files of /sys, as patterns."""
+    status: tuple[Line, ...] | None = None
+    """The fields of /proc/self/status."""
+    without: tuple[Annotated[Facility, AnyCase], ...] = ()
+    """What is missing though its system calls exist."""
 
     def lacks(self, feature: str) -> bool:
-        """Whether a system call, or a path under /proc, /dev or /sys, is missing."""
+        """Whether a facility, a system call, or a path under /proc, /dev or /sys, is missing."""
+        if feature in get_args(Facility):
+            return feature in self.without
         if not feature.startswith("/"):
             return self.syscalls is not None and feature not in self.syscalls
         top, _, rest = feature[1:].partition("/")
-        if top == "sys":
-            return not self.sysfs
-        entries = {"proc": self.proc, "dev": self.dev}.get(top)
+        if top == "sys" and not self.sysfs:
+            return True
+        entries = {"proc": self.proc, "dev": self.dev, "sys": self.sys}.get(top)
         if entries is None or not rest:
             return False
-        rest = rest.rstrip("/") + "/"
-        return not any(
-            rest.startswith(f"{entry}/") or f"{entry}/".startswith(rest) for entry in entries
-        )
+        parts = rest.rstrip("/").split("/")
+        return not any(all(map(fnmatchcase, parts, entry.split("/"))) for entry in entries)
 
 
 class Profile(Table):
@@ -160,6 +178,8 @@ class Profile(Table):
     """Take the architecture and libc from the machine that buildkit runs on."""
     arch: Annotated[Arch, AnyCase] = "x86_64"
     cpu: Annotated[CpuLevel, AnyCase] | None = None
+    libos: Annotated[LibOsName, AnyCase] | None = None
+    """What `bundle` writes an image for. It has no bearing on a wheel."""
     libc: Libc = Libc()
     compiler: Compiler = Compiler()
     python: Python = Python()

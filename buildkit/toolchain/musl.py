@@ -48,16 +48,22 @@ def from_source() -> SysrootChoice:
     return SysrootChoice(runtime_versions("musl")[-1], None, kind="musl")
 
 
+def libc_of(choice: SysrootChoice) -> Path:
+    """In the user's own toolchain or root."""
+    assert choice.folder
+    if choice.headers:
+        return choice.folder / "libc.so"
+    return follow_inside(choice.folder, find_libc(choice.folder, "musl", "x86_64"))
+
+
 def get(context: Context, choice: SysrootChoice) -> Sysroot:
     if choice.folder is None:
         root = _build(context, choice.version)
         return Sysroot(root, root / "usr/lib", choice.version, fingerprint(root.name))
     if choice.headers:
         top, headers, folders = Path("/"), choice.headers, [choice.folder]
-        libc = choice.folder / "libc.so"
     else:
         top, headers = choice.folder, choice.folder / "usr/include"
-        libc = follow_inside(top, find_libc(top, "musl", "x86_64"))
         folders = [each for name in ("lib", "usr/lib") if (each := top / name).is_dir()]
     identity = fingerprint([identity_of(headers, each) for each in folders])
     kernel = kernel_headers(context, "x86_64")
@@ -71,7 +77,7 @@ def get(context: Context, choice: SysrootChoice) -> Sysroot:
             _copy_from(top, folder, libdir, only=("cmake", "pkgconfig"))
         (root / "lib").mkdir()
         for name in (libdir / "libc.so", libdir / SONAME, root / "lib" / LOADER):
-            shutil.copyfile(libc, name)
+            shutil.copyfile(libc_of(choice), name)
             name.chmod(0o755)
 
     root = context.cached("toolchains", f"sysroot-{identity}", fill)

@@ -34,13 +34,16 @@ def check_own_library(library: ctypes.CDLL) -> None:
     print(f"library: the wheel's own {loaded.name}")
 
 
-def cpu_time_of_other_threads() -> float:
+def work_of_other_threads() -> float:
+    """Their CPU time. Where those clocks tell the time of day, as in Gramine, their number."""
+    if time.process_time() > time.time() / 2:
+        return len(list(Path("/proc/self/task").iterdir()))
     return time.process_time() - time.thread_time()
 
 
 def check_threads(library: ctypes.CDLL, others_before: float) -> None:
     if hasattr(library, "omp_get_max_threads"):
-        worked = cpu_time_of_other_threads() - others_before
+        worked = work_of_other_threads() - others_before
         require(worked > 0.001, "OpenMP is loaded, but only the main thread did any training")
         print("OpenMP: several threads ran")
     else:
@@ -55,7 +58,7 @@ def main() -> None:
     features = np.random.RandomState(0).uniform(-1, 1, (24_000, 8))
     labels = (features[:, 0] * features[:, 1] + features[:, 2] / 2 > 0).astype(float)
     train, held_out = slice(None, 20_000), slice(20_000, None)
-    others_before = cpu_time_of_other_threads()
+    others_before = work_of_other_threads()
     settings = {
         "objective": "binary",
         "learning_rate": 0.3,

@@ -3,6 +3,7 @@
 import os
 import pickle
 import time
+from pathlib import Path
 
 # With no BLAS threads, any work off the main thread is scikit-learn's.
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
@@ -22,7 +23,10 @@ def require(condition: object, failure: str) -> None:
         raise SystemExit(f"FAILED: {failure}")
 
 
-def cpu_time_of_other_threads() -> float:
+def work_of_other_threads() -> float:
+    """Their CPU time. Where those clocks tell the time of day, as in Gramine, their number."""
+    if time.process_time() > time.time() / 2:
+        return len(list(Path("/proc/self/task").iterdir()))
     return time.process_time() - time.thread_time()
 
 
@@ -30,9 +34,9 @@ def check_clusters(random: np.random.RandomState) -> None:
     """k-means runs on OpenMP's threads, and calls SciPy's BLAS from them."""
     groups = random.randint(4, size=20_000)
     points = 10 * np.eye(4)[groups] + random.normal(size=(len(groups), 4))
-    others_before = cpu_time_of_other_threads()
+    others_before = work_of_other_threads()
     found = KMeans(4, n_init=3, random_state=0).fit_predict(points)
-    worked = cpu_time_of_other_threads() - others_before
+    worked = work_of_other_threads() - others_before
     require(adjusted_rand_score(groups, found) > 0.99, "k-means missed four clear clusters")
     require(worked > 0.001, "only the main thread did any work, so it was built without OpenMP")
     print("OpenMP: several threads ran")

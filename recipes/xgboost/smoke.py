@@ -34,7 +34,10 @@ def check_own_library(library: ctypes.CDLL) -> None:
     print(f"library: the wheel's own {loaded.name}")
 
 
-def cpu_time_of_other_threads() -> float:
+def work_of_other_threads() -> float:
+    """Their CPU time. Where those clocks tell the time of day, as in Gramine, their number."""
+    if time.process_time() > time.time() / 2:
+        return len(list(Path("/proc/self/task").iterdir()))
     return time.process_time() - time.thread_time()
 
 
@@ -56,7 +59,7 @@ def check_threads(library: ctypes.CDLL, others_before: float) -> None:
     elif usable_cpus() < THREADS:
         print("OpenMP: loaded, but not checked, since only one CPU may be used")
     else:
-        worked = cpu_time_of_other_threads() - others_before
+        worked = work_of_other_threads() - others_before
         require(worked > 0.001, "OpenMP is loaded, but only the main thread did any training")
         print("OpenMP: several threads ran")
 
@@ -85,7 +88,7 @@ def main() -> None:
     features = np.random.RandomState(0).uniform(-1, 1, (24_000, 8))
     labels = (features[:, 0] * features[:, 1] + features[:, 2] / 2 > 0).astype(float)
     train, held_out = slice(None, 20_000), slice(20_000, None)
-    others_before = cpu_time_of_other_threads()
+    others_before = work_of_other_threads()
     settings = {"objective": "binary:logistic", "max_depth": 6, "nthread": THREADS, "seed": 0}
     rows = xgboost.DMatrix(features[train], labels[train], nthread=THREADS)
     model = xgboost.train(settings, rows, num_boost_round=30)

@@ -8,6 +8,7 @@ from tests.support.releases import STORED, stored_json
 UNHASHED_IN_RECIPES = {
     *("format", "description", "aliases", "smoke_test", "versions", "patches", "architectures"),
     *("hooks", "library", "features", "cuda", "cross", "musl", "test_command", "test_requirements"),
+    "enclave",
 }
 
 
@@ -27,7 +28,7 @@ def test_they_are_those_of_the_release():
 
 
 def test_no_key_is_forgotten():
-    profile = Profile().model_dump(exclude={"format", "name", "description"})
+    profile = Profile().model_dump(exclude={"format", "name", "description", "libos"})
     assert keys_in(profile) == keys_in(digests.PROFILE_KEYS)
     recipe = Recipe(name="a").model_dump(exclude=UNHASHED_IN_RECIPES)
     assert keys_in(recipe) == keys_in(digests.RECIPE_KEYS)

@@ -6,6 +6,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import yaml
 
 from buildkit import Context, InputError, UnavailableError, load_profile, plan_wheel
 from buildkit.binary import read_elf, wheel_binaries
@@ -13,6 +14,7 @@ from buildkit.toolchain import musl
 from buildkit.toolchain.compilers import choose_compilers, default_compilers
 from buildkit.toolchain.sysroot import choose_sysroot, get_sysroot
 from buildkit.toolchain.toolchain import get_toolchain
+from tests.support import indexes
 from tests.support.builds import build, evaluate
 from tests.support.confinement import confined_cli
 from tests.support.projects import (
@@ -165,6 +167,25 @@ def test_occlums_wrappers_leave_no_path_in_the_wheel(cli, tmp_path, occlum):
     code = "import tiny; print(tiny.answer())"
     result = cli("run", *options, "--with", wheel["path"], "--", "python", "-c", code, env=env)
     assert result.stdout == "42\n", result.stderr
+
+
+def test_a_bundle_for_occlums_musl_takes_its_libc_and_no_glibc(cli, tmp_path, occlum):
+    script = "import ctypes, demo, zlib; print(open('/proc/self/maps').read())"
+    write_tree(tmp_path, {"app.py": script})
+    options = ("--profile", "occlum-musl", *PYTHON, "--script", "app.py", "--format", "json")
+    wheel = indexes.wheel(tmp_path, "demo")
+    result = cli("bundle", wheel, *options, env=on_path(occlum), cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert "/lib/ld-musl-x86_64.so.1" in json.loads(result.stdout)["test"]["output"]
+    bom = (tmp_path / "dist/bundle/bom.yaml").read_text()
+    loader = yaml.safe_load(bom)["targets"][1]
+    ((file,),) = (each["files"] for each in loader["copy"])
+    assert (loader["target"], file["rename"]) == ("/lib", "ld-musl-x86_64.so.1")
+    assert Path(loader["copy"][0]["from"], file["name"]).samefile(
+        occlum / "x86_64-linux-musl/lib/libc.so"
+    )
+    assert "libc.so.6" not in bom
+    assert "libgcc_s" not in bom
 
 
 def test_the_rendered_files_make_a_program_that_runs_here(cli, tmp_path):

@@ -73,7 +73,10 @@ def bundle(cli, folder, arguments):
 def test_it_runs_from_the_staged_tree_alone(bundle):
     output = bundle["test"]["output"]
     assert "threads 3 3" in output
-    assert "'app', 'dev', 'host', 'lib64', 'opt', 'proc', 'python', 'tmp'] statm False" in output
+    assert (
+        "'app', 'dev', 'etc', 'host', 'lib64', 'opt', 'proc', 'python', 'tmp'] statm False"
+        in output
+    )
     assert "simulation" in bundle["test"]["summary"]
     python = Path(bundle["folder"], "root" + bundle["command"][0])
     header = python.read_bytes()[:40]
@@ -95,6 +98,14 @@ def test_the_limits_follow_the_measured_peak(bundle):
     }
     sizes = [*configuration["process"].values(), *(v for k, v in limits.items() if "size" in k)]
     assert all(re.fullmatch(r"\d+MB", size) for size in sizes)
+
+
+def test_it_says_what_took_the_memory(bundle):
+    parts = bundle["peak"]["parts"]
+    assert next(iter(parts)) == "reserved but untouched"
+    assert 600 <= parts["reserved but untouched"] < 630
+    assert 3 <= parts["thread stacks"] <= 6
+    assert abs(sum(parts.values()) - bundle["peak"]["mapped_mb"]) < 30
 
 
 def test_the_bom_names_every_file_with_its_hash_and_what_dlopen_needs(bundle):
@@ -193,8 +204,13 @@ def test_a_library_that_would_not_load_is_refused(cli, folder, tmp_path):
         (("--headroom", "0.5"), 2, "headroom from 1"),
         (("--upgrade",), 2, "Name it with --like"),
         (("--run",), 3, "needs occlum and copy_bom"),
+        (("--run", "--profile", "gramine"), 3, "needs gramine-manifest and gramine-direct"),
+        (("--memory", "1000", "--profile", "gramine"), 2, "--memory 512 or --memory 1024"),
+        (("--timeout", "0"), 2, "Correct --timeout"),
+        (("--env", "A B=1"), 2, "not the name of a variable"),
+        (("--test-command", "python a.py && python b.py"), 2, "no shell"),
     ],
 )
 def test_bad_input(cli, arguments, tmp_path, options, code, expected):
-    result = cli(*arguments, *options, cwd=tmp_path)
+    result = cli(*arguments, *options, cwd=tmp_path, env={"PATH": tmp_path})
     assert (result.returncode, expected in result.stderr) == (code, True), result.stderr

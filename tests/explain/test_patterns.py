@@ -141,6 +141,13 @@ CASES = [
     ("(Function not implemented) util/system/rusage.cpp:106: rusage failed",
      "missing-syscall", "", ["getrusage"]),
     ("OSError: [Errno 38] Function not implemented", "missing-syscall", "", ["fork"]),
+    ("    sl = self._semlock = _multiprocessing.SemLock(\n        ^^^^^^^^\n"
+     "FileNotFoundError: [Errno 2] No such file or directory", "missing-path", "", ["/dev/shm"]),
+    ("[P1:T1:python3.11] error: Disallowing write/append to a trusted file 'main.py'",
+     "missing-path", "main.py", ["read-only"]),
+    ("error: There are no available TCS pages left for a new thread. Please try to increase",
+     "resource-limit", "", ["sgx.max_threads"]),
+    ("[P1:T1:python3.11] error: Out-of-memory in library OS", "resource-limit", "", ["--memory"]),
     ("[ERROR][T2][Mbind] Error = ENOSYS (#38): Unimplemented or unknown syscall",
      "missing-syscall", "", ["mbind"]),
     ("ENOEXEC (#8, Exec format error): unknown executable file format", "not-pie", "", ["-pie"]),

@@ -75,6 +75,33 @@ def test_threads_start_on_a_glibc_that_prefers_clone3(observe):
     assert (seen["thread"], seen["subprocess"], seen["fork"]) == (7, 5, "ENOSYS")
 
 
+def test_gramine_answers_as_the_real_one_does(observe):
+    """tests/upstream/test_enclaves.py holds these and more against an installed Gramine."""
+    module = "importlib.import_module({!r})".format
+    cpu = "/sys/devices/system/cpu"
+    expected = {
+        PROBES["statm"]: True,
+        PROBES["getrusage"]: "ENOSYS",
+        PROBES["fork"]: True,
+        f"abs({module('time')}.process_time() - {module('time')}.time()) < 60": True,
+        "[line.split()[0] for line in open('/proc/self/status')]": ["VmPeak:"],
+        f"bool(Path('{cpu}/online').read_text())": True,
+        f"Path('{cpu}/cpu0/topology/thread_siblings_list').read_text()": "ENOENT",
+        "os.mkdir('/tmp/a') or os.rename('/tmp/a', '/tmp/b')": "ENOSYS",
+        "Path('/tmp/c').touch() or os.rename('/tmp/c', '/tmp/d')": None,
+        "bool(socket.socket()) and bool(socket.socketpair())": True,
+        "socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)": "EPROTONOSUPPORT",
+        "socket.socket(socket.AF_NETLINK, socket.SOCK_RAW)": "EAFNOSUPPORT",
+        f"{module('mmap')}.mmap(-1, 4096).madvise(4)": None,
+        f"{module('mmap')}.mmap(-1, 4096).madvise(10)": "ENOSYS",
+        f"{module('multiprocessing')}.Lock()": "ENOENT",
+        "socket.gethostname() == 'localhost'": False,
+        "os.confstr('CS_GNU_LIBC_VERSION')": "glibc 2.39",
+    }
+    seen = observe("gramine", {each: each for each in expected})
+    assert {each: seen[each] for each in expected} == expected
+
+
 def test_limits_follow_the_data_and_not_the_name(observe, tmp_path):
     calls = [*load_profile("occlum").limits.syscalls, "getrusage", "fork"]
     profile = tmp_path / "occlum.toml"

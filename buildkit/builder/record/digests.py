@@ -48,6 +48,9 @@ PROFILE_KEYS: dict[str, Any] = {
         "dev": None,
         "sysfs": True,
         "pie_only": False,
+        "sys": None,
+        "status": None,
+        "without": [],
     },
 }
 RECIPE_KEYS: dict[str, Any] = {

@@ -1,19 +1,19 @@
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
+from buildkit.builder.settings import parse_environment
 from buildkit.cli import options
 from buildkit.cli.commands.run import RequirementsOption, VersionOption, WithOption
 from buildkit.cli.output import print_json, print_text
 from buildkit.cli.progress import reporting_context
 
-if TYPE_CHECKING:
-    from buildkit.enclave import Bundle
-
 EXAMPLE = """
     buildkit bundle -r requirements.txt --script train.py --include data
     buildkit bundle dist/catboost-*.whl --script train.py
+    buildkit bundle -r requirements.txt --profile gramine --script serve.py \\
+        --test-command "python ask.py" --run
 """
 
 
@@ -28,6 +28,22 @@ def command(
     script: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help="The application. Default: the recipe's smoke test."),
+    ] = None,
+    arguments: Annotated[
+        list[str] | None,
+        typer.Option("--arg", metavar="TEXT", help="An argument for the script. Repeatable."),
+    ] = None,
+    variables: Annotated[
+        list[str] | None,
+        typer.Option("--env", metavar="KEY=VALUE", help="Set this in the enclave. Repeatable."),
+    ] = None,
+    test_command: Annotated[
+        str | None,
+        typer.Option(metavar="CMD", help="For a service: run this beside it, and then stop it."),
+    ] = None,
+    timeout: Annotated[
+        float | None,
+        typer.Option(metavar="SECONDS", help="The limit for each run. Default: an hour."),
     ] = None,
     includes: Annotated[
         list[Path] | None,
@@ -51,24 +67,34 @@ def command(
         bool, typer.Option("--upgrade", help="With --like: keep every pin, and add what it lacks.")
     ] = False,
     run: Annotated[
-        bool, typer.Option("--run", help="Build and run the enclave with the installed Occlum.")
+        bool, typer.Option("--run", help="Build and run it with the installed Occlum or Gramine.")
+    ] = False,
+    verbose: Annotated[
+        bool, typer.Option("-v", "--verbose", help="Show the script's output, and all warnings.")
     ] = False,
     offline: options.OfflineOption = False,
     require_sandbox: options.RequireSandboxOption = False,
     output_format: options.FormatOption = options.Format.TEXT,
 ) -> None:
-    """Stage wheels and a script for an Occlum image."""
-    from buildkit.enclave import bundle_wheels, occlum_is_installed, run_instance
-    from buildkit.enclave.instance import require_occlum
+    """Make an Occlum or Gramine image of wheels and a script."""
+    from buildkit.enclave import bundle_wheels, run_instance
+    from buildkit.enclave.request import libos_for, require_installed
+    from buildkit.targets.loading import load_profile
 
+    target = load_profile(profile)
     if run:
-        require_occlum()
-    with reporting_context(offline=offline, require_sandbox=require_sandbox) as context:
+        require_installed(libos_for(target))
+    switches = {"offline": offline, "require_sandbox": require_sandbox, "verbose": verbose}
+    with reporting_context(**switches) as context:
         bundle = bundle_wheels(
             wheels or (),
-            profile,
+            target,
             output=output,
             script=script,
+            arguments=arguments or (),
+            environment=parse_environment(variables or ()),
+            test_command=test_command,
+            timeout=timeout,
             includes=includes or (),
             requirements=requirements or (),
             requirement_files=files or (),
@@ -80,25 +106,11 @@ def command(
             upgrade=upgrade,
             context=context,
         )
-        if occlum_is_installed() and not run:
-            context.note("Occlum is installed here: add --run to build and run the enclave.")
     if output_format is options.Format.JSON:
         print_json(**bundle.to_json())
     else:
-        print_text(_describe(bundle))
+        print_text(bundle.describe(verbose=verbose))
     if run:
-        with reporting_context() as context:
+        # With plain lines, since a progress bar would run through the enclave's own output.
+        with reporting_context(**switches | {"verbose": True}) as context:
             raise typer.Exit(run_instance(bundle, context=context))
-
-
-def _describe(bundle: "Bundle") -> str:
-    peak, limits = bundle.peak, bundle.resources
-    warnings = sum(len(artifact.warnings) for artifact in bundle.audit.artifacts)
-    return (
-        f"{bundle.folder}\n"
-        f"  audit: passed, with {warnings} warnings in bundle.json\n"
-        f"  test: {bundle.test_summary}\n"
-        f"  peak: {peak.mapped_mb} MB mapped, {peak.threads} threads\n"
-        f"  limits: {limits.memory_mb} MB, {limits.threads} threads, headroom {bundle.headroom:g}\n"
-        f"  start: occlum run {' '.join(bundle.command)}"
-    )

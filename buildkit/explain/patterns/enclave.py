@@ -1,12 +1,12 @@
-"""What Occlum, and programs within its limits, complain of."""
+"""What Occlum and Gramine, and programs within their limits, complain of."""
 
 from buildkit.explain.pattern import ErrorPattern
 
 _ABSENT = r"(?:No such file or directory|Function not implemented)"
 _PROC = r"(?P<file>/proc/(?:self|\d+)/(?:statm|status|smaps\w*|task|cgroup|mountinfo))\b"
 _PATCHED = (
-    "for catboost, run buildkit wheel catboost --profile occlum, which patches this; "
-    "linking to Occlum's glibc does not help"
+    "for catboost, run buildkit wheel catboost --profile occlum (or gramine), which patches this; "
+    "linking to the enclave's glibc does not help"
 )
 _KERNEL_HEAP = "raise resource_limits.kernel_space_heap_size in Occlum.json"
 
@@ -14,22 +14,48 @@ PATTERNS = (
     ErrorPattern(
         "missing-path",
         rf"(?:can't open '|{_ABSENT}: ')(?={_PROC})/proc/",
-        "does not exist there; Occlum has only a part of /proc",
+        "does not exist there; an enclave has only a part of /proc",
         _PATCHED + ". Other programs can use sysinfo() or /proc/meminfo",
         unless="nosuchprocess",  # psutil's word for a process that has merely ended
     ),
     ErrorPattern(
         "missing-syscall",
         r"rusage failed",
-        "getrusage is not implemented there, as in Occlum",
+        "getrusage is not implemented there, as in Occlum and Gramine",
         _PATCHED,
     ),
     ErrorPattern(
         "missing-syscall",
         r"\[Errno 38\] Function not implemented(?!: '/proc/)",
-        "a system call is not implemented there; Occlum lacks fork and getrusage, among others",
-        "start processes with a Python of 3.10 or later and the spawn method; "
-        "buildkit run --profile occlum reproduces the limits",
+        "a system call is not implemented there; Occlum lacks fork and getrusage, and Gramine "
+        "getrusage, flock, links and setting a file's times, among others",
+        "in Occlum, start processes with a Python of 3.10 or later and the spawn method; in "
+        "Gramine, copy with shutil.copyfile; buildkit run --profile occlum (or gramine) "
+        "reproduces the limits",
+    ),
+    ErrorPattern(
+        "missing-path",
+        r"_multiprocessing\.SemLock\(.{0,200}?FileNotFoundError",
+        "multiprocessing's locks, queues and pools need /dev/shm, which Gramine lacks",
+        "use threads, as in concurrent.futures.ThreadPoolExecutor",
+    ),
+    ErrorPattern(
+        "missing-path",
+        r"Disallowing write/append to a trusted file '(?P<file>[^'\n]+)'",
+        "is a trusted file of Gramine's, and those are read-only",
+        "write under /tmp, or to an encrypted mount in the manifest",
+    ),
+    ErrorPattern(
+        "resource-limit",
+        r"There are no available TCS pages left for a new thread",
+        "the Gramine enclave has no free thread slot",
+        "raise sgx.max_threads in the manifest, or bundle with more --headroom",
+    ),
+    ErrorPattern(
+        "resource-limit",
+        r"Out-of-memory in library OS",
+        "the Gramine enclave's memory is used up",
+        "raise sgx.enclave_size in the manifest, or bundle with more --memory",
     ),
     ErrorPattern(
         "missing-syscall",

@@ -1,0 +1,99 @@
+"""A finished bundle, as data and as a summary."""
+
+import shlex
+from collections import Counter
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from packaging.requirements import Requirement
+
+from buildkit.audit import Report
+from buildkit.audit.report import Finding
+from buildkit.core.inputs import Input
+from buildkit.enclave.cautions import absent_on
+from buildkit.enclave.libos import Resources
+from buildkit.enclave.request import Request, is_installed
+from buildkit.enclave.watching import Peak
+from buildkit.sandbox.wheels import Wheel
+
+# Each says that a file may not load, or may take a path that fails. Only a run can tell.
+_ANSWERED_BY_A_RUN = (
+    "absolute-rpath",
+    "missing-path",
+    "missing-syscall",
+    "static-tls",
+    "text-relocations",
+)
+
+
+@dataclass(frozen=True)
+class Packages:
+    python: str
+    wheels: tuple[Wheel, ...]
+    requirements: tuple[Requirement, ...]
+
+
+@dataclass(frozen=True)
+class Bundle:
+    folder: Path
+    command: tuple[str, ...]
+    """What starts inside the enclave."""
+    peak: Peak
+    headroom: float
+    resources: Resources
+    audit: Report
+    test_output: str
+    test_summary: str
+    inputs: tuple[Input, ...]
+    name: str
+    cautions: tuple[str, ...]
+    request: Request
+    packages: Packages
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "folder": str(self.folder),
+            "libos": self.request.libos.title.lower(),
+            "name": self.name,
+            "command": list(self.command),
+            "peak": asdict(self.peak),
+            "headroom": self.headroom,
+            "resources": asdict(self.resources),
+            "findings": [asdict(f) for each in self.audit.artifacts for f in each.findings],
+            "cautions": list(self.cautions),
+            "test": {
+                "output": self.test_output,
+                "summary": self.test_summary,
+                "command": list(self.request.check),
+            },
+            "inputs": [asdict(each) for each in self.inputs],
+        }
+
+    def describe(self, *, verbose: bool = False) -> str:
+        libos, peak, limits = self.request.libos, self.peak, self.resources
+        warnings = [each for artifact in self.audit.artifacts for each in artifact.warnings]
+        kinds = Counter(filter(None, map(_why_only_counted, warnings)))
+        counted = " and ".join(f"{count} {kind}" for kind, count in sorted(kinds.items()))
+        hidden = f"; -v lists the warnings, {counted}" if kinds and not verbose else ""
+        shown = (each for each in warnings if verbose or not _why_only_counted(each))
+        by_hand = libos.by_hand(self.name, self.command)
+        lines = [
+            f"audit: passed{hidden}",
+            *(f"  warning: {each.file}: {each.message} [{each.rule}]" for each in shown),
+            f"test: {self.test_summary}",
+            f"peak: {peak.mapped_mb} MB mapped, {peak.threads} threads",
+            f"memory: {peak.describe_parts(in_full=verbose)}",
+            f"limits: {limits.memory_mb} MB, {limits.threads} threads, headroom {self.headroom:g}",
+            f"not in {libos.title}: {', '.join(absent_on(self.request.profile.limits))}",
+            f"start: cd {shlex.quote(str(self.folder))} && {by_hand}",
+        ]
+        if is_installed(libos):
+            lines.append("or add --run to this command")
+        return "\n  ".join([str(self.folder), *(it for it in lines if not it.endswith(": "))])
+
+
+def _why_only_counted(warning: Finding) -> str:
+    if warning.file.startswith("python/") and "/site-packages/" not in warning.file:
+        return "about Python itself"
+    return "that the test has answered" if warning.rule in _ANSWERED_BY_A_RUN else ""

@@ -1,0 +1,111 @@
+"""Scripts that never end by themselves."""
+
+import json
+import socket
+import sys
+
+import pytest
+
+from tests.support.confinement import confined_cli
+from tests.support.projects import write_tree
+
+pytestmark = pytest.mark.toolchain
+
+FILES = {
+    "serve.py": """
+        import http.server, mmap, sys
+
+        class Handler(http.server.BaseHTTPRequestHandler):
+            def do_GET(self):
+                kept.append(mmap.mmap(-1, 300 << 20))
+                self.send_response(200)
+                self.end_headers()
+                self.wfile.write(b"42")
+
+        kept = []
+        server = http.server.HTTPServer(("localhost", int(sys.argv[1])), Handler)
+        print("serving")
+        server.serve_forever()
+    """,
+    "ask.py": """
+        import mmap, sys, time, urllib.error, urllib.request
+
+        of_the_client = mmap.mmap(-1, 2000 << 20)
+        while True:
+            try:
+                answer = urllib.request.urlopen(f"http://localhost:{sys.argv[1]}").read().decode()
+                break
+            except urllib.error.URLError:
+                time.sleep(0.1)
+        time.sleep(1)
+        print("the answer is", answer)
+        sys.exit(answer != sys.argv[2])
+    """,
+}
+
+
+@pytest.fixture
+def port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return str(free.getsockname()[1])
+
+
+@pytest.fixture
+def bundle(cli, tmp_path, pure_wheel, port):
+    write_tree(tmp_path, FILES)
+
+    def run(*options, cli=cli, **more):
+        service = ("--script", "serve.py", "--arg", port)
+        return cli("bundle", pure_wheel, *service, *options, cwd=tmp_path, **more)
+
+    return run
+
+
+def assert_measured_without_the_client(result):
+    assert result.returncode == 0, result.stderr
+    made = json.loads(result.stdout)
+    assert "the answer is 42" in made["test"]["output"]
+    assert 300 < made["peak"]["mapped_mb"] < 400
+
+
+def test_the_peak_is_that_of_the_service_under_its_test(bundle, port):
+    result = bundle("--test-command", f"python {{project}}/ask.py {port} 42", "--format", "json")
+    assert_measured_without_the_client(result)
+
+
+def test_so_it_is_in_the_weaker_check(bundle, port):
+    options = ("--test-command", f"python ask.py {port} 42", "--format", "json")
+    assert_measured_without_the_client(bundle(*options, cli=confined_cli))
+
+
+def test_run_holds_the_real_service_to_the_test_command_too(bundle, port, gramine_stand_in):
+    wrong = gramine_stand_in(f"sed s/42/41/ root/app/main.py | exec {sys.executable} - {port}")
+    options = ("--profile", "gramine", "--include", "ask.py", "--run")
+    result = bundle(*options, "--test-command", f"python /app/ask.py {port} 42", env=wrong)
+    assert result.returncode == 1
+    assert "test: Passed" in result.stdout
+    assert "The test command failed under gramine-direct" in result.stderr
+    assert "the answer is 41" in result.stderr
+
+
+def test_a_service_cannot_pass_by_files_that_only_its_test_has(bundle, tmp_path, port):
+    write_tree(tmp_path, {"serve.py": f"open({str(tmp_path / 'ask.py')!r})"})
+    result = bundle("--test-command", f"python ask.py {port} 42")
+    assert result.returncode == 1
+    assert "The script failed" in result.stderr
+    assert "FileNotFoundError" in result.stderr
+    assert not (tmp_path / "dist/bundle").exists()
+
+
+def test_one_with_no_test_command_is_told_so(bundle, port):
+    result = bundle()
+    assert result.returncode == 1
+    assert f"only waits for requests on port {port}, so it was stopped:\nserving" in result.stderr
+    assert "--test-command" in result.stderr
+
+
+def test_the_time_limit_shows_the_output(bundle):
+    result = bundle("--timeout", "10", "--test-command", "python ask.py 1 42")
+    assert result.returncode == 1
+    assert "did not end within 10 seconds" in result.stderr
+    assert "serving" in result.stderr
