@@ -127,8 +127,10 @@ def _may_run(entry: zipfile.ZipInfo) -> bool:
 
 def _read_folder(folder: Path, kernel_paths: bool) -> Artifact:
     root = folder.resolve()
-    sources, links = [], {}
+    sources, links, image = [], {}, _bundles_image(root)
     for path in _entries(root):
+        if image and path.parent == image / "lib64":  # the target's own libc, in Gramine's
+            continue
         name = str(path.relative_to(root))
         if path.is_symlink() and path.resolve().is_relative_to(root):
             links[name] = str(path.resolve().relative_to(root))
@@ -138,15 +140,18 @@ def _read_folder(folder: Path, kernel_paths: bool) -> Artifact:
             sources.append(_file_source(path, name))
     scans = scan_all(sources, kernel_paths=kernel_paths)
     artifact = _artifact(folder, "folder", scans)
-    offered = _bundle_libraries(root, artifact.binaries)
+    offered = _bundle_libraries(root, artifact.binaries) if image else frozenset()
     return replace(artifact, links=links, python=_python_facts(scans), on_library_path=offered)
 
 
-def _bundle_libraries(folder: Path, binaries: Iterable[Binary]) -> frozenset[str]:
-    """A bundle, or the root/ in it, runs with the lib/ of its Python on LD_LIBRARY_PATH."""
+def _bundles_image(folder: Path) -> Path | None:
+    """If the folder is a bundle, or the root/ in one."""
     top = folder.parent if folder.name == "root" else folder
-    if not (top / _BUNDLE_RECORD).is_file():
-        return frozenset()
+    return top / "root" if (top / _BUNDLE_RECORD).is_file() else None
+
+
+def _bundle_libraries(folder: Path, binaries: Iterable[Binary]) -> frozenset[str]:
+    """It runs with the lib/ of its Python on LD_LIBRARY_PATH."""
     pythons = filter(None, (_PYTHON_PROGRAM.fullmatch(binary.location) for binary in binaries))
     return frozenset(path.name for each in pythons for path in (folder / each[1]).glob("lib/*.so*"))
 

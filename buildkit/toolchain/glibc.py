@@ -13,6 +13,7 @@ from buildkit.targets.versions import version_key
 from buildkit.toolchain.libc import Sysroot, SysrootChoice, find_libc, identity_of
 
 _CONDA_GLIBCS = ("2.17", "2.28", "2.34", "2.39")
+_NEEDS_X86_64_V3 = "2.39"  # as conda-forge has built it
 _LAYOUT_FORMAT = 2
 _KERNEL_HEADERS = ("linux", "asm", "asm-generic", "drm", "misc", "mtd", "rdma", "sound", "video")
 
@@ -38,6 +39,13 @@ def choose(profile: Profile) -> SysrootChoice:
         return SysrootChoice(glibc, None, arch=arch)
     remark = f"Using conda-forge's glibc {glibc}, no newer than the target's {libc.version}."
     return SysrootChoice(glibc, None, absent + remark, arch=arch)
+
+
+def newest_for_cpu(profile: Profile) -> str:
+    """Of the ready-made ones that run on the target's CPU, and no older than its wheels need."""
+    is_old = profile.arch == "x86_64" and profile.cpu not in ("x86-64-v3", "x86-64-v4")
+    usable = [each for each in _CONDA_GLIBCS if not (is_old and each == _NEEDS_X86_64_V3)]
+    return max(usable[-1], profile.libc.build_version or "0", key=version_key)
 
 
 def sdk_version(profile: Profile) -> str | None:

@@ -23,7 +23,8 @@ def choose_sysroot(profile: Profile) -> SysrootChoice:
 
 def choose_libc_to_run_on(profile: Profile) -> SysrootChoice:
     """The nearest to the target's, however old the one that is compiled against."""
-    libc = profile.libc.model_copy(update={"build_version": None})
+    newest = profile.libc.build_version and glibc.newest_for_cpu(profile)
+    libc = profile.libc.model_copy(update={"build_version": newest})
     return choose_sysroot(profile.model_copy(update={"libc": libc}))
 
 

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import jinja2
 import pytest
 
+from buildkit.binary import read_elf
 from tests.support import indexes
 from tests.support.projects import write_tree
 
@@ -76,6 +77,12 @@ def test_every_file_is_trusted_by_its_hash(made):
     for name in ("lib64/ld-linux-x86-64.so.2", "lib64/libc.so.6", f"app/data/{ODD}"):
         assert (made.folder / "root" / name).is_file()
     assert not list(made.folder.rglob("_buildkit*"))
+
+
+def test_its_libc_runs_on_the_profiles_cpu_and_the_folder_passes_the_audit(cli, made):
+    assert (read_elf(made.folder / "root/lib64/libc.so.6").isa_level or 1) <= 2
+    result = cli("audit", made.folder, "--profile", "gramine")
+    assert result.returncode == 0, result.stdout
 
 
 def test_nothing_is_insecure(made):

@@ -75,12 +75,11 @@ def test_a_given_size_must_hold_gramine_too():
         Gramine().resources(Peak(500, 1, {"data": 400}), 2, 512)
 
 
-def test_wheels_for_gramine_are_built_on_an_older_glibc_than_they_are_tested_on():
-    gramine = load_profile("gramine")
-    assert (choose_sysroot(gramine).version, choose_libc_to_run_on(gramine).version) == (
-        "2.28",
-        "2.39",
-    )
+@pytest.mark.parametrize(("cpu", "tested_on"), [("x86-64-v2", "2.34"), ("x86-64-v3", "2.39")])
+def test_wheels_for_gramine_are_built_on_an_older_glibc_than_they_are_tested_on(cpu, tested_on):
+    gramine = load_profile("gramine").model_copy(update={"cpu": cpu})
+    assert choose_sysroot(gramine).version == "2.28"
+    assert choose_libc_to_run_on(gramine).version == tested_on
 
 
 @pytest.mark.parametrize(

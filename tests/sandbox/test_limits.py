@@ -96,7 +96,7 @@ def test_gramine_answers_as_the_real_one_does(observe):
         f"{module('mmap')}.mmap(-1, 4096).madvise(10)": "ENOSYS",
         f"{module('multiprocessing')}.Lock()": "ENOENT",
         "socket.gethostname() == 'localhost'": False,
-        "os.confstr('CS_GNU_LIBC_VERSION')": "glibc 2.39",
+        "os.confstr('CS_GNU_LIBC_VERSION')": "glibc 2.34",
     }
     seen = observe("gramine", {each: each for each in expected})
     assert {each: seen[each] for each in expected} == expected
