@@ -45,6 +45,8 @@ class Plan:
     conanfile: Path | None = None
     """The project's own, where it is known before the source is unpacked."""
     test_command: Command | None = None
+    untuned: tuple[str, ...] = ()
+    """The keys of tuning.toml that the user's variables or flags have turned off, or `all`."""
 
     # Hooks and the API's users know these settings as attributes of the plan.
     as_library = property(attrgetter("settings.as_library"))
@@ -125,6 +127,14 @@ class Plan:
         texts += (*flags.c, *flags.cxx, *flags.link)
         return any("/" in text or "{recipe}" in text for text in texts)
 
+    def describe_tuning(self) -> str:
+        if not self.untuned:
+            return "yes" if self.tuning else "no"
+        if not self.tuning:
+            return "no, for -D CMAKE_PROJECT_INCLUDE or for a lock file that was made untuned"
+        keys = ", ".join(f"'{key}'" for key in self.untuned)
+        return f"yes, but without {keys}, which may not hold with your -D or the profile's flags"
+
     def to_json(self) -> dict[str, Any]:
         selection, conan = self.source.selection, self.recipe.conan
         origin = self.source.local or self.source.repository or selection.url
@@ -149,6 +159,7 @@ class Plan:
             "environment": as_json(self.environment),
             "native_libraries": list(self.native_libraries),
             "tuned": self.tuning is not None,
+            "untuned": list(self.untuned),
             "lock": str(self.lock) if self.lock else None,
             "verify_reproducible": self.verify_reproducible,
             "source_date_epoch": self.epoch,

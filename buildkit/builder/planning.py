@@ -24,7 +24,7 @@ from buildkit.core.errors import InputError, NoWheelsError
 from buildkit.core.inputs import Input
 from buildkit.core.resources import default_jobs
 from buildkit.recipe.model import Patch
-from buildkit.recipe.tuning import Tuning, tuning_for
+from buildkit.recipe.tuning import Tuning, for_another_build, tuning_for
 from buildkit.sandbox.test_command import Command
 from buildkit.targets.cuda import RELEASES
 from buildkit.targets.loading import is_built_in, load_profile
@@ -160,7 +160,7 @@ def _decide(
     variants = choose_variants(context, settings, source, given, use_gpus=use_gpus)
     recipe, profile = variants.recipe, variants.profile
     source = source.with_recipe(recipe)
-    tuning = _tuning(settings, source, profile, for_gpu=bool(variants.cuda))
+    tuning, untuned = _tuning(settings, source, profile, pins, for_gpu=bool(variants.cuda))
     patches = (*recipe.patches, *(Patch(file=file) for file in (tuning.patches if tuning else ())))
     servers = parse_servers(settings.compiler_cache, settings.conan_remote, settings.distcc)
     if servers.workers and not context.offline:
@@ -183,6 +183,7 @@ def _decide(
         servers=Servers() if context.offline else servers,
         epoch=source_date_epoch(),
         test_command=test_command,
+        untuned=tuple(untuned),
     )
     plan = with_locked_tools(plan, pins)
     if source.local and source.local.is_dir():  # an archive is not unpacked yet
@@ -226,10 +227,19 @@ def _with_projects_say(
 
 
 def _tuning(
-    settings: Settings, source: Source, profile: Profile, *, for_gpu: bool
-) -> Tuning | None:
-    """Only for the build on which it was tested: a variable or a flag may need other files."""
-    if not settings.tuning or settings.defines or any(profile.flags.model_dump().values()):
-        return None
-    folder, selection = source.recipe_folder, source.selection
-    return tuning_for(folder, selection, profile, for_gpu=for_gpu, as_library=settings.as_library)
+    settings: Settings, source: Source, profile: Profile, pins: Collection[Input], *, for_gpu: bool
+) -> tuple[Tuning | None, list[str]]:
+    """What applies of the recipe's tuning, and the keys that the user's settings turn off."""
+    folder, selection, defines = source.recipe_folder, source.selection, settings.defines or {}
+    if not settings.tuning:
+        return None, []
+    tuning = tuning_for(folder, selection, profile, for_gpu=for_gpu, as_library=settings.as_library)
+    if not (tuning and (defines or profile.has_flags)):
+        return tuning, []
+    if "CMAKE_PROJECT_INCLUDE" in defines:  # which is how the tuning gets in
+        return None, ["all"]
+    # Such a build was once untuned, so its lock may lack these patches.
+    pinned = {pin.name for pin in pins if pin.kind == "patch"}
+    if pins and not pinned.issuperset(file.name for file in tuning.patches):
+        return None, ["all"]
+    return for_another_build(tuning, defines)

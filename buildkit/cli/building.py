@@ -61,6 +61,7 @@ def describe_checks(built: "BuiltWheel") -> list[str]:
     lines = [f"audit: passed for {built.plan.profile.name}"]
     for artifact in built.audit.artifacts:
         lines += [f"  {each.severity}: {each.file}: {each.message}" for each in artifact.findings]
+    lines += [f"tuned: {built.plan.describe_tuning()}"] if built.plan.untuned else []
     lines += ["reproducible: the same in two builds"] if built.plan.verify_reproducible else []
     return [*lines, f"test: {built.test.summary if built.test else 'not run (--no-test)'}"]
 
@@ -73,7 +74,7 @@ def _describe_plan(plan: "Plan") -> str:
     fields["links"] = fields.pop("native_libraries")
     command = f": {text}" if (text := fields.pop("test_command")) else ""
     fields["test"] = f"in the target's sandbox{command}" if plan.test else "skipped"
-    fields["tuned"] = "yes" if plan.tuning else "no"
+    fields["tuned"], fields["untuned"] = plan.describe_tuning(), None
     fields["verify"] = fields.pop("verify_reproducible") and "by building twice"
     fields["epoch"] = fields.pop("source_date_epoch")
     return "\n".join(

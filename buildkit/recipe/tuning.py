@@ -1,10 +1,11 @@
 """A recipe's ways to compile less, as data: the file tuning.toml beside it."""
 
+from collections.abc import Collection
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from buildkit.core import documents
 from buildkit.core.documents import Line, Table
@@ -15,6 +16,7 @@ from buildkit.targets.profile import Profile
 TUNING_FILE = "tuning.toml"
 CUDA_TUNING_FILE = "tuning-cuda.toml"
 TUNING_FORMAT = 1
+_OVERRULED_BY = {"CMAKE_UNITY_BUILD": "unity", "CMAKE_DISABLE_PRECOMPILE_HEADERS": "precompiled"}
 
 Pattern = Annotated[str, Field(pattern=r"^[\w*./+-]+$")]
 """A target's name, or the end of a source's path. `*` stands for any text."""
@@ -24,10 +26,18 @@ class Unity(Table):
     """Sources compiled several at a time, so that their headers are read once."""
 
     targets: tuple[Pattern, ...]
-    batch: Annotated[int, Field(ge=2)]
+    batch: Annotated[int, Field(ge=2)] | None = None
     """Fixed, since a size that followed the job count would change the wheel's bytes."""
     alone: tuple[Pattern, ...] = ()
     """Sources that clash with others, or that take long enough by themselves."""
+    batches: tuple[tuple[Pattern, ...], ...] = ()
+    """Or each batch by name, in the order in which they are to start."""
+
+    @model_validator(mode="after")
+    def _has_batches(self) -> Self:
+        if bool(self.batch) == bool(self.batches):
+            raise ValueError("give either 'batch' or 'batches'")
+        return self
 
 
 class Precompiled(Table):
@@ -79,6 +89,14 @@ class CudaTuning(Table):
     same_link: tuple[Pattern, ...] = ()
     """Targets whose lists in `only` and `omit` are still true."""
     precompiled: tuple[Precompiled, ...] = ()
+
+
+def for_another_build(tuning: Tuning, variables: Collection[str]) -> tuple[Tuning, list[str]]:
+    """What holds whatever the user's variables and flags do, and the keys that have dropped out."""
+    changes: dict[str, object] = {"only": {}, "omit": {}, "tools": ()}
+    changes |= {key: () for name, key in _OVERRULED_BY.items() if name in variables}
+    dropped = [key for key in changes if getattr(tuning, key)]
+    return tuning.model_copy(update=changes), dropped
 
 
 def load_tuning(folder: Path) -> Tuning | None:

@@ -198,6 +198,10 @@ class Profile(Table):
         return (self.libc.kind, self.arch) != ("glibc", "x86_64")
 
     @property
+    def has_flags(self) -> bool:
+        return self.flags != Flags()
+
+    @property
     def interpreter(self) -> str:
         """The path of the dynamic loader on the target."""
         return self.libc.interpreter or self.standard_interpreter

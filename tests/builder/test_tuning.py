@@ -1,12 +1,15 @@
 """A recipe's tuning, on a project that shows in its answers how it was compiled."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
 import pytest
 
 from buildkit import Context, InputError, plan_wheel
+from buildkit.builder import planning
+from buildkit.core.inputs import Input
 from tests.support import servers
 from tests.support.builds import OLD_GLIBC, build, evaluate
 from tests.support.projects import C_PROJECT, write_recipe, write_tree
@@ -87,6 +90,53 @@ def test_each_setting_applies_and_one_flag_turns_them_off(cli, tmp_path):
     assert "unused.cpp" in compiled(plain)
 
 
+def test_a_variable_drops_only_what_depends_on_the_link(cli, tmp_path):
+    """It links a source that was left out, and a library that only a tool needed."""
+    cmake = """
+        add_library(generic STATIC generic.cpp)
+        target_link_libraries(generator generic)
+        if(MORE)
+          target_link_libraries(parts $<$<BOOL:ON>:generic>)
+        else()
+          add_library(optional STATIC generic.cpp)
+        endif()
+    """
+    more = "int unused(), generic(); int used() { return 10 * unused() + generic(); }"
+    project = PROJECT | {
+        "CMakeLists.txt": PROJECT["CMakeLists.txt"].replace("parts vendored", "vendored parts")
+        + cmake,
+        "generic.cpp": LEVEL + "int generic() { return OPTIMISED; }",
+        "parts/used.cpp": more,
+    }
+    absent = '{ targets = ["parts"], like = "optional", headers = ["map"] }, '
+    tuning = TUNING.replace("precompiled = [", f"precompiled = [{absent}")
+    options = {"env": write_recipe(tmp_path, project, {"tuning.toml": tuning}), "cwd": tmp_path}
+    wheel = build(cli, "recipe", *OLD_GLIBC, "--no-test", "-DMORE=ON", **options)
+    assert evaluate(cli, wheel, ANSWERS, *OLD_GLIBC) == "[1, 0, 1, 1, 0, 1, 81]"
+    summary = cli("wheel", "recipe", *OLD_GLIBC, "--no-test", "-DMORE=ON", **options).stdout
+    assert "tuned: yes, but without 'only', 'omit', 'tools'" in summary
+
+
+def test_named_batches_start_in_their_order_and_before_the_rest(cli, tmp_path):
+    batches = '[["vendored.cpp"], ["c.cpp"], ["parts/a.cpp", "absent.cpp"]]'
+    tuning = f'versions = ["@VERSION@"]\nunity = [{{ targets = ["parts"], batches = {batches} }}]'
+    env = write_recipe(tmp_path, PROJECT, {"tuning.toml": tuning})
+    wheel = build(cli, "recipe", *OLD_GLIBC, "--no-test", "-j1", env=env, cwd=tmp_path)
+    started = re.findall(r"Building .*parts\.dir/(?:.*/)?(.+)\.o", Path(wheel["log"]).read_text())
+    assert started[:3] == ["buildkit-parts-batch-1.cpp", "buildkit-parts-batch-2.cpp", "b.cpp"]
+    assert evaluate(cli, wheel, ANSWERS, *OLD_GLIBC) == "[1, 1, 0, 1, 0, 1, 7]"
+
+
+def test_a_lock_from_when_a_variable_turned_it_off_still_holds(tmp_path):
+    files = {"tuning.toml": 'versions = ["@VERSION@"]\npatches = ["a.patch"]', "a.patch": ""}
+    write_recipe(tmp_path, PROJECT, files)
+    settings = plan_wheel(tmp_path / "recipe", defines={"A": "1"}).settings
+    profile = Input("profile", "host", "host", "gcc 14, glibc 2.34", "0")
+    for pins, tuned in (([], False), ([Input("patch", "tiny", "a.patch", "", "0")], True)):
+        plan = planning._decide(Context(), settings, [profile, *pins], fetched=None)
+        assert (bool(plan.tuning), bool(plan.patches)) == (tuned, tuned)
+
+
 @pytest.mark.parametrize("family", ["gcc", "clang"])
 def test_the_cache_serves_tuned_files_until_their_header_changes(cli, tmp_path, family):
     write_tree(tmp_path, {"p.toml": f'extends = "manylinux_2_17"\ncompiler.family = "{family}"'})
@@ -149,7 +199,11 @@ def test_only_the_tested_archive_is_tuned(tmp_path):
     assert plan_wheel(recipe).tuning
     assert plan_wheel(recipe, tree=sdist).tuning
     assert not plan_wheel(f"{recipe}==99").tuning
-    assert not plan_wheel(recipe, defines={"WITH_MORE": "ON"}).tuning
+    assert not plan_wheel(recipe, defines={"CMAKE_PROJECT_INCLUDE": "own.cmake"}).tuning
+    own_unity = plan_wheel(recipe, defines={"CMAKE_UNITY_BUILD": "ON"})
+    assert own_unity.untuned == ("only", "omit", "tools", "unity")
+    flagged = write_tree(tmp_path, {"p.toml": 'extends = "host"\nflags.cxx = ["-g"]'}) / "p.toml"
+    assert plan_wheel(recipe, flagged).untuned == ("only", "omit", "tools")
     shutil.unpack_archive(sdist, tmp_path / "unpacked")
     assert not plan_wheel(recipe, tree=next((tmp_path / "unpacked").iterdir())).tuning
     write_tree(recipe, {"tuning.toml": 'versions = ["0.1"]'})

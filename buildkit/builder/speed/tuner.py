@@ -30,12 +30,13 @@ def write_tuning(context: Context, plan: Plan, workspace: Workspace) -> Path:
     shared = None if compiles_own else shared_tools(context, plan)
     context.ledger.entries.update([shared] if shared else [])
     values = {"tuning": plan.tuning, "shared": shared, "own_tools": _OWN_TOOLS, "regex": _regex}
-    return write_template(folder / "tuning.cmake", values)
+    as_tested = not (plan.user_defines or plan.profile.has_flags)
+    return write_template(folder / "tuning.cmake", {**values, "as_tested": as_tested})
 
 
 def shared_tools(context: Context, plan: Plan) -> Path | None:
     """The folder of the plan's tools, if some build has already made them."""
-    if not plan.tuning or plan.names_other_files:
+    if not (plan.tuning and plan.tuning.tools) or plan.names_other_files:
         return None
     cache.hold(entry := context.folder("tools") / _tools_name(context, plan))
     return entry if cache.is_complete(entry) else None
@@ -53,7 +54,7 @@ def share_tools(context: Context, plan: Plan, workspace: Workspace) -> None:
             shutil.copy(program, entry / name)
 
     may_share = not (workspace.afresh or plan.names_other_files or plan.as_library)
-    if may_share and plan.tuning and (workspace.build / _OWN_TOOLS).exists():
+    if may_share and plan.tuning and plan.tuning.tools and (workspace.build / _OWN_TOOLS).exists():
         context.cached("tools", _tools_name(context, plan), fill)
 
 
