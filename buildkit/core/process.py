@@ -9,6 +9,7 @@ import subprocess
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,6 +27,7 @@ _POLL_SECONDS = 0.1
 _PIPE_BYTES = 1 << 20  # the most that a pipe holds
 # Leads the child's process group, and ends it when our pipe closes, even if we die by SIGKILL.
 _GUARD = ("/bin/sh", "-c", "read _; kill -TERM 0")
+_interrupted = threading.Event()
 
 
 @dataclass(frozen=True)
@@ -104,6 +106,10 @@ def run(
             expired.set()
             _signal_group(group, signal.SIGKILL)
 
+        def has_ended() -> bool:
+            heed_interrupt()
+            return child.poll() is not None
+
         def all_ended() -> bool:
             return None not in (child.poll(), guard.poll()) and not _signal_group(group, 0)
 
@@ -112,7 +118,7 @@ def run(
         try:
             if on_start:
                 on_start(group)
-            for raw in _lines(pipe, until=lambda: child.poll() is not None):
+            for raw in _lines(pipe, until=has_ended):
                 line = raw.decode(errors="replace")
                 lines.append(line)
                 if log_file:
@@ -131,6 +137,22 @@ def run(
     return Completed(child.returncode, "".join(lines), expired.is_set())
 
 
+@contextmanager
+def interrupting(pool: Executor) -> Iterator[Executor]:
+    """Only the main thread gets Ctrl-C. This passes it on to the programs of the pool's threads."""
+    try:
+        yield pool
+    finally:
+        _interrupted.set()
+        pool.shutdown(cancel_futures=True)
+        _interrupted.clear()
+
+
+def heed_interrupt() -> None:
+    if _interrupted.is_set():
+        raise KeyboardInterrupt
+
+
 def run_attached(
     argv: Argv,
     *,
@@ -144,22 +166,30 @@ def run_attached(
         try:
             code = child.wait(timeout)
         except BaseException as error:
-            for descendant in _descendants(child.pid):  # they share our group
-                with suppress(ProcessLookupError):
-                    os.kill(descendant, signal.SIGTERM)
-            child.terminate()
-            with _after(_GRACE_SECONDS, child.kill):
-                child.wait()
+            _end_with_descendants(child)
             if isinstance(error, subprocess.TimeoutExpired):
                 return Completed(128 + signal.SIGTERM, "", timed_out=True)
             raise
     return Completed(code if code >= 0 else 128 - code, "")
 
 
-def _descendants(parent: int) -> list[int]:
-    listings = map(text_if_readable, Path(f"/proc/{parent}/task").glob("*/children"))
-    children = [int(each) for listing in listings for each in listing.split()]
-    return [*children, *(each for child in children for each in _descendants(child))]
+def _end_with_descendants(child: subprocess.Popen[bytes]) -> None:
+    """One by one, since they share our process group."""
+    parents = {
+        int(stat.parent.name): int(fields[1])
+        for stat in (each / "stat" for each in Path("/proc").glob("[0-9]*"))
+        if (fields := text_if_readable(stat).rpartition(")")[2].split())
+    }
+    family = [child.pid]
+    for member in family:
+        family += [each for each, parent in parents.items() if parent == member]
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        child.send_signal(number)
+        for member in family[1:]:
+            with suppress(ProcessLookupError, PermissionError):
+                os.kill(member, number)
+        with suppress(subprocess.TimeoutExpired):
+            child.wait(_GRACE_SECONDS)
 
 
 def _start(argv: Argv, **options: Any) -> subprocess.Popen[bytes]:

@@ -13,7 +13,7 @@ from buildkit.audit.report import Finding
 from buildkit.core.inputs import Input
 from buildkit.enclave.cautions import absent_on
 from buildkit.enclave.libos import Resources
-from buildkit.enclave.request import Request, is_installed
+from buildkit.enclave.request import Request
 from buildkit.enclave.watching import Peak
 from buildkit.sandbox.wheels import Wheel
 
@@ -88,8 +88,6 @@ class Bundle:
             f"not in {libos.title}: {', '.join(absent_on(self.request.profile.limits))}",
             f"start: cd {shlex.quote(str(self.folder))} && {by_hand}",
         ]
-        if is_installed(libos):
-            lines.append("or add --run to this command")
         return "\n  ".join([str(self.folder), *(it for it in lines if not it.endswith(": "))])
 
 

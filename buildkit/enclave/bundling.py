@@ -11,13 +11,13 @@ from pathlib import Path
 from buildkit.audit import Report, audit_paths
 from buildkit.core.context import Context
 from buildkit.core.errors import CheckFailedError, InputError, UnavailableError
-from buildkit.core.files import inside, output_folder, read_text
+from buildkit.core.files import inside, read_text
 from buildkit.core.inputs import Ledger
 from buildkit.enclave.bundle import Bundle, Packages
 from buildkit.enclave.cautions import cautions_for
 from buildkit.enclave.libos import Image
 from buildkit.enclave.record import ledger_like, wheels_like, write_record
-from buildkit.enclave.request import Request, check_names, check_request
+from buildkit.enclave.request import Request, bundle_folder, check_names, check_request, libos_for
 from buildkit.enclave.simulation import simulate
 from buildkit.enclave.staging import APP, CERTIFICATES, LIBRARIES, ROOT, SCRIPT, Staged, stage
 from buildkit.recipe.catalog import recipe_for_distribution, recipes_for_distributions
@@ -59,10 +59,11 @@ def bundle_wheels(
 ) -> Bundle:
     """Write `output`/bundle, once its tree has passed the audit and run in the simulation."""
     context, target = context or Context(), load_profile(profile)
+    target = libos_for(target).as_shipped(target)
     context = replace(context, ledger=ledger_like(context, like, upgrade=upgrade))
     request = Request(
         profile=target,
-        folder=output_folder(Path(output)) / "bundle",
+        folder=bundle_folder(output),
         script=script,
         includes=tuple(includes),
         arguments=tuple(arguments),
@@ -74,6 +75,8 @@ def bundle_wheels(
         memory_mb=memory_mb,
     )
     check_request(request)
+    if fault := request.libos.fault_in_place(request.folder):
+        context.warn(f"{fault}. Move the bundle first.")
     requests: Sequence[str | Path] = [*map(Path, wheels), *requirements]
     if requirement_files:
         requests, python = _gathered(context, target, requirement_files, requests, python, like)

@@ -21,6 +21,7 @@ from buildkit.enclave.libos import (
 from buildkit.enclave.staging import add_libc
 from buildkit.enclave.watching import Accounting, Peak
 from buildkit.targets.profile import Profile
+from buildkit.toolchain.sysroot import choose_libc_to_run_on
 
 _SGX_DEVICE = "/dev/sgx_enclave"
 # For the LibOS, which also holds the manifest there.
@@ -47,6 +48,14 @@ class Gramine:
     def fault_in_name(self, name: str) -> str:
         return ""
 
+    def fault_in_place(self, folder: Path) -> str:
+        return ""
+
+    def as_shipped(self, profile: Profile) -> Profile:
+        """The image gets the libc that it is tested on."""
+        libc = profile.libc.model_copy(update={"version": choose_libc_to_run_on(profile).version})
+        return profile.model_copy(update={"libc": libc})
+
     def resources(self, peak: Peak, headroom: float, memory_mb: int | None) -> Resources:
         if memory_mb and memory_mb < (least := peak.mapped_mb + _OWN_MB):
             raise too_little_memory(peak, memory_mb, _power_of_two(least))
@@ -65,9 +74,9 @@ class Gramine:
         manifest = f"{name}.manifest"
         run(folder, "gramine-manifest", f"{manifest}.template", manifest)
         if not (os.access(_SGX_DEVICE, os.R_OK | os.W_OK) and shutil.which("gramine-sgx")):
-            return Start(("gramine-direct", name), folder, (manifest,))
+            return Start(("gramine-direct", name), folder)
         run(folder, "gramine-sgx-sign", "--manifest", manifest, "--output", f"{manifest}.sgx")
-        return Start(("gramine-sgx", name), folder, (manifest, f"{manifest}.sgx", f"{name}.sig"))
+        return Start(("gramine-sgx", name), folder)
 
     def by_hand(self, name: str, command: Sequence[str]) -> str:
         return f"gramine-manifest {name}.manifest.template {name}.manifest && gramine-direct {name}"

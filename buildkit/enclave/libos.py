@@ -39,8 +39,6 @@ class Image:
 class Start:
     argv: tuple[str, ...]
     folder: Path
-    made: tuple[str, ...] = ()
-    """Files in the bundle that derive from it alone, and may be replaced with it."""
 
 
 class Tools(Protocol):
@@ -62,6 +60,12 @@ class LibOs(Protocol):
 
     def fault_in_name(self, name: str) -> str:
         """Why its tools cannot take a file of this name, or nothing."""
+
+    def fault_in_place(self, folder: Path) -> str:
+        """Why they cannot work on a bundle that lies there, or nothing."""
+
+    def as_shipped(self, profile: Profile) -> Profile:
+        """What the image's packages can count on."""
 
     def resources(self, peak: Peak, headroom: float, memory_mb: int | None) -> Resources: ...
 

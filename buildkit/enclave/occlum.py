@@ -80,6 +80,13 @@ class Occlum:
         found = _SYNTAX_OF_MAKE.search(name)
         return f"the makefile of 'occlum build' would misread its {found[0]!r}" if found else ""
 
+    def fault_in_place(self, folder: Path) -> str:
+        found = _UNSAFE_IN_FOLDER.search(str(folder))
+        return f"'occlum build' cannot work in {folder}, for its {found[0]!r}" if found else ""
+
+    def as_shipped(self, profile: Profile) -> Profile:
+        return profile
+
     def resources(self, peak: Peak, headroom: float, memory_mb: int | None) -> Resources:
         if memory_mb and memory_mb < peak.mapped_mb:
             raise too_little_memory(peak, memory_mb, peak.mapped_mb)
@@ -95,11 +102,6 @@ class Occlum:
         (folder / _CONFIGURATION_FILE).write_text(json.dumps(settings, indent=2) + "\n")
 
     def build(self, run: Tools, folder: Path, name: str, command: Sequence[str]) -> Start:
-        if found := _UNSAFE_IN_FOLDER.search(str(folder)):
-            raise InputError(
-                f"'occlum build' cannot work in {folder}, for its {found[0]!r}.",
-                "Move the bundle to a plainer path, or name one with -o.",
-            )
         instance = folder / _INSTANCE
         run(folder, "occlum", "new", _INSTANCE)
         shutil.rmtree(instance / "image")  # it starts with the host's libraries
@@ -160,10 +162,17 @@ def _bom(image: Image) -> str:
         *_libc_targets(image),
         *_staged_targets(image.staged.root),
     ]
-    dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
     return yaml.dump(
-        {"targets": targets}, Dumper=dumper, sort_keys=False, default_flow_style=None, width=1000
+        {"targets": targets}, Dumper=_Quoting, sort_keys=False, default_flow_style=None, width=1000
     )
+
+
+class _Quoting(getattr(yaml, "CSafeDumper", yaml.SafeDumper)):  # type: ignore[misc]
+    """copy_bom reads a newer YAML, in which a name such as 1e3 is a number."""
+
+    def represent_scalar(self, tag: str, value: str, style: str | None = None) -> Any:
+        is_text = tag.endswith(":str") and not value[:1].isalpha()
+        return super().represent_scalar(tag, value, '"' if is_text else style)
 
 
 def _libc_targets(image: Image) -> Iterator[dict[str, Any]]:

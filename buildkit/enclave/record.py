@@ -1,7 +1,6 @@
 """bundle.json: what a bundle was made of, and whether it is still as it was written."""
 
 import json
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,26 +8,19 @@ from buildkit.builder.record.lockfile import Pin
 from buildkit.builder.source.tree import content_digest
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError
-from buildkit.core.files import file_digest, read_text, write_if_changed
+from buildkit.core.files import file_digest, read_text
 from buildkit.core.inputs import Input, Ledger
 from buildkit.core.redaction import redact
 from buildkit.sandbox.wheels import GIVEN
 
 BUNDLE_FORMAT = 1
 RECORD_FILE = "bundle.json"
+_TEMPLATE = ".manifest.template"
 
 
 def write_record(folder: Path, fields: dict[str, Any]) -> None:
     record = {"schema": BUNDLE_FORMAT, **fields, "digests": _digests(folder)}
     (folder / RECORD_FILE).write_text(redact(json.dumps(record, indent=2)) + "\n", "utf-8")
-
-
-def note_derived(folder: Path, names: Sequence[str]) -> None:
-    """These files were made of the bundle alone, so they may be replaced with it."""
-    if made := {name: file_digest(folder / name) for name in names if (folder / name).is_file()}:
-        record = _read(folder / RECORD_FILE)
-        record["digests"] |= made
-        write_if_changed(folder / RECORD_FILE, json.dumps(record, indent=2) + "\n")
 
 
 def check_unmodified(folder: Path) -> None:
@@ -83,8 +75,11 @@ def _unreadable(path: Path) -> InputError:
 
 
 def _digests(folder: Path) -> dict[str, str]:
+    """What Gramine's programs make of a template holds only for this tree, and goes with it."""
+    names = [each.name.removesuffix(_TEMPLATE) for each in folder.glob(f"*{_TEMPLATE}")]
+    derived = {name + suffix for name in names for suffix in (".manifest", ".manifest.sgx", ".sig")}
     return {
         path.name: content_digest(path) if path.is_dir() else file_digest(path)
         for path in sorted(folder.iterdir())
-        if path.name != RECORD_FILE
+        if path.name not in {RECORD_FILE, *derived}
     }

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from buildkit.core.errors import InputError, UnavailableError
+from buildkit.core.files import output_folder
 from buildkit.enclave.gramine import Gramine
 from buildkit.enclave.libos import LibOs
 from buildkit.enclave.occlum import Occlum
@@ -55,12 +56,19 @@ def is_installed(libos: LibOs) -> bool:
     return all(map(shutil.which, libos.programs))
 
 
-def require_installed(libos: LibOs) -> None:
+def bundle_folder(output: Path | str) -> Path:
+    return output_folder(Path(output)) / "bundle"
+
+
+def check_runnable(libos: LibOs, folder: Path) -> None:
     if not is_installed(libos):
         raise UnavailableError(
             f"Building the enclave needs {' and '.join(libos.programs)} on PATH.",
             f"Install {libos.title}, or take the bundle to a machine that has it.",
         )
+
+    if fault := libos.fault_in_place(folder):
+        raise InputError(f"{fault}.", "Name a plainer folder with -o.")
 
 
 def check_request(request: Request) -> None:

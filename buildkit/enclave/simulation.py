@@ -13,8 +13,8 @@ from buildkit.core.files import inside, link_tree
 from buildkit.enclave.libos import OPEN_FILES, STACK_MB
 from buildkit.enclave.request import Request
 from buildkit.enclave.staging import APP, SCRIPT, Staged, add_libc
-from buildkit.enclave.supervision import Program, failure, place_check, supervisor
-from buildkit.enclave.supervisor_worker import BYSTANDER
+from buildkit.enclave.supervision import Program, failure, has_passed, place_check, supervisor
+from buildkit.enclave.supervisor_worker import BYSTANDER, NO_SERVICE
 from buildkit.enclave.watching import Peak, Watch
 from buildkit.sandbox.environment import Sandbox
 from buildkit.sandbox.imitation import imitate_in_python
@@ -75,8 +75,13 @@ def simulate(
             "For a service, give a --test-command that sends it some. If it does end by itself, "
             f"give --timeout.\n{_UNWRITTEN}",
         )
-    if not finished.ok:
+    if not has_passed(finished):
         raise failure(finished, where, timeout, _UNWRITTEN)
+    if finished.returncode == NO_SERVICE:
+        context.warn(
+            "The script had no socket open when it was stopped, so the test and the peak cover "
+            "only its start. --test-command is for a service; leave it out for a script that ends."
+        )
     return finished.output, peaks[0].result()
 
 

@@ -39,31 +39,36 @@ def place_check(
     sandbox: Sandbox, words: Sequence[str], project: Path, root: Path
 ) -> tuple[Sandbox, Program]:
     """The test command on the target, which sees `project` and the user's files that it names."""
-    words = [word.replace(PROJECT, str(project)) for word in words]
+    seen_as = str(project) if sandbox.weak_loader else f"{_USERS_FILES}{project}"
     try:
-        argv = [*starter(sandbox, words[0], project), *words[1:]]
+        start = starter(sandbox, words[0].replace(PROJECT, str(project)), project)
     except InputError as error:
         cure = "The test command runs on the target. Write it like: python check.py"
         raise InputError(error.cause, f"{error.cure}\n{cure}") from None
+    argv = [*start, *(word.replace(PROJECT, seen_as) for word in words[1:])]
     absolute = {word for word in argv if word.startswith("/")}
     in_image = {word for word in absolute if os.access(inside(root, word), os.F_OK)}
     if sandbox.weak_loader:
         argv = [str(inside(root, word)) if word in in_image else word for word in argv]
-        return sandbox, Program(argv, str(project), bystander=True)
-    paths = absolute - in_image
+        return sandbox, Program(argv, seen_as, bystander=True)
+    paths = {word for word in absolute - in_image if not word.startswith(_USERS_FILES)}
     in_project = {word for word in paths if Path(word).is_relative_to(project)}
     files = set(filter(os.path.isfile, paths - in_project))
     shown = sorted({str(project), *files})
     mounts = (word for path in shown for word in ("--ro-bind", path, _USERS_FILES + path))
     argv = [_USERS_FILES + word if word in in_project | files else word for word in argv]
     sandbox = replace(sandbox, bubblewrap=sandbox.bubblewrap.with_options(*mounts))
-    return sandbox, Program(argv, f"{_USERS_FILES}{project}", bystander=True)
+    return sandbox, Program(argv, seen_as, bystander=True)
+
+
+def has_passed(finished: process.Completed) -> bool:
+    return finished.returncode in (0, supervisor_worker.NO_SERVICE)
 
 
 def failure(
     finished: process.Completed, where: str, timeout: float | None, *cures: str
 ) -> CheckFailedError:
-    """Of a run that was not `ok`."""
+    """Of a run that has not passed."""
     if finished.timed_out:
         cause = f"The run did not end within {timeout or DEFAULT_TIMEOUT:g} seconds"
         cures = ("Raise --timeout. A service needs a --test-command, and ends with it.", *cures)

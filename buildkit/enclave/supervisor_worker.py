@@ -11,12 +11,18 @@ import resource
 import signal
 import sys
 import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 BYSTANDER = "BUILDKIT_BYSTANDER"
 """In the environment of each process that is no part of the application."""
-SCRIPT_FAILED, CHECK_FAILED = 101, 102
-_GRACE_SECONDS = 5
+NO_SERVICE, SCRIPT_FAILED, CHECK_FAILED = 100, 101, 102
+"""The first is a pass, of a script that had no socket when it was stopped."""
+_PATIENCE_SECONDS, _SETTLING_SECONDS, _GRACE_SECONDS = 15, 0.3, 5
+
+_ended: dict[int, int] = {}
 
 
 def supervise(script: dict[str, Any], check: dict[str, Any] | None, limits: dict[str, int]) -> int:
@@ -24,16 +30,23 @@ def supervise(script: dict[str, Any], check: dict[str, Any] | None, limits: dict
         hard = resource.getrlimit(kind := getattr(resource, name))[1]
         resource.setrlimit(kind, (wanted if hard < 0 else min(wanted, hard), hard))
     service = _spawn(**script)
-    running = {service: "script", **({_spawn(**check): "test command"} if check else {})}
-    while running:
-        child, status = os.wait()
-        if (what := running.pop(child, None)) and status:
-            sys.stderr.write(f"The {what} {_ending(status)}.\n")
-        if what == "test command" and service in running:
-            _stop(running.popitem()[0])
-        if what and status:
-            return SCRIPT_FAILED if child == service else CHECK_FAILED
-    return 0
+    client = _spawn(**check) if check else service
+    _wait(lambda: service in _ended or client in _ended)
+    if _ended.get(service) == 0 and not _wait(lambda: client in _ended, _PATIENCE_SECONDS):
+        return _tell(SCRIPT_FAILED, "The script has ended, and the test command still waits")
+    if _ended.get(client) == 0:  # which proves nothing of a script that is still starting
+        _wait(lambda: service in _ended or _has_socket(service), _PATIENCE_SECONDS)
+        _wait(lambda: service in _ended, _SETTLING_SECONDS)
+    if status := _ended.get(service):
+        return _tell(SCRIPT_FAILED, f"The script {_ending(status)}")
+    served = service in _ended or _has_socket(service)
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        if service not in _ended:
+            os.kill(service, number)
+            _wait(lambda: service in _ended, _GRACE_SECONDS)
+    if status := _ended[client]:
+        return _tell(CHECK_FAILED, f"The test command {_ending(status)}")
+    return 0 if served else NO_SERVICE
 
 
 def _spawn(argv: list[str], folder: str, bystander: bool) -> int:
@@ -43,21 +56,33 @@ def _spawn(argv: list[str], folder: str, bystander: bool) -> int:
     return os.posix_spawnp(argv[0], argv, environment, setsigdef=ignored_by_python)
 
 
-def _stop(child: int) -> None:
-    os.kill(child, signal.SIGTERM)
-    deadline = time.monotonic() + _GRACE_SECONDS
-    while not os.waitpid(child, os.WNOHANG)[0]:
-        if time.monotonic() > deadline:
-            os.kill(child, signal.SIGKILL)
+def _wait(condition: Callable[[], bool], seconds: float = float("inf")) -> bool:
+    """Meanwhile it collects every process that ends, as process 1 must."""
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
         time.sleep(0.02)
+        with suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                _ended[ended[0]] = ended[1]
+    return condition()
+
+
+def _has_socket(process: int) -> bool:
+    with suppress(OSError):
+        return any(each.is_socket() for each in Path(f"/proc/{process}/fd").iterdir())
+    return False
 
 
 def _ending(status: int) -> str:
     if os.WIFSIGNALED(status):
-        return (
-            f"was ended by signal {os.WTERMSIG(status)} ({signal.strsignal(os.WTERMSIG(status))})"
-        )
+        number = os.WTERMSIG(status)
+        return f"was ended by signal {number} ({signal.strsignal(number)})"
     return f"ended with exit code {os.WEXITSTATUS(status)}"
+
+
+def _tell(code: int, sentence: str) -> int:
+    sys.stderr.write(f"{sentence}.\n")
+    return code
 
 
 if __name__ == "__main__":

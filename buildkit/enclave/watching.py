@@ -75,10 +75,10 @@ class Watch:
             self._sample(processes)
             if time.monotonic() - surveyed > _SURVEY_SECONDS:
                 surveyed = time.monotonic()
-                self._count_files()
+                self._count_files(processes)
                 if self._stops_idle and self._only_waits(processes):
                     os.killpg(group, signal.SIGKILL)
-        self._count_files()
+        self._count_files([])
         parts = self._parts + Counter({"files in /tmp": self._files_kb})
         megabytes = {name: round(size / 1024) for name, size in parts.most_common() if size > 1024}
         return Peak(-(-(self._mapped_kb + self._files_kb) // 1024), self._threads, megabytes)
@@ -94,10 +94,14 @@ class Watch:
         if weight > self._weight * _GROWTH and (parts := _parts_of(processes)):
             self._weight, self._parts = weight, parts
 
-    def _count_files(self) -> None:
+    def _count_files(self, processes: list[_Process]) -> None:
+        """With those that are open and have no name, as tempfile makes them."""
         if self._accounting.holds_tmp:
             with suppress(OSError):  # one has just gone
-                size = sum(path.lstat().st_size for path in self._temporary.rglob("*"))
+                held = (it.stat() for each in processes for it in (each.folder / "fd").iterdir())
+                files = [each for each in held if not each.st_nlink]
+                files += (path.lstat() for path in self._temporary.rglob("*"))
+                size = sum({each.st_ino: each.st_size for each in files}.values())
                 self._files_kb = max(self._files_kb, size // 1024)
 
     def _only_waits(self, processes: list[_Process]) -> bool:
@@ -131,7 +135,8 @@ def _processes(group: int) -> list[_Process]:
 
 
 def _is_bystander(folder: Path) -> bool:
-    return f"{BYSTANDER}=".encode() in (folder / "environ").read_bytes()
+    environment = (folder / "environ").read_bytes()  # empty as a process starts or ends
+    return not environment or f"{BYSTANDER}=".encode() in environment
 
 
 def _parts_of(processes: list[_Process]) -> Counter[str]:

@@ -54,7 +54,7 @@ def make_wheel(folder, *link):
 def folder(cli, tmp_path_factory):
     folder = tmp_path_factory.mktemp("bundle")
     assert cli("render", "--profile", "manylinux_2_17", "-o", folder).returncode == 0
-    return write_tree(folder, {"app.py": SCRIPT, "data/model.txt": "weights"})
+    return write_tree(folder, {"app.py": SCRIPT, "data/model.txt": "weights", "data/1e3": ""})
 
 
 @pytest.fixture(scope="module")
@@ -128,6 +128,7 @@ def test_the_bom_names_every_file_with_its_hash_and_what_dlopen_needs(bundle):
     assert listed == {f"/{path.relative_to(folder / 'root')}" for path in staged}
     assert {"ld-linux-x86-64.so.2", "libc.so.6", "librt.so.1", "libnss_files.so.2"} <= from_occlum
     assert "/python/lib/libgcc_s.so.1" in listed
+    assert 'name: "1e3"' in (folder / "bom.yaml").read_text()  # or copy_bom would read a number
 
 
 def test_another_home_gives_the_same_image_and_occlum_is_given_it(

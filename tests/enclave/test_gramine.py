@@ -17,16 +17,17 @@ pytestmark = pytest.mark.toolchain
 
 ODD = '{{ 7 * 7 }} {% raw %} {# "é😀\\\n$x;y(1)'
 SCRIPT = """
-    import json, mmap, os, socket, ssl, sys, time
+    import json, mmap, os, socket, ssl, sys, tempfile, time
 
     def never_called():
         import multiprocessing  # not getrusage
 
     untouched = mmap.mmap(-1, 200 << 20)
     with open("model.bin", "wb") as model:
-        model.truncate(100 << 20)
+        model.truncate(60 << 20)
+    (nameless := tempfile.TemporaryFile()).truncate(40 << 20)
     child = os.fork()
-    until = time.monotonic() + 1
+    until = time.monotonic() + 3
     while time.monotonic() < until:
         time.sleep(0.01)
     if not child:
@@ -85,6 +86,13 @@ def test_its_libc_runs_on_the_profiles_cpu_and_the_folder_passes_the_audit(cli, 
     assert result.returncode == 0, result.stdout
 
 
+def test_a_wheel_for_a_newer_glibc_than_the_images_is_refused(cli, tmp_path):
+    wheel = indexes.wheel(tmp_path, "demo", tag="py3-none-manylinux_2_36_x86_64")
+    result = cli("bundle", wheel, "--profile", "gramine", cwd=tmp_path)
+    assert result.returncode != 0
+    assert "2.34" in result.stderr
+
+
 def test_nothing_is_insecure(made):
     settings = made.manifest | {"sgx": made.manifest["sgx"] | {"trusted_files": []}}
     assert [word for word in ("insecure", "allow", "untrusted") if word in str(settings)] == []
@@ -131,7 +139,7 @@ def test_the_summary_is_quiet_and_ends_with_the_next_command(made):
     assert started == "started _my_job in bundle"
     assert len(summary) <= 9
     assert f"-v lists the warnings, {len(made.record['findings'])} about Python" in summary[1]
-    assert summary[-2].endswith("_my_job.manifest && gramine-direct _my_job")
+    assert summary[-1].endswith("_my_job.manifest && gramine-direct _my_job")
 
 
 def test_a_bundle_that_has_run_is_replaced_and_v_lists_the_warnings(cli, made, pure_wheel):

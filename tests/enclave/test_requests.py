@@ -45,6 +45,14 @@ def test_what_cannot_be_copied(refusal, tmp_path, make):
     assert "odd is neither a file nor a folder" in refusal("gramine", includes=[tmp_path / "data"])
 
 
+def test_a_folder_that_occlum_cannot_build_in_is_refused_before_the_work(cli, tmp_path, pure_wheel):
+    for name in Occlum.programs:
+        (tmp_path / name).touch(0o755)
+    env = {"PATH": tmp_path, "BUILDKIT_HOME": tmp_path / "home"}
+    result = cli("bundle", pure_wheel, "--offline", "--run", "-o", tmp_path / "a b", env=env)
+    assert (result.returncode, "cannot work in" in result.stderr) == (2, True)
+
+
 def test_an_argument_that_no_manifest_can_hold(refusal):
     assert "not text in UTF-8" in refusal("gramine", arguments=[os.fsdecode(b"\xff")])
 
@@ -100,7 +108,7 @@ def test_what_gramine_lacks(feature, lacking):
 
 def test_an_enclave_on_the_terminal_ends_at_its_limit_with_all_that_it_started():
     reading, writing = os.pipe()
-    command = ["sh", "-c", "sleep 600; :"]
+    command = ["sh", "-c", "(trap '' TERM; sleep 600); :"]
     assert process.run_attached(command, env=os.environ, pass_fds=[writing], timeout=2).timed_out
     os.close(writing)
     with os.fdopen(reading) as held_by_sleep:

@@ -13,6 +13,7 @@ pytestmark = pytest.mark.toolchain
 
 FILES = {
     "serve.py": """
+        print("starting")
         import http.server, mmap, sys
 
         class Handler(http.server.BaseHTTPRequestHandler):
@@ -28,7 +29,7 @@ FILES = {
         server.serve_forever()
     """,
     "ask.py": """
-        import mmap, sys, time, urllib.error, urllib.request
+        import mmap, os, sys, time, urllib.error, urllib.request
 
         of_the_client = mmap.mmap(-1, 2000 << 20)
         while True:
@@ -39,7 +40,7 @@ FILES = {
                 time.sleep(0.1)
         time.sleep(1)
         print("the answer is", answer)
-        sys.exit(answer != sys.argv[2])
+        sys.exit(answer != (sys.argv[2:] or [os.environ["ANSWER"]])[0])
     """,
 }
 
@@ -80,12 +81,13 @@ def test_so_it_is_in_the_weaker_check(bundle, port):
 
 def test_run_holds_the_real_service_to_the_test_command_too(bundle, port, gramine_stand_in):
     wrong = gramine_stand_in(f"sed s/42/41/ root/app/main.py | exec {sys.executable} - {port}")
-    options = ("--profile", "gramine", "--include", "ask.py", "--run")
-    result = bundle(*options, "--test-command", f"python /app/ask.py {port} 42", env=wrong)
+    options = ("--profile", "gramine", "--include", "ask.py", "--env", "ANSWER=42", "--run")
+    result = bundle(*options, "--test-command", f"python /app/ask.py {port}", env=wrong)
     assert result.returncode == 1
     assert "test: Passed" in result.stdout
     assert "The test command failed under gramine-direct" in result.stderr
     assert "the answer is 41" in result.stderr
+    assert "KeyError" not in result.stderr
 
 
 def test_a_service_cannot_pass_by_files_that_only_its_test_has(bundle, tmp_path, port):
@@ -100,7 +102,7 @@ def test_a_service_cannot_pass_by_files_that_only_its_test_has(bundle, tmp_path,
 def test_one_with_no_test_command_is_told_so(bundle, port):
     result = bundle()
     assert result.returncode == 1
-    assert f"only waits for requests on port {port}, so it was stopped:\nserving" in result.stderr
+    assert f"only waits for requests on port {port}, so it was stopped:\nstarting" in result.stderr
     assert "--test-command" in result.stderr
 
 
@@ -108,4 +110,20 @@ def test_the_time_limit_shows_the_output(bundle):
     result = bundle("--timeout", "10", "--test-command", "python ask.py 1 42")
     assert result.returncode == 1
     assert "did not end within 10 seconds" in result.stderr
-    assert "serving" in result.stderr
+    assert "starting" in result.stderr
+
+
+def test_a_script_that_fails_after_a_quick_test_command_still_fails(bundle, tmp_path):
+    write_tree(tmp_path, {"serve.py": "import time; time.sleep(2); raise SystemExit('broken')"})
+    opens = """python -c 'import sys; open(sys.argv[1][7:])' --data={project}/ask.py"""
+    result = bundle("--test-command", opens)
+    assert result.returncode == 1
+    assert "The script failed" in result.stderr
+    assert "broken" in result.stderr
+
+
+def test_a_script_that_ends_without_serving_is_not_waited_for(bundle, tmp_path):
+    write_tree(tmp_path, {"serve.py": "app = None"})
+    result = bundle("--test-command", "python ask.py 1 42")
+    assert result.returncode == 1
+    assert "The script has ended, and the test command still waits" in result.stderr

@@ -23,8 +23,9 @@ RELEASES = {
     "xgboost": "xgboost==3.2.0",
     "lightgbm": "lightgbm==4.7.0",
 }
-# The simulation refuses a write with another errno, and cannot part a child from its parent.
+# The simulation's image is wholly read-only, and it cannot part a child from its parent.
 KNOWN_DIFFERENCES = {
+    "a folder beside the script": (None, "EROFS"),
     "write beside the script": ("EACCES", "EROFS"),
     "change the script": ("EACCES", "EROFS"),
     "a child shares /tmp": (False, True),
@@ -110,7 +111,9 @@ def test_occlums_programs_take_the_catboost_bundle(cli, build, tmp_path):
         settings = f'extends = "occlum"\nlibc.sdk = "{write_occlum_sdk(tmp_path / "sdk")}"'
         profile = write_tree(tmp_path, {"own.toml": settings}) / "own.toml"
     wheel = build(RELEASES["catboost"], "occlum")["path"]
-    result = cli("bundle", wheel, "--profile", profile, "--threads", "2", "-o", tmp_path)
+    odd = write_tree(tmp_path / "data", dict.fromkeys(["1e3", "0o17", "a: b", "é #", "null"], ""))
+    options = ("--profile", profile, "--threads", "2", "--include", odd, "-o", tmp_path)
+    result = cli("bundle", wheel, *options)
     assert result.returncode == 0, result.stderr
     print(result.stdout)
     folder = tmp_path / "bundle"

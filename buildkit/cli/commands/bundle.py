@@ -78,12 +78,12 @@ def command(
 ) -> None:
     """Make an Occlum or Gramine image of wheels and a script."""
     from buildkit.enclave import bundle_wheels, run_instance
-    from buildkit.enclave.request import libos_for, require_installed
+    from buildkit.enclave.request import bundle_folder, check_runnable, is_installed, libos_for
     from buildkit.targets.loading import load_profile
 
     target = load_profile(profile)
     if run:
-        require_installed(libos_for(target))
+        check_runnable(libos_for(target), bundle_folder(output))
     switches = {"offline": offline, "require_sandbox": require_sandbox, "verbose": verbose}
     with reporting_context(**switches) as context:
         bundle = bundle_wheels(
@@ -106,6 +106,10 @@ def command(
             upgrade=upgrade,
             context=context,
         )
+        if is_installed(libos := libos_for(target)) and not run:
+            context.note(
+                f"{libos.title} is installed here: add --run to build and run the enclave."
+            )
     if output_format is options.Format.JSON:
         print_json(**bundle.to_json())
     else:

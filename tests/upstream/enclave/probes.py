@@ -179,6 +179,7 @@ PROBES = {
     "disk_usage": lambda: shutil.disk_usage("/tmp").free > 0,
     "write in the working folder": lambda: Path("written").write_text("x"),
     "write beside the script": lambda: Path(__file__).with_name("beside").write_text("x"),
+    "a folder beside the script": lambda: Path(__file__).with_name("folder").mkdir(),
     "change the script": lambda: os.close(os.open(__file__, os.O_WRONLY)),
     "a mapped write reaches the file": mapped_write_reaches_file,
     "mmap.resize": lambda: mmap.mmap(-1, 4096, mmap.MAP_PRIVATE).resize(8192),
