@@ -1,6 +1,8 @@
 # Every call of rustc comes through here, since whatever Cargo's own settings say about flags, a
 # project's .cargo/config.toml or a backend's RUSTFLAGS would replace.
 
+[ -z "${BUILDKIT_SLOT-}" ] || exec "$BUILDKIT_SLOT" "$0" "$@"
+
 # Whether the caller of the build asked for this, and not the project.
 is_wanted() {
     case $1 in *=native) return 1 ;; esac

@@ -1,8 +1,9 @@
-"""Several targets in one run. They take turns, so each has the whole job budget."""
+"""Several targets in one run. Each profile's Pythons take turns, since they share a workspace."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Generic, TypeVar, cast
 
@@ -12,6 +13,7 @@ from buildkit.builder.plan import Plan, Workspace
 from buildkit.builder.planning import on_usable_python
 from buildkit.builder.record.lockfile import with_ledger
 from buildkit.builder.smoke import run_test
+from buildkit.builder.speed.overlapping import overlapped
 from buildkit.builder.speed.timing import Stopwatch, Timing
 from buildkit.core.context import Context
 from buildkit.core.errors import BuildkitError, InputError, from_os_error
@@ -57,8 +59,13 @@ def run_one(context: Context, plan: Plan, output: Output[Result], folder: Path) 
 
 
 def run_each(
-    context: Context, plans: Sequence[Plan], output: Output[Result], folder: Path
-) -> Iterator[Outcome[Result]]:
+    context: Context,
+    plans: Sequence[Plan],
+    output: Output[Result],
+    folder: Path,
+    *,
+    overlap: bool = False,
+) -> Generator[Outcome[Result], None, None]:
     """Results for different profiles can have the same name, so each profile gets a folder."""
     profiles = {plan.profile.name: plan.profile for plan in plans}
     for plan in plans:
@@ -67,15 +74,29 @@ def run_each(
         with_ledger(context, plan)  # a lock file that lacks one of them is refused at once
     # All at once, since a new folder in the project would count as a change to its source.
     folders = {it: output_folder(folder / it if len(profiles) > 1 else folder) for it in profiles}
-    wheels: list[BuiltWheel] = []
-    for number, plan in enumerate(plans, 1):
-        if len(plans) > 1:
-            target = f"{plan.profile.name}, Python {plan.python}"
-            context.note(f"Target {number} of {len(plans)}: {target}")
-        outcome = _attempt(context, plan, output, folders[plan.profile.name], wheels)
-        if isinstance(outcome.result, BuiltWheel):
-            wheels.append(outcome.result)
-        yield outcome
+
+    def in_turn(some: Iterable[Plan], context: Context) -> Iterator[Outcome[Result]]:
+        wheels: list[BuiltWheel] = []
+        for plan in some:
+            if len(plans) > 1:
+                target = f"{plan.profile.name}, Python {plan.python}"
+                context.note(f"Target {plans.index(plan) + 1} of {len(plans)}: {target}")
+            outcome = _attempt(context, plan, output, folders[plan.profile.name], wheels)
+            if isinstance(outcome.result, BuiltWheel):
+                wheels.append(outcome.result)
+            yield outcome
+
+    if overlap and len(profiles) > 1 and all(map(_can_share_jobs, plans)):
+        groups = ([plan for plan in plans if plan.profile.name == name] for name in profiles)
+        works = [partial(in_turn, group) for group in groups]
+        yield from overlapped(context, works, min(plan.jobs for plan in plans))
+    else:
+        yield from in_turn(plans, context)
+
+
+def _can_share_jobs(plan: Plan) -> bool:
+    """nvcc waits for no slot, and distcc has slots of its own."""
+    return plan.jobs > 1 and not plan.cuda and not plan.servers.workers
 
 
 def _attempt(
@@ -120,7 +141,7 @@ def _test_again(context: Context, plan: Plan, built: BuiltWheel) -> BuiltWheel:
             refuse_damage(context, contents=True)
         report = json.loads(built.report.read_bytes())
         report["further_tests"] = [*report.get("further_tests", ()), test.to_json()]
-        with replacing(built.report) as partial:
-            write_report(partial, report)
+        with replacing(built.report) as unfinished:
+            write_report(unfinished, report)
     timing = Timing(steps=stopwatch.steps())
     return replace(built, plan=plan, test=test, log=log, reused=True, timing=timing)

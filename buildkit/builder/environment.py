@@ -170,6 +170,7 @@ def _runner(context: Context, plan: Plan, workspace: Workspace, toolchain: Toolc
         SOURCE_DATE_EPOCH=str(plan.epoch),
         TZ="UTC",
     )
+    env |= {"BUILDKIT_SLOT": str(context.job_slot)} if context.job_slot else {}
     # Projects may download while they configure.
     env |= {} if context.offline else network.environment(context)
     original = local if (local := plan.source.local) and local.is_dir() else workspace.tree

@@ -2,6 +2,7 @@
 
 import runpy
 import shlex
+import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,6 +13,8 @@ from buildkit.core.data import data_folder
 from buildkit.core.errors import BuildkitError, InputError
 from buildkit.core.files import read_text, write_script
 from buildkit.toolchain.toolchain import Toolchain
+
+_LOADING = threading.Lock()  # runpy borrows sys.modules and sys.argv
 
 
 @dataclass(frozen=True)
@@ -72,7 +75,8 @@ def call_hook(plan: Plan, name: str, *arguments: object) -> Any:
     if not (file := plan.recipe.hooks):
         return None
     try:
-        hook = runpy.run_path(str(file)).get(name)
+        with _LOADING:
+            hook = runpy.run_path(str(file)).get(name)
         return hook(*arguments) if hook else None
     except (BuildkitError, OSError):
         raise

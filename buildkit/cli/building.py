@@ -1,6 +1,7 @@
 """What the commands wheel and build share: running the plans, and printing what became of them."""
 
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -33,8 +34,11 @@ def run_builds(
 
     outcomes: list[Outcome[Any]] = []
     try:
-        with request.planned() as (context, plans):
-            for outcome in () if dry_run else run_each(context, plans, output, folder):
+        with (
+            request.planned() as (context, plans),
+            closing(run_each(context, plans, output, folder, overlap=True)) as running,
+        ):
+            for outcome in () if dry_run else running:
                 if isinstance(outcome.result, BuildkitError):
                     if len(plans) == 1:
                         raise outcome.result

@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
@@ -51,6 +52,8 @@ class Context:
     """Fail where namespaces are forbidden, in place of the weaker check."""
     verbose: bool = field(default=False, kw_only=True)
     """Tell the listener of every line that goes into the log."""
+    job_slot: Path | None = field(default=None, kw_only=True, repr=False)
+    """Runs a compiler within the jobs that several builds share."""
     ledger: Ledger = field(default_factory=Ledger, compare=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -103,7 +106,8 @@ class Context:
         return path
 
     def new_log(self, name: str) -> Path:
-        return self.folder("logs") / f"{name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.log"
+        moment = time.strftime("%Y%m%d-%H%M%S")
+        return self.folder("logs") / f"{name}-{moment}-{threading.get_native_id()}.log"
 
     @contextmanager
     def scratch(self) -> Iterator[Path]:
@@ -120,7 +124,7 @@ class Context:
         """Exclude other processes. The kernel frees the lock if its holder is killed."""
         with self.lock_if_free(name) as free:
             if not free:
-                self.note(f"Waiting for another buildkit process that is using {name}")
+                self.note(f"Waiting for another build or command that is using {name}")
             with nullcontext() if free else self._file_lock(name):
                 yield
 

@@ -1,11 +1,13 @@
 """Interrupting, resuming and overlapping real builds."""
 
+import json
 import os
 import pty
 import signal
 import subprocess
 import sys
 from contextlib import suppress
+from itertools import accumulate
 
 import pytest
 
@@ -33,8 +35,8 @@ def gated(tmp_path):
     (tmp_path / "go").touch()
 
 
-def start(folder, **options):
-    command = ["wheel", "project", "--profile", "manylinux_2_17", "--no-test"]
+def start(folder, *more, **options):
+    command = ["wheel", "project", "--profile", "manylinux_2_17", "--no-test", *more]
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options
     return subprocess.Popen([sys.executable, "-m", "buildkit", *command], cwd=folder, **options)
 
@@ -81,3 +83,47 @@ def test_a_terminal_gets_a_bar_with_an_estimate(gated):
     assert build.returncode == 0, shown
     assert "━" in shown
     assert shown.rpartition("/4")[2].partition("\r")[0].count(":") == 4  # elapsed and remaining
+
+
+def test_ctrl_c_stops_the_builds_of_all_profiles(gated):
+    (gated / "project/wait.sh").write_text(f"echo $$ >> {gated}/pids; exec sleep 600")
+    (pids := gated / "pids").touch()
+    with start(gated, "--profile", "manylinux_2_28", "--profile", "occlum", "-j", "2") as build:
+        wait_until(lambda: len(pids.read_text().split()) == 2, 600)
+        build.send_signal(signal.SIGINT)
+        assert "Traceback" not in build.communicate(timeout=120)[1]
+    assert build.returncode == 130
+    assert len(pids.read_text().split()) == 2
+    wait_until(lambda: not any(is_running(int(each)) for each in pids.read_text().split()))
+
+
+def test_profiles_are_built_side_by_side_within_the_jobs(cli, tmp_path):
+    """Each compile job notes its start and its end, once both builds have begun to compile."""
+    steps = """
+        add_custom_target(meet sh ${CMAKE_SOURCE_DIR}/meet.sh)
+        add_library(more OBJECT a.c b.c c.c)
+        add_dependencies(more meet)
+        target_compile_options(more PRIVATE "SHELL:-wrapper sh,${CMAKE_SOURCE_DIR}/note.sh")
+        set_property(TARGET more PROPERTY C_COMPILER_LAUNCHER env BUILDKIT_UNCACHED=1)
+    """
+    files = {
+        "CMakeLists.txt": C_PROJECT["CMakeLists.txt"] + steps,
+        "meet.sh": f"""
+            echo >> {tmp_path}/met
+            timeout 300 sh -c 'until [ $(wc -l < {tmp_path}/met) -gt 1 ]; do sleep 0.1; done'
+        """,
+        "note.sh": f'echo 1 >> {tmp_path}/jobs; sleep 0.2; "$@"; echo -1 >> {tmp_path}/jobs',
+    }
+    project = write_tree(
+        tmp_path / "project", C_PROJECT | files | dict.fromkeys(["a.c", "b.c", "c.c"], "")
+    )
+    profiles = ("--profile", "manylinux_2_17", "--profile", "manylinux_2_28")
+    result = cli("wheel", project, *profiles, "-j", "2", "--format", "json", cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert max(accumulate(map(int, (tmp_path / "jobs").read_text().split()))) == 2
+
+    wheels = json.loads(result.stdout)["wheels"]
+    assert [each["plan"]["profile"] for each in wheels] == list(profiles[1::2])
+    assert wheels[0]["log"] != wheels[1]["log"]
+    told = result.stderr.split("Target 2 of 2")
+    assert [part.count("Repairing and auditing") for part in told] == [1, 1]
