@@ -8,7 +8,7 @@ import pytest
 from buildkit import InputError, plan_wheel
 from tests.support import servers
 from tests.support.builds import OLD_GLIBC, build, forget_compiled
-from tests.support.projects import C_PROJECT, CONAN_DEPENDENCY, write_tree
+from tests.support.projects import C_PROJECT, CONAN_DEPENDENCY, write_recipe, write_tree
 
 pytestmark = pytest.mark.toolchain
 
@@ -61,6 +61,24 @@ def test_a_distcc_worker_gives_the_same_wheel(cli, tmp_path, family):
     )
     assert "warning" not in remote["stderr"]
     assert build(cli, *target, *options, "--verify-reproducible")["sha256"] == remote["sha256"]
+
+
+@pytest.mark.parametrize(("family", "leaves"), [("gcc", True), ("clang", False)])
+def test_a_worker_and_a_precompiled_header(cli, tmp_path, family, leaves):
+    cmake = C_PROJECT["CMakeLists.txt"].replace("tiny.c", "tiny.cpp") + "enable_language(CXX)\n"
+    source = f'extern "C" int answer() {{ return std::string("{tmp_path}").size(); }}'
+    group = '{ targets = ["tiny"], like = "tiny", headers = ["string"] }'
+    tuning = {"tuning.toml": f'versions = ["@VERSION@"]\nprecompiled = [{group}]'}
+    env = write_recipe(tmp_path, C_PROJECT | {"CMakeLists.txt": cmake, "tiny.cpp": source}, tuning)
+    write_tree(tmp_path, {"p.toml": f'extends = "manylinux_2_17"\ncompiler.family = "{family}"'})
+    target = (tmp_path / "recipe", "--profile", tmp_path / "p.toml")
+    options = ("--no-test", "-o", tmp_path)
+    with worker(cli, tmp_path / "worker", *target) as distccd:
+        remote = build(cli, *target, *options, "--distcc", f"{distccd.address}/8", env=env)
+    assert ("/tiny.cpp" in distccd.log.read_text()) == leaves
+    assert "warning" not in remote["stderr"]
+    here = build(cli, *target, *options, "--verify-reproducible", env=env)
+    assert here["sha256"] == remote["sha256"]
 
 
 def test_a_worker_with_another_compiler_is_left_out(cli, tmp_path):

@@ -19,6 +19,11 @@ from buildkit.toolchain.compilers import Compilers, get_compilers
 
 _TRIAL_SECONDS = 10
 _PREFIX_COMMAND = "buildkit-distcc"
+# With ccache's -fpch-preprocess, a worker would get the name of a precompiled header, not its text.
+_PREFIX_SCRIPT = """compiler=$1; shift
+for argument; do shift; [ "$argument" = -fpch-preprocess ] || set -- "$@" "$argument"; done
+exec {distcc}/"${{compiler##*/}}" "$@"
+"""
 
 
 @dataclass(frozen=True)
@@ -77,7 +82,7 @@ def distributed(runner: Runner, plan: Plan, workspace: Workspace, compilers: Com
         )
     if not sound:
         return runner
-    script = f'compiler=$1; shift\nexec {shlex.join([distcc, str(named)])}/"${{compiler##*/}}" "$@"'
+    script = _PREFIX_SCRIPT.format(distcc=shlex.join([distcc, str(named)]))
     _write_script(workspace.folder / "bin" / _PREFIX_COMMAND, script)
     local = f"--localslots={plan.jobs} --localslots_cpp={2 * plan.jobs} localhost/{plan.jobs}"
     settings = {
