@@ -1,8 +1,9 @@
 """A project's PEP 517 backend, run through our runner and failing with our errors."""
 
+import threading
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import build
@@ -11,6 +12,8 @@ from buildkit.builder.runner import Runner
 from buildkit.builder.settings import ConfigSettings
 from buildkit.core.errors import BuildFailedError, BuildkitError, InputError
 from buildkit.core.redaction import redact
+
+_CATCHING = threading.Lock()  # Python catches the warnings of all threads in one place
 
 
 def with_settings(ours: ConfigSettings, users: ConfigSettings) -> ConfigSettings:
@@ -29,10 +32,12 @@ def backend_of(
     def run(
         cmd: Sequence[str], cwd: str | None = None, extra_environ: Mapping[str, str] | None = None
     ) -> None:
+        after_hook.close()
         runner.with_env(extra_environ or {}).run(step, cmd, project)
+        after_hook.enter_context(_warnings_into(runner.log))
 
     try:
-        with _warnings_into(runner.log):
+        with ExitStack() as after_hook:
             yield build.ProjectBuilder(project, str(python), run)
     except build.BuildException as error:
         raise InputError(str(error), "Correct the project's pyproject.toml.") from error
@@ -47,7 +52,7 @@ def backend_of(
 @contextmanager
 def _warnings_into(log: Path) -> Iterator[None]:
     """A backend's warnings are raised again in our process, which would print them."""
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    with _CATCHING, warnings.catch_warnings(record=True, action="always") as caught:
         yield
     with log.open("a", encoding="utf-8") as file:
         file.writelines(redact(f"Warning: {each.message}\n") for each in caught)

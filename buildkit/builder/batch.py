@@ -13,7 +13,7 @@ from buildkit.builder.plan import Plan, Workspace
 from buildkit.builder.planning import on_usable_python
 from buildkit.builder.record.lockfile import with_ledger
 from buildkit.builder.smoke import run_test
-from buildkit.builder.speed.overlapping import overlapped
+from buildkit.builder.speed.overlapping import has_job_slots, overlapped
 from buildkit.builder.speed.timing import Stopwatch, Timing
 from buildkit.core.context import Context
 from buildkit.core.errors import BuildkitError, InputError, from_os_error
@@ -86,7 +86,7 @@ def run_each(
                 wheels.append(outcome.result)
             yield outcome
 
-    if overlap and len(profiles) > 1 and all(map(_can_share_jobs, plans)):
+    if overlap and len(profiles) > 1 and all(map(_can_share_jobs, plans)) and has_job_slots():
         groups = ([plan for plan in plans if plan.profile.name == name] for name in profiles)
         works = [partial(in_turn, group) for group in groups]
         yield from overlapped(context, works, min(plan.jobs for plan in plans))

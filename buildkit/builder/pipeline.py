@@ -33,7 +33,7 @@ from buildkit.builder.speed import reuse
 from buildkit.builder.speed.ccache import compiler_cache
 from buildkit.builder.speed.staleness import forget_stale
 from buildkit.builder.speed.timing import Stopwatch, Timing, ninja_history, target_seconds
-from buildkit.builder.speed.tuner import share_tools
+from buildkit.builder.speed.tuner import blaming_tuning, one_maker_of_tools, share_tools
 from buildkit.core.context import Context
 from buildkit.core.events import without_repeats
 from buildkit.core.files import file_digest, output_folder, remove_tree
@@ -125,17 +125,19 @@ def _build(context: Context, plan: Plan, workspace: Workspace, project: Project)
     forget_stale(context, plan, workspace)
     history, unrepaired = ninja_history(workspace.build), workspace.empty("built")
     with (
+        one_maker_of_tools(context, plan),
         compiler_cache(plan, workspace, environment) as ccache,
+        blaming_tuning(plan),
         blaming_downloads(context, plan.recipe.name, workspace.log),
     ):
         job = Job(plan, workspace, project, environment, ccache.runner)
         compiled = compile_for_target(driver, job, unrepaired)
-    refuse_own_headers(plan, workspace)
+        refuse_own_headers(plan, workspace)
+        share_tools(context, plan, workspace)
     wheel = only_wheel(unrepaired, workspace.log)
     warnings = [*dropped_extensions(wheel, workspace.log), *unpinned_downloads(plan, workspace)]
     if plan.cuda:
         check_gpu_code(wheel, plan.cuda.compute, required=plan.requires_gpu_code)
-    share_tools(context, plan, workspace)
     timing = Timing(targets=target_seconds(workspace.build, history), cache=ccache.counts())
 
     # 4 to 6. Repair, the record of what is inside, and the audit.

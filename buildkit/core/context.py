@@ -5,11 +5,11 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from hashlib import sha256
+from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from buildkit.core import cache, moving
 from buildkit.core.errors import InputError, UnavailableError
@@ -18,10 +18,8 @@ from buildkit.core.files import expand_home, remove_tree
 from buildkit.core.inputs import Input, Kind, Ledger
 from buildkit.core.redaction import redact
 
-if TYPE_CHECKING:
-    from filelock import BaseFileLock
-
 SCRATCH_PREFIX = "buildkit-scratch-"
+_LOCK_POLL_SECONDS = 0.05
 _NO_HOME = Path("/nonexistent/buildkit")  # not an error yet, since many commands need no cache
 
 
@@ -122,28 +120,32 @@ class Context:
     @contextmanager
     def lock(self, name: str) -> Iterator[None]:
         """Exclude other processes. The kernel frees the lock if its holder is killed."""
-        with self.lock_if_free(name) as free:
-            if not free:
+        from buildkit.core.process import heed_interrupt
+
+        for attempt in count():
+            with self.lock_if_free(name) as free:
+                if free:
+                    yield
+                    return
+            if not attempt:
                 self.note(f"Waiting for another build or command that is using {name}")
-            with nullcontext() if free else self._file_lock(name):
-                yield
+            time.sleep(_LOCK_POLL_SECONDS)
+            heed_interrupt()
 
     @contextmanager
     def lock_if_free(self, name: str) -> Iterator[bool]:
         """Like `lock`, but yields False at once if another process holds it."""
+        from filelock import FileLock
+
+        lock = FileLock(self.folder("locks") / f"{name}.lock")
         with ExitStack() as stack:
             try:
-                stack.enter_context(self._file_lock(name).acquire(blocking=False))
+                stack.enter_context(lock.acquire(blocking=False))
             except TimeoutError:
                 free = False
             else:
                 free = True
             yield free
-
-    def _file_lock(self, name: str) -> "BaseFileLock":
-        from filelock import FileLock
-
-        return FileLock(self.folder("locks") / f"{name}.lock")
 
     def cached(self, kind: str, name: str, fill: Callable[[Path], Iterable[Input] | None]) -> Path:
         """The cache folder `kind/name`, which `fill` populates the first time.

@@ -117,6 +117,25 @@ def test_a_variable_drops_only_what_depends_on_the_link(cli, tmp_path):
     assert "tuned: yes, but without 'only', 'omit', 'tools'" in summary
 
 
+def test_a_variable_that_breaks_a_batch_is_told_of_no_tuning(cli, tmp_path):
+    cmake = "if(MORE)\ntarget_sources(parts PRIVATE d.cpp e.cpp)\nendif()"
+    project = PROJECT | dict.fromkeys(["d.cpp", "e.cpp"], "static int twice() { return 2; }")
+    project["CMakeLists.txt"] += cmake
+    tuning = 'versions = ["@VERSION@"]\nunity = [{ targets = ["parts"], batch = 9 }]'
+    options = {"env": write_recipe(tmp_path, project, {"tuning.toml": tuning}), "cwd": tmp_path}
+    result = cli("wheel", "recipe", *OLD_GLIBC, "--no-test", "-DMORE=ON", **options)
+    assert (result.returncode, "Try --no-tuning" in result.stderr) == (4, True)
+
+
+def test_profiles_side_by_side_build_the_tools_once(cli, tmp_path):
+    project = PROJECT | {"plain.c": f'const char* unseen = "{tmp_path}";'}
+    options = {"env": write_recipe(tmp_path, project, {"tuning.toml": TUNING}), "cwd": tmp_path}
+    targets = (*OLD_GLIBC, "--profile", "manylinux_2_28", "-j2")
+    result = cli("wheel", "recipe", *targets, "--no-test", "--format", "json", **options)
+    wheels = json.loads(result.stdout)["wheels"]
+    assert sorted("generator.cpp" in compiled(each) for each in wheels) == [False, True]
+
+
 def test_named_batches_start_in_their_order_and_before_the_rest(cli, tmp_path):
     batches = '[["vendored.cpp"], ["c.cpp"], ["parts/a.cpp", "absent.cpp"]]'
     tuning = f'versions = ["@VERSION@"]\nunity = [{{ targets = ["parts"], batches = {batches} }}]'

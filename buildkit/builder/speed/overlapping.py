@@ -1,6 +1,6 @@
 """Builds side by side within one number of jobs, told of as if they ran in turn."""
 
-import os
+import shutil
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -35,29 +35,42 @@ def overlapped(context: Context, works: Sequence[Work[Result]], jobs: int) -> It
         finally:
             queue.put(None)
 
-    with (
-        _job_slots(context, jobs) as slot,
-        # The threads catch warnings out of order, and would not restore what they found.
-        warnings.catch_warnings(record=True),
-        process.interrupting(ThreadPoolExecutor(max(2, jobs // 2))) as pool,
-    ):
-        futures = [pool.submit(carry_out, *each) for each in zip(works, queues, strict=True)]
-        for future, queue in zip(futures, queues, strict=True):
-            while (item := queue.get()) is not None:
-                if isinstance(item, Event):
-                    context.emit(item)
-                else:
-                    yield item
-            future.result()
+    def tell(item: Event | Result) -> Iterator[Result]:
+        if isinstance(item, Event):
+            context.emit(item)
+        else:
+            yield item
+
+    try:
+        with (
+            job_slots(context, jobs) as slot,
+            # The threads catch warnings out of order, and would not restore what they found.
+            warnings.catch_warnings(record=True),
+            process.interrupting(ThreadPoolExecutor(max(2, jobs // 2))) as pool,
+        ):
+            futures = [pool.submit(carry_out, *each) for each in zip(works, queues, strict=True)]
+            for future, queue in zip(futures, queues, strict=True):
+                while (item := queue.get()) is not None:
+                    yield from tell(item)
+                future.result()
+    except KeyboardInterrupt:  # a later one may have ended already
+        for queue in queues:
+            while not queue.empty() and (item := queue.get()) is not None:
+                yield from tell(item)
+        raise
+
+
+def has_job_slots() -> bool:
+    return shutil.which("flock") is not None
 
 
 @contextmanager
-def _job_slots(context: Context, jobs: int) -> Iterator[Path]:
+def job_slots(context: Context, jobs: int) -> Iterator[Path]:
     """Make's own jobserver would not do: few backends heed it, and an older make refuses it."""
     with context.scratch() as folder:
         script = folder / "in-a-slot.sh"
         write_script(script, read_text(data_folder("toolchains") / script.name))
-        os.mkfifo(folder / "free")
-        with (folder / "free").open("r+b", buffering=0) as free:
-            free.write(b"\n" * jobs)
-            yield script
+        (folder / "flock").symlink_to(str(shutil.which("flock")))
+        for number in range(jobs):
+            (folder / f"job-{number}").touch()
+        yield script

@@ -2,14 +2,15 @@
 
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from buildkit.builder.plan import Plan, Workspace
 from buildkit.core import cache
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.data import data_folder
-from buildkit.core.errors import InputError
+from buildkit.core.errors import BuildFailedError, InputError
 from buildkit.core.files import file_digest, read_text, write_if_changed
 from buildkit.recipe.catalog import RECIPE_FILE
 from buildkit.recipe.tuning import CUDA_TUNING_FILE
@@ -30,8 +31,22 @@ def write_tuning(context: Context, plan: Plan, workspace: Workspace) -> Path:
     shared = None if compiles_own else shared_tools(context, plan)
     context.ledger.entries.update([shared] if shared else [])
     values = {"tuning": plan.tuning, "shared": shared, "own_tools": _OWN_TOOLS, "regex": _regex}
-    as_tested = not (plan.user_defines or plan.profile.has_flags)
-    return write_template(folder / "tuning.cmake", {**values, "as_tested": as_tested})
+    return write_template(folder / "tuning.cmake", {**values, "as_tested": _is_as_tested(plan)})
+
+
+@contextmanager
+def blaming_tuning(plan: Plan) -> Iterator[None]:
+    try:
+        yield
+    except BuildFailedError as error:
+        if not plan.tuning or _is_as_tested(plan):
+            raise
+        advice = "The recipe's tuning is untested with your -D or flags. Try --no-tuning."
+        raise BuildFailedError(error.cause, f"{error.cure}\n{advice}".strip()) from error
+
+
+def _is_as_tested(plan: Plan) -> bool:
+    return not (plan.user_defines or plan.profile.has_flags)
 
 
 def shared_tools(context: Context, plan: Plan) -> Path | None:
@@ -40,6 +55,17 @@ def shared_tools(context: Context, plan: Plan) -> Path | None:
         return None
     cache.hold(entry := context.folder("tools") / _tools_name(context, plan))
     return entry if cache.is_complete(entry) else None
+
+
+@contextmanager
+def one_maker_of_tools(context: Context, plan: Plan) -> Iterator[None]:
+    """Of builds that run side by side, the others wait until one has shared the tools."""
+    if context.job_slot and plan.tuning and plan.tuning.tools and not plan.names_other_files:
+        with context.lock(f"the-tools-of-{_tools_name(context, plan)}"):
+            if not shared_tools(context, plan):
+                yield
+                return
+    yield
 
 
 def share_tools(context: Context, plan: Plan, workspace: Workspace) -> None:
