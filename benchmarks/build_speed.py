@@ -3,7 +3,7 @@
     python benchmarks/build_speed.py xgboost --profile manylinux_2_17 --work /tmp/speed
 
 The figures of each case are kept in the work folder, so that a long run can be taken up again
-with --cases.
+with --cases. With --runs, the cases take turns, and the table has their medians and ranges.
 """
 
 import argparse
@@ -12,12 +12,15 @@ import json
 import os
 import resource
 import shutil
+import statistics
 import subprocess
 import sys
 import time
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+
+from critical_path import work_and_chain
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
@@ -60,7 +63,9 @@ def measure(case: Case, target: list[str], home: Path, output: Path, servers: li
     wall, cpu = time.monotonic() - started, cpu_seconds() - cpu_before
     (wheel,) = json.loads(printed)["wheels"]
     digest = hashlib.sha256(Path(wheel["path"]).read_bytes()).hexdigest()
-    return {"wall": wall, "cpu": cpu, "sha256": digest, "timing": wheel["timing"]}
+    (log,) = home.glob("builds/*/build/.ninja_log")
+    figures = {"wall": wall, "cpu": cpu, "chain": work_and_chain(log.parent, [])[1]}
+    return figures | {"sha256": digest, "timing": wheel["timing"]}
 
 
 def start_servers(stack: ExitStack, work: Path) -> list[str]:
@@ -72,16 +77,24 @@ def start_servers(stack: ExitStack, work: Path) -> list[str]:
     ]
 
 
-def print_table(results: dict[str, dict]) -> None:
-    print("| Case | Wall s | CPU s | Ratio, wall | Ratio, CPU | Not compiling, s | SHA-256 |")
-    print("|---|---|---|---|---|---|---|")
-    for name, result in results.items():
-        other = results.get(CASES[name].against)
-        ratios = [f"{result[key] / other[key]:.3f}" if other else "" for key in ("wall", "cpu")]
-        steps = result["timing"]["steps"]
-        own = result["wall"] - steps.get("compiling", 0) - steps.get("building", 0)
-        figures = [f"{result['wall']:.1f}", f"{result['cpu']:.1f}", *ratios, f"{own:.1f}"]
-        print(f"| {name} | {' | '.join(figures)} | {result['sha256'][:12]} |")
+def spread(figures: list[float], digits: int) -> str:
+    extent = f" ({min(figures):.{digits}f} to {max(figures):.{digits}f})" if figures[1:] else ""
+    return f"{statistics.median(figures):.{digits}f}{extent}" if figures else ""
+
+
+def print_table(results: dict[str, list[dict]]) -> None:
+    """A ratio is of two runs in the same turn."""
+    keys = ("wall", "cpu", "chain")
+    headings = [*(f"{key}, s" for key in keys), *(f"ratio, {key}" for key in keys)]
+    print(f"| case | {' | '.join(headings)} | not compiling, s | SHA-256 |\n{'|---' * 9}|")
+    for name, runs in results.items():
+        pairs = list(zip(runs, results.get(CASES[name].against, ()), strict=False))
+        cells = [spread([run[key] for run in runs], 1) for key in keys]
+        cells += [spread([ours[key] / other[key] for ours, other in pairs], 3) for key in keys]
+        steps = [(run["wall"], run["timing"]["steps"]) for run in runs]
+        own = [wall - each.get("compiling", 0) - each.get("building", 0) for wall, each in steps]
+        digests = " ".join({run["sha256"][:12] for run in runs})
+        print(f"| {name} | {' | '.join(cells)} | {spread(own, 1)} | {digests} |")
 
 
 def main() -> None:
@@ -90,21 +103,23 @@ def main() -> None:
     parser.add_argument("--profile", required=True)
     parser.add_argument("--work", type=Path, required=True)
     parser.add_argument("--cases", nargs="*", choices=CASES, default=list(CASES))
+    parser.add_argument("--runs", type=int, default=1)
     arguments = parser.parse_args()
     work, target = arguments.work.resolve(), [arguments.recipe, "--profile", arguments.profile]
     kept = work / "results.json"
     results = json.loads(kept.read_text()) if kept.exists() else {}
-    if "cold" in arguments.cases:
-        for server in ("redis", "conan-server"):
+    results |= {name: [] for name in arguments.cases}
+    for _ in range(arguments.runs):
+        for server in ("redis", "conan-server") if "cold" in arguments.cases else ():
             shutil.rmtree(work / server, ignore_errors=True)
-    with ExitStack() as stack:
-        sharing = any(CASES[name].shares for name in arguments.cases)
-        servers = start_servers(stack, work) if sharing else []
-        for name in arguments.cases:
-            case, output = CASES[name], work / "wheels" / name
-            used = servers if case.shares else []
-            results[name] = measure(case, target, work / case.home, output, used)
-            kept.write_text(json.dumps(results, indent=1))
+        with ExitStack() as stack:
+            sharing = any(CASES[name].shares for name in arguments.cases)
+            servers = start_servers(stack, work) if sharing else []
+            for name in arguments.cases:
+                case, output = CASES[name], work / "wheels" / name
+                used = servers if case.shares else []
+                results[name].append(measure(case, target, work / case.home, output, used))
+                kept.write_text(json.dumps(results, indent=1))
     print_table(results)
 
 

@@ -13,27 +13,33 @@ from pathlib import Path
 import ninja
 
 
-def main() -> None:
-    build, target = Path(sys.argv[1]), sys.argv[2:]
+def logged_steps(build: Path) -> dict[str, tuple[float, str]]:
+    """For each output, the seconds of its step and the hash of its command."""
     rows = [line.split("\t") for line in (build / ".ninja_log").read_text().splitlines()[1:]]
-    steps = {output: (int(end) - int(start), command) for start, end, _, output, command in rows}
-    command = [Path(ninja.BIN_DIR, "ninja"), "-C", build, "-t", "graph", *target]
+    return {name: ((int(end) - int(start)) / 1000, key) for start, end, _, name, key in rows}
+
+
+def work_and_chain(build: Path, targets: list[str]) -> tuple[float, float, list[str]]:
+    """The seconds of all steps, those of the longest chain, and that chain's longer steps."""
+    steps = logged_steps(build)
+    command = [Path(ninja.BIN_DIR, "ninja"), "-C", build, "-t", "graph", *targets]
     graph = subprocess.check_output(command, text=True)
     names = dict(re.findall(r'^"(\w+)" \[label="(.*)"\]$', graph, re.MULTILINE))
     inputs = defaultdict(set)
     for source, result in re.findall(r'^"(\w+)" -> "(\w+)"', graph, re.MULTILINE):
         inputs[result].add(source)
 
-    chains: dict[str, tuple[int, list[str]]] = {}
+    chains: dict[str, tuple[float, list[str]]] = {}
     for node in TopologicalSorter(inputs).static_order():
         before, chain = max((chains[each] for each in inputs[node]), default=(0, []))
         own = steps.get(names.get(node, ""), (0, ""))[0]
-        chains[node] = (before + own, [*chain, names[node]] if own > 2000 else chain)
-    longest, chain = max(chains.values())
-    total = sum(milliseconds for milliseconds, _ in set(steps.values()))
-    print(
-        f"work {total / 1000:.0f} s, critical path {longest / 1000:.0f} s: {total / longest:.1f}x"
-    )
+        chains[node] = (before + own, [*chain, f"{own:.0f} s {names[node]}"] if own > 2 else chain)
+    return sum(seconds for seconds, _ in set(steps.values())), *max(chains.values())
+
+
+def main() -> None:
+    work, longest, chain = work_and_chain(Path(sys.argv[1]), sys.argv[2:])
+    print(f"work {work:.0f} s, longest chain {longest:.0f} s: {work / longest:.1f}x")
     print(*chain, sep="\n")
 
 
