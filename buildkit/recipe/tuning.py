@@ -67,6 +67,8 @@ class Tuning(Table):
     """Targets that are not shipped."""
     tools: tuple[Name, ...] = ()
     """Programs that only the build runs. Other profiles take them as built."""
+    early_generators: bool = False
+    """Code generators wait only for what their rules name, not for their targets' libraries."""
     unity: tuple[Unity, ...] = ()
     precompiled: tuple[Precompiled, ...] = ()
 

@@ -146,6 +146,18 @@ def test_named_batches_start_in_their_order_and_before_the_rest(cli, tmp_path):
     assert evaluate(cli, wheel, ANSWERS, *OLD_GLIBC) == "[1, 1, 0, 1, 0, 1, 7]"
 
 
+@pytest.mark.parametrize("early", ["true", "false"])
+def test_an_early_generator_waits_for_its_tool_and_no_library(cli, tmp_path, early):
+    tuning = f'versions = ["@VERSION@"]\nearly_generators = {early}'
+    env = write_recipe(tmp_path, PROJECT, {"tuning.toml": tuning})
+    wheel = build(cli, "recipe", *OLD_GLIBC, "--no-test", env=env, cwd=tmp_path)
+    folder = re.search(r"written to: (.*)", Path(wheel["log"]).read_text())[1]
+    rules = Path(folder, "build.ninja").read_text()
+    waits_for = re.search(r"^build generated\.cpp .*: (.*)", rules, re.MULTILINE)[1].split()
+    assert "generator" in waits_for
+    assert ("parts/libparts.a" in waits_for) == (early == "false")
+
+
 def test_a_lock_from_when_a_variable_turned_it_off_still_holds(tmp_path):
     files = {"tuning.toml": 'versions = ["@VERSION@"]\npatches = ["a.patch"]', "a.patch": ""}
     write_recipe(tmp_path, PROJECT, files)
