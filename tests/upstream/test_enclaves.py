@@ -74,7 +74,7 @@ def test_odd_names_and_arguments_arrive_and_a_changed_file_is_refused(under_gram
     assert result.stdout.endswith("as hashed\n")
     (tmp_path / "bundle/root/app/data" / odd).write_text("otherwise")
     again = subprocess.run(["gramine-direct", "odd"], cwd=tmp_path / "bundle", capture_output=True)
-    assert b"PermissionError" in again.stderr
+    assert (again.returncode, b"PermissionError" in again.stdout) == (1, True)
 
 
 @needs_gramine
