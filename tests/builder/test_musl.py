@@ -9,6 +9,9 @@ import pytest
 import yaml
 
 from buildkit import Context, InputError, UnavailableError, load_profile, plan_wheel
+from buildkit.audit.libc_symbols import musl_lacks
+from buildkit.audit.tables import rows
+from buildkit.audit.targets import standard_target
 from buildkit.binary import read_elf, wheel_binaries
 from buildkit.toolchain import musl
 from buildkit.toolchain.compilers import choose_compilers, default_compilers
@@ -132,6 +135,16 @@ def test_a_symbol_that_only_glibc_has_stops_the_wheel_at_the_audit(cli, tmp_path
     result = cli("wheel", project, *ALPINE, "--no-test", "-o", tmp_path / "dist")
     assert (result.returncode, "backtrace" in result.stderr) == (1, True)
     assert not list((tmp_path / "dist").iterdir())
+
+
+def test_the_audit_knows_the_names_of_upstreams_musl():
+    """Since 1.2.4 its loader answers for the names with 64, which it no longer exports."""
+    target = standard_target("musl", "x86_64")
+    sysroot = get_sysroot(Context(), choose_sysroot(load_profile("musllinux_1_2")))
+    exports = read_elf(sysroot.root / "usr/lib/libc.so").exports
+    assert {name for name in exports if musl_lacks(name, target)} == set()
+    listed = {name for row in rows("musl-symbols.txt") for name in row}
+    assert {name for name in listed - exports if "64" not in name} == set()
 
 
 def test_c_with_a_conan_dependency_through_musl_gcc(cli, tmp_path):
