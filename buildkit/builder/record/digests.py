@@ -111,7 +111,7 @@ def changes_in_built_ins(profile: Profile, digest: str) -> list[str]:
     """
     for name, released in released_profiles():
         today, values = load_profile(name).model_dump(mode="json"), profile.model_dump(mode="json")
-        keys = list(_revert(values, today, released.model_dump(mode="json")))
+        keys = list(_revert(values, today, released.model_dump(mode="json"), PROFILE_KEYS))
         if _profile_digest(values) == digest:
             return keys
     return []
@@ -125,11 +125,15 @@ def released_profiles() -> Iterator[tuple[str, Profile]]:
 
 
 def _revert(
-    values: dict[str, Any], today: Mapping[str, Any], released: Mapping[str, Any]
+    values: dict[str, Any],
+    today: Mapping[str, Any],
+    released: Mapping[str, Any],
+    hashed: Mapping[str, Any],
 ) -> Iterator[str]:
-    for key in today.keys() - {"name", "description"}:
+    for key in hashed:
         if isinstance(today[key], dict):
-            yield from (f"{key}.{each}" for each in _revert(values[key], today[key], released[key]))
+            inner = _revert(values[key], today[key], released[key], hashed[key])
+            yield from (f"{key}.{each}" for each in inner)
         elif values[key] == today[key] != released[key]:
             values[key] = released[key]
             yield key

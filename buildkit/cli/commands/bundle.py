@@ -12,8 +12,7 @@ from buildkit.cli.progress import reporting_context
 EXAMPLE = """
     buildkit bundle -r requirements.txt --script train.py --include data
     buildkit bundle dist/catboost-*.whl --script train.py
-    buildkit bundle -r requirements.txt --profile gramine --script serve.py \\
-        --test-command "python ask.py" --run
+    buildkit bundle -r requirements.txt --script serve.py --test-command "python ask.py"
 """
 
 
@@ -31,7 +30,7 @@ def command(
     ] = None,
     arguments: Annotated[
         list[str] | None,
-        typer.Option("--arg", metavar="TEXT", help="An argument for the script. Repeatable."),
+        typer.Option("--arg", metavar="ARG", help="An argument for the script. Repeatable."),
     ] = None,
     variables: Annotated[
         list[str] | None,
