@@ -2,7 +2,8 @@
 
     python benchmarks/distcc_share.py xgboost==3.2.0 --profile manylinux_2_17 --work /tmp/speed
 
-The client has one job, and each worker four. The wheel's checksum is that of build_speed.py's.
+The client and each worker have one job. More compilers than cores would run into distcc's limit of
+five minutes for a file. The wheel's checksum is that of build_speed.py's.
 """
 
 import argparse
@@ -17,7 +18,7 @@ from build_speed import CASES, measure
 
 from tests.support import servers
 
-WORKER_JOBS = 4
+WORKER_JOBS = 1
 
 
 def start_worker(stack: ExitStack, target: list[str], home: Path, folder: Path) -> servers.Server:
