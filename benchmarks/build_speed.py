@@ -8,6 +8,7 @@ with --cases. With --runs, the cases take turns, and the table has their medians
 
 import argparse
 import hashlib
+import itertools
 import json
 import os
 import resource
@@ -32,6 +33,7 @@ class Case:
     options: tuple[str, ...] = ()
     empty: bool = False
     shares: bool = False
+    profile: str | None = None
 
 
 CASES = {
@@ -40,6 +42,7 @@ CASES = {
     "unchanged": Case("cold", "cold"),
     "second-python": Case("cold", "cold", ("--python", "3.12")),
     "shared-cache": Case("home-with-a-shared-cache", "cold", empty=True, shares=True),
+    "musl": Case("musl", "cold", empty=True, profile="musllinux_1_2"),
 }
 
 
@@ -63,17 +66,21 @@ def measure(case: Case, target: list[str], home: Path, output: Path, servers: li
     wall, cpu = time.monotonic() - started, cpu_seconds() - cpu_before
     (wheel,) = json.loads(printed)["wheels"]
     digest = hashlib.sha256(Path(wheel["path"]).read_bytes()).hexdigest()
-    (log,) = home.glob("builds/*/build/.ninja_log")
-    figures = {"wall": wall, "cpu": cpu, "chain": work_and_chain(log.parent, [])[1]}
-    return figures | {"sha256": digest, "timing": wheel["timing"]}
+    figures = {"wall": wall, "cpu": cpu, "sha256": digest, "timing": wheel["timing"]}
+    if case.empty:  # otherwise the log also holds steps of an earlier build
+        logs = home.glob("builds/*/build/.ninja_log")
+        figures["chain"] = sum(work_and_chain(log.parent, [])[1] for log in logs)
+    return figures
 
 
-def start_servers(stack: ExitStack, work: Path) -> list[str]:
+def start_servers(stack: ExitStack, folder: Path, *, empty: bool) -> list[str]:
     from tests.support import servers
 
+    if empty:
+        shutil.rmtree(folder, ignore_errors=True)
     return [
-        *("--compiler-cache", stack.enter_context(servers.redis(work / "redis")).address),
-        *("--conan-remote", stack.enter_context(servers.conan(work / "conan-server")).address),
+        *("--compiler-cache", stack.enter_context(servers.redis(folder / "redis")).address),
+        *("--conan-remote", stack.enter_context(servers.conan(folder / "conan")).address),
     ]
 
 
@@ -89,8 +96,8 @@ def print_table(results: dict[str, list[dict]]) -> None:
     print(f"| case | {' | '.join(headings)} | not compiling, s | SHA-256 |\n{'|---' * 9}|")
     for name, runs in results.items():
         pairs = list(zip(runs, results.get(CASES[name].against, ()), strict=False))
-        cells = [spread([run[key] for run in runs], 1) for key in keys]
-        cells += [spread([ours[key] / other[key] for ours, other in pairs], 3) for key in keys]
+        cells = [spread([run[key] for run in runs if key in run], 1) for key in keys]
+        cells += [spread([a[key] / b[key] for a, b in pairs if key in a], 3) for key in keys]
         steps = [(run["wall"], run["timing"]["steps"]) for run in runs]
         own = [wall - each.get("compiling", 0) - each.get("building", 0) for wall, each in steps]
         digests = " ".join({run["sha256"][:12] for run in runs})
@@ -105,21 +112,17 @@ def main() -> None:
     parser.add_argument("--cases", nargs="*", choices=CASES, default=list(CASES))
     parser.add_argument("--runs", type=int, default=1)
     arguments = parser.parse_args()
-    work, target = arguments.work.resolve(), [arguments.recipe, "--profile", arguments.profile]
-    kept = work / "results.json"
+    work = arguments.work.resolve()
+    kept, shared = work / "results.json", work / "servers"
     results = json.loads(kept.read_text()) if kept.exists() else {}
-    results |= {name: [] for name in arguments.cases}
-    for _ in range(arguments.runs):
-        for server in ("redis", "conan-server") if "cold" in arguments.cases else ():
-            shutil.rmtree(work / server, ignore_errors=True)
+    for turn, name in itertools.product(range(arguments.runs), arguments.cases):
+        case = CASES[name]
+        target = [arguments.recipe, "--profile", case.profile or arguments.profile]
         with ExitStack() as stack:
-            sharing = any(CASES[name].shares for name in arguments.cases)
-            servers = start_servers(stack, work) if sharing else []
-            for name in arguments.cases:
-                case, output = CASES[name], work / "wheels" / name
-                used = servers if case.shares else []
-                results[name].append(measure(case, target, work / case.home, output, used))
-                kept.write_text(json.dumps(results, indent=1))
+            servers = start_servers(stack, shared, empty=name == "cold") if case.shares else []
+            figures = measure(case, target, work / case.home, work / "wheels" / name, servers)
+        results[name] = [*results.get(name, [])[:turn], figures]
+        kept.write_text(json.dumps(results, indent=1))
     print_table(results)
 
 

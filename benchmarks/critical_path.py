@@ -13,15 +13,11 @@ from pathlib import Path
 import ninja
 
 
-def logged_steps(build: Path) -> dict[str, tuple[float, str]]:
-    """For each output, the seconds of its step and the hash of its command."""
-    rows = [line.split("\t") for line in (build / ".ninja_log").read_text().splitlines()[1:]]
-    return {name: ((int(end) - int(start)) / 1000, key) for start, end, _, name, key in rows}
-
-
 def work_and_chain(build: Path, targets: list[str]) -> tuple[float, float, list[str]]:
     """The seconds of all steps, those of the longest chain, and that chain's longer steps."""
-    steps = logged_steps(build)
+    rows = [line.split("\t") for line in (build / ".ninja_log").read_text().splitlines()[1:]]
+    # A step with several outputs has a row for each, with the same hash of its command.
+    steps = {name: ((int(end) - int(start)) / 1000, key) for start, end, _, name, key in rows}
     command = [Path(ninja.BIN_DIR, "ninja"), "-C", build, "-t", "graph", *targets]
     graph = subprocess.check_output(command, text=True)
     names = dict(re.findall(r'^"(\w+)" \[label="(.*)"\]$', graph, re.MULTILINE))
