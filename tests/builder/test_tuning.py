@@ -183,6 +183,17 @@ def test_the_cache_serves_tuned_files_until_their_header_changes(cli, tmp_path, 
     assert evaluate(cli, run("changed", changed), "tiny.answer(2)") == "2"
 
 
+@pytest.mark.parametrize(("like", "precompiled"), [("generator", "0"), ("tiny", "1")])
+def test_a_header_serves_only_targets_of_its_own_level(cli, tmp_path, like, precompiled):
+    """A variable can put a library into the wheel that only a tool needed, and so optimise it."""
+    group = f'{{ targets = ["tiny", "generator"], like = "{like}", headers = ["common.h"] }}'
+    tuning = f'versions = ["@VERSION@"]\nunoptimised = ["generator"]\nprecompiled = [{group}]'
+    write_tree(tmp_path, {"p.toml": 'extends = "manylinux_2_17"\ncompiler.family = "clang"'})
+    options = {"env": write_recipe(tmp_path, PROJECT, {"tuning.toml": tuning}), "cwd": tmp_path}
+    wheel = build(cli, "recipe", "--profile", "p.toml", "--no-test", **options)
+    assert evaluate(cli, wheel, ANSWERS) == f"[1, 0, {precompiled}, 0, 0, 0, 7]"
+
+
 def test_a_shared_tool_needs_no_precompiled_header(cli, tmp_path):
     """The header lies in a folder that the tool knows only from a library that it links."""
     cmake = "add_library(helper INTERFACE)\ntarget_include_directories(helper INTERFACE helper)\n"
