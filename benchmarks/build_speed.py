@@ -90,7 +90,7 @@ def spread(figures: list[float], digits: int) -> str:
 
 
 def print_table(results: dict[str, list[dict]]) -> None:
-    """A ratio is of two runs in the same turn."""
+    """A ratio is of the two cases' first runs, second runs and so on."""
     keys = ("wall", "cpu", "chain")
     headings = [*(f"{key}, s" for key in keys), *(f"ratio, {key}" for key in keys)]
     print(f"| case | {' | '.join(headings)} | not compiling, s | SHA-256 |\n{'|---' * 9}|")

@@ -14,7 +14,7 @@ import sys
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from build_speed import CASES, measure
+from build_speed import CASES, measure  # which also puts the checkout on the path
 
 from tests.support import servers
 

@@ -183,15 +183,22 @@ def test_the_cache_serves_tuned_files_until_their_header_changes(cli, tmp_path, 
     assert evaluate(cli, run("changed", changed), "tiny.answer(2)") == "2"
 
 
-@pytest.mark.parametrize(("like", "precompiled"), [("generator", "0"), ("tiny", "1")])
-def test_a_header_serves_only_targets_of_its_own_level(cli, tmp_path, like, precompiled):
-    """A variable can put a library into the wheel that only a tool needed, and so optimise it."""
-    group = f'{{ targets = ["tiny", "generator"], like = "{like}", headers = ["common.h"] }}'
-    tuning = f'versions = ["@VERSION@"]\nunoptimised = ["generator"]\nprecompiled = [{group}]'
+def test_an_unoptimised_header_is_passed_over_by_shipped_targets(cli, tmp_path):
+    """The variable ships `generic`, which otherwise only the tool needs."""
+    cmake = """
+        add_library(generic STATIC generic.cpp)
+        target_link_libraries(generator generic)
+        if(MORE)
+          target_link_libraries(tiny generic)
+        endif()
+    """
+    project = PROJECT | {"CMakeLists.txt": PROJECT["CMakeLists.txt"] + cmake, "generic.cpp": ""}
+    for_tools = '{ targets = ["gen*", "tiny"], like = "generator", headers = ["map"] }, '
+    tuning = TUNING.replace("precompiled = [", f"precompiled = [{for_tools}")
     write_tree(tmp_path, {"p.toml": 'extends = "manylinux_2_17"\ncompiler.family = "clang"'})
-    options = {"env": write_recipe(tmp_path, PROJECT, {"tuning.toml": tuning}), "cwd": tmp_path}
-    wheel = build(cli, "recipe", "--profile", "p.toml", "--no-test", **options)
-    assert evaluate(cli, wheel, ANSWERS) == f"[1, 0, {precompiled}, 0, 0, 0, 7]"
+    options = {"env": write_recipe(tmp_path, project, {"tuning.toml": tuning}), "cwd": tmp_path}
+    wheel = build(cli, "recipe", "--profile", "p.toml", "--no-test", "-DMORE=ON", **options)
+    assert evaluate(cli, wheel, ANSWERS) == "[1, 0, 1, 1, 0, 1, 7]"
 
 
 def test_a_shared_tool_needs_no_precompiled_header(cli, tmp_path):
