@@ -69,6 +69,8 @@ class Tuning(Table):
     """Programs that only the build runs. Other profiles take them as built."""
     early_generators: bool = False
     """Code generators wait only for what their rules name, not for their targets' libraries."""
+    first: tuple[Pattern, ...] = ()
+    """Shared libraries or programs whose own sources take longest, and so are to start early."""
     unity: tuple[Unity, ...] = ()
     precompiled: tuple[Precompiled, ...] = ()
 

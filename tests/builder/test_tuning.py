@@ -146,6 +146,25 @@ def test_named_batches_start_in_their_order_and_before_the_rest(cli, tmp_path):
     assert evaluate(cli, wheel, ANSWERS, *OLD_GLIBC) == "[1, 1, 0, 1, 0, 1, 7]"
 
 
+@pytest.mark.parametrize("first", [[], ["tiny"]])
+def test_a_first_target_starts_before_its_libraries(cli, tmp_path, first):
+    tuning = f'versions = ["@VERSION@"]\nearly_generators = true\nfirst = {first}'
+    layers = """
+        set(above parts)
+        foreach(depth RANGE 9)
+          add_library(layer${depth} STATIC plain.c)
+          target_link_libraries(${above} layer${depth})
+          set(above layer${depth})
+        endforeach()
+    """
+    project = PROJECT | {"CMakeLists.txt": PROJECT["CMakeLists.txt"] + layers}
+    env = write_recipe(tmp_path, project, {"tuning.toml": tuning})
+    wheel = build(cli, "recipe", *OLD_GLIBC, "--no-test", "-j1", env=env, cwd=tmp_path)
+    log = Path(wheel["log"]).read_text()
+    assert (log.index("tiny.dir/tiny.cpp.o") < log.index("layer9.dir/plain.c.o")) == bool(first)
+    assert evaluate(cli, wheel, ANSWERS, *OLD_GLIBC) == "[1, 1, 0, 0, 0, 0, 7]"
+
+
 @pytest.mark.parametrize("early", ["true", "false"])
 def test_an_early_generator_waits_for_its_tool_and_no_library(cli, tmp_path, early):
     tuning = f'versions = ["@VERSION@"]\nearly_generators = {early}'
