@@ -217,6 +217,9 @@ function(buildkit_precompile owner)
   if(CMAKE_CXX_COMPILER_ID MATCHES Clang) # it would refuse a header that was written again
     target_compile_options(${owner} PRIVATE "SHELL:-Xclang -fno-pch-timestamp")
   endif()
+  # gcc shortens absolute paths in __FILE__ here, but not the relative ones of a distcc job.
+  set(paths_as_written "$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-fno-canonical-system-headers>")
+  target_compile_options(${owner} PRIVATE ${paths_as_written})
   set_property(TARGET ${owner} PROPERTY CXX_COMPILER_LAUNCHER ${script} make)
   foreach(generator IN LISTS _AFTER)
     add_dependencies(${owner} ${generator})
@@ -231,6 +234,7 @@ function(buildkit_precompile owner)
       continue()
     endif()
     target_precompile_headers(${target} REUSE_FROM ${owner})
+    target_compile_options(${target} PRIVATE ${paths_as_written})
     buildkit_sort_sources(${target} "${_WITHOUT}")
     set_property(SOURCE ${special} TARGET_DIRECTORY ${target} PROPERTY SKIP_PRECOMPILE_HEADERS ON)
     # ccache cannot see the date in these files, so none may use it.

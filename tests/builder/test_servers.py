@@ -66,10 +66,15 @@ def test_a_distcc_worker_gives_the_same_wheel(cli, tmp_path, family):
 @pytest.mark.parametrize(("family", "leaves"), [("gcc", True), ("clang", False)])
 def test_a_worker_and_a_precompiled_header(cli, tmp_path, family, leaves):
     cmake = C_PROJECT["CMakeLists.txt"].replace("tiny.c", "tiny.cpp") + "enable_language(CXX)\n"
-    source = f'extern "C" int answer() {{ return std::string("{tmp_path}").size(); }}'
-    group = '{ targets = ["tiny"], like = "tiny", headers = ["string"] }'
+    project = C_PROJECT | {
+        "CMakeLists.txt": cmake + "target_include_directories(tiny PRIVATE include)\n",
+        "include/outer.h": '#include "./inner.h"',  # gcc may shorten that path
+        "include/inner.h": "#pragma once\nstatic const char place[] = __FILE__;",
+        "tiny.cpp": f'extern "C" int answer() {{ return std::string("{tmp_path}").find(place); }}',
+    }
+    group = '{ targets = ["tiny"], like = "tiny", headers = ["string", "outer.h"] }'
     tuning = {"tuning.toml": f'versions = ["@VERSION@"]\nprecompiled = [{group}]'}
-    env = write_recipe(tmp_path, C_PROJECT | {"CMakeLists.txt": cmake, "tiny.cpp": source}, tuning)
+    env = write_recipe(tmp_path, project, tuning)
     write_tree(tmp_path, {"p.toml": f'extends = "manylinux_2_17"\ncompiler.family = "{family}"'})
     target = (tmp_path / "recipe", "--profile", tmp_path / "p.toml")
     options = ("--no-test", "-o", tmp_path)
