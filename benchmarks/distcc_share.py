@@ -2,8 +2,8 @@
 
     python benchmarks/distcc_share.py xgboost==3.2.0 --profile manylinux_2_17 --work /tmp/speed
 
-The client and each worker have one job. More compilers than cores would run into distcc's limit of
-five minutes for a file. The wheel's checksum is that of build_speed.py's.
+The client and each worker have one job. All share this machine's cores, so with too many workers a
+file runs into distcc's limit of five minutes. The checksum should equal build_speed.py's.
 """
 
 import argparse
