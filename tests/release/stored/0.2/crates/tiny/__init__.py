@@ -1,0 +1,1 @@
+from tiny import _tiny  # noqa: F401
