@@ -84,6 +84,7 @@ def run_pipeline(context: Context, plan: Plan, output: Output[Result], folder: P
             sha256=file_digest(wheel.path),
             inputs=tuple(sorted(context.ledger.used)),
             reused=wheel.reused,
+            accepted=tuple(wheel.warnings),
             timing=replace(wheel.timing, steps=stopwatch.steps()),
         )
         return output.publish(context, built, workspace, folder)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from buildkit.builder.servers import Servers
-from buildkit.builder.settings import ConfigSettings, Settings, as_json
+from buildkit.builder.settings import ConfigSettings, Settings, as_json, conceal_values
 from buildkit.builder.source.project import Project, find_library_project, find_project
 from buildkit.builder.source.resolving import Source
 from buildkit.builder.source.tree import prepare_tree
@@ -136,7 +136,7 @@ class Plan:
         return f"yes, but without {keys}, which may not hold with your -D or the profile's flags"
 
     def to_json(self) -> dict[str, Any]:
-        selection, conan = self.source.selection, self.recipe.conan
+        settings, selection, conan = self.settings, self.source.selection, self.recipe.conan
         origin = self.source.local or self.source.repository or selection.url
         own_conan = [str(self.conanfile)] if self.conanfile else []
         return {
@@ -154,9 +154,9 @@ class Plan:
             "tools": list(self.recipe.needs.tools),
             "conan": [*conan.requires, *conan.tool_requires] or own_conan,
             "patches": [patch.file.name for patch in self.patches],
-            "defines": {**self.defines, **self.user_defines},
-            "config_settings": as_json(self.config_settings),
-            "environment": as_json(self.environment),
+            "defines": {**self.defines, **conceal_values(settings.defines)},
+            "config_settings": {**self.config_settings, **conceal_values(settings.config_settings)},
+            "environment": {**self.environment, **conceal_values(settings.environment)},
             "native_libraries": list(self.native_libraries),
             "tuned": self.tuning is not None,
             "untuned": list(self.untuned),

@@ -43,7 +43,8 @@ class Option:
 
 def _setting(default: object, usage: str, help: str, **details: Any) -> Any:
     option = Option(usage, help, **details)
-    return field(default=default, metadata={"option": option}, repr=not option.variable)
+    may_be_secret = option.variable or usage.endswith("KEY=VALUE")
+    return field(default=default, metadata={"option": option}, repr=not may_be_secret)
 
 
 def _server(usage: str, help: str, variable: str) -> Any:
@@ -133,6 +134,24 @@ class Settings:
     )
     test: bool = _setting(True, "--no-test", "Leave out the test.", in_reuse_key=False)
     tuning: bool = _setting(True, "--no-tuning", "Compile file by file, as upstream does.")
+    allow_missing_extensions: bool = _setting(
+        False,
+        "--allow-missing-extensions",
+        "Accept a wheel without the extensions that failed to compile.",
+        in_reuse_key=False,
+    )
+    allow_host_compiler: bool = _setting(
+        False,
+        "--allow-host-compiler",
+        "Accept code that this machine's own compiler has made.",
+        in_reuse_key=False,
+    )
+    allow_unpinned_downloads: bool = _setting(
+        False,
+        "--allow-unpinned-downloads",
+        "With --locked, accept what the project downloads by itself.",
+        in_reuse_key=False,
+    )
     jobs: int | None = _setting(
         None, "-j --jobs N", "Default: what CPU and memory allow.", kind=int, in_reuse_key=False
     )
@@ -156,6 +175,14 @@ class Settings:
     def names_gpus(self) -> bool:
         return self.compute is not None or self.cuda is not None
 
+    @property
+    def secrets(self) -> set[str]:
+        """The values of -D, -C and --env that `conceal` hides."""
+        tables = (self.defines or {}, self.config_settings or {}, self.environment or {})
+        values = (value for table in tables for value in table.values())
+        texts = (it for each in values for it in ([each] if isinstance(each, str) else each))
+        return {text for text in texts if conceal(text) != text}
+
     def for_reuse_key(self) -> dict[str, object]:
         return {name: getattr(self, name) for name, each in OPTIONS.items() if each.in_reuse_key}
 
@@ -176,15 +203,35 @@ RUN_OPTIONS = {
     "output": Option("-o --output DIR", "The folder for the results.", kind=Path),
 }
 """What the commands take beside the settings, and a project's [tool.buildkit] may give too."""
-# Reports are handed on with their wheels.
-_SECRET = re.compile(r"(?i)(^|[_.-])(token|secret|passw(or)?d|key)$")
+HIDDEN = "****"
+_HARMLESS_WORD = re.compile(
+    r"(?i)on|off|true|false|yes|no|y|n|none|auto|release|debug|relwithdebinfo|minsizerel"
+    r"|-?\d{1,4}(\.\d{1,3}){0,2}|-(O[0-3sgz]?|g[0-3]?|j\d{1,3})|"
+)
+
+
+def conceal(value: str) -> str:
+    """Return a value of --env, -D or -C as it may be shown or stored: itself, or `HIDDEN`.
+
+    No name tells whether its value is a secret, so only switches, short numbers, build types and
+    lists of those are shown.
+    """
+    return value if all(map(_HARMLESS_WORD.fullmatch, re.split(r"[\s,;]", value))) else HIDDEN
+
+
+def conceal_values(table: ConfigSettings | None) -> dict[str, str | list[str]]:
+    """Return the table with `conceal` applied to each value."""
+    return {
+        key: conceal(value) if isinstance(value, str) else list(map(conceal, value))
+        for key, value in (table or {}).items()
+    }
 
 
 def as_json(value: Any) -> object:
     if isinstance(value, str | Path):
         return redact(str(value))
     if isinstance(value, Mapping):
-        return {key: "****" if _SECRET.search(key) else as_json(it) for key, it in value.items()}
+        return conceal_values(value)
     if isinstance(value, Sequence):
         return list(map(as_json, value))
     return getattr(value, "name", value)  # a profile goes by its name

@@ -32,6 +32,8 @@ class BuiltWheel:
     reused: bool
     """Nothing had changed, so this is the last run's wheel."""
     timing: Timing
+    accepted: tuple[str, ...] = ()
+    """The faults that the build went on with, such as an extension that was left out."""
 
     @property
     def report(self) -> Path:
@@ -48,6 +50,7 @@ class BuiltWheel:
             "inputs": [asdict(each) for each in self.inputs],
             "audit": artifact | {"path": str(self.path)},
             "test": self.test.to_json() if self.test else None,
+            "accepted": list(self.accepted),
             "reused": self.reused,
             "timing": self.timing.to_json(),
             "report": str(self.report),
