@@ -1,13 +1,13 @@
 """Reading text as people save it, and writing files whole or not at all."""
 
 import codecs
+import fcntl
 import hashlib
 import os
 import shutil
 import stat
-import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from buildkit.core.errors import InputError
@@ -51,7 +51,10 @@ def file_digest(path: Path) -> str:
 
 
 def output_folder(path: Path) -> Path:
-    """Create the folder that results go to, so that a bad one is refused before the work."""
+    """Create the folder that results go to, so that a bad one is refused before the work.
+
+    What a killed run left half made in it is removed.
+    """
     cure = "Name a folder that you can write to with -o."
     try:
         path.mkdir(parents=True, exist_ok=True)
@@ -59,20 +62,47 @@ def output_folder(path: Path) -> Path:
         raise InputError(f"Cannot use {path} for output: {error.strerror}.", cure) from error
     if not os.access(path, os.W_OK):
         raise InputError(f"Cannot write to {path}.", cure)
+    remove_leftovers(path)
     return path.resolve()
+
+
+@contextmanager
+def work_in_progress(folder: Path) -> Iterator[Path]:
+    """Yield an unused, hidden name in `folder`, for a file or a tree that is removed afterwards.
+
+    A lock file beside it is held meanwhile. The kernel frees that lock if the process is killed,
+    which is how `remove_leftovers` tells abandoned work from that of a running command.
+    """
+    lock = folder / f".buildkit-{os.urandom(8).hex()}.lock"
+    try:
+        with lock.open("x") as held:
+            with suppress(OSError):  # some cluster file systems have no locks
+                fcntl.flock(held, fcntl.LOCK_EX)
+            try:
+                yield lock.with_suffix(".part")
+            finally:
+                remove_tree(lock.with_suffix(".part"))
+    finally:
+        lock.unlink(missing_ok=True)
+
+
+def remove_leftovers(folder: Path) -> None:
+    """Remove the `work_in_progress` that killed processes have left in `folder`."""
+    for lock in folder.glob(f".buildkit-{'[0-9a-f]' * 16}.lock"):
+        with suppress(OSError), lock.open("r+") as held:  # it is in use, or another user's
+            fcntl.flock(held, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            remove_tree(lock.with_suffix(".part"))
+            lock.unlink()
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a temporary name that takes the place of `path` only if the block succeeds."""
-    partial = path.with_name(f".{path.name}.{threading.get_native_id()}.part")
-    try:
+    with work_in_progress(path.parent) as partial:
         yield partial
         with partial.open("rb") as written:
             os.fsync(written.fileno())
         partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def write_if_changed(path: Path, text: str) -> None:

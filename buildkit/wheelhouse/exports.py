@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -34,17 +34,32 @@ def exports(house: Wheelhouse, wheels: Mapping[str, Path]) -> dict[str, str]:
     }
 
 
+def pip_arguments(folder: Path) -> list[str]:
+    """The arguments with which pip installs the set in `folder`, with no network.
+
+    The list is complete, so pip need not follow the wheels' own requirements. If it did, it would
+    fetch each one that is given by its address, in spite of --no-index.
+    """
+    options = ["--no-index", "--no-deps", "--find-links", str(folder), "--require-hashes"]
+    return ["install", *options, "-r", str(folder / REQUIREMENTS_FILE)]
+
+
+def pinned_requirements(packages: Iterable[Package]) -> str:
+    """The lines of requirements.txt: each package's version, and the hash of its wheel."""
+    text = ""
+    for each in packages:
+        text += f"{each.name}=={each.version} \\\n    --hash=sha256:{each.sha256}\n"
+        text += f"    # via {', '.join(each.required_by)}\n" if each.required_by else ""
+    return text
+
+
 def _heading(house: Wheelhouse) -> str:
     return f"{HEADER} for {house.profile} and Python {house.python}.\n"
 
 
 def _requirements(house: Wheelhouse) -> str:
-    text = _heading(house) + "# In this folder: pip install --no-index --find-links . -r "
-    text += f"{REQUIREMENTS_FILE}\n"
-    for each in house.packages:
-        text += f"{each.name}=={each.version} \\\n    --hash=sha256:{each.sha256}\n"
-        text += f"    # via {', '.join(each.required_by)}\n" if each.required_by else ""
-    return text
+    usage = f"# In this folder: pip {' '.join(pip_arguments(Path()))}\n"
+    return _heading(house) + usage + pinned_requirements(house.packages)
 
 
 def _pylock(house: Wheelhouse) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from buildkit.sandbox.dependencies import WHEELHOUSE_RECORD
-from buildkit.wheelhouse.exports import REQUIREMENTS_FILE
+from buildkit.wheelhouse.exports import pip_arguments
 from buildkit.wheelhouse.record import Action, Package, Wheelhouse
 
 _DONE: dict[Action, str] = {"take": "taken", "repair": "repaired", "build": "built"}
@@ -55,5 +55,4 @@ def _checks(house: Wheelhouse, folder: Path) -> Iterator[str]:
     listed = f", with {' and '.join(kinds)} in {WHEELHOUSE_RECORD}" if kinds else ""
     yield f"audit: {outcome}{listed}"
     yield f"test: {house.test or 'not run (--no-test)'}"
-    options = ["--no-index", "--find-links", str(folder), "--require-hashes"]
-    yield f"install: pip install {shlex.join([*options, '-r', str(folder / REQUIREMENTS_FILE)])}"
+    yield f"install: pip {shlex.join(pip_arguments(folder))}"
