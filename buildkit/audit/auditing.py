@@ -14,6 +14,7 @@ from buildkit.audit.report import ArtifactReport, Finding, Report
 from buildkit.audit.rules import CHECKS
 from buildkit.audit.rules.contents import check_contents
 from buildkit.audit.rules.libraries import unmet_links
+from buildkit.audit.rules.numpy_abi import allowed_numpy, check_numpy
 from buildkit.audit.rules.openmp import openmp_runtimes
 from buildkit.audit.rules.packaging import check_packaging
 from buildkit.audit.rules.sonames import soname_clashes
@@ -34,6 +35,7 @@ _HARMLESS_WHEN_RUNNING = (
     "wrong-record",
     "glibc-too-new",
     "runtime-too-new",
+    "numpy-abi",
     "no-gpu-code",
     "driver-too-old",
 )
@@ -119,6 +121,7 @@ def judge(
             *(each for subject in group for check in CHECKS for each in check(subject)),
             *(each for each in contents if not (lacks_classifier and _is_other_classifier(each))),
             *check_packaging(artifact, group, target, jars),
+            *check_numpy(artifact, artifacts),
             *java.get(artifact.path, ()),
             *openmp.get(artifact.path, ()),
             *clashes.get(artifact.path, ()),
@@ -181,4 +184,5 @@ def _report(
         findings=tuple(ordered),
         loads=tuple({each.root: each for s in subjects for each in s.loads}.values()),
         unmet=frozenset((k.requester, k.name) for s in subjects for k in unmet_links(s)),
+        numpy=allowed_numpy(artifact.binaries),
     )

@@ -194,6 +194,13 @@ RULES = {
             "compile it for that version of Python",
         ),
         Rule(
+            "numpy-abi",
+            "error",
+            "A module was compiled for another release of NumPy.",
+            "upgrade the package that fails, or require 'numpy<2' if it is from before NumPy 2; "
+            "a module that is built against NumPy 2 works with both",
+        ),
+        Rule(
             "unstable-abi",
             "warning",
             "A module in an abi3 wheel goes beyond the stable ABI that its tag names.",

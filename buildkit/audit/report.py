@@ -54,6 +54,11 @@ class ArtifactReport:
     loads: tuple[Load, ...]
     unmet: frozenset[tuple[Binary, str]] = frozenset()
     """Each binary's needed libraries that nothing provides."""
+    numpy: str | None = None
+    """The NumPy releases that its binaries can work with, as a version specifier such as "<2".
+
+    Empty if they show no limit, and None if none of them uses NumPy's ABI.
+    """
 
     @property
     def errors(self) -> list[Finding]:
@@ -83,6 +88,7 @@ class ArtifactReport:
             "tag": self.tag,
             "runs_on": list(self.runs_on),
             "driver": self.driver,
+            "numpy": self.numpy,
             "binaries": [_describe(binary) for binary in self.binaries],
             "findings": [asdict(each) for each in self.findings],
         }
@@ -120,6 +126,7 @@ def _describe(binary: Binary) -> dict[str, Any]:
         "rpath": list(elf.rpath),
         "runpath": list(elf.runpath),
         "glibc": newest_version("GLIBC", (need.version for need in elf.version_needs)),
+        "numpy": elf.numpy and asdict(elf.numpy),
         "cuda": elf.cuda
         and {
             "sass": list(elf.cuda.sass),

@@ -1,5 +1,6 @@
 """The other inputs that are installed with a wheel, because it requires them."""
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -43,6 +44,22 @@ class Siblings:
         return True
 
 
+def share_an_environment(one: WheelFacts, other: WheelFacts) -> bool:
+    """Whether the wheels are of different projects, and tagged for one Python and platform."""
+    if normalised(one.name.project) == normalised(other.name.project):
+        return False
+    if len({one.name.abi, other.name.abi} - {"none", "abi3"}) > 1:
+        return False
+    mine, theirs = _systems(one), _systems(other)
+    return "any" in mine | theirs or not mine.isdisjoint(theirs)
+
+
+def _systems(wheel: WheelFacts) -> set[str]:
+    """Return its platform tags without their versions. A plain Linux tag suits either libc."""
+    tags = {re.sub(r"(?<=linux)(\d+|_\d+_\d+)", "", tag) for tag in wheel.name.platforms}
+    return tags | {libc + t for t in tags if t.startswith("linux") for libc in ("many", "musl")}
+
+
 def _suits(other: Artifact, requirer: WheelFacts, target: Target) -> bool:
     """A folder may hold a project's wheels for several platforms, Pythons and releases."""
     from packaging.requirements import InvalidRequirement, Requirement  # slow, and seldom needed
@@ -54,7 +71,7 @@ def _suits(other: Artifact, requirer: WheelFacts, target: Target) -> bool:
     if len(abis - {"none", "abi3"}) > 1:
         return False
     with suppress(InvalidRequirement, InvalidVersion):
-        version = Version(name.version.partition("-")[0])
+        version = Version(name.release)
         return any(
             each.specifier.contains(version, prereleases=True)
             for each in map(Requirement, requirer.requirements)

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Literal
 
 from buildkit.binary.gpu_code import CudaFacts
+from buildkit.binary.numpy_abi import NumpyAbi
 
 LibcKind = Literal["glibc", "musl", "other"]
 
@@ -83,6 +84,8 @@ class ElfFacts:
     """2 to 4 for x86-64-v2 to v4. Unknown otherwise: libc's start files mark all code level 1."""
     cuda: CudaFacts | None = None
     """None without GPU code, and where only the loader's tables were read."""
+    numpy: NumpyAbi | None = None
+    """None if it does not use NumPy's ABI, and where only the loader's tables were read."""
 
     @cached_property
     def libc_evidence(self) -> tuple[LibcKind, str] | None:

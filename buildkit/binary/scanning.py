@@ -10,9 +10,10 @@ from dataclasses import dataclass, replace
 from buildkit.binary.elf import parse_elf
 from buildkit.binary.facts import ElfFacts
 from buildkit.binary.fatbins import FatbinFinder
-from buildkit.binary.image import MAGIC, DamagedElfError, Image
+from buildkit.binary.image import MAGIC, DamagedElfError, Image, section_ranges
+from buildkit.binary.numpy_abi import NumpyFinder
 from buildkit.binary.python_code import may_load_libraries
-from buildkit.binary.streams import Chunks, Stream
+from buildkit.binary.streams import CHUNK_BYTES, KEPT_AT_START, Chunks, Stream
 from buildkit.binary.wheel import record_digest
 
 LIBRARY_NAME = re.compile(r"\.so(\.\d+)*$")
@@ -24,6 +25,7 @@ _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _TEXT = re.compile(rb"[\s!-~]*")
 _MACH_O_AND_PE = (b"\xcf\xfa", b"\xce\xfa", b"\xfe\xed", b"\xca\xfe", b"MZ")
 _OTHER_FORMATS = (*_MACH_O_AND_PE, b"\x01", b"\x1f\x8b", b"PK")  # XCOFF, gzip and zip too
+_PYTHON_IMPORTERS = ("PyImport_ImportModule", "PyImport_Import", "PyImport_ImportModuleLevelObject")
 _HEADER_BYTES = 1024
 _LARGEST_MODULE = 1 << 20  # its syntax tree takes a hundred times as much memory
 _MAX_THREADS = 4
@@ -89,7 +91,7 @@ def _scan(source: Source, kernel_paths: bool) -> Scan:
         scan.is_zip = magic == b"PK\3\4"
         if magic == MAGIC:
             try:
-                scan.elf = _read_elf(stream, source.size)
+                scan.elf = _read_elf(stream, source)
             except DamagedElfError as error:
                 scan.damage = error.cause
             if scan.elf and scan.elf.kind == "data" and _LINUX_EXTENSION_MODULE.search(source.name):
@@ -109,13 +111,27 @@ def _scan(source: Source, kernel_paths: bool) -> Scan:
     return scan
 
 
-def _read_elf(stream: Stream, size: int) -> ElfFacts:
-    fatbins = FatbinFinder(size)
+def _read_elf(stream: Stream, source: Source) -> ElfFacts:
+    size = source.size
+    fatbins, numpy = FatbinFinder(size), NumpyFinder()
     stream.add_observer(fatbins.feed)
+    # Only the tables show whether it calls Python, and by then a large file's strings have gone
+    # past. So a large file that is named like a module is searched on the way.
+    is_searched = size > KEPT_AT_START and not source.name.rpartition("/")[2].startswith("lib")
+    if is_searched:
+        stream.add_observer(numpy.feed)
     facts = parse_elf(stream.read_at, size, stream.is_at_hand)
     stream.read_at(size - 1, 1)  # shows the rest to the finder, and keeps the section headers
-    cuda = fatbins.facts(Image(stream.read_at, size))
-    return replace(facts, cuda=cuda) if cuda else facts
+    image = Image(stream.read_at, size)
+    cuda = fatbins.facts(image)
+    if facts.imports.isdisjoint(_PYTHON_IMPORTERS):
+        return replace(facts, cuda=cuda)
+    if not is_searched:
+        strings = section_ranges(image, ".rodata").get(".rodata", range(size))
+        end = min(strings.stop, size)
+        for start in range(strings.start, end, CHUNK_BYTES):
+            numpy.feed(stream.read_at(start, min(CHUNK_BYTES, end - start)))
+    return replace(facts, cuda=cuda, numpy=numpy.abi())
 
 
 def _should_be_elf(name: str, start: bytes) -> bool:

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 
 CHUNK_BYTES = 1 << 20
-_KEPT_AT_START = 24 << 20
+KEPT_AT_START = 24 << 20
 _KEPT_BEHIND = 16 << 20
 
 Chunks = Callable[[], Iterator[bytes]]
@@ -68,7 +68,7 @@ class Stream:
         return max(offset, start + len(chunk)) < min(end, self._latest[0][0])
 
     def _keep(self, start: int, chunk: bytes) -> None:
-        if start < _KEPT_AT_START:
+        if start < KEPT_AT_START:
             self._first.append((start, chunk))
             return
         self._latest.append((start, chunk))

@@ -42,6 +42,11 @@ class WheelName:
         return cls(project, version, python, abi, tuple(platforms.lower().split(".")))
 
     @property
+    def release(self) -> str:
+        """The version without the build number."""
+        return self.version.partition("-")[0]
+
+    @property
     def tags(self) -> list[str]:
         return [
             f"{python}-{abi}-{platform}".lower()

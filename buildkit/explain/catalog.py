@@ -38,13 +38,6 @@ _BEYOND_THE_AUDIT = (
         "give the module the same name in its source as in the build files",
     ),
     Rule(
-        "numpy-abi",
-        "error",
-        "A module was compiled for another release of NumPy.",
-        "upgrade the package that fails, or pip install 'numpy<2' if it is from before NumPy 2; "
-        "a module that is built against NumPy 2 works with both",
-    ),
-    Rule(
         "library-too-old",
         "error",
         "The copy of a library that loads is not the one that a binary was linked against.",

@@ -58,6 +58,9 @@ def _lines(artifact: ArtifactReport, strict: bool, tree: bool, is_brief: bool) -
     if x86 := [binary.elf for binary in artifact.binaries if binary.elf.machine == "x86_64"]:
         level = max(elf.isa_level or 0 for elf in x86)
         yield f"  CPU level: {f'x86-64-v{level} or higher' if level else 'unknown (not recorded)'}"
+    if majors := {str(b.elf.numpy.major) for b in artifact.binaries if b.elf.numpy}:
+        needs = f" (needs numpy{artifact.numpy})" if artifact.numpy else ""
+        yield f"  Built for NumPy: {listing(majors)}{needs}"
     yield from _gpu_lines(artifact)
     if tree:
         yield ""
