@@ -52,10 +52,16 @@ class Context:
     """Tell the listener of every line that goes into the log."""
     job_slot: Path | None = field(default=None, kw_only=True, repr=False)
     """Runs a compiler within the jobs that several builds share."""
+    outputs: tuple[Path, ...] = field(default=(), kw_only=True, repr=False)
+    """The folders that the command writes its results to. They are no part of any source."""
     ledger: Ledger = field(default_factory=Ledger, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "home", Path(self.home).resolve())
+
+    def writing_to(self, folder: Path) -> "Context":
+        """Return the same context, with one more folder among its `outputs`."""
+        return replace(self, outputs=(*self.outputs, folder.resolve()))
 
     def emit(self, event: Event) -> None:
         if self.listener:
