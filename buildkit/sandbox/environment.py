@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -16,7 +16,14 @@ from buildkit.core.errors import InputError, NoWheelsError, UnavailableError
 from buildkit.sandbox import fallback
 from buildkit.sandbox.bubblewrap import Bubblewrap, cure_for, find_bubblewrap
 from buildkit.sandbox.dependencies import dependencies_to_fetch, install_packages, split_requests
-from buildkit.sandbox.emulation import MODEL_VARIABLE, Emulator, foreign_emulator, x86_emulator
+from buildkit.sandbox.emulation import (
+    MODEL_VARIABLE,
+    NEWEST_LEVEL,
+    Emulator,
+    find_x86_qemu,
+    foreign_emulator,
+    x86_emulator,
+)
 from buildkit.sandbox.imitation import copy_kernel_files, imitate_in_python
 from buildkit.sandbox.interpreter import PREFIX, install_python, site_packages
 from buildkit.sandbox.launch import Launch
@@ -64,6 +71,12 @@ class Sandbox:
         return self.emulator.level if self.emulator else host_cpu_level()
 
     @property
+    def has_target_cpu(self) -> bool:
+        """Whether a pass here also holds for the target's CPU, with no second run under qemu."""
+        is_this_machine = self.profile.native and not self.profile.cpu
+        return bool(self.emulator) or is_this_machine or self.profile.cpu == NEWEST_LEVEL
+
+    @property
     def isolation(self) -> Isolation:
         if self.weak_loader:
             return "weak"
@@ -105,17 +118,26 @@ class Sandbox:
         workdir: Path,
         workdir_inside: str,
         variables: Mapping[str, str] | None = None,
+        *,
+        usual_variables: bool = True,
     ) -> Iterator[Invocation]:
-        """How to start `argv` from `workdir`, which is the only folder that it may change."""
+        """How to start `argv` from `workdir`, which is the only folder that it may change.
+
+        Without `usual_variables` it gets only `variables`, as in an enclave, and the PWD that
+        bubblewrap always sets.
+        """
         temporary = str(self.temporary) if self.weak_loader else "/tmp"
         qemu = self.emulator
-        environment = {
+        usual = {
             "PATH": str(self.prefix_inside / "bin"),
             "HOME": temporary,
             "TMPDIR": temporary,
             "USER": "user",
             "PYTHONUTF8": "1",
             "PYTHONTZPATH": str(self.prefix_inside / "share/zoneinfo"),
+        }
+        environment = {
+            **(usual if usual_variables else {}),
             **(variables or {}),
             **({MODEL_VARIABLE: qemu.model} if qemu else {}),
         }
@@ -198,25 +220,17 @@ def open_sandbox(
         )
 
 
-@contextmanager
-def on_emulated_cpu(context: Context, sandbox: Sandbox) -> Iterator[Sandbox | None]:
-    """The same packages on a CPU of the profile's level, where that is possible and differs.
+def on_emulated_cpu(context: Context, sandbox: Sandbox, scratch: Path) -> Sandbox:
+    """Return a sandbox with the same packages, on qemu's CPU of the profile's level.
 
     It has an empty /tmp, and none of the profile's limits, which would stop qemu itself.
+    Raises UnavailableError if there is no qemu to be had.
     """
-    profile = sandbox.profile
-    if sandbox.emulator or (profile.native and not profile.cpu):
-        yield None
-        return
-    with context.scratch() as scratch:
-        level, boxed = profile.cpu or TAGGED_LEVEL, not sandbox.weak_loader
-        emulator = x86_emulator(context, level, scratch, self_contained=boxed)
-        (temporary := scratch / "tmp").mkdir()
-        unlimited = profile.model_copy(update={"limits": Limits()})
-        emulated = replace(
-            sandbox, profile=unlimited, temporary=temporary, filter=None, emulator=emulator
-        )
-        yield emulated if emulator else None
+    level, boxed = sandbox.profile.cpu or TAGGED_LEVEL, not sandbox.weak_loader
+    emulator = x86_emulator(context, level, scratch, self_contained=boxed)
+    (temporary := scratch / "tmp").mkdir()
+    unlimited = sandbox.profile.model_copy(update={"limits": Limits()})
+    return replace(sandbox, profile=unlimited, temporary=temporary, filter=None, emulator=emulator)
 
 
 def _accept_weaker_check(context: Context, refusal: str) -> None:
@@ -291,3 +305,6 @@ def fetch_sandbox(
         with open_sandbox(context, profile, python, wheels, [*wanted, *needed]) as sandbox:
             if sandbox.filter:  # the machine that uses the lock file may lack its own
                 fetch_libseccomp(context)
+            if not sandbox.has_target_cpu:
+                with suppress(UnavailableError):  # the test's summary will tell of it
+                    find_x86_qemu(context)

@@ -1,5 +1,6 @@
 """Installing a wheel in the target's sandbox and testing it there."""
 
+import re
 import signal
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -8,7 +9,7 @@ from typing import Any, Literal
 
 from buildkit.core import process
 from buildkit.core.context import Context
-from buildkit.core.errors import InputError
+from buildkit.core.errors import InputError, UnavailableError
 from buildkit.sandbox.dependencies import split_requests
 from buildkit.sandbox.emulation import ARM_LEVEL
 from buildkit.sandbox.environment import Isolation, Sandbox, on_emulated_cpu, open_sandbox
@@ -22,12 +23,26 @@ DEFAULT_TIMEOUT = 600.0
 _PYTHON_OPTIONS = ("-I", "-u", "-X", "utf8", "-X", "faulthandler")
 
 _EMULATED_SECONDS = 600.0
-_ILLEGAL = f"uncaught target signal {signal.SIGILL:d} "  # qemu's words, for any of its processes
+# The words of qemu, for any of its processes, and of a JVM, which catches the signal itself.
+_ILLEGAL = re.compile(rf"uncaught target signal {signal.SIGILL:d} |SIGILL \(0x4\) at pc=")
+# What NumPy, Cython, pybind11 and PyTorch say of a module that was compiled for another release.
+# Cython's "size changed" is harmless as a warning, which means that a type has only grown.
+_ABI_ERROR = re.compile(
+    r"compiled using NumPy \S+ cannot be run|_ARRAY_API not found"
+    r"|compiled against (?:ABI|API|NumPy C-API) version|numpy\._?core\.\w+ failed to import"
+    r"|(?<!Warning: )(?<![\w.])[\w.]{1,200} size changed, may indicate binary incompatibility"
+    r"|has the wrong size, try recompiling|does not export expected C (?:function|variable)"
+    r"|C (?:function|variable) [\w.]+ has wrong signature"
+    r"|was compiled for Python [\d.]+, but the interpreter version is incompatible"
+    r"|operator torch\w+::\w+ does not exist|were compiled with different CUDA"
+    r"|\.so[.\d]*: undefined symbol: (?:_Z|_?Py)\w+"
+)
 
 
 @dataclass(frozen=True)
 class SmokeResult:
     passed: bool
+    """Whether the test ran without error. The last two fields say what that proves."""
     output: str
     """All that the test printed, or why it could not start."""
     isolation: Isolation | Literal["none"]
@@ -43,9 +58,34 @@ class SmokeResult:
     """The level of the oldest CPU that gave this result."""
     emulated: bool = False
     """Whether that CPU was qemu's."""
+    sandbox_proved: bool = False
+    """Whether it passed with nothing but the target's files, and not in the weaker check."""
+    cpu_proved: bool = False
+    """Whether it passed on a CPU, real or emulated, that is no newer than the target's."""
 
     def to_json(self) -> dict[str, object]:
         return asdict(self)
+
+
+def verdict(where: str, *, sandbox_proved: bool, cpu_proved: bool) -> str:
+    """Word the outcome of tests that ran without error, as a sentence with no full stop.
+
+    It starts with "Passed" only if nothing is left unproved. `where` is `Sandbox.describe()`.
+    """
+    proved = {"sandbox": sandbox_proved, "CPU": cpu_proved}
+    if not (unproved := " and ".join(name for name, is_proved in proved.items() if not is_proved)):
+        return f"Passed {where}"
+    return f"{unproved[0].upper()}{unproved[1:]} not proved. The test ran without error {where}"
+
+
+def abi_error(output: str) -> str:
+    """Return why `output` fails a test whatever its exit code, or "" if it does not.
+
+    Packages often catch a binary incompatibility on import, and crash at the first real call.
+    """
+    if not (found := _ABI_ERROR.search(output)):
+        return ""
+    return f"The output shows that two packages are not binary compatible: '{found[0]}'."
 
 
 def run_smoke_test(
@@ -128,17 +168,21 @@ def on_target_cpu(
     qemu is slow and not faithful in all things, so only an illegal instruction fails there.
     """
     result = run(sandbox, timeout)
-    if not result.passed:
+    if not result.passed or result.cpu_proved:
         return result
-    with on_emulated_cpu(context, sandbox) as emulated:
-        if not emulated:
-            return result
+    with context.scratch() as scratch:
+        try:
+            emulated = on_emulated_cpu(context, sandbox, scratch)
+        except UnavailableError as error:
+            return replace(result, summary=f"{result.summary} {error.cause} {error.cure}")
         context.step(f"Testing on an emulated {emulated.cpu_level} CPU")
         again = run(emulated, min(timeout, _EMULATED_SECONDS))
     if again.passed:
-        summary = f"{result.summary} It also passed on an emulated {again.cpu} CPU."
-        return replace(result, summary=summary, cpu=again.cpu, emulated=True)
-    if _ILLEGAL in again.output:
+        summary = verdict(sandbox.describe(), sandbox_proved=result.sandbox_proved, cpu_proved=True)
+        summary += f". It also {'passed' if result.sandbox_proved else 'ran'} on an emulated "
+        summary += f"{again.cpu} CPU."
+        return replace(result, summary=summary, cpu=again.cpu, emulated=True, cpu_proved=True)
+    if _ILLEGAL.search(again.output):
         advice = (
             f"The wheel, or a package that it needs, uses an instruction that a CPU of level "
             f"{again.cpu} lacks. Build it for that level; if every target is newer, raise 'cpu' "
@@ -149,28 +193,38 @@ def on_target_cpu(
         return replace(again, output=output, summary=summary, isolation=result.isolation)
     ending = again.output.strip().rpartition("\n")[2]
     context.warn(
-        f"The test passed on this machine's CPU, but did not finish under qemu, so nothing is "
-        f"proved for a CPU of level {again.cpu}. It ended with: {ending}"
+        f"The test did not finish under qemu, so nothing is proved for a CPU of level "
+        f"{again.cpu}. It ended with: {ending}"
     )
-    return result
+    return replace(
+        result, summary=f"{result.summary} It did not finish on an emulated {again.cpu} CPU."
+    )
 
 
 def result_of(finished: process.Completed, sandbox: Sandbox, timeout: float) -> SmokeResult:
-    output = finished.output
+    """Judge one run by its exit code and its output."""
+    output, where = finished.output, sandbox.describe()
+    passed = finished.ok and not finished.timed_out
     if finished.timed_out:
         output += (
             f"\nThe test did not end within {timeout:g} seconds, and was stopped. "
             "Look for a deadlock after its last line of output; 'buildkit run' has no limit.\n"
         )
+    elif passed and (reason := abi_error(output)):
+        passed, output = False, f"{output}\n{reason}\n"
+    proved = {
+        "sandbox_proved": passed and not sandbox.weak_loader,
+        "cpu_proved": passed and sandbox.has_target_cpu,
+    }
     return SmokeResult(
-        passed=finished.ok and not finished.timed_out,
+        passed=passed,
         output=output,
         isolation=sandbox.isolation,
         python=sandbox.python,
         cpu=sandbox.cpu_level or ARM_LEVEL,
         emulated=bool(sandbox.emulator),
-        summary=f"{_outcome(finished)} {sandbox.describe()}.",
-        **_libc_fields(sandbox.profile, sandbox.system.version),
+        summary=f"{verdict(where, **proved)}." if passed else f"{_failure(finished)} {where}.",
+        **proved | _libc_fields(sandbox.profile, sandbox.system.version),
     )
 
 
@@ -179,11 +233,9 @@ def _libc_fields(target: Profile, version: str) -> dict[str, Any]:
     return {"glibc": version if kind == "glibc" else "", "libc": f"{kind} {version}"}
 
 
-def _outcome(finished: process.Completed) -> str:
+def _failure(finished: process.Completed) -> str:
     if finished.timed_out:
         return "Timed out"
-    if finished.ok:
-        return "Passed"
     # bubblewrap reports a signal as a shell does.
     number = -finished.returncode if finished.returncode < 0 else finished.returncode - 128
     return f"Crashed ({signal.Signals(number).name})" if 0 < number < 32 else "Failed"
