@@ -2,26 +2,18 @@
 
 import os
 import posixpath
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, cast
 
+from buildkit.core.errors import InputError
 from buildkit.core.files import inside
+from buildkit.images.tars import tarfile
 
-# podman and newer Dockers may compress layers with zstd.
-if sys.version_info >= (3, 14):
-    import tarfile
-
-    from compression import zstd
-else:
-    from backports import zstd
-    from backports.zstd import tarfile
-
-__all__ = ["Folder", "Layers", "Root", "tarfile", "zstd"]
-
+MAX_READ_MB = 512
+"""The limit for each file that is read: libc, Python and the runtime libraries."""
 _MOST_LINKS = 40  # the kernel's limit too
 _DELETED, _EMPTIED = ".wh.", ".wh..wh..opq"
 
@@ -29,13 +21,15 @@ _DELETED, _EMPTIED = ".wh.", ".wh..wh..opq"
 class Root(ABC):
     """Paths are absolute, as that system names them. Those of its own methods hold no link."""
 
-    def resolve(self, path: str) -> str:
-        """The path without links, whether or not something is there."""
+    def resolve(self, path: str) -> str | None:
+        """The path without links, whether or not something is there. None if they form a loop."""
         real, pending, links = "/", path.split("/"), 0
         while pending:
             step = posixpath.normpath(posixpath.join(real, pending.pop(0)))
-            if links == _MOST_LINKS or (target := self._link(step)) is None:
+            if (target := self._link(step)) is None:
                 real = step
+            elif links == _MOST_LINKS:
+                return None
             else:
                 real, links = "/" if target.startswith("/") else real, links + 1
                 pending[:0] = target.split("/")
@@ -43,26 +37,30 @@ class Root(ABC):
 
     def find(self, path: str) -> str | None:
         """The regular file that opening `path` gives."""
-        return real if self._is_file(real := self.resolve(path)) else None
+        return real if (real := self.resolve(path)) and self._is_file(real) else None
 
-    def read(self, path: str) -> bytes:
-        """Nothing, if there is no such file."""
+    def read(self, path: str, limit_mb: int = MAX_READ_MB) -> bytes:
+        """The file's contents, or nothing if there is no such file."""
         if not (real := self.find(path)):
             return b""
-        with self._open(real) as file:
+        with self.open(real) as file:
+            if file.seek(0, os.SEEK_END) > limit_mb << 20:
+                raise InputError(
+                    f"{real} in the image is over the limit of {limit_mb} MB.",
+                    "Check that the image is whole, or write the profile by hand.",
+                )
+            file.seek(0)
             return file.read()
 
+    @abstractmethod
     def open(self, path: str) -> IO[bytes]:
-        return self._open(self.resolve(path))
+        """Open a file that `find` has returned."""
 
     @abstractmethod
     def _link(self, path: str) -> str | None: ...
 
     @abstractmethod
     def _is_file(self, path: str) -> bool: ...
-
-    @abstractmethod
-    def _open(self, path: str) -> IO[bytes]: ...
 
 
 @dataclass(frozen=True)
@@ -76,7 +74,7 @@ class Folder(Root):
     def _is_file(self, path: str) -> bool:
         return self._link(path) is None and inside(self.top, path).is_file()
 
-    def _open(self, path: str) -> IO[bytes]:
+    def open(self, path: str) -> IO[bytes]:
         return inside(self.top, path).open("rb")
 
 
@@ -108,8 +106,10 @@ class Layers(Root):
                 tree.pop(each, None)
 
     def _add(self, folder: str, name: str, member: _Member) -> None:
+        if not (real := self.resolve(folder)):
+            return
         tree = self._tree
-        for part in filter(None, self.resolve(folder).split("/")):
+        for part in filter(None, real.split("/")):
             if not isinstance(below := tree.get(part), dict):
                 below = tree[part] = {}
             tree = below
@@ -120,7 +120,9 @@ class Layers(Root):
         elif not isinstance(tree.get(name), dict):
             tree[name] = {}
 
-    def _at(self, path: str) -> _Tree | _Member | None:
+    def _at(self, path: str | None) -> _Tree | _Member | None:
+        if path is None:
+            return None
         found: _Tree | _Member | None = self._tree
         for part in filter(None, path.split("/")):
             found = found.get(part) if isinstance(found, dict) else None
@@ -135,7 +137,7 @@ class Layers(Root):
     def _is_file(self, path: str) -> bool:
         return isinstance(found := self._at(path), _Member) and found.header.isreg()
 
-    def _open(self, path: str) -> IO[bytes]:
+    def open(self, path: str) -> IO[bytes]:
         member = self._at(path)
         assert isinstance(member, _Member)
         return cast(IO[bytes], member.layer.extractfile(member.header))

@@ -1,9 +1,12 @@
 """Root file systems and saved images. Their binaries are real, and none of them could run."""
 
+import bz2
 import gzip
 import hashlib
 import io
 import json
+import lzma
+import random
 import subprocess
 import tarfile
 import tomllib
@@ -12,7 +15,7 @@ from pathlib import Path
 import pytest
 
 from buildkit import InputError, probe_image, probe_root
-from buildkit.images.roots import zstd
+from buildkit.images.tars import zstd
 from buildkit.targets.host import host_glibc
 from tests.support.elf import AARCH64, MUSL, Tree
 
@@ -88,7 +91,8 @@ def lay_out(folder, members):
 
 
 def as_docker(*layers, env=()):
-    files = {f"{n}/layer.tar": tar_of(each) for n, each in enumerate(layers)}
+    packed = (each if isinstance(each, bytes) else tar_of(each) for each in layers)
+    files = {f"{n}/layer.tar": each for n, each in enumerate(packed)}
     manifest = [{"Config": "config.json", "Layers": list(files)}]
     config = {"architecture": "amd64", "os": "linux", "config": {"Env": list(env)}}
     texts = {"manifest.json": manifest, "config.json": config}
@@ -107,7 +111,9 @@ def as_oci(*layers, compress):
     image = blob({"config": blob({"os": "linux"}), "layers": packed})
     attestation = blob({"config": blob({"os": "unknown"}), "layers": [blob(b"{}")]})
     left_out = {"digest": f"sha256:{'0' * 64}"}
-    index = {"manifests": [blob({"manifests": [left_out, image, attestation]})]}
+    no_config = blob({}) | {"mediaType": "application/vnd.oci.empty.v1+json"}
+    artifact = blob({"config": no_config, "layers": [blob(b"[]")]})
+    index = {"manifests": [blob({"manifests": [left_out, image, attestation, artifact]})]}
     return files | {"index.json": json.dumps(index).encode()}
 
 
@@ -210,3 +216,97 @@ def test_what_is_no_image_gets_the_cause(cli, base, tmp_path):
             probe_image(tmp_path / "image.tar")
     result = cli("probe", "--root", tmp_path / "image.tar")
     assert (result.returncode, "use --image" in result.stderr) == (2, True)
+
+
+@pytest.mark.parametrize("loop", ["lib", "lib/x86_64-linux-gnu", "usr/lib"])
+def test_a_link_to_itself_does_not_lead_to_this_machine(base, tmp_path, loop):
+    root = lay_out(tmp_path, base | {loop: Link(f"/{loop}")})
+    assert probe_root(root).runtime.libraries == ("libstdc++.so.6",)
+
+
+@pytest.mark.parametrize("compress", [bytes, gzip.compress])
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda layer: layer[:1100],
+        lambda layer: layer[:1024],
+        lambda layer: layer[:2000],
+        lambda layer: layer[:1030] + b"?" + layer[1031:],
+        lambda layer: layer[:1024] + bytes(512) + layer[1536:],
+        lambda layer: bytes(512) + layer[512:],
+        lambda layer: b"",
+    ],
+)
+def test_a_damaged_layer_does_not_give_the_profile_below(base, made, probe, damage, compress):
+    upper = tar_of({"etc/motd": bytes(512), f"{LIBDIR}/libc.so.6": made["2.28"]})
+    assert probe(as_docker(base, compress(upper))).libc.version == "2.28"
+    with pytest.raises(InputError, match=r"layer 1/layer\.tar of .* damaged"):
+        probe(as_docker(base, compress(damage(upper))))
+
+
+def test_a_layer_is_held_to_its_digest(base, probe):
+    digest = f"sha256:{hashlib.sha256(tar_of(base)).hexdigest()}"
+    config = {"config.json": json.dumps({"rootfs": {"diff_ids": [digest]}}).encode()}
+    assert probe(as_docker(gzip.compress(tar_of(base))) | config).libc.version == "2.17"
+    for image in (as_docker(base) | config, as_oci(base, compress=bytes)):
+        assert probe(image).libc.version == "2.17"
+        with pytest.raises(InputError, match="its digest differs"):
+            probe(
+                {name: it.replace(b"version 2.17", b"version 2.37") for name, it in image.items()}
+            )
+
+
+def test_a_layer_with_the_right_digest_may_lack_the_zeros_at_its_end(base, probe):
+    image = as_oci(base | {"last": b"x" * 512}, compress=lambda layer: layer.rstrip(b"\0"))
+    assert probe(image).libc.version == "2.17"
+
+
+def bytes_read():
+    return int(Path("/proc/self/io").read_text().split()[1])
+
+
+@pytest.mark.parametrize("compress", [gzip.compress, bz2.compress, lzma.compress, zstd.compress])
+@pytest.mark.parametrize("outer", [False, True])
+def test_what_is_compressed_is_unpacked_once(base, probe, tmp_path, compress, outer):
+    probe(base)  # so that no import counts
+    layer = tar_of({"model": random.randbytes(1 << 20)} | base)
+    saved = compress(tar_of(as_docker(layer))) if outer else tar_of(as_docker(compress(layer)))
+    (image := tmp_path / "packed").write_bytes(saved)
+    before = bytes_read()
+    assert summary(probe_image(image)) == ("2.17", "3.9", "3.4.19")
+    assert bytes_read() - before < 2.5 * len(saved)
+    image.write_bytes(saved[:-3] if outer else tar_of(as_docker(compress(layer)[:-3])))
+    with pytest.raises(InputError, match="damaged"):
+        probe_image(image)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        b'{"config": {"Env": [null]}}',
+        b'{"config": {"Env": "PATH=/bin"}}',
+        b'{"config": [1]}',
+        b'{"architecture": 7}',
+        pytest.param(b"[" * 100_000, id="nested"),
+    ],
+)
+def test_a_malformed_config_is_refused(base, probe, config):
+    with pytest.raises(InputError, match=r"manifest of .* is damaged"):
+        probe(as_docker(base) | {"config.json": config})
+
+
+@pytest.mark.parametrize(
+    ("huge", "image", "words"),
+    [
+        ("image.tar", "image.tar", "zeros in place of a header"),
+        ("0/layer.tar", ".", "zeros in place of a header"),
+        ("manifest.json", ".", "limit of 16 MB"),
+    ],
+)
+def test_gigabytes_of_zeros_are_refused_unread(base, tmp_path, huge, image, words):
+    with (lay_out(tmp_path, as_docker(base)) / huge).open("wb") as file:
+        file.truncate(3 << 30)
+    before = bytes_read()
+    with pytest.raises(InputError, match=words):
+        probe_image(tmp_path / image)
+    assert bytes_read() - before < 50 << 20
