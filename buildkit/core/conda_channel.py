@@ -52,18 +52,25 @@ class Channel:
             )
         except DownloadError as error:
             body.close()
-            if error.status not in (400, 403, 404, 405, 501):
+            # A mirror that fails on shards may still have a good repodata.json.
+            if error.status not in (400, 403, 404, 405, 501) and not _is_shard(url):
                 raise
             self.refusal = error
             return Reply(status=404)
         if flaw := flaw_of_web_page(body):
             body.close()
+            if _is_shard(url):
+                return Reply(status=404)
             raise UnavailableError(
                 f"Cannot download {self._what} from {url}. {flaw}",
                 "Try again. If it persists, check the mirror's address and the proxy.",
             )
         kept = {name: response.headers[name] for name in _FRESHNESS if name in response.headers}
         return Reply(body, kept, response.status_code)
+
+
+def _is_shard(url: str) -> bool:
+    return url.endswith(".msgpack.zst")
 
 
 def _mirror(config: Mapping[str, Any]) -> str:

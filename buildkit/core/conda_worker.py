@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import rattler
+from rattler.exceptions import GatewayError
 from rattler.networking import Client, MirrorMiddleware
 
 
@@ -25,23 +26,38 @@ class _Progress(rattler.InstallerReporter):
 
 
 async def _install(prefix: str, cache: str, specs: list[str], glibc: str, platform: str) -> None:
-    machine = {"__glibc": glibc, "__unix": "0", "__linux": "4.18"}
+    # The oldest CPU of its kind, since the target's may be any.
+    cpu = "x86_64" if platform == "linux-64" else platform.removeprefix("linux-")
+    machine = [
+        ("__glibc", glibc, "0"),
+        ("__unix", "0", "0"),
+        ("__linux", "4.18", "0"),
+        ("__archspec", "1", cpu),
+    ]
     channel = rattler.Channel(os.environ["CHANNEL"])
     # As a mirror, so that the cache and the records name the channel and not the relay.
     relayed = {channel.base_url: [os.environ["RELAY"] + channel.base_url]}
     client = Client([MirrorMiddleware(relayed)] if channel.base_url.startswith("http") else [])
-    records = await rattler.solve(
-        [channel],
-        specs,
-        platforms=[rattler.Platform(platform), rattler.Platform("noarch")],
-        gateway=rattler.Gateway(cache_dir=Path(cache, "repodata"), client=client),
-        virtual_packages=[
-            rattler.GenericVirtualPackage(
-                rattler.PackageName(name), rattler.Version(version), rattler.BuildString("0")
-            )
-            for name, version in machine.items()
-        ],
-    )
+
+    async def solve(*, with_shards: bool) -> list[rattler.RepoDataRecord]:
+        config = rattler.SourceConfig(sharded_enabled=with_shards)
+        return await rattler.solve(
+            [channel],
+            specs,
+            platforms=[rattler.Platform(platform), rattler.Platform("noarch")],
+            gateway=rattler.Gateway(Path(cache, "repodata"), config, client=client),
+            virtual_packages=[
+                rattler.GenericVirtualPackage(
+                    rattler.PackageName(name), rattler.Version(version), rattler.BuildString(build)
+                )
+                for name, version, build in machine
+            ],
+        )
+
+    try:
+        records = await solve(with_shards=True)
+    except GatewayError:  # many mirrors serve only repodata.json properly
+        records = await solve(with_shards=False)
     _say(f"progress 0 {len(records)}")
     await rattler.install(
         records,

@@ -1,7 +1,6 @@
 """Typed TOML files, with errors that name the file, the line and the nearest valid key."""
 
 import re
-import tomllib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -19,6 +18,7 @@ from pydantic_core import ErrorDetails, PydanticCustomError
 
 from buildkit.core.errors import InputError, suggest
 from buildkit.core.files import expand_home, read_text
+from buildkit.core.limits import parse_toml
 
 _KEY_PART = re.compile(r""""([^"]*)"|'([^']*)'|([\w-]+)""")
 _HEADER = re.compile(r"\s*(\[\[?)([^\]=]+)\]")
@@ -77,8 +77,8 @@ T = TypeVar("T", bound=Table)
 
 def read_toml(path: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(read_text(path))
-    except tomllib.TOMLDecodeError as error:
+        return parse_toml(read_text(path), path)
+    except ValueError as error:
         raise InputError(f"{path} is not valid TOML: {error}.", "Correct that line.") from error
 
 

@@ -24,7 +24,7 @@ import urllib3
 from requests.adapters import HTTPAdapter
 from requests.utils import should_bypass_proxies
 
-from buildkit.core import certificates, network_faults
+from buildkit.core import certificates, limits, network_faults, process
 from buildkit.core.errors import InputError, UnavailableError
 from buildkit.core.files import replacing
 from buildkit.core.logins import Logins, without_login
@@ -41,7 +41,7 @@ class DownloadError(UnavailableError):
     status: int | None = None
     """The server's answer, if it gave one."""
     unreachable = False
-    """No connection could be made."""
+    """No connection could be made, or the server was silent."""
     may_pass = False
 
 
@@ -67,16 +67,21 @@ class Downloader:
         progress: Progress = lambda done, total: None,
     ) -> requests.Response:
         """Write the answer's body to `file`, trying again after a fault that may pass."""
-        for attempt in itertools.count():
+
+        def download() -> requests.Response:
             time.sleep(pause_before(attempt))
             file.seek(0)
             file.truncate()
+            with self._open(method, url, headers or {}) as response:
+                response.raise_for_status()
+                for chunk in response.raw.stream(_CHUNK, decode_content=decode):
+                    file.write(chunk)  # which ends an abandoned download, once `file` is closed
+                    progress(file.tell(), file.tell() + (response.raw.length_remaining or 0))
+            return response
+
+        for attempt in itertools.count():
             try:
-                with self._open(method, url, headers or {}) as response:
-                    response.raise_for_status()
-                    for chunk in response.raw.stream(_CHUNK, decode_content=decode):
-                        file.write(chunk)
-                        progress(file.tell(), file.tell() + (response.raw.length_remaining or 0))
+                response = process.interruptibly(download)
                 break
             except _FAILURES as error:
                 failure = _explained(what, url, error)
@@ -86,10 +91,21 @@ class Downloader:
         return response
 
     def read(
-        self, what: str, url: str, headers: Mapping[str, str] | None = None
+        self,
+        what: str,
+        url: str,
+        headers: Mapping[str, str] | None = None,
+        most_bytes: int = limits.TEXT_BYTES,
     ) -> tuple[requests.Response, bytes]:
-        body = io.BytesIO()
-        return self.fetch(what, url, body, headers=headers), body.getvalue()
+        """Return the answer and its body, which is held in memory."""
+
+        def check_size(done: int, total: int) -> None:
+            if total > most_bytes:
+                raise limits.exceeded(url, f"{most_bytes >> 20} MiB")
+
+        with io.BytesIO() as body:
+            response = self.fetch(what, url, body, headers=headers, progress=check_size)
+            return response, body.getvalue()
 
     def save_archive(
         self,
@@ -193,8 +209,8 @@ def _explained(what: str, url: str, error: Exception) -> DownloadError:
     )
     explained = DownloadError(known.cause, known.cure)
     explained.status, explained.may_pass = status, network_faults.may_pass(words)
-    # NewConnectionError, for a refusal or an unknown name, derives from this.
-    explained.unreachable = isinstance(reason, urllib3.exceptions.ConnectTimeoutError)
+    # A refusal and an unknown name count as timeouts too.
+    explained.unreachable = isinstance(reason, urllib3.exceptions.TimeoutError)
     return explained
 
 

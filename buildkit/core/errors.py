@@ -66,7 +66,9 @@ def full_disk(where: str = "") -> BuildFailedError:
 
 
 def from_os_error(error: OSError) -> BuildkitError:
-    where = f" ({os.fsdecode(error.filename)})" if isinstance(error.filename, str | bytes) else ""
+    # A copy names its source first, but it is the destination's disk that is full.
+    file = (error.errno in _NO_SPACE and error.filename2) or error.filename
+    where = f" ({os.fsdecode(file)})" if isinstance(file, str | bytes | os.PathLike) else ""
     if error.errno in _NO_SPACE:
         return full_disk(where)
     return InputError(f"{error.strerror or error}{where}.", "Check the path and its permissions.")

@@ -14,6 +14,7 @@ from buildkit.core import process
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import InputError
 from buildkit.core.files import write_if_changed
+from buildkit.core.redaction import hide_tokens
 from buildkit.core.user_config import conda_config, pip_config, user_path
 
 _CA_FILES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "PIP_CERT")
@@ -73,6 +74,9 @@ def overriding(pip: Mapping[str, str]) -> Iterator[None]:
 
 def read_settings() -> Settings:
     pip = {**pip_config(), **_overrides.get({})}
+    for option in ("index-url", "extra-index-url", "find-links"):
+        for address in pip.get(option, "").split():
+            hide_tokens(address)
     named = [os.environ.get(name, "") for name in (*_CA_FILES, *_CA_FOLDERS)]
     named.append(pip.get("cert", ""))
     verify = str(conda_config(skip_broken=True)["ssl_verify"] or "")

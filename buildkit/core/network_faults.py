@@ -42,7 +42,8 @@ _LASTING = (
     _Fault(
         f"{_status('401')}|Authentication failed|could not read Username|Wrong user or password",
         "the login is missing or wrong (HTTP status 401)",
-        "Put a valid login for that host in ~/.netrc, or in the server's address.",
+        "Put a valid login for that host in ~/.netrc, or in the server's address. A package "
+        "index's may also be in your keyring, unless pip's settings turn that off.",
     ),
     _Fault(
         _status("403"),

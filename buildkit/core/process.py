@@ -8,18 +8,21 @@ import site
 import subprocess
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Executor
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from buildkit.core.errors import UnavailableError
 from buildkit.core.files import text_if_readable
 from buildkit.core.redaction import redact
 
 Argv = Sequence[str | Path]
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 SYSTEM_PATH = "/usr/bin:/bin"
 _GRACE_SECONDS = 10
@@ -28,6 +31,7 @@ _PIPE_BYTES = 1 << 20  # the most that a pipe holds
 # Leads the child's process group, and ends it when our pipe closes, even if we die by SIGKILL.
 _GUARD = ("/bin/sh", "-c", "read _; kill -TERM 0")
 _interrupted = threading.Event()
+_stops: ContextVar[tuple[threading.Event, ...]] = ContextVar("stops", default=(_interrupted,))
 
 
 @dataclass(frozen=True)
@@ -149,8 +153,56 @@ def interrupting(pool: Executor) -> Iterator[Executor]:
 
 
 def heed_interrupt() -> None:
-    if _interrupted.is_set():
+    """Raise KeyboardInterrupt if this thread has been told to stop."""
+    if any(each.is_set() for each in _stops.get()):
         raise KeyboardInterrupt
+
+
+@contextmanager
+def stopped_by(stop: threading.Event) -> Iterator[None]:
+    """Within the block, `stop` interrupts this thread's downloads and programs."""
+    token = _stops.set((*_stops.get(), stop))
+    try:
+        yield
+    finally:
+        _stops.reset(token)
+
+
+def in_parallel(
+    function: Callable[[Item], Result], items: Iterable[Item], threads: int
+) -> list[Result]:
+    """Map `function` over `items` in threads. Ctrl-C or an error interrupts them all."""
+    stop, variables = threading.Event(), copy_context()
+
+    def work(item: Item) -> Result:
+        with stopped_by(stop):
+            return function(item)
+
+    with ThreadPoolExecutor(threads) as pool:
+        try:
+            return list(pool.map(lambda item: variables.copy().run(work, item), items))
+        finally:
+            stop.set()
+
+
+def interruptibly(function: Callable[[], Result]) -> Result:
+    """Call a function that may block for long, as on a silent server, and heed interrupts.
+
+    It runs in a thread that an interrupt abandons, so the caller must own what needs cleaning up.
+    """
+    outcome: Future[Result] = Future()
+
+    def work() -> None:
+        try:
+            outcome.set_result(function())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    heed_interrupt()
+    threading.Thread(target=work, daemon=True).start()
+    while not wait([outcome], _POLL_SECONDS).done:
+        heed_interrupt()
+    return outcome.result()
 
 
 def run_attached(

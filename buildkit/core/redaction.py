@@ -1,12 +1,57 @@
 """Keeping the credentials in an address out of everything that is shown or stored."""
 
 import re
+from urllib.parse import unquote
 
 _USER_AND_PASSWORD = re.compile(r"""(?<=://)[^/\s"]+@""")
 _QUERY = re.compile(r"""((?:://|url: /)[^\s"'?]*\?)[^\s"'\\]+""")
 _CONDA_TOKEN = re.compile(r"""((?:://[^/\s"']+|url: )/t/)[^/\s"']+""")
+# An address on the web, or its host or path as requests, git and ssh report them.
+_ADDRESS = re.compile(
+    r"""((?<!file)://|url: (?=/)|(?:host|hostname|resolve|[Cc]onnect(?:ion)? to)[ =:']+)"""
+    r"""([^\s"\\]+)"""
+)
+# These say which release an address means, so they stay: a file's name, and a repository's ref.
+RELEASE = re.compile(r"(?i)(/[^/]+\.(whl|zip|tgz|tar(\.\w+)?)|(?<=[^/])@[^/@]*)(?=$|[?#])")
+_LIKE_A_TOKEN = re.compile(r"(?=.*[\dA-Z]).{12,}")
+_hidden: dict[str, tuple[re.Pattern[str], str]] = {}
+
+
+def hide(secret: str, placeholder: str = "****") -> None:
+    """Have `redact` replace `secret` in every address, for as long as this process lives.
+
+    Only whole parts of an address match, so a short value such as "1" spoils nothing else.
+    """
+    if secret := unquote(secret).strip("/"):
+        quoted = ("".join(f"%{byte:02x}" for byte in it.encode(errors="replace")) for it in secret)
+        signs = (f"(?:{re.escape(it)}|{code})" for it, code in zip(secret, quoted, strict=True))
+        pattern = rf"(?<![\w.{{-]){''.join(signs)}(?![\w-]|\.\w)"
+        if placeholder != "****" or secret not in _hidden:
+            _hidden[secret] = re.compile(pattern, re.IGNORECASE), placeholder
+
+
+def hide_tokens(address: str) -> None:
+    """Hide the parts of an address's path that may be tokens: long, with a digit or a capital."""
+    if not address.startswith("file:"):
+        path = re.split(r"[?#]", address.partition("://")[2])[0]
+        for part in filter(_LIKE_A_TOKEN.fullmatch, RELEASE.sub("", path).split("/")[1:]):
+            if "${" not in part:
+                hide(part)
 
 
 def redact(text: str) -> str:
+    """Return the text without the logins, queries and hidden parts of its addresses."""
     text = _CONDA_TOKEN.sub(r"\1****", _USER_AND_PASSWORD.sub("****@", text))
-    return _QUERY.sub(r"\1****", text)
+    text = _QUERY.sub(r"\1****", text)
+    return _ADDRESS.sub(_without_hidden, text) if _hidden else text
+
+
+def _without_hidden(match: re.Match[str]) -> str:
+    start, address = match.groups()
+    release = RELEASE.search(address, max(address.find("/"), 0))
+    kept = release[0] if release else ""
+    before, _, after = address.rpartition(kept) if kept else (address, "", "")
+    for secret in sorted(_hidden.copy(), key=len, reverse=True):
+        pattern, placeholder = _hidden[secret]
+        before, after = (pattern.sub(placeholder, each) for each in (before, after))
+    return start + before + kept + after

@@ -14,7 +14,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from io import SEEK_END, BytesIO
 from typing import IO, Any
 
-from buildkit.core import network
+from buildkit.core import network, process
+
+_CLEANUP_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,8 @@ class Relay(ThreadingHTTPServer):
         self.answer = answer
         self.failure: Exception | None = None
         """The first that `answer` raised. Every later request is refused."""
+        self.closing = threading.Event()
+        self.answering: set[threading.Thread] = set()
         # It lends the user's logins, so other users of this machine must not guess its address.
         self.prefix = f"/{secrets.token_hex(16)}/"
         self.url = f"http://127.0.0.1:{self.server_port}{self.prefix}"
@@ -58,7 +62,10 @@ def relaying(answer: Answer) -> Iterator[Relay]:
         try:
             yield relay
         finally:
+            relay.closing.set()
             relay.shutdown()
+            for thread in relay.answering.copy():  # each removes its partial download
+                thread.join(_CLEANUP_SECONDS)
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -87,10 +94,15 @@ class _Handler(BaseHTTPRequestHandler):
             return Reply(status=404)
         if not relay.failure:
             headers = {name.lower(): value for name, value in self.headers.items()}
+            relay.answering.add(threading.current_thread())
             try:
-                return relay.answer(self.command, self.path[length:], headers)
+                with suppress(KeyboardInterrupt), process.stopped_by(relay.closing):
+                    process.heed_interrupt()
+                    return relay.answer(self.command, self.path[length:], headers)
             except Exception as error:  # for the main thread to raise
                 relay.failure = relay.failure or error
+            finally:
+                relay.answering.discard(threading.current_thread())
         return Reply(status=424)  # which no client tries again, or takes for "not found"
 
     def log_message(self, format: str, *arguments: Any) -> None:

@@ -43,7 +43,7 @@ def conda_config(*, skip_broken: bool = False) -> dict[str, Any]:
 
         try:
             config |= yaml.safe_load(os.path.expandvars(read_text(path))) or {}
-        except (yaml.YAMLError, TypeError, ValueError, InputError):
+        except (yaml.YAMLError, RecursionError, TypeError, ValueError, InputError):
             if not skip_broken:
                 cause = f"conda's settings in {path} cannot be read."
                 raise InputError(cause, "Write them as 'name: value' lines.") from None

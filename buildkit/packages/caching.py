@@ -16,8 +16,10 @@ from buildkit.packages.request import Request
 if TYPE_CHECKING:
     from buildkit.packages.resolution import Resolution
 
-# In the name of an entry that a given wheel has shaped, or that was made without some index.
-_GIVEN, PARTIAL = "-with-", "-partial"
+_GIVEN = "-with-"
+"""In the name of an entry that a given wheel has shaped."""
+PARTIAL = "-partial"
+"""In the name of an entry that an earlier release made without some index. It is not trusted."""
 
 
 def cached_packages(
@@ -50,8 +52,7 @@ def cached_packages(
         if not (found or pins) and context.offline and fitting:
             found = [stand_in(context, str(request), fitting).name]
         if not found:
-            whole = shared + own if resolved().uses_given else shared
-            found = [whole + PARTIAL if resolved().is_partial else whole]
+            found = [shared + own if resolved().uses_given else shared]
         return context.cached(kind, found[0], lambda folder: fill(folder, resolved()))
 
 
@@ -61,7 +62,7 @@ def _fitting(
     """Those that suit the given wheels, or hold just what is pinned, and their inputs."""
     given = {each.name for each in request.given}
     for entry in sorted(entries):
-        if (inputs := cache.inputs_of(entry)) is not None:
+        if (inputs := cache.inputs_of(entry)) is not None and (pins or PARTIAL not in entry.name):
             is_shared = _GIVEN not in entry.name and given.isdisjoint(each.name for each in inputs)
             if is_shared or own in entry.name or (pins and inputs == pins):
                 yield entry, set(inputs)
@@ -70,9 +71,9 @@ def _fitting(
 def stand_in(context: Context, what: str, copies: Iterable[Path]) -> Path:
     """Offline, the last used of these serves: a cluster's nodes differ in their settings."""
     copy = max(copies, key=lambda each: each.stat().st_mtime)
-    how = "without one of the indexes" if PARTIAL in copy.name else "with other settings or pins"
-    context.warn(warning := f"The cached {what} was fetched {how}, and serves only offline.")
-    context.ledger.doubts += [warning] if PARTIAL in copy.name else []
+    context.warn(
+        f"The cached {what} was fetched with other settings or pins, and serves only offline."
+    )
     return copy
 
 

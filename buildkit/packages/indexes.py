@@ -17,7 +17,7 @@ from unearth.auth import get_keyring_auth
 from unearth.collector import IndexPage, parse_html_page, parse_json_response
 from unearth.utils import is_archive_file, splitext
 
-from buildkit.core import cache
+from buildkit.core import cache, limits, process
 from buildkit.core.context import Context
 from buildkit.core.download import Downloader, DownloadError
 from buildkit.core.errors import UnavailableError
@@ -27,11 +27,16 @@ from buildkit.core.network import Settings
 from buildkit.core.user_config import user_path
 
 DOWNLOADS_AT_ONCE = 6
+VARIABLE = re.compile(r"\$\{([A-Z0-9_]+)\}")
 
 _JSON = "application/vnd.pypi.simple.v1+json"
 _ACCEPT = {"Accept": f"{_JSON}, application/vnd.pypi.simple.v1+html; q=0.1, text/html; q=0.01"}
 # A list without files has such a heading, or no words but those of its links.
 _LISTING = re.compile(rb"(?i)links for|index of|listing for|simple index|pypi:repo|api-version")
+_NO_OTHER_INDEX = (
+    "No other index is used in its place, since a stranger's package may have the same name there. "
+    "If you do not need it, remove it from pip's settings or from the requirements file."
+)
 _MARKUP = re.compile(rb"(?is)<a\s.*?</a>|<.*?>|\s")
 
 
@@ -56,25 +61,34 @@ def hashes_of(link: Link) -> dict[str, str]:
     return {name: values[0].lower() for name, values in (link.hash_option or {}).items()}
 
 
+def index_urls(settings: Settings) -> list[str]:
+    default = [] if settings.pip_list("index-url") else [PackageFinder().sources[0]["url"]]
+    indexes = [*default, *settings.pip_list("index-url", "extra-index-url")]
+    return [] if settings.pip_flag("no-index") else list(map(as_url, indexes))
+
+
 class Indexes:
     """Its methods may run in several threads at once."""
 
     def __init__(self, context: Context, settings: Settings, scratch: Path) -> None:
-        default = [] if settings.pip_list("index-url") else [PackageFinder().sources[0]["url"]]
-        indexes = [*default, *settings.pip_list("index-url", "extra-index-url")]
-        self._indexes = [] if settings.pip_flag("no-index") else list(map(as_url, indexes))
+        self._indexes = index_urls(settings)
         self._find_links = list(map(as_url, settings.pip_list("find-links")))
         sources = [*self._indexes, *self._find_links]
         self.downloader = Downloader(settings, sources)  # which refuses a malformed address
         self.is_local = all(Link(each).is_file for each in sources)
-        self.skipped = {url: _insecure(url) for url in sources if not settings.is_secure(url)}
-        """As pip does, we go on without a server that is insecure or cannot be reached."""
+        self.skipped: dict[str, DownloadError] = {}
+        self._unreachable: dict[str, DownloadError] = {}
+        """These are not asked again for each project."""
         self._context, self._scratch = context, scratch
         self._pages: dict[str, list[Link]] = {}
         self._locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
 
     def files(self, name: str, enough: Callable[[list[File]], bool] | None = None) -> list[File]:
-        """All of a project's files. A failing index is an error unless the rest are `enough`."""
+        """Return a project's files from every index.
+
+        An index that fails is an error, since another may hold a stranger's project of that name.
+        `enough` may excuse it if a checksum vouches for one of the other files.
+        """
         name = canonicalize_name(name)
         pages = [(url, url) for url in self._find_links]
         pages += [(url, f"{url.rstrip('/')}/{name}/") for url in self._indexes]
@@ -86,7 +100,9 @@ class Indexes:
             except UnavailableError as error:
                 failures.append(error)
         if failures and not (enough and enough(files)):
-            raise failures[0]
+            if len(pages) == 1:
+                raise failures[0]
+            raise UnavailableError(failures[0].cause, f"{failures[0].cure}\n{_NO_OTHER_INDEX}")
         return files
 
     def fetch(self, link: Link) -> Path:
@@ -107,29 +123,44 @@ class Indexes:
         return path
 
     def report_skipped(self, *, vouched: bool) -> bool:
-        """Whether one of them may have had a better file. Not so if checksums have `vouched`."""
-        for source, error in self.skipped.copy().items():  # the relay's threads may still add some
-            warning = f"{without_login(source)} cannot be reached, so it was left out."
-            self._context.warn(warning if error.unreachable else str(error))
-            self._context.ledger.doubts += [warning] if error.unreachable and not vouched else []
-        return bool(self.skipped) and not vouched
+        return False
 
     def _links(self, source: str, page: str, name: str) -> list[Link]:
         with self._locks[page]:
-            if page not in self._pages and source not in self.skipped:
+            if page not in self._pages:
+                self._check_usable(source)
                 try:
                     self._pages[page] = self._read_logged_in(source, page, name)
                 except DownloadError as error:
                     if error.unreachable:
-                        self.skipped[source] = error
-                    elif not self._is_absent(error, source, name):
+                        self._unreachable[source] = error
+                    if source not in self._indexes or not self._is_absent(error, source, name):
                         raise
                     self._pages[page] = []
-            return self._pages.get(page, [])
+            return self._pages[page]
+
+    def _check_usable(self, source: str) -> None:
+        """Refuse a place that would seem to be empty, or that must not be asked."""
+        if error := self._unreachable.get(source):
+            raise error
+        if variable := VARIABLE.search(unquote(source)):
+            cause = f"{source} needs the variable {variable[1]}, which is empty or not set."
+            raise UnavailableError(cause, "Set it.")
+        if not self.downloader.settings.is_secure(source):
+            host = urlsplit(without_login(source)).netloc
+            raise UnavailableError(
+                f"{source} is not used, since anyone on the way could alter what plain HTTP "
+                "carries.",
+                f"Use HTTPS, or add {host} to pip's 'trusted-host' or to PIP_TRUSTED_HOST.",
+            )
+        has_others = len(self._indexes) + len(self._find_links) > 1
+        if has_others and (link := Link(source)).is_file and not link.file_path.exists():
+            cause = f"{link.file_path}, which is named as an index or find-links, does not exist."
+            raise UnavailableError(cause, "Check the path, and that its disk is mounted.")
 
     def _is_absent(self, error: DownloadError, index: str, name: str) -> bool:
         """An index in a storage bucket, such as PyTorch's, says 403 for what it does not list."""
-        if error.status == 403 and index in self._indexes:
+        if error.status == 403:
             with suppress(UnavailableError):
                 links = self._read(f"{index.rstrip('/')}/", name, is_front=True)
                 folders = (Path(each.parsed.path) for each in links if not _is_archive(each))
@@ -141,14 +172,20 @@ class Indexes:
         try:
             return self._read(page, name)
         except DownloadError as error:
-            # Like pip, which when it cannot prompt asks a keyring only if told to.
-            provider = self.downloader.settings.pip.get("keyring-provider")
-            if error.status != 401 or provider not in ("import", "subprocess"):
+            settings = self.downloader.settings
+            provider = settings.pip.get("keyring-provider", "auto")
+            # As in pip, 'auto' leaves the keyring alone under no-input, since it might prompt.
+            is_off = provider == "disabled" or (
+                provider == "auto" and settings.pip_flag("no-input")
+            )
+            if error.status != 401 or is_off:
                 raise
             parts = urlsplit(source)
             places = (without_login(source), parts.netloc.rpartition("@")[2])
             logins = (get_keyring_auth(place, parts.username) for place in places)
-            self.downloader.logins.add(source, next(filter(None, logins), None))
+            if not (login := process.interruptibly(lambda: next(filter(None, logins), None))):
+                raise
+            self.downloader.logins.add(source, login)
         return self._read(page, name)
 
     def _read(self, page: str, name: str, *, is_front: bool = False) -> list[Link]:
@@ -156,7 +193,8 @@ class Indexes:
             return _links_in(link.file_path, as_index=page not in self._find_links)
         if _is_archive(link):
             return [link]
-        response, body = self.downloader.read(f"the list of {name}'s files", page, _ACCEPT)
+        what = f"the list of {name}'s files"
+        response, body = self.downloader.read(what, page, _ACCEPT, limits.INDEX_PAGE_BYTES)
         kind = response.headers.get("Content-Type", "")
         parse = parse_json_response if kind.startswith(_JSON) else parse_html_page
         try:
@@ -164,7 +202,7 @@ class Indexes:
             has_files = is_front or any(map(_is_archive, links))
             if not (has_files or _LISTING.search(body)) and _MARKUP.sub(b"", body):
                 raise ValueError("it is another web page, such as an error or a login form")
-        except (AttributeError, TypeError, ValueError) as error:
+        except (AttributeError, RecursionError, TypeError, ValueError) as error:
             raise UnavailableError(
                 f"{page} is not the page of a package index: {error}.",
                 "Try again. If it persists, check pip's index settings (pip config list).",
@@ -178,14 +216,6 @@ def _is_archive(link: Link) -> bool:
 
 def as_url(place: str) -> str:
     return place if "://" in place or place.startswith("file:") else user_path(place).as_uri()
-
-
-def _insecure(url: str) -> DownloadError:
-    host = urlsplit(without_login(url)).netloc
-    return DownloadError(
-        f"{url} is not used, since anyone on the way could alter what plain HTTP carries.",
-        f"Use HTTPS, or add {host} to pip's 'trusted-host' or to PIP_TRUSTED_HOST.",
-    )
 
 
 def _page(link: Link, body: bytes) -> IndexPage:

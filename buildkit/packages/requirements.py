@@ -5,7 +5,7 @@ import re
 import shlex
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NoReturn
@@ -15,12 +15,13 @@ from packaging.requirements import InvalidRequirement, Requirement
 from unearth import Link
 from unearth.utils import is_archive_file
 
-from buildkit.core import network
+from buildkit.core import limits, network
 from buildkit.core.download import Downloader
 from buildkit.core.errors import InputError
 from buildkit.core.files import decode_text, read_text
+from buildkit.core.redaction import RELEASE, hide, hide_tokens
 from buildkit.core.user_config import user_path
-from buildkit.packages.indexes import as_url
+from buildkit.packages.indexes import VARIABLE, as_url
 
 UNNAMED = "unnamed.project"
 """Stands for the name of a project that is given only by its path or address."""
@@ -30,7 +31,7 @@ _LISTS = ("extra-index-url", "find-links", "trusted-host", "no-binary", "only-bi
 _SWITCHES = ("no-index", "pre", "prefer-binary", "require-hashes")
 _SHORT = {"index-url": "-i", "find-links": "-f"}
 _COMMENT = re.compile(r"(^|\s)#.*")
-_VARIABLE = re.compile(r"\$\{([A-Z0-9_]+)\}")
+_ADDRESS_PART = re.compile(r"""[^/@:=?#&;"']+""")
 _HASH = re.compile(r"sha(256|384|512):[0-9a-f]+")
 _PLACE = re.compile(
     r"(?:(?P<name>[\w.-]+)\s*(?P<early>\[[^\]]*\])?\s*@\s*)?"
@@ -48,6 +49,8 @@ class Line:
     config_settings: tuple[str, ...] = ()
     links: tuple[Link, ...] = ()
     """Files that a lock names, beside those of the indexes."""
+    pyproject: Path | None = None
+    """The file that it is from, if that is a pyproject.toml."""
 
 
 @dataclass(frozen=True)
@@ -66,29 +69,41 @@ class Requirements:
     options: list[Option] = field(default_factory=list)
     _read: set[tuple[str, bool]] = field(default_factory=set)
 
-    def read(self, url: str, *, as_constraints: bool = False) -> None:
+    def read(self, url: str, *, as_constraints: bool = False, depth: int = 0) -> None:
         """Add what a file holds, and the files that it names."""
         if (url, as_constraints) in self._read:
             return
         self._read.add((url, as_constraints))
-        lines = self.constraints if as_constraints else self.wanted
-        for number, text in _logical_lines(_text_at(url)):
-            where = f"{shown(url)}:{number}"
-            filled = _VARIABLE.sub(lambda match: os.environ.get(match[1], match[0]), text)
-            start, options = _split(filled, where)
-            if start := options.editable or start:
-                requirement = parse_requirement(start, where, beside=url)
-                settings = tuple(options.config_settings)
-                lines.append(Line(requirement, where, _hashes(options.hash, where), settings))
-                continue
-            if options.hash:
-                cure = "End the line before it with a backslash."
-                raise InputError(f"{where}: --hash belongs to no requirement.", cure)
-            self.options += (Option(*each, text, where) for each in _pip_options(options, url))
-            for name in options.requirement:
-                self.read(_included(url, name, where), as_constraints=as_constraints)
-            for name in options.constraint:
-                self.read(_included(url, name, where), as_constraints=True)
+        if depth > limits.NESTING:
+            raise limits.too_deep(f"The chain of -r and -c that leads to {shown(url)}")
+        for where, text in _logical_lines(_text_at(url), shown(url)):
+            with filled_in(text) as filled:
+                options = self._add(filled, text, where, url, as_constraints=as_constraints)
+                included = [
+                    (_included(url, it, where), as_constraints) for it in options.requirement
+                ]
+                included += [(_included(url, it, where), True) for it in options.constraint]
+            if len(self.wanted) + len(self.constraints) + len(self.options) > limits.REQUIREMENTS:
+                raise limits.exceeded(where, f"{limits.REQUIREMENTS:,} requirements")
+            for other, constrains in included:
+                self.read(other, as_constraints=constrains, depth=depth + 1)
+
+    def _add(
+        self, filled: str, text: str, where: str, url: str, *, as_constraints: bool
+    ) -> Namespace:
+        """Add one line's requirement, or its options for pip. Returns the options that count."""
+        start, options = _split(filled, where)
+        if start := options.editable or start:
+            requirement = parse_requirement(start, where, beside=url)
+            hashes, settings = _hashes(options.hash, where), tuple(options.config_settings)
+            lines = self.constraints if as_constraints else self.wanted
+            lines.append(Line(requirement, where, hashes, settings))
+            return Namespace(requirement=(), constraint=())
+        if options.hash:
+            cure = "End the line before it with a backslash."
+            raise InputError(f"{where}: --hash belongs to no requirement.", cure)
+        self.options += (Option(*each, text, where) for each in _pip_options(options, url))
+        return options
 
     def laid_over(self, pip: Mapping[str, str]) -> dict[str, str]:
         """pip's settings, as the files' options change them."""
@@ -102,6 +117,38 @@ class Requirements:
         return settings
 
 
+@contextmanager
+def filled_in(text: str) -> Iterator[str]:
+    """Yield the text with each ${NAME} replaced by the variable's value, unless that is empty.
+
+    From then on `redact` puts the name back in every address. So does an error in the block.
+    """
+    for word in text.split() if VARIABLE.search(text) else ():
+        if re.search(r"(?<!file)://", _fill(word)):
+            _hide_variables(word)
+    try:
+        yield _fill(text)
+    except InputError as error:
+        cause = error.cause
+        for variable in VARIABLE.finditer(text):
+            value = rf"(?<![^\W_]){re.escape(_fill(variable[0]))}(?![^\W_])"
+            cause = re.sub(value, variable[0], cause)
+        raise InputError(cause, error.cure) from None
+
+
+def _fill(text: str) -> str:
+    return VARIABLE.sub(lambda match: os.environ.get(match[1]) or match[0], text)
+
+
+def _hide_variables(address: str) -> None:
+    """Hide each value and the part of the address around it. Logins and queries always are."""
+    public = re.sub(r"(?<=://)[^/]*@|\?.*", "", address)
+    for part in [*_ADDRESS_PART.findall(public), *(it[0] for it in VARIABLE.finditer(public))]:
+        if (value := _fill(part)) != part:
+            hide_tokens(value)  # a whole address, whose token may come back in another path
+            hide(RELEASE.sub("", re.sub(r"^[\w+]+://([^/]*@)?|\?.*", "", value)), part)
+
+
 def pips_constraints(settings: network.Settings) -> Requirements:
     """Those that the user has set for every run of pip."""
     found = Requirements()
@@ -113,7 +160,12 @@ def pips_constraints(settings: network.Settings) -> Requirements:
 
 def parse_requirement(text: str, where: str = "", *, beside: str = "") -> Requirement:
     """A path becomes an address. One that is not here is sought `beside` that address."""
-    parts = _PLACE.fullmatch(text := text.strip())
+    if len(text := text.strip()) > limits.REQUIREMENT_CHARACTERS:
+        limit = f"{limits.REQUIREMENT_CHARACTERS:,} characters for a requirement"
+        raise limits.exceeded(where or "An argument", limit)
+    if text.count("(") > limits.NESTING:
+        raise limits.too_deep(where or "An argument")
+    parts = _PLACE.fullmatch(_with_path_quoted(text, beside))
     with suppress(InvalidRequirement):
         if not (parts and _is_place(parts["place"], is_named=bool(parts["name"]))):
             return Requirement(text)
@@ -138,13 +190,27 @@ def _is_place(text: str, *, is_named: bool) -> bool:
     return is_named or "/" in text or text.startswith(".") or is_archive_file(text)
 
 
+def _with_path_quoted(text: str, beside: str) -> str:
+    """Turn a path into an address if it exists and holds a sign that could end it: # ; or [."""
+    name, rest = re.findall(r"(?s)^([\w.-]+\s*(?:\[[^\]]*\])?\s*@\s*)?(.*)", text)[0]
+    ends = [match.start() for match in re.finditer(r"\s*[#;\[]|\Z", rest)]
+    for end in reversed(ends[1:]):
+        if _is_place(rest[:end], is_named=bool(name)) and (found := _find(rest[:end], beside)):
+            return name + found.resolve().as_uri() + rest[end:]
+    return text
+
+
+def _find(path: str, beside: str) -> Path | None:
+    folders = [Path.cwd(), *([Link(beside).file_path.parent] if beside.startswith("file:") else [])]
+    candidates = (user_path(path) if path.startswith("~") else each / path for each in folders)
+    return next(filter(os.path.exists, candidates), None)
+
+
 def _address(place: str, where: str, beside: str) -> str:
     if re.match(r"[\w+]+://", place):
         return place.replace(" ", "%20")
     path, sign, fragment = place.removeprefix("file:").partition("#")
-    folders = [Path.cwd(), *([Link(beside).file_path.parent] if beside.startswith("file:") else [])]
-    candidates = (user_path(path) if path.startswith("~") else each / path for each in folders)
-    if not (found := next(filter(os.path.exists, candidates), None)):
+    if not (found := _find(path, beside)):
         raise InputError(f"{where}{where and ': '}{path} does not exist.", "Check the path.")
     return found.resolve().as_uri() + sign + fragment
 
@@ -155,16 +221,21 @@ def _text_at(url: str) -> str:
     return decode_text(Downloader(network.read_settings()).read("requirements", url)[1])
 
 
-def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
-    """Without comments, and joined where a line ends in a backslash."""
+def _logical_lines(text: str, file: str) -> Iterator[tuple[str, str]]:
+    """Yield each line's place and text, without comments and joined at a final backslash."""
+    if text.count("\n") > limits.REQUIREMENTS_FILE_LINES:
+        raise limits.exceeded(file, f"{limits.REQUIREMENTS_FILE_LINES:,} lines")
     first, parts = 0, list[str]()
     for number, line in enumerate([*text.split("\n"), ""], 1):
         first = first if parts else number
         line = _COMMENT.sub("", line).rstrip()
         parts.append(line.removesuffix("\\"))
         if not line.endswith("\\"):
-            if whole := " ".join("".join(parts).split()):
-                yield first, whole
+            if len(whole := "".join(parts)) > limits.LINE_CHARACTERS:
+                limit = f"{limits.LINE_CHARACTERS:,} characters for a line"
+                raise limits.exceeded(f"{file}:{first}", limit)
+            if whole := " ".join(whole.split()):
+                yield f"{file}:{first}", whole
             parts = []
 
 
@@ -216,6 +287,7 @@ def _pip_options(options: Namespace, url: str) -> Iterator[tuple[str, str]]:
             if name in SOURCE_OPTIONS and name not in _SWITCHES and "://" not in value:
                 near = Link(url).file_path.parent / value if url.startswith("file:") else None
                 value = as_url(str(near) if near and near.exists() else value)
+            hide_tokens(value)
             yield name, value
 
 

@@ -1,7 +1,6 @@
 """The releases that satisfy a request, and their files."""
 
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -10,7 +9,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 from unearth import Link
 
-from buildkit.core import network
+from buildkit.core import network, process
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError
 from buildkit.core.files import read_text
@@ -54,8 +53,6 @@ class Resolution:
                 self._links[name] = link = uv.view.offered[name][self._versions[name]].link
                 if link.is_yanked:
                     uv.context.warn(f"{filename_of(link)} is used, though it has been yanked.")
-        is_pinned = self._links.keys() <= uv.view.candidates.pins.keys()
-        self.is_partial = uv.indexes.report_skipped(vouched=is_pinned)
 
     def fetch(self) -> dict[str, Path | None]:
         """Each project's file, the given wheels aside. A repository or a folder has none."""
@@ -64,8 +61,8 @@ class Resolution:
             is_folder = link.is_vcs or (link.is_file and link.file_path.is_dir())
             return None if is_folder else self._uv.indexes.fetch(link)
 
-        with ThreadPoolExecutor(DOWNLOADS_AT_ONCE) as pool:
-            return dict(zip(self._links, pool.map(fetch_one, self._links.values()), strict=True))
+        files = process.in_parallel(fetch_one, self._links.values(), DOWNLOADS_AT_ONCE)
+        return dict(zip(self._links, files, strict=True))
 
     def install(self, python: Path) -> None:
         """Into that Python's environment. An sdist is built on the way."""

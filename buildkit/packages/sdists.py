@@ -56,9 +56,7 @@ def choose_sdist(
     with context.scratch() as scratch:
         indexes = Indexes(context, settings := network.read_settings(), scratch)
         if not (files := indexes.files(name)):
-            unknown = UnknownProjectError(f"The package index has no project {name}.")
-            raise next(iter(indexes.skipped.values()), unknown)
-        indexes.report_skipped(vouched=False)
+            raise UnknownProjectError(f"The package index has no project {name}.")
     wanted = SpecifierSet(versions, prereleases=settings.pip_flag("pre") or None)
     chosen = _newest_sdist(name, files, wanted, python, exact=bool(exact))
     _warn_if_yanked(context, name, version := str(chosen.version), chosen.link.yank_reason)
@@ -115,6 +113,7 @@ def fetch_sdist(
     path = folder / (f"{stem}-{key}.sdist" if url else f"{stem}-index-{key}.sdist")
     with context.lock(f"downloads-{stem}.sdist"):
         others = [*folder.glob(f"{start}-index-*.sdist"), *folder.glob(f"{start}.sdist")]
+        others = [each for each in others if not each.stem.endswith(PARTIAL)]
         if context.offline and others and not (sha256 or url or path in others):
             path = stand_in(context, f"source of {name} {version}", others)
         for copy in folder.glob(f"{start}*.sdist") if sha256 else [path]:
@@ -147,12 +146,10 @@ def _download(
         enough = (lambda files: bool(matching(files))) if sha256 else None
         links = [Link(url)] if url else matching(indexes.files(name, enough))
         if not links:
-            raise next(iter(indexes.skipped.values()), None) or UnavailableError(
+            raise UnavailableError(
                 f"The package index offers no sdist of {name} {version}.",
                 "Check the version and pip's index settings (pip config list), or use --source.",
             )
-        if not url and indexes.report_skipped(vouched=bool(sha256)):
-            path = path.with_stem(path.stem + PARTIAL)
         _warn_if_yanked(context, name, version, links[0].yank_reason)
         cache.hold(path)
         try:

@@ -106,8 +106,6 @@ class Uv:
         if is_full_disk(said):
             return full_disk(f" ({self.context.home})")
         if "No solution found" in said:
-            if self.indexes.skipped:
-                return next(iter(self.indexes.skipped.values()))
             unknown = ", ".join(self._unknown(said))
             said = explanation(said)
             cure = "Check the requirements, and pip's index settings (pip config list)."

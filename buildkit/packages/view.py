@@ -45,7 +45,7 @@ class Candidates:
     def of(self, name: str) -> dict[Version, File]:
         """For a project that the lock file pins, only that release and that file."""
         if pin := self.pins.get(name):
-            files = self._indexes.files(name, lambda files: bool(self._pinned(files, pin)))
+            files = self._indexes.files(name, lambda it: bool(pin.digest and self._pinned(it, pin)))
             if file := self._pinned(files, pin):
                 return {file.version: file}
             if any(each.has_version(pin.version) for each in files):

@@ -16,9 +16,20 @@ from buildkit.core.documents import read_toml
 from buildkit.core.errors import InputError, suggest
 from buildkit.core.files import expand_home, read_text
 from buildkit.packages import Request
-from buildkit.packages.requirements import Line, Option, Requirements, parse_requirement, shown
+from buildkit.packages.indexes import filename_of
+from buildkit.packages.requirements import (
+    UNNAMED,
+    Line,
+    Option,
+    Requirements,
+    filled_in,
+    parse_requirement,
+    shown,
+)
+from buildkit.packages.uv_sources import check_from_index
 from buildkit.targets.versions import late_release
 from buildkit.wheelhouse.exports import HEADER
+from buildkit.wheelhouse.record import Package
 
 if TYPE_CHECKING:
     from packaging import pylock
@@ -34,6 +45,47 @@ _EXPORTS = {
 
 def read_file(found: Requirements, place: str | Path, target: Request) -> None:
     """Add what pip's format, a pylock.toml or a pyproject.toml[EXTRAS] holds."""
+    before = len(found.wanted)
+    _read_any(found, place, target)
+    _check_paths([each for each in found.wanted[before:] if target.applies(each.requirement)])
+
+
+def check_uv_sources(lines: Sequence[Line], packages: Sequence[Package], target: Request) -> None:
+    """Fail if an index would supply a package that [tool.uv.sources] places elsewhere.
+
+    `lines` are the requirements and constraints. `packages` is the plan, if there is one yet. The
+    tables that count are those of each pyproject.toml that was read, and of each local project.
+    """
+    exact = (each for each in lines if each.requirement.url or each.hashes)
+    given = {canonicalize_name(each.requirement.name) for each in exact}
+    links = [Link(each.requirement.url) for each in lines if each.requirement.url]
+    files = set(map(filename_of, links))
+    names = [each.name for each in packages if each.origin.file and each.origin.file not in files]
+    if not packages and canonicalize_name(UNNAMED) not in given:
+        names = [canonicalize_name(each.requirement.name) for each in lines if each.pyproject]
+    folders = [Path(each.origin.address) for each in packages if not each.origin.file]
+    pyprojects = [each.pyproject for each in lines if each.pyproject]
+    pyprojects += (each / "pyproject.toml" for each in folders if os.path.isdir(each))  # noqa: PTH112
+    check_from_index(set(names) - given, pyprojects, target)
+
+
+def _check_paths(lines: Sequence[Line]) -> None:
+    """Name every requirement whose local file or folder is missing, all at once."""
+    missing = [
+        f"{each.where}: {each.requirement.name} @ {link.file_path}"
+        for each in lines
+        if (link := Link(each.requirement.url or "")).is_file
+        and not (link.is_vcs or os.path.exists(link.file_path))  # noqa: PTH110
+    ]
+    if missing:
+        raise InputError(
+            "\n- ".join(["These requirements name a path that does not exist:", *missing]),
+            "Correct the paths. In a conda environment 'pip freeze' writes those of conda's build "
+            "machines, so use: pip list --format=freeze",
+        )
+
+
+def _read_any(found: Requirements, place: str | Path, target: Request) -> None:
     if "://" in str(place):
         return found.read(str(place))
     name, extras = re.findall(r"(?s)^(.*?)(?:\[([\w\s,.-]*)\])?\Z", str(place))[0]
@@ -87,10 +139,13 @@ def _dependencies(
                 cure = suggest(name, known) if known else "Leave out the brackets."
                 raise InputError(f"{where} has no extra or dependency group '{name}'.", cure)
             entries += unread.pop(name, ())
-        elif canonicalize_name((it := parse_requirement(str(entry), where)).name) != own_name:
-            yield Line(it, where)
-        elif target.applies(it):  # one extra names others
-            entries += ({"include-group": extra} for extra in sorted(it.extras))
+            continue
+        with filled_in(str(entry)) as text:
+            wanted = parse_requirement(text, where)
+        if canonicalize_name(wanted.name) != own_name:
+            yield Line(wanted, where, pyproject=path)
+        elif target.applies(wanted):  # one extra names others
+            entries += ({"include-group": extra} for extra in sorted(wanted.extras))
 
 
 def _listed(where: str, key: str, value: object) -> list[Any]:
