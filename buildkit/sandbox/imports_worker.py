@@ -1,4 +1,7 @@
-"""The test for a wheel that has none. It runs on the target's Python, from 3.8 on."""
+"""The default test: import what each wheel holds, then run its package's check.
+
+It runs on the target's Python, from 3.8 on, and prints a line of JSON for each wheel.
+"""
 # ruff: noqa: T201
 
 from __future__ import annotations
@@ -7,12 +10,19 @@ import ast
 import ctypes
 import gc
 import importlib
+import json
+import linecache
+import os
 import re
 import sys
 import traceback
+from dataclasses import dataclass
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 from types import ModuleType
+
+RECORD = "buildkit-test: "
+"""What each line of JSON starts with."""
 
 _OWN_LOADER = re.compile(
     r"CDLL|cdll|PyDLL|dlopen|load_library|spec_from_file_location|ExtensionFileLoader|load_dynamic"
@@ -20,14 +30,28 @@ _OWN_LOADER = re.compile(
 _ABSENT_LIBRARY = re.compile(r"cannot open shared object file|Error loading shared library")
 
 
+@dataclass
 class Contents:
     """What one wheel has installed. Its sources are read only to judge a failure."""
 
-    def __init__(
-        self, sources: list[str], tops: list[str], extras: list[str], unavailable: list[str]
-    ) -> None:
-        """`extras` are optional requirements. Only the sandbox lacks what is `unavailable`."""
-        self.sources, self.tops, self.extras, self.unavailable = sources, tops, extras, unavailable
+    name: str
+    packages: list[str]
+    extensions: dict[str, list[str]]
+    """The files that each compiled module may come from."""
+    libraries: list[str]
+    sources: list[str]
+    optional: list[str]
+    """The modules of the packages that only its extras require, in lower case."""
+    unavailable: list[str]
+    """Libraries and modules that the target has, and only the sandbox lacks."""
+    check: str
+    """The source of the package's check, if it has one."""
+    gaps: list[str]
+    """A sentence for each thing that the test leaves unproved."""
+
+    def lacks_optional_module(self, error: BaseException) -> bool:
+        lacking = error.name if isinstance(error, ModuleNotFoundError) else None
+        return (lacking or "").lower().replace(".", "_") in self.optional
 
     def texts_with(self, word: str) -> list[str]:
         texts = (Path(each).read_text("utf-8", "replace") for each in self.sources)
@@ -45,16 +69,17 @@ class Contents:
         naming = (each for each in files if _guards(each.read_text("utf-8", "replace"), last))
         return [f"{package}.{each.stem}" for each in naming if not each.stem.startswith("__")]
 
-    def excuses_package(self, name: str, error: BaseException) -> bool:
+    def is_untestable(self, name: str, error: BaseException) -> bool:
+        """Whether a package only lacks a module that the target's Python has. Notes the gap."""
         lacking = error.name if isinstance(error, ModuleNotFoundError) else None
         if lacking in self.unavailable:
-            print(f"{name} was left out, since the sandbox's Python lacks {lacking}.")
-        return lacking in (*self.extras, *self.unavailable)
+            self.gaps.append(f"{name} was left out, since the sandbox's Python lacks {lacking}.")
+        return lacking in self.unavailable
 
     def can_do_without(self, name: str, error: BaseException) -> bool:
         """Whether the module only lacks something that the wheel treats as optional."""
         if isinstance(error, ModuleNotFoundError):
-            return bool(self.extras) and (error.name or name).partition(".")[0] not in self.tops
+            return self.lacks_optional_module(error)
         story = "".join(traceback.format_exception(type(error), error, None))
         if any(f"{each}: cannot open" in story for each in self.unavailable):
             return True
@@ -116,17 +141,19 @@ def _import_extension(name: str, files: list[str], contents: Contents) -> BaseEx
     return None if "is already registered" in str(error) else error
 
 
-def main(
-    packages: list[str], extensions: dict[str, list[str]], libraries: list[str], contents: Contents
-) -> None:
-    if not (packages or extensions or libraries):
-        sys.exit("The wheel has nothing to import or load. Give a test of your own with --script.")
-    tried = {name: _attempt("import", name) for name in packages if name not in extensions}
+def _import_wheel(contents: Contents, *, has_company: bool) -> list[BaseException]:
+    """Import or load each part of a wheel, and return the errors that nothing excuses."""
+    extensions, libraries = contents.extensions, contents.libraries
+    tried = {name: _attempt("import", name) for name in contents.packages if name not in extensions}
     errors = list(tried.values())
     if not all(errors):
-        errors = [it for name, it in tried.items() if it and not contents.excuses_package(name, it)]
-    imported = _imported_files()
-    renamed = [it for it in extensions if it not in sys.modules and imported & {*extensions[it]}]
+        errors = [it for it in errors if it and not contents.lacks_optional_module(it)]
+    if has_company or not all(tried.values()):
+        failed = ((name, it) for name, it in tried.items() if it in errors)
+        errors = [it for name, it in failed if it and not contents.is_untestable(name, it)]
+    pending = [name for name in extensions if name not in sys.modules]
+    imported = _imported_files() if pending else set()
+    renamed = [name for name in pending if imported & {*extensions[name]}]
     outcomes = {
         name: None if name in renamed else _import_extension(name, files, contents)
         for name, files in extensions.items()
@@ -140,6 +167,65 @@ def main(
             print(f"{name} is optional, and was left out: {error}")
         else:
             errors.append(error)
-    for error in filter(None, errors):
-        traceback.print_exception(type(error), error, error.__traceback__)
-    sys.exit(any(errors) or None)
+    return [error for error in errors if error]
+
+
+def _is_changed_api(error: Exception, file: str) -> bool:
+    """Whether the package refused what the check in `file` asked, as another release may.
+
+    A name that is missing inside the package, or an error while it is imported, is its own fault.
+    """
+    frames = traceback.extract_tb(error.__traceback__)[1:]
+    inner = {it.name for it in frames if it.filename != file and "importlib" not in it.filename}
+    if "<module>" in inner:
+        return False
+    is_missing = isinstance(error, (AttributeError, ModuleNotFoundError))
+    if is_missing or str(error).startswith("cannot import name"):
+        return inner <= {"__getattr__"}
+    return isinstance(error, (TypeError, NotImplementedError, Warning)) or type(error) is ValueError
+
+
+def _run_check(contents: Contents) -> str:
+    """Run the package's check, and return the wheel's status."""
+    print("check", contents.name)
+    file = f"check of {contents.name}"
+    linecache.cache[file] = (0, None, contents.check.splitlines(keepends=True), file)
+    try:
+        exec(compile(contents.check, file, "exec", dont_inherit=True), {"__name__": "__main__"})
+    except Exception as error:
+        if _is_changed_api(error, file) or contents.lacks_optional_module(error):
+            print(f"The {file} does not fit this release: {type(error).__name__}: {error}")
+            return "imported"
+        traceback.print_exc()
+        if isinstance(error, AssertionError):
+            print(f"{contents.name} computed a wrong result.", file=sys.stderr)
+        return "failed"
+    return "computed"
+
+
+def main(wheels: list[Contents]) -> None:
+    """Import all the wheels before any check runs, since they must work together."""
+    if not any(each.packages or each.extensions or each.libraries for each in wheels):
+        sys.exit("The wheel has nothing to import or load. Give a test of your own with --script.")
+    output, statuses = os.dup(1), []  # a package may replace or close sys.stdout
+
+    def record(wheel: Contents, status: str) -> None:
+        statuses.append(status)
+        for gap in wheel.gaps:
+            os.write(output, f"{gap}\n".encode(errors="replace"))
+        fields = {"name": wheel.name, "status": status, "gaps": wheel.gaps}
+        os.write(output, f"{RECORD}{json.dumps(fields)}\n".encode())
+
+    to_check = []
+    for wheel in wheels:
+        errors = _import_wheel(wheel, has_company=len(wheels) > 1)
+        for error in errors:
+            traceback.print_exception(type(error), error, error.__traceback__)
+        if wheel.check and not errors:
+            to_check.append(wheel)
+        else:
+            record(wheel, "failed" if errors else "imported")
+    for wheel in to_check:
+        record(wheel, _run_check(wheel))
+    os.write(output, f"{RECORD}null\n".encode())  # the end was reached
+    sys.exit("failed" in statuses or None)

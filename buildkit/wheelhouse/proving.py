@@ -94,9 +94,11 @@ def _imports(
         for each in distributions(path=[str(sandbox.prefix / site)])
     }
     files = {
-        package.name: [site / each for each in chosen]
+        package.name: [
+            site / each for each in (*chosen, *(it for it in own if it.name == "METADATA"))
+        ]
         for package in packages
-        if (chosen := _to_import(package, listed.get(canonicalize_name(package.name), [])))
+        if (chosen := _to_import(package, own := listed.get(canonicalize_name(package.name), [])))
     }
     if not files:
         return

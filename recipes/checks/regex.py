@@ -1,0 +1,5 @@
+"""Match a property of Unicode."""
+
+import regex
+
+assert regex.findall(r"\p{Lu}\p{Ll}+", "an \xc9cole in Paris") == ["\xc9cole", "Paris"]
