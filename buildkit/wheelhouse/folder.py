@@ -1,6 +1,8 @@
 """The output folder. It holds a whole set or none, and only what its record lists is ours."""
 
 import shutil
+import zipfile
+import zlib
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -9,7 +11,13 @@ from operator import attrgetter
 from pathlib import Path
 
 from buildkit.core.errors import InputError
-from buildkit.core.files import file_digest, output_folder, replacing
+from buildkit.core.files import (
+    file_digest,
+    output_folder,
+    remove_leftovers,
+    replacing,
+    write_if_changed,
+)
 from buildkit.sandbox.dependencies import WHEELHOUSE_RECORD
 from buildkit.wheelhouse.exports import EXPORTS, exports
 from buildkit.wheelhouse.record import Wheelhouse, read_record
@@ -27,8 +35,7 @@ class Folder:
             if self._digest(name) not in ("", self._written.get(name)):
                 raise self._in_the_way(name)
         for name, digest in (wheels or {}).items():
-            # One of ours that has changed is damaged, since nobody edits a wheel in place.
-            if name not in self._written and self._digest(name) not in ("", digest):
+            if self._digest(name) != digest and not self._may_replace(name):
                 raise self._in_the_way(name)
 
     def holding(self, house: Wheelhouse) -> Wheelhouse | None:
@@ -40,30 +47,49 @@ class Folder:
         return earlier if all(self._digest(name) == expected[name] for name in expected) else None
 
     def publish(self, house: Wheelhouse, wheels: Mapping[str, Path]) -> Wheelhouse:
-        """All is first written under other names. The files that installers read come last."""
+        """Put the set in the folder, in place of the earlier one, and return its record.
+
+        All is first written under other names, so a full disk costs nothing. Wherever a kill
+        falls after that, the record lists every file of ours, and does not say `complete`.
+        """
         made = [each for each in house.packages if each.wheel]
         self.check({each.wheel: each.sha256 for each in made})
         folder, texts = output_folder(self.path), exports(house, wheels) if house.complete else {}
-        ours = [it for it in made if it.wheel in self._written or not self._digest(it.wheel)]
+        ours = [each for each in made if self._may_replace(each.wheel)]
         files = {each.wheel: each.sha256 for each in ours}
         files |= {name: sha256(text.encode()).hexdigest() for name, text in texts.items()}
         house = replace(house, files=files, folder=folder)
-        with ExitStack() as stack:  # which puts them in place in the opposite order
-            for name, text in reversed({WHEELHOUSE_RECORD: house.as_text(), **texts}.items()):
-                if name == WHEELHOUSE_RECORD:
-                    for each in (it for it in ours if self._digest(it.wheel) != it.sha256):
-                        partial = stack.enter_context(replacing(folder / each.wheel))
-                        shutil.copyfile(wheels[each.name], partial)
+        outdated = [name for name, digest in self._written.items() if files.get(name) != digest]
+        with ExitStack() as stack:  # which takes these steps from the last to the first
+
+            def write(name: str, text: str) -> None:
                 stack.enter_context(replacing(folder / name)).write_text(text, "utf-8")
-            self._remove([*reversed(EXPORTS), *self._written.keys() - files.keys()])
+
+            write(WHEELHOUSE_RECORD, house.as_text())
+            for name, text in reversed(texts.items()):
+                write(name, text)
+            for each in (it for it in ours if self._digest(it.wheel) != it.sha256):
+                partial = stack.enter_context(replacing(folder / each.wheel))
+                shutil.copyfile(wheels[each.name], partial)
+            write(WHEELHOUSE_RECORD, replace(house, complete=False).as_text())
+            if self.earlier:
+                write_if_changed(self.record_file, replace(self.earlier, complete=False).as_text())
+            self._remove([*reversed(EXPORTS), *outdated])
         return house
 
     def clear(self) -> None:
+        remove_leftovers(self.path)
         if self.earlier:
             self._remove(self._written)
             self.record_file.unlink()
-            with suppress(OSError):  # it holds something else
-                self.path.rmdir()
+        with suppress(OSError):  # it holds something else
+            self.path.rmdir()
+
+    def _may_replace(self, wheel: str) -> bool:
+        """Whether it is absent, ours, or ours and damaged. A changed, sound wheel is not ours."""
+        if self._digest(wheel) in ("", self._written.get(wheel)):
+            return True
+        return wheel in self._written and not _is_sound(self.path / wheel)
 
     def _remove(self, names: Iterable[str]) -> None:
         for name in names:
@@ -75,7 +101,16 @@ class Folder:
 
     def _in_the_way(self, name: str) -> InputError:
         how = "has been edited" if name in self._written else "was not written by buildkit"
-        return InputError(
-            f"{self.path / name} {how}, and would be replaced.",
-            "Move it away, or name another folder with -o.",
-        )
+        cure = "Move it away, or name another folder with -o."
+        if name not in EXPORTS:
+            cure += " To have this wheel in the set, give its path as a requirement."
+        return InputError(f"{self.path / name} {how}, and would be replaced.", cure)
+
+
+def _is_sound(wheel: Path) -> bool:
+    """Whether it is a zip file whose members all have their checksums."""
+    try:
+        with zipfile.ZipFile(wheel) as archive:
+            return archive.testzip() is None
+    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError):
+        return False

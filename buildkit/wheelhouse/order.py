@@ -13,6 +13,7 @@ from packaging.utils import canonicalize_name
 from unearth import Link
 
 from buildkit.builder.record.digests import profile_digest
+from buildkit.builder.settings import conceal
 from buildkit.core import network
 from buildkit.core.context import fingerprint
 from buildkit.core.errors import InputError
@@ -83,7 +84,7 @@ class Order:
 
     def terms(self) -> tuple[str, ...]:
         """Equal on two machines if the same is asked, however the files are laid out."""
-        return tuple(sorted(set(map(redact, self._terms()))))
+        return tuple(sorted(set(map(without_secrets, self._terms()))))
 
     def indexes(self) -> str:
         """Changes with the places that are asked, and with the files in a local one."""
@@ -91,7 +92,8 @@ class Order:
         links = (Link(as_url(each)) for each in self.pip.get("find-links", "").split())
         folders = [it.file_path for it in links if it.is_file and it.file_path.is_dir()]
         files = [(it.name, it.stat().st_size) for top in folders for it in top.glob("*-*.*")]
-        return fingerprint([list(map(without_login, each)) for each in places], sorted(files))
+        addresses = [[redact(without_login(url)) for url in each] for each in places]
+        return fingerprint(addresses, sorted(files))
 
     def _terms(self) -> Iterator[str]:
         profile, choices = self.profile, self.choices
@@ -139,6 +141,13 @@ def read_order(
     if both := sorted(build & take):
         raise InputError(f"Both --build and --take name {both[0]}.", "Leave one of them out.")
     wanted, constraints = tuple(settled(found.wanted)), tuple(settled(found.constraints))
+    if not wanted:
+        raise InputError(
+            f"No requirement applies to {profile.name} with Python {python}, so the set would be "
+            f"empty. Each has a marker that rules it out, such as: "
+            f"{found.wanted[0].requirement.marker}",
+            "Choose another --python or --profile, or export the requirements for this target.",
+        )
     is_demanded = any(each.name == "require-hashes" for each in found.options)
     has_hashes = any(each.hashes for each in wanted)
     return Order(
@@ -163,6 +172,18 @@ def place_of(url: str) -> str:
     return os.path.relpath(link.file_path / (link.subdirectory or ""))
 
 
+def without_secrets(term: str) -> str:
+    """Return a term of a request as it may be stored: with no login, token or value of -C."""
+    start, *settings = term.split(" -C ")
+    return " -C ".join([redact(start), *map(concealed_setting, settings)])
+
+
+def concealed_setting(setting: str) -> str:
+    """Return KEY=VALUE with its value hidden, unless that is plainly harmless."""
+    key, sign, value = setting.partition("=")
+    return key + sign + conceal(value)
+
+
 def _argument(given: str | Path) -> Requirement:
     if str(given).lower().endswith(_LIKE_A_LIST) and os.path.isfile(given):  # noqa: PTH113
         raise InputError(f"{given} is a file, and no package.", f"Write -r {given}")
@@ -179,4 +200,5 @@ def _term(line: Line) -> str:
         if (link := Link(wanted.url)).is_file and link.file_path.is_file():
             words += [f"({file_digest(link.file_path)[:12]})"]
     words += [f"(hashes {fingerprint(sorted(line.hashes))})"] if line.hashes else []
-    return " ".join(filter(None, [*words, *(f"-C {each}" for each in line.config_settings)]))
+    words += (f"-C {concealed_setting(each)}" for each in line.config_settings)
+    return " ".join(filter(None, words))

@@ -14,7 +14,6 @@ from buildkit.core import network
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import (
     BuildkitError,
-    CheckFailedError,
     InputError,
     from_os_error,
 )
@@ -26,14 +25,15 @@ from buildkit.sandbox.wheels import python_for
 from buildkit.targets.loading import load_profile
 from buildkit.targets.profile import ProfileRef
 from buildkit.toolchain.pythons import choose_python
+from buildkit.wheelhouse.exports import REQUIREMENTS_FILE
 from buildkit.wheelhouse.folder import Folder
-from buildkit.wheelhouse.order import Choices, Order, read_order
+from buildkit.wheelhouse.order import Choices, Order, read_order, without_secrets
 from buildkit.wheelhouse.planning import plan_packages
 from buildkit.wheelhouse.proving import OwnTest, prove
-from buildkit.wheelhouse.record import Wheelhouse, read_record
+from buildkit.wheelhouse.record import Package, Wheelhouse, own_version, read_record
 from buildkit.wheelhouse.supply import Supply
 from buildkit.wheelhouse.text import table
-from buildkit.wheelhouse.workshop import RELOCK, Workshop
+from buildkit.wheelhouse.workshop import RELOCK, Workshop, normalised
 
 INCOMPLETE = "incomplete"
 """The subfolder that gets what a failed run has made."""
@@ -53,6 +53,9 @@ def make_wheelhouse(
     take: Sequence[str] = (),
     provided: Sequence[str] = (),
     ignore_hashes: bool = False,
+    allow_missing_extensions: bool = False,
+    allow_host_compiler: bool = False,
+    allow_unpinned_downloads: bool = False,
     test: bool = True,
     test_command: str | None = None,
     test_requirements: Sequence[str] = (),
@@ -78,6 +81,7 @@ def make_wheelhouse(
     choices = Choices(compute, newest, build, take, tuple(provided), ignore_hashes)
     target = load_profile(profile, compute=compute)
     path = Path(output).resolve() if dry_run else output_folder(Path(output))
+    context = context.writing_to(path)
     with context.lock(f"wheelhouse-{fingerprint(path)}"):
         folder, incomplete = Folder(path), Folder(path / INCOMPLETE)
         folder.check()
@@ -86,7 +90,17 @@ def make_wheelhouse(
         order = read_order(
             target, version, choices, requirements, requirement_files, constraint_files
         )
-        template = Settings("", profile, python=version, provided=provided, test=False, jobs=jobs)
+        template = Settings(
+            "",
+            profile,
+            python=version,
+            provided=provided,
+            test=False,
+            jobs=jobs,
+            allow_missing_extensions=allow_missing_extensions,
+            allow_host_compiler=allow_host_compiler,
+            allow_unpinned_downloads=allow_unpinned_downloads,
+        )
         with _open_workshop(context, order, template, locked=bool(pinned)) as shop:
             records = [] if upgrade else [incomplete.earlier, folder.earlier]
             if pinned:
@@ -94,13 +108,14 @@ def make_wheelhouse(
             else:
                 house = _earlier(shop, records, cached=context.offline) or _plan(shop)  # step 2
             if dry_run:
-                return replace(house, complete=False, test=None, files={}, folder=path)
+                return replace(_unproven(house), folder=path)
 
             # 3. Each package's wheel.
             for earlier in filter(None, records):
                 shop.supply.adopt(earlier)
             house, failures = _make_wheels(shop, house)
-            if (same := folder.holding(house)) and (same.test or not test) and not own:
+            same = folder.holding(house)
+            if same and same.is_audited and (same.fully_tested or not test) and not own:
                 context.note("Nothing has changed. --upgrade looks for newer releases.")
                 incomplete.clear()
                 return same
@@ -145,7 +160,7 @@ def wheels_for(
         house = _earlier(shop, [], cached=True) or _plan(shop)
         made, failures = _make_wheels(shop, house)
         _raise_failed_builds(failures)
-        if made.packages != house.packages:
+        if not made.is_audited:
             _remember(shop, _audited(shop, made))
         others = [shop.path(each) for each in made.packages if each.name not in names]
         return [*(each.path for each in given), *others], version
@@ -166,15 +181,19 @@ def _read_lock(path: Path) -> Wheelhouse:
             f"There is no lock file {path}.",
             f"Name an earlier run's wheelhouse.json with --lock-file, or write one with {RELOCK}.",
         )
-    if not (record := read_record(path)).complete:
+    record = read_record(path)
+    # A set that lists this file has passed, though a kill may have cut its copying short.
+    if not (record.complete or REQUIREMENTS_FILE in record.files):
         raise InputError(f"{path} is from a run that failed.", f"Finish it with {RELOCK}.")
+    if not record.has_all_wheels:
+        raise InputError(f"{path} does not list a whole set.", f"Write it again with {RELOCK}.")
     return record
 
 
 def _check_lock(pinned: Wheelhouse, order: Order) -> Wheelhouse:
-    now, then = set(order.terms()), set(pinned.request)
+    now, then = set(order.terms()), set(map(without_secrets, pinned.request))
     if now == then:
-        return pinned
+        return replace(pinned, request=order.terms())
     lines = [f"only now: {each}" for each in sorted(now - then)]
     lines += [f"only in the lock: {each}" for each in sorted(then - now)]
     raise InputError(
@@ -199,17 +218,16 @@ def _earlier(
         records = [*records, *([read_record(_cached_record(shop))] if cached else ())]
     terms, indexes = shop.order.terms(), shop.order.indexes()
     for each in filter(None, records):
-        # A release that failed to build may have been mended since.
-        is_whole = all(package.wheel for package in each.packages)
-        is_current = shop.context.offline or (each.indexes == indexes and is_whole)
-        if each.request == terms and is_current:
-            return each
+        # A release that failed to build may have been fixed since.
+        is_current = shop.context.offline or (each.indexes == indexes and each.has_all_wheels)
+        if each.packages and is_current and set(map(without_secrets, each.request)) == set(terms):
+            return replace(each, request=terms)
     return None
 
 
-def _plan(shop: Workshop) -> Wheelhouse:
+def _plan(shop: Workshop, earlier: Sequence[Package] = ()) -> Wheelhouse:
     order, supply = shop.order, shop.supply
-    packages = plan_packages(shop.context, order, supply, shop)
+    packages = plan_packages(shop, earlier)
     indexes = "" if supply.indexes.report_skipped(vouched=False) else order.indexes()
     return Wheelhouse(
         order.profile.name, order.target.python, order.terms(), indexes, tuple(packages)
@@ -217,16 +235,20 @@ def _plan(shop: Workshop) -> Wheelhouse:
 
 
 def _make_wheels(shop: Workshop, house: Wheelhouse) -> tuple[Wheelhouse, dict[str, BuildkitError]]:
-    """A failure stops no other package. If a build's wheel belies its source, we plan again."""
+    """Return the set with its wheels, and each package's failure, which stops no other.
+
+    The plan is redone if a wheel shows what the plan did not know: other requirements than its
+    source stated, or that it was built for another NumPy.
+    """
     while True:
         unknown = [each for each in house.packages if not each.version]
         builds = [it for it in unknown or house.packages if it.action == "build" and not it.wheel]
         if builds:
             shop.context.note(f"The plan is:\n{indent(table(house.packages), '  ')}")
-        made, failures, is_surprising = [], {}, False
-        for package in house.packages:
+        made, failures, is_surprising, number = {}, {}, False, 0
+        for package in _parents_first(house.packages):
             if package in builds:
-                number = builds.index(package) + 1
+                number += 1
                 shop.context.step(f"Building {package} ({number} of {len(builds)})")
             try:
                 new = package if unknown and package not in builds else shop.make(package)
@@ -234,19 +256,48 @@ def _make_wheels(shop: Workshop, house: Wheelhouse) -> tuple[Wheelhouse, dict[st
                 error = from_os_error(raised) if isinstance(raised, OSError) else raised
                 shop.context.warn(f"{package} failed. The other packages go on.")
                 failures[str(package)] = error
-                made.append(replace(package, wheel="", sha256="", error=error.cause))
+                made[package] = replace(package, wheel="", sha256="", error=error.cause)
                 continue
-            made.append(replace(new, error=""))
-            if (new.version, new.requires) != (package.version, package.requires):
+            made[package] = replace(new, error="")
+            shop.supply.made += [shop.path(new)] if new.wheel else []
+            if (new.version, normalised(new.requires)) != (
+                package.version,
+                normalised(package.requires),
+            ):
                 if shop.locked:
                     cause = f"The lock file does not match: {new} now has other requirements."
                     raise InputError(cause, f"Undo the change, or accept it with {RELOCK}.")
                 is_surprising = True
-        if failures or not is_surprising:
-            unproven = replace(house, complete=False, test=None, files={})
-            return replace(unproven, packages=tuple(made)), failures
-        shop.context.note("The new wheels tell more than their sources did, so the plan is redone.")
-        house = _plan(shop)
+        if (packages := tuple(made[each] for each in house.packages)) != house.packages:
+            house = replace(house, packages=packages, audited_by="")
+        if failures or not (is_surprising or _has_new_numpy_conflict(shop, house)):
+            return _unproven(house), failures
+        shop.context.note("The wheels tell more than the plan knew, so the plan is redone.")
+        house = _plan(shop, () if is_surprising else house.packages)
+
+
+def _unproven(house: Wheelhouse) -> Wheelhouse:
+    return replace(house, complete=False, test=None, fully_tested=False, files={})
+
+
+def _parents_first(packages: Sequence[Package]) -> list[Package]:
+    """Order them so that each follows those that require it, whose wheels may hold its address."""
+    ordered, left = list[Package](), list(packages)
+    while left:
+        waiting = {each.name for each in left}
+        ready = [each for each in left if waiting.isdisjoint(each.required_by)] or left[:1]
+        ordered += ready
+        left = [each for each in left if each not in ready]
+    return ordered
+
+
+def _has_new_numpy_conflict(shop: Workshop, house: Wheelhouse) -> bool:
+    """Whether a wheel that no plan has seen cannot use the set's NumPy, and no lock fixes that."""
+    if shop.locked or house.is_audited:
+        return False
+    seen = set(shop.numpy_limits)
+    shop.audit(house.packages)
+    return any(each.origin.address not in seen for each, _ in shop.numpy_conflicts(house.packages))
 
 
 def _raise_failed_builds(failures: Mapping[str, BuildkitError]) -> None:
@@ -256,17 +307,8 @@ def _raise_failed_builds(failures: Mapping[str, BuildkitError]) -> None:
 
 
 def _audited(shop: Workshop, house: Wheelhouse) -> Wheelhouse:
-    findings = shop.audit(house.packages)
-    errors = [
-        f"{name}: {each}"
-        for name in shop.faults(house.packages)
-        for each in findings[name]
-        if each.severity == "error"
-    ]
-    if errors:
-        cause = "\n".join([f"These wheels will not work together on {house.profile}:", *errors])
-        raise CheckFailedError(cause, "--take NAME accepts a wheel whatever the audit finds.")
-    return replace(house, findings=findings)
+    shop.check_together(house.packages)
+    return replace(house, findings=shop.audit(house.packages), audited_by=own_version())
 
 
 def _state(folder: Folder) -> str:

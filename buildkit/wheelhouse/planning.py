@@ -1,6 +1,6 @@
 """Deciding for each package whether its wheel is taken, repaired or built. Nothing is compiled."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -15,8 +15,10 @@ from buildkit.wheelhouse.order import Order, name_of
 from buildkit.wheelhouse.record import Package, PassedOver
 from buildkit.wheelhouse.resolving import Chosen, Resolver, open_resolver
 from buildkit.wheelhouse.supply import Supply, is_tree
-from buildkit.wheelhouse.workshop import Workshop, normalised
+from buildkit.wheelhouse.workshop import NUMPY, Workshop, normalised
 
+# The audit's rules that judge a wheel by the others of its set. No repair of it would help.
+_RULES_OF_THE_SET = ("numpy-abi", "file-clash")
 # What to add to the message, by the words that show the need.
 _CURES = {
     "given hashes": "Hashes that were made for another platform admit only its files: lock again "
@@ -28,16 +30,23 @@ _CURES = {
     "Or try another --python or --profile.",
     "fails the audit": "If the target has a library that a wheel needs, name it with --provided. "
     "--take NAME accepts a wheel whatever the audit finds.",
+    "the rest of the set needs": "Loosen what limits NumPy, or use a release that was built for "
+    "that NumPy.",
     "needs Python": "--python chooses another Python.",
     "no set of releases": "Loosen one of the requirements that conflict.",
     "no release matches": "Correct the version.",
 }
 
 
-def plan_packages(context: Context, order: Order, supply: Supply, shop: Workshop) -> list[Package]:
-    """Raises one error that names all that stands in the way."""
+def plan_packages(shop: Workshop, earlier: Sequence[Package] = ()) -> list[Package]:
+    """Choose each package's release and action, keeping the `earlier` releases where they fit.
+
+    Raises one error that names all that stands in the way.
+    """
+    context, order, supply = shop.context, shop.order, shop.supply
+    preferred = {each.name: each.version for each in earlier}
     context.step(f"Resolving for {order.profile.name} and Python {order.target.python}")
-    with open_resolver(context, order, supply) as resolver:
+    with open_resolver(context, order, supply, preferred) as resolver:
         packages = None
         while packages is None:
             chosen = resolver.resolve()
@@ -58,6 +67,8 @@ def plan_packages(context: Context, order: Order, supply: Supply, shop: Workshop
     if problems:
         raise _refusal(order, problems)
     _check_names(order, packages)
+    published = [shop.take(each) for each in packages if each.action != "build"]
+    shop.check_together(published, only=_RULES_OF_THE_SET)  # before any build is paid for
     return packages
 
 
@@ -95,7 +106,11 @@ def _passed_over(
     releases, taken = resolver.releases(name), chosen[name]
     if not (newest := releases.newest(limit)) or newest <= taken.version:
         return None
-    reason = "it does not fit the rest of the set"
+    for held, why in resolver.held.items():
+        if held.name == name and not held.specifier.contains(newest, prereleases=True):
+            return PassedOver(str(newest), why)
+    is_kept = resolver.preferred.get(name) == str(taken.version)
+    reason = "the earlier release is kept" if is_kept else "it does not fit the rest of the set"
     if file := releases.offered.get(newest):
         for wanted in resolver.requirements(name, file):
             other = chosen.get(name_of(wanted))
@@ -114,9 +129,9 @@ def _passed_over(
 def _judged(
     resolver: Resolver, shop: Workshop, chosen: Chosen, packages: list[Package]
 ) -> list[Package] | None:
-    """With the repairs that the audit calls for, or None if some wheel is beyond repair."""
+    """With the repairs that the audit calls for, or None if the releases must be chosen again."""
     published = [each for each in packages if each.action == "take"]
-    faults = shop.faults([shop.take(each) for each in published])
+    faults = shop.faults([shop.take(each) for each in published], ignoring=_RULES_OF_THE_SET)
     is_settled, judged = True, []
     for package in packages:
         if fault := faults.get(package.name):
@@ -128,7 +143,27 @@ def _judged(
                 resolver.releases(package.name).reject(chosen[package.name], reason)
                 is_settled = False
         judged.append(package)
-    return judged if is_settled else None
+    return judged if is_settled and _suit_numpy(resolver, shop, chosen, judged) else None
+
+
+def _suit_numpy(
+    resolver: Resolver, shop: Workshop, chosen: Chosen, packages: list[Package]
+) -> bool:
+    """Return whether the wheels can use the set's NumPy. If not, narrow the resolver's choice.
+
+    NumPy is held to what a wheel was built for, if the requirements allow. Otherwise that wheel is
+    ruled out. One that was built here, or that --take names, is left for the audit to judge.
+    """
+    for package, allowed in shop.numpy_conflicts(packages):
+        built_for = f"was built for {NUMPY}{allowed}"
+        if resolver.hold(NUMPY, allowed, f"{package} {built_for}"):
+            return False
+        if package.action != "build" and package.name not in shop.order.choices.take:
+            needed = f"{NUMPY}{resolver.limits(chosen)[NUMPY] or f' {chosen[NUMPY].version}'}"
+            reason = f"its wheel {built_for}, but the rest of the set needs {needed}"
+            resolver.releases(package.name).reject(chosen[package.name], reason)
+            return False
+    return True
 
 
 def _unhashed(order: Order, resolver: Resolver, chosen: Chosen) -> Iterator[str]:

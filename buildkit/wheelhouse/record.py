@@ -60,6 +60,8 @@ class Package:
     inputs: tuple[Input, ...] = ()
     """All that went into a repair or a build."""
     error: str = ""
+    accepted: tuple[str, ...] = ()
+    """The faults of its build that an --allow option has let through."""
 
     @property
     def is_changeable(self) -> bool:
@@ -87,6 +89,19 @@ class Wheelhouse:
     files: Mapping[FileName, Digest] = field(default_factory=dict)
     """What buildkit wrote beside the record."""
     folder: Path = Path()
+    audited_by: str = field(default="", kw_only=True)
+    """The version of buildkit whose audit these wheels have passed together."""
+    fully_tested: bool = field(default=False, kw_only=True)
+    """Whether the test had a sandbox and proved the CPU, so that no later run can do better."""
+
+    @property
+    def has_all_wheels(self) -> bool:
+        return bool(self.packages) and all(it.version and it.wheel for it in self.packages)
+
+    @property
+    def is_audited(self) -> bool:
+        """Whether it has passed this version's audit. Another version has other rules."""
+        return self.audited_by == own_version()
 
     @property
     def wheels(self) -> list[Path]:
@@ -102,8 +117,12 @@ class Wheelhouse:
     def as_text(self) -> str:
         """It holds no time and not its own place, so that its bytes stay the same."""
         fields = {key: value for key, value in self.to_json().items() if key != "folder"}
-        record = {"schema": RECORD_FORMAT, "buildkit": metadata.version("buildkit-ml"), **fields}
+        record = {"schema": RECORD_FORMAT, "buildkit": own_version(), **fields}
         return redact(json.dumps(record, indent=1)) + "\n"
+
+
+def own_version() -> str:
+    return metadata.version("buildkit-ml")
 
 
 def read_record(path: Path) -> Wheelhouse:
@@ -112,7 +131,7 @@ def read_record(path: Path) -> Wheelhouse:
         if fields["schema"] > RECORD_FORMAT:
             raise InputError(f"{path} is newer than this buildkit reads.", "Upgrade buildkit.")
         return TypeAdapter(Wheelhouse).validate_python(fields | {"folder": path.parent})
-    except (KeyError, TypeError, ValueError):
+    except (KeyError, TypeError, ValueError, RecursionError):
         raise InputError(
             f"{path} is not the record of a wheelhouse.",
             "Use one that 'buildkit wheelhouse' wrote, or move it away.",

@@ -41,15 +41,20 @@ Need = tuple[str, Requirement]
 
 
 @contextmanager
-def open_resolver(context: Context, order: Order, supply: Supply) -> Iterator["Resolver"]:
+def open_resolver(
+    context: Context, order: Order, supply: Supply, preferred: Mapping[str, str]
+) -> Iterator["Resolver"]:
+    """Yield a resolver that keeps each of the `preferred` versions, by name, where it can."""
     with context.scratch() as scratch:
         resolver = Resolver(context, order, supply, scratch)
+        resolver.preferred = preferred
         with relaying(resolver.answer) as resolver.relay:
             yield resolver
 
 
 class Resolver:
     relay: Relay
+    preferred: Mapping[str, str]
 
     def __init__(self, context: Context, order: Order, supply: Supply, scratch: Path) -> None:
         self._context, self._order, self._supply, self._scratch = context, order, supply, scratch
@@ -64,6 +69,8 @@ class Resolver:
         """Each is set aside, so that the next can be found."""
         self.unbuilt: dict[Link, str] = {}
         """The sources that only a build can identify, and their names if those are known."""
+        self.held: dict[Requirement, str] = {}
+        """The limits that `hold` has added, each with its reason."""
         self._constraints = [each.requirement for each in order.constraints]
         self.roots = [self._named(each.requirement, each.hashes) for each in order.wanted]
 
@@ -86,6 +93,23 @@ class Resolver:
         for name in sorted(_built(chosen)):
             chosen = self._without_building(name, chosen)
         return chosen
+
+    def hold(self, name: str, allowed: SpecifierSet, reason: str) -> bool:
+        """Limit a project's releases from now on, and return True, if some set still resolves."""
+        limit = Requirement(f"{name}{allowed}")
+        if limit in self.held or self.releases(name).refusal(allowed & self._order.specifier(name)):
+            return False
+        opened = {each: set(each.opened) for each in self._projects.values()}
+        self.held[limit] = reason
+        self._asked[name].add(("", allowed))
+        while isinstance(outcome := self._compile(), str):
+            if not self._widen_for(self._blamed(outcome)):
+                del self.held[limit]
+                self._asked[name].discard(("", allowed))
+                for releases, before in opened.items():
+                    releases.opened = before
+                return False
+        return True
 
     def metadata(self, name: str, file: File) -> Metadata:
         return self._supply.metadata(file, self.releases(name).files[file.version])
@@ -192,9 +216,16 @@ class Resolver:
             self._check_roots()
             if not isinstance(outcome := self._compile(), str):
                 return outcome
-            blamed = sorted(self._projects.keys() & words_of_conflict(outcome) - self._left_out)
-            if not (self._widen(blamed) or self._widen(blamed, insist=True)):
+            if not self._widen_for(blamed := self._blamed(outcome)):
                 self._set_failure_aside(blamed, outcome)
+
+    def _blamed(self, said: str) -> list[str]:
+        """Return the projects that uv's account of a conflict names."""
+        return sorted(self._projects.keys() & words_of_conflict(said) - self._left_out)
+
+    def _widen_for(self, blamed: list[str]) -> bool:
+        """Offer more of their sources, the likeliest first. Returns whether there were any."""
+        return self._widen(blamed) or self._widen(blamed, insist=True)
 
     def _check_roots(self) -> None:
         """What fails by itself is told in our words, which uv's could not be."""
@@ -242,11 +273,13 @@ class Resolver:
         roots = [each for each in self.roots if name_of(each) not in self._left_out]
         if not roots:
             return {}
-        limits = (f"{it.name}{it.specifier}" for it in self._constraints if it.specifier)
+        constraints = (*self._constraints, *self.held)
+        limits = (f"{it.name}{it.specifier}" for it in constraints if it.specifier)
         for name, lines in (("wanted.txt", roots), ("constraints.txt", limits)):
             (self._scratch / name).write_text("".join(f"{each}\n" for each in lines), "utf-8")
         listing = self._scratch / "resolved.txt"
-        listing.unlink(missing_ok=True)  # or uv would keep to it
+        # uv keeps to the versions that it finds in its output file.
+        listing.write_text("".join(f"{n}=={v}\n" for n, v in self.preferred.items()), "utf-8")
         target = self._order.target
         options = ["--no-header", "--no-annotate", "--no-cache", *target_options(target)]
         options += [f"--python={target.interpreter}", f"--output-file={listing.name}"]
@@ -270,9 +303,12 @@ class Resolver:
         return any(widened)
 
     def _stale(self, chosen: Chosen) -> set[str]:
+        limits = self.limits(chosen)
+        for each in (it for it in self.held if it.name in limits):
+            limits[each.name] &= each.specifier
         return {
             name
-            for name, limit in self.limits(chosen).items()
+            for name, limit in limits.items()
             if not self.releases(name).is_recent(chosen[name].version, limit)
         }
 

@@ -3,7 +3,7 @@
 import hashlib
 import re
 import shutil
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, cached_property
@@ -11,18 +11,20 @@ from importlib.metadata import Distribution
 from pathlib import Path
 from typing import NoReturn
 
+from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 from packaging.version import InvalidVersion, Version
 from unearth import Link
 
-from buildkit.binary.wheel import Metadata, parse_metadata
+from buildkit.binary.wheel import Metadata, parse_metadata, read_metadata
 from buildkit.builder.source.archives import read_top_file
 from buildkit.core import cache as home
 from buildkit.core import network
 from buildkit.core.context import Context
 from buildkit.core.documents import read_toml
 from buildkit.core.errors import InputError, UnavailableError
-from buildkit.core.files import decode_text, file_digest, replacing
+from buildkit.core.files import decode_text, file_digest, remove_leftovers, replacing
+from buildkit.core.redaction import redact
 from buildkit.packages.indexes import File, Indexes, filename_of, files_among, hashes_of
 from buildkit.packages.view import announced_metadata, wheel_metadata
 from buildkit.wheelhouse.order import Order, place_of
@@ -40,6 +42,9 @@ class Supply:
         home.hold(self.store)
         self.learned: dict[str, Metadata] = {}
         """What the wheel that was built from a source says, by the source's address."""
+        self.made: list[Path] = []
+        """The set's wheels so far. One of them may require another package by its address."""
+        self._urls: dict[str, str] = {}
         self.files, self.fetch = cache(self._files), cache(self._fetch)
         self._stated = cache(self._read_metadata)
 
@@ -52,6 +57,7 @@ class Supply:
         """The store's copy. Its folder is named by its SHA-256."""
         if not (kept := self.kept(file.name, digest := file_digest(file))):
             (self.store / digest).mkdir(exist_ok=True)
+            remove_leftovers(self.store / digest)
             with replacing(kept := self.store / digest / file.name) as partial:
                 shutil.copyfile(file, partial)
         return kept
@@ -68,15 +74,27 @@ class Supply:
 
     def origin(self, link: Link) -> Origin:
         if is_tree(link):
+            self._urls[self.address(link)] = link.url
             return Origin(self.address(link))
         file = self.fetch(link)
         return Origin(self.address(link), file.name, file.parent.name)
+
+    def required_url(self, origin: Origin) -> str | None:
+        """Return the URL by which a package of the set requires `origin`, if one does.
+
+        A record has the address without its login, so that one cannot be used to fetch it.
+        """
+        if known := self._urls.get(origin.address):
+            return known
+        urls = (url for wheel in self.made for url in _urls_required_by(wheel))
+        return next((it for it in urls if self.address(Link(it)) == redact(origin.address)), None)
 
     def fetch_again(self, name: str, origin: Origin) -> Path:
         """By its name and checksum, so from any mirror."""
         if kept := self.kept(origin.file, origin.sha256):
             return kept
-        urls = (each.requirement.url for each in (*self._order.wanted, *self._order.constraints))
+        urls = [each.requirement.url for each in (*self._order.wanted, *self._order.constraints)]
+        urls.append(self.required_url(origin))
         links = [Link(url) for url in urls if url and filename_of(Link(url)) == origin.file]
         checksum = f"sha256:{origin.sha256}"
         for link in links or (each.link for each in self.files(name)):
@@ -184,6 +202,13 @@ class _EggInfo(Distribution):
 def is_tree(link: Link) -> bool:
     """Whether it is a repository or a folder, which has no checksum."""
     return link.is_vcs or (link.is_file and link.file_path.is_dir())
+
+
+def _urls_required_by(wheel: Path) -> Iterator[str]:
+    for text in parse_metadata(read_metadata(wheel)).requirements:
+        with suppress(InvalidRequirement):
+            if "@" in text and (url := Requirement(text).url):
+                yield url
 
 
 def _stated_in(pyproject: Path) -> Metadata:

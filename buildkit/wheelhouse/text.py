@@ -54,5 +54,6 @@ def _checks(house: Wheelhouse, folder: Path) -> Iterator[str]:
     outcome = "overruled by --take" if "error" in severities else "passed"
     listed = f", with {' and '.join(kinds)} in {WHEELHOUSE_RECORD}" if kinds else ""
     yield f"audit: {outcome}{listed}"
+    yield from (f"accepted: {it}: {fault}" for it in house.packages for fault in it.accepted)
     yield f"test: {house.test or 'not run (--no-test)'}"
     yield f"install: pip {shlex.join(pip_arguments(folder))}"

@@ -1,12 +1,13 @@
 """Making each package's wheel: taking it, repairing it or building it."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
+from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
@@ -20,14 +21,18 @@ from buildkit.builder.settings import OPTIONS, Settings
 from buildkit.core.context import Context
 from buildkit.core.errors import BuildFailedError, CheckFailedError
 from buildkit.core.inputs import Ledger
+from buildkit.core.redaction import redact
+from buildkit.packages.requirements import Line
 from buildkit.recipe.catalog import recipe_for_distribution
 from buildkit.repair import repair_wheel
-from buildkit.wheelhouse.order import Order, name_of, place_of
+from buildkit.wheelhouse.order import Order, concealed_setting, name_of, place_of
 from buildkit.wheelhouse.record import Package
 from buildkit.wheelhouse.supply import Supply
 from buildkit.wheelhouse.text import counted
 
 RELOCK = "the same command without --locked"
+NUMPY = "numpy"
+"""The one project whose ABI the audit reads from other projects' binaries."""
 
 
 @dataclass
@@ -39,6 +44,8 @@ class Workshop:
     template: Settings
     """What every build is given, such as the number of jobs."""
     locked: bool = False
+    numpy_limits: dict[str, SpecifierSet] = field(default_factory=dict)
+    """The NumPy releases that each audited wheel can work with, by its origin's address."""
     _audits: dict[tuple[Path, ...], Report] = field(default_factory=dict)
     _built: dict[str, Package] = field(default_factory=dict)
 
@@ -46,9 +53,16 @@ class Workshop:
         return self.supply.store / package.sha256 / package.wheel
 
     def make(self, package: Package) -> Package:
-        """A wheel that has been made before is used again, unless its source may have changed."""
+        """Return the package with its wheel. An earlier one is kept if nothing can have changed.
+
+        The record cannot tell that of a folder, of a hidden --config-settings value, or of a
+        fault that an option has accepted. There the builder decides, by its own record.
+        """
         is_fixed = not package.is_changeable or (self.locked and "://" in package.origin.address)
-        if package.wheel and is_fixed and self.supply.kept(package.wheel, package.sha256):
+        settings = (each for line in self._lines(package) for each in line.config_settings)
+        has_hidden = package.action == "build" and any(concealed_setting(s) != s for s in settings)
+        is_reusable = package.wheel and is_fixed and not (has_hidden or package.accepted)
+        if is_reusable and self.supply.kept(package.wheel, package.sha256):
             return package
         if package.action == "take":
             self.supply.fetch_again(package.name, package.origin)
@@ -56,6 +70,7 @@ class Workshop:
         made = self.repair(package) if package.action == "repair" else self.build(package)
         if self.locked and made.sha256 != package.sha256:
             changed = "buildkit" if is_fixed else f"buildkit or {package.origin.address}"
+            changed += " or a --config-settings value" if has_hidden else ""
             raise CheckFailedError(
                 f"{made.wheel} came out with other bytes than the locked ones.",
                 f"Either {changed} has changed, or the project's build is not reproducible. Accept "
@@ -96,7 +111,7 @@ class Workshop:
         """The result has the name, version and requirements that the new wheel states."""
         if not (made := self._built.get(package.origin.address)):
             made = self._built[package.origin.address] = self._build(package)
-        kept = ("name", "version", "wheel", "sha256", "requires", "inputs")
+        kept = ("name", "version", "wheel", "sha256", "requires", "inputs", "accepted")
         return replace(package, **{key: getattr(made, key) for key in kept})
 
     def audit(self, packages: Sequence[Package]) -> dict[str, tuple[Finding, ...]]:
@@ -107,6 +122,8 @@ class Workshop:
             provided = self.order.choices.provided
             self._audits[paths] = audit_paths(paths, profile=self.order.profile, provided=provided)
         artifacts = self._audits[paths].artifacts if paths else ()
+        for package, artifact in zip(packages, artifacts, strict=True):
+            self.numpy_limits[package.origin.address] = SpecifierSet(artifact.numpy or "")
         return {
             package.name: tuple(
                 replace(each, fix=each.fix.replace(f"{artifact.path.parent}{os.sep}", ""))
@@ -116,15 +133,45 @@ class Workshop:
             if artifact.findings
         }
 
-    def faults(self, packages: Sequence[Package]) -> dict[str, Finding]:
-        """Each package's first error, unless the user vouches for its wheel."""
+    def numpy_conflicts(self, packages: Sequence[Package]) -> list[tuple[Package, SpecifierSet]]:
+        """Return each audited package that cannot use the set's NumPy, with those that it can."""
+        return [
+            (package, allowed)
+            for numpy in packages
+            if numpy.name == NUMPY and numpy.version
+            for package in packages
+            if (allowed := self.numpy_limits.get(package.origin.address))
+            if package is not numpy and not allowed.contains(numpy.version, prereleases=True)
+        ]
+
+    def faults(
+        self, packages: Sequence[Package], *, ignoring: Collection[str] = ()
+    ) -> dict[str, Finding]:
+        """Each package's first error, but of the rules in `ignoring` and of wheels in --take."""
         vouched = {each.name for each in packages if self.order.vouches_for(each)}
         return {
             name: each
             for name, findings in self.audit(packages).items()
             for each in reversed(findings)
-            if each.severity == "error" and name not in vouched
+            if each.severity == "error" and name not in vouched and each.rule not in ignoring
         }
+
+    def check_together(self, packages: Sequence[Package], only: Collection[str] = ()) -> None:
+        """Raise if the audit finds an error among them, by any rule or `only` by some."""
+        findings = self.audit(packages)
+        errors = [
+            f"{name}: {each}"
+            for name in self.faults(packages)
+            for each in findings[name]
+            if each.severity == "error" and (each.rule in only or not only)
+        ]
+        if errors:
+            heading = f"These wheels will not work together on {self.order.profile.name}:"
+            relock = f"Choose the releases again with {RELOCK}. " if self.locked else ""
+            raise CheckFailedError(
+                "\n".join([heading, *errors]),
+                f"{relock}--take NAME accepts a wheel whatever the audit finds.",
+            )
 
     def _build(self, package: Package) -> Package:
         plan = self._plan(self.context, package)
@@ -150,21 +197,26 @@ class Workshop:
             sha256=wheel.parent.name,
             requires=normalised(stated.requirements),
             inputs=built.inputs,
+            accepted=built.accepted,
         )
 
-    def _plan(self, context: Context, package: Package) -> Plan:
-        order, origin = self.order, package.origin
-        lines = [
+    def _lines(self, package: Package) -> list[Line]:
+        """Return the user's requirements and constraints that name it, or its address."""
+        return [
             line
-            for line in (*order.wanted, *order.constraints)
+            for line in (*self.order.wanted, *self.order.constraints)
             if name_of(line) == package.name
-            or place_of(line.requirement.url or "") == origin.address
+            or (line.requirement.url and place_of(line.requirement.url) == package.origin.address)
         ]
+
+    def _plan(self, context: Context, package: Package) -> Plan:
+        order, origin, lines = self.order, package.origin, self._lines(package)
         source: str | Path = Path(origin.address)
         if origin.sha256:
             source = self.supply.fetch_again(package.name, origin)
         elif "://" in origin.address:  # the record's has no login
-            source = next(filter(None, (it.requirement.url for it in lines)), origin.address)
+            given = next(filter(None, (it.requirement.url for it in lines)), None)
+            source = given or self.supply.required_url(origin) or origin.address
         recipe = recipe_for_distribution(package.name)
         is_for_gpu = recipe.cuda if recipe else package.name in order.choices.build
         parse = OPTIONS["config_settings"].collect or list
@@ -182,11 +234,11 @@ class Workshop:
 
 
 def normalised(requirements: Iterable[str]) -> tuple[str, ...]:
-    """Spelt and ordered in one way, so that two lists can be compared."""
+    """Spelt, ordered and redacted as in a record, so that two lists can be compared."""
 
     def one(text: str) -> str:
         with suppress(InvalidRequirement):
             return str(Requirement(text))
         return text
 
-    return tuple(sorted(set(map(one, requirements))))
+    return tuple(sorted({redact(one(each)) for each in requirements}))

@@ -3,6 +3,7 @@ from typing import Annotated, Any
 
 import typer
 
+from buildkit.builder.settings import OPTIONS
 from buildkit.cli import options
 from buildkit.cli.commands.run import RequirementsOption
 from buildkit.cli.output import print_json, print_text
@@ -21,6 +22,10 @@ def _option(usage: str, help: str) -> Any:
 
 def _repeatable(usage: str, help: str) -> Any:
     return _option(usage, f"{help} Repeatable.")
+
+
+def _as_for_one_build(name: str) -> Any:
+    return typer.Option(OPTIONS[name].usage, help=OPTIONS[name].help)
 
 
 def command(
@@ -53,6 +58,13 @@ def command(
     ] = None,
     ignore_hashes: Annotated[
         bool, typer.Option("--ignore-hashes", help="Keep only the versions of a hashed file.")
+    ] = False,
+    allow_missing_extensions: Annotated[
+        bool, _as_for_one_build("allow_missing_extensions")
+    ] = False,
+    allow_host_compiler: Annotated[bool, _as_for_one_build("allow_host_compiler")] = False,
+    allow_unpinned_downloads: Annotated[
+        bool, _as_for_one_build("allow_unpinned_downloads")
     ] = False,
     test_command: Annotated[
         str | None, _option("--test-command CMD", "Run this on the target too.")
@@ -97,6 +109,9 @@ def command(
             take=take or (),
             provided=provided or (),
             ignore_hashes=ignore_hashes,
+            allow_missing_extensions=allow_missing_extensions,
+            allow_host_compiler=allow_host_compiler,
+            allow_unpinned_downloads=allow_unpinned_downloads,
             test=not no_test,
             test_command=test_command,
             test_requirements=test_requirements or (),
