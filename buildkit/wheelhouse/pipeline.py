@@ -297,7 +297,7 @@ def _has_new_numpy_conflict(shop: Workshop, house: Wheelhouse) -> bool:
         return False
     seen = set(shop.numpy_limits)
     shop.audit(house.packages)
-    return any(each.origin.address not in seen for each, _ in shop.numpy_conflicts(house.packages))
+    return any(each.origin not in seen for each, _ in shop.numpy_conflicts(house.packages))
 
 
 def _raise_failed_builds(failures: Mapping[str, BuildkitError]) -> None:

@@ -26,7 +26,7 @@ from buildkit.packages.requirements import Line
 from buildkit.recipe.catalog import recipe_for_distribution
 from buildkit.repair import repair_wheel
 from buildkit.wheelhouse.order import Order, concealed_setting, name_of, place_of
-from buildkit.wheelhouse.record import Package
+from buildkit.wheelhouse.record import Origin, Package
 from buildkit.wheelhouse.supply import Supply
 from buildkit.wheelhouse.text import counted
 
@@ -44,10 +44,10 @@ class Workshop:
     template: Settings
     """What every build is given, such as the number of jobs."""
     locked: bool = False
-    numpy_limits: dict[str, SpecifierSet] = field(default_factory=dict)
-    """The NumPy releases that each audited wheel can work with, by its origin's address."""
+    numpy_limits: dict[Origin, SpecifierSet] = field(default_factory=dict)
+    """The NumPy releases that each audited wheel can work with, by its origin."""
     _audits: dict[tuple[Path, ...], Report] = field(default_factory=dict)
-    _built: dict[str, Package] = field(default_factory=dict)
+    _built: dict[Origin, Package] = field(default_factory=dict)
 
     def path(self, package: Package) -> Path:
         return self.supply.store / package.sha256 / package.wheel
@@ -109,8 +109,8 @@ class Workshop:
 
     def build(self, package: Package) -> Package:
         """The result has the name, version and requirements that the new wheel states."""
-        if not (made := self._built.get(package.origin.address)):
-            made = self._built[package.origin.address] = self._build(package)
+        if not (made := self._built.get(package.origin)):
+            made = self._built[package.origin] = self._build(package)
         kept = ("name", "version", "wheel", "sha256", "requires", "inputs", "accepted")
         return replace(package, **{key: getattr(made, key) for key in kept})
 
@@ -123,7 +123,7 @@ class Workshop:
             self._audits[paths] = audit_paths(paths, profile=self.order.profile, provided=provided)
         artifacts = self._audits[paths].artifacts if paths else ()
         for package, artifact in zip(packages, artifacts, strict=True):
-            self.numpy_limits[package.origin.address] = SpecifierSet(artifact.numpy or "")
+            self.numpy_limits[package.origin] = SpecifierSet(artifact.numpy or "")
         return {
             package.name: tuple(
                 replace(each, fix=each.fix.replace(f"{artifact.path.parent}{os.sep}", ""))
@@ -140,7 +140,7 @@ class Workshop:
             for numpy in packages
             if numpy.name == NUMPY and numpy.version
             for package in packages
-            if (allowed := self.numpy_limits.get(package.origin.address))
+            if (allowed := self.numpy_limits.get(package.origin))
             if package is not numpy and not allowed.contains(numpy.version, prereleases=True)
         ]
 

@@ -2,9 +2,24 @@ import pytest
 
 from buildkit.wheelhouse import make_wheelhouse
 from tests.packages.conftest import index, private
-from tests.support.elf import outside, tree
+from tests.support import wheels
+from tests.support.elf import module, outside, tree
 
 __all__ = ["index", "outside", "private", "tree"]
+
+# What the headers of NumPy 1 compile into a module.
+_IMPORT_ARRAY = """
+void *PyImport_ImportModule(const char *);
+const char *texts[] = {"_ARRAY_API", "compiled against 0x%x but this version of numpy is 0x%x"};
+void *import_array(void) { return PyImport_ImportModule("numpy.core._multiarray_umath"); }
+"""
+
+
+def built_for_numpy_1(tree):
+    """The wheel of old 1.0, whose metadata allows any NumPy."""
+    tree.library("old.abi3.so", module("old", before=_IMPORT_ARRAY))
+    platform = "manylinux_2_17_x86_64"
+    return wheels.wheel(tree, platform, requires=["numpy"], project="old", abi="cp39-abi3")
 
 
 @pytest.fixture

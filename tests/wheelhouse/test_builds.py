@@ -1,6 +1,8 @@
 """Sets that need a build, the test of the whole set, and -r on other commands."""
 
 import json
+import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -8,6 +10,9 @@ import pytest
 from buildkit import BuildFailedError, CheckFailedError, make_wheelhouse
 from tests.support.builds import OLD_GLIBC
 from tests.support.indexes import project_files, sdist, wheel
+from tests.support.projects import write_tree
+from tests.support.web import SECRET, files_with_secret
+from tests.wheelhouse.conftest import built_for_numpy_1
 
 pytestmark = pytest.mark.toolchain
 
@@ -102,3 +107,100 @@ def test_run_test_and_bundle_take_a_requirements_file(cli, links, tmp_path):
     assert "versions 1 3" in cli("test", own, *file, *OLD_GLIBC, "--script", "app.py").stdout
     result = cli("bundle", *file, "--script", "app.py", "--format", "json")
     assert "versions 1 2" in json.loads(result.stdout or "{}")["test"]["output"], result.stderr
+
+
+def test_numpy_is_held_back_for_a_wheel_that_was_built_in_the_set(links, tree, tmp_path):
+    links(wheel, "top", "1")
+    links(wheel, "numpy", "1.26.4")
+    links(wheel, "numpy", "2.2.6")
+    made = built_for_numpy_1(tree)
+    (project := tmp_path / "old").mkdir()
+    for name, content in project_files(tmp_path, "old").items():
+        if not name.endswith(".whl"):
+            (project / name).write_bytes(content)
+    made.replace(project / made.name)
+    house = make("./old", test=False)
+    assert list(map(str, house.packages)) == ["numpy 1.26.4", "old 1.0", "top 1"]
+    with pytest.raises(CheckFailedError, match="numpy-abi"):
+        make("./old", "numpy>=2", test=False)
+
+
+def test_a_set_is_tested_again_until_its_test_was_a_full_one(links, context, events):
+    def is_tested():
+        events.clear()
+        make(context=context)
+        return not any("Nothing has changed" in each.message for each in events)
+
+    links(wheel, "top", "1")
+    make(test=False)
+    assert is_tested()
+    assert not is_tested()
+    record = Path("wheels/wheelhouse.json")
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"fully_tested": False}))
+    assert is_tested()
+
+
+BACKEND_WITH_TOKEN = """
+import glob, os, shutil
+def build_wheel(folder, settings=None, *more, **options):
+    (name,) = glob.glob("*.whl")
+    if not settings["token"].startswith("s3cret"):
+        raise SystemExit("the token was refused")
+    return os.path.basename(shutil.copy(name, folder))
+"""
+
+
+def test_a_hidden_setting_reaches_the_build_and_a_change_of_it_is_noticed(links, tmp_path):
+    files = project_files(tmp_path, "top") | {"backend.py": BACKEND_WITH_TOKEN.encode()}
+    for name, content in files.items():
+        (tmp_path / "top" / name).write_bytes(content)
+    source = shutil.make_archive("links/top-1.0", "gztar", tmp_path, "top")
+    Path("requirements.txt").write_text(f"{source} --config-settings token={SECRET}")
+    assert make(test=False).files == make(test=False, locked=True).files
+    assert files_with_secret(tmp_path / "wheels") == []
+    Path("requirements.txt").write_text(f"{source} --config-settings token=another")
+    with pytest.raises(BuildFailedError, match="the token was refused"):
+        make(test=False)
+
+
+def test_a_dependency_is_cloned_with_its_own_login_on_every_run(links, tmp_path, monkeypatch):
+    for name, content in project_files(tmp_path, "lib").items():
+        (tmp_path / "lib" / name).write_bytes(content)
+    git = "git -c user.name=test -c user.email=test@example.org"
+    subprocess.run(
+        f"git init -q && git add . && {git} commit -qm 1", shell=True, check=True, cwd="lib"
+    )
+    # In place of ssh: it runs the command on this machine, but only for the user git.
+    Path("ssh").write_text('case $1 in git@*) exec sh -c "$2" ;; esac\nexit 255\n')
+    monkeypatch.setenv("GIT_SSH_COMMAND", f"sh {tmp_path / 'ssh'}")
+    monkeypatch.setenv("GIT_SSH_VARIANT", "simple")
+    links(wheel, "top", "1", f"lib @ git+ssh://git@localhost{tmp_path / 'lib'}")
+    for _ in range(2):
+        assert list(map(str, make(test=False).packages)) == ["lib 1.0", "top 1"]
+
+
+OPTIONAL_EXTENSION = """
+from setuptools import Extension, setup
+fast = Extension("app.fast", ["fast.c"], optional=True)
+setup(name="app", version="1", packages=["app"], ext_modules=[fast])
+"""
+
+
+def test_the_output_folder_is_no_part_of_a_project_in_the_working_folder(cli, tmp_path):
+    write_tree(
+        tmp_path,
+        {"app/__init__.py": "", "pyproject.toml": '[project]\nname = "app"\nversion = "1"'},
+    )
+    result = cli("wheelhouse", ".", *OLD_GLIBC, "--no-test", cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+
+
+def test_a_pure_fallback_is_accepted_only_while_the_option_is_given(cli, tmp_path):
+    write_tree(
+        tmp_path, {"app/__init__.py": "", "setup.py": OPTIONAL_EXTENSION, "fast.c": "#error"}
+    )
+    command = ("wheelhouse", ".", *OLD_GLIBC, "--no-test")
+    accepted = cli(*command, "--allow-missing-extensions", cwd=tmp_path)
+    assert "accepted: app 1:" in accepted.stdout, accepted.stderr
+    refused = cli(*command, cwd=tmp_path)
+    assert refused.returncode and "--allow-missing-extensions" in refused.stderr

@@ -1,9 +1,12 @@
 """The folder: what installs from it, what a rerun does to it, and its lock."""
 
 import json
+import shlex
 import shutil
+import signal
 import subprocess
 import sys
+import threading
 from dataclasses import replace
 
 import pytest
@@ -11,11 +14,12 @@ from cyclonedx.schema import SchemaVersion
 from cyclonedx.validation.json import JsonStrictValidator
 from uv import find_uv_bin
 
-from buildkit import InputError, UnavailableError
+from buildkit import CheckFailedError, InputError, UnavailableError
 from buildkit.sandbox.dependencies import split_requests
 from buildkit.wheelhouse.text import describe
+from tests.support import wheels
 from tests.support.indexes import sdist, wheel
-from tests.support.web import serving
+from tests.support.web import SECRET, files_with_secret, serving
 
 PYTHON = "{}.{}".format(*sys.version_info)
 
@@ -146,3 +150,127 @@ def test_with_takes_its_wheels_but_for_those_given_apart(make, tmp_path):
     own = wheel(tmp_path, "top", "2")
     given, _ = split_requests([own, "wheels"])
     assert [each.path.name for each in given] == [own.name, "leaf-1-py3-none-any.whl"]
+
+
+def test_the_printed_command_needs_no_address_that_a_wheel_names(make, cli, index, tmp_path):
+    with serving(tmp_path / "releases") as releases:
+        wheel(releases.folder, "model")
+        address = f"{releases.with_login()}/model/model-1.0-py3-none-any.whl"
+        wheel(index.folder, "app", "1", f"model @ {address}")
+        make("app", python=PYTHON)
+        options = ("--profile", "manylinux_2_17", "--python", PYTHON, "--no-test", "-o", "far")
+        lock, empty_cache = "--lock-file=wheels/wheelhouse.json", {"BUILDKIT_HOME": "home 2"}
+        result = cli("wheelhouse", "app", *options, lock, env=empty_cache)
+    assert result.returncode == 0, result.stderr
+    command = shlex.split(result.stdout.partition("install: ")[2])
+    subprocess.run([sys.executable, "-m", *command, "--target=site"], check=True)
+    assert {each.name for each in tmp_path.glob("site/*.py")} == {"app.py", "model.py"}
+
+
+def test_a_wheel_that_the_user_has_built_over_ours_is_never_lost(make, index, tmp_path):
+    wheel(index.folder, "other")
+    own = make("leaf").wheels[0]
+    own.write_bytes(patched := wheel(tmp_path, "leaf", "1", text="PATCHED = True").read_bytes())
+    for options in ({}, {"upgrade": True}, {"locked": True}):
+        with pytest.raises(InputError, match=r"any\.whl has been edited"):
+            make("leaf", **options)
+    make(own)
+    make("other")
+    assert own.read_bytes() == patched
+
+
+# Runs the command, and kills it at its Nth renaming or removal of a file in ./wheels.
+KILLED_AT = """
+import os, sys
+from buildkit.cli.app import main
+left = [int(sys.argv.pop(1))]
+def count(event, arguments):
+    if event in ("os.rename", "os.remove") and "/wheels/" in (path := str(arguments[0])):
+        if os.path.exists(path) and not path.endswith(".lock") and "downloads" not in path:
+            left[0] -= 1
+            if not left[0]:
+                os.kill(os.getpid(), 9)
+sys.addaudithook(count)
+main()
+"""
+
+
+@pytest.mark.parametrize("step", [1, 5, 7, 9, 11])
+def test_a_kill_leaves_a_true_record_and_the_rerun_leaves_no_litter(make, index, tmp_path, step):
+    wheel(index.folder, "other")
+    make("top")
+    options = ("--profile", "manylinux_2_17", "--python", "3.11", "--no-test", "-o", "wheels")
+    command = [sys.executable, "-c", KILLED_AT, str(step), "wheelhouse", "other", *options]
+    assert subprocess.run(command, check=False).returncode == -signal.SIGKILL
+    record = json.loads((tmp_path / "wheels/wheelhouse.json").read_text())
+    assert not record["complete"] or contents(tmp_path / "wheels").keys() >= record["files"].keys()
+    house = make("other")
+    assert contents(house.folder).keys() == {*house.files, "wheelhouse.json"}
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupt_does_not_wait_for_a_silent_index(index, tmp_path, number):
+    asked, over = threading.Event(), threading.Event()
+    index.interfere = lambda request: asked.set() or (over.wait(60) and None)
+    with subprocess.Popen(
+        [sys.executable, "-m", "buildkit", "wheelhouse", "top", "--profile", "manylinux_2_17"],
+        cwd=tmp_path,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        try:
+            assert asked.wait(60)
+            process.send_signal(number)
+            assert process.wait(10) == 130
+        finally:
+            over.set()
+            process.kill()
+
+
+def test_a_token_from_a_variable_is_not_stored_and_may_be_rotated(
+    make, index, tmp_path, monkeypatch
+):
+    for token in (SECRET, "rotated"):
+        shutil.copytree(index.folder / "leaf", index.folder / token / "leaf")
+    text = f"--index-url {index.url}/${{TOKEN}}\nleaf"
+    monkeypatch.setenv("TOKEN", SECRET)
+    make(text=text)
+    assert files_with_secret(tmp_path / "wheels") == files_with_secret(tmp_path / "a home") == []
+    first = contents(tmp_path / "wheels")
+    monkeypatch.setenv("TOKEN", "rotated")
+    index.requests.clear()
+    make(text=text)
+    make(text=text, locked=True)
+    assert (contents(tmp_path / "wheels"), index.requests) == (first, [])
+
+
+def test_a_lock_that_holds_a_setting_in_clear_still_matches_and_loses_it(make, tmp_path):
+    text = f"leaf -C token={SECRET}"
+    make(text=text)
+    record = tmp_path / "wheels/wheelhouse.json"
+    stored = record.read_text()
+    assert "leaf -C token=****" in stored
+    record.write_text(stored.replace("token=****", f"token={SECRET}"))
+    make(text=text, locked=True)
+    assert record.read_text() == stored
+
+
+def test_a_set_that_markers_leave_empty_is_refused(make):
+    with pytest.raises(InputError, match=r"No requirement applies.*win32"):
+        make(text="top; sys_platform == 'win32'")
+
+
+@pytest.mark.parametrize("text", ["[" * 100_000, '{"schema": 1, "packages": 3}', "[]", ""], ids=len)
+def test_a_malformed_record_is_refused(make, tmp_path, text):
+    (tmp_path / "lock.json").write_text(text)
+    with pytest.raises(InputError, match="not the record of a wheelhouse"):
+        make("top", lock=tmp_path / "lock.json")
+
+
+def test_two_wheels_that_own_one_file_are_refused_in_the_plan(plan, index, outside):
+    for name in ("gui", "headless"):
+        outside.write("pixels.py", f"FLAVOUR = {name!r}")
+        made = wheels.wheel(outside, "any", project=name)
+        (index.folder / name).mkdir()
+        made.replace(index.folder / name / made.name)
+    with pytest.raises(CheckFailedError, match=r"pixels\.py.*file-clash"):
+        plan("gui", "headless")
