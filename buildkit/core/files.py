@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from buildkit.core.errors import InputError
+from buildkit.core.limits import read_limited
 
 
 def decode_text(raw: bytes) -> str:
@@ -27,7 +28,7 @@ def decode_text(raw: bytes) -> str:
 
 def read_text(path: Path) -> str:
     try:
-        return decode_text(path.read_bytes())
+        return decode_text(read_limited(path))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.", "Check the path.") from error
 

@@ -13,7 +13,9 @@ import tomli_w
 from buildkit.binary.wheel import read_metadata
 from buildkit.binary.zips import open_zip
 from buildkit.builder.record.sbom import describe_licences
+from buildkit.core.errors import InputError
 from buildkit.core.files import decode_text
+from buildkit.core.limits import parse_json
 from buildkit.targets.versions import python_number
 from buildkit.wheelhouse.record import Package, Wheelhouse
 
@@ -133,8 +135,9 @@ def _declared_parts(wheel: Path) -> Iterator[dict[str, Any]]:
     with open_zip(wheel) as archive:
         documents = [archive.read(name) for name in archive.members if _EMBEDDED.fullmatch(name)]
     for document in documents:
-        with suppress(ValueError, TypeError, KeyError, AttributeError):  # it is of another kind
-            for part in json.loads(document)["components"]:
+        # It may be of another kind.
+        with suppress(ValueError, TypeError, KeyError, AttributeError, InputError):
+            for part in parse_json(document, wheel)["components"]:
                 kept = {key: str(part[key]) for key in ("version", "purl") if key in part}
                 licence: dict[str, Any] = next(iter(part.get("licenses", ())), {})
                 named = licence.get("license", {})

@@ -33,7 +33,7 @@ from buildkit.packages.requirements import (
 from buildkit.targets.loading import is_built_in
 from buildkit.targets.platforms import platform_tags
 from buildkit.targets.profile import Profile
-from buildkit.wheelhouse.reading import read_file
+from buildkit.wheelhouse.reading import check_uv_sources, read_file
 from buildkit.wheelhouse.record import Package
 
 _SHAPING = ("pre", "prefer-binary", "no-binary", "only-binary")
@@ -73,6 +73,10 @@ class Order:
     def vouches_for(self, package: Package) -> bool:
         return package.action == "take" and package.name in self.choices.take
 
+    def check_uv_sources(self, packages: Sequence[Package] = ()) -> None:
+        """Fail if an index would supply what [tool.uv.sources] places elsewhere."""
+        check_uv_sources((*self.wanted, *self.constraints), packages, self.target)
+
     def pinned(self, versions: Mapping[str, str]) -> "Order":
         pins = (Line(Requirement(f"{name}=={each}"), "") for name, each in versions.items())
         return replace(self, constraints=(*self.constraints, *pins))
@@ -93,6 +97,10 @@ class Order:
         folders = [it.file_path for it in links if it.is_file and it.file_path.is_dir()]
         files = [(it.name, it.stat().st_size) for top in folders for it in top.glob("*-*.*")]
         addresses = [[redact(without_login(url)) for url in each] for each in places]
+        # A term shows ${NAME} and not its value, which may choose another file.
+        urls = (each.requirement.url or "" for each in (*self.wanted, *self.constraints))
+        filled = [without_login(url).partition("?")[0] for url in urls if "${" in redact(url)]
+        addresses += [filled] if filled else []
         return fingerprint(addresses, sorted(files))
 
     def _terms(self) -> Iterator[str]:
@@ -150,7 +158,7 @@ def read_order(
         )
     is_demanded = any(each.name == "require-hashes" for each in found.options)
     has_hashes = any(each.hashes for each in wanted)
-    return Order(
+    order = Order(
         profile,
         target,
         replace(choices, build=build, take=take),
@@ -159,6 +167,8 @@ def read_order(
         found.laid_over(settings.pip),
         needs_hashes=has_hashes or (is_demanded and not choices.ignore_hashes),
     )
+    order.check_uv_sources()
+    return order
 
 
 def name_of(wanted: Line | Requirement) -> str:

@@ -193,6 +193,7 @@ def _read_lock(path: Path) -> Wheelhouse:
 def _check_lock(pinned: Wheelhouse, order: Order) -> Wheelhouse:
     now, then = set(order.terms()), set(map(without_secrets, pinned.request))
     if now == then:
+        order.check_uv_sources(pinned.packages)
         return replace(pinned, request=order.terms())
     lines = [f"only now: {each}" for each in sorted(now - then)]
     lines += [f"only in the lock: {each}" for each in sorted(then - now)]
@@ -221,16 +222,15 @@ def _earlier(
         # A release that failed to build may have been fixed since.
         is_current = shop.context.offline or (each.indexes == indexes and each.has_all_wheels)
         if each.packages and is_current and set(map(without_secrets, each.request)) == set(terms):
+            shop.order.check_uv_sources(each.packages)
             return replace(each, request=terms)
     return None
 
 
 def _plan(shop: Workshop, earlier: Sequence[Package] = ()) -> Wheelhouse:
-    order, supply = shop.order, shop.supply
-    packages = plan_packages(shop, earlier)
-    indexes = "" if supply.indexes.report_skipped(vouched=False) else order.indexes()
+    order, packages = shop.order, plan_packages(shop, earlier)
     return Wheelhouse(
-        order.profile.name, order.target.python, order.terms(), indexes, tuple(packages)
+        order.profile.name, order.target.python, order.terms(), order.indexes(), tuple(packages)
     )
 
 

@@ -1,7 +1,6 @@
 """Deciding for each package whether its wheel is taken, repaired or built. Nothing is compiled."""
 
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,6 +9,7 @@ from packaging.utils import canonicalize_name
 
 from buildkit.core.context import Context
 from buildkit.core.errors import CheckFailedError, InputError, NoWheelsError, suggest
+from buildkit.core.process import in_parallel
 from buildkit.packages.indexes import DOWNLOADS_AT_ONCE, File, filename_of, hashes_of
 from buildkit.wheelhouse.order import Order, name_of
 from buildkit.wheelhouse.record import Package, PassedOver
@@ -50,8 +50,7 @@ def plan_packages(shop: Workshop, earlier: Sequence[Package] = ()) -> list[Packa
         packages = None
         while packages is None:
             chosen = resolver.resolve()
-            with ThreadPoolExecutor(DOWNLOADS_AT_ONCE) as pool:
-                list(pool.map(supply.origin, (file.link for file in chosen.values())))
+            in_parallel(supply.origin, [file.link for file in chosen.values()], DOWNLOADS_AT_ONCE)
             packages = _judged(resolver, shop, chosen, list(_packages(resolver, supply, chosen)))
         _warn(context, order, resolver, chosen)
         problems = [*resolver.problems, *_unhashed(order, resolver, chosen)]
@@ -59,6 +58,7 @@ def plan_packages(shop: Workshop, earlier: Sequence[Package] = ()) -> list[Packa
             reason = "only its build can tell its version, and what it requires"
             origin = supply.origin(link)
             packages.append(Package(name or origin.address, "", "build", reason, origin))
+    order.check_uv_sources(packages)
     for each in packages:
         try:
             shop.check(each)

@@ -14,6 +14,7 @@ from buildkit.audit import Finding
 from buildkit.core.errors import InputError
 from buildkit.core.files import read_text
 from buildkit.core.inputs import Input
+from buildkit.core.limits import parse_json
 from buildkit.core.redaction import redact
 
 RECORD_FORMAT = 1
@@ -79,7 +80,7 @@ class Wheelhouse:
     request: tuple[str, ...]
     """Each requirement and option that shaped the set."""
     indexes: str
-    """A fingerprint of the index settings, or nothing if some index did not answer."""
+    """A fingerprint of the index settings."""
     packages: tuple[Package, ...]
     complete: bool = False
     findings: Mapping[str, tuple[Finding, ...]] = field(default_factory=dict)
@@ -127,11 +128,11 @@ def own_version() -> str:
 
 def read_record(path: Path) -> Wheelhouse:
     try:
-        fields = json.loads(read_text(path))
+        fields = parse_json(read_text(path), path)
         if fields["schema"] > RECORD_FORMAT:
             raise InputError(f"{path} is newer than this buildkit reads.", "Upgrade buildkit.")
         return TypeAdapter(Wheelhouse).validate_python(fields | {"folder": path.parent})
-    except (KeyError, TypeError, ValueError, RecursionError):
+    except (KeyError, TypeError, ValueError):
         raise InputError(
             f"{path} is not the record of a wheelhouse.",
             "Use one that 'buildkit wheelhouse' wrote, or move it away.",

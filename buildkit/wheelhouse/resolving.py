@@ -7,7 +7,6 @@ only once those prove needed. It sees every release as a pure wheel, and so buil
 import threading
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from copy import copy
 from functools import cache
@@ -26,6 +25,7 @@ from buildkit.binary.wheel import Metadata
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError, UnavailableError
 from buildkit.core.files import read_text
+from buildkit.core.process import in_parallel
 from buildkit.core.relay import Relay, Reply, relaying
 from buildkit.packages.indexes import DOWNLOADS_AT_ONCE, File
 from buildkit.packages.requirements import UNNAMED
@@ -237,8 +237,7 @@ class Resolver:
                 self._set_aside([releases.name], f"{wanted}{where and f' ({where})'}: {refusal}")
 
     def _all_releases(self, wanted: Iterable[Requirement]) -> list[Releases]:
-        with ThreadPoolExecutor(DOWNLOADS_AT_ONCE) as pool:
-            return list(pool.map(self.releases, map(name_of, wanted)))
+        return in_parallel(self.releases, map(name_of, wanted), DOWNLOADS_AT_ONCE)
 
     def _set_failure_aside(self, blamed: list[str], said: str) -> None:
         refusals = {
@@ -263,8 +262,6 @@ class Resolver:
         self._set_aside(roots, f"no set of releases satisfies {', '.join(roots)}:\n{detail}")
 
     def _set_aside(self, names: Iterable[str], problem: str) -> None:
-        if error := next(iter(self._supply.indexes.skipped.values()), None):
-            raise error  # that index may have what is missing
         self.problems.append(problem)
         self._left_out.update(names)
 

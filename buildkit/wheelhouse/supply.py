@@ -100,7 +100,7 @@ class Supply:
         for link in links or (each.link for each in self.files(name)):
             if filename_of(link) == origin.file and self.has_hash(link, [checksum]):
                 return self.fetch(link)
-        raise next(iter(self.indexes.skipped.values()), None) or UnavailableError(
+        raise UnavailableError(
             f"No index has {origin.file} with the checksum that the wheelhouse's record holds.",
             "Check pip's index settings (pip config list), or choose afresh with --upgrade.",
         )

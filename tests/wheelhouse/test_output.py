@@ -262,7 +262,7 @@ def test_a_set_that_markers_leave_empty_is_refused(make):
 @pytest.mark.parametrize("text", ["[" * 100_000, '{"schema": 1, "packages": 3}', "[]", ""], ids=len)
 def test_a_malformed_record_is_refused(make, tmp_path, text):
     (tmp_path / "lock.json").write_text(text)
-    with pytest.raises(InputError, match="not the record of a wheelhouse"):
+    with pytest.raises(InputError, match=r"not the record of a wheelhouse|levels of nesting"):
         make("top", lock=tmp_path / "lock.json")
 
 
