@@ -30,6 +30,7 @@ def is_shown(output, shown):
 @pytest.mark.toolchain
 def test_the_tutorial_does_what_it_shows(tmp_path):
     env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    del env["BUILDKIT_QEMU"]  # a reader has the emulated CPU
     blocks = re.findall(r"^```(\w+)\n(.*?)^```$", PAGE.read_text("utf-8"), re.M | re.S)
     for language, block in blocks:
         if language != "console":

@@ -26,8 +26,9 @@ from buildkit.repair.jar_files import (
     with_manifests_class_paths,
 )
 from buildkit.sandbox.dependencies import split_requests
+from buildkit.sandbox.environment import Sandbox
 from buildkit.sandbox.jvm import Jvm, get_target_jdk, open_jvm
-from buildkit.sandbox.smoke import DEFAULT_TIMEOUT, SmokeResult, result_of
+from buildkit.sandbox.smoke import DEFAULT_TIMEOUT, SmokeResult, on_target_cpu, result_of
 from buildkit.targets.loading import load_profile
 from buildkit.targets.profile import ProfileRef
 from buildkit.toolchain.java import compile_java, own_program
@@ -77,20 +78,30 @@ def smoke_test_jar(
             context.step(f"Testing {Path(jar).name}")
             lines, remarks = _loading_plan(libraries, ClassPath(jars))
             (jvm.workdir / "libraries").write_text("".join(lines), "utf-8")
-            shown = jvm.show(entries)
-            runs = [jvm.run([*shown, *jvm.show([loader])], [LOADER, "libraries"], timeout)]
+            shown, loading = jvm.show(entries), jvm.show([loader])
+            programs = []
             for source in [script] if script else _recipes_tests(ClassPath(jars)):
                 if not script and any(map(_needs_gpu, libraries)):
                     remarks.append(f"{source.name} did not run, since the sandbox has no GPU.")
-                elif runs[-1].ok:
-                    runs.append(_run_source(context, jvm, source, entries, shown, timeout))
-    output = "".join([*(each.output for each in runs), *(f"{each}\n" for each in remarks)])
-    finished = process.Completed(runs[-1].returncode, output, runs[-1].timed_out)
-    result = result_of(finished, jvm.sandbox, timeout)
+                else:
+                    programs.append(_compile(context, jvm, source, entries))
+
+            def run(sandbox: Sandbox, timeout: float) -> SmokeResult:
+                java = replace(jvm, sandbox=sandbox)
+                runs = [java.run([*shown, *loading], [LOADER, "libraries"], timeout, bind_now=True)]
+                for classes, main in programs:
+                    if runs[-1].ok:
+                        runs.append(java.run([classes, *shown], [main], timeout))
+                output = "".join([*(it.output for it in runs), *(f"{it}\n" for it in remarks)])
+                finished = process.Completed(runs[-1].returncode, output, runs[-1].timed_out)
+                return result_of(finished, sandbox, timeout)
+
+            result = on_target_cpu(context, jvm.sandbox, run, timeout)
     summary = result.summary.replace(f"Python {result.python}", f"Java {jvm.version}", 1)
-    if result.passed and len(runs) == 1 and _WITHOUT_ITS_LOADER in output:
+    if result.passed and not programs and _WITHOUT_ITS_LOADER in result.output:
         summary += (
-            " The test itself unpacked some libraries; --script would try the jar's own code."
+            " The test itself unpacked some libraries; 'buildkit test --script' would try the "
+            "jar's own code."
         )
     return replace(result, python="", summary=summary)
 
@@ -164,15 +175,11 @@ def _recipes_tests(jars: ClassPath) -> Iterator[Path]:
                 yield source
 
 
-def _run_source(
-    context: Context,
-    jvm: Jvm,
-    source: Path,
-    entries: Sequence[Path],
-    shown: Sequence[str],
-    timeout: float,
-) -> process.Completed:
-    """It is compiled here, since the target's Java may be a JRE, or run under qemu."""
+def _compile(context: Context, jvm: Jvm, source: Path, entries: Sequence[Path]) -> tuple[str, str]:
+    """Compile a test, and return its folder of classes in the sandbox and its main class.
+
+    It is compiled outside, since the target's Java may be a JRE, or run under qemu.
+    """
     text = read_text(source)
     code = re.sub(r"(?s)/\*.*?\*/|//[^\n]*", "", text)
     package = re.search(r"(?m)^\s*package\s+([\w.]+)", code)
@@ -189,5 +196,4 @@ def _run_source(
                 f"{source} does not compile:\n{compiled.tail().replace(f'{scratch}{os.sep}', '')}",
                 "Correct it, or add the jars that it needs with --class-path.",
             )
-        qualified = f"{package[1]}.{name}" if package else name
-        return jvm.run([*jvm.show([classes]), *shown], [qualified], timeout)
+        return jvm.show([classes])[0], f"{package[1]}.{name}" if package else name

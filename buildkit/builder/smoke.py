@@ -13,9 +13,7 @@ from buildkit.builder.drivers.library import nvidia_requirements
 from buildkit.builder.plan import Plan
 from buildkit.builder.record.inputs import fetch_source, record_test_wheels
 from buildkit.builder.source.archives import unpack
-from buildkit.builder.source.mirror import mirror
 from buildkit.builder.source.project import Project, stated_identity
-from buildkit.builder.source.tree import remove_prebuilt
 from buildkit.core.context import Context
 from buildkit.core.errors import CheckFailedError, InputError, UnavailableError, suggest
 from buildkit.core.redaction import redact
@@ -24,6 +22,7 @@ from buildkit.recipe.catalog import recipe_for_distribution
 from buildkit.recipe.suites import suites_of
 from buildkit.repair.packing import pack_new
 from buildkit.sandbox import SmokeResult, fetch_sandbox, run_smoke_test
+from buildkit.sandbox.environment import OldMuslError
 from buildkit.sandbox.test_command import PROJECT, Command, run_test_command
 from buildkit.targets.profile import ProfileRef
 
@@ -83,7 +82,7 @@ def check_testable(
     try:
         aside = replace(context, ledger=context.ledger.aside())
         fetch_for_test(aside, plan, project, dependencies, whole=False)
-    except UnavailableError as error:
+    except (UnavailableError, OldMuslError) as error:
         # With its version unknown, nothing stood for the project, which a package may require.
         required = rf"\bdepends?\s+on\s+{canonicalize_name(plan.recipe.name)}(?![\w-])"
         if re.search(required, error.cause) and not stated_identity(project):
@@ -125,16 +124,12 @@ def run_test(context: Context, plan: Plan, wheel: Path, log: Path) -> SmokeResul
 
 
 def _run_command(context: Context, plan: Plan, command: Command, wheel: Path) -> SmokeResult:
-    """On the source as it came, since the build's own copy may now hold compiled modules."""
+    """Run it on the source as it came, since the build's own copy may hold compiled modules."""
     with context.scratch() as scratch:
         project = None
         if command.needs_project:
-            quiet, tree = replace(context, listener=None), scratch / "tree"
-            if (origin := fetch_source(quiet, plan)).is_dir():
-                mirror(quiet, origin, tree, scratch / "files.json")
-            else:
-                tree = unpack(origin, tree)
-            remove_prebuilt(tree, plan.recipe.keep)
+            origin = fetch_source(replace(context, listener=None), plan)
+            tree = origin if origin.is_dir() else unpack(origin, scratch / "tree")
             project = plan.find_project(tree, origin).folder
         return run_test_command(
             command,

@@ -1,5 +1,6 @@
 """The packages that a wheel needs, resolved for the target and kept in the cache."""
 
+import filecmp
 import json
 import os
 import re
@@ -16,10 +17,11 @@ from packaging.utils import canonicalize_name, parse_wheel_filename
 from buildkit.binary.elf import facts_of
 from buildkit.core import cache
 from buildkit.core.context import Context, fingerprint
-from buildkit.core.errors import InputError
+from buildkit.core.errors import CheckFailedError, InputError
 from buildkit.core.files import file_digest, link_tree, read_text
 from buildkit.core.inputs import Input
 from buildkit.packages import Given, Request, cached_packages
+from buildkit.sandbox.interpreter import site_packages
 from buildkit.sandbox.libraries import is_library
 from buildkit.sandbox.wheels import Wheel, read_wheel, unpack
 from buildkit.toolchain.pythons import TargetPython
@@ -33,6 +35,11 @@ _CUDA_LIBRARY = re.compile(r"lib(cu(da|blas|dnn|fft|file|pti|rand|solver|sparse)
 _WHEEL_FILE = re.compile(r"((?!.*://).*\.whl)(\[[\w\s,.-]*\])?", re.IGNORECASE)
 _OTHER_FILE = re.compile(r"[^@;]*\.(txt|in|tar\.gz)", re.IGNORECASE)
 _HELD_BACK = ".held-back.txt"
+# What wheels install by mistake, and no package imports.
+_STRAY = re.compile(r"tests?|testing|docs?|examples?|benchmarks?|scripts|licen[cs]es?|setup\.py")
+_NAMESPACE_LINE = re.compile(
+    rb"\s*(#.*|try:|except.*:|pass|.*\b(pkgutil|extend_path|pkg_resources|declare_namespace)\b.*)?\s*"
+)
 
 
 def split_requests(requests: Iterable[str | Path]) -> tuple[list[Wheel], list[Requirement]]:
@@ -56,15 +63,31 @@ def split_requests(requests: Iterable[str | Path]) -> tuple[list[Wheel], list[Re
                 "Give a requirements file with -r, or its wheelhouse with --with DIR. If a package "
                 f"does have that name, write '{request}>=0'.",
             )
+        elif os.path.isdir(request) and (is_path or _looks_like_wheelhouse(Path(request))):  # noqa: PTH112
+            raise InputError(
+                f"The folder {request} is no wheelhouse: it has no {WHEELHOUSE_RECORD}.",
+                "Finish it with 'buildkit wheelhouse', or name the wheel files. For the index's "
+                f"package of that name, write '{Path(request).name}>=0'.",
+            )
         else:
             requirements.append(_requirement(request))
     by_name = {each.name: each for each in housed if all(it.name != each.name for it in wheels)}
     return [*wheels, *by_name.values()], requirements
 
 
+def _looks_like_wheelhouse(folder: Path) -> bool:
+    """Whether it has wheels or no more than notes, as after a failed run, and no code or data."""
+    suffixes = {each.suffix for each in folder.glob("[!.]*")}
+    return ".whl" in suffixes or suffixes <= {".txt", ".md", ".log", ".json"}
+
+
 def _wheels_in(record: Path) -> list[Path]:
     try:
-        packages = json.loads(read_text(record))["packages"]
+        fields = json.loads(read_text(record))
+        packages = fields["packages"]
+        if fields.get("complete") is False:
+            cure = "Finish it with 'buildkit wheelhouse', or name the wheel files."
+            raise InputError(f"{record} is from a run that failed.", cure)
         return [record.with_name(each["wheel"]) for each in packages if each["wheel"]]
     except (KeyError, TypeError, ValueError):
         cure = "Write it again with 'buildkit wheelhouse'."
@@ -99,16 +122,51 @@ def install_packages(
                 raise InputError(f"Two of the wheels are {wheel.name}.", "Give only one of them.")
             unpack(wheel.path, scratch / wheel.name, python.version)
             given[wheel.name] = _without_unused(context, wheel, scratch / wheel.name, target)
+        trees = [scratch / wheel.name for wheel in reversed(wheels)]
         if remote := sorted(set(_from_indexes(given, requirements, target))):
             own = [Given(it.name, str(it.version), it.requirements) for it in given.values()]
             request = replace(target, requirements=tuple(remote), given=tuple(own))
-            for package in sorted(_fetch(context, request).iterdir()):
-                if package.is_dir() and package.name not in given:
-                    link_tree(package, prefix)
-        for wheel in reversed(wheels):
-            link_tree(scratch / wheel.name, prefix)
+            fetched = sorted(_fetch(context, request).iterdir())
+            trees[:0] = (each for each in fetched if each.is_dir() and each.name not in given)
+        _check_shared_files(trees, python.version)
+        for tree in trees:
+            link_tree(tree, prefix)
         first = [scratch / wheel.name for wheel in wheels[:1]]
         return sorted(f.relative_to(top) for top in first for f in top.rglob("*") if f.is_file())
+
+
+def _check_shared_files(trees: Sequence[Path], python: str) -> None:
+    """Refuse unpacked wheels that put different code or package data at one path.
+
+    pip overwrites such a file in silence, and its order depends on how the set was asked for.
+    """
+    owners: dict[Path, Path] = {}
+    for tree in trees:
+        site = site_packages(tree, python)
+        for file in sorted(each for each in site.rglob("*") if each.is_file()):
+            name = file.relative_to(site)
+            if (other := owners.setdefault(name, tree)) == tree or _STRAY.fullmatch(name.parts[0]):
+                continue
+            both = (file, site_packages(other, python) / name)
+            is_note = len(name.parts) == 1 and name.suffix not in (".py", ".so", ".pth")
+            is_note |= name.suffix in (".md", ".rst", ".pyi", ".typed") or name == Path(
+                "__init__.py"
+            )
+            if is_note or filecmp.cmp(*both, shallow=False) or all(map(_is_namespace, both)):
+                continue
+            raise CheckFailedError(
+                f"{other.name} and {tree.name} both install {name}, with different contents, so "
+                "what works depends on the order in which pip installs them.",
+                "Leave one of the two out.",
+            )
+
+
+def _is_namespace(file: Path) -> bool:
+    """Whether it is an __init__.py that does nothing but let several wheels share its folder."""
+    if file.name != "__init__.py":
+        return False
+    code = re.sub(rb'(?s)""".*?"""', b"", file.read_bytes())
+    return all(map(_NAMESPACE_LINE.fullmatch, code.splitlines()))
 
 
 def _requirement(text: str) -> Requirement:

@@ -12,7 +12,7 @@ from packaging.requirements import Requirement
 from buildkit.binary.elf import facts_of
 from buildkit.core import process
 from buildkit.core.context import Context
-from buildkit.core.errors import InputError, NoWheelsError, UnavailableError
+from buildkit.core.errors import CheckFailedError, UnavailableError
 from buildkit.sandbox import fallback
 from buildkit.sandbox.bubblewrap import Bubblewrap, cure_for, find_bubblewrap
 from buildkit.sandbox.dependencies import dependencies_to_fetch, install_packages, split_requests
@@ -41,6 +41,10 @@ from buildkit.toolchain.pythons import get_python, get_target_python
 from buildkit.toolchain.sysroot import choose_libc_to_run_on
 
 Isolation = Literal["sandbox", "simulation", "weak"]
+
+
+class OldMuslError(CheckFailedError):
+    """The target's musl cannot load a package that the test needs."""
 
 
 class Invocation(NamedTuple):
@@ -187,13 +191,7 @@ def open_sandbox(
         packages, prefix, temporary = scratch / "packages", scratch / "python", scratch / "tmp"
         temporary.mkdir()
         target_python = get_target_python(context, python, profile)
-        files, fits = _install(context, profile, system, python, packages, wheels, requirements)
-        if not fits:
-            context.warn(
-                "The target's musl cannot load the packages that the wheel depends on, so they "
-                "run on a newer one here. On the target, use older releases of them."
-            )
-            system = get_musl_system(context, profile, musl.from_source())
+        files = _install(context, profile, system, python, packages, wheels, requirements)
         weak_loader = (
             fallback.isolated_loader(context, system, on_musl=on_musl)
             if bubblewrap.refusal
@@ -250,36 +248,22 @@ def _install(
     folder: Path,
     wheels: Sequence[Wheel],
     requirements: Sequence[Requirement],
-) -> tuple[list[Path], bool]:
-    """The first wheel's files, and whether the system's libc can load the other packages."""
-    native, on_musl = get_python(context, python), profile.libc.kind == "musl"
-
-    def install_for(libc_version: str) -> list[Path]:
-        platforms = platform_tags(libc_version, profile.arch, profile.libc.kind)
-        return install_packages(context, folder, wheels, requirements, native, platforms)
-
+) -> list[Path]:
+    """Install everything for the system's libc, and return the first wheel's files."""
     oldest = min(system.version, profile.libc.version, key=version_key)
-    try:
-        files = install_for(oldest)
-    except (UnavailableError, InputError) as error:
-        # Few projects still publish for musllinux_1_1. Offline, that shows as a gap in the cache,
-        # and with a lock file as a pin that fits no wheel.
-        is_pinned = isinstance(error, InputError) and context.ledger.pinned
-        has_no_wheels = isinstance(error, NoWheelsError) or context.offline or is_pinned
-        if not (has_no_wheels and on_musl and version_key(oldest) < (1, 2)):
-            raise
-        return install_for(musl.from_source().version), False
-    return files, not (on_musl and _need_newer_musl(system, folder, files))
-
-
-def _need_newer_musl(system: System, packages: Path, under_test: Sequence[Path]) -> bool:
-    """numpy's libraries have packed relocations, on which an older musl crashes."""
-    others = (
-        each for each in packages.rglob("*.so*") if each.relative_to(packages) not in under_test
-    )
-    return not musl.loads_packed_relocations(system.version) and any(
-        facts_of(each).packed_relocations for each in filter(is_library, others)
-    )
+    platforms = platform_tags(oldest, profile.arch, profile.libc.kind)
+    native = get_python(context, python)
+    files = install_packages(context, folder, wheels, requirements, native, platforms)
+    if profile.libc.kind == "musl" and not musl.loads_packed_relocations(system.version):
+        others = (it for it in sorted(folder.rglob("*.so*")) if it.relative_to(folder) not in files)
+        for library in filter(is_library, others):
+            if facts_of(library).packed_relocations:  # as NumPy's have; an older musl crashes
+                raise OldMuslError(
+                    f"Some of the packages need a newer musl than the target's {system.version}, "
+                    f"which cannot load {library.parent.name}/{library.name}.",
+                    "Name older releases of them with --with, or build them with 'buildkit wheel'.",
+                )
+    return files
 
 
 def _move_into(source: Path, destination: Path) -> None:

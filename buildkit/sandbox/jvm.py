@@ -1,6 +1,7 @@
 """A JVM in the target's sandbox, which lends none of its own libraries to what it loads."""
 
 import os
+import re
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -36,15 +37,23 @@ class Jvm:
         shown = []
         for entry in entries:
             (folder := self.sandbox.prefix / "class-path").mkdir(exist_ok=True)
-            # JavaCPP names its cache after the jar, so each keeps its name.
-            (place := folder / str(len(list(folder.iterdir()))) / entry.name).parent.mkdir()
+            # JavaCPP names its cache after the jar, so each keeps its name where it can. The
+            # sandbox has no locale, without which Java opens only names in ASCII.
+            name = re.sub(r"[^\w.+-]", "_", entry.name, flags=re.ASCII)
+            (place := folder / str(len(list(folder.iterdir()))) / name).parent.mkdir()
             (link_tree if entry.is_dir() else link_file)(entry, place)
             shown.append(str(self.sandbox.prefix_inside / place.relative_to(self.sandbox.prefix)))
         return shown
 
     def run(
-        self, class_path: Sequence[str], arguments: Sequence[str], timeout: float
+        self,
+        class_path: Sequence[str],
+        arguments: Sequence[str],
+        timeout: float,
+        *,
+        bind_now: bool = False,
     ) -> process.Completed:
+        """Run Java. With `bind_now`, a library that lacks a function fails when it is loaded."""
         sandbox = self.sandbox
         temporary = sandbox.temporary if sandbox.weak_loader else "/tmp"
         argv = [str(sandbox.prefix_inside / "jvm/bin/java"), *QUICK_START, "-Dfile.encoding=UTF-8"]
@@ -54,6 +63,7 @@ class Jvm:
         toolkit = site_packages(sandbox.prefix, sandbox.python).glob("nvidia/*/lib")
         folders = [sandbox.prefix_inside / each.relative_to(sandbox.prefix) for each in toolkit]
         variables = {"LD_LIBRARY_PATH": os.pathsep.join(map(str, folders))} if folders else {}
+        variables |= {"LD_BIND_NOW": "1"} if bind_now else {}
         with sandbox.invocation(argv, self.workdir, "/test", variables) as (command, env, fds):
             return process.run(command, env=env, cwd=self.workdir, pass_fds=fds, timeout=timeout)
 

@@ -12,7 +12,13 @@ from buildkit.core.context import Context
 from buildkit.core.errors import InputError, UnavailableError
 from buildkit.sandbox.dependencies import split_requests
 from buildkit.sandbox.emulation import ARM_LEVEL
-from buildkit.sandbox.environment import Isolation, Sandbox, on_emulated_cpu, open_sandbox
+from buildkit.sandbox.environment import (
+    Isolation,
+    OldMuslError,
+    Sandbox,
+    on_emulated_cpu,
+    open_sandbox,
+)
 from buildkit.sandbox.imports import import_script as import_script
 from buildkit.sandbox.wheels import platform_refusal, python_for
 from buildkit.targets.loading import load_profile
@@ -109,18 +115,24 @@ def run_smoke_test(
     if script and not script.is_file():
         raise InputError(f"There is no script {script}.", "Check the path.")
     version = python_for(wheels, target, python)
+
+    def refused(reason: str, output: str) -> SmokeResult:
+        summary = f"Failed before anything ran: {reason}."
+        libc = _libc_fields(target, target.libc.version)
+        return SmokeResult(False, output, "none", python=version, summary=summary, **libc)
+
     for each in wheels:
         if refusal := platform_refusal(each, target):
             output = f"{refusal}\nBuild one for this profile with 'buildkit wheel'.\n"
-            summary = "Failed before anything ran: the target's pip would refuse the wheel's tag."
-            libc = _libc_fields(target, target.libc.version)
-            return SmokeResult(False, output, "none", python=version, summary=summary, **libc)
-
-    with open_sandbox(context, target, version, wheels, wanted) as sandbox:
-        context.step(f"Testing {wheels[0].path.name}")
-        if script:
-            return run_script(context, sandbox, script, timeout)
-        return run_imports(context, sandbox, sandbox.wheel_files, timeout)
+            return refused("the target's pip would refuse the wheel's tag", output)
+    try:
+        with open_sandbox(context, target, version, wheels, wanted) as sandbox:
+            context.step(f"Testing {wheels[0].path.name}")
+            if script:
+                return run_script(context, sandbox, script, timeout)
+            return run_imports(context, sandbox, sandbox.wheel_files, timeout)
+    except OldMuslError as error:
+        return refused("the target's musl is too old", f"{error.cause}\n{error.cure}\n")
 
 
 def run_script(

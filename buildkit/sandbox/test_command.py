@@ -1,7 +1,7 @@
 """Testing installed wheels with the user's own command."""
 
 import shlex
-import shutil
+import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -12,6 +12,7 @@ from buildkit.core.errors import InputError
 from buildkit.sandbox.command import starter
 from buildkit.sandbox.dependencies import split_requests
 from buildkit.sandbox.environment import Sandbox, open_sandbox
+from buildkit.sandbox.project_copy import copy_project, copy_test_sources, hide_sources
 from buildkit.sandbox.smoke import SmokeResult, on_target_cpu, result_of
 from buildkit.sandbox.wheels import check_platforms, python_for
 from buildkit.targets.loading import load_profile
@@ -80,8 +81,8 @@ def run_test_command(
 ) -> SmokeResult:
     """Install the wheel files and requirements for the target, and run `command` there.
 
-    It starts in an empty folder, so that it imports what was installed and not the source.
-    `{project}` is a copy of `project`. A test that fails is a result; bad input raises.
+    It starts in an empty folder. `{project}` is a copy of `project` without the wheels' source,
+    so it imports what was installed. A test that fails is a result; bad input raises.
     """
     context, target = context or Context(), load_profile(profile)
     command = Command.parse(command) if isinstance(command, str) else command
@@ -92,37 +93,34 @@ def run_test_command(
     check_platforms(wheels, target)
 
     def run(sandbox: Sandbox, timeout: float) -> SmokeResult:
-        (sandbox.temporary / "test").mkdir()
-        if project and command.needs_project:
-            _copy_project(project, command.copied, sandbox.temporary)
-        output = ""
-        for step in command.steps:
-            result = result_of(_run(sandbox, step, timeout), sandbox, timeout)
-            output += result.output
-            if not result.passed:
-                break
-        return replace(result, output=output)
+        if not (project and command.needs_project):
+            (sandbox.temporary / "test").mkdir()
+            return _run_steps(sandbox, command, timeout)
+        # Not in the cache, which CI uploads: a killed run would leave the project's secrets there.
+        with tempfile.TemporaryDirectory(prefix="buildkit-test-") as temporary:
+            sandbox = replace(sandbox, temporary=Path(temporary).resolve())
+            copy, start = sandbox.temporary / "project", sandbox.temporary / "test"
+            sandbox = copy_project(context, sandbox, project, copy)
+            start.mkdir()
+            copy_test_sources(copy, command.copied, start)
+            words = [word for step in command.steps for word in (*step.words, step.folder)]
+            for folder in (copy, start):
+                hide_sources(sandbox, {each.name for each in wheels}, folder, words)
+            return _run_steps(sandbox, command, timeout)
 
     with open_sandbox(context, target, version, wheels, wanted) as sandbox:
         context.step(f"Testing with: {command}")
         return on_target_cpu(context, sandbox, run, timeout)
 
 
-def _copy_project(project: Path, copied: Sequence[str], temporary: Path) -> None:
-    ignore = shutil.ignore_patterns(".git")
-    copy = shutil.copytree(project, temporary / "project", symlinks=True, ignore=ignore)
-    for name in copied:
-        source, place = (copy / name).resolve(), temporary / "test" / name
-        if not (source.exists() and source.is_relative_to(copy)):
-            raise InputError(
-                f"The test needs {name}, which is not in the project.",
-                "Correct 'test-sources', or give another test with --test-command.",
-            )
-        place.parent.mkdir(parents=True, exist_ok=True)
-        if source.is_dir():
-            shutil.copytree(source, place, symlinks=True, dirs_exist_ok=True)
-        else:
-            shutil.copy(source, place)
+def _run_steps(sandbox: Sandbox, command: Command, timeout: float) -> SmokeResult:
+    output = ""
+    for step in command.steps:
+        result = result_of(_run(sandbox, step, timeout), sandbox, timeout)
+        output += result.output
+        if not result.passed:
+            break
+    return replace(result, output=output)
 
 
 def _run(sandbox: Sandbox, step: Step, timeout: float) -> process.Completed:

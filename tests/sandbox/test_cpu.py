@@ -2,11 +2,13 @@
 
 import pytest
 
+from buildkit import Context, smoke_test_jar
 from buildkit.core.errors import InputError
 from buildkit.sandbox import run_smoke_test
 from buildkit.sandbox.test_command import run_test_command
 from buildkit.targets.cpus import is_variant
 from buildkit.targets.loading import load_profile
+from tests.support.java import write_jar
 
 AVX2 = '__attribute__((constructor)) void start(void) { __asm__("vpaddd %ymm0, %ymm0, %ymm0"); }'
 CHOOSES = """
@@ -50,28 +52,49 @@ def test_run_time_dispatch_passes_even_where_system_calls_are_limited(make_wheel
     wheel = make_wheel({"demo/__init__.py": CHOOSES, "demo/libkernel_avx2.so": avx2})
     result = run_smoke_test(wheel, "occlum")
     assert (result.passed, result.isolation, result.emulated) == (True, "simulation", True)
-    assert result.summary.endswith("It also passed on an emulated x86-64-v2 CPU.")
+    assert (result.sandbox_proved, result.cpu_proved) == (True, True)
+    assert result.summary.startswith("Passed on glibc")
+    assert "It also passed on an emulated x86-64-v2 CPU." in result.summary
 
 
 @pytest.mark.toolchain
 def test_another_failure_under_qemu_only_leaves_the_cpu_unproved(make_wheel, context, events):
     wheel = make_wheel({"demo.py": "import os; assert 'QEMU_CPU' not in os.environ, 'too slow'"})
     result = run_smoke_test(wheel, "manylinux_2_17", context=context)
-    assert (result.passed, result.emulated) == (True, False)
+    assert (result.passed, result.emulated, result.cpu_proved) == (True, False, False)
+    assert result.summary.startswith("CPU not proved.")
     assert any(
         "nothing is proved" in each.message and "too slow" in each.message for each in events
     )
 
 
 @pytest.mark.toolchain
-def test_without_qemu_the_result_names_this_machines_cpu(make_wheel, context, events, monkeypatch):
+def test_where_no_qemu_is_installed_one_is_fetched(make_wheel, avx2, monkeypatch):
     monkeypatch.setattr("buildkit.sandbox.emulation._INSTALLED", ())
-    result = run_smoke_test(make_wheel(), "manylinux_2_17", context=context)
-    assert (result.passed, result.cpu[:6], result.emulated) == (True, "x86-64", False)
-    assert any("install qemu-x86_64" in each.message for each in events)
+    wheel = make_wheel({"demo/__init__.py": "", "demo/libkernel.so": avx2})
+    for context in (Context(), Context(offline=True)):
+        result = run_smoke_test(wheel, "manylinux_2_17", context=context)
+        assert result.summary.startswith("Crashed (SIGILL) on an emulated x86-64-v2 CPU")
+
+
+@pytest.mark.toolchain
+def test_without_qemu_the_first_words_say_that_the_cpu_is_not_proved(make_wheel, monkeypatch):
+    monkeypatch.setenv("BUILDKIT_QEMU", "")
+    result = run_smoke_test(make_wheel(), "manylinux_2_17")
+    assert (result.passed, result.sandbox_proved, result.cpu_proved) == (True, True, False)
+    assert result.summary.startswith("CPU not proved.")
+    assert "passed" not in result.summary.lower()
+    assert run_smoke_test(make_wheel(), "host").summary.startswith("Passed")
     monkeypatch.setenv("BUILDKIT_QEMU", "true")
     with pytest.raises(InputError, match="not a working qemu"):
         run_smoke_test(make_wheel(), "manylinux_2_17")
+
+
+@pytest.mark.toolchain
+def test_a_jar_is_tried_on_the_emulated_cpu_too(avx2, tmp_path):
+    jar = write_jar(tmp_path / "demo.jar", {"linux-x86_64/libkernel.so": avx2})
+    result = smoke_test_jar(jar, "manylinux_2_17")
+    assert result.summary.startswith("Crashed (SIGILL) on an emulated x86-64-v2 CPU")
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,8 @@ def test_it_runs_on_the_targets_glibc_and_says_that_it_is_weaker(make_wheel):
     report = json.loads(result.stdout)
     assert (result.returncode, report["passed"], report["isolation"]) == (0, True, "weak")
     assert "glibc 2.17" in report["output"]
-    assert "weaker" in report["summary"]
+    assert report["summary"].startswith("Sandbox and CPU not proved.")
+    assert (report["sandbox_proved"], report["cpu_proved"]) == (False, False)
     assert "does not prove" in report["summary"]
     assert "warning: No sandbox is possible here" in result.stderr
 

@@ -1,5 +1,6 @@
 import java.io.IOException;
 import java.io.InputStream;
+import java.net.URLEncoder;
 import java.nio.file.Files;
 import java.nio.file.Path;
 import java.nio.file.Paths;
@@ -54,7 +55,7 @@ public class LoadLibraries {
             return false;
         }
         Set<String> after = unpackedLibraries();
-        String name = Paths.get(library).getFileName().toString();
+        String name = library.substring(library.lastIndexOf('/') + 1);
         // Many loaders give their copy a random name.
         boolean loaded = !before.containsAll(after) || after.stream().anyMatch(each -> each.endsWith(name));
         if (loaded) {
@@ -81,7 +82,9 @@ public class LoadLibraries {
     private static void loadDirectly(List<String> resources) throws IOException {
         List<Path> files = new ArrayList<>();
         for (String resource : resources) {
-            Path file = TEMPORARY.resolve("unpacked").resolve(resource);
+            // With no locale, Java opens only names in ASCII.
+            String name = URLEncoder.encode(resource, "UTF-8").replace("%2F", "/").replace("%2B", "+");
+            Path file = TEMPORARY.resolve("unpacked").resolve(name);
             if (!Files.exists(file)) {
                 Files.createDirectories(file.getParent());
                 try (InputStream content = ClassLoader.getSystemResourceAsStream(resource)) {
