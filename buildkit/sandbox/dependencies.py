@@ -1,7 +1,6 @@
 """The packages that a wheel needs, resolved for the target and kept in the cache."""
 
 import filecmp
-import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -20,6 +19,7 @@ from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import CheckFailedError, InputError
 from buildkit.core.files import file_digest, link_tree, read_text
 from buildkit.core.inputs import Input
+from buildkit.core.limits import parse_json
 from buildkit.packages import Given, Request, cached_packages
 from buildkit.sandbox.interpreter import site_packages
 from buildkit.sandbox.libraries import is_library
@@ -83,7 +83,7 @@ def _looks_like_wheelhouse(folder: Path) -> bool:
 
 def _wheels_in(record: Path) -> list[Path]:
     try:
-        fields = json.loads(read_text(record))
+        fields = parse_json(read_text(record), record)
         packages = fields["packages"]
         if fields.get("complete") is False:
             cure = "Finish it with 'buildkit wheelhouse', or name the wheel files."

@@ -10,6 +10,7 @@ from typing import Any, Literal
 from buildkit.core import process
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError, UnavailableError
+from buildkit.core.limits import read_limited
 from buildkit.sandbox.dependencies import split_requests
 from buildkit.sandbox.emulation import ARM_LEVEL
 from buildkit.sandbox.environment import (
@@ -19,6 +20,7 @@ from buildkit.sandbox.environment import (
     on_emulated_cpu,
     open_sandbox,
 )
+from buildkit.sandbox.imports import PackageResult, describe_results, read_outcome
 from buildkit.sandbox.imports import import_script as import_script
 from buildkit.sandbox.wheels import platform_refusal, python_for
 from buildkit.targets.loading import load_profile
@@ -48,7 +50,7 @@ _ABI_ERROR = re.compile(
 @dataclass(frozen=True)
 class SmokeResult:
     passed: bool
-    """Whether the test ran without error. The last two fields say what that proves."""
+    """Whether the test ran without error. `sandbox_proved` and `cpu_proved` say what that shows."""
     output: str
     """All that the test printed, or why it could not start."""
     isolation: Isolation | Literal["none"]
@@ -68,6 +70,8 @@ class SmokeResult:
     """Whether it passed with nothing but the target's files, and not in the weaker check."""
     cpu_proved: bool = False
     """Whether it passed on a CPU, real or emulated, that is no newer than the target's."""
+    packages: tuple[PackageResult, ...] = ()
+    """What the default test did with each wheel."""
 
     def to_json(self) -> dict[str, object]:
         return asdict(self)
@@ -138,35 +142,44 @@ def run_smoke_test(
 def run_script(
     context: Context, sandbox: Sandbox, script: Path, timeout: float = DEFAULT_TIMEOUT
 ) -> SmokeResult:
-    source = script.read_bytes()
-    return _run_python(context, sandbox, script.name, lambda _: source, timeout)
+    """Run a Python script, which cannot see the files beside it."""
+    source = read_limited(script)
+
+    def run(sandbox: Sandbox, timeout: float) -> SmokeResult:
+        finished = _run_python(context, sandbox, script.name, source, timeout)
+        return result_of(finished, sandbox, timeout)
+
+    return on_target_cpu(context, sandbox, run, timeout)
 
 
 def run_imports(
     context: Context, sandbox: Sandbox, files: Sequence[Path], timeout: float = DEFAULT_TIMEOUT
 ) -> SmokeResult:
     """Import and load what these installed files hold. They are relative to the prefix."""
-    return _run_python(
-        context, sandbox, "imports.py", lambda each: import_script(each, files).encode(), timeout
-    )
+
+    def run(sandbox: Sandbox, timeout: float) -> SmokeResult:
+        script = import_script(sandbox, files).encode()
+        finished = _run_python(context, sandbox, "imports.py", script, timeout)
+        outcome = read_outcome(finished.output)
+        # A package may have ended the process with 0.
+        code = finished.returncode or int(not outcome.passed)
+        judged = process.Completed(code, outcome.output, finished.timed_out)
+        return replace(result_of(judged, sandbox, timeout), packages=outcome.packages)
+
+    result = on_target_cpu(context, sandbox, run, timeout)
+    if not result.passed:
+        return result
+    return replace(result, summary=f"{result.summary} {describe_results(result.packages)}".strip())
 
 
 def _run_python(
-    context: Context,
-    sandbox: Sandbox,
-    name: str,
-    source_for: Callable[[Sandbox], bytes],
-    timeout: float,
-) -> SmokeResult:
-    def run(sandbox: Sandbox, timeout: float) -> SmokeResult:
-        with context.scratch() as cwd:
-            (cwd / name).write_bytes(source_for(sandbox))
-            argv = [sandbox.python_inside, *_PYTHON_OPTIONS, f"./{name}"]
-            with sandbox.invocation(argv, cwd, "/test") as (command, env, fds):
-                finished = process.run(command, env=env, cwd=cwd, pass_fds=fds, timeout=timeout)
-        return result_of(finished, sandbox, timeout)
-
-    return on_target_cpu(context, sandbox, run, timeout)
+    context: Context, sandbox: Sandbox, name: str, source: bytes, timeout: float
+) -> process.Completed:
+    with context.scratch() as cwd:
+        (cwd / name).write_bytes(source)
+        argv = [sandbox.python_inside, *_PYTHON_OPTIONS, f"./{name}"]
+        with sandbox.invocation(argv, cwd, "/test") as (command, env, fds):
+            return process.run(command, env=env, cwd=cwd, pass_fds=fds, timeout=timeout)
 
 
 def on_target_cpu(
