@@ -17,6 +17,7 @@ from buildkit.audit.rules.libraries import unmet_links
 from buildkit.audit.rules.numpy_abi import allowed_numpy, check_numpy
 from buildkit.audit.rules.openmp import openmp_runtimes
 from buildkit.audit.rules.packaging import check_packaging
+from buildkit.audit.rules.shared_files import file_clashes
 from buildkit.audit.rules.sonames import soname_clashes
 from buildkit.audit.selection import select
 from buildkit.audit.subject import Subject
@@ -33,6 +34,8 @@ if TYPE_CHECKING:
 _HARMLESS_WHEN_RUNNING = (
     "wrong-tag",
     "wrong-record",
+    "wrong-metadata",
+    "file-clash",
     "glibc-too-new",
     "runtime-too-new",
     "numpy-abi",
@@ -112,6 +115,7 @@ def judge(
     ]
     everything = [subject for group in subjects for subject in group]
     openmp, clashes = openmp_runtimes(everything), soname_clashes(everything)
+    shared = file_clashes(artifacts)
     java = check_class_path(jars, target)
     lacks_classifier = any(it.rule == "missing-classifier" for each in java.values() for it in each)
     reports = []
@@ -125,6 +129,7 @@ def judge(
             *java.get(artifact.path, ()),
             *openmp.get(artifact.path, ()),
             *clashes.get(artifact.path, ()),
+            *shared.get(artifact.path, ()),
         ]
         reports.append(_report(artifact, group, (f for f in findings if f.rule not in ignored)))
     return Report(tuple(reports))

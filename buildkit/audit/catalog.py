@@ -124,7 +124,7 @@ RULES = {
         Rule(
             "seldom-installed",
             "note",
-            "A binary needs a library that the tag allows, but that slim systems lack.",
+            "A binary needs a library that the tag allows, but that slim or recent systems lack.",
             "install the library on the target",
         ),
         Rule(
@@ -261,6 +261,12 @@ RULES = {
             "give each copy a soname of its own, link it statically, or use separate processes",
         ),
         Rule(
+            "file-clash",
+            "error",
+            "Two wheels install different files under one name.",
+            "install only one of the two, or releases of them that do not overlap",
+        ),
+        Rule(
             "fast-math",
             "warning",
             "Loading a library changes the floating-point results of the whole process.",
@@ -344,6 +350,12 @@ RULES = {
             "error",
             "A wheel's tag contradicts its contents, its WHEEL file or the target.",
             _REPAIR,
+        ),
+        Rule(
+            "wrong-metadata",
+            "error",
+            "METADATA has another name or version than the wheel's file name.",
+            "restore the file's name, or set the name and version in the source and build it again",
         ),
         Rule(
             "wrong-record",

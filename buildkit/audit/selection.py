@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from buildkit.audit.java.platforms import binaries_for
-from buildkit.audit.spares import without_spares
+from buildkit.audit.java.platforms import binaries_for, is_for_linux
+from buildkit.audit.spares import libraries_lacking, modules_lacking, without_spares
 from buildkit.audit.targets import Target, standard_target
 from buildkit.binary import Artifact, Binary
 from buildkit.targets.platforms import TAG_FAMILIES, LibcKind, parse_tag
@@ -18,12 +18,32 @@ def select(
 ) -> list[Part]:
     binaries = without_spares(artifact.binaries)
     if profile and artifact.kind == "jar":
-        return [(profile, without_spares(binaries_for(artifact, profile, others)))]
+        chosen = without_spares(binaries_for(artifact, profile, others))
+        return [(profile, list(dict.fromkeys(chosen + _lacking(artifact, profile, others))))]
     if profile:
         return [(profile, without_spares(binaries, profile))]
     if artifact.wheel and (claimed := _claimed(artifact.wheel.name.platforms, binaries)):
         return [(target, without_spares(binaries, target)) for target in claimed]
-    return by_platform(binaries)
+    parts = by_platform(binaries)
+    if artifact.kind == "jar" and parts:
+        # Python's modules are used together, so some one platform must have them all.
+        target, part = min(parts, key=lambda each: len(modules_lacking(artifact, each[0])))
+        lacking = modules_lacking(artifact, target)
+        return [(t, [*part, *lacking] if t is target else each) for t, each in parts]
+    return parts
+
+
+def _lacking(archive: Artifact, target: Target, others: Sequence[Artifact]) -> list[Binary]:
+    """Return what a zip or a jar has only for other processors, or for another libc."""
+    misfits = [
+        each
+        for each in without_spares(archive.binaries)
+        if is_for_linux(each) and not (target.fits(each) or each.elf.is_extension_module)
+    ]
+    # Where a jar has some Python too, that does not load the libraries.
+    is_python = archive.path.suffix.lower() == ".zip" and bool(archive.python_sources)
+    libraries = libraries_lacking(misfits, target, [archive, *others], by_path=is_python)
+    return modules_lacking(archive, target) + libraries
 
 
 def by_platform(binaries: Sequence[Binary]) -> list[Part]:

@@ -2,10 +2,11 @@
 
 import posixpath
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from buildkit.audit.targets import Target
-from buildkit.binary import Binary
+from buildkit.binary import Artifact, Binary
 
 _SAMPLE = re.compile(
     r"(^|/)(test(s|ing)?/(.+/)?(data|resources|samples)|test[-_]?(data|files)|fixtures|firmwares?)/",
@@ -30,6 +31,47 @@ def without_spares(binaries: Sequence[Binary], target: Target | None = None) -> 
         return kept
     served = {_neutral(binary.path) for binary in kept if target.fits(binary)}
     return [each for each in kept if target.fits(each) or _neutral(each.path) not in served]
+
+
+def modules_lacking(archive: Artifact, target: Target) -> list[Binary]:
+    """Return the extension modules that an archive has only for other platforms."""
+    modules = [each for each in archive.binaries if each.elf.is_extension_module]
+    served = {_neutral(module_path(each.path)) for each in modules if target.fits(each)}
+    return [
+        each
+        for each in modules
+        if _neutral(module_path(each.path)) not in served
+        # Python passes over a module that is named for another platform, and takes its source.
+        and not (
+            "-linux-" in each.name and f"{module_path(each.path)}.py" in archive.python_sources
+        )
+    ]
+
+
+def libraries_lacking(
+    candidates: Iterable[Binary], target: Target, inputs: Sequence[Artifact], *, by_path: bool
+) -> list[Binary]:
+    """Return the candidates of which no input has a copy for the target.
+
+    The binaries of one folder go together: a copy of one excuses the helpers beside it. A copy
+    may lie anywhere, as on a class path, unless it is sought `by_path`, as in a Python package.
+    """
+
+    def names(binaries: Iterable[Binary]) -> set[str]:
+        paths = [each.path for each in binaries]
+        return {_neutral(module_path(p)) for p in paths} if by_path else library_stems(paths)
+
+    served = names(b for each in inputs for b in each.binaries if target.fits(b))
+    folders: dict[str, list[Binary]] = defaultdict(list)
+    for binary in candidates:
+        folders[binary.folder].append(binary)
+    return [b for group in folders.values() if served.isdisjoint(names(group)) for b in group]
+
+
+def module_path(path: str) -> str:
+    """Return a file's path without its suffixes: `a/core` for a/core.abi3.so."""
+    folder, name = posixpath.split(path)
+    return posixpath.join(folder, name.partition(".")[0])
 
 
 def is_sample(path: str) -> bool:

@@ -15,6 +15,17 @@ SELDOM_INSTALLED = {
     "libgthread-2.0.so.0": "libglib2.0-0",
 }
 
+# How to get each library that old systems all had, and recent ones have split off or dropped.
+SPLIT_OFF = {
+    "libnsl.so.1": "dnf install libnsl",
+    "libcrypt.so.1": "dnf install libxcrypt-compat",
+    **dict.fromkeys(
+        ("libncurses.so.5", "libncursesw.so.5", "libpanelw.so.5", "libtinfo.so.5"),
+        "dnf install ncurses-compat-libs",
+    ),
+    **dict.fromkeys(("libssl.so.1.1", "libcrypto.so.1.1"), "dnf install compat-openssl11"),
+}
+
 _X11 = ("libX11.so.6", "libXext.so.6", "libXrender.so.1", "libGL.so.1")
 _GLIB = ("libglib-2.0.so.0", "libgobject-2.0.so.0", "libgthread-2.0.so.0")
 # The allowed libraries that cannot be installed without each of these: they link to it, or

@@ -96,6 +96,11 @@ class WheelFacts:
     requirements: tuple[str, ...] = ()
     """As METADATA has them, with their versions and markers."""
     requires_python: str = ""
+    stated_name: str = ""
+    """The project's name in METADATA, which should be that of the file's name."""
+    stated_version: str = ""
+    package_inits: dict[str, bytes] = field(default_factory=dict)
+    """The source of each short __init__.py, which other wheels of a namespace may also have."""
 
 
 def read_wheel_facts(path: Path, archive: Zip) -> WheelFacts:
@@ -119,6 +124,8 @@ def read_wheel_facts(path: Path, archive: Zip) -> WheelFacts:
         record=_parse_record(decode_text(_read(archive, f"{dist_info}/RECORD"))),
         requirements=metadata.requirements,
         requires_python=metadata.requires_python,
+        stated_name=metadata.name,
+        stated_version=metadata.version,
     )
 
 

@@ -133,7 +133,9 @@ class Zip:
             return
         if name == "." or "\0" in name:
             raise self._unsafe(f"{entry.orig_filename!r} cannot be the name of a file")
-        if name in self.members:
+        # Fat jars repeat names, and Java reads the last. Installers disagree on a wheel that does.
+        earlier = self.members.get(name)
+        if earlier and (self.label.lower().endswith(".whl") or earlier.filename != entry.filename):
             raise self._unsafe(f"it holds {name!r} twice")
         if entry.flag_bits & _ENCRYPTED:
             raise self._unsafe(f"{name!r} is encrypted")

@@ -1,4 +1,4 @@
-"""A command's --help: plain names for its values, and its examples as they are typed."""
+"""What every command shares: a plain --help, and the refusal of a repeated option."""
 
 import re
 from typing import Any
@@ -13,6 +13,28 @@ _NOTES = re.compile(rf"  \[{_NOTE}(?:; {_NOTE})*\]$|(?:; {_NOTE})+(?=\]$)")
 
 class PlainCommand(TyperCommand):
     """The context and the formatter are Click's, which newer Typers keep in a private copy."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if not ctx.resilient_parsing:  # which means that a shell is completing
+            self._refuse_repeats(ctx, args)
+        return super().parse_args(ctx, args)
+
+    def _refuse_repeats(self, ctx: Any, args: list[str]) -> None:
+        """Fail if an option that takes one value is given two, since Click keeps only the last."""
+        single = [p for p in self.params if p.param_type_name == "option" and not p.multiple]
+        for option in single:
+            option.multiple = True  # for one parser, which then collects every value
+        parser = self.make_parser(ctx)
+        for option in single:
+            option.multiple = False
+        given = parser.parse_args(list(args))[0]
+        for option in single:
+            if len(set(given.get(str(option.name), ()))) > 1:
+                # The values are left out, since one may hold a password.
+                ctx.fail(
+                    f"{'/'.join([*option.opts, *option.secondary_opts])} takes one value, but was "
+                    "given different ones. Keep one, or run the command once for each."
+                )
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
         arguments = (each for each in self.params if each.param_type_name == "argument")

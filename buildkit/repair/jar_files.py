@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import warnings
 import zipfile
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -95,7 +96,11 @@ def copy_jar(original: Path, jar: Path, changed: Mapping[str, Path]) -> Sequence
     """The other entries keep their order and form. Returns the signatures, which are left out."""
     with zipfile.ZipFile(original) as old, original.open("rb") as file:  # a launch script, if any
         jar.write_bytes(file.read(min((each.header_offset for each in old.infolist()), default=0)))
-    with zipfile.ZipFile(original) as old, zipfile.ZipFile(jar, "a") as new:
+    with (
+        zipfile.ZipFile(original) as old,
+        zipfile.ZipFile(jar, "a") as new,
+        warnings.catch_warnings(action="ignore"),  # of a repeated name, whose copies are all kept
+    ):
         signatures = list(filter(_SIGNATURE.fullmatch, old.namelist())) if changed else []
         for entry in old.infolist():
             if entry.filename not in (*changed, *signatures):

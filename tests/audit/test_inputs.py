@@ -149,7 +149,6 @@ def test_a_damaged_wheel_is_refused(tree, spoil, cause):
 @pytest.mark.parametrize(
     ("names", "cause"),
     [
-        (["a.so", "a.so"], "twice"),
         (["lib/a.so", "lib/./a.so"], "twice"),
         (["../a.so"], "leads out"),
         (["lib/../../a.so"], "leads out"),
@@ -160,6 +159,15 @@ def test_a_damaged_wheel_is_refused(tree, spoil, cause):
 def test_unsafe_names_are_refused(tmp_path, names, cause):
     with pytest.raises(InputError, match=cause):
         audit(write_zip(tmp_path / "a.jar", [(name, b"text") for name in names]))
+
+
+def test_of_a_name_that_a_jar_repeats_the_last_entry_counts(tree, tmp_path):
+    sound = tree.library("libdemo.so").read_bytes()
+    copies = [("libdemo.so", sound[:200]), ("libdemo.so", sound)]
+    assert audit(write_zip(tmp_path / "a.jar", copies)).ok
+    assert not audit(write_zip(tmp_path / "b.jar", copies[::-1])).ok
+    with pytest.raises(InputError, match="twice"):
+        audit(write_zip(tmp_path / "p-1.0-py3-none-any.whl", copies))
 
 
 def test_other_things_that_cannot_be_audited(tree, tmp_path):

@@ -72,6 +72,23 @@ def test_a_popular_wheel(line, not_found_by_glibc):
             assert {name for name in unfound if not FROM_DEPENDENCIES.fullmatch(name)} == lacking
 
 
+@pytest.mark.parametrize(
+    ("requirement", "binding", "allowed"),
+    [
+        ("ml_dtypes==0.2.0", "C API", "<2"),
+        ("ml_dtypes==0.5.0", "C API", ">=1.20"),
+        ("shapely==2.0.1", "Cython", "<2"),
+        ("contourpy==1.1.0", "pybind11", "<2"),
+        ("contourpy==1.3.0", "pybind11", ""),
+        ("tokenizers==0.15.0", "rust-numpy", ""),
+    ],
+)
+def test_the_numpy_that_a_real_wheel_was_built_for(requirement, binding, allowed):
+    report = audit(download(f"{requirement} manylinux2014_x86_64"))
+    assert report.numpy == allowed
+    assert binding in {each.elf.numpy.binding for each in report.binaries if each.elf.numpy}
+
+
 def test_catboost_passes_with_a_warning_on_its_runpath():
     report = audit(download("catboost==1.2.10 manylinux2014_x86_64"))
     assert report.ok

@@ -17,7 +17,7 @@ from tests.support.elf import (
     complaint_of_python,
     module,
 )
-from tests.support.wheels import audit, only_finding, verdict, wheel, write_profile
+from tests.support.wheels import audit, jar, only_finding, verdict, wheel, write_profile
 
 BESIDE = RUNPATH + "$ORIGIN"
 
@@ -76,7 +76,7 @@ def test_libraries_that_the_tag_allows_or_implies(tree, outside, tmp_path):
 def test_a_report_on_many_leads_with_the_failures_and_counts_the_clean(tree):
     tree.library("p/a.so")
     wheels = [wheel(tree, project=name) for name in "abc"]
-    tree.library("p/a.so", NEEDS_GLIBC_2_34)
+    tree.library("z/a.so", NEEDS_GLIBC_2_34)
     wheels.append(wheel(tree, "manylinux_2_17_x86_64", project="z"))
     first, failure, *_, last = format_text(audit_paths(wheels)).split("\n\n")
     assert (first, last) == ("1 of 4 failed", "3 more passed with no finding")
@@ -95,3 +95,31 @@ def test_the_printed_repair_works_when_pasted(cli, tmp_path, monkeypatch, profil
     result = cli(*arguments)
     assert (program, result.returncode) == ("buildkit", 0), result.stderr
     assert "bundled from" in result.stdout
+
+
+def test_a_library_that_distributions_split_off_gets_a_note(tree, outside, tmp_path):
+    tree.library("p/core.so", module(), outside.library("libnsl.so.1"))
+    built = wheel(tree)
+    assert "dnf install libnsl" in only_finding(built, "note", "seldom-installed").fix
+    listed = write_profile(tmp_path, '[runtime]\nlibraries = ["libnsl.so.1"]')
+    assert ("note", "seldom-installed") not in verdict(built, profile=listed)
+
+
+@pytest.mark.parametrize(
+    ("archive", "name", "source"),
+    [
+        ("function.zip", "demo/core.abi3.so", module()),
+        ("function.zip", "demo/lib/libio.so", PLAIN),
+        ("fat.jar", "linux-aarch64/librank.so", PLAIN),
+    ],
+)
+def test_an_archive_may_not_have_a_binary_only_for_another_processor(tree, archive, name, source):
+    tree.write("demo/__init__.py", "")
+    tree.library("other/core.so", module())
+    tree.library("other/libio.so")
+    tree.library(name, source, cc=AARCH64)
+    profile = "manylinux_2_28"
+    assert only_finding(jar(tree, archive), "error", "wrong-cpu", profile=profile).file == name
+    assert audit(jar(tree, archive)).ok == (source == PLAIN)
+    tree.library(name.replace("/", "-x86_64/", 1), source)
+    assert audit(jar(tree, archive), profile=profile).ok

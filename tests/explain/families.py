@@ -7,6 +7,12 @@ After ` => ` come words that the finding must hold, with `; ` between them.
 _MESSAGES = {
     "missing-library": r"""
         ImportError: libGL.so.1: cannot open shared object file: No such file or directory => libgl1; -headless
+        ImportError: libnsl.so.1: cannot open shared object file: No such file or directory => dnf install libnsl
+        ImportError: libcrypt.so.1: cannot open shared object file: No such file or directory => libxcrypt-compat
+        ImportError: /s/_core.abi3.so: libfoo.so.1: cannot open shared object file: No such file or directory => libfoo.so.1
+        ImportError: libshared.cpython-311-x86_64-linux-gnu.so: cannot open shared object file: No such file or directory
+        ImportError: /build/libfoo.so: cannot open shared object file: No such file or directory => if that file exists
+        OSError: /s/_core.abi3.so: cannot open shared object file: No such file or directory => if that file exists
         ImportError: libpython3.9.so.1.0: cannot open shared object file: No such file or directory => Python::Module
         Exception: Cannot find lightgbm library file in following paths: => --force-reinstall
         ValueError: Cannot repair wheel, because required library "libtbb.so.12" could not be located => libtbb.so.12
@@ -21,6 +27,12 @@ _MESSAGES = {
         Inconsistency detected by ld.so: dl-version.c: 205: _dl_check_map_versions: Assertion `needed != NULL' failed! => version table
     """,
     "wrong-cpu": r"""
+        ImportError: /var/task/rank/_core.abi3.so: cannot open shared object file: No such file or directory => /var/task/rank/_core.abi3.so; another processor
+        Unable to import module 'app': /opt/python/x/_x.cpython-312-x86_64-linux-gnu.so: cannot open shared object file: No such file or directory => uname -m
+        ImportError: /s/libtorrent.cpython-311-aarch64-linux-gnu.so: cannot open shared object file: No such file or directory
+        ImportError: /s/cv2/cv2.so: cannot open shared object file: No such file or directory => /s/cv2/cv2.so
+        ImportError('/s/cv2/cv2.so: cannot open shared object file: No such file or directory')
+        UnsatisfiedLinkError: /tmp/librank.so: /tmp/librank.so: cannot open shared object file: No such file or directory => /tmp/librank.so
         ImportError: /a/b.so: ELF file OS ABI invalid => /a/b.so
         ImportError: /a/b.so: ELF file ABI version invalid
         ImportError: /a/b.so: ELF file data encoding not little-endian

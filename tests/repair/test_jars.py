@@ -2,6 +2,7 @@
 
 import json
 import os
+import zipfile
 
 import pytest
 
@@ -11,7 +12,7 @@ from tests.support.builds import OLD_GLIBC, contents
 from tests.support.elf import AARCH64, NEEDS_GLIBC_2_34, RUNPATH, Tree
 from tests.support.java import javac, write_jar
 from tests.support.projects import write_tree
-from tests.support.wheels import verdict
+from tests.support.wheels import verdict, write_zip
 
 pytestmark = pytest.mark.toolchain
 
@@ -82,6 +83,22 @@ def test_the_audit_and_the_jvm_agree_before_and_after_a_repair(cli, jar_needing,
     script = write_tree(tmp_path, {"Main.java": PROGRAM}) / "Main.java"
     result = cli("test", repaired, *OLD_GLIBC, "--script", script)
     assert "through demo.Native\nis 42\nPassed on glibc 2.17 with Java" in result.stdout
+
+
+def test_a_fat_jar_keeps_its_repeated_names_and_the_jvm_reads_the_last(
+    jar_needing, outside, tmp_path
+):
+    files = contents(jar_needing("libhelp.so"))
+    entries = [("LICENSE", b"one"), ("LICENSE", b"two"), *files.items()]
+    stale = [(name, b"stale") for name in files if name.endswith(".class")]
+    fat = write_zip(tmp_path / "fat.jar", stale + entries)
+    repaired = repair_jar(
+        fat, tmp_path / "out", profile="manylinux_2_17", library_dirs=[outside.root]
+    ).jar
+    with zipfile.ZipFile(repaired) as archive:
+        assert archive.namelist().count("LICENSE") == 2
+    script = write_tree(tmp_path, {"Main.java": PROGRAM}) / "Main.java"
+    assert "is 42" in smoke_test_jar(repaired, "manylinux_2_17", script=script).output
 
 
 def test_a_library_for_a_newer_glibc_fails_in_the_jvm_and_cannot_be_repaired(

@@ -28,13 +28,21 @@ def write_zip(path, members, compression=zipfile.ZIP_DEFLATED, elf_mode=0o755):
 
 
 def wheel(
-    tree, platform=MANYLINUX, *, requires=(), project="p", edit=None, abi="py3-none", elf_mode=0o755
+    tree,
+    platform=MANYLINUX,
+    *,
+    requires=(),
+    project="p",
+    version="1.0",
+    edit=None,
+    abi="py3-none",
+    elf_mode=0o755,
 ):
     """A correct wheel of the tree, beside it. `edit` may spoil the members before packing."""
-    info = f"{project}-1.0.dist-info"
+    info = f"{project}-{version}.dist-info"
     tags = "".join(f"Tag: {abi}-{tag}\n" for tag in platform.split("."))
     needs = "".join(f"Requires-Dist: {requirement}\n" for requirement in requires)
-    metadata = f"Metadata-Version: 2.1\nName: {project}\nVersion: 1.0\n{needs}"
+    metadata = f"Metadata-Version: 2.1\nName: {project}\nVersion: {version}\n{needs}"
     members = files_of(tree) | {
         f"{info}/METADATA": metadata.encode(),
         f"{info}/WHEEL": f"Wheel-Version: 1.0\nRoot-Is-Purelib: false\n{tags}".encode(),
@@ -43,7 +51,7 @@ def wheel(
     members[f"{info}/RECORD"] = "".join([*rows, f"{info}/RECORD,,\n"]).encode()
     if edit:
         edit(members)
-    path = tree.root.parent / f"{project}-1.0-{abi}-{platform}.whl"
+    path = tree.root.parent / f"{project}-{version}-{abi}-{platform}.whl"
     return write_zip(path, members, elf_mode=elf_mode)
 
 

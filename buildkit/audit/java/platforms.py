@@ -24,7 +24,7 @@ def binaries_for(jar: Artifact, target: Target, others: Sequence[Artifact] = ())
         return own
     if {each.name for each in chosen}.intersection(each.name for each in jar.binaries):
         return []
-    linux = [each for each in jar.binaries if _is_for_linux(each)]
+    linux = [each for each in jar.binaries if is_for_linux(each)]
     same_cpu = [each for each in linux if each.elf.machine == target.arch]
     return same_cpu or linux or list(jar.binaries)
 
@@ -36,7 +36,7 @@ def chosen_on(target: Target, jars: Sequence[Artifact]) -> set[Binary]:
         if jar.kind == "jar"
         for each in jar.binaries
         if each.elf.machine == target.arch
-        if each.elf.libc in (None, target.libc) and _is_for_linux(each)
+        if each.elf.libc in (None, target.libc) and is_for_linux(each)
     }
     # JavaCPP looks in linux-x86_64-compat and its like before it looks in linux-x86_64.
     extended = {
@@ -51,5 +51,5 @@ def _resource_folder(binary: Binary) -> str:
     return binary.folder.rpartition("!/")[2]
 
 
-def _is_for_linux(binary: Binary) -> bool:
+def is_for_linux(binary: Binary) -> bool:
     return binary.elf.libc != "other" and not _OTHER_SYSTEM.search(_resource_folder(binary))

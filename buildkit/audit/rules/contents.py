@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from buildkit.audit.catalog import Severity
 from buildkit.audit.report import Finding, finding, listing
-from buildkit.audit.spares import is_sample, library_stems
+from buildkit.audit.spares import is_sample, library_stems, module_path
 from buildkit.audit.subject import Subject
 from buildkit.audit.targets import Target
 from buildkit.binary import Artifact
@@ -83,11 +83,12 @@ def _platform_wheel(artifact: Artifact) -> Iterator[Finding]:
 def _foreign_modules(artifact: Artifact) -> Iterator[Finding]:
     """Python on Linux opens a macOS module named NAME.so, and passes over a Windows one."""
     served = {
-        _module(each) for each in (*(b.path for b in artifact.binaries), *artifact.python_sources)
+        module_path(each)
+        for each in (*(b.path for b in artifact.binaries), *artifact.python_sources)
     }
     stems = library_stems(binary.path for binary in artifact.binaries)
     for file in artifact.foreign_libraries:
-        if not file.endswith(_MODULE_SUFFIXES) or is_sample(file) or _module(file) in served:
+        if not file.endswith(_MODULE_SUFFIXES) or is_sample(file) or module_path(file) in served:
             continue
         # A jar has a folder for each system, and a wheel for Linux may serve Windows too.
         is_elsewhere = not _is_in_a_package(file, artifact) and library_stems([file]) <= stems
@@ -117,11 +118,6 @@ def _foreign_libraries(
                 message = f"is built for {_system(file)}, and no input has a copy for Linux"
                 fix = f"use a build that has this library for Linux on {profile.arch}"
                 yield finding("wrong-system", file, message, fix)
-
-
-def _module(path: str) -> str:
-    folder, name = posixpath.split(path)
-    return posixpath.join(folder, name.partition(".")[0])
 
 
 def _is_in_a_package(file: str, artifact: Artifact) -> bool:

@@ -12,7 +12,7 @@ from buildkit.audit.dependencies import COMPILER_RUNTIME, GPU_DRIVER, LIBPYTHON,
 from buildkit.audit.report import Finding, finding, listing
 from buildkit.audit.rules.providers import with_provider
 from buildkit.audit.subject import Subject
-from buildkit.audit.system_libraries import BROUGHT_BY, SELDOM_INSTALLED
+from buildkit.audit.system_libraries import BROUGHT_BY, SELDOM_INSTALLED, SPLIT_OFF
 from buildkit.binary import Artifact, Binary
 from buildkit.binary.loader import ORIGIN, Link, search_entries
 from buildkit.binary.wheel import SITE_PACKAGES, normalised
@@ -52,11 +52,17 @@ def optional_dependencies(subject: Subject) -> Iterator[Finding]:
 
 def seldom_installed(subject: Subject) -> Iterator[Finding]:
     target = subject.target
-    unsure = SELDOM_INSTALLED.keys() & target.libraries - target.named_libraries - subject.provided
+    known = target.named_libraries | subject.provided
+    unsure = SELDOM_INSTALLED.keys() & target.libraries - known
+    split_off = set(filter(target.has_library, SPLIT_OFF)) - known
     users: dict[Binary, set[str]] = defaultdict(set)
     for link in subject.links:
         if link.name in unsure and not link.provider:
             users[link.requester].add(link.name)
+        elif link.name in split_off and not link.provider:
+            message = f"needs {link.name}, which {target.name} allows but recent systems may lack"
+            fix = f"{SPLIT_OFF[link.name]}  # on RHEL, Fedora or Amazon Linux"
+            yield finding("seldom-installed", link.requester.path, message, fix)
     for binary, names in users.items():
         message = f"needs {listing(names)}, which {target.name} allows but slim images may lack"
         packages = " ".join(sorted({SELDOM_INSTALLED[name] for name in names}))
@@ -168,6 +174,8 @@ def _missing(subject: Subject, link: Link) -> Finding:
     message = f"needs {name}, which is not bundled and which {target.name} does not promise"
     if absolute := [entry for entry in search_entries(link.requester) if entry.startswith("/")]:
         message += f"; its rpath looks in {listing(absolute, 2)}"
+    if name in SPLIT_OFF:
+        message += "; recent distributions have split it off or dropped it"
     is_runtime = bool(COMPILER_RUNTIME.fullmatch(name))
     bundle = subject.repair_or(f"ship {name} with it", with_toolchain=is_runtime)
     fix = f"{bundle}  # or, if the target has it: {shlex.join(['--provided', name])}"

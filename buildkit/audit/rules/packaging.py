@@ -8,7 +8,7 @@ from buildkit.audit.spares import library_stems, without_spares
 from buildkit.audit.subject import Subject, repair_command
 from buildkit.audit.targets import Target
 from buildkit.binary import Artifact
-from buildkit.binary.wheel import WheelFacts
+from buildkit.binary.wheel import WheelFacts, normalised
 from buildkit.targets.platforms import parse_tag
 
 _RECORD_AND_SIGNATURES = ("RECORD", "RECORD.jws", "RECORD.p7s")
@@ -31,6 +31,7 @@ def check_packaging(
         provided = judged[0].provided if judged else ()
         repair = repair_command(artifact.path, profile.profile if profile else None, provided)
         yield from _tags(artifact, wheel, profile, repair)
+        yield from _metadata(wheel)
         yield from check_record(wheel)
         if inner := [name for name in wheel.contents if name.lower().endswith(".jar")]:
             message = f"holds jars, whose libraries Python does not load: {listing(inner, 3)}"
@@ -80,6 +81,31 @@ def _tags(
             f"is tagged {tags}, which pip refuses on {profile.name} with Python {profile.python}"
         )
         yield finding("wrong-tag", file, message, f"get or build it for Python {profile.python}")
+
+
+def _metadata(wheel: WheelFacts) -> Iterator[Finding]:
+    """Report a name or a version that differs from the file name's, as pip compares them."""
+    file, project = f"{wheel.dist_info}/METADATA", normalised(wheel.name.project)
+    name, version = wheel.stated_name, wheel.stated_version
+    if normalised(name) != project:
+        stated = f"the name {name}" if name else "no name"
+        fault = f"has {stated}, but the file is named for {wheel.name.project}"
+    elif not _is_same_version(version, wheel.name.release):
+        stated = f"the version {version}" if version else "no version"
+        fault = f"has {stated}, but the file is named for {wheel.name.release}"
+    elif not normalised(wheel.dist_info).startswith(project):
+        fault = f"is in a folder that is not named for {wheel.name.project}"
+    else:
+        return
+    yield finding("wrong-metadata", file, f"{fault}, so pip refuses the wheel")
+
+
+def _is_same_version(stated: str, in_file_name: str) -> bool:
+    if stated == in_file_name:
+        return True
+    from packaging.utils import canonicalize_version  # slow, and seldom needed
+
+    return canonicalize_version(stated) == canonicalize_version(in_file_name.replace("_", "-"))
 
 
 def check_record(wheel: WheelFacts) -> Iterator[Finding]:

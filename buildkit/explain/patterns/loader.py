@@ -2,6 +2,7 @@
 
 import re
 
+from buildkit.audit.system_libraries import SPLIT_OFF
 from buildkit.explain.pattern import FILE, IN_FILE, PATH, ErrorPattern, Facts
 
 LOAD_FAILURES = (
@@ -53,6 +54,14 @@ _MALFORMED = (
 )
 _NEEDS_MUSL = "a binary is linked for musl: it needs "
 _USE_GLIBC = "use a manylinux wheel; buildkit audit WHEEL shows whether its tag is true"
+_MODULE_SUFFIX = re.compile(r"\.(?:abi3t?|(?:cpython-|pypy|graalpy)[\w-]+)\.so$")
+_TAKEN_FOR_ABSENT = (
+    "is built for another processor: it was found, but glibc calls such a file absent"
+)
+_FOR_THIS_PROCESSOR = (
+    "install it for the processor that uname -m names, as with pip's or Docker's --platform; "
+    "buildkit audit {file} shows its own"
+)
 _PACKAGES = {
     r"libGL\.": "apt install libgl1, dnf install mesa-libGL; OpenCV has a -headless wheel",
     r"libg(lib|thread)-2": "apt install libglib2.0-0, dnf install glib2",
@@ -60,7 +69,7 @@ _PACKAGES = {
     r"libgomp": "apk add libgomp",
     r"libatomic": "apt install libatomic1, dnf install libatomic",
     r"libgfortran\.so\.5": "apt install libgfortran5, dnf install libgfortran",
-    r"libcrypt\.so\.1": "dnf install libxcrypt-compat",
+    **{f"{re.escape(name)}$": how for name, how in SPLIT_OFF.items()},
     r"libOpenCL": "apt install ocl-icd-libopencl1, dnf install ocl-icd",
     r"lib(torch|c10)": "it comes with PyTorch, so import torch first",
 }
@@ -68,7 +77,21 @@ _PACKAGES = {
 
 def _package(facts: Facts) -> Facts:
     known = (how for name, how in _PACKAGES.items() if re.match(name, facts["library"]))
-    return {"how": next((f" ({how})" for how in known), "")}
+    or_else = (
+        "; if that file exists, it is for another processor" if "/" in facts["library"] else ""
+    )
+    return {"how": next((f" ({how})" for how in known), ""), "or_else": or_else}
+
+
+def _is_tagged_module(facts: Facts) -> bool:
+    """Whether the file has a module's suffix. A bare lib*.so name is another binary's need."""
+    is_needed = "/" not in facts["file"] and facts["file"].startswith("lib")
+    return bool(_MODULE_SUFFIX.search(facts["file"])) and not is_needed
+
+
+def _is_untagged_module(facts: Facts) -> bool:
+    """Whether the file of an ImportError is a module's path, such as /app/cv2/cv2.so."""
+    return bool(re.search(r"/(?!lib)\w+\.so$", facts["file"]))
 
 
 def _cuda_release(facts: Facts) -> Facts:
@@ -109,9 +132,29 @@ PATTERNS = (
         "for a program, put that Python's lib folder on LD_LIBRARY_PATH",
     ),
     ErrorPattern(
+        "wrong-cpu",
+        rf"(?<!OSError: )(?P<file>{PATH}){_NOT_OPENED}",  # ctypes opens files without looking
+        _TAKEN_FOR_ABSENT,
+        _FOR_THIS_PROCESSOR,
+        when=_is_tagged_module,
+    ),
+    ErrorPattern(
+        "wrong-cpu",
+        rf"ImportError(?:: |\(')(?P<file>{PATH}){_NOT_OPENED}",
+        _TAKEN_FOR_ABSENT,
+        _FOR_THIS_PROCESSOR,
+        when=_is_untagged_module,
+    ),
+    ErrorPattern(
+        "wrong-cpu",  # the JVM names a file that it has found, and then quotes the loader
+        rf"(?=/)(?P<file>{PATH}): (?P=file){_NOT_OPENED}(?!: No such file or directory \(Possible)",
+        _TAKEN_FOR_ABSENT,
+        _FOR_THIS_PROCESSOR,
+    ),
+    ErrorPattern(
         "missing-library",
         rf"{_NEEDED_BY}(?P<library>{PATH}){_NOT_OPENED}",
-        "the loader cannot find {library}",
+        "the loader cannot find {library}{or_else}",
         "install {library}{how}; if the wheel bundles it, buildkit audit WHEEL shows why it is "
         "out of reach",
         is_fallback=True,
