@@ -61,8 +61,12 @@ def hashes_of(link: Link) -> dict[str, str]:
     return {name: values[0].lower() for name, values in (link.hash_option or {}).items()}
 
 
+def public_index() -> str:
+    return PackageFinder().sources[0]["url"]
+
+
 def index_urls(settings: Settings) -> list[str]:
-    default = [] if settings.pip_list("index-url") else [PackageFinder().sources[0]["url"]]
+    default = [] if settings.pip_list("index-url") else [public_index()]
     indexes = [*default, *settings.pip_list("index-url", "extra-index-url")]
     return [] if settings.pip_flag("no-index") else list(map(as_url, indexes))
 

@@ -4,7 +4,7 @@ buildkit does not follow that table, and anyone may publish a package of the sam
 """
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,21 +15,19 @@ from buildkit.core.documents import read_toml
 from buildkit.core.errors import InputError
 from buildkit.core.logins import without_login
 from buildkit.core.network import read_settings
+from buildkit.packages.indexes import index_urls, public_index
 from buildkit.packages.request import Request
 
 _KINDS = ("path", "git", "url", "index")
+_EXPORT = "uv export --format pylock.toml -o pylock.toml"
 
 
 def check_from_index(names: Iterable[str], pyprojects: Iterable[Path], target: Request) -> None:
     """Fail if one of the projects places one of the packages `names` elsewhere for the target."""
     wanted, found = set(names), list[str]()
     for pyproject in dict.fromkeys(pyprojects):
-        try:
+        with _reading(pyproject):
             places = dict(_places(pyproject, target))
-        except (AttributeError, LookupError, TypeError, ValueError):
-            raise InputError(
-                f"{pyproject} has a malformed [tool.uv] table.", "Correct it."
-            ) from None
         found += (f"{name}: {places[name]}" for name in sorted(wanted & places.keys()))
     if found:
         raise InputError(
@@ -40,10 +38,38 @@ def check_from_index(names: Iterable[str], pyprojects: Iterable[Path], target: R
                     *dict.fromkeys(found),
                 ]
             ),
-            "For a set, give it the lock from: uv export --format pylock.toml -o pylock.toml\n"
+            f"For a set, give the lock from: {_EXPORT}\n"
             "Or add each package by its place, as ./folder or 'NAME @ URL'. For the test of one "
             "wheel, give the package's wheel with --with.",
         )
+
+
+def check_indexes_known(pyprojects: Iterable[Path]) -> None:
+    """Fail if a project gets its packages from an index that pip's settings do not name."""
+    known = _pips_indexes()
+    for pyproject in dict.fromkeys(pyprojects) if known else ():
+        with _reading(pyproject):
+            urls = list[str]()
+            for table in map(_uv_table, (*_workspace_root(pyproject), pyproject)):
+                urls += (it["url"] for it in table.get("index", ()) if not it.get("explicit"))
+                urls += filter(None, [table.get("index-url"), *table.get("extra-index-url", ())])
+            unknown = [
+                it for it in urls if _spelling(it) not in {*known, _spelling(public_index())}
+            ]
+        if unknown:
+            raise InputError(
+                f"{pyproject} uses the index {unknown[0]} of [tool.uv], which buildkit does not "
+                "follow. Another index may have a stranger's package of the same name.",
+                f"Name it in PIP_INDEX_URL or PIP_EXTRA_INDEX_URL, or use the lock of: {_EXPORT}",
+            )
+
+
+@contextmanager
+def _reading(pyproject: Path) -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, LookupError, RecursionError, TypeError, ValueError):
+        raise InputError(f"{pyproject} has a malformed [tool.uv] table.", "Correct it.") from None
 
 
 def _places(pyproject: Path, target: Request) -> Iterator[tuple[str, str]]:
@@ -57,7 +83,8 @@ def _places(pyproject: Path, target: Request) -> Iterator[tuple[str, str]]:
             for source in listed if isinstance(listed, list) else [listed]:
                 if "marker" in source and not Marker(source["marker"]).evaluate(markers):
                     continue
-                if "index" not in source or not _is_only_index(indexes.get(source["index"], "")):
+                index = indexes.get(source["index"]) if "index" in source else None
+                if not index or _pips_indexes() != {_spelling(index)}:  # or no namesake can come
                     stated = (f"{kind} = {source[kind]}" for kind in _KINDS if kind in source)
                     yield canonicalize_name(name), f"{next(stated, 'workspace')}, in {file}"
 
@@ -86,9 +113,9 @@ def _matching(folder: Path, pattern: str) -> Iterable[Path]:
     return folder.glob(pattern) if is_glob else [folder / pattern]
 
 
-def _is_only_index(url: str) -> bool:
-    """Whether pip's settings name that index and no other, so that no namesake can come."""
-    from buildkit.packages.indexes import index_urls
+def _pips_indexes() -> set[str]:
+    return set(map(_spelling, index_urls(read_settings())))
 
-    used = {without_login(each).rstrip("/") for each in index_urls(read_settings())}
-    return used == {without_login(url).rstrip("/")}
+
+def _spelling(url: str) -> str:
+    return without_login(url).rstrip("/")

@@ -3,7 +3,7 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -26,7 +26,7 @@ from buildkit.packages.requirements import (
     parse_requirement,
     shown,
 )
-from buildkit.packages.uv_sources import check_from_index
+from buildkit.packages.uv_sources import check_from_index, check_indexes_known
 from buildkit.targets.versions import late_release
 from buildkit.wheelhouse.exports import HEADER
 from buildkit.wheelhouse.record import Package
@@ -50,11 +50,17 @@ def read_file(found: Requirements, place: str | Path, target: Request) -> None:
     _check_paths([each for each in found.wanted[before:] if target.applies(each.requirement)])
 
 
-def check_uv_sources(lines: Sequence[Line], packages: Sequence[Package], target: Request) -> None:
+def check_uv_sources(
+    lines: Sequence[Line],
+    packages: Sequence[Package],
+    target: Request,
+    checkouts: Iterable[Path] = (),
+) -> None:
     """Fail if an index would supply a package that [tool.uv.sources] places elsewhere.
 
     `lines` are the requirements and constraints. `packages` is the plan, if there is one yet. The
-    tables that count are those of each pyproject.toml that was read, and of each local project.
+    tables that count are those of each pyproject.toml that was read, of each local project, and of
+    the `checkouts` of repositories.
     """
     exact = (each for each in lines if each.requirement.url or each.hashes)
     given = {canonicalize_name(each.requirement.name) for each in exact}
@@ -64,9 +70,12 @@ def check_uv_sources(lines: Sequence[Line], packages: Sequence[Package], target:
     if not packages and canonicalize_name(UNNAMED) not in given:
         names = [canonicalize_name(each.requirement.name) for each in lines if each.pyproject]
     folders = [Path(each.origin.address) for each in packages if not each.origin.file]
+    folders += checkouts
     pyprojects = [each.pyproject for each in lines if each.pyproject]
     pyprojects += (each / "pyproject.toml" for each in folders if os.path.isdir(each))  # noqa: PTH112
     check_from_index(set(names) - given, pyprojects, target)
+    if set(names) - given:
+        check_indexes_known(pyprojects)
 
 
 def _check_paths(lines: Sequence[Line]) -> None:

@@ -1,5 +1,6 @@
 """Real rattler, on a mirror on loopback."""
 
+import asyncio
 import hashlib
 import io
 import json
@@ -8,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import rattler.index
 
 from buildkit import InputError, UnavailableError
 from buildkit.core import conda
@@ -180,3 +182,19 @@ def test_a_silent_mirror(private, monkeypatch):
 def test_a_pin_outranks_what_buildkit_now_asks_for(mirror, packages, private):
     pin = Input("conda", "a", "a", "1=0", packages["a-1-0.tar.bz2"]["sha256"])
     assert version_of(replace(private, ledger=Ledger(frozenset([pin]))), "a", "a>=2") == "1"
+
+
+@pytest.mark.parametrize("answer", [Answer(404), Answer(500), Answer(200, b"<html>")])
+def test_repodata_serves_where_shards_fail(mirror, private, answer):
+    asyncio.run(rattler.index.index_fs(mirror.folder / "conda-forge", write_shards=True))
+    mirror.interfere = lambda request: answer if "/shards/" in request.path else None
+    assert version_of(private, "a") == "2"
+    assert any("/shards/" in request.path for request in mirror.requests)
+
+
+def test_of_builds_for_cpu_levels_the_baseline_is_taken(mirror, packages, private):
+    packages["a-1-0.tar.bz2"]["depends"] = ["__archspec 1.* x86_64"]
+    packages["a-2-0.tar.bz2"]["depends"] = ["__archspec 1.* x86_64_v3"]
+    repodata = mirror.folder / "conda-forge/linux-64/repodata.json"
+    repodata.write_text(json.dumps({"packages": packages}))
+    assert version_of(private, "a") == "1"

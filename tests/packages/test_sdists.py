@@ -1,12 +1,11 @@
 import os
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
 
 from buildkit import UnavailableError
-from buildkit.core.download import Downloader
 from buildkit.core.files import file_digest
-from buildkit.core.inputs import Ledger
 from buildkit.packages import fetch_sdist
 from tests.support.indexes import sdist
 from tests.support.servers import unusable
@@ -63,13 +62,21 @@ def test_the_indexs_login_serves_for_its_files(released, index, private, monkeyp
     assert fetch_sdist(private, "Tiny", "1.0.0", None).is_file()
 
 
-def test_a_login_from_a_keyring(released, index, private, monkeypatch, tmp_path):
+@pytest.mark.parametrize(
+    ("provider", "no_input", "is_asked"),
+    [("", "", True), ("", "1", False), ("subprocess", "1", True), ("disabled", "", False)],
+)
+def test_a_keyring_is_asked_as_pip_would(
+    released, index, private, monkeypatch, tmp_path, provider, no_input, is_asked
+):
     (program := tmp_path / "keyring").write_text(f"#!/bin/sh\necho team; echo {SECRET}\n")
     program.chmod(0o755)
     index.interfere = needs_login
     monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setenv("PIP_KEYRING_PROVIDER", "subprocess")
-    assert fetch_sdist(private, "tiny", "1.0", None).is_file()
+    monkeypatch.setenv("PIP_KEYRING_PROVIDER", provider)
+    monkeypatch.setenv("PIP_NO_INPUT", no_input)
+    with nullcontext() if is_asked else pytest.raises(UnavailableError, match=r"(?s)401.*keyring"):
+        assert fetch_sdist(private, "tiny", "1.0", None).is_file()
 
 
 @pytest.mark.parametrize(
@@ -114,16 +121,7 @@ def test_offline_another_indexs_copy_serves_but_never_for_an_address(
             fetch_sdist(offline, "tiny", version, None, place)
 
 
-def test_what_an_unreachable_index_caused_does_not_last(released, extra, private, monkeypatch):
-    other, really_open = sdist(extra.folder, "tiny", note=b"other"), Downloader._open
-    with unusable(listening=False) as dead, monkeypatch.context() as outage:
-
-        def refused(self, method, url, headers):
-            url = url.replace(os.environ["PIP_INDEX_URL"], f"http://{dead}")
-            return really_open(self, method, url, headers)
-
-        outage.setattr(Downloader, "_open", refused)
-        for context in (private, replace(private, offline=True, ledger=Ledger())):
-            assert fetch_sdist(context, "tiny", "1.0", None).read_bytes() == other.read_bytes()
-            assert context.ledger.doubts
-    assert fetch_sdist(private, "tiny", "1.0", None).read_bytes() == released.read_bytes()
+def test_what_an_earlier_release_chose_without_an_index_is_not_used(released, private):
+    released.rename(private.folder("downloads", "sdists") / "tiny-1.0-index-0-partial.sdist")
+    with pytest.raises(UnavailableError, match="not in the cache"):
+        fetch_sdist(replace(private, offline=True), "tiny", "1.0", None)

@@ -161,20 +161,18 @@ def test_a_bucket_that_forbids_what_it_lacks(index, extra, install):
     assert install("a") == {"a-1"}
 
 
-def test_what_an_unreachable_index_caused_does_not_last(index, extra, install, monkeypatch, events):
+def test_an_unreachable_index_stops_the_run(index, extra, install, monkeypatch):
     wheel(index.folder, "a", "2")
     wheel(extra.folder, "a", "1")
     with unusable(listening=False) as dead, monkeypatch.context() as outage:
         outage.setenv("PIP_INDEX_URL", f"http://{dead}")
-        assert install("a") == {"a-1"}
-        assert "cannot be reached" in said(events, "warning")
         with pytest.raises(UnavailableError, match="was refused"):
-            install("a==2")
+            install("a")
     assert install("a") == {"a-2"}
 
 
 @pytest.mark.parametrize("option", ["PIP_INDEX_URL", "PIP_FIND_LINKS"])
-def test_plain_http_is_used_only_if_trusted(index, extra, install, monkeypatch, events, option):
+def test_plain_http_is_used_only_if_trusted(index, extra, install, monkeypatch, option):
     wheel(index.folder, "a", "2")
     wheel(extra.folder, "a", "1")
     asked, really_open = [], Downloader._open
@@ -186,10 +184,8 @@ def test_plain_http_is_used_only_if_trusted(index, extra, install, monkeypatch, 
     monkeypatch.setattr(Downloader, "_open", on_loopback)
     monkeypatch.setenv("PIP_INDEX_URL", extra.url)
     monkeypatch.setenv(option, FAR if option == "PIP_INDEX_URL" else f"{FAR}/a/")
-    assert install("a") == {"a-1"}
-    assert "add mirror.invalid:8080 to pip's 'trusted-host'" in said(events, "warning")
-    with pytest.raises(UnavailableError, match="plain HTTP"):
-        install("a==2")
+    with pytest.raises(UnavailableError, match=r"add mirror\.invalid:8080 to pip's 'trusted-host'"):
+        install("a")
     assert not [url for url in asked if url.startswith(FAR)]
     monkeypatch.setenv("PIP_TRUSTED_HOST", "mirror.invalid:8080")
     assert install("a") == {"a-2"}
@@ -377,14 +373,11 @@ def test_an_error_page_is_told_from_an_empty_listing(index, extra, install):
     assert install("a") == {"a-1"}
 
 
-def test_an_unreachable_index_leaves_doubts_unless_pins_vouch(extra, install, private, monkeypatch):
+def test_a_pinned_checksum_excuses_an_unreachable_index(extra, install, private, monkeypatch):
     pinned = locked(private, pin(wheel(extra.folder, "a", "1"), "test: a"))
-    fresh, cached, offline = (replace(private, ledger=Ledger(), offline=n == 2) for n in range(3))
     with unusable(listening=False) as dead:
         monkeypatch.setenv("PIP_INDEX_URL", f"http://{dead}")
-        for context in (fresh, cached, offline, pinned, replace(pinned, home=private.home / "new")):
-            install("a", context=context)
-            assert bool(context.ledger.doubts) is (context.ledger.pinned is None)
+        assert install("a", context=pinned) == {"a-1"}
 
 
 @pytest.mark.parametrize("is_local", [True, False])

@@ -1,0 +1,170 @@
+"""No stranger's package comes in place of a private one, and no token is stored."""
+
+from pathlib import Path
+
+import pytest
+
+from buildkit import BuildkitError, InputError, UnavailableError, make_wheelhouse
+from tests.support.indexes import wheel
+from tests.support.servers import unusable
+from tests.support.web import SECRET, Answer, always, files_with_secret
+
+APP = '[project]\nname = "app"\nversion = "1"\n'
+ELSEWHERE = '[tool.uv.sources]\nShared_Lib = { path = "libs/shared" }\n'
+
+
+@pytest.fixture
+def gather(index, private, tmp_path, monkeypatch):
+    """Writes `files`, and gathers a wheelhouse of the first one's requirements."""
+    (folder := tmp_path / "work").mkdir()
+    monkeypatch.chdir(folder)
+
+    def run(files, *requirements, read=None, **options):
+        for name, text in files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_text(text)
+        defaults = {"python": "3.11", "output": "wheels", "test": False, "context": private}
+        read = [*files][:1] if read is None else read
+        house = make_wheelhouse(
+            requirements, "manylinux_2_17", requirement_files=read, **defaults | options
+        )
+        return {each.name: each for each in house.packages}
+
+    return run
+
+
+@pytest.mark.parametrize("option", ["--extra-index-url", "--find-links"])
+@pytest.mark.parametrize("listening", [False, True])
+def test_an_unreachable_place_stops_the_run(gather, index, monkeypatch, option, listening):
+    wheel(index.folder, "leaf")
+    monkeypatch.setenv("PIP_TIMEOUT", "0.5")
+    monkeypatch.setenv("PIP_RETRIES", "0")
+    with unusable(listening=listening) as dead, pytest.raises(UnavailableError, match=dead):
+        gather({"r.txt": f"{option} http://{dead}/\nleaf"})
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("--extra-index-url {url}/${{UNSET_TOKEN}}/simple", "variable UNSET_TOKEN"),
+        ("--find-links {url}/moved/", "404"),
+        ("--find-links ./not-mounted", "not-mounted.*does not exist"),
+    ],
+)
+def test_so_does_a_place_that_would_seem_empty(gather, index, line, expected):
+    wheel(index.folder, "leaf")
+    with pytest.raises(UnavailableError, match=expected):
+        gather({"r.txt": line.format(url=index.url) + "\nleaf"})
+
+
+@pytest.mark.parametrize(
+    ("tables", "read"),
+    [
+        ('dependencies = ["shared-lib"]\n' + ELSEWHERE, "pyproject.toml"),
+        ('dependencies = ["middle"]\n' + ELSEWHERE, "pyproject.toml"),
+        ('[dependency-groups]\nx = ["shared-lib"]\n' + ELSEWHERE, "pyproject.toml[x]"),
+        ('[project.optional-dependencies]\nx = ["shared-lib"]\n' + ELSEWHERE, "pyproject.toml[x]"),
+        ('dependencies = ["middle"]\n' + ELSEWHERE, None),
+        (
+            'dependencies = ["shared-lib"]\n[tool.uv.sources]\nshared-lib = [{ index = "own" }]\n'
+            '[[tool.uv.index]]\nname = "own"\nurl = "https://own.invalid"\nexplicit = true',
+            "pyproject.toml",
+        ),
+    ],
+)
+def test_what_uv_sources_places_elsewhere_is_not_taken_from_the_index(gather, index, tables, read):
+    wheel(index.folder, "shared-lib")
+    wheel(index.folder, "middle", "1", "shared-lib")
+    arguments, files = ([], [read]) if read else (["."], [])
+    with pytest.raises(InputError, match=r"(?s)tool\.uv\.sources.*shared-lib: "):
+        gather({"pyproject.toml": APP + tables}, *arguments, read=files, dry_run=True)
+
+
+def test_nor_by_a_member_of_a_workspace_that_was_gathered_before(gather, index):
+    wheel(index.folder, "shared-lib")
+    member = {"apps/app/pyproject.toml": APP + 'dependencies = ["shared-lib"]'}
+    assert "shared-lib" in gather(member | {"pyproject.toml": ELSEWHERE})
+    root = ELSEWHERE + '[tool.uv.workspace]\nmembers = ["apps/*"]'
+    with pytest.raises(InputError, match="libs/shared"):
+        gather(member | {"pyproject.toml": root})
+
+
+def test_uv_sources_that_do_not_bear_on_the_set_are_no_obstacle(gather, index, tmp_path):
+    wheel(index.folder, "leaf")
+    own = wheel(tmp_path / "own", "shared-lib", "2")
+    mac = 'leaf = { path = "x", marker = "sys_platform == \'darwin\'" }\nunused = { git = "x" }'
+    text = APP + 'dependencies = ["leaf", "shared-lib"]\n' + ELSEWHERE + mac
+    assert gather({"pyproject.toml": text}, own)["shared-lib"].version == "2"
+
+
+def test_an_index_that_only_uv_knows_is_not_passed_over(gather, index, extra, monkeypatch):
+    wheel(index.folder, "leaf")
+    files = {
+        "pyproject.toml": f'{APP}dependencies = ["leaf"]\n[[tool.uv.index]]\nurl = "{extra.url}"'
+    }
+    assert "leaf" in gather(files)
+    monkeypatch.delenv("PIP_EXTRA_INDEX_URL")
+    with pytest.raises(InputError, match="PIP_EXTRA_INDEX_URL"):
+        gather(files)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"r.txt": "-i URL/${TOKEN}\nleaf"},
+        {"r.txt": "-i ${WHOLE}\nleaf"},
+        {"r.txt": "--no-index\n-f URL/${TOKEN}/leaf/\nleaf"},
+        {"r.txt": "URL/${TOKEN}/leaf/leaf-1.0-py3-none-any.whl"},
+        {"r.txt": "-c c.txt\nleaf", "c.txt": "leaf @ URL/${TOKEN}/leaf/leaf-1.0-py3-none-any.whl"},
+        {
+            "pyproject.toml": APP
+            + 'dependencies = ["leaf @ URL/${TOKEN}/leaf/leaf-1.0-py3-none-any.whl"]'
+        },
+    ],
+)
+def test_a_token_is_not_stored_and_may_be_rotated(
+    gather, index, private, tmp_path, monkeypatch, events, files
+):
+    files = {name: text.replace("URL", index.url) for name, text in files.items()}
+    for token, is_locked in ((f"{SECRET}+1", False), (f"{SECRET}+1", False), (f"{SECRET}+2", True)):
+        wheel(index.folder / token, "leaf")
+        monkeypatch.setenv("TOKEN", token)
+        monkeypatch.setenv("WHOLE", f"{index.url}/{token}")
+        assert gather(files, locked=is_locked)["leaf"].wheel == "leaf-1.0-py3-none-any.whl"
+    assert files_with_secret(private.home) + files_with_secret(tmp_path / "work") == []
+    assert SECRET not in str(events)
+
+
+def test_nor_is_one_in_pips_settings(gather, index, private, tmp_path, monkeypatch):
+    wheel(index.folder / f"{SECRET}-of-pip", "leaf")
+    monkeypatch.setenv("PIP_INDEX_URL", f"{index.url}/{SECRET}-of-pip")
+    assert "leaf" in gather({}, "leaf")
+    assert files_with_secret(private.home) + files_with_secret(tmp_path / "work") == []
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "-i URL/${TOKEN}\nleaf",
+        "-r URL/${TOKEN}/more.txt",
+        "leaf @ URL/key-${TOKEN}/leaf-1.0-py3-none-any.whl",
+        "--indx ${TOKEN}",
+        "leaf @@ host/${TOKEN}",
+    ],
+)
+def test_a_token_is_in_no_error(gather, index, monkeypatch, line):
+    monkeypatch.setenv("TOKEN", "hush")
+    index.interfere = always(Answer(401))
+    with pytest.raises(BuildkitError, match=r"\$\{TOKEN\}") as raised:
+        gather({"r.txt": line.replace("URL", index.url)})
+    assert "hush" not in str(raised.value)
+
+
+def test_a_variable_that_chooses_the_file_takes_effect(gather, index, monkeypatch):
+    files = {"r.txt": f"{index.url}/${{CHANNEL}}/leaf/leaf-${{RELEASE}}-py3-none-any.whl"}
+    for channel, version in (("stable", "1.0"), ("stable", "2.0"), ("nightly", "2.0")):
+        published = wheel(index.folder / channel, "leaf", version, text=f"# {channel}")
+        monkeypatch.setenv("CHANNEL", channel)
+        monkeypatch.setenv("RELEASE", version)
+        assert gather(files)["leaf"].version == version
+        assert Path("wheels", published.name).read_bytes() == published.read_bytes()
