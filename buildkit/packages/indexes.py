@@ -21,7 +21,7 @@ from buildkit.core import cache, limits, process
 from buildkit.core.context import Context
 from buildkit.core.download import Downloader, DownloadError
 from buildkit.core.errors import UnavailableError
-from buildkit.core.files import decode_text, file_digest
+from buildkit.core.files import decode_text, file_digest, remove_leftovers
 from buildkit.core.logins import without_login
 from buildkit.core.network import Settings
 from buildkit.core.user_config import user_path
@@ -80,7 +80,6 @@ class Indexes:
         sources = [*self._indexes, *self._find_links]
         self.downloader = Downloader(settings, sources)  # which refuses a malformed address
         self.is_local = all(Link(each).is_file for each in sources)
-        self.skipped: dict[str, DownloadError] = {}
         self._unreachable: dict[str, DownloadError] = {}
         """These are not asked again for each project."""
         self._context, self._scratch = context, scratch
@@ -121,13 +120,11 @@ class Indexes:
             else:
                 folder = self._scratch / str(hash(link.url))
             folder.mkdir(exist_ok=True)
+            remove_leftovers(folder)
             path = folder / filename_of(link)
             if not path.is_file() or digest not in ("", file_digest(path)):
                 self.downloader.save_archive(filename_of(link), link.url, path, hashes_of(link))
         return path
-
-    def report_skipped(self, *, vouched: bool) -> bool:
-        return False
 
     def _links(self, source: str, page: str, name: str) -> list[Link]:
         with self._locks[page]:
