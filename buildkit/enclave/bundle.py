@@ -32,6 +32,8 @@ class Packages:
     python: str
     wheels: tuple[Wheel, ...]
     requirements: tuple[Requirement, ...]
+    resolved_as_wheelhouse: bool = False
+    """Whether `wheels` is a whole set, chosen as `wheelhouse` chooses."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,8 @@ class Bundle:
     cautions: tuple[str, ...]
     request: Request
     packages: Packages
+    sandbox_proved: bool = False
+    cpu_proved: bool = False
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -57,6 +61,9 @@ class Bundle:
             "libos": self.request.libos.title.lower(),
             "name": self.name,
             "command": list(self.command),
+            "debug": self.request.debug,
+            "host_variables": list(self.request.host_variables),
+            "resolved_as_wheelhouse": self.packages.resolved_as_wheelhouse,
             "peak": asdict(self.peak),
             "headroom": self.headroom,
             "resources": asdict(self.resources),
@@ -66,6 +73,8 @@ class Bundle:
                 "output": self.test_output,
                 "summary": self.test_summary,
                 "command": list(self.request.check),
+                "sandbox_proved": self.sandbox_proved,
+                "cpu_proved": self.cpu_proved,
             },
             "inputs": [asdict(each) for each in self.inputs],
         }
@@ -82,6 +91,7 @@ class Bundle:
             f"audit: passed{hidden}",
             *(f"  warning: {each.file}: {each.message} [{each.rule}]" for each in shown),
             f"test: {self.test_summary}",
+            f"debug: {'on, so the host can read its memory' if self.request.debug else ''}",
             f"peak: {peak.mapped_mb} MB mapped, {peak.threads} threads",
             f"memory: {peak.describe_parts(in_full=verbose)}",
             f"limits: {limits.memory_mb} MB, {limits.threads} threads, headroom {self.headroom:g}",

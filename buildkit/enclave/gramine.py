@@ -97,6 +97,8 @@ def _manifest(image: Image, workdir: str) -> Iterator[str]:
     yield f"loader.argv = [{', '.join(map(_quoted, image.command))}]"
     for name, value in image.environment.items():
         yield f"loader.env.{_quoted(name)} = {_quoted(value)}"
+    for name in image.host_variables:
+        yield f"loader.env.{_quoted(name)} = {{ passthrough = true }}"
     yield ""
     yield f"fs.root.uri = {uri(root)}"
     yield f"fs.start_dir = {_quoted(workdir)}"
@@ -111,7 +113,7 @@ def _manifest(image: Image, workdir: str) -> Iterator[str]:
     yield "sys.enable_sigterm_injection = true"
     yield "sys.enable_extra_runtime_domain_names_conf = true"
     yield ""
-    yield "sgx.debug = false"
+    yield f"sgx.debug = {str(image.debug).lower()}"
     yield f'sgx.enclave_size = "{image.resources.memory_mb}M"'
     yield f"sgx.max_threads = {image.resources.threads}"
     yield "sgx.trusted_files = ["

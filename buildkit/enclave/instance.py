@@ -14,7 +14,8 @@ from buildkit.enclave.bundle import Bundle
 from buildkit.enclave.libos import Start
 from buildkit.enclave.request import check_runnable
 from buildkit.enclave.staging import APP, ROOT
-from buildkit.enclave.supervision import Program, failure, has_passed, place_check, supervisor
+from buildkit.enclave.supervision import Program, failure, place_check, supervisor
+from buildkit.enclave.supervisor_worker import NO_SERVICE
 from buildkit.sandbox.environment import open_sandbox
 from buildkit.sandbox.test_command import DEFAULT_TIMEOUT
 
@@ -31,14 +32,17 @@ def run_instance(bundle: Bundle, *, context: Context | None = None) -> int:
         context.step(f"Running {' '.join(command)}")
         if not (result := process.run(command, env=os.environ, cwd=folder)).ok:
             raise BuildFailedError(
-                f"{' '.join(command)} failed:\n{result.tail()}", f"It ran in {folder}"
+                f"{' '.join(command)} failed:\n{request.mask(result.tail())}", f"It ran in {folder}"
             )
 
     start = request.libos.build(run, bundle.folder, bundle.name, bundle.command)
     context.step(f"Running {' '.join(start.argv[:2])}")
     seconds, where = request.timeout or DEFAULT_TIMEOUT, f"under {start.argv[0]}"
     if request.check:
-        if not has_passed(finished := _run_service(context, bundle, start, seconds)):
+        finished = _run_service(context, bundle, start, seconds)
+        finished = replace(finished, output=request.mask(finished.output))
+        # The simulation has seen the service's socket. A LibOS may keep it out of sight.
+        if finished.returncode not in (0, NO_SERVICE):
             raise failure(finished, where, request.timeout)
         context.note(f"The test command passed {where}:\n{finished.tail()}".strip())
         return 0
@@ -62,10 +66,11 @@ def _run_service(
         bubblewrap = sandbox.bubblewrap.on_host_network().with_options(*app)
         sandbox = replace(sandbox, bubblewrap=bubblewrap, filter=None)
         sandbox, check = place_check(sandbox, request.check, request.project, root)
-        with sandbox.invocation(
-            check.argv, request.project, check.folder, request.environment
-        ) as invocation:
+        # bubblewrap inherits the host's values, which keeps them off its command line.
+        given = {**request.environment, **(request.host_values if sandbox.weak_loader else {})}
+        with sandbox.invocation(check.argv, request.project, check.folder, given) as invocation:
             variables = (f"{name}={value}" for name, value in invocation.env.items())
-            boxed = Program(["env", "-i", *variables, *invocation.argv], str(request.project))
+            command = ["env", *variables, *invocation.argv]
+            boxed = Program(command, str(request.project), request.host_variables)
             argv = supervisor(sys.executable, Program(start.argv, str(start.folder)), boxed, {})
             return process.run(argv, env=os.environ, timeout=seconds)

@@ -33,6 +33,10 @@ class Image:
     command: tuple[str, ...]
     environment: Mapping[str, str]
     resources: Resources
+    host_variables: tuple[str, ...]
+    """The names of those that the host may pass in."""
+    debug: bool
+    """Whether the host may read and change the enclave's memory."""
 
 
 @dataclass(frozen=True)

@@ -98,7 +98,7 @@ class Occlum:
 
     def write(self, image: Image, folder: Path) -> None:
         (folder / _BOM_FILE).write_text(_bom(image), "utf-8")
-        settings = _configuration(image.resources, image.environment)
+        settings = _configuration(image)
         (folder / _CONFIGURATION_FILE).write_text(json.dumps(settings, indent=2) + "\n")
 
     def build(self, run: Tools, folder: Path, name: str, command: Sequence[str]) -> Start:
@@ -118,7 +118,8 @@ class Occlum:
         )
 
 
-def _configuration(resources: Resources, variables: Mapping[str, str]) -> dict[str, Any]:
+def _configuration(image: Image) -> dict[str, Any]:
+    resources = image.resources
     no_id = dict.fromkeys(("high", "low"), "0x0")
     layers = [
         {"target": "/", "type": "sefs", "source": "./build/mount/__ROOT", "options": {"MAC": ""}},
@@ -138,11 +139,14 @@ def _configuration(resources: Resources, variables: Mapping[str, str]) -> dict[s
             "default_mmap_size": f"{max(resources.memory_mb - STACK_MB - _HEAP_MB, 1)}MB",
         },
         "entry_points": [f"{PREFIX}/bin"],
-        "env": {"default": [f"{key}={value}" for key, value in variables.items()], "untrusted": []},
+        "env": {
+            "default": [f"{key}={value}" for key, value in image.environment.items()],
+            "untrusted": list(image.host_variables),
+        },
         "metadata": {
             "product_id": 0,
             "version_number": 0,
-            "debuggable": True,
+            "debuggable": image.debug,
             "enable_kss": False,
             "family_id": no_id,
             "ext_prod_id": no_id,

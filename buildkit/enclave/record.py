@@ -10,6 +10,7 @@ from buildkit.core.context import Context
 from buildkit.core.errors import InputError
 from buildkit.core.files import file_digest, read_text
 from buildkit.core.inputs import Input, Ledger
+from buildkit.core.limits import parse_json
 from buildkit.core.redaction import redact
 from buildkit.sandbox.wheels import GIVEN
 
@@ -26,9 +27,9 @@ def write_record(folder: Path, fields: dict[str, Any]) -> None:
 def check_unmodified(folder: Path) -> None:
     """Only a bundle that nobody has edited or added to may be replaced."""
     found = _digests(folder) if folder.exists() else {}
-    written = (
-        _read(folder / RECORD_FILE).get("digests", {}) if (folder / RECORD_FILE).exists() else {}
-    )
+    record = _read(folder / RECORD_FILE) if (folder / RECORD_FILE).exists() else {}
+    if not isinstance(written := record.get("digests", {}), dict):
+        raise _unreadable(folder / RECORD_FILE)
     if changed := [name for name, digest in found.items() if written.get(name) != digest]:
         raise InputError(
             f"{folder} would be replaced, and with it your changes in {', '.join(changed)}.",
@@ -52,6 +53,10 @@ def wheels_like(record: Path | None) -> list[Input]:
     return [each for each in _inputs(record) if each.group == GIVEN] if record else []
 
 
+def was_resolved_as_wheelhouse(record: Path | None) -> bool:
+    return bool(record and _read(record).get("resolved_as_wheelhouse"))
+
+
 def _inputs(record: Path) -> list[Input]:
     try:
         return [Input(**Pin(**each).model_dump()) for each in _read(record)["inputs"]]
@@ -61,7 +66,7 @@ def _inputs(record: Path) -> list[Input]:
 
 def _read(path: Path) -> dict[str, Any]:
     try:
-        record = dict(json.loads(read_text(path)))
+        record = dict(parse_json(read_text(path), path))
         newer = record["schema"] > BUNDLE_FORMAT
     except (KeyError, TypeError, ValueError):
         raise _unreadable(path) from None

@@ -3,16 +3,15 @@
 import os
 import re
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from buildkit.audit.targets import GLIBC_OWN_NAME
-from buildkit.binary import read_artifact
+from buildkit.binary import Binary, read_artifact
 from buildkit.binary.elf import facts_of
 from buildkit.core.context import Context
 from buildkit.core.epoch import source_date_epoch
-from buildkit.core.errors import InputError
 from buildkit.core.files import inside, remove_tree
 from buildkit.sandbox.environment import Sandbox
 from buildkit.sandbox.imitation import PYTHON_HOOK
@@ -26,6 +25,8 @@ APP = "/app"
 SCRIPT = f"{APP}/main.py"
 LIBRARIES = f"{PREFIX}/lib"
 CERTIFICATES = "/etc/ssl/certs/ca-certificates.crt"
+ZONES = "/usr/share/zoneinfo"
+"""musl, dateutil and Arrow look for time zones there, whatever TZDIR says."""
 _ETC = {"hosts": "127.0.0.1 localhost\n::1 localhost\n", "nsswitch.conf": "hosts: files dns\n"}
 # glibc opens these itself: to look names up, and to unwind a thread that exits.
 _OPENED_BY_LIBC = ("libnss_files.so.2", "libnss_dns.so.2", "libresolv.so.2")
@@ -43,31 +44,34 @@ class Staged:
     root: Path
     from_libc: tuple[str, ...]
     """The libraries of glibc that it needs, the loader aside."""
+    binaries: tuple[Binary, ...]
 
 
 def stage(
-    context: Context, sandbox: Sandbox, script: str, includes: Sequence[Path], root: Path
+    context: Context, sandbox: Sandbox, script: bytes, included: Mapping[Path, Path], root: Path
 ) -> Staged:
-    """Its bytes and times depend on neither this machine nor the clock."""
+    """Write the tree into `root`. Its bytes and times depend on neither machine nor clock."""
     prefix = inside(root, PREFIX)
     shutil.copytree(sandbox.prefix, prefix, symlinks=True, ignore=_LITTER)
+    inside(root, ZONES).parent.mkdir(parents=True)
+    (prefix / "share/zoneinfo").rename(inside(root, ZONES))
     _settle_python(context, sandbox, prefix)
     inside(root, APP).mkdir()
-    inside(root, SCRIPT).write_text(script, "utf-8")
-    for path in includes:
-        _include(path, inside(root, APP) / included_name(path))
+    inside(root, SCRIPT).write_bytes(script)
+    for name, source in included.items():
+        if source.is_dir():
+            (inside(root, APP) / name).mkdir()
+        else:
+            shutil.copy(source, inside(root, APP) / name)
     inside(root, CERTIFICATES).parent.mkdir(parents=True)
     authorities = get_python(context, sandbox.python).prefix / "ssl/cacert.pem"
     shutil.copyfile(authorities, inside(root, CERTIFICATES))
     for name, text in _ETC.items():
         (root / "etc" / name).write_text(text)
-    from_libc = _add_libraries(context, sandbox, root)
+    binaries = tuple(read_artifact(root).binaries)
+    from_libc = _add_libraries(context, sandbox, binaries, root)
     _make_uniform([root, *root.rglob("*")])
-    return Staged(root, from_libc)
-
-
-def included_name(path: Path) -> str:
-    return Path(os.path.normpath(path.absolute())).name
+    return Staged(root, from_libc, binaries)
 
 
 def add_libc(staged: Staged, system: System, root: Path) -> None:
@@ -79,11 +83,13 @@ def add_libc(staged: Staged, system: System, root: Path) -> None:
             _make_uniform([copy, *(root / each for each in copy.relative_to(root).parents)])
 
 
-def _add_libraries(context: Context, sandbox: Sandbox, root: Path) -> tuple[str, ...]:
+def _add_libraries(
+    context: Context, sandbox: Sandbox, binaries: Iterable[Binary], root: Path
+) -> tuple[str, ...]:
     """`occlum init` would take these from the host, and so make each host's image another one."""
     system = sandbox.system
     libdir = inside(system.root, system.libdir)
-    needed = {name for binary in read_artifact(root).binaries for name in binary.elf.needed}
+    needed = {name for binary in binaries for name in binary.elf.needed}
     if sandbox.profile.libc.kind == "musl":
         found = with_dependencies(needed, [libdir])
         others = {name: path for name, path in found.items() if not _MUSL_OWN_NAME.match(name)}
@@ -129,12 +135,3 @@ def _replace_prefix(path: Path, old: bytes) -> None:
         )
     elif old in content:
         path.write_bytes(content.replace(old, new))
-
-
-def _include(source: Path, copy: Path) -> None:
-    if copy.exists():
-        raise InputError(f"Two things would be {APP}/{copy.name} in the image.", "Rename one.")
-    if source.is_dir():
-        shutil.copytree(source, copy, ignore=_LITTER)
-    else:
-        shutil.copy(source, copy)

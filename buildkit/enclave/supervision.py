@@ -24,12 +24,14 @@ _LINES_SHOWN = 30
 class Program:
     argv: Sequence[str]
     folder: str
-    bystander: bool = False
+    variables: Sequence[str] | None = None
+    """The names of those that it keeps of the supervisor's environment. None is for all."""
 
 
 def supervisor(
     python: str, script: Program, check: Program | None, limits: Mapping[str, int]
 ) -> list[str]:
+    """The command line that runs supervisor_worker.py on `python`."""
     request = {"script": asdict(script), "check": check and asdict(check), "limits": limits}
     source = Path(supervisor_worker.__file__).read_text("utf-8")
     return [python, "-I", "-S", "-X", "utf8", "-c", source, json.dumps(request)]
@@ -50,7 +52,7 @@ def place_check(
     in_image = {word for word in absolute if os.access(inside(root, word), os.F_OK)}
     if sandbox.weak_loader:
         argv = [str(inside(root, word)) if word in in_image else word for word in argv]
-        return sandbox, Program(argv, seen_as, bystander=True)
+        return sandbox, Program(argv, seen_as)
     paths = {word for word in absolute - in_image if not word.startswith(_USERS_FILES)}
     in_project = {word for word in paths if Path(word).is_relative_to(project)}
     files = set(filter(os.path.isfile, paths - in_project))
@@ -58,22 +60,25 @@ def place_check(
     mounts = (word for path in shown for word in ("--ro-bind", path, _USERS_FILES + path))
     argv = [_USERS_FILES + word if word in in_project | files else word for word in argv]
     sandbox = replace(sandbox, bubblewrap=sandbox.bubblewrap.with_options(*mounts))
-    return sandbox, Program(argv, seen_as, bystander=True)
-
-
-def has_passed(finished: process.Completed) -> bool:
-    return finished.returncode in (0, supervisor_worker.NO_SERVICE)
+    return sandbox, Program(argv, seen_as)
 
 
 def failure(
     finished: process.Completed, where: str, timeout: float | None, *cures: str
 ) -> CheckFailedError:
-    """Of a run that has not passed."""
+    """The error for a run that has not passed."""
     if finished.timed_out:
         cause = f"The run did not end within {timeout or DEFAULT_TIMEOUT:g} seconds"
         cures = ("Raise --timeout. A service needs a --test-command, and ends with it.", *cures)
     elif finished.returncode == supervisor_worker.CHECK_FAILED:
         cause = "The test command failed"
+    elif finished.returncode == supervisor_worker.NO_SERVICE:
+        cause = "The test did not reach a service"
+        cures = (
+            "Have --test-command wait for the service and send it a realistic load. For a script "
+            "that ends by itself, leave that option out.",
+            *cures,
+        )
     else:
         cause = "The script failed"
     output = finished.tail(_LINES_SHOWN) or "(It printed nothing.)"

@@ -19,8 +19,8 @@ from typing import Any
 BYSTANDER = "BUILDKIT_BYSTANDER"
 """In the environment of each process that is no part of the application."""
 NO_SERVICE, SCRIPT_FAILED, CHECK_FAILED = 100, 101, 102
-"""The first is a pass, of a script that had no socket when it was stopped."""
 _PATIENCE_SECONDS, _SETTLING_SECONDS, _GRACE_SECONDS = 15, 0.3, 5
+_REAL_PROC = "/.proc"  # where the simulation keeps what the LibOS's /proc lacks
 
 _ended: dict[int, int] = {}
 
@@ -35,23 +35,26 @@ def supervise(script: dict[str, Any], check: dict[str, Any] | None, limits: dict
     if _ended.get(service) == 0 and not _wait(lambda: client in _ended, _PATIENCE_SECONDS):
         return _tell(SCRIPT_FAILED, "The script has ended, and the test command still waits")
     if _ended.get(client) == 0:  # which proves nothing of a script that is still starting
-        _wait(lambda: service in _ended or _has_socket(service), _PATIENCE_SECONDS)
+        _wait(lambda: service in _ended or _has_socket(), _PATIENCE_SECONDS)
         _wait(lambda: service in _ended, _SETTLING_SECONDS)
     if status := _ended.get(service):
         return _tell(SCRIPT_FAILED, f"The script {_ending(status)}")
-    served = service in _ended or _has_socket(service)
+    served = service in _ended or _has_socket()
     for number in (signal.SIGTERM, signal.SIGKILL):
         if service not in _ended:
             os.kill(service, number)
             _wait(lambda: service in _ended, _GRACE_SECONDS)
     if status := _ended[client]:
         return _tell(CHECK_FAILED, f"The test command {_ending(status)}")
-    return 0 if served else NO_SERVICE
+    if not served:
+        return _tell(NO_SERVICE, "The test command has ended, and the script has no socket open")
+    return 0
 
 
-def _spawn(argv: list[str], folder: str, bystander: bool) -> int:
+def _spawn(argv: list[str], folder: str, variables: list[str] | None) -> int:
     os.chdir(folder)
-    environment = {key: it for key, it in os.environ.items() if bystander or key != BYSTANDER}
+    kept = os.environ if variables is None else variables
+    environment = {name: value for name, value in os.environ.items() if name in kept}
     ignored_by_python = (signal.SIGPIPE, signal.SIGXFSZ)
     return os.posix_spawnp(argv[0], argv, environment, setsigdef=ignored_by_python)
 
@@ -67,10 +70,24 @@ def _wait(condition: Callable[[], bool], seconds: float = float("inf")) -> bool:
     return condition()
 
 
-def _has_socket(process: int) -> bool:
+def _has_socket() -> bool:
+    """Whether a process of our group has a socket, other than a pair such as asyncio makes."""
+    proc = Path(_REAL_PROC if Path(_REAL_PROC).is_dir() else "/proc")
+    pairs = set()
     with suppress(OSError):
-        return any(each.is_socket() for each in Path(f"/proc/{process}/fd").iterdir())
+        rows = (line.split() for line in (proc / "self/net/unix").read_bytes().splitlines()[1:])
+        pairs = {f"socket:[{int(row[6])}]" for row in rows if len(row) == 7}  # they have no path
+    for process in (each for each in proc.iterdir() if each.name.isdigit()):
+        with suppress(OSError):  # it has just ended
+            if _group(process) == _group(proc / "self"):
+                held = {Path(os.path.realpath(each)).name for each in (process / "fd").iterdir()}
+                if any(each.startswith("socket:") for each in held - pairs):
+                    return True
     return False
+
+
+def _group(process: Path) -> bytes:
+    return (process / "stat").read_bytes().rpartition(b")")[2].split()[2]
 
 
 def _ending(status: int) -> str:

@@ -1,7 +1,6 @@
 """The layers and the environment of an image that Docker, podman, buildah or skopeo has saved."""
 
 import hashlib
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from pydantic import BaseModel, Field
 
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError
+from buildkit.core.limits import parse_json
 from buildkit.images.roots import MAX_READ_MB, Folder, Layers, Root
 from buildkit.images.tars import SAVE_AGAIN, decompressor_for, open_tar, tarfile
 
@@ -164,4 +164,4 @@ def _manifest(config: Mapping[str, Any], layers: Sequence[_Layer]) -> _Manifest:
 
 
 def _json(saved: Root, name: str) -> Any:
-    return json.loads(saved.read(name, _MAX_JSON_MB))
+    return parse_json(saved.read(name, _MAX_JSON_MB), f"The image's {name}")

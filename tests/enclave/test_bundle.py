@@ -74,7 +74,7 @@ def test_it_runs_from_the_staged_tree_alone(bundle):
     output = bundle["test"]["output"]
     assert "threads 3 3" in output
     assert (
-        "'app', 'dev', 'etc', 'host', 'lib64', 'opt', 'proc', 'python', 'tmp'] statm False"
+        "'app', 'dev', 'etc', 'host', 'lib64', 'opt', 'proc', 'python', 'tmp', 'usr'] statm False"
         in output
     )
     assert "simulation" in bundle["test"]["summary"]
@@ -92,6 +92,7 @@ def test_the_limits_follow_the_measured_peak(bundle):
     assert (limits["user_space_size"], limits["max_num_of_threads"]) == ("1536MB", 64)
     assert bundle["command"][0].startswith(configuration["entry_points"][0])
     assert "OMP_NUM_THREADS=3" in configuration["env"]["default"]
+    assert configuration["metadata"]["debuggable"] is False
     # What Occlum's gen_internal_conf cannot do without.
     assert set(configuration) == {
         *("resource_limits", "process", "entry_points", "env", "metadata", "feature", "mount")
@@ -182,7 +183,7 @@ def test_edits_are_not_overwritten_and_pins_are_kept(cli, folder, arguments, bun
     assert [each["name"] for each in inputs if each not in bundle["inputs"]] == ["six"]
     settings = Path(bundle["folder"], "Occlum.json")
     written = settings.read_text()
-    settings.write_text(written.replace('"debuggable": true', '"debuggable": false'))
+    settings.write_text(written.replace('"debuggable": false', '"debuggable": true'))
     edited = cli(*arguments, cwd=folder)
     settings.write_text(written)
     assert (edited.returncode, "your changes in Occlum.json" in edited.stderr) == (2, True)
@@ -209,6 +210,9 @@ def test_a_library_that_would_not_load_is_refused(cli, folder, tmp_path):
         (("--memory", "1000", "--profile", "gramine"), 2, "--memory 512 or --memory 1024"),
         (("--timeout", "0"), 2, "Correct --timeout"),
         (("--env", "A B=1"), 2, "not the name of a variable"),
+        (("--host-env", "TOKEN=made-up"), 2, "'TOKEN=****' is not the name"),
+        (("--host-env", "LD_PRELOAD"), 2, "could choose the code"),
+        (("--host-env", "A", "--env", "A=1"), 2, "both --env and --host-env"),
         (("--test-command", "python a.py && python b.py"), 2, "no shell"),
     ],
 )

@@ -39,7 +39,7 @@ SCRIPT = """
         "folder": os.getcwd(),
         "localhost": socket.gethostbyname("localhost"),
         "authorities": ssl.create_default_context().cert_store_stats()["x509_ca"],
-    }))
+    }).encode().hex())  # or the value of --env would be masked
 """
 
 
@@ -64,7 +64,7 @@ def made(cli, tmp_path_factory, gramine_stand_in):
         folder=folder,
         result=result,
         record=record,
-        seen=json.loads(record["test"]["output"]),
+        seen=json.loads(bytes.fromhex(record["test"]["output"])),
         manifest=tomllib.loads(template.render()),
     )
 
@@ -109,7 +109,7 @@ def test_users_text_stays_text(made):
 def test_the_script_is_tested_in_what_the_manifest_gives_it(made):
     variables = made.manifest["loader"]["env"]
     assert variables.items() <= made.seen["variables"].items()
-    assert made.seen["variables"].keys() - variables.keys() <= {"PWD", "TMPDIR", "LC_CTYPE"}
+    assert made.seen["variables"].keys() - variables.keys() <= {"LC_CTYPE"}  # Python sets it
     assert made.seen["folder"] == made.manifest["fs"]["start_dir"]
     assert (made.seen["localhost"], made.seen["authorities"] > 50) == ("127.0.0.1", True)
 

@@ -45,6 +45,16 @@ def test_what_cannot_be_copied(refusal, tmp_path, make):
     assert "odd is neither a file nor a folder" in refusal("gramine", includes=[tmp_path / "data"])
 
 
+@pytest.mark.parametrize(
+    ("target", "words"),
+    [("../other/file", "outside what"), ("../other", "outside what"), (".", "a folder above it")],
+)
+def test_a_link_is_not_followed_out_of_an_included_folder(refusal, tmp_path, target, words):
+    write_tree(tmp_path, {"data/a": "", "other/file": ""})
+    (tmp_path / "data/link").symlink_to(target)
+    assert words in refusal("gramine", includes=[tmp_path / "data"])
+
+
 def test_a_folder_that_occlum_cannot_build_in_is_refused_before_the_work(cli, tmp_path, pure_wheel):
     for name in Occlum.programs:
         (tmp_path / name).touch(0o755)

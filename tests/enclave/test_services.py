@@ -84,7 +84,7 @@ def test_run_holds_the_real_service_to_the_test_command_too(bundle, port, gramin
     options = ("--profile", "gramine", "--include", "ask.py", "--env", "ANSWER=42", "--run")
     result = bundle(*options, "--test-command", f"python /app/ask.py {port}", env=wrong)
     assert result.returncode == 1
-    assert "test: Passed" in result.stdout
+    assert "test: CPU not proved. The test ran without error" in result.stdout
     assert "The test command failed under gramine-direct" in result.stderr
     assert "the answer is 41" in result.stderr
     assert "KeyError" not in result.stderr
@@ -127,3 +127,24 @@ def test_a_script_that_ends_without_serving_is_not_waited_for(bundle, tmp_path):
     result = bundle("--test-command", "python ask.py 1 42")
     assert result.returncode == 1
     assert "The script has ended, and the test command still waits" in result.stderr
+
+
+def test_a_script_that_opens_no_socket_gets_no_bundle(bundle, tmp_path):
+    """asyncio's own pair of sockets serves nobody."""
+    write_tree(tmp_path, {"serve.py": "import asyncio; asyncio.run(asyncio.sleep(600))"})
+    result = bundle("--test-command", "python -c pass")
+    assert result.returncode == 1
+    assert "the script has no socket open" in result.stderr
+    assert not (tmp_path / "dist/bundle").exists()
+
+
+def test_a_child_may_hold_the_socket_and_the_service_runs_on_the_targets_cpu(
+    bundle, tmp_path, port, monkeypatch
+):
+    monkeypatch.delenv("BUILDKIT_QEMU")
+    start = "import subprocess, sys; subprocess.run([sys.executable, '/app/serve.py', sys.argv[1]])"
+    write_tree(tmp_path, {"start.py": start})
+    options = ("--profile", "gramine", "--script", "start.py", "--include", "serve.py")
+    result = bundle(*options, "--test-command", f"python ask.py {port} 42")
+    assert result.returncode == 0, result.stderr
+    assert "test: Passed" in result.stdout

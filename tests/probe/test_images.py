@@ -291,7 +291,7 @@ def test_what_is_compressed_is_unpacked_once(base, probe, tmp_path, compress, ou
     ],
 )
 def test_a_malformed_config_is_refused(base, probe, config):
-    with pytest.raises(InputError, match=r"manifest of .* is damaged"):
+    with pytest.raises(InputError, match=r"manifest of .* is damaged|levels of nesting"):
         probe(as_docker(base) | {"config.json": config})
 
 

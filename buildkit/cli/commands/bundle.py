@@ -36,6 +36,10 @@ def command(
         list[str] | None,
         typer.Option("--env", metavar="KEY=VALUE", help="Set this in the enclave. Repeatable."),
     ] = None,
+    host_variables: Annotated[
+        list[str] | None,
+        typer.Option("--host-env", metavar="NAME", help="Let the host pass this in. Repeatable."),
+    ] = None,
     test_command: Annotated[
         str | None,
         typer.Option(metavar="CMD", help="For a service: run this beside it, and then stop it."),
@@ -64,6 +68,9 @@ def command(
     ] = None,
     upgrade: Annotated[
         bool, typer.Option("--upgrade", help="With --like: keep every pin, and add what it lacks.")
+    ] = False,
+    debug: Annotated[
+        bool, typer.Option("--debug", help="Let a debugger, and so the host, read its memory.")
     ] = False,
     run: Annotated[
         bool, typer.Option("--run", help="Build and run it with the installed Occlum or Gramine.")
@@ -103,6 +110,8 @@ def command(
             memory_mb=memory,
             like=like,
             upgrade=upgrade,
+            host_variables=host_variables or (),
+            debug=debug,
             context=context,
         )
         if is_installed(libos := libos_for(target)) and not run:
