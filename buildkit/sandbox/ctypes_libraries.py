@@ -43,7 +43,7 @@ def absent_libraries(sandbox: Sandbox, modules: Iterable[Path]) -> dict[str, Pat
     return {
         library: module
         for library, module in opened.items()
-        if not any(each.startswith((f"{library}.", f"{library}-")) for each in present)
+        if not any(re.match(rf"{re.escape(library)}[._-]", each) for each in present)
     }
 
 

@@ -112,9 +112,9 @@ def _contents(sandbox: Sandbox, distribution: PathDistribution, files: Sequence[
         elif file.name not in needed:
             libraries.append(str(prefix / file))
     modules = _outermost_modules(importable.values())
-    packages = [each for each in modules if not _is_stray(each, name)]
+    packages = [each for each in modules if not _is_stray(each.split("."), name)]
     sources = [file for file in importable if file.suffix == ".py"]
-    used = [importable[it] for it in sources if not any(map(STRAY.fullmatch, it.parts))]
+    used = [importable[it] for it in sources if not _is_stray(importable[it].parent.parts, name)]
     for library, file in absent_libraries(sandbox, used).items():
         gaps.append(f"{file} opens the library {library}, which the target does not promise.")
     return Contents(
@@ -130,9 +130,10 @@ def _contents(sandbox: Sandbox, distribution: PathDistribution, files: Sequence[
     )
 
 
-def _is_stray(module: str, distribution: str) -> bool:
-    parts = module.split(".")
-    return any(STRAY.fullmatch(it) and it not in distribution.split("-") for it in parts)
+def _is_stray(parts: Sequence[str], distribution: str) -> bool:
+    """Whether a module's path leads through tests or the like, which its wheel is not named for."""
+    own = distribution.split("-")
+    return any(STRAY.fullmatch(each.lstrip("_")) and each not in own for each in parts)
 
 
 @cache

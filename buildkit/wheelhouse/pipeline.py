@@ -126,7 +126,8 @@ def make_wheelhouse(
                 # 4. The audit and the test of the whole.
                 house = _audited(shop, house)
                 _remember(shop, house)
-                summary = prove(shop.context, order, house.packages, wheels, own) if test else None
+                proof = prove(shop.context, order, house.packages, wheels, own) if test else None
+                summary = proof.summary if proof else None
             except BuildkitError as error:
                 incomplete.publish(house, wheels)
                 raise type(error)(error.cause, f"{error.cure}\n{_state(folder)}".strip()) from None

@@ -1,6 +1,7 @@
-"""Installing a set on the target, importing each package, and running the tests there."""
+"""Testing a set on the target: pip's install, each package's import and check, and other tests."""
 
 import re
+import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib.metadata import distributions
@@ -10,24 +11,36 @@ from textwrap import indent
 from packaging.utils import canonicalize_name
 
 from buildkit.binary.demangling import demangle
+from buildkit.core import process
 from buildkit.core.context import Context
 from buildkit.core.errors import CheckFailedError
+from buildkit.core.files import link_file, link_tree
 from buildkit.explain.failures import known_cures
 from buildkit.recipe.catalog import recipe_for_distribution
 from buildkit.sandbox import SmokeResult
 from buildkit.sandbox.environment import Sandbox, open_sandbox
+from buildkit.sandbox.imports import STRAY, describe_results
 from buildkit.sandbox.interpreter import site_packages
-from buildkit.sandbox.smoke import run_imports, run_script
+from buildkit.sandbox.smoke import DEFAULT_TIMEOUT, run_imports, run_script, verdict
 from buildkit.sandbox.test_command import PROJECT, Command, run_test_command
 from buildkit.sandbox.wheels import read_wheel
+from buildkit.targets.platforms import platform_tags
+from buildkit.targets.profile import Limits
+from buildkit.targets.versions import late_release
+from buildkit.toolchain.pythons import get_python
+from buildkit.wheelhouse.exports import REQUIREMENTS_FILE, pinned_requirements, pip_arguments
 from buildkit.wheelhouse.order import Order
 from buildkit.wheelhouse.record import Package
 from buildkit.wheelhouse.text import counted
 
-# What wheels install beside their package, by mistake or for their own use.
-_STRAY = re.compile(r"_.*|tests?|testing|docs?|examples?|benchmarks?|scripts|tools|setup")
-_LEFT_OUT = re.compile(r"(?m)^\S+ was left out, since .*")
 _TOP_EXTENSION = re.compile(r"\w+\.(cpython-[\w-]+|abi3)\.so")
+
+
+@dataclass(frozen=True)
+class Proof:
+    summary: str
+    is_full: bool
+    """False if the sandbox or the CPU was not proved, which a later run may do."""
 
 
 @dataclass(frozen=True)
@@ -53,64 +66,136 @@ def prove(
     packages: Sequence[Package],
     wheels: Mapping[str, Path],
     own: OwnTest | None,
-) -> str:
-    """Returns the summary of a pass. Raises one error with every failure."""
+) -> Proof:
+    """Test the set on the target. Raises one error with every failure."""
     profile, python = order.profile, order.target.python
     context.step(f"Installing {counted(len(wheels), 'wheel')} on the target")
-    installed = list(map(read_wheel, wheels.values()))
+    # Of two wheels with one file, the sandbox keeps the first one's, and pip the first name's.
+    installed = [read_wheel(wheels[name]) for name in sorted(wheels)]
     with open_sandbox(context, profile, python, installed, []) as sandbox:
+        _check_with_pip(context, sandbox, packages, wheels)
         tested = [each for each in packages if not order.vouches_for(each)]
         results = dict(_imports(context, sandbox, tested))
         scripts = _smoke_tests(tested) if all(it.passed for it in results.values()) else {}
         for name, script in scripts.items():
             context.step(f"Running {name}'s smoke test")
             results[f"The smoke test of {name}"] = run_script(context, sandbox, script)
-        where = sandbox.describe()
+        where, has_sandbox = sandbox.describe(), not sandbox.weak_loader
     if own and all(each.passed for each in results.values()):
         results["The test command"] = run_test_command(
             own.command,
             profile,
-            requirements=[*wheels.values(), *own.requirements],
+            requirements=[*(each.path for each in installed), *own.requirements],
             project=Path.cwd(),
             python=python,
             context=context,
         )
     _raise_failures(context, results)
-    parts = ["imports", *(f"{name}'s smoke test" for name in scripts)]
-    summary = f"Passed {where}: {', '.join(parts + ([str(own.command)] if own else []))}."
-    gaps = [line for each in results.values() for line in _LEFT_OUT.findall(each.output)]
+    has_cpu = all(it.cpu_proved for it in results.values()) if results else sandbox.has_target_cpu
+    parts = ["pip's install", "imports", *(f"{name}'s smoke test" for name in scripts)]
+    parts += [str(own.command)] if own else []
+    sentences = [
+        f"{verdict(where, sandbox_proved=has_sandbox, cpu_proved=has_cpu)}: {', '.join(parts)}.",
+        describe_results(
+            [
+                replace(it, status="computed") if it.name in scripts else it
+                for each in results.values()
+                for it in each.packages
+            ]
+        ),
+    ]
     if untested := ", ".join(each.name for each in packages if each not in tested):
-        gaps.append(f"--take left out {untested}.")
-    return " ".join([summary, *gaps])
+        sentences.append(f"--take left out {untested}.")
+    return Proof(" ".join(filter(None, sentences)), has_sandbox and has_cpu)
+
+
+def _check_with_pip(
+    context: Context, sandbox: Sandbox, packages: Sequence[Package], wheels: Mapping[str, Path]
+) -> None:
+    """Fail unless pip accepts the set, with the command that users are given.
+
+    It is a dry run, since the sandbox has the files already. pip is told the target's tags and
+    Python, as the sandbox's libc may be an older one.
+    """
+    profile = sandbox.profile
+    variables = {
+        "PIP_DRY_RUN": "1",
+        "PIP_TARGET": "unused",
+        "PIP_PLATFORM": " ".join(
+            platform_tags(profile.libc.version, profile.arch, profile.libc.kind)
+        ),
+        "PIP_PYTHON_VERSION": late_release(sandbox.python),
+        "PIP_CONFIG_FILE": "/dev/null",
+        "PIP_NO_CACHE_DIR": "1",
+        "PIP_QUIET": "1",
+    }
+    # A set is installed outside an enclave, so the profile's limits do not bind pip.
+    sandbox = replace(sandbox, profile=profile.model_copy(update={"limits": Limits()}), filter=None)
+    argv = [sandbox.python_inside, "-B", "-S", "-m", "pip", *pip_arguments(Path("wheels"))]
+    with context.scratch() as cwd:
+        link_tree(_pip(context, sandbox.python) / "pip", cwd / "pip")
+        (folder := cwd / "wheels").mkdir()
+        (folder / REQUIREMENTS_FILE).write_text(pinned_requirements(packages), "utf-8")
+        for each in packages:
+            link_file(wheels[each.name], folder / each.wheel)
+        with sandbox.invocation(argv, cwd, "/test", variables) as (command, env, fds):
+            finished = process.run(command, env=env, cwd=cwd, pass_fds=fds, timeout=DEFAULT_TIMEOUT)
+    if not finished.ok:
+        reason = indent(finished.tail().strip(), "    ")
+        raise CheckFailedError(
+            f"pip on the target would not install this set:\n{reason}",
+            "Choose another release of the package that pip names, or build it with --build NAME.",
+        )
+
+
+def _pip(context: Context, version: str) -> Path:
+    """Return a folder with the pip that comes with that Python, compiled to start quickly."""
+    python = get_python(context, version)
+    wheel = next(python.prefix.glob(f"lib/python{version}/ensurepip/_bundled/pip-*.whl"))
+
+    def fill(entry: Path) -> None:
+        with zipfile.ZipFile(wheel) as archive:
+            archive.extractall(entry)
+        by_content = "--invalidation-mode=checked-hash"  # since a copy of the cache loses dates
+        process.run([python.executable, "-I", "-m", "compileall", "-q", by_content, entry])
+
+    return context.cached("sandbox", f"{wheel.stem}-{version}", fill)
 
 
 def _imports(
     context: Context, sandbox: Sandbox, packages: Sequence[Package]
 ) -> Iterator[tuple[str, SmokeResult]]:
-    """In one process, since they must work together. One by one only to find the culprits."""
+    """Import and check all the packages in one process, since they must work together.
+
+    If that fails, those that it did not clear run one by one, to find the culprits.
+    """
     site = site_packages(Path(), sandbox.python)
     listed = {
         canonicalize_name(each.name): [Path(file) for file in each.files or ()]
         for each in distributions(path=[str(sandbox.prefix / site)])
     }
-    files = {
-        package.name: [
-            site / each for each in (*chosen, *(it for it in own if it.name == "METADATA"))
-        ]
-        for package in packages
-        if (chosen := _to_import(package, own := listed.get(canonicalize_name(package.name), [])))
-    }
+    files: dict[str, list[Path]] = {}
+    for package in packages:
+        own = listed.get(canonicalize_name(package.name), [])
+        if code := _to_import(package, own):
+            metadata = (each for each in own if each.match("*.dist-info/METADATA"))
+            files[package.name] = [site / each for each in (*code, *metadata)]
     if not files:
         return
-    context.step("Importing them")
+    context.step("Importing and checking them")
     together = run_imports(context, sandbox, [file for each in files.values() for file in each])
-    alone = {} if together.passed else {n: run_imports(context, sandbox, files[n]) for n in files}
+    if together.passed or len(files) == 1:
+        yield f"Importing {', '.join(files)}", together
+        return
+    cleared = {each.name for each in together.packages if each.status != "failed"}
+    suspects = [name for name in files if name not in cleared] or list(files)
+    alone = {name: run_imports(context, sandbox, files[name]) for name in suspects}
     culprits = [(f"Importing {name}", each) for name, each in alone.items() if not each.passed]
     yield from culprits or [("Importing them all in one process", together)]
 
 
 def _to_import(package: Package, files: Sequence[Path]) -> list[Path]:
-    """All that was built or repaired here. Of a published wheel, what its users import.
+    """Return all the code that was built or repaired here, and of a published wheel its modules.
 
     That one's further binaries are often for optional features, and the audit has judged them.
     """
@@ -125,7 +210,7 @@ def _to_import(package: Package, files: Sequence[Path]) -> list[Path]:
     code = [each for each in code if top(each).isidentifier()]
     modules = [it for it in code if it.suffix == ".py" or _TOP_EXTENSION.fullmatch(str(it))]
     own = [each for each in modules if canonicalize_name(top(each)) == package.name]
-    return own or [each for each in modules if not _STRAY.fullmatch(top(each))]
+    return own or [it for it in modules if top(it)[0] != "_" and not STRAY.fullmatch(top(it))]
 
 
 def _smoke_tests(packages: Sequence[Package]) -> dict[str, Path]:

@@ -105,3 +105,66 @@ def test_the_only_module_is_never_optional(make_wheel, module, absent):
         "demo/_fast.so": module("PyInit__fast", absent),
     }
     assert not run_smoke_test(make_wheel(files), "manylinux_2_17").passed
+
+
+@pytest.mark.parametrize(
+    ("extra", "lacking", "passes"),
+    [("sphinx", "numpy", False), ("demo[all]", "demo.gone", False), ("Pillow", "PIL", True)],
+)
+def test_an_extra_excuses_only_its_own_modules(make_wheel, module, extra, lacking, passes):
+    files = {
+        "demo/__init__.py": "",
+        "demo/_good.so": module("PyInit__good"),
+        "demo/_more.so": module("PyInit__more", imports=lacking),
+    }
+    wheel = make_wheel(files, metadata=[f'Requires-Dist: {extra}; extra == "more"'])
+    result = run_smoke_test(wheel, "manylinux_2_17")
+    assert result.passed == passes
+    assert f"No module named '{lacking}'" in result.output
+
+
+def test_folders_that_were_installed_by_mistake_are_not_imported(make_wheel):
+    stray = {"tests/__init__.py": "import pytest", "docs/conf.py": "import sphinx"}
+    assert run_smoke_test(make_wheel({"demo/__init__.py": "", **stray}), "manylinux_2_17").passed
+    assert not run_smoke_test(make_wheel(stray), "manylinux_2_17").passed
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["import os; os._exit(0)", "import atexit, os; atexit.register(os._exit, 0); import absent"],
+)
+def test_an_exit_code_of_zero_is_not_enough(make_wheel, text):
+    result = run_smoke_test(make_wheel({"demo/__init__.py": text}), "manylinux_2_17")
+    assert not result.passed
+    assert result.summary.startswith("Failed")
+
+
+@pytest.mark.parametrize(
+    ("findall", "passes", "said"),
+    [
+        ("(pattern, text): return text.split()[1::2]", True, "Computed and verified: regex."),
+        ("_all(pattern, text): pass", True, "Only imported: regex."),
+        ("(pattern, text, flags): pass", True, "Only imported: regex."),
+        ("(pattern, text): return []", False, "regex computed a wrong result"),
+        ("(pattern, text): __import__('os').abort()", False, "Crashed (SIGABRT)"),
+        ("(pattern, text): __import__('os').removed", False, "no attribute 'removed'"),
+        ("(pattern, text): raise RuntimeError('no kernel')", False, "no kernel"),
+        (
+            "(pattern, text): raise ValueError('numpy.dtype size changed, may indicate binary "
+            "incompatibility')",
+            False,
+            "not binary compatible",
+        ),
+    ],
+)
+def test_a_check_tells_a_changed_api_from_a_fault(make_wheel, findall, passes, said):
+    wheel = make_wheel({"regex/__init__.py": f"def findall{findall}"}, name="regex")
+    result = run_smoke_test(wheel, "manylinux_2_17")
+    assert result.passed == passes, result.output
+    assert said in result.output + result.summary
+
+
+def test_a_flavour_gets_its_packages_check(make_wheel):
+    files = {"polars/__init__.py": "def read_csv(_): raise OSError('the check ran')"}
+    result = run_smoke_test(make_wheel(files, name="polars_lts_cpu"), "manylinux_2_17")
+    assert "the check ran" in result.output

@@ -1,6 +1,8 @@
 """A model's service, from its requirements file to a prediction on each target."""
 
 import json
+import re
+from pathlib import Path
 
 import pytest
 
@@ -53,6 +55,13 @@ SERVICE = {
     """,
 }
 OPTIONS = ("-r", "requirements.txt", "--python", "3.11", "--format", "json")
+CHECKED = [
+    "numpy scipy pandas pyarrow onnxruntime faiss-cpu tokenizers duckdb opencv-python-headless "
+    "polars pillow safetensors sentencepiece pydantic-core orjson h5py cryptography lxml grpcio "
+    "protobuf tiktoken msgpack pyyaml regex",
+    "jax numba",
+    "torch",
+]
 
 
 @pytest.mark.parametrize("profile", TARGETS)
@@ -70,3 +79,28 @@ def test_a_bundle_trains_and_serves(cli, tmp_path):
     result = cli(*command, cwd=write_tree(tmp_path, SERVICE), timeout=None)
     assert result.returncode == 0, result.stderr
     assert "served" in json.loads(result.stdout)["test"]["output"]
+
+
+@pytest.mark.parametrize("names", CHECKED)
+def test_each_check_computes_with_the_newest_release(cli, tmp_path, names):
+    command = ("wheelhouse", *names.split(), "--profile", "manylinux_2_28", *OPTIONS[2:])
+    result = cli(*command, cwd=tmp_path, timeout=None)
+    assert result.returncode == 0, result.stderr
+    assert computed(result) >= set(names.split())
+
+
+def test_every_check_is_among_those():
+    scripts = Path(__file__).parents[2].glob("recipes/checks/*.py")
+    names = " ".join(CHECKED).split()
+    assert [it.stem for it in scripts if not any(name.startswith(it.stem) for name in names)] == []
+
+
+def test_an_old_onnxruntime_runs_a_model_or_is_refused(cli, tmp_path):
+    command = ("wheelhouse", "onnxruntime==1.16.3", "--profile", "manylinux_2_17", *OPTIONS[2:])
+    assert "onnxruntime" in computed(cli(*command, cwd=tmp_path, timeout=None))
+    assert cli(*command, "numpy==2.2.6", cwd=tmp_path, timeout=None).returncode != 0
+
+
+def computed(result):
+    summary = json.loads(result.stdout)["test"]
+    return set(re.search(r"Computed and verified: ([^.]*)", summary)[1].split(", "))
