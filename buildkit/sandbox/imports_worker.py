@@ -206,7 +206,10 @@ def _run_check(contents: Contents) -> str:
 def main(wheels: list[Contents]) -> None:
     """Import all the wheels before any check runs, since they must work together."""
     if not any(each.packages or each.extensions or each.libraries for each in wheels):
-        sys.exit("The wheel has nothing to import or load. Give a test of your own with --script.")
+        sys.exit(
+            "The wheel has nothing to import or load. Give a test of your own: --test-command for "
+            "a build, or --script for 'buildkit test'."
+        )
     output, statuses = os.dup(1), []  # a package may replace or close sys.stdout
 
     def record(wheel: Contents, status: str) -> None:
