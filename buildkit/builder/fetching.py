@@ -16,7 +16,7 @@ from buildkit.builder.record.lockfile import Key, key_of, read_lock, with_ledger
 from buildkit.builder.smoke import fetch_for_test
 from buildkit.builder.source.project import stated_dependencies
 from buildkit.core.context import Context
-from buildkit.core.errors import InputError, UnavailableError
+from buildkit.core.errors import InputError
 from buildkit.core.files import output_folder
 from buildkit.core.inputs import Input
 from buildkit.core.pruning import refuse_damage
@@ -63,11 +63,7 @@ def lock_inputs(
     builds = read_lock(path) if path.exists() else {}
 
     def fetch(plan: Plan) -> tuple[Key, list[Input]]:
-        inputs = _fetch(noting := with_ledger(context, plan, upgrading=upgrade), plan)
-        if doubts := noting.ledger.doubts:
-            cure = "Try again when it answers, or remove it from pip's settings."
-            raise UnavailableError(f"{doubts[0]} No lock file was written.", cure)
-        return key_of(plan), inputs
+        return key_of(plan), _fetch(with_ledger(context, plan, upgrading=upgrade), plan)
 
     pinned: list[Input] = []
     for plan in plans:

@@ -16,11 +16,12 @@ from buildkit.core.errors import InputError, UnavailableError
 from buildkit.core.events import Event, Listener
 from buildkit.core.files import expand_home, remove_tree
 from buildkit.core.inputs import Input, Kind, Ledger
+from buildkit.core.leftovers import SCRATCH_PREFIX, remove_leftovers
 from buildkit.core.redaction import redact
 
-SCRATCH_PREFIX = "buildkit-scratch-"
 _LOCK_POLL_SECONDS = 0.05
 _NO_HOME = Path("/nonexistent/buildkit")  # not an error yet, since many commands need no cache
+_tidied: set[Path] = set()
 
 
 def default_home() -> Path:
@@ -92,7 +93,7 @@ class Context:
             )
 
     def folder(self, *parts: str) -> Path:
-        """A folder in the cache, created on demand."""
+        """A folder in the cache, created on demand. A process's first use tidies the cache."""
         if self.home == _NO_HOME:
             raise InputError(
                 f"There is no place for the cache: HOME is not set, and user {os.getuid()} has no "
@@ -107,6 +108,9 @@ class Context:
                 f"Cannot create {path}: {error.strerror}.",
                 "Set BUILDKIT_HOME to a folder that you can write to.",
             ) from error
+        if self.home not in _tidied:
+            _tidied.add(self.home)
+            remove_leftovers(self.home, self.lock_if_free)
         return path
 
     def new_log(self, name: str) -> Path:

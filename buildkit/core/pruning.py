@@ -9,21 +9,20 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from buildkit.core import cache, conda
-from buildkit.core.context import SCRATCH_PREFIX, Context
+from buildkit.core.context import Context
 from buildkit.core.errors import BuildkitError, UnavailableError
 from buildkit.core.files import make_writable, remove_tree
+from buildkit.core.leftovers import KEYED, LOGS, SCRATCH_PREFIX
 
 _SECONDS_A_DAY = 86400
 # BUILDKIT_HOME may be a folder with other things in it, so every pattern fits only our names.
-_KEYED = "*-" + "[0-9a-f]" * 12 + "*"
-_LOGS = "logs/*-" + "[0-9]" * 8 + "-*.log"
 _SEALED = tuple(
-    f"{kind}/{_KEYED}" for kind in ("toolchains", "environments", "sandbox", "downloads")
+    f"{kind}/{KEYED}" for kind in ("toolchains", "environments", "sandbox", "downloads")
 )
-_TOOLS = f"tools/{_KEYED}"
-_WORK = (f"builds/{_KEYED}", _TOOLS, _LOGS, f"tmp/{SCRATCH_PREFIX}*")
+_TOOLS = f"tools/{KEYED}"
+_WORK = (f"builds/{KEYED}", _TOOLS, LOGS, f"tmp/{SCRATCH_PREFIX}*")
 # What --offline needs, what rendered files point at, and what takes long to compile again.
-_STOCK = (*_SEALED, f"conan-projects/{_KEYED}", "downloads/sdists/*.sdist")
+_STOCK = (*_SEALED, f"conan-projects/{KEYED}", "downloads/sdists/*.sdist")
 _DOWNLOADS = ("cargo", "conda", "pip", "runtimes", "wheels")
 _TOOLS_CACHES = (*(f"downloads/{name}" for name in _DOWNLOADS), "conan/p", "ccache")
 # ccache dates each by its last use, and does without any that are gone.

@@ -207,7 +207,7 @@ class Recipe(Steps):
     """With none, any."""
     layouts: tuple[Layout, ...] = (Layout(),)
     keep: tuple[Line, ...] = ()
-    """Patterns of prebuilt shared libraries that belong to the source. Others are left out."""
+    """Patterns of compiled files that stay in the source, even if the build could make them."""
     vendored: dict[Name, InnerPath] = {}
     """Other people's libraries that are compiled in, and their folders in the CMake project."""
     versions: dict[ReleaseName, Release] = {}

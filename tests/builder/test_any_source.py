@@ -13,7 +13,6 @@ from tests.support.builds import OLD_GLIBC, build
 from tests.support.elf import tool
 from tests.support.indexes import project_files, sdist, wheel
 from tests.support.projects import write_tree
-from tests.support.servers import unusable
 from tests.support.web import SECRET, files_with_secret, forget_settings, needs_login, serving
 
 
@@ -131,15 +130,6 @@ def test_a_lock_and_offline_keep_the_release(site, private, tmp_path):
         fetch_source(with_ledger(private, other), other)
 
 
-def test_a_choice_made_without_an_index_is_not_to_be_pinned(site, private, monkeypatch):
-    sdist(site.folder, "tiny")
-    with unusable(listening=False) as dead:
-        monkeypatch.setenv("PIP_EXTRA_INDEX_URL", f"http://{dead}/")
-        plan = settled(private, "tiny")
-    fetch_source(noting := with_ledger(private, plan), plan)
-    assert "cannot be reached" in noting.ledger.doubts[0]
-
-
 def git(folder, *arguments):
     settings = ("user.name=t", "user.email=t@example.org", "protocol.file.allow=always")
     command = ["git", *(word for each in settings for word in ("-c", each)), *map(str, arguments)]
@@ -189,6 +179,25 @@ def test_a_branch_is_followed_unless_locked_or_offline(site, private, tmp_path):
     other = settled(private, source.removesuffix("@main"), lock=lock)
     with pytest.raises(InputError, match="does not match"):
         fetch_source(with_ledger(private, other), other)
+
+
+def test_a_new_commit_fetches_and_stores_only_what_is_new(site, private):
+    commit(library := site.folder / "library", {"n": "7"})
+    commit(folder := site.folder / "tiny", {"n": "1", "gone": ""})
+    git(folder, "submodule", "add", f"{site.url}/library/.git", "vendor")
+    commit(folder, {})
+    first = settled(private, source := f"git+{site.url}/tiny/.git").source.fetched
+    objects = [each.relative_to(first) for each in first.glob(".git/**/objects/??/*")]
+    commit(library, {"n": "8"})
+    git(folder / "vendor", "pull", "--quiet")
+    (folder / "gone").unlink()
+    commit(folder, {"n": "2"})
+    second = settled(private, f"{source}@main").source.fetched
+    assert [(second / name).read_text() for name in ("n", "vendor/n")] == ["2", "8"]
+    assert (git(second, "status", "--short"), (second / "gone").exists()) == ("", False)
+    assert any("modules" in each.parts for each in objects)
+    assert all((first / each).samefile(second / each) for each in objects)
+    assert (first / "vendor/n").read_text() == "7"
 
 
 def test_a_new_tag_reaches_the_checkout(site, private):

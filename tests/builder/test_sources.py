@@ -1,5 +1,4 @@
 import io
-import os
 import tarfile
 import zipfile
 
@@ -56,6 +55,7 @@ def test_leftovers_and_stale_libraries_are_not_copied(context, tmp_path):
     names += [".venv/pyvenv.cfg", "build/CMakeCache.txt", "build/a.o", "out/a.whl", "out/b.py"]
     names += ["src/CMakeCache.txt", "src/package/__init__.py"]
     source, copy = write_tree(tmp_path / "source", dict.fromkeys(names, "")), tmp_path / "copy"
+    write_tree(source, {"Makefile": "libold.so: a.c\nlibkept.so: a.c"})
     links = {
         "absolute.c": source / "a.c",
         "lib/near.c": "../lib/../a.c",
@@ -64,25 +64,29 @@ def test_leftovers_and_stale_libraries_are_not_copied(context, tmp_path):
     }
     for name, text in links.items():
         (source / name).symlink_to(text)
-    mirror(context, source, copy, tmp_path / "record", output=source / "out")
+    mirror(context.writing_to(source / "out"), source, copy)
     assert tree.remove_prebuilt(copy, keep=["vendor/*"]) == ["lib/libold.so", "lib/libold.so.1"]
-    files = {path.name for path in copy.rglob("*") if path.is_file()}
+    files = {path.name for path in copy.rglob("*") if path.is_file()} - {"Makefile"}
     assert files == {"a.c", "a.some", "absolute.c", "near.c", "libkept.so", "b.py", "__init__.py"}
     assert (copy / "absolute.c").resolve() == copy / "a.c"
     assert str((copy / "lib/near.c").readlink()) == links["lib/near.c"]
 
 
-def test_synchronizing_touches_only_what_changed(tmp_path):
-    old = write_tree(tmp_path / "old", {"same": "1", "edited": "1", "gone/a": "", "kind": ""})
-    new = write_tree(tmp_path / "new", {"same": "1", "edited": "2", "kind/a": ""})
-    for path in (old / "same", old / "edited", new / "edited"):
-        os.utime(path, (1, 1))
-    tree.synchronize(new, old)
-    assert {str(path.relative_to(old)) for path in old.rglob("*")} == {
-        *("same", "edited", "kind", "kind/a")
-    }
-    assert (old / "edited").read_text() == "2"
-    assert (old / "same").stat().st_mtime == 1 < (old / "edited").stat().st_mtime
+@pytest.mark.parametrize(
+    ("name", "size", "limit"),
+    [
+        ("top/data", 17 << 30, "16 GiB"),
+        ("top/PKG-INFO", 1 << 30, "32 MiB"),
+        ("top/" + "a/" * 2000 + "b", 0, "100 levels"),
+    ],
+    ids=["size", "metadata", "nesting"],
+)
+def test_an_archive_beyond_the_limits_is_refused_by_its_headers(cli, tmp_path, name, size, limit):
+    member = tarfile.TarInfo(name)
+    member.size = size
+    (tmp_path / "a.tar").write_bytes(member.tobuf() + bytes(1024))
+    result = cli("wheel", tmp_path / "a.tar", "--dry-run")
+    assert (result.returncode, f"limit of {limit}" in result.stderr) == (2, True)
 
 
 @pytest.mark.toolchain

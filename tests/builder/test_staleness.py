@@ -5,6 +5,7 @@ import random
 import shutil
 import tempfile
 from pathlib import Path
+from textwrap import dedent
 
 import pytest
 from hypothesis import given, settings
@@ -105,6 +106,29 @@ def test_so_with_a_backend_that_keeps_no_list_of_headers(tmp_path):
 
 
 @pytest.mark.toolchain
+@pytest.mark.parametrize("reader", ["python", "shell", "cmake"])
+def test_a_file_that_a_script_reads_from_outside_is_an_input(tmp_path, reader):
+    number, source = tmp_path / "out side/number", "int answer(void) { return ANSWER; }"
+    if reader == "cmake":
+        cmake = f'file(READ "{number}" N)\ntarget_compile_definitions(tiny PRIVATE ANSWER=${{N}})'
+        files = C_PROJECT | {"tiny.c": source}
+        files["CMakeLists.txt"] = f"{dedent(files['CMakeLists.txt'])}\n{cmake}"
+    elif reader == "shell":
+        files = by_command(f'cc -DANSWER=$(cat "{number}")', source)
+    else:  # by a path that no file spells out
+        files = by_command("cc", '#include "number.h"\n' + source)
+        read = f"open(bytes.fromhex({bytes(number).hex()!r})).read()"
+        header = f"print('#define ANSWER', {read}, file=open('number.h', 'w'), flush=True)\n"
+        files["setup.py"] = header + dedent(files["setup.py"])
+    tree, seen = write_tree(tmp_path / "tree", files), []
+    for text in "112":
+        write_as_tar_does(number.parent, {"number": text})
+        wheel = build_wheel(tree, "manylinux_2_17", test=False, output=tmp_path / "dist")
+        seen.append((call(wheel.path, "answer()"), wheel.reused))
+    assert seen == [(1, False), (1, True), (2, False)]
+
+
+@pytest.mark.toolchain
 @pytest.mark.parametrize("more", ["", OVERRIDE])
 def test_one_abi3_wheel_is_delivered_and_tested_on_each_python(cli, tmp_path, more):
     cmake = """
@@ -124,7 +148,12 @@ def test_one_abi3_wheel_is_delivered_and_tested_on_each_python(cli, tmp_path, mo
 
 
 def copy(folder):
-    return mirroring.mirror(Context(), folder / "tree", folder / "copy", folder / "record.json")
+    mirroring.mirror(Context(), folder / "tree", folder / "copy")
+    return survey(folder)
+
+
+def survey(folder):
+    return mirroring.survey(Context(), folder / "tree", folder / "record.json")
 
 
 NAMES = st.sampled_from(["a", "b", "a/a", "a/b", "b/a/a"])
@@ -152,13 +181,12 @@ def test_the_copy_follows_any_edits_and_undoes_a_builds_own(rounds):
             assert moved == snapshot(tree)
 
 
-def test_an_unchanged_tree_is_neither_read_nor_copied_again(tmp_path, monkeypatch):
+def test_an_unchanged_tree_is_not_read_again(tmp_path, monkeypatch):
     write_tree(tmp_path / "tree", {f"{n % 7}/{n}.c": str(n) for n in range(50)})
     monkeypatch.setattr(mirroring, "_CLOCK_STEP_NS", 0)
-    first = copy(tmp_path)
+    first = survey(tmp_path)
     monkeypatch.delattr(mirroring, "file_digest")
-    monkeypatch.delattr(mirroring.shutil, "copyfile")
-    assert copy(tmp_path) == first
+    assert survey(tmp_path) == first
 
 
 def test_a_new_tag_changes_a_worktree(tmp_path):

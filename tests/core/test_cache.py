@@ -8,6 +8,7 @@ import pytest
 
 from buildkit import Context, UnavailableError, prune_cache
 from buildkit.core import conda
+from buildkit.core.cache import first_damage, seal
 from buildkit.core.files import replacing
 from tests.support.processes import wait_until
 from tests.support.projects import write_tree
@@ -88,7 +89,8 @@ def test_pruning_takes_nothing_that_is_not_ours(context):
         for folder in (*context.home.glob("*/*"), scratch):
             os.utime(folder, (0, 0))
         removed = prune_cache(context=context, everything=True)
-    assert [entry.path.name for entry in removed] == ["buildkit-scratch-left"]
+    assert {entry.path.name for entry in removed} <= {"buildkit-scratch-left"}
+    assert not list(context.home.glob("tmp/buildkit-scratch-left"))
 
 
 def test_pruning_to_a_size_takes_the_oldest_and_spares_what_a_process_holds(cli, context):
@@ -158,3 +160,31 @@ def test_an_entry_that_is_a_link_into_another_home_is_left_alone(tmp_path):
     (ours.folder("environments") / "one").symlink_to(entry)
     ours.cached("environments", "one", pytest.fail)
     assert (entry / "pyvenv.cfg").read_text() == settings
+
+
+def test_the_next_run_removes_leftovers_and_the_logins_of_earlier_releases(tmp_path):
+    address = '{"url": "https://me:hunter2@mirror.example.invalid/conda"}'
+    files = {
+        "tmp/buildkit-scratch-killed/a": "hunter2",
+        f"builds/killed{KEY}/source.private": "",
+        f"builds/killed{KEY}/source/tree/.env": "hunter2",
+        f"builds/older{KEY}/source.json": "{}",
+        f"builds/older{KEY}/source/tree/.git/config": address,
+        f"builds/oldest{KEY}/source/tree/.env": "hunter2",
+        "downloads/pip/http-v2/a/b": address,
+        "downloads/conda/repodata/1.info.json": address,
+        "downloads/conda/packages/make/info/repodata_record.json": address,
+        f"toolchains/make{KEY}/conda-meta/make.json": address,
+        "logs/tiny-20260101-120000-1.log": address,
+    }
+    kept = {f"builds/running{KEY}/source.private": "", f"builds/running{KEY}/source/tree/a": ""}
+    kept |= {f"builds/sdist{KEY}/source/tree/PKG-INFO": ""}
+    context = Context(home=tmp_path)
+    with context.lock(f"builds-running{KEY}"), context.scratch() as scratch:
+        write_tree(tmp_path, files | kept | {f"tmp/{scratch.name}/a": ""})
+        seal(entry := tmp_path / f"toolchains/make{KEY}", [])
+        next_run = f"import buildkit; buildkit.Context(home={str(tmp_path)!r}).folder('logs')"
+        subprocess.run([sys.executable, "-c", next_run], check=True)
+        assert all((tmp_path / name).exists() for name in (*kept, scratch / "a"))
+    assert not [it for it in tmp_path.rglob("*") if it.is_file() and b"hunter2" in it.read_bytes()]
+    assert first_damage(entry, contents=True) is None

@@ -31,7 +31,6 @@ def fetch_source(context: Context, plan: Plan) -> Path:
         ledger.record([Input("source", name, name, repository.ref, repository.commit)])
         return plan.source.fetched
     if plan.source.fetched:
-        ledger.doubts += plan.source.doubts
         origin = plan.source.fetched
     elif origin is None:
         pins = [pin.digest for pin in ledger.pins("source", name) if pin.version == version]

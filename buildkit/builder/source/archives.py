@@ -1,16 +1,20 @@
-"""Unpacking source archives, and refusing any member that would land outside."""
+"""Unpacking source archives, within limits, and refusing any member that would land outside."""
 
+import calendar
 import gzip
+import io
 import lzma
+import os
 import sys
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
 from buildkit.core.errors import InputError
+from buildkit.core.limits import NESTING, TEXT_BYTES, exceeded, too_deep
 
 # Extraction filters came with 3.11.4, and Debian 12 has 3.11.2.
 if TYPE_CHECKING or sys.version_info >= (3, 11, 4):
@@ -18,9 +22,13 @@ if TYPE_CHECKING or sys.version_info >= (3, 11, 4):
 else:
     from backports import tarfile
 
+_Member = tuple[str, int, tarfile.TarInfo | zipfile.ZipInfo]
+_MAX_MEMBERS = 500_000
+_MAX_UNPACKED_GIB = 16
 _DAMAGE = (
     *(tarfile.TarError, zipfile.BadZipFile, gzip.BadGzipFile),
     *(zlib.error, lzma.LZMAError, EOFError, KeyError),
+    *(MemoryError, RecursionError),  # from a header of an absurd size, or a chain of headers
 )
 
 
@@ -44,10 +52,9 @@ def _reading(path: Path) -> Iterator[tarfile.TarFile | zipfile.ZipFile]:
 
 
 def unpack(path: Path, folder: Path) -> Path:
-    """Unpack into `folder`, and return the top of the tree."""
+    """Unpack into `folder` with the dates that the archive gives, and return the tree's top."""
     with _reading(path) as archive:
-        names = archive.namelist() if isinstance(archive, zipfile.ZipFile) else archive.getnames()
-        for name in map(PurePosixPath, names):
+        for name in (PurePosixPath(name) for name, *_ in _members(path, archive)):
             if name.is_absolute() or ".." in name.parts:
                 raise _unsafe(path, f"'{name}' escapes its folder")
         folder.mkdir(parents=True)
@@ -56,6 +63,8 @@ def unpack(path: Path, folder: Path) -> Path:
                 written = Path(archive.extract(member, folder))
                 if member.external_attr >> 16 & 0o100:
                     written.chmod(0o755)
+                with suppress(ValueError):  # some tools write a month of 0
+                    os.utime(written, (calendar.timegm(member.date_time),) * 2)
         else:
             archive.extractall(folder, filter="data")
     entries = list(folder.iterdir())
@@ -70,12 +79,34 @@ def read_top_file(path: Path, name: str, or_in: str = ".") -> bytes:
         return below.match(f"/{name}") or below.match(f"/{or_in}/{name}")
 
     with _reading(path) as archive:
-        if isinstance(archive, zipfile.ZipFile):
-            return next(map(archive.read, filter(is_wanted, archive.namelist())), b"")
-        for member in archive:
-            if member.isfile() and is_wanted(member.name) and (file := archive.extractfile(member)):
-                return file.read()
+        for found, size, member in _members(path, archive):
+            if not is_wanted(found):
+                continue
+            if size > TEXT_BYTES:
+                raise exceeded(f"{found} in {path}", f"{TEXT_BYTES >> 20} MiB for a text file")
+            if isinstance(archive, zipfile.ZipFile):
+                return archive.read(found)
+            if isinstance(member, tarfile.TarInfo) and member.isfile():
+                return (archive.extractfile(member) or io.BytesIO()).read()
     return b""
+
+
+def _members(path: Path, archive: tarfile.TarFile | zipfile.ZipFile) -> Iterator[_Member]:
+    """Yield each member's name, size and header, and fail at the first that passes a limit."""
+    members: Iterator[_Member]
+    if isinstance(archive, zipfile.ZipFile):
+        members = ((each.filename, each.file_size, each) for each in archive.infolist())
+    else:
+        members = ((each.name, each.size, each) for each in archive)
+    total = 0
+    for count, (name, size, header) in enumerate(members, 1):
+        if (total := total + size) > _MAX_UNPACKED_GIB << 30:
+            raise exceeded(path, f"{_MAX_UNPACKED_GIB} GiB for an unpacked source")
+        if count > _MAX_MEMBERS:
+            raise exceeded(path, f"{_MAX_MEMBERS:,} files in a source archive")
+        if name.count("/") > NESTING:
+            raise too_deep(path)
+        yield name, size, header
 
 
 def _unsafe(path: Path, reason: str) -> InputError:

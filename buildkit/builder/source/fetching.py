@@ -27,7 +27,7 @@ def fetch_project(context: Context, source: Source, python: str) -> Source:
         ) from error
     context.note(f"Building {name} {version} from its sdist.")
     selection = replace(selection, version=version)
-    return replace(source, selection=selection, fetched=path, doubts=tuple(context.ledger.doubts))
+    return replace(source, selection=selection, fetched=path)
 
 
 def _from_repository(context: Context, source: Source, repository: Repository) -> Source:

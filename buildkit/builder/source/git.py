@@ -1,4 +1,4 @@
-"""Running git with the user's network settings and logins."""
+"""Running git: on a project's own repository, and on a remote with the user's logins."""
 
 import re
 import shutil
@@ -7,13 +7,25 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from buildkit.core import conda, network, process
-from buildkit.core.context import Context
+from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import BuildkitError, UnavailableError
+from buildkit.core.files import file_digest, text_if_readable
 from buildkit.core.logins import Logins, without_login
 from buildkit.core.network_faults import diagnose, may_pass
 
 _CREDENTIAL_HELPER = r"""!printf 'username=%s\npassword=%s\n' "$LOGIN" "$PASSWORD"; :"""
 _OLDEST_GIT = (2, 31)  # it reads settings from the environment
+# What tells a version. A worktree has some of these itself, and shares the others.
+_STATE = (
+    *("HEAD", "index", "sharedindex.*", "packed-refs", "shallow"),
+    *("refs/**/*", "reftable/*", "info/*"),
+)
+_SECTION = re.compile(r"(?ims)^\[(?:core|extensions|remote|submodule)\b.*?(?=^\s*\[|\Z)")
+_PRIVATE_SETTING = re.compile(
+    r"(?im)^\s*(?:worktree|bare|sshcommand|askpass|fsmonitor|\w*proxy|pushurl)\s*=.*"
+    r"|(?:(?<=http://)|(?<=https://))[^/\s]+@"
+)
+_NAMES_AT_ONCE = 4000
 
 
 def find_git(context: Context) -> Path:
@@ -22,6 +34,65 @@ def find_git(context: Context) -> Path:
         if tuple(map(int, version)) >= _OLDEST_GIT:
             return Path(found)
     return conda.program(context, "git")
+
+
+def local_git(folder: Path, *arguments: str) -> list[str]:
+    """Return the names that git prints with -z. Without git or a repository, there are none."""
+    if not (git := shutil.which("git", path=process.SYSTEM_PATH) or shutil.which("git")):
+        return []
+    env = process.clean_environment(GIT_OPTIONAL_LOCKS="0", GIT_LITERAL_PATHSPECS="1")
+    # In a container, the user's own checkout often belongs to another id.
+    settings = ("-c", "core.fsmonitor=", "-c", "safe.directory=*")
+    result = process.run([git, *settings, "-C", folder, *arguments], env=env)
+    return result.output.split("\0")[:-1] if result.ok else []
+
+
+def repository_state(dot_git: Path) -> str:
+    """Return a digest that changes with the commit, the tags and the staged files."""
+    return fingerprint([(name, file_digest(file)) for name, file in _state_files(dot_git).items()])
+
+
+def copy_repository(dot_git: Path, copy: Path) -> None:
+    """Make a `.git` folder that tells a build the same version and files as the original.
+
+    It borrows the original's objects, has none of its logins, and takes whatever the build writes.
+    """
+    common = _git_folders(dot_git)[0]
+    for folder in ("refs", "objects/info"):
+        (copy / folder).mkdir(parents=True)
+    for name, file in _state_files(dot_git).items():
+        (copy / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, copy / name)
+    (copy / "objects/info/alternates").write_bytes(bytes(common / "objects") + b"\n")
+    settings = "\n".join(_SECTION.findall(text_if_readable(common / "config")))
+    (copy / "config").write_text(_PRIVATE_SETTING.sub("", settings) + "\n", "utf-8")
+
+
+def hide_omissions(original: Path, copy: Path) -> None:
+    """Keep git from taking the files that a copy leaves out for edits, which change a version."""
+    if (copy / ".git").exists() and (missing := local_git(copy, "ls-files", "-z", "--deleted")):
+        names = sorted({*missing} - {*local_git(original, "ls-files", "-z", "--modified")})
+        for start in range(0, len(names), _NAMES_AT_ONCE):
+            some = names[start : start + _NAMES_AT_ONCE]
+            local_git(copy, "update-index", "--assume-unchanged", "--", *some)
+
+
+def _git_folders(dot_git: Path) -> tuple[Path, Path]:
+    """Return a repository's shared folder and its own. They differ for a worktree."""
+    own = dot_git
+    if dot_git.is_file():  # a submodule's or worktree's pointer
+        own = dot_git.parent / text_if_readable(dot_git).removeprefix("gitdir:").strip()
+    return (own / text_if_readable(own / "commondir")).resolve(), own.resolve()
+
+
+def _state_files(dot_git: Path) -> dict[str, Path]:
+    return {
+        str(file.relative_to(folder)): file
+        for folder in dict.fromkeys(_git_folders(dot_git))
+        for pattern in _STATE
+        for file in sorted(folder.glob(pattern))
+        if file.is_file()
+    }
 
 
 class Remote:

@@ -13,9 +13,11 @@ from packaging.version import InvalidVersion, Version
 
 from buildkit.binary.wheel import parse_metadata
 from buildkit.builder.source.archives import read_top_file
+from buildkit.builder.source.git import local_git
 from buildkit.core.documents import locate, read_toml
 from buildkit.core.errors import InputError
 from buildkit.core.files import text_if_readable
+from buildkit.core.limits import read_limited
 from buildkit.packages.sdists import allows_python
 from buildkit.recipe.model import Layout, Recipe
 
@@ -102,7 +104,7 @@ def find_library_project(tree: Path, layouts: Sequence[Layout], shown_as: object
 def enclosing_tree(folder: Path) -> Path:
     """The folder to copy: the project's own, or one above if its build reaches outside."""
     pyproject = folder / "pyproject.toml"
-    repository = next((it for it in (folder, *folder.parents) if (it / ".git").exists()), folder)
+    repository = _repository_of(folder)
     home = Path(os.path.expanduser("~"))  # noqa: PTH111  Path.home() fails for a user with none
     if repository not in (folder, home) and _refers_upward(folder):
         return repository
@@ -112,6 +114,17 @@ def enclosing_tree(folder: Path) -> Path:
     if Path(str(cmake)).is_absolute():
         return folder
     return Path(os.path.commonpath([folder, (folder / str(cmake)).resolve()]))
+
+
+def tracking_repository(folder: Path) -> Path:
+    """Return the top of the git repository that tracks files in the folder, or else the folder."""
+    repository = _repository_of(folder)
+    is_tracked = repository != folder and folder.is_dir() and local_git(folder, "ls-files", "-z")
+    return repository if is_tracked else folder
+
+
+def _repository_of(folder: Path) -> Path:
+    return next((it for it in (folder, *folder.parents) if (it / ".git").exists()), folder)
 
 
 def _refers_upward(folder: Path) -> bool:
@@ -169,4 +182,4 @@ def _pkg_info(source: Path) -> bytes:
     if not source.is_dir():
         return read_top_file(source, "PKG-INFO")
     path = source / "PKG-INFO"
-    return path.read_bytes() if path.is_file() else b""
+    return read_limited(path) if path.is_file() else b""

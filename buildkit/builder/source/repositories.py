@@ -1,6 +1,7 @@
 """A project that is named as git+URL@REF, and its checkout in the cache."""
 
 import re
+import shutil
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from pathlib import Path, PurePosixPath
@@ -10,6 +11,7 @@ from buildkit.builder.source.git import Remote, find_git
 from buildkit.core import cache
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import InputError
+from buildkit.core.files import link_file, remove_tree, text_if_readable
 from buildkit.core.logins import without_login
 from buildkit.core.redaction import redact
 
@@ -81,7 +83,10 @@ def check_out(context: Context, repository: Repository) -> tuple[Path, str]:
     def fill(entry: Path) -> None:
         context.require_network(str(repository))
         context.step(f"Cloning {repository}")
-        _clone(Remote(context, find_git(context), repository.address), ref, commit, entry / "tree")
+        remote = Remote(context, find_git(context), repository.address)
+        _fetch_history(remote, entry / "tree", _last_checkout(context, repository, remote))
+        _check_out_commit(remote, ref, commit, entry / "tree")
+        _forget_addresses(entry / "tree/.git")
 
     entry = context.cached("downloads", name, fill)
     return entry / "tree", _commit_in(entry)
@@ -108,15 +113,57 @@ def _commit_of(listing: str, remote: Remote, ref: str) -> str:
     )
 
 
-def _clone(remote: Remote, ref: str, commit: str, tree: Path) -> None:
+def _last_checkout(context: Context, repository: Repository, remote: Remote) -> Path | None:
+    """Return the newest checkout of any branch or commit from the same address."""
+    entries = filter(
+        cache.is_complete, context.folder("downloads").glob(f"git-{repository.name}-*")
+    )
+    for entry in sorted(entries, key=lambda entry: entry.stat().st_mtime, reverse=True):
+        if (
+            f"url = {redact(remote.address)}\n"
+            in f"{text_if_readable(entry / 'tree/.git/config')}\n"
+        ):
+            cache.hold(entry)
+            if cache.is_complete(entry) and not cache.first_damage(entry, contents=False):
+                return entry / "tree"
+    return None
+
+
+def _fetch_history(remote: Remote, tree: Path, earlier: Path | None) -> None:
+    """Clone, or share an earlier checkout's objects through hard links and fetch what is new."""
+    if earlier is None:
+        clone = ("clone", "--quiet", "--no-checkout", "--", remote.address, tree)
+        remote.run("the repository", *clone)
+        return
+
+    def share(file: str, copy: str) -> None:
+        is_object = re.search(r"/objects/(pack|[0-9a-f]{2})/[^/]+$", file)  # those never change
+        (link_file if is_object else shutil.copyfile)(Path(file), Path(copy))
+
+    shutil.copytree(earlier / ".git", tree / ".git", copy_function=share)
+    remote.run("the repository", "-C", tree, "remote", "set-url", "--", "origin", remote.address)
+    options = ("--force", "--tags", "--prune", "--prune-tags", "--no-recurse-submodules")
+    remote.run("the repository", "-C", tree, "fetch", "--quiet", "--no-auto-gc", *options, "origin")
+
+
+def _check_out_commit(remote: Remote, ref: str, commit: str, tree: Path) -> None:
     def git(*arguments: str) -> str:
         return remote.run(f"the commit {commit}", "-C", tree, *arguments)
 
-    remote.run("the repository", "clone", "--quiet", "--no-checkout", "--", remote.address, tree)
     if commit not in git("rev-list", "--no-walk", "--ignore-missing", commit, "--"):
         # It is on no branch, as with a pull request.
         git("fetch", "--quiet", "origin", ref if ref.startswith("refs/") else commit)
-    git("checkout", "--quiet", "--detach", commit)
+    git("checkout", "--quiet", "--force", "--detach", commit)
     # git lets a submodule be a local folder only if told to.
     local = ["-c", "protocol.file.allow=always"] if remote.address.startswith("file:") else []
-    git(*local, "submodule", "--quiet", "update", "--init", "--recursive")
+    git("submodule", "--quiet", "sync", "--recursive")  # one may have moved since the last commit
+    git(*local, "submodule", "--quiet", "update", "--init", "--force", "--recursive")
+
+
+def _forget_addresses(dot_git: Path) -> None:
+    """Remove any token in an address from what git has noted, for the submodules too."""
+    for settings in list(dot_git.rglob("config")):
+        if (settings.parent / "objects").is_dir():
+            settings.write_text(redact(settings.read_text("utf-8")), "utf-8")
+            for name in ("logs", "FETCH_HEAD"):
+                remove_tree(settings.parent / name)

@@ -11,7 +11,12 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
-from buildkit.builder.source.project import enclosing_tree, published_identity, stated_name
+from buildkit.builder.source.project import (
+    enclosing_tree,
+    published_identity,
+    stated_name,
+    tracking_repository,
+)
 from buildkit.builder.source.repositories import PREFIX, Repository
 from buildkit.core.data import data_folder
 from buildkit.core.errors import InputError, suggest
@@ -36,8 +41,8 @@ class Source:
     repository: Repository | None = None
     fetched: Path | None = None
     """The source of either, once it is in the cache."""
-    doubts: tuple[str, ...] = ()
-    """Why a passing fault may have shaped the choice of that source."""
+    part: str = "."
+    """The subfolder of `local` that the build needs. The rest only tells it what git knows."""
 
     @property
     def awaits_fetching(self) -> bool:
@@ -97,9 +102,13 @@ def resolve_source(
     if identity and (known := catalog.recipe_for_distribution(identity[0])):
         return _from_recipe(catalog.recipe_file(known.name), None, path, python)
     name = identity[0] if identity else stated_name(path) or path.name
-    top = enclosing_tree(path)
-    recipe = Recipe(name=_plain(name), layouts=(Layout(project=str(path.relative_to(top))),))
-    return Source(catalog.Selection(recipe, identity[1] if identity else None), top, None)
+    needed = enclosing_tree(path)
+    top = needed if identity else tracking_repository(needed)  # an sdist knows its version
+    part = str(needed.relative_to(top))
+    layout = Layout(project=str(path.relative_to(top)), cmake=part)
+    recipe = Recipe(name=_plain(name), layouts=(layout,))
+    selection = catalog.Selection(recipe, identity[1] if identity else None)
+    return Source(selection, top, None, part=part)
 
 
 def project_folder(source: str) -> Path | None:

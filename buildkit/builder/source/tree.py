@@ -1,18 +1,18 @@
 """The private copy of the source that a build works in, and what it depends on."""
 
-import filecmp
 import os
-import re
+import time
 from collections.abc import Callable, Sequence
-from fnmatch import fnmatch
 from hashlib import sha256
 from pathlib import Path
 from typing import NamedTuple
 
 from buildkit.builder.source.archives import unpack
+from buildkit.builder.source.git import hide_omissions
 from buildkit.builder.source.mirror import LIBRARY_REPORT as LIBRARY_REPORT
-from buildkit.builder.source.mirror import mirror
+from buildkit.builder.source.mirror import mirror, survey
 from buildkit.builder.source.patches import apply_patch
+from buildkit.builder.source.prebuilt import remove_prebuilt as remove_prebuilt
 from buildkit.builder.source.project import Project
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.files import (
@@ -22,15 +22,16 @@ from buildkit.core.files import (
     text_if_readable,
     write_if_changed,
 )
+from buildkit.core.leftovers import PRIVATE_MARK
 from buildkit.recipe.model import Patch
 
-_SHARED_LIBRARY = re.compile(r".*\.so(\.\d+)*")
 _HEADERS = (".h", ".hh", ".hpp", ".hxx", ".cuh", ".inc", ".inl", ".ipp", ".tcc")
 _CODE = (*_HEADERS, ".c", ".cc", ".cpp", ".cxx", ".cu", ".py", ".pyi", ".pyx", ".md", ".rst")
+_SECOND_NS = 10**9
 
 
 class Digests(NamedTuple):
-    """Of a folder as it was last copied. An archive is known by its checksum instead."""
+    """Of a folder as it was last surveyed. An archive is known by its checksum instead."""
 
     whole: str = ""
     without_code: str = ""
@@ -45,48 +46,44 @@ def prepare_tree(
     find_project: Callable[[Path], Project],
     keep: Sequence[str],
     patches: Sequence[Patch],
-    output: Path | None,
+    output: Path | None = None,
+    part: str = ".",
 ) -> Project:
-    """Make `tree` a patched copy of the folder or archive. It must be alone in its own folder."""
+    """Make `tree` a new, patched copy of the folder or archive, alone in its own folder."""
     context.step("Preparing the source")
+    context = context.writing_to(output) if output else context
+    started = time.time_ns()
+    remove_tree(tree.parent)  # a backend may have left files beside the tree
+    tree.parent.mkdir(0o700)
     if origin.is_dir():
-        fresh, prebuilt = tree, _copy_folder(context, origin, tree, keep, output)
+        if not origin.is_relative_to(context.home / "downloads"):
+            tree.parent.with_name(PRIVATE_MARK).touch()
+        mirror(context, origin, tree, part=part)
+        survey_folder(context, origin, tree, part)  # afterwards, so that no edit goes unseen
     else:
-        prebuilt = remove_prebuilt(fresh := unpack(origin, staging / "tree"), keep)
-    for name in prebuilt:
-        context.warn(f"Leaving out the prebuilt library {name}, which may be stale.")
-    project = find_project(fresh)
+        unpack(origin, staging / "tree").rename(tree)
+        _digests_file(tree).touch()
+    remove_tree(staging)
+    for name in remove_prebuilt(tree, keep):
+        context.note(f"Leaving out the prebuilt {name}, which the build makes again.")
+    if origin.is_dir():
+        hide_omissions(origin, tree)
+    project = find_project(tree)
     if project.backend and (project.folder / "pyproject.toml").is_file():
         _make_readable(project.folder / "pyproject.toml")
     for patch in patches:
         reason = f", since the target lacks {patch.when_lacking}" if patch.when_lacking else ""
         context.note(f"Applying {patch.file.name}{reason}.")
         apply_patch(context, patch.file, project.cmake_folder)
-    if fresh != tree:
-        tree.parent.mkdir(exist_ok=True)
-        synchronize(fresh, tree)
-    for stray in set(tree.parent.iterdir()) - {tree}:  # a backend may have left it there
-        remove_tree(stray)
-    remove_tree(staging)
+    _backdate_newer(tree, started)
     return find_project(tree)
 
 
-def _copy_folder(
-    context: Context, origin: Path, tree: Path, keep: Sequence[str], output: Path | None
-) -> list[str]:
-    """Returns the prebuilt libraries, which it leaves out."""
-    prebuilt = []
-
-    def unwanted(name: str) -> bool:
-        if found := _is_prebuilt(name, keep):
-            prebuilt.append(name)
-        return found
-
-    record = tree.parent.with_suffix(".json")
-    files = sorted(mirror(context, origin, tree, record, output=output, unwanted=unwanted).items())
+def survey_folder(context: Context, origin: Path, tree: Path, part: str) -> None:
+    """Note the digests of the folder that `tree` is a copy of, without copying it."""
+    files = sorted(survey(context, origin, tree.parent.with_suffix(".files"), part).items())
     others = [each for each in files if not (each[0].endswith(_CODE) or each[0][:4] == ".git")]
     write_if_changed(_digests_file(tree), f"{fingerprint(files)} {fingerprint(others)}")
-    return sorted(prebuilt)
 
 
 def copied_digests(tree: Path) -> Digests:
@@ -97,36 +94,23 @@ def _digests_file(tree: Path) -> Path:
     return tree.parent.with_suffix(".digests")
 
 
-def remove_prebuilt(tree: Path, keep: Sequence[str]) -> list[str]:
-    files = (path for path in sorted(tree.rglob("*.so*")) if not path.is_dir())
-    names = (path.relative_to(tree).as_posix() for path in files)
-    removed = [name for name in names if _is_prebuilt(name, keep)]
-    for name in removed:
-        (tree / name).unlink()
-    return removed
+def _backdate_newer(tree: Path, moment: int) -> None:
+    """Date the files that are newer than `moment` just after all the others, in the same order.
 
-
-def _is_prebuilt(name: str, keep: Sequence[str]) -> bool:
-    """Backends would pack a shared library in place of the one that we build."""
-    is_library = ".so" in name and _SHARED_LIBRARY.fullmatch(name)
-    return bool(is_library) and not any(fnmatch(name, pattern) for pattern in keep)
-
-
-def synchronize(fresh: Path, tree: Path) -> None:
-    """Make `tree` equal `fresh`, consuming it. Unchanged files keep their time for Ninja."""
-    tree.mkdir(exist_ok=True)
-    wanted = {entry.name: entry for entry in fresh.iterdir()}
-    for old in tree.iterdir():
-        if not _same(old, wanted.get(old.name)):
-            remove_tree(old)
-    for name, new in wanted.items():
-        destination = tree / name
-        if _is_folder(new):
-            synchronize(new, destination)
-        elif not destination.is_symlink() and not destination.exists():
-            new.rename(destination)
-            if not destination.is_symlink():
-                destination.touch()  # an archive's dates may be older than our objects
+    Ninja would compile a patched file again for each Python, and loop on one from the future.
+    """
+    dates = {}
+    for parent, folders, names in os.walk(tree):
+        folders[:] = set(folders) - {".git"}
+        files = (each for name in names if not (each := Path(parent, name)).is_symlink())
+        dates |= {file: file.stat().st_mtime_ns for file in files}
+    newer = sorted({date for date in dates.values() if date > moment})
+    base = max((date for date in dates.values() if date <= moment), default=moment // 2)
+    step = min(_SECOND_NS, (moment - base) // (len(newer) + 1))
+    backdated = {date: base + step * rank for rank, date in enumerate(newer, 1)}
+    for file, date in dates.items():
+        if date in backdated:
+            os.utime(file, ns=(backdated[date],) * 2)
 
 
 def header_names_digest(*folders: Path) -> str:
@@ -161,15 +145,3 @@ def _make_readable(pyproject: Path) -> None:
     text, raw = read_text(pyproject), pyproject.read_bytes()
     if text.encode() != raw.replace(b"\r\n", b"\n"):
         write_if_changed(pyproject, text)
-
-
-def _is_folder(path: Path) -> bool:
-    return path.is_dir() and not path.is_symlink()
-
-
-def _same(old: Path, new: Path | None) -> bool:
-    if new is None or (old.lstat().st_mode != new.lstat().st_mode and not _is_folder(old)):
-        return False
-    if old.is_symlink():
-        return old.readlink() == new.readlink()
-    return _is_folder(new) if old.is_dir() else filecmp.cmp(old, new, shallow=False)

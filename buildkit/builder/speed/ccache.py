@@ -13,6 +13,7 @@ from buildkit.builder.plan import Plan, Workspace
 from buildkit.builder.runner import Runner
 from buildkit.builder.source.tree import header_names_digest
 from buildkit.builder.speed.distcc import distributed
+from buildkit.builder.speed.outside import watching_scripts
 from buildkit.core.files import read_text, write_if_changed
 
 _TOLERATED_FAULTS = 2
@@ -37,9 +38,8 @@ class CompilerCache:
     def counts(self) -> CacheCounts:
         lines = _read_statistics(self.statistics)
         hits = lines["direct_cache_hit"] + lines["preprocessed_cache_hit"]
-        return CacheCounts(
-            hits, lines["remote_storage_hit"], lines["cache_miss"] + lines["recache"]
-        )
+        misses = lines["cache_miss"] + lines["recache"] + lines["modified_input_file"]
+        return CacheCounts(hits, lines["remote_storage_hit"], misses)
 
 
 @contextmanager
@@ -62,9 +62,13 @@ def compiler_cache(
         "CCACHE_NAMESPACE": f"{plan.profile.libc.kind}-{plan.libc.version}-{headers}",
         "CCACHE_DEPEND": "1",  # or a miss would preprocess each file twice
         "CCACHE_IGNOREOPTIONS": " ".join([*plan.recipe.cmake.ccache_ignores, _CUDA_HOST]),
+        # Installing any toolchain adds hard links to shared headers, which changes their ctime.
+        # ccache would take that for an edit during the compilation, and store nothing.
+        "CCACHE_SLOPPINESS": "include_file_ctime",
         "CCACHE_STATSLOG": str(statistics),
     }
     with ExitStack() as stack:
+        runner = stack.enter_context(watching_scripts(runner, plan, workspace))
         if workspace.afresh:
             # Not disabled, since the relative paths that it passes on must stay the same.
             settings["CCACHE_RECACHE"] = "1"

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from buildkit.audit import Report, audit_paths
 from buildkit.builder.plan import Plan, Workspace
+from buildkit.builder.source.tree import copied_digests, survey_folder
+from buildkit.builder.speed.outside import are_unchanged, outside_inputs
 from buildkit.builder.speed.staleness import has_read_outside, has_unknown_inputs, inputs_key
 from buildkit.core import cache
 from buildkit.core.context import Context, fingerprint
@@ -18,15 +20,18 @@ _OWN_TOOLS = ("cmake", "ninja", "conan", "patchelf")
 
 
 def reuse_key(context: Context, plan: Plan, workspace: Workspace) -> str | None:
-    """None if the build reads files that we cannot list.
+    """Return a key for all that goes into the wheel, or None if that cannot be listed.
 
     The ledger must already hold the source, recipe, patches and profile.
     """
     if workspace.afresh or has_unknown_inputs(plan):
         return None
+    if (origin := plan.source.fetched or plan.source.local) and origin.is_dir():
+        survey_folder(context, origin, workspace.tree, plan.source.part)
     tools = [metadata.version(name) for name in _OWN_TOOLS]
     inputs = inputs_key(context, plan, workspace)
-    return fingerprint(sorted(context.ledger.used), inputs, plan.python, tools)
+    others = fingerprint(sorted(context.ledger.used), inputs, plan.python, tools)
+    return f"{copied_digests(workspace.tree).whole}-{others}"
 
 
 def find_earlier(
@@ -40,6 +45,7 @@ def find_earlier(
         wheel: Path = folder / record["wheel"]
         sound = record["key"] == key and file_digest(wheel) == record["sha256"]
         unchanged = all(_stamp(context.home / name) == at for name, at in record["entries"].items())
+        unchanged = unchanged and are_unchanged(record["outside"])
     except (OSError, ValueError, KeyError, TypeError):
         return None
     pinned = context.ledger.pinned
@@ -57,8 +63,10 @@ def find_earlier(
 
 
 def keep(context: Context, plan: Plan, workspace: Workspace, key: str, wheel: Path) -> None:
-    folder = workspace.empty(f"last-{plan.python}")
-    if has_read_outside(context, workspace):
+    """Keep the wheel for `find_earlier`, if all that went into it is known."""
+    folder, outside = workspace.empty(f"last-{plan.python}"), outside_inputs(workspace)
+    was_edited = not key.startswith(copied_digests(workspace.tree).whole)  # while it was copied
+    if was_edited or outside is None or has_read_outside(context, workspace):
         return
     link_file(wheel, folder / wheel.name)
     ledger = context.ledger
@@ -66,6 +74,7 @@ def keep(context: Context, plan: Plan, workspace: Workspace, key: str, wheel: Pa
         "key": key,
         "wheel": wheel.name,
         "sha256": file_digest(wheel),
+        "outside": outside,
         "locked": ledger.pinned is not None,
         "inputs": sorted(map(astuple, ledger.used)),
         "entries": {str(each.relative_to(context.home)): _stamp(each) for each in ledger.entries},

@@ -13,6 +13,7 @@ from pathlib import Path
 from buildkit.builder.environment import version_variables
 from buildkit.builder.plan import Plan, Workspace
 from buildkit.builder.source.tree import content_digest, copied_digests
+from buildkit.builder.speed.outside import are_unchanged, outside_inputs
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.data import data_folder
 from buildkit.core.files import remove_tree, text_if_readable, write_if_changed
@@ -70,6 +71,7 @@ def forget_stale(context: Context, plan: Plan, workspace: Workspace) -> None:
     keys = [inputs_key(context, plan, workspace), _key_without_code(context, plan, workspace)]
     earlier = text_if_readable(stamp).split()
     is_known = not (has_unknown_inputs(plan) or has_read_outside(context, workspace))
+    is_known = is_known and are_unchanged(outside_inputs(workspace))
     if not (is_known and earlier[:2] == keys):
         # What FetchContent got is decided by the settings, and offline it cannot be had again.
         keeps = context.offline or (is_known and earlier[1:2] == keys[1:])
@@ -85,7 +87,8 @@ def forget_stale(context: Context, plan: Plan, workspace: Workspace) -> None:
 def _key_without_code(context: Context, plan: Plan, workspace: Workspace) -> str:
     stated = sorted(e for e in context.ledger.used if e.kind in ("source", "recipe", "patch"))
     settings = plan.settings.for_reuse_key() | {"python": None, "profile": plan.profile}
-    return fingerprint(stated, settings, copied_digests(workspace.tree).without_code)
+    digest = copied_digests(workspace.tree).without_code
+    return fingerprint(stated, settings, plan.recipe.layouts, digest)
 
 
 def _empty(folder: Path, kept: set[Path]) -> None:
