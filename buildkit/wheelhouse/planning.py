@@ -25,13 +25,13 @@ _CURES = {
     "for this one, or keep just the versions with --ignore-hashes.",
     "has no hash": "Once one requirement has a hash, all need one: add them, or pass "
     "--ignore-hashes.",
+    "the rest of the set needs": "Loosen what limits NumPy, or use a release that was built for "
+    "that NumPy.",
     "no index knows": "Check the names, and pip's index settings (pip config list).",
     "no source is published": "If the source is in a repository, require 'NAME @ git+URL@REF'. "
     "Or try another --python or --profile.",
     "fails the audit": "If the target has a library that a wheel needs, name it with --provided. "
     "--take NAME accepts a wheel whatever the audit finds.",
-    "the rest of the set needs": "Loosen what limits NumPy, or use a release that was built for "
-    "that NumPy.",
     "needs Python": "--python chooses another Python.",
     "no set of releases": "Loosen one of the requirements that conflict.",
     "no release matches": "Correct the version.",

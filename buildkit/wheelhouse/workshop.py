@@ -47,7 +47,7 @@ class Workshop:
     numpy_limits: dict[Origin, SpecifierSet] = field(default_factory=dict)
     """The NumPy releases that each audited wheel can work with, by its origin."""
     _audits: dict[tuple[Path, ...], Report] = field(default_factory=dict)
-    _built: dict[Origin, Package] = field(default_factory=dict)
+    _made: dict[Origin, Package] = field(default_factory=dict)
 
     def path(self, package: Package) -> Path:
         return self.supply.store / package.sha256 / package.wheel
@@ -82,7 +82,13 @@ class Workshop:
         return replace(package, wheel=package.origin.file, sha256=package.origin.sha256)
 
     def repair(self, package: Package) -> Package:
-        """Raises if a fault remains."""
+        """Return the package with its repaired wheel. Raises if a fault remains."""
+        if package.origin not in self._made:
+            self._made[package.origin] = self._repair(package)
+        kept = ("wheel", "sha256", "changes", "inputs")
+        return replace(package, **{key: getattr(self._made[package.origin], key) for key in kept})
+
+    def _repair(self, package: Package) -> Package:
         self.context.step(f"Repairing {package}")
         pins = frozenset(package.inputs) if self.locked else None
         context = replace(self.context, ledger=Ledger(pins, RELOCK, RELOCK))
@@ -109,8 +115,8 @@ class Workshop:
 
     def build(self, package: Package) -> Package:
         """The result has the name, version and requirements that the new wheel states."""
-        if not (made := self._built.get(package.origin)):
-            made = self._built[package.origin] = self._build(package)
+        if not (made := self._made.get(package.origin)):
+            made = self._made[package.origin] = self._build(package)
         kept = ("name", "version", "wheel", "sha256", "requires", "inputs", "accepted")
         return replace(package, **{key: getattr(made, key) for key in kept})
 

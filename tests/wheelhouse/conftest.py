@@ -17,7 +17,7 @@ void *import_array(void) { return PyImport_ImportModule("numpy.core._multiarray_
 
 def built_for_numpy_1(tree):
     """The wheel of old 1.0, whose metadata allows any NumPy."""
-    tree.library("old.abi3.so", module("old", before=_IMPORT_ARRAY))
+    tree.library("old.abi3.so", module("old", before=_IMPORT_ARRAY), "-nostdlib", "-fno-ident")
     platform = "manylinux_2_17_x86_64"
     return wheels.wheel(tree, platform, requires=["numpy"], project="old", abi="cp39-abi3")
 

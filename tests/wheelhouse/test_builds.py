@@ -128,14 +128,13 @@ def test_numpy_is_held_back_for_a_wheel_that_was_built_in_the_set(links, tree, t
 def test_a_set_is_tested_again_until_its_test_was_a_full_one(links, context, events):
     def is_tested():
         events.clear()
-        make(context=context)
+        make_wheelhouse([], "host", requirement_files=["requirements.txt"], context=context)
         return not any("Nothing has changed" in each.message for each in events)
 
     links(wheel, "top", "1")
-    make(test=False)
     assert is_tested()
     assert not is_tested()
-    record = Path("wheels/wheelhouse.json")
+    record = Path("wheelhouse/wheelhouse.json")
     record.write_text(json.dumps(json.loads(record.read_text()) | {"fully_tested": False}))
     assert is_tested()
 
