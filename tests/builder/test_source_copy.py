@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from buildkit import Context, build_wheel
-from buildkit.builder.source.tree import remove_prebuilt
+from buildkit.builder.source.prebuilt import remove_prebuilt
 from tests.support.backends import by_setuptools
 from tests.support.builds import OLD_GLIBC, build, contents
 from tests.support.elf import tool

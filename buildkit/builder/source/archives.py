@@ -91,6 +91,11 @@ def read_top_file(path: Path, name: str, or_in: str = ".") -> bytes:
     return b""
 
 
+def member_names(path: Path) -> list[str]:
+    with _reading(path) as archive:
+        return [name for name, *_ in _members(path, archive)]
+
+
 def _members(path: Path, archive: tarfile.TarFile | zipfile.ZipFile) -> Iterator[_Member]:
     """Yield each member's name, size and header, and fail at the first that passes a limit."""
     members: Iterator[_Member]

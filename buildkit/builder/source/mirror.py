@@ -39,7 +39,7 @@ class _Item(NamedTuple):
     """Where it is, or for a link, the text that its copy gets."""
 
 
-def mirror(context: Context, source: Path, copy: Path, *_: Path, part: str = ".") -> None:
+def mirror(context: Context, source: Path, copy: Path, part: str = ".") -> None:
     """Make `copy` a new copy of `source`, with the dates and permissions that its files have.
 
     Results, caches and build trees are left out. With `part`, only that subfolder is copied, in

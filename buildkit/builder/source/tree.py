@@ -12,7 +12,7 @@ from buildkit.builder.source.git import hide_omissions
 from buildkit.builder.source.mirror import LIBRARY_REPORT as LIBRARY_REPORT
 from buildkit.builder.source.mirror import mirror, survey
 from buildkit.builder.source.patches import apply_patch
-from buildkit.builder.source.prebuilt import remove_prebuilt as remove_prebuilt
+from buildkit.builder.source.prebuilt import remove_prebuilt
 from buildkit.builder.source.project import Project
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.files import (
@@ -58,7 +58,7 @@ def prepare_tree(
     if origin.is_dir():
         if not origin.is_relative_to(context.home / "downloads"):
             tree.parent.with_name(PRIVATE_MARK).touch()
-        mirror(context, origin, tree, part=part)
+        mirror(context, origin, tree, part)
         survey_folder(context, origin, tree, part)  # afterwards, so that no edit goes unseen
     else:
         unpack(origin, staging / "tree").rename(tree)
