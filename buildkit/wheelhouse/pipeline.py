@@ -127,13 +127,14 @@ def make_wheelhouse(
                 house = _audited(shop, house)
                 _remember(shop, house)
                 proof = prove(shop.context, order, house.packages, wheels, own) if test else None
-                summary = proof.summary if proof else None
             except BuildkitError as error:
                 incomplete.publish(house, wheels)
                 raise type(error)(error.cause, f"{error.cure}\n{_state(folder)}".strip()) from None
 
             # 5. The output.
-            house = folder.publish(replace(house, complete=True, test=summary), wheels)
+            if proof:
+                house = replace(house, test=proof.summary, fully_tested=proof.is_full)
+            house = folder.publish(replace(house, complete=True), wheels)
             incomplete.clear()
             return house
 

@@ -131,7 +131,9 @@ class Releases:
             return f"{allowed[-1]} needs Python {needed}"
         which = f"of {len(allowed)} releases the newest is {version}, and " if allowed[1:] else ""
         source = "" if self.is_direct else f", and {self.lack_of_source(version)}"
-        return f"{which}{self.lack_of_wheel(version)}{source}"
+        rejected = (it for it in self._rejected.values() if it[0] in allowed and it[0] != version)
+        older = next((f"; as for {each}, {why}" for each, why in rejected), "")
+        return f"{which}{self.lack_of_wheel(version)}{source}{older}"
 
     def _best_wheels(self) -> dict[Version, File]:
         if self.must_build or len(self._rejected) >= _MOST_REJECTED:

@@ -45,6 +45,12 @@ def test_the_set_is_refused_where_numpy_2_is_required(index, plan, other):
         plan("old", other)
 
 
+def test_the_refusal_names_numpy_though_the_newest_release_fails_otherwise(index, plan):
+    wheel(index.folder, "old", "1.1", tag="py3-none-manylinux_2_28_x86_64")
+    with pytest.raises(UnavailableError, match=r"as for 1\.0, its wheel was built for numpy<2"):
+        plan("old", "numpy>=2")
+
+
 def test_another_release_is_taken_where_numpy_2_is_required(index, plan):
     wheel(index.folder, "old", "0.9", "numpy")
     assert list(plan("old", "numpy>=2")) == ["numpy 2.2.6 take", "old 0.9 take"]
