@@ -34,6 +34,7 @@ WHEELHOUSE_RECORD = "wheelhouse.json"
 _CUDA_LIBRARY = re.compile(r"lib(cu(da|blas|dnn|fft|file|pti|rand|solver|sparse)|nccl|nv)")
 _WHEEL_FILE = re.compile(r"((?!.*://).*\.whl)(\[[\w\s,.-]*\])?", re.IGNORECASE)
 _OTHER_FILE = re.compile(r"[^@;]*\.(txt|in|tar\.gz)", re.IGNORECASE)
+_IN_WHEELHOUSES = (".whl", ".json", ".txt", ".toml", ".md", ".log")
 _HELD_BACK = ".held-back.txt"
 # What wheels install by mistake, and no package imports.
 _STRAY = re.compile(r"tests?|testing|docs?|examples?|benchmarks?|scripts|licen[cs]es?|setup\.py")
@@ -49,7 +50,7 @@ def split_requests(requests: Iterable[str | Path]) -> tuple[list[Wheel], list[Re
     """
     wheels, requirements, housed = [], [], list[Wheel]()
     for request in requests:
-        is_path = "/" in str(request)  # a bare name means the project, whatever files lie here
+        is_path = "/" in str(request)  # a bare name means the project, even beside its source
         if os.path.isfile(record := Path(request, WHEELHOUSE_RECORD)):  # noqa: PTH113
             housed += map(read_wheel, _wheels_in(record))
         elif isinstance(request, Path):
@@ -76,9 +77,9 @@ def split_requests(requests: Iterable[str | Path]) -> tuple[list[Wheel], list[Re
 
 
 def _looks_like_wheelhouse(folder: Path) -> bool:
-    """Whether it has wheels or no more than notes, as after a failed run, and no code or data."""
-    suffixes = {each.suffix for each in folder.glob("[!.]*")}
-    return ".whl" in suffixes or suffixes <= {".txt", ".md", ".log", ".json"}
+    """Whether it holds wheels, or no code or data at any depth, as after a failed run."""
+    files = (each for each in folder.rglob("[!.]*") if not each.is_dir())
+    return any(folder.glob("*.whl")) or all(each.suffix in _IN_WHEELHOUSES for each in files)
 
 
 def _wheels_in(record: Path) -> list[Path]:

@@ -39,7 +39,8 @@ def _link_standard_library(python: TargetPython, prefix: Path) -> None:
     link_tree(python.prefix / library.relative_to(prefix), library)
     shutil.rmtree(library / "site-packages", ignore_errors=True)
     (library / "site-packages").mkdir()
-    link_tree(python.prefix / "share/zoneinfo", prefix / "share/zoneinfo")
+    if (zones := python.prefix / "share/zoneinfo").is_dir():  # Python 3.8 has none
+        link_tree(zones, prefix / "share/zoneinfo")
     binaries = [python.executable, *library.glob("lib-dynload/*.so")]
     needed = {soname for binary in binaries for soname in facts_of(binary).needed}
     for soname, source in with_dependencies(needed, [python.prefix / "lib"]).items():

@@ -74,6 +74,7 @@ def test_wheels_may_share_a_namespace_and_stray_files(make_wheel):
     [
         {},
         {"a-1-py3-none-any.whl": ""},
+        {"incomplete/a-1-py3-none-any.whl": "", "incomplete/wheelhouse.json": "{}"},
         {"wheelhouse.json": json.dumps({"complete": False, "packages": []})},
     ],
 )
@@ -87,6 +88,19 @@ def test_an_unfinished_wheelhouse_is_not_taken_for_a_project(
         run_in_sandbox(["python", "-V"], PROFILE, requirements=["wheels"])
     with pytest.raises(InputError, match=r"no wheelhouse|a run that failed"):
         smoke_test(make_wheel(), PROFILE, requirements=["wheels"])
+
+
+@pytest.mark.toolchain
+def test_a_musl_that_cannot_load_a_dependency_fails(make_wheel, gcc, monkeypatch):
+    library = gcc("libnew.so", "static int n; int *p = &n;", "-Wl,-z,pack-relative-relocs")
+    files = {"dep/__init__.py": "", "dep/libnew.so": library.read_bytes()}
+    wanted = [str(make_wheel(files, name="dep"))]
+    assert smoke_test(make_wheel(), "musllinux_1_2", python="3.11", requirements=wanted).passed
+    # Before 1.2.4. tests/builder/test_musl.py has a real one.
+    monkeypatch.setattr("buildkit.toolchain.musl.loads_packed_relocations", lambda version: False)
+    result = smoke_test(make_wheel(), "musllinux_1_2", python="3.11", requirements=wanted)
+    assert (result.passed, result.isolation) == (False, "none")
+    assert "cannot load dep/libnew.so" in result.output
 
 
 @pytest.mark.toolchain
