@@ -43,7 +43,10 @@ def _lacking(archive: Artifact, target: Target, others: Sequence[Artifact]) -> l
     # Where a jar has some Python too, that does not load the libraries.
     is_python = archive.path.suffix.lower() == ".zip" and bool(archive.python_sources)
     libraries = libraries_lacking(misfits, target, [archive, *others], by_path=is_python)
-    return modules_lacking(archive, target) + libraries
+    # Of a library's many copies, one for the right processor shows best what is wrong.
+    near = {each.name for each in libraries if each.elf.machine == target.arch}
+    nearest = [b for b in libraries if b.elf.machine == target.arch or b.name not in near]
+    return modules_lacking(archive, target) + nearest
 
 
 def by_platform(binaries: Sequence[Binary]) -> list[Part]:

@@ -88,8 +88,8 @@ def _read_wheel(path: Path, kernel_paths: bool) -> Artifact:
         scans = scan_all(sources, kernel_paths=kernel_paths)
         python = _python_facts(scans)
     contents = {scan.source.name: Checksum(scan.digest, str(scan.source.size)) for scan in scans}
-    inits = {s.source.name: s.package_init for s in scans if s.package_init is not None}
-    wheel = replace(wheel, contents=contents, package_inits=inits)
+    texts = {s.source.name: s.short_source for s in scans if s.short_source is not None}
+    wheel = replace(wheel, contents=contents, short_sources=texts)
     return replace(_artifact(path, "wheel", scans, installed_location), wheel=wheel, python=python)
 
 

@@ -28,7 +28,7 @@ _OTHER_FORMATS = (*_MACH_O_AND_PE, b"\x01", b"\x1f\x8b", b"PK")  # XCOFF, gzip a
 _PYTHON_IMPORTERS = ("PyImport_ImportModule", "PyImport_Import", "PyImport_ImportModuleLevelObject")
 _HEADER_BYTES = 1024
 _LARGEST_MODULE = 1 << 20  # its syntax tree takes a hundred times as much memory
-_LARGEST_NAMESPACE_INIT = 4096  # room for a licence header
+_LARGEST_SHORT_SOURCE = 4096  # room for a licence header
 _MAX_THREADS = 4
 _WORTH_A_THREAD = 1 << 18
 _WORTH_A_HASHING_THREAD = 32 << 20
@@ -62,8 +62,8 @@ class Scan:
     is_foreign_library: bool = False
     is_lfs_pointer: bool = False
     may_load_libraries: bool = False
-    package_init: bytes | None = None
-    """The source of a short __init__.py."""
+    short_source: bytes | None = None
+    """The text of a short __init__.py or top-level module, which wheels often share."""
 
 
 def scan_all(sources: Iterable[Source], *, kernel_paths: bool) -> list[Scan]:
@@ -108,8 +108,9 @@ def _scan(source: Source, kernel_paths: bool) -> Scan:
         elif source.is_python:
             code = stream.read_at(0, source.size)
             scan.may_load_libraries = may_load_libraries(code)
-            if source.name.endswith("/__init__.py") and source.size <= _LARGEST_NAMESPACE_INIT:
-                scan.package_init = code
+            is_shared = source.name.endswith("/__init__.py") or "/" not in source.name
+            if is_shared and source.size <= _LARGEST_SHORT_SOURCE:
+                scan.short_source = code
         stream.finish()
     scan.kernel_paths = frozenset(finder.paths)
     if hasher:

@@ -99,8 +99,8 @@ class WheelFacts:
     stated_name: str = ""
     """The project's name in METADATA, which should be that of the file's name."""
     stated_version: str = ""
-    package_inits: dict[str, bytes] = field(default_factory=dict)
-    """The source of each short __init__.py, which other wheels of a namespace may also have."""
+    short_sources: dict[str, bytes] = field(default_factory=dict)
+    """The text of each short __init__.py and top-level module, which wheels often share."""
 
 
 def read_wheel_facts(path: Path, archive: Zip) -> WheelFacts:

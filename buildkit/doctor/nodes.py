@@ -1,7 +1,6 @@
 """Connecting to a Dask cluster, and running a program on its nodes, which lack buildkit."""
 
 import asyncio
-import json
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from buildkit.core.errors import InputError, UnavailableError
 from buildkit.core.files import read_text
+from buildkit.core.limits import parse_json
 from buildkit.core.process import Completed
 from buildkit.doctor.report import SCHEDULER
 
@@ -180,6 +180,6 @@ def _address(cluster: str | Path) -> str:
     if not Path(cluster).is_file():
         raise InputError(f"'{cluster}' is neither an address nor a scheduler file.", cure)
     try:
-        return str(json.loads(read_text(Path(cluster)))["address"])
+        return str(parse_json(read_text(Path(cluster)), cluster)["address"])
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"{cluster} names no scheduler's address.", cure) from error

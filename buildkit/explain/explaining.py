@@ -14,7 +14,7 @@ from buildkit.audit.report import Finding
 from buildkit.core.errors import InputError
 from buildkit.explain.pattern import ErrorPattern, Facts
 from buildkit.explain.patterns import PATTERNS
-from buildkit.explain.reading import REACH, Block, blocks
+from buildkit.explain.reading import REACH, Block, blocks, check_log_size
 from buildkit.explain.wrapping import Unwrapper
 from buildkit.targets.versions import version_key
 
@@ -39,10 +39,11 @@ def explain_text(text: str) -> list[Finding]:
 
 
 def explain_file(log: Path | str | BinaryIO) -> list[Finding]:
-    """Like `explain_text`, for a file or stream in UTF-8 or UTF-16, however large."""
+    """Like `explain_text`, for a file or stream in UTF-8 or UTF-16, of up to 1 GiB."""
     if not isinstance(log, Path | str):
         return _explain(log)
     try:
+        check_log_size(Path(log).stat().st_size)
         with Path(log).open("rb") as stream:
             return _explain(stream)
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Reading a log of any size and encoding in blocks, and finding the passages that matter."""
+"""Reading a large log of any encoding in blocks, and finding the passages that matter."""
 
 import codecs
 from collections.abc import Callable, Iterable, Iterator
@@ -7,8 +7,10 @@ from functools import cached_property
 from itertools import chain
 from typing import BinaryIO
 
+from buildkit.core.errors import InputError
 from buildkit.explain.cleaning import cleaned, single_spaced
 
+LOG_BYTES = 1 << 30
 BLOCK_BYTES = 1 << 18  # small enough to stay in the processor's cache while each clue is sought
 REACH = 1000
 """How far a message may extend on each side of its clue."""
@@ -70,16 +72,34 @@ def blocks(stream: BinaryIO, unwrap: Callable[[str], str]) -> Iterator[Block]:
 
 def _pieces(stream: BinaryIO) -> Iterator[str]:
     """Each ends with a line, or failing that with a word, so that no escape is cut in two."""
-    first = stream.read(BLOCK_BYTES)
-    chunks = chain([first], iter(lambda: stream.read(BLOCK_BYTES), b""))
+    chunks = _chunks(stream)
+    first = next(chunks, b"")
     held = ""
-    for chunk in codecs.iterdecode(chunks, _utf16_kind(first) or "utf-8-sig", errors="replace"):
+    encoding = _utf16_kind(first) or "utf-8-sig"
+    for chunk in codecs.iterdecode(chain([first], chunks), encoding, errors="replace"):
         if len(held) >= BLOCK_BYTES // 4:
             cut = held.rfind("\n") + 1 or held.rfind(" ") + 1 or len(held)
             yield held[:cut]
             held = held[cut:]
         held += chunk
     yield held
+
+
+def check_log_size(size: int) -> None:
+    if size > LOG_BYTES:
+        raise InputError(
+            f"The log is beyond buildkit's limit of {LOG_BYTES >> 30} GiB.",
+            "Pass its end, as in: tail -c 100M LOG | buildkit explain -",
+        )
+
+
+def _chunks(stream: BinaryIO) -> Iterator[bytes]:
+    """Yield the log's bytes, without the holes of zeros that log rotation leaves."""
+    size = 0
+    while chunk := stream.read(BLOCK_BYTES):
+        check_log_size(size := size + len(chunk))
+        if chunk != bytes(len(chunk)):
+            yield chunk
 
 
 def _utf16_kind(start: bytes) -> str | None:

@@ -130,6 +130,13 @@ def test_harmless_overlaps_pass(tmp_path):
     assert errors(*wheels) == []
 
 
+@pytest.mark.parametrize("name", ["nvidia/include/cuda.h", "jupyter.py"])
+def test_a_file_that_no_import_depends_on_gets_a_warning(tmp_path, name):
+    wheels = [pure(tmp_path, p, {name: f"if __name__ == '__main__': {p}()"}) for p in "ab"]
+    found = [each for artifact in audit_paths(wheels).artifacts for each in artifact.findings]
+    assert [(each.severity, each.file) for each in found] == [("warning", name)] * 2
+
+
 def test_wheels_that_are_never_installed_together_do_not_clash(tmp_path):
     a = pure(tmp_path, "a", {"common.py": "1"}, "manylinux2014_x86_64")
     assert errors(a, pure(tmp_path, "a", {"common.py": "2"}, version="2.0")) == []

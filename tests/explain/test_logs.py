@@ -151,3 +151,12 @@ def test_an_unreadable_log_is_bad_input(cli, tmp_path, name):
     result = cli("explain", name, cwd=tmp_path)
     assert (result.returncode, result.stdout) == (2, "")
     assert f"Cannot read {name}" in result.stderr
+
+
+def test_holes_are_passed_over_and_an_endless_log_is_refused(cli, tmp_path):
+    with (log := tmp_path / "rotated.log").open("wb") as file:
+        file.seek(200 << 20)
+        file.write(b"ImportError: /site/a.so: undefined symbol: frobnicate\n")
+    assert "frobnicate" in cli("explain", log, timeout=20).stdout
+    result = cli("explain", "/dev/zero", timeout=20)
+    assert (result.returncode, "limit of 1 GiB" in result.stderr) == (2, True)

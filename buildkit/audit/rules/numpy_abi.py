@@ -69,9 +69,9 @@ def _users(binaries: Sequence[Binary]) -> dict[str, NumpyAbi]:
 def _need_numpy_1(users: dict[str, NumpyAbi]) -> list[str]:
     """Return the binaries that are sure to break on NumPy 2.
 
-    Old rust-numpy misreads only fields that few modules use: tokenizers 0.19 works. Old pybind11
-    and Cython are trusted in a wheel whose other binaries were built for NumPy 2. A module that
-    is there in a build for each NumPy is chosen at run time.
+    Old rust-numpy misreads fields that few calls use: tokenizers 0.15 fails only on arrays of
+    strings. Old pybind11 and Cython are trusted in a wheel whose other binaries were built for
+    NumPy 2. A module that is there in a build for each NumPy is chosen at run time.
     """
     ported = {_module_name(path) for path, abi in users.items() if abi.major == 2}
     breaking = ("C API",) if ported else ("C API", "Cython", "pybind11")

@@ -10,6 +10,7 @@ from itertools import permutations
 from pathlib import Path
 from typing import NamedTuple
 
+from buildkit.audit.catalog import Severity
 from buildkit.audit.report import Finding, finding, listing
 from buildkit.audit.siblings import share_an_environment
 from buildkit.binary import Artifact
@@ -30,6 +31,7 @@ _STRAY_AT_TOP = re.compile(
     r"pyproject\.toml|setup\.(py|cfg)|(__init__|conftest|noxfile)\.py|tox\.ini|MANIFEST\.in|Makefile"
     r"|requirements[\w-]*\.txt|Cargo\.toml|rust-toolchain(\.toml)?|\w+\.lock|.+\.(md|rst)"
 )
+_FOR_BUILDING = (".h", ".hpp", ".cuh", ".inl", ".cmake", ".pxd", ".pyi")
 _NAMESPACE_CODE = re.compile(
     r"\b(extend_path|declare_namespace)\b"
     r"|^(import (pkgutil|pkg_resources)|from __future__ .*|pass|'.*'|\".*\")$"  # or a docstring
@@ -49,7 +51,7 @@ def file_clashes(artifacts: Sequence[Artifact]) -> dict[Path, list[Finding]]:
     for path, wheel in wheels.items() if len(wheels) > 1 else ():
         for member in wheel.contents:
             owners[installed_location(member)].append(_Copy(path, wheel, member))
-    clashes: dict[tuple[Path, Path], list[str]] = defaultdict(list)
+    clashes: dict[tuple[Path, Path, Severity], list[str]] = defaultdict(list)
     for location, copies in owners.items():
         for mine, theirs in permutations(copies, 2):
             if (
@@ -57,13 +59,14 @@ def file_clashes(artifacts: Sequence[Artifact]) -> dict[Path, list[Finding]]:
                 and share_an_environment(mine.wheel, theirs.wheel)
                 and not _is_stray(location, mine.wheel, theirs.wheel)
             ):
-                clashes[mine.path, theirs.path].append(mine.member)
+                severity: Severity = "warning" if _is_inert(mine) and _is_inert(theirs) else "error"
+                clashes[mine.path, theirs.path, severity].append(mine.member)
     findings = defaultdict(list)
-    for (path, other), (first, *more) in clashes.items():
+    for (path, other, severity), (first, *more) in clashes.items():
         message = f"is also in {other.name} with other contents, and pip keeps the last installed"
         if more:
             message += f"; the same holds for {listing(more, 3)}"
-        findings[path].append(finding("file-clash", first, message))
+        findings[path].append(finding("file-clash", first, message, severity=severity))
     return findings
 
 
@@ -71,7 +74,7 @@ def _differ(one: _Copy, other: _Copy) -> bool:
     mine, theirs = (copy.wheel.contents[copy.member] for copy in (one, other))
     if mine == theirs:
         return False
-    first, second = (copy.wheel.package_inits.get(copy.member) for copy in (one, other))
+    first, second = (copy.wheel.short_sources.get(copy.member) for copy in (one, other))
     if first is not None and second is not None:
         return _statements(first) != _statements(second)
     # Each file is hashed as its RECORD says, so two hashes may not be comparable.
@@ -80,7 +83,7 @@ def _differ(one: _Copy, other: _Copy) -> bool:
 
 
 def _statements(source: bytes) -> list[str]:
-    """Return what an __init__.py does, apart from declaring a namespace package."""
+    """Return what a module does, apart from declaring a namespace package."""
     try:
         with warnings.catch_warnings(action="ignore"):
             body = ast.parse(source).body
@@ -88,6 +91,18 @@ def _statements(source: bytes) -> list[str]:
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return [repr(source)]
     return [each for each in code if not _NAMESPACE_CODE.search(each)]
+
+
+def _is_inert(copy: _Copy) -> bool:
+    """Whether importing packages never depends on it: a header, a type stub or a launcher.
+
+    NVIDIA's wheels for two CUDA releases share headers, and jupyter 1.0 shares jupyter.py.
+    """
+    if copy.member.endswith(_FOR_BUILDING):
+        return True
+    code = _statements(copy.wheel.short_sources.get(copy.member, b""))
+    rest = [each for each in code if not each.startswith("__version__ =")]
+    return len(rest) == 1 and rest[0].startswith("if __name__ == '__main__':")
 
 
 def _is_stray(location: str, *wheels: WheelFacts) -> bool:
