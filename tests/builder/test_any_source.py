@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from buildkit import Context, InputError, UnavailableError, plan_wheel
+from buildkit import BuildkitError, Context, InputError, UnavailableError, plan_wheel
 from buildkit.builder.planning import with_source
 from buildkit.builder.record.inputs import fetch_source
 from buildkit.builder.record.lockfile import key_of, with_ledger, write_lock
@@ -128,6 +128,20 @@ def test_a_lock_and_offline_keep_the_release(site, private, tmp_path):
     other = settled(private, "tiny==2.0", lock=lock)
     with pytest.raises(InputError, match=r"does not match.*tiny 2\.0"):
         fetch_source(with_ledger(private, other), other)
+
+
+def test_a_lock_pins_an_archive_whose_recipe_has_no_checksum(site, private, tmp_path):
+    archive = sdist(site.folder, "tiny", "1.0")
+    url = f"{site.url}/{archive.relative_to(site.folder)}"
+    recipe = write_tree(
+        tmp_path / "r", {"recipe.toml": f'name = "tiny"\nversions."1.0".url = "{url}"'}
+    )
+    lock = locked(private, settled(private, recipe), tmp_path / "lock")
+    archive.write_bytes(sdist(site.folder, "tiny", "2.0").read_bytes())
+    elsewhere = replace(private, home=tmp_path / "elsewhere")
+    plan = settled(elsewhere, recipe, lock=lock)
+    with pytest.raises(BuildkitError, match=r"(?i)sha-?256|checksum"):
+        fetch_source(with_ledger(elsewhere, plan), plan)
 
 
 def git(folder, *arguments):

@@ -6,11 +6,13 @@ import subprocess
 import sys
 from pathlib import Path
 from textwrap import dedent
+from uuid import uuid4
 
 import pytest
 
 from buildkit import Context, build_wheel, load_profile
 from buildkit.toolchain.sysroot import choose_sysroot, get_sysroot
+from tests.support.backends import by_command
 from tests.support.builds import OLD_GLIBC, build, evaluate
 from tests.support.projects import C_PROJECT, THIS_PYTHON, write_tree
 
@@ -107,6 +109,19 @@ def test_files_that_no_dependency_list_names(rebuild):
     assert answers(rebuild(files | {"v.h": "#define V 1"}))[0] == 11
     assert answers(rebuild({"v.h": "#define V 2"}))[0] == 12
     assert answers(rebuild({"source/w.h": "#define W 20"}))[0] == 22
+
+
+def test_objects_are_cached_while_another_run_links_the_headers(tmp_path):
+    """Installing a toolchain hard-links shared headers, which changes their ctime as chmod does."""
+    command = (
+        "(while :; do chmod u+w a.h; sleep 0.02; done) & cc -fPIC -c slow.c -o a.o; kill $!; cc"
+    )
+    slow = f'#include "a.h"\nchar *id = "{uuid4()}"; void f(int n) {{ {"n += 3; " * 50_000} }}'
+    files = by_command(command, "int answer(void) { return 1; }") | {"a.h": "", "slow.c": slow}
+    for notes in ("first", "second"):
+        project = write_tree(tmp_path / "project", files | {"NOTES": notes})
+        counts = build_wheel(project, "manylinux_2_17", test=False, output=tmp_path).timing.cache
+    assert (counts.hits > 0, counts.misses) == (True, 0)
 
 
 def test_a_damaged_last_wheel_is_built_again(rebuild):
