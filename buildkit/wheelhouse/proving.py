@@ -51,13 +51,9 @@ class OwnTest:
 
     @classmethod
     def parse(cls, text: str, requirements: Sequence[str]) -> "OwnTest":
-        """A command that names a file of the working folder starts in a copy of that folder."""
-        (step,) = (command := Command.parse(text)).steps
-        here = {each.name for each in Path.cwd().iterdir()} | {"."}
-        words = step.words if "/" in step.words[0] else step.words[1:]
-        if any(re.split("/|::", word)[0] in here for word in words):
-            command = replace(command, steps=(replace(step, folder=PROJECT),))
-        return cls(command, requirements)
+        """Read a command, which starts in a copy of the working folder."""
+        steps = tuple(replace(each, folder=PROJECT) for each in Command.parse(text).steps)
+        return cls(Command(steps), requirements)
 
 
 def prove(

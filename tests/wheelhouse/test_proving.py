@@ -87,3 +87,8 @@ def test_a_shared_file_is_the_one_that_pip_leaves(gather, package, tmp_path):
     options = ["--no-index", "--no-deps", "-f", "wheels", "-r", "wheels/requirements.txt"]
     assert process.run([sys.executable, "-m", "pip", "install", "--target=site", *options]).ok
     assert (tmp_path / "site/tests/common.py").read_text() == "OWNER = 'aa'"
+
+
+def test_a_command_finds_the_working_folder_without_naming_it(gather, package, tmp_path):
+    (tmp_path / "service.py").write_text("import leaf")
+    assert "python -m service" in gather(package("leaf"), test_command="python -m service").test
