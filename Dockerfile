@@ -2,7 +2,8 @@
 # docs/how-to/ci.md has the arguments and the secrets.
 ARG BASE=debian:12-slim
 
-FROM ${BASE} AS system
+# buildkit's compilers run on x86_64, so on an Arm machine the image is emulated.
+FROM --platform=linux/amd64 ${BASE} AS system
 COPY docker/with-secrets /usr/local/bin/
 RUN --mount=type=secret,id=ca \
     with-secrets apt-get update \

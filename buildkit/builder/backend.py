@@ -8,7 +8,7 @@ from pathlib import Path
 
 import build
 
-from buildkit.builder.runner import Runner
+from buildkit.builder.runner import Runner, mask
 from buildkit.builder.settings import ConfigSettings
 from buildkit.core.errors import BuildFailedError, BuildkitError, InputError
 from buildkit.core.redaction import redact
@@ -34,7 +34,7 @@ def backend_of(
     ) -> None:
         after_hook.close()
         runner.with_env(extra_environ or {}).run(step, cmd, project)
-        after_hook.enter_context(_warnings_into(runner.log))
+        after_hook.enter_context(_warnings_into_log(runner))
 
     try:
         with ExitStack() as after_hook:
@@ -50,9 +50,10 @@ def backend_of(
 
 
 @contextmanager
-def _warnings_into(log: Path) -> Iterator[None]:
+def _warnings_into_log(runner: Runner) -> Iterator[None]:
     """A backend's warnings are raised again in our process, which would print them."""
     with _CATCHING, warnings.catch_warnings(record=True, action="always") as caught:
         yield
-    with log.open("a", encoding="utf-8") as file:
-        file.writelines(redact(f"Warning: {each.message}\n") for each in caught)
+    text = "".join(f"Warning: {each.message}\n" for each in caught)
+    with runner.log.open("a", encoding="utf-8") as file:
+        file.write(redact(mask(text, runner.secrets)))

@@ -40,7 +40,7 @@ class _Sparing(Generic[Result]):
     """An output that replaces no wheel of this run, which has been tested on another Python."""
 
     output: Output[Result]
-    taken: Mapping[Path, BuiltWheel]
+    taken: Mapping[str, BuiltWheel]
 
     def check(self, plan: Plan, folder: Path) -> None:
         self.output.check(plan, folder)
@@ -48,7 +48,7 @@ class _Sparing(Generic[Result]):
     def publish(
         self, context: Context, built: BuiltWheel, workspace: Workspace, folder: Path
     ) -> Result:
-        earlier = self.taken.get(folder / built.path.name)
+        earlier = self.taken.get(built.path.name)
         if earlier and earlier.sha256 != built.sha256 and earlier.plan.python != built.plan.python:
             raise _NameTakenError(earlier)
         return self.output.publish(context, built, workspace, folder)
@@ -67,12 +67,12 @@ def run_each(
     overlap: bool = False,
 ) -> Generator[Outcome[Result], None, None]:
     """Results for different profiles can have the same name, so each profile gets a folder."""
+    context = context.writing_to(folder)
     profiles = {plan.profile.name: plan.profile for plan in plans}
     for plan in plans:
         if profiles[plan.profile.name] != plan.profile:
             raise InputError(f"Two profiles are named '{plan.profile.name}'.", "Rename one file.")
         with_ledger(context, plan)  # a lock file that lacks one of them is refused at once
-    # All at once, since a new folder in the project would count as a change to its source.
     folders = {it: output_folder(folder / it if len(profiles) > 1 else folder) for it in profiles}
 
     def in_turn(some: Iterable[Plan], context: Context) -> Iterator[Outcome[Result]]:
@@ -105,7 +105,7 @@ def _attempt(
     def carry_out(plan: Plan) -> Outcome[Result]:
         if earlier := next((each for each in wheels if _serves(each, plan)), None):
             return Outcome(plan, cast(Result, _test_again(context, plan, earlier)))
-        taken = {each.path: each for each in wheels if each.plan.variant == plan.variant}
+        taken = {each.path.name: each for each in wheels if each.plan.variant == plan.variant}
         try:
             return Outcome(plan, run_pipeline(context, plan, _Sparing(output, taken), folder))
         except _NameTakenError as error:

@@ -71,8 +71,13 @@ class Environment:
 
 
 def prepare_environment(
-    context: Context, plan: Plan, workspace: Workspace, project: Project
+    context: Context,
+    plan: Plan,
+    workspace: Workspace,
+    project: Project,
+    proxy: Mapping[str, str] | None = None,
 ) -> Environment:
+    """Fetch and set up all of it. `proxy` has variables for the project's own code alone."""
     toolchain = get_toolchain(context, plan.profile, plan.compiler, plan.libc, plan.cuda)
     libraries = fetch_libraries(context, plan, workspace)
     toolchain = libraries.searched_by(context, with_fortran(context, toolchain, project))
@@ -117,7 +122,7 @@ def prepare_environment(
         runner = runner.with_env({"BUILDKIT_RUN_ON_TARGET": str(files.run_on_target)})
     runner = redirect_clones(runner, plan.recipe.cmake, project.cmake_folder)
     runner, rust = prepare_rust(runner, plan, workspace, project, toolchain, files, venv)
-    runner = _with_users_variables(runner, plan.environment)
+    runner = _with_users_variables(runner, {**plan.environment, **(proxy or {})})
     headers = header_names_digest(workspace.tree)
     if more := _further_requirements(runner, plan, project, venv):
         venv = _venv(context, plan, project, *more)
@@ -175,7 +180,7 @@ def _runner(context: Context, plan: Plan, workspace: Workspace, toolchain: Toolc
     env |= {} if context.offline else network.environment(context)
     original = local if (local := plan.source.local) and local.is_dir() else workspace.tree
     source = SourceMap(workspace.tree, original, workspace.build)
-    return Runner(context, workspace.log, env | version_variables(), source)
+    return Runner(context, workspace.log, env | version_variables(), source, plan.settings.secrets)
 
 
 def _with_users_variables(runner: Runner, variables: Mapping[str, str]) -> Runner:

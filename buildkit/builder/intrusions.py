@@ -10,7 +10,6 @@ from buildkit.builder.record.components import files_holding
 from buildkit.builder.speed.staleness import files_read, has_unknown_inputs
 from buildkit.core import process
 from buildkit.core.errors import BuildFailedError
-from buildkit.toolchain.guard import CALLS_FILE, read_calls
 from buildkit.toolchain.toolchain import Toolchain
 
 _SYSTEM_HEADERS = ("/usr/include/", "/usr/local/include/")
@@ -30,8 +29,8 @@ def refuse_own_headers(plan: Plan, workspace: Workspace) -> None:
         )
 
 
-def made_by_own_compilers(toolchain: Toolchain, workspace: Workspace, tree: Path) -> list[str]:
-    """What to tell the user of the unpacked wheel `tree`. Raises if ours compiled none of it."""
+def made_by_own_compilers(toolchain: Toolchain, tree: Path) -> list[str]:
+    """Describe each file of the unpacked wheel `tree` that has code from a host compiler."""
     if not (toolchain.unguarded or toolchain.compilers).prefix:
         return []  # the profile names this machine's
     startup = b"".join(each.read_bytes() for each in toolchain.sysroot.root.glob("usr/lib*/crt?.o"))
@@ -42,16 +41,11 @@ def made_by_own_compilers(toolchain: Toolchain, workspace: Workspace, tree: Path
         for file in files_holding(tree, signature)
         if LIBRARY_NAME.search(file)
     }
-    if not found:
-        return []
-    cause = (
-        f"{min(found)} holds code from this machine's {found[min(found)]}, so nothing has checked "
-        "its headers or its flags for the CPU."
-    )
-    cure = "Have the project use $CC and $CXX, or cc and c++ from PATH."
-    if not any(each.source for each in read_calls(workspace.build / CALLS_FILE)):
-        raise BuildFailedError(cause, cure)
-    return [f"{cause} {cure}"]
+    return [
+        f"{file} holds code from this machine's {compiler}, so nothing has checked its headers or "
+        "its flags for the CPU.\nHave the project use $CC and $CXX, or cc and c++ from PATH."
+        for file, compiler in sorted(found.items())
+    ]
 
 
 def _signatures() -> Iterator[tuple[bytes, Path]]:

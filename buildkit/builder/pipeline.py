@@ -6,7 +6,7 @@ A driver is one way to compile a project, and one file in drivers/. An output is
 and one file in outputs/. The plan comes from planning.py.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
@@ -18,7 +18,11 @@ from buildkit.builder.cross_tools import provide_tools
 from buildkit.builder.drivers import Job, choose_driver
 from buildkit.builder.environment import ask_for_dependencies, prepare_environment
 from buildkit.builder.intrusions import made_by_own_compilers, refuse_own_headers
-from buildkit.builder.native.downloads import blaming_downloads, unpinned_downloads
+from buildkit.builder.native.downloads import (
+    blaming_downloads,
+    refusing_downloads,
+    unpinned_downloads,
+)
 from buildkit.builder.native.omissions import dropped_extensions
 from buildkit.builder.outputs import BuiltWheel, Output
 from buildkit.builder.plan import Plan, Workspace, open_workspace
@@ -27,6 +31,7 @@ from buildkit.builder.record.differences import check_identical
 from buildkit.builder.record.inputs import fetch_source
 from buildkit.builder.record.lockfile import with_ledger
 from buildkit.builder.record.sbom import add_record
+from buildkit.builder.settings import OPTIONS
 from buildkit.builder.smoke import check_testable, run_test
 from buildkit.builder.source.project import Project, stated_dependencies
 from buildkit.builder.speed import reuse
@@ -35,6 +40,7 @@ from buildkit.builder.speed.staleness import forget_stale
 from buildkit.builder.speed.timing import Stopwatch, Timing, ninja_history, target_seconds
 from buildkit.builder.speed.tuner import blaming_tuning, one_maker_of_tools, share_tools
 from buildkit.core.context import Context
+from buildkit.core.errors import BuildFailedError
 from buildkit.core.events import without_repeats
 from buildkit.core.files import file_digest, output_folder, remove_tree
 from buildkit.core.pruning import blaming_damage, refuse_damage
@@ -58,6 +64,7 @@ def run_pipeline(context: Context, plan: Plan, output: Output[Result], folder: P
     stopwatch = Stopwatch(without_repeats(context.listener))
     context = with_ledger(replace(context, listener=stopwatch), plan)
     output.check(plan, folder := output_folder(folder))
+    context = context.writing_to(folder)
     afresh = "one" if plan.verify_reproducible else ""
     with blaming_damage(context), open_workspace(context, plan, afresh=afresh) as workspace:
         wheel = _reuse_or_build(context, plan, workspace, folder)  # steps 1 to 6
@@ -93,20 +100,22 @@ def run_pipeline(context: Context, plan: Plan, output: Output[Result], folder: P
 def _reuse_or_build(
     context: Context, plan: Plan, workspace: Workspace, folder: Path
 ) -> AuditedWheel:
-    # 1. The source. An archive is known by its checksum, and a folder only once it is copied.
+    # 1. The source, which is copied only if the last wheel cannot be reused.
     origin = fetch_source(context, plan)
-    project = workspace.copy_source(context, plan, origin, folder) if origin.is_dir() else None
     key = reuse.reuse_key(context, plan, workspace)
     if key and (earlier := reuse.find_earlier(context, plan, workspace, key)):
         return AuditedWheel(*earlier, reused=True)
-    project = project or workspace.copy_source(context, plan, origin, folder)
-    wheel = _build(context, plan, workspace, project)
+    project = workspace.copy_source(context, plan, origin, folder)
+    with refusing_downloads(plan) as proxy:
+        wheel = _build(context, plan, workspace, project, proxy)
     if key and not wheel.warnings:
         reuse.keep(context, plan, workspace, key, wheel.path)
     return wheel
 
 
-def _build(context: Context, plan: Plan, workspace: Workspace, project: Project) -> AuditedWheel:
+def _build(
+    context: Context, plan: Plan, workspace: Workspace, project: Project, proxy: Mapping[str, str]
+) -> AuditedWheel:
     context.note(f"The log is {workspace.log}")
     driver, stated = choose_driver(plan, project), stated_dependencies(project)
     check_source(context, plan, project)
@@ -114,7 +123,7 @@ def _build(context: Context, plan: Plan, workspace: Workspace, project: Project)
         check_testable(context, plan, project, stated)
 
     # 2. The environment: the toolchain, the build's Python, Conan's packages and build tools.
-    environment = prepare_environment(context, plan, workspace, project)
+    environment = prepare_environment(context, plan, workspace, project, proxy)
     if plan.test and stated is None:
         check_testable(context, plan, project, ask_for_dependencies(project, environment))
     if plan.lock:  # a pinned hash promises the contents
@@ -136,7 +145,9 @@ def _build(context: Context, plan: Plan, workspace: Workspace, project: Project)
         refuse_own_headers(plan, workspace)
         share_tools(context, plan, workspace)
     wheel = only_wheel(unrepaired, workspace.log)
-    warnings = [*dropped_extensions(wheel, workspace.log), *unpinned_downloads(plan, workspace)]
+    missing = dropped_extensions(wheel, workspace.log)
+    _require_accepted(plan, missing, "allow_missing_extensions")
+    warnings = [*missing, *unpinned_downloads(plan, workspace)]
     if plan.cuda:
         check_gpu_code(wheel, plan.cuda.compute, required=plan.requires_gpu_code)
     timing = Timing(targets=target_seconds(workspace.build, history), cache=ccache.counts())
@@ -145,7 +156,9 @@ def _build(context: Context, plan: Plan, workspace: Workspace, project: Project)
     context.step("Repairing and auditing the wheel")
     with context.scratch() as scratch:
         repair = Repair(wheel, scratch, plan.profile, plan.provided)
-        warnings += made_by_own_compilers(environment.toolchain, workspace, scratch)
+        from_host = made_by_own_compilers(environment.toolchain, scratch)
+        _require_accepted(plan, from_host, "allow_host_compiler")
+        warnings += from_host
         for warning in warnings:
             context.warn(warning)
         repair.mend([*plan.library_dirs, *compiled.library_folders, *environment.library_folders])
@@ -153,3 +166,10 @@ def _build(context: Context, plan: Plan, workspace: Workspace, project: Project)
         add_record(environment, repair.dist_info, {**compiled.copied, **repair.bundled}, vendored)
         wheel = repair.pack(workspace.empty("repaired"))
         return AuditedWheel(wheel, repair.audit(wheel), timing=timing, warnings=warnings)
+
+
+def _require_accepted(plan: Plan, faults: Sequence[str], setting: str) -> None:
+    """Fail on any of the faults, unless the user has turned that setting on."""
+    if faults and not getattr(plan.settings, setting):
+        option = OPTIONS[setting].usage
+        raise BuildFailedError("\n".join(faults), f"To accept such a wheel, pass {option}.")

@@ -1,13 +1,16 @@
 """What was decided about a build, and the folder in which it lives on."""
 
+import os
+import re
 import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
+from buildkit.builder.runner import mask
 from buildkit.builder.servers import Servers
 from buildkit.builder.settings import ConfigSettings, Settings, as_json, conceal_values
 from buildkit.builder.source.project import Project, find_library_project, find_project
@@ -15,7 +18,8 @@ from buildkit.builder.source.resolving import Source
 from buildkit.builder.source.tree import prepare_tree
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import BuildFailedError
-from buildkit.core.files import make_writable, remove_tree
+from buildkit.core.files import make_writable, remove_tree, text_if_readable
+from buildkit.core.leftovers import discard_private_copy
 from buildkit.recipe.model import Patch, Recipe
 from buildkit.recipe.tuning import Tuning
 from buildkit.sandbox.test_command import Command
@@ -23,6 +27,12 @@ from buildkit.targets.profile import Profile
 from buildkit.toolchain.compilers import CompilerChoice
 from buildkit.toolchain.cuda_choice import CudaChoice
 from buildkit.toolchain.sysroot import SysrootChoice
+
+_TOOL_RECORD = re.compile(
+    r"/(CMakeCache\.txt|CMakeInit\.txt|CMakeConfigureLog\.yaml|cache-v2-\w+\.json|flags\.make"
+    r"|build\.ninja|compile_commands\.json|\.skbuild-info\.json|config\.(log|status))$"
+    r"|/meson-(private|info|logs)/|^/(tmp/|home/|toolchain/backend\.cmake$)"
+)
 
 
 @dataclass(frozen=True)
@@ -215,6 +225,7 @@ class Workspace:
             keep=plan.recipe.keep,
             patches=plan.patches,
             output=output,
+            part=plan.source.part,
         )
 
 
@@ -238,7 +249,25 @@ def open_workspace(context: Context, plan: Plan, *, afresh: str = "") -> Iterato
         folder.touch()  # for pruning by age
         if not (folder / "build").exists():
             _check_space(folder, plan)
-        yield Workspace(folder, context.new_log(plan.recipe.name), bool(afresh))
+        try:
+            yield Workspace(folder, context.new_log(plan.recipe.name), bool(afresh))
+        finally:
+            discard_private_copy(folder)
+            _remove_records_of(plan.settings.secrets, folder)
+
+
+def _remove_records_of(secrets: Collection[str], workspace: Path) -> None:
+    """Remove the files in which build tools have noted a secret, since CI uploads the cache.
+
+    The next build writes them again, and keeps its objects.
+    """
+    for folder, _, names in os.walk(workspace) if secrets else ():
+        for file in (Path(folder, name) for name in names):
+            if _TOOL_RECORD.search(f"/{file.relative_to(workspace)}") and file.is_file():
+                text = text_if_readable(file)
+                if mask(text, secrets) != text:
+                    with suppress(OSError):  # in a folder that the build has made read-only
+                        file.unlink()
 
 
 def _check_space(folder: Path, plan: Plan) -> None:

@@ -44,7 +44,10 @@ def make_plan(context: Context, settings: Settings, fetched: Source | None = Non
     if not (settings.lock and settings.lock.is_file()):
         return decide(context, settings)
     quiet, builds = replace(context, listener=None), read_lock(settings.lock)
-    plan = decide(quiet, settings)
+    try:
+        plan = decide(quiet, settings)
+    except InputError:  # no toolkit supports the probed GPUs, which the lock may pass over
+        plan = decide(quiet, settings, use_gpus=False)
     alike = [
         (name, python)
         for name, profile, python in builds

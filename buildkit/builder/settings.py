@@ -176,6 +176,10 @@ class Settings:
         return self.compute is not None or self.cuda is not None
 
     @property
+    def forbids_downloads(self) -> bool:
+        return self.lock is not None and not self.allow_unpinned_downloads
+
+    @property
     def secrets(self) -> set[str]:
         """The values of -D, -C and --env that `conceal` hides."""
         tables = (self.defines or {}, self.config_settings or {}, self.environment or {})
@@ -184,7 +188,9 @@ class Settings:
         return {text for text in texts if conceal(text) != text}
 
     def for_reuse_key(self) -> dict[str, object]:
-        return {name: getattr(self, name) for name, each in OPTIONS.items() if each.in_reuse_key}
+        key = {name: getattr(self, name) for name, each in OPTIONS.items() if each.in_reuse_key}
+        # What an unlocked build has downloaded must not stay for a locked one.
+        return key | {"forbids_downloads": self.forbids_downloads}
 
     def to_json(self) -> dict[str, object]:
         return {each.name: as_json(getattr(self, each.name)) for each in fields(Settings)}

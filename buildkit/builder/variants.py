@@ -4,16 +4,16 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from buildkit.builder.settings import Settings
+from buildkit.builder.source.archives import member_names
 from buildkit.builder.source.resolving import Source
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError, suggest
 from buildkit.recipe.model import Feature, Recipe
 from buildkit.targets.profile import Profile
 from buildkit.toolchain.compilers import CompilerChoice, choose_compilers
-from buildkit.toolchain.cuda_choice import CudaChoice, choose_cuda_if_possible
+from buildkit.toolchain.cuda_choice import CudaChoice, choose_cuda
 
 
 @dataclass(frozen=True)
@@ -53,16 +53,19 @@ def choose_variants(
     if use_gpus and _wants_gpu(context, source, profile, named_gpus):
         for_gpu = recipe.with_variant(recipe.cuda)
         libraries = [name for each in chosen.values() for name in each.cuda_libraries]
-        gpu = choose_cuda_if_possible(
-            context,
-            profile,
-            choose_compilers(profile, for_gpu.needs.compilers),
-            insist=named_gpus,
-            accepted=for_gpu.needs.compilers,
-            oldest=recipe.cuda.oldest if recipe.cuda else "0",
-            libraries=(*(recipe.cuda.libraries if recipe.cuda else ()), *libraries),
-        )
-        recipe = for_gpu if gpu else recipe
+        try:
+            gpu = choose_cuda(
+                context,
+                profile,
+                choose_compilers(profile, for_gpu.needs.compilers),
+                accepted=for_gpu.needs.compilers,
+                oldest=recipe.cuda.oldest if recipe.cuda else "0",
+                libraries=(*(recipe.cuda.libraries if recipe.cuda else ()), *libraries),
+            )
+            recipe = for_gpu
+        except InputError:
+            if named_gpus or profile.gpu.cuda or recipe.cuda or _has_cuda_code(source):
+                raise
     chosen = _settle_features(recipe, profile, chosen, for_gpu=gpu is not None)
     for feature in chosen.values():
         recipe = recipe.with_variant(feature)
@@ -111,7 +114,8 @@ def _wants_gpu(context: Context, source: Source, profile: Profile, named_gpus: b
     if not (profile.gpu.compute or profile.gpu.cuda):
         return False
     if source.recipe_folder is None:
-        return named_gpus or _may_use_cuda(source.local)
+        is_folder = source.local is not None and source.local.is_dir()
+        return named_gpus or not is_folder or _has_cuda_code(source)
     if recipe.cuda is None and named_gpus:
         raise InputError(
             f"The recipe {recipe.name} has no build for CUDA.",
@@ -122,10 +126,13 @@ def _wants_gpu(context: Context, source: Source, profile: Profile, named_gpus: b
     return recipe.cuda is not None
 
 
-def _may_use_cuda(project: Path | None) -> bool:
-    if project is None or not project.is_dir():
-        return True  # an archive is not unpacked yet
-    for _, folders, files in os.walk(project):
+def _has_cuda_code(source: Source) -> bool:
+    """Whether the project has a .cu file. One that is not fetched yet is planned again later."""
+    if not (project := source.local or source.fetched):
+        return False
+    if not project.is_dir():
+        return any(name.endswith(".cu") for name in member_names(project))
+    for _, folders, files in os.walk(project / source.part):
         folders[:] = [name for name in folders if name[0] != "." and name != "site-packages"]
         if any(name.endswith(".cu") for name in files):
             return True

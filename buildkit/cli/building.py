@@ -65,6 +65,7 @@ def describe_checks(built: "BuiltWheel") -> list[str]:
     lines = [f"audit: passed for {built.plan.profile.name}"]
     for artifact in built.audit.artifacts:
         lines += [f"  {each.severity}: {each.file}: {each.message}" for each in artifact.findings]
+    lines += [f"accepted: {each.splitlines()[0]}" for each in built.accepted]
     lines += [f"tuned: {built.plan.describe_tuning()}"] if built.plan.untuned else []
     lines += ["reproducible: the same in two builds"] if built.plan.verify_reproducible else []
     return [*lines, f"test: {built.test.summary if built.test else 'not run (--no-test)'}"]

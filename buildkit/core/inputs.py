@@ -40,6 +40,8 @@ class Ledger:
     """The cache entries that were handed out."""
     doubts: list[str] = field(default_factory=list)
     """Why a passing fault may have shaped what was used, which must then not be pinned."""
+    pyproject: Path | None = None
+    """That of the user's own project, whose [tool.uv.sources] limits what an index may supply."""
 
     def aside(self) -> "Ledger":
         """Has the same pins, for work that must leave no mark on the wheel or its report."""

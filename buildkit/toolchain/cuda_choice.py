@@ -70,32 +70,8 @@ class _Demands:
         return None
 
 
-def choose_cuda_if_possible(
-    context: Context,
-    profile: Profile,
-    compiler: CompilerChoice,
-    *,
-    insist: bool,
-    accepted: Mapping[CompilerFamily, str] | None = None,
-    oldest: str = "0",
-    libraries: tuple[str, ...] = (),
-) -> tuple[CudaChoice, CompilerChoice] | None:
-    """A probed machine whose GPU or driver no toolkit serves can still use its CPU."""
-    try:
-        chosen = choose_cuda(
-            profile, compiler, accepted=accepted, oldest=oldest, libraries=libraries
-        )
-    except InputError as error:
-        if insist or profile.gpu.cuda:
-            raise
-        context.warn(f"This is for the CPU alone. {error.cause} {error.cure}")
-        return None
-    if doubt := _doubt(chosen[0], profile.gpu.driver):
-        context.warn(doubt)
-    return chosen
-
-
 def choose_cuda(
+    context: Context,
     profile: Profile,
     compiler: CompilerChoice,
     *,
@@ -103,7 +79,10 @@ def choose_cuda(
     oldest: str = "0",
     libraries: tuple[str, ...] = (),
 ) -> tuple[CudaChoice, CompilerChoice]:
-    """Decide without downloading. A compiler that the profile left open may become an older one."""
+    """Choose the toolkit and its host compiler, without downloading either.
+
+    A compiler that the profile left open may become an older one.
+    """
     _check_platform(profile)
     compute = parse_compute(profile.gpu.compute)
     recipes_oldest = (accepted or {}).get(compiler.family, "0")
@@ -117,11 +96,15 @@ def choose_cuda(
     if release is None:
         able = [each for each in candidates if all(_compiles(each, c) for c in compute)]
         cause = demands.objection((able or candidates)[0])
-        raise InputError(cause or "", _cure(demands, recipes_oldest))
+        fix = f"{_cure(demands, recipes_oldest)}\nTo build for the CPU alone, pass --compute none."
+        raise InputError(cause or "", fix)
     newest = release.newest_compilers[compiler.family]
     if version_key(demands.oldest_compiler)[0] <= newest < version_key(compiler.version)[0]:
         compiler = replace(compiler, version=str(newest))
-    return CudaChoice(release, compute, nvcc, libraries), compiler
+    choice = CudaChoice(release, compute, nvcc, libraries)
+    if doubt := _doubt(choice, profile.gpu.driver):
+        context.warn(doubt)
+    return choice, compiler
 
 
 def _doubt(choice: CudaChoice, driver: str | None) -> str | None:
@@ -206,7 +189,7 @@ def _cure(demands: _Demands, recipes_oldest: str) -> str:
         return "No one release serves all these GPUs. Build for the old and the new apart."
     return (
         "No release that buildkit knows serves that GPU. Name a newer one with --cuda VERSION, "
-        "give an installed toolkit with --cuda PATH, or build for the CPU with --compute none."
+        "or give an installed toolkit with --cuda PATH."
     )
 
 

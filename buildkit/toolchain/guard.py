@@ -8,6 +8,7 @@ from pathlib import Path
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.data import data_folder
 from buildkit.core.files import file_digest
+from buildkit.targets.versions import version_key
 from buildkit.toolchain.render import write_template
 from buildkit.toolchain.toolchain import Toolchain
 
@@ -61,7 +62,7 @@ def guard_script(
     allowed: Sequence[Path] = (),
 ) -> Path:
     """It has the compiler's name, from which projects tell the family."""
-    root = toolchain.sysroot.root
+    root, real = toolchain.sysroot.root, toolchain.compilers
     spellings = {str(each) for folder in allowed for each in (folder, folder.resolve())}
     values = {
         "compiler": compiler,
@@ -72,6 +73,8 @@ def guard_script(
         "ours": (context.home, data_folder("recipes")),
         "system_folders": _SYSTEM_FOLDERS,
         "allowed": sorted(spellings | {str(context.home)}),
+        # From gcc 15 on, a backslash between quotes in a response file means what it does in sh.
+        "posix_backslashes": real.family == "gcc" and version_key(real.version) >= (15,),
         "compile_flags": (*toolchain.sysroot_flags, *flags),
         "link_flags": toolchain.link_flags,
     }

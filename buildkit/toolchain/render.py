@@ -19,7 +19,7 @@ from buildkit.targets.profile import ProfileRef
 from buildkit.targets.versions import version_key
 from buildkit.toolchain.cargo import Rustc, write_cargo_config
 from buildkit.toolchain.compilers import choose_compilers
-from buildkit.toolchain.cuda_choice import choose_cuda_if_possible
+from buildkit.toolchain.cuda_choice import choose_cuda
 from buildkit.toolchain.rust import get_rust
 from buildkit.toolchain.sysroot import choose_sysroot
 from buildkit.toolchain.toolchain import Toolchain, get_toolchain
@@ -91,8 +91,7 @@ def render_toolchain(
     context, profile = context or Context(), load_profile(profile, compute=compute, cuda=cuda)
     compiler, libc, toolkit = choose_compilers(profile), choose_sysroot(profile), None
     if profile.gpu.compute or profile.gpu.cuda:
-        chosen = choose_cuda_if_possible(context, profile, compiler, insist=compute is not None)
-        toolkit, compiler = chosen or (None, compiler)
+        toolkit, compiler = choose_cuda(context, profile, compiler)
     folder = output_folder(Path(output))
     toolchain = get_toolchain(context, profile, compiler, libc, toolkit)
     if profile.compiler.fortran:

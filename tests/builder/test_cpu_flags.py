@@ -2,8 +2,9 @@
 
 import pytest
 
-from buildkit import build_wheel
-from tests.support.builds import OLD_GLIBC, build, call
+from buildkit import BuildFailedError, build_wheel
+from tests.support.backends import by_command
+from tests.support.builds import OLD_GLIBC, build, call, contents
 from tests.support.projects import C_PROJECT, write_tree
 from tests.support.wheels import write_profile
 
@@ -38,6 +39,38 @@ def test_flags_above_the_level_are_dropped_wherever_they_hide(cli, tmp_path):
     assert call(wheel["path"], "answer()") == 0
     assert "Leaving out the project's -march=native" in wheel["stderr"]
     assert "compiles with -mavx2, which the target's CPU may lack" in wheel["stderr"]
+
+
+RESPONSE_FILES = {
+    "outer.rsp": "-msse2\r\n"
+    + r""" "-DONE=\"a b\"" -DTWO=\"it\'s\" '-DTHREE="$x `y` *"' @inner\ file.rsp"""
+    + "\r\n",
+    "inner file.rsp": r"""-"march"=native --machine-arch=native "-DFOUR=\"\\\\\"" """,
+}
+
+
+def test_response_files_and_long_flags_are_read_as_gcc_reads_them(tmp_path):
+    flags = "@outer.rsp --machine arch=native --machine=arch=native"
+    source = HAS_AVX2.format("answer") + 'const char *text = "<" ONE TWO THREE FOUR ">";'
+    project = write_tree(tmp_path / "p", by_command(f"cc {flags}", source))
+    for name, text in RESPONSE_FILES.items():
+        (project / name).write_bytes(text.encode())
+    wheel = build_wheel(project, "manylinux_2_17", test=False, output=tmp_path)
+    assert b"<a bit's$x `y` *\\>" in contents(wheel.path)["tiny/libtiny.so"]
+    assert call(wheel.path, "answer()") == 0
+
+    (project / "outer.rsp").write_text("@outer.rsp")
+    with pytest.raises(BuildFailedError, match="one names itself"):
+        build_wheel(project, "manylinux_2_17", test=False, output=tmp_path)
+
+
+def test_cmakes_own_response_files_keep_their_quoting(tmp_path):
+    cmake = 'target_compile_definitions(tiny PRIVATE "TEXT=\\"two words\\"")\n'
+    cmake += "target_compile_options(tiny PRIVATE -msse2)"
+    tree = project(tmp_path, cmake, **{"tiny.c": "int answer(void) { return sizeof TEXT; }"})
+    forced = {"CMAKE_NINJA_FORCE_RESPONSE_FILE": "ON"}
+    wheel = build_wheel(tree, "manylinux_2_17", defines=forced, test=False, output=tmp_path)
+    assert call(wheel.path, "answer()") == len("two words") + 1
 
 
 def test_a_profile_of_that_level_keeps_them(tmp_path):

@@ -136,7 +136,7 @@ def test_the_cpu_library_reaches_java_through_its_own_jar_and_through_maven(
     rest = (f"--with={OPENBLAS}", f"--with={OPENBLAS}:linux-x86_64", "--script", script, *OLD_GLIBC)
     result = cli("test", jar["path"], product["path"], *rest, env=maven)
     assert re.search(r"25\.0 GCC: .* glibc 2\.17 ", result.stdout), result.stdout + result.stderr
-    assert "Passed on glibc 2.17 with Java 21" in result.stdout
+    assert "ran without error on glibc 2.17 with Java 21" in result.stdout
 
 
 def test_what_maven_made_is_refused_if_it_needs_this_machines_glibc(tmp_path):

@@ -59,6 +59,17 @@ def test_the_folder_stands_alone_and_a_rebuild_keeps_the_users_files(tmp_path, c
     assert not (built.path / "lib/libanswer.so.1.2.3").is_symlink()
     assert not [each for each in events if "prebuilt" in each.message]  # dist is not source
 
+    options = {"output": project / "dist", "test": False}
+    before = (built.path / "lib/libanswer.so.1").read_bytes()
+    other = build_library(project, "manylinux_2_28", **options)
+    assert other.path == project / "dist/manylinux_2_28/libanswer"
+    assert (built.path / "lib/libanswer.so.1").read_bytes() == before
+
+    (header := built.path / "include/answer.h").write_text("// edited")
+    with pytest.raises(InputError, match=r"answer\.h would be replaced"):
+        build_library(project, "manylinux_2_17", **options)
+    assert header.read_text() == "// edited"
+
 
 def test_two_builds_are_reported(cli, tmp_path):
     write_tree(tmp_path, {name: C_PROJECT[name] for name in ("CMakeLists.txt", "tiny.c")})

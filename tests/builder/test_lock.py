@@ -139,7 +139,7 @@ def test_nothing_is_pinned_while_an_index_cannot_be_reached(cli, tmp_path):
         env = {"PIP_EXTRA_INDEX_URL": f"http://{dead}", "PIP_RETRIES": "0"}
         never_cached = ("--with", "six!=0.404")
         result = cli("lock", ".", *OLD_GLIBC, *never_cached, cwd=tmp_path, env=env)
-    assert (result.returncode, "No lock file was written" in result.stderr) == (3, True)
+    assert (result.returncode, "was refused" in result.stderr) == (3, True)
     assert not (tmp_path / "buildkit.lock").exists()
 
 

@@ -54,11 +54,18 @@ def test_fortran_gets_its_compiler_and_its_runtime(cli, tmp_path):
 
 
 @pytest.mark.toolchain
-def test_a_dropped_extension_is_reported_with_a_cure_that_works(cli, tmp_path):
+def test_a_dropped_extension_fails_with_fixes_that_work(cli, tmp_path):
     options = (write_tree(tmp_path / "p", OPTIONAL_YAML), *OLD_GLIBC, "-o", tmp_path)
-    said = " ".join(build(cli, *options, "--no-test")["stderr"].split())
+    result = cli("wheel", *options, "--no-test")
+    assert (result.returncode, list(tmp_path.glob("*.whl"))) == (4, [])
+    said = " ".join(result.stderr.split())
     assert "went on without its extension tiny._tiny" in said
     assert "name that with --native-library libyaml" in said
+    assert "pass --allow-missing-extensions" in said
+
+    pure = build(cli, *options, "--no-test", "--allow-missing-extensions")
+    assert "tiny._tiny" in json.loads(Path(pure["report"]).read_text())["accepted"][0]
+    assert cli("wheel", *options, "--no-test").returncode == 4  # nor is that wheel reused
 
     test = ("--test-command", "python -c 'import tiny._tiny'")
     wheel = build(cli, *options, "--native-library", "libyaml", *test)
@@ -98,6 +105,38 @@ def test_what_the_build_machine_has_stays_out(tmp_path, compiler, source, words)
     project = write_tree(tmp_path / "p", by_command(compiler, source))
     with pytest.raises(BuildFailedError, match=words):
         build_wheel(project, "manylinux_2_17", test=False, output=tmp_path)
+
+
+@pytest.mark.toolchain
+def test_a_part_from_the_host_compiler_must_be_accepted(tmp_path):
+    both = "/usr/bin/gcc -c -fPIC -xc /dev/null -o host.o && cc host.o"
+    project = write_tree(tmp_path / "p", by_command(both, "int answer;"))
+    options = {"test": False, "output": tmp_path}
+    with pytest.raises(BuildFailedError, match="pass --allow-host-compiler"):
+        build_wheel(project, "manylinux_2_17", **options)
+    wheel = build_wheel(project, "manylinux_2_17", allow_host_compiler=True, **options)
+    assert "holds code from this machine's" in json.loads(wheel.report.read_text())["accepted"][0]
+
+
+@pytest.mark.toolchain
+@pytest.mark.parametrize("way", ["cmake", "python"])
+def test_a_locked_build_downloads_nothing_of_its_own(cli, tmp_path, way):
+    shutil.make_archive(tmp_path / "served/dep", "tar", write_tree(tmp_path / "dep", {"a.h": ""}))
+    with serve_folder(tmp_path / "served") as site:
+        cmake = f"include(FetchContent)\nFetchContent_Declare(dep URL {site}/dep.tar)\n"
+        cmake = f"{C_PROJECT['CMakeLists.txt']}{cmake}FetchContent_MakeAvailable(dep)\n"
+        fetch = f"import urllib.request as r; r.urlopen('{site}/dep.tar')"
+        files = {
+            "cmake": C_PROJECT | {"CMakeLists.txt": cmake},
+            "python": by_command(f'python -c "{fetch}"; cc', "int answer;"),  # which goes on
+        }
+        options = (write_tree(tmp_path / "p", files[way]), *OLD_GLIBC, "--no-test")
+        assert cli("lock", *options, cwd=tmp_path).returncode == 0
+        build(cli, *options, "--locked", "--allow-unpinned-downloads", cwd=tmp_path)
+        result = cli("wheel", *options, "--locked", cwd=tmp_path)
+    assert result.returncode == 2
+    assert f"{site}/dep.tar" in result.stderr
+    assert "--allow-unpinned-downloads" in result.stderr
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,7 @@ def dry_run(*arguments):
 def test_the_options(project):
     options = ("-Ca=1", "--config-settings", "b=2", "-Ca=x=y", "--env", "MY_TOKEN=t", "--env=B=")
     (plan,) = dry_run(project(""), *options, "--test-command", "python -c 'print(1)'")
-    assert plan["config_settings"] == {"a": ["1", "x=y"], "b": "2"}
+    assert plan["config_settings"] == {"a": ["1", "****"], "b": "2"}
     assert plan["environment"] == {"MY_TOKEN": "****", "B": ""}
     assert plan["test_command"] == "python -c 'print(1)'"
 
@@ -89,7 +89,7 @@ def test_the_table_gives_what_the_command_line_does_not(project):
     first, second = dry_run(folder)
     assert (first["profile"], second["profile"]) == ("musllinux_1_2", "own")
     assert (first["python"], first["jobs"], first["defines"]) == ("3.13", 3, {"ANSWER": "7"})
-    assert first["config_settings"] == {"cmake.verbose": "true", "args": ["a", "b"]}
+    assert first["config_settings"] == {"cmake.verbose": "true", "args": ["****", "****"]}
     (plan,) = dry_run(folder, "--profile=host", "--env=B=3", "--test-command=pytest", "-j1")
     assert (plan["profile"], plan["jobs"], plan["test_command"]) == ("host", 1, "pytest")
     assert plan["environment"] == {"A": "1", "B": "3"}
@@ -240,10 +240,25 @@ def test_a_line_for_a_shell_becomes_steps(plan, line, steps):
         *("bash {project}/run", "{project}/run.sh", "python -m pip install a", "a {wheel}"),
     ],
 )
-def test_one_that_needs_the_shell_is_not_guessed_at(plan, said, line):
-    made = plan(f"[tool.cibuildwheel]\ntest-requires = 'a'\ntest-command = {json.dumps(line)}")
-    assert (made.test_command, made.requirements) == (None, ())
-    assert "cibuildwheel's test-command is not used" in said()
+def test_one_that_needs_the_shell_is_refused(plan, line):
+    table = f"[tool.cibuildwheel]\ntest-requires = 'a'\ntest-command = {json.dumps(line)}"
+    with pytest.raises(InputError, match=r"(?s)cannot run on the target.*--test-command"):
+        plan(table)
+    assert plan(table, test_command="pytest").requirements == ("a",)
+    assert plan(table, test=False).test_command is None
+
+
+@pytest.mark.parametrize(("inherit", "value"), [("append", "OFF"), ("prepend", "ON")])
+def test_the_later_of_two_inherited_config_settings_wins(plan, inherit, value):
+    made = plan(f"""
+        [tool.cibuildwheel]
+        config-settings = "cmake.define.X=ON a=1 a=2"
+        [[tool.cibuildwheel.overrides]]
+        select = "*"
+        inherit.config-settings = "{inherit}"
+        config-settings = "cmake.define.X=OFF"
+    """)
+    assert made.config_settings == {"cmake.define.X": value, "a": ["1", "2"]}
 
 
 def test_a_recipes_keys_lie_under_the_options(tmp_path, project):

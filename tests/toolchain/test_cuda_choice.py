@@ -1,5 +1,7 @@
 """Which toolkit a plan takes, and what it refuses before anything is fetched."""
 
+import shutil
+
 import pytest
 
 from buildkit import Context, InputError, UnavailableError, load_profile, plan_wheel
@@ -90,21 +92,33 @@ def test_a_release_newer_than_the_table_is_taken_with_a_warning(
     assert ("a driver newer than 595" in warning) == doubts_the_driver
 
 
-def test_a_probed_profile_with_gpus_still_builds_what_has_no_use_for_them(plan, tmp_path, events):
+def test_a_probed_profile_with_gpus_still_builds_what_has_no_use_for_them(plan, tmp_path):
     probed = '[gpu]\ncompute = ["8.6"]\ndriver = "550.54"'
     assert plan(probed, "lightgbm").cuda is None
     assert plan(probed, write_tree(tmp_path / "c", C_PROJECT)).cuda is None
     assert plan(probed, "xgboost").defines["USE_CUDA"] == "ON"
     assert "USE_CUDA" not in plan(probed, "xgboost", compute="none").defines
-    assert plan('[gpu]\ncompute = ["3.7"]', "xgboost").cuda is None
-    assert "This is for the CPU alone" in events[-1].message
 
 
-def test_a_lock_file_that_pins_the_cpu_build_of_a_probed_machine_holds(plan, tmp_path):
+def test_a_probed_gpu_that_no_toolkit_supports_stops_what_would_use_it(plan, tmp_path):
+    def sdist(name, files):
+        write_tree(tmp_path / name, C_PROJECT | files)
+        return shutil.make_archive(tmp_path / f"{name}-1.0", "gztar", tmp_path, name)
+
+    probed = '[gpu]\ncompute = ["3.7"]'
+    for source in ("xgboost", sdist("kernels", {"src/a.cu": ""}), tmp_path / "kernels"):
+        with pytest.raises(InputError, match="--compute none"):
+            plan(probed, source)
+        assert plan(probed, source, compute="none").cuda is None
+    assert plan(probed, sdist("plain", {})).cuda is None
+
+
+@pytest.mark.parametrize("gpu", ["8.6", "3.7"])
+def test_a_lock_file_that_pins_the_cpu_build_of_a_probed_machine_holds(plan, tmp_path, gpu):
     entry = 'name = "xgboost"\nprofile = "target"\npython = "3.11"\ninputs = []'
     lock = write_tree(tmp_path, {"lock": f"[[builds]]\n{entry}"}) / "lock"
-    made = plan('[gpu]\ncompute = ["8.6"]', "xgboost", python="3.11", lock=lock)
-    assert (made.cuda, made.variant, made.profile.gpu.compute) == (None, [], ("8.6",))
+    made = plan(f'[gpu]\ncompute = ["{gpu}"]', "xgboost", python="3.11", lock=lock)
+    assert (made.cuda, made.variant, made.profile.gpu.compute) == (None, [], (gpu,))
 
 
 def test_the_shipped_profiles_name_their_toolkits():

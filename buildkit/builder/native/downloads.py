@@ -1,13 +1,16 @@
-"""Noticing that a project downloads as it configures, where no lock or cache can see it."""
+"""Detecting what a project downloads by itself, and refusing that in a locked build."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+import threading
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from socketserver import StreamRequestHandler, ThreadingTCPServer
 
 from buildkit.builder.plan import Plan, Workspace
+from buildkit.builder.runner import mask
 from buildkit.core.context import Context
-from buildkit.core.errors import BuildFailedError, UnavailableError
+from buildkit.core.errors import BuildFailedError, BuildkitError, InputError, UnavailableError
 from buildkit.core.files import text_if_readable
 from buildkit.core.network_faults import diagnose
 
@@ -50,8 +53,47 @@ def blaming_downloads(context: Context, name: str, log: Path) -> Iterator[None]:
         raise UnavailableError("\n".join(lines), "\n".join(cures)) from error
 
 
+@contextmanager
+def refusing_downloads(plan: Plan) -> Iterator[dict[str, str]]:
+    """Yield variables that send a locked build's downloads to a proxy which refuses them all.
+
+    The block then fails if anything asked, even where the project went on without it.
+    """
+    if not plan.settings.forbids_downloads:
+        yield {}
+        return
+    asked: set[str] = set()
+
+    class Refusal(StreamRequestHandler):
+        def handle(self) -> None:
+            with suppress(ConnectionError):
+                asked.update(self.rfile.readline().decode(errors="replace").split()[1:2])
+                while self.rfile.readline().strip():  # the headers
+                    pass
+                self.wfile.write(b"HTTP/1.0 403 Not in the lock file\r\n\r\n")
+
+    with ThreadingTCPServer(("127.0.0.1", 0), Refusal) as server:
+        server.daemon_threads = True
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        address = f"http://127.0.0.1:{server.server_address[1]}"
+        variables = {f"{scheme}_proxy": address for scheme in ("http", "https", "ftp", "all")}
+        variables["no_proxy"] = ""
+        try:
+            yield variables | {name.upper(): value for name, value in variables.items()}
+        except BuildkitError:
+            if not asked:
+                raise
+        finally:
+            server.shutdown()
+    if asked:
+        raise _not_pinned(plan, asked)
+
+
 def unpinned_downloads(plan: Plan, workspace: Workspace) -> list[str]:
-    """What to tell the user after a build that has succeeded."""
+    """Describe what CMake or Meson has downloaded, or fail on that if the build is locked.
+
+    This also sees a clone over ssh, which goes through no proxy.
+    """
     if plan.recipe.cmake.clones:  # the recipe has seen to them
         return []
     folders = (workspace.build, workspace.tree, workspace.folder / "tmp")
@@ -59,7 +101,21 @@ def unpinned_downloads(plan: Plan, workspace: Workspace) -> list[str]:
     urls = {url for each in notes for url in _CMAKE_NOTE.findall(text_if_readable(each))}
     if not (urls := urls | set(_BY_MESON.findall(text_if_readable(workspace.log)))):
         return []
+    if plan.settings.forbids_downloads:
+        raise _not_pinned(plan, urls)
     return [
-        f"{plan.recipe.name} downloads {', '.join(sorted(urls))} as it configures. No lock file "
+        f"{plan.recipe.name} downloads {_listed(plan, urls)} as it configures. No lock file "
         f"pins that, the SBOM does not list it, and --offline cannot supply it.\n{_CURE}"
     ]
+
+
+def _not_pinned(plan: Plan, places: Collection[str]) -> InputError:
+    return InputError(
+        f"{plan.recipe.name} downloads from {_listed(plan, places)} as it builds, and the lock "
+        "file does not pin that.",
+        f"{_CURE}\nTo accept the download, pass --allow-unpinned-downloads.",
+    )
+
+
+def _listed(plan: Plan, places: Collection[str]) -> str:
+    return mask(", ".join(sorted(places)), plan.settings.secrets)

@@ -8,7 +8,7 @@ from buildkit.builder.native.libraries import known_libraries
 from buildkit.core.files import text_if_readable
 
 _ATTEMPT = re.compile(
-    r"(?m)^building '([\w.]+)' extension$|optional Rust extension ([\w.]+) failed"
+    r"(?m)^building '([\w.*]+)' extension$|optional Rust extension ([\w.]+) failed"
 )
 _FAULT = re.compile(
     r"(?m)^(\S.*?:\d+: (fatal )?error: .*|.*(cannot find|unable to find library) -l\S+"
@@ -19,7 +19,7 @@ _NATIVE = re.compile(r".*\.so(\.\d+)*")
 
 
 def dropped_extensions(wheel: Path, log: Path) -> list[str]:
-    """What to tell the user after a build that has succeeded."""
+    """Describe each extension that the log shows to have failed, and that the wheel lacks."""
     output = text_if_readable(log)
     with ZipFile(wheel) as archive:
         native = [Path(name).name for name in archive.namelist() if _NATIVE.fullmatch(name)]

@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 import shutil
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 from textwrap import indent
@@ -17,6 +18,7 @@ from buildkit.builder.bindings import JavaSide, fetch_java_side
 from buildkit.builder.drivers.library import nvidia_requirements
 from buildkit.builder.hooks import Build
 from buildkit.builder.jar_test import smoke_test_jar
+from buildkit.builder.outputs import check_replaceable
 from buildkit.builder.plan import Plan, Workspace
 from buildkit.builder.runner import Runner
 from buildkit.core import process
@@ -78,9 +80,12 @@ class BuiltJar:
 
 
 def make_jar(
-    context: Context, build: Build, workspace: Workspace, library: Path, folder: Path
+    context: Context, build: Build, workspace: Workspace, library: Path, earlier: Collection[str]
 ) -> BuiltJar:
-    """From the `library` folder. The jar reaches `folder` once its audit and its test pass."""
+    """Make the jar of the `library` folder, and put it beside that once its audit and test pass.
+
+    It replaces only a file with one of the `earlier` digests.
+    """
     plan, work = build.plan, workspace.empty("jar")
     java = fetch_java_side(context, plan, build.source)
     official = replace(java.artifact, classifier=java.platform + java.bindings.extension)
@@ -97,7 +102,8 @@ def make_jar(
 
     audit = _audit(plan, candidate, java)
     test = _test(context, plan, candidate, java, workspace.log) if plan.test else None
-    with replacing(jar := folder / candidate.name) as unfinished:
+    check_replaceable(jar := library.parent / candidate.name, [*earlier, file_digest(candidate)])
+    with replacing(jar) as unfinished:
         shutil.move(candidate, unfinished)
     target = re.sub(r"[^\w.-]", "-", plan.profile.name, flags=re.ASCII)
     ours = replace(official, classifier=f"{official.classifier}-{target}")

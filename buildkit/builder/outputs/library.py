@@ -5,8 +5,8 @@ import json
 import os
 import shlex
 import shutil
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +14,20 @@ from buildkit.audit import Report, audit_paths
 from buildkit.binary import read_artifact
 from buildkit.builder.drivers.library import LINKS, LOADER, module_name
 from buildkit.builder.hooks import Build, NextStep, call_hook
-from buildkit.builder.outputs import BuiltWheel, write_report
+from buildkit.builder.outputs import (
+    BuiltWheel,
+    check_replaceable,
+    folder_for,
+    read_report,
+    write_report,
+)
 from buildkit.builder.outputs.jar import BuiltJar, make_jar
 from buildkit.builder.plan import Plan, Workspace
 from buildkit.builder.runner import Runner
 from buildkit.builder.source.tree import LIBRARY_REPORT as REPORT
-from buildkit.core.context import Context
+from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import BuildFailedError, InputError, UnavailableError
+from buildkit.core.files import file_digest, output_folder, remove_leftovers, replacing
 from buildkit.repair.packing import unpack
 from buildkit.toolchain.toolchain import get_toolchain
 
@@ -40,6 +47,8 @@ class BuiltLibrary:
     products: Report | None = None
     """The audit of what the next step made, if it was run."""
     jar: BuiltJar | None = None
+    digests: Mapping[str, str] = field(default_factory=dict)
+    """The SHA-256 of each file as written, and of the jars beside the folder, to tell an edit."""
 
     @property
     def next_command(self) -> str | None:
@@ -57,6 +66,7 @@ class BuiltLibrary:
             "report": str(self.path / REPORT),
             "audit": fields["audit"] | {"path": str(self.path)},
             "files": list(self.files),
+            "digests": dict(self.digests),
             "next_command": self.next_command,
             "products": self.products.to_json()["artifacts"] if self.products else [],
             "jar": self.jar.to_json() if self.jar else None,
@@ -70,21 +80,27 @@ class LibraryOutput:
     def check(self, plan: Plan, folder: Path) -> None:
         if self.run_next:
             _check_next_step(plan)
-        _earlier_files(folder / _folder_name(plan))
+        _earlier_files(_home(plan, folder))
 
     def publish(
         self, context: Context, built: BuiltWheel, workspace: Workspace, folder: Path
     ) -> BuiltLibrary:
-        plan, home = built.plan, folder / _folder_name(built.plan)
-        files = _unpack_into(home, built, workspace.empty("unpacked"))
-        library = _with_report(BuiltLibrary(home, files, built))
+        plan = built.plan
+        with context.lock(f"output-{fingerprint(folder)}"):
+            home = _home(plan, folder)
+            if output_folder(home.parent) != folder:
+                context.warn(f"{folder / home.name} is for another target, so this is {home}.")
+            jars = _earlier_jars(home)
+            files = _unpack_into(home, built, workspace.empty("unpacked"), jars)
+            library = _with_report(BuiltLibrary(home, files, built, digests=jars))
         if not plan.recipe.hooks:
             return library
         build = _as_hooks_see(context, plan, workspace)
         library = _with_report(_with_next_step(build, workspace, library))
         if plan.settings.jar:
-            jar = make_jar(context, build, workspace, home, folder)
-            library = _with_report(replace(library, jar=jar))
+            jar = make_jar(context, build, workspace, home, jars.values())
+            digests = {**library.digests, f"../{jar.path.name}": file_digest(jar.path)}
+            library = _with_report(replace(library, jar=jar, digests=digests))
         if self.run_next and library.next_step:
             products = run_next_step(
                 context, plan, workspace.tree, library.next_step, built.log, home
@@ -94,8 +110,9 @@ class LibraryOutput:
         return library
 
 
-def _folder_name(plan: Plan) -> str:
-    return "-".join([module_name(plan), *(["cuda"] if plan.cuda else []), *plan.features])
+def _home(plan: Plan, folder: Path) -> Path:
+    name = "-".join([module_name(plan), *(["cuda"] if plan.cuda else []), *plan.features])
+    return folder_for(plan, folder, Path(name, REPORT)) / name
 
 
 def _check_next_step(plan: Plan) -> None:
@@ -114,23 +131,42 @@ def _check_next_step(plan: Plan) -> None:
 
 
 def _with_report(library: BuiltLibrary) -> BuiltLibrary:
-    write_report(library.path / REPORT, library.to_json())
+    new = (name for name in library.files if name not in library.digests)
+    digests = {name: file_digest(library.path / name) for name in new}
+    library = replace(library, digests={**library.digests, **digests})
+    with replacing(library.path / REPORT) as report:
+        write_report(report, library.to_json())
     return library
 
 
 def _earlier_files(folder: Path) -> list[Path]:
-    """What the last build wrote there. Nothing else is ever removed."""
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        listed = [folder / name for name in json.loads((folder / REPORT).read_bytes())["files"]]
-        return [each for each in listed if each.parent.resolve().is_relative_to(folder)]
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    """Return what the last build wrote there, or fail if the user has changed one of those."""
+    remove_leftovers(folder)
+    report = read_report(folder / REPORT)
+    if not report and folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(
             f"{folder} exists, and buildkit did not write it.", "Name another folder with -o."
         )
-    return []
+    names, digests = report.get("files", ()), report.get("digests", {})
+    for name in digests.keys() & names:
+        if not (folder / name).is_symlink():
+            check_replaceable(folder / name, [digests[name]])
+    listed = (folder / name for name in names)
+    return [each for each in listed if each.parent.resolve().is_relative_to(folder)]
 
 
-def _unpack_into(folder: Path, built: BuiltWheel, tree: Path) -> tuple[str, ...]:
+def _earlier_jars(folder: Path) -> dict[str, str]:
+    """Return the digests of the jars that earlier builds have put beside the folder."""
+    report = read_report(folder / REPORT)
+    jars = {name: it for name, it in report.get("digests", {}).items() if name.startswith("../")}
+    if jar := report.get("jar"):
+        jars[f"../{Path(jar['path']).name}"] = jar["sha256"]
+    return jars
+
+
+def _unpack_into(
+    folder: Path, built: BuiltWheel, tree: Path, jars: Mapping[str, str]
+) -> tuple[str, ...]:
     unpack(built.path, tree)
     package, earlier = tree / module_name(built.plan), _earlier_files(folder)
     for name, real in json.loads((package / LINKS).read_bytes()).items():
@@ -146,12 +182,17 @@ def _unpack_into(folder: Path, built: BuiltWheel, tree: Path) -> tuple[str, ...]
         raise InputError(
             f"{foreign[0]} would be replaced, and buildkit did not write it.", "Move it away."
         )
+    names = tuple(str(file.relative_to(package)) for file in files)
+    # Until all are in place, the report says only which files a later run may remove.
+    ours = sorted({*names, *(str(file.relative_to(folder)) for file in earlier)})
+    with replacing(output_folder(folder) / REPORT) as report:
+        write_report(report, {"plan": built.plan.to_json(), "files": ours, "digests": jars})
     for file in earlier:
         file.unlink(missing_ok=True)
     for file in files:
         (copy := folder / file.relative_to(package)).parent.mkdir(parents=True, exist_ok=True)
         shutil.move(file, copy)
-    return tuple(str(file.relative_to(package)) for file in files)
+    return names
 
 
 def _files_in(folder: Path) -> list[Path]:
@@ -194,5 +235,7 @@ def run_next_step(
     report = audit_paths(made, profile=plan.profile, provided=provided)
     cause = f"What {step.command[0]} made will not work on {plan.profile.name}:"
     report.raise_errors(cause, f"The files are in {tree}")
+    for file in made:
+        check_replaceable(folder / file.name, [file_digest(file)])
     copies = [Path(shutil.copy(file, folder)) for file in made]
     return Report(tuple(replace(a, path=c) for a, c in zip(report.artifacts, copies, strict=True)))

@@ -106,12 +106,13 @@ def write_lock(path: Path, builds: Mapping[Key, Iterable[Input]]) -> None:
 
 def with_ledger(context: Context, plan: Plan, *, upgrading: bool = False) -> Context:
     """A context that notes this plan's inputs alone, and holds them to its lock file if any."""
+    pyproject = folder / "pyproject.toml" if (folder := plan.source.project_folder) else None
     if plan.lock is None:
-        return replace(context, ledger=Ledger())
+        return replace(context, ledger=Ledger(pyproject=pyproject))
     if not plan.lock.exists():
         raise InputError(f"There is no lock file {plan.lock}.", f"Write it with {_RELOCK}.")
     pins = read_lock(plan.lock).get(key_of(plan))
-    ledger = Ledger(pins, _RELOCK, _UPGRADE, upgrading, context.warn)
+    ledger = Ledger(pins, _RELOCK, _UPGRADE, upgrading, context.warn, pyproject=pyproject)
     if pins is None and not upgrading:
         raise ledger.drift("it has no build of {} for {} and Python {}".format(*key_of(plan)))
     return replace(context, ledger=ledger)

@@ -115,12 +115,13 @@ class _Reader:
                 raise NeedsShellError("{wheel}")
             steps = tuple(steps_of(line, {**variables, **self.variables("test-environment")}))
         except NeedsShellError as error:
-            self._context.warn(
-                f"cibuildwheel's test-command is not used, since the target has no shell or system "
-                f"programs for '{error}'. The wheel is only imported. Give --test-command, or "
-                "'test-command' in [tool.buildkit]."
-            )
-            return None
+            raise self._pyproject.error(
+                [*_TABLE, "test-command"],
+                f"cibuildwheel's test-command cannot run on the target, which has no shell or "
+                f"system programs for '{error}'.",
+                "Give a test that needs neither with --test-command, or with 'test-command' in "
+                "[tool.buildkit]. --no-test gives the wheel untested.",
+            ) from None
         self._take("test-command")
         return Command(steps, tuple(self._take("test-sources"))) if steps else None
 
@@ -189,7 +190,11 @@ class _Reader:
     def _lay(self, key: str, value: Any, inherit: object) -> None:
         is_read = key in (*_TABLES, *_LISTS, "test-command")
         old, new = self.values.pop(key, []), self._items(key, value) if is_read else [value]
-        new = old + new if inherit == "append" else new + old if inherit == "prepend" else new
+        if inherit in ("append", "prepend"):
+            first, last = (old, new) if inherit == "append" else (new, old)
+            if key == "config-settings":  # a later key replaces an earlier, and makes no list
+                first = [pair for pair in first if _key(pair) not in map(_key, last)]
+            new = first + last
         if any(new):  # an empty value undoes a setting
             self.values[key] = new
 

@@ -1,7 +1,6 @@
 """The settings in a project's pyproject.toml: [tool.buildkit], whose keys are the long options."""
 
 import re
-import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -17,6 +16,7 @@ from buildkit.core.context import Context
 from buildkit.core.documents import locate, read_toml
 from buildkit.core.errors import InputError
 from buildkit.core.files import decode_text, expand_home
+from buildkit.core.limits import parse_toml
 
 BUILD_AND_TEST = frozenset(
     {"defines", "config_settings", "environment", "native_libraries", "tuning"}
@@ -58,8 +58,8 @@ class Pyproject:
         shown_as, data = f"The pyproject.toml of {name}", {}
         if origin.is_dir():
             return cls(cls.of_own(origin).data, shown_as, origin)
-        with suppress(tomllib.TOMLDecodeError):  # it is reported once it is unpacked
-            data = tomllib.loads(decode_text(read_top_file(origin, "pyproject.toml")))
+        with suppress(ValueError):  # it is reported once it is unpacked
+            data = parse_toml(decode_text(read_top_file(origin, "pyproject.toml")), shown_as)
         return cls(data, shown_as, None)
 
     def table(self, *keys: str) -> Mapping[str, Any]:
