@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from importlib.metadata import distributions
 from itertools import accumulate, chain
 from pathlib import Path
@@ -27,6 +28,7 @@ _MANY_FILES = 2000
 _NEVER_COPIED = re.compile(r"\.git|__pycache__|.*\.egg-info")
 _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 _TEST = re.compile(r"tests?|test_.*\.py|.*_test\.py|(conftest|tests)\.py")
+_IMPORT = re.compile(r"(?m)^[ \t]*(?:import|from(?= [\w.]+ import)) (\w+)")
 _CODE = (".py", ".pyx", ".so")
 _ABSENT = 'raise ModuleNotFoundError(f"No module named {__name__!r} in the wheel", name=__name__)\n'
 
@@ -38,7 +40,7 @@ def copy_project(context: Context, sandbox: Sandbox, project: Path, copy: Path) 
     environments, sockets and whatever the user cannot read are left out.
     """
     project = project.resolve()
-    ignored, mounts = _ignored_by_git(project), list[str]()
+    ignored, mounts = {*_ignored_by_git(project), *context.outputs}, list[str]()
 
     def link(source: Path, place: Path) -> None:
         mounted = f"/linked/{len(mounts)}/{source.name}"
@@ -110,6 +112,13 @@ class _Installed:
     site: Path
     files: Sequence[Path]
 
+    @cached_property
+    def imported_names(self) -> set[str]:
+        """The top-level names that the wheel's modules import, its own tests aside."""
+        modules = (it for it in self.files if it.suffix == ".py" and not _is_test(it))
+        code = (self.site.joinpath(each).read_text("utf-8", "replace") for each in modules)
+        return {name for each in code for name in _IMPORT.findall(each)}
+
     def has_source_in(self, source: Path, project: str) -> bool:
         """Whether a package or module of the project is what this wheel was built from.
 
@@ -155,18 +164,25 @@ def hide_sources(
 
     def is_kept(file: Path, root: Path) -> bool:
         is_named = any(parts and file.parts[-len(parts) :] == parts for parts in paths)
-        return is_named or any(map(_TEST.fullmatch, file.relative_to(root).parts))
+        return is_named or _is_test(file.relative_to(root))
 
     for root in _import_roots(folder):
         project = _project_name(root) or _project_name(root.parent)
         entries = [each for each in root.iterdir() if not _TEST.fullmatch(each.name)]
-        sources = [
-            entry
+        owners = {
+            entry: wheel
             for entry in entries
-            if any(it.has_source_in(entry, project) for it in by_top[_module_name(entry)])
+            for wheel in by_top[_module_name(entry)]
+            if wheel.has_source_in(entry, project)
+        }
+        # A package that the wheel lacks altogether would make up for that too.
+        imported = {name for wheel in owners.values() for name in wheel.imported_names}
+        is_all_source = bool(owners) and root.name == "src"
+        sources = [
+            each
+            for each in entries
+            if each in owners or ((is_all_source or each.stem in imported) and _is_code(each))
         ]
-        if sources and root.name == "src":  # what the wheel lacks altogether
-            sources = [each for each in entries if _is_code(each)]
         for source in sources:
             files = [] if source.is_symlink() else [source, *source.rglob("*")]
             _replace_source(sandbox, source, {each for each in files if is_kept(each, root)})
@@ -206,6 +222,10 @@ def _replace_source(sandbox: Sandbox, source: Path, kept: Collection[Path]) -> N
 
 def _module_name(path: Path | str) -> str:
     return Path(path).name.partition(".")[0]
+
+
+def _is_test(path: Path) -> bool:
+    return any(map(_TEST.fullmatch, path.parts))
 
 
 def _is_code(path: Path) -> bool:

@@ -65,3 +65,15 @@ def test_large_data_is_readable_and_not_copied(make_wheel, context, tmp_path):
         server.bind(str(tmp_path / "service.sock"))
         result = run("python check.py", make_wheel(), tmp_path)
     assert result.passed, result.output
+
+
+def test_a_module_that_the_wheel_needs_and_lacks_is_not_found_beside_it(make_wheel, tmp_path):
+    packed = {"shop/__init__.py": "def total():\n    from rates import TAX"}
+    files = {
+        "rates.py": "TAX = 1",
+        "helper.py": "",
+        "check.py": "import helper, shop; shop.total()",
+    }
+    project = write_tree(tmp_path, packed | files)
+    result = run("python check.py", make_wheel(packed, name="shop"), project)
+    assert (result.passed, "No module named 'rates'" in result.output) == (False, True)
