@@ -38,14 +38,12 @@ class Ledger:
     used: set[Input] = field(default_factory=set)
     entries: set[Path] = field(default_factory=set)
     """The cache entries that were handed out."""
-    doubts: list[str] = field(default_factory=list)
-    """Why a passing fault may have shaped what was used, which must then not be pinned."""
     pyproject: Path | None = None
     """That of the user's own project, whose [tool.uv.sources] limits what an index may supply."""
 
     def aside(self) -> "Ledger":
         """Has the same pins, for work that must leave no mark on the wheel or its report."""
-        return replace(self, used=set(), entries=set(), doubts=[])
+        return replace(self, used=set(), entries=set())
 
     def has_pins(self, kind: Kind, group: str) -> bool:
         return bool(self._in_group(kind, group))

@@ -158,8 +158,10 @@ def test_c_with_a_conan_dependency_through_musl_gcc(cli, tmp_path):
 
     code = "import numpy; print(numpy.ones(3) @ numpy.ones(3))"
     result = cli("run", *options, "--with", "numpy", "--", "python", "-c", code)
-    assert result.stdout == "3.0\n", result.stderr
-    assert ("on a newer one" in result.stderr) != musl.loads_packed_relocations(installed)
+    if musl.loads_packed_relocations(installed):
+        assert result.stdout == "3.0\n", result.stderr
+    else:
+        assert (result.returncode, "need a newer musl" in result.stderr) == (1, True)
 
 
 def test_occlums_wrappers_leave_no_path_in_the_wheel(cli, tmp_path, occlum):
