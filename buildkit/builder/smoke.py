@@ -12,6 +12,7 @@ from buildkit.binary.demangling import demangle
 from buildkit.builder.drivers.library import nvidia_requirements
 from buildkit.builder.plan import Plan
 from buildkit.builder.record.inputs import fetch_source, record_test_wheels
+from buildkit.builder.runner import mask
 from buildkit.builder.source.archives import unpack
 from buildkit.builder.source.project import Project, stated_identity
 from buildkit.core.context import Context
@@ -108,6 +109,7 @@ def run_test(context: Context, plan: Plan, wheel: Path, log: Path) -> SmokeResul
     except UnavailableError as error:
         cure = f"{error.cure}\nThe build itself succeeded; --no-test gives the wheel untested."
         raise UnavailableError(error.cause, cure) from error
+    result = replace(result, output=mask(result.output, plan.settings.secrets))
     with log.open("a", encoding="utf-8") as file:
         file.write(redact(f"{result.output}\n{result.summary}\n"))
     context.output(result.output)

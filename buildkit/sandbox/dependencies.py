@@ -14,6 +14,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name, parse_wheel_filename
 
 from buildkit.binary.elf import facts_of
+from buildkit.binary.shared_files import is_inert, is_stray, statements
 from buildkit.core import cache
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import CheckFailedError, InputError
@@ -36,11 +37,6 @@ _WHEEL_FILE = re.compile(r"((?!.*://).*\.whl)(\[[\w\s,.-]*\])?", re.IGNORECASE)
 _OTHER_FILE = re.compile(r"[^@;]*\.(txt|in|tar\.gz)", re.IGNORECASE)
 _IN_WHEELHOUSES = (".whl", ".json", ".txt", ".toml", ".md", ".log")
 _HELD_BACK = ".held-back.txt"
-# What wheels install by mistake, and no package imports.
-_STRAY = re.compile(r"tests?|testing|docs?|examples?|benchmarks?|scripts|licen[cs]es?|setup\.py")
-_NAMESPACE_LINE = re.compile(
-    rb"\s*(#.*|try:|except.*:|pass|.*\b(pkgutil|extend_path|pkg_resources|declare_namespace)\b.*)?\s*"
-)
 
 
 def split_requests(requests: Iterable[str | Path]) -> tuple[list[Wheel], list[Requirement]]:
@@ -146,28 +142,26 @@ def _check_shared_files(trees: Sequence[Path], python: str) -> None:
         site = site_packages(tree, python)
         for file in sorted(each for each in site.rglob("*") if each.is_file()):
             name = file.relative_to(site)
-            if (other := owners.setdefault(name, tree)) == tree or _STRAY.fullmatch(name.parts[0]):
+            other = owners.setdefault(name, tree)
+            if other == tree or is_stray(str(name), (other.name, tree.name)):
                 continue
-            both = (file, site_packages(other, python) / name)
-            is_note = len(name.parts) == 1 and name.suffix not in (".py", ".so", ".pth")
-            is_note |= name.suffix in (".md", ".rst", ".pyi", ".typed") or name == Path(
-                "__init__.py"
-            )
-            if is_note or filecmp.cmp(*both, shallow=False) or all(map(_is_namespace, both)):
-                continue
-            raise CheckFailedError(
-                f"{other.name} and {tree.name} both install {name}, with different contents, so "
-                "what works depends on the order in which pip installs them.",
-                "Leave one of the two out.",
-            )
+            if _conflict(file, site_packages(other, python) / name):
+                raise CheckFailedError(
+                    f"{other.name} and {tree.name} both install {name}, with different contents, "
+                    "so what works depends on the order in which pip installs them.",
+                    "Leave one of the two out.",
+                )
 
 
-def _is_namespace(file: Path) -> bool:
-    """Whether it is an __init__.py that does nothing but let several wheels share its folder."""
-    if file.name != "__init__.py":
+def _conflict(one: Path, other: Path) -> bool:
+    """Whether it matters which of two copies of a file is installed."""
+    if filecmp.cmp(one, other, shallow=False):
         return False
-    code = re.sub(rb'(?s)""".*?"""', b"", file.read_bytes())
-    return all(map(_NAMESPACE_LINE.fullmatch, code.splitlines()))
+    if one.suffix != ".py":
+        return not is_inert(one.name, b"")
+    sources = (one.read_bytes(), other.read_bytes())
+    is_same_code = statements(sources[0]) == statements(sources[1])
+    return not (is_same_code or all(is_inert(one.name, each) for each in sources))
 
 
 def _requirement(text: str) -> Requirement:

@@ -36,8 +36,8 @@ _ABSENT = 'raise ModuleNotFoundError(f"No module named {__name__!r} in the wheel
 def copy_project(context: Context, sandbox: Sandbox, project: Path, copy: Path) -> Sandbox:
     """Copy `project` for a test, and return the sandbox in which that copy is complete.
 
-    Large files, and large folders that git ignores, become links to read-only mounts. The cache,
-    environments, sockets and whatever the user cannot read are left out.
+    Large files, and large folders that are output or that git ignores, become links to read-only
+    mounts. The cache, environments, sockets and whatever the user cannot read are left out.
     """
     project = project.resolve()
     ignored, mounts = {*_ignored_by_git(project), *context.outputs}, list[str]()

@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 from buildkit.sandbox.test_command import Command, Step, run_test_command
+from tests.support.confinement import confined_cli
 from tests.support.projects import write_tree
 
 pytestmark = pytest.mark.toolchain
@@ -77,3 +78,11 @@ def test_a_module_that_the_wheel_needs_and_lacks_is_not_found_beside_it(make_whe
     project = write_tree(tmp_path, packed | files)
     result = run("python check.py", make_wheel(packed, name="shop"), project)
     assert (result.passed, "No module named 'rates'" in result.output) == (False, True)
+
+
+def test_the_weaker_check_hides_the_source_too(make_wheel, tmp_path):
+    project = write_tree(tmp_path, SOURCE | {"check.py": CHECK})
+    options = ("--profile", "manylinux_2_17", "--test-command", "python check.py")
+    result = confined_cli("wheelhouse", make_wheel(PACKED, name="shop"), *options, cwd=project)
+    assert (result.returncode, "No module named 'shop.cart'" in result.stderr) == (1, True)
+    assert (project / "shop/cart/__init__.py").exists()
