@@ -49,12 +49,7 @@ def get_python(context: Context, version: str, arch: Arch = "x86_64") -> TargetP
     """A CPython that runs on every glibc that buildkit builds for."""
     number = python_number(version)
     specs = [f"python={number}", f"python_abi {number}.* *_{abi_tag(version)}"]
-    name, ledger = f"python-{version}", context.ledger
-    # From 3.15 on the library is a package of its own. A lock file says whether it is wanted.
-    pins = [] if ledger.upgrading else ledger.pins("conda", conda.name_for(name, arch))
-    if version_key(number) >= (3, 15) and (not pins or any(it.name == "libpython" for it in pins)):
-        specs.append(f"libpython={number}")
-    return TargetPython(version, conda.environment(context, name, specs, arch=arch))
+    return TargetPython(version, conda.environment(context, f"python-{version}", specs, arch=arch))
 
 
 def get_target_python(context: Context, version: str, profile: Profile) -> TargetPython:
