@@ -3,12 +3,16 @@
 import shutil
 import zipfile
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from hashlib import sha256
 from operator import attrgetter
 from pathlib import Path
+
+from packaging.specifiers import Specifier
+from packaging.tags import Tag
+from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 
 from buildkit.core.errors import InputError
 from buildkit.core.files import (
@@ -37,6 +41,28 @@ class Folder:
         for name, digest in (wheels or {}).items():
             if self._digest(name) != digest and not self._may_replace(name):
                 raise self._in_the_way(name)
+
+    def check_rivals(self, house: Wheelhouse, tags: Sequence[Tag]) -> None:
+        """Refuse a user's wheel that pip would prefer to the set's, and then fail on its hash.
+
+        `tags` are the target's, best first.
+        """
+        chosen = {each.name: each.wheel for each in house.packages if each.wheel}
+        ranks = {tag: rank for rank, tag in enumerate(reversed(tags), 1)}
+        for path in self.path.glob("*.whl"):
+            with suppress(InvalidWheelFilename):
+                name, version, build, its_tags = parse_wheel_filename(path.name)
+                if name not in chosen or chosen[name] == path.name:
+                    continue
+                _, pinned, own_build, own_tags = parse_wheel_filename(chosen[name])
+                rank, own_rank = (max(ranks.get(t, 0) for t in it) for it in (its_tags, own_tags))
+                fits = rank and Specifier(f"=={pinned}").contains(version, prereleases=True)
+                is_preferred = fits and (version, rank, build) > (pinned, own_rank, own_build)
+                if is_preferred and self._digest(path.name) != self._written.get(path.name):
+                    raise InputError(
+                        f"pip would choose {path} in place of the set's {chosen[name]}.",
+                        "Move it away, or give its path as a requirement to have it in the set.",
+                    )
 
     def holding(self, house: Wheelhouse) -> Wheelhouse | None:
         """Its record, if this very set is there, complete and sound."""

@@ -73,9 +73,11 @@ class Order:
     def vouches_for(self, package: Package) -> bool:
         return package.action == "take" and package.name in self.choices.take
 
-    def check_uv_sources(self, packages: Sequence[Package] = ()) -> None:
+    def check_uv_sources(
+        self, packages: Sequence[Package] = (), checkouts: Sequence[Path] = ()
+    ) -> None:
         """Fail if an index would supply what [tool.uv.sources] places elsewhere."""
-        check_uv_sources((*self.wanted, *self.constraints), packages, self.target)
+        check_uv_sources((*self.wanted, *self.constraints), packages, self.target, checkouts)
 
     def pinned(self, versions: Mapping[str, str]) -> "Order":
         pins = (Line(Requirement(f"{name}=={each}"), "") for name, each in versions.items())

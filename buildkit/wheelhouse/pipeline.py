@@ -19,6 +19,7 @@ from buildkit.core.errors import (
 )
 from buildkit.core.events import without_repeats
 from buildkit.core.files import output_folder, write_if_changed
+from buildkit.packages.request import supported_tags
 from buildkit.sandbox.dependencies import split_requests
 from buildkit.sandbox.system import WITH_EVERY_PYTHON
 from buildkit.sandbox.wheels import python_for
@@ -114,6 +115,7 @@ def make_wheelhouse(
             for earlier in filter(None, records):
                 shop.supply.adopt(earlier)
             house, failures = _make_wheels(shop, house)
+            folder.check_rivals(house, supported_tags(order.target.python, order.target.platforms))
             same = folder.holding(house)
             if same and same.is_audited and (same.fully_tested or not test) and not own:
                 context.note("Nothing has changed. --upgrade looks for newer releases.")
@@ -272,6 +274,7 @@ def _make_wheels(shop: Workshop, house: Wheelhouse) -> tuple[Wheelhouse, dict[st
                 is_surprising = True
         if (packages := tuple(made[each] for each in house.packages)) != house.packages:
             house = replace(house, packages=packages, audited_by="")
+        shop.order.check_uv_sources(packages, shop.checkouts)
         if failures or not (is_surprising or _has_new_numpy_conflict(shop, house)):
             return _unproven(house), failures
         shop.context.note("The wheels tell more than the plan knew, so the plan is redone.")

@@ -58,7 +58,7 @@ def plan_packages(shop: Workshop, earlier: Sequence[Package] = ()) -> list[Packa
             reason = "only its build can tell its version, and what it requires"
             origin = supply.origin(link)
             packages.append(Package(name or origin.address, "", "build", reason, origin))
-    order.check_uv_sources(packages)
+    order.check_uv_sources(packages, shop.checkouts)
     for each in packages:
         try:
             shop.check(each)

@@ -46,6 +46,8 @@ class Workshop:
     locked: bool = False
     numpy_limits: dict[Origin, SpecifierSet] = field(default_factory=dict)
     """The NumPy releases that each audited wheel can work with, by its origin."""
+    checkouts: list[Path] = field(default_factory=list)
+    """The project folders of the repositories that have been built."""
     _audits: dict[tuple[Path, ...], Report] = field(default_factory=dict)
     _made: dict[Origin, Package] = field(default_factory=dict)
 
@@ -182,6 +184,8 @@ class Workshop:
     def _build(self, package: Package) -> Package:
         plan = self._plan(self.context, package)
         built = run_plan(plan, self.scratch / "built", context=self.context)
+        if "://" in package.origin.address and (folder := built.plan.source.project_folder):
+            self.checkouts.append(folder)
         wheel = self.supply.keep(built.path)
         stated = parse_metadata(read_metadata(wheel))
         name, version = canonicalize_name(stated.name), Version(stated.version)

@@ -179,6 +179,22 @@ def test_a_wheel_that_the_user_has_built_over_ours_is_never_lost(make, index, tm
     assert own.read_bytes() == patched
 
 
+def test_a_wheel_of_the_user_that_pip_would_prefer_is_not_passed_over(make, tmp_path):
+    def add(version, tag):
+        made = wheel(tmp_path, "leaf", version, tag=tag)
+        return made.replace(tmp_path / "wheels" / made.name)
+
+    make("leaf")
+    add("2", "py3-none-any")
+    add("1", "py3-none-win_amd64")
+    make("leaf")
+    for version, tag in (("1+patched", "py3-none-any"), ("1", "cp311-none-any")):
+        rival = add(version, tag)
+        with pytest.raises(InputError, match="pip would choose"):
+            make("leaf")
+        rival.unlink()
+
+
 # Runs the command, and kills it at its Nth renaming or removal of a file in ./wheels.
 KILLED_AT = """
 import os, sys
