@@ -18,6 +18,14 @@ LOGS = "logs/*-" + "[0-9]" * 8 + "-*.log"
 PRIVATE_MARK = "source.private"
 """Lies in a workspace while that holds a copy of a user's folder, with its .env files and keys."""
 _PRIVATE_MARKS = (PRIVATE_MARK, "source.json")  # 0.2 wrote the second beside such a copy
+SETTINGS_MARK = "settings.private"
+"""Lies in a workspace while its build has values of -D, -C or --env that may be secrets."""
+# Where tools note their settings. Each is written again by the next build.
+_NOTED_SETTINGS = (
+    *("build/CMakeCache.txt", "build/CMakeInit.txt", "build/.cmake", "build/.skbuild-info.json"),
+    *("build/meson-info", "build/meson-logs", "build/meson-private"),
+    *("toolchain/backend.cmake", "tmp", "watcher", SETTINGS_MARK),
+)
 _LOGINS_REMOVED = "locks/logins-removed"
 _LOGIN = re.compile(rb"(https?://)[^/\s\"'\0*]+@|(https?://[^/\s\"'\0]+/t/)[^/\s\"'\0*]+")
 
@@ -25,7 +33,10 @@ LockIfFree = Callable[[str], AbstractContextManager[bool]]
 
 
 def discard_private_copy(workspace: Path) -> None:
-    """Remove the workspace's copy of the source, if it is of a user's folder."""
+    """Remove the workspace's copy of a user's folder, and what it has noted of secret settings."""
+    if (workspace / SETTINGS_MARK).exists():
+        for name in _NOTED_SETTINGS:
+            remove_tree(workspace / name)
     if any((workspace / mark).exists() for mark in _PRIVATE_MARKS):
         for name in ("source", *_PRIVATE_MARKS):
             remove_tree(workspace / name)
@@ -40,10 +51,11 @@ def remove_leftovers(home: Path, lock_if_free: LockIfFree) -> None:
                 remove_tree(scratch)
     for workspace in home.glob(f"builds/{KEYED}"):
         with suppress(OSError):
-            if _may_be_private(workspace):
+            if _is_unmarked_copy(workspace):
+                (workspace / PRIVATE_MARK).touch()
+            if any((workspace / mark).exists() for mark in (*_PRIVATE_MARKS, SETTINGS_MARK)):
                 with lock_if_free(f"builds-{workspace.name}") as free:
                     if free:
-                        (workspace / PRIVATE_MARK).touch()
                         discard_private_copy(workspace)
     if not (home / _LOGINS_REMOVED).exists() and (home / "downloads").is_dir():
         with suppress(OSError), lock_if_free(_LOGINS_REMOVED.partition("/")[2]) as free:
@@ -52,10 +64,8 @@ def remove_leftovers(home: Path, lock_if_free: LockIfFree) -> None:
                 (home / _LOGINS_REMOVED).touch()
 
 
-def _may_be_private(workspace: Path) -> bool:
-    if any((workspace / mark).exists() for mark in _PRIVATE_MARKS):
-        return True
-    # 0.1 left no mark, so any tree of its making that is no sdist may be a user's folder.
+def _is_unmarked_copy(workspace: Path) -> bool:
+    """0.1 left no mark, so any tree of its making that is no sdist may be a user's folder."""
     known = (workspace / "source.digests", workspace / "source/tree/PKG-INFO")
     return (workspace / "source/tree").exists() and not any(map(Path.exists, known))
 

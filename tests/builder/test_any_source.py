@@ -214,6 +214,14 @@ def test_a_new_commit_fetches_and_stores_only_what_is_new(site, private):
     assert (first / "vendor/n").read_text() == "7"
 
 
+def test_a_checkout_has_the_dates_of_its_commits(site, private):
+    commit(folder := site.folder / "tiny", dict.fromkeys(("a.in", "a.out", "z.in", "z.out"), "1"))
+    commit(folder, {"a.in": "2"})
+    tree = settled(private, f"git+{folder.as_uri()}").source.fetched
+    date = {each.name: each.stat().st_mtime for each in tree.iterdir()}
+    assert date["a.in"] > date["a.out"] == date["z.in"] == date["z.out"]
+
+
 def test_a_new_tag_reaches_the_checkout(site, private):
     commit(folder := site.folder / "tiny", {"n": "1"})
     settled(private, source := f"git+file://{folder}@main")

@@ -15,7 +15,7 @@ from buildkit.builder.source.prebuilt import remove_prebuilt
 from tests.support.backends import by_setuptools
 from tests.support.builds import OLD_GLIBC, build, contents
 from tests.support.elf import tool
-from tests.support.projects import write_tree
+from tests.support.projects import C_PROJECT, write_tree
 
 pytestmark = pytest.mark.toolchain
 
@@ -83,6 +83,7 @@ def test_a_project_in_a_subfolder_has_its_data_and_its_version(cli, tmp_path):
     pyproject += "[tool.setuptools_scm]\nsearch_parent_directories = true\n"
     files = APP | {"pyproject.toml": pyproject, "tiny/table.csv": "1,2"}
     project = write_tree(tmp_path / "repository/libs/python", files)
+    (project / "NOTES").symlink_to("../../other/notes")
     commit(write_tree(tmp_path / "repository", {"other/notes": ""}))
     wheel = build(cli, project, *OLD_GLIBC, "--no-test", "-o", tmp_path)
     assert Path(wheel["path"]).name == "tiny-2.5-py3-none-any.whl"
@@ -113,6 +114,17 @@ def test_no_file_of_a_checkout_stays_in_the_cache(cli, tmp_path):
         )
         files = (each for each in Context().home.glob("builds/tiny-*/source/tree/.env"))
         assert subprocess.run(["grep", "-qs", secret, os.devnull, *files], check=False).returncode
+
+
+@pytest.mark.parametrize("files", [APP, C_PROJECT], ids=["setuptools", "cmake"])
+def test_no_value_of_a_setting_stays_in_the_workspace(cli, tmp_path, files):
+    secret, project = f"made-up-{os.urandom(8).hex()}", write_tree(tmp_path / "project", files)
+    options = ("-D", f"API_TOKEN={secret}", "--env", f"PGPASSWORD={secret}")
+    build(cli, project, *OLD_GLIBC, *options, "--no-test", "-o", tmp_path)
+    since = (project / "pyproject.toml").stat().st_mtime
+    recent = [it for it in Context().home.glob("builds/tiny-*") if it.stat().st_mtime >= since]
+    found = subprocess.run(["grep", "-rlsF", secret, *recent], capture_output=True, check=False)
+    assert (bool(recent), found.stdout) == (True, b"")
 
 
 def test_an_unreadable_folder_stops_a_build_only_if_git_tracks_it(tmp_path):

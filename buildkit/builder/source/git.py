@@ -70,7 +70,9 @@ def copy_repository(dot_git: Path, copy: Path) -> None:
 
 def hide_omissions(original: Path, copy: Path) -> None:
     """Keep git from taking the files that a copy leaves out for edits, which change a version."""
-    if (copy / ".git").exists() and (missing := local_git(copy, "ls-files", "-z", "--deleted")):
+    # Deleted, or of another type, as is a link to the outside that the copy has followed.
+    query = ("diff-files", "-z", "--name-only", "--diff-filter=DT")
+    if (copy / ".git").exists() and (missing := local_git(copy, *query)):
         names = sorted({*missing} - {*local_git(original, "ls-files", "-z", "--modified")})
         for start in range(0, len(names), _NAMES_AT_ONCE):
             some = names[start : start + _NAMES_AT_ONCE]

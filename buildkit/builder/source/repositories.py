@@ -1,5 +1,6 @@
 """A project that is named as git+URL@REF, and its checkout in the cache."""
 
+import os
 import re
 import shutil
 from dataclasses import dataclass, field
@@ -7,7 +8,7 @@ from difflib import get_close_matches
 from pathlib import Path, PurePosixPath
 from urllib.parse import parse_qs, unquote, urlsplit
 
-from buildkit.builder.source.git import Remote, find_git
+from buildkit.builder.source.git import Remote, find_git, local_git
 from buildkit.core import cache
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import InputError
@@ -18,6 +19,7 @@ from buildkit.core.redaction import redact
 PREFIX = "git+"
 _SCHEMES = ("https", "http", "ssh", "git", "file")
 _COMMIT = re.compile(r"[0-9a-f]{7,64}")
+_DATED_COMMITS = 5000
 _FORM = "Write it like git+https://HOST/PATH@REF, with #subdirectory=DIR if need be."
 
 
@@ -87,6 +89,8 @@ def check_out(context: Context, repository: Repository) -> tuple[Path, str]:
         _fetch_history(remote, entry / "tree", _last_checkout(context, repository, remote))
         _check_out_commit(remote, ref, commit, entry / "tree")
         _forget_addresses(entry / "tree/.git")
+        for dot_git in list(entry.rglob(".git")):
+            _date_by_commits(dot_git.parent)
 
     entry = context.cached("downloads", name, fill)
     return entry / "tree", _commit_in(entry)
@@ -158,6 +162,25 @@ def _check_out_commit(remote: Remote, ref: str, commit: str, tree: Path) -> None
     local = ["-c", "protocol.file.allow=always"] if remote.address.startswith("file:") else []
     git("submodule", "--quiet", "sync", "--recursive")  # one may have moved since the last commit
     git(*local, "submodule", "--quiet", "update", "--init", "--force", "--recursive")
+
+
+def _date_by_commits(tree: Path) -> None:
+    """Give each file the date of the last commit that changed it.
+
+    git dates files in the order in which it writes them, so chance would decide whether make or
+    Cython generates a committed file again.
+    """
+    options = ("--first-parent", "--no-renames", f"--max-count={_DATED_COMMITS}", "--format=/%ct")
+    dates: dict[str, int] = {}
+    date = 1 << 62
+    for word in local_git(tree, "log", "-z", "--name-only", *options):
+        if word.startswith("/"):  # several commits may share a second
+            date = min(int(word[1:]), date - 1)
+        else:
+            dates.setdefault(word.removeprefix("\n"), date)
+    for name in local_git(tree, "ls-files", "-z") if dates else ():
+        if os.path.lexists(tree / name):
+            os.utime(tree / name, (dates.get(name, date - 1),) * 2, follow_symlinks=False)
 
 
 def _forget_addresses(dot_git: Path) -> None:

@@ -54,6 +54,7 @@ def prepare_tree(
     context = context.writing_to(output) if output else context
     started = time.time_ns()
     remove_tree(tree.parent)  # a backend may have left files beside the tree
+    _digests_file(tree).touch()
     tree.parent.mkdir(0o700)
     if origin.is_dir():
         if not origin.is_relative_to(context.home / "downloads"):
@@ -62,7 +63,6 @@ def prepare_tree(
         survey_folder(context, origin, tree, part)  # afterwards, so that no edit goes unseen
     else:
         unpack(origin, staging / "tree").rename(tree)
-        _digests_file(tree).touch()
     remove_tree(staging)
     for name in remove_prebuilt(tree, keep):
         context.note(f"Leaving out the prebuilt {name}, which the build makes again.")

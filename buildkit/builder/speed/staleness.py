@@ -17,6 +17,7 @@ from buildkit.builder.speed.outside import are_unchanged, outside_inputs
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.data import data_folder
 from buildkit.core.files import remove_tree, text_if_readable, write_if_changed
+from buildkit.core.leftovers import SETTINGS_MARK
 from buildkit.toolchain.guard import CALLS_FILE, read_calls
 
 _STAMP = "build-inputs"
@@ -67,6 +68,9 @@ def inputs_key(context: Context, plan: Plan, workspace: Workspace) -> str:
 
 
 def forget_stale(context: Context, plan: Plan, workspace: Workspace) -> None:
+    """Ready the build folder, so that the build gives what a clean one would."""
+    if plan.settings.secrets:
+        (workspace.folder / SETTINGS_MARK).touch()
     stamp, build = workspace.folder / _STAMP, workspace.build
     keys = [inputs_key(context, plan, workspace), _key_without_code(context, plan, workspace)]
     earlier = text_if_readable(stamp).split()
