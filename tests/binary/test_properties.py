@@ -80,7 +80,7 @@ def test_members_of_any_size_come_out_whole(tmp_path, compression):
 def test_a_stream_reads_like_the_whole_file(chunks, reads):
     whole, seen = b"".join(chunks), []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(streams, "_KEPT_AT_START", 10)
+        patch.setattr(streams, "KEPT_AT_START", 10)
         patch.setattr(streams, "_KEPT_BEHIND", 10)
         stream = streams.Stream(lambda: iter(chunks), [seen.append])
         for offset, length in reads:

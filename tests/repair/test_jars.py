@@ -82,7 +82,8 @@ def test_the_audit_and_the_jvm_agree_before_and_after_a_repair(cli, jar_needing,
     assert (failed.passed, "libhelp.so: cannot open" in failed.output) == (False, True)
     script = write_tree(tmp_path, {"Main.java": PROGRAM}) / "Main.java"
     result = cli("test", repaired, *OLD_GLIBC, "--script", script)
-    assert "through demo.Native\nis 42\nPassed on glibc 2.17 with Java" in result.stdout
+    summary = "CPU not proved. The test ran without error on glibc 2.17 with Java"
+    assert f"through demo.Native\nis 42\n{summary}" in result.stdout
 
 
 def test_a_fat_jar_keeps_its_repeated_names_and_the_jvm_reads_the_last(
