@@ -8,7 +8,7 @@ mode=$1
 shift
 
 if [ "$mode" = use ]; then
-    export CCACHE_PCH_EXTSUM=1 CCACHE_SLOPPINESS=pch_defines,time_macros
+    export CCACHE_PCH_EXTSUM=1 CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_ctime
     # For a worker, gcc reads the header as text. clang would ask the worker for the compiled one.
     case " $* " in *" -include-pch "*) export DISTCC_HOSTS="${BUILDKIT_LOCAL_HOSTS-}" ;; esac
     exec "$@"

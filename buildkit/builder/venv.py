@@ -39,13 +39,17 @@ class Venv:
     def cmake_defines(self) -> dict[str, str]:
         """Name Python's files one by one: searching its prefix would expose its other libraries."""
         version, base = self.base.version, (self.target or self.base).prefix
-        shared = base / f"lib/libpython{version}.so"
+        places = (
+            f"{top}/lib/libpython{version}.{kind}"
+            for top in (base, self.prefix)
+            for kind in ("so", "a")
+        )
         files = {
             "EXECUTABLE": self.python,
             "INCLUDE_DIR": base / f"include/python{version}",
-            "LIBRARY": shared if shared.exists() or not self.target else shared.with_suffix(".a"),
+            "LIBRARY": next(filter(Path.exists, map(Path, places)), None),
         }
-        values = {key: str(path) for key, path in files.items() if path.exists()}
+        values = {key: str(path) for key, path in files.items() if path and path.exists()}
         if self.target:  # for a project that looks for no interpreter
             values["SOABI"] = built_with(self.target)["SOABI"]
         defines = {
@@ -60,18 +64,25 @@ class Venv:
 def get_venv(context: Context, base: TargetPython, requirements: Collection[str]) -> Venv:
     wanted = sorted(requirements)
     request = Request("build", tuple(wanted), base.version, base.executable)
+    # From 3.15 on, conda-forge's Python comes without its library.
+    library = f"lib/libpython{base.version}"
+    stand_ins = [] if (base.prefix / f"{library}.so").exists() else [f"{library}.a"]
 
     def fill(prefix: Path, resolution: "Resolution | None" = None) -> list[Input]:
         result = process.run([base.executable, "-I", "-m", "venv", "--without-pip", prefix])
         if not result.ok:
             raise BuildFailedError(f"Cannot create an environment in {prefix}:\n{result.tail()}")
+        if stand_ins:
+            # CMake's "Development" insists on the file, but a module takes those symbols from
+            # the interpreter, so an empty archive will do.
+            (prefix / stand_ins[0]).write_text("!<arch>\n")
         venv = Venv(base, prefix)
         inputs = sorted(_install(venv, request, resolution)) if resolution else []
         if inputs:
             context.note(f"Using {', '.join(f'{it.name} {it.version}' for it in inputs)}.")
         return inputs
 
-    name = f"python-{base.version}-{fingerprint(base.prefix.name, wanted)}"
+    name = f"python-{base.version}-{fingerprint(base.prefix.name, wanted, *stand_ins)}"
     if not wanted:
         return Venv(base, context.cached("environments", name, fill))
     return Venv(base, cached_packages(context, "environments", name, request, fill))

@@ -157,3 +157,12 @@ def test_where_a_library_comes_from(name, profile, packages, references):
 def test_a_library_that_cannot_be_had(name, words):
     with pytest.raises(InputError, match=words):
         choose_libraries([name], load_profile("musllinux_1_2"))
+
+
+@pytest.mark.toolchain
+def test_cmake_finds_a_python_that_comes_without_its_library(tmp_path):
+    cmake = "find_package(Python REQUIRED COMPONENTS Interpreter Development)\n"
+    cmake = f"{C_PROJECT['CMakeLists.txt']}{cmake}target_link_libraries(tiny Python::Python)\n"
+    project = write_tree(tmp_path / "p", C_PROJECT | {"CMakeLists.txt": cmake})
+    wheel = build_wheel(project, "manylinux_2_17", python="3.15", test=False, output=tmp_path)
+    assert "-cp315-" in wheel.path.name

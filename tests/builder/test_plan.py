@@ -141,8 +141,8 @@ def test_a_dry_run_prints_the_plan_and_writes_nothing(cli, tmp_path):
     pythons = ["--python", "3.11", "--python", "3.12"]
     plans = json.loads(cli(*arguments, *pythons, "--format", "json", **options).stdout)["plans"]
     assert [(plan["python"], plan["defines"]["A"]) for plan in plans] == [
-        ("3.11", "b=c"),
-        ("3.12", "b=c"),
+        ("3.11", "****"),
+        ("3.12", "****"),
     ]
     assert list(tmp_path.iterdir()) == []
 

@@ -45,7 +45,7 @@ def test_options_reach_the_plan(cli):
     plans = json.loads(result.stdout)["plans"]
     assert [plan["profile"] for plan in plans] == ["occlum", "host"]
     assert (plans[0]["jobs"], plans[0]["tuned"], plans[0]["test"]) == (3, False, False)
-    assert (plans[0]["defines"]["A"], plans[0]["defines"]["B"]) == ("ON", "x=y")
+    assert (plans[0]["defines"]["A"], plans[0]["defines"]["B"]) == ("ON", "****")
 
 
 def test_a_server_for_compiling_does_not_hinder_locking(cli, tmp_path):
