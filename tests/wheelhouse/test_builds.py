@@ -9,6 +9,7 @@ import pytest
 
 from buildkit import BuildFailedError, CheckFailedError, make_wheelhouse
 from tests.support.builds import OLD_GLIBC
+from tests.support.confinement import confined_cli
 from tests.support.indexes import project_files, sdist, wheel
 from tests.support.projects import write_tree
 from tests.support.web import SECRET, files_with_secret
@@ -125,18 +126,13 @@ def test_numpy_is_held_back_for_a_wheel_that_was_built_in_the_set(links, tree, t
         make("./old", "numpy>=2", test=False)
 
 
-def test_a_set_is_tested_again_until_its_test_was_a_full_one(links, context, events):
-    def is_tested():
-        events.clear()
-        make_wheelhouse([], "host", requirement_files=["requirements.txt"], context=context)
-        return not any("Nothing has changed" in each.message for each in events)
-
+def test_a_set_is_tested_again_until_its_test_was_a_full_one(cli, links):
     links(wheel, "top", "1")
-    assert is_tested()
-    assert not is_tested()
-    record = Path("wheelhouse/wheelhouse.json")
-    record.write_text(json.dumps(json.loads(record.read_text()) | {"fully_tested": False}))
-    assert is_tested()
+    command = ("wheelhouse", "-r", "requirements.txt", "--profile", "host")
+    assert "test: Sandbox not proved" in confined_cli(*command).stdout
+    assert confined_cli(*command, "--require-sandbox").returncode == 3
+    assert "test: Passed" in cli(*command).stdout
+    assert "Nothing has changed" in cli(*command, "--require-sandbox").stderr
 
 
 BACKEND_WITH_TOKEN = """
