@@ -6,12 +6,16 @@ from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
 from buildkit.core import cache, network
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.files import read_text
 from buildkit.core.inputs import Input
 from buildkit.core.user_config import user_path
 from buildkit.packages.request import Request
+from buildkit.packages.uv_sources import check_from_index
 
 if TYPE_CHECKING:
     from buildkit.packages.resolution import Resolution
@@ -51,6 +55,10 @@ def cached_packages(
         found += [each for each in (shared + own, shared) if context.home / kind / each in fitting]
         if not (found or pins) and context.offline and fitting:
             found = [stand_in(context, str(request), fitting).name]
+        if found and (pyproject := context.ledger.pyproject):  # another project may have made it
+            direct = {it.name for it in map(Requirement, request.requirements) if it.url}
+            names = {each.name for each in fitting[context.home / kind / found[0]]}
+            check_from_index(names - set(map(canonicalize_name, direct)), [pyproject], request)
         if not found:
             found = [shared + own if resolved().uses_given else shared]
         return context.cached(kind, found[0], lambda folder: fill(folder, resolved()))

@@ -15,7 +15,6 @@ from buildkit.core.documents import read_toml
 from buildkit.core.errors import InputError
 from buildkit.core.logins import without_login
 from buildkit.core.network import read_settings
-from buildkit.packages.indexes import index_urls, public_index
 from buildkit.packages.request import Request
 
 _KINDS = ("path", "git", "url", "index")
@@ -46,6 +45,8 @@ def check_from_index(names: Iterable[str], pyprojects: Iterable[Path], target: R
 
 def check_indexes_known(pyprojects: Iterable[Path]) -> None:
     """Fail if a project gets its packages from an index that pip's settings do not name."""
+    from buildkit.packages.indexes import public_index
+
     known = _pips_indexes()
     for pyproject in dict.fromkeys(pyprojects) if known else ():
         with _reading(pyproject):
@@ -114,6 +115,9 @@ def _matching(folder: Path, pattern: str) -> Iterable[Path]:
 
 
 def _pips_indexes() -> set[str]:
+    # Only here, since a build with a warm cache should not wait for the HTTP client to load.
+    from buildkit.packages.indexes import index_urls
+
     return set(map(_spelling, index_urls(read_settings())))
 
 

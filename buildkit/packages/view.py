@@ -25,6 +25,7 @@ from buildkit.core.inputs import Input, Ledger
 from buildkit.core.relay import Reply
 from buildkit.packages.indexes import File, Indexes, filename_of, hashes_of
 from buildkit.packages.request import Given, Request, supported_tags
+from buildkit.packages.uv_sources import check_from_index
 from buildkit.targets.versions import late_release
 
 _BY_ADDRESS = re.compile(r"(?im)^((?:Requires-Dist:\s*)?([\w.-]+) *(?:\[.*?\])?) *@ *(\S+)")
@@ -44,6 +45,8 @@ class Candidates:
 
     def of(self, name: str) -> dict[Version, File]:
         """For a project that the lock file pins, only that release and that file."""
+        if pyproject := self._ledger.pyproject:
+            check_from_index([name], [pyproject], self._request)
         if pin := self.pins.get(name):
             files = self._indexes.files(name, lambda it: bool(pin.digest and self._pinned(it, pin)))
             if file := self._pinned(files, pin):

@@ -1,11 +1,12 @@
 """No stranger's package comes in place of a private one, and no token is stored."""
 
 from pathlib import Path
+from uuid import uuid4
 
 import pytest
 
 from buildkit import BuildkitError, InputError, UnavailableError, make_wheelhouse
-from tests.support.indexes import wheel
+from tests.support.indexes import project_files, wheel
 from tests.support.servers import unusable
 from tests.support.web import SECRET, Answer, always, files_with_secret
 
@@ -168,3 +169,22 @@ def test_a_variable_that_chooses_the_file_takes_effect(gather, index, monkeypatc
         monkeypatch.setenv("RELEASE", version)
         assert gather(files)["leaf"].version == version
         assert Path("wheels", published.name).read_bytes() == published.read_bytes()
+
+
+@pytest.mark.toolchain
+@pytest.mark.parametrize("needed_by", ["build", "test"])
+def test_nor_does_the_build_of_one_wheel_take_a_namesake(cli, tmp_path, needed_by):
+    name = f"shared-{uuid4().hex}"  # so that no earlier run has cached it
+    wheel(tmp_path / "links", name)
+    files = project_files(tmp_path, "app", build_requires=[name] if needed_by == "build" else [])
+    for file, content in files.items():
+        (tmp_path / "app" / file).write_bytes(content)
+    plain = f'{files["pyproject.toml"].decode()}\n{APP}dependencies = ["{name}"]\n'
+    placed = f'{plain}[tool.uv.sources]\n{name} = {{ path = "../shared" }}'
+    env = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": tmp_path / "links" / name}
+    for text, code in ((placed, 2), (plain, 0), (placed, 2)):  # the last meets a warm cache
+        (tmp_path / "app/pyproject.toml").write_text(text)
+        more = ["--no-test"] if needed_by == "build" else []
+        result = cli("wheel", "app", "--profile=manylinux_2_17", *more, cwd=tmp_path, env=env)
+        assert result.returncode == code, result.stderr
+        assert ("tool.uv.sources" in result.stderr) is bool(code)
