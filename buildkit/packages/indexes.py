@@ -154,8 +154,7 @@ class Indexes:
                 "carries.",
                 f"Use HTTPS, or add {host} to pip's 'trusted-host' or to PIP_TRUSTED_HOST.",
             )
-        has_others = len(self._indexes) + len(self._find_links) > 1
-        if has_others and (link := Link(source)).is_file and not link.file_path.exists():
+        if not self.is_local and (link := Link(source)).is_file and not link.file_path.exists():
             cause = f"{link.file_path}, which is named as an index or find-links, does not exist."
             raise UnavailableError(cause, "Check the path, and that its disk is mounted.")
 

@@ -13,10 +13,7 @@ from buildkit.core.errors import NoWheelsError
 from buildkit.core.files import file_digest
 from buildkit.core.inputs import Input, Ledger
 from buildkit.core.network import read_settings
-from buildkit.sandbox import environment
 from buildkit.sandbox.dependencies import dependencies_to_fetch, install_packages, split_requests
-from buildkit.sandbox.system import System
-from buildkit.targets.loading import load_profile
 from buildkit.targets.platforms import platform_tags
 from buildkit.toolchain.pythons import TargetPython
 from tests.support.indexes import sdist, wheel
@@ -25,6 +22,7 @@ from tests.support.web import Answer, always, files_with_secret, needs_login, on
 
 PYTHON = TargetPython("{}.{}".format(*sys.version_info), Path(sys.base_prefix))
 FAR = "http://mirror.invalid:8080"
+OLD_MUSL = ("1.1", "x86_64", "musl")
 OLD, NEW = "py3-none-manylinux2014_x86_64", "py3-none-manylinux_2_28_x86_64"
 
 
@@ -210,34 +208,19 @@ def test_which_addresses_are_secure(index, monkeypatch, url, is_secure):
     assert read_settings().is_secure(url) is is_secure
 
 
-@pytest.fixture
-def install_on_old_musl(private, tmp_path_factory, monkeypatch):
-    """Returns whether the target's own musl can load what was installed."""
-    monkeypatch.setattr(environment, "get_python", lambda context, version: PYTHON)
-    system = System(Path(), "1.1.24", "", "", ())
-
-    def run(context=private):
-        where = (load_profile("occlum-musl"), system, PYTHON.version, tmp_path_factory.mktemp("p"))
-        return environment._install(context, *where, *split_requests(["a"]))[1]
-
-    return run
-
-
-def test_musl_1_1_falls_back_to_newer_wheels_offline_and_locked_too(
-    index, install_on_old_musl, private
-):
+def test_musl_1_1_gets_no_wheel_for_a_newer_musl(index, install):
     wheel(index.folder, "a", tag="py3-none-musllinux_1_2_x86_64")
-    assert install_on_old_musl() is False
-    assert install_on_old_musl(replace(private, offline=True)) is False
-    assert install_on_old_musl(locked(private, *private.ledger.used)) is False
+    with pytest.raises(NoWheelsError, match="musllinux_1_1"):
+        install("a", target=OLD_MUSL)
 
 
-def test_a_failing_index_is_not_taken_for_a_lack_of_musl_1_1_wheels(index, install_on_old_musl):
+def test_a_failing_index_is_not_taken_for_a_lack_of_wheels(index, install):
     wheel(index.folder, "a", tag="py3-none-musllinux_1_1_x86_64")
     index.interfere = once(Answer(401), "/a/")
-    with pytest.raises(UnavailableError, match="HTTP status 401"):
-        install_on_old_musl()
-    assert install_on_old_musl() is True
+    with pytest.raises(UnavailableError, match="HTTP status 401") as raised:
+        install("a", target=OLD_MUSL)
+    assert not isinstance(raised.value, NoWheelsError)
+    assert install("a", target=OLD_MUSL) == {"a-1.0"}
 
 
 def test_no_password_is_stored(index, install, private, monkeypatch):
