@@ -47,7 +47,7 @@ from buildkit.sandbox.test_command import Command
 from buildkit.sandbox.wheels import Wheel, check_platforms, python_for
 from buildkit.targets.loading import load_profile
 from buildkit.targets.profile import Profile, ProfileRef
-from buildkit.toolchain.sysroot import choose_libc_to_run_on, choose_sysroot, get_sysroot
+from buildkit.toolchain.sysroot import choose_sysroot, get_sysroot
 from buildkit.wheelhouse import wheels_for
 
 _MOST_THREADS = 4
@@ -276,11 +276,6 @@ def _check_sandbox(sandbox: Sandbox, request: Request) -> None:
         raise UnavailableError(
             "This machine forbids namespaces, so the script could not find its files in /app.",
             "Bundle on a machine that allows them, or leave out --include.",
-        )
-    if sandbox.system.version != (own := choose_libc_to_run_on(request.profile).version):
-        raise CheckFailedError(
-            f"Some of the packages need a newer musl than the image's {own}.",
-            "Name older releases of them with --with, or build them with 'buildkit wheel'.",
         )
 
 

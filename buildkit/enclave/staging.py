@@ -58,11 +58,11 @@ def stage(
     _settle_python(context, sandbox, prefix)
     inside(root, APP).mkdir()
     inside(root, SCRIPT).write_bytes(script)
-    for name, source in included.items():
+    for path, source in included.items():
         if source.is_dir():
-            (inside(root, APP) / name).mkdir()
+            (inside(root, APP) / path).mkdir()
         else:
-            shutil.copy(source, inside(root, APP) / name)
+            shutil.copy(source, inside(root, APP) / path)
     inside(root, CERTIFICATES).parent.mkdir(parents=True)
     authorities = get_python(context, sandbox.python).prefix / "ssl/cacert.pem"
     shutil.copyfile(authorities, inside(root, CERTIFICATES))

@@ -85,7 +85,7 @@ def _open_layer(
         digest = None if layer.digest_is_unpacked and decompressor_for(file) else layer.digest
         if digest:
             algorithm, _, expected = digest.partition(":")
-            if hashlib.file_digest(file, algorithm).hexdigest() != expected:  # type: ignore[arg-type]
+            if hashlib.file_digest(file, algorithm).hexdigest() != expected:  # type: ignore[call-overload]
                 raise InputError(
                     f"{title} is damaged or cut short: its digest differs.", SAVE_AGAIN
                 )

@@ -164,7 +164,7 @@ def test_another_home_gives_the_same_image_and_occlum_is_given_it(
 
 def test_a_failing_script_leaves_the_earlier_bundle(cli, folder, arguments, bundle):
     write_tree(folder, {"statm.py": "open('/proc/self/statm')"})
-    result = cli(*arguments, "--script", "statm.py", cwd=folder)
+    result = cli(*arguments[:2], "--script", "statm.py", cwd=folder)
     assert result.returncode == 1
     assert "/proc/self/statm" in result.stderr
     assert [path.name for path in (folder / "dist").iterdir()] == ["bundle"]

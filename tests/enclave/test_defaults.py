@@ -10,7 +10,9 @@ import pytest
 
 from buildkit import Context, InputError, bundle_wheels
 from tests.support import indexes
+from tests.support.elf import Tree
 from tests.support.projects import write_tree
+from tests.wheelhouse.conftest import built_for_numpy_1
 
 pytestmark = pytest.mark.toolchain
 
@@ -134,3 +136,14 @@ def test_an_instruction_that_the_targets_cpu_lacks_fails(cli, pure_wheel, tmp_pa
         "bundle", pure_wheel, "--script", "a.py", cwd=write_tree(tmp_path, {"a.py": script})
     )
     assert (result.returncode, "x86-64-v2 lacks" in result.stderr) == (1, True), result.stderr
+
+
+def test_it_gets_the_numpy_that_its_wheel_was_built_for(cli, tmp_path):
+    for version in ("1.26.4", "2.2.6"):
+        indexes.wheel(tmp_path, "numpy", version)
+    write_tree(tmp_path, {"a.py": "import numpy; assert numpy.VERSION == '1.26.4'"})
+    (tmp_path / "tree").mkdir()
+    command = ("bundle", built_for_numpy_1(Tree(tmp_path / "tree")), "--script", "a.py")
+    env = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": tmp_path / "numpy"}
+    result = cli(*command, "--python", "3.11", env=env, cwd=tmp_path)
+    assert result.returncode == 0, result.stderr

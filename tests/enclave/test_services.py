@@ -55,8 +55,8 @@ def port():
 def bundle(cli, tmp_path, pure_wheel, port):
     write_tree(tmp_path, FILES)
 
-    def run(*options, cli=cli, **more):
-        service = ("--script", "serve.py", "--arg", port)
+    def run(*options, cli=cli, script="serve.py", **more):
+        service = ("--script", script, "--arg", port)
         return cli("bundle", pure_wheel, *service, *options, cwd=tmp_path, **more)
 
     return run
@@ -144,7 +144,7 @@ def test_a_child_may_hold_the_socket_and_the_service_runs_on_the_targets_cpu(
     monkeypatch.delenv("BUILDKIT_QEMU")
     start = "import subprocess, sys; subprocess.run([sys.executable, '/app/serve.py', sys.argv[1]])"
     write_tree(tmp_path, {"start.py": start})
-    options = ("--profile", "gramine", "--script", "start.py", "--include", "serve.py")
-    result = bundle(*options, "--test-command", f"python ask.py {port} 42")
+    options = ("--profile", "gramine", "--include", "serve.py")
+    result = bundle(*options, "--test-command", f"python ask.py {port} 42", script="start.py")
     assert result.returncode == 0, result.stderr
     assert "test: Passed" in result.stdout
