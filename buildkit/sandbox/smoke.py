@@ -237,7 +237,7 @@ def result_of(finished: process.Completed, sandbox: Sandbox, timeout: float) -> 
         )
     elif passed and (reason := abi_error(output)):
         passed, output = False, f"{output}\n{reason}\n"
-    proved = {
+    proved: dict[str, Any] = {
         "sandbox_proved": passed and not sandbox.weak_loader,
         "cpu_proved": passed and sandbox.has_target_cpu,
     }
