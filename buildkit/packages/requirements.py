@@ -196,7 +196,7 @@ def _with_path_quoted(text: str, beside: str) -> str:
     ends = [match.start() for match in re.finditer(r"\s*[#;\[]|\Z", rest)]
     for end in reversed(ends[1:]):
         if _is_place(rest[:end], is_named=bool(name)) and (found := _find(rest[:end], beside)):
-            return name + found.resolve().as_uri() + rest[end:]
+            return f"{name}{found.resolve().as_uri()}{rest[end:]}"
     return text
 
 
