@@ -91,7 +91,9 @@ def test_a_header_and_an_archive_outside_the_tree_with_an_old_date(tmp_path):
         tool("gcc", "-c", "-fPIC", outside / "dep.c", "-o", outside / "dep.o")
         tool("ar", "r", outside / "libdep.a", outside / "dep.o")
         os.utime(outside / "libdep.a", LONG_AGO)
-        wheel = build_wheel(tree, "manylinux_2_17", test=False, output=tmp_path)
+        wheel = build_wheel(
+            tree, "manylinux_2_17", test=False, output=tmp_path, allow_host_compiler=True
+        )
         assert call(wheel.path, "answer()") == 11 * number
 
 
@@ -108,17 +110,17 @@ def test_so_with_a_backend_that_keeps_no_list_of_headers(tmp_path):
 @pytest.mark.toolchain
 @pytest.mark.parametrize("reader", ["python", "shell", "cmake"])
 def test_a_file_that_a_script_reads_from_outside_is_an_input(tmp_path, reader):
-    number, source = tmp_path / "out side/number", "int answer(void) { return ANSWER; }"
+    number, source = tmp_path / "out side/number", "int answer(void) { return NUMBER; }"
     if reader == "cmake":
-        cmake = f'file(READ "{number}" N)\ntarget_compile_definitions(tiny PRIVATE ANSWER=${{N}})'
+        cmake = f'file(READ "{number}" N)\ntarget_compile_definitions(tiny PRIVATE NUMBER=${{N}})'
         files = C_PROJECT | {"tiny.c": source}
         files["CMakeLists.txt"] = f"{dedent(files['CMakeLists.txt'])}\n{cmake}"
     elif reader == "shell":
-        files = by_command(f'cc -DANSWER=$(cat "{number}")', source)
+        files = by_command(f'cc -DNUMBER=$(cat "{number}")', source)
     else:  # by a path that no file spells out
         files = by_command("cc", '#include "number.h"\n' + source)
         read = f"open(bytes.fromhex({bytes(number).hex()!r})).read()"
-        header = f"print('#define ANSWER', {read}, file=open('number.h', 'w'), flush=True)\n"
+        header = f"print('#define NUMBER', {read}, file=open('number.h', 'w'), flush=True)\n"
         files["setup.py"] = header + dedent(files["setup.py"])
     tree, seen = write_tree(tmp_path / "tree", files), []
     for text in "112":
