@@ -99,7 +99,7 @@ def _backdate_newer(tree: Path, moment: int) -> None:
 
     Ninja would compile a patched file again for each Python, and loop on one from the future.
     """
-    dates = {}
+    dates: dict[Path, int] = {}
     for parent, folders, names in os.walk(tree):
         folders[:] = set(folders) - {".git"}
         files = (each for name in names if not (each := Path(parent, name)).is_symlink())
