@@ -1,5 +1,7 @@
 """No stranger's package comes in place of a private one, and no token is stored."""
 
+import re
+import subprocess
 from pathlib import Path
 from uuid import uuid4
 
@@ -8,7 +10,7 @@ import pytest
 from buildkit import BuildkitError, InputError, UnavailableError, make_wheelhouse
 from tests.support.indexes import project_files, wheel
 from tests.support.servers import unusable
-from tests.support.web import SECRET, Answer, always, files_with_secret
+from tests.support.web import SECRET, Answer, always, files_with_secret, serving
 
 APP = '[project]\nname = "app"\nversion = "1"\n'
 ELSEWHERE = '[tool.uv.sources]\nShared_Lib = { path = "libs/shared" }\n'
@@ -188,3 +190,28 @@ def test_nor_does_the_build_of_one_wheel_take_a_namesake(cli, tmp_path, needed_b
         result = cli("wheel", "app", "--profile=manylinux_2_17", *more, cwd=tmp_path, env=env)
         assert result.returncode == code, result.stderr
         assert ("tool.uv.sources" in result.stderr) is bool(code)
+
+
+@pytest.mark.toolchain
+def test_a_repositorys_uv_sources_count_and_its_token_is_not_stored(cli, tmp_path):
+    wheel(tmp_path / "links", "shared-lib")
+    repository = tmp_path / "site" / SECRET / "app"
+    built = wheel(repository.parent, "app", "1", "shared-lib")
+    for file, content in project_files(tmp_path, "app", "1").items():
+        if file != built.name:
+            (repository / file).write_bytes(content)
+    with (repository / "pyproject.toml").open("a") as pyproject:
+        pyproject.write(f"\n{ELSEWHERE}")
+    git = ["git", "-c", "user.name=t", "-c", "user.email=t@example.org"]
+    for command in ("init -q", "add .", "commit -qm 1", "update-server-info"):
+        subprocess.run([*git, *command.split()], cwd=repository, check=True)
+    links = tmp_path / "links/shared-lib"
+    env = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": links, "TOKEN": SECRET}
+    with serving(tmp_path / "site") as site:
+        (tmp_path / "r.txt").write_text(f"app @ git+{site.url}/${{TOKEN}}/app/.git")
+        options = ("--profile=manylinux_2_17", "--no-test")
+        result = cli("wheelhouse", "-r", "r.txt", *options, cwd=tmp_path, env=env)
+    assert result.returncode == 2, result.stderr
+    checkout = re.search(r"shared-lib: path = libs/shared, in (.*)/pyproject.toml", result.stderr)
+    assert files_with_secret(Path(checkout[1])) == []
+    assert SECRET not in result.stderr
