@@ -50,6 +50,13 @@ def test_a_truncated_archive(cli, tmp_path, kept):
     assert "damaged" in result.stderr
 
 
+def test_gigabytes_of_zeros_are_refused_at_once(cli, tmp_path):
+    with (tmp_path / "a.tar.gz").open("wb") as file:
+        file.truncate(3 << 30)
+    result = cli("wheel", tmp_path / "a.tar.gz", "--dry-run", timeout=60)
+    assert (result.returncode, "damaged" in result.stderr) == (2, True)
+
+
 def test_leftovers_and_stale_libraries_are_not_copied(context, tmp_path):
     names = ["a.c", "a.some", "lib/libold.so", "lib/libold.so.1", "vendor/libkept.so"]
     names += [".venv/pyvenv.cfg", "build/CMakeCache.txt", "build/a.o", "out/a.whl", "out/b.py"]

@@ -35,6 +35,9 @@ _DAMAGE = (
 @contextmanager
 def _reading(path: Path) -> Iterator[tarfile.TarFile | zipfile.ZipFile]:
     try:
+        with path.open("rb") as file:
+            if not any(file.read(512)):  # lzma would read gigabytes of zeros as empty streams
+                raise tarfile.ReadError("it is empty, or starts with zeros")
         # Tar first: is_zipfile also accepts a tar whose last member is a zip.
         if not tarfile.is_tarfile(path) and zipfile.is_zipfile(path):
             with zipfile.ZipFile(path) as zipped:
