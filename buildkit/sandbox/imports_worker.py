@@ -1,6 +1,6 @@
 """The default test: import what each wheel holds, then run its package's check.
 
-It runs on the target's Python, from 3.8 on, and prints a line of JSON for each wheel.
+It runs on the target's Python, from 3.8 on, and prints each wheel's status as a line of JSON.
 """
 # ruff: noqa: T201
 
@@ -210,25 +210,24 @@ def main(wheels: list[Contents]) -> None:
             "The wheel has nothing to import or load. Give a test of your own: --test-command for "
             "a build, or --script for 'buildkit test'."
         )
-    output, statuses = os.dup(1), []  # a package may replace or close sys.stdout
+    output, statuses = os.dup(1), {}  # a package may replace or close sys.stdout
 
     def record(wheel: Contents, status: str) -> None:
-        statuses.append(status)
-        for gap in wheel.gaps:
-            os.write(output, f"{gap}\n".encode(errors="replace"))
+        statuses[wheel.name] = status
         fields = {"name": wheel.name, "status": status, "gaps": wheel.gaps}
         os.write(output, f"{RECORD}{json.dumps(fields)}\n".encode())
 
-    to_check = []
+    # A wheel counts as failed until its step returns, so that a crash is laid to the right one.
     for wheel in wheels:
+        record(wheel, "failed")
         errors = _import_wheel(wheel, has_company=len(wheels) > 1)
         for error in errors:
             traceback.print_exception(type(error), error, error.__traceback__)
-        if wheel.check and not errors:
-            to_check.append(wheel)
-        else:
-            record(wheel, "failed" if errors else "imported")
-    for wheel in to_check:
-        record(wheel, _run_check(wheel))
+        os.write(output, "".join(f"{gap}\n" for gap in wheel.gaps).encode(errors="replace"))
+        record(wheel, "failed" if errors else "imported")
+    for wheel in wheels:
+        if wheel.check and statuses[wheel.name] == "imported":
+            record(wheel, "failed")
+            record(wheel, _run_check(wheel))
     os.write(output, f"{RECORD}null\n".encode())  # the end was reached
-    sys.exit("failed" in statuses or None)
+    sys.exit("failed" in statuses.values() or None)

@@ -163,7 +163,7 @@ def _imports(
 ) -> Iterator[tuple[str, SmokeResult]]:
     """Import and check all the packages in one process, since they must work together.
 
-    If that fails, those that it did not clear run one by one, to find the culprits.
+    If that fails, each suspect runs alone. Those that a crash kept from running are tried next.
     """
     site = site_packages(Path(), sandbox.python)
     listed = {
@@ -176,18 +176,20 @@ def _imports(
         if code := _to_import(package, own):
             metadata = (each for each in own if each.match("*.dist-info/METADATA"))
             files[package.name] = [site / each for each in (*code, *metadata)]
-    if not files:
-        return
-    context.step("Importing and checking them")
-    together = run_imports(context, sandbox, [file for each in files.values() for file in each])
-    if together.passed or len(files) == 1:
-        yield f"Importing {', '.join(files)}", together
-        return
-    cleared = {each.name for each in together.packages if each.status != "failed"}
-    suspects = [name for name in files if name not in cleared] or list(files)
-    alone = {name: run_imports(context, sandbox, files[name]) for name in suspects}
-    culprits = [(f"Importing {name}", each) for name, each in alone.items() if not each.passed]
-    yield from culprits or [("Importing them all in one process", together)]
+    if files:
+        context.step("Importing and checking them")
+    while files:
+        together = run_imports(context, sandbox, [file for each in files.values() for file in each])
+        if together.passed or len(files) == 1:
+            yield f"Importing {', '.join(files)}", together
+            return
+        failed = {each.name for each in together.packages if each.status == "failed"}
+        suspects = [name for name in files if name in failed] or list(files)
+        alone = {name: run_imports(context, sandbox, files[name]) for name in suspects}
+        culprits = [(f"Importing {name}", each) for name, each in alone.items() if not each.passed]
+        yield from culprits or [("Importing them all in one process", together)]
+        reached = {*suspects, *(each.name for each in together.packages)}
+        files = {name: each for name, each in files.items() if name not in reached}
 
 
 def _to_import(package: Package, files: Sequence[Path]) -> list[Path]:
