@@ -21,8 +21,9 @@ def fetch(
     places = [(source["url"], source["sha256"])]
     if "debian" in source:
         places += [
-            (f"{mirror}/pool/main/{source['debian']}", source.get("debian_sha256", places[0][1]))
+            (f"{mirror}/pool/{part}/{source['debian']}", source.get("debian_sha256", places[0][1]))
             for mirror in recipe.conf.get("user.buildkit:apt_mirrors", default=[])
+            for part in ("main", "universe")  # Ubuntu has musl in the second
         ]
     for url, sha256 in places:
         try:
