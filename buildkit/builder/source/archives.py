@@ -101,13 +101,8 @@ def member_names(path: Path) -> list[str]:
 
 def _members(path: Path, archive: tarfile.TarFile | zipfile.ZipFile) -> Iterator[_Member]:
     """Yield each member's name, size and header, and fail at the first that passes a limit."""
-    members: Iterator[_Member]
-    if isinstance(archive, zipfile.ZipFile):
-        members = ((each.filename, each.file_size, each) for each in archive.infolist())
-    else:
-        members = ((each.name, each.size, each) for each in archive)
     total = 0
-    for count, member in enumerate(members, 1):
+    for count, member in enumerate(_headers(archive), 1):
         name, size, _ = member
         if (total := total + size) > _MAX_UNPACKED_GIB << 30:
             raise exceeded(path, f"{_MAX_UNPACKED_GIB} GiB for an unpacked source")
@@ -116,6 +111,12 @@ def _members(path: Path, archive: tarfile.TarFile | zipfile.ZipFile) -> Iterator
         if name.count("/") > NESTING:
             raise too_deep(path)
         yield member
+
+
+def _headers(archive: tarfile.TarFile | zipfile.ZipFile) -> Iterator[_Member]:
+    if isinstance(archive, zipfile.ZipFile):
+        return ((each.filename, each.file_size, each) for each in archive.infolist())
+    return ((each.name, each.size, each) for each in archive)
 
 
 def _unsafe(path: Path, reason: str) -> InputError:
