@@ -22,6 +22,7 @@ def test_the_built_package_does_the_main_job_in_a_home_with_spaces(tmp_path, con
     home.mkdir()
     (home / "downloads").symlink_to(context.folder("downloads"))
     env = os.environ | {"PYTHONPATH": str(tmp_path / "site"), "BUILDKIT_HOME": str(home)}
+    del env["BUILDKIT_QEMU"]
 
     def run(*arguments):
         command = [sys.executable, "-m", "buildkit", *arguments]
