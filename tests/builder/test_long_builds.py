@@ -11,6 +11,7 @@ from itertools import accumulate
 
 import pytest
 
+from buildkit import Context
 from tests.support.processes import is_running, wait_until
 from tests.support.projects import C_PROJECT, write_tree
 
@@ -18,21 +19,29 @@ pytestmark = pytest.mark.toolchain
 
 
 @pytest.fixture
-def gated(tmp_path):
-    """A project with two steps: one that counts its runs, then one that waits for a file."""
+def gated():
+    """A project with two steps: one that counts its runs, then one that waits for a file.
+
+    Those files lie in the cache, since a change to one outside it would start the build afresh.
+    """
+    with Context().scratch() as folder:
+        write_gated_project(folder)
+        yield folder
+        (folder / "go").touch()
+
+
+def write_gated_project(folder):
     steps = f"""
-        add_custom_command(OUTPUT first COMMAND sh -c "echo ran >> {tmp_path}/runs; touch first"
+        add_custom_command(OUTPUT first COMMAND sh -c "echo ran >> {folder}/runs; touch first"
                            VERBATIM)
         add_custom_target(second ALL sh ${{CMAKE_SOURCE_DIR}}/wait.sh DEPENDS first)
     """
     wait = f"""
-        echo $$ > {tmp_path}/pid.new && mv {tmp_path}/pid.new {tmp_path}/pid
-        until [ -e {tmp_path}/go ]; do sleep 0.1; done
+        echo $$ > {folder}/pid.new && mv {folder}/pid.new {folder}/pid
+        until [ -e {folder}/go ]; do sleep 0.1; done
     """
     cmake = C_PROJECT["CMakeLists.txt"] + steps
-    write_tree(tmp_path / "project", C_PROJECT | {"CMakeLists.txt": cmake, "wait.sh": wait})
-    yield tmp_path
-    (tmp_path / "go").touch()
+    write_tree(folder / "project", C_PROJECT | {"CMakeLists.txt": cmake, "wait.sh": wait})
 
 
 def start(folder, *more, **options):
