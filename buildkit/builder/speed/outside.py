@@ -21,9 +21,11 @@ from buildkit.core.context import fingerprint
 from buildkit.core.files import file_digest, text_if_readable, write_if_changed
 
 _RECORD = "outside-inputs.json"
+_AT_START = "watcher/at-start.json"
 _WATCHER = Path(__file__).with_name("outside_worker.py")
 _BARE_PATH = re.compile(r"(?:(?<![^\s\"'(=<,;\[@])|(?<=-[IL]))/[\w.+~@/-]+")
 _QUOTED_PATH = re.compile(r"""["'](/[^"'\n\\$*{]+)""")
+_HOOK_ARGUMENTS = re.compile(r"/tmp\w{8}/input\.json$")  # pyproject-hooks', which a kill leaves
 _PASSING = ("/dev/", "/proc/", "/sys/")
 # Scripts search these for programs and libraries, and would not read all that is in them.
 _SYSTEM_FOLDER = re.compile(r"/(tmp|var|var/tmp|etc|opt|home|root|(usr|s?bin|lib\d*)(/.*)?)?")
@@ -34,28 +36,47 @@ _MOST_BYTES = 64 << 20
 @contextmanager
 def watching_scripts(runner: Runner, plan: Plan, workspace: Workspace) -> Iterator[Runner]:
     """Yield a runner for the build, and afterwards record what it has read from outside."""
-    (record := workspace.folder / _RECORD).unlink(missing_ok=True)
+    (workspace.folder / _RECORD).unlink(missing_ok=True)
     folder, started = workspace.empty("watcher"), time.time_ns()
     (folder / "sitecustomize.py").write_bytes(_WATCHER.read_bytes())
-    (notes := folder / "notes").touch()
+    (folder / "notes").touch()
     named = set() if plan.source.is_built_in else _named_by_scripts(workspace.tree)
     search = os.pathsep.join(filter(None, (str(folder), runner.env.get("PYTHONPATH"))))
+    states = _states(workspace, _with_contents(named), started)
+    write_if_changed(workspace.folder / _AT_START, json.dumps([started, states]))
     try:
         yield runner.with_env({"PYTHONPATH": search})
     finally:
-        lines = os.fsdecode(notes.read_bytes()).split("\0")
-        noted = {(kind, text) for kind, _, text in (line.partition(" ") for line in set(lines))}
-        named |= {path for kind, text in noted if kind == "command" for path in _paths_in(text)}
-        inputs = {text for kind, text in noted if kind == "file"}
-        inputs |= {f"{path}/**" if os.path.isdir(path) else path for path in named}  # noqa: PTH112
-        ours = (f"{runner.context.home}/", *_PASSING)
-        states = {it: _state(it, started) for it in inputs if not f"{it}/".startswith(ours)}
-        if ("network", "") not in noted and None not in states.values():
-            write_if_changed(record, json.dumps(states))
+        _write_record(workspace)
+
+
+def _write_record(workspace: Workspace) -> None:
+    """Turn the watcher's notes into the record, unless they show inputs that cannot be known."""
+    started, at_start = json.loads((workspace.folder / _AT_START).read_bytes())
+    lines = os.fsdecode((workspace.folder / "watcher/notes").read_bytes()).split("\0")
+    noted = {(kind, text) for kind, _, text in (line.partition(" ") for line in set(lines))}
+    named = {path for kind, text in noted if kind == "command" for path in _paths_in(text)}
+    inputs = {text for kind, text in noted if kind == "file"} | _with_contents(named)
+    inputs -= set(filter(_HOOK_ARGUMENTS.search, inputs))
+    states = _states(workspace, inputs, started) | at_start
+    if ("network", "") not in noted and None not in states.values():
+        write_if_changed(workspace.folder / _RECORD, json.dumps(states))
+    (workspace.folder / _AT_START).unlink()
+
+
+def _with_contents(paths: set[str]) -> set[str]:
+    return {f"{path}/**" if os.path.isdir(path) else path for path in paths}  # noqa: PTH112
+
+
+def _states(workspace: Workspace, paths: set[str], started: int) -> dict[str, str | None]:
+    ours = (f"{workspace.folder.parents[1]}/", *_PASSING)
+    return {it: _state(it, started) for it in paths if not f"{it}/".startswith(ours)}
 
 
 def outside_inputs(workspace: Workspace) -> dict[str, str] | None:
     """Return the state of each outside path that the last build used, or None if unknown."""
+    if (workspace.folder / _AT_START).exists():  # that build was killed
+        _write_record(workspace)
     with suppress(OSError, ValueError):
         return dict(json.loads((workspace.folder / _RECORD).read_bytes()))
     return None
