@@ -14,7 +14,8 @@ class Ragel(ConanFile):
     def source(self) -> None:
         urls = [f"https://www.colm.net/files/ragel/ragel-{self.version}.tar.gz"]
         for mirror in self.conf.get("user.buildkit:apt_mirrors", default=[]):
-            urls.append(f"{mirror}/pool/main/r/ragel/ragel_{self.version}.orig.tar.gz")
+            for part in ("main", "universe"):  # Ubuntu has it in the second
+                urls.append(f"{mirror}/pool/{part}/r/ragel/ragel_{self.version}.orig.tar.gz")
         sha256 = "5f156edb65d20b856d638dd9ee2dfb43285914d9aa2b6ec779dac0270cd56c3f"
         get(self, urls, sha256=sha256, strip_root=True)
 

@@ -40,7 +40,8 @@ class OpenBLAS(ConanFile):
                 raise
             name = f"o/openblas/openblas_{self.version}+ds.orig.tar.xz"
             sha256 = "eb691e2cff83799400da22aa6ab93ebaa346ad317fea578b7ae119e226ce1b01"
-            get(self, [f"{it}/pool/main/{name}" for it in mirrors], sha256=sha256, strip_root=True)
+            urls = [f"{it}/pool/{part}/{name}" for it in mirrors for part in ("main", "universe")]
+            get(self, urls, sha256=sha256, strip_root=True)
 
     def generate(self) -> None:
         AutotoolsToolchain(self).generate()
