@@ -101,6 +101,14 @@ def test_output_folders_are_no_part_of_the_source(cli, tmp_path):
     assert build(cli, *options, cwd=tmp_path)["reused"]
 
 
+def test_the_projects_own_files_in_the_output_folder_reach_the_wheel(tmp_path):
+    setup = "import glob, setuptools; setuptools.setup(data_files=[('web', glob.glob('dist/*'))])"
+    project = write_tree(tmp_path, APP | {"setup.py": setup, "dist/app.js": "page"})
+    for _ in range(2):
+        files = packed(project, project / "dist")
+        assert files == {"tiny/__init__.py": b"new", "tiny-1.0.data/data/web/app.js": b"page"}
+
+
 def test_no_file_of_a_checkout_stays_in_the_cache(cli, tmp_path):
     secret = f"made-up-{os.urandom(8).hex()}"
     setup = "import os, setuptools; assert os.path.exists('.env'); setuptools.setup()"
@@ -175,6 +183,12 @@ MODULE = "_core.cpython-39-x86_64-linux-gnu.so"
         ),
         ("libdevice.so", DEFINES_IT | {"setup.py": "setup()"}, False),
         (MODULE, CALLS_IT | {"PKG-INFO": ""}, False),
+        ("libdevice.so", CALLS_IT | {"setup.py": "Extension('tiny.device')"}, False),
+        ("libdevice.so", CALLS_IT | {"CMakeLists.txt": "pybind11_add_module(device a.c)"}, False),
+        ("libdevice.so", CALLS_IT | {"CMakeLists.txt": "Python_add_library(device a.c)"}, False),
+        ("libdevice.so", CALLS_IT | {"meson.build": "py.extension_module('device')"}, False),
+        ("device.so", CALLS_IT | {"CMakeLists.txt": "Python_add_library(device a.c)"}, True),
+        ("device.so", CALLS_IT | {"meson.build": "py.extension_module('device')"}, True),
         ("blob.o", CALLS_IT, False),
         ("libdevice.so.1", CALLS_IT | {"CMakeLists.txt": "add_library(device SHARED a.c)"}, True),
         ("libdevice.so", CALLS_IT | {"meson.build": "shared_library('device', 'a.c')"}, True),

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from buildkit.builder.source.git import copy_repository, local_git, repository_state
+from buildkit.builder.source.prebuilt import BUILD_SCRIPT
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import InputError
 from buildkit.core.files import file_digest, remove_tree, text_if_readable, write_if_changed
@@ -169,7 +170,7 @@ class _Walker:
         if path.is_dir():
             if (path / LIBRARY_REPORT).is_file():
                 return True
-            is_ours = path in self.context.outputs or any(
+            is_ours = (path in self.context.outputs and not _is_named_by_project(path)) or any(
                 os.path.exists(path / mark)  # noqa: PTH110  Path.exists fails on a closed folder
                 for mark in _RESULT_MARKS
             )
@@ -221,6 +222,13 @@ def _has_project(folder: Path) -> bool:
 
 def _holds_source(folder: Path) -> bool:
     return _has_project(folder) or any(each.suffix in _SOURCE_SUFFIXES for each in folder.iterdir())
+
+
+def _is_named_by_project(folder: Path) -> bool:
+    """Tell whether a build file beside the folder names it, as one may a web front end's dist/."""
+    name = re.compile(rf"(?m)^[^#\n]*(?<![\w.-]){re.escape(folder.name)}(?![\w-])")
+    files = (it for it in folder.parent.iterdir() if BUILD_SCRIPT.fullmatch(it.name))
+    return any(name.search(text_if_readable(it)) for it in (*files, folder.parent / "MANIFEST.in"))
 
 
 def _is_package(folder: Path) -> bool:

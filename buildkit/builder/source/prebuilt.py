@@ -20,17 +20,20 @@ BUILD_SCRIPT = re.compile(
 )
 _COMPILED = re.compile(r".*\.(so(\.\d+)*|a|o)")
 _EXTENSION_MODULE = re.compile(r".*\.(cpython-[^.]+|abi3)\.so")
-_SOURCES = (".c", ".cc", ".cpp", ".cxx", ".cu", ".pyx", ".rs", ".go", ".f", ".f90", ".s", ".i")
+SOURCES = (".c", ".cc", ".cpp", ".cxx", ".cu", ".pyx", ".rs", ".go", ".f", ".f90", ".s", ".i")
 _LINKS_A_LIBRARY = re.compile(
     r"-shared\b|link_shared|create_static_lib|\b(ar|AR)\)? |add_library|\bcdylib\b"
 )
 _FUNCTION = re.compile(r"\b(?!main\b)(\w{3,})\s*\([^;(){}]*\)[^;(){}=]{0,40}\{")
-# How each tool names a library that it makes: by its <file>, or by a <name> without the suffix.
+# How each tool names a library that it makes: by its <file>, by its <stem>, or by a <name> that
+# may lack the "lib". A module gets no such prefix, and is often named after the library it wraps.
 _DECLARATIONS = (
-    r"(?i:add_\w*(?:library|module))\s*\(\s*\"?<name>[\s\")](?![^)]*\b(?:IMPORTED|INTERFACE)\b)",
+    r"(?i:(?<!python_)(?<!python3_)add_\w*library)\s*\(\s*\"?<name>[\s\")]"
+    r"(?![^)]*\b(?:IMPORTED|INTERFACE)\b)",
+    r"(?i:add_\w*module|python3?_add_library)\s*\(\s*\"?<stem>[\s\")]",
     r"OUTPUT_NAME\s+\"?<name>[\s\")]",
-    r"(?<!find_)(?:library|module)\(\s*'<name>'",
-    r"Extension\(\s*(?:name\s*=\s*)?[\"'](?:\w+\.)*<name>[\"']",
+    r"(?<!find_)(?:library|shared_module)\(\s*'<name>'|extension_module\(\s*'<stem>'",
+    r"Extension\(\s*(?:name\s*=\s*)?[\"'](?:\w+\.)*<stem>[\"']",
     r"(?m:^(?:\S*/)?<file>[.\d]*\s*:(?!=))",
     r"-o[\"',\s]+(?:\S*/)?<file>",
 )
@@ -91,7 +94,8 @@ class _Source:
     def _declares(self, stem: str, suffix: str) -> bool:
         name = f"(?:lib)?{re.escape(stem.removeprefix('lib'))}"
         pattern = "|".join(_DECLARATIONS).replace("<file>", re.escape(stem + suffix))
-        return bool(re.search(pattern.replace("<name>", name), self.scripts))
+        pattern = pattern.replace("<stem>", re.escape(stem)).replace("<name>", name)
+        return bool(re.search(pattern, self.scripts))
 
     def _defines_code_of(self, library: Path) -> bool:
         """Tell whether the sources define a function that the library names."""
@@ -106,7 +110,7 @@ class _Source:
 
     @cached_property
     def sources(self) -> list[Path]:
-        return [each for each in self.files if each.suffix.lower() in _SOURCES]
+        return [each for each in self.files if each.suffix.lower() in SOURCES]
 
     @cached_property
     def scripts(self) -> str:
