@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from buildkit.binary.scanning import LIBRARY_NAME
+from buildkit.audit.spares import is_sample
 from buildkit.builder.plan import Plan, Workspace
 from buildkit.builder.record.components import files_holding
 from buildkit.builder.speed.staleness import files_read, has_unknown_inputs
@@ -39,13 +39,18 @@ def made_by_own_compilers(toolchain: Toolchain, tree: Path) -> list[str]:
         for signature, compiler in dict(_signatures()).items()
         if signature not in startup
         for file in files_holding(tree, signature)
-        if LIBRARY_NAME.search(file)
+        if _is_elf(tree / file) and not is_sample(file)
     }
     return [
         f"{file} holds code from this machine's {compiler}, so nothing has checked its headers or "
         "its flags for the CPU.\nHave the project use $CC and $CXX, or cc and c++ from PATH."
         for file, compiler in sorted(found.items())
     ]
+
+
+def _is_elf(file: Path) -> bool:
+    with file.open("rb") as opened:
+        return opened.read(4) == b"\x7fELF"
 
 
 def _signatures() -> Iterator[tuple[bytes, Path]]:

@@ -145,7 +145,7 @@ def _build(
         refuse_own_headers(plan, workspace)
         share_tools(context, plan, workspace)
     wheel = only_wheel(unrepaired, workspace.log)
-    missing = dropped_extensions(wheel, workspace.log)
+    missing = dropped_extensions(wheel, workspace.log, workspace.tree)
     _require_accepted(plan, missing, "allow_missing_extensions")
     warnings = [*missing, *unpinned_downloads(plan, workspace)]
     if plan.cuda:

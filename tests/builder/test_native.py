@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,7 @@ import pytest
 from buildkit import BuildFailedError, InputError, UnavailableError, build_wheel, load_profile
 from buildkit.binary import wheel_binaries
 from buildkit.builder.native.libraries import choose_libraries
-from tests.support.backends import BINDINGS, FORTRAN, OPTIONAL_YAML, by_command
+from tests.support.backends import BINDINGS, FORTRAN, OPTIONAL_YAML, by_command, by_setuptools
 from tests.support.builds import OLD_GLIBC, build, contents, evaluate
 from tests.support.projects import C_PROJECT, write_tree
 from tests.support.servers import serve_folder
@@ -72,6 +73,55 @@ def test_a_dropped_extension_fails_with_fixes_that_work(cli, tmp_path):
     assert "went on without" not in wheel["stderr"]
     assert [name[:8] for name in bundled(wheel)] == ["libyaml-"]
     assert "libyaml-0" in components(wheel)
+
+
+@pytest.mark.toolchain
+@pytest.mark.parametrize(
+    "lost",
+    [
+        "'tiny.b.fast', ['broken.c']",
+        "'tiny.other', ['good.c'], extra_compile_args=['--no-such-flag']",
+        "'tiny.other', ['good.c'], extra_link_args=['-Wl,--no-such-flag']",
+    ],
+)
+def test_so_does_one_beside_an_extension_that_compiled(tmp_path, lost):
+    modules = f"Extension('tiny.a.fast', ['good.c']), Extension({lost}, optional=True)"
+    setup = f"from setuptools import *; setup(packages=[], ext_modules=[{modules}])"
+    files = {"pyproject.toml": by_setuptools(), "good.c": "int a;", "broken.c": "#error no"}
+    project = write_tree(tmp_path / "p", files | {"setup.py": setup})
+    with pytest.raises(BuildFailedError, match=r"without its extension tiny\.(b\.fast|other)"):
+        build_wheel(project, "manylinux_2_17", test=False, output=tmp_path)
+
+
+@pytest.mark.toolchain
+@pytest.mark.parametrize(
+    ("missing", "command", "source", "is_whole"),
+    [
+        ("ZLIB", "cc main.c -o tiny/program", "main.c", True),
+        ("ZLIB", "true", "main.h", True),
+        ("Doxygen", "true", "example.c", True),
+        ("ZLIB", "true", "main.c", False),
+    ],
+)
+def test_a_failed_search_counts_only_if_it_may_have_cost_the_compiled_code(
+    tmp_path, missing, command, source, is_whole
+):
+    files = by_command(f"echo '-- Could NOT find {missing} (missing: X)'; {command}; true", "")
+    files["setup.py"] = files["setup.py"].replace("*.so", "program")
+    del files["tiny.c"]
+    project = write_tree(tmp_path / "p", files | {source: "int main(void) { return 0; }"})
+    with nullcontext() if is_whole else pytest.raises(BuildFailedError, match="any compiled code"):
+        build_wheel(project, "manylinux_2_17", test=False, output=tmp_path)
+
+
+@pytest.mark.toolchain
+def test_a_program_from_the_host_compiler_must_be_accepted_too(tmp_path):
+    command = "/usr/bin/gcc -c tiny.c && cc tiny.o -o tiny/program; true"
+    files = by_command(command, "int main(void) { return 0; }")
+    files["setup.py"] = files["setup.py"].replace("*.so", "program")
+    project = write_tree(tmp_path / "p", files)
+    with pytest.raises(BuildFailedError, match="tiny/program holds code from this machine's"):
+        build_wheel(project, "manylinux_2_17", test=False, output=tmp_path)
 
 
 @pytest.mark.toolchain
