@@ -92,6 +92,24 @@ def test_a_project_in_a_subfolder_has_its_data_and_its_version(cli, tmp_path):
     assert "tiny-2.6.dev0" in build(cli, project, *OLD_GLIBC, "--no-test", "-o", tmp_path)["path"]
 
 
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("setup.py", "data = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + '/a*'"),
+        ("setup.py", "data = str(pathlib.Path(__file__).resolve().parents[1] / 'a*')"),
+        ("setup.py", "data = os.path.join(os.pardir, 'a*')"),
+        ("setup.cfg", "[options.data_files]\nshare=../a.csv"),
+    ],
+)
+def test_a_project_in_a_subfolder_finds_data_above_it(tmp_path, name, text):
+    if name == "setup.py":
+        text = f"import glob, os, pathlib, setuptools\n{text}\n"
+        text += "setuptools.setup(data_files=[('share', glob.glob(data))])"
+    project = write_tree(tmp_path / "repository/python", APP | {name: text})
+    commit(write_tree(tmp_path / "repository", {"a.csv": "1,2"}))
+    assert "tiny-1.0.data/data/share/a.csv" in packed(project, tmp_path)
+
+
 def test_output_folders_are_no_part_of_the_source(cli, tmp_path):
     write_tree(tmp_path, APP | {"earlier/wheelhouse.json": "{}", "earlier/requirements.txt": ""})
     options = (".", *OLD_GLIBC, "--no-test", "-o", "results/linux")

@@ -14,6 +14,7 @@ from packaging.version import InvalidVersion, Version
 from buildkit.binary.wheel import parse_metadata
 from buildkit.builder.source.archives import read_top_file
 from buildkit.builder.source.git import local_git
+from buildkit.builder.source.prebuilt import BUILD_SCRIPT
 from buildkit.core.documents import locate, read_toml
 from buildkit.core.errors import InputError
 from buildkit.core.files import text_if_readable
@@ -24,8 +25,10 @@ from buildkit.recipe.model import Layout, Recipe
 # What pip takes for a project that names none.
 _DEFAULT_BACKEND = "setuptools.build_meta:__legacy__"
 _DEFAULT_REQUIRES = ["setuptools>=40.8.0"]
-_BUILD_FILES = ("pyproject.toml", "setup.py", "Cargo.toml", "CMakeLists.txt", "meson.build")
-_UPWARD = re.compile(r"""(?m)^[^#\n]*(["'(/ ]\.\.["'/)]|\bworkspace *= *true|\.parent\.parent\b)""")
+_UPWARD = re.compile(
+    r"""(?m)^[^#\n]*((^|["'(/=\s]|-[IL])\.\.["'/)]|\bworkspace *= *true|\bpardir\b"""
+    r"|\.parent\.parent\b|\.parents\[[1-9]|dirname\(\s*[\w.]*dirname\()"
+)
 
 
 @dataclass(frozen=True)
@@ -128,7 +131,8 @@ def _repository_of(folder: Path) -> Path:
 
 
 def _refers_upward(folder: Path) -> bool:
-    return any(_UPWARD.search(text_if_readable(folder / name)) for name in _BUILD_FILES)
+    scripts = (each for each in folder.glob("*") if BUILD_SCRIPT.fullmatch(each.name))
+    return any(_UPWARD.search(text_if_readable(each)) for each in scripts)
 
 
 def stated_name(folder: Path) -> str:
