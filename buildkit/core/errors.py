@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 from collections.abc import Iterable
 from difflib import get_close_matches
 from typing import ClassVar
@@ -66,6 +67,12 @@ def full_disk(where: str = "") -> BuildFailedError:
 
 
 def from_os_error(error: OSError) -> BuildkitError:
+    if isinstance(error, shutil.Error) and isinstance(failures := error.args[0], list):
+        # copytree goes on after a failure, and keeps only the text of each.
+        source, destination, reason = failures[0]
+        if reason.startswith(tuple(f"[Errno {each}]" for each in _NO_SPACE)):
+            return full_disk(f" ({destination})")
+        error = OSError(f"{source} cannot be copied: {reason}")
     # A copy names its source first, but it is the destination's disk that is full.
     file = (error.errno in _NO_SPACE and error.filename2) or error.filename
     where = f" ({os.fsdecode(file)})" if isinstance(file, str | bytes | os.PathLike) else ""

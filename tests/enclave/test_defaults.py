@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import sys
 import tomllib
 from types import SimpleNamespace
 
@@ -147,3 +148,12 @@ def test_it_gets_the_numpy_that_its_wheel_was_built_for(cli, tmp_path):
     env = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": tmp_path / "numpy"}
     result = cli(*command, "--python", "3.11", env=env, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
+
+
+def test_a_full_disk_is_named_in_a_few_words(pure_wheel, tmp_path):
+    script = 'mount -t tmpfs -o size=64k small "$1" && "$0" -m buildkit bundle "$2" -o "$1"'
+    command = ["unshare", "-rm", "sh", "-c", script, sys.executable, tmp_path, pure_wheel]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert result.returncode == 4, result.stderr[:1000]
+    assert "The disk is full" in result.stderr
+    assert len(result.stderr) < 2000
