@@ -1,6 +1,8 @@
 """bundle.json: what a bundle was made of, and whether it is still as it was written."""
 
 import json
+from collections.abc import Iterator, Mapping
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -10,18 +12,25 @@ from buildkit.core.context import Context
 from buildkit.core.errors import InputError
 from buildkit.core.files import file_digest, read_text
 from buildkit.core.inputs import Input, Ledger
-from buildkit.core.limits import parse_json
+from buildkit.core.limits import parse_json, parse_toml
 from buildkit.core.redaction import redact
 from buildkit.sandbox.wheels import GIVEN
 
 BUNDLE_FORMAT = 1
 RECORD_FILE = "bundle.json"
 _TEMPLATE = ".manifest.template"
+_OWN_DIGEST = "record_digest"
+# gramine-manifest fills in its loader, adds that to the trusted files, and gives each setting of
+# SGX that the template leaves out one of these values.
+_SET_BY_GRAMINE = ("loader.entrypoint", "sgx.trusted_files")
+_SGX_DEFAULTS = (False, "none", "unspecified", "disabled")
 
 
 def write_record(folder: Path, fields: dict[str, Any]) -> None:
     record = {"schema": BUNDLE_FORMAT, **fields, "digests": _digests(folder)}
-    (folder / RECORD_FILE).write_text(redact(json.dumps(record, indent=2)) + "\n", "utf-8")
+    record = json.loads(redact(json.dumps(record)))
+    record[_OWN_DIGEST] = _record_digest(record)
+    (folder / RECORD_FILE).write_text(json.dumps(record, indent=2) + "\n", "utf-8")
 
 
 def check_unmodified(folder: Path) -> None:
@@ -30,7 +39,10 @@ def check_unmodified(folder: Path) -> None:
     record = _read(folder / RECORD_FILE) if (folder / RECORD_FILE).exists() else {}
     if not isinstance(written := record.get("digests", {}), dict):
         raise _unreadable(folder / RECORD_FILE)
-    if changed := [name for name, digest in found.items() if written.get(name) != digest]:
+    changed = [name for name, digest in found.items() if written.get(name) != digest]
+    if record.get(_OWN_DIGEST) not in (None, _record_digest(record)):
+        changed.append(RECORD_FILE)
+    if changed := changed or list(_edited_manifests(folder)):
         raise InputError(
             f"{folder} would be replaced, and with it your changes in {', '.join(changed)}.",
             "Move it away, or name another folder with -o.",
@@ -77,6 +89,35 @@ def _read(path: Path) -> dict[str, Any]:
 
 def _unreadable(path: Path) -> InputError:
     return InputError(f"{path} is not the record of a bundle.", "Use one that 'bundle' wrote.")
+
+
+def _record_digest(record: Mapping[str, Any]) -> str:
+    fields = {key: value for key, value in record.items() if key != _OWN_DIGEST}
+    return sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
+
+
+def _edited_manifests(folder: Path) -> Iterator[str]:
+    """Yield the name of each manifest whose settings are not those of its template."""
+    for template in folder.glob(f"*{_TEMPLATE}"):
+        if not (manifest := template.with_suffix("")).is_file() or not manifest.stat().st_size:
+            continue
+        try:
+            stated, found = (
+                dict(_settings(parse_toml(read_text(each), each))) for each in (template, manifest)
+            )
+        except ValueError:
+            yield manifest.name
+            continue
+        added = (key for key in found.keys() - stated.keys() if key.startswith("sgx."))
+        if found != stated | {key: found[key] for key in added if found[key] in _SGX_DEFAULTS}:
+            yield manifest.name
+
+
+def _settings(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield a manifest's values by their dotted keys, but for those that Gramine sets."""
+    for key, value in table.items():
+        if (name := prefix + key) not in _SET_BY_GRAMINE:
+            yield from _settings(value, f"{name}.") if isinstance(value, dict) else [(name, value)]
 
 
 def _digests(folder: Path) -> dict[str, str]:

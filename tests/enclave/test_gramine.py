@@ -9,10 +9,18 @@ from types import SimpleNamespace
 import jinja2
 import pytest
 
+from buildkit import InputError, bundle_wheels
 from buildkit.binary import read_elf
 from tests.support import indexes
 from tests.support.projects import write_tree
 
+GRAMINES_DEFAULTS = """
+loader.entrypoint = { uri = "file:/usr/lib/gramine/libsysdb.so" }
+sgx.isvsvn = 0
+sgx.remote_attestation = "none"
+sgx.edmm_enable = false
+sgx.cpu_features = { avx = "unspecified", mpx = "disabled" }
+"""
 pytestmark = pytest.mark.toolchain
 
 ODD = '{{ 7 * 7 }} {% raw %} {# "é😀\\\n$x;y(1)'
@@ -154,3 +162,25 @@ def test_a_bundle_that_has_run_is_replaced_and_v_lists_the_warnings(cli, made, p
     variables = tomllib.loads(template.read_text())["loader"]["env"]
     assert (template.name, variables["MALLOC_ARENA_MAX"]) == ("demo.manifest.template", "2")
     assert "MIMALLOC_ARENA_RESERVE" not in variables
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "is_edit"),
+    [
+        ("bundle.json", '"headroom": 2', '"headroom": 3', True),
+        ("bundle.json", "\n", "\r\n", False),
+        ("_my_job.manifest", "sgx.max_threads = 11", "sgx.max_threads = 32", True),
+        ("_my_job.manifest", "sgx.debug", 'sgx.remote_attestation = "dcap"\nsgx.debug', True),
+        ("_my_job.manifest", "sgx.debug", 'loader.env.EMPTY = ""\nsgx.debug', True),
+        ("_my_job.manifest", "sgx.debug", f"{GRAMINES_DEFAULTS}sgx.debug", False),
+    ],
+)
+def test_an_edit_of_the_record_or_the_manifest_is_kept(made, tmp_path, name, old, new, is_edit):
+    subprocess.run(["cp", "-al", made.folder, tmp_path], check=True)
+    text = (file := tmp_path / "bundle" / name).read_text()
+    assert old in text
+    file.unlink()  # a hard link
+    file.write_text(text.replace(old, new))
+    expected = f"your changes in {name}" if is_edit else "A bundle needs a wheel"
+    with pytest.raises(InputError, match=expected):
+        bundle_wheels([], "gramine", output=tmp_path)
