@@ -42,6 +42,20 @@ class Folder:
             if self._digest(name) != digest and not self._may_replace(name):
                 raise self._in_the_way(name)
 
+    def check_target(self, house: Wheelhouse) -> None:
+        """Refuse to remove or replace wheels that were gathered for another profile or Python."""
+        earlier, target = self.earlier, attrgetter("profile", "python")
+        if not earlier or target(earlier) == target(house):
+            return
+        kept = {(each.wheel, each.sha256) for each in house.packages}
+        for name, digest in self._written.items():
+            if name not in EXPORTS and (name, digest) not in kept and self._digest(name):
+                raise InputError(
+                    f"{self.path} holds the set for {earlier.profile} and Python "
+                    f"{earlier.python}, whose {name} would be lost.",
+                    "Give each target its own folder with -o, or remove the earlier set.",
+                )
+
     def check_rivals(self, house: Wheelhouse, tags: Sequence[Tag]) -> None:
         """Refuse a user's wheel that pip would prefer to the set's, and then fail on its hash.
 

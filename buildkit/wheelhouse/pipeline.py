@@ -123,6 +123,8 @@ def make_wheelhouse(
                 return same
             wheels = {each.name: shop.path(each) for each in house.packages if each.wheel}
             folder.check({each.wheel: each.sha256 for each in house.packages if each.wheel})
+            if not failures:
+                folder.check_target(house)
             try:
                 _raise_failed_builds(failures)
                 # 4. The audit and the test of the whole.

@@ -290,3 +290,15 @@ def test_two_wheels_that_own_one_file_are_refused_in_the_plan(plan, index, outsi
         made.replace(index.folder / name / made.name)
     with pytest.raises(CheckFailedError, match=r"pixels\.py.*file-clash"):
         plan("gui", "headless")
+
+
+@pytest.mark.parametrize("other", [{"python": "3.12"}, {"profile": "musllinux_1_2"}])
+def test_the_wheels_of_another_target_are_kept(make, index, tmp_path, other):
+    make("top")
+    make("top", **other)  # the same wheels, so none is lost
+    wheel(index.folder, "leaf", "2")
+    before = contents(tmp_path / "wheels")
+    with pytest.raises(InputError, match=r"holds the set for .* leaf-1-py3-none-any\.whl"):
+        make("top")
+    assert contents(tmp_path / "wheels") == before
+    assert "leaf 2" in map(str, make("top", upgrade=True, **other).packages)
