@@ -51,6 +51,8 @@ class Line:
     """Files that a lock names, beside those of the indexes."""
     pyproject: Path | None = None
     """The file that it is from, if that is a pyproject.toml."""
+    chosen: frozenset[str] = frozenset()
+    """The extras and dependency groups that were read from that file."""
 
 
 @dataclass(frozen=True)

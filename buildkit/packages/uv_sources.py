@@ -3,7 +3,7 @@
 buildkit does not follow that table, and anyone may publish a package of the same name.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -21,12 +21,20 @@ _KINDS = ("path", "git", "url", "index")
 _EXPORT = "uv export --format pylock.toml -o pylock.toml"
 
 
-def check_from_index(names: Iterable[str], pyprojects: Iterable[Path], target: Request) -> None:
-    """Fail if one of the projects places one of the packages `names` elsewhere for the target."""
+def check_from_index(
+    names: Iterable[str],
+    pyprojects: Iterable[Path],
+    target: Request,
+    chosen: Collection[str] | None = None,
+) -> None:
+    """Fail if one of the projects places one of the packages `names` elsewhere for the target.
+
+    `chosen` are the extras and dependency groups in use. If they are not known, all count.
+    """
     wanted, found = set(names), list[str]()
     for pyproject in dict.fromkeys(pyprojects):
         with _reading(pyproject):
-            places = dict(_places(pyproject, target))
+            places = dict(_places(pyproject, target, chosen))
         found += (f"{name}: {places[name]}" for name in sorted(wanted & places.keys()))
     if found:
         raise InputError(
@@ -73,7 +81,9 @@ def _reading(pyproject: Path) -> Iterator[None]:
         raise InputError(f"{pyproject} has a malformed [tool.uv] table.", "Correct it.") from None
 
 
-def _places(pyproject: Path, target: Request) -> Iterator[tuple[str, str]]:
+def _places(
+    pyproject: Path, target: Request, chosen: Collection[str] | None
+) -> Iterator[tuple[str, str]]:
     """Yield each package's name and source. A project's own come last, and so win."""
     markers = target.markers if target.platforms else {"python_version": target.python.rstrip("t")}
     files = [*_workspace_root(pyproject), pyproject]
@@ -83,6 +93,9 @@ def _places(pyproject: Path, target: Request) -> Iterator[tuple[str, str]]:
         for name, listed in table.get("sources", {}).items():
             for source in listed if isinstance(listed, list) else [listed]:
                 if "marker" in source and not Marker(source["marker"]).evaluate(markers):
+                    continue
+                only_for = source.get("extra") or source.get("group")
+                if only_for and chosen is not None and canonicalize_name(only_for) not in chosen:
                     continue
                 index = indexes.get(source["index"]) if "index" in source else None
                 if not index or _pips_indexes() != {_spelling(index)}:  # or no namesake can come

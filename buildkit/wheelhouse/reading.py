@@ -71,11 +71,13 @@ def check_uv_sources(
         names = [canonicalize_name(each.requirement.name) for each in lines if each.pyproject]
     folders = [Path(each.origin.address) for each in packages if not each.origin.file]
     folders += checkouts
-    pyprojects = [each.pyproject for each in lines if each.pyproject]
-    pyprojects += (each / "pyproject.toml" for each in folders if os.path.isdir(each))  # noqa: PTH112
-    check_from_index(set(names) - given, pyprojects, target)
+    read = [each.pyproject for each in lines if each.pyproject]
+    built = [each / "pyproject.toml" for each in folders if os.path.isdir(each)]  # noqa: PTH112
+    chosen = {name for each in lines for name in each.chosen}
+    check_from_index(set(names) - given, read, target, chosen)
+    check_from_index(set(names) - given, built, target)  # any package may ask for their extras
     if set(names) - given:
-        check_indexes_known(pyprojects)
+        check_indexes_known([*read, *built])
 
 
 def _check_paths(lines: Sequence[Line]) -> None:
@@ -141,7 +143,7 @@ def _dependencies(
             "Give the project's folder as a requirement, without -r. It is then built, and joins "
             "the set.",
         )
-    known = set(unread)
+    known, requirements = set(unread), []
     for entry in entries:  # which grow meanwhile
         if isinstance(entry, dict):
             if (name := canonicalize_name(str(entry.get("include-group")))) not in known:
@@ -152,9 +154,11 @@ def _dependencies(
         with filled_in(str(entry)) as text:
             wanted = parse_requirement(text, where)
         if canonicalize_name(wanted.name) != own_name:
-            yield Line(wanted, where, pyproject=path)
+            requirements.append(wanted)
         elif target.applies(wanted):  # one extra names others
             entries += ({"include-group": extra} for extra in sorted(wanted.extras))
+    read = frozenset(known - unread.keys())
+    yield from (Line(each, where, pyproject=path, chosen=read) for each in requirements)
 
 
 def _listed(where: str, key: str, value: object) -> list[Any]:

@@ -100,6 +100,21 @@ def test_uv_sources_that_do_not_bear_on_the_set_are_no_obstacle(gather, index, t
     assert gather({"pyproject.toml": text}, own)["shared-lib"].version == "2"
 
 
+@pytest.mark.parametrize(
+    ("kind", "table"), [("extra", "project.optional-dependencies"), ("group", "dependency-groups")]
+)
+def test_a_uv_source_for_one_extra_counts_only_with_that_extra(gather, index, kind, table):
+    wheel(index.folder, "leaf")
+    text = f'{APP}dependencies = ["leaf"]\n[{table}]\nmy_gpu = ["leaf"]\nall = ["app[my-gpu]"]\n'
+    files = {"pyproject.toml": f'{text}[tool.uv.sources.leaf]\npath = "x"\n{kind} = "My_GPU"'}
+    assert "leaf" in gather(files)
+    for read in (["pyproject.toml[all]"], ["pyproject.toml[my-gpu]", "pyproject.toml"]):
+        with pytest.raises(InputError, match="leaf: path = x"):
+            gather(files, read=read)
+    with pytest.raises(InputError, match="leaf: path = x"):
+        gather(files, ".[my-gpu]", dry_run=True)
+
+
 def test_an_index_that_only_uv_knows_is_not_passed_over(gather, index, extra, monkeypatch):
     wheel(index.folder, "leaf")
     files = {
