@@ -57,7 +57,7 @@ def _write_record(workspace: Workspace) -> None:
     noted = {(kind, text) for kind, _, text in (line.partition(" ") for line in set(lines))}
     named = {path for kind, text in noted if kind == "command" for path in _paths_in(text)}
     inputs = {text for kind, text in noted if kind == "file"} | _with_contents(named)
-    inputs -= set(filter(_HOOK_ARGUMENTS.search, inputs))
+    inputs = {each for each in inputs if not _HOOK_ARGUMENTS.search(each)}
     states = _states(workspace, inputs, started) | at_start
     if ("network", "") not in noted and None not in states.values():
         write_if_changed(workspace.folder / _RECORD, json.dumps(states))
