@@ -64,12 +64,12 @@ def test_clang_in_the_occlum_simulation_for_another_python(cli, tmp_path):
 
 
 def test_edits_and_options_always_reach_the_wheel(cli, tmp_path):
-    project = write_tree(tmp_path / "project", C_PROJECT | {"tiny/libstale.so": "old"})
+    project = write_tree(tmp_path / "project", C_PROJECT | {"tiny/libtiny.so": "old"})
 
     def answer(*options):
         wheel = build(cli, project, *OLD_GLIBC, "-o", tmp_path, "--no-test", *options)
         assert wheel["test"] is None
-        assert "tiny/libstale.so" not in zipfile.ZipFile(wheel["path"]).namelist()
+        assert zipfile.ZipFile(wheel["path"]).read("tiny/libtiny.so").startswith(b"\x7fELF")
         return evaluate(cli, wheel, "tiny.answer()", *OLD_GLIBC)
 
     assert answer("-D", "ANSWER=7") == "7"

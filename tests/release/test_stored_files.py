@@ -121,9 +121,11 @@ def test_a_locked_wheel_its_report_and_its_bundle(cli, stored):
     (stored / "dist").mkdir()
     report = stored / "dist" / old_report.name
     report.write_text(json.dumps(old | {"plan": old["plan"] | {"features": ["other"]}}))
+    (other_wheel := report.with_name(old_report.name.replace(".report.json", ".whl"))).touch()
     result = cli("wheel", *OWN, cwd=stored)
     assert result.returncode == 0, result.stderr
-    assert "built for other GPUs or features" in result.stderr
+    assert "is for another target" in result.stderr and other_wheel.read_bytes() == b""
+    (report,) = stored.glob("dist/*/*.report.json")
     new = json.loads(report.read_bytes())
     del old["timing"]["steps"], old["timing"]["targets"]
     assert missing_fields(old, new) == []

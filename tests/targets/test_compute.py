@@ -153,8 +153,10 @@ def test_a_profile_names_the_line_of_a_bad_one(tmp_path):
         load_profile(write_profile(tmp_path, '[gpu]\ncompute = ["voodoo"]'))
 
 
-def test_a_stored_profile_with_no_such_capability_still_builds_for_the_cpu(cli, tmp_path):
+def test_a_stored_profile_with_no_such_capability_builds_for_the_cpu_if_asked(cli, tmp_path):
     profile = write_profile(tmp_path, '[gpu]\ncompute = ["8.10"]')
     assert load_profile(profile).gpu.compute == ("8.10",)
     result = cli("wheel", "xgboost", "--profile", profile, "--dry-run")
-    assert (result.returncode, "'8.10' is not a compute capability" in result.stderr) == (0, True)
+    assert (result.returncode, "'8.10' is not a compute capability" in result.stderr) == (2, True)
+    result = cli("wheel", "xgboost", "--profile", profile, "--dry-run", "--compute", "none")
+    assert result.returncode == 0, result.stderr
