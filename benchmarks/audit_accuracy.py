@@ -22,7 +22,7 @@ from buildkit.audit import audit_paths
 from buildkit.binary.wheel import WheelName
 from buildkit.core.errors import BuildkitError
 from buildkit.sandbox import run_smoke_test
-from buildkit.targets.platforms import parse_tag
+from buildkit.target.platforms import parse_tag
 
 LIST = Path(__file__).with_suffix(".txt")
 OUTCOMES = {

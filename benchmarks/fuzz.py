@@ -14,11 +14,11 @@ import atheris
 sys.path.insert(0, str(Path(__file__).parents[1]))  # for the tests' generators of seeds
 
 with atheris.instrument_imports(include=["buildkit"]):
-    from buildkit.audit.auditing import judge, load_target
-    from buildkit.audit.formats.text import format_text
+    from buildkit.audit.formats import format_text
     from buildkit.audit.gpus import Gpus
+    from buildkit.audit.run import judge, load_target
     from buildkit.binary import Artifact, Binary, read_artifact
-    from buildkit.binary.scanning import Source, scan_all
+    from buildkit.binary.scan import Source, scan_all
     from buildkit.core.errors import InputError
     from tests.support import elf, fatbins, wheels
 

@@ -14,7 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from buildkit.targets.platforms import platform_tags
+from buildkit.target.platforms import platform_tags
 
 USUAL = ["scikit-learn", "numpy", "pandas", "tokenizers", "fastapi", "pyyaml"]
 

@@ -2,17 +2,16 @@
 
 from buildkit.audit import Finding, Report, audit_paths
 from buildkit.builder.api import build_library, build_wheel, plan_wheel, run_plan, run_plans
-from buildkit.builder.batch import Outcome
+from buildkit.builder.cache.distcc import WorkerSetup, set_up_worker
 from buildkit.builder.fetching import fetch_inputs, lock_inputs
 from buildkit.builder.hooks import Bindings, Build, NextStep
-from buildkit.builder.jar_test import smoke_test_jar
+from buildkit.builder.matrix import Outcome
 from buildkit.builder.outputs import BuiltWheel
 from buildkit.builder.outputs.jar import BuiltJar
 from buildkit.builder.outputs.library import BuiltLibrary
 from buildkit.builder.plan import Plan
-from buildkit.builder.smoke import smoke_test
-from buildkit.builder.speed.distcc import WorkerSetup, set_up_worker
-from buildkit.core.context import Context
+from buildkit.builder.test import smoke_test
+from buildkit.core.context import Context, Event
 from buildkit.core.errors import (
     BuildFailedError,
     BuildkitError,
@@ -20,9 +19,8 @@ from buildkit.core.errors import (
     InputError,
     UnavailableError,
 )
-from buildkit.core.events import Event
-from buildkit.core.inputs import Input
-from buildkit.core.pruning import CacheEntry, cache_usage, prune_cache, verify_cache
+from buildkit.core.ledger import Input
+from buildkit.core.prune import CacheEntry, cache_usage, prune_cache, verify_cache
 from buildkit.doctor import (
     ClusterProfile,
     Examination,
@@ -32,16 +30,16 @@ from buildkit.doctor import (
 )
 from buildkit.enclave import Bundle, bundle_wheels, run_instance
 from buildkit.explain import explain_file, explain_text
-from buildkit.images import probe_image, probe_root
+from buildkit.java.repair import RepairedJar, repair_jar
+from buildkit.java.test import smoke_test_jar
+from buildkit.probe import probe_image, probe_root
+from buildkit.probe.machine import format_profile, merge_profiles, probe_machine, probe_script
 from buildkit.recipe.catalog import list_recipes, load_recipe
 from buildkit.recipe.model import Recipe
 from buildkit.repair import Repaired, repair_wheel
-from buildkit.repair.jars import RepairedJar, repair_jar
 from buildkit.sandbox import SmokeResult, run_in_sandbox
-from buildkit.targets.loading import list_profiles, load_profile
-from buildkit.targets.merging import merge_profiles
-from buildkit.targets.probe import format_profile, probe_machine, probe_script
-from buildkit.targets.profile import Profile
+from buildkit.target.load import list_profiles, load_profile
+from buildkit.target.profile import Profile
 from buildkit.toolchain.render import Rendered, render_toolchain
 from buildkit.wheelhouse import Package, Wheelhouse, make_wheelhouse
 

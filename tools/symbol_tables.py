@@ -14,10 +14,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from buildkit.audit.targets import GLIBC_OWN_NAME
-from buildkit.binary.demangling import identifiers
+from buildkit.audit.target import GLIBC_OWN_NAME
+from buildkit.binary.demangle import identifiers
 from buildkit.core import process
-from buildkit.targets.versions import version_key
+from buildkit.core.versions import version_key
 
 DATA = Path(__file__).parent.parent / "buildkit/audit/data"
 WIDTH = 100

@@ -4,14 +4,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from buildkit.audit.cuda_libraries import runtime_release
 from buildkit.binary import ElfFacts
-from buildkit.binary.gpu_code import ZSTD_SINCE, DeviceCode
-from buildkit.targets.cuda import Driver, driver_for_ptx, driver_for_runtime
-from buildkit.targets.versions import dotted, version_key
+from buildkit.binary.facts import ZSTD_SINCE, DeviceCode
+from buildkit.core.versions import dotted, version_key
+from buildkit.cuda.libraries import runtime_release
+from buildkit.cuda.releases import Driver, driver_for_ptx, driver_for_runtime
 
 if TYPE_CHECKING:
-    from buildkit.targets.profile import Gpu
+    from buildkit.target.profile import Gpu
 
 _JETSON = (32, 53, 62, 72, 87, 101, 110)  # CUDA 13 renumbers Thor from 10.1 to 11.0
 
@@ -88,6 +88,6 @@ def _architectures(compute: Iterable[str]) -> tuple[int, ...]:
     """A GPU is the same whether `a`, `f` or `+PTX` follows its number."""
     if not (texts := list(compute)):
         return ()
-    from buildkit.targets.compute import parse_compute
+    from buildkit.cuda.gpus import parse_compute
 
     return tuple(sorted({10 * each.major + each.minor for each in parse_compute(texts)}))

@@ -8,7 +8,7 @@ from functools import cache
 
 from buildkit.audit.tables import rows
 from buildkit.binary.wheel import WheelFacts
-from buildkit.targets.platforms import LibcKind
+from buildkit.target.platforms import LibcKind
 
 _RELEASE = re.compile(r"3\.(\d{1,3})(?:\.\d+)?(t?)", re.ASCII)
 _ABI = re.compile(r"cp3(\d{1,3})(t?)[dmu]*", re.ASCII)

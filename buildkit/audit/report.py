@@ -10,7 +10,7 @@ from buildkit.audit.gpus import lowest_driver
 from buildkit.binary import Binary
 from buildkit.binary.loader import Load
 from buildkit.core.errors import CheckFailedError
-from buildkit.targets.versions import newest_version
+from buildkit.core.versions import newest_version
 
 SCHEMA = 1
 _NAMES_SHOWN = 6

@@ -1,22 +1,95 @@
-"""What a rule is given: an artifact as the target's loader would see it."""
+"""What a rule is given: an artifact as the target's loader would see it.
 
+The other inputs that are installed with a wheel, because it requires them.
+"""
+
+import re
 import shlex
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from buildkit.audit.dependencies import declared_by
-from buildkit.audit.java.class_path import ClassPath
-from buildkit.audit.siblings import Siblings
-from buildkit.audit.system_libraries import BROUGHT_BY
-from buildkit.audit.targets import Target
+from buildkit.audit.jars.class_path import ClassPath
+from buildkit.audit.libc_symbols import BROUGHT_BY
+from buildkit.audit.target import Target, declared_by
 from buildkit.binary import Artifact, Binary
 from buildkit.binary.loader import Link, Load, load_all
-from buildkit.core.data import data_folder
-from buildkit.targets.platforms import tag_name
-from buildkit.targets.policy import policies
-from buildkit.targets.versions import Numbers
+from buildkit.binary.wheel import WheelFacts, normalised
+from buildkit.core.files import data_folder
+from buildkit.core.versions import Numbers
+from buildkit.target.platforms import policies, tag_name
+
+
+@dataclass(frozen=True)
+class Siblings:
+    wheels: dict[str, Artifact] = field(default_factory=dict)
+    """By project, with those that they require in turn."""
+
+    @classmethod
+    def of(cls, artifact: Artifact, inputs: Sequence[Artifact], target: Target) -> "Siblings":
+        offered = [
+            (normalised(e.wheel.name.project), e) for e in inputs if e.wheel and e is not artifact
+        ]
+        found: dict[str, Artifact] = {}
+        pending = [artifact]
+        while pending and (wheel := pending.pop().wheel):
+            for project, other in offered:
+                is_wanted = project in wheel.requires and project not in found
+                if is_wanted and _suits(other, wheel, target):
+                    found[project] = other
+                    pending.append(other)
+        return cls(found)
+
+    def rule_out(self, project: str, library: str) -> bool:
+        """Whether all that a project brings is here, and none of it is the library."""
+        brought, pending = set(), [project]
+        while pending:
+            if (name := pending.pop()) in brought:
+                continue
+            brought.add(name)
+            sibling = self.wheels.get(name)
+            if not (sibling and sibling.wheel) or sibling.named(library):
+                return False
+            pending += sibling.wheel.requires
+        return True
+
+
+def share_an_environment(one: WheelFacts, other: WheelFacts) -> bool:
+    """Whether the wheels are of different projects, and tagged for one Python and platform."""
+    if normalised(one.name.project) == normalised(other.name.project):
+        return False
+    if len({one.name.abi, other.name.abi} - {"none", "abi3"}) > 1:
+        return False
+    mine, theirs = _systems(one), _systems(other)
+    return "any" in mine | theirs or not mine.isdisjoint(theirs)
+
+
+def _systems(wheel: WheelFacts) -> set[str]:
+    """Return its platform tags without their versions. A plain Linux tag suits either libc."""
+    tags = {re.sub(r"(?<=linux)(\d+|_\d+_\d+)", "", tag) for tag in wheel.name.platforms}
+    return tags | {libc + t for t in tags if t.startswith("linux") for libc in ("many", "musl")}
+
+
+def _suits(other: Artifact, requirer: WheelFacts, target: Target) -> bool:
+    """A folder may hold a project's wheels for several platforms, Pythons and releases."""
+    from packaging.requirements import InvalidRequirement, Requirement  # slow, and seldom needed
+    from packaging.version import InvalidVersion, Version
+
+    if not other.wheel or (other.binaries and not any(map(target.fits, other.binaries))):
+        return False
+    name, abis = other.wheel.name, {other.wheel.name.abi, requirer.name.abi}
+    if len(abis - {"none", "abi3"}) > 1:
+        return False
+    with suppress(InvalidRequirement, InvalidVersion):
+        version = Version(name.release)
+        return any(
+            each.specifier.contains(version, prereleases=True)
+            for each in map(Requirement, requirer.requirements)
+            if normalised(each.name) == normalised(name.project)
+        )
+    return True
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from functools import cache
 from importlib.resources import files
 
-from buildkit.targets.versions import Numbers, version_key
+from buildkit.core.versions import Numbers, version_key
 
 
 def rows(file: str) -> list[list[str]]:

@@ -2,10 +2,9 @@
 
 from buildkit.binary.artifact import Artifact, Binary
 from buildkit.binary.elf import read_elf
-from buildkit.binary.facts import ElfFacts
-from buildkit.binary.gpu_code import CudaFacts
-from buildkit.binary.image import DamagedElfError
-from buildkit.binary.reading import read_artifact, wheel_binaries
+from buildkit.binary.elf_layout import DamagedElfError
+from buildkit.binary.facts import CudaFacts, ElfFacts
+from buildkit.binary.read import read_artifact, wheel_binaries
 
 __all__ = [
     "Artifact",

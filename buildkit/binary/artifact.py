@@ -7,9 +7,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
+from buildkit.binary.ctypes_calls import PythonFacts
 from buildkit.binary.facts import ElfFacts
-from buildkit.binary.java import JavaFacts
-from buildkit.binary.python_code import PythonFacts
+from buildkit.binary.jar import JavaFacts
 from buildkit.binary.wheel import WheelFacts
 
 Kind = Literal["wheel", "jar", "folder", "file"]

@@ -1,13 +1,54 @@
-"""What the dynamic loader would learn from one ELF file."""
+"""What the dynamic loader would learn from one ELF file.
+
+The GPU code in one binary.
+
+Processor families, by their number in the ELF header.
+"""
 
 import re
 from bisect import bisect_left
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
-from buildkit.binary.gpu_code import CudaFacts
 from buildkit.binary.numpy_abi import NumpyAbi
+
+Release = tuple[int, int]
+
+ZSTD_SINCE = (12, 4)
+"""Older toolkits cannot compress with Zstandard, and older drivers cannot unpack it."""
+
+# (e_machine, bits, little-endian) -> the name in wheel tags
+_NAMES = {
+    (3, 32, True): "i686",
+    (8, 64, True): "mips64el",
+    (20, 32, False): "ppc",
+    (21, 64, False): "ppc64",
+    (21, 64, True): "ppc64le",
+    (22, 64, False): "s390x",
+    (40, 32, True): "armv7l",
+    (62, 32, True): "x32",
+    (62, 64, True): "x86_64",
+    (183, 64, True): "aarch64",
+    (243, 64, True): "riscv64",
+    (258, 64, True): "loongarch64",
+}
+_ARM_SOFT_FLOAT = 0x200
+
+ACCELERATORS = {164: "hexagon", 190: "cuda", 205: "intel-gpu", 224: "amdgpu", 247: "bpf"}
+
+# The relocations that ask for an offset from the thread pointer: TPOFF or TPREL.
+STATIC_TLS_RELOCATIONS = {
+    3: {14, 37},
+    21: {73},
+    22: {56},
+    40: {19},
+    62: {18, 23},
+    183: {1030},
+    243: {11},
+    258: {11},
+}
 
 LibcKind = Literal["glibc", "musl", "other"]
 
@@ -19,6 +60,57 @@ _LIBC_NAMES: dict[LibcKind, re.Pattern[str]] = {
     ),
     "musl": re.compile(r"libc\.so|(libc\.|ld-)musl-.*"),
 }
+
+
+@dataclass(frozen=True, order=True)
+class DeviceCode:
+    """One cubin, or one piece of PTX."""
+
+    kind: Literal["sass", "ptx"]
+    architecture: int
+    """86 for sm_86."""
+    variant: str = ""
+    """`a` for features of this one chip, `f` for those of its family."""
+    toolkit: Release = (0, 0)
+    """The oldest CUDA release that can have written it."""
+    is_zstd: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"sm_{self.architecture}{self.variant}"
+
+
+@dataclass(frozen=True)
+class CudaFacts:
+    sass: tuple[str, ...]
+    """The architectures of its machine code, oldest first, such as sm_86 and sm_90a."""
+    ptx: tuple[str, ...]
+    toolkit: str | None = None
+    """The oldest CUDA release that can have built it. Most binaries show the very one."""
+    unreadable: str | None = None
+    """Why the lists may be incomplete."""
+    fatbins: Mapping[frozenset[DeviceCode], int] = field(
+        default_factory=dict, repr=False, hash=False
+    )
+    """How many fatbins hold each choice of code. The driver takes one from each fatbin."""
+    relocatable_ptx: frozenset[DeviceCode] = field(default=frozenset(), repr=False)
+    """What the driver compiles and links anew when the linked machine code does not fit."""
+
+    def __str__(self) -> str:
+        kinds = (("machine code", self.sass), ("PTX", self.ptx))
+        return " and ".join(f"{kind} for {' '.join(names)}" for kind, names in kinds if names)
+
+    @property
+    def code(self) -> frozenset[DeviceCode]:
+        """All that the driver has to choose from."""
+        return self.relocatable_ptx.union(*self.fatbins)
+
+
+def machine_name(number: int, bits: int, little_endian: bool, flags: int) -> str:
+    name = _NAMES.get((number, bits, little_endian)) or ACCELERATORS.get(number)
+    if name == "armv7l" and flags & _ARM_SOFT_FLOAT:
+        return "armel"
+    return name or f"machine-{number}-{bits}{'le' if little_endian else 'be'}"
 
 
 @dataclass(frozen=True)

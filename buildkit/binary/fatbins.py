@@ -9,8 +9,8 @@ from collections import Counter
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass
 
-from buildkit.binary.gpu_code import ZSTD_SINCE, CudaFacts, DeviceCode, Release
-from buildkit.binary.image import MAGIC, Image, section_ranges
+from buildkit.binary.elf_layout import MAGIC, Image, section_ranges
+from buildkit.binary.facts import ZSTD_SINCE, CudaFacts, DeviceCode, Release
 
 MAX_ENTRIES = 500_000
 

@@ -6,10 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
-from buildkit.binary.dynamic import Dynamic, Tag
-from buildkit.binary.facts import VersionNeed
-from buildkit.binary.image import DamagedElfError, Image
-from buildkit.binary.machines import STATIC_TLS_RELOCATIONS
+from buildkit.binary.elf_layout import DamagedElfError, Dynamic, Image, Tag
+from buildkit.binary.facts import STATIC_TLS_RELOCATIONS, VersionNeed
 
 _STB_LOCAL, _STB_WEAK = 0, 2
 _MAX_VERSIONS = 0x7FFF  # a symbol refers to its version in 15 bits

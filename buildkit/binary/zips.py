@@ -1,4 +1,7 @@
-"""Zip archives, checked and inflated by ISA-L, which is about three times as fast as zlib."""
+"""Zip archives, checked and inflated by ISA-L, which is about three times as fast as zlib.
+
+Reading a compressed file at any offset, in bounded memory and nearly always in one pass.
+"""
 
 import io
 import os
@@ -7,7 +10,8 @@ import re
 import struct
 import tempfile
 import zipfile
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,9 +19,15 @@ from typing import BinaryIO
 
 from isal import igzip_lib, isal_zlib
 
-from buildkit.binary.image import ReadAt
-from buildkit.binary.streams import CHUNK_BYTES
+from buildkit.binary.elf_layout import ReadAt
 from buildkit.core.errors import InputError, UnavailableError
+
+CHUNK_BYTES = 1 << 20
+KEPT_AT_START = 24 << 20
+_KEPT_BEHIND = 16 << 20
+
+Chunks = Callable[[], Iterator[bytes]]
+"""Starts a pass over a file. Every pass yields the same chunks, none of them empty."""
 
 MAX_MEMBERS = 1_000_000
 MAX_UNPACKED_BYTES = 64 << 30
@@ -31,6 +41,80 @@ _ENCRYPTED, _UTF8 = 1, 0x800
 _NESTED_IN_MEMORY = 16 << 20
 _INPUT_BYTES = 1 << 19
 _ZIPFILE_ERRORS = (zipfile.BadZipFile, NotImplementedError, ValueError, OverflowError, OSError)
+
+
+class Stream:
+    """Keeps the start of a file and what was read last.
+
+    Linkers put the loader's tables at the start, and patchelf moves them to the end, beside the
+    dynamic segment. Anything else costs another pass. `observers` see each byte once.
+    """
+
+    def __init__(self, chunks: Chunks, observers: Sequence[Callable[[bytes], object]] = ()) -> None:
+        self._restart = chunks
+        self._observers = list(observers)
+        self._observed = 0
+        self._rewind()
+
+    def add_observer(self, observe: Callable[[bytes], object]) -> None:
+        """For one that is chosen by the start of the file, before any more has been read."""
+        for _, chunk in self._first:
+            observe(chunk)
+        self._observers.append(observe)
+
+    def read_at(self, offset: int, length: int) -> bytes:
+        end = offset + length
+        if self._has_dropped(offset, end):
+            self._rewind()
+        pieces = [
+            chunk[max(offset - start, 0) : end - start]
+            for start, chunk in (*self._first, *self._latest)
+            if start < end and offset < start + len(chunk)
+        ]
+        while (start := self._position) < end and (chunk := self._advance()):
+            self._keep(start, chunk)
+            pieces.append(chunk[max(offset - start, 0) : end - start])
+        return b"".join(pieces)
+
+    def is_at_hand(self, offset: int) -> bool:
+        """Whether reading there costs no further pass."""
+        return not self._has_dropped(offset, offset + 1)
+
+    def finish(self) -> None:
+        """Read to the end, where the checksum is. Nothing can be read after this."""
+        self._first.clear()
+        self._latest.clear()
+        while self._advance():
+            pass
+
+    def _rewind(self) -> None:
+        self._pass = self._restart()
+        self._position = 0
+        self._first: list[tuple[int, bytes]] = []
+        self._latest: deque[tuple[int, bytes]] = deque()
+
+    def _has_dropped(self, offset: int, end: int) -> bool:
+        if not self._latest:
+            return False
+        start, chunk = self._first[-1]
+        return max(offset, start + len(chunk)) < min(end, self._latest[0][0])
+
+    def _keep(self, start: int, chunk: bytes) -> None:
+        if start < KEPT_AT_START:
+            self._first.append((start, chunk))
+            return
+        self._latest.append((start, chunk))
+        while start - self._latest[0][0] > _KEPT_BEHIND:
+            self._latest.popleft()
+
+    def _advance(self) -> bytes:
+        chunk = next(self._pass, b"")
+        self._position += len(chunk)
+        if self._position > self._observed:
+            self._observed = self._position
+            for observe in self._observers:
+                observe(chunk)
+        return chunk
 
 
 @dataclass

@@ -7,7 +7,7 @@ from functools import wraps
 from pathlib import Path
 from typing import ParamSpec, TypeVar, get_type_hints
 
-from buildkit.builder.batch import Outcome, run_each, run_one
+from buildkit.builder.matrix import Outcome, run_each, run_one
 from buildkit.builder.outputs import BuiltWheel
 from buildkit.builder.outputs.library import BuiltLibrary, LibraryOutput
 from buildkit.builder.outputs.wheel import WheelOutput
@@ -15,7 +15,7 @@ from buildkit.builder.plan import Plan
 from buildkit.builder.planning import make_plan
 from buildkit.builder.settings import Settings
 from buildkit.core.context import Context
-from buildkit.targets.profile import ProfileRef
+from buildkit.target.profile import ProfileRef
 
 P = ParamSpec("P")
 Arguments = TypeVar("Arguments")

@@ -3,15 +3,15 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from buildkit.audit.java import nd4j
+from buildkit.audit.jars import nd4j
 from buildkit.binary.zips import open_zip
 from buildkit.builder.hooks import Bindings, call_hook
 from buildkit.builder.plan import Plan
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError
-from buildkit.sandbox.jvm import get_target_jdk
-from buildkit.toolchain.java import Jdk, get_jdk
-from buildkit.toolchain.maven import Coordinates, fetch_jars, find_fetched
+from buildkit.java.jdk import Jdk, get_jdk
+from buildkit.java.jvm import get_target_jdk
+from buildkit.java.maven import Coordinates, fetch_jars, find_fetched
 
 
 @dataclass(frozen=True)

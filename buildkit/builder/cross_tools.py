@@ -5,19 +5,19 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
+from buildkit.builder.cache.ccache import compiler_cache
+from buildkit.builder.cache.reuse import forget_stale
+from buildkit.builder.cache.tuning import share_tools, shared_tools
 from buildkit.builder.drivers import Job, cmake
-from buildkit.builder.environment import prepare_environment
+from buildkit.builder.env.prepare import prepare_environment
+from buildkit.builder.inputs import fetch_source
 from buildkit.builder.plan import Plan, Workspace, open_workspace
 from buildkit.builder.planning import make_plan, with_locked_tools
-from buildkit.builder.record.inputs import fetch_source
 from buildkit.builder.settings import Settings
-from buildkit.builder.speed.ccache import compiler_cache
-from buildkit.builder.speed.staleness import forget_stale
-from buildkit.builder.speed.tuner import share_tools, shared_tools
-from buildkit.core import conda
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError
-from buildkit.targets.profile import Libc, Profile
+from buildkit.network import conda
+from buildkit.target.profile import Libc, Profile
 
 _THIS_MACHINE = Profile(name="build-machine", libc=Libc(version=conda.OLDEST_GLIBC))
 

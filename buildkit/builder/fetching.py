@@ -7,19 +7,19 @@ from pathlib import Path
 from buildkit.builder.bindings import fetch_java_side
 from buildkit.builder.cross_tools import fetch_for_tools
 from buildkit.builder.drivers import choose_driver
-from buildkit.builder.environment import ask_for_dependencies, prepare_environment
+from buildkit.builder.env.prepare import ask_for_dependencies, prepare_environment
+from buildkit.builder.inputs import fetch_source
+from buildkit.builder.lockfile import Key, key_of, read_lock, with_ledger, write_lock
 from buildkit.builder.plan import Plan, open_workspace
 from buildkit.builder.planning import make_plan, on_usable_python
 from buildkit.builder.preflight import check_source
-from buildkit.builder.record.inputs import fetch_source
-from buildkit.builder.record.lockfile import Key, key_of, read_lock, with_ledger, write_lock
-from buildkit.builder.smoke import fetch_for_test
 from buildkit.builder.source.project import stated_dependencies
+from buildkit.builder.test import fetch_for_test
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError
 from buildkit.core.files import output_folder
-from buildkit.core.inputs import Input
-from buildkit.core.pruning import refuse_damage
+from buildkit.core.ledger import Input
+from buildkit.core.prune import refuse_damage
 
 
 def fetch_inputs(plan: Plan, *, context: Context | None = None) -> list[Input]:

@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from buildkit.builder.plan import Plan
-from buildkit.core.data import data_folder
 from buildkit.core.errors import BuildkitError, InputError
-from buildkit.core.files import read_text, write_script
+from buildkit.core.files import data_folder, read_text, write_script
 from buildkit.toolchain.toolchain import Toolchain
 
 _LOADING = threading.Lock()  # runpy borrows sys.modules and sys.argv

@@ -12,39 +12,40 @@ from pathlib import Path
 from typing import TypeVar
 
 from buildkit.audit import Report
-from buildkit.builder.checks import check_gpu_code, only_wheel
-from buildkit.builder.compiling import compile_for_target
+from buildkit.builder.cache import reuse
+from buildkit.builder.cache.ccache import compiler_cache
+from buildkit.builder.cache.reuse import forget_stale
+from buildkit.builder.cache.timing import Stopwatch, Timing, ninja_history, target_seconds
+from buildkit.builder.cache.tuning import blaming_tuning, one_maker_of_tools, share_tools
+from buildkit.builder.cpu_flags import compile_for_target
 from buildkit.builder.cross_tools import provide_tools
 from buildkit.builder.drivers import Job, choose_driver
-from buildkit.builder.environment import ask_for_dependencies, prepare_environment
-from buildkit.builder.intrusions import made_by_own_compilers, refuse_own_headers
-from buildkit.builder.native.downloads import (
-    blaming_downloads,
-    refusing_downloads,
-    unpinned_downloads,
-)
-from buildkit.builder.native.omissions import dropped_extensions
+from buildkit.builder.env.prepare import ask_for_dependencies, prepare_environment
+from buildkit.builder.inputs import fetch_source
+from buildkit.builder.lockfile import with_ledger
 from buildkit.builder.outputs import BuiltWheel, Output
 from buildkit.builder.plan import Plan, Workspace, open_workspace
 from buildkit.builder.preflight import check_source
-from buildkit.builder.record.differences import check_identical
-from buildkit.builder.record.inputs import fetch_source
-from buildkit.builder.record.lockfile import with_ledger
-from buildkit.builder.record.sbom import add_record
+from buildkit.builder.sbom import add_record
 from buildkit.builder.settings import OPTIONS
-from buildkit.builder.smoke import check_testable, run_test
 from buildkit.builder.source.project import Project, stated_dependencies
-from buildkit.builder.speed import reuse
-from buildkit.builder.speed.ccache import compiler_cache
-from buildkit.builder.speed.staleness import forget_stale
-from buildkit.builder.speed.timing import Stopwatch, Timing, ninja_history, target_seconds
-from buildkit.builder.speed.tuner import blaming_tuning, one_maker_of_tools, share_tools
-from buildkit.core.context import Context
+from buildkit.builder.test import check_testable, run_test
+from buildkit.builder.verify import (
+    blaming_downloads,
+    check_gpu_code,
+    check_identical,
+    dropped_extensions,
+    made_by_own_compilers,
+    only_wheel,
+    refuse_own_headers,
+    refusing_downloads,
+    unpinned_downloads,
+)
+from buildkit.core.context import Context, without_repeats
 from buildkit.core.errors import BuildFailedError
-from buildkit.core.events import without_repeats
 from buildkit.core.files import file_digest, output_folder, remove_tree
-from buildkit.core.pruning import blaming_damage, refuse_damage
-from buildkit.repair.repairing import Repair
+from buildkit.core.prune import blaming_damage, refuse_damage
+from buildkit.repair.wheel import Repair
 
 Result = TypeVar("Result")
 

@@ -14,7 +14,7 @@ from buildkit.builder.runner import mask
 from buildkit.builder.servers import Servers
 from buildkit.builder.settings import ConfigSettings, Settings, as_json, conceal_values
 from buildkit.builder.source.project import Project, find_library_project, find_project
-from buildkit.builder.source.resolving import Source
+from buildkit.builder.source.resolve import Source
 from buildkit.builder.source.tree import prepare_tree
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import BuildFailedError
@@ -22,10 +22,10 @@ from buildkit.core.files import make_writable, remove_tree, text_if_readable
 from buildkit.core.leftovers import discard_private_copy
 from buildkit.recipe.model import Patch, Recipe
 from buildkit.recipe.tuning import Tuning
-from buildkit.sandbox.test_command import Command
-from buildkit.targets.profile import Profile
+from buildkit.sandbox.commands import Command
+from buildkit.target.profile import Profile
 from buildkit.toolchain.compilers import CompilerChoice
-from buildkit.toolchain.cuda_choice import CudaChoice
+from buildkit.toolchain.cuda import CudaChoice
 from buildkit.toolchain.sysroot import SysrootChoice
 
 _TOOL_RECORD = re.compile(

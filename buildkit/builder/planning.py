@@ -8,30 +8,29 @@ from pathlib import Path
 from typing import TypeVar
 
 from buildkit.builder.drivers import choose_driver
+from buildkit.builder.lockfile import Tools, key_of, read_lock
 from buildkit.builder.plan import Plan
 from buildkit.builder.preflight import check_plan, check_source
-from buildkit.builder.record.lockfile import Tools, key_of, read_lock
 from buildkit.builder.servers import Servers, find_distcc, parse_servers
 from buildkit.builder.settings import Settings
 from buildkit.builder.source.cibuildwheel import with_cibuildwheel
-from buildkit.builder.source.fetching import fetch_project
-from buildkit.builder.source.own_settings import Pyproject, with_own_settings
-from buildkit.builder.source.resolving import Source, resolve_source
+from buildkit.builder.source.project_settings import Pyproject, with_own_settings
+from buildkit.builder.source.resolve import Source, fetch_project, resolve_source
 from buildkit.builder.variants import choose_variants
 from buildkit.core.context import Context
-from buildkit.core.epoch import source_date_epoch
 from buildkit.core.errors import InputError, NoWheelsError
-from buildkit.core.inputs import Input
-from buildkit.core.resources import default_jobs
+from buildkit.core.files import source_date_epoch
+from buildkit.core.ledger import Input
+from buildkit.core.versions import python_number, version_key
+from buildkit.cuda.releases import RELEASES
 from buildkit.recipe.model import Patch
 from buildkit.recipe.tuning import Tuning, for_another_build, tuning_for
-from buildkit.sandbox.test_command import Command
-from buildkit.targets.cuda import RELEASES
-from buildkit.targets.loading import is_built_in, load_profile
-from buildkit.targets.profile import Profile
-from buildkit.targets.versions import python_number, version_key
+from buildkit.sandbox.commands import Command
+from buildkit.target.host import default_jobs
+from buildkit.target.load import is_built_in, load_profile
+from buildkit.target.profile import Profile
 from buildkit.toolchain import glibc
-from buildkit.toolchain.pythons import choose_python
+from buildkit.toolchain.python import choose_python
 from buildkit.toolchain.sysroot import choose_sysroot
 
 T = TypeVar("T")

@@ -3,21 +3,21 @@
 import re
 
 from buildkit.builder.bindings import bindings_of
-from buildkit.builder.checks import is_turned_off
+from buildkit.builder.env.libraries import choose_libraries
 from buildkit.builder.hooks import call_hook
-from buildkit.builder.native.libraries import choose_libraries
 from buildkit.builder.plan import Plan
 from buildkit.builder.source.project import Project
+from buildkit.builder.verify import is_turned_off
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError
 from buildkit.core.files import read_text
-from buildkit.sandbox.syscalls import check_limits
-from buildkit.targets.host import host_cpu_level, host_glibc
-from buildkit.targets.profile import CPU_LEVELS, CpuLevel
-from buildkit.targets.versions import version_key
+from buildkit.core.versions import version_key
+from buildkit.sandbox.limits import check_limits
+from buildkit.target.host import host_cpu_level, host_glibc
+from buildkit.target.profile import CPU_LEVELS, CpuLevel
 from buildkit.toolchain.compilers import clang_instead
 from buildkit.toolchain.installed_musl import has_openmp
-from buildkit.toolchain.pythons import musl_release
+from buildkit.toolchain.python import musl_release
 from buildkit.toolchain.toolchain import check_paths
 
 _CXX_SOURCE = re.compile(r"\.(cc|cpp|cxx)\b")

@@ -14,7 +14,7 @@ from buildkit.core.errors import InputError
 from buildkit.core.redaction import redact
 
 if TYPE_CHECKING:
-    from buildkit.targets.profile import ProfileRef
+    from buildkit.target.profile import ProfileRef
 
 ConfigSettings = Mapping[str, str | Sequence[str]]
 

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 from buildkit.builder.settings import Settings
 from buildkit.builder.source.archives import member_names
-from buildkit.builder.source.resolving import Source
+from buildkit.builder.source.resolve import Source
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError, suggest
 from buildkit.recipe.model import Feature, Recipe
-from buildkit.targets.profile import Profile
+from buildkit.target.profile import Profile
 from buildkit.toolchain.compilers import CompilerChoice, choose_compilers
-from buildkit.toolchain.cuda_choice import CudaChoice, choose_cuda
+from buildkit.toolchain.cuda import CudaChoice, choose_cuda
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from buildkit.cli import commands
-from buildkit.cli.help import PlainCommand
+from buildkit.cli.options import PlainCommand
 from buildkit.cli.output import printable
 from buildkit.core.errors import BuildkitError, from_os_error
 

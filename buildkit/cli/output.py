@@ -1,14 +1,29 @@
-"""Writing results to standard output."""
+"""Writing results to standard output.
+
+Progress on standard error: a bar on a terminal, plain lines anywhere else.
+"""
 
 import json
+import os
 import re
-from collections.abc import Mapping
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import typer
 
+from buildkit.core.context import Context, Event
 from buildkit.core.redaction import redact
 
+if TYPE_CHECKING:
+    from rich.progress import Progress, TaskID
+
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+_SECONDS_BETWEEN_LINES = 30
 
 
 def printable(text: str) -> str:
@@ -32,3 +47,69 @@ def print_settings(table: Mapping[str, object], prefix: str = "") -> None:
             print_settings(value, f"{name}.")
         elif value is not None:
             print_text(f"{name} = {json.dumps(value, ensure_ascii=False)}")
+
+
+@contextmanager
+def reporting_context(
+    *, offline: bool = False, require_sandbox: bool = False, verbose: bool = False
+) -> Iterator[Context]:
+    """A context whose events are shown until the block ends."""
+    context = Context(offline=offline, require_sandbox=require_sandbox, verbose=verbose)
+    is_terminal = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+    if verbose or not is_terminal or os.environ.get("CI"):
+        yield replace(context, listener=PlainLines())
+        return
+    bar = _Bar()
+    with bar.display:
+        yield replace(context, listener=bar)
+
+
+def _line(event: Event) -> str:
+    prefix = {"step": "==> ", "output": ""}.get(event.kind, f"{event.kind}: ")
+    return prefix + printable(event.message)
+
+
+class PlainLines:
+    def __init__(self) -> None:
+        self._last_line = time.monotonic()
+
+    def __call__(self, event: Event) -> None:
+        now = time.monotonic()
+        if event.kind != "progress":
+            typer.echo(_line(event), err=True)
+        elif now - self._last_line >= _SECONDS_BETWEEN_LINES:
+            typer.echo(f"    [{event.done}/{event.total}] {printable(event.message)}", err=True)
+        else:
+            return
+        self._last_line = now
+
+
+class _Bar:
+    def __init__(self) -> None:
+        from rich import console, progress
+
+        self.display: Progress = progress.Progress(
+            progress.SpinnerColumn(),
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(),
+            progress.MofNCompleteColumn(),
+            progress.TimeElapsedColumn(),
+            progress.TimeRemainingColumn(),
+            console=console.Console(stderr=True),
+            transient=True,
+            redirect_stdout=False,
+            # Compile steps differ a hundredfold in cost, so a short window would swing wildly.
+            speed_estimate_period=600,
+        )
+        self._task: TaskID | None = None
+
+    def __call__(self, event: Event) -> None:
+        if event.kind == "progress":
+            if self._task is not None:
+                self.display.update(self._task, completed=event.done, total=event.total)
+            return
+        self.display.console.print(_line(event), markup=False, highlight=False, soft_wrap=True)
+        if event.kind == "step":
+            if self._task is not None:
+                self.display.remove_task(self._task)
+            self._task = self.display.add_task(printable(event.message), total=None)

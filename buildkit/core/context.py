@@ -1,4 +1,7 @@
-"""Where one command keeps its files and whom it tells of its progress."""
+"""Where one command keeps its files and whom it tells of its progress.
+
+What library code reports while it works, in place of printing.
+"""
 
 import os
 import tempfile
@@ -10,18 +13,44 @@ from dataclasses import dataclass, field, replace
 from hashlib import sha256
 from itertools import count
 from pathlib import Path
+from typing import Literal
 
-from buildkit.core import cache, moving
+from buildkit.core import cache
 from buildkit.core.errors import InputError, UnavailableError
-from buildkit.core.events import Event, Listener
 from buildkit.core.files import expand_home, remove_tree
-from buildkit.core.inputs import Input, Kind, Ledger
+from buildkit.core.ledger import Input, Kind, Ledger
 from buildkit.core.leftovers import SCRATCH_PREFIX, remove_leftovers
 from buildkit.core.redaction import redact
 
 _LOCK_POLL_SECONDS = 0.05
 _NO_HOME = Path("/nonexistent/buildkit")  # not an error yet, since many commands need no cache
 _tidied: set[Path] = set()
+
+
+@dataclass(frozen=True)
+class Event:
+    """A new step, progress within it (`done` of `total`), a remark, or a line of the log."""
+
+    kind: Literal["step", "progress", "note", "warning", "output"]
+    message: str
+    done: int = 0
+    total: int = 0
+
+
+Listener = Callable[[Event], None]
+
+
+def without_repeats(listener: Listener | None) -> Listener:
+    """Passes each note and warning on only once."""
+    seen: set[Event] = set()
+
+    def listen(event: Event) -> None:
+        if listener and event not in seen:
+            listener(event)
+        if event.kind in ("note", "warning"):
+            seen.add(event)
+
+    return listen
 
 
 def default_home() -> Path:
@@ -165,10 +194,10 @@ class Context:
         """
         entry = self.folder(kind) / name
         cache.hold(entry)
-        if cache.inputs_of(entry) is None or not moving.is_settled(entry):
+        if cache.inputs_of(entry) is None or not cache.is_settled(entry):
             with self.lock(f"{kind}-{name}"):
                 if cache.inputs_of(entry) is not None:
-                    moving.settle(entry)
+                    cache.settle(entry)
                 if cache.inputs_of(entry) is None:
                     self._fill(entry, fill)
         self.ledger.entries.add(entry)
@@ -195,7 +224,7 @@ class Context:
         try:
             inputs = list(fill(entry) or ())
             self.ledger.record(inputs)  # so that what a lock refuses is not kept
-            moving.note_place(entry)
+            cache.note_place(entry)
             cache.seal(entry, inputs)
         except BaseException:
             with suppress(OSError):

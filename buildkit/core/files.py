@@ -1,4 +1,9 @@
-"""Reading text as people save it, and writing files whole or not at all."""
+"""Reading text as people save it, and writing files whole or not at all.
+
+The built-in profiles, recipes and templates.
+
+The one moment that a build may record.
+"""
 
 import codecs
 import fcntl
@@ -9,9 +14,16 @@ import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Literal
 
 from buildkit.core.errors import InputError
 from buildkit.core.limits import read_limited
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+
+DEFAULT_EPOCH = 315532800
+"""1980-01-01, the first day that a zip file can hold."""
+_LAST_EPOCH = 4354819199  # and the last, in 2107
 
 
 def decode_text(raw: bytes) -> str:
@@ -180,3 +192,19 @@ def text_if_readable(path: Path) -> str:
         return path.read_text(errors="replace").strip()
     except OSError:
         return ""
+
+
+def data_folder(name: Literal["profiles", "recipes", "toolchains"]) -> Path:
+    """They ship inside the installed package, and lie beside it in a checkout."""
+    installed = _PACKAGE / "data" / name
+    return installed if installed.is_dir() else _PACKAGE.parent / name
+
+
+def source_date_epoch() -> int:
+    text = os.environ.get("SOURCE_DATE_EPOCH", "").strip() or str(DEFAULT_EPOCH)
+    if not (text.isascii() and text.isdigit() and len(text) < 20 and int(text) <= _LAST_EPOCH):
+        raise InputError(
+            f"SOURCE_DATE_EPOCH is '{text}', which is not a time that a wheel can hold.",
+            "Give it in seconds since 1970, as 'git log -1 --format=%ct' does, or unset it.",
+        )
+    return int(text)

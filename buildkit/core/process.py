@@ -1,11 +1,16 @@
-"""The only module that starts other programs."""
+"""The only module that starts other programs.
+
+The build tools that are installed with buildkit.
+"""
 
 import os
 import selectors
 import shlex
+import shutil
 import signal
 import site
 import subprocess
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -32,6 +37,8 @@ _PIPE_BYTES = 1 << 20  # the most that a pipe holds
 _GUARD = ("/bin/sh", "-c", "read _; kill -TERM 0")
 _interrupted = threading.Event()
 _stops: ContextVar[tuple[threading.Event, ...]] = ContextVar("stops", default=(_interrupted,))
+
+CONAN = (sys.executable, "-P", str(Path(__file__).with_name("conan_worker.py")))
 
 
 @dataclass(frozen=True)
@@ -286,3 +293,26 @@ def _signal_group(group: int, number: int) -> bool:
         os.killpg(group, number)
         return True
     return False
+
+
+def link_cmake_and_ninja(folder: Path) -> Path:
+    """Links, because these two may share a folder with anything else that the user has."""
+    import cmake
+    import ninja
+
+    (folder / "cmake").symlink_to(Path(cmake.CMAKE_BIN_DIR, "cmake"))
+    (folder / "ninja").symlink_to(Path(ninja.BIN_DIR, "ninja"))
+    return folder
+
+
+def find_patchelf() -> Path:
+    """The one installed with buildkit comes first: a distribution's may be the faulty 0.18."""
+    from importlib import metadata
+
+    with suppress(metadata.PackageNotFoundError):
+        for file in metadata.files("patchelf") or ():
+            if file.name == "patchelf" and (program := Path(str(file.locate()))).is_file():
+                return program
+    if found := shutil.which("patchelf"):
+        return Path(found)
+    raise UnavailableError("patchelf is not installed.", "Run: pip install patchelf")

@@ -1,7 +1,7 @@
 """Examining installed environments, on one machine or on each node of a Dask cluster."""
 
 from buildkit.doctor.cluster import ClusterProfile, examine_cluster, probe_cluster
-from buildkit.doctor.examining import examine_environment
+from buildkit.doctor.examine import examine_environment
 from buildkit.doctor.report import Examination, NodeFinding
 
 __all__ = [

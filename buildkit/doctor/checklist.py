@@ -9,10 +9,10 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import InvalidName, canonicalize_name
 from pydantic import AfterValidator
 
-from buildkit.core import documents
-from buildkit.core.data import data_folder
-from buildkit.core.documents import AnyCase, Line, Table
+from buildkit.core import toml
 from buildkit.core.errors import InputError
+from buildkit.core.files import data_folder
+from buildkit.core.toml import AnyCase, Line, Table
 
 CHECKLIST_FILE = "doctor.toml"
 CHECKLIST_FORMAT = 1
@@ -98,7 +98,7 @@ def _checklist_for(package: str | Path, built_in: Sequence[Checklist]) -> Checkl
 
 
 def _load(path: Path) -> Checklist:
-    checklist = documents.load(Checklist, path, newest_format=CHECKLIST_FORMAT)
+    checklist = toml.load(Checklist, path, newest_format=CHECKLIST_FORMAT)
     if checklist.library and not checklist.module:
         return checklist.model_copy(update={"module": checklist.name.replace("-", "_")})
     return checklist

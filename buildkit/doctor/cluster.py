@@ -10,21 +10,21 @@ from buildkit.core.context import Context
 from buildkit.core.errors import BuildkitError, UnavailableError
 from buildkit.doctor.checklist import Checklist, load_checklists
 from buildkit.doctor.checks.differences import check_differences
-from buildkit.doctor.examining import (
+from buildkit.doctor.examine import (
     DEFAULT_TIMEOUT,
+    agent_arguments,
     by_severity,
     judge,
+    read_answer,
     require_installed,
     survey_python,
 )
 from buildkit.doctor.nodes import Cluster, Nodes, connected
 from buildkit.doctor.report import CLIENT, Environment, Examination, NodeFinding
 from buildkit.doctor.survey import Survey
-from buildkit.doctor.transport import agent_arguments, read_answer
 from buildkit.explain.catalog import finding
-from buildkit.targets.merging import merge_profiles
-from buildkit.targets.probe import parse_probe, probe_script
-from buildkit.targets.profile import Profile
+from buildkit.probe.machine import merge_profiles, parse_probe, probe_script
+from buildkit.target.profile import Profile
 
 _ATTEMPTS = 2
 """How many nodes of one kind are asked for the details, if they keep dying."""

@@ -10,11 +10,11 @@ from packaging.requirements import Requirement
 
 from buildkit.audit import Report
 from buildkit.audit.report import Finding
-from buildkit.core.inputs import Input
+from buildkit.core.ledger import Input
 from buildkit.enclave.cautions import absent_on
 from buildkit.enclave.libos import Resources
+from buildkit.enclave.measure import Peak
 from buildkit.enclave.request import Request
-from buildkit.enclave.watching import Peak
 from buildkit.sandbox.wheels import Wheel
 
 # Each says that a file may not load, or may take a path that fails. Only a run can tell.

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from buildkit.core.files import read_text
-from buildkit.enclave.staging import APP
-from buildkit.targets.profile import Limits
+from buildkit.enclave.stage import APP
+from buildkit.target.profile import Limits
 
 
 @dataclass(frozen=True)

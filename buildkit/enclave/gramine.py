@@ -18,9 +18,9 @@ from buildkit.enclave.libos import (
     too_little_memory,
     with_headroom,
 )
-from buildkit.enclave.staging import add_libc
-from buildkit.enclave.watching import Accounting, Peak
-from buildkit.targets.profile import Profile
+from buildkit.enclave.measure import Accounting, Peak
+from buildkit.enclave.stage import add_libc
+from buildkit.target.profile import Profile
 from buildkit.toolchain.sysroot import choose_libc_to_run_on
 
 _SGX_DEVICE = "/dev/sgx_enclave"

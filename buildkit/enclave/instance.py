@@ -9,15 +9,15 @@ from buildkit.core import process
 from buildkit.core.context import Context
 from buildkit.core.errors import BuildFailedError
 from buildkit.core.files import inside
-from buildkit.core.inputs import Ledger
+from buildkit.core.ledger import Ledger
 from buildkit.enclave.bundle import Bundle
 from buildkit.enclave.libos import Start
 from buildkit.enclave.request import check_runnable
-from buildkit.enclave.staging import APP, ROOT
-from buildkit.enclave.supervision import Program, failure, place_check, supervisor
+from buildkit.enclave.simulate import Program, failure, place_check, supervisor
+from buildkit.enclave.stage import APP, ROOT
 from buildkit.enclave.supervisor_worker import NO_SERVICE
-from buildkit.sandbox.environment import open_sandbox
-from buildkit.sandbox.test_command import DEFAULT_TIMEOUT
+from buildkit.sandbox.commands import DEFAULT_TIMEOUT
+from buildkit.sandbox.sandbox import open_sandbox
 
 
 def run_instance(bundle: Bundle, *, context: Context | None = None) -> int:

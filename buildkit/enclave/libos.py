@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Protocol
 
 from buildkit.core.errors import CheckFailedError
-from buildkit.enclave.staging import Staged
-from buildkit.enclave.watching import Accounting, Peak
+from buildkit.enclave.measure import Accounting, Peak
+from buildkit.enclave.stage import Staged
 from buildkit.sandbox.system import System
-from buildkit.targets.profile import Profile
+from buildkit.target.profile import Profile
 
 # Every process gets these, in the simulation too.
 STACK_MB, OPEN_FILES = 8, 1024

@@ -21,10 +21,10 @@ from buildkit.enclave.libos import (
     too_little_memory,
     with_headroom,
 )
-from buildkit.enclave.watching import Accounting, Peak
-from buildkit.sandbox.interpreter import PREFIX
-from buildkit.targets.loading import list_profiles
-from buildkit.targets.profile import Profile
+from buildkit.enclave.measure import Accounting, Peak
+from buildkit.sandbox.system import PREFIX
+from buildkit.target.load import list_profiles
+from buildkit.target.profile import Profile
 from buildkit.toolchain import musl
 from buildkit.toolchain.glibc import sdk_version
 from buildkit.toolchain.sysroot import choose_sysroot

@@ -6,12 +6,12 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-from buildkit.builder.record.lockfile import Pin
+from buildkit.builder.lockfile import Pin
 from buildkit.builder.source.tree import content_digest
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError
 from buildkit.core.files import file_digest, read_text
-from buildkit.core.inputs import Input, Ledger
+from buildkit.core.ledger import Input, Ledger
 from buildkit.core.limits import parse_json, parse_toml
 from buildkit.core.redaction import redact
 from buildkit.sandbox.wheels import GIVEN

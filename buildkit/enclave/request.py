@@ -15,7 +15,7 @@ from buildkit.enclave.gramine import Gramine
 from buildkit.enclave.libos import LibOs
 from buildkit.enclave.occlum import Occlum
 from buildkit.enclave.record import check_unmodified
-from buildkit.targets.profile import LibOsName, Profile
+from buildkit.target.profile import LibOsName, Profile
 
 _LIBOSES: Mapping[LibOsName, LibOs] = {"occlum": Occlum(), "gramine": Gramine()}
 _UNDECODED = re.compile("[\ud800-\udfff\0]")

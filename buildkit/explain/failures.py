@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from itertools import pairwise, takewhile
 from pathlib import Path
 
-from buildkit.binary.demangling import demangle
+from buildkit.binary.demangle import demangle
 from buildkit.core.errors import BuildFailedError
-from buildkit.explain.explaining import explain_text
+from buildkit.explain.match import explain_text
 
 _EXCERPT_LINES = 8
 _MOST_CURES = 4

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from buildkit.audit.catalog import Severity
 from buildkit.audit.report import Finding
-from buildkit.binary.demangling import demangle
+from buildkit.binary.demangle import demangle
 from buildkit.explain.catalog import finding
 
 Facts = dict[str, str]

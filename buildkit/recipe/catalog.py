@@ -1,21 +1,28 @@
-"""Finding recipes, and choosing a release."""
+"""Finding recipes, and choosing a release.
+
+A recipe's further tests: the file suites.toml, beside its smoke test.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from buildkit.core import documents
-from buildkit.core.data import data_folder
+from buildkit.core import toml
 from buildkit.core.errors import InputError, suggest
-from buildkit.core.files import expand_home
-from buildkit.recipe.model import RECIPE_FORMAT, Recipe
-from buildkit.targets.versions import python_number
+from buildkit.core.files import data_folder, expand_home
+from buildkit.core.toml import Line, Table
+from buildkit.core.versions import python_number
+from buildkit.recipe.model import RECIPE_FORMAT, Recipe, RecipeFile
 
 RECIPE_FILE = "recipe.toml"
+
+SUITES_FILE = "suites.toml"
+SUITES_FORMAT = 1
 
 
 @dataclass(frozen=True)
@@ -40,7 +47,7 @@ def list_recipes() -> list[Recipe]:
 
 def load_recipe(recipe: str | Path) -> Recipe:
     """A built-in recipe by name, or a user's by its folder or file."""
-    return documents.load(Recipe, recipe_file(str(recipe)), newest_format=RECIPE_FORMAT)
+    return toml.load(Recipe, recipe_file(str(recipe)), newest_format=RECIPE_FORMAT)
 
 
 def recipe_file(reference: str) -> Path:
@@ -102,7 +109,7 @@ def select_release(recipe: Recipe, version: str | None, python: str) -> Selectio
                 f"The recipe {recipe.name} has no address for {version}, only {', '.join(known)}.",
                 "Leave out the version, and give that release's archive or tree with --source.",
             )
-        like = documents.overlay(recipe, recipe.versions[nearest[0]]) if nearest else recipe
+        like = toml.overlay(recipe, recipe.versions[nearest[0]]) if nearest else recipe
         return Selection(like, version)
     release = recipe.versions[pinned]
     if pinned not in usable:
@@ -111,4 +118,23 @@ def select_release(recipe: Recipe, version: str | None, python: str) -> Selectio
             f"{recipe.name} {pinned} needs Python {release.python}, not {python}.",
             f"Choose such a version with --python{other}.",
         )
-    return Selection(documents.overlay(recipe, release), pinned, release.sha256, release.url)
+    return Selection(toml.overlay(recipe, release), pinned, release.sha256, release.url)
+
+
+class Suite(Table):
+    script: RecipeFile
+    requirements: tuple[Line, ...] = ()
+
+
+class Suites(Table):
+    format: Literal[1] = 1
+    suites: dict[str, Suite]
+
+
+def suites_of(recipe: Recipe | None) -> dict[str, Suite]:
+    """By their names in lower case."""
+    file = recipe.smoke_test.with_name(SUITES_FILE) if recipe and recipe.smoke_test else None
+    if not (file and file.exists()):
+        return {}
+    listed = toml.load(Suites, file, newest_format=SUITES_FORMAT).suites
+    return {name.lower(): suite for name, suite in listed.items()}

@@ -8,8 +8,8 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version as ReleaseVersion
 from pydantic import AfterValidator, BeforeValidator, PositiveInt, model_validator
 
-from buildkit.core.documents import AnyCase, Line, LocalPath, Table, overlay
-from buildkit.targets.profile import Arch, CompilerFamily, CpuLevel, Version
+from buildkit.core.toml import AnyCase, Line, LocalPath, Table, overlay
+from buildkit.target.profile import Arch, CompilerFamily, CpuLevel, Version
 
 RECIPE_FORMAT = 1
 

@@ -7,11 +7,11 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from buildkit.core import documents
-from buildkit.core.documents import Line, Table
+from buildkit.core import toml
+from buildkit.core.toml import Line, Table
 from buildkit.recipe.catalog import Selection
 from buildkit.recipe.model import Name, RecipeFile, ReleaseName
-from buildkit.targets.profile import Profile
+from buildkit.target.profile import Profile
 
 TUNING_FILE = "tuning.toml"
 CUDA_TUNING_FILE = "tuning-cuda.toml"
@@ -105,7 +105,7 @@ def for_another_build(tuning: Tuning, variables: Collection[str]) -> tuple[Tunin
 
 def load_tuning(folder: Path) -> Tuning | None:
     file = folder / TUNING_FILE
-    return documents.load(Tuning, file, newest_format=TUNING_FORMAT) if file.is_file() else None
+    return toml.load(Tuning, file, newest_format=TUNING_FORMAT) if file.is_file() else None
 
 
 def tuning_for(
@@ -117,7 +117,7 @@ def tuning_for(
         return None
     more = CudaTuning(versions=())
     if for_gpu and (file := folder / CUDA_TUNING_FILE).is_file():
-        stated = documents.load(CudaTuning, file, newest_format=TUNING_FORMAT)
+        stated = toml.load(CudaTuning, file, newest_format=TUNING_FORMAT)
         more = stated if selection.version in stated.versions else more
     # The lists of unused sources come from one link: that of the wheel, for an x86_64 CPU.
     patterns = more.same_link if for_gpu else ("*",)

@@ -1,5 +1,5 @@
 """Mending what can be mended in a wheel without a rebuild."""
 
-from buildkit.repair.repairing import Repaired, repair_wheel
+from buildkit.repair.wheel import Repaired, repair_wheel
 
 __all__ = ["Repaired", "repair_wheel"]

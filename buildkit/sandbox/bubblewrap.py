@@ -1,4 +1,7 @@
-"""The full sandbox: namespaces in which only the target's files exist."""
+"""The full sandbox: namespaces in which only the target's files exist.
+
+What is needed to start one program in isolation, of whichever kind.
+"""
 
 import os
 import shutil
@@ -6,13 +9,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
-from buildkit.core import conda, process
+from buildkit.core import process
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError
 from buildkit.core.files import inside, text_if_readable
-from buildkit.sandbox import emulation
-from buildkit.sandbox.interpreter import PREFIX
-from buildkit.sandbox.launch import Launch
+from buildkit.network import conda
+from buildkit.sandbox import qemu
+from buildkit.sandbox.system import PREFIX, System
+from buildkit.target.profile import Limits
 
 _OWN_NETWORK = "--unshare-net"
 _NAMESPACES = ("--unshare-pid", _OWN_NETWORK, "--unshare-ipc", "--unshare-uts")
@@ -30,6 +34,27 @@ _SETTINGS = {
     "kernel.unprivileged_userns_clone": ("0", "1"),
     "kernel.apparmor_restrict_unprivileged_userns": ("1", "0"),
 }
+
+
+@dataclass(frozen=True)
+class Launch:
+    argv: list[str]
+    """Its first item is the program's full path, as the program itself will see it."""
+    environment: dict[str, str]
+    system: System
+    limits: Limits
+    prefix: Path
+    """The Python, with the packages installed."""
+    temporary: Path
+    workdir: Path
+    workdir_inside: str
+    filter_fd: int | None
+    emulator: Path | None
+    """qemu, for another CPU."""
+    cpuinfo: Path | None = None
+    """What the emulated CPU's /proc/cpuinfo would say."""
+    kernel_files: Path | None = None
+    """Copies of those files of /sys and /proc that the limits cut down."""
 
 
 @dataclass(frozen=True)
@@ -57,9 +82,9 @@ class Bubblewrap:
         argv += _sys(launch)
         command, environment = launch.argv, launch.environment
         if launch.emulator:
-            argv += ["--ro-bind", str(launch.emulator.parent), emulation.FOLDER]
+            argv += ["--ro-bind", str(launch.emulator.parent), qemu.FOLDER]
             argv += ["--ro-bind", str(launch.cpuinfo), "/proc/cpuinfo"] if launch.cpuinfo else []
-            command, environment = emulation.emulated(emulation.PROGRAM, command, environment)
+            command, environment = qemu.emulated(qemu.PROGRAM, command, environment)
         for name, value in environment.items():
             argv += ["--setenv", name, value]
         argv += ["--bind", str(launch.workdir), launch.workdir_inside]

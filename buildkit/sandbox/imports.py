@@ -1,13 +1,19 @@
 """The default test of installed wheels: writing its script, and reading what that printed.
 
 The script imports extension modules, loads plain libraries, and runs each package's check.
+
+Finding the system libraries that Python code opens by name, and that the target lacks.
+
+No binary names such a library, and importing a package often does not open it yet.
 """
 
+import ast
 import json
 import os
 import re
 import tomllib
-from collections.abc import Iterable, Sequence
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cache
@@ -19,15 +25,21 @@ from packaging.utils import canonicalize_name
 
 from buildkit.binary.elf import facts_of
 from buildkit.binary.facts import ElfFacts
-from buildkit.core.data import data_folder
-from buildkit.core.files import inside, read_text
-from buildkit.sandbox.ctypes_libraries import absent_libraries
-from buildkit.sandbox.environment import Sandbox
-from buildkit.sandbox.imports_worker import RECORD, Contents
-from buildkit.sandbox.interpreter import site_packages
-from buildkit.sandbox.libraries import is_library
-from buildkit.sandbox.system import promised_runtime
-from buildkit.targets.cpus import is_variant
+from buildkit.core.files import data_folder, inside, read_text
+from buildkit.sandbox.guest.imports import RECORD, Contents
+from buildkit.sandbox.sandbox import Sandbox
+from buildkit.sandbox.system import is_library, promised_runtime, site_packages
+from buildkit.target.host import is_variant
+
+_FINDER = "find_library"
+_OPENERS = ("CDLL", "PyDLL", "LoadLibrary", "dlopen", _FINDER)
+_SONAME = re.compile(r"(?:.*/)?(lib[\w+.-]+?)\.so[.\d]*")
+_OTHER_SYSTEM = re.compile(r"(?i)(?<![a-z])(win(32|dows)?|nt|cygwin|darwin|mac_?os|osx)(?![a-z])")
+# Parts of libc, the libraries of Windows and macOS, and those of a GPU, which the sandbox lacks.
+_NOT_REPORTED = re.compile(
+    r"lib(c|m|dl|rt|pthread|util|(lib)?c\..*|msvc.*|\w+32|ntdll|objc|proc|[A-Z][a-z]\w+"
+    r"|(cu(da|blas|dnn|fft|file|pti|rand|solver|sparse)|nv|nccl|amd|hip|roc|ze_).*)"
+)
 
 _MAKES_MODULE = frozenset({"PyModule_Create2", "PyModuleDef_Init"})
 _FOR_LINKERS = re.compile(rb"[^\0]*\b(INPUT|GROUP) *\([^\0]*|[\w./+-]+\.so[.\d]*\n?")
@@ -37,6 +49,61 @@ _OPTIONAL = re.compile(r"([\w.-]+).*\bextra *==")
 STRAY = re.compile(r"tests?|testing|docs?|examples?|benchmarks?|scripts|tools|setup|conftest")
 _LAST_STEP = re.compile(r"(?m)^(import|load|check) \S+\n\Z")
 _RECORDS = re.compile(rf"{RECORD}(null|{{.*}})\r?\n")
+
+
+def absent_libraries(sandbox: Sandbox, modules: Iterable[Path]) -> dict[str, Path]:
+    """Return each such library with a module that opens it. `modules` are in site-packages."""
+    site = site_packages(sandbox.prefix, sandbox.python)
+    opened = {
+        library: module
+        for module in modules
+        if not _OTHER_SYSTEM.search(str(module))
+        for library in _libraries_opened((site / module).read_bytes())
+        if not _NOT_REPORTED.fullmatch(library)
+    }
+    if not opened:
+        return {}
+    libdir = inside(sandbox.system.root, sandbox.system.libdir)
+    present = [each.name for each in (*libdir.iterdir(), *site.rglob("lib*.so*"))]
+    present += promised_runtime(sandbox.profile).sonames
+    return {
+        library: module
+        for library, module in opened.items()
+        if not any(re.match(rf"{re.escape(library)}[._-]", each) for each in present)
+    }
+
+
+def _libraries_opened(source: bytes) -> set[str]:
+    """Return names such as libzbar, for the calls whose argument is a literal or a constant."""
+    if not any(each.encode() in source for each in _OPENERS):
+        return set()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            nodes = list(_nodes_for_linux(ast.parse(source)))
+    except (SyntaxError, ValueError, RecursionError):
+        return set()
+    assigned = {ast.unparse(it.targets[0]): it.value for it in nodes if isinstance(it, ast.Assign)}
+    libraries = set()
+    for call in (each for each in nodes if isinstance(each, ast.Call) and each.args):
+        function = ast.unparse(call.func)
+        if not function.endswith(_OPENERS):
+            continue
+        argument = assigned.get(ast.unparse(call.args[0]), call.args[0])
+        if isinstance(argument, ast.Constant) and isinstance(name := argument.value, str):
+            is_bare = function.endswith(_FINDER) and not re.search(r"/|\.(so|dll|dylib)", name)
+            if match := _SONAME.fullmatch(f"lib{name.removeprefix('lib')}.so" if is_bare else name):
+                libraries.add(match[1])
+    return libraries
+
+
+def _nodes_for_linux(node: ast.AST) -> Iterator[ast.AST]:
+    """Walk a tree, but not the branches that test for Windows or macOS."""
+    yield node
+    children = list(ast.iter_child_nodes(node))
+    if isinstance(node, ast.If) and _OTHER_SYSTEM.search(test := ast.unparse(node.test)):
+        children = [*(node.body if re.search(r"!=|\bnot\b|linux", test) else node.orelse)]
+    for child in children:
+        yield from _nodes_for_linux(child)
 
 
 @dataclass(frozen=True)
@@ -67,7 +134,7 @@ def import_script(sandbox: Sandbox, files: Sequence[Path] | None = None) -> str:
         distribution = PathDistribution(sandbox.prefix / folder)
         listed = {Path(os.path.normpath(site / each)) for each in distribution.files or ()}
         wheels.append(_contents(sandbox, distribution, sorted(listed.intersection(files))))
-    worker = read_text(Path(__file__).with_name("imports_worker.py"))
+    worker = read_text(Path(__file__).parent / "guest/imports.py")
     return f"{worker}\n\nmain({wheels!a})\n"
 
 

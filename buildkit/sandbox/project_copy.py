@@ -20,8 +20,8 @@ from buildkit.core import process
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError
 from buildkit.core.files import read_text, remove_tree
-from buildkit.sandbox.environment import Sandbox
-from buildkit.sandbox.interpreter import site_packages
+from buildkit.sandbox.sandbox import Sandbox
+from buildkit.sandbox.system import site_packages
 
 _LARGE_BYTES = 32 << 20
 _MANY_FILES = 2000

@@ -1,21 +1,32 @@
-"""The target's side of the sandbox: its loader, its libc and the libraries that it promises."""
+"""The target's side of the sandbox: its loader, its libc and the libraries that it promises.
+
+Finding shared libraries by soname, and making a new one pass for an old one.
+
+A Python for the sandbox that lends none of its own libraries to what it loads.
+"""
 
 import os
-from collections.abc import Iterable, Mapping
+import re
+import shutil
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from buildkit.core import conda, process
+from buildkit.binary.elf import facts_of
+from buildkit.binary.scan import LIBRARY_NAME
+from buildkit.core import process
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import InputError, UnavailableError
-from buildkit.core.files import follow_inside, inside, link_file
-from buildkit.sandbox.libraries import is_library, with_dependencies, without_newer_versions
-from buildkit.targets.host import host_glibc
-from buildkit.targets.policy import policy_for
-from buildkit.targets.profile import Arch, Profile
-from buildkit.targets.versions import version_key
+from buildkit.core.files import follow_inside, inside, link_file, link_tree
+from buildkit.core.process import find_patchelf
+from buildkit.core.versions import version_key
+from buildkit.network import conda
+from buildkit.target.host import host_glibc
+from buildkit.target.platforms import policy_for
+from buildkit.target.profile import Arch, Profile
 from buildkit.toolchain import musl
 from buildkit.toolchain.libc import find_libc, library_folders
+from buildkit.toolchain.python import TargetPython
 from buildkit.toolchain.sysroot import SysrootChoice, get_sysroot
 
 _LAYOUT_FORMAT = 2
@@ -39,6 +50,42 @@ _STAND_IN_PACKAGES = ("libstdcxx", "libgcc", "libgomp", "libzlib", "libexpat")
 WITH_EVERY_PYTHON = "libz.so.1"
 SEARCH_PATH_FILE = "etc/ld-musl-x86_64.path"
 """musl reads it from the folder above its loader's."""
+
+PREFIX = "/python"
+"""Where the sandbox shows the Python and the packages installed in it."""
+
+
+def is_library(path: Path) -> bool:
+    """By name alone, so that a damaged library is still tried, and fails."""
+    return bool(LIBRARY_NAME.search(path.name)) and path.is_file()
+
+
+def with_dependencies(sonames: Iterable[str], folders: Sequence[Path]) -> dict[str, Path]:
+    """Those of `sonames` that are in `folders`, and all there that they need in turn."""
+    found: dict[str, Path] = {}
+    pending = list(sonames)
+    while pending:
+        soname = pending.pop()
+        path = next((folder / soname for folder in folders if (folder / soname).is_file()), None)
+        if path and soname not in found and "/" not in soname:
+            found[soname] = path
+            pending += facts_of(path).needed
+    return found
+
+
+def without_newer_versions(library: Path, ceilings: Mapping[str, str]) -> bytes:
+    """The library, with its symbol versions above `ceilings` (such as GLIBCXX: 3.4.19) hidden.
+
+    Writing a version's name in lower case gives others the usual "version not found", and hides
+    it from whoever reads the file, while the library's references to itself still resolve.
+    """
+    content = library.read_bytes()
+    for name in facts_of(library).versions_defined:
+        match = re.fullmatch(r"([A-Z]+)_(\d+(?:\.\d+)*)", name)
+        ceiling = ceilings.get(match[1]) if match else None
+        if match and ceiling and version_key(match[2]) > version_key(ceiling):
+            content = content.replace(f"{name}\0".encode(), f"{name.lower()}\0".encode())
+    return content
 
 
 @dataclass(frozen=True)
@@ -212,4 +259,51 @@ def _write_loader_cache(root: Path, libdir: str) -> None:
         raise UnavailableError(
             f"ldconfig cannot index the target's libraries:\n{indexed.tail(5)}",
             f"Check the sysroot, and the free space in {root.parent}.",
+        )
+
+
+def site_packages(prefix: Path, python: str) -> Path:
+    return prefix / "lib" / f"python{python}" / "site-packages"
+
+
+def install_python(context: Context, python: TargetPython, loader: str, prefix: Path) -> None:
+    """Put into `prefix` a Python that starts through `loader` and has no packages."""
+
+    def fill(entry: Path) -> None:
+        _link_standard_library(python, entry)
+        _copy_executable(python, loader, entry / "bin" / python.executable.name)
+
+    key = fingerprint(python.prefix.name, loader)
+    link_tree(context.cached("sandbox", f"python-{python.version}-{key}", fill), prefix)
+    for alias in ("python", "python3"):
+        (prefix / "bin" / alias).symlink_to(python.executable.name)
+
+
+def _link_standard_library(python: TargetPython, prefix: Path) -> None:
+    """Leave out what only came along with conda's Python, such as libgomp and pip."""
+    library = site_packages(prefix, python.version).parent
+    link_tree(python.prefix / library.relative_to(prefix), library)
+    shutil.rmtree(library / "site-packages", ignore_errors=True)
+    (library / "site-packages").mkdir()
+    if (zones := python.prefix / "share/zoneinfo").is_dir():  # Python 3.8 has none
+        link_tree(zones, prefix / "share/zoneinfo")
+    binaries = [python.executable, *library.glob("lib-dynload/*.so")]
+    needed = {soname for binary in binaries for soname in facts_of(binary).needed}
+    for soname, source in with_dependencies(needed, [python.prefix / "lib"]).items():
+        link_file(source, prefix / "lib" / soname)
+
+
+def _copy_executable(python: TargetPython, loader: str, copy: Path) -> None:
+    copy.parent.mkdir()
+    shutil.copy(python.executable, copy)
+    # This turns DT_RPATH, which every library in the process inherits, into DT_RUNPATH.
+    patch_program(copy, "--set-rpath", "$ORIGIN/../lib")
+    patch_program(copy, "--set-interpreter", loader)
+
+
+def patch_program(program: Path, *change: str) -> None:
+    if not (result := process.run([find_patchelf(), *change, program])).ok:
+        raise UnavailableError(
+            f"patchelf cannot adapt {program.name} to the sandbox:\n{result.tail(5)}",
+            f"Check the free space in {program.parent}.",
         )

@@ -23,13 +23,13 @@ from packaging.version import Version
 from buildkit.binary.wheel import parse_metadata, read_metadata
 from buildkit.core.errors import CheckFailedError, InputError
 from buildkit.core.files import file_digest
-from buildkit.core.inputs import Input
-from buildkit.packages.request import supported_tags
-from buildkit.sandbox.interpreter import PREFIX, site_packages
-from buildkit.targets.platforms import platform_tags
-from buildkit.targets.profile import Profile
-from buildkit.targets.versions import late_release, python_number, version_key
-from buildkit.toolchain.pythons import FIRST_FREE_THREADED, choose_python
+from buildkit.core.ledger import Input
+from buildkit.core.versions import late_release, python_number, version_key
+from buildkit.index.request import supported_tags
+from buildkit.sandbox.system import PREFIX, site_packages
+from buildkit.target.platforms import platform_tags
+from buildkit.target.profile import Profile
+from buildkit.toolchain.python import FIRST_FREE_THREADED, choose_python
 
 GIVEN = "given as a file"
 # installer asserts on some malformed metadata, and zipfile has no common base for its errors.

@@ -7,13 +7,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from buildkit.core import cache, conda, process
+from buildkit.core import cache, process
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import InputError, UnavailableError
 from buildkit.core.files import file_digest, write_if_changed
-from buildkit.targets.platforms import LibcKind
-from buildkit.targets.profile import Arch, CompilerFamily, Profile
-from buildkit.targets.versions import version_key
+from buildkit.core.versions import version_key
+from buildkit.network import conda
+from buildkit.target.platforms import LibcKind
+from buildkit.target.profile import Arch, CompilerFamily, Profile
 from buildkit.toolchain.installed_musl import find_installed
 
 DEFAULT_VERSIONS: dict[CompilerFamily, str] = {"gcc": "14", "clang": "19"}

@@ -10,13 +10,14 @@ from typing import Any
 
 import tomli_w
 
-from buildkit.core import cache, network, process
+from buildkit.core import cache, process
 from buildkit.core.context import Context, fingerprint
-from buildkit.core.documents import read_toml
 from buildkit.core.errors import BuildkitError, InputError, UnavailableError
-from buildkit.core.inputs import Input
-from buildkit.core.network_faults import diagnose
-from buildkit.core.user_config import user_path
+from buildkit.core.ledger import Input
+from buildkit.core.toml import read_toml
+from buildkit.network import settings as network
+from buildkit.network.download import diagnose
+from buildkit.network.settings import user_path
 
 CARGO_CONFIGS = ("config.toml", "config")
 _USERS_VARIABLES = "CARGO_(HTTP|NET|REGISTRY|REGISTRIES|CREDENTIAL)_"

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 from pathlib import Path
 
-from buildkit.core import conda, process
+from buildkit.core import process
 from buildkit.core.context import Context, fingerprint
-from buildkit.core.data import data_folder
 from buildkit.core.errors import UnavailableError
-from buildkit.core.files import read_text
-from buildkit.targets.profile import Arch, Profile
+from buildkit.core.files import data_folder, read_text
+from buildkit.network import conda
+from buildkit.target.profile import Arch, Profile
 from buildkit.toolchain.compilers import CompilerChoice, Compilers, default_compilers, get_compilers
 from buildkit.toolchain.libc import Sysroot
 from buildkit.toolchain.musl import LOADER

@@ -5,12 +5,13 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from buildkit.core import conda, process
+from buildkit.core import process
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import InputError, UnavailableError
 from buildkit.core.files import file_digest
-from buildkit.core.inputs import Input
-from buildkit.targets.profile import Profile
+from buildkit.core.ledger import Input
+from buildkit.network import conda
+from buildkit.target.profile import Profile
 from buildkit.toolchain.compilers import DEFAULT_VERSIONS, Compilers, drop_built_in_rpath
 
 _NAME = "gfortran"

@@ -4,12 +4,13 @@ import re
 import shutil
 from pathlib import Path
 
-from buildkit.core import cache, conda
+from buildkit.core import cache
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import InputError
 from buildkit.core.files import text_if_readable
-from buildkit.targets.profile import Arch, Profile
-from buildkit.targets.versions import version_key
+from buildkit.core.versions import version_key
+from buildkit.network import conda
+from buildkit.target.profile import Arch, Profile
 from buildkit.toolchain.libc import Sysroot, SysrootChoice, find_libc, identity_of
 
 _CONDA_GLIBCS = ("2.17", "2.28", "2.34", "2.39")

@@ -10,7 +10,7 @@ from pathlib import Path
 from buildkit.binary.elf import facts_of
 from buildkit.core import process
 from buildkit.core.errors import InputError, UnavailableError
-from buildkit.targets.profile import Profile
+from buildkit.target.profile import Profile
 
 _MUSL_HEADER = "/bits/alltypes.h"  # only musl has it
 

@@ -7,8 +7,8 @@ from buildkit.binary.elf import facts_of
 from buildkit.core.context import fingerprint
 from buildkit.core.errors import InputError
 from buildkit.core.files import follow_inside
-from buildkit.targets.platforms import LibcKind
-from buildkit.targets.profile import Arch
+from buildkit.target.platforms import LibcKind
+from buildkit.target.profile import Arch
 
 
 @dataclass(frozen=True)

@@ -11,13 +11,13 @@ from buildkit.core import cache, process
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import InputError
 from buildkit.core.files import follow_inside, link_tree
-from buildkit.targets.profile import Profile
-from buildkit.targets.versions import version_key
+from buildkit.core.versions import version_key
+from buildkit.target.profile import Profile
 from buildkit.toolchain.compilers import Compilers, default_compilers
 from buildkit.toolchain.glibc import add_kernel_headers, kernel_headers
 from buildkit.toolchain.installed_musl import find_installed
 from buildkit.toolchain.libc import Sysroot, SysrootChoice, find_libc, identity_of
-from buildkit.toolchain.runtimes import get_runtime, runtime_versions
+from buildkit.toolchain.musl_runtimes import get_runtime, runtime_versions
 
 SONAME = "libc.musl-x86_64.so.1"
 LOADER = "ld-musl-x86_64.so.1"

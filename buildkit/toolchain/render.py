@@ -10,17 +10,15 @@ from pathlib import Path
 import jinja2
 
 from buildkit.core.context import Context
-from buildkit.core.data import data_folder
-from buildkit.core.files import output_folder, write_if_changed, write_script
+from buildkit.core.files import data_folder, output_folder, write_if_changed, write_script
 from buildkit.core.process import system_programs
-from buildkit.targets.host import host_glibc
-from buildkit.targets.loading import load_profile
-from buildkit.targets.profile import ProfileRef
-from buildkit.targets.versions import version_key
-from buildkit.toolchain.cargo import Rustc, write_cargo_config
+from buildkit.core.versions import version_key
+from buildkit.target.host import host_glibc
+from buildkit.target.load import load_profile
+from buildkit.target.profile import ProfileRef
 from buildkit.toolchain.compilers import choose_compilers
-from buildkit.toolchain.cuda_choice import choose_cuda
-from buildkit.toolchain.rust import get_rust
+from buildkit.toolchain.cuda import choose_cuda
+from buildkit.toolchain.rust import Rustc, get_rust, write_cargo_config
 from buildkit.toolchain.sysroot import choose_sysroot
 from buildkit.toolchain.toolchain import Toolchain, get_toolchain
 

@@ -2,8 +2,8 @@
 
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError
-from buildkit.targets.host import host_arch
-from buildkit.targets.profile import Profile
+from buildkit.target.host import host_arch
+from buildkit.target.profile import Profile
 from buildkit.toolchain import glibc, musl
 from buildkit.toolchain.libc import Sysroot, SysrootChoice
 

@@ -5,19 +5,19 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from buildkit.core import cache, conda
+from buildkit.core import cache
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import InputError
 from buildkit.core.files import write_if_changed
-from buildkit.targets.profile import Profile
-from buildkit.targets.versions import version_key
+from buildkit.core.versions import version_key
+from buildkit.network import conda
+from buildkit.target.profile import Profile
 from buildkit.toolchain import musl
 from buildkit.toolchain.compilers import CompilerChoice, Compilers, get_compilers
 from buildkit.toolchain.cross import Cross, get_cross, thread_stacks_object
-from buildkit.toolchain.cuda import Cuda, get_cuda
-from buildkit.toolchain.cuda_choice import CudaChoice
+from buildkit.toolchain.cuda import Cuda, CudaChoice, get_cuda
 from buildkit.toolchain.fortran import Fortran, get_fortran
-from buildkit.toolchain.runtimes import check_home
+from buildkit.toolchain.musl_runtimes import check_home
 from buildkit.toolchain.sysroot import Sysroot, SysrootChoice, get_sysroot
 
 _PLAIN_FLAG = re.compile(r"[\w@%+=:,./-]+", re.ASCII)

@@ -10,31 +10,29 @@ from pathlib import Path
 from textwrap import indent
 
 from buildkit.builder.settings import Settings
-from buildkit.core import network
-from buildkit.core.context import Context, fingerprint
+from buildkit.core.context import Context, fingerprint, without_repeats
 from buildkit.core.errors import (
     BuildkitError,
     InputError,
     from_os_error,
 )
-from buildkit.core.events import without_repeats
 from buildkit.core.files import output_folder, write_if_changed
-from buildkit.packages.request import supported_tags
-from buildkit.sandbox.dependencies import split_requests
+from buildkit.index.request import supported_tags
+from buildkit.network import settings
+from buildkit.sandbox.install import split_requests
 from buildkit.sandbox.system import WITH_EVERY_PYTHON
 from buildkit.sandbox.wheels import python_for
-from buildkit.targets.loading import load_profile
-from buildkit.targets.profile import ProfileRef
-from buildkit.toolchain.pythons import choose_python
-from buildkit.wheelhouse.exports import REQUIREMENTS_FILE
-from buildkit.wheelhouse.folder import Folder
-from buildkit.wheelhouse.order import Choices, Order, read_order, without_secrets
-from buildkit.wheelhouse.planning import plan_packages
-from buildkit.wheelhouse.proving import OwnTest, prove
+from buildkit.target.load import load_profile
+from buildkit.target.profile import ProfileRef
+from buildkit.toolchain.python import choose_python
+from buildkit.wheelhouse.make import RELOCK, Workshop, normalised
+from buildkit.wheelhouse.output import REQUIREMENTS_FILE, Folder
+from buildkit.wheelhouse.plan import plan_packages
 from buildkit.wheelhouse.record import Package, Wheelhouse, own_version, read_record
-from buildkit.wheelhouse.supply import Supply
-from buildkit.wheelhouse.text import table
-from buildkit.wheelhouse.workshop import RELOCK, Workshop, normalised
+from buildkit.wheelhouse.request import Choices, Order, read_order, without_secrets
+from buildkit.wheelhouse.store import Supply
+from buildkit.wheelhouse.summary import table
+from buildkit.wheelhouse.test import OwnTest, prove
 
 INCOMPLETE = "incomplete"
 """The subfolder that gets what a failed run has made."""
@@ -177,7 +175,7 @@ def _open_workshop(
     context: Context, order: Order, template: Settings, *, locked: bool
 ) -> Iterator[Workshop]:
     context = replace(context, listener=without_repeats(context.listener))
-    with context.scratch() as scratch, network.overriding(order.sources):
+    with context.scratch() as scratch, settings.overriding(order.sources):
         yield Workshop(context, order, Supply(context, order, scratch), scratch, template, locked)
 
 

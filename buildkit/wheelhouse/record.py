@@ -13,7 +13,7 @@ from pydantic import StringConstraints, TypeAdapter
 from buildkit.audit import Finding
 from buildkit.core.errors import InputError
 from buildkit.core.files import read_text
-from buildkit.core.inputs import Input
+from buildkit.core.ledger import Input
 from buildkit.core.limits import parse_json
 from buildkit.core.redaction import redact
 

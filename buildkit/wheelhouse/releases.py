@@ -8,14 +8,14 @@ from functools import cached_property
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from buildkit.packages.indexes import File
-from buildkit.packages.request import supported_tags
-from buildkit.packages.view import Candidates
+from buildkit.core.versions import dotted
+from buildkit.index.client import File
+from buildkit.index.request import supported_tags
+from buildkit.index.view import Candidates
 from buildkit.recipe.catalog import recipe_for_distribution
 from buildkit.recipe.model import Recipe
-from buildkit.targets.platforms import parse_tag
-from buildkit.targets.versions import dotted
-from buildkit.wheelhouse.order import Order
+from buildkit.target.platforms import parse_tag
+from buildkit.wheelhouse.request import Order
 
 # How far behind the newest release one with a wheel may be, by date or else by MAJOR.MINOR.
 _RECENT, _RECENT_SERIES = timedelta(days=2 * 365), 6

@@ -7,7 +7,7 @@ import shutil
 from pathlib import Path
 
 from buildkit import Bindings, Build, InputError, NextStep, Plan
-from buildkit.core.data import data_folder
+from buildkit.core.files import data_folder
 
 _RELEASE = "1.0.0-M2.1"
 _PUBLISHED_FOR_CUDA = {"1.0.0-M2.1": ("11.4", "11.6"), "1.0.0-M2": ("11.4", "11.6")}

@@ -3,7 +3,7 @@
 import pytest
 
 from buildkit.audit import audit_paths
-from buildkit.binary.java import parse_properties
+from buildkit.binary.jar import parse_properties
 from tests.support.nd4j_jars import CUDA_LIBRARIES, SERVICE, classes, pom, published
 from tests.support.wheels import write_profile, write_zip
 

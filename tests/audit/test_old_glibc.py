@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from buildkit.core.context import Context
-from buildkit.targets.loading import load_profile
+from buildkit.target.load import load_profile
 from buildkit.toolchain.sysroot import choose_sysroot, get_sysroot
 from tests.support.elf import NEEDS_GLIBC_2_34, PLAIN, PT_LOAD, edit_segment
 from tests.support.wheels import only_finding, verdict

@@ -10,8 +10,7 @@ import jsonschema
 import pytest
 
 from buildkit.audit import RULES, audit_paths
-from buildkit.audit.formats.sarif import format_sarif
-from buildkit.audit.formats.text import format_text
+from buildkit.audit.formats import format_sarif, format_text
 from tests.support.elf import NEEDS_GLIBC_2_34, OPENMP, PLAIN, RPATH, Tree
 from tests.support.wheels import jar, wheel
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from buildkit.core.context import Context
-from buildkit.targets.loading import load_profile
+from buildkit.target.load import load_profile
 from buildkit.toolchain.sysroot import choose_sysroot, get_sysroot
 from tests.support.elf import tool
 from tests.support.elf_oracle import readelf_needed, readelf_version_needs, version_needs

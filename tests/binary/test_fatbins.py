@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from buildkit.binary import fatbins, read_artifact, read_elf, wheel_binaries
-from buildkit.binary.scanning import Source, scan_all
+from buildkit.binary.scan import Source, scan_all
 from tests.support.elf import Tree, remove_section_headers
 from tests.support.fatbins import LZ4, ZSTD, cuobjdump, entry, fatbin, gpu_library, kernels
 from tests.support.wheels import wheel

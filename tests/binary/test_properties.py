@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from buildkit.audit import audit_paths
-from buildkit.audit.formats.text import format_text
-from buildkit.audit.targets import parse_tag
-from buildkit.binary import streams, zips
-from buildkit.binary.python_code import read_python_facts
-from buildkit.binary.scanning import Source, scan_all
+from buildkit.audit.formats import format_text
+from buildkit.audit.target import parse_tag
+from buildkit.binary import zips
+from buildkit.binary.ctypes_calls import read_python_facts
+from buildkit.binary.scan import Source, scan_all
 from buildkit.core.errors import InputError
 from tests.support.elf import NEEDS_GLIBC_2_34, RPATH, Tree
 from tests.support.wheels import files_of, wheel, write_zip
@@ -67,7 +67,7 @@ def test_a_damaged_archive_is_refused_or_gives_only_true_contents(small, damage)
 @pytest.mark.parametrize("compression", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
 def test_members_of_any_size_come_out_whole(tmp_path, compression):
     noise = random.Random(0).randbytes
-    sizes = (0, 1, streams.CHUNK_BYTES - 1, streams.CHUNK_BYTES, 2 * streams.CHUNK_BYTES + 1)
+    sizes = (0, 1, zips.CHUNK_BYTES - 1, zips.CHUNK_BYTES, 2 * zips.CHUNK_BYTES + 1)
     members = {f"{kind.__name__}{size}": kind(size) for size in sizes for kind in (bytes, noise)}
     with zips.open_zip(write_zip(tmp_path / "a.zip", members, compression)) as archive:
         assert {name: archive.read(name) for name in archive.members} == members
@@ -80,9 +80,9 @@ def test_members_of_any_size_come_out_whole(tmp_path, compression):
 def test_a_stream_reads_like_the_whole_file(chunks, reads):
     whole, seen = b"".join(chunks), []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(streams, "KEPT_AT_START", 10)
-        patch.setattr(streams, "_KEPT_BEHIND", 10)
-        stream = streams.Stream(lambda: iter(chunks), [seen.append])
+        patch.setattr(zips, "KEPT_AT_START", 10)
+        patch.setattr(zips, "_KEPT_BEHIND", 10)
+        stream = zips.Stream(lambda: iter(chunks), [seen.append])
         for offset, length in reads:
             assert stream.read_at(offset, length) == whole[offset : offset + length]
         stream.finish()

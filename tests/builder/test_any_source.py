@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 
 from buildkit import BuildkitError, Context, InputError, UnavailableError, plan_wheel
+from buildkit.builder.inputs import fetch_source
+from buildkit.builder.lockfile import key_of, with_ledger, write_lock
 from buildkit.builder.planning import with_source
-from buildkit.builder.record.inputs import fetch_source
-from buildkit.builder.record.lockfile import key_of, with_ledger, write_lock
 from tests.support.builds import OLD_GLIBC, build
 from tests.support.elf import tool
 from tests.support.indexes import project_files, sdist, wheel

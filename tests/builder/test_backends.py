@@ -8,7 +8,7 @@ import pytest
 
 from buildkit import Context
 from buildkit.binary import wheel_binaries
-from buildkit.builder.backend import with_settings
+from buildkit.builder.runner import with_settings
 from tests.support.backends import BARE_SETUP, MESON, WITH_NUMPY
 from tests.support.builds import OLD_GLIBC, build, contents, evaluate
 from tests.support.projects import write_tree

@@ -11,11 +11,12 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from buildkit import Context, UnavailableError, render_toolchain
-from buildkit.builder.conan import installing as conan
-from buildkit.builder.conan import pins as conan_pins
+from buildkit.builder.env import conan
+from buildkit.builder.env import conan as conan_pins
 from buildkit.builder.runner import Runner
-from buildkit.core import conda, process
-from buildkit.core.data import data_folder
+from buildkit.core import process
+from buildkit.core.files import data_folder
+from buildkit.network import conda
 from tests.support.projects import write_tree
 
 pytestmark = pytest.mark.toolchain

@@ -1,7 +1,7 @@
 """The digests of the lock file's format 1."""
 
 from buildkit import Profile, Recipe, list_profiles, load_profile, load_recipe
-from buildkit.builder.record import digests
+from buildkit.builder import digests
 from tests.support.releases import STORED, stored_json
 
 # These are inputs of their own, or change nothing that is built, or are merged in before hashing.

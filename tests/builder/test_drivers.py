@@ -4,8 +4,8 @@ import pytest
 
 from buildkit import BuildFailedError, plan_wheel
 from buildkit.builder import drivers
-from buildkit.builder.checks import only_wheel
 from buildkit.builder.plan import Workspace
+from buildkit.builder.verify import only_wheel
 from tests.support.projects import C_PROJECT, PYPROJECT, write_tree
 
 SETUPTOOLS = PYPROJECT.replace("scikit_build_core.build", "setuptools.build_meta").replace(

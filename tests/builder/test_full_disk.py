@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from buildkit.core import conda
+from buildkit.network import conda
 from tests.support.projects import C_PROJECT, write_tree
 
 pytestmark = pytest.mark.toolchain

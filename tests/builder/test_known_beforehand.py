@@ -6,7 +6,7 @@ from uuid import uuid4
 import pytest
 
 from buildkit import UnavailableError, build_wheel, lock_inputs, plan_wheel
-from buildkit.toolchain import pythons
+from buildkit.toolchain import python
 from tests.support import wheels
 from tests.support.confinement import confined_cli
 from tests.support.projects import C_PROJECT, PYPROJECT, write_tree
@@ -73,7 +73,7 @@ def test_so_may_a_dependency(tmp_path, monkeypatch, version):
 
 
 def test_a_default_python_gives_way_to_one_that_has_wheels(tmp_path, context, events, monkeypatch):
-    monkeypatch.setattr(pythons, "sys", SimpleNamespace(version_info=(3, 12)))
+    monkeypatch.setattr(python, "sys", SimpleNamespace(version_info=(3, 12)))
     wheel = pure_wheel(tmp_path / "index", name := f"old{uuid4().hex}")
     wheel.rename(str(wheel).replace("-py3-", "-cp311-"))
     monkeypatch.setenv("PIP_FIND_LINKS", str(wheel.parent))

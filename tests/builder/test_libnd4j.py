@@ -17,7 +17,7 @@ from buildkit import CheckFailedError, Context, InputError, NextStep, load_recip
 from buildkit.binary import read_elf
 from buildkit.builder.outputs.library import run_next_step
 from buildkit.builder.runner import Runner
-from buildkit.builder.source.clones import redirect_clones
+from buildkit.builder.source.git import redirect_clones
 from buildkit.core.context import fingerprint
 from buildkit.core.files import link_tree
 from tests.support import wheels

@@ -11,7 +11,7 @@ import yaml
 from buildkit import Context, InputError, UnavailableError, load_profile, plan_wheel
 from buildkit.audit.libc_symbols import musl_lacks
 from buildkit.audit.tables import rows
-from buildkit.audit.targets import standard_target
+from buildkit.audit.target import standard_target
 from buildkit.binary import read_elf, wheel_binaries
 from buildkit.toolchain import musl
 from buildkit.toolchain.compilers import choose_compilers, default_compilers

@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import pytest
 
 from buildkit import Context
-from buildkit.builder.backend import backend_of
-from buildkit.builder.speed.overlapping import job_slots, overlapped
+from buildkit.builder.matrix import job_slots, overlapped
+from buildkit.builder.runner import backend_of
 from tests.support.projects import write_tree
 
 

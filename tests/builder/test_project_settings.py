@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from buildkit import InputError, plan_wheel
 from buildkit.cli.app import app
-from buildkit.sandbox.test_command import Command, Step
+from buildkit.sandbox.commands import Command, Step
 from tests.support.projects import PYPROJECT, write_tree
 
 

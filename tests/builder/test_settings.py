@@ -9,9 +9,9 @@ import pytest
 
 import buildkit
 from buildkit import Context, InputError, plan_wheel
+from buildkit.builder.cache.reuse import reuse_key
 from buildkit.builder.plan import Workspace
 from buildkit.builder.settings import OPTIONS, Settings
-from buildkit.builder.speed.reuse import reuse_key
 from tests.support.builds import OLD_GLIBC, build
 from tests.support.interface import describe_commands
 from tests.support.projects import C_PROJECT, write_tree

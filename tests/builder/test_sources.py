@@ -6,7 +6,7 @@ import pytest
 
 from buildkit import BuildFailedError, InputError
 from buildkit.builder.source.archives import unpack
-from buildkit.builder.source.mirror import mirror
+from buildkit.builder.source.copy import mirror
 from buildkit.builder.source.patches import apply_patch
 from buildkit.builder.source.prebuilt import remove_prebuilt
 from tests.support.projects import write_tree

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from buildkit import Context, build_wheel
-from buildkit.builder.source import mirror as mirroring
+from buildkit.builder.source import copy as mirroring
 from buildkit.core.files import file_digest, remove_tree
 from tests.support.backends import by_command
 from tests.support.builds import OLD_GLIBC, build_all, call, contents

@@ -9,7 +9,7 @@ import pytest
 
 from buildkit import Context, InputError, plan_wheel
 from buildkit.builder import planning
-from buildkit.core.inputs import Input
+from buildkit.core.ledger import Input
 from tests.support import servers
 from tests.support.builds import OLD_GLIBC, build, evaluate
 from tests.support.projects import C_PROJECT, write_recipe, write_tree

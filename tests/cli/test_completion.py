@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from buildkit.cli.completion import complete_profile, complete_source
+from buildkit.cli.options import complete_profile, complete_source
 
 
 def offers(cli, shell, line, cwd):

@@ -7,9 +7,9 @@ import threading
 import pytest
 
 from buildkit import Context, UnavailableError, prune_cache
-from buildkit.core import conda
 from buildkit.core.cache import first_damage, seal
 from buildkit.core.files import replacing
+from buildkit.network import conda
 from tests.support.processes import wait_until
 from tests.support.projects import write_tree
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from buildkit import InputError, load_profile, make_wheelhouse
-from tests.packages.conftest import index, private
+from tests.index.conftest import index, private
 from tests.support.indexes import wheel
 
 __all__ = ["index", "private"]

@@ -1,4 +1,4 @@
-from buildkit.core.mirrors import apt_mirrors
+from buildkit.network.settings import apt_mirrors
 from tests.support.projects import write_tree
 
 

@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 
 from buildkit import Context
-from buildkit.core import conda, process
-from buildkit.core.programs import CONAN
+from buildkit.core import process
+from buildkit.core.process import CONAN
+from buildkit.network import conda
 from tests.support.confinement import confined_cli
 from tests.support.projects import write_tree
 

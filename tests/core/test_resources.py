@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from buildkit.core.resources import default_jobs
+from buildkit.target.host import default_jobs
 from tests.support.projects import write_tree
 
 GB = 1 << 30

@@ -11,8 +11,8 @@ import pytest
 
 from buildkit.core.errors import InputError, UnavailableError
 from buildkit.doctor import examine_cluster, nodes, probe_cluster
-from buildkit.doctor.text import format_examination
-from buildkit.targets.probe import probe_machine
+from buildkit.doctor.report import format_examination
+from buildkit.probe.machine import probe_machine
 from tests.support.clusters import dask_cluster
 from tests.support.environments import Environment, xgboost_library
 from tests.support.processes import PATIENCE, wait_until

@@ -5,8 +5,9 @@ import subprocess
 
 import pytest
 
-from buildkit.core import conda, process
+from buildkit.core import process
 from buildkit.doctor import examine_environment
+from buildkit.network import conda
 from tests.support.environments import (
     Environment,
     compile_library,

@@ -71,7 +71,7 @@ def test_each_way_to_fail(env, code, rule, words):
 
 
 def test_an_import_that_is_merely_slow_is_no_error(env, monkeypatch):
-    monkeypatch.setattr("buildkit.doctor.transport._IMPORT_SHARE", 1000)
+    monkeypatch.setattr("buildkit.doctor.examine._IMPORT_SHARE", 1000)
     install(env, "tiny", "1.0", "import time; time.sleep(600)")
     assert verdicts(env.problems(packages=["tiny"])) == [("warning", "not-examined")]
 

@@ -5,10 +5,10 @@ import shutil
 
 import pytest
 
-from buildkit.core import conda
 from buildkit.core.errors import InputError
 from buildkit.doctor import examine_environment
 from buildkit.doctor.checklist import load_checklists
+from buildkit.network import conda
 from tests.support.environments import (
     Environment,
     files_in,

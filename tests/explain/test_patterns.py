@@ -8,9 +8,9 @@ import pytest
 
 from buildkit.audit import RULES
 from buildkit.explain import CAUSES, explain_text
-from buildkit.explain.cleaning import cleaned
+from buildkit.explain.log import cleaned
 from buildkit.explain.patterns import PATTERNS
-from buildkit.explain.releases import oldest_gcc
+from buildkit.explain.symbol_origins import oldest_gcc
 from tests.explain.families import FAMILIES
 
 NOT_OPENED = "cannot open shared object file: No such file or directory"

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from buildkit import UnavailableError
-from buildkit.builder.source.clones import mirror_of
+from buildkit.builder.source.git import mirror_of
 from tests.support.web import SECRET, Answer, files_with_secret, needs_login, once
 
 GIT = Path("git")

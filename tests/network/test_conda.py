@@ -12,8 +12,8 @@ import pytest
 import rattler.index
 
 from buildkit import InputError, UnavailableError
-from buildkit.core import conda
-from buildkit.core.inputs import Input, Ledger
+from buildkit.core.ledger import Input, Ledger
+from buildkit.network import conda
 from tests.support.servers import unusable
 from tests.support.web import (
     LOGIN,

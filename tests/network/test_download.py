@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 from buildkit import InputError, UnavailableError
-from buildkit.core import network
-from buildkit.core.download import Downloader
 from buildkit.core.files import file_digest
-from buildkit.core.relay import Reply, relaying
+from buildkit.network import settings
+from buildkit.network.download import Downloader
+from buildkit.network.relay import Reply, relaying
 from tests.support.indexes import sdist
 from tests.support.servers import unusable
 from tests.support.web import LOGIN, SECRET, Answer, always, needs_login, once, proxy, serving
@@ -24,7 +24,7 @@ def archive(tmp_path):
 def download(archive, tmp_path):
     def run(url, *, checked=True):
         hashes = {"sha256": file_digest(archive)} if checked else {}
-        downloader = Downloader(network.read_settings())
+        downloader = Downloader(settings.read_settings())
         downloader.save_archive("it", f"{url}/a/{archive.name}", tmp_path / "got", hashes)
         return (tmp_path / "got").read_bytes()
 
@@ -124,13 +124,13 @@ def test_the_true_causes(site, tls_site, download, monkeypatch):
 def test_a_full_disk_is_not_tried_again(site, archive):
     with Path("/dev/full").open("wb", 0) as full, pytest.raises(OSError, match="No space"):
         full.truncate = lambda: None
-        Downloader(network.read_settings()).fetch("it", f"{site.url}/a/{archive.name}", full)
+        Downloader(settings.read_settings()).fetch("it", f"{site.url}/a/{archive.name}", full)
     assert len(site.requests) == 1
 
 
 def test_the_relay_serves_only_those_who_know_its_address():
     with relaying(lambda *request: Reply()) as relay:
-        downloader = Downloader(network.read_settings())
+        downloader = Downloader(settings.read_settings())
         downloader.read("it", f"{relay.url}a")
         with pytest.raises(UnavailableError, match="404"):
             downloader.read("it", f"http://127.0.0.1:{relay.server_port}/a")

@@ -10,10 +10,12 @@ import certifi
 import pytest
 
 from buildkit import InputError
-from buildkit.core import certificates, network, process
-from buildkit.core.conda_channel import Channel
-from buildkit.core.network_faults import diagnose
-from buildkit.core.programs import CONAN, link_cmake_and_ninja
+from buildkit.core import process
+from buildkit.core.process import CONAN, link_cmake_and_ninja
+from buildkit.network import authentication
+from buildkit.network import settings as network
+from buildkit.network.conda import Channel
+from buildkit.network.download import diagnose
 from tests.support.projects import write_tree
 from tests.support.servers import unusable
 from tests.support.web import LOGIN, Answer, always, proxy, serving
@@ -100,8 +102,8 @@ def test_a_broken_condarc_stops_only_conda(monkeypatch, tmp_path, ca_file, text)
 )
 def test_the_systems_cas_on_any_distribution(monkeypatch, ca_file, place):
     pem = ca_file.read_text()
-    monkeypatch.setattr(certificates, "_certificates_in", lambda it: [pem] * (it == Path(place)))
-    assert pem in certificates.bundle([])
+    monkeypatch.setattr(authentication, "_certificates_in", lambda it: [pem] * (it == Path(place)))
+    assert pem in authentication.bundle([])
 
 
 @pytest.mark.parametrize("as_folder", [False, True])

@@ -15,8 +15,8 @@ from pathlib import Path
 import pytest
 
 from buildkit import InputError, probe_image, probe_root
-from buildkit.images.tars import zstd
-from buildkit.targets.host import host_glibc
+from buildkit.probe.rootfs import zstd
+from buildkit.target.host import host_glibc
 from tests.support.elf import AARCH64, MUSL, Tree
 
 LOADER, LIBDIR = "lib64/ld-linux-x86-64.so.2", "usr/lib64"

@@ -7,10 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from buildkit.core.errors import InputError
-from buildkit.targets.loading import load_profile
-from buildkit.targets.merging import merge_profiles
-from buildkit.targets.probe import format_profile
-from buildkit.targets.profile import CPU_LEVELS, Profile
+from buildkit.probe.machine import format_profile, merge_profiles
+from buildkit.target.load import load_profile
+from buildkit.target.profile import CPU_LEVELS, Profile
 
 OLD = """
 cpu = "x86-64-v4"

@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 
 from buildkit.binary import read_elf
-from buildkit.core import conda
-from buildkit.targets.host import host_cpu_level, host_glibc
-from buildkit.targets.probe import probe_machine, probe_script
+from buildkit.network import conda
+from buildkit.probe.machine import probe_machine, probe_script
+from buildkit.target.host import host_cpu_level, host_glibc
 from tests.support.environments import compile_library, write_program
 from tests.support.projects import THIS_PYTHON
 

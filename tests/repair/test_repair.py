@@ -15,7 +15,7 @@ from buildkit.binary import wheel_binaries
 from buildkit.core.context import Context
 from buildkit.core.errors import CheckFailedError, InputError
 from buildkit.repair import repair_wheel
-from buildkit.repair.bundling import host_library_dirs
+from buildkit.repair.plan import host_library_dirs
 from tests.support.elf import (
     AARCH64,
     GCC,

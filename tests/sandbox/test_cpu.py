@@ -5,9 +5,9 @@ import pytest
 from buildkit import Context, smoke_test_jar
 from buildkit.core.errors import InputError
 from buildkit.sandbox import run_smoke_test
-from buildkit.sandbox.test_command import run_test_command
-from buildkit.targets.cpus import is_variant
-from buildkit.targets.loading import load_profile
+from buildkit.sandbox.commands import run_test_command
+from buildkit.target.host import is_variant
+from buildkit.target.load import load_profile
 from tests.support.java import write_jar
 
 AVX2 = '__attribute__((constructor)) void start(void) { __asm__("vpaddd %ymm0, %ymm0, %ymm0"); }'
@@ -70,7 +70,7 @@ def test_another_failure_under_qemu_only_leaves_the_cpu_unproved(make_wheel, con
 
 @pytest.mark.toolchain
 def test_where_no_qemu_is_installed_one_is_fetched(make_wheel, avx2, monkeypatch):
-    monkeypatch.setattr("buildkit.sandbox.emulation._INSTALLED", ())
+    monkeypatch.setattr("buildkit.sandbox.qemu._INSTALLED", ())
     wheel = make_wheel({"demo/__init__.py": "", "demo/libkernel.so": avx2})
     for context in (Context(), Context(offline=True)):
         result = run_smoke_test(wheel, "manylinux_2_17", context=context)

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from buildkit import CheckFailedError, InputError, run_in_sandbox, smoke_test, smoke_test_jar
-from buildkit.sandbox.smoke import abi_error
-from buildkit.sandbox.test_command import run_test_command
+from buildkit.sandbox.commands import run_test_command
+from buildkit.sandbox.test import abi_error
 from tests.support.java import write_jar
 from tests.support.projects import write_tree
 

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from buildkit.core import conda
+from buildkit.network import conda
 from buildkit.sandbox import run_in_sandbox
 from buildkit.toolchain.sysroot import SysrootChoice, get_sysroot
 

@@ -7,7 +7,7 @@ import pytest
 
 from buildkit.core.errors import InputError
 from buildkit.sandbox import run_smoke_test
-from buildkit.targets.loading import load_profile
+from buildkit.target.load import load_profile
 
 pytestmark = pytest.mark.toolchain
 

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from buildkit.sandbox.test_command import Command, Step, run_test_command
+from buildkit.sandbox.commands import Command, Step, run_test_command
 from tests.support.confinement import confined_cli
 from tests.support.projects import write_tree
 

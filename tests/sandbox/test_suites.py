@@ -4,14 +4,14 @@ import json
 
 import pytest
 
-from buildkit.builder import smoke
+from buildkit.builder import test
 from buildkit.core.errors import InputError
 
 
 def test_a_suite_brings_its_script_and_its_requirements(make_wheel, monkeypatch):
-    monkeypatch.setattr(smoke, "run_smoke_test", lambda *_, **options: options)
+    monkeypatch.setattr(test, "run_smoke_test", lambda *_, **options: options)
     wheel = make_wheel(name="xgboost_cpu")
-    asked = smoke.smoke_test(wheel, suite="Dask", requirements=["dask==2024.10.0"])
+    asked = test.smoke_test(wheel, suite="Dask", requirements=["dask==2024.10.0"])
     assert asked["script"].name == "on_dask.py"
     assert asked["requirements"][0].startswith("dask[")
     assert asked["requirements"][-1] == "dask==2024.10.0"
@@ -27,7 +27,7 @@ def test_a_suite_brings_its_script_and_its_requirements(make_wheel, monkeypatch)
 )
 def test_a_suite_that_cannot_run_is_refused(make_wheel, name, options, complaint):
     with pytest.raises(InputError, match=complaint):
-        smoke.smoke_test(make_wheel(name=name), **options)
+        test.smoke_test(make_wheel(name=name), **options)
 
 
 @pytest.mark.toolchain

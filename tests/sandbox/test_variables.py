@@ -4,7 +4,7 @@ import pytest
 
 from buildkit import load_profile
 from buildkit.core import process
-from buildkit.sandbox.environment import open_sandbox
+from buildkit.sandbox.sandbox import open_sandbox
 
 pytestmark = pytest.mark.toolchain
 

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from buildkit.core import conda
+from buildkit.network import conda
 from buildkit.sandbox.bubblewrap import cure_for, find_bubblewrap
 from buildkit.toolchain.sysroot import SysrootChoice, get_sysroot
 from tests.support.confinement import confined_cli

@@ -6,11 +6,10 @@ import subprocess
 
 import pytest
 
-from buildkit.core import conda
 from buildkit.core.context import Context
-from buildkit.targets.cuda import RELEASES
-from buildkit.toolchain.cuda import get_cuda
-from buildkit.toolchain.cuda_choice import CudaChoice
+from buildkit.cuda.releases import RELEASES
+from buildkit.network import conda
+from buildkit.toolchain.cuda import CudaChoice, get_cuda
 from tests.support.elf import PLAIN, Tree, tool
 
 KERNEL = "__global__ void fill(int *p) { *p = 1; }"

@@ -9,8 +9,8 @@ from filelock import FileLock
 from platformdirs import user_cache_path
 
 from buildkit import Context
-from buildkit.toolchain.java import QUICK_START, get_jdk
-from buildkit.toolchain.maven import Coordinates, fetch_jars, find_maven
+from buildkit.java.jdk import QUICK_START, get_jdk
+from buildkit.java.maven import Coordinates, fetch_jars, find_maven
 from tests.support.projects import write_tree
 
 JAVACPP = Coordinates("org.bytedeco", "javacpp", "1.5.7")

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from functools import cache
 
-from buildkit.audit.java import nd4j
-from buildkit.toolchain.maven import Coordinates
+from buildkit.audit.jars import nd4j
+from buildkit.java.maven import Coordinates
 from tests.support.java import JAVACPP, OPENBLAS, javac, publish, released, version_for
 
 BINDINGS = """

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from buildkit import Context
-from buildkit.core import conda
+from buildkit.network import conda
 from tests.support.processes import wait_until
 
 PASSWORD = "s3cret-word"

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from buildkit import Context, InputError, UnavailableError, load_profile, plan_wheel
-from buildkit.targets.cuda import RELEASES
+from buildkit.cuda.releases import RELEASES
 from tests.support.fatbins import toolkit
 from tests.support.projects import C_PROJECT, CUDA_PROJECT, write_tree
 from tests.support.wheels import write_profile

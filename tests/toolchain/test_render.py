@@ -12,7 +12,7 @@ import pytest
 
 from buildkit import Context, load_profile, render_toolchain
 from buildkit.binary import read_elf
-from buildkit.core import conda
+from buildkit.network import conda
 from buildkit.toolchain.sysroot import choose_sysroot, get_sysroot
 from buildkit.toolchain.toolchain import get_ccache
 from tests.support.projects import CONAN_DEPENDENCY, write_tree

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from buildkit.core.mirrors import apt_mirrors
+from buildkit.network.settings import apt_mirrors
 
 pytestmark = pytest.mark.upstream
 

@@ -6,9 +6,9 @@ import zipfile
 
 import pytest
 
-from buildkit.core import conda
 from buildkit.doctor import examine_cluster, examine_environment
 from buildkit.explain import explain_text
+from buildkit.network import conda
 from tests.support.clusters import dask_cluster
 from tests.support.environments import Environment, verdicts
 from tests.support.pip import pip

@@ -2,7 +2,7 @@
 
 import pytest
 
-from buildkit.core.data import data_folder
+from buildkit.core.files import data_folder
 from buildkit.sandbox import run_smoke_test
 from tests.support.pip import pip
 

@@ -1,7 +1,7 @@
 import pytest
 
 from buildkit.wheelhouse import make_wheelhouse
-from tests.packages.conftest import index, private
+from tests.index.conftest import index, private
 from tests.support import wheels
 from tests.support.elf import module, outside, tree
 

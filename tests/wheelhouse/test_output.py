@@ -15,8 +15,8 @@ from cyclonedx.validation.json import JsonStrictValidator
 from uv import find_uv_bin
 
 from buildkit import CheckFailedError, InputError, UnavailableError
-from buildkit.sandbox.dependencies import split_requests
-from buildkit.wheelhouse.text import describe
+from buildkit.sandbox.install import split_requests
+from buildkit.wheelhouse.summary import describe
 from tests.support import wheels
 from tests.support.indexes import sdist, wheel
 from tests.support.web import SECRET, files_with_secret, serving

@@ -3,18 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from buildkit.audit.report import Finding
-from buildkit.audit.rules import (
-    contents,
-    gpu,
-    layout,
-    libraries,
-    limits,
-    machine,
-    modules,
-    providers,
-    symbols,
-    versions,
-)
+from buildkit.audit.rules import layout, libraries, machine, modules, packaging, symbols, versions
 from buildkit.audit.subject import Subject
 
 Check = Callable[[Subject], Iterator[Finding]]
@@ -45,14 +34,14 @@ CHECKS: tuple[Check, ...] = (
     modules.init_functions,
     modules.module_suffixes,
     modules.python_symbols,
-    contents.run_bits,
+    packaging.run_bits,
     layout.dlopen_flags,
     layout.static_tls,
     layout.relocations,
     layout.floating_point_mode,
-    limits.programs,
-    limits.kernel_interfaces,
-    gpu.gpu_code,
-    gpu.driver,
-    providers.java_libraries,
+    machine.programs,
+    machine.kernel_interfaces,
+    machine.gpu_code,
+    machine.driver,
+    libraries.java_libraries,
 )

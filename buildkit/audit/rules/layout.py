@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from buildkit.audit.report import Finding, finding, listing
 from buildkit.audit.subject import Subject
 from buildkit.binary import Binary, ElfFacts
-from buildkit.targets.policy import policies
+from buildkit.target.platforms import policies
 
 _STACK_EXECUTABLE_BY_DEFAULT = ("x86_64", "i686")
 _REFUSES_EXECUTABLE_STACK = (2, 41)

@@ -1,21 +1,50 @@
-"""Is every needed library found, and only where it should be?"""
+"""Is every needed library found, and only where it should be?
+
+Who can supply a missing library: one of NVIDIA's wheels, or another jar?
+"""
 
 import posixpath
 import re
 import shlex
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 
 from buildkit.audit.catalog import Severity
-from buildkit.audit.cuda_libraries import cuda_library
-from buildkit.audit.dependencies import COMPILER_RUNTIME, GPU_DRIVER, LIBPYTHON, declared_by
+from buildkit.audit.jars.class_path import opened_from_java, with_jar_provider
+from buildkit.audit.libc_symbols import BROUGHT_BY, SELDOM_INSTALLED, SPLIT_OFF
 from buildkit.audit.report import Finding, finding, listing
-from buildkit.audit.rules.providers import with_provider
 from buildkit.audit.subject import Subject
-from buildkit.audit.system_libraries import BROUGHT_BY, SELDOM_INSTALLED, SPLIT_OFF
+from buildkit.audit.target import COMPILER_RUNTIME, GPU_DRIVER, LIBPYTHON, declared_by
 from buildkit.binary import Artifact, Binary
 from buildkit.binary.loader import ORIGIN, Link, search_entries
 from buildkit.binary.wheel import SITE_PACKAGES, normalised
+from buildkit.core.versions import version_key
+from buildkit.cuda.libraries import cuda_library, runtime_release
+
+
+def with_provider(missing: Finding, subject: Subject, link: Link) -> Finding:
+    """A `missing-library` finding, with what is known of that library."""
+    if library := cuda_library(name := link.name):
+        major, wheel = _cuda_major(link.requester), subject.artifact.wheel
+        message = missing.message.replace(name, f"{name} ({library.describe(major)})", 1)
+        ways = ["link with -cudart static"] if runtime_release(name) else []
+        ways.append(f"depend on {library.project(major)}" if wheel else f"ship {name} with it")
+        option = shlex.join(["--provided", name])
+        fix = f"{', or '.join(ways)}; or, if the target has it, pass {option}"
+        missing = replace(missing, message=message, fix=fix)
+    if subject.artifact.kind == "jar":
+        return with_jar_provider(missing, subject.class_path, link)
+    return missing
+
+
+def java_libraries(subject: Subject) -> Iterator[Finding]:
+    return opened_from_java(subject.class_path, subject.target, subject.native, subject.provided)
+
+
+def _cuda_major(binary: Binary) -> int | None:
+    shown = [*map(runtime_release, binary.elf.needed), binary.elf.cuda and binary.elf.cuda.toolkit]
+    return next((version_key(release)[0] for release in shown if isinstance(release, str)), None)
 
 
 def needed_libraries(subject: Subject) -> Iterator[Finding]:

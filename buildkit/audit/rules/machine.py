@@ -1,13 +1,52 @@
-"""Is a binary for the target's processor, C library and loader?"""
+"""Is a binary for the target's processor, C library and loader?
 
+Can the target's GPUs and driver run the GPU code?
+
+What a platform that offers less than Linux, such as an enclave, will refuse.
+"""
+
+import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from buildkit.audit.catalog import Severity
+from buildkit.audit.gpus import Gpus, capability, crosses_jetson, driver_need, runs_on
 from buildkit.audit.libc_symbols import musl_lacks
 from buildkit.audit.report import Finding, finding, listing
 from buildkit.audit.subject import Subject
-from buildkit.binary import Binary
+from buildkit.binary import Binary, CudaFacts
+from buildkit.binary.facts import DeviceCode
+from buildkit.core.versions import dotted
+from buildkit.cuda.releases import driver_for_ptx
+
+_MOST_SHOWN = 12
+_ANY_PROCESS = re.compile(r"^/proc/(%\w+|\{\w*\}|\d+|thread-self)(?=/|$)")
+_SYSFS = re.compile(r"/sys/(block|bus|class|dev|devices|firmware|fs|hypervisor|kernel|module)\b")
+# libc's functions that cannot work without the system call of the same name.
+_WRAPPERS = """
+    acct adjtimex alarm capget capset chroot clock_adjtime clock_settime close_range
+    copy_file_range epoll_pwait2 fallocate fanotify_init fgetxattr flistxattr flock fork
+    fremovexattr fsetxattr getitimer getpriority getrandom getresgid getresuid getrusage getsid
+    getxattr inotify_add_watch inotify_init inotify_init1 inotify_rm_watch lgetxattr listxattr
+    llistxattr lremovexattr lsetxattr madvise memfd_create mincore mknod mknodat mlock mlock2
+    mlockall mount mq_open mremap msgctl msgget msgrcv msgsnd munlock munlockall pause personality
+    pidfd_open pkey_alloc pkey_mprotect prctl process_vm_readv process_vm_writev ptrace readahead
+    recvmmsg removexattr sched_get_priority_max sched_get_priority_min sched_getaffinity
+    sched_getparam sched_getscheduler sched_rr_get_interval sched_setaffinity sched_setparam
+    sched_setscheduler semctl semget semop semtimedop sendfile setgid setgroups sethostname
+    setitimer setns setregid setresgid setresuid setreuid setsid settimeofday setuid setxattr shmat
+    shmctl shmdt shmget socket splice sync_file_range syncfs sysinfo tee timer_create timer_delete
+    timer_gettime timer_settime timerfd_create times unshare vfork vmsplice waitid
+"""
+_SYSCALL_OF = {name: name for name in _WRAPPERS.split()} | {
+    "daemon": "fork",
+    "forkpty": "fork",
+    "mkfifo": "mknod",
+    "posix_fadvise": "fadvise64",
+    "posix_fadvise64": "fadvise64",
+    "pthread_setschedparam": "sched_setscheduler",
+    "signalfd": "signalfd4",
+}
 
 
 def cpu_and_libc(subject: Subject) -> Iterator[Finding]:
@@ -58,3 +97,111 @@ def _glibc_only(binary: Binary, subject: Subject) -> list[str]:
     needs = (need for need in binary.elf.version_needs if need.version.startswith("GLIBC_"))
     names = binary.elf.required_imports.intersection(n for need in needs for n in need.symbols)
     return [name for name in names if musl_lacks(name, subject.target)]
+
+
+def gpu_code(subject: Subject) -> Iterator[Finding]:
+    gpus = subject.target.gpus
+    for binary in subject.native:
+        if not (cuda := binary.elf.cuda):
+            continue
+        if cuda.unreadable:
+            message = f"has GPU code that cannot be read: {cuda.unreadable}"
+            yield finding("unreadable-gpu-code", binary.path, message)
+        if cuda.code:
+            for gpu in gpus.architectures:
+                yield from _on_one_gpu(binary.path, cuda, gpu, gpus)
+
+
+def driver(subject: Subject) -> Iterator[Finding]:
+    gpus = subject.target.gpus
+    for binary in subject.native if gpus.driver else ():
+        if need := driver_need(binary.elf):
+            message = (
+                f"{need.reason}, which needs {need.driver}; {subject.target.name} has {gpus.driver}"
+            )
+            if need.driver.rules_out(gpus.driver):
+                fix = f"upgrade the driver, or {subject.rebuild} and a CUDA older than {need.cuda}"
+                yield finding("driver-too-old", binary.path, message, fix)
+            elif not need.driver.is_known:
+                yield _driver_in_doubt(binary.path, message, need.cuda)
+
+
+def _driver_in_doubt(file: str, message: str, cuda: str) -> Finding:
+    message += ", and buildkit does not know this release well enough to tell if that will do"
+    fix = f"look up the driver in the release notes of CUDA {cuda}"
+    return finding("driver-too-old", file, message, fix, severity="warning")
+
+
+def _on_one_gpu(file: str, cuda: CudaFacts, gpu: int, gpus: Gpus) -> Iterator[Finding]:
+    name = f"compute capability {capability(gpu)}"
+    fix = f"rebuild with --compute {','.join(map(capability, gpus.architectures))}"
+    usable = _usable(cuda.code, gpu)
+    if not usable:
+        message = f"has nothing that runs on {name}: only {cuda}"
+        if any(crosses_jetson(piece, gpu) for piece in cuda.code):
+            message += "; machine code does not cross between Jetson and other GPUs"
+        yield finding("no-gpu-code", file, message, fix)
+        return
+    if all(piece.kind == "ptx" for piece in usable):
+        oldest = min(usable, key=lambda piece: piece.toolkit)
+        needed = driver_for_ptx(dotted(oldest.toolkit))
+        message = f"has only PTX for {name}"
+        if needed:
+            message += f", from CUDA {dotted(oldest.toolkit)}, which needs {needed}"
+        if needed and needed.rules_out(gpus.driver):
+            message += f"; the target has {gpus.driver}"
+            yield finding("driver-too-old", file, message, f"upgrade the driver, or {fix}")
+        else:
+            yield finding("ptx-only", file, f"{message}; compiling it delays the first use", fix)
+            if needed and gpus.driver and not needed.is_known:
+                message += f"; the target has {gpus.driver}"
+                yield _driver_in_doubt(file, message, dotted(oldest.toolkit))
+    lacking = sum(count for choice, count in cuda.fatbins.items() if not _usable(choice, gpu))
+    if lacking and not _usable(cuda.relocatable_ptx, gpu):
+        share = f"{lacking} of its {sum(cuda.fatbins.values())} fatbins"
+        yield finding("partial-gpu-code", file, f"has nothing for {name} in {share}")
+
+
+def _usable(code: Iterable[DeviceCode], gpu: int) -> list[DeviceCode]:
+    return [piece for piece in code if runs_on(piece, gpu)]
+
+
+def programs(subject: Subject) -> Iterator[Finding]:
+    target = subject.target
+    if not (target.limits and target.limits.pie_only):
+        return
+    for binary in subject.native:
+        elf = binary.elf
+        if elf.kind != "program":
+            continue
+        if elf.interpreter is None or not elf.position_independent:
+            fault = "is static" if elf.interpreter is None else "is not PIE"
+            message = f"{fault}; {target.name} starts only PIE programs that have an interpreter"
+            yield finding("not-pie", binary.path, message)
+        elif elf.headers_moved:
+            message = f"has had its program headers moved, and {target.name} may refuse to start it"
+            yield finding("moved-headers", binary.path, message)
+
+
+def kernel_interfaces(subject: Subject) -> Iterator[Finding]:
+    """A file shows only that code may take these paths. Running it is the proof."""
+    name, limits = subject.target.name, subject.target.limits
+    if limits is None:
+        return
+    proof = subject.command("test") if subject.artifact.wheel else None
+    for binary in subject.native:
+        if paths := [path for path in _grouped(binary.kernel_paths) if limits.lacks(path)]:
+            message = f"names paths that {name} lacks: {listing(paths, _MOST_SHOWN)}"
+            yield finding("missing-path", binary.path, message, proof)
+        wrappers = binary.elf.imports.intersection(_SYSCALL_OF)
+        if calls := [call for call in wrappers if limits.lacks(_SYSCALL_OF[call])]:
+            message = f"imports calls that {name} lacks: {listing(calls, len(_SYSCALL_OF))}"
+            yield finding("missing-syscall", binary.path, message, proof)
+
+
+def _grouped(paths: Iterable[str]) -> Iterator[str]:
+    """Cut each path to its first parts, and to what comes before a placeholder."""
+    for path in paths:
+        if path.startswith("/proc/") or _SYSFS.match(path):  # and not a header, like /sys/types.h
+            fixed = re.split(r"[%{]", _ANY_PROCESS.sub("/proc/self", path))[0]
+            yield "/".join(fixed.split("/")[:4]).rstrip("/.")

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from buildkit.audit.report import Finding, finding
-from buildkit.audit.siblings import share_an_environment
-from buildkit.audit.spares import is_sample
+from buildkit.audit.selection import is_sample
+from buildkit.audit.subject import share_an_environment
 from buildkit.binary import Artifact, Binary
 from buildkit.binary.numpy_abi import NumpyAbi
 from buildkit.binary.wheel import WheelFacts, normalised

@@ -13,11 +13,11 @@ from buildkit.audit.libc_symbols import (
 )
 from buildkit.audit.report import Finding, finding, listing
 from buildkit.audit.subject import Subject
-from buildkit.audit.targets import Target
+from buildkit.audit.target import Target
 from buildkit.binary import Binary
-from buildkit.binary.demangling import demangle
+from buildkit.binary.demangle import demangle
 from buildkit.binary.facts import VersionNeed
-from buildkit.targets.versions import Numbers, dotted, newest_version, version_key
+from buildkit.core.versions import Numbers, dotted, newest_version, version_key
 
 # Versions that mark a feature of the loader: the first glibc with each, and how to do without.
 _LOADER_FEATURES: dict[str, tuple[Numbers, str]] = {

@@ -7,14 +7,13 @@ from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
-from buildkit.builder.backend import backend_of
-from buildkit.builder.checks import check_openmp
+from buildkit.builder.cache.tuning import write_tuning
 from buildkit.builder.drivers import Compiled, Job
 from buildkit.builder.hooks import Build, call_hook
 from buildkit.builder.plan import Plan
-from buildkit.builder.runner import Runner
+from buildkit.builder.runner import Runner, backend_of
 from buildkit.builder.source.project import Project
-from buildkit.builder.speed.tuner import write_tuning
+from buildkit.builder.verify import check_openmp
 from buildkit.core.context import fingerprint
 from buildkit.core.errors import BuildFailedError, UnavailableError
 from buildkit.core.files import read_text, write_if_changed, write_script

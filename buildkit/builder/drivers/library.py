@@ -7,9 +7,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from buildkit.audit.auditing import load_target
-from buildkit.audit.cuda_libraries import cuda_library
-from buildkit.audit.dependencies import GPU_DRIVER
+from buildkit.audit.run import load_target
+from buildkit.audit.target import GPU_DRIVER
 from buildkit.binary.elf import facts_of
 from buildkit.builder.bindings import fetch_java_side
 from buildkit.builder.drivers import Compiled, Job, cmake
@@ -18,8 +17,9 @@ from buildkit.builder.plan import Plan
 from buildkit.builder.runner import Runner
 from buildkit.builder.source.project import Project
 from buildkit.core.errors import BuildFailedError
-from buildkit.repair.packing import pack_new
-from buildkit.sandbox.libraries import is_library
+from buildkit.cuda.libraries import cuda_library
+from buildkit.repair.wheel import pack_new
+from buildkit.sandbox.system import is_library
 from buildkit.toolchain.render import write_template
 
 LOADER = "__init__.py"

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from buildkit.builder.drivers import Compiled, Job, pep517
-from buildkit.builder.environment import MESON_BACKEND
+from buildkit.builder.env.prepare import MESON_BACKEND
 from buildkit.builder.plan import Plan
 from buildkit.builder.settings import ConfigSettings
 from buildkit.builder.source.project import Project

@@ -2,11 +2,10 @@
 
 from pathlib import Path
 
-from buildkit.builder.backend import backend_of, with_settings
 from buildkit.builder.drivers import Compiled, Job
-from buildkit.builder.environment import is_cmake_build
+from buildkit.builder.env.prepare import is_cmake_build
 from buildkit.builder.plan import Plan
-from buildkit.builder.runner import Runner
+from buildkit.builder.runner import Runner, backend_of, with_settings
 from buildkit.builder.settings import ConfigSettings
 from buildkit.builder.source.project import Project
 from buildkit.toolchain.render import write_template

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from buildkit.builder.backend import backend_of, with_settings
 from buildkit.builder.drivers import Compiled, Job, cmake
 from buildkit.builder.plan import Plan
+from buildkit.builder.runner import backend_of, with_settings
 from buildkit.builder.source.project import Project
 
 

@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from buildkit.audit import Report
+from buildkit.builder.cache.timing import Timing
 from buildkit.builder.plan import Plan, Workspace
-from buildkit.builder.speed.timing import Timing
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError
 from buildkit.core.files import file_digest
-from buildkit.core.inputs import Input
+from buildkit.core.ledger import Input
 from buildkit.core.limits import parse_json, read_limited
 from buildkit.core.redaction import redact
 from buildkit.sandbox import SmokeResult

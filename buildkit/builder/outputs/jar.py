@@ -11,13 +11,11 @@ from textwrap import indent
 from typing import Any
 
 from buildkit.audit import ArtifactReport, Report, audit_paths
-from buildkit.audit.cuda_libraries import cuda_library
 from buildkit.binary import read_artifact
 from buildkit.binary.elf import facts_of
 from buildkit.builder.bindings import JavaSide, fetch_java_side
 from buildkit.builder.drivers.library import nvidia_requirements
 from buildkit.builder.hooks import Build
-from buildkit.builder.jar_test import smoke_test_jar
 from buildkit.builder.outputs import check_replaceable
 from buildkit.builder.plan import Plan, Workspace
 from buildkit.builder.runner import Runner
@@ -25,11 +23,13 @@ from buildkit.core import process
 from buildkit.core.context import Context
 from buildkit.core.errors import BuildFailedError, CheckFailedError
 from buildkit.core.files import file_digest, replacing
+from buildkit.cuda.libraries import cuda_library
 from buildkit.explain.failures import known_cures
-from buildkit.repair.jar_files import MANIFEST, write_jar
+from buildkit.java.jar_files import MANIFEST, write_jar
+from buildkit.java.jdk import QUICK_START
+from buildkit.java.maven import Coordinates
+from buildkit.java.test import smoke_test_jar
 from buildkit.sandbox import SmokeResult
-from buildkit.toolchain.java import QUICK_START
-from buildkit.toolchain.maven import Coordinates
 
 _BUILDER = "org.bytedeco.javacpp.tools.Builder"
 _LEGAL = ("licenses", "sboms")

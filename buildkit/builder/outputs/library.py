@@ -28,7 +28,7 @@ from buildkit.builder.source.tree import LIBRARY_REPORT as REPORT
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import BuildFailedError, InputError, UnavailableError
 from buildkit.core.files import file_digest, output_folder, remove_leftovers, replacing
-from buildkit.repair.packing import unpack
+from buildkit.repair.wheel import unpack
 from buildkit.toolchain.toolchain import get_toolchain
 
 _FROM_METADATA = ("licenses", "sboms")

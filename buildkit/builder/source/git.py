@@ -1,141 +1,245 @@
-"""Running git: on a project's own repository, and on a remote with the user's logins."""
+"""A project that is named as git+URL@REF, and its checkout in the cache.
 
+Repositories that a project clones while it configures, served from the cache instead.
+"""
+
+import os
 import re
 import shutil
-import time
-from pathlib import Path
-from urllib.parse import urlsplit
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+from functools import partial
+from pathlib import Path, PurePosixPath
+from urllib.parse import parse_qs, unquote, urlsplit
 
-from buildkit.core import conda, network, process
+from buildkit.builder.runner import Runner
+from buildkit.core import cache, process
 from buildkit.core.context import Context, fingerprint
-from buildkit.core.errors import BuildkitError, UnavailableError
-from buildkit.core.files import file_digest, text_if_readable
-from buildkit.core.logins import Logins, without_login
-from buildkit.core.network_faults import diagnose, may_pass
+from buildkit.core.errors import InputError
+from buildkit.core.files import link_file, read_text, remove_tree, text_if_readable
+from buildkit.core.ledger import Input
+from buildkit.core.redaction import redact
+from buildkit.network.authentication import without_login
+from buildkit.network.git import Remote, find_git, local_git
+from buildkit.recipe.model import CMake
 
-_CREDENTIAL_HELPER = r"""!printf 'username=%s\npassword=%s\n' "$LOGIN" "$PASSWORD"; :"""
-_OLDEST_GIT = (2, 31)  # it reads settings from the environment
-# What tells a version. A worktree has some of these itself, and shares the others.
-_STATE = (
-    *("HEAD", "index", "sharedindex.*", "packed-refs", "shallow"),
-    *("refs/**/*", "reftable/*", "info/*"),
-)
-_SECTION = re.compile(r"(?ims)^\[(?:core|extensions|remote|submodule)\b.*?(?=^\s*\[|\Z)")
-_PRIVATE_SETTING = re.compile(
-    r"(?im)^\s*(?:worktree|bare|sshcommand|askpass|fsmonitor|\w*proxy|pushurl)\s*=.*"
-    r"|(?:(?<=http://)|(?<=https://))[^/\s]+@"
-)
-_NAMES_AT_ONCE = 4000
+PREFIX = "git+"
+_SCHEMES = ("https", "http", "ssh", "git", "file")
+_COMMIT = re.compile(r"[0-9a-f]{7,64}")
+_DATED_COMMITS = 5000
+_FORM = "Write it like git+https://HOST/PATH@REF, with #subdirectory=DIR if need be."
 
 
-def find_git(context: Context) -> Path:
-    if found := shutil.which("git", path=process.SYSTEM_PATH):
-        version = re.findall(r"\d+", process.run([found, "--version"]).output)
-        if tuple(map(int, version)) >= _OLDEST_GIT:
-            return Path(found)
-    return conda.program(context, "git")
+@dataclass(frozen=True)
+class Repository:
+    address: str = field(repr=False)
+    """It may hold a password."""
+    ref: str
+    subdirectory: str
+    commit: str = ""
+    """What `ref` stands for, once that is known."""
+
+    @classmethod
+    def parse(cls, text: str) -> "Repository":
+        """As pip writes it."""
+        without_login(url := text[len(PREFIX) :])  # which refuses what cannot be split
+        parts = urlsplit(url)
+        path, at, ref = parts.path.rpartition("@") if "@" in parts.path else (parts.path, "", "")
+        ref = unquote(ref)
+        if parts.scheme not in _SCHEMES or not path.strip("/") or (at and not ref):
+            raise InputError(f"'{text}' is not the address of a repository.", _FORM)
+        if re.search(r"^-|[\s\x00-\x1f~^:?*\[\\]", ref):
+            raise InputError(f"'{ref}' is not a branch, tag or commit.", _FORM)
+        inner = PurePosixPath(parse_qs(parts.fragment).get("subdirectory", ["."])[0])
+        if inner.is_absolute() or ".." in inner.parts:
+            raise InputError(f"The subdirectory {inner} is not inside the repository.", _FORM)
+        return cls(f"{parts.scheme}://{parts.netloc}{path}", ref or "HEAD", str(inner))
+
+    @property
+    def name(self) -> str:
+        """The project's own is not known until it is checked out."""
+        path = PurePosixPath(unquote(urlsplit(self.address).path).removesuffix("/.git"))
+        return re.sub(r"[^A-Za-z0-9_.-]+", "-", path.name.removesuffix(".git")).strip("-._")
+
+    @property
+    def place(self) -> tuple[str, str]:
+        """What stays the same from commit to commit."""
+        return without_login(self.address), self.subdirectory
+
+    def __str__(self) -> str:
+        inner = "" if self.subdirectory == "." else f"#subdirectory={self.subdirectory}"
+        return redact(f"{PREFIX}{self.address}@{self.ref}{inner}")
 
 
-def local_git(folder: Path, *arguments: str) -> list[str]:
-    """Return the names that git prints with -z. Without git or a repository, there are none."""
-    if not (git := shutil.which("git", path=process.SYSTEM_PATH) or shutil.which("git")):
-        return []
-    env = process.clean_environment(GIT_OPTIONAL_LOCKS="0", GIT_LITERAL_PATHSPECS="1")
-    # In a container, the user's own checkout often belongs to another id.
-    settings = ("-c", "core.fsmonitor=", "-c", "safe.directory=*")
-    result = process.run([git, *settings, "-C", folder, *arguments], env=env)
-    return result.output.split("\0")[:-1] if result.ok else []
+def check_out(context: Context, repository: Repository) -> tuple[Path, str]:
+    """A checkout with its submodules, and its commit. It has its history, which gives versions.
 
-
-def repository_state(dot_git: Path) -> str:
-    """Return a digest that changes with the commit, the tags and the staged files."""
-    return fingerprint([(name, file_digest(file)) for name, file in _state_files(dot_git).items()])
-
-
-def copy_repository(dot_git: Path, copy: Path) -> None:
-    """Make a `.git` folder that tells a build the same version and files as the original.
-
-    It borrows the original's objects, has none of its logins, and takes whatever the build writes.
+    A branch is followed, unless the commit is known. Offline, the last checkout serves.
     """
-    common = _git_folders(dot_git)[0]
-    for folder in ("refs", "objects/info"):
-        (copy / folder).mkdir(parents=True)
-    for name, file in _state_files(dot_git).items():
-        (copy / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(file, copy / name)
-    (copy / "objects/info/alternates").write_bytes(bytes(common / "objects") + b"\n")
-    settings = "\n".join(_SECTION.findall(text_if_readable(common / "config")))
-    (copy / "config").write_text(_PRIVATE_SETTING.sub("", settings) + "\n", "utf-8")
+    ref, commit = repository.ref, repository.commit
+    stem = f"git-{repository.name}-{fingerprint(without_login(repository.address), ref)}"
+    if commit or context.offline:
+        entries = filter(cache.is_complete, context.folder("downloads").glob(f"{stem}-*"))
+        cached = sorted(entries, key=lambda entry: entry.stat().st_mtime, reverse=True)
+        fitting = (each.name for each in cached if _commit_in(each).startswith(commit))
+        name = next(fitting, f"{stem}-{commit}")
+    else:
+        remote = Remote(context, find_git(context), repository.address)
+        listing = remote.run("the list of branches and tags", "ls-remote", "--", remote.address)
+        commit, tags = _commit_of(listing, remote, ref), re.findall(r".*\trefs/tags/.*", listing)
+        name = f"{stem}-{commit}-{fingerprint(tags)}"  # a new tag may give a new version
+
+    def fill(entry: Path) -> None:
+        context.require_network(str(repository))
+        context.step(f"Cloning {repository}")
+        remote = Remote(context, find_git(context), repository.address)
+        _fetch_history(remote, entry / "tree", _last_checkout(context, repository, remote))
+        _check_out_commit(remote, ref, commit, entry / "tree")
+        _forget_addresses(entry / "tree/.git")
+        for dot_git in list(entry.rglob(".git")):
+            _date_by_commits(dot_git.parent)
+
+    entry = context.cached("downloads", name, fill)
+    return entry / "tree", _commit_in(entry)
 
 
-def hide_omissions(original: Path, copy: Path) -> None:
-    """Keep git from taking the files that a copy leaves out for edits, which change a version."""
-    # Deleted, or of another type, as is a link to the outside that the copy has followed.
-    query = ("diff-files", "-z", "--name-only", "--diff-filter=DT")
-    if (copy / ".git").exists() and (missing := local_git(copy, *query)):
-        names = sorted({*missing} - {*local_git(original, "ls-files", "-z", "--modified")})
-        for start in range(0, len(names), _NAMES_AT_ONCE):
-            some = names[start : start + _NAMES_AT_ONCE]
-            local_git(copy, "update-index", "--assume-unchanged", "--", *some)
+def _commit_in(entry: Path) -> str:
+    return (entry / "tree/.git/HEAD").read_text("utf-8").strip()
 
 
-def _git_folders(dot_git: Path) -> tuple[Path, Path]:
-    """Return a repository's shared folder and its own. They differ for a worktree."""
-    own = dot_git
-    if dot_git.is_file():  # a submodule's or worktree's pointer
-        own = dot_git.parent / text_if_readable(dot_git).removeprefix("gitdir:").strip()
-    return (own / text_if_readable(own / "commondir")).resolve(), own.resolve()
+def _commit_of(listing: str, remote: Remote, ref: str) -> str:
+    commits = {name: commit for commit, name in re.findall(r"(?m)^(\w+)\t(\S+)$", listing)}
+    for name in (ref, f"refs/tags/{ref}", f"refs/heads/{ref}"):
+        if commit := commits.get(f"{name}^{{}}", commits.get(name)):  # ^{} is what a tag points at
+            return str(commit)
+    if _COMMIT.fullmatch(ref.lower()):
+        return ref.lower()
+    names = [
+        each for name in commits for each in re.findall(r"^refs/(?:heads|tags)/([^^]+)$", name)
+    ]
+    nearest = get_close_matches(ref, names, n=1)
+    raise InputError(
+        f"{remote.address} has no branch or tag '{ref}'.",
+        f"Did you mean '{nearest[0]}'?" if nearest else "'git ls-remote' lists those that it has.",
+    )
 
 
-def _state_files(dot_git: Path) -> dict[str, Path]:
-    return {
-        str(file.relative_to(folder)): file
-        for folder in dict.fromkeys(_git_folders(dot_git))
-        for pattern in _STATE
-        for file in sorted(folder.glob(pattern))
-        if file.is_file()
-    }
+def _last_checkout(context: Context, repository: Repository, remote: Remote) -> Path | None:
+    """Return the newest checkout of any branch or commit from the same address."""
+    entries = filter(
+        cache.is_complete, context.folder("downloads").glob(f"git-{repository.name}-*")
+    )
+    for entry in sorted(entries, key=lambda entry: entry.stat().st_mtime, reverse=True):
+        if (
+            f"url = {redact(remote.address)}\n"
+            in f"{text_if_readable(entry / 'tree/.git/config')}\n"
+        ):
+            cache.hold(entry)
+            if cache.is_complete(entry) and not cache.first_damage(entry, contents=False):
+                return entry / "tree"
+    return None
 
 
-class Remote:
-    """git, set up for one repository."""
+def _fetch_history(remote: Remote, tree: Path, earlier: Path | None) -> None:
+    """Clone, or share an earlier checkout's objects through hard links and fetch what is new."""
+    if earlier is None:
+        clone = ("clone", "--quiet", "--no-checkout", "--", remote.address, tree)
+        remote.run("the repository", *clone)
+        return
 
-    def __init__(self, context: Context, git: Path, address: str) -> None:
-        self._git, self._env = git, network.git_environment(context)
-        self.address = address
-        """Has no password, since git would store it."""
-        if address.startswith(("http://", "https://")):
-            self.address = without_login(address)
-            self._set_up_http(address)
+    def share(file: str, copy: str) -> None:
+        is_object = re.search(r"/objects/(pack|[0-9a-f]{2})/[^/]+$", file)  # those never change
+        (link_file if is_object else shutil.copyfile)(Path(file), Path(copy))
 
-    def run(self, what: str, *arguments: str | Path) -> str:
-        """Its output. A passing fault is tried again, and a lasting one names `what`."""
-        for attempt in range(network.read_settings().retries + 1):
-            time.sleep(network.pause_before(attempt))
-            result = process.run([self._git, *arguments], env=self._env)
-            if result.ok or not may_pass(result.output):
-                break
-        if not result.ok:
-            raise self._failure(f"{what} from {self.address}", result)
-        return result.output
+    shutil.copytree(earlier / ".git", tree / ".git", copy_function=share)
+    remote.run("the repository", "-C", tree, "remote", "set-url", "--", "origin", remote.address)
+    options = ("--force", "--tags", "--prune", "--prune-tags", "--no-recurse-submodules")
+    remote.run("the repository", "-C", tree, "fetch", "--quiet", "--no-auto-gc", *options, "origin")
 
-    def _set_up_http(self, address: str) -> None:
-        env, settings = self._env, network.read_settings()
-        own_authority = ["config", "--get-urlmatch", "http.sslCAInfo", self.address]
-        if process.run([self._git, *own_authority], env=env).ok:
-            del env["GIT_SSL_CAINFO"]  # which would win over that
-        if settings.trusts(address):
-            env["GIT_SSL_NO_VERIFY"] = "1"
-        if login := Logins(settings.netrc, [address]).find(address):  # git reads only ~/.netrc
-            count, parts = int(env.get("GIT_CONFIG_COUNT") or 0), urlsplit(self.address)
-            env |= dict(zip(("LOGIN", "PASSWORD"), login, strict=True))
-            # For the whole server, which has the submodules too.
-            env[f"GIT_CONFIG_KEY_{count}"] = f"credential.{parts.scheme}://{parts.netloc}.helper"
-            env[f"GIT_CONFIG_VALUE_{count}"] = _CREDENTIAL_HELPER
-            env["GIT_CONFIG_COUNT"] = str(count + 1)
 
-    def _failure(self, what: str, result: process.Completed) -> BuildkitError:
-        cure = f"lead git to a copy: git config --global url.COPY.insteadOf {self.address}"
-        return diagnose(what, result.output, f"Or {cure}") or UnavailableError(
-            f"Cannot get {what}:\n{result.tail(5)}", f"Check the address, or {cure}"
-        )
+def _check_out_commit(remote: Remote, ref: str, commit: str, tree: Path) -> None:
+    def git(*arguments: str) -> str:
+        return remote.run(f"the commit {commit}", "-C", tree, *arguments)
+
+    if commit not in git("rev-list", "--no-walk", "--ignore-missing", commit, "--"):
+        # It is on no branch, as with a pull request.
+        git("fetch", "--quiet", "origin", ref if ref.startswith("refs/") else commit)
+    git("checkout", "--quiet", "--force", "--detach", commit)
+    # git lets a submodule be a local folder only if told to.
+    local = ["-c", "protocol.file.allow=always"] if remote.address.startswith("file:") else []
+    git("submodule", "--quiet", "sync", "--recursive")  # one may have moved since the last commit
+    git(*local, "submodule", "--quiet", "update", "--init", "--force", "--recursive")
+
+
+def _date_by_commits(tree: Path) -> None:
+    """Give each file the date of the last commit that changed it.
+
+    git dates files in the order in which it writes them, so chance would decide whether make or
+    Cython generates a committed file again.
+    """
+    options = ("--first-parent", "--no-renames", f"--max-count={_DATED_COMMITS}", "--format=/%ct")
+    dates: dict[str, int] = {}
+    date = 1 << 62
+    for word in local_git(tree, "log", "-z", "--name-only", *options):
+        if word.startswith("/"):  # several commits may share a second
+            date = min(int(word[1:]), date - 1)
+        else:
+            dates.setdefault(word.removeprefix("\n"), date)
+    for name in local_git(tree, "ls-files", "-z") if dates else ():
+        if os.path.lexists(tree / name):
+            os.utime(tree / name, (dates.get(name, date - 1),) * 2, follow_symlinks=False)
+
+
+def _forget_addresses(dot_git: Path) -> None:
+    """Remove any token in an address from what git has noted, for the submodules too."""
+    for settings in list(dot_git.rglob("config")):
+        if (settings.parent / "objects").is_dir():
+            settings.write_text(redact(settings.read_text("utf-8")), "utf-8")
+            for name in ("logs", "FETCH_HEAD"):
+                remove_tree(settings.parent / name)
+
+
+def redirect_clones(runner: Runner, cmake: CMake, folder: Path) -> Runner:
+    """Filling the project's folders ahead would not do, since its clone step erases them."""
+    files = {name: folder / file for name, file in cmake.clones.items()}
+    texts = {name: read_text(file) for name, file in files.items() if file.is_file()}
+    wanted = {name: text for name, text in texts.items() if _setting("GIT_REPOSITORY", text)}
+    if not wanted:
+        return runner
+    git, settings = find_git(runner.context), {"GIT_CONFIG_COUNT": str(len(wanted))}
+    for number, (name, text) in enumerate(wanted.items()):
+        address, tag = _setting("GIT_REPOSITORY", text), _setting("GIT_TAG", text) or "HEAD"
+        commit = cmake.commits.get(f"{name}@{tag}")
+        mirror = mirror_of(runner.context, git, name, address, tag, commit)
+        settings[f"GIT_CONFIG_KEY_{number}"] = f"url.{mirror}.insteadOf"
+        settings[f"GIT_CONFIG_VALUE_{number}"] = address
+    runner = runner if str(git.parent) in process.SYSTEM_PATH else runner.with_path(git.parent)
+    return runner.with_env(settings)
+
+
+def _setting(name: str, cmake: str) -> str:
+    found = re.search(rf'(?m)^[^#\n]*\b{name}\s+"?([^\s")]+)', cmake)
+    return found[1] if found else ""
+
+
+def mirror_of(
+    context: Context, git: Path, name: str, address: str, tag: str, commit: str | None = None
+) -> Path:
+    group = f"clone: {name}"
+
+    def fill(entry: Path, pins: Sequence[Input]) -> list[Input]:
+        context.require_network(f"The repository of {name}")
+        context.step(f"Cloning {name}")
+        remote, mirror = Remote(context, git, address), entry / "mirror.git"
+        run, inside = partial(remote.run, f"{tag} of {name}"), f"--git-dir={mirror}"
+        run("clone", "--bare", "--no-local", "--", remote.address, mirror)
+        # Its settings hold the address, and so perhaps a token.
+        (mirror / "config").write_text(redact(read_text(mirror / "config")), "utf-8")
+        if wanted := pins[0].version if pins else commit:  # a branch has perhaps moved on since
+            run(inside, "update-ref", f"refs/heads/{tag}", wanted)
+        found = run(inside, "rev-parse", "--verify", "--end-of-options", f"{tag}^{{commit}}")
+        return [Input("source", group, name, found.split()[-1], "")]
+
+    entry = f"git-{name}-{fingerprint(address, tag, *filter(None, [commit]))}"
+    return context.pinned("downloads", entry, ("source", group), fill) / "mirror.git"

@@ -6,10 +6,11 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from buildkit.core import conda, process
+from buildkit.core import process
 from buildkit.core.context import Context
 from buildkit.core.errors import BuildFailedError
 from buildkit.core.files import read_text
+from buildkit.network import conda
 
 _OPTIONS = ("--strip=1", "--forward", "--batch", "--fuzz=0", "--binary", "--no-backup-if-mismatch")
 # A line, with the remark "\ No newline at end of file" if that follows it.

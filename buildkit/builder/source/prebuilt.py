@@ -11,8 +11,8 @@ from fnmatch import fnmatch
 from functools import cached_property
 from pathlib import Path
 
-from buildkit.builder.source.git import local_git
 from buildkit.core.files import remove_tree, text_if_readable
+from buildkit.network.git import local_git
 
 BUILD_SCRIPT = re.compile(
     r"CMakeLists.*\.txt|(GNU)?[Mm]akefile.*|meson\.build|SCons\w+|configure|(Cargo|pyproject)\.toml"

@@ -13,13 +13,13 @@ from packaging.version import InvalidVersion, Version
 
 from buildkit.binary.wheel import parse_metadata
 from buildkit.builder.source.archives import read_top_file
-from buildkit.builder.source.git import local_git
 from buildkit.builder.source.prebuilt import BUILD_SCRIPT
-from buildkit.core.documents import locate, read_toml
 from buildkit.core.errors import InputError
 from buildkit.core.files import text_if_readable
 from buildkit.core.limits import read_limited
-from buildkit.packages.sdists import allows_python
+from buildkit.core.toml import locate, read_toml
+from buildkit.index.sdists import allows_python
+from buildkit.network.git import local_git
 from buildkit.recipe.model import Layout, Recipe
 
 # What pip takes for a project that names none.

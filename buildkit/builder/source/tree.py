@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from buildkit.builder.source.archives import unpack
-from buildkit.builder.source.git import hide_omissions
-from buildkit.builder.source.mirror import LIBRARY_REPORT as LIBRARY_REPORT
-from buildkit.builder.source.mirror import mirror, survey
+from buildkit.builder.source.copy import LIBRARY_REPORT as LIBRARY_REPORT
+from buildkit.builder.source.copy import mirror, survey
 from buildkit.builder.source.patches import apply_patch
 from buildkit.builder.source.prebuilt import remove_prebuilt
 from buildkit.builder.source.project import Project
@@ -23,6 +22,7 @@ from buildkit.core.files import (
     write_if_changed,
 )
 from buildkit.core.leftovers import PRIVATE_MARK
+from buildkit.network.git import hide_omissions
 from buildkit.recipe.model import Patch
 
 _HEADERS = (".h", ".hh", ".hpp", ".hxx", ".cuh", ".inc", ".inl", ".ipp", ".tcc")

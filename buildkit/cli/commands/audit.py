@@ -6,8 +6,7 @@ from typing import Annotated
 
 import typer
 
-from buildkit.cli.completion import complete_profile
-from buildkit.cli.options import ComputeOption, joined
+from buildkit.cli.options import ComputeOption, complete_profile, joined
 from buildkit.cli.output import print_json, print_text
 from buildkit.core.errors import CheckFailedError
 
@@ -56,7 +55,7 @@ def command(
 ) -> None:
     """Say if binaries will load on the target, running nothing."""
     from buildkit.audit import audit_paths
-    from buildkit.audit.formats.text import format_text
+    from buildkit.audit.formats import format_text
 
     gc.freeze()  # spares the collector all that was imported, during the audit and at exit
     report = audit_paths(
@@ -70,7 +69,7 @@ def command(
     if output_format is ReportFormat.JSON:
         print_json(**report.to_json())
     elif output_format is ReportFormat.SARIF:
-        from buildkit.audit.formats.sarif import format_sarif
+        from buildkit.audit.formats import format_sarif
 
         typer.echo(json.dumps(format_sarif(report), indent=2))
     else:

@@ -2,9 +2,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from buildkit.cli.building import DryRunOption, describe_checks, run_builds
+from buildkit.cli.builds import DryRunOption, Request, describe_checks, run_builds, with_settings
 from buildkit.cli.options import DEFAULT_OUTPUT, Format, FormatOption, OutputOption
-from buildkit.cli.planning import Request, with_settings
 
 if TYPE_CHECKING:
     from buildkit.builder.outputs.jar import BuiltJar

@@ -6,8 +6,7 @@ import typer
 from buildkit.builder.settings import parse_environment
 from buildkit.cli import options
 from buildkit.cli.commands.run import RequirementsOption, VersionOption, WithOption
-from buildkit.cli.output import print_json, print_text
-from buildkit.cli.progress import reporting_context
+from buildkit.cli.output import print_json, print_text, reporting_context
 
 EXAMPLE = """
     buildkit bundle -r requirements.txt --script train.py --include data
@@ -85,7 +84,7 @@ def command(
     """Make an Occlum or Gramine image of wheels and a script."""
     from buildkit.enclave import bundle_wheels, run_instance
     from buildkit.enclave.request import bundle_folder, check_runnable, is_installed, libos_for
-    from buildkit.targets.loading import load_profile
+    from buildkit.target.load import load_profile
 
     target = load_profile(profile)
     if run:

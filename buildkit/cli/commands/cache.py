@@ -39,7 +39,7 @@ def command(
     output_format: FormatOption = Format.TEXT,
 ) -> None:
     """Show, prune or verify the cache in BUILDKIT_HOME."""
-    from buildkit.core.pruning import cache_usage, prune_cache, verify_cache
+    from buildkit.core.prune import cache_usage, prune_cache, verify_cache
 
     limit = None if max_size is None else _parse_size(max_size)
     if action is Action.PRUNE:

@@ -48,7 +48,7 @@ def command(
 ) -> None:
     """Check an environment or a Dask cluster, changing nothing."""
     from buildkit.doctor import examine_cluster, examine_environment
-    from buildkit.doctor.text import format_examination
+    from buildkit.doctor.report import format_examination
 
     python = python or shutil.which("python3")
     if dask is None:

@@ -20,7 +20,7 @@ def command(
 ) -> None:
     """Give the cause and the cure of the errors in a log."""
     from buildkit.explain import explain_file
-    from buildkit.explain.text import format_findings
+    from buildkit.explain.match import format_findings
 
     if log == "-" and not sys.stdin:
         raise InputError("Standard input is closed.", "Name a file that holds the error.")

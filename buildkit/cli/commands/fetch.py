@@ -1,6 +1,6 @@
+from buildkit.cli.builds import Request, print_inputs, with_settings
 from buildkit.cli.options import Format, FormatOption
 from buildkit.cli.output import print_json
-from buildkit.cli.planning import Request, print_inputs, with_settings
 
 EXAMPLE = "buildkit fetch catboost --profile occlum --locked"
 

@@ -2,9 +2,9 @@ from typing import Annotated
 
 import typer
 
+from buildkit.cli.builds import DEFAULT_LOCK, Request, print_inputs, with_settings
 from buildkit.cli.options import Format, FormatOption
 from buildkit.cli.output import print_json
-from buildkit.cli.planning import DEFAULT_LOCK, Request, print_inputs, with_settings
 
 EXAMPLE = """
     buildkit lock catboost --profile occlum

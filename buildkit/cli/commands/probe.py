@@ -35,10 +35,9 @@ def command(
     output_format: FormatOption = Format.TEXT,
 ) -> None:
     """Describe this machine, a cluster or an image as a profile."""
-    from buildkit.cli.progress import PlainLines
+    from buildkit.cli.output import PlainLines
     from buildkit.core.context import Context
-    from buildkit.targets.merging import merge_profiles
-    from buildkit.targets.probe import format_profile, probe_machine, probe_script
+    from buildkit.probe.machine import format_profile, merge_profiles, probe_machine, probe_script
 
     given: dict[str, object] = {"FILE": files, "--script": script, "--dask": dask is not None}
     given |= {"--root": root, "--image": image} if root or image else {"--python": python}
@@ -55,7 +54,7 @@ def command(
         cluster = probe_cluster(dask, timeout=timeout, context=context)
         profile, failed = cluster.profile, cluster.failed
     elif place := root or image:
-        from buildkit.images import probe_image, probe_root
+        from buildkit.probe import probe_image, probe_root
 
         profile = (probe_root if root else probe_image)(place, python, context=context)
     elif files:

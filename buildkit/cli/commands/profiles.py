@@ -2,8 +2,7 @@ from typing import Annotated
 
 import typer
 
-from buildkit.cli.completion import complete_profile
-from buildkit.cli.options import Format, FormatOption
+from buildkit.cli.options import Format, FormatOption, complete_profile
 from buildkit.cli.output import print_json, print_settings, print_text
 
 EXAMPLE = "buildkit profiles manylinux_2_28"
@@ -17,7 +16,7 @@ def command(
     output_format: FormatOption = Format.TEXT,
 ) -> None:
     """List the built-in profiles, or show one in full."""
-    from buildkit.targets.loading import list_profiles, load_profile
+    from buildkit.target.load import list_profiles, load_profile
 
     profiles = [load_profile(name)] if name else list_profiles()
     if output_format is Format.JSON:

@@ -2,8 +2,7 @@ from typing import Annotated
 
 import typer
 
-from buildkit.cli.completion import complete_source
-from buildkit.cli.options import Format, FormatOption
+from buildkit.cli.options import Format, FormatOption, complete_source
 from buildkit.cli.output import print_json, print_settings, print_text
 
 EXAMPLE = "buildkit recipes xgboost"

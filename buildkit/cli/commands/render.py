@@ -1,6 +1,5 @@
 from buildkit.cli import options
-from buildkit.cli.output import print_json, print_text
-from buildkit.cli.progress import reporting_context
+from buildkit.cli.output import print_json, print_text, reporting_context
 
 EXAMPLE = "buildkit render --profile manylinux_2_17 -o toolchain"
 

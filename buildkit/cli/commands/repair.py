@@ -34,12 +34,12 @@ def command(
     output_format: options.FormatOption = options.Format.TEXT,
 ) -> None:
     """Bundle a wheel's or jar's libraries, and mend its rpaths."""
-    from buildkit.audit.formats.text import as_text, format_text
+    from buildkit.audit.formats import as_text, format_text
     from buildkit.core.errors import InputError
+    from buildkit.java.jar_files import is_jar
+    from buildkit.java.repair import repair_jar
     from buildkit.repair import repair_wheel
-    from buildkit.repair.bundling import host_library_dirs
-    from buildkit.repair.jar_files import is_jar
-    from buildkit.repair.jars import repair_jar
+    from buildkit.repair.plan import host_library_dirs
 
     how: dict[str, Any] = {
         "profile": profile,

@@ -39,7 +39,7 @@ def command(
     require_sandbox: RequireSandboxOption = False,
 ) -> None:
     """Run a command from this folder in the target's sandbox."""
-    from buildkit.cli.progress import PlainLines
+    from buildkit.cli.output import PlainLines
     from buildkit.core.context import Context
     from buildkit.sandbox import run_in_sandbox
 

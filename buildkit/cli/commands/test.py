@@ -50,16 +50,16 @@ def command(
     require_sandbox: options.RequireSandboxOption = False,
 ) -> None:
     """Test a wheel or a jar on the target's libc."""
-    from buildkit.builder.smoke import smoke_test
-    from buildkit.cli.progress import reporting_context
+    from buildkit.builder.test import smoke_test
+    from buildkit.cli.output import reporting_context
     from buildkit.core.errors import CheckFailedError, InputError
     from buildkit.explain import explain_text
-    from buildkit.explain.text import format_findings
-    from buildkit.repair.jar_files import is_jar
+    from buildkit.explain.match import format_findings
+    from buildkit.java.jar_files import is_jar
 
     file, *others = files
     if is_jar(file):
-        from buildkit.builder.jar_test import smoke_test_jar
+        from buildkit.java.test import smoke_test_jar
 
         if suite.lower() != "smoke":
             raise InputError("A jar has no suites.", "Run your own test with --script.")

@@ -6,8 +6,7 @@ import typer
 from buildkit.builder.settings import OPTIONS
 from buildkit.cli import options
 from buildkit.cli.commands.run import RequirementsOption
-from buildkit.cli.output import print_json, print_text
-from buildkit.cli.progress import reporting_context
+from buildkit.cli.output import print_json, print_text, reporting_context
 
 EXAMPLE = """
     buildkit wheelhouse -r requirements.txt --profile manylinux_2_17 --python 3.11 -o wheels
@@ -92,7 +91,7 @@ def command(
 ) -> None:
     """Gather an application's wheels, and test them together."""
     from buildkit.wheelhouse import make_wheelhouse
-    from buildkit.wheelhouse.text import describe
+    from buildkit.wheelhouse.summary import describe
 
     switches = {"offline": offline, "require_sandbox": require_sandbox, "verbose": verbose}
     with reporting_context(**switches) as context:

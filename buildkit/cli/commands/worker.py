@@ -5,9 +5,9 @@ from typing import Annotated
 import typer
 
 from buildkit.builder.servers import DISTCC_PORT
+from buildkit.cli.builds import Request, with_settings
 from buildkit.cli.options import Format, FormatOption
 from buildkit.cli.output import print_json, print_text
-from buildkit.cli.planning import Request, with_settings
 
 EXAMPLE = "buildkit worker catboost --listen 10.0.0.5 --allow 10.0.0.0/24"
 
@@ -27,7 +27,7 @@ def command(
     Give it the same source and options as the build. It fetches the compilers, and prints the
     command that starts distccd.
     """
-    from buildkit.builder.speed.distcc import set_up_worker
+    from buildkit.builder.cache.distcc import set_up_worker
 
     request = request.without_compiling().but(test=False, conan_remote=None)
     with request.planned() as (context, plans):

@@ -11,8 +11,8 @@ from typing import Any
 
 from buildkit.doctor.agent.copies import find_copies, load, search_order
 from buildkit.doctor.agent.disk import Disk, is_file, real
-from buildkit.doctor.agent.importing import Import
 from buildkit.doctor.agent.installers import Install, Installers, unique
+from buildkit.doctor.agent.isolation import Import
 from buildkit.doctor.agent.linking import Linker
 from buildkit.doctor.agent.tables import NEEDED, SONAME
 

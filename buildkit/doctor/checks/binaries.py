@@ -5,24 +5,23 @@ from dataclasses import replace
 from pathlib import Path
 
 from buildkit.audit.catalog import Severity
-from buildkit.audit.cuda_libraries import runtime_release
 from buildkit.audit.report import Finding
 from buildkit.audit.rules import CHECKS
-from buildkit.audit.rules.openmp import openmp_runtimes
+from buildkit.audit.rules.clashes import openmp_runtimes
 from buildkit.audit.subject import Subject
-from buildkit.audit.targets import GLIBC_OWN_NAME, Target, standard_target
+from buildkit.audit.target import GLIBC_OWN_NAME, Target, standard_target
 from buildkit.binary import Artifact, Binary, DamagedElfError
+from buildkit.binary.ctypes_calls import PythonFacts
 from buildkit.binary.loader import Link, Load
-from buildkit.binary.python_code import PythonFacts
-from buildkit.doctor.checks.copies import python_facts
-from buildkit.doctor.checks.imports import REBUILD
-from buildkit.doctor.checks.shadows import check_shadows
+from buildkit.core.versions import version_key
+from buildkit.cuda.libraries import runtime_release
+from buildkit.cuda.releases import driver_for_runtime
+from buildkit.doctor.checks.copies import check_shadows, python_facts
+from buildkit.doctor.checks.installs import REBUILD
 from buildkit.doctor.survey import Package, Survey
 from buildkit.explain.catalog import finding
-from buildkit.targets.cuda import driver_for_runtime
-from buildkit.targets.host import cpu_level_of
-from buildkit.targets.profile import CPU_LEVELS
-from buildkit.targets.versions import version_key
+from buildkit.target.host import cpu_level_of
+from buildkit.target.profile import CPU_LEVELS
 
 # A library that has loaded can still fail later for these reasons, and for no others.
 _FAILS_WHEN_CALLED = ("cpu-level", "ctypes-symbol", "driver-too-old")

@@ -1,6 +1,6 @@
 """What the JVM, JavaCPP and ND4J complain of."""
 
-from buildkit.audit.java.nd4j import matching_preset
+from buildkit.audit.jars.nd4j import matching_preset
 from buildkit.explain.pattern import ErrorPattern, Facts
 from buildkit.explain.patterns.loader import LOAD_FAILURES
 

@@ -1,7 +1,7 @@
 """What GNU ld, gold, lld and mold complain of."""
 
-from buildkit.explain.origins import first_glibc, origin_of
 from buildkit.explain.pattern import IN_FILE, PATH, ErrorPattern, Facts
+from buildkit.explain.symbol_origins import first_glibc, origin_of
 
 _QUOTED = r"'?(?P<symbol>[^']{1,400})'"
 _UNDEFINED = (

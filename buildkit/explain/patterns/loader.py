@@ -2,7 +2,7 @@
 
 import re
 
-from buildkit.audit.system_libraries import SPLIT_OFF
+from buildkit.audit.libc_symbols import SPLIT_OFF
 from buildkit.explain.pattern import FILE, IN_FILE, PATH, ErrorPattern, Facts
 
 LOAD_FAILURES = (

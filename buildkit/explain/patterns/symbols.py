@@ -3,10 +3,9 @@
 import re
 import shlex
 
-from buildkit.explain.origins import first_glibc, origin_of
 from buildkit.explain.pattern import FILE, IN_FILE, IN_LIBRARY, PATH, ErrorPattern, Facts
 from buildkit.explain.patterns.loader import BUILT_FOR_GLIBC, FOR_THIS_MACHINE, USE_MUSL
-from buildkit.explain.releases import oldest_gcc
+from buildkit.explain.symbol_origins import first_glibc, oldest_gcc, origin_of
 
 # Markdown swallows the quotes of a pasted message.
 _REQUIRED_BY = r"'? not found(?: \(required by (?P<file>[^)]{1,400})\))?"

@@ -1,1 +1,0 @@
-"""A report as text for people, and as SARIF for code scanners."""

@@ -1,0 +1,174 @@
+"""Does the class path hold each native library with its classes, and a backend for ND4J?"""
+
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from buildkit.audit.catalog import Severity
+from buildkit.audit.jars import nd4j
+from buildkit.audit.jars.class_path import ClassPath, Resource
+from buildkit.audit.report import Finding, finding, listing
+from buildkit.audit.target import Target
+from buildkit.binary.jar import parse_properties, parse_providers
+
+Located = tuple[Resource, Finding]
+
+_MERGE = "add ServicesResourceTransformer to the <transformers> of maven-shade-plugin"
+_KEEP_CLASSES = "turn <minimizeJar> off in maven-shade-plugin, and do not relocate org.nd4j"
+
+
+def check_class_path(jars: ClassPath, profile: Target | None) -> dict[Path, list[Finding]]:
+    """The findings for each jar."""
+    platform = nd4j.platform_name(profile.arch) if profile else None
+    found = [*_javacpp_versions(jars)]
+    for where, each in (*_classifiers(jars, platform), *_backend_files(jars)):
+        if not jars.is_assembled:
+            fix = f"audit it together with the rest of the class path; if that is all, {each.fix}"
+            each = replace(each, severity="note", fix=fix)
+        found.append((where, each))
+    by_jar: dict[Path, list[Finding]] = defaultdict(list)
+    for where, each in found:
+        by_jar[where.jar.path].append(each)
+    return by_jar
+
+
+def _javacpp_versions(jars: ClassPath) -> Iterator[Located]:
+    """The comparison that JavaCPP makes, of which it only logs a warning."""
+    if not (version := jars.version_of("org.bytedeco", "javacpp")):
+        return
+    javacpp = version.partition("-")[0]
+    for name, release, pom in jars.versions("org.bytedeco"):
+        own = release.removesuffix("-SNAPSHOT").rpartition("-")[2]
+        is_preset = own != release.removesuffix("-SNAPSHOT") and "-platform" not in name
+        if own == javacpp or not (is_preset or name == "javacpp"):
+            continue
+        message = f"org.bytedeco:{name}:{release} is beside org.bytedeco:javacpp:{version}"
+        fix = f"set org.bytedeco:javacpp to {own} in <dependencyManagement>"
+        if is_preset:
+            message += "; JavaCPP warns of that, but it stops no library from loading"
+            fix = f"depend on {nd4j.matching_preset(name, javacpp)}, or {fix}"
+        yield pom, finding("javacpp-mismatch", pom.path, message, fix)
+
+
+def _classifiers(jars: ClassPath, platform: str | None) -> Iterator[Located]:
+    for backend in nd4j.BACKENDS:
+        classes, natives = jars.find_class(backend.main_class), jars.natives(backend.jni)
+        artifact = _coordinates(jars, backend)
+        if moved := [each for each in natives if not each.name.startswith("org/nd4j/")]:
+            message = "has been moved out of org/nd4j, but JNI binds to classes by their names"
+            fix = "remove the <relocation> of org.nd4j from maven-shade-plugin"
+            yield moved[0], finding("missing-classes", moved[0].path, message, fix)
+            continue
+        yield from _paired(artifact, classes, natives, platform)
+        if classes:  # other presets often come along unused, with no classifier
+            version = jars.version_of("org.bytedeco", backend.preset)
+            preset = ":".join(filter(None, ["org.bytedeco", backend.preset, version]))
+            bindings = jars.preset_class(backend.preset)
+            yield from _paired(preset, bindings, jars.natives(backend.preset_jni), platform)
+            yield from _same_package(jars, backend, natives)
+
+
+def _paired(
+    artifact: str, classes: Resource | None, natives: Sequence[Resource], platform: str | None
+) -> Iterator[Located]:
+    platforms = {posixpath.basename(posixpath.dirname(each.name)) for each in natives}
+    if natives and not classes:
+        message = f"is a native library of {artifact}, whose classes are not on the class path"
+        fix = f"also depend on {artifact} with no <classifier>, and turn <minimizeJar> off"
+        yield natives[0], finding("missing-classes", natives[0].path, message, fix)
+    # An extension may follow the platform, as in linux-x86_64-avx2.
+    elif classes and not any(not platform or f"{p}-".startswith(f"{platform}-") for p in platforms):
+        message = f"the class path has the classes of {artifact}, but not its native libraries"
+        if platforms:
+            message += f" for {platform}: only for {listing(platforms)}"
+        classifier = f"<classifier>{platform or 'linux-x86_64'}</classifier>"
+        fix = f"also depend on {artifact} with {classifier}, and keep its folders when shading"
+        yield classes, finding("missing-classifier", classes.path, message, fix)
+
+
+def _same_package(
+    jars: ClassPath, backend: nd4j.Backend, natives: Sequence[Resource]
+) -> Iterator[Located]:
+    """JavaCPP looks beside the class, and ND4J has moved that between releases."""
+    named = (
+        parse_properties(each.text).get("native.ops") for each in jars.texts(backend.properties)
+    )
+    bindings = next(filter(None, (jars.find_class(name) for name in named if name)), None)
+    if not (bindings and natives):
+        return
+    package = posixpath.dirname(bindings.name)
+    if not any(each.name.startswith(f"{package}/") for each in natives):
+        message = f"is not under {package}, where its class is, so it is from another release"
+        fix = f"give {_coordinates(jars, backend)} and its <classifier> the same <version>"
+        yield natives[0], finding("missing-classifier", natives[0].path, message, fix, "warning")
+
+
+def _backend_files(jars: ClassPath) -> Iterator[Located]:
+    yield from _service(jars)
+    for backend in nd4j.BACKENDS:
+        if main_class := jars.find_class(backend.main_class):
+            yield from _properties(jars, backend, main_class)
+
+
+def _coordinates(jars: ClassPath, backend: nd4j.Backend) -> str:
+    """The backend's name in Maven, as far as the jars tell it."""
+    for name, version, _ in jars.versions("org.nd4j"):
+        if re.fullmatch(rf"{backend.artifact}(-[\d.]+)?", name):
+            return f"org.nd4j:{name}:{version}"
+    return f"org.nd4j:{backend.artifact}{'-VERSION' if backend is nd4j.CUDA else ''}"
+
+
+def _service(jars: ClassPath) -> Iterator[Located]:
+    files = jars.texts(nd4j.SERVICE)
+    listed = {name: file for file in files for name in parse_providers(file.text)}
+    if absent := [name for name in listed if not jars.find_class(name)]:
+        file = listed[absent[0]]
+        message = f"names {listing(absent, 2)}, which is not on the class path"
+        yield file, finding("backend-service", file.path, message, _KEEP_CLASSES)
+    present = {
+        b.main_class: found for b in nd4j.BACKENDS if (found := jars.find_class(b.main_class))
+    }
+    for name, main_class in present.items():
+        if not files:
+            message = "is missing, so ND4J throws NoAvailableBackendException"
+            fix = f"{_MERGE}, and do not exclude META-INF/services in its <filters>"
+            yield main_class, finding("backend-service", nd4j.SERVICE, message, fix)
+        elif name not in listed:
+            message = f"does not name {name}, so ND4J never uses that backend"
+            yield files[0], finding("backend-service", files[0].path, message, _MERGE)
+    if not present and not listed and (api := jars.find_class(nd4j.API_CLASS)):
+        message = "the class path has no backend, so ND4J throws NoAvailableBackendException"
+        fix = "depend on org.nd4j:nd4j-native-platform or org.nd4j:nd4j-cuda-VERSION-platform"
+        yield api, finding("backend-service", nd4j.SERVICE, message, fix)
+
+
+def _properties(jars: ClassPath, backend: nd4j.Backend, main_class: Resource) -> Iterator[Located]:
+    artifact = _coordinates(jars, backend)
+    if not (copies := jars.texts(backend.properties)):
+        message = "is not at the root of the class path, so the backend cannot start"
+        fix = f"do not exclude *.properties of {artifact} in the <filters> of maven-shade-plugin"
+        yield main_class, finding("backend-properties", backend.properties, message, fix)
+    faults = [(copy, list(_faults(jars, artifact, copy))) for copy in copies]
+    # Which copy wins depends on the order of the class path, which a folder does not give.
+    has_good_copy = any(not found for _, found in faults)
+    for copy, found in faults:
+        for message, fix in found:
+            if has_good_copy:
+                message += "; ND4J fails if this copy comes before the good one"
+                fix = f"declare {artifact} first in <dependencies>, or filter this copy out"
+            severity: Severity | None = "warning" if has_good_copy else None
+            yield copy, finding("backend-properties", copy.path, message, fix, severity)
+
+
+def _faults(jars: ClassPath, artifact: str, copy: Resource) -> Iterator[tuple[str, str]]:
+    values = parse_properties(copy.text)
+    keep = f"keep only the copy of {artifact}, with the <filters> of maven-shade-plugin"
+    if lacking := [key for key in nd4j.REQUIRED_KEYS if not values.get(key)]:
+        yield f"does not set {listing(lacking)}, which is a NullPointerException at start-up", keep
+    named = filter(None, map(values.get, nd4j.CLASS_KEYS))
+    if absent := [name for name in named if not jars.find_class(name)]:
+        message = f"names classes that are not on the class path: {listing(absent, 3)}"
+        yield message, f"{_KEEP_CLASSES}; if another jar has this file too, {keep}"

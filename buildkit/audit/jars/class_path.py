@@ -1,0 +1,221 @@
+"""All the jars of one audit, as one JVM would see them.
+
+Which of the jars' libraries a JVM on the target would choose.
+
+Which jar can supply a library that ND4J or a JavaCPP preset lacks?
+"""
+
+import re
+import shlex
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from buildkit.audit.jars import nd4j
+from buildkit.audit.report import Finding, finding
+from buildkit.audit.target import Target
+from buildkit.binary import Artifact, Binary
+from buildkit.binary.jar import parse_properties
+from buildkit.binary.loader import Link
+from buildkit.core.versions import version_key
+from buildkit.cuda.libraries import cuda_library, runtime_release
+
+_POM = re.compile(r"META-INF/maven/([^/]+)/([^/]+)/pom\.properties")
+
+# A library that needs no libc looks like one for Linux, so its folder has to tell.
+_OTHER_SYSTEM = re.compile(
+    r"(?:^|[/_-])(?:android|aix|dragonfly\w*|(?:free|net|open)bsd|solaris|sunos)(?:$|[/_-])",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True)
+class Resource:
+    name: str
+    jar: Artifact
+    path: str
+    text: str = ""
+
+
+class ClassPath:
+    def __init__(self, artifacts: Iterable[Artifact] = ()) -> None:
+        self.jars = [artifact for artifact in artifacts if artifact.kind == "jar"]
+
+    def find_class(self, name: str) -> Resource | None:
+        file = f"{name.replace('.', '/')}.class"
+        holders = (jar for jar in self.jars if file in jar.java.resources)
+        return next((Resource(file, jar, jar.java.resources[file]) for jar in holders), None)
+
+    def texts(self, name: str) -> list[Resource]:
+        return [each for each in self._texts if each.name == name]
+
+    def natives(self, library: str) -> list[Resource]:
+        """The JNI libraries whose name fits a pattern, for every system."""
+        pattern = re.compile(rf".*/(?:lib)?{library}\.(?:so|dll|dylib)")
+        return [each for each in self._relevant if pattern.fullmatch(each.name)]
+
+    def preset_class(self, preset: str) -> Resource | None:
+        pattern = re.compile(rf"org/bytedeco/(?:{preset}/.*|javacpp/{preset})\.class")
+        return next((each for each in self._relevant if pattern.fullmatch(each.name)), None)
+
+    def versions(self, group: str) -> list[tuple[str, str, Resource]]:
+        """The name and version of each Maven artifact in a group, and the file that says so."""
+        return [
+            (match[2], version, each)
+            for each in self._texts
+            if (match := _POM.fullmatch(each.name)) and match[1] == group
+            if (version := parse_properties(each.text).get("version"))
+        ]
+
+    def version_of(self, group: str, artifact: str) -> str | None:
+        return next(
+            (version for name, version, _ in self.versions(group) if name == artifact), None
+        )
+
+    @cached_property
+    def is_assembled(self) -> bool:
+        """False for one published jar, or classifier jars alone, which lack the rest by design."""
+        classes = [
+            self.find_class(nd4j.LOADER_CLASS) or self.version_of("org.bytedeco", "javacpp"),
+            self.find_class(nd4j.API_CLASS),
+            *(self.find_class(backend.main_class) for backend in nd4j.BACKENDS),
+            *(self.preset_class(backend.preset) for backend in nd4j.BACKENDS),
+        ]
+        has_natives = any(self.natives(backend.jni) for backend in nd4j.BACKENDS)
+        return sum(map(bool, classes)) + has_natives > 1
+
+    def preloads(self, link: Link) -> bool:
+        """Whether the JVM has the library, or JavaCPP loads it first from whichever jar has it."""
+        requester = link.requester
+        if link.name == "libjvm.so":
+            return True
+        if not nd4j.UNPACKED_BY_JAVACPP.search(requester.path):
+            return False
+        return any(
+            self.holds(name, requester.elf.machine)
+            for name in (link.name, nd4j.LINKED_BY_JAVACPP.get(link.name, link.name))
+        )
+
+    def is_spare(self, library: Binary) -> bool:
+        """Whether it is a preset's binding that ND4J brings along, and starts without."""
+        return "org/bytedeco/" in library.path and any(
+            re.fullmatch(backend.spare, library.name) and self.natives(backend.jni)
+            for backend in nd4j.BACKENDS
+        )
+
+    def holds(self, library: str, machine: str) -> bool:
+        return (library, machine) in self._libraries
+
+    @cached_property
+    def _libraries(self) -> set[tuple[str, str]]:
+        return {
+            (name, binary.elf.machine)
+            for jar in self.jars
+            for binary in jar.binaries
+            if nd4j.UNPACKED_BY_JAVACPP.search(binary.path) and binary.elf.libc != "other"
+            for name in (binary.name, binary.elf.soname or binary.name)
+        }
+
+    @cached_property
+    def _texts(self) -> list[Resource]:
+        return [
+            Resource(n, jar, path, text) for jar in self.jars for n, path, text in jar.java.texts
+        ]
+
+    @cached_property
+    def _relevant(self) -> list[Resource]:
+        return [
+            Resource(name, jar, path)
+            for jar in self.jars
+            for name, path in jar.java.resources.items()
+            if "jni" in name or name.startswith("org/bytedeco/")
+        ]
+
+
+def binaries_for(jar: Artifact, target: Target, others: Sequence[Artifact] = ()) -> list[Binary]:
+    """With nothing for the target, what comes nearest, so that the findings say why.
+
+    A classifier jar for another platform gets no such verdict if one of `others` stands in for it.
+    """
+    chosen = chosen_on(target, [jar, *others])
+    if own := [each for each in jar.binaries if each in chosen]:
+        return own
+    if {each.name for each in chosen}.intersection(each.name for each in jar.binaries):
+        return []
+    linux = [each for each in jar.binaries if is_for_linux(each)]
+    same_cpu = [each for each in linux if each.elf.machine == target.arch]
+    return same_cpu or linux or list(jar.binaries)
+
+
+def chosen_on(target: Target, jars: Sequence[Artifact]) -> set[Binary]:
+    fitting = {
+        each
+        for jar in jars
+        if jar.kind == "jar"
+        for each in jar.binaries
+        if each.elf.machine == target.arch
+        if each.elf.libc in (None, target.libc) and is_for_linux(each)
+    }
+    # JavaCPP looks in linux-x86_64-compat and its like before it looks in linux-x86_64.
+    extended = {
+        (plain, each.name)
+        for each in fitting
+        if (plain := nd4j.without_extension(_resource_folder(each))) != _resource_folder(each)
+    }
+    return {each for each in fitting if (_resource_folder(each), each.name) not in extended}
+
+
+def _resource_folder(binary: Binary) -> str:
+    return binary.folder.rpartition("!/")[2]
+
+
+def is_for_linux(binary: Binary) -> bool:
+    return binary.elf.libc != "other" and not _OTHER_SYSTEM.search(_resource_folder(binary))
+
+
+def with_jar_provider(missing: Finding, jars: ClassPath, link: Link) -> Finding:
+    """A jar's `missing-library` finding, with the dependency that would bring the library."""
+    name, requester = link.name, link.requester
+    if not nd4j.UNPACKED_BY_JAVACPP.search(requester.path):
+        return missing
+    if name.startswith("libopenblas"):
+        classifier = nd4j.platform_name(requester.elf.machine)
+        fix = f"depend on org.bytedeco:openblas with <classifier>{classifier}</classifier>"
+        return replace(missing, fix=fix, severity=missing.severity if jars.is_assembled else "note")
+    if cuda_library(name):
+        missing = replace(missing, fix=_redistributable(jars, name))
+    if jars.is_spare(requester):
+        message = f"{missing.message}; ND4J starts without it"
+        return replace(missing, message=message, severity="note")
+    return missing
+
+
+def opened_from_java(
+    jars: ClassPath, target: Target, binaries: Sequence[Binary], provided: Collection[str]
+) -> Iterator[Finding]:
+    """ND4J calls the shared CUDA runtime from Java, even though libnd4j has its own linked in."""
+    bindings = [each for each in binaries if each.name == f"lib{nd4j.CUDA.jni}.so"]
+    if not (bindings and jars.is_assembled):
+        return
+    if any(runtime_release(n) for jar in jars.jars for b in jar.binaries for n in b.elf.needed):
+        return  # it is judged like any other needed library
+    preset = (jars.version_of("org.bytedeco", "cuda") or "").partition("-")[0]
+    built = (each.elf.cuda.toolkit for each in binaries if each.elf.cuda)
+    major, minor, *_ = (*version_key(preset or next(filter(None, built), "")), 0, 0)
+    name = f"libcudart.so.{major}{'' if major > 11 else '.0' if major == 11 else f'.{minor}'}"
+    is_there = name in provided or target.has_library(name)
+    if major and not is_there and not jars.holds(name, target.arch):
+        message = (
+            f"ND4J also opens {name} (the CUDA {major} runtime), which is in no jar and which "
+            f"{target.name} does not promise"
+        )
+        yield finding("missing-library", bindings[0].path, message, _redistributable(jars, name))
+
+
+def _redistributable(jars: ClassPath, name: str) -> str:
+    version = jars.version_of("org.bytedeco", "cuda")
+    which = f":{version}" if version else ", at the version of org.bytedeco:cuda"
+    return (
+        f"depend on org.bytedeco:cuda-platform-redist{which}; "
+        f"or, if the target has it, pass {shlex.join(['--provided', name])}"
+    )

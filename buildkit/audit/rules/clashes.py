@@ -1,0 +1,169 @@
+"""Would two different libraries of one name meet in a process? This looks across all the inputs.
+
+Would several OpenMP runtimes meet in one process? This looks across all the inputs.
+
+Would two wheels install different files under one name? This looks across all the inputs.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import permutations
+from pathlib import Path
+from typing import NamedTuple
+
+from buildkit.audit.catalog import Severity
+from buildkit.audit.report import Finding, finding, listing
+from buildkit.audit.subject import Subject, share_an_environment
+from buildkit.binary import Artifact, Binary
+from buildkit.binary.demangle import demangle
+from buildkit.binary.shared_files import is_inert, is_stray, statements
+from buildkit.binary.wheel import SITE_PACKAGES, WheelFacts, installed_location, normalised
+
+_NAMED_BY_CONTENT = re.compile(r"-[0-9a-f]{8,}(?=[-.])")
+
+_RUNTIME = re.compile(r"lib(gomp|omp|iomp5)(-[0-9a-f]+)*\.so[\d.]*")
+_FATAL_PAIR = {"omp", "iomp5"}
+
+
+@dataclass
+class _Copy:
+    artifact: Artifact
+    library: Binary
+    used: set[str] = field(default_factory=set)
+    """The symbols that are taken from it."""
+
+    @property
+    def digest(self) -> object:
+        wheel = self.artifact.wheel
+        return wheel.contents[self.library.path] if wheel else self.library.elf.segments
+
+    def may_meet(self, other: "_Copy") -> bool:
+        """An environment has one wheel of a project. Any other input is one by itself."""
+        mine, theirs = self.artifact.wheel, other.artifact.wheel
+        if mine and theirs:
+            return normalised(mine.name.project) != normalised(theirs.name.project)
+        return self.artifact is other.artifact and self.library is not other.library
+
+    def differs_from(self, other: "_Copy") -> bool:
+        if self.library.elf.exports != other.library.elf.exports:
+            return True
+        # Each repair edits its copy's rpath, but the hash in the name is that of the original.
+        return not _NAMED_BY_CONTENT.search(self.library.name) and self.digest != other.digest
+
+
+def soname_clashes(subjects: Sequence[Subject]) -> dict[Path, list[Finding]]:
+    """The findings for each artifact. The loader takes the first copy for every later need."""
+    by_name: dict[tuple[str, str, str], dict[Binary, _Copy]] = defaultdict(dict)
+    if len(subjects) == 1 and subjects[0].artifact.wheel:
+        return {}
+    for subject in subjects:
+        for name, library, users in _in_python(subject):
+            copies = by_name[subject.target.arch, subject.target.libc, name]
+            copy = copies.setdefault(library, _Copy(subject.artifact, library))
+            copy.used |= users & library.elf.exports
+    findings = defaultdict(list)
+    for (_, _, name), copies in by_name.items():
+        for copy in copies.values():
+            rivals = [c for c in copies.values() if copy.may_meet(c) and copy.differs_from(c)]
+            if rivals:
+                findings[copy.artifact.path].append(_clash(name, copy, rivals))
+    return findings
+
+
+def _in_python(subject: Subject) -> Iterator[tuple[str, Binary, frozenset[str]]]:
+    """Each bundled library that Python's process takes by name, and the imports of its user."""
+    own = set(subject.native)
+    for load in subject.loads:
+        elf = load.root.elf
+        if elf.is_extension_module or (subject.artifact.wheel and elf.kind == "library"):
+            for link in load.links:
+                if link.provider and link.provider in own and "/" not in link.name:
+                    yield link.name, link.provider, link.requester.elf.required_imports
+
+
+def _clash(name: str, copy: _Copy, rivals: Sequence[_Copy]) -> Finding:
+    places = (r.artifact.path.name if r.artifact.wheel else r.library.folder for r in rivals)
+    message = f"differs from the {name} in {listing(places, 3)}; the first to load serves all"
+    if lost := {each for rival in rivals for each in copy.used - rival.library.elf.exports}:
+        message += f", and the other lacks {demangle(listing(lost, 3))}"
+    return finding("soname-clash", copy.library.path, message)
+
+
+def openmp_runtimes(subjects: Sequence[Subject]) -> dict[Path, list[Finding]]:
+    """The findings for each artifact that needs one of them."""
+    users: dict[tuple[str, str], dict[tuple[Path, str], str]] = defaultdict(dict)
+    for subject in subjects:
+        platform = users[subject.target.arch, subject.target.libc]
+        for link in subject.links:
+            if _RUNTIME.fullmatch(link.name):
+                platform.setdefault((subject.artifact.path, link.name), link.requester.path)
+    findings = defaultdict(list)
+    for platform in users.values():
+        for (artifact, runtime), file in platform.items():
+            others = [(path, name) for path, name in platform if name != runtime]
+            if not others:
+                continue
+            named = listing(f"{name} ({path.name})" for path, name in others)
+            message = f"uses the OpenMP runtime {runtime}, beside {named}"
+            if any({_family(runtime), _family(name)} == _FATAL_PAIR for _, name in others):
+                message += "; Intel's and LLVM's runtimes abort or hang in one process"
+                findings[artifact].append(finding("openmp-runtimes", file, message, None, "error"))
+            else:
+                message += "; each starts its own threads"
+                findings[artifact].append(finding("openmp-runtimes", file, message))
+    return findings
+
+
+def _family(runtime: str) -> str:
+    return re.split(r"[-.]", runtime.removeprefix("lib"))[0]
+
+
+class _InstalledFile(NamedTuple):
+    path: Path
+    wheel: WheelFacts
+    member: str
+
+
+def file_clashes(artifacts: Sequence[Artifact]) -> dict[Path, list[Finding]]:
+    """Return the findings for each wheel. pip keeps whichever copy it installs last."""
+    wheels = {each.path: each.wheel for each in artifacts if each.wheel}
+    owners: dict[str, list[_InstalledFile]] = defaultdict(list)
+    for path, wheel in wheels.items() if len(wheels) > 1 else ():
+        for member in wheel.contents:
+            owners[installed_location(member)].append(_InstalledFile(path, wheel, member))
+    clashes: dict[tuple[Path, Path, Severity], list[str]] = defaultdict(list)
+    for location, copies in owners.items():
+        for mine, theirs in permutations(copies, 2):
+            projects = [normalised(each.wheel.name.project) for each in (mine, theirs)]
+            if (
+                _differ(mine, theirs)
+                and share_an_environment(mine.wheel, theirs.wheel)
+                and not is_stray(location.removeprefix(f"{SITE_PACKAGES}/"), projects)
+            ):
+                severity: Severity = "warning" if _is_inert(mine) and _is_inert(theirs) else "error"
+                clashes[mine.path, theirs.path, severity].append(mine.member)
+    findings = defaultdict(list)
+    for (path, other, severity), (first, *more) in clashes.items():
+        message = f"is also in {other.name} with other contents, and pip keeps the last installed"
+        if more:
+            message += f"; the same holds for {listing(more, 3)}"
+        findings[path].append(finding("file-clash", first, message, severity=severity))
+    return findings
+
+
+def _differ(one: _InstalledFile, other: _InstalledFile) -> bool:
+    mine, theirs = (copy.wheel.contents[copy.member] for copy in (one, other))
+    if mine == theirs:
+        return False
+    first, second = (copy.wheel.short_sources.get(copy.member) for copy in (one, other))
+    if first is not None and second is not None:
+        return statements(first) != statements(second)
+    # Each file is hashed as its RECORD says, so two hashes may not be comparable.
+    is_comparable = mine.digest.partition("=")[0] == theirs.digest.partition("=")[0]
+    return is_comparable or mine.size != theirs.size
+
+
+def _is_inert(copy: _InstalledFile) -> bool:
+    return is_inert(copy.member, copy.wheel.short_sources.get(copy.member, b""))

@@ -1,0 +1,230 @@
+"""Finding the binaries in a wheel, a jar or another zip archive, a folder or a single file."""
+
+import os
+import re
+import stat
+import zipfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from buildkit.binary.artifact import Artifact, Binary, Kind
+from buildkit.binary.ctypes_calls import PythonFacts, read_python_facts
+from buildkit.binary.elf_layout import MAGIC, DamagedElfError
+from buildkit.binary.facts import ElfFacts
+from buildkit.binary.jar import JavaReader
+from buildkit.binary.loader import load
+from buildkit.binary.scan import ANY_LIBRARY_NAME, Scan, Source, is_lfs_pointer, scan_all
+from buildkit.binary.wheel import Checksum, installed_location, read_wheel_facts
+from buildkit.binary.zips import CHUNK_BYTES, Zip, open_zip
+from buildkit.core.errors import InputError
+
+_JAVA_ARCHIVES = (".jar", ".war", ".ear", ".aar", ".nar")
+ARCHIVES = (*_JAVA_ARCHIVES, ".zip", ".whl")
+_STRONG_HASHES = ("sha384", "sha512", "sha3_256", "sha3_384", "sha3_512", "blake2b", "blake2s")
+_FIRST_LINE_BYTES = 100
+_BUNDLE_RECORD = "bundle.json"
+_PYTHON_PROGRAM = re.compile(r"(.+)/bin/python3\.\d+t?")
+_CURE = "Name a wheel, a jar, a folder or an ELF file."
+
+Locate = Callable[[str], str]
+"""Gives the place where a member is installed."""
+
+
+def read_artifact(path: Path, *, kernel_paths: bool = False) -> Artifact:
+    """Read an input of any kind. `kernel_paths` also searches every byte for /proc and /sys."""
+    try:
+        status = path.stat()
+        if stat.S_ISDIR(status.st_mode):
+            return _read_folder(path, kernel_paths)
+        if not stat.S_ISREG(status.st_mode):
+            raise InputError(f"{path} is not a regular file.", _CURE)
+        if status.st_size == 0:
+            raise InputError(f"{path} is empty.", "Download or build it again.")
+        with path.open("rb") as file:
+            if is_lfs_pointer(file.readline(_FIRST_LINE_BYTES)):
+                return Artifact(path, "file", (), lfs_pointers=(path.name,))
+        if path.suffix.lower() == ".whl":
+            return _read_wheel(path, kernel_paths)
+        if _is_elf(path):
+            return _read_file(path, kernel_paths)
+        if path.suffix.lower() in (*_JAVA_ARCHIVES, ".zip") or zipfile.is_zipfile(path):
+            return _read_jar(path, kernel_paths)
+    except OSError as error:
+        where = error.filename or path
+        raise InputError(f"Cannot read {where}: {error.strerror}.", "Check the path.") from error
+    except MemoryError:
+        raise InputError(
+            f"There is not enough memory to read {path}.", "Unpack it, and audit its parts."
+        ) from None
+    raise InputError(f"{path} is neither a zip archive nor an ELF file.", _CURE)
+
+
+def wheel_binaries(path: Path) -> Mapping[str, ElfFacts]:
+    """The facts of each program and library in a wheel, by its name there."""
+    artifact = read_artifact(path)
+    for name, why in artifact.damaged.items():
+        raise DamagedElfError(f"{name} in {path} is damaged: {why}.", "Build or download it again.")
+    return {binary.path: binary.elf for binary in artifact.binaries}
+
+
+def archives_in(folder: Path) -> list[Path]:
+    """The wheels and jars below a folder, each of which is an artifact of its own."""
+    named = (path for path in _entries(folder) if path.suffix.lower() in (".whl", *_JAVA_ARCHIVES))
+    return [path for path in named if path.is_file()]
+
+
+def _read_wheel(path: Path, kernel_paths: bool) -> Artifact:
+    with open_zip(path) as archive:
+        wheel = read_wheel_facts(path, archive)
+        sources = []
+        for name, entry in archive.members.items():
+            recorded = (wheel.record or {}).get(name, Checksum("", "")).digest.partition("=")[0]
+            algorithm = recorded if recorded in _STRONG_HASHES else "sha256"
+            chunks = partial(archive.chunks, name)
+            sources.append(Source(name, entry.file_size, chunks, algorithm, _may_run(entry)))
+        scans = scan_all(sources, kernel_paths=kernel_paths)
+        python = _python_facts(scans)
+    contents = {scan.source.name: Checksum(scan.digest, str(scan.source.size)) for scan in scans}
+    texts = {s.source.name: s.short_source for s in scans if s.short_source is not None}
+    wheel = replace(wheel, contents=contents, short_sources=texts)
+    return replace(_artifact(path, "wheel", scans, installed_location), wheel=wheel, python=python)
+
+
+def _read_jar(path: Path, kernel_paths: bool) -> Artifact:
+    java = JavaReader()
+    with open_zip(path) as archive:
+        scans = list(_scan_jar(archive, "", java, kernel_paths))
+    return replace(_artifact(path, "jar", scans), java=java.facts())
+
+
+def _scan_jar(archive: Zip, prefix: str, java: JavaReader, kernel_paths: bool) -> Iterator[Scan]:
+    java.add(archive, prefix)
+    # Java has no use for a jar's modes: what unpacks a program from one also makes it executable.
+    is_java = archive.label.lower().endswith(_JAVA_ARCHIVES)
+    sources = (
+        Source(
+            prefix + name,
+            entry.file_size,
+            partial(archive.chunks, name),
+            is_executable=is_java or _may_run(entry),
+        )
+        for name, entry in archive.members.items()
+    )
+    for scan in scan_all(sources, kernel_paths=kernel_paths):
+        name = scan.source.name
+        if scan.is_zip and name.lower().endswith(ARCHIVES):
+            with archive.nested(name.removeprefix(prefix)) as nested:
+                yield from _scan_jar(nested, f"{name}!/", java, kernel_paths)
+        elif not name.endswith(".class"):
+            yield scan
+
+
+def _may_run(entry: zipfile.ZipInfo) -> bool:
+    return bool(entry.external_attr >> 16 & 0o111)
+
+
+def _read_folder(folder: Path, kernel_paths: bool) -> Artifact:
+    root = folder.resolve()
+    sources, links, image = [], {}, _bundles_image(root)
+    for path in _entries(root):
+        if image and path.parent == image / "lib64":  # the target's own libc, in Gramine's
+            continue
+        name = str(path.relative_to(root))
+        if path.is_symlink() and path.resolve().is_relative_to(root):
+            links[name] = str(path.resolve().relative_to(root))
+        elif path.is_file() and (
+            name.endswith(".py") or ANY_LIBRARY_NAME.search(name) or _is_elf(path)
+        ):
+            sources.append(_file_source(path, name))
+    scans = scan_all(sources, kernel_paths=kernel_paths)
+    artifact = _artifact(folder, "folder", scans)
+    offered = _bundle_libraries(root, artifact.binaries) if image else frozenset()
+    return replace(artifact, links=links, python=_python_facts(scans), on_library_path=offered)
+
+
+def _bundles_image(folder: Path) -> Path | None:
+    """If the folder is a bundle, or the root/ in one."""
+    top = folder.parent if folder.name == "root" else folder
+    return top / "root" if (top / _BUNDLE_RECORD).is_file() else None
+
+
+def _bundle_libraries(folder: Path, binaries: Iterable[Binary]) -> frozenset[str]:
+    """It runs with the lib/ of its Python on LD_LIBRARY_PATH."""
+    pythons = filter(None, (_PYTHON_PROGRAM.fullmatch(binary.location) for binary in binaries))
+    return frozenset(path.name for each in pythons for path in (folder / each[1]).glob("lib/*.so*"))
+
+
+def _read_file(path: Path, kernel_paths: bool) -> Artifact:
+    """The file, and the libraries that it reaches through $ORIGIN."""
+    real = path.resolve()
+    scans: dict[str, Scan] = {}
+    found: dict[str, Binary] = {}
+
+    def at(location: str) -> Binary | None:
+        file = real.parent / location
+        if location not in scans and os.path.isfile(file) and _is_elf(file):  # noqa: PTH113
+            [scans[location]] = scan_all([_file_source(file, location)], kernel_paths=kernel_paths)
+            found.update((binary.location, binary) for binary in _binaries([scans[location]]))
+        return found.get(location)
+
+    if root := at(real.name):
+        load(root, at, musl=root.elf.libc == "musl")
+    return _artifact(path, "file", list(scans.values()))
+
+
+def _artifact(path: Path, kind: Kind, scans: list[Scan], locate: Locate = str) -> Artifact:
+    names = [scan.source.name for scan in scans]
+    return Artifact(
+        path,
+        kind,
+        _binaries(scans, locate),
+        {scan.source.name: scan.damage for scan in scans if scan.damage},
+        foreign_libraries=tuple(scan.source.name for scan in scans if scan.is_foreign_library),
+        lfs_pointers=tuple(scan.source.name for scan in scans if scan.is_lfs_pointer),
+        has_object_code=any(name.endswith(".a") for name in names)
+        or any(scan.elf and scan.elf.kind == "data" for scan in scans),
+        python_sources=frozenset(name for name in names if name.endswith(".py")),
+    )
+
+
+def _binaries(scans: list[Scan], locate: Locate = str) -> tuple[Binary, ...]:
+    return tuple(
+        Binary(source.name, locate(source.name), scan.elf, scan.kernel_paths, source.is_executable)
+        for scan, source in ((scan, scan.source) for scan in scans)
+        if scan.elf and scan.elf.kind != "data"
+    )
+
+
+def _python_facts(scans: list[Scan]) -> PythonFacts:
+    if not any(scan.elf for scan in scans):
+        return PythonFacts()
+    modules = {scan.source.name: scan.source.chunks for scan in scans if scan.source.is_python}
+    return read_python_facts(modules, [s.source.name for s in scans if s.may_load_libraries])
+
+
+def _entries(folder: Path) -> Iterator[Path]:
+    """Everything below a folder, but for links that lead nowhere."""
+
+    def refuse(error: OSError) -> None:
+        raise error
+
+    for parent, folders, names in os.walk(folder, onerror=refuse):
+        folders.sort()
+        paths = (Path(parent, name) for name in (*sorted(names), *folders))
+        yield from (path for path in paths if path.exists())
+
+
+def _is_elf(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(MAGIC)) == MAGIC
+
+
+def _file_source(path: Path, name: str) -> Source:
+    def chunks() -> Iterator[bytes]:
+        with path.open("rb") as file:
+            yield from iter(partial(file.read, CHUNK_BYTES), b"")
+
+    status = path.stat()
+    return Source(name, status.st_size, chunks, is_executable=bool(status.st_mode & 0o111))

@@ -1,0 +1,123 @@
+"""The compiler cache: settings that let any folder and machine share it, and its hit rate."""
+
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from buildkit.builder.cache.distcc import distributed
+from buildkit.builder.cache.outside_reads import watching_scripts
+from buildkit.builder.env.prepare import Environment, named_paths
+from buildkit.builder.plan import Plan, Workspace
+from buildkit.builder.runner import Runner
+from buildkit.builder.source.tree import header_names_digest
+from buildkit.core.files import read_text, write_if_changed
+
+_TOLERATED_FAULTS = 2
+_PATIENCE = "|connect-timeout=1000|operation-timeout=2000"  # milliseconds
+_WATCH_SECONDS = 0.5
+_CUDA_HOST = "-ccbin=*"  # a path in the workspace; the toolchain file tells what is behind it
+
+
+@dataclass(frozen=True)
+class CacheCounts:
+    hits: int = 0
+    shared_hits: int = 0
+    """Those of the hits that came from another machine."""
+    misses: int = 0
+
+
+@dataclass(frozen=True)
+class CompilerCache:
+    runner: Runner
+    statistics: Path
+
+    def counts(self) -> CacheCounts:
+        lines = _read_statistics(self.statistics)
+        hits = lines["direct_cache_hit"] + lines["preprocessed_cache_hit"]
+        misses = lines["cache_miss"] + lines["recache"] + lines["modified_input_file"]
+        return CacheCounts(hits, lines["remote_storage_hit"], misses)
+
+
+@contextmanager
+def compiler_cache(
+    plan: Plan, workspace: Workspace, environment: Environment
+) -> Iterator[CompilerCache]:
+    """Its runner compiles through ccache, which sends what it lacks to any distcc workers."""
+    toolchain, headers = environment.toolchain, environment.headers
+    if outside := _header_folders(plan, environment.runner.context.home):
+        headers += header_names_digest(*outside)
+    compilers = toolchain.unguarded or toolchain.compilers
+    runner = distributed(environment.runner, plan, workspace, compilers)
+    statistics = workspace.empty("ccache") / "statistics"
+    statistics.touch()
+    settings = {
+        # With paths relative to the home, other workspaces and homes hit the same entries.
+        "CCACHE_BASEDIR": str(runner.context.home),
+        # Its default, the driver's size and time, differs between homes and misses a new back end.
+        "CCACHE_COMPILERCHECK": f"string:{toolchain.compilers.identity}",
+        "CCACHE_NAMESPACE": f"{plan.profile.libc.kind}-{plan.libc.version}-{headers}",
+        "CCACHE_DEPEND": "1",  # or a miss would preprocess each file twice
+        "CCACHE_IGNOREOPTIONS": " ".join([*plan.recipe.cmake.ccache_ignores, _CUDA_HOST]),
+        # Installing any toolchain adds hard links to shared headers, which changes their ctime.
+        # ccache would take that for an edit during the compilation, and store nothing.
+        "CCACHE_SLOPPINESS": "include_file_ctime",
+        "CCACHE_STATSLOG": str(statistics),
+    }
+    with ExitStack() as stack:
+        runner = stack.enter_context(watching_scripts(runner, plan, workspace))
+        if workspace.afresh:
+            # Not disabled, since the relative paths that it passes on must stay the same.
+            settings["CCACHE_RECACHE"] = "1"
+        elif address := plan.servers.compiler_cache:
+            own = toolchain.ccache_folder / "ccache.conf"
+            shared = _shared_storage(runner, address, own, statistics)
+            settings["CCACHE_CONFIGPATH"] = str(stack.enter_context(shared))
+        yield CompilerCache(runner.with_env(settings), statistics)
+
+
+def _header_folders(plan: Plan, home: Path) -> list[Path]:
+    """Those that the user has named. One that holds the cache is too wide to be meant."""
+    named = (each for each in named_paths(plan) if each != plan.source.recipe_folder)
+    folders = (each / "include" if (each / "include").is_dir() else each for each in named)
+    return [each for each in folders if each.is_dir() and not home.is_relative_to(each)]
+
+
+@contextmanager
+def _shared_storage(runner: Runner, address: str, own: Path, statistics: Path) -> Iterator[Path]:
+    """A configuration file that names the server until it fails, or each file would wait for it."""
+    local = read_text(own) if own.is_file() else ""
+    finished = threading.Event()
+
+    def watch(configuration: Path) -> None:
+        while True:
+            last = finished.wait(_WATCH_SECONDS)
+            lines = _read_statistics(statistics)
+            faults = lines["remote_storage_error"] + lines["remote_storage_timeout"]
+            if faults > (0 if last else _TOLERATED_FAULTS):
+                write_if_changed(configuration, local)
+                runner.context.warn(
+                    f"The compiler cache {address} failed or was too slow, so this machine "
+                    "compiles what it lacks."
+                )
+                return
+            if last:
+                return
+
+    with runner.context.scratch() as private:
+        configuration = private / "ccache.conf"
+        storage = f"remote_storage = {address.replace('$', '$$')}{_PATIENCE}\nreshare = true\n"
+        configuration.write_text(f"{local}\n{storage}", "utf-8")
+        watcher = threading.Thread(target=watch, args=[configuration])
+        watcher.start()
+        try:
+            yield configuration
+        finally:
+            finished.set()
+            watcher.join()
+
+
+def _read_statistics(log: Path) -> Counter[str]:
+    return Counter(log.read_text(errors="replace").splitlines())

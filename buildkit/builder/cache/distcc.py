@@ -1,0 +1,121 @@
+"""Compile jobs on other machines, through distcc."""
+
+import ipaddress
+import shlex
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from buildkit.builder.lockfile import with_ledger
+from buildkit.builder.plan import Plan, Workspace
+from buildkit.builder.runner import Runner
+from buildkit.builder.servers import DISTCC_PORT, Worker, find_distcc
+from buildkit.core import process
+from buildkit.core.context import Context
+from buildkit.core.errors import InputError
+from buildkit.core.files import write_if_changed, write_script
+from buildkit.toolchain.compilers import Compilers, get_compilers
+
+_TRIAL_SECONDS = 10
+_PREFIX_COMMAND = "buildkit-distcc"
+# With ccache's -fpch-preprocess, a worker would get the name of a precompiled header, not its text.
+_PREFIX_SCRIPT = """compiler=$1; shift
+for argument; do shift; [ "$argument" = -fpch-preprocess ] || set -- "$@" "$argument"; done
+exec {distcc}/"${{compiler##*/}}" "$@"
+"""
+
+
+@dataclass(frozen=True)
+class WorkerSetup:
+    command: tuple[str, ...]
+    """Starts distccd, on the machine that was set up."""
+    address: str
+    """What builds give to --distcc."""
+
+
+def set_up_worker(
+    plan: Plan | Sequence[Plan],
+    listen: str,
+    allow: str,
+    port: int = DISTCC_PORT,
+    *,
+    context: Context | None = None,
+) -> WorkerSetup:
+    """Fetch each plan's compilers to this machine, and tell how to serve them with distccd."""
+    try:
+        address, clients = ipaddress.ip_address(listen), ipaddress.ip_network(allow, strict=False)
+    except ValueError as error:
+        raise InputError(f"{error}.", "Write --listen 10.0.0.5 --allow 10.0.0.0/24.") from error
+    context, plans = context or Context(), [plan] if isinstance(plan, Plan) else plan
+    compilers = (get_compilers(with_ledger(context, each), each.compiler) for each in plans)
+    folders = sorted({_named_by_identity(context, each) for each in compilers})
+    programs = "".join(f"{program}\n" for each in folders for program in sorted(each.glob("[!.]*")))
+    listing = context.folder("distcc") / f"{'-'.join(each.name for each in folders)}.list"
+    write_if_changed(listing, programs)
+    jobs = min(each.jobs for each in plans)
+    command = (
+        # Two words of the path must match: the identity and the name.
+        *("env", f"DISTCC_CMDLIST={listing}", "DISTCC_CMDLIST_NUMWORDS=2"),
+        *("distccd", "--daemon", "--no-detach", "--log-stderr", f"--jobs={jobs}"),
+        *(f"--listen={address}", f"--allow={clients}", f"--port={port}"),
+    )
+    host = f"[{address}]" if address.version == 6 else str(address)
+    return WorkerSetup(command, str(Worker(host, port, jobs)))
+
+
+def distributed(runner: Runner, plan: Plan, workspace: Workspace, compilers: Compilers) -> Runner:
+    """A runner that sends compile jobs to those of the plan's workers that pass a trial."""
+    context, workers = runner.context, plan.servers.workers
+    if not workers:
+        return runner
+    distcc = find_distcc()
+    named = _named_by_identity(context, compilers)
+    with ThreadPoolExecutor() as pool:
+        cc = named / compilers.cc.name
+        works = list(pool.map(lambda each: _try(context, distcc, each, cc, compilers), workers))
+    sound = [worker for worker, passed in zip(workers, works, strict=True) if passed]
+    for worker in sorted(set(workers) - set(sound), key=str):
+        context.warn(
+            f"Leaving out the distcc worker {worker}: it is down, slow, or has another compiler. "
+            "'buildkit worker' sets one up."
+        )
+    if not sound:
+        return runner
+    script = _PREFIX_SCRIPT.format(distcc=shlex.join([distcc, str(named)]))
+    _write_script(workspace.folder / "bin" / _PREFIX_COMMAND, script)
+    local = f"--localslots={plan.jobs} --localslots_cpp={2 * plan.jobs} localhost/{plan.jobs}"
+    settings = {
+        "CCACHE_PREFIX": _PREFIX_COMMAND,
+        "DISTCC_DIR": str(workspace.empty("distcc")),
+        "DISTCC_HOSTS": " ".join([*map(str, sound), local]),
+        "BUILDKIT_LOCAL_HOSTS": local,
+        "CMAKE_BUILD_PARALLEL_LEVEL": str(plan.jobs + sum(worker.jobs for worker in sound)),
+    }
+    failed = "A distcc worker failed during the build, so its files are compiled here."
+    return replace(
+        runner.with_env(settings),
+        warnings={r"^distcc\[\d+\].* (ERROR: (?!compile)|failed to distribute)": failed},
+    )
+
+
+def _named_by_identity(context: Context, compilers: Compilers) -> Path:
+    """The compilers under a path that a worker has only if its own are the very same."""
+    folder = context.folder("distcc", compilers.identity)
+    for program in (compilers.cc, compilers.cxx):
+        _write_script(folder / program.name, f'exec {shlex.quote(str(program))} "$@"')
+    return folder
+
+
+def _write_script(path: Path, commands: str) -> None:
+    write_script(path, f"#!/bin/sh\n{commands}\n")
+
+
+def _try(context: Context, distcc: str, worker: Worker, cc: Path, compilers: Compilers) -> bool:
+    with context.scratch() as scratch:
+        (scratch / "trial.c").write_text("int trial;\n")
+        env = process.clean_environment(
+            DISTCC_HOSTS=str(worker), DISTCC_FALLBACK="0", DISTCC_DIR=str(scratch)
+        )
+        command = [distcc, str(cc), *compilers.flags, "-c", "trial.c", "-o", "trial.o"]
+        return process.run(command, env=env, cwd=scratch, timeout=_TRIAL_SECONDS).ok

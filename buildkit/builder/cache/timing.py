@@ -1,0 +1,82 @@
+"""Where the time of a build went."""
+
+import re
+import time
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from buildkit.builder.cache.ccache import CacheCounts
+from buildkit.core.context import Event, Listener
+
+_TARGET = re.compile(r"CMakeFiles/([^/]+)\.dir/")
+_SHOWN = 3
+
+
+@dataclass(frozen=True)
+class Timing:
+    steps: Mapping[str, float] = field(default_factory=dict)
+    """Seconds on the clock, by the first word of each step."""
+    targets: Mapping[str, float] = field(default_factory=dict)
+    """Seconds of compiling by CMake target, the longest first. Parallel jobs add up."""
+    cache: CacheCounts = field(default_factory=CacheCounts)
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def describe(self) -> list[str]:
+        lines = [f"time: {duration(sum(self.steps.values()))} ({_longest(self.steps)})"]
+        if self.targets:
+            lines.append(f"slowest targets: {_longest(self.targets)}")
+        if total := self.cache.hits + self.cache.misses:
+            shared = f", {self.cache.shared_hits} shared" if self.cache.shared_hits else ""
+            rate = f"{self.cache.hits} of {total} files ({self.cache.hits / total:.0%}){shared}"
+            lines.append(f"compiler cache: {rate}")
+        return lines
+
+
+class Stopwatch:
+    """A listener that times the steps which pass through it."""
+
+    def __init__(self, listener: Listener | None) -> None:
+        self._listener = listener
+        self._steps: dict[str, float] = {}
+        self._step, self._since = "starting", time.monotonic()
+
+    def __call__(self, event: Event) -> None:
+        if event.kind == "step":
+            self.steps()
+            self._step = event.message.split()[0].lower()
+        if self._listener:
+            self._listener(event)
+
+    def steps(self) -> dict[str, float]:
+        before, self._since = self._since, time.monotonic()
+        self._steps[self._step] = self._steps.get(self._step, 0) + self._since - before
+        return {step: round(seconds, 2) for step, seconds in self._steps.items()}
+
+
+def ninja_history(build: Path) -> list[str]:
+    log = build / ".ninja_log"
+    return log.read_text(errors="replace").splitlines() if log.is_file() else []
+
+
+def target_seconds(build: Path, earlier: list[str]) -> dict[str, float]:
+    """What Ninja has logged since `earlier`."""
+    milliseconds: Counter[str] = Counter()
+    for line in set(ninja_history(build)) - set(earlier):
+        match line.split("\t"):
+            case [start, end, _, output, _] if target := _TARGET.search(output):
+                milliseconds[target[1]] += int(end) - int(start)
+    return {target: spent / 1000 for target, spent in milliseconds.most_common()}
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:.1f} s" if seconds < 100 else f"{seconds / 60:.1f} min"
+
+
+def _longest(seconds: Mapping[str, float]) -> str:
+    names = sorted(seconds, key=seconds.__getitem__, reverse=True)[:_SHOWN]
+    return ", ".join(f"{name} {duration(seconds[name])}" for name in names)

@@ -1,1 +1,0 @@
-"""C and C++ dependencies, built by Conan."""

@@ -1,0 +1,163 @@
+"""How format 1 of the lock file hashes a profile and a recipe.
+
+The keys, their order and their defaults are written out, so that no change to the models moves a
+stored digest. A new key goes at the end of its table, with the value that older releases implied.
+"""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from hashlib import sha256
+from typing import Any
+
+from buildkit.core.files import data_folder
+from buildkit.recipe.model import Recipe
+from buildkit.target.load import built_in_profiles, load_profile
+from buildkit.target.profile import Profile
+
+PROFILE_KEYS: dict[str, Any] = {
+    "extends": None,
+    "native": False,
+    "arch": "x86_64",
+    "cpu": None,
+    "libc": {
+        "kind": "glibc",
+        "version": "",
+        "sysroot": None,
+        "sdk": None,
+        "toolchain": [],
+        "interpreter": None,
+        "libdir": None,
+        "rpath": [],
+        "build_version": None,
+    },
+    "compiler": dict.fromkeys(("family", "version", "cc", "cxx", "rust", "fortran")),
+    "python": {"version": None},
+    "flags": {"c": [], "cxx": [], "link": []},
+    "runtime": {
+        "baseline": "manylinux",
+        "libraries": [],
+        "glibcxx": None,
+        "cxxabi": None,
+        "gcc": None,
+    },
+    "gpu": {"compute": [], "driver": None, "cuda": None},
+    "limits": {
+        "syscalls": None,
+        "last_syscall": None,
+        "proc": None,
+        "dev": None,
+        "sysfs": True,
+        "pie_only": False,
+        "sys": None,
+        "status": None,
+        "without": [],
+    },
+}
+RECIPE_KEYS: dict[str, Any] = {
+    "needs": {
+        "compilers": {},
+        "cpu": None,
+        "tools": [],
+        "libraries": [],
+        "python": None,
+        "memory_mb": 1024,
+        "disk_mb": 100,
+        "plain_paths": False,
+        "runs_tools": False,
+    },
+    "conan": {"requires": [], "tool_requires": []},
+    "cmake": {
+        "targets": [],
+        "defines": {},
+        "openmp_option": None,
+        "ccache_ignores": [],
+        "environment": {},
+        "clones": {},
+        "programs": {},
+        "commits": {},
+    },
+    "package": {"files": {}, "command": []},
+    "name": None,
+    "layouts": [{"project": ".", "cmake": "."}],
+    "keep": [],
+    "vendored": {},
+    "wheel": "project",
+    "backend": {"config_settings": {}, "environment": {}},
+}
+# These differ between machines.
+_PATHS = {
+    "libc": ("sysroot", "toolchain"),
+    "compiler": ("cc", "cxx", "rust", "fortran"),
+    "gpu": ("cuda",),
+}
+
+
+def text_digest(*texts: str) -> str:
+    return sha256("\n".join(texts).encode(errors="surrogateescape")).hexdigest()
+
+
+def recipe_digest(recipe: Recipe, patches: Sequence[str]) -> str:
+    return text_digest(_compact(_stated(recipe.model_dump(mode="json"), RECIPE_KEYS)), *patches)
+
+
+def profile_digest(profile: Profile) -> str:
+    return _profile_digest(profile.model_dump(mode="json"))
+
+
+def changes_in_built_ins(profile: Profile, digest: str) -> list[str]:
+    """The keys in which a built-in profile has changed, if they alone set `digest` apart.
+
+    A profile is hashed with all that it extends, so only this tells a user's edit from ours.
+    """
+    for name, released in released_profiles():
+        today, values = load_profile(name).model_dump(mode="json"), profile.model_dump(mode="json")
+        keys = list(_revert(values, today, released.model_dump(mode="json"), PROFILE_KEYS))
+        if _profile_digest(values) == digest:
+            return keys
+    return []
+
+
+def released_profiles() -> Iterator[tuple[str, Profile]]:
+    """Each form in which a built-in profile has been released."""
+    released = json.loads((data_folder("profiles") / "released.json").read_bytes())
+    for name in released.keys() & built_in_profiles().keys():
+        yield from ((name, Profile.model_validate(each)) for each in released[name])
+
+
+def _revert(
+    values: dict[str, Any],
+    today: Mapping[str, Any],
+    released: Mapping[str, Any],
+    hashed: Mapping[str, Any],
+) -> Iterator[str]:
+    for key in hashed:
+        if isinstance(today[key], dict):
+            inner = _revert(values[key], today[key], released[key], hashed[key])
+            yield from (f"{key}.{each}" for each in inner)
+        elif values[key] == today[key] != released[key]:
+            values[key] = released[key]
+            yield key
+
+
+def _profile_digest(values: Mapping[str, Any]) -> str:
+    stated = _stated(values, PROFILE_KEYS)
+    for table in _PATHS.keys() & stated.keys():
+        stated[table] = {k: v for k, v in stated[table].items() if k not in _PATHS[table]}
+    return text_digest(_compact(stated))
+
+
+def _stated(value: Any, default: Any) -> Any:
+    """`value` with only the listed keys, and of those only the ones that differ from `default`."""
+    if default and isinstance(default, list):
+        return [_stated(each, default[0]) for each in value]
+    if not (default and isinstance(default, dict)):
+        return value
+    return {
+        key: stated
+        for key, usual in default.items()
+        if (stated := _stated(value[key], usual)) != _stated(usual, usual)
+    }
+
+
+def _compact(settings: object) -> str:
+    return json.dumps(settings, ensure_ascii=False, separators=(",", ":"))

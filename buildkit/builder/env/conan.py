@@ -1,0 +1,373 @@
+"""Running `conan install` with the rendered profiles, and reading what it has built.
+
+Holding Conan to the recipe revisions in our lock file.
+
+Sharing built Conan packages through a remote, which may fail without failing the build.
+
+C and C++ dependencies, built by Conan.
+"""
+
+import json
+import os
+import re
+import shutil
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+from buildkit.builder.runner import Runner
+from buildkit.builder.source.project import Project
+from buildkit.core import cache, process
+from buildkit.core.context import Context, fingerprint
+from buildkit.core.errors import BuildkitError, UnavailableError, is_full_disk
+from buildkit.core.files import DEFAULT_EPOCH, data_folder, read_text, remove_tree
+from buildkit.core.ledger import Input, Ledger
+from buildkit.core.process import CONAN
+from buildkit.explain.failures import first_error, step_failure
+from buildkit.network import conda, settings
+from buildkit.network.download import diagnose
+from buildkit.network.settings import apt_mirrors
+from buildkit.recipe.model import Conan
+from buildkit.toolchain.render import Rendered
+
+NAMESPACE = "@buildkit"
+# Our recipes as they were exported with no namespace. Older locks and Conan homes hold these.
+RETIRED = {
+    "openssl/3.0.20": "df3a1326955dd86b47d74ada93152f20",
+    "ragel/6.10": "bc692500ccdadf90fa7fe539f0297c06",
+}
+_GROUP = "dependencies"
+
+_NAME = "buildkit-shared"
+_IMPATIENT = tuple(
+    f"--core-conf=core{setting}"
+    for setting in (
+        *(".net.http:timeout=10", ".net.http:max_retries=0", ":non_interactive=True"),
+        *(".download:retry=0", ".upload:retry=0"),
+    )
+)
+_BUILD_FAILED = re.compile(r"Error in \w+\(\) method|' not resolved: Unable to find")
+
+STEP = "Building dependencies with Conan"
+_HOOK = "hook_paths.py"
+_UNRESOLVED = re.compile(r"Package '([^']+)' not resolved")
+_NOT_DOWNLOADED = re.compile(
+    r"Error downloading file|All downloads from|(signature|hash) failed|Missing prebuilt package"
+)
+
+
+def as_input(reference: str, revision: str) -> Input:
+    name, _, version = reference.partition("/")
+    return Input("conan", _GROUP, name, version, revision)
+
+
+def exported(output: str) -> list[Input]:
+    return [as_input(*found) for found in re.findall(r"Exported: (\S+)#(\w+)", output)]
+
+
+def retired_pins(ledger: Ledger) -> list[str]:
+    """The references by which the lock file means one of our recipes, without saying so."""
+    pins = ledger.pins("conan", _GROUP)
+    return [reference for reference in RETIRED if as_input(reference, RETIRED[reference]) in pins]
+
+
+def lock_options(ledger: Ledger, built_in: Collection[Input], folder: Path) -> list[str]:
+    if not (pins := ledger.pins("conan", _GROUP)):
+        return []
+    held = [*(pin for pin in pins if not pin.version.endswith(NAMESPACE)), *built_in]
+    references = [f"{pin.name}/{pin.version}#{pin.digest}" for pin in held]
+    lock = {"version": "0.5", "requires": references, "build_requires": references}
+    (folder / "pins.lock").write_text(json.dumps(lock))
+    return [f"--lockfile={folder / 'pins.lock'}", *(["--lockfile-partial"] * ledger.upgrading)]
+
+
+def check_own(ledger: Ledger, own: Iterable[Input]) -> None:
+    """Conan would go on with the pinned revision of an edited recipe, if its cache still had it."""
+    pinned = {(pin.name, pin.version) for pin in ledger.pins("conan", _GROUP)}
+    ledger.record(each for each in own if (each.name, each.version) in pinned)
+
+
+def record(ledger: Ledger, used: Iterable[Input], built_in: Collection[Input]) -> None:
+    ours = {name.partition("/")[0] for name in retired_pins(ledger)}
+    ours |= {pin.name for pin in ledger.pins("conan", _GROUP) if pin.version.endswith(NAMESPACE)}
+    for each in used:
+        replaces_ours = each in built_in and each.name in ours
+        (ledger.record_built_in if replaces_ours else ledger.record)([each])
+
+
+def check_failure(ledger: Ledger, output: str) -> None:
+    if ledger.pinned and (missing := re.search(r"Requirement '([^']+)' not in lockfile", output)):
+        raise ledger.lack(f"the Conan package {missing[1]}")
+
+
+@dataclass(frozen=True)
+class SharedRemote:
+    runner: Runner
+    address: str
+
+    def install(self, command: Sequence[str], folder: Path) -> process.Completed | None:
+        """Run `conan install` with this remote. None, after a warning, if it is at fault."""
+        with self._added():
+            result = self.runner.attempt([*command, f"--remote={_NAME}", *_IMPATIENT], folder)
+        if result.ok or _BUILD_FAILED.search(result.output):
+            return result
+        self.runner.context.warn(
+            f"The Conan remote {self.address} failed or was too slow; building without it."
+        )
+        return None
+
+    def upload(self, graph: Path) -> None:
+        """Give it those of the graph's packages that it lacks."""
+        listing = graph.with_name("uploads.json")
+        wanted = [f"--graph={graph}", "--graph-binaries=build", "--graph-binaries=cache"]
+        wanted += ["--format=json", f"--out-file={listing}"]
+        upload = ["upload", f"--list={listing}", f"--remote={_NAME}", "--confirm", *_IMPATIENT]
+        with self._added():
+            if not all(self.runner.attempt([*CONAN, *a]).ok for a in (["list", *wanted], upload)):
+                self.runner.context.warn(
+                    f"The Conan remote {self.address} did not take the packages; see the log."
+                )
+
+    @contextmanager
+    def _added(self) -> Iterator[None]:
+        self.runner.attempt([*CONAN, "remote", "add", "--force", _NAME, self.address])
+        try:
+            yield
+        finally:
+            self.runner.attempt([*CONAN, "remote", "remove", _NAME])
+
+
+def shared_remote(runner: Runner, address: str) -> SharedRemote:
+    """The password goes into the environment, and so into none of Conan's files."""
+    scheme, _, rest = address.partition("://")
+    credentials, _, place = rest.rpartition("@")
+    if credentials:
+        user, _, password = map(unquote, credentials.partition(":"))
+        suffix = _NAME.upper().replace("-", "_")
+        login = {f"CONAN_LOGIN_USERNAME_{suffix}": user, f"CONAN_PASSWORD_{suffix}": password}
+        runner = runner.with_env(login)
+    return SharedRemote(runner, f"{scheme}://{place}")
+
+
+@dataclass(frozen=True)
+class Package:
+    name: str
+    version: str
+    reference: str
+    """Its name and version, and its user and channel if it has them."""
+    revision: str
+    """Of its recipe, which holds the checksum of its source."""
+    package_id: str
+    licence: str
+    folder: Path | None
+    linked: bool
+    """A library for the target, and no tool of the build."""
+
+
+@dataclass(frozen=True)
+class Dependencies:
+    packages: tuple[Package, ...] = ()
+    cmake_prefix: Path | None = None
+    """Relative to the output folder."""
+    program_folders: tuple[Path, ...] = ()
+    library_folders: tuple[Path, ...] = ()
+
+    def with_libraries(self, more: "Dependencies") -> "Dependencies":
+        folders = self.library_folders + more.library_folders
+        return replace(self, packages=self.packages + more.packages, library_folders=folders)
+
+
+def wanted_by(recipe: Conan, project: Project) -> list[str]:
+    """What to tell `conan install`: the recipe's requirements, or else the project's own."""
+    if recipe.requires or recipe.tool_requires:
+        return [
+            *(f"--requires={each}" for each in recipe.requires),
+            *(f"--tool-requires={each}" for each in recipe.tool_requires),
+            "--generator=CMakeDeps",
+        ]
+    if project.conanfile is None:
+        return []
+    generates = re.search("CMake(Config)?Deps", read_text(project.conanfile))
+    return [str(project.conanfile), *([] if generates else ["--generator=CMakeDeps"])]
+
+
+def install(
+    runner: Runner,
+    wanted: Sequence[str],
+    *,
+    profiles: Rendered,
+    recipe_folders: Sequence[Path],
+    output: Path,
+    jobs: int,
+    path_flags: Sequence[str] = (),
+    remote: str | None = None,
+    afresh: bool = False,
+) -> Dependencies:
+    """Build what `wanted` names, from the recipes in each folder's conan/ or from a remote."""
+    context = runner.context
+    own = [conanfile for folder in recipe_folders for conanfile in _recipes_in(folder)]
+    home = _home(context, own, output.parent, private=afresh)
+    runner = runner.with_path(conda.program(context, "perl").parent).with_env(
+        {"CONAN_HOME": str(home), "NO_COLOR": "1", "CCACHE_DISABLE": "1"}
+        # Packages outlive this build, so they must not take its date.
+        | {"SOURCE_DATE_EPOCH": str(DEFAULT_EPOCH)}
+        | settings.environment(context)
+        | process.import_environment()
+    )
+    context.step(STEP)
+    remove_tree(output)  # or CMake would find what is no longer required
+    output.mkdir()
+    graph = output / "graph.json"
+    command = [
+        *(*CONAN, "install"),
+        *(f"--profile:host={profiles.conan_host}", f"--profile:build={profiles.conan_build}"),
+        *(f"--output-folder={output}", "--format=json", f"--out-file={graph}"),
+        f"--build={'never' if context.offline else 'missing'}",
+        f"--conf:all=tools.build:jobs={jobs}",
+        "--conf:all=tools.cmake.cmaketoolchain:generator=Ninja",
+        *("--conf:all=tools.files.download:retry=1", *settings.conan_options()),
+        f"--conf:all=user.buildkit:apt_mirrors={apt_mirrors()!r}",
+        f"--conf:host=user.buildkit:path_flags={list(path_flags)!r}",
+        # Copies, since the names of Conan's own folders are random and would miss the cache.
+        *("--deployer=full_deploy", f"--deployer-folder={output}"),
+    ]
+    with context.lock(f"conan-{fingerprint(home)}"):  # its cache allows one user at a time
+        (hooks := home / "extensions/hooks").mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(data_folder("toolchains") / _HOOK, hooks / _HOOK)
+        _remove_retired(runner, home)
+        built_in = _export(runner, _built_in_recipes(wanted))
+        check_own(context.ledger, theirs := _export(runner, own))
+        command += lock_options(context.ledger, built_in, output)
+        command += _meaning_ours(context.ledger, wanted, theirs, output)
+        shared = shared_remote(runner, remote) if remote else None
+        answered = shared.install(command, output) if shared else None
+        # Without other remotes first, so that an unreachable Conan Center costs nothing.
+        result = answered or runner.attempt([*command, "--no-remote"], output)
+        if _UNRESOLVED.search(result.output) and not result.ok and not context.offline:
+            result = runner.attempt(command, output)
+        if shared and answered and result.ok:
+            shared.upload(graph)
+    if not result.ok:
+        check_failure(context.ledger, result.output)
+        raise _failure(result.output, runner.log)
+    dependencies = _read_graph(json.loads(graph.read_text("utf-8"))["graph"]["nodes"], output)
+    used = [as_input(each.reference, each.revision) for each in dependencies.packages]
+    record(context.ledger, used, built_in)
+    return dependencies
+
+
+def _export(runner: Runner, conanfiles: Sequence[Path]) -> list[Input]:
+    outputs = (runner.run(STEP, [*CONAN, "export", "--no-remote", each]) for each in conanfiles)
+    return exported("\n".join(outputs))
+
+
+def _remove_retired(runner: Runner, home: Path) -> None:
+    """In a home that an earlier release has used, they would still hide Conan Center's."""
+    if not (done := home / ".buildkit-namespace").exists():
+        for reference, revision in RETIRED.items() if (home / "p").is_dir() else ():
+            runner.attempt([*CONAN, "remove", "--confirm", f"{reference}#{revision}"])
+        done.touch()
+
+
+def _meaning_ours(
+    ledger: Ledger, wanted: Sequence[str], own: Sequence[Input], folder: Path
+) -> list[str]:
+    """In a recipe.toml, and in an older lock file, the plain references still mean our recipes."""
+    plain = RETIRED.keys() - {f"{each.name}/{each.version}" for each in own}
+    named = [each + NAMESPACE if each.partition("=")[2] in plain else each for each in wanted]
+    if not (pinned := sorted(plain.intersection(retired_pins(ledger)))):
+        return named
+    lines = "".join(f"{each}@: {each}{NAMESPACE}\n" for each in pinned)
+    (folder / "ours").write_text(f"[replace_requires]\n{lines}[replace_tool_requires]\n{lines}")
+    return [*named, f"--profile:host={folder / 'ours'}"]
+
+
+def _built_in_recipes(wanted: Sequence[str]) -> list[Path]:
+    """Exporting takes a second, so a native library's is left out unless it is asked for."""
+    libraries = _recipes_in(data_folder("recipes") / "libraries")
+    asked = [each for each in libraries if f"={each.parent.name}/" in " ".join(wanted)]
+    return [*_recipes_in(data_folder("recipes")), *asked]
+
+
+def _recipes_in(folder: Path) -> list[Path]:
+    return sorted(folder.glob("conan/*/conanfile.py"))
+
+
+def _home(context: Context, own_recipes: Sequence[Path], workspace: Path, *, private: bool) -> Path:
+    """The shared Conan home, unless a project's own recipes would then reach other projects."""
+    shared = context.folder("conan")
+    if not own_recipes and not private:
+        cache.hold(shared / "p")
+        return shared
+    folder = workspace if private else context.folder("conan-projects")
+    names = [str(each).removeprefix(str(context.home)) for each in own_recipes]  # it may move
+    cache.hold(home := folder / f"conan-{fingerprint(*names)}")
+    home.mkdir(exist_ok=True)
+    for name in ("remotes.json", "credentials.json", "global.conf"):
+        if (shared / name).is_file():
+            shutil.copy(shared / name, home / name)
+    return home
+
+
+def _failure(output: str, log: Path) -> BuildkitError:
+    see_log = f"The full log is {log}"
+    if is_full_disk(output):
+        return step_failure(STEP, output, log)
+    if unresolved := _UNRESOLVED.search(output):
+        cure = (
+            "Make Conan Center reachable, or put a recipe in the project's conan/NAME/conanfile.py."
+        )
+        if unresolved[1] in RETIRED:
+            cure += f" Or require buildkit's: {unresolved[1]}{NAMESPACE}."
+        cause = f"Conan has no recipe for {unresolved[1]}, and no remote supplied one."
+        if fault := diagnose("it", output):
+            cause, cure = f"{cause} {fault.cause}", f"{fault.cure}\n{cure}"
+        return UnavailableError(cause, f"{cure}\n{see_log}")
+    if _NOT_DOWNLOADED.search(output):
+        fault = diagnose("it", output) or UnavailableError(
+            first_error(output),
+            "Check the network. Before --offline, run 'buildkit fetch' with the same options.",
+        )
+        return UnavailableError(
+            f"Conan cannot get a dependency:\n{fault.cause}", f"{fault.cure}\n{see_log}"
+        )
+    if "[Remote: " in output and (fault := diagnose("a package for Conan", output, see_log)):
+        return fault
+    return step_failure(STEP, output, log)
+
+
+def _read_graph(nodes: dict[str, Any], output: Path) -> Dependencies:
+    def folders(context: str, kind: str) -> tuple[Path, ...]:
+        return tuple(
+            Path(node["package_folder"], folder)
+            for node in nodes.values()
+            if node["context"] == context and node["package_folder"]
+            for component in node["cpp_info"].values()
+            for folder in component.get(kind) or ()
+        )
+
+    packages = [
+        Package(
+            name=node["name"],
+            version=node["version"],
+            reference=node["ref"].partition("#")[0],
+            revision=node["rrev"],
+            package_id=node["package_id"],
+            licence=" AND ".join(
+                [named] if isinstance(named := node["license"] or [], str) else named
+            ),
+            folder=Path(node["package_folder"]) if node["package_folder"] else None,
+            linked=node["context"] == "host" and not node["test"],
+        )
+        for node in nodes.values()
+        if node["rrev"]
+    ]
+    return Dependencies(
+        packages=tuple(packages),
+        cmake_prefix=Path(os.path.relpath(nodes["0"]["generators_folder"], output)),
+        program_folders=folders("build", "bindirs"),
+        library_folders=folders("host", "libdirs"),
+    )

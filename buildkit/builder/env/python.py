@@ -1,0 +1,225 @@
+"""The Python environment that a project's backend runs in.
+
+A build's Python that describes the target to the backend, while it runs on this machine.
+"""
+
+import os
+import runpy
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from importlib.metadata import Distribution, distributions
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from packaging.utils import canonicalize_name
+
+from buildkit.core import cache, process
+from buildkit.core.context import Context, fingerprint
+from buildkit.core.errors import BuildFailedError, NoWheelsError, UnavailableError
+from buildkit.core.files import data_folder, file_digest, link_file, link_tree, read_text
+from buildkit.core.ledger import Input
+from buildkit.index import Request, cached_packages
+from buildkit.sandbox.wheels import unpack
+from buildkit.target.platforms import platform_tags
+from buildkit.target.profile import Profile
+from buildkit.toolchain.python import TargetPython, get_target_python
+from buildkit.toolchain.render import write_template
+
+if TYPE_CHECKING:
+    from buildkit.index.resolve import Resolution
+
+_POSER = "buildkit_target.py"
+_COMPILED_IN = (".h", ".a")
+_ANY_RELEASE = {"glibc": "2.40", "musl": "1.2"}
+
+
+@dataclass(frozen=True)
+class Venv:
+    base: TargetPython
+    prefix: Path
+    target: TargetPython | None = None
+    """In a cross build, the Python that the wheel is for."""
+
+    @property
+    def python(self) -> Path:
+        return self.prefix / "bin/python"
+
+    @property
+    def site_packages(self) -> Path:
+        return self.prefix / f"lib/python{self.base.version}/site-packages"
+
+    def cmake_defines(self) -> dict[str, str]:
+        """Name Python's files one by one: searching its prefix would expose its other libraries."""
+        version, base = self.base.version, (self.target or self.base).prefix
+        places = (
+            f"{top}/lib/libpython{version}.{kind}"
+            for top in (base, self.prefix)
+            for kind in ("so", "a")
+        )
+        files = {
+            "EXECUTABLE": self.python,
+            "INCLUDE_DIR": base / f"include/python{version}",
+            "LIBRARY": next(filter(Path.exists, map(Path, places)), None),
+        }
+        values = {key: str(path) for key, path in files.items() if path and path.exists()}
+        if self.target:  # for a project that looks for no interpreter
+            values["SOABI"] = built_with(self.target)["SOABI"]
+        defines = {
+            f"{package}_{key}": value
+            for package in ("Python", "Python3")
+            for key, value in values.items()
+        }
+        # Or FindPython would not ask our interpreter, and leave out the modules' suffix.
+        return defines | ({"CMAKE_POLICY_DEFAULT_CMP0190": "NEW"} if self.target else {})
+
+
+def get_venv(context: Context, base: TargetPython, requirements: Collection[str]) -> Venv:
+    wanted = sorted(requirements)
+    request = Request("build", tuple(wanted), base.version, base.executable)
+    # From 3.15 on, conda-forge's Python comes without its library.
+    library = f"lib/libpython{base.version}"
+    stand_ins = [] if (base.prefix / f"{library}.so").exists() else [f"{library}.a"]
+
+    def fill(prefix: Path, resolution: "Resolution | None" = None) -> list[Input]:
+        result = process.run([base.executable, "-I", "-m", "venv", "--without-pip", prefix])
+        if not result.ok:
+            raise BuildFailedError(f"Cannot create an environment in {prefix}:\n{result.tail()}")
+        if stand_ins:
+            # CMake's "Development" insists on the file, but a module takes those symbols from
+            # the interpreter, so an empty archive will do.
+            (prefix / stand_ins[0]).write_text("!<arch>\n")
+        venv = Venv(base, prefix)
+        inputs = sorted(_install(venv, request, resolution)) if resolution else []
+        if inputs:
+            context.note(f"Using {', '.join(f'{it.name} {it.version}' for it in inputs)}.")
+        return inputs
+
+    name = f"python-{base.version}-{fingerprint(base.prefix.name, wanted, *stand_ins)}"
+    if not wanted:
+        return Venv(base, context.cached("environments", name, fill))
+    return Venv(base, cached_packages(context, "environments", name, request, fill))
+
+
+def _install(venv: Venv, request: Request, resolution: "Resolution") -> Iterator[Input]:
+    files = resolution.fetch()
+    resolution.install(venv.python)
+    for installed in distributions(path=[str(venv.site_packages)]):
+        if (name := canonicalize_name(installed.name)) in files:
+            digest = file_digest(file) if (file := files[name]) else ""
+            yield Input("python", request.group, name, installed.version, digest)
+
+
+def built_with(python: TargetPython) -> dict[str, str]:
+    data = min(python.prefix.glob(f"lib/python{python.version}/_sysconfigdata__linux_*.py"))
+    variables: dict[str, str] = runpy.run_path(str(data))["build_time_vars"]
+    return variables
+
+
+def pose_as_target(context: Context, plain: Venv, profile: Profile) -> Venv:
+    """A copy of `plain`, made of links to its files."""
+    target = get_target_python(context, plain.base.version, profile) if profile.is_cross else None
+    counterparts = list(_counterparts(context, plain, profile)) if target else []
+
+    def fill(prefix: Path) -> None:
+        _copy(plain, venv := replace(plain, prefix=prefix))
+        values: dict[str, object] = {"target": None}
+        if target:
+            values = {
+                "target": _add_target(venv, target, counterparts),
+                "variables": _variables(target),
+                "profile": profile,
+                "venv": venv,
+            }
+        module = write_template(venv.site_packages / _POSER, values)
+        module.with_suffix(".pth").write_text(f"import {module.stem}\n")
+
+    key = fingerprint(
+        [each.prefix.name for each in (plain.base, target) if each],
+        [cache.inputs_of(each) for each in (plain.prefix, *counterparts)],
+        read_text(data_folder("toolchains") / f"{_POSER}.jinja"),
+    )
+    prefix = context.cached("environments", f"posing-{plain.base.version}-{key}", fill)
+    return replace(plain, prefix=prefix, target=target)
+
+
+def _copy(plain: Venv, copy: Venv) -> None:
+    link_file(plain.prefix / "pyvenv.cfg", copy.prefix / "pyvenv.cfg")
+    for folder in plain.prefix.iterdir():
+        if folder.is_dir() and folder.name not in ("bin", "lib64"):
+            link_tree(folder, copy.prefix / folder.name)
+    (copy.prefix / "lib64").symlink_to("lib")
+    copy.python.parent.mkdir()
+    for program in plain.python.parent.iterdir():
+        new = copy.python.with_name(program.name)
+        if program.is_symlink():
+            new.symlink_to(program.readlink())
+        elif program.is_file() and (script := program.read_bytes()).startswith(b"#!"):
+            new.write_bytes(script.replace(os.fsencode(plain.prefix), os.fsencode(copy.prefix)))
+            new.chmod(0o755)
+        elif program.is_file():
+            link_file(program, new)
+
+
+def _variables(target: TargetPython) -> dict[str, str]:
+    known = built_with(target)
+    variables = {key: known[key] for key in ("EXT_SUFFIX", "SOABI", "MULTIARCH", "HOST_GNU_TYPE")}
+    return variables | {"INCLUDEPY": str(target.prefix / f"include/python{target.version}")}
+
+
+def _add_target(venv: Venv, python: TargetPython, counterparts: list[Path]) -> Venv:
+    """An environment inside it, on the target's Python, for a script that loads the new module."""
+    inner = Venv(python, venv.prefix / "target")
+    for folder in (inner.site_packages, inner.python.parent):
+        folder.mkdir(parents=True)
+    inner.python.symlink_to(python.executable)
+    (inner.prefix / "pyvenv.cfg").write_bytes(
+        b"home = %b\ninclude-system-site-packages = false\n" % bytes(python.executable.parent)
+    )
+    for prefix in counterparts:
+        link_tree(replace(inner, prefix=prefix).site_packages, inner.site_packages)
+    # What a requirement hands to the compiler, as NumPy does, must be the target's.
+    for file in inner.site_packages.rglob("*"):
+        own = venv.site_packages / file.relative_to(inner.site_packages)
+        if file.suffix in _COMPILED_IN and own.is_file():
+            link_file(file, own)
+    outer = os.path.relpath(venv.site_packages, inner.prefix)
+    (inner.site_packages / "outer.pth").write_text(
+        f"import site, sys; site.addsitedir(sys.prefix + {f'/{outer}'!r})\n"
+    )
+    return inner
+
+
+def _counterparts(context: Context, venv: Venv, profile: Profile) -> Iterator[Path]:
+    """The target's wheel of each compiled build requirement that has one, unpacked."""
+    libc, ledger = profile.libc, context.ledger
+    # One for a newer libc still has the right headers.
+    versions = (libc.version, _ANY_RELEASE[libc.kind])
+    tags = dict.fromkeys(
+        tag for it in versions for tag in platform_tags(it, profile.arch, libc.kind)
+    )
+    compiled = filter(_is_compiled, distributions(path=[str(venv.site_packages)]))
+    for name, version in sorted((canonicalize_name(it.name), it.version) for it in compiled):
+        wanted = (f"{name}=={version}",)
+        request = Request("target", wanted, venv.base.version, venv.base.executable, tuple(tags))
+        is_locked = ledger.pinned is not None and not ledger.upgrading
+        if is_locked and all(pin.group != request.group for pin in ledger.pinned or ()):
+            continue
+        with suppress(UnavailableError if context.offline and not is_locked else NoWheelsError):
+            yield _fetch(context, request, name, version)
+
+
+def _is_compiled(installed: Distribution) -> bool:
+    """For one Python, and from an index. A wheel of programs, such as CMake's, has no ABI."""
+    has_abi = "-none-" not in (installed.read_text("WHEEL") or "-none-")
+    return has_abi and not installed.read_text("direct_url.json")
+
+
+def _fetch(context: Context, request: Request, name: str, version: str) -> Path:
+    def fill(entry: Path, resolution: "Resolution") -> Iterator[Input]:
+        if wheel := resolution.fetch()[name]:
+            unpack(wheel, entry, request.python)
+            yield Input("python", request.group, name, version, file_digest(wheel))
+
+    key = fingerprint(request.requirements, request.platforms)
+    return cached_packages(context, "environments", f"target-{request.python}-{key}", request, fill)

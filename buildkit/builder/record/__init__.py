@@ -1,1 +1,0 @@
-"""What went into a wheel, and whether the same inputs give it again."""

@@ -1,0 +1,307 @@
+"""The CycloneDX bill of materials in a wheel (PEP 770), and the licence texts beside it.
+
+Other people's code in a wheel: linked statically, copied in, or part of the source.
+"""
+
+import json
+import mmap
+import os
+import re
+import shutil
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+from urllib.parse import quote
+
+from packaging.licenses import InvalidLicenseExpression, canonicalize_license_expression
+from packaging.utils import canonicalize_name
+
+from buildkit.binary.wheel import parse_metadata
+from buildkit.builder.env.libraries import without_shared_library
+from buildkit.builder.env.prepare import Environment
+from buildkit.builder.env.rust import RustBuild
+from buildkit.core.files import file_digest
+from buildkit.core.ledger import Input
+from buildkit.core.toml import read_toml
+from buildkit.network import conda
+from buildkit.toolchain.musl_runtimes import runtime_versions
+
+_LICENCE_NAMES = ("licen", "copying", "copyright", "notice")
+# In the type names of libstdc++'s own exceptions, which stripping does not remove.
+_STATIC_RUNTIME_MARK = b"N9__gnu_cxx24__concurrence_lock_errorE"
+_LLVM_RUNTIME_MARK = b"libc++abi: "
+_RUST_COPYRIGHT = "share/doc/rust/COPYRIGHT-library.html"
+_STATIC_CUDA_MARK = b"cudaErrorInsufficientDriver"
+
+SBOM_FILE = "sboms/buildkit.cdx.json"
+
+
+@dataclass(frozen=True)
+class Component:
+    name: str
+    how: Literal["static", "bundled", "vendored"]
+    version: str = ""
+    purl: str = ""
+    sha256: str = ""
+    licence: str = ""
+    licence_files: tuple[Path, ...] = ()
+    reference: str = ""
+    """Where its name alone may not tell it from the others, as with two versions of a crate."""
+
+    @property
+    def key(self) -> str:
+        return self.reference or self.name
+
+
+def find_components(
+    environment: Environment, tree: Path, bundled: Mapping[str, Path], vendored: Mapping[str, Path]
+) -> list[Component]:
+    """`tree` is the unpacked wheel, and `bundled` says where its copied libraries came from."""
+    found = [*_from_conan(environment, bundled), *_from_toolchain(environment, tree, bundled)]
+    found += _from_rust(environment.rust) if environment.rust else ()
+    for name, folder in vendored.items():
+        found.append(Component(name, "vendored", licence_files=_licence_files(folder)))
+    return sorted({each.key: each for each in found}.values(), key=lambda each: each.key)
+
+
+def files_holding(tree: Path, text: bytes) -> list[str]:
+    holding = []
+    for path in sorted(tree.rglob("*")):
+        if path.is_file() and path.stat().st_size:
+            with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
+                if data.find(text) >= 0:
+                    holding.append(path.relative_to(tree).as_posix())
+    return holding
+
+
+def _from_conan(environment: Environment, bundled: Mapping[str, Path]) -> Iterator[Component]:
+    for package in environment.dependencies.packages:
+        if package.linked and (folder := package.folder):
+            copied = any(origin.is_relative_to(folder) for origin in bundled.values())
+            texts = sorted(path for path in (folder / "licenses").rglob("*") if path.is_file())
+            yield Component(
+                package.name,
+                "bundled" if copied else "static",
+                package.version,
+                f"pkg:conan/{package.name}@{package.version}?rrev={package.revision}",
+                licence=package.licence,
+                licence_files=tuple(texts),
+            )
+
+
+def _from_toolchain(
+    environment: Environment, tree: Path, bundled: Mapping[str, Path]
+) -> Iterator[Component]:
+    toolchain = environment.toolchain
+    compilers, cuda = toolchain.compilers, toolchain.cuda
+    prefixes = [compilers.prefix, environment.libraries]
+    prefixes += [each.prefix for each in (cuda, toolchain.fortran) if each]
+    installed = {prefix: conda.packages_in(prefix) for prefix in prefixes if prefix}
+    packages = [package for each in installed.values() for package in each]
+
+    def describe(name: str, how: Literal["static", "bundled"], file: Path) -> Component:
+        real = file.resolve()
+        if toolchain.own_runtimes and real.is_relative_to(toolchain.sysroot.root):
+            return _from_llvm(name, how, toolchain.sysroot.root)
+        owners = (
+            each
+            for prefix, in_prefix in installed.items()
+            for each in in_prefix
+            if real.is_relative_to(prefix) and str(real.relative_to(prefix)) in each.files
+        )
+        if (package := next(owners, None)) is None:
+            return Component(name, how, sha256=file_digest(file))
+        texts = package.licence_files
+        if "GCC-exception" in package.licence:
+            # GCC's packages carry the exception only, and not all do. Make's has the GPL itself.
+            texts = (*prefix_texts("gcc_impl_linux-64"), *_gpl(toolchain.make))
+        return replace(_from_conda(package, how), name=name, licence_files=texts)
+
+    def prefix_texts(name: str) -> tuple[Path, ...]:
+        return next((each.licence_files for each in packages if each.name == name), ())
+
+    conan = [each.folder for each in environment.dependencies.packages if each.folder]
+    for origin in bundled.values():
+        if not any(origin.is_relative_to(folder) for folder in conan):
+            yield describe(origin.name.partition(".so")[0], "bundled", origin)
+    if toolchain.libraries and (fetched := environment.libraries):
+        yield from (_from_conda(each, "static") for each in without_shared_library(fetched))
+    if toolchain.static_runtime and files_holding(tree, _STATIC_RUNTIME_MARK):
+        for name in ("libstdc++", "libgcc"):
+            if archive := compilers.find_library(f"{name}.a"):
+                yield describe(name, "static", archive)
+    if toolchain.own_runtimes and files_holding(tree, _LLVM_RUNTIME_MARK):
+        yield _from_llvm("libc++", "static", toolchain.sysroot.root)
+    if cuda and files_holding(tree, _STATIC_CUDA_MARK):
+        archives = (
+            each for folder in cuda.library_folders for each in folder.glob("libcudart_st*")
+        )
+        yield from (describe("libcudart", "static", archive) for archive in archives)
+
+
+def _from_conda(package: conda.Package, how: Literal["static", "bundled"]) -> Component:
+    name, version = package.name, package.version
+    purl = f"pkg:conda/{name}@{version}?build={package.build}"
+    return Component(
+        name, how, version, purl, package.sha256, package.licence, package.licence_files
+    )
+
+
+def _from_rust(build: RustBuild) -> Iterator[Component]:
+    rust, digests = build.rust, {(it.name, it.version): it.digest for it in build.crates.inputs}
+    if not any(build.objects.rglob("*.d")):
+        return  # the project has done without its Rust
+    texts = (*rust.root.glob(".licences/rust-[0-9]*/*"), *rust.root.glob(_RUST_COPYRIGHT))
+    yield Component(
+        "rust-std",
+        "static",
+        rust.version,
+        f"pkg:generic/rust-std@{rust.version}",
+        licence="MIT OR Apache-2.0",
+        licence_files=tuple(sorted(texts)),
+    )
+    for folder in build.compiled_crates():
+        package = read_toml(folder / "Cargo.toml")["package"]
+        name, version = package["name"], str(package.get("version", "0.0.0"))
+        digest = digests.get((name, version), "")
+        yield Component(
+            name,
+            "static",
+            version,
+            f"pkg:cargo/{name}@{quote(version)}",
+            digest if len(digest) == 64 else "",  # or else git's commit
+            package.get("license", "").replace("/", " OR "),  # as old crates write it
+            _licence_files(folder),
+            reference=f"{name}-{version}",
+        )
+
+
+def _from_llvm(name: str, how: Literal["static", "bundled"], sysroot: Path) -> Component:
+    version, texts = runtime_versions("llvm-runtimes")[-1], _licence_files(sysroot / "licenses")
+    purl = f"pkg:conan/llvm-runtimes@{version}"
+    return Component(name, how, version, purl, "", "Apache-2.0 WITH LLVM-exception", texts)
+
+
+def _gpl(make: Path) -> tuple[Path, ...]:
+    packages = conda.packages_in(make.parents[1])
+    return next(each.licence_files for each in packages if each.name == "make")
+
+
+def _licence_files(folder: Path) -> tuple[Path, ...]:
+    files = sorted(path for path in folder.glob("*") if path.is_file())
+    return tuple(path for path in files if path.name.lower().startswith(_LICENCE_NAMES))
+
+
+def add_record(
+    environment: Environment,
+    dist_info: Path,
+    bundled: Mapping[str, Path],
+    vendored: Mapping[str, Path],
+) -> None:
+    """`bundled` says where each copied library came from, and `vendored` where each source is."""
+    context, tree = environment.runner.context, dist_info.parent
+    components = find_components(environment, tree, bundled, vendored)
+    _write_sbom(dist_info, components, context.ledger.used)
+    _copy_licences(dist_info, components)
+    if source := environment.runner.source:
+        _forget_place(dist_info, source.copy)
+    _forget_home_in_cythons_comments(tree, context.home)
+    for each in components:
+        if each.how != "vendored" and not each.licence_files:
+            context.note(f"The wheel includes {each.name}, whose licence text was not found.")
+    if leaking := files_holding(tree, os.fsencode(f"{context.home}{os.sep}")):
+        context.warn(
+            f"The project puts a path of this machine into {', '.join(leaking)}, so the wheel "
+            "depends on BUILDKIT_HOME."
+        )
+
+
+def _forget_home_in_cythons_comments(tree: Path, home: Path) -> None:
+    """setuptools packs the generated sources too, and they list their headers."""
+    for source in (
+        each for each in tree.rglob("*.c*") if each.suffix in (".c", ".cpp") and each.is_file()
+    ):
+        if (text := source.read_bytes()).startswith(b"/* Generated by Cython"):
+            source.write_bytes(text.replace(os.fsencode(f"{home}{os.sep}"), b"buildkit/"))
+
+
+def _write_sbom(
+    dist_info: Path, components: Sequence[Component], inputs: Collection[Input]
+) -> None:
+    """It has no time and no serial number, so that the wheel's bytes stay the same."""
+    metadata = parse_metadata((dist_info / "METADATA").read_bytes())
+    name, version = canonicalize_name(metadata.name), metadata.version
+    purl = f"pkg:pypi/{name}@{quote(version)}"
+    subject = {"type": "library", "bom-ref": purl, "name": name, "version": version, "purl": purl}
+    document = {
+        "bomFormat": "CycloneDX",
+        "specVersion": "1.6",
+        "version": 1,
+        "metadata": {
+            "tools": {"components": [{"type": "application", "name": "buildkit-ml"}]},
+            "component": subject | {"pedigree": _pedigree(sorted(inputs))},
+        },
+        "components": [_describe(each) for each in components],
+        "dependencies": [{"ref": purl, "dependsOn": [each.key for each in components]}],
+    }
+    (dist_info / SBOM_FILE).parent.mkdir(exist_ok=True)
+    (dist_info / SBOM_FILE).write_text(json.dumps(document, indent=1) + "\n", "utf-8")
+
+
+def _forget_place(dist_info: Path, source: Path) -> None:
+    """A backend's own SBOM, such as maturin's, gives the address of each folder that it built."""
+    address = re.compile(rb'file://[^"]*?/' + re.escape(os.fsencode(Path(*source.parts[-2:]))))
+    for path in (dist_info / SBOM_FILE).parent.glob("*.json"):
+        path.write_bytes(address.sub(b"file:///source", path.read_bytes()))
+
+
+def _copy_licences(dist_info: Path, components: Sequence[Component]) -> None:
+    for component in components:
+        folder = dist_info / "licenses/third-party" / re.sub(r"[^\w+-]", "_", component.key)
+        for text in component.licence_files:
+            folder.mkdir(parents=True, exist_ok=True)
+            copy = folder / text.name
+            while copy.exists():
+                copy = copy.with_name(f"_{copy.name}")
+            shutil.copyfile(text, copy)
+
+
+def _pedigree(inputs: Sequence[Input]) -> dict[str, Any]:
+    return {
+        "ancestors": [
+            {"type": "library", "name": each.name, "version": each.version, **_hashes(each.digest)}
+            for each in inputs
+            if each.kind == "source" and each.digest
+        ],
+        "patches": [
+            {"type": "unofficial", "diff": {"url": f"{quote(each.name)}#sha256={each.digest}"}}
+            for each in inputs
+            if each.kind == "patch"
+        ],
+    }
+
+
+def _describe(component: Component) -> dict[str, Any]:
+    fields = {
+        "type": "library",
+        "bom-ref": component.key,
+        "name": component.name,
+        "version": component.version,
+        "purl": component.purl,
+        "licenses": describe_licences(component.licence),
+        "properties": [{"name": "buildkit:included", "value": component.how}],
+        **_hashes(component.sha256),
+    }
+    return {key: value for key, value in fields.items() if value}
+
+
+def describe_licences(text: str) -> list[dict[str, Any]]:
+    try:
+        return [{"expression": canonicalize_license_expression(text)}] if text else []
+    except InvalidLicenseExpression:
+        return [{"license": {"name": text}}]
+
+
+def _hashes(sha256: str) -> dict[str, Any]:
+    return {"hashes": [{"alg": "SHA-256", "content": sha256}]} if sha256 else {}

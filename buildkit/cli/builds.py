@@ -1,0 +1,234 @@
+"""The options that wheel, build, lock, fetch and worker share. They derive from `Settings`.
+
+What the commands wheel and build share: running the plans, and printing what became of them.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from functools import wraps
+from itertools import product
+from pathlib import Path
+from types import GenericAlias
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from buildkit.builder.settings import ONE_BUILD_EACH, OPTIONS, RUN_OPTIONS, Option, Settings
+from buildkit.cli.options import Format, complete_profile, complete_source
+from buildkit.cli.output import print_json, print_text, printable, reporting_context
+from buildkit.core.context import Context
+from buildkit.core.errors import BuildkitError, InputError
+from buildkit.core.ledger import Input
+
+if TYPE_CHECKING:
+    from buildkit.builder.matrix import Outcome
+    from buildkit.builder.outputs import BuiltWheel, Output
+    from buildkit.builder.plan import Plan
+
+Command = Callable[..., None]
+
+DEFAULT_LOCK = Path("buildkit.lock")
+_KEYWORD = inspect.Parameter.KEYWORD_ONLY
+_SOURCE_HELP = "NAME[==VERSION], git+URL[@REF], a project's or a recipe's folder, or an sdist."
+_SWITCHES = {name: option for name, option in RUN_OPTIONS.items() if option.is_switch}
+
+DryRunOption = Annotated[bool, typer.Option("--dry-run", help="Print the plan and stop.")]
+
+
+@dataclass(frozen=True)
+class Request:
+    """The settings for each profile with each Python, and how to run."""
+
+    settings: list[Settings]
+    switches: dict[str, bool]
+
+    def but(self, **changes: Any) -> "Request":
+        return replace(self, settings=[replace(each, **changes) for each in self.settings])
+
+    def without_compiling(self) -> "Request":
+        """So that a variable which names a server is no obstacle where nothing would use it."""
+        return self.but(compiler_cache=None, distcc=None)
+
+    @contextmanager
+    def planned(self) -> Iterator[tuple[Context, list["Plan"]]]:
+        """Any mistake is refused before the first build. Progress shows until the block ends."""
+        from buildkit.builder.planning import make_plan
+
+        with reporting_context(**self.switches) as context:
+            plans: list[Plan] = []
+            for plan in (make_plan(context, each) for each in self.settings):
+                if all((plan.profile, plan.python) != (it.profile, it.python) for it in plans):
+                    plans.append(plan)
+            yield context, plans
+
+
+def with_settings(*, without: Sequence[str] = ()) -> Callable[[Command], Command]:
+    """Put the shared options in the place of a command's first parameter, a `Request`."""
+    source = typer.Argument(metavar="SOURCE", help=_SOURCE_HELP, autocompletion=complete_source)
+    shared = [
+        _parameter("source", Annotated[str, source], inspect.Parameter.empty),
+        *(_parameter_for(name, option) for name, option in (OPTIONS | _SWITCHES).items()),
+    ]
+    shared = [each for each in shared if each.name not in without]
+
+    def decorate(command: Command) -> Command:
+        @wraps(command)
+        def run(invocation: typer.Context, **values: Any) -> None:
+            values |= _left_to_project(invocation, values)
+            command(_request({each.name: values.pop(each.name) for each in shared}), **values)
+
+        _, *own = inspect.signature(command).parameters.values()
+        invocation = _parameter("invocation", typer.Context, inspect.Parameter.empty)
+        parameters = [invocation, *shared, *(each.replace(kind=_KEYWORD) for each in own)]
+        vars(run)["__signature__"] = inspect.Signature(parameters)
+        run.__annotations__ = {each.name: each.annotation for each in parameters}
+        return run
+
+    return decorate
+
+
+def print_inputs(inputs: Sequence[Input], verb: str) -> None:
+    kinds = [each.kind for each in inputs]
+    counts = ", ".join(f"{kind} {kinds.count(kind)}" for kind in dict.fromkeys(kinds))
+    print_text(f"{verb} {len(inputs)} inputs: {counts}")
+
+
+def _parameter(name: str, annotation: object, default: object) -> inspect.Parameter:
+    return inspect.Parameter(name, _KEYWORD, default=default, annotation=annotation)
+
+
+def _parameter_for(name: str, option: Option) -> inspect.Parameter:
+    *flags, metavar = words = option.usage.split()
+    if option.is_switch:
+        return _parameter(name, Annotated[bool, typer.Option(*words, help=option.help)], False)
+    repeatable = option.collect or name in ONE_BUILD_EACH
+    kind: Any = GenericAlias(list, option.kind) if repeatable else option.kind
+    described = typer.Option(
+        *flags,
+        metavar=metavar,
+        help=option.help + (" Repeatable." if repeatable else ""),
+        envvar=option.variable,
+        autocompletion=complete_profile if name == "profile" else None,
+    )
+    return _parameter(name, Annotated[kind | None, described], None)
+
+
+def _left_to_project(invocation: typer.Context, values: dict[str, Any]) -> dict[str, Any]:
+    """The values in the [tool.buildkit] of the user's folder, for the options not given."""
+    from buildkit.builder.source.project_settings import options_in
+    from buildkit.builder.source.resolve import project_folder
+
+    stated = options_in(folder) if (folder := project_folder(values["source"])) else {}
+    if values["test_command"] is not None:
+        if values["test"]:
+            raise InputError(
+                "--test-command and --no-test contradict each other.", "Leave one of them out."
+            )
+        stated.pop("test", None)
+    origins = {name: invocation.get_parameter_source(name) for name in stated.keys() & values}
+    return {name: stated[name] for name, it in origins.items() if it and it.name == "DEFAULT"}
+
+
+def _request(values: dict[str, Any]) -> Request:
+    switches = {name: values.pop(name, False) for name in _SWITCHES}
+    if switches.pop("locked"):  # naming a lock file means using it too
+        values["lock"] = values["lock"] or DEFAULT_LOCK
+    targets = [values.pop(name) or [getattr(Settings, name)] for name in ONE_BUILD_EACH]
+    source = values.pop("source")
+    given: dict[str, Any] = {}
+    for name, value in values.items():
+        if value is True:  # a switch turns its setting from the default
+            given[name] = not getattr(Settings, name)
+        elif value is not None and value is not False and value != []:
+            given[name] = collect(value) if (collect := OPTIONS[name].collect) else value
+    settings = [
+        Settings(source, profile, python=python, **given) for profile, python in product(*targets)
+    ]
+    return Request(settings, switches)
+
+
+def run_builds(
+    request: Request,
+    output: "Output[Any]",
+    folder: Path,
+    output_format: Format,
+    dry_run: bool,
+    json_key: str,
+    describe: Callable[[Any], list[str]],
+) -> None:
+    """`describe` gives the lines under a result's path."""
+    from buildkit.builder.matrix import run_each
+
+    outcomes: list[Outcome[Any]] = []
+    try:
+        with (
+            request.planned() as (context, plans),
+            closing(run_each(context, plans, output, folder, overlap=True)) as running,
+        ):
+            for outcome in () if dry_run else running:
+                if isinstance(outcome.result, BuildkitError):
+                    if len(plans) == 1:
+                        raise outcome.result
+                    typer.echo(f"error: {printable(str(outcome.result))}", err=True)
+                outcomes.append(outcome)
+    finally:  # the earlier results are there even if the run is interrupted
+        built = [each.result for each in outcomes if not isinstance(each.result, BuildkitError)]
+        failed = [each for each in outcomes if isinstance(each.result, BuildkitError)]
+        if outcomes and output_format is Format.JSON:
+            failures = [_failure(each.plan, each.result) for each in failed]
+            print_json(**{json_key: [each.to_json() for each in built]}, failures=failures)
+        elif outcomes:
+            blocks = ["\n  ".join([str(each.path), *describe(each)]) for each in built]
+            print_text("\n\n".join(blocks + ([_table(outcomes)] if outcomes[1:] else [])))
+    if dry_run and output_format is Format.JSON:
+        print_json(plans=[plan.to_json() for plan in plans])
+    elif dry_run:
+        print_text("\n\n".join(map(_describe_plan, plans)))
+    elif failed:
+        raise typer.Exit(failed[0].result.exit_code)
+
+
+def describe_checks(built: "BuiltWheel") -> list[str]:
+    lines = [f"audit: passed for {built.plan.profile.name}"]
+    for artifact in built.audit.artifacts:
+        lines += [f"  {each.severity}: {each.file}: {each.message}" for each in artifact.findings]
+    lines += [f"accepted: {each.splitlines()[0]}" for each in built.accepted]
+    lines += [f"tuned: {built.plan.describe_tuning()}"] if built.plan.untuned else []
+    lines += ["reproducible: the same in two builds"] if built.plan.verify_reproducible else []
+    return [*lines, f"test: {built.test.summary if built.test else 'not run (--no-test)'}"]
+
+
+def _describe_plan(plan: "Plan") -> str:
+    fields = plan.to_json()
+    fields["defines"] = [f"{key}={value}" for key, value in fields["defines"].items()]
+    fields["backend"] = [f"{key}={value}" for key, value in fields.pop("config_settings").items()]
+    fields["env"] = [f"{key}={value}" for key, value in fields.pop("environment").items()]
+    fields["links"] = fields.pop("native_libraries")
+    command = f": {text}" if (text := fields.pop("test_command")) else ""
+    fields["test"] = f"in the target's sandbox{command}" if plan.test else "skipped"
+    fields["tuned"], fields["untuned"] = plan.describe_tuning(), None
+    fields["verify"] = fields.pop("verify_reproducible") and "by building twice"
+    fields["epoch"] = fields.pop("source_date_epoch")
+    return "\n".join(
+        f"{key + ':':<10}{', '.join(value) if isinstance(value, list) else value}"
+        for key, value in fields.items()
+        if value
+    )
+
+
+def _failure(plan: "Plan", error: BuildkitError) -> dict[str, object]:
+    return {"plan": plan.to_json(), "error": str(error), "exit_code": error.exit_code}
+
+
+def _table(outcomes: Sequence["Outcome[Any]"]) -> str:
+    width = max(len("Profile"), *(len(each.plan.profile.name) for each in outcomes))
+    lines = [f"{'Profile':<{width}}  Python  Result"]
+    for each in outcomes:
+        if isinstance(each.result, BuildkitError):
+            result = f"FAILED: {each.result.cause.splitlines()[0].rstrip(':')}"
+        else:
+            result = f"{'tested' if each.plan.test else 'built'}: {each.result.path.name}"
+        lines.append(f"{each.plan.profile.name:<{width}}  {each.plan.python:<6}  {result}")
+    return "\n".join(lines)

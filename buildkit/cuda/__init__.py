@@ -1,0 +1,1 @@
+"""What buildkit knows of CUDA: its releases, its libraries and the GPUs."""

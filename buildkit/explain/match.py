@@ -1,0 +1,144 @@
+"""Searching a log for every pattern, and putting root causes first.
+
+Findings as text for people.
+"""
+
+import io
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import BinaryIO
+
+from buildkit.audit.catalog import SEVERITIES
+from buildkit.audit.formats import as_text
+from buildkit.audit.report import Finding
+from buildkit.core.errors import InputError
+from buildkit.core.versions import version_key
+from buildkit.explain.log import REACH, Block, Unwrapper, blocks, check_log_size
+from buildkit.explain.pattern import ErrorPattern, Facts
+from buildkit.explain.patterns import PATTERNS
+
+MOST_PER_PATTERN = 10
+_QUOTED_SOURCE = re.compile(r"\d{1,5} \| ")
+# What follows these is no failure: a preload that the loader ignores, and TensorFlow's search for
+# libraries that it can do without.
+_HARMLESS = re.compile(
+    r"(?:cannot\sbe\spreloaded\s\(|Could\snot\sload\sdynamic\slibrary\s'[^']*';\sdlerror:\s)"
+    r"(?:\S+:\s){0,2}\S*\Z"
+)
+_OTHER_WORDS = "ImportError OSError RuntimeError No such file or directory with link time reference"
+"""They stand beside many messages, and help to show where a line was wrapped."""
+
+_Place = tuple[int, int]
+_Sightings = dict[tuple[str, ...], tuple[_Place, Facts]]
+
+
+def explain_text(text: str) -> list[Finding]:
+    """The known errors in a traceback or log, root causes first. Unknown ones give nothing."""
+    return _explain(io.BytesIO(text.encode(errors="replace")))
+
+
+def explain_file(log: Path | str | BinaryIO) -> list[Finding]:
+    """Like `explain_text`, for a file or stream in UTF-8 or UTF-16, of up to 1 GiB."""
+    if not isinstance(log, Path | str):
+        return _explain(log)
+    try:
+        check_log_size(Path(log).stat().st_size)
+        with Path(log).open("rb") as stream:
+            return _explain(stream)
+    except OSError as error:
+        raise InputError(
+            f"Cannot read {log}: {error.strerror}.",
+            "Name a file that holds the error, or - for standard input.",
+        ) from error
+
+
+def _explain(stream: BinaryIO) -> list[Finding]:
+    seen: dict[ErrorPattern, _Sightings] = defaultdict(dict)
+    unseen_words = {word for each in PATTERNS for word in (each.alongside, each.unless) if word}
+    for number, block in enumerate(blocks(stream, _unwrapper().unwrap)):
+        unseen_words = {word for word in unseen_words if not block.holds(word)}
+        claimed = bytearray(len(block.text))
+        for pattern in sorted(PATTERNS, key=lambda each: each.is_fallback):
+            for match in _matches(pattern, block):
+                start, end = match.span()
+                if pattern.is_fallback and claimed.find(1, start, end) >= 0:
+                    continue
+                if not (pattern.is_fallback or pattern.alongside or pattern.unless):
+                    claimed[start:end] = b"\1" * (end - start)
+                if block.start <= start < block.end:
+                    _record(_facts(match), (number, start), seen[pattern])
+    found = [
+        (place, pattern, pattern.to_finding(facts))
+        for pattern, sightings in seen.items()
+        if pattern.alongside not in unseen_words
+        and (not pattern.unless or pattern.unless in unseen_words)
+        for place, facts in sightings.values()
+    ]
+    return _ordered([item[1:] for item in sorted(found, key=lambda item: item[0])])
+
+
+@cache
+def _unwrapper() -> Unwrapper:
+    return Unwrapper([*(pattern.text for pattern in PATTERNS), _HARMLESS.pattern, _OTHER_WORDS])
+
+
+def _matches(pattern: ErrorPattern, block: Block) -> Iterator[re.Match[str]]:
+    text = block.text
+    for start, clue, end in block.passages(pattern.clues):
+        if not pattern.gist.search(text, start, end):
+            continue
+        for partial in pattern.regex.finditer(text, start, end):
+            # The passage's end may have cut it short, or hidden what rules it out.
+            if partial.end() <= clue or not (match := pattern.regex.match(text, partial.start())):
+                continue
+            before = text[max(match.start() - REACH, 0) : match.start()]
+            if _is_harmless(before) or (pattern.not_after and pattern.not_after.search(before)):
+                continue
+            if not pattern.when or pattern.when(_facts(match)):
+                yield match
+
+
+def _is_harmless(before: str) -> bool:
+    if _QUOTED_SOURCE.match(before, before.rfind("\n") + 1):
+        return True
+    return ("preloaded" in before or "dlerror" in before) and bool(_HARMLESS.search(before))
+
+
+def _facts(match: re.Match[str]) -> Facts:
+    return {name: value.replace("\n", " ") for name, value in match.groupdict("").items()}
+
+
+def _record(facts: Facts, place: _Place, sightings: _Sightings) -> None:
+    """Of the versions that one file lacks, only the newest is kept: it covers the others."""
+    key = tuple(value for name, value in facts.items() if name != "version")
+    if key in sightings:
+        first, known = sightings[key]
+        if facts != known and version_key(facts["version"]) > version_key(known["version"]):
+            sightings[key] = first, facts
+    elif len(sightings) < MOST_PER_PATTERN:
+        sightings[key] = place, facts
+
+
+def _ordered(found: list[tuple[ErrorPattern, Finding]]) -> list[Finding]:
+    findings = []
+    for pattern, each in found:
+        roots = (root for other, root in found if other is not pattern and root.severity == "error")
+        if root := next((root for root in roots if root.rule in pattern.follows), None):
+            message = f"{each.message}; probably only a consequence of [{root.rule}]"
+            each = replace(each, severity="note", message=message, fix="cure that first")
+        findings.append(each)
+    return sorted(dict.fromkeys(findings), key=lambda each: SEVERITIES.index(each.severity))
+
+
+def format_findings(findings: Iterable[Finding]) -> str:
+    return "\n\n".join("\n".join(finding_lines(each)) for each in findings)
+
+
+def finding_lines(finding: Finding) -> Iterator[str]:
+    yield as_text(f"{finding.severity} [{finding.rule}] {finding.file}".rstrip())
+    yield as_text(f"  {finding.message}")
+    yield as_text(f"  fix: {finding.fix}")

@@ -1,5 +1,0 @@
-"""Describing a root file system or a saved image as a profile. Nothing in it is run."""
-
-from buildkit.images.probing import probe_image, probe_root
-
-__all__ = ["probe_image", "probe_root"]

@@ -1,0 +1,245 @@
+"""The files that pip's indexes and find-links offer."""
+
+import re
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from packaging.tags import Tag
+from packaging.utils import BuildTag, canonicalize_name, canonicalize_version, parse_wheel_filename
+from packaging.version import Version
+from unearth import Link, PackageFinder
+from unearth.auth import get_keyring_auth
+from unearth.collector import IndexPage, parse_html_page, parse_json_response
+from unearth.utils import is_archive_file, splitext
+
+from buildkit.core import cache, limits, process
+from buildkit.core.context import Context
+from buildkit.core.errors import UnavailableError
+from buildkit.core.files import decode_text, file_digest, remove_leftovers
+from buildkit.network.authentication import without_login
+from buildkit.network.download import Downloader, DownloadError
+from buildkit.network.settings import Settings, user_path
+
+DOWNLOADS_AT_ONCE = 6
+VARIABLE = re.compile(r"\$\{([A-Z0-9_]+)\}")
+
+_JSON = "application/vnd.pypi.simple.v1+json"
+_ACCEPT = {"Accept": f"{_JSON}, application/vnd.pypi.simple.v1+html; q=0.1, text/html; q=0.01"}
+# A list without files has such a heading, or no words but those of its links.
+_LISTING = re.compile(rb"(?i)links for|index of|listing for|simple index|pypi:repo|api-version")
+_NO_OTHER_INDEX = (
+    "No other index is used in its place, since a stranger's package may have the same name there. "
+    "If you do not need it, remove it from pip's settings or from the requirements file."
+)
+_MARKUP = re.compile(rb"(?is)<a\s.*?</a>|<.*?>|\s")
+
+
+@dataclass(frozen=True)
+class File:
+    version: Version
+    link: Link
+    tags: frozenset[Tag] = frozenset()
+    """An sdist has none."""
+    build: BuildTag = ()
+
+    def has_version(self, text: str) -> bool:
+        return canonicalize_version(self.version) == canonicalize_version(text)
+
+
+def filename_of(link: Link) -> str:
+    """`Link.filename` stops at an "@", as in the address of an Azure feed."""
+    return unquote(link.parsed.path).rpartition("/")[2]
+
+
+def hashes_of(link: Link) -> dict[str, str]:
+    return {name: values[0].lower() for name, values in (link.hash_option or {}).items()}
+
+
+def public_index() -> str:
+    return PackageFinder().sources[0]["url"]
+
+
+def index_urls(settings: Settings) -> list[str]:
+    default = [] if settings.pip_list("index-url") else [public_index()]
+    indexes = [*default, *settings.pip_list("index-url", "extra-index-url")]
+    return [] if settings.pip_flag("no-index") else list(map(as_url, indexes))
+
+
+class Indexes:
+    """Its methods may run in several threads at once."""
+
+    def __init__(self, context: Context, settings: Settings, scratch: Path) -> None:
+        self._indexes = index_urls(settings)
+        self._find_links = list(map(as_url, settings.pip_list("find-links")))
+        sources = [*self._indexes, *self._find_links]
+        self.downloader = Downloader(settings, sources)  # which refuses a malformed address
+        self.is_local = all(Link(each).is_file for each in sources)
+        self._unreachable: dict[str, DownloadError] = {}
+        """These are not asked again for each project."""
+        self._context, self._scratch = context, scratch
+        self._pages: dict[str, list[Link]] = {}
+        self._locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
+
+    def files(self, name: str, enough: Callable[[list[File]], bool] | None = None) -> list[File]:
+        """Return a project's files from every index.
+
+        An index that fails is an error, since another may hold a stranger's project of that name.
+        `enough` may excuse it if a checksum vouches for one of the other files.
+        """
+        name = canonicalize_name(name)
+        pages = [(url, url) for url in self._find_links]
+        pages += [(url, f"{url.rstrip('/')}/{name}/") for url in self._indexes]
+        files: list[File] = []
+        failures = []
+        for source, page in pages:
+            try:
+                files += files_among(self._links(source, page, name), name)
+            except UnavailableError as error:
+                failures.append(error)
+        if failures and not (enough and enough(files)):
+            if len(pages) == 1:
+                raise failures[0]
+            raise UnavailableError(failures[0].cause, f"{failures[0].cure}\n{_NO_OTHER_INDEX}")
+        return files
+
+    def fetch(self, link: Link) -> Path:
+        """The file, under its own name. Only one whose hash is known outlives this object."""
+        if link.is_file and not hashes_of(link):
+            return link.file_path
+        digest = hashes_of(link).get("sha256", "")
+        with self._locks[digest or link.url]:
+            if digest.isalnum() and not link.is_file:
+                cache.hold(kept := self._context.folder("downloads", "wheels"))
+                folder = kept / digest
+            else:
+                folder = self._scratch / str(hash(link.url))
+            folder.mkdir(exist_ok=True)
+            remove_leftovers(folder)
+            path = folder / filename_of(link)
+            if not path.is_file() or digest not in ("", file_digest(path)):
+                self.downloader.save_archive(filename_of(link), link.url, path, hashes_of(link))
+        return path
+
+    def _links(self, source: str, page: str, name: str) -> list[Link]:
+        with self._locks[page]:
+            if page not in self._pages:
+                self._check_usable(source)
+                try:
+                    self._pages[page] = self._read_logged_in(source, page, name)
+                except DownloadError as error:
+                    if error.unreachable:
+                        self._unreachable[source] = error
+                    if source not in self._indexes or not self._is_absent(error, source, name):
+                        raise
+                    self._pages[page] = []
+            return self._pages[page]
+
+    def _check_usable(self, source: str) -> None:
+        """Refuse a place that would seem to be empty, or that must not be asked."""
+        if error := self._unreachable.get(source):
+            raise error
+        if variable := VARIABLE.search(unquote(source)):
+            cause = f"{source} needs the variable {variable[1]}, which is empty or not set."
+            raise UnavailableError(cause, "Set it.")
+        if not self.downloader.settings.is_secure(source):
+            host = urlsplit(without_login(source)).netloc
+            raise UnavailableError(
+                f"{source} is not used, since anyone on the way could alter what plain HTTP "
+                "carries.",
+                f"Use HTTPS, or add {host} to pip's 'trusted-host' or to PIP_TRUSTED_HOST.",
+            )
+        if not self.is_local and (link := Link(source)).is_file and not link.file_path.exists():
+            cause = f"{link.file_path}, which is named as an index or find-links, does not exist."
+            raise UnavailableError(cause, "Check the path, and that its disk is mounted.")
+
+    def _is_absent(self, error: DownloadError, index: str, name: str) -> bool:
+        """An index in a storage bucket, such as PyTorch's, says 403 for what it does not list."""
+        if error.status == 403:
+            with suppress(UnavailableError):
+                links = self._read(f"{index.rstrip('/')}/", name, is_front=True)
+                folders = (Path(each.parsed.path) for each in links if not _is_archive(each))
+                listed = {canonicalize_name(each.name) for each in folders}
+                return bool(listed) and name not in listed
+        return error.status in (404, 410)
+
+    def _read_logged_in(self, source: str, page: str, name: str) -> list[Link]:
+        try:
+            return self._read(page, name)
+        except DownloadError as error:
+            settings = self.downloader.settings
+            provider = settings.pip.get("keyring-provider", "auto")
+            # As in pip, 'auto' leaves the keyring alone under no-input, since it might prompt.
+            is_off = provider == "disabled" or (
+                provider == "auto" and settings.pip_flag("no-input")
+            )
+            if error.status != 401 or is_off:
+                raise
+            parts = urlsplit(source)
+            places = (without_login(source), parts.netloc.rpartition("@")[2])
+            logins = (get_keyring_auth(place, parts.username) for place in places)
+            if not (login := process.interruptibly(lambda: next(filter(None, logins), None))):
+                raise
+            self.downloader.logins.add(source, login)
+        return self._read(page, name)
+
+    def _read(self, page: str, name: str, *, is_front: bool = False) -> list[Link]:
+        if (link := Link(page)).is_file:
+            return _links_in(link.file_path, as_index=page not in self._find_links)
+        if _is_archive(link):
+            return [link]
+        what = f"the list of {name}'s files"
+        response, body = self.downloader.read(what, page, _ACCEPT, limits.INDEX_PAGE_BYTES)
+        kind = response.headers.get("Content-Type", "")
+        parse = parse_json_response if kind.startswith(_JSON) else parse_html_page
+        try:
+            links = list(parse(_page(Link(response.url), body)))
+            has_files = is_front or any(map(_is_archive, links))
+            if not (has_files or _LISTING.search(body)) and _MARKUP.sub(b"", body):
+                raise ValueError("it is another web page, such as an error or a login form")
+        except (AttributeError, RecursionError, TypeError, ValueError) as error:
+            raise UnavailableError(
+                f"{page} is not the page of a package index: {error}.",
+                "Try again. If it persists, check pip's index settings (pip config list).",
+            ) from error
+        return links
+
+
+def _is_archive(link: Link) -> bool:
+    return is_archive_file(filename_of(link))
+
+
+def as_url(place: str) -> str:
+    return place if "://" in place or place.startswith("file:") else user_path(place).as_uri()
+
+
+def _page(link: Link, body: bytes) -> IndexPage:
+    return IndexPage(link, decode_text(body).encode(), "utf-8", "")
+
+
+def _links_in(path: Path, *, as_index: bool = False) -> list[Link]:
+    if as_index and (path / "index.html").is_file():
+        path /= "index.html"
+    if path.is_dir():
+        files = sorted(each for each in path.iterdir() if each.is_file())
+        return [link for each in files for link in _links_in(each)]
+    if path.suffix in (".html", ".htm") and path.is_file():
+        return list(parse_html_page(_page(Link.from_path(path), path.read_bytes())))
+    return [Link.from_path(path)] if path.is_file() else []
+
+
+def files_among(links: Iterable[Link], name: str) -> Iterator[File]:
+    for link in links:
+        with suppress(ValueError):  # not named like a distribution
+            if filename_of(link).endswith(".whl"):
+                project, version, build, tags = parse_wheel_filename(filename_of(link))
+                if project == name:
+                    yield File(version, link, tags, build)
+            elif _is_archive(link):
+                stem = splitext(filename_of(link))[0]
+                if canonicalize_name(stem[: len(name) + 1]) == f"{name}-":
+                    yield File(Version(stem[len(name) + 1 :]), link)

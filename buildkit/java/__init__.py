@@ -1,0 +1,1 @@
+"""Build, repair and test jars that hold native libraries."""

@@ -1,0 +1,197 @@
+"""Testing jars on the target: a JVM loads each native library, and then runs a program."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from buildkit.audit.jars import nd4j
+from buildkit.audit.jars.class_path import ClassPath, binaries_for
+from buildkit.audit.target import GPU_DRIVER, Target, profile_target
+from buildkit.binary import Artifact, Binary
+from buildkit.binary.jar import jni_classes
+from buildkit.core import process
+from buildkit.core.context import Context
+from buildkit.core.errors import InputError
+from buildkit.core.files import read_text
+from buildkit.java.jar_files import (
+    expand_class_path,
+    read_class_path,
+    unnested,
+    with_manifests_class_paths,
+)
+from buildkit.java.jdk import compile_java, own_program
+from buildkit.java.jvm import Jvm, get_target_jdk, open_jvm
+from buildkit.java.maven import Coordinates, fetch_jars
+from buildkit.recipe.catalog import built_in_recipes
+from buildkit.sandbox.install import split_requests
+from buildkit.sandbox.sandbox import Sandbox
+from buildkit.sandbox.test import DEFAULT_TIMEOUT, SmokeResult, on_target_cpu, result_of
+from buildkit.target.load import load_profile
+from buildkit.target.profile import ProfileRef
+
+RECIPES_TEST = "SmokeTest.java"
+"""Beside a recipe. It runs for every class path that has the classes which it imports."""
+LOADER = "LoadLibraries"
+_WITHOUT_ITS_LOADER = "  with System.load"
+_JAVACPP = "org.bytedeco.javacpp."
+
+
+def smoke_test_jar(
+    jar: Path | str,
+    profile: ProfileRef = "host",
+    *,
+    class_path: Sequence[Path | str] = (),
+    script: Path | None = None,
+    java: str | Path | None = None,
+    requirements: Sequence[str] = (),
+    python: str | None = None,
+    context: Context | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+) -> SmokeResult:
+    """Load the native libraries of `jar` and `class_path` on the target, and run `script`.
+
+    `script` is a Java source file with a main method. `requirements` are further jars, Maven's
+    coordinates, or NVIDIA's wheels. A test that fails is a result; bad input raises.
+    """
+    context, loaded = context or Context(), load_profile(profile)
+    target = profile_target(loaded, loaded.name)
+    if script and not (script.is_file() and script.suffix.lower() == ".java"):
+        raise InputError(f"{script} is not a Java source file.", "A jar's test is NAME.java.")
+    named, packages = _split(context, requirements, target)
+    given = [Path(jar), *expand_class_path(class_path), *named]
+    with context.scratch() as scratch:
+        entries = unnested(with_manifests_class_paths(given), scratch)
+        jars = read_class_path(entries)
+        libraries = _libraries(jars, target)
+        if not (libraries or script):
+            raise InputError(
+                f"{jar} and its class path have no native library for Linux.",
+                "Add the jars that have them with --class-path, or give a test with --script.",
+            )
+        jdk, loader = get_target_jdk(context, loaded, java), own_program(context, LOADER)
+        with open_jvm(context, loaded, jdk, python, *split_requests(packages)) as jvm:
+            context.step(f"Testing {Path(jar).name}")
+            lines, remarks = _loading_plan(libraries, ClassPath(jars))
+            (jvm.workdir / "libraries").write_text("".join(lines), "utf-8")
+            shown, loading = jvm.show(entries), jvm.show([loader])
+            programs = []
+            for source in [script] if script else _recipes_tests(ClassPath(jars)):
+                if not script and any(map(_needs_gpu, libraries)):
+                    remarks.append(f"{source.name} did not run, since the sandbox has no GPU.")
+                else:
+                    programs.append(_compile(context, jvm, source, entries))
+
+            def run(sandbox: Sandbox, timeout: float) -> SmokeResult:
+                java = replace(jvm, sandbox=sandbox)
+                runs = [java.run([*shown, *loading], [LOADER, "libraries"], timeout, bind_now=True)]
+                for classes, main in programs:
+                    if runs[-1].ok:
+                        runs.append(java.run([classes, *shown], [main], timeout))
+                output = "".join([*(it.output for it in runs), *(f"{it}\n" for it in remarks)])
+                finished = process.Completed(runs[-1].returncode, output, runs[-1].timed_out)
+                return result_of(finished, sandbox, timeout)
+
+            result = on_target_cpu(context, jvm.sandbox, run, timeout)
+    summary = result.summary.replace(f"Python {result.python}", f"Java {jvm.version}", 1)
+    if result.passed and not programs and _WITHOUT_ITS_LOADER in result.output:
+        summary += (
+            " The test itself unpacked some libraries; 'buildkit test --script' would try the "
+            "jar's own code."
+        )
+    return replace(result, python="", summary=summary)
+
+
+def _split(
+    context: Context, requirements: Sequence[str], target: Target
+) -> tuple[list[Path], list[str]]:
+    """The jars that are named or that Maven brings, and Python's packages."""
+    files = [each for each in requirements if each.lower().endswith(".jar")]
+    named = [each for each in requirements if re.fullmatch(r"[^/]+:[^/]+", each)]
+    platform, wanted = nd4j.platform_name(target.arch), list(map(Coordinates.parse, named))
+    fetched = fetch_jars(context, wanted, platform) if wanted else []
+    return [*map(Path, files), *fetched], [e for e in requirements if e not in (*files, *named)]
+
+
+def _libraries(jars: Sequence[Artifact], target: Target) -> list[Binary]:
+    """Of two with one path, a class loader finds the first."""
+    found: dict[str, Binary] = {}
+    for jar in jars:
+        for each in binaries_for(jar, target, jars):
+            if each.elf.kind == "library" and "!/" not in each.path:
+                found.setdefault(each.path, each)
+    return list(found.values())
+
+
+def _needs_gpu(library: Binary) -> bool:
+    return bool(library.elf.cuda)
+
+
+def _loading_plan(libraries: Sequence[Binary], jars: ClassPath) -> tuple[list[str], list[str]]:
+    """The lines for LoadLibraries, and what to tell the user besides."""
+    needed = {name for each in libraries for name in each.elf.needed}
+    lines, remarks = [], []
+    for library in libraries:
+        classes = Counter(jni_classes(library.elf.exports))
+        if not (classes or needed.isdisjoint({library.name, library.elf.soname})):
+            continue  # it comes with the library that needs it
+        order = _dependencies_first(library, libraries, [])
+        if any(GPU_DRIVER.fullmatch(name) for each in order for name in each.elf.needed):
+            remarks.append(f"{library.path} was not loaded, since it needs NVIDIA's driver.")
+        elif jars.is_spare(library):
+            remarks.append(f"{library.path} was not loaded, since ND4J starts without it.")
+        else:
+            # Each library that JavaCPP makes has the methods of JavaCPP's own classes too.
+            ranked = sorted(classes, key=lambda it: (it.startswith(_JAVACPP), -classes[it]))
+            owner = ranked[0] if ranked else ""
+            if owner and library in jars.jars[0].binaries and not jars.find_class(owner):
+                remarks.append(f"{owner} is not on the class path. Add its jar with --class-path.")
+            lines.append("\t".join([owner, *(each.path for each in order)]) + "\n")
+    return lines, remarks
+
+
+def _dependencies_first(
+    library: Binary, libraries: Sequence[Binary], begun: list[Binary]
+) -> list[Binary]:
+    begun.append(library)
+    order = []
+    for name in library.elf.needed:
+        copies = [each for each in libraries if name in (each.name, each.elf.soname)]
+        nearest = max(copies, key=lambda each: each.folder == library.folder, default=None)
+        if nearest and nearest not in begun:
+            order += _dependencies_first(nearest, libraries, begun)
+    return [*order, library]
+
+
+def _recipes_tests(jars: ClassPath) -> Iterator[Path]:
+    for recipe in built_in_recipes().values():
+        if (source := recipe.with_name(RECIPES_TEST)).is_file():
+            imported = re.findall(r"(?m)^import (?!java\.)([\w.]+);", read_text(source))
+            if all(map(jars.find_class, imported)):
+                yield source
+
+
+def _compile(context: Context, jvm: Jvm, source: Path, entries: Sequence[Path]) -> tuple[str, str]:
+    """Compile a test, and return its folder of classes in the sandbox and its main class.
+
+    It is compiled outside, since the target's Java may be a JRE, or run under qemu.
+    """
+    text = read_text(source)
+    code = re.sub(r"(?s)/\*.*?\*/|//[^\n]*", "", text)
+    package = re.search(r"(?m)^\s*package\s+([\w.]+)", code)
+    main = re.search(r"(?m)^public\s[\w\s]*?class\s+(\w+)", code) or re.search(
+        r"class\s+(\w+)", code
+    )
+    name = main[1] if main else source.stem
+    with context.scratch() as scratch:
+        (copy := scratch / f"{name}.java").write_text(text, "utf-8")
+        (classes := scratch / "classes").mkdir()
+        absolute = [each.absolute() for each in entries]
+        if not (compiled := compile_java(context, copy, absolute, jvm.version, classes)).ok:
+            raise InputError(
+                f"{source} does not compile:\n{compiled.tail().replace(f'{scratch}{os.sep}', '')}",
+                "Correct it, or add the jars that it needs with --class-path.",
+            )
+        return jvm.show([classes])[0], f"{package[1]}.{name}" if package else name

@@ -1,0 +1,1 @@
+"""Download from the network with the settings of pip, conda and git."""

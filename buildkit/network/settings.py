@@ -1,0 +1,243 @@
+"""The one set of network settings, and how each program that downloads is told of it.
+
+The settings that the user has already made for pip and for conda.
+
+Where upstream's archives can be had when upstream itself cannot be reached.
+"""
+
+import configparser
+import os
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from ipaddress import ip_address
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from buildkit.core import process
+from buildkit.core.context import Context, fingerprint
+from buildkit.core.errors import InputError
+from buildkit.core.files import read_text, write_if_changed
+from buildkit.core.redaction import hide_tokens
+
+_PIP_SECTIONS = ("global", "install", "download")
+_PIP_ALIASES = {"default-timeout": "timeout", "pypi-url": "index-url"}
+
+_CA_FILES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "PIP_CERT")
+_CA_FOLDERS = ("SSL_CERT_DIR", "GIT_SSL_CAPATH")
+_GIT_VARIABLES = "GIT_|HOME$|XDG_|SSH_AUTH_SOCK$"
+_YES, NO = ("1", "true", "yes", "on", "y", "t"), ("0", "false", "no", "off", "n", "f")
+_overrides: ContextVar[Mapping[str, str]] = ContextVar("overrides")
+
+
+def user_path(text: str) -> Path:
+    """Unlike `Path.expanduser`, this does not fail for a user who has no home."""
+    return Path(os.path.expanduser(text)).absolute()  # noqa: PTH111
+
+
+def pip_config() -> dict[str, str]:
+    """By the long option's name. As in pip, a later file wins, and a PIP_ variable over all."""
+    parser = configparser.RawConfigParser(strict=False)
+    for path in _readable(_pip_files()):
+        try:
+            parser.read_string(read_text(path))
+        except configparser.Error:  # its text would quote the line, and so perhaps a password
+            raise InputError(
+                f"pip's settings in {path} cannot be read.",
+                "Write them as 'name = value' lines under '[global]'.",
+            ) from None
+    pairs = [pair for name in _PIP_SECTIONS if name in parser for pair in parser[name].items()]
+    pairs += [(key[4:], value) for key, value in os.environ.items() if key.startswith("PIP_")]
+    named = ((key.lower().replace("_", "-").removeprefix("--"), value) for key, value in pairs)
+    return {_PIP_ALIASES.get(key, key): value.strip() for key, value in named if value.strip()}
+
+
+def conda_config(*, skip_broken: bool = False) -> dict[str, Any]:
+    """The keys of every .condarc. As in conda, a later file wins, and a variable over all."""
+    config: dict[str, Any] = {}
+    for path in _readable(_conda_files()):
+        import yaml
+
+        try:
+            config |= yaml.safe_load(os.path.expandvars(read_text(path))) or {}
+        except (yaml.YAMLError, RecursionError, TypeError, ValueError, InputError):
+            if not skip_broken:
+                cause = f"conda's settings in {path} cannot be read."
+                raise InputError(cause, "Write them as 'name: value' lines.") from None
+    for key in ("ssl_verify", "channel_alias"):
+        config[key] = os.environ.get(f"CONDA_{key.upper()}") or config.get(key)
+    return config
+
+
+def _pip_files() -> list[str]:
+    named = os.environ.get("PIP_CONFIG_FILE", "")
+    if named == os.devnull:
+        return []
+    shared = (os.environ.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(os.pathsep)
+    system = [*(f"{folder}/pip/pip.conf" for folder in shared), "/etc/pip.conf"]
+    own = [] if _readable([named]) else ["~/.pip/pip.conf", f"{_config_home()}/pip/pip.conf"]
+    return [*system, *own, f"{sys.prefix}/pip.conf", named]
+
+
+def _conda_files() -> list[str]:
+    root, prefix = os.environ.get("CONDA_ROOT"), os.environ.get("CONDA_PREFIX")
+    folders = ["/etc/conda", "/var/lib/conda", root, f"{_config_home()}/conda", "~/.conda"]
+    files = [f"{each}/{name}" for each in folders if each for name in (".condarc", "condarc")]
+    files += ["~/.condarc", "~/.mambarc", *([f"{prefix}/.condarc"] if prefix else [])]
+    return [*files, os.environ.get("CONDARC", "")]
+
+
+def _config_home() -> str:
+    return os.environ.get("XDG_CONFIG_HOME") or "~/.config"
+
+
+def _readable(names: list[str]) -> list[Path]:
+    return [path for path in map(user_path, names) if os.access(path, os.R_OK) and path.is_file()]
+
+
+def apt_mirrors(apt: Path = Path("/etc/apt")) -> list[str]:
+    """The machine's Debian mirrors. They hold upstream's archives where upstream is blocked."""
+    found: list[str] = []
+    for path in (apt / "sources.list", *sorted(apt.glob("sources.list.d/*"))):
+        text = read_text(path) if path.is_file() else ""
+        found += re.findall(r"^(?:URIs:|deb(?: \[.*\])?)\s+(https?://\S+)", text, re.MULTILINE)
+    # An address with a password would end up in the log.
+    mirrors = (url.rstrip("/") for url in found if "@" not in url)
+    return list(dict.fromkeys(url for url in mirrors if url.endswith(("debian", "ubuntu"))))
+
+
+@dataclass(frozen=True, repr=False)  # it may hold passwords
+class Settings:
+    pip: Mapping[str, str]
+    """All of pip's options, by their long names."""
+    authorities: tuple[Path, ...]
+    """Files and folders of certificates that are trusted beside the public ones."""
+    client_certificate: Path | None
+    trusted_hosts: tuple[str, ...]
+    """HOST or HOST:PORT whose certificate is not checked, or "*"."""
+    proxies: Mapping[str, str]
+    """By "http", "https" and "all". Under "no" are the hosts that need none."""
+    netrc: Path
+    timeout: float
+    """Seconds of silence after which an attempt has failed."""
+    retries: int
+
+    def pip_list(self, *options: str) -> list[str]:
+        return [word for option in options for word in self.pip.get(option, "").split()]
+
+    def pip_flag(self, option: str) -> bool:
+        return self.pip.get(option, "").lower() in _YES
+
+    def trusts(self, url: str) -> bool:
+        parts = urlsplit(url)
+        names = {"*", parts.hostname, parts.netloc.rpartition("@")[2].lower()}
+        return not names.isdisjoint(self.trusted_hosts)
+
+    def is_secure(self, url: str) -> bool:
+        """As in pip, plain HTTP is secure only on loopback or for a trusted host."""
+        parts = urlsplit(url)
+        if parts.scheme != "http" or parts.hostname == "localhost" or self.trusts(url):
+            return True
+        try:
+            return ip_address(parts.hostname or "").is_loopback
+        except ValueError:
+            return False
+
+
+@contextmanager
+def overriding(pip: Mapping[str, str]) -> Iterator[None]:
+    """Within the block, these take the place of pip's settings of the same names."""
+    token = _overrides.set(pip)
+    try:
+        yield
+    finally:
+        _overrides.reset(token)
+
+
+def read_settings() -> Settings:
+    pip = {**pip_config(), **_overrides.get({})}
+    for option in ("index-url", "extra-index-url", "find-links"):
+        for address in pip.get(option, "").split():
+            hide_tokens(address)
+    named = [os.environ.get(name, "") for name in (*_CA_FILES, *_CA_FOLDERS)]
+    named.append(pip.get("cert", ""))
+    verify = str(conda_config(skip_broken=True)["ssl_verify"] or "")
+    named += [] if verify.lower() in (*_YES, *NO, "truststore") else [verify]
+    paths = (user_path(path) for each in named for path in each.split(os.pathsep) if path)
+    client = user_path(pip["client-cert"]) if "client-cert" in pip else None
+    return Settings(
+        pip=pip,
+        authorities=tuple(dict.fromkeys(paths)),
+        client_certificate=client,
+        trusted_hosts=tuple(pip.get("trusted-host", "").lower().split()),
+        proxies=_proxies(pip.get("proxy")),
+        netrc=user_path(os.environ.get("NETRC") or "~/.netrc"),
+        timeout=_number(pip, "timeout", default=30) or 30,
+        retries=int(_number(pip, "retries", default=5)),
+    )
+
+
+def pause_before(attempt: int) -> float:
+    """In seconds. The first attempt is number 0."""
+    return min(2.0**attempt / 8, 30) if attempt else 0
+
+
+def environment(context: Context) -> dict[str, str]:
+    """The variables for a program that may download: Conan, git, CMake or curl."""
+    from buildkit.network import authentication
+
+    settings = read_settings()
+    text = authentication.bundle(settings.authorities)
+    bundle = context.folder("downloads", "certificates") / f"{fingerprint(text)}.pem"
+    write_if_changed(bundle, text)
+    variables = dict.fromkeys(_CA_FILES, str(bundle))
+    for scheme, address in settings.proxies.items():  # programs disagree on the letter case
+        variables[f"{scheme}_proxy"] = variables[f"{scheme.upper()}_PROXY"] = address
+    if os.access(settings.netrc, os.R_OK):
+        variables["NETRC"] = str(settings.netrc)
+    if settings.client_certificate:
+        variables["GIT_SSL_CERT"] = os.environ.get("GIT_SSL_CERT", str(settings.client_certificate))
+    seconds = str(max(1, round(settings.timeout)))
+    return variables | {"GIT_HTTP_LOW_SPEED_LIMIT": "1", "GIT_HTTP_LOW_SPEED_TIME": seconds}
+
+
+def git_environment(context: Context) -> dict[str, str]:
+    """A whole environment, with the caller's git settings, which may lead to a mirror."""
+    own = {key: value for key, value in os.environ.items() if re.match(_GIT_VARIABLES, key)}
+    return process.clean_environment(**own | environment(context) | {"GIT_TERMINAL_PROMPT": "0"})
+
+
+def conan_options() -> list[str]:
+    """What Conan reads from no variable. Where pip has no setting, Conan's own stays."""
+    settings = read_settings()
+    values = {
+        "timeout": f"timeout={settings.timeout}",
+        "retries": f"max_retries={settings.retries}",
+        "client-cert": f"client_cert={settings.client_certificate}",
+    }
+    return [f"--core-conf=core.net.http:{values[key]}" for key in values if key in settings.pip]
+
+
+def _proxies(of_pip: str | None) -> dict[str, str]:
+    found = {}
+    for scheme in ("http", "https", "all", "no"):
+        address = os.environ.get(f"{scheme}_proxy", os.environ.get(f"{scheme.upper()}_PROXY"))
+        if scheme in ("http", "https"):
+            address = of_pip or address
+        if address:
+            found[scheme] = address if "://" in address or scheme == "no" else f"http://{address}"
+    return found
+
+
+def _number(pip: Mapping[str, str], option: str, *, default: int) -> float:
+    text = pip.get(option, str(default))
+    if not text.replace(".", "", 1).isdecimal():
+        raise InputError(
+            f"pip's setting '{option}' is '{text}', which is not a number of 0 or more.",
+            f"Correct it in pip.conf or PIP_{option.upper()}.",
+        )
+    return float(text)

@@ -1,0 +1,5 @@
+"""Describing a root file system or a saved image as a profile. Nothing in it is run."""
+
+from buildkit.probe.root import probe_image, probe_root
+
+__all__ = ["probe_image", "probe_root"]

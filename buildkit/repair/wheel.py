@@ -1,0 +1,317 @@
+"""Repairing a wheel into a new file, which appears only once it has passed the audit.
+
+Unpacking a wheel, and packing it again so that equal contents give equal bytes.
+"""
+
+import csv
+import hashlib
+import io
+import re
+import shlex
+import shutil
+import stat
+import time
+import zipfile
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from buildkit.audit import Finding, Report
+from buildkit.audit.rules.packaging import check_record, run_bits
+from buildkit.audit.run import audit_for, judge, load_target
+from buildkit.audit.selection import by_platform, select, without_spares
+from buildkit.audit.subject import Subject
+from buildkit.audit.target import Target
+from buildkit.binary import Artifact, read_artifact
+from buildkit.binary.wheel import (
+    WheelFacts,
+    WheelName,
+    installed_location,
+    normalised,
+    record_digest,
+)
+from buildkit.binary.zips import CHUNK_BYTES, open_zip
+from buildkit.core.context import Context
+from buildkit.core.errors import CheckFailedError, InputError
+from buildkit.core.files import (
+    DEFAULT_EPOCH,
+    decode_text,
+    output_folder,
+    replacing,
+    source_date_epoch,
+)
+from buildkit.repair import patchelf
+from buildkit.repair.plan import Bundler, LibraryFinder, plan_edits, toolchain_runtime_folders
+from buildkit.target.load import load_profile
+from buildkit.target.profile import ProfileRef
+
+_UNIX = 3
+_REPLACED_HEADER = re.compile(r"(tag|root-is-purelib)\s*:", re.IGNORECASE)
+
+_UNCOMMON_CPU_LEVELS = ("x86-64-v3", "x86-64-v4")
+_BEYOND_REPAIR = {
+    "missing-library": "name the folder that has it with -L, or pass --provided if the target does",
+    "unreachable-library": "install the binary and its library in the same part of the wheel",
+    "executable-stack": "it may run code on its stack: rebuild it without nested functions, "
+    "and with -Wl,-z,noexecstack",
+}
+
+
+def unpack(wheel: Path, tree: Path) -> None:
+    with open_zip(wheel) as archive:
+        for name, entry in archive.members.items():
+            file = tree / name
+            try:
+                file.parent.mkdir(parents=True, exist_ok=True)
+                with file.open("xb") as written:
+                    written.writelines(archive.chunks(name))
+            except (FileExistsError, NotADirectoryError, IsADirectoryError) as error:
+                raise InputError(
+                    f"{wheel} cannot be unpacked: {name!r} clashes with another name in it.",
+                    "Pack it again.",
+                ) from error
+            file.chmod(_mode(entry.external_attr >> 16))
+
+
+def pack(tree: Path, dist_info: str, name: WheelName, wheel: Path) -> None:
+    """Write the tree as a wheel with the tags of `name`, and a new RECORD."""
+    _retag(tree / dist_info / "WHEEL", name)
+    record = f"{dist_info}/RECORD"
+    members = {path.relative_to(tree).as_posix() for path in tree.rglob("*") if path.is_file()}
+    members -= {record, f"{record}.jws", f"{record}.p7s"}  # a signature of the old one is void
+    table = io.StringIO()
+    rows = csv.writer(table, lineterminator="\n")
+    with zipfile.ZipFile(wheel, "w") as archive:
+        for member in _metadata_last(members, dist_info):
+            rows.writerow(add_file(archive, member, tree / member))
+        rows.writerow((record, "", ""))
+        archive.writestr(_entry(record, 0), table.getvalue())
+
+
+def pack_new(
+    tree: Path, name: str, version: str, platform: str, requirements: Iterable[str], output: Path
+) -> Path:
+    """Give `tree` its metadata, and write it into `output` as a wheel for any Python 3."""
+    stem = f"{name.replace('-', '_')}-{version}"
+    (dist_info := tree / f"{stem}.dist-info").mkdir(parents=True)
+    headers = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}"]
+    headers += [f"Requires-Dist: {each}" for each in requirements]
+    (dist_info / "METADATA").write_text("".join(f"{each}\n" for each in headers), "utf-8")
+    (dist_info / "WHEEL").write_text("Wheel-Version: 1.0\nGenerator: buildkit\n")
+    wheel = output / f"{stem}-py3-none-{platform}.whl"
+    pack(tree, dist_info.name, WheelName.of(wheel), wheel)
+    return wheel
+
+
+def _retag(file: Path, name: WheelName) -> None:
+    lines = decode_text(file.read_bytes()).splitlines()
+    kept = [line for line in lines if line.strip() and not _REPLACED_HEADER.match(line)]
+    kept.append(f"Root-Is-Purelib: {str(name.platforms == ('any',)).lower()}")
+    kept += [f"Tag: {tag}" for tag in name.tags]
+    file.write_bytes("".join(f"{line}\n" for line in kept).encode())
+
+
+def _metadata_last(members: Iterable[str], dist_info: str) -> list[str]:
+    return sorted(members, key=lambda member: (member.startswith(f"{dist_info}/"), member))
+
+
+def add_file(archive: zipfile.ZipFile, member: str, file: Path) -> tuple[str, str, int]:
+    status = file.stat()
+    entry = _entry(member, status.st_mode)
+    entry.file_size = status.st_size  # tells zipfile whether it needs ZIP64
+    hasher = hashlib.sha256()
+    with file.open("rb") as source, archive.open(entry, "w") as packed:
+        while chunk := source.read(CHUNK_BYTES):
+            hasher.update(chunk)
+            packed.write(chunk)
+    return member, record_digest("sha256", hasher.digest()), status.st_size
+
+
+def _entry(member: str, mode: int) -> zipfile.ZipInfo:
+    entry = zipfile.ZipInfo(member, time.gmtime(max(source_date_epoch(), DEFAULT_EPOCH))[:6])
+    entry.compress_type = zipfile.ZIP_DEFLATED
+    entry.create_system = _UNIX
+    entry.external_attr = (stat.S_IFREG | _mode(mode)) << 16
+    return entry
+
+
+def _mode(mode: int) -> int:
+    return 0o755 if mode & 0o111 else 0o644
+
+
+@dataclass(frozen=True)
+class Repaired:
+    wheel: Path
+    report: Report
+    """The audit of the new wheel."""
+    changes: tuple[str, ...] = ()
+
+
+def repair_wheel(
+    wheel: Path,
+    output: Path,
+    *,
+    profile: ProfileRef | None = None,
+    library_dirs: Sequence[Path] = (),
+    provided: Sequence[str] = (),
+    compute: str | None = None,
+    python: str | None = None,
+    beside: Sequence[Path] = (),
+    amend: Callable[[Path, Mapping[str, Path]], None] | None = None,
+    context: Context | None = None,
+) -> Repaired:
+    """Bundle libraries, clean rpaths, and write the true tag, into a new wheel in `output`.
+
+    Libraries are sought in `library_dirs`, then in the binary's absolute rpaths. A compiler's
+    runtime, such as libgomp, that neither has for the target comes from `profile`'s toolchain.
+    `amend` may add files to the unpacked .dist-info folder. It is also told where each bundled
+    library came from. `compute` names the target's GPUs, and `python` its Python, in place of
+    the profile's. What the wheel requires of the wheels `beside` it is not bundled.
+    """
+    context = context or Context()
+    with context.scratch() as scratch:
+        repair = Repair(wheel, scratch / "tree", profile, provided, python, beside)
+        repair.mend(library_dirs, context)
+        if amend:
+            amend(repair.dist_info, repair.bundled)
+        candidate = repair.pack(scratch)
+        [audited] = repair.audit(candidate, compute).artifacts
+        result = _publish(candidate, wheel, output)
+    findings = tuple(_renamed(each, candidate, result) for each in audited.findings)
+    report = Report((replace(audited, path=result, findings=findings),))
+    return Repaired(result, report, tuple(repair.changes))
+
+
+class Repair:
+    """A wheel, unpacked into `tree`, to be mended, packed and audited in that order."""
+
+    def __init__(
+        self,
+        wheel: Path,
+        tree: Path,
+        profile: ProfileRef | None,
+        provided: Sequence[str],
+        python: str | None = None,
+        beside: Sequence[Path] = (),
+    ) -> None:
+        self._tree, self._provided = tree, provided
+        self._target = None if profile is None else load_target(profile, python)
+        self._profile = None if profile is None else load_profile(profile)
+        self._original = artifact = read_artifact(wheel)
+        if not (facts := artifact.wheel):
+            raise InputError(f"{wheel} is not a wheel.", "Only .whl files can be repaired.")
+        if artifact.foreign_libraries and not artifact.binaries:
+            raise InputError(
+                f"{wheel} is built for macOS or Windows.", "buildkit repairs only wheels for Linux."
+            )
+        self._beside = _required(facts, beside)
+        unpack(wheel, tree)
+        self._facts, self.dist_info = facts, tree / facts.dist_info
+        self.changes = [
+            f"{it.file}: rewritten; the old one {it.message}" for it in check_record(facts)
+        ]
+        self.bundled: dict[str, Path] = {}
+        """Each library that was copied in, and where it came from."""
+
+    def mend(self, library_dirs: Sequence[Path], context: Context | None = None) -> None:
+        """With a `context`, the profile's toolchain is fetched if a runtime must come from it."""
+        if not (target := self._target or _own_platform(self._original)):
+            return
+        binaries = without_spares(self._original.binaries, target)
+        subject = Subject(self._original, target, binaries, frozenset(self._provided), self._beside)
+        runtimes = partial(toolchain_runtime_folders, context, self._profile)
+        bundler = Bundler(self._tree, self._facts, LibraryFinder(target, library_dirs, runtimes))
+        fixed_folders = self._profile.libc.rpath if self._profile else ()
+        edits = plan_edits(subject, self._tree, bundler, fixed_folders)
+        self.bundled = {copy.path: origin for copy, origin in bundler.origins.items()}
+        self.changes += [f"{copy}: bundled from {origin}" for copy, origin in self.bundled.items()]
+        for binary, edit in edits.items():
+            patchelf.apply(edit, self._tree / binary.path, binary.path)
+            self.changes += [f"{binary.path}: {change}" for change in edit.describe()]
+        for fault in run_bits(subject):
+            (self._tree / fault.file).chmod(0o755)
+            self.changes.append(f"{fault.file}: is now executable")
+
+    def pack(self, folder: Path) -> Path:
+        facts, tags = self._facts, self._true_tags()
+        if tags != facts.name.platforms:
+            new, old = ".".join(tags), ".".join(facts.name.platforms)
+            self.changes.append(f"{facts.dist_info}/WHEEL: tag is {new} in place of {old}")
+        name = replace(facts.name, platforms=tags)
+        pack(self._tree, facts.dist_info, name, packed := folder / str(name))
+        return packed
+
+    def audit(self, packed: Path, compute: str | None = None) -> Report:
+        """Raises if a fault remains."""
+        original = self._original.path
+        report = audit_for([packed], self._target, self._provided, (), compute, self._beside)
+        [audited] = report.artifacts
+        # A plain linux tag excuses a missing library, but bundling it was the point.
+        lacking = [each for each in audited.warnings if each.rule == "missing-library"]
+        faults = (_renamed(each, packed, original) for each in audited.errors + lacking)
+        if lines := [str(replace(each, fix=_cure(each, self.bundled))) for each in faults]:
+            cause = "\n".join([f"{original.name} cannot be repaired:", *lines])
+            raise CheckFailedError(cause, "No wheel was written.")
+        return report
+
+    def _true_tags(self) -> tuple[str, ...]:
+        """Judge the mended tree as it will be installed, to spare packing it twice."""
+        original, target = self._original, self._target
+        if not (binaries := without_spares(original.binaries)):
+            return self._facts.name.platforms
+        plain = f"linux_{target.arch if target else binaries[0].elf.machine}"
+        # Compilers seldom record the level that they used, so the profile is the only evidence.
+        if self._profile and self._profile.cpu in _UNCOMMON_CPU_LEVELS:
+            return (plain,)
+        folder = read_artifact(self._tree)
+        installed = tuple(replace(b, location=installed_location(b.path)) for b in folder.binaries)
+        mended = replace(original, binaries=installed, damaged=folder.damaged)
+        tag = judge([mended], target, self._provided, beside=self._beside).artifacts[0].tag
+        return (tag if tag and (target is None or target.accepts_tag(tag)) else plain,)
+
+
+def _required(wheel: WheelFacts, offered: Sequence[Path]) -> list[Artifact]:
+    """Only these are worth reading: the wheels that it requires, directly or not."""
+    found: dict[Path, Artifact] = {}
+    pending = [wheel]
+    while pending:
+        requires = pending.pop().requires
+        for path in offered:
+            if path not in found and normalised(WheelName.of(path).project) in requires:
+                found[path] = read_artifact(path)
+                pending += filter(None, [found[path].wheel])
+    return list(found.values())
+
+
+def _own_platform(artifact: Artifact) -> Target | None:
+    judged = dict.fromkeys(binary for _, part in select(artifact, None) for binary in part)
+    platforms = [target for target, _ in by_platform(list(judged))]
+    if len(platforms) > 1:
+        raise CheckFailedError(
+            f"{artifact.path} mixes binaries for {' and '.join(t.name for t in platforms)}.",
+            "Build a wheel for each platform.",
+        )
+    return platforms[0] if platforms else None
+
+
+def _renamed(finding: Finding, old: Path, new: Path) -> Finding:
+    """The fix must name a wheel that the user has, not the scratch copy that was audited."""
+    return replace(finding, fix=finding.fix.replace(shlex.quote(str(old)), shlex.quote(str(new))))
+
+
+def _cure(fault: Finding, origins: Mapping[str, Path]) -> str:
+    if fault.file in origins and fault.rule != "missing-library":
+        return f"this is a copy of {origins[fault.file]}; name a folder with the target's, with -L"
+    return _BEYOND_REPAIR.get(fault.rule, fault.fix)
+
+
+def _publish(candidate: Path, original: Path, output: Path) -> Path:
+    result = output_folder(output) / candidate.name
+    if result.exists() and result.samefile(original):
+        raise InputError(
+            f"The repaired wheel would replace {original}.", "Name another folder with -o."
+        )
+    with replacing(result) as unfinished:
+        shutil.copyfile(candidate, unfinished)
+    return result

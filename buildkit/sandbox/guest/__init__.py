@@ -1,0 +1,1 @@
+"""Scripts that run inside the sandbox, where buildkit cannot be imported."""

@@ -1,0 +1,234 @@
+"""The packages that a wheel needs, resolved for the target and kept in the cache."""
+
+import filecmp
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from copy import copy
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name, parse_wheel_filename
+
+from buildkit.binary.elf import facts_of
+from buildkit.binary.shared_files import is_inert, is_stray, statements
+from buildkit.core import cache
+from buildkit.core.context import Context, fingerprint
+from buildkit.core.errors import CheckFailedError, InputError
+from buildkit.core.files import file_digest, link_tree, read_text
+from buildkit.core.ledger import Input
+from buildkit.core.limits import parse_json
+from buildkit.index import Given, Request, cached_packages
+from buildkit.sandbox.system import is_library, site_packages
+from buildkit.sandbox.wheels import Wheel, read_wheel, unpack
+from buildkit.toolchain.python import TargetPython
+
+if TYPE_CHECKING:
+    from buildkit.index.resolve import Resolution
+
+WHEELHOUSE_RECORD = "wheelhouse.json"
+
+_CUDA_LIBRARY = re.compile(r"lib(cu(da|blas|dnn|fft|file|pti|rand|solver|sparse)|nccl|nv)")
+_WHEEL_FILE = re.compile(r"((?!.*://).*\.whl)(\[[\w\s,.-]*\])?", re.IGNORECASE)
+_OTHER_FILE = re.compile(r"[^@;]*\.(txt|in|tar\.gz)", re.IGNORECASE)
+_IN_WHEELHOUSES = (".whl", ".json", ".txt", ".toml", ".md", ".log")
+_HELD_BACK = ".held-back.txt"
+
+
+def split_requests(requests: Iterable[str | Path]) -> tuple[list[Wheel], list[Requirement]]:
+    """Tell the wheel files that a user asks for from the requirements.
+
+    A wheelhouse stands for all of its wheels, but for those of a project that is given apart.
+    """
+    wheels, requirements, housed = [], [], list[Wheel]()
+    for request in requests:
+        is_path = "/" in str(request)  # a bare name means the project, even beside its source
+        if os.path.isfile(record := Path(request, WHEELHOUSE_RECORD)):  # noqa: PTH113
+            housed += map(read_wheel, _wheels_in(record))
+        elif isinstance(request, Path):
+            wheels.append(read_wheel(request))
+        elif file := _WHEEL_FILE.fullmatch(request):
+            wheels.append(read_wheel(Path(file[1])))
+            requirements += [_requirement(wheels[-1].name + file[2])] if file[2] else []
+        elif _OTHER_FILE.fullmatch(request.strip()) or (is_path and os.path.isfile(request)):  # noqa: PTH113
+            raise InputError(
+                f"'{request}' names a file that is not a wheel, and so no package.",
+                "Give a requirements file with -r, or its wheelhouse with --with DIR. If a package "
+                f"does have that name, write '{request}>=0'.",
+            )
+        elif os.path.isdir(request) and (is_path or _looks_like_wheelhouse(Path(request))):  # noqa: PTH112
+            raise InputError(
+                f"The folder {request} is no wheelhouse: it has no {WHEELHOUSE_RECORD}.",
+                "Finish it with 'buildkit wheelhouse', or name the wheel files. For the index's "
+                f"package of that name, write '{Path(request).name}>=0'.",
+            )
+        else:
+            requirements.append(_requirement(request))
+    by_name = {each.name: each for each in housed if all(it.name != each.name for it in wheels)}
+    return [*wheels, *by_name.values()], requirements
+
+
+def _looks_like_wheelhouse(folder: Path) -> bool:
+    """Whether it holds wheels, or no code or data at any depth, as after a failed run."""
+    files = (each for each in folder.rglob("[!.]*") if not each.is_dir())
+    return any(folder.glob("*.whl")) or all(each.suffix in _IN_WHEELHOUSES for each in files)
+
+
+def _wheels_in(record: Path) -> list[Path]:
+    try:
+        fields = parse_json(read_text(record), record)
+        packages = fields["packages"]
+        if fields.get("complete") is False:
+            cure = "Finish it with 'buildkit wheelhouse', or name the wheel files."
+            raise InputError(f"{record} is from a run that failed.", cure)
+        return [record.with_name(each["wheel"]) for each in packages if each["wheel"]]
+    except (KeyError, TypeError, ValueError):
+        cure = "Write it again with 'buildkit wheelhouse'."
+        raise InputError(f"{record} is not the record of a wheelhouse.", cure) from None
+
+
+def dependencies_to_fetch(
+    context: Context, dependencies: Sequence[str], *, may_link_cuda: bool
+) -> list[list[Requirement]]:
+    """Each set that the test of a wheel that is yet to be built may turn out to need."""
+    declared = list(map(_requirement, dependencies))
+    lean = [each for each in declared if not _is_for_gpu(each)]
+    if (pinned := context.ledger.pinned) is not None:  # then the lock file knows
+        may_link_cuda &= any(pin.kind == "python" and _is_for_gpu(pin) for pin in pinned)
+    return [lean, declared] if may_link_cuda and lean != declared else [lean]
+
+
+def install_packages(
+    context: Context,
+    prefix: Path,
+    wheels: Sequence[Wheel],
+    requirements: Sequence[Requirement],
+    python: TargetPython,
+    platforms: Sequence[str],
+) -> list[Path]:
+    """Install everything in `prefix`. Returns the first wheel's files, relative to it."""
+    target = Request("test", (), python.version, python.executable, tuple(platforms))
+    with context.scratch() as scratch:
+        given: dict[str, Wheel] = {}
+        for wheel in wheels:
+            if wheel.name in given:
+                raise InputError(f"Two of the wheels are {wheel.name}.", "Give only one of them.")
+            unpack(wheel.path, scratch / wheel.name, python.version)
+            given[wheel.name] = _without_unused(context, wheel, scratch / wheel.name, target)
+        trees = [scratch / wheel.name for wheel in reversed(wheels)]
+        if remote := sorted(set(_from_indexes(given, requirements, target))):
+            own = [Given(it.name, str(it.version), it.requirements) for it in given.values()]
+            request = replace(target, requirements=tuple(remote), given=tuple(own))
+            fetched = sorted(_fetch(context, request).iterdir())
+            trees[:0] = (each for each in fetched if each.is_dir() and each.name not in given)
+        _check_shared_files(trees, python.version)
+        for tree in trees:
+            link_tree(tree, prefix)
+        first = [scratch / wheel.name for wheel in wheels[:1]]
+        return sorted(f.relative_to(top) for top in first for f in top.rglob("*") if f.is_file())
+
+
+def _check_shared_files(trees: Sequence[Path], python: str) -> None:
+    """Refuse unpacked wheels that put different code or package data at one path.
+
+    pip overwrites such a file in silence, and its order depends on how the set was asked for.
+    """
+    owners: dict[Path, Path] = {}
+    for tree in trees:
+        site = site_packages(tree, python)
+        for file in sorted(each for each in site.rglob("*") if each.is_file()):
+            name = file.relative_to(site)
+            other = owners.setdefault(name, tree)
+            if other == tree or is_stray(str(name), (other.name, tree.name)):
+                continue
+            if _conflict(file, site_packages(other, python) / name):
+                raise CheckFailedError(
+                    f"{other.name} and {tree.name} both install {name}, with different contents, "
+                    "so what works depends on the order in which pip installs them.",
+                    "Leave one of the two out.",
+                )
+
+
+def _conflict(one: Path, other: Path) -> bool:
+    """Whether it matters which of two copies of a file is installed."""
+    if filecmp.cmp(one, other, shallow=False):
+        return False
+    if one.suffix != ".py":
+        return not is_inert(one.name, b"")
+    sources = (one.read_bytes(), other.read_bytes())
+    is_same_code = statements(sources[0]) == statements(sources[1])
+    return not (is_same_code or all(is_inert(one.name, each) for each in sources))
+
+
+def _requirement(text: str) -> Requirement:
+    try:
+        return Requirement(text)
+    except InvalidRequirement as error:
+        cure = "Write it like dist/demo-1.0-py3-none-any.whl, or like 'numpy>=2'."
+        raise InputError(f"'{text}' is neither a wheel file nor a requirement.", cure) from error
+
+
+def _is_for_gpu(package: Requirement | Input) -> bool:
+    return canonicalize_name(package.name).startswith("nvidia-")
+
+
+def _without_unused(context: Context, wheel: Wheel, files: Path, target: Request) -> Wheel:
+    """The sandbox has no GPU, so NVIDIA's huge packages matter only if they are linked."""
+    nvidia = [each for each in wheel.requirements if _is_for_gpu(each) and target.applies(each)]
+    if not nvidia or any(
+        _CUDA_LIBRARY.match(soname)
+        for library in filter(is_library, files.rglob("*"))
+        for soname in facts_of(library).needed
+    ):
+        return wheel
+    context.note(f"Leaving out {', '.join(each.name for each in nvidia)}: the sandbox has no GPU.")
+    return replace(wheel, requirements=tuple(it for it in wheel.requirements if it not in nvidia))
+
+
+def _from_indexes(
+    given: dict[str, Wheel], requirements: Sequence[Requirement], target: Request
+) -> Iterator[str]:
+    """What the given wheels and their extras leave open, spelt as lock files know it."""
+    wanted = [each for each in requirements if target.applies(each)]
+    wanted += [it for wheel in given.values() for it in wheel.requirements if target.applies(it)]
+    for requirement in wanted:  # which grows meanwhile
+        bare = copy(requirement)
+        bare.marker, bare.name = None, canonicalize_name(bare.name)
+        if not (wheel := given.get(bare.name)):
+            yield str(bare)
+        elif not bare.specifier.contains(wheel.version, prereleases=True):
+            raise InputError(
+                f"{wheel.path.name} does not satisfy the requirement {bare}.",
+                "Give a wheel of that version, or leave it out.",
+            )
+        else:
+            more = (it for x in bare.extras for it in wheel.requirements if target.applies(it, x))
+            wanted += [each for each in more if each not in wanted]
+
+
+def _fetch(context: Context, request: Request) -> Path:
+    """A cache folder with one unpacked prefix for each distribution."""
+
+    def fill(entry: Path, resolution: "Resolution") -> Iterator[Input]:
+        for name, archive in resolution.fetch().items():
+            if not archive or archive.suffix != ".whl":
+                raise InputError(f"{name} is not given as a wheel.", "Build it into one first.")
+            unpack(archive, entry / name, request.python)
+            version = str(parse_wheel_filename(archive.name)[1])
+            yield Input("python", request.group, name, version, file_digest(archive))
+        if warning := resolution.held_back():
+            (entry / _HELD_BACK).write_text(warning, "utf-8")
+
+    for each in map(Requirement, request.requirements):
+        if each.url and not urlsplit(each.url).path.endswith(".whl"):
+            raise InputError(f"{each.url} is not a wheel.", "Build it into one first.")
+    key = fingerprint(list(request.requirements), list(request.platforms))
+    entry = cached_packages(context, "sandbox", f"packages-{request.python}-{key}", request, fill)
+    taken = ", ".join(f"{each.name} {each.version}" for each in cache.inputs_of(entry) or ())
+    context.note(f"Using {taken}.")
+    if (entry / _HELD_BACK).exists():
+        context.warn(read_text(entry / _HELD_BACK))
+    return entry

@@ -1,0 +1,112 @@
+"""Linux platforms: their wheel tags and loaders. The audit reads this, so it has no pydantic.
+
+What manylinux and musllinux promise, from the data that auditwheel publishes.
+"""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from importlib.resources import files
+from typing import Literal
+
+from buildkit.core.versions import Numbers, version_key
+
+LibcKind = Literal["glibc", "musl"]
+
+TAG_FAMILIES: dict[LibcKind, str] = {"glibc": "manylinux", "musl": "musllinux"}
+_LEGACY_NAMES = {5: "manylinux1", 12: "manylinux2010", 17: "manylinux2014"}
+_ALIASES = {name: f"manylinux_2_{minor}" for minor, name in _LEGACY_NAMES.items()}
+_TAG = re.compile(r"(?:(many|musl)linux_(\d{1,4})_(\d{1,4})|linux)_(\w+)", re.ASCII)
+_GLIBC_LOADERS = {
+    "aarch64": "/lib/ld-linux-aarch64.so.1",
+    "armv7l": "/lib/ld-linux-armhf.so.3",
+    "i686": "/lib/ld-linux.so.2",
+    "loongarch64": "/lib64/ld-linux-loongarch-lp64d.so.1",
+    "ppc64": "/lib64/ld64.so.1",
+    "ppc64le": "/lib64/ld64.so.2",
+    "riscv64": "/lib/ld-linux-riscv64-lp64d.so.1",
+    "s390x": "/lib/ld64.so.1",
+    "x86_64": "/lib64/ld-linux-x86-64.so.2",
+}
+_MUSL_ARCHES = {"armv7l": "armhf", "i686": "i386", "ppc64": "powerpc64", "ppc64le": "powerpc64le"}
+_TAG_ARCHES = {"armv6l": "armv7l", "armv8l": "armv7l", "i386": "i686"}
+
+
+def standard_loader(libc: LibcKind, arch: str) -> str | None:
+    if libc == "musl":
+        return f"/lib/ld-musl-{_MUSL_ARCHES.get(arch, arch)}.so.1"
+    return _GLIBC_LOADERS.get(arch)
+
+
+def tag_name(libc: LibcKind, version: Numbers) -> str:
+    """A platform tag without its architecture, such as manylinux_2_17."""
+    return "_".join(map(str, (TAG_FAMILIES[libc], *version[:2])))
+
+
+def parse_tag(tag: str) -> tuple[LibcKind | None, str, Numbers] | None:
+    """The libc, architecture and libc version of a Linux platform tag."""
+    head, _, rest = tag.partition("_")
+    if not (match := _TAG.fullmatch(f"{_ALIASES.get(head, head)}_{rest}")):
+        return None
+    family, major, minor, arch = match.groups()
+    arch = _TAG_ARCHES.get(arch, arch)
+    if not family:
+        return None, arch, ()
+    return "musl" if family == "musl" else "glibc", arch, (int(major), int(minor))
+
+
+def platform_tags(version: str, arch: str, libc: LibcKind = "glibc") -> list[str]:
+    """The platform tags that pip accepts on this libc, best first."""
+    newest = version_key(version)[1]
+    if libc == "musl":
+        return [*(f"musllinux_1_{minor}_{arch}" for minor in range(newest, 0, -1)), f"linux_{arch}"]
+    tags = []
+    for minor in range(newest, min(_LEGACY_NAMES) - 1, -1):
+        tags.append(f"manylinux_2_{minor}_{arch}")
+        if minor in _LEGACY_NAMES:
+            tags.append(f"{_LEGACY_NAMES[minor]}_{arch}")
+    return [*tags, f"linux_{arch}"]
+
+
+@dataclass(frozen=True)
+class Policy:
+    libc_version: Numbers
+    libraries: frozenset[str]
+    versions: Mapping[str, frozenset[str]]
+    """For each namespace, such as GLIBCXX, the versions that every such system has."""
+    unreliable_symbols: Mapping[str, frozenset[str]]
+    """For each library, the symbols that only some distributions export."""
+
+
+@cache
+def policies(libc: LibcKind, arch: str) -> list[Policy]:
+    """Oldest first. There are none for an architecture that has no such wheels."""
+    return sorted(
+        (
+            Policy(
+                libc_version=tuple(map(int, entry["name"].split("_")[1:])),
+                libraries=frozenset(entry["lib_whitelist"]),
+                versions={k: frozenset(v) for k, v in entry["symbol_versions"][arch].items()},
+                unreliable_symbols={k: frozenset(v) for k, v in entry["blacklist"].items()},
+            )
+            for entry in json.loads(_policy_file(libc))
+            if arch in entry["symbol_versions"]
+        ),
+        key=lambda policy: policy.libc_version,
+    )
+
+
+def policy_for(libc: LibcKind, arch: str, version: Numbers) -> Policy:
+    """The newest policy that a system with this libc meets. No version means the newest of all."""
+    known = policies(libc, arch)
+    if not known:
+        return Policy(version, policies(libc, "x86_64")[-1].libraries, {}, {})
+    met = [policy for policy in known if not version or policy.libc_version <= version]
+    return met[-1] if met else known[0]
+
+
+@cache
+def _policy_file(libc: LibcKind) -> bytes:
+    return files("auditwheel").joinpath("policy", f"{TAG_FAMILIES[libc]}-policy.json").read_bytes()

@@ -1,0 +1,80 @@
+"""The Python that a wheel is built for and tested on."""
+
+import re
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from buildkit.core.context import Context
+from buildkit.core.errors import InputError
+from buildkit.core.files import link_tree
+from buildkit.core.versions import abi_tag, is_free_threaded, python_number, version_key
+from buildkit.network import conda
+from buildkit.target.profile import Arch, Profile
+from buildkit.toolchain import musl
+from buildkit.toolchain.compilers import default_compilers
+from buildkit.toolchain.musl_runtimes import get_runtime, runtime_versions
+
+FIRST_FREE_THREADED = "3.13"
+_ZONES = "share/zoneinfo"
+
+
+@dataclass(frozen=True)
+class TargetPython:
+    version: str
+    prefix: Path
+
+    @property
+    def executable(self) -> Path:
+        return self.prefix / "bin" / f"python{self.version}"
+
+
+def choose_python(profile: Profile, requested: str | None = None) -> str:
+    """The version asked for, else the profile's, else the one that runs buildkit."""
+    version = requested or profile.python.version or "{}.{}".format(*sys.version_info)
+    if not (match := re.fullmatch(r"(3\.\d+)(?:\.\d+)?(t?)", version.lower(), re.ASCII)):
+        raise InputError(
+            f"'{version}' is not a Python 3 version.",
+            "Write it like 3.12, or like 3.14t for the free-threaded build.",
+        )
+    if match[2] and version_key(match[1]) < version_key(FIRST_FREE_THREADED):
+        raise InputError(
+            f"Python {match[1]} has no free-threaded build.",
+            f"Choose {FIRST_FREE_THREADED}t or later, or leave out the 't'.",
+        )
+    return match[1] + match[2]
+
+
+def get_python(context: Context, version: str, arch: Arch = "x86_64") -> TargetPython:
+    """A CPython that runs on every glibc that buildkit builds for."""
+    number = python_number(version)
+    specs = [f"python={number}", f"python_abi {number}.* *_{abi_tag(version)}"]
+    return TargetPython(version, conda.environment(context, f"python-{version}", specs, arch=arch))
+
+
+def get_target_python(context: Context, version: str, profile: Profile) -> TargetPython:
+    """A CPython for the target's CPU and libc."""
+    if profile.libc.kind == "glibc":
+        return get_python(context, version, profile.arch)
+    release, native = musl_release(version), get_python(context, version)
+    gcc, sysroot = default_compilers(context), musl.get(context, musl.from_source())
+    prefix = get_runtime(
+        context,
+        "cpython-free-threaded" if is_free_threaded(version) else "cpython",
+        release,
+        musl.gcc_variables(gcc, sysroot) | {"BUILD_PYTHON": str(native.executable)},
+        built_with=sysroot.identity,
+        finish=lambda entry: link_tree(native.prefix / _ZONES, entry / _ZONES),
+    )
+    return TargetPython(version, prefix)
+
+
+def musl_release(version: str) -> str:
+    """The release that is built for musl, for a version such as 3.12."""
+    releases = {each.rpartition(".")[0]: each for each in runtime_versions("cpython")}
+    if python_number(version) not in releases:
+        raise InputError(
+            f"buildkit has no source of Python {version} to build for musl.",
+            f"Choose one of {', '.join(releases)} with --python.",
+        )
+    return releases[python_number(version)]

@@ -1,0 +1,224 @@
+"""The files in which people state an application's requirements."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from packaging.requirements import Requirement
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.utils import canonicalize_name
+from unearth import Link
+
+from buildkit.core.errors import InputError, suggest
+from buildkit.core.files import expand_home, read_text
+from buildkit.core.toml import read_toml
+from buildkit.core.versions import late_release
+from buildkit.index import Request
+from buildkit.index.client import filename_of
+from buildkit.index.requirements import (
+    UNNAMED,
+    Line,
+    Option,
+    Requirements,
+    filled_in,
+    parse_requirement,
+    shown,
+)
+from buildkit.index.uv_sources import check_from_index, check_indexes_known
+from buildkit.wheelhouse.output import HEADER
+from buildkit.wheelhouse.record import Package
+
+if TYPE_CHECKING:
+    from packaging import pylock
+
+_EXPORTS = {
+    "uv.lock": "uv export --format pylock.toml -o pylock.toml",
+    "pdm.lock": "pdm export -o requirements.txt",
+    "poetry.lock": "poetry export -o requirements.txt",
+    "pipfile": "pipenv requirements > requirements.txt",
+    "pipfile.lock": "pipenv requirements > requirements.txt",
+}
+
+
+def read_file(found: Requirements, place: str | Path, target: Request) -> None:
+    """Add what pip's format, a pylock.toml or a pyproject.toml[EXTRAS] holds."""
+    before = len(found.wanted)
+    _read_any(found, place, target)
+    _check_paths([each for each in found.wanted[before:] if target.applies(each.requirement)])
+
+
+def check_uv_sources(
+    lines: Sequence[Line],
+    packages: Sequence[Package],
+    target: Request,
+    checkouts: Iterable[Path] = (),
+) -> None:
+    """Fail if an index would supply a package that [tool.uv.sources] places elsewhere.
+
+    `lines` are the requirements and constraints. `packages` is the plan, if there is one yet. The
+    tables that count are those of each pyproject.toml that was read, of each local project, and of
+    the `checkouts` of repositories.
+    """
+    exact = (each for each in lines if each.requirement.url or each.hashes)
+    given = {canonicalize_name(each.requirement.name) for each in exact}
+    links = [Link(each.requirement.url) for each in lines if each.requirement.url]
+    files = set(map(filename_of, links))
+    names = [each.name for each in packages if each.origin.file and each.origin.file not in files]
+    if not packages and canonicalize_name(UNNAMED) not in given:
+        names = [canonicalize_name(each.requirement.name) for each in lines if each.pyproject]
+    folders = [Path(each.origin.address) for each in packages if not each.origin.file]
+    folders += checkouts
+    read = [each.pyproject for each in lines if each.pyproject]
+    built = [each / "pyproject.toml" for each in folders if os.path.isdir(each)]  # noqa: PTH112
+    chosen = {name for each in lines for name in each.chosen}
+    check_from_index(set(names) - given, read, target, chosen)
+    check_from_index(set(names) - given, built, target)  # any package may ask for their extras
+    if set(names) - given:
+        check_indexes_known([*read, *built])
+
+
+def _check_paths(lines: Sequence[Line]) -> None:
+    """Name every requirement whose local file or folder is missing, all at once."""
+    missing = [
+        f"{each.where}: {each.requirement.name} @ {link.file_path}"
+        for each in lines
+        if (link := Link(each.requirement.url or "")).is_file
+        and not (link.is_vcs or os.path.exists(link.file_path))  # noqa: PTH110
+    ]
+    if missing:
+        raise InputError(
+            "\n- ".join(["These requirements name a path that does not exist:", *missing]),
+            "Correct the paths. In a conda environment 'pip freeze' writes those of conda's build "
+            "machines, so use: pip list --format=freeze",
+        )
+
+
+def _read_any(found: Requirements, place: str | Path, target: Request) -> None:
+    if "://" in str(place):
+        return found.read(str(place))
+    name, extras = re.findall(r"(?s)^(.*?)(?:\[([\w\s,.-]*)\])?\Z", str(place))[0]
+    path = expand_home(name).absolute()
+    path = path / "pyproject.toml" if path.is_dir() else path
+    if export := _EXPORTS.get(path.name.lower()):
+        cure = f"Write one with: {export}"
+        raise InputError(f"{place} is neither a requirements file nor a pylock.toml.", cure)
+    chosen: list[str] = list(map(canonicalize_name, re.findall(r"[\w.-]+", extras)))
+    if path.suffix.lower() == ".toml":
+        read = _locked if "lock-version" in (table := read_toml(path)) else _dependencies
+        found.wanted += read(path, table, chosen, target)
+    elif chosen:
+        raise InputError(f"{name} has no extras to choose from.", "Leave out the brackets.")
+    elif path.is_file() and read_text(path).startswith(HEADER):
+        found.read(path.as_uri())  # a wheelhouse's own, whose hashes are of the wheels beside it
+        for option, value in (("no-index", "1"), ("find-links", path.parent.as_uri())):
+            found.options.append(Option(option, value, "", name))
+    else:
+        found.read(path.as_uri())
+    return None
+
+
+def _dependencies(
+    path: Path, table: Mapping[str, Any], chosen: Sequence[str], target: Request
+) -> Iterator[Line]:
+    """A project's own, with those of the chosen extras and dependency groups."""
+    where, project = shown(path.as_uri()), table.get("project", {})
+    try:
+        dynamic = "dependencies" in project.get("dynamic", ())
+        unread: dict[str, list[Any]] = defaultdict(list)
+        for lists in (table.get("dependency-groups", {}), project.get("optional-dependencies", {})):
+            for name, each in lists.items():
+                unread[canonicalize_name(name)] += _listed(where, name, each)
+        own_name = canonicalize_name(project.get("name", ""))
+        entries = _listed(where, "dependencies", project.get("dependencies", []))
+        entries += ({"include-group": each} for each in chosen)
+        _check_python(where, project.get("requires-python"), target)
+    except (AttributeError, TypeError, InvalidSpecifier):
+        raise InputError(f"{where} has a malformed [project] table.", "Correct it.") from None
+    if dynamic or not (project or chosen):
+        raise InputError(
+            f"{where} does not list its dependencies under [project].",
+            "Give the project's folder as a requirement, without -r. It is then built, and joins "
+            "the set.",
+        )
+    known, requirements = set(unread), []
+    for entry in entries:  # which grow meanwhile
+        if isinstance(entry, dict):
+            if (name := canonicalize_name(str(entry.get("include-group")))) not in known:
+                cure = suggest(name, known) if known else "Leave out the brackets."
+                raise InputError(f"{where} has no extra or dependency group '{name}'.", cure)
+            entries += unread.pop(name, ())
+            continue
+        with filled_in(str(entry)) as text:
+            wanted = parse_requirement(text, where)
+        if canonicalize_name(wanted.name) != own_name:
+            requirements.append(wanted)
+        elif target.applies(wanted):  # one extra names others
+            entries += ({"include-group": extra} for extra in sorted(wanted.extras))
+    read = frozenset(known - unread.keys())
+    yield from (Line(each, where, pyproject=path, chosen=read) for each in requirements)
+
+
+def _listed(where: str, key: str, value: object) -> list[Any]:
+    if not isinstance(value, list):
+        raise InputError(f"{where}: '{key}' must be a list.", f'Write it like {key} = ["numpy"].')
+    return list(value)
+
+
+def _locked(
+    path: Path, table: Mapping[str, Any], chosen: Sequence[str], target: Request
+) -> Iterator[Line]:
+    from packaging import pylock
+
+    where = shown(path.as_uri())
+    try:
+        lock = pylock.Pylock.from_dict(table)
+    except pylock.PylockValidationError as error:
+        raise InputError(f"{where} is not a valid pylock.toml: {error}.", "Lock again.") from None
+    _check_python(where, lock.requires_python, target)
+    extras, groups = (set(map(str, each or ())) for each in (lock.extras, lock.dependency_groups))
+    for name in set(chosen) - extras - groups:
+        cure = suggest(name, extras | groups) if extras | groups else "Leave out the brackets."
+        raise InputError(f"{where} has no extra or dependency group '{name}'.", cure)
+    markers: dict[str, Any] = target.markers | {
+        "extras": extras.intersection(chosen),
+        "dependency_groups": groups.intersection(chosen).union(lock.default_groups or ()),
+    }
+    if lock.environments and not any(it.evaluate(markers, "lock_file") for it in lock.environments):
+        raise InputError(
+            f"{where} is only for: {', or '.join(map(str, lock.environments))}.",
+            f"Lock again for Linux on {target.arch} with Python {target.python}.",
+        )
+    for package in lock.packages:
+        if not package.marker or package.marker.evaluate(markers, "lock_file"):
+            yield _line_of(package, path.parent, where)
+
+
+def _line_of(package: "pylock.Package", folder: Path, where: str) -> Line:
+    def address(file: Any) -> str:
+        local = file.path and Path(os.path.normpath(folder / file.path)).as_uri()
+        return str(local or file.url)
+
+    files = [each for each in (*(package.wheels or ()), package.sdist, package.archive) if each]
+    hashes = frozenset(
+        f"{kind}:{digest}".lower() for each in files for kind, digest in each.hashes.items()
+    )
+    if direct := package.vcs or package.directory or package.archive:
+        url = address(direct)
+        if vcs := package.vcs:
+            url = f"{vcs.type}+{url.removeprefix(f'{vcs.type}+')}@{vcs.commit_id}"
+        url += f"#subdirectory={direct.subdirectory}" if direct.subdirectory else ""
+        return Line(Requirement(f"{package.name} @ {url}"), where, hashes)
+    links = tuple(Link(address(each), hashes=dict(each.hashes)) for each in files)
+    pin = f"=={package.version}" if package.version else ""
+    return Line(Requirement(package.name + pin), where, hashes, links=links)
+
+
+def _check_python(where: str, allowed: object, target: Request) -> None:
+    if allowed and late_release(target.python) not in SpecifierSet(str(allowed)):
+        raise InputError(
+            f"{where} needs Python {allowed}, not {target.python}.",
+            "Choose such a version with --python.",
+        )

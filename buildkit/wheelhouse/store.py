@@ -1,0 +1,224 @@
+"""Getting the files of a set, and learning what each requires without running any of it."""
+
+import hashlib
+import re
+import shutil
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache, cached_property
+from importlib.metadata import Distribution
+from pathlib import Path
+from typing import NoReturn
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import InvalidWheelFilename, parse_wheel_filename
+from packaging.version import InvalidVersion, Version
+from unearth import Link
+
+from buildkit.binary.wheel import Metadata, parse_metadata, read_metadata
+from buildkit.builder.source.archives import read_top_file
+from buildkit.core import cache as home
+from buildkit.core.context import Context
+from buildkit.core.errors import InputError, UnavailableError
+from buildkit.core.files import decode_text, file_digest, remove_leftovers, replacing
+from buildkit.core.redaction import redact
+from buildkit.core.toml import read_toml
+from buildkit.index.client import File, Indexes, filename_of, files_among, hashes_of
+from buildkit.index.view import announced_metadata, wheel_metadata
+from buildkit.network import settings as network
+from buildkit.wheelhouse.record import Origin, Wheelhouse
+from buildkit.wheelhouse.request import Order, place_of
+
+_UNKNOWN = Metadata("", "", "", ())
+
+
+class Supply:
+    """Every file is kept in the cache under its checksum, the wheels that were made here too."""
+
+    def __init__(self, context: Context, order: Order, scratch: Path) -> None:
+        self._context, self._order, self._scratch = context, order, scratch
+        self.store = context.folder("downloads", "wheels")
+        home.hold(self.store)
+        self.learned: dict[str, Metadata] = {}
+        """What the wheel that was built from a source says, by the source's address."""
+        self.made: list[Path] = []
+        """The set's wheels so far. One of them may require another package by its address."""
+        self._urls: dict[str, str] = {}
+        self.files, self.fetch = cache(self._files), cache(self._fetch)
+        self._stated = cache(self._read_metadata)
+
+    @cached_property
+    def indexes(self) -> Indexes:
+        settings = replace(network.read_settings(), pip=self._order.pip)
+        return Indexes(self._context, settings, self._scratch)
+
+    def keep(self, file: Path) -> Path:
+        """The store's copy. Its folder is named by its SHA-256."""
+        if not (kept := self.kept(file.name, digest := file_digest(file))):
+            (self.store / digest).mkdir(exist_ok=True)
+            remove_leftovers(self.store / digest)
+            with replacing(kept := self.store / digest / file.name) as partial:
+                shutil.copyfile(file, partial)
+        return kept
+
+    def kept(self, name: str, sha256: str) -> Path | None:
+        path = self.store / sha256 / name
+        return path if path.is_file() and file_digest(path) == sha256 else None
+
+    def adopt(self, house: Wheelhouse) -> None:
+        """Keep the wheels of an earlier run, so that an emptied cache costs no build."""
+        for each in (it for it in house.packages if (house.folder / it.wheel).is_file()):
+            if not (self.store / each.sha256 / each.wheel).exists():
+                self.keep(house.folder / each.wheel)
+
+    def origin(self, link: Link) -> Origin:
+        if is_tree(link):
+            self._urls[self.address(link)] = link.url
+            return Origin(self.address(link))
+        file = self.fetch(link)
+        return Origin(self.address(link), file.name, file.parent.name)
+
+    def required_url(self, origin: Origin) -> str | None:
+        """Return the URL by which a package of the set requires `origin`, if one does.
+
+        A record has the address without its login, so that one cannot be used to fetch it.
+        """
+        if known := self._urls.get(origin.address):
+            return known
+        urls = (url for wheel in self.made for url in _urls_required_by(wheel))
+        return next((it for it in urls if self.address(Link(it)) == redact(origin.address)), None)
+
+    def fetch_again(self, name: str, origin: Origin) -> Path:
+        """By its name and checksum, so from any mirror."""
+        if kept := self.kept(origin.file, origin.sha256):
+            return kept
+        urls = [each.requirement.url for each in (*self._order.wanted, *self._order.constraints)]
+        urls.append(self.required_url(origin))
+        links = [Link(url) for url in urls if url and filename_of(Link(url)) == origin.file]
+        checksum = f"sha256:{origin.sha256}"
+        for link in links or (each.link for each in self.files(name)):
+            if filename_of(link) == origin.file and self.has_hash(link, [checksum]):
+                return self.fetch(link)
+        raise UnavailableError(
+            f"No index has {origin.file} with the checksum that the wheelhouse's record holds.",
+            "Check pip's index settings (pip config list), or choose afresh with --upgrade.",
+        )
+
+    def has_hash(self, link: Link, allowed: Collection[str]) -> bool:
+        """A listed SHA-256 is believed here, since the download is held to it."""
+        kinds = {each.partition(":")[0] for each in allowed} & hashlib.algorithms_guaranteed
+        if "sha256" in kinds and (listed := hashes_of(link).get("sha256")):
+            return f"sha256:{listed}" in allowed
+        content = self.fetch(link).read_bytes()
+        return any(f"{kind}:{hashlib.new(kind, content).hexdigest()}" in allowed for kind in kinds)
+
+    def identify(self, link: Link) -> tuple[str, File | None]:
+        """The name and the release behind an address, as far as they are known without a build."""
+        if filename_of(link).endswith(".whl"):
+            try:
+                name, version, build, tags = parse_wheel_filename(filename_of(link))
+            except InvalidWheelFilename:
+                cure = "Give it its original name, such as demo-1.0-py3-none-any.whl."
+                raise InputError(f"{place_of(link.url)} is not named like a wheel.", cure) from None
+            return name, File(version, link, tags, build)
+        stated = self.metadata(File(Version("0"), link))
+        with suppress(InvalidVersion):
+            return stated.name, File(Version(stated.version), link)
+        return stated.name, None
+
+    def metadata(self, file: File, siblings: Iterable[File] = ()) -> Metadata:
+        """A source is taken to require what the same release's wheels for other machines do."""
+        if file.tags:
+            return self._stated(file.link)
+        if learned := self.learned.get(self.address(file.link)):
+            return learned
+        wheels = [each.link for each in siblings if each.tags]
+        wheels.sort(key=lambda link: "linux" not in filename_of(link))
+        if wheels and (announced := announced_metadata(self.indexes, wheels[0])):
+            return parse_metadata(announced)
+        stated = self._stated(file.link)
+        return self._stated(wheels[0]) if wheels and not stated.requirements else stated
+
+    @staticmethod
+    def address(link: Link) -> str:
+        return place_of(link.url if is_tree(link) else link.url_without_fragment)
+
+    def _files(self, name: str) -> list[File]:
+        """The indexes' come before a lock's, whose server may be out of this machine's reach."""
+        links = [link for line in self._order.lines(name) for link in line.links]
+        locked = list(files_among(links, name))
+        if locked and all(each.link.is_file for each in locked):
+            return locked
+        if not self.indexes.is_local:
+            self._require_network(f"The list of {name}'s releases")
+        return self.indexes.files(name, lambda _: bool(locked)) + locked
+
+    def _fetch(self, link: Link) -> Path:
+        if not link.is_file:
+            if kept := self.kept(filename_of(link), hashes_of(link).get("sha256", "")):
+                return kept
+            self._require_network(filename_of(link))
+        elif not link.file_path.is_file():
+            raise InputError(f"{place_of(link.url)} does not exist.", "Check the path.")
+        file = self.indexes.fetch(link)
+        return file if file.parent.parent == self.store else self.keep(file)
+
+    def _require_network(self, what: str) -> None:
+        if self._context.offline:
+            raise UnavailableError(
+                f"{what} is not in the cache, and --offline forbids fetching it.",
+                "Run the same command once without --offline.",
+            )
+
+    def _read_metadata(self, link: Link) -> Metadata:
+        if filename_of(link).endswith(".whl"):
+            return parse_metadata(wheel_metadata(self.indexes, self.fetch, link))
+        if link.is_vcs:
+            return _UNKNOWN
+        if is_tree(link):
+            return _stated_in(link.file_path / (link.subdirectory or "") / "pyproject.toml")
+        file = self.fetch(link)
+        with suppress(InputError):  # if this release is chosen, its build says what is wrong
+            stated = parse_metadata(read_top_file(file, "PKG-INFO"))
+            return replace(stated, requirements=stated.requirements or _EggInfo(file).requirements)
+        return _UNKNOWN
+
+
+class _EggInfo(Distribution):
+    """Older releases of setuptools leave an sdist's requirements out of its PKG-INFO."""
+
+    def __init__(self, sdist: Path) -> None:
+        self._listed = decode_text(read_top_file(sdist, "*.egg-info/requires.txt", "src"))
+        self.requirements = tuple(self.requires or ())
+
+    def read_text(self, filename: str) -> str:
+        return self._listed if filename == "requires.txt" else "Metadata-Version: 1.0"
+
+    def locate_file(self, path: object) -> NoReturn:
+        raise NotImplementedError
+
+
+def is_tree(link: Link) -> bool:
+    """Whether it is a repository or a folder, which has no checksum."""
+    return link.is_vcs or (link.is_file and link.file_path.is_dir())
+
+
+def _urls_required_by(wheel: Path) -> Iterator[str]:
+    for text in parse_metadata(read_metadata(wheel)).requirements:
+        with suppress(InvalidRequirement):
+            if "@" in text and (url := Requirement(text).url):
+                yield url
+
+
+def _stated_in(pyproject: Path) -> Metadata:
+    project = read_toml(pyproject).get("project", {}) if pyproject.is_file() else {}
+    with suppress(AttributeError, TypeError):  # the backend reports a malformed table better
+        requirements = list(map(str, project.get("dependencies", ())))
+        for extra, texts in project.get("optional-dependencies", {}).items():
+            for wanted, marker in (re.findall(r"(?s)^([^;]*);?(.*)", each)[0] for each in texts):
+                condition = f"({marker}) and " if marker.strip() else ""
+                requirements.append(f'{wanted} ; {condition}extra == "{extra}"')
+        name, version, python = (project.get(k, "") for k in ("name", "version", "requires-python"))
+        return Metadata(str(name), str(version), str(python), tuple(requirements))
+    return _UNKNOWN

@@ -1,0 +1,250 @@
+"""Testing a set on the target: pip's install, each package's import and check, and other tests."""
+
+import re
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from importlib.metadata import distributions
+from pathlib import Path
+from textwrap import indent
+
+from packaging.utils import canonicalize_name
+
+from buildkit.binary.demangle import demangle
+from buildkit.core import process
+from buildkit.core.context import Context
+from buildkit.core.errors import CheckFailedError
+from buildkit.core.files import link_file, link_tree
+from buildkit.core.versions import late_release
+from buildkit.explain.failures import known_cures
+from buildkit.recipe.catalog import recipe_for_distribution
+from buildkit.sandbox import SmokeResult
+from buildkit.sandbox.commands import PROJECT, Command, run_test_command
+from buildkit.sandbox.imports import STRAY, describe_results
+from buildkit.sandbox.sandbox import Sandbox, open_sandbox
+from buildkit.sandbox.system import site_packages
+from buildkit.sandbox.test import DEFAULT_TIMEOUT, run_imports, run_script, verdict
+from buildkit.sandbox.wheels import read_wheel
+from buildkit.target.platforms import platform_tags
+from buildkit.target.profile import Limits
+from buildkit.toolchain.python import get_python
+from buildkit.wheelhouse.output import REQUIREMENTS_FILE, pinned_requirements, pip_arguments
+from buildkit.wheelhouse.record import Package
+from buildkit.wheelhouse.request import Order
+from buildkit.wheelhouse.summary import counted
+
+_TOP_EXTENSION = re.compile(r"\w+\.(cpython-[\w-]+|abi3)\.so")
+
+
+@dataclass(frozen=True)
+class Proof:
+    summary: str
+    is_full: bool
+    """False if the sandbox or the CPU was not proved, which a later run may do."""
+
+
+@dataclass(frozen=True)
+class OwnTest:
+    command: Command
+    requirements: Sequence[str] = ()
+    """What only the command needs."""
+
+    @classmethod
+    def parse(cls, text: str, requirements: Sequence[str]) -> "OwnTest":
+        """Read a command, which starts in a copy of the working folder."""
+        steps = tuple(replace(each, folder=PROJECT) for each in Command.parse(text).steps)
+        return cls(Command(steps), requirements)
+
+
+def prove(
+    context: Context,
+    order: Order,
+    packages: Sequence[Package],
+    wheels: Mapping[str, Path],
+    own: OwnTest | None,
+) -> Proof:
+    """Test the set on the target. Raises one error with every failure."""
+    profile, python = order.profile, order.target.python
+    context.step(f"Installing {counted(len(wheels), 'wheel')} on the target")
+    # Of two wheels with one file, the sandbox keeps the first one's, and pip the first name's.
+    installed = [read_wheel(wheels[name]) for name in sorted(wheels)]
+    with open_sandbox(context, profile, python, installed, []) as sandbox:
+        _check_with_pip(context, sandbox, packages, wheels)
+        tested = [each for each in packages if not order.vouches_for(each)]
+        results = dict(_imports(context, sandbox, tested))
+        scripts = _smoke_tests(tested) if all(it.passed for it in results.values()) else {}
+        for name, script in scripts.items():
+            context.step(f"Running {name}'s smoke test")
+            results[f"The smoke test of {name}"] = run_script(context, sandbox, script)
+        where, has_sandbox = sandbox.describe(), not sandbox.weak_loader
+    if own and all(each.passed for each in results.values()):
+        results["The test command"] = run_test_command(
+            own.command,
+            profile,
+            requirements=[*(each.path for each in installed), *own.requirements],
+            project=Path.cwd(),
+            python=python,
+            context=context,
+        )
+    _raise_failures(context, results)
+    has_cpu = all(it.cpu_proved for it in results.values()) if results else sandbox.has_target_cpu
+    parts = ["pip's install", "imports", *(f"{name}'s smoke test" for name in scripts)]
+    parts += [str(own.command)] if own else []
+    sentences = [
+        f"{verdict(where, sandbox_proved=has_sandbox, cpu_proved=has_cpu)}: {', '.join(parts)}.",
+        describe_results(
+            [
+                replace(it, status="computed") if it.name in scripts else it
+                for each in results.values()
+                for it in each.packages
+            ]
+        ),
+    ]
+    if untested := ", ".join(each.name for each in packages if each not in tested):
+        sentences.append(f"--take left out {untested}.")
+    return Proof(" ".join(filter(None, sentences)), has_sandbox and has_cpu)
+
+
+def _check_with_pip(
+    context: Context, sandbox: Sandbox, packages: Sequence[Package], wheels: Mapping[str, Path]
+) -> None:
+    """Fail unless pip accepts the set, with the command that users are given.
+
+    It is a dry run, since the sandbox has the files already. pip is told the target's tags and
+    Python, as the sandbox's libc may be an older one.
+    """
+    profile = sandbox.profile
+    variables = {
+        "PIP_DRY_RUN": "1",
+        "PIP_TARGET": "unused",
+        "PIP_PLATFORM": " ".join(
+            platform_tags(profile.libc.version, profile.arch, profile.libc.kind)
+        ),
+        "PIP_PYTHON_VERSION": late_release(sandbox.python),
+        "PIP_CONFIG_FILE": "/dev/null",
+        "PIP_NO_CACHE_DIR": "1",
+        "PIP_QUIET": "1",
+    }
+    # A set is installed outside an enclave, so the profile's limits do not bind pip.
+    sandbox = replace(sandbox, profile=profile.model_copy(update={"limits": Limits()}), filter=None)
+    argv = [sandbox.python_inside, "-B", "-S", "-m", "pip", *pip_arguments(Path("wheels"))]
+    with context.scratch() as cwd:
+        link_tree(_pip(context, sandbox.python) / "pip", cwd / "pip")
+        (folder := cwd / "wheels").mkdir()
+        (folder / REQUIREMENTS_FILE).write_text(pinned_requirements(packages), "utf-8")
+        for each in packages:
+            link_file(wheels[each.name], folder / each.wheel)
+        with sandbox.invocation(argv, cwd, "/test", variables) as (command, env, fds):
+            finished = process.run(command, env=env, cwd=cwd, pass_fds=fds, timeout=DEFAULT_TIMEOUT)
+    if not finished.ok:
+        reason = indent(finished.tail().strip(), "    ")
+        raise CheckFailedError(
+            f"pip on the target would not install this set:\n{reason}",
+            "Choose another release of the package that pip names, or build it with --build NAME.",
+        )
+
+
+def _pip(context: Context, version: str) -> Path:
+    """Return a folder with the pip that comes with that Python, compiled to start quickly."""
+    python = get_python(context, version)
+    wheel = next(python.prefix.glob(f"lib/python{version}/ensurepip/_bundled/pip-*.whl"))
+
+    def fill(entry: Path) -> None:
+        with zipfile.ZipFile(wheel) as archive:
+            archive.extractall(entry)
+        by_content = "--invalidation-mode=checked-hash"  # since a copy of the cache loses dates
+        process.run([python.executable, "-I", "-m", "compileall", "-q", by_content, entry])
+
+    return context.cached("sandbox", f"{wheel.stem}-{version}", fill)
+
+
+def _imports(
+    context: Context, sandbox: Sandbox, packages: Sequence[Package]
+) -> Iterator[tuple[str, SmokeResult]]:
+    """Import and check all the packages in one process, since they must work together.
+
+    If that fails, each suspect runs alone. Those that a crash kept from running are tried next.
+    """
+    site = site_packages(Path(), sandbox.python)
+    listed = {
+        canonicalize_name(each.name): [Path(file) for file in each.files or ()]
+        for each in distributions(path=[str(sandbox.prefix / site)])
+    }
+    files: dict[str, list[Path]] = {}
+    for package in packages:
+        own = listed.get(canonicalize_name(package.name), [])
+        if code := _to_import(package, own):
+            metadata = (each for each in own if each.match("*.dist-info/METADATA"))
+            files[package.name] = [site / each for each in (*code, *metadata)]
+    if files:
+        context.step("Importing and checking them")
+    while files:
+        together = run_imports(context, sandbox, [file for each in files.values() for file in each])
+        if together.passed or len(files) == 1:
+            yield f"Importing {', '.join(files)}", together
+            return
+        failed = {each.name for each in together.packages if each.status == "failed"}
+        suspects = [name for name in files if name in failed] or list(files)
+        alone = {name: run_imports(context, sandbox, files[name]) for name in suspects}
+        culprits = [(f"Importing {name}", each) for name, each in alone.items() if not each.passed]
+        yield from culprits or [("Importing them all in one process", together)]
+        reached = {*suspects, *(each.name for each in together.packages)}
+        files = {name: each for name, each in files.items() if name not in reached}
+
+
+def _to_import(package: Package, files: Sequence[Path]) -> list[Path]:
+    """Return all the code that was built or repaired here, and of a published wheel its modules.
+
+    That one's further binaries are often for optional features, and the audit has judged them.
+    """
+
+    def top(file: Path) -> str:
+        return file.parts[0].partition(".")[0]
+
+    code = [each for each in files if each.suffix == ".py" or ".so" in each.suffixes]
+    code = [each for each in code if each.parts[0] != ".."]
+    if package.action != "take":
+        return code
+    code = [each for each in code if top(each).isidentifier()]
+    modules = [it for it in code if it.suffix == ".py" or _TOP_EXTENSION.fullmatch(str(it))]
+    own = [each for each in modules if canonicalize_name(top(each)) == package.name]
+    return own or [it for it in modules if top(it)[0] != "_" and not STRAY.fullmatch(top(it))]
+
+
+def _smoke_tests(packages: Sequence[Package]) -> dict[str, Path]:
+    """Those that need nothing beyond the package."""
+    recipes = {each.name: recipe_for_distribution(each.name) for each in packages}
+    return {
+        name: recipe.smoke_test
+        for name, recipe in recipes.items()
+        if recipe and recipe.smoke_test and not recipe.test_requirements
+    }
+
+
+def _raise_failures(context: Context, results: Mapping[str, SmokeResult]) -> None:
+    for each in results.values():
+        context.output(each.output)
+    if not (failed := {what: each for what, each in results.items() if not each.passed}):
+        return
+    log = context.new_log("wheelhouse")
+    log.write_text("".join(f"{what}:\n{it.output}\n" for what, it in results.items()), "utf-8")
+    causes: dict[str, list[str]] = {}  # packages that import a broken one fail just as it does
+    for what, each in failed.items():
+        causes.setdefault(each.output.strip().rpartition("\n")[2], []).append(what)
+    lines = []
+    for names in causes.values():
+        what = min(names, key=lambda each: len(failed[each].output))
+        ending = demangle("\n".join(failed[what].output.strip().splitlines()[-15:]))
+        lines += [f"{what} failed:", indent(ending, "    "), failed[what].summary]
+        lines += [f"{each} failed in the same way." for each in names if each != what]
+    cures = dict.fromkeys(cure for each in failed.values() for cure in known_cures(each.output))
+    raise CheckFailedError(
+        "\n".join(lines),
+        "\n".join(
+            [
+                *cures,
+                "If a published wheel is at fault, --build NAME builds it, and --take NAME leaves "
+                f"it untested. The full log is {log}",
+            ]
+        ),
+    )
