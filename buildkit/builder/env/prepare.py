@@ -177,6 +177,8 @@ def prepare_environment(
     workspace: Workspace,
     project: Project,
     proxy: Mapping[str, str] | None = None,
+    *,
+    tools: Sequence[str] = (),
 ) -> Environment:
     """Fetch and set up all of it. `proxy` has variables for the project's own code alone."""
     toolchain = get_toolchain(context, plan.profile, plan.compiler, plan.libc, plan.cuda)
@@ -212,8 +214,9 @@ def prepare_environment(
     dependencies = install(conan.wanted_by(plan.recipe.conan, project), workspace.folder / "conan")
     dependencies = dependencies.with_libraries(libraries.complete(install, toolchain.sysroot))
     runner = runner.with_path(files.wrappers, *dependencies.program_folders)
-    if project.backend == MESON_BACKEND or toolchain.libraries:  # not every machine has it
-        runner = runner.with_path(conda.program(context, "pkg-config").parent)
+    needs_pkg_config = project.backend == MESON_BACKEND or toolchain.libraries
+    for tool in dict.fromkeys([*tools, *(["pkg-config"] if needs_pkg_config else [])]):
+        runner = runner.with_path(conda.program(context, tool).parent)
     if by_cmake:  # for builds within it, such as ExternalProject's, which get none of our arguments
         runner = runner.with_env(build_variables(toolchain, files))
     else:
