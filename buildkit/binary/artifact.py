@@ -10,7 +10,7 @@ from typing import Literal
 from buildkit.binary.ctypes_calls import PythonFacts
 from buildkit.binary.facts import ElfFacts
 from buildkit.binary.jar import JavaFacts
-from buildkit.binary.wheel import WheelFacts
+from buildkit.binary.wheel import Wheel
 
 Kind = Literal["wheel", "jar", "folder", "file"]
 
@@ -53,7 +53,7 @@ class Artifact:
     """Why each damaged ELF file cannot be read."""
     links: dict[str, str] = field(default_factory=dict)
     """The final location of each symbolic link."""
-    wheel: WheelFacts | None = None
+    wheel: Wheel | None = None
     python: PythonFacts = field(default_factory=PythonFacts)
     java: JavaFacts = field(default_factory=JavaFacts)
     foreign_libraries: tuple[str, ...] = ()

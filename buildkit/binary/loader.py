@@ -1,19 +1,63 @@
-"""The library search of glibc and of musl, among the files of the inputs."""
+"""Following the libraries that a binary needs (its DT_NEEDED entries).
+
+`closure` collects them by whatever search its caller wants. `load` predicts what the dynamic loader
+of glibc or musl will do, among the files of the inputs.
+"""
 
 import posixpath
 import re
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
 
 from buildkit.binary.artifact import Binary
+from buildkit.binary.elf import facts_of
 
 ORIGIN = re.compile(r"\$(?:ORIGIN(?!\w)|\{ORIGIN\})")
 # musl answers to all of these names itself, and opens no file.
 MUSL_OWN_NAME = re.compile(r"lib(?:c|pthread|rt|m|dl|util|xnet)\..*|ld-musl-.*")
 
 Opener = Callable[[str], Binary | None]
-"""Gives the binary at a location, if there is one."""
+"""Returns the binary at a location, if there is one."""
+File = TypeVar("File", Path, Binary)
+
+
+def closure(
+    roots: Iterable[File],
+    find: Callable[[str, File], File | None],
+    skip: Callable[[str], object] = lambda _: False,
+) -> list[File]:
+    """Return `roots` and the libraries that they need, directly or not, breadth first.
+
+    `find(name, requester)` returns the library for one DT_NEEDED entry, or None to leave it out.
+    It is called for every entry of every file, except for the names that `skip` accepts.
+    """
+    members = dict.fromkeys(roots)
+    queue = deque(members)
+    while queue:
+        requester = queue.popleft()
+        facts = requester.elf if isinstance(requester, Binary) else facts_of(requester)
+        for name in facts.needed:
+            library = None if skip(name) else find(name, requester)
+            if library and library not in members:
+                members[library] = None
+                queue.append(library)
+    return list(members)
+
+
+def find_library(name: str, folders: Iterable[Path]) -> Path | None:
+    """Return the file of this soname in the first of `folders` that has it."""
+    files = (folder / name for folder in folders if "/" not in name)
+    return next(filter(Path.is_file, files), None)
+
+
+def with_dependencies(sonames: Iterable[str], folders: Sequence[Path]) -> dict[str, Path]:
+    """Return, by name, those of `sonames` that are in `folders`, and all there that they need."""
+    roots = filter(None, (find_library(name, folders) for name in sonames))
+    found = closure(roots, lambda name, _: find_library(name, folders))
+    return {file.name: file for file in found}
 
 
 @dataclass(frozen=True)
@@ -28,7 +72,7 @@ class Link:
 
 @dataclass(frozen=True)
 class Load:
-    """What opening or starting `root` brings into a process, in order."""
+    """The binaries that opening or starting `root` brings into a process, in order."""
 
     root: Binary
     members: tuple[Binary, ...]
@@ -36,7 +80,7 @@ class Load:
 
 
 def load(root: Binary, at: Opener, *, musl: bool) -> Load:
-    """Follow the needed libraries breadth first, as both loaders do."""
+    """Return what the loader of glibc or musl loads with `root`, by its rules for rpaths."""
     # Of the names that a file goes by, musl remembers only the one that it searched for.
     loaded: dict[str, Binary | None] = (
         {root.elf.soname: root} if root.elf.soname and not musl else {}
@@ -64,7 +108,7 @@ def load(root: Binary, at: Opener, *, musl: bool) -> Load:
 
 
 def load_all(binaries: Sequence[Binary], at: Opener, *, musl: bool) -> list[Load]:
-    """A load for each entry point. A library that others need is seen only as they load it."""
+    """Return a load for each entry point. A library that others need appears only in theirs."""
     needed = {posixpath.basename(name) for binary in binaries for name in binary.elf.needed}
 
     def is_entry_point(binary: Binary) -> bool:
@@ -84,12 +128,12 @@ def load_all(binaries: Sequence[Binary], at: Opener, *, musl: bool) -> list[Load
 
 
 def search_entries(binary: Binary) -> tuple[str, ...]:
-    """The rpath entries that count: DT_RUNPATH replaces DT_RPATH."""
+    """Return the rpath entries that count: DT_RUNPATH replaces DT_RPATH."""
     return binary.elf.runpath if binary.elf.has_runpath else binary.elf.rpath
 
 
 def from_origin(binary: Binary, entry: str) -> str | None:
-    """The location that an entry starting with $ORIGIN stands for."""
+    """Return the location that an rpath entry means, or None unless it starts with $ORIGIN."""
     match = ORIGIN.match(entry)
     return posixpath.normpath(binary.folder + entry[match.end() :]) if match else None
 
@@ -97,7 +141,7 @@ def from_origin(binary: Binary, entry: str) -> str | None:
 def _search_path(
     binary: Binary, inherited: tuple[str, ...], musl: bool
 ) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The folders that a binary searches, and those that its dependencies inherit."""
+    """Return the folders that a binary searches, and those that its dependencies inherit."""
     entries = search_entries(binary)
     if musl and any("$" in ORIGIN.sub("", entry) for entry in entries):
         entries = ()  # one variable that musl does not know voids the whole path
@@ -109,6 +153,7 @@ def _search_path(
 
 
 def _candidates(binary: Binary, name: str, folders: Sequence[str], musl: bool) -> Iterator[str]:
+    """Yield the locations at which the loader looks for a needed library."""
     if "/" in name:
         if not musl and (location := from_origin(binary, name)):
             yield location

@@ -16,7 +16,7 @@ from buildkit.binary.facts import ElfFacts
 from buildkit.binary.jar import JavaReader
 from buildkit.binary.loader import load
 from buildkit.binary.scan import ANY_LIBRARY_NAME, Scan, Source, is_lfs_pointer, scan_all
-from buildkit.binary.wheel import Checksum, installed_location, read_wheel_facts
+from buildkit.binary.wheel import Checksum, installed_location, wheel_in
 from buildkit.binary.zips import CHUNK_BYTES, Zip, open_zip
 from buildkit.core.errors import InputError
 
@@ -77,7 +77,7 @@ def archives_in(folder: Path) -> list[Path]:
 
 def _read_wheel(path: Path, kernel_paths: bool) -> Artifact:
     with open_zip(path) as archive:
-        wheel = read_wheel_facts(path, archive)
+        wheel = wheel_in(path, archive)
         sources = []
         for name, entry in archive.members.items():
             recorded = (wheel.record or {}).get(name, Checksum("", "")).digest.partition("=")[0]

@@ -1,18 +1,31 @@
-"""A wheel's name, metadata and installed layout."""
+"""Reading a wheel: its name, its metadata, its RECORD, and where its files are installed.
+
+The audit starts here, so the slow parts of `packaging` are imported only where they are used.
+"""
 
 import csv
 import io
 import re
 from base64 import urlsafe_b64encode
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from buildkit.binary.zips import Zip, open_zip
 from buildkit.core.errors import InputError
-from buildkit.core.files import decode_text
+from buildkit.core.files import decode_text, file_digest
+from buildkit.core.ledger import Input
+
+if TYPE_CHECKING:
+    from packaging.requirements import Requirement
+    from packaging.version import Version
 
 SITE_PACKAGES = "lib/python/site-packages"
+GIVEN = "given as a file"
+"""In a lock file, the group of the wheels that the user named."""
 
 _FILE_NAME = re.compile(r"([^-]+)-([^-]+(?:-\d[^-]*)?)-([^-]+)-([^-]+)-([^-]+)\.whl", re.IGNORECASE)
 _DATA_FILE = re.compile(r"[^/]+\.data/(purelib|platlib|scripts|data)/(.+)", re.DOTALL)
@@ -24,6 +37,8 @@ _REBUILD = "Build it again with a wheel builder."
 
 @dataclass(frozen=True)
 class WheelName:
+    """The parts of a wheel's file name, as they are spelt there."""
+
     project: str
     version: str
     """With the build number, if any."""
@@ -33,6 +48,7 @@ class WheelName:
 
     @classmethod
     def of(cls, path: Path) -> "WheelName":
+        """Parse the name of the file at `path`, or fail if it is no wheel's."""
         if not (match := _FILE_NAME.fullmatch(path.name)):
             raise InputError(
                 f"{path} is not named like a wheel, so it has no tags.",
@@ -48,6 +64,7 @@ class WheelName:
 
     @property
     def tags(self) -> list[str]:
+        """Each PYTHON-ABI-PLATFORM tag that the name stands for."""
         return [
             f"{python}-{abi}-{platform}".lower()
             for python in self.python.split(".")
@@ -73,64 +90,142 @@ class Metadata:
 
 @dataclass(frozen=True)
 class Checksum:
-    """As RECORD writes them: `sha256=...` and a number, or nothing."""
+    """A file's digest (`sha256=...`) and size, as RECORD writes them. Either may be empty."""
 
     digest: str
     size: str
 
 
-@dataclass(frozen=True)
-class WheelFacts:
+@dataclass(frozen=True, eq=False)
+class Wheel:
+    """A wheel file. Only one from `read_wheel` is sure to have a valid version and requirements."""
+
+    path: Path
     name: WheelName
     dist_info: str
+    metadata: Metadata
     tags: tuple[str, ...]
-    """Those in the WHEEL file."""
-    requires: frozenset[str]
-    """The normalised names of the declared dependencies."""
-    extras: frozenset[str]
-    """Those that only an extra brings."""
-    record: dict[str, Checksum] | None
+    """Those in the WHEEL file, which should be those of the name."""
+    record: dict[str, Checksum] | None = field(repr=False)
     """None if RECORD is missing or is not a table."""
-    contents: dict[str, Checksum] = field(default_factory=dict)
-    """What the archive holds, hashed the way that RECORD says."""
-    requirements: tuple[str, ...] = ()
-    """As METADATA has them, with their versions and markers."""
-    requires_python: str = ""
-    stated_name: str = ""
-    """The project's name in METADATA, which should be that of the file's name."""
-    stated_version: str = ""
-    short_sources: dict[str, bytes] = field(default_factory=dict)
-    """The text of each short __init__.py and top-level module, which wheels often share."""
+    contents: dict[str, Checksum] = field(default_factory=dict, repr=False)
+    """What the archive holds, hashed the way that RECORD says. Only `read_artifact` fills it."""
+    short_sources: dict[str, bytes] = field(default_factory=dict, repr=False)
+    """Likewise, the text of each short __init__.py and top-level module. Wheels often share one."""
+
+    @property
+    def project(self) -> str:
+        """The normalised name of its project."""
+        return normalised(self.name.project)
+
+    @property
+    def version(self) -> "Version":
+        from packaging.version import Version
+
+        return Version(self.name.release)
+
+    @cached_property
+    def dependencies(self) -> "tuple[Requirement, ...]":
+        """Its requirements, parsed."""
+        from packaging.requirements import Requirement
+
+        return tuple(map(Requirement, self.metadata.requirements))
+
+    @cached_property
+    def requires(self) -> frozenset[str]:
+        """The normalised names of the projects that it requires without any extra."""
+        return self._required_projects(by_extra=False)
+
+    @cached_property
+    def extras(self) -> frozenset[str]:
+        """The normalised names of the projects that only an extra requires."""
+        return self._required_projects(by_extra=True) - self.requires
+
+    @property
+    def resolver_metadata(self) -> str:
+        """A METADATA file with only what a resolver needs: the name, version and requirements."""
+        lines = ["Metadata-Version: 2.1", f"Name: {self.project}", f"Version: {self.version}"]
+        return "\n".join([*lines, *(f"Requires-Dist: {each}" for each in self.dependencies)])
+
+    def without(self, unwanted: "Collection[Requirement]") -> "Wheel":
+        """Return the same wheel, as if it lacked some of its `dependencies`."""
+        kept = tuple(str(each) for each in self.dependencies if each not in unwanted)
+        return replace(self, metadata=replace(self.metadata, requirements=kept))
+
+    def as_input(self) -> Input:
+        """Return how a lock file pins this wheel when the user has named it."""
+        return Input("python", GIVEN, self.project, str(self.version), file_digest(self.path))
+
+    def _required_projects(self, *, by_extra: bool) -> frozenset[str]:
+        projects = frozenset(
+            normalised(re.split(r"[^\w.-]", line)[0])
+            for line in self.metadata.requirements
+            if bool(re.search(r"\bextra\b", line.partition(";")[2])) == by_extra
+        )
+        return projects - {self.project}  # an extra may name its own project
+
+    # OLD-BEGIN
+    @property
+    def requirements(self) -> tuple[str, ...]:
+        return self.metadata.requirements
+
+    @property
+    def requires_python(self) -> str:
+        return self.metadata.requires_python
+
+    @property
+    def stated_name(self) -> str:
+        return self.metadata.name
+
+    @property
+    def stated_version(self) -> str:
+        return self.metadata.version
 
 
-def read_wheel_facts(path: Path, archive: Zip) -> WheelFacts:
-    name = WheelName.of(path)
-    dist_info = _dist_info(archive)
-    requires: set[str] = set()
-    extras: set[str] = set()
+WheelFacts = Wheel
+# OLD-END
+
+
+def read_wheel(path: Path) -> Wheel:
+    """Read a wheel that is to be installed. Fail if pip would refuse its name or its metadata."""
+    from packaging.requirements import Requirement
+    from packaging.specifiers import SpecifierSet
+    from packaging.utils import InvalidWheelFilename, parse_wheel_filename
+
+    if not path.is_file():
+        raise InputError(f"There is no wheel file {path}.", "Check the path.")
+    try:
+        parse_wheel_filename(path.name)
+    except InvalidWheelFilename as error:
+        raise InputError(
+            f"{path} is not named like a wheel.",
+            "Give a file with its original name, such as demo-1.0-py3-none-any.whl.",
+        ) from error
+    metadata = parse_metadata(read_metadata(path))
+    try:
+        SpecifierSet(metadata.requires_python)
+        for each in metadata.requirements:
+            Requirement(each)
+    except (ValueError, RecursionError) as error:
+        reason = str(error).partition("\n")[0].rstrip(".")
+        raise InputError(
+            f"{path} is not a valid wheel: {reason}.", "Download or build it again."
+        ) from error
+    with open_zip(path) as archive:
+        return wheel_in(path, archive)
+
+
+def wheel_in(path: Path, archive: Zip) -> Wheel:
+    """Read a wheel from its open archive. Wrong metadata is kept, for the audit to report."""
+    name, dist_info = WheelName.of(path), _dist_info(archive)
     metadata = parse_metadata(_read(archive, f"{dist_info}/METADATA"))
-    for line in metadata.requirements:
-        project = normalised(re.split(r"[^\w.-]", line)[0])
-        if project != normalised(name.project):  # an extra may name its own project
-            (extras if re.search(r"\bextra\b", line.partition(";")[2]) else requires).add(project)
-    return WheelFacts(
-        name=name,
-        dist_info=dist_info,
-        tags=tuple(
-            tag.lower() for tag in _headers(_read(archive, f"{dist_info}/WHEEL")).get("tag", ())
-        ),
-        requires=frozenset(requires),
-        extras=frozenset(extras - requires),
-        record=_parse_record(decode_text(_read(archive, f"{dist_info}/RECORD"))),
-        requirements=metadata.requirements,
-        requires_python=metadata.requires_python,
-        stated_name=metadata.name,
-        stated_version=metadata.version,
-    )
+    tags = _headers(_read(archive, f"{dist_info}/WHEEL")).get("tag", ())
+    record = _parse_record(decode_text(_read(archive, f"{dist_info}/RECORD")))
+    return Wheel(path, name, dist_info, metadata, tuple(map(str.lower, tags)), record)
 
 
 def read_metadata(wheel: Path) -> bytes:
-    """Its METADATA file, once the archive has passed every check of the audit's reader."""
+    """Return a wheel's METADATA file. Fail if the archive is damaged or cannot be installed."""
     with open_zip(wheel) as archive:
         if raw := _read(archive, f"{_dist_info(archive)}/METADATA"):
             return raw
@@ -138,6 +233,7 @@ def read_metadata(wheel: Path) -> bytes:
 
 
 def parse_metadata(raw: bytes) -> Metadata:
+    """Parse a METADATA or PKG-INFO file."""
     headers = _headers(raw)
     name, version, python = (
         headers.get(k, [""])[0] for k in ("name", "version", "requires-python")
@@ -146,22 +242,24 @@ def parse_metadata(raw: bytes) -> Metadata:
 
 
 def installed_location(member: str) -> str:
-    """Where an installer puts a file, from the environment's prefix."""
+    """Return where an installer puts a file, relative to the environment's prefix."""
     if match := _DATA_FILE.fullmatch(member):
         return _SCHEME.get(match[1], f"{SITE_PACKAGES}/") + match[2]
     return f"{SITE_PACKAGES}/{member}"
 
 
 def normalised(project: str) -> str:
+    """Return a project's name in the form of PEP 503."""
     return re.sub(r"[-_.]+", "-", project).lower()
 
 
 def record_digest(algorithm: str, digest: bytes) -> str:
+    """Return a digest as RECORD writes it."""
     return f"{algorithm}={urlsafe_b64encode(digest).decode().rstrip('=')}"
 
 
 def _dist_info(archive: Zip) -> str:
-    """The folder of metadata, in an archive that can be installed as a wheel."""
+    """Return the name of the .dist-info folder. Fail if the archive cannot be installed."""
     found = [m for m in archive.members if re.fullmatch(r"[^/]+\.dist-info/WHEEL", m)]
     if len(found) != 1:
         raise InputError(
@@ -190,7 +288,7 @@ def _read(archive: Zip, member: str) -> bytes:
 
 
 def _headers(raw: bytes) -> dict[str, list[str]]:
-    """By hand, since importing packaging.metadata would add a third to the audit's start."""
+    """Parse email-style headers. Importing packaging.metadata would slow the audit by a third."""
     headers: dict[str, list[str]] = {}
     for key, value in _HEADER.findall(decode_text(raw).partition("\n\n")[0]):
         headers.setdefault(key.lower(), []).append(value.replace("\n", "").strip())
