@@ -1,16 +1,16 @@
-"""What the user asks of a build, stated once.
+"""The settings of a build: what the user asks for, stated once.
 
 The commands' options, the API's arguments, the reuse key and the report all derive from `Settings`.
 The command line reads this module before anything else, so it imports nothing heavy.
 """
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field, fields
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from buildkit.core.errors import InputError
+from buildkit.core.options import Option, options_of, setting, split_pairs
 from buildkit.core.redaction import redact
 
 if TYPE_CHECKING:
@@ -19,140 +19,106 @@ if TYPE_CHECKING:
 ConfigSettings = Mapping[str, str | Sequence[str]]
 
 
-@dataclass(frozen=True)
-class Option:
-    """How a setting is written on the command line."""
-
-    usage: str
-    """Its names, and its metavariable unless it is a switch: "-j --jobs N"."""
-    help: str
-    _: KW_ONLY
-    kind: type = str
-    """Of one value."""
-    collect: Callable[[list[Any]], object] | None = None
-    """Makes the setting from the values of an option that may be repeated."""
-    variable: str | None = None
-    """An environment variable that gives its default. Such a value may hold a password."""
-    in_reuse_key: bool = True
-    """False if it cannot change the wheel, or if the key holds what it was resolved to."""
-
-    @property
-    def is_switch(self) -> bool:
-        return self.usage.split()[-1].startswith("-")
-
-
-def _setting(default: object, usage: str, help: str, **details: Any) -> Any:
-    option = Option(usage, help, **details)
-    may_be_secret = option.variable or usage.endswith("KEY=VALUE")
-    return field(default=default, metadata={"option": option}, repr=not may_be_secret)
-
-
 def _server(usage: str, help: str, variable: str) -> Any:
-    return _setting(None, usage, help, variable=variable, in_reuse_key=False)
-
-
-def _pairs(option: str, texts: Sequence[str]) -> Iterator[tuple[str, str]]:
-    for text in texts:
-        key, sign, value = text.partition("=")
-        if not sign:
-            raise InputError(f"{option} {text} has no value.", f"Write {option} {text}=VALUE.")
-        yield key, value
+    """Return the field for a shared server, whose address may come from the environment."""
+    return setting(None, usage, help, variable=variable, in_reuse_key=False)
 
 
 def _parse_defines(texts: Sequence[str]) -> dict[str, str]:
     # CMake's KEY:TYPE=VALUE is accepted too.
-    return {key.partition(":")[0]: value for key, value in _pairs("-D", texts)}
+    return {key.partition(":")[0]: value for key, value in split_pairs("-D", texts)}
 
 
 def parse_environment(texts: Sequence[str]) -> dict[str, str]:
-    return dict(_pairs("--env", texts))
+    """Return the variables that the values of --env set."""
+    return dict(split_pairs("--env", texts))
 
 
 def parse_config_settings(texts: Sequence[str]) -> ConfigSettings:
-    """As with pip, a repeated key gives a list."""
+    """Return the table that the values of -C give. As with pip, a repeated key gives a list."""
     values: dict[str, list[str]] = {}
-    for key, value in _pairs("-C", texts):
+    for key, value in split_pairs("-C", texts):
         values.setdefault(key, []).append(value)
     return {key: each if each[1:] else each[0] for key, each in values.items()}
 
 
 @dataclass(frozen=True)
 class Settings:
+    """The options of `wheel`, `build`, `lock`, `fetch` and `worker`."""
+
     source: str | Path
-    profile: "ProfileRef" = _setting(
+    profile: "ProfileRef" = setting(
         "host", "--profile NAME|FILE", "The target; see 'buildkit profiles'.", in_reuse_key=False
     )
     _: KW_ONLY
-    python: str | None = _setting(
+    python: str | None = setting(
         None,
         "--python VERSION",
         "As 3.12 or 3.14t. Default: the profile's, or buildkit's own.",
         in_reuse_key=False,
     )
-    tree: Path | None = _setting(
+    tree: Path | None = setting(
         None, "--source PATH", "A tree or sdist for the recipe.", kind=Path, in_reuse_key=False
     )
-    compute: str | None = _setting(
+    compute: str | None = setting(
         None, "--compute GPUS", "The GPUs: 8.6, 9.0+PTX, A100, native or none.", collect=",".join
     )
-    cuda: str | Path | None = _setting(
+    cuda: str | Path | None = setting(
         None, "--cuda VERSION|PATH", "The CUDA toolkit. Default: one that fits."
     )
-    features: Sequence[str] = _setting(
+    features: Sequence[str] = setting(
         (), "--feature NAME", "A feature of the recipe, such as cudnn.", collect=tuple
     )
-    as_library: bool = _setting(False, "--library", "Prepare for 'build', and not for 'wheel'.")
-    jar: bool = _setting(
-        False, "--jar", "Also make the library's jar for Java.", in_reuse_key=False
-    )
-    defines: Mapping[str, str] | None = _setting(
+    as_library: bool = setting(False, "--library", "Prepare for 'build', and not for 'wheel'.")
+    jar: bool = setting(False, "--jar", "Also make the library's jar for Java.", in_reuse_key=False)
+    defines: Mapping[str, str] | None = setting(
         None, "-D --define KEY=VALUE", "Set a CMake variable.", collect=_parse_defines
     )
-    config_settings: ConfigSettings | None = _setting(
+    config_settings: ConfigSettings | None = setting(
         None,
         "-C --config-settings --config-setting KEY=VALUE",
         "A setting of the project's backend.",
         collect=parse_config_settings,
     )
-    environment: Mapping[str, str] | None = _setting(
+    environment: Mapping[str, str] | None = setting(
         None, "--env KEY=VALUE", "Set a variable for the build.", collect=parse_environment
     )
-    native_libraries: Sequence[str] = _setting(
+    native_libraries: Sequence[str] = setting(
         (), "--native-library NAME", "Link against this, such as libyaml.", collect=tuple
     )
-    library_dirs: Sequence[Path] = _setting(
+    library_dirs: Sequence[Path] = setting(
         (), "-L --library-dir DIR", "Find libraries to bundle here too.", kind=Path, collect=tuple
     )
-    provided: Sequence[str] = _setting(
+    provided: Sequence[str] = setting(
         (), "--provided SONAME", "A library that the target has.", collect=tuple
     )
-    requirements: Sequence[str] = _setting(
+    requirements: Sequence[str] = setting(
         (), "--with WHEEL|REQ", "Install this for the test.", collect=tuple, in_reuse_key=False
     )
-    test_command: str | None = _setting(
+    test_command: str | None = setting(
         None, "--test-command CMD", "Run this on the target as the test.", in_reuse_key=False
     )
-    test: bool = _setting(True, "--no-test", "Leave out the test.", in_reuse_key=False)
-    tuning: bool = _setting(True, "--no-tuning", "Compile file by file, as upstream does.")
-    allow_missing_extensions: bool = _setting(
+    test: bool = setting(True, "--no-test", "Leave out the test.", in_reuse_key=False)
+    tuning: bool = setting(True, "--no-tuning", "Compile file by file, as upstream does.")
+    allow_missing_extensions: bool = setting(
         False,
         "--allow-missing-extensions",
         "Accept a wheel without the extensions that failed to compile.",
         in_reuse_key=False,
     )
-    allow_host_compiler: bool = _setting(
+    allow_host_compiler: bool = setting(
         False,
         "--allow-host-compiler",
         "Accept code that this machine's own compiler has made.",
         in_reuse_key=False,
     )
-    allow_unpinned_downloads: bool = _setting(
+    allow_unpinned_downloads: bool = setting(
         False,
         "--allow-unpinned-downloads",
         "With --locked, accept what the project downloads by itself.",
         in_reuse_key=False,
     )
-    jobs: int | None = _setting(
+    jobs: int | None = setting(
         None, "-j --jobs N", "Default: what CPU and memory allow.", kind=int, in_reuse_key=False
     )
     compiler_cache: str | None = _server(
@@ -164,10 +130,10 @@ class Settings:
     distcc: str | None = _server(
         "--distcc HOSTS", "Compile on these too: HOST[:PORT][/JOBS],...", "BUILDKIT_DISTCC"
     )
-    lock: Path | None = _setting(
+    lock: Path | None = setting(
         None, "--lock-file FILE", "Use this lock, not buildkit.lock.", kind=Path, in_reuse_key=False
     )
-    verify_reproducible: bool = _setting(
+    verify_reproducible: bool = setting(
         False, "--verify-reproducible", "Build twice from nothing, and compare."
     )
 
@@ -188,6 +154,7 @@ class Settings:
         return {text for text in texts if conceal(text) != text}
 
     def for_reuse_key(self) -> dict[str, object]:
+        """Return the settings that must be unchanged for an earlier wheel to be reused."""
         key = {name: getattr(self, name) for name, each in OPTIONS.items() if each.in_reuse_key}
         # What an unlocked build has downloaded must not stay for a locked one.
         return key | {"forbids_downloads": self.forbids_downloads}
@@ -196,9 +163,7 @@ class Settings:
         return {each.name: as_json(getattr(self, each.name)) for each in fields(Settings)}
 
 
-OPTIONS: dict[str, Option] = {
-    each.name: each.metadata["option"] for each in fields(Settings) if each.metadata
-}
+OPTIONS = options_of(Settings)
 ONE_BUILD_EACH = ("profile", "python")
 """On the command line these may be repeated, and each pair of them is a build."""
 RUN_OPTIONS = {
@@ -234,6 +199,7 @@ def conceal_values(table: ConfigSettings | None) -> dict[str, str | list[str]]:
 
 
 def as_json(value: Any) -> object:
+    """Return a setting's value as a report shows it, without secrets."""
     if isinstance(value, str | Path):
         return redact(str(value))
     if isinstance(value, Mapping):

@@ -1,19 +1,75 @@
 """The entry point, and the one place where errors become messages and exit codes."""
 
 import pkgutil
+import re
 import signal
 import sys
 from importlib import import_module
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
+from typer.core import TyperCommand
 
 from buildkit.cli import commands
-from buildkit.cli.options import PlainCommand
 from buildkit.cli.output import printable
 from buildkit.core.errors import BuildkitError, from_os_error
 
 _INTERRUPTED = 130
+# Typer's notation for a choice, as in <text|json>, and its notes, as in [default: 1; x>=1].
+_CHOICE = re.compile(r" [<\[]([\w|]+)[>\]]$")
+_NOTE = r"(?:required|[\d.<=]*x[<>]=[\d.]+)"
+_NOTES = re.compile(rf"  \[{_NOTE}(?:; {_NOTE})*\]$|(?:; {_NOTE})+(?=\]$)")
+
+
+class PlainCommand(TyperCommand):
+    """A command with a plain --help, which refuses an option that is given twice.
+
+    The context and the formatter are untyped: they are Click's, of which Typer has a private copy.
+    """
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if not ctx.resilient_parsing:  # which means that a shell is completing
+            self._refuse_repeats(ctx, args)
+        return super().parse_args(ctx, args)
+
+    def _refuse_repeats(self, ctx: Any, args: list[str]) -> None:
+        """Fail if an option that takes one value is given two, since Click keeps only the last."""
+        single = [p for p in self.params if p.param_type_name == "option" and not p.multiple]
+        for option in single:
+            option.multiple = True  # for one parser, which then collects every value
+        parser = self.make_parser(ctx)
+        for option in single:
+            option.multiple = False
+        given = parser.parse_args(list(args))[0]
+        for option in single:
+            if len(set(given.get(str(option.name), ()))) > 1:
+                # The values are left out, since one may hold a password.
+                ctx.fail(
+                    f"{'/'.join([*option.opts, *option.secondary_opts])} takes one value, but was "
+                    "given different ones. Keep one, or run the command once for each."
+                )
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        arguments = (each for each in self.params if each.param_type_name == "argument")
+        return ["[OPTIONS]", *(each.metavar or str(each.name).upper() for each in arguments)]
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        sections: dict[str, list[tuple[str, str]]] = {}
+        for each in self.get_params(ctx):
+            if record := each.get_help_record(ctx):
+                name, text = _CHOICE.sub(r" \1", record[0]), _NOTES.sub("", record[1])
+                if each.param_type_name == "argument":
+                    name = re.sub(r"[\[\]]", "", each.metavar or name)
+                sections.setdefault(each.param_type_name, []).append((name, text))
+        for kind, rows in sorted(sections.items()):
+            with formatter.section(f"{kind.title()}s"):
+                formatter.write_dl(rows)
+
+    def format_epilog(self, ctx: Any, formatter: Any) -> None:
+        if lines := (self.epilog or "").strip().splitlines():
+            with formatter.section("Examples" if lines[1:] else "Example"):
+                formatter.write("".join(f"  {line.strip()}\n" for line in lines))
+
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -21,11 +77,30 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _name in (each.name for each in pkgutil.iter_modules(commands.__path__)):
-    _module = import_module(f"{commands.__name__}.{_name}")
-    _summary = (_module.command.__doc__ or "").partition("\n")[0]
-    _example = getattr(_module, "EXAMPLE", "")
-    app.command(_name, cls=PlainCommand, short_help=_summary, epilog=_example)(_module.command)
+
+
+def _add_commands() -> None:
+    """Register each module's function `command` under the module's name, and its `NAME_command`s.
+
+    A command's help ends with those lines of the module's `EXAMPLE` that are not another's.
+    """
+    for found in pkgutil.iter_modules(commands.__path__):
+        module = import_module(f"{commands.__name__}.{found.name}")
+        functions = {
+            match[1] or found.name: function
+            for name, function in vars(module).items()
+            if (match := re.fullmatch(r"(?:([a-z]+)_)?command", name))
+        }
+        lines = module.EXAMPLE.strip().splitlines()
+        for name, function in functions.items():
+            others = functions.keys() - {name}
+            example = "\n".join(line for line in lines if line.split()[1] not in others)
+            summary = function.__doc__.partition("\n")[0]
+            app.command(name, cls=PlainCommand, short_help=summary, epilog=example)(function)
+    app.registered_commands.sort(key=lambda each: str(each.name))
+
+
+_add_commands()
 
 
 def _show_version(context: typer.Context, wanted: bool) -> None:
@@ -46,6 +121,7 @@ def _options(
 
 
 def main() -> None:
+    """Run the command that `sys.argv` names."""
     # A CI runner's SIGTERM, or a closed terminal, must stop the children just as Ctrl-C does.
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is signal.SIG_DFL:

@@ -1,6 +1,6 @@
-"""Writing results to standard output.
+"""Print results on standard output, and progress on standard error.
 
-Progress on standard error: a bar on a terminal, plain lines anywhere else.
+Progress is a bar on a terminal, and plain lines anywhere else.
 """
 
 import json
@@ -32,10 +32,12 @@ def printable(text: str) -> str:
 
 
 def print_text(text: str) -> None:
+    """Print a result, without logins or control characters."""
     typer.echo(printable(redact(text)))
 
 
 def print_json(**fields: object) -> None:
+    """Print a result as a JSON object that states its schema, without logins."""
     typer.echo(redact(json.dumps({"schema": 1, **fields}, indent=2, default=str)))
 
 
@@ -53,7 +55,7 @@ def print_settings(table: Mapping[str, object], prefix: str = "") -> None:
 def reporting_context(
     *, offline: bool = False, require_sandbox: bool = False, verbose: bool = False
 ) -> Iterator[Context]:
-    """A context whose events are shown until the block ends."""
+    """Yield a context whose events are shown until the block ends."""
     context = Context(offline=offline, require_sandbox=require_sandbox, verbose=verbose)
     is_terminal = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
     if verbose or not is_terminal or os.environ.get("CI"):
@@ -70,6 +72,8 @@ def _line(event: Event) -> str:
 
 
 class PlainLines:
+    """A listener that prints each event as a line, and progress only now and then."""
+
     def __init__(self) -> None:
         self._last_line = time.monotonic()
 
@@ -85,6 +89,8 @@ class PlainLines:
 
 
 class _Bar:
+    """A listener that draws a progress bar for the current step."""
+
     def __init__(self) -> None:
         from rich import console, progress
 

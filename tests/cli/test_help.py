@@ -2,7 +2,6 @@
 
 import re
 import shlex
-from importlib import import_module
 
 import pytest
 import typer.main
@@ -41,7 +40,8 @@ def test_usage_choices_and_defaults_are_still_shown():
 
 @pytest.mark.parametrize("name", sorted(COMMANDS))
 def test_each_example_is_shown_unwrapped_and_is_a_valid_command(name):
-    lines = import_module(f"buildkit.cli.commands.{name}").EXAMPLE.strip().splitlines()
+    lines = COMMANDS[name].epilog.splitlines()
+    assert any(line.split()[1] == name for line in lines)
     assert help_of(name).endswith("".join(f"  {line.strip()}\n" for line in lines))
     for line in lines:
         program, command, *arguments = shlex.split(line.partition(" > ")[0], comments=True)

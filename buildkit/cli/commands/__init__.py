@@ -1,1 +1,1 @@
-"""One module for each command, named after it, with a function `command`."""
+"""The commands. `cli/app.py` finds them here; each only parses, calls and prints."""
