@@ -90,7 +90,7 @@ class Runner:
         if status := _NINJA_STATUS.match(line):
             self.context.progress(int(status[1]), int(status[2]), status[3][:100])
         elif status := _MAKE_STATUS.match(line):
-            self.context.progress(int(status[1]), 100, status[2][:100])
+            self.context.progress(int(status[1]), 100, status[2][:100], is_percent=True)
         for sign in [sign for sign in self.warnings if re.search(sign, line)]:
             self.context.warn(self.warnings.pop(sign))
 

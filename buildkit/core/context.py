@@ -1,6 +1,6 @@
-"""Where one command keeps its files and whom it tells of its progress.
+"""The `Context` that every step is given: the cache, the progress listener and the ledger.
 
-What library code reports while it works, in place of printing.
+Library code never prints. It sends an `Event` to the context's listener.
 """
 
 import os
@@ -35,13 +35,15 @@ class Event:
     message: str
     done: int = 0
     total: int = 0
+    is_percent: bool = field(default=False, kw_only=True)
+    """`done` is a percentage, as make reports it, and no count of files."""
 
 
 Listener = Callable[[Event], None]
 
 
 def without_repeats(listener: Listener | None) -> Listener:
-    """Passes each note and warning on only once."""
+    """Return a listener that passes each note and warning on only once."""
     seen: set[Event] = set()
 
     def listen(event: Event) -> None:
@@ -54,6 +56,7 @@ def without_repeats(listener: Listener | None) -> Listener:
 
 
 def default_home() -> Path:
+    """Return the cache's folder: BUILDKIT_HOME, or else one in the user's cache."""
     if configured := os.environ.get("BUILDKIT_HOME"):
         return expand_home(configured).resolve()
     from platformdirs import user_cache_path
@@ -65,7 +68,7 @@ def default_home() -> Path:
 
 
 def fingerprint(*parts: object) -> str:
-    """A short name for a cache entry that depends on exactly these values."""
+    """Return a short hash of exactly these values, as for the name of a cache entry."""
     return sha256(repr(parts).encode(errors="surrogateescape")).hexdigest()[:12]
 
 
@@ -80,6 +83,8 @@ class Context:
     """Fail where namespaces are forbidden, in place of the weaker check."""
     verbose: bool = field(default=False, kw_only=True)
     """Tell the listener of every line that goes into the log."""
+    recipes: Sequence[Path] = field(default=(), kw_only=True)
+    """The user's own recipes, which are found by name before the built-in ones."""
     job_slot: Path | None = field(default=None, kw_only=True, repr=False)
     """Runs a compiler within the jobs that several builds share."""
     outputs: tuple[Path, ...] = field(default=(), kw_only=True, repr=False)
@@ -88,6 +93,7 @@ class Context:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "home", Path(self.home).resolve())
+        object.__setattr__(self, "recipes", tuple(map(expand_home, self.recipes)))
 
     def writing_to(self, folder: Path) -> "Context":
         """Return the same context, with one more folder among its `outputs`."""
@@ -100,8 +106,10 @@ class Context:
     def step(self, message: str) -> None:
         self.emit(Event("step", message))
 
-    def progress(self, done: int, total: int, message: str = "") -> None:
-        self.emit(Event("progress", message, done, total))
+    def progress(
+        self, done: int, total: int, message: str = "", *, is_percent: bool = False
+    ) -> None:
+        self.emit(Event("progress", message, done, total, is_percent=is_percent))
 
     def note(self, message: str) -> None:
         self.emit(Event("note", message))
@@ -114,6 +122,7 @@ class Context:
             self.emit(Event("output", text))
 
     def require_network(self, what: str) -> None:
+        """Fail if --offline forbids fetching `what`."""
         if self.offline:
             raise UnavailableError(
                 f"{what} is not in the cache, and --offline forbids fetching it.",
@@ -122,7 +131,7 @@ class Context:
             )
 
     def folder(self, *parts: str) -> Path:
-        """A folder in the cache, created on demand. A process's first use tidies the cache."""
+        """Return a folder in the cache, created on demand. The first use tidies the cache."""
         if self.home == _NO_HOME:
             raise InputError(
                 f"There is no place for the cache: HOME is not set, and user {os.getuid()} has no "
@@ -143,12 +152,13 @@ class Context:
         return path
 
     def new_log(self, name: str) -> Path:
+        """Return the path for a new log file in the cache."""
         moment = time.strftime("%Y%m%d-%H%M%S")
         return self.folder("logs") / f"{name}-{moment}-{threading.get_native_id()}.log"
 
     @contextmanager
     def scratch(self) -> Iterator[Path]:
-        """A temporary folder inside the cache."""
+        """Yield a temporary folder inside the cache."""
         folder = Path(tempfile.mkdtemp(prefix=SCRATCH_PREFIX, dir=self.folder("tmp")))
         with cache.occupying(folder):
             try:
@@ -158,7 +168,7 @@ class Context:
 
     @contextmanager
     def lock(self, name: str) -> Iterator[None]:
-        """Exclude other processes. The kernel frees the lock if its holder is killed."""
+        """Hold a lock against other processes. The kernel frees it if its holder is killed."""
         from buildkit.core.process import heed_interrupt
 
         for attempt in count():
@@ -187,7 +197,7 @@ class Context:
             yield free
 
     def cached(self, kind: str, name: str, fill: Callable[[Path], Iterable[Input] | None]) -> Path:
-        """The cache folder `kind/name`, which `fill` populates the first time.
+        """Return the cache folder `kind/name`, which `fill` populates the first time.
 
         Entries are filled in place, because compilers and Pythons record their own path. `fill`
         returns what it downloaded.

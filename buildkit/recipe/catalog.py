@@ -1,7 +1,4 @@
-"""Finding recipes, and choosing a release.
-
-A recipe's further tests: the file suites.toml, beside its smoke test.
-"""
+"""Find a recipe by name or path, choose one of its releases, and read its test suites."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -36,53 +33,95 @@ class Selection:
 
 
 def built_in_recipes() -> dict[str, Path]:
+    """Return the file of each recipe that ships with buildkit, by its name."""
     files = sorted(data_folder("recipes").glob(f"*/{RECIPE_FILE}"))
     return {path.parent.name: path for path in files}
 
 
-def list_recipes() -> list[Recipe]:
-    """The built-in recipes."""
-    return [load_recipe(name) for name in built_in_recipes()]
+def known_recipes(own: Iterable[Path] = ()) -> dict[str, Path]:
+    """Return the file of each recipe by its name: the user's own, and then the built-in ones.
+
+    Each of `own` is a recipe's folder or file, or a folder of recipes' folders. The user's recipe
+    takes the place of a built-in one with the same name.
+    """
+    found: dict[str, Path] = {}
+    for file in (file for place in own for file in _recipes_at(expand_home(place))):
+        name = canonicalize_name(_load(file).name)
+        if found.setdefault(name, file) != file:
+            raise InputError(
+                f"Both {found[name]} and {file} are recipes for {name}.", "Leave one of them out."
+            )
+    return found | {name: file for name, file in built_in_recipes().items() if name not in found}
+
+
+def list_recipes(own: Iterable[Path] = ()) -> list[Recipe]:
+    """Return the built-in recipes, after the user's own at the places in `own`."""
+    return [_load(file) for file in known_recipes(own).values()]
 
 
 def load_recipe(recipe: str | Path) -> Recipe:
-    """A built-in recipe by name, or a user's by its folder or file."""
-    return toml.load(Recipe, recipe_file(str(recipe)), newest_format=RECIPE_FORMAT)
+    """Load a built-in recipe by its name, or a user's by its folder or file."""
+    return _load(recipe_file(str(recipe)))
 
 
-def recipe_file(reference: str) -> Path:
-    if found := find_recipe_file(reference):
+def recipe_file(reference: str, own: Iterable[Path] = ()) -> Path:
+    """Return the file of the recipe with that name or path, or fail with the nearest names."""
+    if found := find_recipe_file(reference, own):
         return found
-    raise InputError(f"Unknown recipe '{reference}'.", suggest(reference, built_in_recipes()))
+    raise InputError(f"Unknown recipe '{reference}'.", suggest(reference, known_recipes(own)))
 
 
-def find_recipe_file(reference: str) -> Path | None:
-    if built_in := built_in_recipes().get(canonicalize_name(reference)):
-        return built_in
+def find_recipe_file(reference: str, own: Iterable[Path] = ()) -> Path | None:
+    """Return the file of the recipe with that name, library name or path, if there is one."""
+    known = known_recipes(own)
+    if named := known.get(canonicalize_name(reference)):
+        return named
     path = expand_home(reference)
     if not path.exists() and reference.lower().startswith("lib"):
-        for file in built_in_recipes().values():
-            if (library := load_recipe(file).library) and library.name == reference.lower():
+        for file in known.values():
+            if (library := _load(file).library) and library.name == reference.lower():
                 return file
-    candidates = path.iterdir() if path.is_dir() else [path]
-    return next((each.absolute() for each in candidates if each.name.lower() == RECIPE_FILE), None)
+    return _recipe_in(path)
 
 
-def recipe_for_distribution(name: str) -> Recipe | None:
-    return next(iter(recipes_for_distributions([name])), None)
+def recipe_for_distribution(name: str, own: Iterable[Path] = ()) -> Recipe | None:
+    """Return the recipe that has this distribution as its name or as an alias, if any does."""
+    return next(iter(recipes_for_distributions([name], own)), None)
 
 
-def recipes_for_distributions(names: Iterable[str]) -> list[Recipe]:
+def recipes_for_distributions(names: Iterable[str], own: Iterable[Path] = ()) -> list[Recipe]:
+    """Return the recipes that have one of these distributions as their name or as an alias."""
     wanted = set(map(canonicalize_name, names))
     return [
         recipe
-        for recipe in list_recipes()
+        for recipe in list_recipes(own)
         if wanted.intersection(map(canonicalize_name, (recipe.name, *recipe.aliases)))
     ]
 
 
+def _load(file: Path) -> Recipe:
+    return toml.load(Recipe, file, newest_format=RECIPE_FORMAT)
+
+
+def _recipe_in(path: Path) -> Path | None:
+    """Return the recipe's file, given that file or its folder. Its name may be in any case."""
+    candidates = path.iterdir() if path.is_dir() else [path]
+    return next((each.absolute() for each in candidates if each.name.lower() == RECIPE_FILE), None)
+
+
+def _recipes_at(place: Path) -> list[Path]:
+    """Return the recipe at that place, or else those in its subfolders. Fail if there is none."""
+    files = [_recipe_in(place)] if _recipe_in(place) else map(_recipe_in, sorted(place.glob("*/")))
+    if not (found := [file.parent.resolve() / file.name for file in files if file]):
+        raise InputError(
+            f"There is no recipe at {place}.",
+            f"Name a folder that holds a {RECIPE_FILE}, or a folder of such folders.",
+        )
+    return found
+
+
 def select_release(recipe: Recipe, version: str | None, python: str) -> Selection:
-    """The release asked for, or else the newest known one that supports `python`."""
+    """Return the release asked for, or else the newest known one that supports `python`."""
     known = sorted(recipe.versions, key=Version, reverse=True)
     number = python_number(python)
     usable = [each for each in known if number in SpecifierSet(recipe.versions[each].python)]
@@ -122,17 +161,21 @@ def select_release(recipe: Recipe, version: str | None, python: str) -> Selectio
 
 
 class Suite(Table):
+    """A test beside the recipe's smoke test, which `buildkit test --suite` runs."""
+
     script: RecipeFile
     requirements: tuple[Line, ...] = ()
 
 
 class Suites(Table):
+    """The file suites.toml, which lies beside the recipe's smoke test."""
+
     format: Literal[1] = 1
     suites: dict[str, Suite]
 
 
 def suites_of(recipe: Recipe | None) -> dict[str, Suite]:
-    """By their names in lower case."""
+    """Return the recipe's test suites, by their names in lower case."""
     file = recipe.smoke_test.with_name(SUITES_FILE) if recipe and recipe.smoke_test else None
     if not (file and file.exists()):
         return {}
