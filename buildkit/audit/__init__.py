@@ -1,7 +1,7 @@
 """Whether wheels, jars, folders and ELF files will load on a target, and why not."""
 
-from buildkit.audit.catalog import RULES, Rule
-from buildkit.audit.report import ArtifactReport, Finding, Report
+from buildkit.audit.findings import RULES, Finding, Rule
+from buildkit.audit.report import ArtifactReport, Report
 from buildkit.audit.run import audit_paths
 
 __all__ = ["RULES", "ArtifactReport", "Finding", "Report", "Rule", "audit_paths"]

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from buildkit.audit.catalog import RULES, Rule
-from buildkit.audit.report import ArtifactReport, Finding, Report, listing
+from buildkit.audit.findings import RULES, Finding, Rule, listing
+from buildkit.audit.report import ArtifactReport, Report
 from buildkit.binary import Binary
 from buildkit.binary.loader import Link, Load
 

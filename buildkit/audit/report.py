@@ -1,11 +1,11 @@
 """The result of an audit, and its JSON form."""
 
-from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from buildkit.audit.catalog import RULES, Severity
+from buildkit.audit.findings import Finding
+from buildkit.audit.findings import listing as listing
 from buildkit.audit.gpus import lowest_driver
 from buildkit.binary import Binary
 from buildkit.binary.loader import Load
@@ -13,32 +13,6 @@ from buildkit.core.errors import CheckFailedError
 from buildkit.core.versions import newest_version
 
 SCHEMA = 1
-_NAMES_SHOWN = 6
-
-
-@dataclass(frozen=True)
-class Finding:
-    rule: str
-    severity: Severity
-    file: str
-    message: str
-    fix: str
-
-    def __str__(self) -> str:
-        return f"{self.file}: {self.message} [{self.rule}]\n  fix: {self.fix}"
-
-
-def finding(
-    rule: str, file: str, message: str, fix: str | None = None, severity: Severity | None = None
-) -> Finding:
-    """A finding with the rule's usual cure and severity, unless others are given."""
-    return Finding(rule, severity or RULES[rule].severity, file, message, fix or RULES[rule].cure)
-
-
-def listing(names: Iterable[str], most: int = _NAMES_SHOWN) -> str:
-    ordered = sorted(set(names))
-    rest = f" and {len(ordered) - most} more" if len(ordered) > most else ""
-    return ", ".join(ordered[:most]) + rest
 
 
 @dataclass(frozen=True)
@@ -90,7 +64,7 @@ class ArtifactReport:
             "driver": self.driver,
             "numpy": self.numpy,
             "binaries": [_describe(binary) for binary in self.binaries],
-            "findings": [asdict(each) for each in self.findings],
+            "findings": [each.to_json() for each in self.findings],
         }
 
 

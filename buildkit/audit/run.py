@@ -8,12 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from buildkit.audit.catalog import RULES, SEVERITIES
+from buildkit.audit.findings import RULES, SEVERITIES, Finding
 from buildkit.audit.gpus import Gpus
 from buildkit.audit.jars.backends import check_class_path
 from buildkit.audit.jars.class_path import ClassPath
 from buildkit.audit.pythons import Python
-from buildkit.audit.report import ArtifactReport, Finding, Report
+from buildkit.audit.report import ArtifactReport, Report
 from buildkit.audit.rules import CHECKS, TAG_CHECKS
 from buildkit.audit.rules.clashes import file_clashes, openmp_runtimes, soname_clashes
 from buildkit.audit.rules.libraries import unmet_links
@@ -35,19 +35,6 @@ if TYPE_CHECKING:
 _USUAL_MUSL = (1, 2)
 _DISTRIBUTION_ARCHES = ("x86_64", "aarch64")
 _RELR_MUSL = (1, 2, 4)
-
-# These leave the binaries as able to run as they were.
-_HARMLESS_WHEN_RUNNING = (
-    "wrong-tag",
-    "wrong-record",
-    "wrong-metadata",
-    "file-clash",
-    "glibc-too-new",
-    "runtime-too-new",
-    "numpy-abi",
-    "no-gpu-code",
-    "driver-too-old",
-)
 
 
 def lowest_true_tag(artifact: Artifact, judged: Sequence[Subject]) -> str | None:
@@ -230,7 +217,7 @@ def _report(
 ) -> ArtifactReport:
     ordered = sorted(dict.fromkeys(findings), key=lambda f: (SEVERITIES.index(f.severity), f.file))
     tag = lowest_true_tag(artifact, subjects)
-    runs = all(f.severity != "error" or f.rule in _HARMLESS_WHEN_RUNNING for f in ordered)
+    runs = all(f.severity != "error" or RULES[f.rule].loads for f in ordered)
     return ArtifactReport(
         path=artifact.path,
         targets=tuple(dict.fromkeys(subject.target.name for subject in subjects)),

@@ -12,9 +12,8 @@ from functools import cache
 from pathlib import Path
 from typing import BinaryIO
 
-from buildkit.audit.catalog import SEVERITIES
+from buildkit.audit.findings import SEVERITIES, Finding
 from buildkit.audit.formats import as_text
-from buildkit.audit.report import Finding
 from buildkit.core.errors import InputError
 from buildkit.core.versions import version_key
 from buildkit.explain.log import REACH, Block, Unwrapper, blocks, check_log_size

@@ -6,10 +6,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 
-from buildkit.audit.catalog import Severity
-from buildkit.audit.report import Finding
+from buildkit.audit.findings import Finding, Severity, finding
 from buildkit.binary.demangle import demangle
-from buildkit.explain.catalog import finding
 
 Facts = dict[str, str]
 
@@ -57,6 +55,7 @@ class ErrorPattern:
     """A condition on the facts that a pattern cannot state."""
     follows: tuple[str, ...] = ()
     """The causes of which this is a mere consequence, if the log shows one of them."""
+    built_for: str = ""
     derive: Callable[[Facts], Facts] | None = None
     """Adds what follows from the facts."""
 
@@ -79,7 +78,9 @@ class ErrorPattern:
         quoted = {name: shlex.quote(value) for name, value in facts.items()}
         fix = self.fix.format_map(quoted | derived) if self.fix else None
         message = demangle(self.message.format_map(facts | derived))
-        return finding(self.cause, facts.get("file", ""), message, fix, self.severity)
+        return finding(
+            self.cause, facts.get("file", ""), message, fix, self.severity, built_for=self.built_for
+        )
 
 
 def _compiled(text: str) -> re.Pattern[str]:

@@ -127,7 +127,9 @@ def test_the_real_loaders_complaints_are_understood(tmp_path):
 def test_the_command_reads_standard_input_and_fails_on_an_error(cli):
     result = cli("explain", "-", "--format", "json", stdin=LOG)
     assert result.returncode == 1
-    assert json.loads(result.stdout) == {"schema": 1, "findings": [vars(each) for each in CLEAN]}
+    keys = ("rule", "severity", "file", "message", "fix")
+    expected = [{key: getattr(each, key) for key in keys} for each in CLEAN]
+    assert json.loads(result.stdout) == {"schema": 1, "findings": expected}
 
 
 def test_a_closed_standard_input_is_bad_input():

@@ -7,10 +7,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from buildkit.audit.catalog import Severity
+from buildkit.audit.findings import Finding, Severity, finding, listing
 from buildkit.audit.jars import nd4j
 from buildkit.audit.jars.class_path import ClassPath, Resource
-from buildkit.audit.report import Finding, finding, listing
 from buildkit.audit.target import Target
 from buildkit.binary.jar import parse_properties, parse_providers
 

@@ -11,8 +11,8 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from buildkit.audit.findings import Finding, finding
 from buildkit.audit.jars import nd4j
-from buildkit.audit.report import Finding, finding
 from buildkit.audit.target import Target
 from buildkit.binary import Artifact, Binary
 from buildkit.binary.jar import parse_properties
@@ -20,6 +20,7 @@ from buildkit.binary.loader import Link
 from buildkit.core.versions import version_key
 from buildkit.cuda.libraries import cuda_library, runtime_release
 
+_CUDA_REDIST = "org.bytedeco:cuda-platform-redist"
 _POM = re.compile(r"META-INF/maven/([^/]+)/([^/]+)/pom\.properties")
 
 # A library that needs no libc looks like one for Linux, so its folder has to tell.
@@ -181,9 +182,10 @@ def with_jar_provider(missing: Finding, jars: ClassPath, link: Link) -> Finding:
     if name.startswith("libopenblas"):
         classifier = nd4j.platform_name(requester.elf.machine)
         fix = f"depend on org.bytedeco:openblas with <classifier>{classifier}</classifier>"
-        return replace(missing, fix=fix, severity=missing.severity if jars.is_assembled else "note")
+        severity = missing.severity if jars.is_assembled else "note"
+        return replace(missing, fix=fix, severity=severity, dependency="org.bytedeco:openblas")
     if cuda_library(name):
-        missing = replace(missing, fix=_redistributable(jars, name))
+        missing = replace(missing, fix=_redistributable(jars, name), dependency=_CUDA_REDIST)
     if jars.is_spare(requester):
         message = f"{missing.message}; ND4J starts without it"
         return replace(missing, message=message, severity="note")
@@ -209,13 +211,20 @@ def opened_from_java(
             f"ND4J also opens {name} (the CUDA {major} runtime), which is in no jar and which "
             f"{target.name} does not promise"
         )
-        yield finding("missing-library", bindings[0].path, message, _redistributable(jars, name))
+        yield finding(
+            "missing-library",
+            bindings[0].path,
+            message,
+            _redistributable(jars, name),
+            library=name,
+            dependency=_CUDA_REDIST,
+        )
 
 
 def _redistributable(jars: ClassPath, name: str) -> str:
     version = jars.version_of("org.bytedeco", "cuda")
     which = f":{version}" if version else ", at the version of org.bytedeco:cuda"
     return (
-        f"depend on org.bytedeco:cuda-platform-redist{which}; "
+        f"depend on {_CUDA_REDIST}{which}; "
         f"or, if the target has it, pass {shlex.join(['--provided', name])}"
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from buildkit.audit.report import Finding
+from buildkit.audit.findings import Finding
 from buildkit.audit.rules import layout, libraries, machine, modules, packaging, symbols, versions
 from buildkit.audit.subject import Subject
 

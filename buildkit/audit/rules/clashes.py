@@ -13,8 +13,7 @@ from itertools import permutations
 from pathlib import Path
 from typing import NamedTuple
 
-from buildkit.audit.catalog import Severity
-from buildkit.audit.report import Finding, finding, listing
+from buildkit.audit.findings import Finding, Severity, finding, listing
 from buildkit.audit.subject import Subject, share_an_environment
 from buildkit.binary import Artifact, Binary
 from buildkit.binary.demangle import demangle

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from buildkit.audit.report import Finding, finding, listing
+from buildkit.audit.findings import Finding, finding, listing
 from buildkit.audit.subject import Subject
 from buildkit.binary import Binary, ElfFacts
 from buildkit.target.platforms import policies

@@ -10,10 +10,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
-from buildkit.audit.catalog import Severity
+from buildkit.audit.findings import Finding, Severity, finding, listing
 from buildkit.audit.jars.class_path import opened_from_java, with_jar_provider
 from buildkit.audit.libc_symbols import BROUGHT_BY, SELDOM_INSTALLED, SPLIT_OFF
-from buildkit.audit.report import Finding, finding, listing
 from buildkit.audit.subject import Subject
 from buildkit.audit.target import COMPILER_RUNTIME, GPU_DRIVER, LIBPYTHON, declared_by
 from buildkit.binary import Artifact, Binary
@@ -32,7 +31,8 @@ def with_provider(missing: Finding, subject: Subject, link: Link) -> Finding:
         ways.append(f"depend on {library.project(major)}" if wheel else f"ship {name} with it")
         option = shlex.join(["--provided", name])
         fix = f"{', or '.join(ways)}; or, if the target has it, pass {option}"
-        missing = replace(missing, message=message, fix=fix)
+        dependency = library.project(major) if wheel else ""
+        missing = replace(missing, message=message, fix=fix, dependency=dependency)
     if subject.artifact.kind == "jar":
         return with_jar_provider(missing, subject.class_path, link)
     return missing
@@ -162,7 +162,7 @@ def _unreachable(subject: Subject, link: Link, copy: Binary) -> Iterator[Finding
         severity = "error"
     entry = shlex.quote(f"-Wl,-rpath,{origin_entry(requester.folder, copy.folder)}")
     fix = subject.repair_or(f"relink with {entry}")
-    yield finding("unreachable-library", requester.path, message, fix, severity)
+    yield finding("unreachable-library", requester.path, message, fix, severity, library=link.name)
 
 
 def sibling_copy(subject: Subject, link: Link) -> tuple[Artifact, Binary] | None:
@@ -186,7 +186,12 @@ def _unreachable_in_sibling(
         message += "; it loads only if that is loaded first"
         severity = "warning"
     return finding(
-        "unreachable-library", link.requester.path, message, f"relink with {entry}", severity
+        "unreachable-library",
+        link.requester.path,
+        message,
+        f"relink with {entry}",
+        severity,
+        library=link.name,
     )
 
 
@@ -216,7 +221,9 @@ def _missing(subject: Subject, link: Link) -> Finding:
         message += f"; {listing(relatives)} may install it into the folders that are searched"
         fix = f"audit it together with the wheel of {listing(relatives)}"
         severity = "warning"
-    return finding("missing-library", link.requester.path, message, fix, severity)
+    return finding(
+        "missing-library", link.requester.path, message, fix, severity, library=link.name
+    )
 
 
 def _unseen_relatives(subject: Subject, link: Link) -> list[str]:

@@ -9,10 +9,9 @@ import re
 import shlex
 from collections.abc import Iterable, Iterator
 
-from buildkit.audit.catalog import Severity
+from buildkit.audit.findings import Finding, Severity, finding, listing
 from buildkit.audit.gpus import Gpus, capability, crosses_jetson, driver_need, runs_on
 from buildkit.audit.libc_symbols import musl_lacks
-from buildkit.audit.report import Finding, finding, listing
 from buildkit.audit.subject import Subject
 from buildkit.binary import Binary, CudaFacts
 from buildkit.binary.facts import DeviceCode

@@ -5,9 +5,9 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence, Set
 
+from buildkit.audit.findings import Finding, finding, listing
 from buildkit.audit.libc_symbols import may_provide_beyond_libc
 from buildkit.audit.pythons import STABLE_SUFFIXES, Python, exporting, installing, spans
-from buildkit.audit.report import Finding, finding, listing
 from buildkit.audit.subject import Subject
 from buildkit.binary import Binary
 from buildkit.binary.loader import Load

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
-from buildkit.audit.report import Finding, finding
+from buildkit.audit.findings import Finding, finding
 from buildkit.audit.selection import is_sample
 from buildkit.audit.subject import share_an_environment
 from buildkit.binary import Artifact, Binary

@@ -8,9 +8,8 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from buildkit.audit.catalog import Severity
+from buildkit.audit.findings import Finding, Severity, finding, listing
 from buildkit.audit.jars.class_path import ClassPath
-from buildkit.audit.report import Finding, finding, listing
 from buildkit.audit.selection import is_sample, library_stems, module_path, without_spares
 from buildkit.audit.subject import Subject, repair_command
 from buildkit.audit.target import Target

@@ -4,8 +4,8 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence, Set
 
+from buildkit.audit.findings import Finding, finding, listing
 from buildkit.audit.libc_symbols import may_provide
-from buildkit.audit.report import Finding, finding, listing
 from buildkit.audit.subject import Subject
 from buildkit.binary import Binary, loader
 from buildkit.binary.ctypes_calls import Handle

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Set
 
+from buildkit.audit.findings import Finding, finding, listing
 from buildkit.audit.libc_symbols import (
     LIBSTDCXX,
     glibc_additions,
@@ -11,7 +12,6 @@ from buildkit.audit.libc_symbols import (
     libstdcxx_since,
     may_provide_beyond_libc,
 )
-from buildkit.audit.report import Finding, finding, listing
 from buildkit.audit.subject import Subject
 from buildkit.audit.target import Target
 from buildkit.binary import Binary
@@ -152,7 +152,13 @@ def bundled_versions(subject: Subject) -> Iterator[Finding]:
             newest = newest_version(namespace, defined)
             has = f"stops at {namespace}_{newest}" if newest else f"has only {listing(defined)}"
             message = f"needs {_evidence(needs)}; the copy that loads, {link.provider.path}, {has}"
-            yield finding("bundled-too-old", link.requester.path, message)
+            yield finding(
+                "bundled-too-old",
+                link.requester.path,
+                message,
+                library=link.name,
+                provider=link.provider.path,
+            )
 
 
 def _needs(binary: Binary, library: str) -> list[VersionNeed]:

@@ -1,5 +1,4 @@
 import sys
-from dataclasses import asdict
 from typing import Annotated
 
 import typer
@@ -18,7 +17,7 @@ def command(
     strict: Annotated[bool, typer.Option("--strict", help="Fail on warnings too.")] = False,
     output_format: FormatOption = Format.TEXT,
 ) -> None:
-    """Give the cause and the cure of the errors in a log."""
+    """Give the cause and the fix of the errors in a log."""
     from buildkit.explain import explain_file
     from buildkit.explain.match import format_findings
 
@@ -26,7 +25,7 @@ def command(
         raise InputError("Standard input is closed.", "Name a file that holds the error.")
     findings = explain_file(sys.stdin.buffer if log == "-" else log)
     if output_format is Format.JSON:
-        print_json(findings=[asdict(each) for each in findings])
+        print_json(findings=[each.to_json() for each in findings])
     else:
         print_text(format_findings(findings) or "No error that buildkit knows is in this text.")
     failing = ("error", "warning") if strict else ("error",)

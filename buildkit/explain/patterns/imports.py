@@ -12,6 +12,7 @@ PATTERNS = (
         r"(?<!Warning: )numpy\.dtype size changed|compiled using NumPy 1\.x cannot be run"
         r"|_ARRAY_API not found|compiled against ABI version 0x1000009",
         "a module was compiled for NumPy 1, and NumPy 2 is installed",
+        built_for="NumPy 1",
     ),
     ErrorPattern(
         "numpy-abi",

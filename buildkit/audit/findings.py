@@ -1,0 +1,99 @@
+"""Findings, and the table of rules in data/rules.toml that gives each its usual severity and fix.
+
+The audit, doctor and explain share both.
+"""
+
+import tomllib
+from collections.abc import Iterable
+from dataclasses import KW_ONLY, dataclass
+from importlib.resources import files
+from typing import Any, Literal, get_args
+
+Severity = Literal["error", "warning", "note"]
+SEVERITIES: tuple[Severity, ...] = get_args(Severity)
+"""The most severe comes first."""
+
+_FORMAT = 1
+_NAMES_SHOWN = 6
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One problem in one file, with its fix.
+
+    The keyword fields repeat parts of the message and the fix for code that must act on them.
+    They are empty where they do not apply, and are left out of the JSON.
+    """
+
+    rule: str
+    severity: Severity
+    file: str
+    message: str
+    fix: str
+    _: KW_ONLY
+    library: str = ""
+    """The name of the needed library that is missing, out of reach or too old."""
+    provider: str = ""
+    """The path of the copy of `library` that the loader picks."""
+    dependency: str = ""
+    """The PyPI project or Maven artifact that would supply `library`."""
+    built_for: str = ""
+    """The NumPy that a module was compiled for, such as "NumPy 1", if an error's text shows it."""
+
+    def __str__(self) -> str:
+        return f"{self.file}: {self.message} [{self.rule}]\n  fix: {self.fix}"
+
+    def to_json(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in ("rule", "severity", "file", "message", "fix")}
+
+
+@dataclass(frozen=True)
+class Rule:
+    """An entry of data/rules.toml, which describes the fields."""
+
+    name: str
+    severity: Severity
+    cause: str
+    cure: str
+    """The usual fix. It is named like the attribute of buildkit's errors."""
+    details: str = ""
+    loads: bool = False
+
+
+def read_data(package: str, file: str) -> dict[str, Any]:
+    """Return the contents of a TOML file that ships in one of buildkit's packages."""
+    document = tomllib.loads(files(package).joinpath(file).read_text("utf-8"))
+    if document.pop("format") != _FORMAT:
+        raise ValueError(f"{file} in {package} is not in format {_FORMAT}")
+    return document
+
+
+def _rules(table: dict[str, Any]) -> dict[str, Rule]:
+    return {name: Rule(name, cure=entry.pop("fix"), **entry) for name, entry in table.items()}
+
+
+_TABLES = read_data("buildkit.audit", "data/rules.toml")
+RULES = _rules(_TABLES["audit"])
+"""The audit's rules, by name."""
+CAUSES = _rules(_TABLES["diagnosis"]) | RULES
+"""Every name that a finding can have, including those of doctor and explain."""
+
+
+def finding(
+    rule: str,
+    file: str,
+    message: str,
+    fix: str | None = None,
+    severity: Severity | None = None,
+    **fields: str,
+) -> Finding:
+    """Return a finding, with the rule's usual fix and severity unless others are given."""
+    usual = CAUSES[rule]
+    return Finding(rule, severity or usual.severity, file, message, fix or usual.cure, **fields)
+
+
+def listing(names: Iterable[str], most: int = _NAMES_SHOWN) -> str:
+    """Return the names sorted and joined for a message, such as "a, b and 3 more"."""
+    ordered = sorted(set(names))
+    rest = f" and {len(ordered) - most} more" if len(ordered) > most else ""
+    return ", ".join(ordered[:most]) + rest
