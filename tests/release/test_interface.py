@@ -1,4 +1,4 @@
-"""Programs that were written against release c799735 keep working."""
+"""Programs that follow the manual of release 0.2 (d538f47) keep working."""
 
 import pytest
 
@@ -7,7 +7,7 @@ from tests.support.interface import attributes_of, describe_api, describe_comman
 from tests.support.projects import write_tree
 from tests.support.releases import stored_json
 
-RELEASED = stored_json("interface.json")
+RELEASED = stored_json("0.2/interface.json")
 
 
 @pytest.mark.parametrize(("name", "old"), RELEASED["api"].items())
