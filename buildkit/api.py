@@ -28,7 +28,9 @@ from buildkit.doctor import (
     examine_environment,
     probe_cluster,
 )
-from buildkit.enclave import Bundle, bundle_wheels, run_instance
+from buildkit.enclave.bundle import Bundle
+from buildkit.enclave.instance import run_instance
+from buildkit.enclave.pipeline import bundle_wheels
 from buildkit.explain import explain_file, explain_text
 from buildkit.java.repair import RepairedJar, repair_jar
 from buildkit.java.test import smoke_test_jar
@@ -36,12 +38,13 @@ from buildkit.probe import probe_image, probe_root
 from buildkit.probe.machine import format_profile, merge_profiles, probe_machine, probe_script
 from buildkit.recipe.catalog import list_recipes, load_recipe
 from buildkit.recipe.model import Recipe
-from buildkit.repair import Repaired, repair_wheel
+from buildkit.repair.wheel import Repaired, repair_wheel
 from buildkit.sandbox import SmokeResult, run_in_sandbox
 from buildkit.target.load import list_profiles, load_profile
 from buildkit.target.profile import Profile
 from buildkit.toolchain.render import Rendered, render_toolchain
-from buildkit.wheelhouse import Package, Wheelhouse, make_wheelhouse
+from buildkit.wheelhouse.pipeline import make_wheelhouse
+from buildkit.wheelhouse.record import Package, Wheelhouse
 
 __all__ = [
     "Bindings",

@@ -4,7 +4,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from packaging.specifiers import SpecifierSet
@@ -15,6 +15,7 @@ from buildkit.core.context import Context
 from buildkit.core.errors import CheckFailedError, InputError, UnavailableError
 from buildkit.core.files import inside, work_in_progress
 from buildkit.core.ledger import Ledger
+from buildkit.core.options import takes_fields_of
 from buildkit.enclave.bundle import Bundle, Packages
 from buildkit.enclave.cautions import cautions_for
 from buildkit.enclave.libos import Image
@@ -26,6 +27,7 @@ from buildkit.enclave.record import (
     write_record,
 )
 from buildkit.enclave.request import Request, bundle_folder, check_names, check_request, libos_for
+from buildkit.enclave.settings import BundleSettings
 from buildkit.enclave.simulate import simulate
 from buildkit.enclave.stage import (
     APP,
@@ -48,7 +50,7 @@ from buildkit.sandbox.wheels import Wheel, check_platforms, python_for
 from buildkit.target.load import load_profile
 from buildkit.target.profile import Profile, ProfileRef
 from buildkit.toolchain.sysroot import choose_sysroot, get_sysroot
-from buildkit.wheelhouse import wheels_for
+from buildkit.wheelhouse.pipeline import wheels_for
 
 _MOST_THREADS = 4
 _THREAD_CAPS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
@@ -59,64 +61,51 @@ class _NumpyMismatchError(CheckFailedError):
     """A package of the tree cannot work with the NumPy beside it."""
 
 
-def bundle_wheels(
-    wheels: Sequence[Path | str] = (),
-    profile: ProfileRef = "occlum",
-    *,
-    output: Path | str = "dist",
-    script: Path | None = None,
-    arguments: Sequence[str] = (),
-    environment: Mapping[str, str] | None = None,
-    test_command: str | None = None,
-    timeout: float | None = None,
-    includes: Sequence[Path] = (),
-    requirements: Sequence[str] = (),
-    requirement_files: Sequence[str | Path] = (),
-    python: str | None = None,
-    threads: int | None = None,
-    headroom: float = 2,
-    memory_mb: int | None = None,
-    like: Path | None = None,
-    upgrade: bool = False,
-    host_variables: Sequence[str] = (),
-    debug: bool = False,
-    context: Context | None = None,
-) -> Bundle:
+@dataclass(frozen=True, kw_only=True)
+class _Arguments(BundleSettings):
+    context: Context | None = None
+
+
+@takes_fields_of(_Arguments, ProfileRef=ProfileRef)
+def bundle_wheels(settings: _Arguments) -> Bundle:
     """Write `output`/bundle, once its tree has passed the audit and run in the simulation.
 
     The host passes in the `host_variables` when it starts the enclave. With `debug`, it can read
     the enclave's memory.
     """
-    context, target = (context or Context()).writing_to(Path(output)), load_profile(profile)
+    context = (settings.context or Context()).writing_to(Path(settings.output))
+    target = load_profile(settings.profile)
     target = libos_for(target).as_shipped(target)
+    like, upgrade, test_command = settings.like, settings.upgrade, settings.test_command
     ledger_like(context, like, upgrade=upgrade)  # to refuse a bad record before the work
     request = Request(
         profile=target,
-        folder=bundle_folder(output),
-        script=script,
-        includes=tuple(includes),
-        arguments=tuple(arguments),
-        environment=dict(environment or {}),
+        folder=bundle_folder(settings.output),
+        script=settings.script,
+        includes=tuple(settings.includes),
+        arguments=tuple(settings.arguments),
+        environment=dict(settings.environment or {}),
         check=() if test_command is None else Command.parse(test_command).steps[0].words,
         project=Path.cwd(),
-        timeout=timeout,
-        headroom=headroom,
-        memory_mb=memory_mb,
-        host_variables=tuple(dict.fromkeys(host_variables)),
-        debug=debug,
+        timeout=settings.timeout,
+        headroom=settings.headroom,
+        memory_mb=settings.memory_mb,
+        host_variables=tuple(dict.fromkeys(settings.host_variables)),
+        debug=settings.debug,
     )
     check_request(request)
     included = list_included(context, request.includes)
     check_names(request.libos, included)
     _warn_of(context, request)
-    requests: Sequence[str | Path] = [*map(Path, wheels), *requirements]
-    threads = threads or min(_MOST_THREADS, len(os.sched_getaffinity(0)))
+    requests: Sequence[str | Path] = [*map(Path, settings.wheels), *settings.requirements]
+    threads = settings.threads or min(_MOST_THREADS, len(os.sched_getaffinity(0)))
+    files = settings.requirement_files
 
     def make(*, as_wheelhouse: bool) -> Bundle:
         pinned = replace(context, ledger=ledger_like(context, like, upgrade=upgrade))
-        chosen, version = requests, python
+        chosen, version = requests, settings.python
         if as_wheelhouse:
-            chosen, version = _gathered(pinned, target, requirement_files, requests, python, like)
+            chosen, version = _gathered(pinned, target, files, requests, version, like)
         given, wanted = split_requests(chosen)
         if not given:
             raise InputError("A bundle needs a wheel.", "Name one, or a requirements file with -r.")
@@ -125,7 +114,7 @@ def bundle_wheels(
         packages = Packages(version, tuple(given), tuple(wanted), as_wheelhouse)
         return _publish(pinned, request, packages, included, threads)
 
-    if requirement_files or was_resolved_as_wheelhouse(like):
+    if files or was_resolved_as_wheelhouse(like):
         return make(as_wheelhouse=True)
     try:
         return make(as_wheelhouse=False)

@@ -1,6 +1,10 @@
-"""A whole application's wheels for a target, shown to work together."""
+"""Gather a whole application's wheels for a target. `pipeline.py` has the steps in order."""
 
-from buildkit.wheelhouse.pipeline import make_wheelhouse, wheels_for
-from buildkit.wheelhouse.record import Package, Wheelhouse
+from importlib import import_module
+from typing import Any
 
-__all__ = ["Package", "Wheelhouse", "make_wheelhouse", "wheels_for"]
+
+def __getattr__(name: str) -> Any:
+    if name not in ("wheels_for", "make_wheelhouse"):
+        raise AttributeError(name)
+    return getattr(import_module(f"{__name__}.pipeline"), name)

@@ -24,7 +24,7 @@ from buildkit.core.ledger import Ledger
 from buildkit.core.redaction import redact
 from buildkit.index.requirements import Line
 from buildkit.recipe.catalog import recipe_for_distribution
-from buildkit.repair import repair_wheel
+from buildkit.repair.wheel import repair_wheel
 from buildkit.wheelhouse.record import Origin, Package
 from buildkit.wheelhouse.request import Order, concealed_setting, name_of, place_of
 from buildkit.wheelhouse.store import Supply

@@ -20,9 +20,9 @@ from buildkit.core.files import output_folder, write_if_changed
 from buildkit.index.request import supported_tags
 from buildkit.network import settings
 from buildkit.sandbox.install import split_requests
-from buildkit.sandbox.system import WITH_EVERY_PYTHON
 from buildkit.sandbox.wheels import python_for
 from buildkit.target.load import load_profile
+from buildkit.target.policy import PYTHON_LIBRARIES
 from buildkit.target.profile import ProfileRef
 from buildkit.toolchain.python import choose_python
 from buildkit.wheelhouse.make import RELOCK, Workshop, normalised
@@ -157,7 +157,9 @@ def wheels_for(
     target, (given, wanted) = load_profile(profile), split_requests(requirements)
     version, names = python_for(given, target, python), [each.name for each in given]
     arguments: list[str | Path] = [*(each.path for each in given), *map(str, wanted)]
-    choices = Choices(take=names, provided=(WITH_EVERY_PYTHON,))  # in the sandbox and in a bundle
+    choices = Choices(
+        take=names, provided=tuple(PYTHON_LIBRARIES)
+    )  # in the sandbox and in a bundle
     order = read_order(target, version, choices, arguments, files).pinned(pins or {})
     template = Settings("", profile, python=version, test=False)
     with _open_workshop(context, order, template, locked=False) as shop:

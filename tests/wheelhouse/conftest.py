@@ -1,6 +1,6 @@
 import pytest
 
-from buildkit.wheelhouse import make_wheelhouse
+from buildkit import make_wheelhouse
 from tests.index.conftest import index, private
 from tests.support import wheels
 from tests.support.elf import module, outside, tree

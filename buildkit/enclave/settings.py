@@ -1,0 +1,74 @@
+"""The settings of `bundle`: its options, and the arguments of `bundle_wheels`.
+
+`--help` reads this module, so it imports nothing heavy.
+"""
+
+# ruff: noqa: RUF009  (`setting` returns a dataclass field)
+
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from buildkit.builder.settings import OPTIONS, RUN_OPTIONS
+from buildkit.core.options import options_of, setting, setting_like
+from buildkit.wheelhouse.settings import WheelhouseSettings
+
+if TYPE_CHECKING:
+    from buildkit.target.profile import ProfileRef
+
+_OF_WHEELHOUSE = options_of(WheelhouseSettings)
+
+
+@dataclass(frozen=True)
+class BundleSettings:
+    """What the user asks of an enclave's bundle."""
+
+    wheels: Sequence[Path | str] = setting(
+        (), "[WHEEL...]", "Wheels to install, or a wheelhouse.", kind=Path, collect=tuple
+    )
+    profile: "ProfileRef" = setting_like(OPTIONS["profile"], "occlum")
+    _: KW_ONLY
+    output: Path | str = setting_like(RUN_OPTIONS["output"], "dist")
+    script: Path | None = setting(
+        None, "--script FILE", "The application. Default: the recipe's smoke test.", kind=Path
+    )
+    arguments: Sequence[str] = setting(
+        (), "--arg ARG", "An argument for the script.", collect=tuple
+    )
+    environment: Mapping[str, str] | None = setting_like(
+        OPTIONS["environment"], help="Set this in the enclave."
+    )
+    host_variables: Sequence[str] = setting(
+        (), "--host-env NAME", "Let the host pass this in.", collect=tuple
+    )
+    test_command: str | None = setting(
+        None, "--test-command CMD", "For a service: run this beside it, and then stop it."
+    )
+    timeout: float | None = setting(
+        None, "--timeout SECONDS", "The limit for each run. Default: an hour.", kind=float
+    )
+    includes: Sequence[Path] = setting(
+        (), "--include PATH", "Copy this into /app.", kind=Path, collect=tuple
+    )
+    requirements: Sequence[str] = setting(
+        (), "--with WHEEL|REQ", "Install this too.", collect=tuple
+    )
+    requirement_files: Sequence[str | Path] = setting_like(_OF_WHEELHOUSE["requirement_files"], ())
+    python: str | None = setting(None, "--python VERSION", "Default: what the wheels allow.")
+    threads: int | None = setting(
+        None, "--threads N", "The cap for OpenMP and OpenBLAS.", kind=int, minimum=1
+    )
+    headroom: float = setting(
+        2, "--headroom FACTOR", "The limits, over the measured peak.", kind=float
+    )
+    memory_mb: int | None = setting(
+        None, "--memory MB", "Use this memory limit instead.", kind=int, minimum=1
+    )
+    like: Path | None = setting(
+        None, "--like FILE", "Use exactly what this bundle.json pins.", kind=Path
+    )
+    upgrade: bool = setting(
+        False, "--upgrade", "With --like: keep every pin, and add what it lacks."
+    )
+    debug: bool = setting(False, "--debug", "Let a debugger, and so the host, read its memory.")

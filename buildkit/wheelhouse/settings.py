@@ -1,0 +1,66 @@
+"""The settings of `wheelhouse`: its options, and the arguments of `make_wheelhouse`.
+
+`--help` reads this module, so it imports nothing heavy.
+"""
+
+# ruff: noqa: RUF009  (`setting` returns a dataclass field)
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from buildkit.builder.settings import OPTIONS, RUN_OPTIONS
+from buildkit.core.options import setting, setting_like
+
+if TYPE_CHECKING:
+    from buildkit.target.profile import ProfileRef
+
+
+@dataclass(frozen=True)
+class WheelhouseSettings:
+    """What the user asks of a wheelhouse."""
+
+    requirements: Sequence[str | Path] = setting(
+        (), "[REQ...]", "Requirements, wheels, sdists or projects.", collect=tuple
+    )
+    profile: "ProfileRef" = setting_like(OPTIONS["profile"], "host")
+    _: KW_ONLY
+    requirement_files: Sequence[str | Path] = setting(
+        (),
+        "-r --requirement FILE",
+        "A requirements file, pylock.toml or pyproject.toml.",
+        collect=tuple,
+    )
+    constraint_files: Sequence[str | Path] = setting(
+        (), "-c --constraint FILE", "Limit the versions, as in pip.", collect=tuple
+    )
+    output: Path | str = setting_like(RUN_OPTIONS["output"], "wheelhouse")
+    python: str | None = setting_like(OPTIONS["python"])
+    compute: str | None = setting_like(OPTIONS["compute"])
+    newest: bool = setting(False, "--newest", "Build a release rather than take an older wheel.")
+    build: Sequence[str] = setting(
+        (), "--build NAME", "Build it, though it has a wheel.", collect=tuple
+    )
+    take: Sequence[str] = setting(
+        (), "--take NAME", "Take its wheel, whatever the checks find.", collect=tuple
+    )
+    provided: Sequence[str] = setting_like(OPTIONS["provided"], ())
+    ignore_hashes: bool = setting(
+        False, "--ignore-hashes", "Keep only the versions of a hashed file."
+    )
+    allow_missing_extensions: bool = setting_like(OPTIONS["allow_missing_extensions"], False)
+    allow_host_compiler: bool = setting_like(OPTIONS["allow_host_compiler"], False)
+    allow_unpinned_downloads: bool = setting_like(OPTIONS["allow_unpinned_downloads"], False)
+    test: bool = setting_like(OPTIONS["test"], True)
+    test_command: str | None = setting(None, "--test-command CMD", "Run this on the target too.")
+    test_requirements: Sequence[str] = setting(
+        (), "--with WHEEL|REQ", "Install this for that command.", collect=tuple
+    )
+    jobs: int | None = setting_like(OPTIONS["jobs"])
+    upgrade: bool = setting(False, "--upgrade", "Choose the releases afresh.")
+    locked: bool = setting(False, "--locked", "Make exactly what DIR/wheelhouse.json records.")
+    lock: Path | None = setting(
+        None, "--lock-file FILE", "Follow this wheelhouse.json instead.", kind=Path
+    )
+    dry_run: bool = setting(False, "--dry-run", "Print the plan and stop.")
