@@ -1,6 +1,7 @@
-"""Taking from [tool.cibuildwheel] what our own settings leave open.
+"""Fill in the settings that the user has left open from a project's [tool.cibuildwheel].
 
-Reading the simple lines for a shell that cibuildwheel's settings hold, with no shell.
+Its commands are written for a shell, which the target lacks. Simple ones are parsed into steps that
+run without one, and the rest is refused.
 """
 
 import re
@@ -15,8 +16,9 @@ import bracex
 from packaging.utils import canonicalize_name
 
 from buildkit.builder.settings import Settings, parse_config_settings
-from buildkit.builder.source.project_settings import Pyproject, pairs_of, permitted
+from buildkit.builder.source.project_settings import allowed_part, key_value_pairs
 from buildkit.core.context import Context
+from buildkit.core.pyproject import Pyproject
 from buildkit.index.requirements import Requirements
 from buildkit.sandbox.commands import PROJECT, Command, Step
 from buildkit.target.profile import Profile
@@ -33,7 +35,8 @@ _SYSTEM_PROGRAM = re.compile(
 )
 
 _TABLE = ("tool", "cibuildwheel")
-_OTHER_PLATFORMS = ("macos", "windows", "android", "ios", "pyodide")
+_PLATFORMS = ("linux", "macos", "windows", "android", "ios", "pyodide")
+_NOT_SETTINGS = {"overrides", "select", "inherit", *_PLATFORMS}
 _TABLES = ("config-settings", "environment", "test-environment")
 _LISTS = ("test-requires", "test-extras", "test-groups", "test-sources", "test-skip")
 # In cibuildwheel these lead to the container's tools and libraries. Here the profile does.
@@ -45,64 +48,6 @@ _PLACEHOLDER = re.compile(r"\{(project|package)\}")
 _ABSOLUTE_PATH = re.compile(r"(^|[\s=:,]|-[IL])/\w")
 
 
-class NeedsShellError(Exception):
-    """Its message is the part that does."""
-
-
-def steps_of(line: str, variables: Mapping[str, str]) -> Iterator[Step]:
-    """Programs in a row, with `cd`, `export` and variables before a program."""
-    folder, exported = ".", dict(variables)
-    for words in _commands(line):
-        own = {}
-        if is_export := words[0] == "export":
-            del words[0]
-        while words and (assignment := _ASSIGNMENT.fullmatch(words[0])):
-            own[assignment[1]] = assignment[2]
-            del words[0]
-        if is_export or not words:
-            exported |= own
-        elif words[0] == "cd" and re.fullmatch(r"(?![/~-])\S.*", place := "".join(words[1:2])):
-            folder = place if place.startswith("{") else join(folder, place)
-        elif words[0] == "cd" or _SYSTEM_PROGRAM.fullmatch(words[0].rpartition("/")[2]):
-            raise NeedsShellError(words[0])
-        elif words[1:3] == ["-m", "pip"]:
-            raise NeedsShellError("pip")
-        else:
-            yield Step(tuple(words), exported | own, folder)
-
-
-def words_of(line: str) -> list[str]:
-    try:
-        return shlex.split(line)
-    except ValueError:
-        raise NeedsShellError("an open quote") from None
-
-
-def expanded(value: str, known: Mapping[str, str]) -> str:
-    """With `$NAME` filled in. Another variable is empty, as it is in a fresh container."""
-    if found := re.search(r"`|\$\(|\$\{?(HOME|PATH|PWD)\b|\$\{\w+[^\w}]", value):
-        raise NeedsShellError(found[0])
-    return _VARIABLE.sub(lambda name: known.get(name[1] or name[2], ""), value).strip()
-
-
-def _commands(line: str) -> Iterator[list[str]]:
-    words: list[str] = []
-    for token in [*_TOKEN.findall(line.replace("\\\n", "")), "\n"]:
-        if token in ("&&", ";", "\n"):
-            yield from [words] if words else []
-            words = []
-        elif not token.startswith("#"):
-            words.append(_literal(token))
-
-
-def _literal(token: str) -> str:
-    unquoted = _QUOTED.sub("", token)
-    expanding = _QUOTED.sub(lambda part: "" if part[1] else part[0], token)
-    if not re.fullmatch(_WORD, token) or re.search("[*?]", unquoted) or set(expanding) & set("$`"):
-        raise NeedsShellError(token)
-    return "".join(words_of(token))
-
-
 def with_cibuildwheel(
     context: Context,
     settings: Settings,
@@ -112,72 +57,73 @@ def with_cibuildwheel(
     *,
     is_release: bool,
 ) -> tuple[Settings, Command | None]:
-    """The completed settings, and the test.
+    """Return the completed settings, and cibuildwheel's test command if it is to be used.
 
-    A release's sdist has passed its own tests, and often lacks their files. Nor does
-    it get settings that may count on a preparing step, since its user cannot correct them.
+    A release's sdist is not tested with it: it has passed those tests, and often lacks their files.
+    Nor does it get settings that may depend on before-all or before-build, which buildkit does not
+    run, since its user cannot correct them.
     """
     if not pyproject.table(*_TABLE):
         return settings, None
     libc = "musllinux" if profile.libc.kind == "musl" else "manylinux"
-    reader = _Reader(context, pyproject, f"cp{python.replace('.', '')}-{libc}_{profile.arch}")
-    if not (is_release and reader.is_prepared):
+    cibuildwheel = _CibuildwheelSettings(
+        context, pyproject, f"cp{python.replace('.', '')}-{libc}_{profile.arch}"
+    )
+    if not (is_release and cibuildwheel.has_setup_commands):
         settings = replace(
             settings,
-            config_settings=settings.config_settings or reader.config_settings(),
-            environment=settings.environment or reader.variables("environment"),
+            config_settings=settings.config_settings or cibuildwheel.config_settings(),
+            environment=settings.environment or cibuildwheel.variables("environment"),
         )
     command = None
     if settings.test and not is_release:
-        command = None if settings.test_command else reader.command(settings.environment or {})
+        command = (
+            None if settings.test_command else cibuildwheel.command(settings.environment or {})
+        )
         if (command or settings.test_command) and not settings.requirements:
-            settings = replace(settings, requirements=reader.requirements())
-    context.note(reader.account())
+            settings = replace(settings, requirements=cibuildwheel.requirements())
+    context.note(cibuildwheel.summary())
     return settings, command
 
 
-class _Reader:
-    """The settings for one build, and which of them were used."""
+class _CibuildwheelSettings:
+    """cibuildwheel's settings for one build identifier, and which of them were used."""
 
     def __init__(self, context: Context, pyproject: Pyproject, identifier: str) -> None:
         self._context, self._pyproject, self._identifier = context, pyproject, identifier
         self._used: list[str] = []
-        self._passed_over: list[str] = []
+        self._ignored: list[str] = []
         self.values: dict[str, Any] = {}
         for layer in self._layers():
-            inherit = layer.get("inherit") if isinstance(layer.get("inherit"), dict) else {}
-            for key in layer.keys() - {
-                "linux",
-                "overrides",
-                "select",
-                "inherit",
-                *_OTHER_PLATFORMS,
-            }:
-                self._lay(key, layer[key], (inherit or {}).get(key))
+            inherit = layer["inherit"] if isinstance(layer.get("inherit"), dict) else {}
+            for key in layer.keys() - _NOT_SETTINGS:
+                self._merge(key, layer[key], inherit.get(key))
 
     @property
-    def is_prepared(self) -> bool:
-        """Whether commands that we do not run come before the build."""
+    def has_setup_commands(self) -> bool:
+        """Whether commands that buildkit does not run come before the build."""
         return bool(self.values.keys() & {"before-all", "before-build"})
 
     def config_settings(self) -> Mapping[str, Any]:
         pairs = self._take("config-settings")
         own = [pair for pair in pairs if not self._names_absent_files(pair)]
-        self._passed_over += [f"config-settings.{_key(it)}" for it in pairs if it not in own]
+        self._ignored += [f"config-settings.{_key(it)}" for it in pairs if it not in own]
         return parse_config_settings(own)
 
     def variables(self, key: str) -> dict[str, str]:
+        """Return the variables under `key`, except those that need the container or a shell."""
         found: dict[str, str] = {}
         for name, _, value in (pair.partition("=") for pair in self._take(key)):
             try:
                 if _FOR_THE_CONTAINER.fullmatch(name) or self._names_absent_files(value):
-                    raise NeedsShellError(name)
-                found[name] = expanded(value, found)
-            except NeedsShellError:
-                self._passed_over.append(f"{key}.{name}")
-        return dict(permitted(self._context, self._pyproject, "environment", found))
+                    raise _NeedsShellError(name)
+                found[name] = _expand_variables(value, found)
+            except _NeedsShellError:
+                self._ignored.append(f"{key}.{name}")
+        return dict(allowed_part(self._context, self._pyproject, "environment", found))
 
     def command(self, variables: Mapping[str, str]) -> Command | None:
+        """Return the test command, or None if there is none for this build."""
         if not self.values.get("test-command"):
             return None
         if self._is_selected(self._take("test-skip")):
@@ -185,9 +131,9 @@ class _Reader:
         line = " && ".join(self.values["test-command"]).replace("{package}", PROJECT)
         try:
             if "{wheel}" in line:
-                raise NeedsShellError("{wheel}")
-            steps = tuple(steps_of(line, {**variables, **self.variables("test-environment")}))
-        except NeedsShellError as error:
+                raise _NeedsShellError("{wheel}")
+            steps = tuple(_parse_steps(line, {**variables, **self.variables("test-environment")}))
+        except _NeedsShellError as error:
             raise self._pyproject.error(
                 [*_TABLE, "test-command"],
                 f"cibuildwheel's test-command cannot run on the target, which has no shell or "
@@ -199,58 +145,58 @@ class _Reader:
         return Command(steps, tuple(self._take("test-sources"))) if steps else None
 
     def requirements(self) -> tuple[str, ...]:
+        """Return what the test needs: test-requires, test-extras and test-groups."""
         wanted = list(self._without_options(self._take("test-requires")))
-        extras = self._pyproject.table("project", "optional-dependencies")
-        for name in self._take("test-extras"):
-            wanted += self._listed(extras, "test-extras", name)
-        for name in self._take("test-groups"):
-            wanted += self._listed(self._pyproject.table("dependency-groups"), "test-groups", name)
-        return tuple(permitted(self._context, self._pyproject, "requirements", wanted))
+        pyproject = self._pyproject
+        for key in ("test-extras", "test-groups"):
+            for name in self._take(key):
+                if key == "test-extras" and canonicalize_name(name) in pyproject.extras:
+                    wanted += pyproject.extras[canonicalize_name(name)]
+                elif key == "test-groups" and canonicalize_name(name) in pyproject.group_names:
+                    wanted += pyproject.group_requirements(name)
+                else:
+                    self._ignored.append(f"{key}.{name}")
+        return tuple(allowed_part(self._context, self._pyproject, "requirements", wanted))
 
-    def account(self) -> str:
-        unused = sorted([*self.values.keys() - self._used, *self._passed_over])
+    def summary(self) -> str:
+        """Return a note that says which settings were used, and which were not."""
+        unused = sorted([*self.values.keys() - self._used, *self._ignored])
         parts = {"Used": sorted(self._used), "Not used": unused}
-        told = (f"{verb}: {', '.join(keys)}." for verb, keys in parts.items() if keys)
-        return " ".join(["The project has settings for cibuildwheel.", *told])
+        sentences = (f"{verb}: {', '.join(keys)}." for verb, keys in parts.items() if keys)
+        return " ".join(["The project has settings for cibuildwheel.", *sentences])
 
     def _take(self, key: str) -> list[str]:
+        """Return a setting's items, and mark it as used."""
         self._used += [key] if key in self.values else []
         return list(self.values.get(key, ()))
 
     def _names_absent_files(self, text: str) -> bool:
-        return bool(_PLACEHOLDER.search(text) or (self.is_prepared and _ABSOLUTE_PATH.search(text)))
+        return bool(
+            _PLACEHOLDER.search(text) or (self.has_setup_commands and _ABSOLUTE_PATH.search(text))
+        )
 
     def _without_options(self, arguments: list[str]) -> Iterator[str]:
-        """They are arguments of `pip install`, so they may name a requirements file."""
+        """Yield the requirements among arguments for `pip install`, reading any -r file."""
         words = iter(
             it for each in arguments for it in (each.split() if each[:1] == "-" else [each])
         )
         for word in words:
             file = re.fullmatch(r"(?:-r|--requirement)=?(.*)", word)
-            if file and (folder := self._pyproject.folder):
-                path = folder / _PLACEHOLDER.sub(".", file[1] or next(words, ""))
+            if file and self._pyproject.path:
+                path = self._pyproject.path.parent / _PLACEHOLDER.sub(
+                    ".", file[1] or next(words, "")
+                )
                 (listed := Requirements()).read(path.resolve().as_uri())
                 yield from (str(line.requirement) for line in listed.wanted)
             elif word.startswith("-"):
-                self._passed_over.append(f"test-requires {word}")
+                self._ignored.append(f"test-requires {word}")
                 if not (_PIP_SWITCH.fullmatch(word) or "=" in word):
                     next(words, None)  # its value
             else:
                 yield word
 
-    def _listed(self, table: Mapping[str, Any], key: str, *names: str) -> Iterator[str]:
-        """The requirements of the last of `names`, which the others include."""
-        lists = {canonicalize_name(name): each for name, each in table.items()}
-        if not isinstance(items := lists.get(canonicalize_name(names[-1])), list):
-            self._passed_over.append(f"{key}.{names[-1]}")
-            return
-        for item in items:
-            if not isinstance(item, dict):
-                yield str(item)
-            elif (included := str(item.get("include-group"))) not in names:
-                yield from self._listed(table, key, *names, included)
-
     def _layers(self) -> Iterator[Mapping[str, Any]]:
+        """Yield the tables that apply to this build, from the weakest to the strongest."""
         yield (top := self._pyproject.table(*_TABLE))
         yield self._pyproject.table(*_TABLE, "linux")
         overrides = top.get("overrides", [])
@@ -260,7 +206,8 @@ class _Reader:
             if self._is_selected(self._items("select", each.get("select", ""))):
                 yield each
 
-    def _lay(self, key: str, value: Any, inherit: object) -> None:
+    def _merge(self, key: str, value: Any, inherit: object) -> None:
+        """Set a key from a stronger table, or append or prepend to it as `inherit` says."""
         is_read = key in (*_TABLES, *_LISTS, "test-command")
         old, new = self.values.pop(key, []), self._items(key, value) if is_read else [value]
         if inherit in ("append", "prepend"):
@@ -272,10 +219,10 @@ class _Reader:
             self.values[key] = new
 
     def _items(self, key: str, value: Any) -> list[str]:
-        """Each of its spellings as one list: of lines, of KEY=VALUE, or of words."""
+        """Return a value, however it is written, as a list of lines, of KEY=VALUE, or of words."""
         items: Any = value
         if isinstance(value, dict) and key in _TABLES:
-            items = list(pairs_of(value))
+            items = list(key_value_pairs(value))
         elif isinstance(value, str):
             items = [value] if key == "test-command" else self._words(key, value)
         if not isinstance(items, list) or not all(isinstance(each, str) for each in items):
@@ -287,8 +234,8 @@ class _Reader:
     def _words(self, key: str, text: str) -> list[str]:
         try:
             # A command's output may stand in a value, and its spaces do not end the word.
-            return words_of(re.sub(r"\$\([^()]*\)", "$()", text))
-        except NeedsShellError as error:
+            return _split_words(re.sub(r"\$\([^()]*\)", "$()", text))
+        except _NeedsShellError as error:
             raise self._pyproject.error([*_TABLE, key], f"'{key}' has {error}.") from None
 
     def _is_selected(self, selectors: list[str]) -> bool:
@@ -298,3 +245,63 @@ class _Reader:
 
 def _key(pair: str) -> str:
     return pair.partition("=")[0]
+
+
+class _NeedsShellError(Exception):
+    """A line cannot run without a shell. The message is the part that needs one."""
+
+
+def _parse_steps(line: str, variables: Mapping[str, str]) -> Iterator[Step]:
+    """Yield the programs that a shell line runs, following `cd`, `export` and NAME=VALUE."""
+    folder, exported = ".", dict(variables)
+    for words in _split_commands(line):
+        own = {}
+        if is_export := words[0] == "export":
+            del words[0]
+        while words and (assignment := _ASSIGNMENT.fullmatch(words[0])):
+            own[assignment[1]] = assignment[2]
+            del words[0]
+        if is_export or not words:
+            exported |= own
+        elif words[0] == "cd" and re.fullmatch(r"(?![/~-])\S.*", place := "".join(words[1:2])):
+            folder = place if place.startswith("{") else join(folder, place)
+        elif words[0] == "cd" or _SYSTEM_PROGRAM.fullmatch(words[0].rpartition("/")[2]):
+            raise _NeedsShellError(words[0])
+        elif words[1:3] == ["-m", "pip"]:
+            raise _NeedsShellError("pip")
+        else:
+            yield Step(tuple(words), exported | own, folder)
+
+
+def _split_words(line: str) -> list[str]:
+    try:
+        return shlex.split(line)
+    except ValueError:
+        raise _NeedsShellError("an open quote") from None
+
+
+def _expand_variables(value: str, known: Mapping[str, str]) -> str:
+    """Fill in each `$NAME`. An unknown variable is empty, as it is in a fresh container."""
+    if found := re.search(r"`|\$\(|\$\{?(HOME|PATH|PWD)\b|\$\{\w+[^\w}]", value):
+        raise _NeedsShellError(found[0])
+    return _VARIABLE.sub(lambda name: known.get(name[1] or name[2], ""), value).strip()
+
+
+def _split_commands(line: str) -> Iterator[list[str]]:
+    """Yield the words of each command. Commands end at &&, a semicolon or a line break."""
+    words: list[str] = []
+    for token in [*_TOKEN.findall(line.replace("\\\n", "")), "\n"]:
+        if token in ("&&", ";", "\n"):
+            yield from [words] if words else []
+            words = []
+        elif not token.startswith("#"):
+            words.append(_unquote(token))
+
+
+def _unquote(token: str) -> str:
+    """Return a word without its quotes. Fail if a shell would expand it."""
+    unquoted = _QUOTED.sub("", token)
+    expanding = _QUOTED.sub(lambda part: "" if part[1] else part[0], token)
+    if not re.fullmatch(_WORD, token) or re.search("[*?]", unquoted) or set(expanding) & set("$`"):
+        raise _NeedsShellError(token)
+    return "".join(_split_words(token))

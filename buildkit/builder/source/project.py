@@ -1,4 +1,4 @@
-"""What a Python project says about itself."""
+"""Find the project in a source tree, and read its name, build backend and requirements."""
 
 import os
 import re
@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 from packaging.utils import InvalidName, canonicalize_name
 from packaging.version import InvalidVersion, Version
@@ -17,7 +16,7 @@ from buildkit.builder.source.prebuilt import BUILD_SCRIPT
 from buildkit.core.errors import InputError
 from buildkit.core.files import text_if_readable
 from buildkit.core.limits import read_limited
-from buildkit.core.toml import locate, read_toml
+from buildkit.core.pyproject import Pyproject
 from buildkit.index.sdists import allows_python
 from buildkit.network.git import local_git
 from buildkit.recipe.model import Layout, Recipe
@@ -25,7 +24,7 @@ from buildkit.recipe.model import Layout, Recipe
 # What pip takes for a project that names none.
 _DEFAULT_BACKEND = "setuptools.build_meta:__legacy__"
 _DEFAULT_REQUIRES = ["setuptools>=40.8.0"]
-_UPWARD = re.compile(
+_REFERS_TO_PARENT = re.compile(
     r"""(?m)^[^#\n]*((^|["'(/=\s]|-[IL])\.\.["'/)]|\bworkspace *= *true|\bpardir\b"""
     r"|\.parent\.parent\b|\.parents\[[1-9]|dirname\(\s*[\w.]*dirname\()"
 )
@@ -33,6 +32,8 @@ _UPWARD = re.compile(
 
 @dataclass(frozen=True)
 class Project:
+    """Where a project lies in its source tree, and how it is built."""
+
     folder: Path
     cmake_folder: Path
     backend: str
@@ -58,21 +59,22 @@ class Project:
 
 
 def find_project(tree: Path, recipe: Recipe, python: str, shown_as: object) -> Project:
-    """The project in `tree`, by the first of the recipe's layouts that fits."""
+    """Return the Python project in `tree`, by the first of the recipe's layouts that fits."""
     by_cmake = bool(recipe.cmake.targets)
     for layout in recipe.layouts:
-        pyproject = tree / layout.project / "pyproject.toml"
-        if not (pyproject.is_file() or pyproject.with_name("setup.py").is_file()):
+        folder = tree / layout.project
+        if not any((folder / name).is_file() for name in ("pyproject.toml", "setup.py")):
             continue
-        system = _table(pyproject, "build-system")
+        pyproject = Pyproject.in_folder(folder)
+        system = pyproject.table("build-system")
         project = Project(
-            folder=tree / layout.project,
+            folder=folder,
             cmake_folder=tree / layout.cmake,
             backend=str(system.get("build-backend", _DEFAULT_BACKEND)),
-            requires=_requirements(
-                pyproject, system.get("requires", [] if system else _DEFAULT_REQUIRES)
+            requires=tuple(
+                pyproject.strings("build-system", "requires") if system else _DEFAULT_REQUIRES
             ),
-            requires_python=str(_table(pyproject, "project").get("requires-python", "")),
+            requires_python=pyproject.requires_python,
         )
         if by_cmake and not (project.drives_cmake or project.has_cmake):
             continue
@@ -94,7 +96,7 @@ def find_project(tree: Path, recipe: Recipe, python: str, shown_as: object) -> P
 
 
 def find_library_project(tree: Path, layouts: Sequence[Layout], shown_as: object) -> Project:
-    """The CMake project alone, whatever Python project lies beside it."""
+    """Return the CMake project in `tree`, ignoring any Python project beside it."""
     for folder in (tree / layout.cmake for layout in layouts):
         if (folder / "CMakeLists.txt").is_file():
             return Project(folder, folder, backend="", requires=(), requires_python="")
@@ -105,15 +107,14 @@ def find_library_project(tree: Path, layouts: Sequence[Layout], shown_as: object
 
 
 def enclosing_tree(folder: Path) -> Path:
-    """The folder to copy: the project's own, or one above if its build reaches outside."""
-    pyproject = folder / "pyproject.toml"
+    """Return the folder to copy: the project's own, or one above if its build reaches outside."""
     repository = _repository_of(folder)
     home = Path(os.path.expanduser("~"))  # noqa: PTH111  Path.home() fails for a user with none
-    if repository not in (folder, home) and _refers_upward(folder):
+    if repository not in (folder, home) and _refers_to_parent(folder):
         return repository
-    if not pyproject.is_file():
-        return folder
-    cmake = _table(pyproject, "tool", "scikit-build", "cmake").get("source-dir", ".")
+    cmake = (
+        Pyproject.in_folder(folder).table("tool", "scikit-build", "cmake").get("source-dir", ".")
+    )
     if Path(str(cmake)).is_absolute():
         return folder
     return Path(os.path.commonpath([folder, (folder / str(cmake)).resolve()]))
@@ -126,58 +127,26 @@ def tracking_repository(folder: Path) -> Path:
     return repository if is_tracked else folder
 
 
-def _repository_of(folder: Path) -> Path:
-    return next((it for it in (folder, *folder.parents) if (it / ".git").exists()), folder)
-
-
-def _refers_upward(folder: Path) -> bool:
-    scripts = (each for each in folder.glob("*") if BUILD_SCRIPT.fullmatch(each.name))
-    return any(_UPWARD.search(text_if_readable(each)) for each in scripts)
-
-
-def stated_name(folder: Path) -> str:
-    pyproject = folder / "pyproject.toml"
-    return str(_table(pyproject, "project").get("name", "")) if pyproject.is_file() else ""
-
-
 def stated_identity(project: Project) -> tuple[str, str] | None:
-    """The name and version of its wheel, or None if only the backend can tell."""
-    table = _table(project.folder / "pyproject.toml", "project") if project.backend else {}
-    name, version = published_identity(project.folder) or (table.get("name"), table.get("version"))
+    """Return the name and version of the project's wheel, or None if only the backend knows."""
+    stated = Pyproject.in_folder(project.folder) if project.backend else Pyproject({}, None)
+    name, version = published_identity(project.folder) or (stated.name, stated.version)
     with suppress(InvalidName, InvalidVersion):
-        return canonicalize_name(str(name or ""), validate=True), str(Version(str(version)))
+        return canonicalize_name(name, validate=True), str(Version(version))
     return None
 
 
 def stated_dependencies(project: Project) -> list[str] | None:
-    """What its wheel will require, or None if only the backend can tell."""
+    """Return what the project's wheel will require, or None if only the backend knows."""
     if not project.backend:
         return []
-    table = _table(project.folder / "pyproject.toml", "project")
-    if table and "dependencies" not in table.get("dynamic", ()):
-        return list(map(str, table.get("dependencies", ())))
+    if (dependencies := Pyproject.in_folder(project.folder).dependencies) is not None:
+        return dependencies
     return list(parse_metadata(_pkg_info(project.folder)).requirements) or None
 
 
-def _table(pyproject: Path, *keys: str) -> dict[str, Any]:
-    table = read_toml(pyproject) if pyproject.is_file() else {}
-    for key in keys:
-        if not isinstance(table := table.get(key, {}), dict):
-            raise InputError(
-                f"{locate(pyproject, keys)}: '{key}' must be a table.", "Correct that line."
-            )
-    return table
-
-
-def _requirements(pyproject: Path, stated: object) -> tuple[str, ...]:
-    if not isinstance(stated, list):
-        where = locate(pyproject, ["build-system", "requires"])
-        raise InputError(f"{where}: 'requires' must be a list.", "Correct that line.")
-    return tuple(map(str, stated))
-
-
 def published_identity(source: Path) -> tuple[str, str] | None:
-    """The name and version in the PKG-INFO of an sdist, packed or unpacked."""
+    """Return the name and version in the PKG-INFO of an sdist, packed or unpacked."""
     found = parse_metadata(_pkg_info(source))
     return (found.name, found.version) if found.name and found.version else None
 
@@ -187,3 +156,13 @@ def _pkg_info(source: Path) -> bytes:
         return read_top_file(source, "PKG-INFO")
     path = source / "PKG-INFO"
     return read_limited(path) if path.is_file() else b""
+
+
+def _repository_of(folder: Path) -> Path:
+    return next((it for it in (folder, *folder.parents) if (it / ".git").exists()), folder)
+
+
+def _refers_to_parent(folder: Path) -> bool:
+    """Tell whether one of the folder's build scripts names a path above it."""
+    scripts = (each for each in folder.glob("*") if BUILD_SCRIPT.fullmatch(each.name))
+    return any(_REFERS_TO_PARENT.search(text_if_readable(each)) for each in scripts)

@@ -18,13 +18,13 @@ from buildkit.builder.source.git import PREFIX, Repository, check_out
 from buildkit.builder.source.project import (
     enclosing_tree,
     published_identity,
-    stated_name,
     tracking_repository,
 )
 from buildkit.core.context import Context, without_repeats
 from buildkit.core.errors import InputError, suggest
 from buildkit.core.files import data_folder, expand_home, file_digest
 from buildkit.core.ledger import Input, Ledger
+from buildkit.core.pyproject import Pyproject
 from buildkit.index.sdists import UnknownProjectError, choose_sdist
 from buildkit.recipe import catalog
 from buildkit.recipe.model import Layout, Recipe
@@ -105,7 +105,7 @@ def resolve_source(
     identity = published_identity(path)
     if identity and (known := catalog.recipe_for_distribution(identity[0])):
         return _from_recipe(catalog.recipe_file(known.name), None, path, python)
-    name = identity[0] if identity else stated_name(path) or path.name
+    name = identity[0] if identity else Pyproject.in_folder(path).name or path.name
     needed = enclosing_tree(path)
     top = needed if identity else tracking_repository(needed)  # an sdist knows its version
     part = str(needed.relative_to(top))

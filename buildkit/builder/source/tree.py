@@ -60,7 +60,7 @@ def prepare_tree(
         if not origin.is_relative_to(context.home / "downloads"):
             tree.parent.with_name(PRIVATE_MARK).touch()
         mirror(context, origin, tree, part)
-        survey_folder(context, origin, tree, part)  # afterwards, so that no edit goes unseen
+        record_digests(context, origin, tree, part)  # afterwards, so that no edit goes unseen
     else:
         unpack(origin, staging / "tree").rename(tree)
     remove_tree(staging)
@@ -79,14 +79,14 @@ def prepare_tree(
     return find_project(tree)
 
 
-def survey_folder(context: Context, origin: Path, tree: Path, part: str) -> None:
+def record_digests(context: Context, origin: Path, tree: Path, part: str) -> None:
     """Note the digests of the folder that `tree` is a copy of, without copying it."""
     files = sorted(survey(context, origin, tree.parent.with_suffix(".files"), part).items())
     others = [each for each in files if not (each[0].endswith(_CODE) or each[0][:4] == ".git")]
     write_if_changed(_digests_file(tree), f"{fingerprint(files)} {fingerprint(others)}")
 
 
-def copied_digests(tree: Path) -> Digests:
+def recorded_digests(tree: Path) -> Digests:
     return Digests(*text_if_readable(_digests_file(tree)).split())
 
 
