@@ -1,1 +1,1 @@
-"""What every other layer needs: errors, the cache, child processes, downloads."""
+"""What every other package needs: errors, files, the cache, TOML and child processes."""

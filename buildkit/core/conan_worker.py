@@ -1,4 +1,4 @@
-"""The child process that runs Conan, and keeps what its Python needs from what Conan starts."""
+"""A script that runs Conan without passing buildkit's Python variables on to Conan's builds."""
 
 import os
 import runpy
@@ -9,7 +9,7 @@ from pathlib import Path
 
 
 def _hide_variables(scratch: Path) -> None:
-    """This process has read them already."""
+    """Remove the variables that this Python has already read from the environment."""
     for name in ("PYTHONPATH", "PYTHONUSERBASE"):
         os.environ.pop(name, None)
     exports = [

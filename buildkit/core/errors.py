@@ -1,9 +1,9 @@
-"""Every expected failure, with its exit code."""
+"""The errors that buildkit raises for expected failures, each with its exit code."""
 
 import errno
 import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 from typing import ClassVar
 
@@ -13,7 +13,7 @@ _NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
 
 
 class BuildkitError(Exception):
-    """A failure with a known cause and, where there is one, a cure."""
+    """An expected failure. `cause` says what went wrong, and `cure` how to fix it, if known."""
 
     exit_code: ClassVar[int] = 1
 
@@ -42,10 +42,12 @@ class UnavailableError(BuildkitError):
     """A tool is missing or a download failed."""
 
     exit_code = 3
+    projects: Collection[str] = ()
+    """If Python packages could not be resolved, the canonical names of those in the conflict."""
 
 
 class NoWheelsError(UnavailableError):
-    """The indexes answered, and have no set of wheels that suits the target."""
+    """The indexes answered, but have no set of wheels that suits the target."""
 
 
 class BuildFailedError(BuildkitError):
@@ -55,11 +57,12 @@ class BuildFailedError(BuildkitError):
 
 
 def is_full_disk(output: str) -> bool:
-    """Whether a program says so."""
+    """Return whether a program's output says that a disk or a quota is full."""
     return any(os.strerror(code) in output for code in _NO_SPACE)
 
 
 def full_disk(where: str = "") -> BuildFailedError:
+    """Return the error for a full disk. `where` is added to its first sentence."""
     return BuildFailedError(
         f"The disk is full{where}.",
         "Free some space ('buildkit cache prune'), or put BUILDKIT_HOME or -o elsewhere.",
@@ -67,6 +70,7 @@ def full_disk(where: str = "") -> BuildFailedError:
 
 
 def from_os_error(error: OSError) -> BuildkitError:
+    """Return the error to show for a failed file operation."""
     if isinstance(error, shutil.Error) and isinstance(failures := error.args[0], list):
         # copytree goes on after a failure, and keeps only the text of each.
         source, destination, reason = failures[0]
@@ -82,7 +86,7 @@ def from_os_error(error: OSError) -> BuildkitError:
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """Name the nearest known word, or all of them when none is near."""
+    """Return a sentence that names the nearest known word, or all of them when none is near."""
     choices = sorted(known)
     if nearest := get_close_matches(word.lower(), choices, n=1):
         return f"Did you mean '{nearest[0]}'?"

@@ -1,6 +1,6 @@
-"""The only module that starts other programs.
+"""Start other programs, and stop them and worker threads on Ctrl-C. No other module starts any.
 
-The build tools that are installed with buildkit.
+This module also finds the build tools that are installed with buildkit.
 """
 
 import os
@@ -39,6 +39,7 @@ _interrupted = threading.Event()
 _stops: ContextVar[tuple[threading.Event, ...]] = ContextVar("stops", default=(_interrupted,))
 
 CONAN = (sys.executable, "-P", str(Path(__file__).with_name("conan_worker.py")))
+"""The command that runs the Conan that is installed with buildkit."""
 
 
 @dataclass(frozen=True)
@@ -54,25 +55,8 @@ class Completed:
         return self.returncode == 0
 
     def tail(self, lines: int = 15) -> str:
+        """Return the last lines of the output."""
         return "\n".join(self.output.strip().splitlines()[-lines:])
-
-
-def system_programs(pattern: str) -> list[Path]:
-    """Those on SYSTEM_PATH whose names match."""
-    return [each for folder in SYSTEM_PATH.split(":") for each in Path(folder).glob(pattern)]
-
-
-def clean_environment(*path: Path, **variables: str) -> dict[str, str]:
-    """An environment that takes nothing from the caller's; `path` goes before the system's."""
-    search = os.pathsep.join([*map(str, path), SYSTEM_PATH])
-    return {"PATH": search, "LC_ALL": "C.UTF-8", "PYTHONUTF8": "1", **variables}
-
-
-def import_environment() -> dict[str, str]:
-    """What `sys.executable` needs to start, and to find buildkit's own dependencies."""
-    names = ("LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONPATH")
-    kept = {key: os.environ[key] for key in names if key in os.environ}
-    return kept | {"PYTHONUSERBASE": site.getuserbase()}
 
 
 def run(
@@ -86,10 +70,10 @@ def run(
     pass_fds: Sequence[int] = (),
     timeout: float | None = None,
 ) -> Completed:
-    """Run a program to its end. Whatever it started ends with it, or with an interrupt.
+    """Run a program to its end, and return its output.
 
-    A daemon that leaves the process group lives on, and is not waited for. `on_start` is told the
-    id of the group.
+    Whatever it started ends with it, or with an interrupt. A daemon that leaves the process group
+    lives on, and is not waited for. `on_start` is told the id of the group.
     """
     lines: list[str] = []
     expired = threading.Event()
@@ -148,15 +132,68 @@ def run(
     return Completed(child.returncode, "".join(lines), expired.is_set())
 
 
-@contextmanager
-def interrupting(pool: Executor) -> Iterator[Executor]:
-    """Only the main thread gets Ctrl-C. This passes it on to the programs of the pool's threads."""
-    try:
-        yield pool
-    finally:
-        _interrupted.set()
-        pool.shutdown(cancel_futures=True)
-        _interrupted.clear()
+def run_attached(
+    argv: Argv,
+    *,
+    env: Mapping[str, str],
+    cwd: Path | None = None,
+    pass_fds: Sequence[int] = (),
+    timeout: float | None = None,
+) -> Completed:
+    """Run a program on the caller's terminal, and return the exit code that a shell would."""
+    with _start(argv, env=env, cwd=cwd, pass_fds=pass_fds) as child:
+        try:
+            code = child.wait(timeout)
+        except BaseException as error:
+            _end_with_descendants(child)
+            if isinstance(error, subprocess.TimeoutExpired):
+                return Completed(128 + signal.SIGTERM, "", timed_out=True)
+            raise
+    return Completed(code if code >= 0 else 128 - code, "")
+
+
+def clean_environment(*path: Path, **variables: str) -> dict[str, str]:
+    """Return an environment with none of the caller's variables, and `path` first on PATH."""
+    search = os.pathsep.join([*map(str, path), SYSTEM_PATH])
+    return {"PATH": search, "LC_ALL": "C.UTF-8", "PYTHONUTF8": "1", **variables}
+
+
+def import_environment() -> dict[str, str]:
+    """Return the variables that `sys.executable` needs to start and to import packages."""
+    names = ("LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONPATH")
+    kept = {key: os.environ[key] for key in names if key in os.environ}
+    return kept | {"PYTHONUSERBASE": site.getuserbase()}
+
+
+def system_programs(pattern: str) -> list[Path]:
+    """Return the programs on SYSTEM_PATH whose names match a glob."""
+    return [each for folder in SYSTEM_PATH.split(":") for each in Path(folder).glob(pattern)]
+
+
+def link_cmake_and_ninja(folder: Path) -> Path:
+    """Link buildkit's own CMake and Ninja into `folder`, and return it for use on PATH.
+
+    Their real folder may hold anything else that the user has installed.
+    """
+    import cmake
+    import ninja
+
+    (folder / "cmake").symlink_to(Path(cmake.CMAKE_BIN_DIR, "cmake"))
+    (folder / "ninja").symlink_to(Path(ninja.BIN_DIR, "ninja"))
+    return folder
+
+
+def find_patchelf() -> Path:
+    """Return patchelf, preferably buildkit's own: a distribution's may be the faulty 0.18."""
+    from importlib import metadata
+
+    with suppress(metadata.PackageNotFoundError):
+        for file in metadata.files("patchelf") or ():
+            if file.name == "patchelf" and (program := Path(str(file.locate()))).is_file():
+                return program
+    if found := shutil.which("patchelf"):
+        return Path(found)
+    raise UnavailableError("patchelf is not installed.", "Run: pip install patchelf")
 
 
 def heed_interrupt() -> None:
@@ -167,12 +204,26 @@ def heed_interrupt() -> None:
 
 @contextmanager
 def stopped_by(stop: threading.Event) -> Iterator[None]:
-    """Within the block, `stop` interrupts this thread's downloads and programs."""
+    """Let `stop` interrupt this thread's downloads and programs within the block."""
     token = _stops.set((*_stops.get(), stop))
     try:
         yield
     finally:
         _stops.reset(token)
+
+
+@contextmanager
+def interrupting(pool: Executor) -> Iterator[Executor]:
+    """Yield the pool, and on leaving interrupt the programs that its threads still run.
+
+    Only the main thread gets Ctrl-C, so it has to be passed on.
+    """
+    try:
+        yield pool
+    finally:
+        _interrupted.set()
+        pool.shutdown(cancel_futures=True)
+        _interrupted.clear()
 
 
 def in_parallel(
@@ -212,28 +263,8 @@ def interruptibly(function: Callable[[], Result]) -> Result:
     return outcome.result()
 
 
-def run_attached(
-    argv: Argv,
-    *,
-    env: Mapping[str, str],
-    cwd: Path | None = None,
-    pass_fds: Sequence[int] = (),
-    timeout: float | None = None,
-) -> Completed:
-    """Run a program on the caller's terminal. Its exit code is the one that a shell would give."""
-    with _start(argv, env=env, cwd=cwd, pass_fds=pass_fds) as child:
-        try:
-            code = child.wait(timeout)
-        except BaseException as error:
-            _end_with_descendants(child)
-            if isinstance(error, subprocess.TimeoutExpired):
-                return Completed(128 + signal.SIGTERM, "", timed_out=True)
-            raise
-    return Completed(code if code >= 0 else 128 - code, "")
-
-
 def _end_with_descendants(child: subprocess.Popen[bytes]) -> None:
-    """One by one, since they share our process group."""
+    """End a program and all that it started: one by one, since they share our group."""
     parents = {
         int(stat.parent.name): int(fields[1])
         for stat in (each / "stat" for each in Path("/proc").glob("[0-9]*"))
@@ -262,7 +293,7 @@ def _start(argv: Argv, **options: Any) -> subprocess.Popen[bytes]:
 
 
 def _lines(pipe: int, *, until: Callable[[], bool]) -> Iterator[bytes]:
-    """Stops at `until` as well as at the pipe's end, which a daemon can put off for good."""
+    """Yield a pipe's lines until it ends or `until` is true. A daemon may keep it open for good."""
     rest, last = b"", False
     with selectors.DefaultSelector() as selector:
         selector.register(pipe, selectors.EVENT_READ)
@@ -279,6 +310,7 @@ def _lines(pipe: int, *, until: Callable[[], bool]) -> Iterator[bytes]:
 
 @contextmanager
 def _after(seconds: float, action: Callable[[], object]) -> Iterator[None]:
+    """Call `action` if the block takes longer than this."""
     timer = threading.Timer(seconds, action)
     timer.start()
     try:
@@ -288,31 +320,8 @@ def _after(seconds: float, action: Callable[[], object]) -> Iterator[None]:
 
 
 def _signal_group(group: int, number: int) -> bool:
-    """Whether it still has members."""
+    """Send a signal to a process group, and return whether it still has members."""
     with suppress(ProcessLookupError):
         os.killpg(group, number)
         return True
     return False
-
-
-def link_cmake_and_ninja(folder: Path) -> Path:
-    """Links, because these two may share a folder with anything else that the user has."""
-    import cmake
-    import ninja
-
-    (folder / "cmake").symlink_to(Path(cmake.CMAKE_BIN_DIR, "cmake"))
-    (folder / "ninja").symlink_to(Path(ninja.BIN_DIR, "ninja"))
-    return folder
-
-
-def find_patchelf() -> Path:
-    """The one installed with buildkit comes first: a distribution's may be the faulty 0.18."""
-    from importlib import metadata
-
-    with suppress(metadata.PackageNotFoundError):
-        for file in metadata.files("patchelf") or ():
-            if file.name == "patchelf" and (program := Path(str(file.locate()))).is_file():
-                return program
-    if found := shutil.which("patchelf"):
-        return Path(found)
-    raise UnavailableError("patchelf is not installed.", "Run: pip install patchelf")

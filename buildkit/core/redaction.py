@@ -1,4 +1,4 @@
-"""Keeping the credentials in an address out of everything that is shown or stored."""
+"""Hide the credentials in addresses from everything that is shown or stored."""
 
 import re
 from urllib.parse import unquote
@@ -15,6 +15,13 @@ _ADDRESS = re.compile(
 RELEASE = re.compile(r"(?i)(/[^/]+\.(whl|zip|tgz|tar(\.\w+)?)|(?<=[^/])@[^/@]*)(?=$|[?#])")
 _LIKE_A_TOKEN = re.compile(r"(?=.*[\dA-Z]).{12,}")
 _hidden: dict[str, tuple[re.Pattern[str], str]] = {}
+
+
+def redact(text: str) -> str:
+    """Return the text without the logins, queries and hidden parts of its addresses."""
+    text = _CONDA_TOKEN.sub(r"\1****", _USER_AND_PASSWORD.sub("****@", text))
+    text = _QUERY.sub(r"\1****", text)
+    return _ADDRESS.sub(_without_hidden, text) if _hidden else text
 
 
 def hide(secret: str, placeholder: str = "****") -> None:
@@ -37,13 +44,6 @@ def hide_tokens(address: str) -> None:
         for part in filter(_LIKE_A_TOKEN.fullmatch, RELEASE.sub("", path).split("/")[1:]):
             if "${" not in part:
                 hide(part)
-
-
-def redact(text: str) -> str:
-    """Return the text without the logins, queries and hidden parts of its addresses."""
-    text = _CONDA_TOKEN.sub(r"\1****", _USER_AND_PASSWORD.sub("****@", text))
-    text = _QUERY.sub(r"\1****", text)
-    return _ADDRESS.sub(_without_hidden, text) if _hidden else text
 
 
 def _without_hidden(match: re.Match[str]) -> str:

@@ -1,4 +1,4 @@
-"""Dotted versions."""
+"""Compare and format dotted versions, such as those of glibc, its symbols and Python."""
 
 import re
 from collections.abc import Iterable
@@ -11,16 +11,17 @@ _DOTTED = re.compile(r"\d{1,4000}(\.\d{1,4000})*", re.ASCII)  # int() has a limi
 
 @lru_cache(maxsize=1024)
 def version_key(version: str) -> Numbers:
-    """(2, 17) for "2.17", which so comes after 2.9, and nothing for a name such as "PRIVATE"."""
+    """Return a version as numbers that sort: (2, 17) for "2.17", and () for "PRIVATE"."""
     return tuple(map(int, version.split("."))) if _DOTTED.fullmatch(version) else ()
 
 
 def dotted(version: Numbers) -> str:
+    """Return "2.17" for (2, 17)."""
     return ".".join(map(str, version))
 
 
 def newest_version(namespace: str, names: Iterable[str]) -> str | None:
-    """The number of the newest in `names`, such as GLIBC_2.17, that belongs to `namespace`."""
+    """Return the number of the newest name in a namespace: "2.17" for GLIBC_2.17."""
     prefix = f"{namespace}_"
     found = (version_key(each.removeprefix(prefix)) for each in names if each.startswith(prefix))
     return dotted(max(found, default=())) or None
@@ -31,15 +32,32 @@ def is_free_threaded(python: str) -> bool:
 
 
 def python_number(python: str) -> str:
-    """3.14 for both 3.14 and the free-threaded 3.14t."""
+    """Return "3.14" for both 3.14 and the free-threaded 3.14t."""
     return python.removesuffix("t")
 
 
 def abi_tag(python: str) -> str:
+    """Return the ABI tag of a Python's wheels, such as cp312, cp314t or cp37m."""
     is_old = version_key(python_number(python)) < (3, 8)
     return f"cp{python.replace('.', '')}{'m' if is_old else ''}"
 
 
 def late_release(python: str) -> str:
-    """Stands for the patch release that will be used, which ">=3.11.4" accepts."""
+    """Return a patch release so late that a limit such as ">=3.11.4" accepts it."""
     return f"{python_number(python)}.99"
+
+
+def allows_python(requires_python: str | None, python: str, *, any_patch: bool = False) -> bool:
+    """Return whether a Requires-Python specifier accepts a version such as 3.12.
+
+    That means a late patch release, as buildkit runs; with `any_patch`, 3.12.0 is enough too. As in
+    pip, a malformed specifier accepts every version.
+    """
+    from packaging.specifiers import InvalidSpecifier, SpecifierSet  # slow, and seldom needed
+
+    try:
+        allowed = SpecifierSet(requires_python or "")
+    except InvalidSpecifier:
+        return True
+    first_release = f"{python_number(python)}.0"
+    return late_release(python) in allowed or (any_patch and first_release in allowed)

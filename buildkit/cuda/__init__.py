@@ -1,1 +1,1 @@
-"""What buildkit knows of CUDA: its releases, its libraries and the GPUs."""
+"""Tables of CUDA's releases, libraries and GPUs, and the functions that look things up in them."""

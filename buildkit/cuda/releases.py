@@ -1,23 +1,63 @@
-"""NVIDIA's CUDA releases: the GPUs, host compilers and drivers that each works with."""
+"""Tell which GPUs, host compilers and drivers a CUDA release supports, and which code runs where.
 
-from collections.abc import Mapping
+The tables are in releases.toml. An architecture is a number: 86 for compute capability 8.6.
+"""
+
+import tomllib
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
 
 from buildkit.core.versions import version_key
+
+if TYPE_CHECKING:
+    from buildkit.cuda.gpus import Compute
+
+_TABLES = tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
+_DRIVERS: dict[str, str] = _TABLES["drivers"]
+
+JETSON_ARCHITECTURES = tuple(_TABLES["jetson"])
+LAST_CUDA_FOR: dict[int, int] = {
+    architecture: int(major)
+    for major, dropped in _TABLES["dropped_after"].items()
+    for architecture in dropped
+}
+"""The last major release of CUDA that compiles for each architecture that has been dropped."""
 
 
 @dataclass(frozen=True)
 class CudaRelease:
+    """A toolkit: the architectures that it compiles for, and its newest gcc and clang."""
+
     version: str
     architectures: tuple[int, ...]
     newest_compilers: Mapping[str, int]
     is_assumed: bool = False
     """It is newer than the table, and its limits are those of the last release there."""
 
+    def compiles(self, compute: "Compute") -> bool:
+        """Return whether its nvcc compiles for this capability."""
+        if (since := _TABLES["variants"].get(compute.variant)) and (
+            compute.number < since["architecture"]
+            or version_key(self.version) < version_key(since["release"])
+        ):
+            return False
+        if compute.number in self.architectures:
+            return True
+        # A newer release may add GPUs, even between others (10.7), but brings back no dropped one.
+        known = {number for release in RELEASES for number in release.architectures}
+        return self.is_assumed and compute.number > max(known.difference(self.architectures))
+
+    def driver_for(self, compute: "Iterable[Compute]") -> "Driver | None":
+        """Return the oldest driver that runs what this release compiles for these capabilities."""
+        with_ptx = any(each.ptx for each in compute)  # which the driver itself has to compile
+        return (driver_for_ptx if with_ptx else driver_for_runtime)(self.version)
+
 
 @dataclass(frozen=True)
 class Driver:
-    """The oldest driver that will do."""
+    """The oldest branch of NVIDIA's driver that some code needs."""
 
     branch: str
     is_known: bool = True
@@ -29,74 +69,61 @@ class Driver:
         return f"a driver newer than {self.branch}"
 
     def rules_out(self, installed: str | None) -> bool:
+        """Return whether the installed driver, if it is known, is too old."""
         oldest = int(self.branch) + (0 if self.is_known else 1)
         return bool(installed and version_key(installed) < (oldest,))
 
 
-_HOPPER = (50, 52, 53, 60, 61, 62, 70, 72, 75, 80, 86, 87, 89, 90)
-_BLACKWELL = (*_HOPPER, 100, 101, 120)
-_FROM_TURING = (75, 80, 86, 87, 88, 89, 90, 100, 103, 110, 120, 121)
-
 RELEASES = tuple(
-    CudaRelease(version, tuple(sorted(architectures)), {"gcc": gcc, "clang": clang})
-    for version, architectures, gcc, clang in (
-        ("12.0", _HOPPER, 12, 14),
-        ("12.1", _HOPPER, 12, 15),
-        ("12.2", _HOPPER, 12, 15),
-        ("12.4", _HOPPER, 13, 17),
-        ("12.6", _HOPPER, 13, 18),
-        ("12.8", _BLACKWELL, 14, 19),
-        ("12.9", (*_BLACKWELL, 103, 121), 14, 19),
-        ("13.0", _FROM_TURING, 15, 20),
-        ("13.1", _FROM_TURING, 15, 21),
-        ("13.2", _FROM_TURING, 15, 21),
-    )
+    CudaRelease(version, tuple(entry["architectures"]), entry["newest_compilers"])
+    for version, entry in _TABLES["toolkits"].items()
 )
 """Those from conda-forge that buildkit chooses among. A newer one must be asked for."""
 
-# The driver that came with each release.
-_DRIVERS = {
-    "9.0": "384",
-    "9.1": "390",
-    "9.2": "396",
-    "10.0": "410",
-    "10.1": "418",
-    "10.2": "440",
-    "11.0": "450",
-    "11.1": "455",
-    "11.2": "460",
-    "11.3": "465",
-    "11.4": "470",
-    "11.5": "495",
-    "11.6": "510",
-    "11.7": "515",
-    "11.8": "520",
-    "12.0": "525",
-    "12.1": "530",
-    "12.2": "535",
-    "12.3": "545",
-    "12.4": "550",
-    "12.5": "555",
-    "12.6": "560",
-    "12.8": "570",
-    "12.9": "575",
-    "13.0": "580",
-    "13.1": "590",
-    "13.2": "595",
-}
+
+class GpuCode(Protocol):
+    """A piece of compiled GPU code, such as `binary/` finds in a library."""
+
+    @property
+    def kind(self) -> str: ...
+    @property
+    def architecture(self) -> int: ...
+    @property
+    def variant(self) -> str: ...
+
+
+def runs_on(code: GpuCode, gpu: int) -> bool:
+    """Return whether a GPU runs this code: PTX of any earlier one, or machine code of its major."""
+    if code.architecture == gpu or (code.kind == "ptx" and not code.variant):
+        return code.architecture <= gpu
+    return _is_for_an_earlier_minor(code, gpu) and not crosses_jetson(code, gpu)
+
+
+def crosses_jetson(code: GpuCode, gpu: int) -> bool:
+    """Return whether the code would run, but that NVIDIA's compatibility leaves out Jetson."""
+    has_jetson = gpu in JETSON_ARCHITECTURES or code.architecture in JETSON_ARCHITECTURES
+    return has_jetson and _is_for_an_earlier_minor(code, gpu)
+
+
+def _is_for_an_earlier_minor(code: GpuCode, gpu: int) -> bool:
+    return code.variant != "a" and gpu // 10 * 10 <= code.architecture < gpu
 
 
 def is_newer_than_known(cuda: str) -> bool:
+    """Return whether this release came after the last one in the table."""
     return version_key(cuda)[:2] > version_key(RELEASES[-1].version)
 
 
 def driver_for_ptx(cuda: str) -> Driver | None:
-    """The oldest driver that compiles this release's PTX."""
+    """Return the oldest driver that compiles this release's PTX."""
     known = [each for each in _DRIVERS if version_key(each) <= version_key(cuda)[:2]]
     return Driver(_DRIVERS[known[-1]], not is_newer_than_known(cuda)) if known else None
 
 
 def driver_for_runtime(cuda: str) -> Driver | None:
-    """Since CUDA 11, machine code runs on any driver of the same major release."""
+    """Return the oldest driver that runs this release's machine code.
+
+    Since CUDA 11, any driver of the same major release does.
+    """
     major = version_key(cuda)[0]
     return driver_for_ptx(f"{major}.0" if major >= 11 else cuda)

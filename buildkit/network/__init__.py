@@ -1,1 +1,1 @@
-"""Download from the network with the settings of pip, conda and git."""
+"""Downloads over HTTP, from conda-forge and with git, using the settings of pip, conda and git."""

@@ -1,7 +1,4 @@
-"""Which login belongs to which server.
-
-The certificate authorities to trust: the public ones, this machine's and the company's.
-"""
+"""Find the login for a server, and the certificate authorities to trust."""
 
 import netrc
 import os
@@ -27,6 +24,7 @@ _SYSTEM = (*(f"/etc/ssl/{name}" for name in _IN_ETC_SSL), "/etc/pki/tls/certs/ca
 
 
 def without_login(url: str) -> str:
+    """Return an address without its user and password."""
     try:
         parts = urlsplit(url)
     except ValueError:
@@ -35,7 +33,7 @@ def without_login(url: str) -> str:
 
 
 class Logins:
-    """Those in some servers' addresses, and those in a netrc file."""
+    """The known logins: those in some servers' addresses, and those in a netrc file."""
 
     def __init__(self, netrc_file: Path, addresses: Iterable[str] = ()) -> None:
         self._netrc = _read_netrc(netrc_file)
@@ -44,6 +42,7 @@ class Logins:
             self.add(address)
 
     def add(self, address: str, login: Login | None = None) -> None:
+        """Remember a login for an address: the given one, or else the one in the address."""
         public, parts = without_login(address), urlsplit(address)
         if parts.username is not None and not login:
             login = unquote(parts.username), unquote(parts.password or "")
@@ -51,7 +50,10 @@ class Logins:
             self._known[public] = login
 
     def find(self, url: str) -> Login | None:
-        """Never another server's. Of two indexes on one server, that of the nearer one."""
+        """Return the login for an address, and never one that belongs to another server.
+
+        Of two indexes on one server, the one with the longer common path wins.
+        """
         parts = urlsplit(url := without_login(url))
         known = list(self._known)  # other downloads add to it meanwhile
         same = (it for it in known if urlsplit(it).netloc.lower() == parts.netloc.lower())
@@ -77,16 +79,20 @@ def _read_netrc(path: Path) -> netrc.netrc | None:
 
 
 def bundle(named: Iterable[Path]) -> str:
-    """All of them as one PEM text. Each named path is a file or a folder."""
+    """Return the public, the system's and the named certificate authorities as one PEM text.
+
+    Each named path is a file or a folder.
+    """
     public = set(_PEM.findall(certifi.contents()))
     openssl = ssl.get_default_verify_paths()
     places = {*map(Path, (openssl.openssl_cafile, openssl.openssl_capath, *_SYSTEM)), *named}
     others = {each for place in places for each in _certificates_in(place)} - public
-    return "\n".join([*sorted(public), *sorted(filter(_is_sound, others)), ""])
+    return "\n".join([*sorted(public), *sorted(filter(_is_valid, others)), ""])
 
 
-def holds_any(path: Path) -> bool:
-    return any(map(_is_sound, _certificates_in(path)))
+def holds_certificate(path: Path) -> bool:
+    """Return whether a file or a folder has any usable certificate."""
+    return any(map(_is_valid, _certificates_in(path)))
 
 
 def _certificates_in(path: Path) -> list[str]:
@@ -99,8 +105,8 @@ def _certificates_in(path: Path) -> list[str]:
     return found
 
 
-def _is_sound(certificate: str) -> bool:
-    """One broken certificate would make OpenSSL refuse the whole bundle."""
+def _is_valid(certificate: str) -> bool:
+    """Return whether OpenSSL accepts a certificate. A broken one would spoil the whole bundle."""
     try:
         ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=certificate)
     except (ssl.SSLError, TypeError):

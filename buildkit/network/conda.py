@@ -1,7 +1,4 @@
-"""Programs and libraries from conda-forge, with no conda and no root.
-
-conda-forge, or the user's mirror of it, as rattler sees it through the relay.
-"""
+"""Install programs and libraries from conda-forge or its mirror, with no conda and no root."""
 
 import json
 import os
@@ -12,7 +9,7 @@ import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from buildkit.core import cache, process
 from buildkit.core.context import Context, fingerprint
@@ -20,9 +17,12 @@ from buildkit.core.errors import InputError, UnavailableError, full_disk, is_ful
 from buildkit.core.ledger import Input
 from buildkit.network import settings as network
 from buildkit.network.authentication import without_login
-from buildkit.network.download import Downloader, DownloadError, flaw_of_web_page
-from buildkit.network.relay import Reply
 from buildkit.network.settings import conda_config
+
+# These import requests and http.server, for which a build with a warm cache should not wait.
+if TYPE_CHECKING:
+    from buildkit.network.download import DownloadError
+    from buildkit.network.relay import Reply
 
 _NAME = "conda-forge"
 # With these rattler keeps its copy of the repodata for as long as that is current.
@@ -34,72 +34,17 @@ _OWN_ARCH = "x86_64"
 _LICENCES = ".licences"
 
 
-class Channel:
-    def __init__(self, what: str, scratch: Path) -> None:
-        config, settings = conda_config(), network.read_settings()
-        try:
-            self._address = _mirror(config).rstrip("/")
-            proxies = {**(config.get("proxy_servers") or {}), **settings.proxies}
-            self.public = re.sub(r"(://[^/]+)/t/[^/]+", r"\1", without_login(self._address))
-            """Its name, or its address without a login or a token."""
-        except (AttributeError, LookupError, TypeError, ValueError):
-            raise InputError(
-                "The mirror or proxy in .condarc or BUILDKIT_CONDA_MIRROR is malformed.",
-                "Correct it, or set BUILDKIT_CONDA_MIRROR to the address of conda-forge's mirror.",
-            ) from None
-        is_unchecked = str(config["ssl_verify"]).lower() in network.NO
-        trusted = ("*",) if is_unchecked else settings.trusted_hosts
-        self._downloader = Downloader(replace(settings, proxies=proxies, trusted_hosts=trusted))
-        self._what, self._scratch = what, scratch
-        self.refusal: DownloadError | None = None
-        """The last. rattler also asks for files that a channel need not have."""
+class SolveError(UnavailableError):
+    """conda-forge has no set of packages that meets the request."""
 
-    def answer(self, method: str, url: str, headers: Mapping[str, str]) -> Reply:
-        if url.startswith(f"{self.public}/"):
-            url = self._address + url.removeprefix(self.public)
-        conditions = {name: headers[name] for name in _CONDITIONS if name in headers}
-        body = tempfile.TemporaryFile(dir=self._scratch)  # noqa: SIM115  # the relay closes it
-        try:
-            response = self._downloader.fetch(
-                self._what, url, body, method=method, headers=conditions
-            )
-        except DownloadError as error:
-            body.close()
-            # A mirror that fails on shards may still have a good repodata.json.
-            if error.status not in (400, 403, 404, 405, 501) and not _is_shard(url):
-                raise
-            self.refusal = error
-            return Reply(status=404)
-        if flaw := flaw_of_web_page(body):
-            body.close()
-            if _is_shard(url):
-                return Reply(status=404)
-            raise UnavailableError(
-                f"Cannot download {self._what} from {url}. {flaw}",
-                "Try again. If it persists, check the mirror's address and the proxy.",
-            )
-        kept = {name: response.headers[name] for name in _FRESHNESS if name in response.headers}
-        return Reply(body, kept, response.status_code)
-
-
-def _is_shard(url: str) -> bool:
-    return url.endswith(".msgpack.zst")
-
-
-def _mirror(config: Mapping[str, Any]) -> str:
-    if named := os.environ.get("BUILDKIT_CONDA_MIRROR"):
-        return named
-    if mirrors := (config.get("mirrored_channels") or {}).get(_NAME):
-        return str(mirrors if isinstance(mirrors, str) else mirrors[0])
-    for channel in (*(config.get("channels") or ()), *(config.get("default_channels") or ())):
-        if "://" in channel and _NAME in channel.rstrip("/").rpartition("/")[2]:
-            return str(channel)
-    server = (config.get("custom_channels") or {}).get(_NAME) or config["channel_alias"]
-    return f"{server.rstrip('/')}/{_NAME}" if server else _NAME
+    unknown: Sequence[str] = ()
+    """The names for which it has no package at all."""
 
 
 @dataclass(frozen=True)
 class Package:
+    """One installed conda package."""
+
     name: str
     version: str
     build: str
@@ -108,19 +53,6 @@ class Package:
     licence_files: tuple[Path, ...]
     files: tuple[str, ...]
     """Relative to the prefix."""
-
-
-def platform(arch: str) -> str:
-    return "linux-64" if arch == _OWN_ARCH else f"linux-{arch}"
-
-
-def triple(arch: str) -> str:
-    return f"{arch}-conda-linux-gnu"
-
-
-def name_for(name: str, arch: str) -> str:
-    """What the cache and lock files call something that serves `arch`."""
-    return name if arch == _OWN_ARCH else f"{name}-{arch}"
 
 
 def environment(
@@ -133,7 +65,7 @@ def environment(
     adjust: Callable[[Path], None] | None = None,
     bounds: Sequence[str] = (),
 ) -> Path:
-    """The prefix that holds `specs`, installed on first use.
+    """Return the prefix that holds `specs`, and install them on first use.
 
     Everything in it runs on `glibc` and `arch`. `adjust` edits a new prefix before it is trusted;
     its files are hard links into the package cache, so it must replace them and never edit them.
@@ -161,7 +93,13 @@ def environment(
     return context.pinned("toolchains", f"{name}-{key}", ("conda", name), install)
 
 
+def program(context: Context, name: str, package: str | None = None) -> Path:
+    """Return one program, such as `bwrap` from the package `bubblewrap`, fetched on first use."""
+    return environment(context, package or name, [package or name]) / "bin" / name
+
+
 def packages_in(prefix: Path) -> list[Package]:
+    """Return the packages that are installed in a prefix."""
     packages = []
     for path in sorted(prefix.glob("conda-meta/*.json")):
         record = json.loads(path.read_bytes())
@@ -182,23 +120,25 @@ def packages_in(prefix: Path) -> list[Package]:
     return packages
 
 
-def _keep_licences(prefix: Path) -> None:
-    """They are not installed, and the downloads may be pruned."""
-    for path in prefix.glob("conda-meta/*.json"):
-        texts = Path(json.loads(path.read_bytes())["extracted_package_dir"], "info/licenses")
-        if texts.is_dir():
-            shutil.copytree(texts, prefix / _LICENCES / path.stem)
+def platform(arch: str) -> str:
+    """Return conda's name for Linux on an architecture, such as linux-64."""
+    return "linux-64" if arch == _OWN_ARCH else f"linux-{arch}"
 
 
-def program(context: Context, name: str, package: str | None = None) -> Path:
-    """One program, such as `bwrap` from the package `bubblewrap`."""
-    return environment(context, package or name, [package or name]) / "bin" / name
+def triple(arch: str) -> str:
+    """Return the target triple of conda-forge's compilers for an architecture."""
+    return f"{arch}-conda-linux-gnu"
+
+
+def name_for(name: str, arch: str) -> str:
+    """Return the name that the cache and lock files give to something that is for `arch`."""
+    return name if arch == _OWN_ARCH else f"{name}-{arch}"
 
 
 def _install(
     context: Context, name: str, prefix: Path, specs: Sequence[str], glibc: str, arch: str
 ) -> None:
-    # Only here, since a build with a warm cache should not wait for these to load.
+    """Run rattler in a child process to install `specs`, and explain a failure."""
     from buildkit.network.relay import relaying
 
     cache.hold(downloads := context.folder("downloads", "conda"))
@@ -234,9 +174,94 @@ def _install(
     if is_full_disk(result.output):
         raise full_disk(f" ({context.home})")
     is_absent = re.search("404|not found|could not find", reason, re.IGNORECASE)
-    if channel.refusal and is_absent and "Cannot solve" not in result.output:
+    is_unsolvable = "Cannot solve" in result.output
+    if channel.refusal and is_absent and not is_unsolvable:
         raise channel.refusal
-    raise UnavailableError(
+    error = (SolveError if is_unsolvable else UnavailableError)(
         f"Cannot get {name} ({', '.join(specs)}) from {channel.public}:\n{reason}",
         "Check the versions asked for, and that your mirror of conda-forge, if any, is complete.",
     )
+    if isinstance(error, SolveError):
+        error.unknown = re.findall(r"(?i)no candidates were found for ([\w.+-]+) \*", reason)
+    raise error
+
+
+def _keep_licences(prefix: Path) -> None:
+    """Copy the licence texts into the prefix, since the downloads that hold them may be pruned."""
+    for path in prefix.glob("conda-meta/*.json"):
+        texts = Path(json.loads(path.read_bytes())["extracted_package_dir"], "info/licenses")
+        if texts.is_dir():
+            shutil.copytree(texts, prefix / _LICENCES / path.stem)
+
+
+class Channel:
+    """conda-forge, or the user's mirror of it, as rattler sees it through the relay."""
+
+    def __init__(self, what: str, scratch: Path) -> None:
+        from buildkit.network.download import Downloader
+
+        config, settings = conda_config(), network.read_settings()
+        try:
+            self._address = _mirror(config).rstrip("/")
+            proxies = {**(config.get("proxy_servers") or {}), **settings.proxies}
+            self.public = re.sub(r"(://[^/]+)/t/[^/]+", r"\1", without_login(self._address))
+            """Its name, or its address without a login or a token."""
+        except (AttributeError, LookupError, TypeError, ValueError):
+            raise InputError(
+                "The mirror or proxy in .condarc or BUILDKIT_CONDA_MIRROR is malformed.",
+                "Correct it, or set BUILDKIT_CONDA_MIRROR to the address of conda-forge's mirror.",
+            ) from None
+        is_unchecked = str(config["ssl_verify"]).lower() in network.NO
+        trusted = ("*",) if is_unchecked else settings.trusted_hosts
+        self._downloader = Downloader(replace(settings, proxies=proxies, trusted_hosts=trusted))
+        self._what, self._scratch = what, scratch
+        self.refusal: DownloadError | None = None
+        """The last refused request. It may be harmless: rattler also asks for optional files."""
+
+    def answer(self, method: str, url: str, headers: Mapping[str, str]) -> "Reply":
+        """Download what rattler asks for, with the user's login and proxy."""
+        from buildkit.network.download import DownloadError, web_page_problem
+        from buildkit.network.relay import Reply
+
+        if url.startswith(f"{self.public}/"):
+            url = self._address + url.removeprefix(self.public)
+        conditions = {name: headers[name] for name in _CONDITIONS if name in headers}
+        body = tempfile.TemporaryFile(dir=self._scratch)  # noqa: SIM115  # the relay closes it
+        try:
+            response = self._downloader.fetch(
+                self._what, url, body, method=method, headers=conditions
+            )
+        except DownloadError as error:
+            body.close()
+            # A mirror that fails on shards may still have a good repodata.json.
+            if error.status not in (400, 403, 404, 405, 501) and not _is_shard(url):
+                raise
+            self.refusal = error
+            return Reply(status=404)
+        if problem := web_page_problem(body):
+            body.close()
+            if _is_shard(url):
+                return Reply(status=404)
+            raise UnavailableError(
+                f"Cannot download {self._what} from {url}. {problem}",
+                "Try again. If it persists, check the mirror's address and the proxy.",
+            )
+        kept = {name: response.headers[name] for name in _FRESHNESS if name in response.headers}
+        return Reply(body, kept, response.status_code)
+
+
+def _mirror(config: Mapping[str, Any]) -> str:
+    """Return the address of the user's mirror of conda-forge, or else just the channel's name."""
+    if named := os.environ.get("BUILDKIT_CONDA_MIRROR"):
+        return named
+    if mirrors := (config.get("mirrored_channels") or {}).get(_NAME):
+        return str(mirrors if isinstance(mirrors, str) else mirrors[0])
+    for channel in (*(config.get("channels") or ()), *(config.get("default_channels") or ())):
+        if "://" in channel and _NAME in channel.rstrip("/").rpartition("/")[2]:
+            return str(channel)
+    server = (config.get("custom_channels") or {}).get(_NAME) or config["channel_alias"]
+    return f"{server.rstrip('/')}/{_NAME}" if server else _NAME
+
+
+def _is_shard(url: str) -> bool:
+    return url.endswith(".msgpack.zst")

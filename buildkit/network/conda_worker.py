@@ -1,4 +1,4 @@
-"""The child process that installs one conda environment; see conda.py."""
+"""A script that installs one conda environment with rattler. conda.py runs it."""
 
 import asyncio
 import json

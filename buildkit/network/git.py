@@ -1,4 +1,4 @@
-"""Running git: on a project's own repository, and on a remote with the user's logins."""
+"""Run git: on a project's own repository, and on a remote with the user's logins."""
 
 import re
 import shutil
@@ -13,11 +13,11 @@ from buildkit.core.files import file_digest, text_if_readable
 from buildkit.network import conda
 from buildkit.network import settings as network
 from buildkit.network.authentication import Logins, without_login
-from buildkit.network.download import diagnose, may_pass
+from buildkit.network.faults import diagnose, is_transient
 
 _CREDENTIAL_HELPER = r"""!printf 'username=%s\npassword=%s\n' "$LOGIN" "$PASSWORD"; :"""
 _OLDEST_GIT = (2, 31)  # it reads settings from the environment
-# What tells a version. A worktree has some of these itself, and shares the others.
+# The files that decide a version. A worktree has some of these itself, and shares the others.
 _STATE = (
     *("HEAD", "index", "sharedindex.*", "packed-refs", "shallow"),
     *("refs/**/*", "reftable/*", "info/*"),
@@ -31,6 +31,7 @@ _NAMES_AT_ONCE = 4000
 
 
 def find_git(context: Context) -> Path:
+    """Return the system's git if it is new enough, and otherwise fetch one."""
     if found := shutil.which("git", path=process.SYSTEM_PATH):
         version = re.findall(r"\d+", process.run([found, "--version"]).output)
         if tuple(map(int, version)) >= _OLDEST_GIT:
@@ -100,28 +101,29 @@ def _state_files(dot_git: Path) -> dict[str, Path]:
 
 
 class Remote:
-    """git, set up for one repository."""
+    """Runs git for one remote repository, with the user's logins and network settings."""
 
     def __init__(self, context: Context, git: Path, address: str) -> None:
         self._git, self._env = git, network.git_environment(context)
         self.address = address
-        """Has no password, since git would store it."""
+        """The address without its password, which git would store."""
         if address.startswith(("http://", "https://")):
             self.address = without_login(address)
             self._set_up_http(address)
 
     def run(self, what: str, *arguments: str | Path) -> str:
-        """Its output. A passing fault is tried again, and a lasting one names `what`."""
+        """Run git and return its output, retrying after a transient fault. Errors name `what`."""
         for attempt in range(network.read_settings().retries + 1):
             time.sleep(network.pause_before(attempt))
             result = process.run([self._git, *arguments], env=self._env)
-            if result.ok or not may_pass(result.output):
+            if result.ok or not is_transient(result.output):
                 break
         if not result.ok:
             raise self._failure(f"{what} from {self.address}", result)
         return result.output
 
     def _set_up_http(self, address: str) -> None:
+        """Give git the certificates and the login for this server, through its environment."""
         env, settings = self._env, network.read_settings()
         own_authority = ["config", "--get-urlmatch", "http.sslCAInfo", self.address]
         if process.run([self._git, *own_authority], env=env).ok:
@@ -137,7 +139,7 @@ class Remote:
             env["GIT_CONFIG_COUNT"] = str(count + 1)
 
     def _failure(self, what: str, result: process.Completed) -> BuildkitError:
-        cure = f"lead git to a copy: git config --global url.COPY.insteadOf {self.address}"
-        return diagnose(what, result.output, f"Or {cure}") or UnavailableError(
-            f"Cannot get {what}:\n{result.tail(5)}", f"Check the address, or {cure}"
+        fix = f"point git at a copy: git config --global url.COPY.insteadOf {self.address}"
+        return diagnose(what, result.output, f"Or {fix}") or UnavailableError(
+            f"Cannot get {what}:\n{result.tail(5)}", f"Check the address, or {fix}"
         )

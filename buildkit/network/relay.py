@@ -22,6 +22,8 @@ _CLEANUP_SECONDS = 5
 
 @dataclass(frozen=True)
 class Reply:
+    """An HTTP response for the relay to send."""
+
     body: IO[bytes] = field(default_factory=BytesIO)
     headers: Mapping[str, str] = field(default_factory=dict)
     status: int = 200
@@ -32,13 +34,15 @@ Answer = Callable[[str, str, Mapping[str, str]], Reply]
 
 
 class Relay(ThreadingHTTPServer):
+    """An HTTP server on loopback that has `answer` produce each response."""
+
     request_queue_size = 128
 
     def __init__(self, answer: Answer) -> None:
         super().__init__(("127.0.0.1", 0), _Handler)
         self.answer = answer
         self.failure: Exception | None = None
-        """The first that `answer` raised. Every later request is refused."""
+        """The first error that `answer` raised. Every later request is refused."""
         self.closing = threading.Event()
         self.answering: set[threading.Thread] = set()
         # It lends the user's logins, so other users of this machine must not guess its address.
@@ -46,18 +50,19 @@ class Relay(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}{self.prefix}"
 
     def server_bind(self) -> None:
-        """Without looking up this machine's name, which may take long."""
+        """Bind the socket without looking up this machine's name, which may take long."""
         self.socket.bind(self.server_address)
         self.server_port = self.socket.getsockname()[1]
 
     def exempt_from_proxy(self) -> dict[str, str]:
-        """The variables with which a client reaches the relay directly."""
+        """Return the variables with which a client reaches the relay directly."""
         direct = ("127.0.0.1", settings.read_settings().proxies.get("no"))
         return dict.fromkeys(("no_proxy", "NO_PROXY"), ",".join(filter(None, direct)))
 
 
 @contextmanager
 def relaying(answer: Answer) -> Iterator[Relay]:
+    """Run a relay for the length of the block."""
     with Relay(answer) as relay:
         threading.Thread(target=relay.serve_forever, args=(0.02,), daemon=True).start()
         try:

@@ -1,9 +1,4 @@
-"""The one set of network settings, and how each program that downloads is told of it.
-
-The settings that the user has already made for pip and for conda.
-
-Where upstream's archives can be had when upstream itself cannot be reached.
-"""
+"""Read the network settings of pip, conda and apt, and pass them to the programs that download."""
 
 import configparser
 import os
@@ -34,30 +29,142 @@ _YES, NO = ("1", "true", "yes", "on", "y", "t"), ("0", "false", "no", "off", "n"
 _overrides: ContextVar[Mapping[str, str]] = ContextVar("overrides")
 
 
+@dataclass(frozen=True, repr=False)  # it may hold passwords
+class Settings:
+    """The certificates, proxies, logins, timeout and retries for every download."""
+
+    pip: Mapping[str, str]
+    """All of pip's options, by their long names."""
+    authorities: tuple[Path, ...]
+    """Files and folders of certificates that are trusted beside the public ones."""
+    client_certificate: Path | None
+    trusted_hosts: tuple[str, ...]
+    """HOST or HOST:PORT whose certificate is not checked, or "*"."""
+    proxies: Mapping[str, str]
+    """By "http", "https" and "all". Under "no" are the hosts that need none."""
+    netrc: Path
+    timeout: float
+    """Seconds of silence after which an attempt has failed."""
+    retries: int
+
+    def pip_list(self, *options: str) -> list[str]:
+        """Return the values of those options of pip's that may have several."""
+        return [word for option in options for word in self.pip.get(option, "").split()]
+
+    def pip_flag(self, option: str) -> bool:
+        """Return whether one of pip's options is switched on."""
+        return self.pip.get(option, "").lower() in _YES
+
+    def trusts(self, url: str) -> bool:
+        """Return whether the user has turned off the certificate check for this host."""
+        parts = urlsplit(url)
+        names = {"*", parts.hostname, parts.netloc.rpartition("@")[2].lower()}
+        return not names.isdisjoint(self.trusted_hosts)
+
+    def is_secure(self, url: str) -> bool:
+        """Return whether pip would use this address: plain HTTP needs loopback or trust."""
+        parts = urlsplit(url)
+        if parts.scheme != "http" or parts.hostname == "localhost" or self.trusts(url):
+            return True
+        try:
+            return ip_address(parts.hostname or "").is_loopback
+        except ValueError:
+            return False
+
+
+def read_settings() -> Settings:
+    """Read the settings from pip's and conda's files and from the environment."""
+    pip = {**_pip_config(), **_overrides.get({})}
+    for option in ("index-url", "extra-index-url", "find-links"):
+        for address in pip.get(option, "").split():
+            hide_tokens(address)
+    named = [os.environ.get(name, "") for name in (*_CA_FILES, *_CA_FOLDERS)]
+    named.append(pip.get("cert", ""))
+    verify = str(conda_config(skip_broken=True)["ssl_verify"] or "")
+    named += [] if verify.lower() in (*_YES, *NO, "truststore") else [verify]
+    paths = (user_path(path) for each in named for path in each.split(os.pathsep) if path)
+    client = user_path(pip["client-cert"]) if "client-cert" in pip else None
+    return Settings(
+        pip=pip,
+        authorities=tuple(dict.fromkeys(paths)),
+        client_certificate=client,
+        trusted_hosts=tuple(pip.get("trusted-host", "").lower().split()),
+        proxies=_proxies(pip.get("proxy")),
+        netrc=user_path(os.environ.get("NETRC") or "~/.netrc"),
+        timeout=_number(pip, "timeout", default=30) or 30,
+        retries=int(_number(pip, "retries", default=5)),
+    )
+
+
+@contextmanager
+def overriding(pip: Mapping[str, str]) -> Iterator[None]:
+    """Replace pip's settings of these names within the block."""
+    token = _overrides.set(pip)
+    try:
+        yield
+    finally:
+        _overrides.reset(token)
+
+
+def environment(context: Context) -> dict[str, str]:
+    """Return the variables for a program that may download: Conan, git, CMake or curl."""
+    from buildkit.network import authentication
+
+    settings = read_settings()
+    text = authentication.bundle(settings.authorities)
+    bundle = context.folder("downloads", "certificates") / f"{fingerprint(text)}.pem"
+    write_if_changed(bundle, text)
+    variables = dict.fromkeys(_CA_FILES, str(bundle))
+    for scheme, address in settings.proxies.items():  # programs disagree on the letter case
+        variables[f"{scheme}_proxy"] = variables[f"{scheme.upper()}_PROXY"] = address
+    if os.access(settings.netrc, os.R_OK):
+        variables["NETRC"] = str(settings.netrc)
+    if settings.client_certificate:
+        variables["GIT_SSL_CERT"] = os.environ.get("GIT_SSL_CERT", str(settings.client_certificate))
+    seconds = str(max(1, round(settings.timeout)))
+    return variables | {"GIT_HTTP_LOW_SPEED_LIMIT": "1", "GIT_HTTP_LOW_SPEED_TIME": seconds}
+
+
+def git_environment(context: Context) -> dict[str, str]:
+    """Return a whole environment with the caller's git settings, which may name a mirror."""
+    own = {key: value for key, value in os.environ.items() if re.match(_GIT_VARIABLES, key)}
+    return process.clean_environment(**own | environment(context) | {"GIT_TERMINAL_PROMPT": "0"})
+
+
+def conan_options() -> list[str]:
+    """Return options for the settings that Conan reads from no variable, if pip has them."""
+    settings = read_settings()
+    values = {
+        "timeout": f"timeout={settings.timeout}",
+        "retries": f"max_retries={settings.retries}",
+        "client-cert": f"client_cert={settings.client_certificate}",
+    }
+    return [f"--core-conf=core.net.http:{values[key]}" for key in values if key in settings.pip]
+
+
+def pause_before(attempt: int) -> float:
+    """Return how many seconds to wait before an attempt. The first is number 0."""
+    return min(2.0**attempt / 8, 30) if attempt else 0
+
+
 def user_path(text: str) -> Path:
-    """Unlike `Path.expanduser`, this does not fail for a user who has no home."""
+    """Return an absolute path with `~` expanded. It does not fail for a user with no home."""
     return Path(os.path.expanduser(text)).absolute()  # noqa: PTH111
 
 
-def pip_config() -> dict[str, str]:
-    """By the long option's name. As in pip, a later file wins, and a PIP_ variable over all."""
-    parser = configparser.RawConfigParser(strict=False)
-    for path in _readable(_pip_files()):
-        try:
-            parser.read_string(read_text(path))
-        except configparser.Error:  # its text would quote the line, and so perhaps a password
-            raise InputError(
-                f"pip's settings in {path} cannot be read.",
-                "Write them as 'name = value' lines under '[global]'.",
-            ) from None
-    pairs = [pair for name in _PIP_SECTIONS if name in parser for pair in parser[name].items()]
-    pairs += [(key[4:], value) for key, value in os.environ.items() if key.startswith("PIP_")]
-    named = ((key.lower().replace("_", "-").removeprefix("--"), value) for key, value in pairs)
-    return {_PIP_ALIASES.get(key, key): value.strip() for key, value in named if value.strip()}
+def apt_mirrors(apt: Path = Path("/etc/apt")) -> list[str]:
+    """Return this machine's Debian mirrors, which have source archives if upstream is blocked."""
+    found: list[str] = []
+    for path in (apt / "sources.list", *sorted(apt.glob("sources.list.d/*"))):
+        text = read_text(path) if path.is_file() else ""
+        found += re.findall(r"^(?:URIs:|deb(?: \[.*\])?)\s+(https?://\S+)", text, re.MULTILINE)
+    # An address with a password would end up in the log.
+    mirrors = (url.rstrip("/") for url in found if "@" not in url)
+    return list(dict.fromkeys(url for url in mirrors if url.endswith(("debian", "ubuntu"))))
 
 
 def conda_config(*, skip_broken: bool = False) -> dict[str, Any]:
-    """The keys of every .condarc. As in conda, a later file wins, and a variable over all."""
+    """Return the keys of every .condarc. A later file wins, and a variable over all."""
     config: dict[str, Any] = {}
     for path in _readable(_conda_files()):
         import yaml
@@ -71,6 +178,23 @@ def conda_config(*, skip_broken: bool = False) -> dict[str, Any]:
     for key in ("ssl_verify", "channel_alias"):
         config[key] = os.environ.get(f"CONDA_{key.upper()}") or config.get(key)
     return config
+
+
+def _pip_config() -> dict[str, str]:
+    """Return pip's settings by long option. A later file wins, and a PIP_ variable over all."""
+    parser = configparser.RawConfigParser(strict=False)
+    for path in _readable(_pip_files()):
+        try:
+            parser.read_string(read_text(path))
+        except configparser.Error:  # its text would quote the line, and so perhaps a password
+            raise InputError(
+                f"pip's settings in {path} cannot be read.",
+                "Write them as 'name = value' lines under '[global]'.",
+            ) from None
+    pairs = [pair for name in _PIP_SECTIONS if name in parser for pair in parser[name].items()]
+    pairs += [(key[4:], value) for key, value in os.environ.items() if key.startswith("PIP_")]
+    named = ((key.lower().replace("_", "-").removeprefix("--"), value) for key, value in pairs)
+    return {_PIP_ALIASES.get(key, key): value.strip() for key, value in named if value.strip()}
 
 
 def _pip_files() -> list[str]:
@@ -99,130 +223,8 @@ def _readable(names: list[str]) -> list[Path]:
     return [path for path in map(user_path, names) if os.access(path, os.R_OK) and path.is_file()]
 
 
-def apt_mirrors(apt: Path = Path("/etc/apt")) -> list[str]:
-    """The machine's Debian mirrors. They hold upstream's archives where upstream is blocked."""
-    found: list[str] = []
-    for path in (apt / "sources.list", *sorted(apt.glob("sources.list.d/*"))):
-        text = read_text(path) if path.is_file() else ""
-        found += re.findall(r"^(?:URIs:|deb(?: \[.*\])?)\s+(https?://\S+)", text, re.MULTILINE)
-    # An address with a password would end up in the log.
-    mirrors = (url.rstrip("/") for url in found if "@" not in url)
-    return list(dict.fromkeys(url for url in mirrors if url.endswith(("debian", "ubuntu"))))
-
-
-@dataclass(frozen=True, repr=False)  # it may hold passwords
-class Settings:
-    pip: Mapping[str, str]
-    """All of pip's options, by their long names."""
-    authorities: tuple[Path, ...]
-    """Files and folders of certificates that are trusted beside the public ones."""
-    client_certificate: Path | None
-    trusted_hosts: tuple[str, ...]
-    """HOST or HOST:PORT whose certificate is not checked, or "*"."""
-    proxies: Mapping[str, str]
-    """By "http", "https" and "all". Under "no" are the hosts that need none."""
-    netrc: Path
-    timeout: float
-    """Seconds of silence after which an attempt has failed."""
-    retries: int
-
-    def pip_list(self, *options: str) -> list[str]:
-        return [word for option in options for word in self.pip.get(option, "").split()]
-
-    def pip_flag(self, option: str) -> bool:
-        return self.pip.get(option, "").lower() in _YES
-
-    def trusts(self, url: str) -> bool:
-        parts = urlsplit(url)
-        names = {"*", parts.hostname, parts.netloc.rpartition("@")[2].lower()}
-        return not names.isdisjoint(self.trusted_hosts)
-
-    def is_secure(self, url: str) -> bool:
-        """As in pip, plain HTTP is secure only on loopback or for a trusted host."""
-        parts = urlsplit(url)
-        if parts.scheme != "http" or parts.hostname == "localhost" or self.trusts(url):
-            return True
-        try:
-            return ip_address(parts.hostname or "").is_loopback
-        except ValueError:
-            return False
-
-
-@contextmanager
-def overriding(pip: Mapping[str, str]) -> Iterator[None]:
-    """Within the block, these take the place of pip's settings of the same names."""
-    token = _overrides.set(pip)
-    try:
-        yield
-    finally:
-        _overrides.reset(token)
-
-
-def read_settings() -> Settings:
-    pip = {**pip_config(), **_overrides.get({})}
-    for option in ("index-url", "extra-index-url", "find-links"):
-        for address in pip.get(option, "").split():
-            hide_tokens(address)
-    named = [os.environ.get(name, "") for name in (*_CA_FILES, *_CA_FOLDERS)]
-    named.append(pip.get("cert", ""))
-    verify = str(conda_config(skip_broken=True)["ssl_verify"] or "")
-    named += [] if verify.lower() in (*_YES, *NO, "truststore") else [verify]
-    paths = (user_path(path) for each in named for path in each.split(os.pathsep) if path)
-    client = user_path(pip["client-cert"]) if "client-cert" in pip else None
-    return Settings(
-        pip=pip,
-        authorities=tuple(dict.fromkeys(paths)),
-        client_certificate=client,
-        trusted_hosts=tuple(pip.get("trusted-host", "").lower().split()),
-        proxies=_proxies(pip.get("proxy")),
-        netrc=user_path(os.environ.get("NETRC") or "~/.netrc"),
-        timeout=_number(pip, "timeout", default=30) or 30,
-        retries=int(_number(pip, "retries", default=5)),
-    )
-
-
-def pause_before(attempt: int) -> float:
-    """In seconds. The first attempt is number 0."""
-    return min(2.0**attempt / 8, 30) if attempt else 0
-
-
-def environment(context: Context) -> dict[str, str]:
-    """The variables for a program that may download: Conan, git, CMake or curl."""
-    from buildkit.network import authentication
-
-    settings = read_settings()
-    text = authentication.bundle(settings.authorities)
-    bundle = context.folder("downloads", "certificates") / f"{fingerprint(text)}.pem"
-    write_if_changed(bundle, text)
-    variables = dict.fromkeys(_CA_FILES, str(bundle))
-    for scheme, address in settings.proxies.items():  # programs disagree on the letter case
-        variables[f"{scheme}_proxy"] = variables[f"{scheme.upper()}_PROXY"] = address
-    if os.access(settings.netrc, os.R_OK):
-        variables["NETRC"] = str(settings.netrc)
-    if settings.client_certificate:
-        variables["GIT_SSL_CERT"] = os.environ.get("GIT_SSL_CERT", str(settings.client_certificate))
-    seconds = str(max(1, round(settings.timeout)))
-    return variables | {"GIT_HTTP_LOW_SPEED_LIMIT": "1", "GIT_HTTP_LOW_SPEED_TIME": seconds}
-
-
-def git_environment(context: Context) -> dict[str, str]:
-    """A whole environment, with the caller's git settings, which may lead to a mirror."""
-    own = {key: value for key, value in os.environ.items() if re.match(_GIT_VARIABLES, key)}
-    return process.clean_environment(**own | environment(context) | {"GIT_TERMINAL_PROMPT": "0"})
-
-
-def conan_options() -> list[str]:
-    """What Conan reads from no variable. Where pip has no setting, Conan's own stays."""
-    settings = read_settings()
-    values = {
-        "timeout": f"timeout={settings.timeout}",
-        "retries": f"max_retries={settings.retries}",
-        "client-cert": f"client_cert={settings.client_certificate}",
-    }
-    return [f"--core-conf=core.net.http:{values[key]}" for key in values if key in settings.pip]
-
-
 def _proxies(of_pip: str | None) -> dict[str, str]:
+    """Return the proxy for each scheme. pip's own wins over the environment's."""
     found = {}
     for scheme in ("http", "https", "all", "no"):
         address = os.environ.get(f"{scheme}_proxy", os.environ.get(f"{scheme.upper()}_PROXY"))

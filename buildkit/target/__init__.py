@@ -1,1 +1,1 @@
-"""The description of the machine that a build is for."""
+"""The machine that a build is for: its profile, and the policy and platform tags that follow."""

@@ -1,9 +1,4 @@
-"""The machine that buildkit runs on.
-
-Which CPU a target has, and which files are meant for another.
-
-How many jobs this machine, or the container around us, can bear.
-"""
+"""Detect the build machine's architecture, glibc and job count, and tell x86-64 levels apart."""
 
 import math
 import os
@@ -38,6 +33,7 @@ _VARIANT_NAMES: dict[CpuLevel | None, str] = {
 
 
 def host_arch() -> Arch:
+    """Return this machine's architecture. Fail if buildkit does not support it."""
     machine = platform.machine()
     if machine not in get_args(Arch):
         raise UnavailableError(
@@ -47,6 +43,7 @@ def host_arch() -> Arch:
 
 
 def host_glibc() -> str:
+    """Return this machine's glibc version, such as "2.36". Fail if it has another libc."""
     try:
         described = os.confstr("CS_GNU_LIBC_VERSION")
     except (ValueError, OSError):
@@ -60,17 +57,18 @@ def host_glibc() -> str:
 
 
 def host_cpu_level() -> CpuLevel:
+    """Return the x86-64 level of this machine's CPU."""
     return cpu_level_of(set(Path("/proc/cpuinfo").read_text().split()))
 
 
 def flags_of(level: CpuLevel) -> set[str]:
-    """What /proc/cpuinfo lists for it beyond the baseline."""
+    """Return the flags that /proc/cpuinfo lists for a level, beyond those of plain x86-64."""
     within = CPU_LEVELS[1 : CPU_LEVELS.index(level) + 1]
     return {flag for each in within for flag in _LEVEL_FLAGS[each]}
 
 
 def cpu_level_of(flags: set[str]) -> CpuLevel:
-    """The level of a CPU with these flags in /proc/cpuinfo."""
+    """Return the level of a CPU that has these flags in /proc/cpuinfo."""
     reached: CpuLevel = "x86-64"
     for level, needed in _LEVEL_FLAGS.items():
         if not needed <= flags:
@@ -80,13 +78,17 @@ def cpu_level_of(flags: set[str]) -> CpuLevel:
 
 
 def is_variant(name: str, above: CpuLevel | None = None) -> bool:
-    """Whether a file is named after instructions: any, or those that the level `above` lacks."""
+    """Return whether a file is named after an instruction set, as kernel_avx2.so is.
+
+    With `above`, only the instruction sets that this level lacks count.
+    """
     within = CPU_LEVELS[: CPU_LEVELS.index(above) + 1] if above else ()
     choices = "|".join(names for level, names in _VARIANT_NAMES.items() if level not in within)
     return bool(re.search(rf"(?<![a-z])({choices})(?![a-z])", name, re.IGNORECASE))
 
 
 def default_jobs(memory_mb_per_job: int, root: Path = Path("/")) -> int:
+    """Return how many jobs the CPUs and memory of this machine, or its container, can run."""
     cpus = min([len(os.sched_getaffinity(0)), *_cpu_quotas(root)])
     by_memory = [limit // (memory_mb_per_job << 20) for limit in _memory_limits(root)]
     return max(1, min([cpus, *by_memory]))
@@ -112,7 +114,7 @@ def _memory_limits(root: Path) -> Iterator[int]:
 
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:
-    """Our group and all above it, since any may hold the limit. Covers cgroup v1 and v2."""
+    """Yield this process's cgroup (v1 or v2) and those above it: any may hold the limit."""
     for line in text_if_readable(root / "proc/self/cgroup").splitlines():
         _, controllers, name = line.split(":", 2)
         if not controllers or controller in controllers.split(","):

@@ -1,14 +1,17 @@
-"""Linux platforms: their wheel tags and loaders. The audit reads this, so it has no pydantic.
+"""Linux platforms: their wheel tags, loaders and distributions, and what each tag guarantees.
 
-What manylinux and musllinux promise, from the data that auditwheel publishes.
+The guarantees come from the data that auditwheel publishes. Every audit imports this module, so it
+must not import pydantic.
 """
 
 import json
 import re
+import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
+from pathlib import Path
 from typing import Literal
 
 from buildkit.core.versions import Numbers, version_key
@@ -33,20 +36,29 @@ _GLIBC_LOADERS = {
 _MUSL_ARCHES = {"armv7l": "armhf", "i686": "i386", "ppc64": "powerpc64", "ppc64le": "powerpc64le"}
 _TAG_ARCHES = {"armv6l": "armv7l", "armv8l": "armv7l", "i386": "i686"}
 
+_SYSTEMS = tomllib.loads(Path(__file__).with_name("distributions.toml").read_text("utf-8"))
+_RELEASES_AHEAD = 4  # "rhel79" is no release, and must not pass for a very new one
+DISTRIBUTIONS: dict[LibcKind, dict[str, Numbers]] = {
+    kind: {name: version_key(libc) for name, libc in systems.items()}
+    for kind, systems in _SYSTEMS["reported"].items()
+}
+"""The libc of each system that an audit names when it says where a binary runs."""
+
 
 def standard_loader(libc: LibcKind, arch: str) -> str | None:
+    """Return the usual path of the dynamic loader, if the architecture is known."""
     if libc == "musl":
         return f"/lib/ld-musl-{_MUSL_ARCHES.get(arch, arch)}.so.1"
     return _GLIBC_LOADERS.get(arch)
 
 
 def tag_name(libc: LibcKind, version: Numbers) -> str:
-    """A platform tag without its architecture, such as manylinux_2_17."""
+    """Return a platform tag without its architecture, such as manylinux_2_17."""
     return "_".join(map(str, (TAG_FAMILIES[libc], *version[:2])))
 
 
 def parse_tag(tag: str) -> tuple[LibcKind | None, str, Numbers] | None:
-    """The libc, architecture and libc version of a Linux platform tag."""
+    """Return the libc, architecture and libc version of a Linux platform tag, or None."""
     head, _, rest = tag.partition("_")
     if not (match := _TAG.fullmatch(f"{_ALIASES.get(head, head)}_{rest}")):
         return None
@@ -58,7 +70,7 @@ def parse_tag(tag: str) -> tuple[LibcKind | None, str, Numbers] | None:
 
 
 def platform_tags(version: str, arch: str, libc: LibcKind = "glibc") -> list[str]:
-    """The platform tags that pip accepts on this libc, best first."""
+    """Return the platform tags that pip accepts on this libc, best first."""
     newest = version_key(version)[1]
     if libc == "musl":
         return [*(f"musllinux_1_{minor}_{arch}" for minor in range(newest, 0, -1)), f"linux_{arch}"]
@@ -72,6 +84,8 @@ def platform_tags(version: str, arch: str, libc: LibcKind = "glibc") -> list[str
 
 @dataclass(frozen=True)
 class Policy:
+    """What every system that one manylinux or musllinux tag covers is sure to have."""
+
     libc_version: Numbers
     libraries: frozenset[str]
     versions: Mapping[str, frozenset[str]]
@@ -82,7 +96,7 @@ class Policy:
 
 @cache
 def policies(libc: LibcKind, arch: str) -> list[Policy]:
-    """Oldest first. There are none for an architecture that has no such wheels."""
+    """Return auditwheel's policies, oldest first. An architecture with no such wheels has none."""
     return sorted(
         (
             Policy(
@@ -99,7 +113,7 @@ def policies(libc: LibcKind, arch: str) -> list[Policy]:
 
 
 def policy_for(libc: LibcKind, arch: str, version: Numbers) -> Policy:
-    """The newest policy that a system with this libc meets. No version means the newest of all."""
+    """Return the newest policy that this libc meets. No version means the newest of all."""
     known = policies(libc, arch)
     if not known:
         return Policy(version, policies(libc, "x86_64")[-1].libraries, {}, {})
@@ -110,3 +124,32 @@ def policy_for(libc: LibcKind, arch: str, version: Numbers) -> Policy:
 @cache
 def _policy_file(libc: LibcKind) -> bytes:
     return files("auditwheel").joinpath("policy", f"{TAG_FAMILIES[libc]}-policy.json").read_bytes()
+
+
+def libc_of(system: str) -> tuple[LibcKind, Numbers] | None:
+    """Return the libc of a system such as "RHEL 9" or "ubuntu22.04", or None if it is unknown.
+
+    For a release that the table lacks, this is the libc of the nearest earlier one.
+    """
+    family, release = _parse_system(system)
+    known = sorted(
+        (_parse_system(name)[1], kind, version_key(libc))
+        for table in (_SYSTEMS["reported"], _SYSTEMS["others"])
+        for kind, systems in table.items()
+        for name, libc in systems.items()
+        if _parse_system(name)[0] == family
+    )
+    if not known or not release or release[0] > known[-1][0][0] + _RELEASES_AHEAD:
+        return None
+    # A later release never has an older libc.
+    earlier = [(kind, libc) for at, kind, libc in known if at[: len(release)] <= release]
+    return earlier[-1] if earlier else None
+
+
+def _parse_system(system: str) -> tuple[str, Numbers]:
+    """Split a system's name, however it is spelled, into its family and its release."""
+    name = re.sub(r"(?<!\d)[ :_-]", "", system.strip().lower())
+    for spelling, usual in _SYSTEMS["spellings"].items():
+        name = re.sub(f"^{spelling}", usual, name)
+    family = name.rstrip("0123456789.")
+    return family, version_key(name.removeprefix(family))

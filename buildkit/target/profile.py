@@ -1,4 +1,4 @@
-"""The profile: one description of the target, from which everything else derives."""
+"""The profile's model: the one description of a target, from which everything else derives."""
 
 import re
 from fnmatch import fnmatchcase
@@ -38,19 +38,20 @@ def _has_minor(version: str) -> str:
     return version
 
 
-def _on_target(path: str) -> str:
+def _absolute_path(path: str) -> str:
     if not path.startswith("/") or ".." in path.split("/") or ":" in path:
         raise ValueError("expected one absolute path on the target, without '..' or ':'")
     return path.rstrip("/") or "/"
 
 
-def _below_a_folder(pattern: str) -> str:
+def _relative_pattern(pattern: str) -> str:
     if {"", ".", ".."} & {*pattern.split("/")} or "**" in pattern:
         raise ValueError('expected a relative path such as "devices/system/cpu/cpu*/online"')
     return pattern
 
 
 def _capabilities(value: Any) -> Any:
+    """Turn GPU names and numbers into compute capabilities."""
     texts = [str(each) for each in value] if isinstance(value, list | tuple) else [str(value)]
     try:
         return tuple(map(str, parse_compute(texts))) if texts else ()
@@ -67,11 +68,13 @@ def _version_or_path(value: Any) -> Any:
 Version = Annotated[str, BeforeValidator(_dotted_numbers)]
 MinorVersion = Annotated[Version, AfterValidator(_has_minor)]
 VersionOrPath = Annotated[Line, BeforeValidator(_version_or_path)]
-TargetPath = Annotated[Line, AfterValidator(_on_target)]
-InnerPattern = Annotated[Line, AfterValidator(_below_a_folder)]
+TargetPath = Annotated[Line, AfterValidator(_absolute_path)]
+InnerPattern = Annotated[Line, AfterValidator(_relative_pattern)]
 
 
 class Libc(Table):
+    """The [libc] table: the target's C library, and where to find a copy of it."""
+
     kind: Annotated[LibcKind, AnyCase] = "glibc"
     version: MinorVersion = ""
     build_version: MinorVersion | None = None
@@ -90,6 +93,8 @@ class Libc(Table):
 
 
 class Compiler(Table):
+    """The [compiler] table: the compilers to fetch, or the paths of installed ones."""
+
     family: Annotated[CompilerFamily, AnyCase] | None = None
     version: Version | None = None
     cc: Line | None = None
@@ -101,17 +106,21 @@ class Compiler(Table):
 
 
 class Python(Table):
+    """The [python] table: the target's Python."""
+
     version: MinorVersion | None = None
 
 
 class Flags(Table):
+    """The [flags] table: more flags for the compilers and the linker."""
+
     c: tuple[Line, ...] = ()
     cxx: tuple[Line, ...] = ()
     link: tuple[Line, ...] = ()
 
 
 class Runtime(Table):
-    """The shared libraries that the target has. Unset versions follow manylinux for its glibc."""
+    """The [runtime] table: the target's shared libraries. Unset versions follow manylinux."""
 
     baseline: Annotated[Literal["manylinux", "libc"], AnyCase] = "manylinux"
     """Every library that manylinux allows, or only libc's own."""
@@ -122,10 +131,13 @@ class Runtime(Table):
     gcc: Version | None = None
 
     def by_namespace(self) -> dict[str, str | None]:
+        """Return the newest symbol version that the profile states for each namespace."""
         return {"GLIBCXX": self.glibcxx, "CXXABI": self.cxxabi, "GCC": self.gcc}
 
 
 class Gpu(Table):
+    """The [gpu] table: the target's GPUs and driver, and the CUDA toolkit to build with."""
+
     compute: Annotated[tuple[str, ...], BeforeValidator(_capabilities)] = ()
     """The compute capability of each kind of GPU, such as "8.6" or "8.6+PTX"."""
     driver: Version | None = None
@@ -134,7 +146,7 @@ class Gpu(Table):
 
 
 class Limits(Table):
-    """Where the platform offers less than Linux. An unset list means no limit."""
+    """The [limits] table: where the platform offers less than Linux. An unset list is no limit."""
 
     syscalls: tuple[Annotated[Line, AnyCase], ...] | None = None
     """The system calls that exist. The others fail with ENOSYS."""
@@ -154,7 +166,7 @@ class Limits(Table):
     """What is missing though its system calls exist."""
 
     def lacks(self, feature: str) -> bool:
-        """Whether a facility, a system call, or a path under /proc, /dev or /sys, is missing."""
+        """Return whether a facility, a system call, or a path in /proc, /dev or /sys is missing."""
         if feature in get_args(Facility):
             return feature in self.without
         if not feature.startswith("/"):
@@ -170,6 +182,8 @@ class Limits(Table):
 
 
 class Profile(Table):
+    """A description of the target machine, as a profile's TOML file gives it."""
+
     format: Literal[1] = 1
     name: Line = ""
     description: Line = ""
@@ -190,6 +204,7 @@ class Profile(Table):
 
     @property
     def standard_interpreter(self) -> str:
+        """The path of the dynamic loader on an ordinary system with this libc."""
         return str(standard_loader(self.libc.kind, self.arch))
 
     @property
@@ -199,6 +214,7 @@ class Profile(Table):
 
     @property
     def has_flags(self) -> bool:
+        """Whether the profile adds any flag for the compilers or the linker."""
         return self.flags != Flags()
 
     @property
