@@ -3,17 +3,16 @@
 The audit, doctor and explain share both.
 """
 
-import tomllib
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
-from importlib.resources import files
 from typing import Any, Literal, get_args
+
+from buildkit.audit.tables import read_toml
 
 Severity = Literal["error", "warning", "note"]
 SEVERITIES: tuple[Severity, ...] = get_args(Severity)
 """The most severe comes first."""
 
-_FORMAT = 1
 _NAMES_SHOWN = 6
 
 
@@ -60,19 +59,11 @@ class Rule:
     loads: bool = False
 
 
-def read_data(package: str, file: str) -> dict[str, Any]:
-    """Return the contents of a TOML file that ships in one of buildkit's packages."""
-    document = tomllib.loads(files(package).joinpath(file).read_text("utf-8"))
-    if document.pop("format") != _FORMAT:
-        raise ValueError(f"{file} in {package} is not in format {_FORMAT}")
-    return document
-
-
 def _rules(table: dict[str, Any]) -> dict[str, Rule]:
     return {name: Rule(name, cure=entry.pop("fix"), **entry) for name, entry in table.items()}
 
 
-_TABLES = read_data("buildkit.audit", "data/rules.toml")
+_TABLES = read_toml("buildkit.audit", "data/rules.toml")
 RULES = _rules(_TABLES["audit"])
 """The audit's rules, by name."""
 CAUSES = _rules(_TABLES["diagnosis"]) | RULES

@@ -1,4 +1,4 @@
-"""The cause and the cure of errors in a traceback or a log."""
+"""Recognise errors in a traceback or a log, and give the cause and the fix of each."""
 
 from buildkit.audit.findings import CAUSES
 from buildkit.explain.match import explain_file, explain_text

@@ -1,4 +1,4 @@
-"""Finding the lines that matter in the output of a failed build step."""
+"""Turn the output of a failed build step into an error that quotes the lines that matter."""
 
 import os
 import re
@@ -12,7 +12,7 @@ from buildkit.core.errors import BuildFailedError
 from buildkit.explain.match import explain_text
 
 _EXCERPT_LINES = 8
-_MOST_CURES = 4
+_MOST_FIXES = 4
 _LINE_LIMIT = 500
 _LINKER = r"(?:ld(?:\.\w+)?|mold): "
 _LINK_FAILED = r"ld returned \d+ exit status|linker command failed"
@@ -53,7 +53,10 @@ _PLACE = re.compile(r"(?<![^\s(])[^\s:()]+(?<!\.o)(?=:\(|:\d++(?! \())")
 
 @dataclass(frozen=True)
 class SourceMap:
-    """The workspace's copy of the tree, where the user has it, and where relative paths start."""
+    """Translates paths in the workspace's copy of the source into the user's own paths.
+
+    Relative paths in a compiler's output start from `build`.
+    """
 
     copy: Path
     original: Path
@@ -67,10 +70,14 @@ class SourceMap:
         return re.sub(copy, lambda _: f"{self.original}/", line)
 
     def is_own(self, line: str) -> bool:
+        """Whether a line starts with the path of one of the user's files."""
         return self.with_real_paths(line).startswith(f"{self.original}/")
 
     def _locate(self, name: str) -> str:
-        """Debug information calls the tree `.`, and without it a linker knows only a base name."""
+        """Return the full path of a file that a tool names, if just one file fits.
+
+        Debug information calls the tree `.`, and without it a linker knows only a base name.
+        """
         paths = (os.path.normpath(folder / name) for folder in (self.build, self.copy))
         found = list(filter(os.path.isfile, paths))[:1]
         if not found and re.fullmatch(r"[\w.+-]{1,99}\.\w{1,4}", name):
@@ -81,20 +88,21 @@ class SourceMap:
 def step_failure(
     step: str, output: str, log: Path, source: SourceMap | None = None
 ) -> BuildFailedError:
-    cure = "\n".join([*known_cures(output), f"The full log is {log}"])
-    return BuildFailedError(f"{step} failed:\n{first_error(output, source)}", cure)
+    """Return the error for a failed step: its first real error, known fixes and its log."""
+    fix = "\n".join([*known_cures(output), f"The full log is {log}"])
+    return BuildFailedError(f"{step} failed:\n{first_error(output, source)}", fix)
 
 
 def known_cures(output: str) -> list[str]:
-    """What `buildkit explain` would say."""
-    findings = explain_text(output)[:_MOST_CURES]
+    """Return the first few findings of `buildkit explain` for a program's output, as text."""
+    findings = explain_text(output)[:_MOST_FIXES]
     return [
         f"{each.file}: {each.message}\n  fix: {each.fix}".removeprefix(": ") for each in findings
     ]
 
 
 def first_error(output: str, source: SourceMap | None = None) -> str:
-    """The first real error with the lines that explain it, or else the end of the output."""
+    """Return the first real error with the lines that explain it, or else the last lines."""
     text = _NOISE.sub("", _COLOUR.sub("", output))
     if error := next(filter(None, (re.search(each, text, re.MULTILINE) for each in _ERRORS)), None):
         excerpt = _around(text.split("\n"), text.count("\n", 0, error.start()), source)
@@ -105,6 +113,7 @@ def first_error(output: str, source: SourceMap | None = None) -> str:
 
 
 def _around(lines: list[str], start: int, source: SourceMap | None) -> list[str]:
+    """Return the error at line `start`, its context, and the uses of a template behind it."""
     earlier = _until(reversed(lines[:start]), _OTHER_TOOL, _GCC_HEADING)[::-1]
     later = _until(lines[start + 1 :], _OTHER_TOOL, _NEXT_ERROR, _GCC_HEADING)
     uses = [pair for pair in pairwise([*earlier, ""]) if _GCC_USE.match(pair[0])]
@@ -119,4 +128,5 @@ def _around(lines: list[str], start: int, source: SourceMap | None) -> list[str]
 
 
 def _until(lines: Iterable[str], *ends: re.Pattern[str]) -> list[str]:
+    """Return the lines before the first that matches one of `ends`."""
     return list(takewhile(lambda line: not any(end.match(line) for end in ends), lines))

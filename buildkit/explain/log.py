@@ -1,10 +1,7 @@
-"""Reading a large log of any encoding in blocks, and finding the passages that matter.
+"""Read a large log in blocks of plain text, and find the passages around given keywords.
 
-Undoing what terminals, JSON and web pages do to a program's words.
-
-Mending the words that a terminal or an editor has cut at the end of a line.
-
-A break between two words needs no mending, since a space in a pattern matches it.
+Reading undoes what terminals, JSON and web pages do to a program's output: colours, escapes,
+markup, and lines that were wrapped in the middle of a word.
 """
 
 import codecs
@@ -55,15 +52,116 @@ _UNFINISHED = re.compile(
 )
 
 LOG_BYTES = 1 << 30
-BLOCK_BYTES = 1 << 18  # small enough to stay in the processor's cache while each clue is sought
+BLOCK_BYTES = 1 << 18  # small enough to stay in the processor's cache while each keyword is sought
 REACH = 1000
-"""How far a message may extend on each side of its clue."""
+"""How far a message may extend on each side of its keyword."""
 _NEAR = 160
-"""Lines within this distance of a clue may be wrapped parts of its message."""
+"""Lines within this distance of a keyword may be wrapped parts of its message."""
 
 
-def cleaned(text: str) -> str:
-    """Without colours, escapes or markup. Every kind of quote becomes `'`."""
+@dataclass(frozen=True)
+class Block:
+    """A part of the log, as plain text.
+
+    A message that starts outside `start` to `end` belongs to a neighbouring block.
+    """
+
+    text: str
+    start: int
+    end: int
+
+    @cached_property
+    def _folded(self) -> bytes:
+        """The text in lower case and on one line, with each character where it was."""
+        return self.text.encode("ascii", "replace").lower().replace(b"\n", b" ")
+
+    @cached_property
+    def _vocabulary(self) -> bytes:
+        """The distinct words. Logs repeat their words, so this is quicker to search."""
+        return b" ".join(set(self._folded.split()))
+
+    def contains(self, keyword: str) -> bool:
+        words = keyword.encode().split()
+        return all(word in self._vocabulary for word in words) and keyword.encode() in self._folded
+
+    def passages(self, keywords: Iterable[str]) -> Iterator[tuple[int, int, int]]:
+        """Yield the start, first keyword and end of each run of lines around the keywords."""
+        for keyword in filter(self.contains, keywords):
+            position = self._folded.find(sought := keyword.encode())
+            while position >= 0:
+                # Clues that follow closely share a passage, so that no text is searched twice.
+                last = self._folded.rfind(sought, position, position + REACH + len(sought))
+                yield self._line_start(position), position, self._line_end(last)
+                position = self._folded.find(sought, last + 1)
+
+    def _line_start(self, position: int) -> int:
+        earliest = max(position - REACH, 0)
+        return max(self.text.rfind("\n", earliest, max(position - _NEAR, 0)), earliest)
+
+    def _line_end(self, position: int) -> int:
+        end = self.text.find("\n", position + _NEAR, position + REACH)
+        return end if end >= 0 else position + REACH
+
+
+def read_blocks(stream: BinaryIO, unwrap: Callable[[str], str]) -> Iterator[Block]:
+    """Yield the log in blocks that overlap, so that every message is whole in one of them."""
+    text, start = "", 0
+    for piece in _pieces(stream):
+        if len(text) > 4 * REACH:
+            yield Block(text, start, len(text) - 2 * REACH)
+            text, start = text[-3 * REACH :], REACH
+        text = single_spaced(text + unwrap(plain_text(piece)))
+    yield Block(text, start, len(text))
+
+
+def _pieces(stream: BinaryIO) -> Iterator[str]:
+    """Decode the log in pieces that end with a line or a word, so no escape is cut in two."""
+    chunks = _chunks(stream)
+    first = next(chunks, b"")
+    held = ""
+    encoding = _utf16_kind(first) or "utf-8-sig"
+    for chunk in codecs.iterdecode(chain([first], chunks), encoding, errors="replace"):
+        if len(held) >= BLOCK_BYTES // 4:
+            cut = held.rfind("\n") + 1 or held.rfind(" ") + 1 or len(held)
+            yield held[:cut]
+            held = held[cut:]
+        held += chunk
+    yield held
+
+
+def check_log_size(size: int) -> None:
+    """Fail if a log is larger than the limit."""
+    if size > LOG_BYTES:
+        raise InputError(
+            f"The log is beyond buildkit's limit of {LOG_BYTES >> 30} GiB.",
+            "Pass its end, as in: tail -c 100M LOG | buildkit explain -",
+        )
+
+
+def _chunks(stream: BinaryIO) -> Iterator[bytes]:
+    """Yield the log's bytes, without the holes of zeros that log rotation leaves."""
+    size = 0
+    while chunk := stream.read(BLOCK_BYTES):
+        check_log_size(size := size + len(chunk))
+        if chunk != bytes(len(chunk)):
+            yield chunk
+
+
+def _utf16_kind(start: bytes) -> str | None:
+    """Return the name of the encoding if the log starts like UTF-16."""
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    # The tail of such a file has no mark, but every other byte of its ASCII is zero.
+    even, odd = start[0:400:2], start[1:400:2]
+    if odd.count(0) > len(odd) / 2 > even.count(0):
+        return "utf-16-le"
+    if even.count(0) > len(even) / 2 > odd.count(0):
+        return "utf-16-be"
+    return None
+
+
+def plain_text(text: str) -> str:
+    """Remove colours, escapes and markup. Every kind of quote becomes `'`."""
     if "\\" in text:
         text = _CHARACTER_CODE.sub(_character, _BACKSLASHES.sub(r"\\", text))
         text = _replaced(text, _ESCAPES)
@@ -81,7 +179,7 @@ def cleaned(text: str) -> str:
 
 
 def single_spaced(text: str) -> str:
-    """Each run of white space becomes one line break if it holds any, and else one space."""
+    """Shorten each run of white space to one line break if it has any, else to one space."""
     for run, single in (("  ", " "), (" \n", "\n"), ("\n ", "\n"), ("\n\n", "\n")):
         while run in text:
             text = text.replace(run, single)
@@ -100,7 +198,11 @@ def _replaced(text: str, replacements: dict[str, str]) -> str:
 
 
 class Unwrapper:
-    """Judges each break by the words in the messages that it knows."""
+    """Joins words that a terminal or an editor has cut at the end of a line.
+
+    It judges each line break by the words in the messages that it is given. A break between two
+    words can stay, since a space in a pattern matches it.
+    """
 
     def __init__(self, messages: Iterable[str]) -> None:
         self._words = set(re.findall("[a-z]+", re.sub(r"\\.", " ", " ".join(messages)).lower()))
@@ -115,7 +217,7 @@ class Unwrapper:
         return _AFTER_HYPHEN.sub("-", text)
 
     def _cuts(self, lines: list[str], width: int, is_longest: bool) -> list[int]:
-        """The lines of this width that end inside a word, if the text was wrapped at it."""
+        """Return the lines of this width that end inside a word, if the text was so wrapped."""
         breaks = {
             i: f"{line.rpartition(' ')[2]}\n{following}"
             for i, (line, following) in enumerate(pairwise(lines))
@@ -138,99 +240,3 @@ class Unwrapper:
         whole = _WHOLE_WORDS.match(around.lower())
         is_known = whole and not self._words.isdisjoint(filter(None, whole.groups()))
         return bool(is_known or _FINISHED.search(around) or _NEW_MESSAGE.search(around))
-
-
-@dataclass(frozen=True)
-class Block:
-    """Clean text. A message that starts outside `start` to `end` belongs to a neighbour."""
-
-    text: str
-    start: int
-    end: int
-
-    @cached_property
-    def _folded(self) -> bytes:
-        """In lower case and on one line, with each character where it was."""
-        return self.text.encode("ascii", "replace").lower().replace(b"\n", b" ")
-
-    @cached_property
-    def _vocabulary(self) -> bytes:
-        """Logs repeat their words, so most clues are ruled out sooner here than in the text."""
-        return b" ".join(set(self._folded.split()))
-
-    def holds(self, clue: str) -> bool:
-        words = clue.encode().split()
-        return all(word in self._vocabulary for word in words) and clue.encode() in self._folded
-
-    def passages(self, clues: Iterable[str]) -> Iterator[tuple[int, int, int]]:
-        """The start of each stretch of lines around these clues, its first clue, and its end."""
-        for clue in filter(self.holds, clues):
-            position = self._folded.find(sought := clue.encode())
-            while position >= 0:
-                # Clues that follow closely share a passage, so that no text is searched twice.
-                last = self._folded.rfind(sought, position, position + REACH + len(sought))
-                yield self._line_start(position), position, self._line_end(last)
-                position = self._folded.find(sought, last + 1)
-
-    def _line_start(self, position: int) -> int:
-        earliest = max(position - REACH, 0)
-        return max(self.text.rfind("\n", earliest, max(position - _NEAR, 0)), earliest)
-
-    def _line_end(self, position: int) -> int:
-        end = self.text.find("\n", position + _NEAR, position + REACH)
-        return end if end >= 0 else position + REACH
-
-
-def blocks(stream: BinaryIO, unwrap: Callable[[str], str]) -> Iterator[Block]:
-    """They overlap, so that every message is whole in one of them."""
-    text, start = "", 0
-    for piece in _pieces(stream):
-        if len(text) > 4 * REACH:
-            yield Block(text, start, len(text) - 2 * REACH)
-            text, start = text[-3 * REACH :], REACH
-        text = single_spaced(text + unwrap(cleaned(piece)))
-    yield Block(text, start, len(text))
-
-
-def _pieces(stream: BinaryIO) -> Iterator[str]:
-    """Each ends with a line, or failing that with a word, so that no escape is cut in two."""
-    chunks = _chunks(stream)
-    first = next(chunks, b"")
-    held = ""
-    encoding = _utf16_kind(first) or "utf-8-sig"
-    for chunk in codecs.iterdecode(chain([first], chunks), encoding, errors="replace"):
-        if len(held) >= BLOCK_BYTES // 4:
-            cut = held.rfind("\n") + 1 or held.rfind(" ") + 1 or len(held)
-            yield held[:cut]
-            held = held[cut:]
-        held += chunk
-    yield held
-
-
-def check_log_size(size: int) -> None:
-    if size > LOG_BYTES:
-        raise InputError(
-            f"The log is beyond buildkit's limit of {LOG_BYTES >> 30} GiB.",
-            "Pass its end, as in: tail -c 100M LOG | buildkit explain -",
-        )
-
-
-def _chunks(stream: BinaryIO) -> Iterator[bytes]:
-    """Yield the log's bytes, without the holes of zeros that log rotation leaves."""
-    size = 0
-    while chunk := stream.read(BLOCK_BYTES):
-        check_log_size(size := size + len(chunk))
-        if chunk != bytes(len(chunk)):
-            yield chunk
-
-
-def _utf16_kind(start: bytes) -> str | None:
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    # The tail of such a file has no mark, but every other byte of its ASCII is zero.
-    even, odd = start[0:400:2], start[1:400:2]
-    if odd.count(0) > len(odd) / 2 > even.count(0):
-        return "utf-16-le"
-    if even.count(0) > len(even) / 2 > odd.count(0):
-        return "utf-16-be"
-    return None

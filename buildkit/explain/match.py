@@ -1,7 +1,4 @@
-"""Searching a log for every pattern, and putting root causes first.
-
-Findings as text for people.
-"""
+"""Search a log for every known error, put the root causes first, and format the findings."""
 
 import io
 import re
@@ -16,9 +13,9 @@ from buildkit.audit.findings import SEVERITIES, Finding
 from buildkit.audit.formats import as_text
 from buildkit.core.errors import InputError
 from buildkit.core.versions import version_key
-from buildkit.explain.log import REACH, Block, Unwrapper, blocks, check_log_size
-from buildkit.explain.pattern import ErrorPattern, Facts
-from buildkit.explain.patterns import PATTERNS
+from buildkit.explain.facts import Facts
+from buildkit.explain.log import REACH, Block, Unwrapper, check_log_size, read_blocks
+from buildkit.explain.pattern import ErrorPattern, error_patterns
 
 MOST_PER_PATTERN = 10
 _QUOTED_SOURCE = re.compile(r"\d{1,5} \| ")
@@ -32,16 +29,17 @@ _OTHER_WORDS = "ImportError OSError RuntimeError No such file or directory with 
 """They stand beside many messages, and help to show where a line was wrapped."""
 
 _Place = tuple[int, int]
-_Sightings = dict[tuple[str, ...], tuple[_Place, Facts]]
+"""The number of a block, and an offset in it."""
+_Occurrences = dict[tuple[str, ...], tuple[_Place, Facts]]
 
 
 def explain_text(text: str) -> list[Finding]:
-    """The known errors in a traceback or log, root causes first. Unknown ones give nothing."""
+    """Return the known errors in a traceback or log, root causes first."""
     return _explain(io.BytesIO(text.encode(errors="replace")))
 
 
 def explain_file(log: Path | str | BinaryIO) -> list[Finding]:
-    """Like `explain_text`, for a file or stream in UTF-8 or UTF-16, of up to 1 GiB."""
+    """Return the known errors in a file or stream in UTF-8 or UTF-16, of up to 1 GiB."""
     if not isinstance(log, Path | str):
         return _explain(log)
     try:
@@ -56,12 +54,13 @@ def explain_file(log: Path | str | BinaryIO) -> list[Finding]:
 
 
 def _explain(stream: BinaryIO) -> list[Finding]:
-    seen: dict[ErrorPattern, _Sightings] = defaultdict(dict)
-    unseen_words = {word for each in PATTERNS for word in (each.alongside, each.unless) if word}
-    for number, block in enumerate(blocks(stream, _unwrapper().unwrap)):
-        unseen_words = {word for word in unseen_words if not block.holds(word)}
-        claimed = bytearray(len(block.text))
-        for pattern in sorted(PATTERNS, key=lambda each: each.is_fallback):
+    seen: dict[ErrorPattern, _Occurrences] = defaultdict(dict)
+    patterns = sorted(error_patterns(), key=lambda each: each.is_fallback)
+    unseen_words = {word for each in patterns for word in (*each.alongside, each.unless) if word}
+    for number, block in enumerate(read_blocks(stream, _unwrapper().unwrap)):
+        unseen_words = {word for word in unseen_words if not block.contains(word)}
+        claimed = bytearray(len(block.text))  # 1 for each character that a fallback must leave
+        for pattern in patterns:
             for match in _matches(pattern, block):
                 start, end = match.span()
                 if pattern.is_fallback and claimed.find(1, start, end) >= 0:
@@ -72,36 +71,40 @@ def _explain(stream: BinaryIO) -> list[Finding]:
                     _record(_facts(match), (number, start), seen[pattern])
     found = [
         (place, pattern, pattern.to_finding(facts))
-        for pattern, sightings in seen.items()
-        if pattern.alongside not in unseen_words
+        for pattern, occurrences in seen.items()
+        if not (pattern.alongside and unseen_words.issuperset(pattern.alongside))
         and (not pattern.unless or pattern.unless in unseen_words)
-        for place, facts in sightings.values()
+        for place, facts in occurrences.values()
     ]
-    return _ordered([item[1:] for item in sorted(found, key=lambda item: item[0])])
+    return _root_causes_first([item[1:] for item in sorted(found, key=lambda item: item[0])])
 
 
 @cache
 def _unwrapper() -> Unwrapper:
-    return Unwrapper([*(pattern.text for pattern in PATTERNS), _HARMLESS.pattern, _OTHER_WORDS])
+    return Unwrapper(
+        [*(pattern.text for pattern in error_patterns()), _HARMLESS.pattern, _OTHER_WORDS]
+    )
 
 
 def _matches(pattern: ErrorPattern, block: Block) -> Iterator[re.Match[str]]:
+    """Yield a pattern's matches in a block, searching only around its keywords."""
     text = block.text
-    for start, clue, end in block.passages(pattern.clues):
-        if not pattern.gist.search(text, start, end):
+    for start, keyword, end in block.passages(pattern.keywords):
+        if not pattern.quick_regex.search(text, start, end):
             continue
         for partial in pattern.regex.finditer(text, start, end):
             # The passage's end may have cut it short, or hidden what rules it out.
-            if partial.end() <= clue or not (match := pattern.regex.match(text, partial.start())):
+            if partial.end() <= keyword or not (
+                match := pattern.regex.match(text, partial.start())
+            ):
                 continue
             before = text[max(match.start() - REACH, 0) : match.start()]
-            if _is_harmless(before) or (pattern.not_after and pattern.not_after.search(before)):
-                continue
-            if not pattern.when or pattern.when(_facts(match)):
+            if not _is_harmless(before) and pattern.accepts(_facts(match), before):
                 yield match
 
 
 def _is_harmless(before: str) -> bool:
+    """Whether the text before a match shows that it is quoted source, or no failure."""
     if _QUOTED_SOURCE.match(before, before.rfind("\n") + 1):
         return True
     return ("preloaded" in before or "dlerror" in before) and bool(_HARMLESS.search(before))
@@ -111,24 +114,28 @@ def _facts(match: re.Match[str]) -> Facts:
     return {name: value.replace("\n", " ") for name, value in match.groupdict("").items()}
 
 
-def _record(facts: Facts, place: _Place, sightings: _Sightings) -> None:
-    """Of the versions that one file lacks, only the newest is kept: it covers the others."""
+def _record(facts: Facts, place: _Place, occurrences: _Occurrences) -> None:
+    """Note a match unless it is a repeat.
+
+    Of the versions that one file lacks, only the newest is kept, since it covers the others.
+    """
     key = tuple(value for name, value in facts.items() if name != "version")
-    if key in sightings:
-        first, known = sightings[key]
+    if key in occurrences:
+        first, known = occurrences[key]
         if facts != known and version_key(facts["version"]) > version_key(known["version"]):
-            sightings[key] = first, facts
-    elif len(sightings) < MOST_PER_PATTERN:
-        sightings[key] = place, facts
+            occurrences[key] = first, facts
+    elif len(occurrences) < MOST_PER_PATTERN:
+        occurrences[key] = place, facts
 
 
-def _ordered(found: list[tuple[ErrorPattern, Finding]]) -> list[Finding]:
+def _root_causes_first(found: list[tuple[ErrorPattern, Finding]]) -> list[Finding]:
+    """Turn errors that only follow from another into notes, and sort by severity."""
     findings = []
     for pattern, each in found:
         roots = (root for other, root in found if other is not pattern and root.severity == "error")
         if root := next((root for root in roots if root.rule in pattern.follows), None):
             message = f"{each.message}; probably only a consequence of [{root.rule}]"
-            each = replace(each, severity="note", message=message, fix="cure that first")
+            each = replace(each, severity="note", message=message, fix="fix that first")
         findings.append(each)
     return sorted(dict.fromkeys(findings), key=lambda each: SEVERITIES.index(each.severity))
 
@@ -138,6 +145,7 @@ def format_findings(findings: Iterable[Finding]) -> str:
 
 
 def finding_lines(finding: Finding) -> Iterator[str]:
+    """Yield the three lines that show a finding: where, what, and the fix."""
     yield as_text(f"{finding.severity} [{finding.rule}] {finding.file}".rstrip())
     yield as_text(f"  {finding.message}")
     yield as_text(f"  fix: {finding.fix}")

@@ -43,14 +43,14 @@ def test_the_first_real_error_is_found(error):
 
 
 @pytest.mark.parametrize(
-    ("line", "cure"),
+    ("line", "fix"),
     [
         ("a.c:1:1: fatal error: error writing to a.s: No space left on device", "disk is full"),
         ("c++: fatal error: Killed signal terminated program cc1plus", "fewer jobs"),
     ],
 )
-def test_faults_of_the_machine_get_their_cure(line, cure):
-    assert cure in step_failure("Compiling", NOISE + line, Path("a.log")).cure
+def test_faults_of_the_machine_get_their_fix(line, fix):
+    assert fix in step_failure("Compiling", NOISE + line, Path("a.log")).cure
 
 
 @pytest.fixture
@@ -108,9 +108,9 @@ def test_cargo_shows_the_linker_and_the_build_script_behind_its_own_words():
     assert shown(script + "  stack backtrace:\n") == ["--- stderr", "why"]
 
 
-def test_a_flood_of_errors_gets_only_a_few_cures_and_each_names_its_file():
+def test_a_flood_of_errors_gets_only_a_few_fixes_and_each_names_its_file():
     output = "".join(f"gcc: error: {number}.c: No such file or directory\n" for number in range(9))
-    assert [cure[:8] for cure in known_cures(output)] == [f"{n}.c: is " for n in range(4)]
+    assert [fix[:8] for fix in known_cures(output)] == [f"{n}.c: is " for n in range(4)]
 
 
 def test_a_linkers_warning_hides_no_error():

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from buildkit.explain import explain_file, explain_text
 from buildkit.explain.log import BLOCK_BYTES
 from buildkit.explain.match import MOST_PER_PATTERN
-from buildkit.explain.patterns import PATTERNS
+from buildkit.explain.pattern import error_patterns
 from tests.support.environments import compile_library
 
 ERROR = "ImportError: /lib64/libc.so.6: version `GLIBC_2.34' not found (required by /é/a.so)"
@@ -96,7 +96,7 @@ def test_a_flood_of_one_kind_of_error_is_cut_short_and_hides_no_other():
 
 
 PIECES = (
-    sorted(clue for pattern in PATTERNS for clue in pattern.clues)
+    sorted(keyword for pattern in error_patterns() for keyword in pattern.keywords)
     + ERROR.split()
     + ["{x}", "\\", "\n", ": ", "\ud800"]
 )
