@@ -1,9 +1,8 @@
-"""The CycloneDX bill of materials in a wheel (PEP 770), and the licence texts beside it.
+"""List other people's code in a wheel, and add its SBOM (PEP 770) and licence texts to the wheel.
 
-Other people's code in a wheel: linked statically, copied in, or part of the source.
+That code is linked statically, bundled as a shared library, or vendored in the source.
 """
 
-import json
 import mmap
 import os
 import re
@@ -14,7 +13,6 @@ from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import quote
 
-from packaging.licenses import InvalidLicenseExpression, canonicalize_license_expression
 from packaging.utils import canonicalize_name
 
 from buildkit.binary.wheel import parse_metadata
@@ -25,6 +23,7 @@ from buildkit.core.files import file_digest
 from buildkit.core.ledger import Input
 from buildkit.core.toml import read_toml
 from buildkit.network import conda
+from buildkit.records import sbom
 from buildkit.toolchain.musl_runtimes import runtime_versions
 
 _LICENCE_NAMES = ("licen", "copying", "copyright", "notice")
@@ -39,6 +38,8 @@ SBOM_FILE = "sboms/buildkit.cdx.json"
 
 @dataclass(frozen=True)
 class Component:
+    """A third party's library that is in the wheel."""
+
     name: str
     how: Literal["static", "bundled", "vendored"]
     version: str = ""
@@ -53,19 +54,47 @@ class Component:
     def key(self) -> str:
         return self.reference or self.name
 
+    def as_cyclonedx(self) -> sbom.Entry:
+        return sbom.library(
+            self.name,
+            self.version,
+            ref=self.key,
+            purl=self.purl,
+            licenses=sbom.licenses(self.licence),
+            properties=[{"name": "buildkit:included", "value": self.how}],
+            hashes=sbom.hashes(self.sha256),
+        )
 
-def find_components(
-    environment: Environment, tree: Path, bundled: Mapping[str, Path], vendored: Mapping[str, Path]
-) -> list[Component]:
-    """`tree` is the unpacked wheel, and `bundled` says where its copied libraries came from."""
-    found = [*_from_conan(environment, bundled), *_from_toolchain(environment, tree, bundled)]
-    found += _from_rust(environment.rust) if environment.rust else ()
-    for name, folder in vendored.items():
-        found.append(Component(name, "vendored", licence_files=_licence_files(folder)))
-    return sorted({each.key: each for each in found}.values(), key=lambda each: each.key)
+
+def add_record(
+    environment: Environment,
+    dist_info: Path,
+    bundled: Mapping[str, Path],
+    vendored: Mapping[str, Path],
+) -> None:
+    """Add the SBOM and licences to an unpacked wheel, and take this machine's paths out of it.
+
+    `bundled` says where each copied library came from, and `vendored` where each source is.
+    """
+    context, tree = environment.runner.context, dist_info.parent
+    components = _find_components(environment, tree, bundled, vendored)
+    _write_sbom(dist_info, components, context.ledger.used)
+    _copy_licences(dist_info, components)
+    if source := environment.runner.source:
+        _hide_source_path(dist_info, source.copy)
+    _hide_home_in_cython_output(tree, context.home)
+    for each in components:
+        if each.how != "vendored" and not each.licence_files:
+            context.note(f"The wheel includes {each.name}, whose licence text was not found.")
+    if leaking := files_holding(tree, os.fsencode(f"{context.home}{os.sep}")):
+        context.warn(
+            f"The project puts a path of this machine into {', '.join(leaking)}, so the wheel "
+            "depends on BUILDKIT_HOME."
+        )
 
 
 def files_holding(tree: Path, text: bytes) -> list[str]:
+    """Return the files of the tree that contain those bytes."""
     holding = []
     for path in sorted(tree.rglob("*")):
         if path.is_file() and path.stat().st_size:
@@ -73,6 +102,17 @@ def files_holding(tree: Path, text: bytes) -> list[str]:
                 if data.find(text) >= 0:
                     holding.append(path.relative_to(tree).as_posix())
     return holding
+
+
+def _find_components(
+    environment: Environment, tree: Path, bundled: Mapping[str, Path], vendored: Mapping[str, Path]
+) -> list[Component]:
+    """Return the third parties' libraries in `tree`, which is the unpacked wheel."""
+    found = [*_from_conan(environment, bundled), *_from_toolchain(environment, tree, bundled)]
+    found += _from_rust(environment.rust) if environment.rust else ()
+    for name, folder in vendored.items():
+        found.append(Component(name, "vendored", licence_files=_licence_files(folder)))
+    return sorted({each.key: each for each in found}.values(), key=lambda each: each.key)
 
 
 def _from_conan(environment: Environment, bundled: Mapping[str, Path]) -> Iterator[Component]:
@@ -93,6 +133,7 @@ def _from_conan(environment: Environment, bundled: Mapping[str, Path]) -> Iterat
 def _from_toolchain(
     environment: Environment, tree: Path, bundled: Mapping[str, Path]
 ) -> Iterator[Component]:
+    """Yield the compilers' runtimes and the named native libraries that are in the wheel."""
     toolchain = environment.toolchain
     compilers, cuda = toolchain.compilers, toolchain.cuda
     prefixes = [compilers.prefix, environment.libraries]
@@ -115,7 +156,7 @@ def _from_toolchain(
         texts = package.licence_files
         if "GCC-exception" in package.licence:
             # GCC's packages carry the exception only, and not all do. Make's has the GPL itself.
-            texts = (*prefix_texts("gcc_impl_linux-64"), *_gpl(toolchain.make))
+            texts = (*prefix_texts("gcc_impl_linux-64"), *_gpl_text(toolchain.make))
         return replace(_from_conda(package, how), name=name, licence_files=texts)
 
     def prefix_texts(name: str) -> tuple[Path, ...]:
@@ -183,7 +224,7 @@ def _from_llvm(name: str, how: Literal["static", "bundled"], sysroot: Path) -> C
     return Component(name, how, version, purl, "", "Apache-2.0 WITH LLVM-exception", texts)
 
 
-def _gpl(make: Path) -> tuple[Path, ...]:
+def _gpl_text(make: Path) -> tuple[Path, ...]:
     packages = conda.packages_in(make.parents[1])
     return next(each.licence_files for each in packages if each.name == "make")
 
@@ -193,32 +234,8 @@ def _licence_files(folder: Path) -> tuple[Path, ...]:
     return tuple(path for path in files if path.name.lower().startswith(_LICENCE_NAMES))
 
 
-def add_record(
-    environment: Environment,
-    dist_info: Path,
-    bundled: Mapping[str, Path],
-    vendored: Mapping[str, Path],
-) -> None:
-    """`bundled` says where each copied library came from, and `vendored` where each source is."""
-    context, tree = environment.runner.context, dist_info.parent
-    components = find_components(environment, tree, bundled, vendored)
-    _write_sbom(dist_info, components, context.ledger.used)
-    _copy_licences(dist_info, components)
-    if source := environment.runner.source:
-        _forget_place(dist_info, source.copy)
-    _forget_home_in_cythons_comments(tree, context.home)
-    for each in components:
-        if each.how != "vendored" and not each.licence_files:
-            context.note(f"The wheel includes {each.name}, whose licence text was not found.")
-    if leaking := files_holding(tree, os.fsencode(f"{context.home}{os.sep}")):
-        context.warn(
-            f"The project puts a path of this machine into {', '.join(leaking)}, so the wheel "
-            "depends on BUILDKIT_HOME."
-        )
-
-
-def _forget_home_in_cythons_comments(tree: Path, home: Path) -> None:
-    """setuptools packs the generated sources too, and they list their headers."""
+def _hide_home_in_cython_output(tree: Path, home: Path) -> None:
+    """Rewrite the header paths in the comments of generated sources, which setuptools packs."""
     for source in (
         each for each in tree.rglob("*.c*") if each.suffix in (".c", ".cpp") and each.is_file()
     ):
@@ -229,28 +246,20 @@ def _forget_home_in_cythons_comments(tree: Path, home: Path) -> None:
 def _write_sbom(
     dist_info: Path, components: Sequence[Component], inputs: Collection[Input]
 ) -> None:
-    """It has no time and no serial number, so that the wheel's bytes stay the same."""
     metadata = parse_metadata((dist_info / "METADATA").read_bytes())
     name, version = canonicalize_name(metadata.name), metadata.version
-    purl = f"pkg:pypi/{name}@{quote(version)}"
-    subject = {"type": "library", "bom-ref": purl, "name": name, "version": version, "purl": purl}
-    document = {
-        "bomFormat": "CycloneDX",
-        "specVersion": "1.6",
-        "version": 1,
-        "metadata": {
-            "tools": {"components": [{"type": "application", "name": "buildkit-ml"}]},
-            "component": subject | {"pedigree": _pedigree(sorted(inputs))},
-        },
-        "components": [_describe(each) for each in components],
-        "dependencies": [{"ref": purl, "dependsOn": [each.key for each in components]}],
-    }
+    purl = sbom.pypi_purl(name, version)
+    text = sbom.sbom_text(
+        sbom.library(name, version, ref=purl, purl=purl, pedigree=_pedigree(sorted(inputs))),
+        [each.as_cyclonedx() for each in components],
+        {purl: [each.key for each in components]},
+    )
     (dist_info / SBOM_FILE).parent.mkdir(exist_ok=True)
-    (dist_info / SBOM_FILE).write_text(json.dumps(document, indent=1) + "\n", "utf-8")
+    (dist_info / SBOM_FILE).write_text(text, "utf-8")
 
 
-def _forget_place(dist_info: Path, source: Path) -> None:
-    """A backend's own SBOM, such as maturin's, gives the address of each folder that it built."""
+def _hide_source_path(dist_info: Path, source: Path) -> None:
+    """Rewrite the source's address in a backend's own SBOM, such as maturin's."""
     address = re.compile(rb'file://[^"]*?/' + re.escape(os.fsencode(Path(*source.parts[-2:]))))
     for path in (dist_info / SBOM_FILE).parent.glob("*.json"):
         path.write_bytes(address.sub(b"file:///source", path.read_bytes()))
@@ -268,11 +277,13 @@ def _copy_licences(dist_info: Path, components: Sequence[Component]) -> None:
 
 
 def _pedigree(inputs: Sequence[Input]) -> dict[str, Any]:
+    """Describe the source that the wheel was built from, and the patches."""
+    sources = (each for each in inputs if each.kind == "source" and each.digest)
     return {
         "ancestors": [
-            {"type": "library", "name": each.name, "version": each.version, **_hashes(each.digest)}
-            for each in inputs
-            if each.kind == "source" and each.digest
+            {"type": "library", "name": it.name, "version": it.version}
+            | {"hashes": sbom.hashes(it.digest)}
+            for it in sources
         ],
         "patches": [
             {"type": "unofficial", "diff": {"url": f"{quote(each.name)}#sha256={each.digest}"}}
@@ -280,28 +291,3 @@ def _pedigree(inputs: Sequence[Input]) -> dict[str, Any]:
             if each.kind == "patch"
         ],
     }
-
-
-def _describe(component: Component) -> dict[str, Any]:
-    fields = {
-        "type": "library",
-        "bom-ref": component.key,
-        "name": component.name,
-        "version": component.version,
-        "purl": component.purl,
-        "licenses": describe_licences(component.licence),
-        "properties": [{"name": "buildkit:included", "value": component.how}],
-        **_hashes(component.sha256),
-    }
-    return {key: value for key, value in fields.items() if value}
-
-
-def describe_licences(text: str) -> list[dict[str, Any]]:
-    try:
-        return [{"expression": canonicalize_license_expression(text)}] if text else []
-    except InvalidLicenseExpression:
-        return [{"license": {"name": text}}]
-
-
-def _hashes(sha256: str) -> dict[str, Any]:
-    return {"hashes": [{"alg": "SHA-256", "content": sha256}]} if sha256 else {}

@@ -1,8 +1,6 @@
-"""Reading text as people save it, and writing files whole or not at all.
+"""Read text as people save it, write files whole or not at all, and walk, link and remove trees.
 
-The built-in profiles, recipes and templates.
-
-The one moment that a build may record.
+This also finds buildkit's own data folders, and the time stamp that built files get.
 """
 
 import codecs
@@ -11,7 +9,7 @@ import hashlib
 import os
 import shutil
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal
@@ -39,6 +37,7 @@ def decode_text(raw: bytes) -> str:
 
 
 def read_text(path: Path) -> str:
+    """Return the text of a user's file, or fail with a message that names it."""
     try:
         return decode_text(read_limited(path))
     except OSError as error:
@@ -46,7 +45,7 @@ def read_text(path: Path) -> str:
 
 
 def expand_home(path: str | Path) -> Path:
-    """With a leading `~` filled in, unless it is part of a file's name."""
+    """Return the path with a leading `~` filled in, unless it is part of a file's name."""
     try:
         return Path(path).expanduser()
     except RuntimeError:
@@ -59,6 +58,7 @@ def expand_home(path: str | Path) -> Path:
 
 
 def file_digest(path: Path) -> str:
+    """Return the SHA-256 of a file's bytes."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
@@ -68,13 +68,13 @@ def output_folder(path: Path) -> Path:
 
     What a killed run left half made in it is removed.
     """
-    cure = "Name a folder that you can write to with -o."
+    fix = "Name a folder that you can write to with -o."
     try:
         path.mkdir(parents=True, exist_ok=True)
     except (PermissionError, NotADirectoryError, FileExistsError, FileNotFoundError) as error:
-        raise InputError(f"Cannot use {path} for output: {error.strerror}.", cure) from error
+        raise InputError(f"Cannot use {path} for output: {error.strerror}.", fix) from error
     if not os.access(path, os.W_OK):
-        raise InputError(f"Cannot write to {path}.", cure)
+        raise InputError(f"Cannot write to {path}.", fix)
     remove_leftovers(path)
     return path.resolve()
 
@@ -119,7 +119,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_if_changed(path: Path, text: str) -> None:
-    """Leave the time stamp of an unchanged file alone, or Ninja would redo its work."""
+    """Write the file unless it has that text already. A new time stamp would make Ninja rebuild."""
     content = text.encode(errors="surrogateescape")
     if not path.is_file() or path.read_bytes() != content:
         with replacing(path) as partial:
@@ -129,6 +129,17 @@ def write_if_changed(path: Path, text: str) -> None:
 def write_script(path: Path, text: str) -> None:
     write_if_changed(path, text)
     path.chmod(0o755)
+
+
+def walk_files(tree: Path, skip: Sequence[str] = ()) -> Iterator[Path]:
+    """Yield the files and symbolic links below `tree`, in a fixed order, without following links.
+
+    Folders that match a pattern in `skip`, such as ".git/objects", are not entered.
+    """
+    for parent, folders, names in os.walk(tree):
+        links = [name for name in folders if Path(parent, name).is_symlink()]
+        folders[:] = sorted(it for it in folders if not any(map(Path(parent, it).match, skip)))
+        yield from (Path(parent, name) for name in sorted([*names, *links]))
 
 
 def link_file(source: Path, destination: Path) -> None:
@@ -141,7 +152,7 @@ def link_file(source: Path, destination: Path) -> None:
 
 
 def link_tree(source: Path, destination: Path) -> None:
-    """Merge `source` into `destination`."""
+    """Merge `source` into `destination`, with hard links where possible."""
     destination.mkdir(parents=True, exist_ok=True)
     for entry in source.iterdir():
         if entry.is_dir():
@@ -151,7 +162,7 @@ def link_tree(source: Path, destination: Path) -> None:
 
 
 def make_writable(tree: Path) -> None:
-    """Builds leave read-only folders, as Go's module cache is. Only root could empty those."""
+    """Give the owner full access to each folder. Builds leave read-only ones, as Go does."""
     if stat.S_ISDIR(mode := tree.lstat().st_mode):
         if ~mode & stat.S_IRWXU:
             tree.chmod(mode | stat.S_IRWXU)
@@ -170,12 +181,12 @@ def remove_tree(path: Path) -> None:
 
 
 def inside(root: Path, path: str) -> Path:
-    """Where the target's absolute `path` lies in a copy of its root."""
+    """Return where the target's absolute `path` lies in a copy of its root."""
     return root / path.lstrip("/")
 
 
 def follow_inside(root: Path, path: Path) -> Path:
-    """An absolute link in a copied root means a file in that root, never the host's."""
+    """Follow a link in a copied root, where an absolute one means a file in that root."""
     for _ in range(40):  # the kernel's limit too
         if not path.is_symlink():
             break
@@ -187,7 +198,7 @@ def follow_inside(root: Path, path: Path) -> Path:
 
 
 def text_if_readable(path: Path) -> str:
-    """Or else nothing, as for a file that only some kernels or some toolkits have."""
+    """Return a file's stripped text, or "" if it cannot be read."""
     try:
         return path.read_text(errors="replace").strip()
     except OSError:
@@ -195,12 +206,13 @@ def text_if_readable(path: Path) -> str:
 
 
 def data_folder(name: Literal["profiles", "recipes", "toolchains"]) -> Path:
-    """They ship inside the installed package, and lie beside it in a checkout."""
+    """Return a folder of built-in data: inside the installed package, or beside a checkout's."""
     installed = _PACKAGE / "data" / name
     return installed if installed.is_dir() else _PACKAGE.parent / name
 
 
 def source_date_epoch() -> int:
+    """Return the time that built files record: SOURCE_DATE_EPOCH, or else 1980."""
     text = os.environ.get("SOURCE_DATE_EPOCH", "").strip() or str(DEFAULT_EPOCH)
     if not (text.isascii() and text.isdigit() and len(text) < 20 and int(text) <= _LAST_EPOCH):
         raise InputError(

@@ -1,30 +1,37 @@
-"""Removing from the cache what must not stay there: copies of projects, scratch and logins.
+"""Remove from the cache what must not stay there, since CI uploads it: secrets and scratch files.
 
 A run removes its own when it ends. The next run removes those of one that was killed, and those
 that an earlier release has kept.
 """
 
 import re
-from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from buildkit.core import cache
-from buildkit.core.files import remove_tree, replacing
+from buildkit.core.files import remove_tree, replacing, text_if_readable, walk_files
 
 SCRATCH_PREFIX = "buildkit-scratch-"
 KEYED = "*-" + "[0-9a-f]" * 12 + "*"
+"""A glob for the names that have a `fingerprint` in them."""
 LOGS = "logs/*-" + "[0-9]" * 8 + "-*.log"
 PRIVATE_MARK = "source.private"
 """Lies in a workspace while that holds a copy of a user's folder, with its .env files and keys."""
 _PRIVATE_MARKS = (PRIVATE_MARK, "source.json")  # 0.2 wrote the second beside such a copy
 SETTINGS_MARK = "settings.private"
 """Lies in a workspace while its build has values of -D, -C or --env that may be secrets."""
-# Where tools note their settings. Each is written again by the next build.
-_NOTED_SETTINGS = (
+# Where build tools store their settings, perhaps encoded. The next build writes each again.
+_STORED_SETTINGS = (
     *("build/CMakeCache.txt", "build/CMakeInit.txt", "build/.cmake", "build/.skbuild-info.json"),
     *("build/meson-info", "build/meson-logs", "build/meson-private"),
-    *("toolchain/backend.cmake", "tmp", "watcher", SETTINGS_MARK),
+    *("toolchain/backend.cmake", "tmp", "watcher"),
+)
+# What may quote a setting, at any depth. Those that do not stay, to save the next build work.
+_MAY_QUOTE_SETTINGS = re.compile(
+    r"/(CMakeCache\.txt|CMakeInit\.txt|CMakeConfigureLog\.yaml|cache-v2-\w+\.json|flags\.make"
+    r"|build\.ninja|compile_commands\.json|\.skbuild-info\.json|config\.(log|status))$"
+    r"|/meson-(private|info|logs)/|^/home/"
 )
 _LOGINS_REMOVED = "locks/logins-removed"
 _LOGIN = re.compile(rb"(https?://)[^/\s\"'\0*]+@|(https?://[^/\s\"'\0]+/t/)[^/\s\"'\0*]+")
@@ -32,14 +39,39 @@ _LOGIN = re.compile(rb"(https?://)[^/\s\"'\0*]+@|(https?://[^/\s\"'\0]+/t/)[^/\s
 LockIfFree = Callable[[str], AbstractContextManager[bool]]
 
 
-def discard_private_copy(workspace: Path) -> None:
-    """Remove the workspace's copy of a user's folder, and what it has noted of secret settings."""
-    if (workspace / SETTINGS_MARK).exists():
-        for name in _NOTED_SETTINGS:
-            remove_tree(workspace / name)
+@contextmanager
+def cleaned_afterwards(workspace: Path, has_secret: Callable[[str], bool] | None) -> Iterator[None]:
+    """Remove a user's files and secret settings from the workspace when the block ends.
+
+    `has_secret` says whether a text quotes one of the build's secrets, and is None if it has none.
+    """
+    if has_secret:
+        (workspace / SETTINGS_MARK).touch()
+    try:
+        yield
+    finally:
+        discard_private_copy(workspace, has_secret)
+
+
+def discard_private_copy(workspace: Path, has_secret: Callable[[str], bool] | None = None) -> None:
+    """Remove what the workspace's marks call for. The compiled objects stay."""
     if any((workspace / mark).exists() for mark in _PRIVATE_MARKS):
         for name in ("source", *_PRIVATE_MARKS):
             remove_tree(workspace / name)
+    if (workspace / SETTINGS_MARK).exists():
+        _remove_settings(workspace, has_secret)
+        (workspace / SETTINGS_MARK).unlink()
+
+
+def _remove_settings(workspace: Path, has_secret: Callable[[str], bool] | None) -> None:
+    """Remove the files that hold a secret. With no `has_secret`, as after a kill, all that may."""
+    for name in _STORED_SETTINGS:
+        remove_tree(workspace / name)
+    for file in walk_files(workspace):
+        suspect = _MAY_QUOTE_SETTINGS.search(f"/{file.relative_to(workspace)}") and file.is_file()
+        if suspect and (has_secret is None or has_secret(text_if_readable(file))):
+            with suppress(OSError):  # in a folder that the build has made read-only
+                file.unlink()
 
 
 def remove_leftovers(home: Path, lock_if_free: LockIfFree) -> None:
@@ -65,13 +97,13 @@ def remove_leftovers(home: Path, lock_if_free: LockIfFree) -> None:
 
 
 def _is_unmarked_copy(workspace: Path) -> bool:
-    """0.1 left no mark, so any tree of its making that is no sdist may be a user's folder."""
+    """Return whether the source may be a user's folder that buildkit 0.1 copied, with no mark."""
     known = (workspace / "source.digests", workspace / "source/tree/PKG-INFO")
     return (workspace / "source/tree").exists() and not any(map(Path.exists, known))
 
 
 def _remove_logins(home: Path) -> None:
-    """0.1 let pip and rattler store the addresses of indexes, with their passwords."""
+    """Remove the passwords of indexes, which buildkit 0.1 let pip and rattler store."""
     if cache.was_held(pip := home / "downloads/pip") or any(pip.glob("http*")):
         remove_tree(pip)
     listings = home / "downloads/conda/repodata"

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from buildkit.audit.report import Finding
+from buildkit.audit.findings import Finding, finding
 from buildkit.core.context import Context
 from buildkit.core.errors import BuildkitError, UnavailableError
 from buildkit.doctor.checklist import Checklist, load_checklists
@@ -22,7 +22,6 @@ from buildkit.doctor.examine import (
 from buildkit.doctor.nodes import Cluster, Nodes, connected
 from buildkit.doctor.report import CLIENT, Environment, Examination, NodeFinding
 from buildkit.doctor.survey import Survey
-from buildkit.explain.catalog import finding
 from buildkit.probe.machine import merge_profiles, parse_probe, probe_script
 from buildkit.target.profile import Profile
 

@@ -14,8 +14,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from buildkit.audit.catalog import SEVERITIES
-from buildkit.audit.report import Finding
+from buildkit.audit.findings import SEVERITIES, Finding, finding
 from buildkit.core import process
 from buildkit.core.errors import InputError, UnavailableError
 from buildkit.core.process import Completed
@@ -25,7 +24,6 @@ from buildkit.doctor.checks.copies import check_copies
 from buildkit.doctor.checks.installs import check_conflicts, check_import, check_installs
 from buildkit.doctor.report import Environment, Examination, NodeFinding
 from buildkit.doctor.survey import Survey
-from buildkit.explain.catalog import finding
 
 _AGENT = "buildkit.doctor.agent"
 _MODULES = (

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from buildkit.audit.findings import Finding, listing
 from buildkit.audit.formats import as_text
-from buildkit.audit.report import Finding, listing
 from buildkit.doctor.survey import Package, Survey
 from buildkit.explain.match import finding_lines
 

@@ -1,20 +1,21 @@
-"""A finished bundle, as data and as a summary."""
+"""The result of `buildkit bundle`, with its JSON and its printed summary."""
 
 import shlex
 from collections import Counter
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from packaging.requirements import Requirement
 
 from buildkit.audit import Report
-from buildkit.audit.report import Finding
+from buildkit.audit.findings import Finding
 from buildkit.core.ledger import Input
 from buildkit.enclave.cautions import absent_on
 from buildkit.enclave.libos import Resources
 from buildkit.enclave.measure import Peak
 from buildkit.enclave.request import Request
+from buildkit.records.formats import JsonModel
 from buildkit.sandbox.wheels import Wheel
 
 # Each says that a file may not load, or may take a path that fails. Only a run can tell.
@@ -37,7 +38,15 @@ class Packages:
 
 
 @dataclass(frozen=True)
-class Bundle:
+class Bundle(JsonModel):
+    """An enclave's image that has passed its audit and its test."""
+
+    JSON_FIELDS = (
+        *("folder", "libos", "name", "command", "request.debug", "request.host_variables"),
+        *("packages.resolved_as_wheelhouse", "peak", "headroom", "resources", "findings"),
+        *("cautions", "test", "inputs"),
+    )
+
     folder: Path
     command: tuple[str, ...]
     """What starts inside the enclave."""
@@ -55,31 +64,26 @@ class Bundle:
     sandbox_proved: bool = False
     cpu_proved: bool = False
 
-    def to_json(self) -> dict[str, Any]:
+    @property
+    def libos(self) -> str:
+        return self.request.libos.title.lower()
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [each for artifact in self.audit.artifacts for each in artifact.findings]
+
+    @property
+    def test(self) -> dict[str, Any]:
         return {
-            "folder": str(self.folder),
-            "libos": self.request.libos.title.lower(),
-            "name": self.name,
-            "command": list(self.command),
-            "debug": self.request.debug,
-            "host_variables": list(self.request.host_variables),
-            "resolved_as_wheelhouse": self.packages.resolved_as_wheelhouse,
-            "peak": asdict(self.peak),
-            "headroom": self.headroom,
-            "resources": asdict(self.resources),
-            "findings": [asdict(f) for each in self.audit.artifacts for f in each.findings],
-            "cautions": list(self.cautions),
-            "test": {
-                "output": self.test_output,
-                "summary": self.test_summary,
-                "command": list(self.request.check),
-                "sandbox_proved": self.sandbox_proved,
-                "cpu_proved": self.cpu_proved,
-            },
-            "inputs": [asdict(each) for each in self.inputs],
+            "output": self.test_output,
+            "summary": self.test_summary,
+            "command": self.request.check,
+            "sandbox_proved": self.sandbox_proved,
+            "cpu_proved": self.cpu_proved,
         }
 
     def describe(self, *, verbose: bool = False) -> str:
+        """Return the summary that the command prints."""
         libos, peak, limits = self.request.libos, self.peak, self.resources
         warnings = [each for artifact in self.audit.artifacts for each in artifact.warnings]
         kinds = Counter(filter(None, map(_why_only_counted, warnings)))
@@ -102,6 +106,7 @@ class Bundle:
 
 
 def _why_only_counted(warning: Finding) -> str:
+    """Return why the summary counts a warning without listing it, or "" if it lists it."""
     if warning.file.startswith("python/") and "/site-packages/" not in warning.file:
         return "about Python itself"
     return "that the test has answered" if warning.rule in _ANSWERED_BY_A_RUN else ""

@@ -1,22 +1,23 @@
-"""bundle.json: what a bundle was made of, and whether it is still as it was written."""
+"""Read and write bundle.json, which pins a bundle's inputs and tells whether it was edited."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-from buildkit.builder.lockfile import Pin
+from buildkit.binary.wheel import GIVEN
 from buildkit.builder.source.tree import content_digest
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError
 from buildkit.core.files import file_digest, read_text
 from buildkit.core.ledger import Input, Ledger
-from buildkit.core.limits import parse_json, parse_toml
-from buildkit.core.redaction import redact
-from buildkit.sandbox.wheels import GIVEN
+from buildkit.core.limits import parse_toml
+from buildkit.records.formats import BUNDLE
+from buildkit.records.lockfile import Pin
+from buildkit.records.output_folder import OutputFolder
 
-BUNDLE_FORMAT = 1
 RECORD_FILE = "bundle.json"
 _TEMPLATE = ".manifest.template"
 _OWN_DIGEST = "record_digest"
@@ -27,30 +28,27 @@ _SGX_DEFAULTS = (False, "none", "unspecified", "disabled")
 
 
 def write_record(folder: Path, fields: dict[str, Any]) -> None:
-    record = {"schema": BUNDLE_FORMAT, **fields, "digests": _digests(folder)}
-    record = json.loads(redact(json.dumps(record)))
+    """Write bundle.json, with a digest of each entry in the folder and one of the record itself."""
+    digests = {name: _digest(folder / name) for name in _recorded_names(folder)}
+    record = json.loads(BUNDLE.dumps({**fields, "digests": digests}))  # hashed once it is redacted
     record[_OWN_DIGEST] = _record_digest(record)
-    (folder / RECORD_FILE).write_text(json.dumps(record, indent=2) + "\n", "utf-8")
+    (folder / RECORD_FILE).write_text(BUNDLE.dumps(record), "utf-8")
 
 
 def check_unmodified(folder: Path) -> None:
-    """Only a bundle that nobody has edited or added to may be replaced."""
-    found = _digests(folder) if folder.exists() else {}
-    record = _read(folder / RECORD_FILE) if (folder / RECORD_FILE).exists() else {}
-    if not isinstance(written := record.get("digests", {}), dict):
-        raise _unreadable(folder / RECORD_FILE)
-    changed = [name for name, digest in found.items() if written.get(name) != digest]
-    if record.get(_OWN_DIGEST) not in (None, _record_digest(record)):
-        changed.append(RECORD_FILE)
-    if changed := changed or list(_edited_manifests(folder)):
-        raise InputError(
-            f"{folder} would be replaced, and with it your changes in {', '.join(changed)}.",
-            "Move it away, or name another folder with -o.",
-        )
+    """Fail if somebody has edited or added to the bundle in the folder, which would be lost."""
+    if not folder.exists():
+        return
+    file, written, edited = folder / RECORD_FILE, dict[str, str](), list(_edited_manifests(folder))
+    if file.exists():
+        written, record = BUNDLE.read(file, lambda stored: ({**stored.get("digests", {})}, stored))
+        if record.get(_OWN_DIGEST) not in (None, _record_digest(record)):
+            edited.append(RECORD_FILE)
+    OutputFolder(folder, written, _digest).check_whole_replaceable(_recorded_names(folder), edited)
 
 
 def ledger_like(context: Context, record: Path | None, *, upgrade: bool) -> Ledger:
-    """Pinned to all that an earlier bundle fetched."""
+    """Return a ledger that is pinned to all that an earlier bundle fetched."""
     if record is None and upgrade:
         raise InputError("--upgrade keeps the pins of an earlier bundle.", "Name it with --like.")
     if record is None:
@@ -61,34 +59,21 @@ def ledger_like(context: Context, record: Path | None, *, upgrade: bool) -> Ledg
 
 
 def wheels_like(record: Path | None) -> list[Input]:
-    """The wheel files that went into an earlier bundle."""
+    """Return the wheel files that went into an earlier bundle."""
     return [each for each in _inputs(record) if each.group == GIVEN] if record else []
 
 
+def check_wheels_like(ledger: Ledger, pins: Iterable[Input], wheels: Iterable[Input]) -> None:
+    """Fail if one of the wheels is not among `pins`, unless it is new and `ledger` is upgrading."""
+    replace(ledger.aside(), pinned=frozenset(pins)).record(wheels)
+
+
 def was_resolved_as_wheelhouse(record: Path | None) -> bool:
-    return bool(record and _read(record).get("resolved_as_wheelhouse"))
+    return bool(record and BUNDLE.read(record, dict).get("resolved_as_wheelhouse"))
 
 
 def _inputs(record: Path) -> list[Input]:
-    try:
-        return [Input(**Pin(**each).model_dump()) for each in _read(record)["inputs"]]
-    except (KeyError, TypeError, ValueError):
-        raise _unreadable(record) from None
-
-
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        record = dict(parse_json(read_text(path), path))
-        newer = record["schema"] > BUNDLE_FORMAT
-    except (KeyError, TypeError, ValueError):
-        raise _unreadable(path) from None
-    if newer:
-        raise InputError(f"{path} is newer than this buildkit reads.", "Upgrade buildkit.")
-    return record
-
-
-def _unreadable(path: Path) -> InputError:
-    return InputError(f"{path} is not the record of a bundle.", "Use one that 'bundle' wrote.")
+    return BUNDLE.read(record, lambda stored: [Pin(**each).as_input() for each in stored["inputs"]])
 
 
 def _record_digest(record: Mapping[str, Any]) -> str:
@@ -120,12 +105,15 @@ def _settings(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
             yield from _settings(value, f"{name}.") if isinstance(value, dict) else [(name, value)]
 
 
-def _digests(folder: Path) -> dict[str, str]:
-    """What Gramine's programs make of a template holds only for this tree, and goes with it."""
+def _recorded_names(folder: Path) -> list[str]:
+    """Return the folder's entries, but for the record and what Gramine makes of a template.
+
+    Those hold only for this tree, and are replaced with it.
+    """
     names = [each.name.removesuffix(_TEMPLATE) for each in folder.glob(f"*{_TEMPLATE}")]
     derived = {name + suffix for name in names for suffix in (".manifest", ".manifest.sgx", ".sig")}
-    return {
-        path.name: content_digest(path) if path.is_dir() else file_digest(path)
-        for path in sorted(folder.iterdir())
-        if path.name not in {RECORD_FILE, *derived}
-    }
+    return sorted({path.name for path in folder.iterdir()} - {RECORD_FILE, *derived})
+
+
+def _digest(path: Path) -> str:
+    return content_digest(path) if path.is_dir() else file_digest(path)

@@ -1,23 +1,19 @@
-"""wheelhouse.json: where each wheel came from. It is also the lock from which a set is remade."""
+"""The model of wheelhouse.json, which says where each wheel came from and is the set's lock."""
 
-import json
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
-from importlib import metadata
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import StringConstraints, TypeAdapter
 
 from buildkit.audit import Finding
-from buildkit.core.errors import InputError
-from buildkit.core.files import read_text
 from buildkit.core.ledger import Input
-from buildkit.core.limits import parse_json
-from buildkit.core.redaction import redact
+from buildkit.records.formats import WHEELHOUSE, JsonModel, buildkit_version
+from buildkit.records.migrate import upgrade_wheelhouse
 
-RECORD_FORMAT = 1
+own_version = buildkit_version
 
 Action = Literal["take", "repair", "build"]
 # Files are sought and deleted by these, so neither may lead out of its folder.
@@ -36,12 +32,16 @@ class Origin:
 
 @dataclass(frozen=True)
 class PassedOver:
+    """A newer release that was not chosen, and why."""
+
     version: str
     reason: str
 
 
 @dataclass(frozen=True)
 class Package:
+    """One distribution of the set, and how its wheel is obtained."""
+
     name: str
     version: str
     """Empty in a plan, if only building the source can tell."""
@@ -55,18 +55,20 @@ class Package:
     """Empty until there is one."""
     sha256: Digest = ""
     requires: tuple[str, ...] = ()
-    """Of a build, since its source may not have told them truly."""
+    """A built wheel's requirements, which its source may not have stated correctly."""
     changes: tuple[str, ...] = ()
-    """Of a repair."""
+    """What a repair did, in words."""
     inputs: tuple[Input, ...] = ()
     """All that went into a repair or a build."""
     error: str = ""
     accepted: tuple[str, ...] = ()
     """The faults of its build that an --allow option has let through."""
+    bundled: tuple[str, ...] = ()
+    """The libraries that a repair copied in, by their paths in the wheel."""
 
     @property
     def is_changeable(self) -> bool:
-        """Whether its source may be another one by now."""
+        """Whether its source has no checksum, and so may have changed since."""
         return not self.origin.sha256
 
     def __str__(self) -> str:
@@ -74,7 +76,9 @@ class Package:
 
 
 @dataclass(frozen=True)
-class Wheelhouse:
+class Wheelhouse(JsonModel):
+    """A set of wheels for one target, as planned or as made."""
+
     profile: str
     python: str
     request: tuple[str, ...]
@@ -102,7 +106,7 @@ class Wheelhouse:
     @property
     def is_audited(self) -> bool:
         """Whether it has passed this version's audit. Another version has other rules."""
-        return self.audited_by == own_version()
+        return self.audited_by == buildkit_version()
 
     @property
     def wheels(self) -> list[Path]:
@@ -112,28 +116,17 @@ class Wheelhouse:
     def actions(self) -> Counter[Action]:
         return Counter(each.action for each in self.packages)
 
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self) | {"folder": str(self.folder)}
-
     def as_text(self) -> str:
-        """It holds no time and not its own place, so that its bytes stay the same."""
+        """Return wheelhouse.json. It has no time and no `folder`, so its bytes stay the same."""
         fields = {key: value for key, value in self.to_json().items() if key != "folder"}
-        record = {"schema": RECORD_FORMAT, "buildkit": own_version(), **fields}
-        return redact(json.dumps(record, indent=1)) + "\n"
-
-
-def own_version() -> str:
-    return metadata.version("buildkit-ml")
+        return WHEELHOUSE.dumps({"buildkit": buildkit_version(), **fields})
 
 
 def read_record(path: Path) -> Wheelhouse:
-    try:
-        fields = parse_json(read_text(path), path)
-        if fields["schema"] > RECORD_FORMAT:
-            raise InputError(f"{path} is newer than this buildkit reads.", "Upgrade buildkit.")
-        return TypeAdapter(Wheelhouse).validate_python(fields | {"folder": path.parent})
-    except (KeyError, TypeError, ValueError):
-        raise InputError(
-            f"{path} is not the record of a wheelhouse.",
-            "Use one that 'buildkit wheelhouse' wrote, or move it away.",
-        ) from None
+    """Read a wheelhouse.json of this or an earlier release."""
+
+    def parse(stored: dict[str, Any]) -> Wheelhouse:
+        fields = upgrade_wheelhouse(stored) | {"folder": path.parent}
+        return TypeAdapter(Wheelhouse).validate_python(fields)
+
+    return WHEELHOUSE.read(path, parse)

@@ -1,7 +1,7 @@
 """The digests of the lock file's format 1."""
 
 from buildkit import Profile, Recipe, list_profiles, load_profile, load_recipe
-from buildkit.builder import digests
+from buildkit.records import digests, migrate
 from tests.support.releases import STORED, stored_json
 
 # These are inputs of their own, or change nothing that is built, or are merged in before hashing.
@@ -36,6 +36,6 @@ def test_no_key_is_forgotten():
 
 def test_every_built_in_profile_is_on_record():
     """After changing one, append its new form to its list in profiles/released.json."""
-    recorded = {(name, digests.profile_digest(each)) for name, each in digests.released_profiles()}
+    recorded = {(name, digests.profile_digest(each)) for name, each in migrate.released_profiles()}
     for profile in list_profiles():
         assert profile.native or (profile.name, digests.profile_digest(profile)) in recorded

@@ -70,7 +70,7 @@ def test_the_report_the_sbom_and_the_text(make, index, tmp_path):
     ]
 
 
-def test_a_rerun_asks_nobody_and_mends_damage(make, index, tmp_path):
+def test_a_rerun_asks_nobody_and_repairs_damage(make, index, tmp_path):
     damaged = make(text="top").wheels[0]
     before = contents(tmp_path / "wheels")
     wheel(index.folder, "leaf", "2")
@@ -92,12 +92,12 @@ def test_files_that_are_not_ours_are_left_alone(make, index, tmp_path):
     make("leaf")
     assert contents(folder).items() >= mine.items()
     (folder / "top-1-py3-none-any.whl").write_text("another")
-    with pytest.raises(InputError, match=r"any\.whl was not written by buildkit"):
+    with pytest.raises(InputError, match=r"any\.whl would be .* did not write it"):
         make("top")
-    with pytest.raises(InputError, match=r"requirements\.txt was not written by buildkit"):
+    with pytest.raises(InputError, match=r"requirements\.txt would be .* did not write it"):
         make(text="top", output=".")
     (folder / "requirements.txt").write_text("mine")
-    with pytest.raises(InputError, match=r"requirements\.txt has been edited"):
+    with pytest.raises(InputError, match=r"requirements\.txt would be .* has been edited"):
         make("leaf")
 
 
@@ -137,7 +137,7 @@ def test_a_record_that_cannot_be_used(make, tmp_path, change, words):
 
 
 @pytest.mark.parametrize("file", ["requirements.txt", "pylock.toml"])
-def test_its_own_files_serve_as_input_with_no_index(make, index, file):
+def test_its_own_files_work_as_input_with_no_index(make, index, file):
     first = make("top")
     index.requests.clear()
     second = make(requirement_files=[f"wheels/{file}"], output="again")
@@ -172,7 +172,7 @@ def test_a_wheel_that_the_user_has_built_over_ours_is_never_lost(make, index, tm
     own = make("leaf").wheels[0]
     own.write_bytes(patched := wheel(tmp_path, "leaf", "1", text="PATCHED = True").read_bytes())
     for options in ({}, {"upgrade": True}, {"locked": True}):
-        with pytest.raises(InputError, match=r"any\.whl has been edited"):
+        with pytest.raises(InputError, match=r"any\.whl would be .* has been edited"):
             make("leaf", **options)
     make(own)
     make("other")

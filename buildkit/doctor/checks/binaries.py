@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from buildkit.audit.catalog import Severity
-from buildkit.audit.report import Finding
+from buildkit.audit.findings import Finding, Severity, finding
 from buildkit.audit.rules import CHECKS
 from buildkit.audit.rules.clashes import openmp_runtimes
 from buildkit.audit.subject import Subject
@@ -19,7 +18,6 @@ from buildkit.cuda.releases import driver_for_runtime
 from buildkit.doctor.checks.copies import check_shadows, python_facts
 from buildkit.doctor.checks.installs import REBUILD
 from buildkit.doctor.survey import Package, Survey
-from buildkit.explain.catalog import finding
 from buildkit.target.host import cpu_level_of
 from buildkit.target.profile import CPU_LEVELS
 

@@ -10,14 +10,12 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import PurePosixPath
 
-from buildkit.audit.catalog import Severity
-from buildkit.audit.report import Finding, listing
+from buildkit.audit.findings import Finding, Severity, finding, listing
 from buildkit.binary.ctypes_calls import PythonFacts, may_load_libraries, read_python_facts
 from buildkit.binary.demangle import demangle
 from buildkit.doctor.checklist import Library
 from buildkit.doctor.checks.installs import is_in, reinstall, uninstall
 from buildkit.doctor.survey import Copy, Package, Shadow, Survey
-from buildkit.explain.catalog import finding
 
 _FUNCTIONS_SHOWN = 100
 

@@ -4,11 +4,9 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import asdict, replace
 
-from buildkit.audit.catalog import Severity
-from buildkit.audit.report import listing
+from buildkit.audit.findings import Severity, finding, listing
 from buildkit.doctor.report import CLIENT, SCHEDULER, Environment, NodeFinding
 from buildkit.doctor.survey import Package
-from buildkit.explain.catalog import finding
 
 _ABSENT = "none"
 # By whether a dependency's major release differs, and whether a library itself requires it.

@@ -12,11 +12,10 @@ from pathlib import PurePosixPath
 from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
-from buildkit.audit.report import Finding, listing
+from buildkit.audit.findings import Finding, finding, listing
 from buildkit.doctor.checklist import Conflict
 from buildkit.doctor.survey import Install, Owner, Package, Survey
 from buildkit.explain import explain_text
-from buildkit.explain.catalog import finding
 
 REBUILD = "use a build for this machine: buildkit probe > target.toml, then buildkit wheel"
 
