@@ -1,4 +1,4 @@
-"""How large and how deeply nested a text input may be. docs/reference/limits.md lists them."""
+"""Limit the size and nesting of text inputs. docs/reference/limits.md lists the limits."""
 
 import json
 import re
@@ -56,6 +56,7 @@ def parse_toml(text: str, where: str | Path) -> dict[str, Any]:
 
 
 def too_deep(what: str | Path) -> InputError:
+    """Return the error for an input that is nested too deeply."""
     return exceeded(what, f"{NESTING} levels of nesting")
 
 

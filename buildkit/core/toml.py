@@ -1,4 +1,4 @@
-"""Typed TOML files, with errors that name the file, the line and the nearest valid key."""
+"""Read TOML files into typed models. Errors name the file, the line and the nearest valid key."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -24,7 +24,7 @@ _KEY_PART = re.compile(r""""([^"]*)"|'([^']*)'|([\w-]+)""")
 _HEADER = re.compile(r"\s*(\[\[?)([^\]=]+)\]")
 
 
-def _spelling(key: str) -> str:
+def _normalize(key: str) -> str:
     return key.lower().replace("-", "_")
 
 
@@ -38,7 +38,7 @@ def _one_line(value: str) -> str:
     return value
 
 
-def _beside_document(path: Path, info: ValidationInfo) -> Path:
+def _relative_to_file(path: Path, info: ValidationInfo) -> Path:
     _one_line(str(path))
     folder: Path = (info.context or {}).get("folder", Path.cwd())
     return folder / expand_home(path)
@@ -46,7 +46,7 @@ def _beside_document(path: Path, info: ValidationInfo) -> Path:
 
 AnyCase = BeforeValidator(_lower)
 Line = Annotated[str, AfterValidator(_one_line)]
-LocalPath = Annotated[Path, AfterValidator(_beside_document)]
+LocalPath = Annotated[Path, AfterValidator(_relative_to_file)]
 
 
 class Table(BaseModel):
@@ -61,12 +61,12 @@ class Table(BaseModel):
             return data
         table: dict[str, Any] = {}
         for key, value in data.items():
-            name = _spelling(key)
+            name = _normalize(key)
             if name not in cls.model_fields:
-                details = {"key": key, "cure": suggest(name, cls.model_fields)}
+                details = {"key": key, "fix": suggest(name, cls.model_fields)}
                 raise PydanticCustomError("bad_key", "unknown key", details)
             if name in table:
-                details = {"key": key, "cure": "Keep one of the two."}
+                details = {"key": key, "fix": "Keep one of the two."}
                 raise PydanticCustomError("bad_key", "repeated key", details)
             table[name] = value
         return table
@@ -76,6 +76,7 @@ T = TypeVar("T", bound=Table)
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    """Parse a TOML file, however it was saved. Invalid TOML raises InputError."""
     try:
         return parse_toml(read_text(path), path)
     except ValueError as error:
@@ -83,9 +84,9 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def load(model: type[T], path: Path, *, newest_format: int) -> T:
-    """Read one file. Relative paths in it start at its folder."""
+    """Read a file into `model`. Relative paths in it start at the file's folder."""
     data = read_toml(path)
-    stated = next((value for key, value in data.items() if _spelling(key) == "format"), 1)
+    stated = next((value for key, value in data.items() if _normalize(key) == "format"), 1)
     if isinstance(stated, int) and stated > newest_format:
         raise InputError(
             f"{locate(path, ['format'])}: format {stated} is newer than this buildkit reads.",
@@ -94,11 +95,11 @@ def load(model: type[T], path: Path, *, newest_format: int) -> T:
     try:
         return model.model_validate(data, context={"folder": path.absolute().parent})
     except ValidationError as error:
-        raise _explain(error.errors()[0], path) from None
+        raise _as_input_error(error.errors()[0], path) from None
 
 
 def overlay(base: T, changes: Table) -> T:
-    """`base` with every key that `changes` states. Tables merge; lists and values replace."""
+    """Return `base` with every key that `changes` states. Tables merge; other values replace."""
     update: dict[str, Any] = {}
     for name in changes.model_fields_set & type(base).model_fields.keys():
         old, new = getattr(base, name), getattr(changes, name)
@@ -111,8 +112,8 @@ def overlay(base: T, changes: Table) -> T:
 
 
 def locate(path: Path, key: Sequence[str | int]) -> str:
-    """`file:line` of a key, or else of the nearest table around it."""
-    wanted = [_spelling(part) for part in key if isinstance(part, str)]
+    """Return `file:line` of a key, or else of the nearest table around it."""
+    wanted = [_normalize(part) for part in key if isinstance(part, str)]
     skip = next((part for part in key if isinstance(part, int)), 0)
     best, best_depth = str(path), 0
     table: list[str] = []
@@ -134,16 +135,16 @@ def locate(path: Path, key: Sequence[str | int]) -> str:
 
 
 def _key_parts(dotted: str) -> list[str]:
-    return [_spelling("".join(groups)) for groups in _KEY_PART.findall(dotted)]
+    return [_normalize("".join(groups)) for groups in _KEY_PART.findall(dotted)]
 
 
-def _explain(error: ErrorDetails, path: Path) -> InputError:
+def _as_input_error(error: ErrorDetails, path: Path) -> InputError:
     details = error.get("ctx", {})
     key = [*error["loc"], details["key"]] if error["type"] == "bad_key" else [*error["loc"]]
     name = ".".join(part for part in key if isinstance(part, str) and part != "[key]")
     where = locate(path, key)
     if error["type"] == "bad_key":
-        return InputError(f"{where}: {error['msg']} '{name}'.", details["cure"])
+        return InputError(f"{where}: {error['msg']} '{name}'.", details["fix"])
     if error["type"] == "missing":
         return InputError(f"{where}: the key '{name}' is missing.", "Add it.")
     if error["type"] == "literal_error" and (choices := re.findall(r"'(.*?)'", error["msg"])):

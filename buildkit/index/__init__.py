@@ -1,4 +1,4 @@
-"""The one way to Python indexes: finding files, resolving for a target, and installing."""
+"""Talk to Python package indexes: find files, resolve for a target, and install."""
 
 from buildkit.index.request import Given, Request, group_name
 from buildkit.index.resolve import cached_packages

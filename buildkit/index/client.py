@@ -1,4 +1,4 @@
-"""The files that pip's indexes and find-links offer."""
+"""List and download the files that pip's indexes and find-links offer."""
 
 import re
 import threading
@@ -41,6 +41,8 @@ _MARKUP = re.compile(rb"(?is)<a\s.*?</a>|<.*?>|\s")
 
 @dataclass(frozen=True)
 class File:
+    """A wheel or an sdist that an index offers."""
+
     version: Version
     link: Link
     tags: frozenset[Tag] = frozenset()
@@ -52,26 +54,29 @@ class File:
 
 
 def filename_of(link: Link) -> str:
-    """`Link.filename` stops at an "@", as in the address of an Azure feed."""
+    """Return a link's file name. `Link.filename` stops at an "@", as in an Azure feed's URL."""
     return unquote(link.parsed.path).rpartition("/")[2]
 
 
 def hashes_of(link: Link) -> dict[str, str]:
+    """Return the digests that a link states, by algorithm."""
     return {name: values[0].lower() for name, values in (link.hash_option or {}).items()}
 
 
 def public_index() -> str:
+    """Return the URL of pip's default index."""
     return PackageFinder().sources[0]["url"]
 
 
 def index_urls(settings: Settings) -> list[str]:
+    """Return the URLs of the indexes that pip would ask."""
     default = [] if settings.pip_list("index-url") else [public_index()]
     indexes = [*default, *settings.pip_list("index-url", "extra-index-url")]
     return [] if settings.pip_flag("no-index") else list(map(as_url, indexes))
 
 
 class Indexes:
-    """Its methods may run in several threads at once."""
+    """A client for all of pip's indexes and find-links. Several threads may use it at once."""
 
     def __init__(self, context: Context, settings: Settings, scratch: Path) -> None:
         self._indexes = index_urls(settings)
@@ -85,11 +90,11 @@ class Indexes:
         self._pages: dict[str, list[Link]] = {}
         self._locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
 
-    def files(self, name: str, enough: Callable[[list[File]], bool] | None = None) -> list[File]:
+    def files(self, name: str, is_enough: Callable[[list[File]], bool] | None = None) -> list[File]:
         """Return a project's files from every index.
 
         An index that fails is an error, since another may hold a stranger's project of that name.
-        `enough` may excuse it if a checksum vouches for one of the other files.
+        `is_enough` may excuse it if a checksum vouches for one of the other files.
         """
         name = canonicalize_name(name)
         pages = [(url, url) for url in self._find_links]
@@ -101,14 +106,17 @@ class Indexes:
                 files += files_among(self._links(source, page, name), name)
             except UnavailableError as error:
                 failures.append(error)
-        if failures and not (enough and enough(files)):
+        if failures and not (is_enough and is_enough(files)):
             if len(pages) == 1:
                 raise failures[0]
             raise UnavailableError(failures[0].cause, f"{failures[0].cure}\n{_NO_OTHER_INDEX}")
         return files
 
     def fetch(self, link: Link) -> Path:
-        """The file, under its own name. Only one whose hash is known outlives this object."""
+        """Return the link's file, downloaded under its own name.
+
+        It is kept in the cache only if its hash is known, and otherwise in the scratch folder.
+        """
         if link.is_file and not hashes_of(link):
             return link.file_path
         digest = hashes_of(link).get("sha256", "")
@@ -130,17 +138,19 @@ class Indexes:
             if page not in self._pages:
                 self._check_usable(source)
                 try:
-                    self._pages[page] = self._read_logged_in(source, page, name)
+                    self._pages[page] = self._read_with_keyring(source, page, name)
                 except DownloadError as error:
                     if error.unreachable:
                         self._unreachable[source] = error
-                    if source not in self._indexes or not self._is_absent(error, source, name):
+                    if source not in self._indexes or not self._means_no_project(
+                        error, source, name
+                    ):
                         raise
                     self._pages[page] = []
             return self._pages[page]
 
     def _check_usable(self, source: str) -> None:
-        """Refuse a place that would seem to be empty, or that must not be asked."""
+        """Fail for a source that would only seem to be empty, or that must not be asked."""
         if error := self._unreachable.get(source):
             raise error
         if variable := VARIABLE.search(unquote(source)):
@@ -157,8 +167,11 @@ class Indexes:
             cause = f"{link.file_path}, which is named as an index or find-links, does not exist."
             raise UnavailableError(cause, "Check the path, and that its disk is mounted.")
 
-    def _is_absent(self, error: DownloadError, index: str, name: str) -> bool:
-        """An index in a storage bucket, such as PyTorch's, says 403 for what it does not list."""
+    def _means_no_project(self, error: DownloadError, index: str, name: str) -> bool:
+        """Tell whether an HTTP error means that the index has no such project.
+
+        An index in a storage bucket, such as PyTorch's, says 403 for what it does not list.
+        """
         if error.status == 403:
             with suppress(UnavailableError):
                 links = self._read(f"{index.rstrip('/')}/", name, is_front=True)
@@ -167,7 +180,8 @@ class Indexes:
                 return bool(listed) and name not in listed
         return error.status in (404, 410)
 
-    def _read_logged_in(self, source: str, page: str, name: str) -> list[Link]:
+    def _read_with_keyring(self, source: str, page: str, name: str) -> list[Link]:
+        """Read a page, and if that needs a login, try again with one from the keyring."""
         try:
             return self._read(page, name)
         except DownloadError as error:
@@ -214,6 +228,7 @@ def _is_archive(link: Link) -> bool:
 
 
 def as_url(place: str) -> str:
+    """Return a URL as it is, and a path as a file: URL."""
     return place if "://" in place or place.startswith("file:") else user_path(place).as_uri()
 
 
@@ -233,6 +248,7 @@ def _links_in(path: Path, *, as_index: bool = False) -> list[Link]:
 
 
 def files_among(links: Iterable[Link], name: str) -> Iterator[File]:
+    """Yield the links that are wheels or sdists of the project `name`."""
     for link in links:
         with suppress(ValueError):  # not named like a distribution
             if filename_of(link).endswith(".whl"):

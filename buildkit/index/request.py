@@ -1,4 +1,4 @@
-"""What is asked of the resolver."""
+"""Describe what is asked of the resolver: the requirements, the Python and the platform."""
 
 import re
 from collections.abc import Sequence
@@ -20,7 +20,12 @@ class Given:
     version: str
     requirements: tuple[Requirement, ...]
 
-    def __str__(self) -> str:
+    @property
+    def project(self) -> str:
+        return self.name
+
+    @property
+    def resolver_metadata(self) -> str:
         """As a METADATA file."""
         lines = ["Metadata-Version: 2.1", f"Name: {self.name}", f"Version: {self.version}"]
         return "\n".join([*lines, *(f"Requires-Dist: {each}" for each in self.requirements)])
@@ -28,6 +33,8 @@ class Given:
 
 @dataclass(frozen=True)
 class Request:
+    """Requirements to resolve for one Python, on the target or on this machine."""
+
     purpose: str
     requirements: tuple[str, ...]
     python: str
@@ -35,7 +42,7 @@ class Request:
     interpreter: Path
     """A Python of that version that runs here."""
     platforms: tuple[str, ...] = ()
-    """The target's tags, best first. With none it is this machine, where sdists serve too."""
+    """The target's tags, best first. With none it is this machine, where sdists will do too."""
     given: tuple[Given, ...] = ()
 
     @property
@@ -48,7 +55,7 @@ class Request:
 
     @property
     def markers(self) -> dict[str, str]:
-        """Those in which the target may differ from this machine."""
+        """The environment markers in which the target may differ from this machine."""
         return {
             "python_version": python_number(self.python),
             "python_full_version": late_release(self.python),
@@ -59,7 +66,7 @@ class Request:
         }
 
     def applies(self, requirement: Requirement, extra: str = "") -> bool:
-        """Whether its marker holds on the target."""
+        """Tell whether the requirement's marker holds on the target."""
         target = self.markers | {"extra": extra}
         return requirement.marker is None or requirement.marker.evaluate(target)
 
@@ -69,12 +76,15 @@ class Request:
 
 
 def group_name(purpose: str, requirements: Sequence[str]) -> str:
-    """What a lock file calls the packages that `requirements` resolve to."""
+    """Return the lock file's name for the packages that `requirements` resolve to."""
     return redact(f"{purpose}: {', '.join(requirements)}")
 
 
 def supported_tags(python: str, platforms: Sequence[str]) -> list[Tag]:
-    """What CPython of that version installs, best first. No platforms means this machine's."""
+    """Return the wheel tags that this CPython installs, best first.
+
+    With no `platforms`, they are for this machine.
+    """
     version, abi = version_key(python_number(python)), f"cp{python.replace('.', '')}"
     return [
         *cpython_tags(version, [abi_tag(python)], platforms or None),

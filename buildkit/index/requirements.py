@@ -1,4 +1,4 @@
-"""Requirements files, read as pip reads them."""
+"""Read requirements files as pip reads them."""
 
 import os
 import re
@@ -34,7 +34,7 @@ _SHORT = {"index-url": "-i", "find-links": "-f"}
 _COMMENT = re.compile(r"(^|\s)#.*")
 _ADDRESS_PART = re.compile(r"""[^/@:=?#&;"']+""")
 _HASH = re.compile(r"sha(256|384|512):[0-9a-f]+")
-_PLACE = re.compile(
+_PATH_OR_URL = re.compile(
     r"(?:(?P<name>[\w.-]+)\s*(?P<early>\[[^\]]*\])?\s*@\s*)?"
     r"(?P<place>.+?)(?P<late>\[[\w\s,.-]*\])?(?P<marker>\s*;\s*\(*\s*['\"a-z].*[<>=n].*)?"
 )
@@ -42,6 +42,8 @@ _PLACE = re.compile(
 
 @dataclass(frozen=True)
 class Line:
+    """One requirement, with its options and the place where it was stated."""
+
     requirement: Requirement
     where: str
     """Such as requirements.txt:3, or nothing for the command line."""
@@ -58,6 +60,8 @@ class Line:
 
 @dataclass(frozen=True)
 class Option:
+    """An option for pip in a requirements file, such as --index-url."""
+
     name: str
     value: str
     text: str
@@ -67,6 +71,8 @@ class Option:
 
 @dataclass
 class Requirements:
+    """The requirements, constraints and options of all the files that were read."""
+
     wanted: list[Line] = field(default_factory=list)
     constraints: list[Line] = field(default_factory=list)
     options: list[Option] = field(default_factory=list)
@@ -79,13 +85,13 @@ class Requirements:
         self._read.add((url, as_constraints))
         if depth > limits.NESTING:
             raise limits.too_deep(f"The chain of -r and -c that leads to {shown(url)}")
-        for where, text in _logical_lines(_text_at(url), shown(url)):
+        for where, text in _logical_lines(_read_url(url), shown(url)):
             with filled_in(text) as filled:
                 options = self._add(filled, text, where, url, as_constraints=as_constraints)
                 included = [
-                    (_included(url, it, where), as_constraints) for it in options.requirement
+                    (_included_url(url, it, where), as_constraints) for it in options.requirement
                 ]
-                included += [(_included(url, it, where), True) for it in options.constraint]
+                included += [(_included_url(url, it, where), True) for it in options.constraint]
             if len(self.wanted) + len(self.constraints) + len(self.options) > limits.REQUIREMENTS:
                 raise limits.exceeded(where, f"{limits.REQUIREMENTS:,} requirements")
             for other, constrains in included:
@@ -103,13 +109,13 @@ class Requirements:
             lines.append(Line(requirement, where, hashes, settings))
             return Namespace(requirement=(), constraint=())
         if options.hash:
-            cure = "End the line before it with a backslash."
-            raise InputError(f"{where}: --hash belongs to no requirement.", cure)
+            fix = "End the line before it with a backslash."
+            raise InputError(f"{where}: --hash belongs to no requirement.", fix)
         self.options += (Option(*each, text, where) for each in _pip_options(options, url))
         return options
 
     def laid_over(self, pip: Mapping[str, str]) -> dict[str, str]:
-        """pip's settings, as the files' options change them."""
+        """Return pip's settings as the files' options change them."""
         settings = dict(pip)
         for each in self.options:
             if each.name == "index-url":
@@ -127,19 +133,19 @@ def filled_in(text: str) -> Iterator[str]:
     From then on `redact` puts the name back in every address. So does an error in the block.
     """
     for word in text.split() if VARIABLE.search(text) else ():
-        if re.search(r"(?<!file)://", _fill(word)):
+        if re.search(r"(?<!file)://", _expand(word)):
             _hide_variables(word)
     try:
-        yield _fill(text)
+        yield _expand(text)
     except InputError as error:
         cause = error.cause
         for variable in VARIABLE.finditer(text):
-            value = rf"(?<![^\W_]){re.escape(_fill(variable[0]))}(?![^\W_])"
+            value = rf"(?<![^\W_]){re.escape(_expand(variable[0]))}(?![^\W_])"
             cause = re.sub(value, variable[0], cause)
         raise InputError(cause, error.cure) from None
 
 
-def _fill(text: str) -> str:
+def _expand(text: str) -> str:
     return VARIABLE.sub(lambda match: os.environ.get(match[1]) or match[0], text)
 
 
@@ -147,13 +153,13 @@ def _hide_variables(address: str) -> None:
     """Hide each value and the part of the address around it. Logins and queries always are."""
     public = re.sub(r"(?<=://)[^/]*@|\?.*", "", address)
     for part in [*_ADDRESS_PART.findall(public), *(it[0] for it in VARIABLE.finditer(public))]:
-        if (value := _fill(part)) != part:
+        if (value := _expand(part)) != part:
             hide_tokens(value)  # a whole address, whose token may come back in another path
             hide(RELEASE.sub("", re.sub(r"^[\w+]+://([^/]*@)?|\?.*", "", value)), part)
 
 
 def pips_constraints(settings: network.Settings) -> Requirements:
-    """Those that the user has set for every run of pip."""
+    """Return the constraints that the user has set for every run of pip."""
     found = Requirements()
     for place in settings.pip_list("constraint"):
         found.read(as_url(place), as_constraints=True)
@@ -162,34 +168,38 @@ def pips_constraints(settings: network.Settings) -> Requirements:
 
 
 def parse_requirement(text: str, where: str = "", *, beside: str = "") -> Requirement:
-    """A path becomes an address. One that is not here is sought `beside` that address."""
+    """Parse a requirement, a path or a URL. `where` is its place, for errors.
+
+    A path becomes a file: URL. It starts at the working folder, or else at the folder of the
+    requirements file whose URL is `beside`.
+    """
     if len(text := text.strip()) > limits.REQUIREMENT_CHARACTERS:
         limit = f"{limits.REQUIREMENT_CHARACTERS:,} characters for a requirement"
         raise limits.exceeded(where or "An argument", limit)
     if text.count("(") > limits.NESTING:
         raise limits.too_deep(where or "An argument")
-    parts = _PLACE.fullmatch(_with_path_quoted(text, beside))
+    parts = _PATH_OR_URL.fullmatch(_with_path_quoted(text, beside))
     with suppress(InvalidRequirement):
-        if not (parts and _is_place(parts["place"], is_named=bool(parts["name"]))):
+        if not (parts and _is_path_or_url(parts["place"], is_named=bool(parts["name"]))):
             return Requirement(text)
-        url = _address(parts["place"], where, beside)
+        url = _to_url(parts["place"], where, beside)
         egg = parse_qs(url.partition("#")[2]).get("egg", [UNNAMED])[0]
         named = Requirement(f"{parts['name'] or egg}{parts['early'] or parts['late'] or ''}")
         extras = f"[{','.join(named.extras)}]" if named.extras else ""
         return Requirement(f"{named.name}{extras} @ {url} {parts['marker'] or ''}".strip())
-    cure = "Write it like 'numpy>=2', like 'name @ URL', or as a path such as ./project."
-    raise InputError(f"{where}{where and ': '}'{text}' is not a requirement.", cure)
+    fix = "Write it like 'numpy>=2', like 'name @ URL', or as a path such as ./project."
+    raise InputError(f"{where}{where and ': '}'{text}' is not a requirement.", fix)
 
 
 def shown(url: str) -> str:
-    """A local file by its path, from the working folder if it lies below it."""
+    """Return a URL for messages: a local file as its path, relative to the working folder."""
     if not url.startswith("file:"):
         return url
     path = Link(url).file_path
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
-def _is_place(text: str, *, is_named: bool) -> bool:
+def _is_path_or_url(text: str, *, is_named: bool) -> bool:
     return is_named or "/" in text or text.startswith(".") or is_archive_file(text)
 
 
@@ -198,7 +208,9 @@ def _with_path_quoted(text: str, beside: str) -> str:
     name, rest = re.findall(r"(?s)^([\w.-]+\s*(?:\[[^\]]*\])?\s*@\s*)?(.*)", text)[0]
     ends = [match.start() for match in re.finditer(r"\s*[#;\[]|\Z", rest)]
     for end in reversed(ends[1:]):
-        if _is_place(rest[:end], is_named=bool(name)) and (found := _find(rest[:end], beside)):
+        if _is_path_or_url(rest[:end], is_named=bool(name)) and (
+            found := _find(rest[:end], beside)
+        ):
             return f"{name}{found.resolve().as_uri()}{rest[end:]}"
     return text
 
@@ -209,7 +221,7 @@ def _find(path: str, beside: str) -> Path | None:
     return next(filter(os.path.exists, candidates), None)
 
 
-def _address(place: str, where: str, beside: str) -> str:
+def _to_url(place: str, where: str, beside: str) -> str:
     if re.match(r"[\w+]+://", place):
         return place.replace(" ", "%20")
     path, sign, fragment = place.removeprefix("file:").partition("#")
@@ -218,7 +230,7 @@ def _address(place: str, where: str, beside: str) -> str:
     return found.resolve().as_uri() + sign + fragment
 
 
-def _text_at(url: str) -> str:
+def _read_url(url: str) -> str:
     if url.startswith("file:"):
         return read_text(Link(url).file_path)
     return decode_text(Downloader(network.read_settings()).read("requirements", url)[1])
@@ -242,7 +254,9 @@ def _logical_lines(text: str, file: str) -> Iterator[tuple[str, str]]:
             parts = []
 
 
-class _Options(ArgumentParser):
+class _OptionParser(ArgumentParser):
+    """Parses the options on a line of a requirements file, and raises ValueError for others."""
+
     def __init__(self) -> None:
         super().__init__(add_help=False)
         for name in ("index-url", *_LISTS):
@@ -264,17 +278,17 @@ class _Options(ArgumentParser):
         raise ValueError(message)
 
 
-_OPTIONS = _Options()
+_OPTION_PARSER = _OptionParser()
 
 
 def _split(text: str, where: str) -> tuple[str, Namespace]:
-    """The requirement, if the line starts with one, and the options."""
+    """Split a line into its requirement, which may be empty, and its options."""
     start, rest = re.findall(r"^(.*?)((?:^|\s)-.*)?$", text)[0]
     try:
-        return start, _OPTIONS.parse_args(shlex.split(rest))
+        return start, _OPTION_PARSER.parse_args(shlex.split(rest))
     except ValueError as error:
-        cure = "Correct that line. It may hold only the options that pip takes in such a file."
-        raise InputError(f"{where}: {error}.", cure) from None
+        fix = "Correct that line. It may hold only the options that pip takes in such a file."
+        raise InputError(f"{where}: {error}.", fix) from None
 
 
 def _hashes(texts: list[str], where: str) -> frozenset[str]:
@@ -294,11 +308,11 @@ def _pip_options(options: Namespace, url: str) -> Iterator[tuple[str, str]]:
             yield name, value
 
 
-def _included(url: str, name: str, where: str) -> str:
+def _included_url(url: str, name: str, where: str) -> str:
     if "://" in name or not url.startswith("file:"):
         return urljoin(url, name)
     path = Link(url).file_path.parent / name
     if not path.is_file():
-        cure = "Check the path, which starts at the folder of that file."
-        raise InputError(f"{where}: there is no file {name}.", cure)
+        fix = "Check the path, which starts at the folder of that file."
+        raise InputError(f"{where}: there is no file {name}.", fix)
     return path.resolve().as_uri()

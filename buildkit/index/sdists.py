@@ -1,19 +1,18 @@
-"""Choosing a release, and fetching its source."""
+"""Choose a release of a project on the package index, and download its sdist into the cache."""
 
 import glob
 import re
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.specifiers import SpecifierSet
 
 from buildkit.core import cache
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import InputError, UnavailableError
 from buildkit.core.files import file_digest, write_if_changed
-from buildkit.core.versions import late_release, python_number
-from buildkit.index.resolve import PARTIAL, stand_in
+from buildkit.core.versions import allows_python
+from buildkit.index.resolve import PARTIAL, offline_fallback
 from buildkit.network import settings as network
 from buildkit.network.authentication import without_login
 
@@ -27,20 +26,12 @@ class UnknownProjectError(UnavailableError):
     """Every index has answered, and none has the name."""
 
 
-def allows_python(requires_python: str | None, python: str) -> bool:
-    """Whether some release of a version such as 3.12 will do. Like pip, ignore nonsense."""
-    with suppress(InvalidSpecifier):
-        allowed = SpecifierSet(requires_python or "")
-        return f"{python_number(python)}.0" in allowed or late_release(python) in allowed
-    return True
-
-
 def choose_sdist(
     context: Context, name: str, versions: str, python: str, sha256: str | None = None
 ) -> tuple[str, Path]:
-    """The newest release that fits the specifier `versions` and `python`, and its sdist.
+    """Return the newest version that fits the specifier `versions` and `python`, and its sdist.
 
-    With `sha256`, the specifier is exact. Offline, the last choice stands.
+    With `sha256`, the specifier must be exact. Offline, the last choice is repeated.
     """
     exact = versions[2:] if re.fullmatch(r"==[^,*]+", versions) else ""
     choices = context.folder("downloads", "sdists")
@@ -69,7 +60,10 @@ def choose_sdist(
 def _newest_sdist(
     name: str, files: list["File"], wanted: SpecifierSet, python: str, *, exact: bool
 ) -> "File":
-    """An older release is never taken for want of an sdist: it may be years behind."""
+    """Return the sdist of the newest release that fits, or fail if it has only wheels.
+
+    An older release is never taken in its place, since that may be years behind.
+    """
     offered = [each for each in files if exact or each.link.yank_reason is None]
     if not (fitting := [each for each in offered if wanted.contains(each.version, True)]):
         newest = sorted({each.version for each in files})[-5:]
@@ -78,7 +72,9 @@ def _newest_sdist(
             f"The package index has no release of {name}{wanted}{yanked}.",
             f"Name one of its versions, of which the newest are {', '.join(map(str, newest))}.",
         )
-    usable = [each for each in fitting if allows_python(each.link.requires_python, python)]
+    usable = [
+        it for it in fitting if allows_python(it.link.requires_python, python, any_patch=True)
+    ]
     if not usable:
         last = max(fitting, key=lambda each: each.version)
         raise InputError(
@@ -88,12 +84,12 @@ def _newest_sdist(
     version = max(wanted.filter(each.version for each in usable))
     if sdists := [each for each in usable if each.version == version and not each.tags]:
         return min(sdists, key=lambda each: each.link.yank_reason is not None)
-    cure = "Build it from its repository, as git+URL@REF, or from a checkout's folder."
+    fix = "Build it from its repository, as git+URL@REF, or from a checkout's folder."
     if older := [each.version for each in offered if not each.tags and each.version < version]:
-        cure += f" The last release with an sdist is {name}=={max(older)}."
+        fix += f" The last release with an sdist is {name}=={max(older)}."
     raise UnavailableError(
         f"The package index has only wheels of {name} {version}, and no sdist to build.",
-        f"{cure}\nTo take one of those wheels if it suits the target, use 'buildkit wheelhouse'.",
+        f"{fix}\nTo take one of those wheels if it suits the target, use 'buildkit wheelhouse'.",
     )
 
 
@@ -106,9 +102,9 @@ def _warn_if_yanked(context: Context, name: str, version: str, reason: str | boo
 def fetch_sdist(
     context: Context, name: str, version: str, sha256: str | None, url: str | None = None
 ) -> Path:
-    """The sdist, or the archive at `url`, from the cache if it is there and sound."""
+    """Return the sdist, or the archive at `url`, downloading it unless the cache has it intact."""
     folder, stem = context.folder("downloads", "sdists"), f"{name}-{version}"
-    # With a checksum any copy serves. Without, only one from the same place: it may be a fork.
+    # With a checksum any copy will do. Without, only one from the same place: it may be a fork.
     places = [url] if url else network.read_settings().pip_list(*_SOURCES)
     key, start = fingerprint(sha256 or list(map(without_login, places))), glob.escape(stem)
     path = folder / (f"{stem}-{key}.sdist" if url else f"{stem}-index-{key}.sdist")
@@ -116,7 +112,7 @@ def fetch_sdist(
         others = [*folder.glob(f"{start}-index-*.sdist"), *folder.glob(f"{start}.sdist")]
         others = [each for each in others if not each.stem.endswith(PARTIAL)]
         if context.offline and others and not (sha256 or url or path in others):
-            path = stand_in(context, f"source of {name} {version}", others)
+            path = offline_fallback(context, f"source of {name} {version}", others)
         for copy in folder.glob(f"{start}*.sdist") if sha256 else [path]:
             cache.hold(copy)
             if copy.is_file() and sha256 in (None, file_digest(copy)):
@@ -162,6 +158,6 @@ def _download(
                 lambda done, total: context.progress(done >> 10, total >> 10, "KiB"),
             )
         except UnavailableError as error:
-            cure = f"{error.cure}\nOr fetch it in another way, and give it with --source."
-            raise UnavailableError(error.cause, cure) from error
+            fix = f"{error.fix}\nOr fetch it in another way, and give it with --source."
+            raise UnavailableError(error.cause, fix) from error
     return path

@@ -1,4 +1,4 @@
-"""Refusing an index's namesake of a package that a project's [tool.uv] places elsewhere.
+"""Refuse to take a package from an index if a project's [tool.uv] gives it another source.
 
 buildkit does not follow that table, and anyone may publish a package of the same name.
 """
@@ -12,7 +12,7 @@ from packaging.markers import Marker
 from packaging.utils import canonicalize_name
 
 from buildkit.core.errors import InputError
-from buildkit.core.toml import read_toml
+from buildkit.core.pyproject import Pyproject
 from buildkit.index.request import Request
 from buildkit.network.authentication import without_login
 from buildkit.network.settings import read_settings
@@ -33,9 +33,9 @@ def check_from_index(
     """
     wanted, found = set(names), list[str]()
     for pyproject in dict.fromkeys(pyprojects):
-        with _reading(pyproject):
-            places = dict(_places(pyproject, target, chosen))
-        found += (f"{name}: {places[name]}" for name in sorted(wanted & places.keys()))
+        with _reporting_malformed(pyproject):
+            sources = dict(_sources(pyproject, target, chosen))
+        found += (f"{name}: {sources[name]}" for name in sorted(wanted & sources.keys()))
     if found:
         raise InputError(
             "\n- ".join(
@@ -57,13 +57,15 @@ def check_indexes_known(pyprojects: Iterable[Path]) -> None:
 
     known = _pips_indexes()
     for pyproject in dict.fromkeys(pyprojects) if known else ():
-        with _reading(pyproject):
+        with _reporting_malformed(pyproject):
             urls = list[str]()
             for table in map(_uv_table, (*_workspace_root(pyproject), pyproject)):
                 urls += (it["url"] for it in table.get("index", ()) if not it.get("explicit"))
                 urls += filter(None, [table.get("index-url"), *table.get("extra-index-url", ())])
             unknown = [
-                it for it in urls if _spelling(it) not in {*known, _spelling(public_index())}
+                it
+                for it in urls
+                if _normalize_url(it) not in {*known, _normalize_url(public_index())}
             ]
         if unknown:
             raise InputError(
@@ -74,14 +76,14 @@ def check_indexes_known(pyprojects: Iterable[Path]) -> None:
 
 
 @contextmanager
-def _reading(pyproject: Path) -> Iterator[None]:
+def _reporting_malformed(pyproject: Path) -> Iterator[None]:
     try:
         yield
     except (AttributeError, LookupError, RecursionError, TypeError, ValueError):
         raise InputError(f"{pyproject} has a malformed [tool.uv] table.", "Correct it.") from None
 
 
-def _places(
+def _sources(
     pyproject: Path, target: Request, chosen: Collection[str] | None
 ) -> Iterator[tuple[str, str]]:
     """Yield each package's name and source. A project's own come last, and so win."""
@@ -98,13 +100,15 @@ def _places(
                 if only_for and chosen is not None and canonicalize_name(only_for) not in chosen:
                     continue
                 index = indexes.get(source["index"]) if "index" in source else None
-                if not index or _pips_indexes() != {_spelling(index)}:  # or no namesake can come
+                if not index or _pips_indexes() != {
+                    _normalize_url(index)
+                }:  # or it is the only index
                     stated = (f"{kind} = {source[kind]}" for kind in _KINDS if kind in source)
                     yield canonicalize_name(name), f"{next(stated, 'workspace')}, in {file}"
 
 
 def _uv_table(pyproject: Path) -> Mapping[str, Any]:
-    return dict(read_toml(pyproject).get("tool", {}).get("uv", {})) if pyproject.is_file() else {}
+    return Pyproject.read(pyproject).table("tool", "uv")
 
 
 def _workspace_root(pyproject: Path) -> Iterator[Path]:
@@ -131,8 +135,8 @@ def _pips_indexes() -> set[str]:
     # Only here, since a build with a warm cache should not wait for the HTTP client to load.
     from buildkit.index.client import index_urls
 
-    return set(map(_spelling, index_urls(read_settings())))
+    return set(map(_normalize_url, index_urls(read_settings())))
 
 
-def _spelling(url: str) -> str:
+def _normalize_url(url: str) -> str:
     return without_login(url).rstrip("/")

@@ -1,4 +1,4 @@
-"""The index as uv sees it: for each release of a project, the one file that serves the target."""
+"""Offer uv a local index that has, for each release of a project, the best file for the target."""
 
 import json
 import re
@@ -11,7 +11,7 @@ from pathlib import Path
 from urllib.parse import quote, unquote
 
 from packaging.requirements import InvalidRequirement, Requirement
-from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 from unearth import Link
@@ -21,7 +21,7 @@ from buildkit.core.context import fingerprint
 from buildkit.core.errors import InputError, UnavailableError
 from buildkit.core.files import file_digest
 from buildkit.core.ledger import Input, Ledger
-from buildkit.core.versions import late_release
+from buildkit.core.versions import allows_python
 from buildkit.index.client import File, Indexes, filename_of, hashes_of
 from buildkit.index.request import Given, Request, supported_tags
 from buildkit.index.uv_sources import check_from_index
@@ -32,6 +32,8 @@ _BY_ADDRESS = re.compile(r"(?im)^((?:Requires-Dist:\s*)?([\w.-]+) *(?:\[.*?\])?)
 
 
 class Candidates:
+    """Chooses the files that uv may see, by the target's tags, pip's settings and the pins."""
+
     def __init__(
         self, indexes: Indexes, request: Request, pins: Sequence[Input], ledger: Ledger
     ) -> None:
@@ -39,12 +41,12 @@ class Candidates:
         self.settings = indexes.downloader.settings
         self.pins = {pin.name: pin for pin in pins}
         self.may_build: dict[str, bool] = {}
-        """Under pip's prefer-binary, a project's sdists are withheld until they prove needed."""
+        """Under pip's prefer-binary, a project's sdists are withheld until they are needed."""
         tags = supported_tags(request.python, request.platforms)
         self._ranks = {tag: rank for rank, tag in enumerate(reversed(tags), 1)}
 
     def of(self, name: str) -> dict[Version, File]:
-        """For a project that the lock file pins, only that release and that file."""
+        """Return the best file of each release. A pinned project has only its pinned file."""
         if pyproject := self._ledger.pyproject:
             check_from_index([name], [pyproject], self._request)
         if pin := self.pins.get(name):
@@ -64,7 +66,7 @@ class Candidates:
     def newest_unusable(
         self, name: str, taken: Version, limits: list[Requirement]
     ) -> Version | None:
-        """The release that would have been taken if it had a wheel for the target."""
+        """Return the release that would have been taken if it had a wheel for the target."""
         if name in self.pins:
             return None
         specifiers = (str(it.specifier) for it in limits if canonicalize_name(it.name) == name)
@@ -75,7 +77,7 @@ class Candidates:
             if each.version > taken and each.version in allowed and not each.version.is_prerelease
             if not each.link.is_yanked and self.suits_python(each)
         }
-        # If one of them would serve, then something else holds the project back.
+        # If one of them is usable, then something else holds the project back.
         return max(newer) if newer and newer.isdisjoint(self.of(name)) else None
 
     def _pinned(self, files: list[File], pin: Input) -> File | None:
@@ -87,7 +89,7 @@ class Candidates:
         return None
 
     def usable(self, files: list[File], name: str) -> list[File]:
-        """The best first, and of equals the first that was found."""
+        """Return the files that may be installed, best first, and of equals the first found."""
         option = "only-binary" if self._request.platforms else self.format_option(name)
         wheels, sdists = option != "no-binary", option != "only-binary"
         usable = [each for each in files if (wheels and self._rank(each) if each.tags else sdists)]
@@ -98,7 +100,7 @@ class Candidates:
         return max((self._ranks.get(tag, 0) for tag in file.tags), default=0)
 
     def format_option(self, name: str) -> str:
-        """The one that applies. As in pip, the project's name wins over :all:."""
+        """Return "only-binary", "no-binary" or "". As in pip, a name wins over :all:."""
         for key, option in product((name, ":all:"), ("only-binary", "no-binary")):
             names = ",".join(self.settings.pip_list(option)).split(",")
             if any(canonicalize_name(each) == key for each in names):
@@ -106,18 +108,18 @@ class Candidates:
         return ""
 
     def suits_python(self, file: File) -> bool:
-        with suppress(InvalidSpecifier):
-            allowed = SpecifierSet(file.link.requires_python or "")
-            return late_release(self._request.python) in allowed
-        return True
+        return allows_python(file.link.requires_python, self._request.python)
 
 
-class View:
-    """Its paths are NAME/, NAME/VERSION/FILE, and direct/KEY/FILE for a requirement's URL."""
+class LocalIndex:
+    """The index that the relay serves to uv.
+
+    Its paths are NAME/, NAME/VERSION/FILE, and direct/KEY/FILE for a requirement's URL.
+    """
 
     def __init__(self, indexes: Indexes, candidates: Candidates, given: Sequence[Given]) -> None:
         self._indexes, self.candidates = indexes, candidates
-        self._given = {each.name: each for each in given}
+        self._given = {each.project: each for each in given}
         self._links: dict[str, Link] = {}
         self._metadata = cache(partial(wheel_metadata, indexes, indexes.fetch))
         self.offered: dict[str, dict[Version, File]] = {}
@@ -125,11 +127,11 @@ class View:
         """The relay's, once it runs."""
 
     def for_uv(self, text: str) -> str:
-        """Requirements, or metadata, with each address on the web leading through the relay."""
+        """Return requirements or metadata, with each web URL changed to lead through the relay."""
         return _BY_ADDRESS.sub(self._relayed, text)
 
     def link(self, url: str) -> Link:
-        """What an address that uv was given stands for."""
+        """Return the real link behind a URL that uv was given."""
         return self._links.get(unquote(url.removeprefix(self.url).partition("#")[0])) or Link(url)
 
     def requirements(self, wheel: Link) -> Iterator[Requirement]:
@@ -138,11 +140,12 @@ class View:
                 yield Requirement(text)
 
     def answer(self, method: str, path: str, headers: Mapping[str, str]) -> Reply:
+        """Answer uv's request for a project's page, a wheel's metadata or a file."""
         name, _, file = path.partition("/")
         if not file:
             return page_reply(name, self._page(name))
         if name in self._given:
-            metadata = str(self._given[name])
+            metadata = self._given[name].resolver_metadata
         elif path.endswith(".metadata"):
             wheel = self._links[unquote(path).removesuffix(".metadata")]
             metadata = self._metadata(wheel).decode(errors="replace")
@@ -176,7 +179,7 @@ class View:
 
 
 def announced_metadata(indexes: Indexes, wheel: Link) -> bytes:
-    """Its METADATA file, if the index serves that apart."""
+    """Return a wheel's METADATA if the index offers it as a file of its own, or else b""."""
     if wheel.dist_info_link and not wheel.is_file:
         with suppress(DownloadError):  # some mirrors announce it, and do not have it
             _, body = indexes.downloader.read("metadata", wheel.dist_info_link.url)
@@ -186,6 +189,7 @@ def announced_metadata(indexes: Indexes, wheel: Link) -> bytes:
 
 
 def wheel_metadata(indexes: Indexes, fetch: Callable[[Link], Path], wheel: Link) -> bytes:
+    """Return a wheel's METADATA, downloading the wheel only if there is no other way."""
     if announced := announced_metadata(indexes, wheel):
         return announced
     file = fetch(wheel)
@@ -197,11 +201,13 @@ def wheel_metadata(indexes: Indexes, fetch: Callable[[Link], Path], wheel: Link)
 
 
 def page_reply(name: str, entries: Sequence[Mapping[str, object]]) -> Reply:
+    """Return a project's page in the JSON form of the Simple API."""
     page = {"meta": {"api-version": "1.0"}, "name": name, "files": entries}
     kind = {"Content-Type": "application/vnd.pypi.simple.v1+json"}
     return Reply(BytesIO(json.dumps(page).encode()), kind)
 
 
 def page_entry(filename: str, path: str) -> dict[str, object]:
+    """Return one file's entry for `page_reply`."""
     has_metadata = filename.endswith(".whl")
     return {"filename": filename, "url": quote(path), "hashes": {}, "core-metadata": has_metadata}

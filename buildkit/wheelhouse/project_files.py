@@ -1,23 +1,23 @@
-"""The files in which people state an application's requirements."""
+"""Read an application's requirements from a requirements file, pylock.toml or pyproject.toml."""
 
 import os
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from packaging.requirements import Requirement
-from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 from unearth import Link
 
 from buildkit.core.errors import InputError, suggest
 from buildkit.core.files import expand_home, read_text
+from buildkit.core.pyproject import Pyproject
 from buildkit.core.toml import read_toml
-from buildkit.core.versions import late_release
-from buildkit.index import Request
+from buildkit.core.versions import allows_python
 from buildkit.index.client import filename_of
+from buildkit.index.request import Request
 from buildkit.index.requirements import (
     UNNAMED,
     Line,
@@ -44,7 +44,7 @@ _EXPORTS = {
 
 
 def read_file(found: Requirements, place: str | Path, target: Request) -> None:
-    """Add what pip's format, a pylock.toml or a pyproject.toml[EXTRAS] holds."""
+    """Add to `found` what a requirements file, a pylock.toml or a pyproject.toml[EXTRAS] holds."""
     before = len(found.wanted)
     _read_any(found, place, target)
     _check_paths([each for each in found.wanted[before:] if target.applies(each.requirement)])
@@ -81,7 +81,7 @@ def check_uv_sources(
 
 
 def _check_paths(lines: Sequence[Line]) -> None:
-    """Name every requirement whose local file or folder is missing, all at once."""
+    """Fail if local files or folders are missing, and name all of them at once."""
     missing = [
         f"{each.where}: {each.requirement.name} @ {link.file_path}"
         for each in lines
@@ -103,12 +103,14 @@ def _read_any(found: Requirements, place: str | Path, target: Request) -> None:
     path = expand_home(name).absolute()
     path = path / "pyproject.toml" if path.is_dir() else path
     if export := _EXPORTS.get(path.name.lower()):
-        cure = f"Write one with: {export}"
-        raise InputError(f"{place} is neither a requirements file nor a pylock.toml.", cure)
+        fix = f"Write one with: {export}"
+        raise InputError(f"{place} is neither a requirements file nor a pylock.toml.", fix)
     chosen: list[str] = list(map(canonicalize_name, re.findall(r"[\w.-]+", extras)))
     if path.suffix.lower() == ".toml":
-        read = _locked if "lock-version" in (table := read_toml(path)) else _dependencies
-        found.wanted += read(path, table, chosen, target)
+        if "lock-version" in (table := read_toml(path)):
+            found.wanted += _read_pylock(path, table, chosen, target)
+        else:
+            found.wanted += _read_pyproject(path, table, chosen, target)
     elif chosen:
         raise InputError(f"{name} has no extras to choose from.", "Leave out the brackets.")
     elif path.is_file() and read_text(path).startswith(HEADER):
@@ -120,56 +122,46 @@ def _read_any(found: Requirements, place: str | Path, target: Request) -> None:
     return None
 
 
-def _dependencies(
+def _read_pyproject(
     path: Path, table: Mapping[str, Any], chosen: Sequence[str], target: Request
-) -> Iterator[Line]:
-    """A project's own, with those of the chosen extras and dependency groups."""
-    where, project = shown(path.as_uri()), table.get("project", {})
-    try:
-        dynamic = "dependencies" in project.get("dynamic", ())
-        unread: dict[str, list[Any]] = defaultdict(list)
-        for lists in (table.get("dependency-groups", {}), project.get("optional-dependencies", {})):
-            for name, each in lists.items():
-                unread[canonicalize_name(name)] += _listed(where, name, each)
-        own_name = canonicalize_name(project.get("name", ""))
-        entries = _listed(where, "dependencies", project.get("dependencies", []))
-        entries += ({"include-group": each} for each in chosen)
-        _check_python(where, project.get("requires-python"), target)
-    except (AttributeError, TypeError, InvalidSpecifier):
-        raise InputError(f"{where} has a malformed [project] table.", "Correct it.") from None
-    if dynamic or not (project or chosen):
+) -> list[Line]:
+    """Return a project's dependencies, and those of the `chosen` extras and dependency groups."""
+    where, pyproject = shown(path.as_uri()), Pyproject(table, path)
+    _check_python(where, pyproject.requires_python, target)
+    if pyproject.dependencies is None and (pyproject.table("project") or not chosen):
         raise InputError(
             f"{where} does not list its dependencies under [project].",
             "Give the project's folder as a requirement, without -r. It is then built, and joins "
             "the set.",
         )
-    known, requirements = set(unread), []
-    for entry in entries:  # which grow meanwhile
-        if isinstance(entry, dict):
-            if (name := canonicalize_name(str(entry.get("include-group")))) not in known:
-                cure = suggest(name, known) if known else "Leave out the brackets."
-                raise InputError(f"{where} has no extra or dependency group '{name}'.", cure)
-            entries += unread.pop(name, ())
-            continue
-        with filled_in(str(entry)) as text:
+    extras, groups = pyproject.extras, pyproject.group_names
+    extras_read, groups_read = set[str](), set[str]()
+
+    def selected(names: Iterable[str]) -> Iterator[str]:
+        for name in map(canonicalize_name, names):
+            _check_known(where, name, extras.keys() | groups)
+            if name in groups:
+                yield from pyproject.group_requirements(name, groups_read)
+            if name in extras and name not in extras_read:
+                extras_read.add(name)
+                yield from extras[name]
+
+    pending, requirements = deque([*(pyproject.dependencies or ()), *selected(chosen)]), []
+    while pending:
+        with filled_in(pending.popleft()) as text:
             wanted = parse_requirement(text, where)
-        if canonicalize_name(wanted.name) != own_name:
+        if canonicalize_name(wanted.name) != canonicalize_name(pyproject.name):
             requirements.append(wanted)
         elif target.applies(wanted):  # one extra names others
-            entries += ({"include-group": extra} for extra in sorted(wanted.extras))
-    read = frozenset(known - unread.keys())
-    yield from (Line(each, where, pyproject=path, chosen=read) for each in requirements)
+            pending += selected(sorted(wanted.extras))
+    read = frozenset(extras_read | groups_read)
+    return [Line(each, where, pyproject=path, chosen=read) for each in requirements]
 
 
-def _listed(where: str, key: str, value: object) -> list[Any]:
-    if not isinstance(value, list):
-        raise InputError(f"{where}: '{key}' must be a list.", f'Write it like {key} = ["numpy"].')
-    return list(value)
-
-
-def _locked(
+def _read_pylock(
     path: Path, table: Mapping[str, Any], chosen: Sequence[str], target: Request
 ) -> Iterator[Line]:
+    """Yield the packages of a pylock.toml whose markers hold on the target."""
     from packaging import pylock
 
     where = shown(path.as_uri())
@@ -179,9 +171,8 @@ def _locked(
         raise InputError(f"{where} is not a valid pylock.toml: {error}.", "Lock again.") from None
     _check_python(where, lock.requires_python, target)
     extras, groups = (set(map(str, each or ())) for each in (lock.extras, lock.dependency_groups))
-    for name in set(chosen) - extras - groups:
-        cure = suggest(name, extras | groups) if extras | groups else "Leave out the brackets."
-        raise InputError(f"{where} has no extra or dependency group '{name}'.", cure)
+    for name in chosen:
+        _check_known(where, name, extras | groups)
     markers: dict[str, Any] = target.markers | {
         "extras": extras.intersection(chosen),
         "dependency_groups": groups.intersection(chosen).union(lock.default_groups or ()),
@@ -193,10 +184,10 @@ def _locked(
         )
     for package in lock.packages:
         if not package.marker or package.marker.evaluate(markers, "lock_file"):
-            yield _line_of(package, path.parent, where)
+            yield _pylock_line(package, path.parent, where)
 
 
-def _line_of(package: "pylock.Package", folder: Path, where: str) -> Line:
+def _pylock_line(package: "pylock.Package", folder: Path, where: str) -> Line:
     def address(file: Any) -> str:
         local = file.path and Path(os.path.normpath(folder / file.path)).as_uri()
         return str(local or file.url)
@@ -216,8 +207,14 @@ def _line_of(package: "pylock.Package", folder: Path, where: str) -> Line:
     return Line(Requirement(package.name + pin), where, hashes, links=links)
 
 
+def _check_known(where: str, name: str, known: Collection[str]) -> None:
+    if name not in known:
+        fix = suggest(name, known) if known else "Leave out the brackets."
+        raise InputError(f"{where} has no extra or dependency group '{name}'.", fix)
+
+
 def _check_python(where: str, allowed: object, target: Request) -> None:
-    if allowed and late_release(target.python) not in SpecifierSet(str(allowed)):
+    if not allows_python(str(allowed or ""), target.python):
         raise InputError(
             f"{where} needs Python {allowed}, not {target.python}.",
             "Choose such a version with --python.",

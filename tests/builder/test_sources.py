@@ -6,9 +6,9 @@ import pytest
 
 from buildkit import BuildFailedError, InputError
 from buildkit.builder.source.archives import unpack
-from buildkit.builder.source.copy import mirror
 from buildkit.builder.source.patches import apply_patch
 from buildkit.builder.source.prebuilt import remove_prebuilt
+from buildkit.builder.source.tree import copy_folder
 from tests.support.projects import write_tree
 
 
@@ -71,7 +71,7 @@ def test_leftovers_and_stale_libraries_are_not_copied(context, tmp_path):
     }
     for name, text in links.items():
         (source / name).symlink_to(text)
-    mirror(context.writing_to(source / "out"), source, copy)
+    copy_folder(context.writing_to(source / "out"), source, copy)
     assert remove_prebuilt(copy, keep=["vendor/*"]) == ["lib/libold.so", "lib/libold.so.1"]
     files = {path.name for path in copy.rglob("*") if path.is_file()} - {"Makefile"}
     assert files == {"a.c", "a.some", "absolute.c", "near.c", "libkept.so", "b.py", "__init__.py"}

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from buildkit import Context, build_wheel
-from buildkit.builder.source import copy as mirroring
+from buildkit.builder.source import tree as source_tree
 from buildkit.core.files import file_digest, remove_tree
 from tests.support.backends import by_command
 from tests.support.builds import OLD_GLIBC, build_all, call, contents
@@ -98,7 +98,7 @@ def test_a_header_and_an_archive_outside_the_tree_with_an_old_date(tmp_path):
 
 
 @pytest.mark.toolchain
-def test_so_with_a_backend_that_keeps_no_list_of_headers(tmp_path):
+def test_an_outside_header_counts_with_a_backend_that_keeps_no_list_of_headers(tmp_path):
     source = f'#include "{tmp_path}/it is/dep.h"\nint answer(void) {{ return NUMBER; }}'
     tree = write_tree(tmp_path / "tree", by_command("cc", source))
     for number in (1, 2):
@@ -150,12 +150,12 @@ def test_one_abi3_wheel_is_delivered_and_tested_on_each_python(cli, tmp_path, mo
 
 
 def copy(folder):
-    mirroring.mirror(Context(), folder / "tree", folder / "copy")
-    return survey(folder)
+    source_tree.copy_folder(Context(), folder / "tree", folder / "copy")
+    return digests(folder)
 
 
-def survey(folder):
-    return mirroring.survey(Context(), folder / "tree", folder / "record.json")
+def digests(folder):
+    return source_tree.file_digests(Context(), folder / "tree", folder / "record.json")
 
 
 NAMES = st.sampled_from(["a", "b", "a/a", "a/b", "b/a/a"])
@@ -185,10 +185,10 @@ def test_the_copy_follows_any_edits_and_undoes_a_builds_own(rounds):
 
 def test_an_unchanged_tree_is_not_read_again(tmp_path, monkeypatch):
     write_tree(tmp_path / "tree", {f"{n % 7}/{n}.c": str(n) for n in range(50)})
-    monkeypatch.setattr(mirroring, "_CLOCK_STEP_NS", 0)
-    first = survey(tmp_path)
-    monkeypatch.delattr(mirroring, "file_digest")
-    assert survey(tmp_path) == first
+    monkeypatch.setattr(source_tree, "_CLOCK_STEP_NS", 0)
+    first = digests(tmp_path)
+    monkeypatch.delattr(source_tree, "file_digest")
+    assert digests(tmp_path) == first
 
 
 def test_a_new_tag_changes_a_worktree(tmp_path):

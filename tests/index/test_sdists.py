@@ -6,7 +6,7 @@ import pytest
 
 from buildkit import UnavailableError
 from buildkit.core.files import file_digest
-from buildkit.index import fetch_sdist
+from buildkit.index.sdists import fetch_sdist
 from tests.support.indexes import sdist
 from tests.support.servers import unusable
 from tests.support.web import SECRET, Answer, always, needs_login

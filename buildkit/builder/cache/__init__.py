@@ -1,1 +1,1 @@
-"""Waiting less: tuned builds, caches, other machines, and where the time went."""
+"""Make builds faster: reuse, ccache, distcc and a recipe's tuning, and report their timing."""

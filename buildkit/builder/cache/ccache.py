@@ -1,4 +1,4 @@
-"""The compiler cache: settings that let any folder and machine share it, and its hit rate."""
+"""Compile through ccache, with settings that let every folder and machine share its entries."""
 
 import threading
 from collections import Counter
@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from buildkit.builder.cache.distcc import distributed
+from buildkit.builder.cache.distcc import with_distcc
 from buildkit.builder.cache.outside_reads import watching_scripts
 from buildkit.builder.env.prepare import Environment, named_paths
 from buildkit.builder.plan import Plan, Workspace
@@ -15,14 +15,16 @@ from buildkit.builder.runner import Runner
 from buildkit.builder.source.tree import header_names_digest
 from buildkit.core.files import read_text, write_if_changed
 
-_TOLERATED_FAULTS = 2
-_PATIENCE = "|connect-timeout=1000|operation-timeout=2000"  # milliseconds
+_TOLERATED_FAILURES = 2
+_TIMEOUTS = "|connect-timeout=1000|operation-timeout=2000"  # milliseconds
 _WATCH_SECONDS = 0.5
 _CUDA_HOST = "-ccbin=*"  # a path in the workspace; the toolchain file tells what is behind it
 
 
 @dataclass(frozen=True)
 class CacheCounts:
+    """How many compilations ccache answered, and how many it did not."""
+
     hits: int = 0
     shared_hits: int = 0
     """Those of the hits that came from another machine."""
@@ -31,6 +33,8 @@ class CacheCounts:
 
 @dataclass(frozen=True)
 class CompilerCache:
+    """A runner whose compilers go through ccache, and the log of ccache's statistics."""
+
     runner: Runner
     statistics: Path
 
@@ -45,12 +49,12 @@ class CompilerCache:
 def compiler_cache(
     plan: Plan, workspace: Workspace, environment: Environment
 ) -> Iterator[CompilerCache]:
-    """Its runner compiles through ccache, which sends what it lacks to any distcc workers."""
+    """Set up ccache for one build. What it lacks is compiled here, or by any distcc workers."""
     toolchain, headers = environment.toolchain, environment.headers
     if outside := _header_folders(plan, environment.runner.context.home):
         headers += header_names_digest(*outside)
     compilers = toolchain.unguarded or toolchain.compilers
-    runner = distributed(environment.runner, plan, workspace, compilers)
+    runner = with_distcc(environment.runner, plan, workspace, compilers)
     statistics = workspace.empty("ccache") / "statistics"
     statistics.touch()
     settings = {
@@ -79,7 +83,10 @@ def compiler_cache(
 
 
 def _header_folders(plan: Plan, home: Path) -> list[Path]:
-    """Those that the user has named. One that holds the cache is too wide to be meant."""
+    """Return the header folders that the user has named.
+
+    A folder that holds buildkit's cache is left out, as too wide to be meant.
+    """
     named = (each for each in named_paths(plan) if each != plan.source.recipe_folder)
     folders = (each / "include" if (each / "include").is_dir() else each for each in named)
     return [each for each in folders if each.is_dir() and not home.is_relative_to(each)]
@@ -87,7 +94,11 @@ def _header_folders(plan: Plan, home: Path) -> list[Path]:
 
 @contextmanager
 def _shared_storage(runner: Runner, address: str, own: Path, statistics: Path) -> Iterator[Path]:
-    """A configuration file that names the server until it fails, or each file would wait for it."""
+    """Yield a ccache configuration file that names the shared cache's server.
+
+    If the server keeps failing, it is removed from the file, or every compilation would wait for
+    it.
+    """
     local = read_text(own) if own.is_file() else ""
     finished = threading.Event()
 
@@ -95,8 +106,8 @@ def _shared_storage(runner: Runner, address: str, own: Path, statistics: Path) -
         while True:
             last = finished.wait(_WATCH_SECONDS)
             lines = _read_statistics(statistics)
-            faults = lines["remote_storage_error"] + lines["remote_storage_timeout"]
-            if faults > (0 if last else _TOLERATED_FAULTS):
+            failures = lines["remote_storage_error"] + lines["remote_storage_timeout"]
+            if failures > (0 if last else _TOLERATED_FAILURES):
                 write_if_changed(configuration, local)
                 runner.context.warn(
                     f"The compiler cache {address} failed or was too slow, so this machine "
@@ -108,7 +119,7 @@ def _shared_storage(runner: Runner, address: str, own: Path, statistics: Path) -
 
     with runner.context.scratch() as private:
         configuration = private / "ccache.conf"
-        storage = f"remote_storage = {address.replace('$', '$$')}{_PATIENCE}\nreshare = true\n"
+        storage = f"remote_storage = {address.replace('$', '$$')}{_TIMEOUTS}\nreshare = true\n"
         configuration.write_text(f"{local}\n{storage}", "utf-8")
         watcher = threading.Thread(target=watch, args=[configuration])
         watcher.start()

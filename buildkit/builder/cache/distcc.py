@@ -1,4 +1,4 @@
-"""Compile jobs on other machines, through distcc."""
+"""Send compile jobs to other machines through distcc, and set such a worker up."""
 
 import ipaddress
 import shlex
@@ -28,6 +28,8 @@ exec {distcc}/"${{compiler##*/}}" "$@"
 
 @dataclass(frozen=True)
 class WorkerSetup:
+    """How to start a distcc worker, and how builds reach it."""
+
     command: tuple[str, ...]
     """Starts distccd, on the machine that was set up."""
     address: str
@@ -42,14 +44,14 @@ def set_up_worker(
     *,
     context: Context | None = None,
 ) -> WorkerSetup:
-    """Fetch each plan's compilers to this machine, and tell how to serve them with distccd."""
+    """Fetch each plan's compilers to this machine, and return the command that starts distccd."""
     try:
         address, clients = ipaddress.ip_address(listen), ipaddress.ip_network(allow, strict=False)
     except ValueError as error:
         raise InputError(f"{error}.", "Write --listen 10.0.0.5 --allow 10.0.0.0/24.") from error
     context, plans = context or Context(), [plan] if isinstance(plan, Plan) else plan
     compilers = (get_compilers(with_ledger(context, each), each.compiler) for each in plans)
-    folders = sorted({_named_by_identity(context, each) for each in compilers})
+    folders = sorted({_compiler_wrappers(context, each) for each in compilers})
     programs = "".join(f"{program}\n" for each in folders for program in sorted(each.glob("[!.]*")))
     listing = context.folder("distcc") / f"{'-'.join(each.name for each in folders)}.list"
     write_if_changed(listing, programs)
@@ -64,33 +66,35 @@ def set_up_worker(
     return WorkerSetup(command, str(Worker(host, port, jobs)))
 
 
-def distributed(runner: Runner, plan: Plan, workspace: Workspace, compilers: Compilers) -> Runner:
-    """A runner that sends compile jobs to those of the plan's workers that pass a trial."""
+def with_distcc(runner: Runner, plan: Plan, workspace: Workspace, compilers: Compilers) -> Runner:
+    """Return a runner that sends compile jobs to the plan's workers that compile a trial file."""
     context, workers = runner.context, plan.servers.workers
     if not workers:
         return runner
     distcc = find_distcc()
-    named = _named_by_identity(context, compilers)
+    wrappers = _compiler_wrappers(context, compilers)
     with ThreadPoolExecutor() as pool:
-        cc = named / compilers.cc.name
-        works = list(pool.map(lambda each: _try(context, distcc, each, cc, compilers), workers))
-    sound = [worker for worker, passed in zip(workers, works, strict=True) if passed]
-    for worker in sorted(set(workers) - set(sound), key=str):
+        cc = wrappers / compilers.cc.name
+        works = list(
+            pool.map(lambda each: _can_compile(context, distcc, each, cc, compilers), workers)
+        )
+    usable = [worker for worker, passed in zip(workers, works, strict=True) if passed]
+    for worker in sorted(set(workers) - set(usable), key=str):
         context.warn(
             f"Leaving out the distcc worker {worker}: it is down, slow, or has another compiler. "
             "'buildkit worker' sets one up."
         )
-    if not sound:
+    if not usable:
         return runner
-    script = _PREFIX_SCRIPT.format(distcc=shlex.join([distcc, str(named)]))
+    script = _PREFIX_SCRIPT.format(distcc=shlex.join([distcc, str(wrappers)]))
     _write_script(workspace.folder / "bin" / _PREFIX_COMMAND, script)
     local = f"--localslots={plan.jobs} --localslots_cpp={2 * plan.jobs} localhost/{plan.jobs}"
     settings = {
         "CCACHE_PREFIX": _PREFIX_COMMAND,
         "DISTCC_DIR": str(workspace.empty("distcc")),
-        "DISTCC_HOSTS": " ".join([*map(str, sound), local]),
+        "DISTCC_HOSTS": " ".join([*map(str, usable), local]),
         "BUILDKIT_LOCAL_HOSTS": local,
-        "CMAKE_BUILD_PARALLEL_LEVEL": str(plan.jobs + sum(worker.jobs for worker in sound)),
+        "CMAKE_BUILD_PARALLEL_LEVEL": str(plan.jobs + sum(worker.jobs for worker in usable)),
     }
     failed = "A distcc worker failed during the build, so its files are compiled here."
     return replace(
@@ -99,8 +103,11 @@ def distributed(runner: Runner, plan: Plan, workspace: Workspace, compilers: Com
     )
 
 
-def _named_by_identity(context: Context, compilers: Compilers) -> Path:
-    """The compilers under a path that a worker has only if its own are the very same."""
+def _compiler_wrappers(context: Context, compilers: Compilers) -> Path:
+    """Return a folder of wrappers for the compilers, named after the compilers' identity.
+
+    A worker has that path only if its compilers are the very same.
+    """
     folder = context.folder("distcc", compilers.identity)
     for program in (compilers.cc, compilers.cxx):
         _write_script(folder / program.name, f'exec {shlex.quote(str(program))} "$@"')
@@ -111,7 +118,9 @@ def _write_script(path: Path, commands: str) -> None:
     write_script(path, f"#!/bin/sh\n{commands}\n")
 
 
-def _try(context: Context, distcc: str, worker: Worker, cc: Path, compilers: Compilers) -> bool:
+def _can_compile(
+    context: Context, distcc: str, worker: Worker, cc: Path, compilers: Compilers
+) -> bool:
     with context.scratch() as scratch:
         (scratch / "trial.c").write_text("int trial;\n")
         env = process.clean_environment(

@@ -1,4 +1,4 @@
-"""Finding what a project's own scripts read from outside its source, which reuse depends on.
+"""Record what a project's scripts read from outside its source, so that a change there is seen.
 
 A build has an empty home, a clean environment and a copy of the source, so a script reaches other
 files only by an absolute path. Python reports the paths that it uses. For CMake, make and the
@@ -26,11 +26,11 @@ _WATCHER = Path(__file__).with_name("outside_reads_worker.py")
 _BARE_PATH = re.compile(r"(?:(?<![^\s\"'(=<,;\[@])|(?<=-[IL]))/[\w.+~@/-]+")
 _QUOTED_PATH = re.compile(r"""["'](/[^"'\n\\$*{]+)""")
 _HOOK_ARGUMENTS = re.compile(r"/tmp\w{8}/input\.json$")  # pyproject-hooks', which a kill leaves
-_PASSING = ("/dev/", "/proc/", "/sys/")
+_VIRTUAL_FOLDERS = ("/dev/", "/proc/", "/sys/")
 # Scripts search these for programs and libraries, and would not read all that is in them.
 _SYSTEM_FOLDER = re.compile(r"/(tmp|var|var/tmp|etc|opt|home|root|(usr|s?bin|lib\d*)(/.*)?)?")
-_MOST_FILES = 5000
-_MOST_BYTES = 64 << 20
+_MAX_FILES = 5000
+_MAX_HASHED_BYTES = 64 << 20
 
 
 @contextmanager
@@ -50,6 +50,20 @@ def watching_scripts(runner: Runner, plan: Plan, workspace: Workspace) -> Iterat
         _write_record(workspace)
 
 
+def outside_inputs(workspace: Workspace) -> dict[str, str] | None:
+    """Return the state of each outside path that the last build used, or None if unknown."""
+    if (workspace.folder / _AT_START).exists():  # that build was killed
+        _write_record(workspace)
+    with suppress(OSError, ValueError):
+        return dict(json.loads((workspace.folder / _RECORD).read_bytes()))
+    return None
+
+
+def are_unchanged(states: Mapping[str, str] | None) -> bool:
+    """Tell whether the states are known, and each path is still in its state."""
+    return states is not None and all(_state(path) == state for path, state in states.items())
+
+
 def _write_record(workspace: Workspace) -> None:
     """Turn the watcher's notes into the record, unless they show inputs that cannot be known."""
     started, at_start = json.loads((workspace.folder / _AT_START).read_bytes())
@@ -65,28 +79,17 @@ def _write_record(workspace: Workspace) -> None:
 
 
 def _with_contents(paths: set[str]) -> set[str]:
+    """Add /** to each folder, so that its state covers all that is in it."""
     return {f"{path}/**" if os.path.isdir(path) else path for path in paths}  # noqa: PTH112
 
 
 def _states(workspace: Workspace, paths: set[str], started: int) -> dict[str, str | None]:
-    ours = (f"{workspace.folder.parents[1]}/", *_PASSING)
+    ours = (f"{workspace.folder.parents[1]}/", *_VIRTUAL_FOLDERS)
     return {it: _state(it, started) for it in paths if not f"{it}/".startswith(ours)}
 
 
-def outside_inputs(workspace: Workspace) -> dict[str, str] | None:
-    """Return the state of each outside path that the last build used, or None if unknown."""
-    if (workspace.folder / _AT_START).exists():  # that build was killed
-        _write_record(workspace)
-    with suppress(OSError, ValueError):
-        return dict(json.loads((workspace.folder / _RECORD).read_bytes()))
-    return None
-
-
-def are_unchanged(states: Mapping[str, str] | None) -> bool:
-    return states is not None and all(_state(path) == state for path, state in states.items())
-
-
 def _named_by_scripts(tree: Path) -> set[str]:
+    """Return the absolute paths that the tree's build scripts spell out."""
     scripts = (
         Path(parent, name)
         for parent, _, names in os.walk(tree)
@@ -110,9 +113,9 @@ def _state(name: str, started: int | None = None) -> str | None:
     path = Path(name.removesuffix("/**"))
     try:
         if name.endswith("/**"):
-            files = sorted(islice(path.rglob("*"), _MOST_FILES))
+            files = sorted(islice(path.rglob("*"), _MAX_FILES))
             states = [(str(each), _state(str(each), started)) for each in files]
-            is_known = len(files) < _MOST_FILES and all(state for _, state in states)
+            is_known = len(files) < _MAX_FILES and all(state for _, state in states)
             return fingerprint(states) if is_known else None
         status = path.stat()
         if path.is_dir():
@@ -121,7 +124,7 @@ def _state(name: str, started: int | None = None) -> str | None:
             return "special"
         if started and started < status.st_mtime_ns <= time.time_ns():
             return None
-        if status.st_size > _MOST_BYTES:
+        if status.st_size > _MAX_HASHED_BYTES:
             return fingerprint(status.st_size, status.st_ino, status.st_ctime_ns)
         return file_digest(path)
     except (OSError, ValueError):

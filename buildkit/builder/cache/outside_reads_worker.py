@@ -1,4 +1,4 @@
-"""Runs as sitecustomize in each Python of a build, and notes what it reads."""
+"""Note the files, commands and network that a build's Python uses. It runs as sitecustomize."""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""Where the time of a build went."""
+"""Measure where the time of a build goes: by phase, and by CMake target."""
 
 import re
 import time
@@ -17,8 +17,10 @@ _SHOWN = 3
 
 @dataclass(frozen=True)
 class Timing:
+    """The time that a build took, and what ccache saved it."""
+
     steps: Mapping[str, float] = field(default_factory=dict)
-    """Seconds on the clock, by the first word of each step."""
+    """Seconds on the clock, by the phase of each step."""
     targets: Mapping[str, float] = field(default_factory=dict)
     """Seconds of compiling by CMake target, the longest first. Parallel jobs add up."""
     cache: CacheCounts = field(default_factory=CacheCounts)
@@ -27,7 +29,8 @@ class Timing:
         return asdict(self)
 
     def describe(self) -> list[str]:
-        lines = [f"time: {duration(sum(self.steps.values()))} ({_longest(self.steps)})"]
+        """Return the lines for the build's summary."""
+        lines = [f"time: {_duration(sum(self.steps.values()))} ({_longest(self.steps)})"]
         if self.targets:
             lines.append(f"slowest targets: {_longest(self.targets)}")
         if total := self.cache.hits + self.cache.misses:
@@ -53,18 +56,20 @@ class Stopwatch:
             self._listener(event)
 
     def steps(self) -> dict[str, float]:
+        """Return the seconds that each phase has taken so far."""
         before, self._since = self._since, time.monotonic()
         self._steps[self._step] = self._steps.get(self._step, 0) + self._since - before
         return {step: round(seconds, 2) for step, seconds in self._steps.items()}
 
 
 def ninja_history(build: Path) -> list[str]:
+    """Return the lines of Ninja's log, one for each command that it has run in the folder."""
     log = build / ".ninja_log"
     return log.read_text(errors="replace").splitlines() if log.is_file() else []
 
 
 def target_seconds(build: Path, earlier: list[str]) -> dict[str, float]:
-    """What Ninja has logged since `earlier`."""
+    """Return the seconds of compiling by CMake target, since Ninja's log was `earlier`."""
     milliseconds: Counter[str] = Counter()
     for line in set(ninja_history(build)) - set(earlier):
         match line.split("\t"):
@@ -73,10 +78,10 @@ def target_seconds(build: Path, earlier: list[str]) -> dict[str, float]:
     return {target: spent / 1000 for target, spent in milliseconds.most_common()}
 
 
-def duration(seconds: float) -> str:
+def _duration(seconds: float) -> str:
     return f"{seconds:.1f} s" if seconds < 100 else f"{seconds / 60:.1f} min"
 
 
 def _longest(seconds: Mapping[str, float]) -> str:
     names = sorted(seconds, key=seconds.__getitem__, reverse=True)[:_SHOWN]
-    return ", ".join(f"{name} {duration(seconds[name])}" for name in names)
+    return ", ".join(f"{name} {_duration(seconds[name])}" for name in names)

@@ -1,4 +1,7 @@
-"""Applying a recipe's tuning to its CMake project, and sharing its tools between profiles."""
+"""Apply a recipe's tuning.toml to its CMake project, and share its build tools between builds.
+
+Those tools, such as code generators, run on the build machine, so one copy does for every profile.
+"""
 
 import re
 import shutil
@@ -22,7 +25,7 @@ _HELPERS = ("tuning-functions.cmake", "precompiled.sh", "as-built.sh")
 
 
 def write_tuning(context: Context, plan: Plan, workspace: Workspace) -> Path:
-    """The file for CMAKE_PROJECT_INCLUDE."""
+    """Write the CMake file that applies the tuning, and return it for CMAKE_PROJECT_INCLUDE."""
     folder = workspace.folder / "toolchain"
     for name in _HELPERS:
         write_if_changed(folder / name, read_text(data_folder("toolchains") / name))
@@ -35,6 +38,7 @@ def write_tuning(context: Context, plan: Plan, workspace: Workspace) -> Path:
 
 @contextmanager
 def blaming_tuning(plan: Plan) -> Iterator[None]:
+    """Suggest --no-tuning if the block fails with settings that the tuning was not tested with."""
     try:
         yield
     except BuildFailedError as error:
@@ -44,23 +48,19 @@ def blaming_tuning(plan: Plan) -> Iterator[None]:
         raise BuildFailedError(error.cause, f"{error.cure}\n{advice}".strip()) from error
 
 
-def _is_as_tested(plan: Plan) -> bool:
-    return not (plan.user_defines or plan.profile.has_flags)
-
-
 def shared_tools(context: Context, plan: Plan) -> Path | None:
-    """The folder of the plan's tools, if some build has already made them."""
+    """Return the cache folder with the plan's tools, if some build has already made them."""
     if not (plan.tuning and plan.tuning.tools) or plan.names_other_files:
         return None
-    cache.hold(entry := context.folder("tools") / _tools_name(context, plan))
+    cache.hold(entry := context.folder("tools") / _tools_entry_name(context, plan))
     return entry if cache.is_complete(entry) else None
 
 
 @contextmanager
 def one_maker_of_tools(context: Context, plan: Plan) -> Iterator[None]:
-    """Of builds that run side by side, the others wait until one has shared the tools."""
+    """Let one of several parallel builds make the tools, while the others wait for them."""
     if context.job_slot and plan.tuning and plan.tuning.tools and not plan.names_other_files:
-        with context.lock(f"the-tools-of-{_tools_name(context, plan)}"):
+        with context.lock(f"the-tools-of-{_tools_entry_name(context, plan)}"):
             if not shared_tools(context, plan):
                 yield
                 return
@@ -68,6 +68,8 @@ def one_maker_of_tools(context: Context, plan: Plan) -> Iterator[None]:
 
 
 def share_tools(context: Context, plan: Plan, workspace: Workspace) -> None:
+    """Store the tools that this build has compiled in the cache, for other builds."""
+
     def fill(entry: Path) -> None:
         for line in read_text(workspace.build / _OWN_TOOLS).splitlines():
             name, _, program = line.partition("=")
@@ -80,11 +82,18 @@ def share_tools(context: Context, plan: Plan, workspace: Workspace) -> None:
 
     may_share = not (workspace.afresh or plan.names_other_files or plan.as_library)
     if may_share and plan.tuning and plan.tuning.tools and (workspace.build / _OWN_TOOLS).exists():
-        context.cached("tools", _tools_name(context, plan), fill)
+        context.cached("tools", _tools_entry_name(context, plan), fill)
 
 
-def _tools_name(context: Context, plan: Plan) -> str:
-    """A patch for what a target lacks changes nothing for a tool, which runs here."""
+def _is_as_tested(plan: Plan) -> bool:
+    return not (plan.user_defines or plan.profile.has_flags)
+
+
+def _tools_entry_name(context: Context, plan: Plan) -> str:
+    """Return the name of the tools' cache entry, which leaves out all that concerns the target.
+
+    That includes a patch for what a target lacks, since a tool runs on this machine.
+    """
     patches = [file_digest(patch.file) for patch in plan.patches if not patch.when_lacking]
     # The digest of recipe.toml covers those patches too, so its settings come from the plan.
     unrelated = (RECIPE_FILE, CUDA_TUNING_FILE)
@@ -99,6 +108,6 @@ def _tools_name(context: Context, plan: Plan) -> str:
 
 
 def _regex(patterns: Sequence[str]) -> str:
-    """For CMake: matches a name, or the end of a path, that fits any of the patterns."""
+    """Return a CMake regex for a name, or the end of a path, that fits one of the patterns."""
     choices = (re.sub(r"[.+]", r"[\g<0>]", each).replace("*", ".*") for each in patterns)
     return f"(^|/)({'|'.join(choices)})$" if patterns else "^$"

@@ -1,1 +1,1 @@
-"""What is built: finding it, reading what it says of itself, and copying and patching it."""
+"""Find, fetch, copy and patch the source of a build, and read the project's own settings."""

@@ -1,4 +1,4 @@
-"""Unpacking source archives, within limits, and refusing any member that would land outside."""
+"""Read and unpack source archives, within limits. A member that would land outside is refused."""
 
 import calendar
 import gzip
@@ -25,38 +25,16 @@ else:
 _Member = tuple[str, int, tarfile.TarInfo | zipfile.ZipInfo]
 _MAX_MEMBERS = 500_000
 _MAX_UNPACKED_GIB = 16
-_DAMAGE = (
+_CORRUPTION_ERRORS = (
     *(tarfile.TarError, zipfile.BadZipFile, gzip.BadGzipFile),
     *(zlib.error, lzma.LZMAError, EOFError, KeyError),
     *(MemoryError, RecursionError),  # from a header of an absurd size, or a chain of headers
 )
 
 
-@contextmanager
-def _reading(path: Path) -> Iterator[tarfile.TarFile | zipfile.ZipFile]:
-    try:
-        with path.open("rb") as file:
-            if not any(file.read(512)):  # lzma would read gigabytes of zeros as empty streams
-                raise tarfile.ReadError("it is empty, or starts with zeros")
-        # Tar first: is_zipfile also accepts a tar whose last member is a zip.
-        if not tarfile.is_tarfile(path) and zipfile.is_zipfile(path):
-            with zipfile.ZipFile(path) as zipped:
-                yield zipped
-        else:
-            with tarfile.open(path) as tarred:
-                yield tarred
-    except tarfile.FilterError as error:
-        raise _unsafe(path, str(error)) from error
-    except _DAMAGE as error:
-        raise InputError(
-            f"{path} is damaged, or is not a source archive: {str(error).partition(chr(10))[0]}",
-            "Get the file again, or name a project's folder.",
-        ) from error
-
-
 def unpack(path: Path, folder: Path) -> Path:
     """Unpack into `folder` with the dates that the archive gives, and return the tree's top."""
-    with _reading(path) as archive:
+    with _open_archive(path) as archive:
         for name in (PurePosixPath(name) for name, *_ in _members(path, archive)):
             if name.is_absolute() or ".." in name.parts:
                 raise _unsafe(path, f"'{name}' escapes its folder")
@@ -75,13 +53,16 @@ def unpack(path: Path, folder: Path) -> Path:
 
 
 def read_top_file(path: Path, name: str, or_in: str = ".") -> bytes:
-    """A file in the archive's top folder or a folder of that, or nothing. `name` is a pattern."""
+    """Return the file that matches the pattern `name` in the archive's top folder, or b"".
+
+    It may also be in a subfolder that matches `or_in`.
+    """
 
     def is_wanted(member: str) -> bool:
         below = PurePosixPath("/", *PurePosixPath(member).parts[1:])
         return below.match(f"/{name}") or below.match(f"/{or_in}/{name}")
 
-    with _reading(path) as archive:
+    with _open_archive(path) as archive:
         for found, size, member in _members(path, archive):
             if not is_wanted(found):
                 continue
@@ -95,8 +76,31 @@ def read_top_file(path: Path, name: str, or_in: str = ".") -> bytes:
 
 
 def member_names(path: Path) -> list[str]:
-    with _reading(path) as archive:
+    with _open_archive(path) as archive:
         return [name for name, *_ in _members(path, archive)]
+
+
+@contextmanager
+def _open_archive(path: Path) -> Iterator[tarfile.TarFile | zipfile.ZipFile]:
+    """Open a tar or zip archive, and turn any sign of damage in the block into InputError."""
+    try:
+        with path.open("rb") as file:
+            if not any(file.read(512)):  # lzma would read gigabytes of zeros as empty streams
+                raise tarfile.ReadError("it is empty, or starts with zeros")
+        # Tar first: is_zipfile also accepts a tar whose last member is a zip.
+        if not tarfile.is_tarfile(path) and zipfile.is_zipfile(path):
+            with zipfile.ZipFile(path) as zipped:
+                yield zipped
+        else:
+            with tarfile.open(path) as tarred:
+                yield tarred
+    except tarfile.FilterError as error:
+        raise _unsafe(path, str(error)) from error
+    except _CORRUPTION_ERRORS as error:
+        raise InputError(
+            f"{path} is damaged, or is not a source archive: {str(error).partition(chr(10))[0]}",
+            "Get the file again, or name a project's folder.",
+        ) from error
 
 
 def _members(path: Path, archive: tarfile.TarFile | zipfile.ZipFile) -> Iterator[_Member]:
@@ -121,5 +125,6 @@ def _headers(archive: tarfile.TarFile | zipfile.ZipFile) -> Iterator[_Member]:
 
 def _unsafe(path: Path, reason: str) -> InputError:
     return InputError(
-        f"{path} has an unsafe member: {reason}.", "Do not trust this archive; get a sound copy."
+        f"{path} has an unsafe member: {reason}.",
+        "Do not trust this archive; get it from its publisher.",
     )

@@ -19,7 +19,6 @@ from buildkit.builder.settings import Settings, parse_config_settings
 from buildkit.builder.source.project_settings import allowed_part, key_value_pairs
 from buildkit.core.context import Context
 from buildkit.core.pyproject import Pyproject
-from buildkit.index.requirements import Requirements
 from buildkit.sandbox.commands import PROJECT, Command, Step
 from buildkit.target.profile import Profile
 
@@ -177,6 +176,8 @@ class _CibuildwheelSettings:
 
     def _without_options(self, arguments: list[str]) -> Iterator[str]:
         """Yield the requirements among arguments for `pip install`, reading any -r file."""
+        from buildkit.index.requirements import Requirements  # slow to import, and seldom needed
+
         words = iter(
             it for each in arguments for it in (each.split() if each[:1] == "-" else [each])
         )

@@ -1,6 +1,6 @@
-"""A project that is named as git+URL@REF, and its checkout in the cache.
+"""Clone git repositories into the cache.
 
-Repositories that a project clones while it configures, served from the cache instead.
+They are a project that is named as git+URL@REF, or what a CMake project clones as it configures.
 """
 
 import os
@@ -28,11 +28,13 @@ PREFIX = "git+"
 _SCHEMES = ("https", "http", "ssh", "git", "file")
 _COMMIT = re.compile(r"[0-9a-f]{7,64}")
 _DATED_COMMITS = 5000
-_FORM = "Write it like git+https://HOST/PATH@REF, with #subdirectory=DIR if need be."
+_USAGE = "Write it like git+https://HOST/PATH@REF, with #subdirectory=DIR if need be."
 
 
 @dataclass(frozen=True)
 class Repository:
+    """A project in a git repository, as in git+URL@REF#subdirectory=DIR."""
+
     address: str = field(repr=False)
     """It may hold a password."""
     ref: str
@@ -42,29 +44,29 @@ class Repository:
 
     @classmethod
     def parse(cls, text: str) -> "Repository":
-        """As pip writes it."""
+        """Parse git+URL@REF#subdirectory=DIR, as pip writes it."""
         without_login(url := text[len(PREFIX) :])  # which refuses what cannot be split
         parts = urlsplit(url)
         path, at, ref = parts.path.rpartition("@") if "@" in parts.path else (parts.path, "", "")
         ref = unquote(ref)
         if parts.scheme not in _SCHEMES or not path.strip("/") or (at and not ref):
-            raise InputError(f"'{text}' is not the address of a repository.", _FORM)
+            raise InputError(f"'{text}' is not the address of a repository.", _USAGE)
         if re.search(r"^-|[\s\x00-\x1f~^:?*\[\\]", ref):
-            raise InputError(f"'{ref}' is not a branch, tag or commit.", _FORM)
+            raise InputError(f"'{ref}' is not a branch, tag or commit.", _USAGE)
         inner = PurePosixPath(parse_qs(parts.fragment).get("subdirectory", ["."])[0])
         if inner.is_absolute() or ".." in inner.parts:
-            raise InputError(f"The subdirectory {inner} is not inside the repository.", _FORM)
+            raise InputError(f"The subdirectory {inner} is not inside the repository.", _USAGE)
         return cls(f"{parts.scheme}://{parts.netloc}{path}", ref or "HEAD", str(inner))
 
     @property
     def name(self) -> str:
-        """The project's own is not known until it is checked out."""
+        """The repository's name, which stands for the project's until that is checked out."""
         path = PurePosixPath(unquote(urlsplit(self.address).path).removesuffix("/.git"))
         return re.sub(r"[^A-Za-z0-9_.-]+", "-", path.name.removesuffix(".git")).strip("-._")
 
     @property
     def place(self) -> tuple[str, str]:
-        """What stays the same from commit to commit."""
+        """The address without its login, and the subdirectory. No commit changes them."""
         return without_login(self.address), self.subdirectory
 
     def __str__(self) -> str:
@@ -73,21 +75,22 @@ class Repository:
 
 
 def check_out(context: Context, repository: Repository) -> tuple[Path, str]:
-    """A checkout with its submodules, and its commit. It has its history, which gives versions.
+    """Return a cached checkout with its submodules, and its commit.
 
-    A branch is followed, unless the commit is known. Offline, the last checkout serves.
+    It has the whole history, from which tools derive versions. A branch is followed, unless the
+    commit is known. Offline, the last checkout is used.
     """
     ref, commit = repository.ref, repository.commit
     stem = f"git-{repository.name}-{fingerprint(without_login(repository.address), ref)}"
     if commit or context.offline:
         entries = filter(cache.is_complete, context.folder("downloads").glob(f"{stem}-*"))
         cached = sorted(entries, key=lambda entry: entry.stat().st_mtime, reverse=True)
-        fitting = (each.name for each in cached if _commit_in(each).startswith(commit))
+        fitting = (each.name for each in cached if _head_commit(each).startswith(commit))
         name = next(fitting, f"{stem}-{commit}")
     else:
         remote = Remote(context, find_git(context), repository.address)
         listing = remote.run("the list of branches and tags", "ls-remote", "--", remote.address)
-        commit, tags = _commit_of(listing, remote, ref), re.findall(r".*\trefs/tags/.*", listing)
+        commit, tags = _resolve_ref(listing, remote, ref), re.findall(r".*\trefs/tags/.*", listing)
         name = f"{stem}-{commit}-{fingerprint(tags)}"  # a new tag may give a new version
 
     def fill(entry: Path) -> None:
@@ -96,19 +99,67 @@ def check_out(context: Context, repository: Repository) -> tuple[Path, str]:
         remote = Remote(context, find_git(context), repository.address)
         _fetch_history(remote, entry / "tree", _last_checkout(context, repository, remote))
         _check_out_commit(remote, ref, commit, entry / "tree")
-        _forget_addresses(entry / "tree/.git")
+        _remove_tokens(entry / "tree/.git")
         for dot_git in list(entry.rglob(".git")):
-            _date_by_commits(dot_git.parent)
+            _set_commit_dates(dot_git.parent)
 
     entry = context.cached("downloads", name, fill)
-    return entry / "tree", _commit_in(entry)
+    return entry / "tree", _head_commit(entry)
 
 
-def _commit_in(entry: Path) -> str:
+def redirect_clones(runner: Runner, cmake: CMake, folder: Path) -> Runner:
+    """Return a runner whose git clones the recipe's `clones` from mirrors in the cache.
+
+    Filling the project's folders beforehand would not work, since its clone step erases them.
+    """
+    files = {name: folder / file for name, file in cmake.clones.items()}
+    texts = {name: read_text(file) for name, file in files.items() if file.is_file()}
+    wanted = {name: text for name, text in texts.items() if _cmake_argument("GIT_REPOSITORY", text)}
+    if not wanted:
+        return runner
+    git, settings = find_git(runner.context), {"GIT_CONFIG_COUNT": str(len(wanted))}
+    for number, (name, text) in enumerate(wanted.items()):
+        address, tag = (
+            _cmake_argument("GIT_REPOSITORY", text),
+            _cmake_argument("GIT_TAG", text) or "HEAD",
+        )
+        commit = cmake.commits.get(f"{name}@{tag}")
+        mirror = mirror_of(runner.context, git, name, address, tag, commit)
+        settings[f"GIT_CONFIG_KEY_{number}"] = f"url.{mirror}.insteadOf"
+        settings[f"GIT_CONFIG_VALUE_{number}"] = address
+    runner = runner if str(git.parent) in process.SYSTEM_PATH else runner.with_path(git.parent)
+    return runner.with_env(settings)
+
+
+def mirror_of(
+    context: Context, git: Path, name: str, address: str, tag: str, commit: str | None = None
+) -> Path:
+    """Return a cached bare clone, in which `tag` is at the locked commit or else at `commit`."""
+    group = f"clone: {name}"
+
+    def fill(entry: Path, pins: Sequence[Input]) -> list[Input]:
+        context.require_network(f"The repository of {name}")
+        context.step(f"Cloning {name}")
+        remote, mirror = Remote(context, git, address), entry / "mirror.git"
+        run, inside = partial(remote.run, f"{tag} of {name}"), f"--git-dir={mirror}"
+        run("clone", "--bare", "--no-local", "--", remote.address, mirror)
+        # Its settings hold the address, and so perhaps a token.
+        (mirror / "config").write_text(redact(read_text(mirror / "config")), "utf-8")
+        if wanted := pins[0].version if pins else commit:  # a branch has perhaps moved on since
+            run(inside, "update-ref", f"refs/heads/{tag}", wanted)
+        found = run(inside, "rev-parse", "--verify", "--end-of-options", f"{tag}^{{commit}}")
+        return [Input("source", group, name, found.split()[-1], "")]
+
+    entry = f"git-{name}-{fingerprint(address, tag, *filter(None, [commit]))}"
+    return context.pinned("downloads", entry, ("source", group), fill) / "mirror.git"
+
+
+def _head_commit(entry: Path) -> str:
     return (entry / "tree/.git/HEAD").read_text("utf-8").strip()
 
 
-def _commit_of(listing: str, remote: Remote, ref: str) -> str:
+def _resolve_ref(listing: str, remote: Remote, ref: str) -> str:
+    """Return the commit of a branch, tag or hash, given the output of `git ls-remote`."""
     commits = {name: commit for commit, name in re.findall(r"(?m)^(\w+)\t(\S+)$", listing)}
     for name in (ref, f"refs/tags/{ref}", f"refs/heads/{ref}"):
         if commit := commits.get(f"{name}^{{}}", commits.get(name)):  # ^{} is what a tag points at
@@ -172,7 +223,7 @@ def _check_out_commit(remote: Remote, ref: str, commit: str, tree: Path) -> None
     git(*local, "submodule", "--quiet", "update", "--init", "--force", "--recursive")
 
 
-def _date_by_commits(tree: Path) -> None:
+def _set_commit_dates(tree: Path) -> None:
     """Give each file the date of the last commit that changed it.
 
     git dates files in the order in which it writes them, so chance would decide whether make or
@@ -191,7 +242,7 @@ def _date_by_commits(tree: Path) -> None:
             os.utime(tree / name, (dates.get(name, date - 1),) * 2, follow_symlinks=False)
 
 
-def _forget_addresses(dot_git: Path) -> None:
+def _remove_tokens(dot_git: Path) -> None:
     """Remove any token in an address from what git has noted, for the submodules too."""
     for settings in list(dot_git.rglob("config")):
         if (settings.parent / "objects").is_dir():
@@ -200,46 +251,6 @@ def _forget_addresses(dot_git: Path) -> None:
                 remove_tree(settings.parent / name)
 
 
-def redirect_clones(runner: Runner, cmake: CMake, folder: Path) -> Runner:
-    """Filling the project's folders ahead would not do, since its clone step erases them."""
-    files = {name: folder / file for name, file in cmake.clones.items()}
-    texts = {name: read_text(file) for name, file in files.items() if file.is_file()}
-    wanted = {name: text for name, text in texts.items() if _setting("GIT_REPOSITORY", text)}
-    if not wanted:
-        return runner
-    git, settings = find_git(runner.context), {"GIT_CONFIG_COUNT": str(len(wanted))}
-    for number, (name, text) in enumerate(wanted.items()):
-        address, tag = _setting("GIT_REPOSITORY", text), _setting("GIT_TAG", text) or "HEAD"
-        commit = cmake.commits.get(f"{name}@{tag}")
-        mirror = mirror_of(runner.context, git, name, address, tag, commit)
-        settings[f"GIT_CONFIG_KEY_{number}"] = f"url.{mirror}.insteadOf"
-        settings[f"GIT_CONFIG_VALUE_{number}"] = address
-    runner = runner if str(git.parent) in process.SYSTEM_PATH else runner.with_path(git.parent)
-    return runner.with_env(settings)
-
-
-def _setting(name: str, cmake: str) -> str:
+def _cmake_argument(name: str, cmake: str) -> str:
     found = re.search(rf'(?m)^[^#\n]*\b{name}\s+"?([^\s")]+)', cmake)
     return found[1] if found else ""
-
-
-def mirror_of(
-    context: Context, git: Path, name: str, address: str, tag: str, commit: str | None = None
-) -> Path:
-    group = f"clone: {name}"
-
-    def fill(entry: Path, pins: Sequence[Input]) -> list[Input]:
-        context.require_network(f"The repository of {name}")
-        context.step(f"Cloning {name}")
-        remote, mirror = Remote(context, git, address), entry / "mirror.git"
-        run, inside = partial(remote.run, f"{tag} of {name}"), f"--git-dir={mirror}"
-        run("clone", "--bare", "--no-local", "--", remote.address, mirror)
-        # Its settings hold the address, and so perhaps a token.
-        (mirror / "config").write_text(redact(read_text(mirror / "config")), "utf-8")
-        if wanted := pins[0].version if pins else commit:  # a branch has perhaps moved on since
-            run(inside, "update-ref", f"refs/heads/{tag}", wanted)
-        found = run(inside, "rev-parse", "--verify", "--end-of-options", f"{tag}^{{commit}}")
-        return [Input("source", group, name, found.split()[-1], "")]
-
-    entry = f"git-{name}-{fingerprint(address, tag, *filter(None, [commit]))}"
-    return context.pinned("downloads", entry, ("source", group), fill) / "mirror.git"

@@ -1,4 +1,4 @@
-"""Applying a recipe's patches, fitted to the line ends of the files that they edit."""
+"""Apply a recipe's patches, whatever line endings they and the files that they edit have."""
 
 import codecs
 import os
@@ -23,23 +23,26 @@ _SAVED_AS_CRLF = re.compile(rb"^--- .*\r\n\+\+\+ .*\r\n@@ ", re.MULTILINE)
 def apply_patch(context: Context, patch: Path, folder: Path) -> None:
     """Apply `patch` whole or not at all, with the line endings that the source has."""
     as_utf8 = read_text(patch).encode()  # for one that an editor has saved in another encoding
-    rehearsals = []
+    failures = []
     with context.scratch() as scratch:
         command = [str(conda.program(context, "patch")), *_OPTIONS, f"--input={scratch / 'patch'}"]
         for variant in (patch.read_bytes().removeprefix(codecs.BOM_UTF8), as_utf8):
-            (scratch / "patch").write_bytes(fit_line_ends(variant, folder))
+            (scratch / "patch").write_bytes(_match_line_endings(variant, folder))
             result = process.run([*command, "--dry-run"], cwd=folder)
             if result.ok and (result := process.run(command, cwd=folder)).ok:
                 return
-            rehearsals.append(result)
+            failures.append(result)
     raise BuildFailedError(
-        f"The patch {patch} does not apply to this source:\n{rehearsals[-1].tail(6)}",
+        f"The patch {patch} does not apply to this source:\n{failures[-1].tail(6)}",
         "Build a version that the recipe lists, or update the patch in a copy of the recipe.",
     )
 
 
-def fit_line_ends(patch: bytes, folder: Path) -> bytes:
-    """Hunks that already fit stay as they are, and so do new files."""
+def _match_line_endings(patch: bytes, folder: Path) -> bytes:
+    """Return the patch with the line endings of the files in `folder` that it edits.
+
+    Hunks that already match stay as they are, and so do new files.
+    """
     if _SAVED_AS_CRLF.search(patch):  # by an editor or a checkout: diff ends its headers in LF
         patch = patch.replace(b"\r\n", b"\n")
     lines: Iterator[bytes] = iter(_LINE.findall(patch))
@@ -48,14 +51,16 @@ def fit_line_ends(patch: bytes, folder: Path) -> bytes:
     for line in lines:
         fitted.append(line)
         if header := _HEADER.match(line):
-            source = _lines_of(_file_in(header, folder)) or (source if header[1] == b"+++" else [])
+            source = _lines_of(_patched_file(header, folder)) or (
+                source if header[1] == b"+++" else []
+            )
         elif hunk := _HUNK.match(line):
             start, old, new = map(int, hunk.groups(b"1"))
-            fitted += _fit(_take_hunk(lines, old, new), source, start - 1)
+            fitted += _match_hunk(_take_hunk(lines, old, new), source, start - 1)
     return b"".join(fitted)
 
 
-def _file_in(header: re.Match[bytes], folder: Path) -> Path:
+def _patched_file(header: re.Match[bytes], folder: Path) -> Path:
     # Git quotes unusual names as C does.
     name = (
         header[2].decode("unicode_escape", "ignore").encode("latin-1") if header[2] else header[3]
@@ -68,6 +73,7 @@ def _lines_of(file: Path) -> list[bytes]:
 
 
 def _take_hunk(lines: Iterator[bytes], old: int, new: int) -> list[bytes]:
+    """Take the lines of one hunk, whose header counts `old` and `new` lines."""
     hunk = []
     while (old > 0 or new > 0) and (line := next(lines, b"")):
         hunk.append(b" \n" if line == b"\n" else line)  # editors strip that space
@@ -76,10 +82,13 @@ def _take_hunk(lines: Iterator[bytes], old: int, new: int) -> list[bytes]:
     return hunk
 
 
-def _fit(hunk: list[bytes], source: list[bytes], start: int) -> list[bytes]:
-    """Old lines end as they do in the source, and a new one as the old one before it."""
+def _match_hunk(hunk: list[bytes], source: list[bytes], start: int) -> list[bytes]:
+    """Return a hunk with the line endings of the place in `source` that it edits.
+
+    An old line ends as it does in the source, and a new one as the old line before it.
+    """
     old = [line[1:] for line in hunk if not line.startswith(b"+")]
-    wanted, texts = list(map(_text, old)), list(map(_text, source))
+    wanted, texts = list(map(_without_ending, old)), list(map(_without_ending, source))
     places = [at for at in range(len(texts)) if old and texts[at : at + len(old)] == wanted]
     if not places:
         return hunk
@@ -87,14 +96,14 @@ def _fit(hunk: list[bytes], source: list[bytes], start: int) -> list[bytes]:
     found = source[at : at + len(old)]
     if all(map(bytes.startswith, old, found)):
         return hunk
-    fitted, model = [], found[0]
+    fitted, reference = [], found[0]
     for line in hunk:
         if not line.startswith(b"+") and (original := found.pop(0)).endswith(b"\n"):
-            model = original
-        ending = b"\r\n" if model.endswith(b"\r\n") else b"\n"
-        fitted.append(line if b"\n\\" in line else _text(line) + ending)
+            reference = original
+        ending = b"\r\n" if reference.endswith(b"\r\n") else b"\n"
+        fitted.append(line if b"\n\\" in line else _without_ending(line) + ending)
     return fitted
 
 
-def _text(line: bytes) -> bytes:
+def _without_ending(line: bytes) -> bytes:
     return line.partition(b"\n")[0].removesuffix(b"\r")

@@ -1,4 +1,4 @@
-"""Telling what an earlier build has left in a source from what a vendor has put there.
+"""Remove the compiled files that an earlier build has left in a source, and keep a vendor's.
 
 A backend would pack a leftover library in place of a new one, or skip the step that makes it. A
 vendor's library cannot be made again, so it must stay.
@@ -46,14 +46,14 @@ def remove_prebuilt(tree: Path, keep: Sequence[str]) -> list[str]:
     The others become the oldest files, so that any rule for them that we have missed still runs.
     Those that match a pattern in `keep` are left alone.
     """
-    source, removed = _Source(tree), []
+    source, removed = _SourceTree(tree), []
     for file in source.files:
         if not _COMPILED.fullmatch(file.name):
             continue
         name = str(file.relative_to(tree))
         if any(fnmatch(name, pattern) for pattern in keep):
             continue
-        if source.makes(file):
+        if source.would_build(file):
             removed.append(name)
         else:
             os.utime(file, (_LONG_AGO, _LONG_AGO), follow_symlinks=False)
@@ -61,23 +61,23 @@ def remove_prebuilt(tree: Path, keep: Sequence[str]) -> list[str]:
         (tree / name).unlink()
     # setuptools goes on packing the files that an earlier build has listed.
     for listing in (each for each in source.files if each.match("*.egg-info/SOURCES.txt")):
-        if source.tracked and not source.ships(listing):
+        if source.tracked and not source.is_distributed(listing):
             remove_tree(listing)
     return sorted(name for name in removed if not name.endswith(".o"))
 
 
-class _Source:
+class _SourceTree:
     """What a tree's build scripts and sources say. Each is read only when a question needs it."""
 
     def __init__(self, tree: Path) -> None:
         self.tree = tree
         self.files = [Path(parent, name) for parent, _, names in os.walk(tree) for name in names]
 
-    def ships(self, file: Path) -> bool:
+    def is_distributed(self, file: Path) -> bool:
         """Tell whether the file is there on purpose: in an sdist, or tracked by git."""
         return (self.tree / "PKG-INFO").exists() or str(file.relative_to(self.tree)) in self.tracked
 
-    def makes(self, file: Path) -> bool:
+    def would_build(self, file: Path) -> bool:
         """Tell whether building this tree would produce the compiled file."""
         stem = file.name.partition(".")[0]
         if not self.sources:
@@ -88,10 +88,11 @@ class _Source:
             return True
         if _EXTENSION_MODULE.fullmatch(file.name):
             has_source = any(each.stem.strip("_") == stem.strip("_") for each in self.sources)
-            return has_source or not self.ships(file) or self._defines_code_of(file)
+            return has_source or not self.is_distributed(file) or self._defines_code_of(file)
         return bool(_LINKS_A_LIBRARY.search(self.scripts)) and self._defines_code_of(file)
 
     def _declares(self, stem: str, suffix: str) -> bool:
+        """Tell whether a build script declares a library of this name."""
         name = f"(?:lib)?{re.escape(stem.removeprefix('lib'))}"
         pattern = "|".join(_DECLARATIONS).replace("<file>", re.escape(stem + suffix))
         pattern = pattern.replace("<stem>", re.escape(stem)).replace("<name>", name)

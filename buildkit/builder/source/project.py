@@ -17,7 +17,7 @@ from buildkit.core.errors import InputError
 from buildkit.core.files import text_if_readable
 from buildkit.core.limits import read_limited
 from buildkit.core.pyproject import Pyproject
-from buildkit.index.sdists import allows_python
+from buildkit.core.versions import allows_python
 from buildkit.network.git import local_git
 from buildkit.recipe.model import Layout, Recipe
 
@@ -55,7 +55,7 @@ class Project:
         return next((path for path in paths if path.is_file()), None)
 
     def supports(self, python: str) -> bool:
-        return allows_python(self.requires_python, python)
+        return allows_python(self.requires_python, python, any_patch=True)
 
 
 def find_project(tree: Path, recipe: Recipe, python: str, shown_as: object) -> Project:

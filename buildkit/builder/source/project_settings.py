@@ -10,13 +10,14 @@ from typing import Any
 
 from packaging.requirements import InvalidRequirement, Requirement
 
-from buildkit.builder.settings import ONE_BUILD_EACH, OPTIONS, RUN_OPTIONS, Option, Settings
+from buildkit.builder.settings import ONE_BUILD_EACH, OPTIONS, RUN_OPTIONS, Settings
 from buildkit.builder.source.archives import read_top_file
 from buildkit.builder.source.resolve import Source
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError
 from buildkit.core.files import decode_text, expand_home
 from buildkit.core.limits import parse_toml
+from buildkit.core.options import Option
 from buildkit.core.pyproject import Pyproject as _Pyproject
 
 BUILD_AND_TEST = frozenset(
