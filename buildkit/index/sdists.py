@@ -158,6 +158,6 @@ def _download(
                 lambda done, total: context.progress(done >> 10, total >> 10, "KiB"),
             )
         except UnavailableError as error:
-            fix = f"{error.fix}\nOr fetch it in another way, and give it with --source."
+            fix = f"{error.cure}\nOr fetch it in another way, and give it with --source."
             raise UnavailableError(error.cause, fix) from error
     return path

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from packaging.requirements import Requirement
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 from unearth import Link
 
@@ -127,7 +128,10 @@ def _read_pyproject(
 ) -> list[Line]:
     """Return a project's dependencies, and those of the `chosen` extras and dependency groups."""
     where, pyproject = shown(path.as_uri()), Pyproject(table, path)
-    _check_python(where, pyproject.requires_python, target)
+    try:
+        _check_python(where, SpecifierSet(pyproject.requires_python), target)
+    except InvalidSpecifier as error:
+        raise pyproject.error(["project", "requires-python"], f"{error}.") from None
     if pyproject.dependencies is None and (pyproject.table("project") or not chosen):
         raise InputError(
             f"{where} does not list its dependencies under [project].",
@@ -213,7 +217,7 @@ def _check_known(where: str, name: str, known: Collection[str]) -> None:
         raise InputError(f"{where} has no extra or dependency group '{name}'.", fix)
 
 
-def _check_python(where: str, allowed: object, target: Request) -> None:
+def _check_python(where: str, allowed: SpecifierSet | None, target: Request) -> None:
     if not allows_python(str(allowed or ""), target.python):
         raise InputError(
             f"{where} needs Python {allowed}, not {target.python}.",
