@@ -170,7 +170,7 @@ def pinned_requirements(packages: Iterable[Package]) -> str:
 
 
 def _exports(house: Wheelhouse, wheels: Mapping[str, Path]) -> dict[str, str]:
-    """Return whether it is absent, ours, or ours and damaged rather than edited."""
+    """Return the text of each of the `EXPORTS`. `wheels` has each package's wheel."""
     return {
         SBOM_FILE: _sbom(house, wheels),
         PYLOCK_FILE: _pylock(house),
