@@ -1,85 +1,74 @@
-"""The API's functions that plan and build. Their arguments are the fields of `Settings`."""
+"""The API's functions that plan, build, fetch and lock. They take the fields of `Settings`."""
 
-import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import wraps
+from functools import partial
 from pathlib import Path
-from typing import ParamSpec, TypeVar, get_type_hints
 
-from buildkit.builder.matrix import Outcome, run_each, run_one
+from buildkit.builder.lockfile import Key, key_of, read_lock, write_lock
+from buildkit.builder.matrix import Outcome, run_each
 from buildkit.builder.outputs import BuiltWheel
 from buildkit.builder.outputs.library import BuiltLibrary, LibraryOutput
 from buildkit.builder.outputs.wheel import WheelOutput
+from buildkit.builder.pipeline import run_pipeline, run_until_fetched
 from buildkit.builder.plan import Plan
-from buildkit.builder.planning import make_plan
+from buildkit.builder.planning import make_plan, run_on_usable_python
 from buildkit.builder.settings import Settings
 from buildkit.core.context import Context
+from buildkit.core.errors import InputError
+from buildkit.core.files import output_folder
+from buildkit.core.ledger import Input
+from buildkit.core.options import takes_fields_of
 from buildkit.target.profile import ProfileRef
-
-P = ParamSpec("P")
-Arguments = TypeVar("Arguments")
-Result = TypeVar("Result")
 
 
 @dataclass(frozen=True, kw_only=True)
-class _ToPlan(Settings):
+class _PlanArguments(Settings):
     context: Context | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
-class _ToBuild(_ToPlan):
+class _BuildArguments(_PlanArguments):
     output: Path | str = "dist"
 
 
 @dataclass(frozen=True, kw_only=True)
-class _ToBuildLibrary(_ToBuild):
+class _LibraryArguments(_BuildArguments):
     run_next: bool = False
 
 
-def _taking(
-    fields: Callable[P, Arguments],
-) -> Callable[[Callable[[Arguments], Result]], Callable[P, Result]]:
-    """Let a function of one dataclass take that class's fields, for type checkers too."""
-
-    def decorate(function: Callable[[Arguments], Result]) -> Callable[P, Result]:
-        @wraps(function)
-        def call(*positional: P.args, **keywords: P.kwargs) -> Result:
-            return function(fields(*positional, **keywords))
-
-        returned = inspect.signature(function).return_annotation
-        vars(call)["__signature__"] = inspect.signature(fields).replace(return_annotation=returned)
-        hints = get_type_hints(fields.__init__, localns={"ProfileRef": ProfileRef})
-        call.__annotations__ = hints | {"return": returned}
-        return call
-
-    return decorate
+@takes_fields_of(_PlanArguments, ProfileRef=ProfileRef)
+def plan_wheel(arguments: _PlanArguments) -> Plan:
+    """Return what `build_wheel` would do with these arguments. Downloads and writes nothing."""
+    return make_plan(arguments.context or Context(), arguments)
 
 
-@_taking(_ToPlan)
-def plan_wheel(asked: _ToPlan) -> Plan:
-    """What `build_wheel` would do with the same arguments. Downloads and writes nothing."""
-    return make_plan(asked.context or Context(), asked)
-
-
-@_taking(_ToBuild)
-def build_wheel(asked: _ToBuild) -> BuiltWheel:
+@takes_fields_of(_BuildArguments, ProfileRef=ProfileRef)
+def build_wheel(arguments: _BuildArguments) -> BuiltWheel:
     """Build a recipe, a project's folder or an sdist into a wheel that works on the target."""
-    context = asked.context or Context()
-    return run_plan(make_plan(context, asked), asked.output, context=context)
+    context = arguments.context or Context()
+    return run_plan(make_plan(context, arguments, fetch=True), arguments.output, context=context)
 
 
-@_taking(_ToBuildLibrary)
-def build_library(asked: _ToBuildLibrary) -> BuiltLibrary:
+@takes_fields_of(_LibraryArguments, ProfileRef=ProfileRef)
+def build_library(arguments: _LibraryArguments) -> BuiltLibrary:
     """Build a recipe's native library, or a CMake project's, into a folder in `output`."""
-    context = asked.context or Context()
-    plan = make_plan(context, replace(asked, as_library=True))
-    return run_one(context, plan, LibraryOutput(asked.run_next), Path(asked.output))
+    context = arguments.context or Context()
+    plan = make_plan(context, replace(arguments, as_library=True), fetch=True)
+    run = partial(
+        run_pipeline,
+        context,
+        output=LibraryOutput(arguments.run_next),
+        folder=Path(arguments.output),
+    )
+    return run_on_usable_python(context, plan, run)
 
 
 def run_plan(plan: Plan, output: Path | str, *, context: Context | None = None) -> BuiltWheel:
     """Carry out a plan. The wheel reaches `output` only after its audit and its test pass."""
-    return run_one(context or Context(), plan, WheelOutput(), Path(output))
+    context = context or Context()
+    run = partial(run_pipeline, context, output=WheelOutput(), folder=Path(output))
+    return run_on_usable_python(context, plan, run)
 
 
 def run_plans(
@@ -90,3 +79,45 @@ def run_plans(
     With several profiles, each gets a folder in `output`.
     """
     return run_each(context or Context(), plans, WheelOutput(), Path(output))
+
+
+def fetch_inputs(plan: Plan, *, context: Context | None = None) -> list[Input]:
+    """Fill the cache, so that the plan can be carried out offline. Conan's packages are built."""
+    context = context or Context()
+    return run_on_usable_python(context, plan, partial(run_until_fetched, context))
+
+
+def lock_inputs(
+    plans: Sequence[Plan],
+    path: Path | str,
+    *,
+    upgrade: bool = False,
+    context: Context | None = None,
+) -> list[Input]:
+    """Fetch the plans' inputs and pin them in a lock file, which keeps its other builds.
+
+    With `upgrade`, these builds keep every pin too, and gain only what they lack.
+    """
+    path, context = Path(path), context or Context()
+    output_folder(path.parent)
+    builds = read_lock(path) if path.exists() else {}
+
+    def fetch(plan: Plan) -> tuple[Key, list[Input]]:
+        return key_of(plan), run_until_fetched(context, plan, upgrading=upgrade)
+
+    pinned: list[Input] = []
+    for plan in plans:
+        settings = replace(plan.settings, lock=path if upgrade else None)
+        if settings != plan.settings or plan.source.awaits_fetching:
+            plan = make_plan(context, settings, fetch=True, upgrading=upgrade)
+        key, inputs = run_on_usable_python(context, plan, fetch)
+        inputs += builds.get(key, ()) if upgrade else ()
+        if any(each.kind == "python" and "://" in each.group for each in inputs):
+            raise InputError(
+                "A requirement is given by its address, which a lock file does not keep.",
+                "Take it from an index, or give its wheel with --with.",
+            )
+        builds[key] = frozenset(inputs)
+        pinned += inputs
+    write_lock(path, builds)
+    return sorted(set(pinned))

@@ -1,4 +1,4 @@
-"""Running a driver so that its result suits the target's CPU.
+"""Keep instructions that the target's CPU lacks out of a build.
 
 A flag such as -mavx2 is right for a file that runs only after a check of the CPU, and wrong for a
 whole project. Which it is shows only when every file has been compiled.
@@ -15,7 +15,8 @@ from zipfile import ZipFile
 from buildkit.builder.drivers import Compiled, Driver, Job
 from buildkit.core import process
 from buildkit.core.files import remove_tree
-from buildkit.target.host import TAGGED_LEVEL, is_variant
+from buildkit.target.host import is_variant
+from buildkit.target.policy import target_policy
 from buildkit.target.profile import CpuLevel
 from buildkit.toolchain.toolchain import Toolchain
 from buildkit.toolchain.wrappers import CALLS_FILE, CALLS_VARIABLE, DROP_VARIABLE, Call, read_calls
@@ -33,6 +34,7 @@ _RAISE_LEVEL = "If every target has these instructions, raise 'cpu' in the profi
 
 
 def compile_for_target(driver: Driver, job: Job, output: Path) -> Compiled:
+    """Run the driver. If the project has used unsafe CPU flags, run it again without them."""
     context, workspace = job.runner.context, job.workspace
     workspace.build.mkdir(exist_ok=True)
     job = replace(
@@ -44,11 +46,11 @@ def compile_for_target(driver: Driver, job: Job, output: Path) -> Compiled:
         calls = [
             each for each in read_calls(workspace.build / CALLS_FILE) if not _is_probe(each, job)
         ]
-        _tell_of_dropped(job, calls)
-    if not (blanket := _judge_flags(job, [each for each in calls if each.source], output)):
+        _report_dropped_flags(job, calls)
+    if not (unsafe := _unsafe_flags(job, [each for each in calls if each.source], output)):
         return compiled
     context.warn(
-        f"The project compiles with {blanket}, which the target's CPU may lack, and does not "
+        f"The project compiles with {unsafe}, which the target's CPU may lack, and does not "
         f"check the CPU first. Compiling it again without. {_RAISE_LEVEL}"
     )
     for made in (each.output for each in calls if each.output):
@@ -59,14 +61,14 @@ def compile_for_target(driver: Driver, job: Job, output: Path) -> Compiled:
         remove_tree(rust.objects)
     remove_tree(output)
     output.mkdir()
-    # nvcc's cache sits outside the scripts, and would answer with the first attempt.
-    namespace = f"{job.runner.env['CCACHE_NAMESPACE']}{blanket}"
-    runner = job.runner.with_env({DROP_VARIABLE: blanket, "CCACHE_NAMESPACE": namespace})
+    # nvcc's cache sits outside the wrappers, and would answer with the first attempt.
+    namespace = f"{job.runner.env['CCACHE_NAMESPACE']}{unsafe}"
+    runner = job.runner.with_env({DROP_VARIABLE: unsafe, "CCACHE_NAMESPACE": namespace})
     return driver.build(replace(job, runner=runner), output)
 
 
 def _is_probe(call: Call, job: Job) -> bool:
-    """Whether it only tried the compiler. nvcc's temporary files are real."""
+    """Return whether the call only tried the compiler out. nvcc's temporary files are real."""
     scratch = job.workspace.folder / "tmp"
     source = call.source or call.output
     if source and source.is_relative_to(scratch) and not source.name.startswith("tmpxft"):
@@ -74,7 +76,8 @@ def _is_probe(call: Call, job: Job) -> bool:
     return not source or bool(_PROBE.search(f"{call.source} {call.output}"))
 
 
-def _tell_of_dropped(job: Job, calls: Iterable[Call]) -> None:
+def _report_dropped_flags(job: Job, calls: Iterable[Call]) -> None:
+    """Tell the user of the flags and folders that the compiler wrappers have left out."""
     context, dropped = job.runner.context, sorted({word for call in calls for word in call.dropped})
     if flags := [each for each in dropped if each.startswith("-")]:
         context.warn(
@@ -88,11 +91,11 @@ def _tell_of_dropped(job: Job, calls: Iterable[Call]) -> None:
         )
 
 
-def _judge_flags(job: Job, calls: Sequence[Call], output: Path) -> str:
-    """The flags above the target's level that serve no run-time dispatch."""
+def _unsafe_flags(job: Job, calls: Sequence[Call], output: Path) -> str:
+    """Return the flags above the target's CPU level that no run-time dispatch guards."""
     context, plan, toolchain = job.runner.context, job.plan, job.environment.toolchain
     stated = plan.profile.cpu or plan.recipe.needs.cpu
-    level = (stated or TAGGED_LEVEL) if plan.profile.arch == "x86_64" else None
+    level = target_policy(plan.profile.model_copy(update={"cpu": stated})).build_cpu
     flags = sorted({flag for call in calls for flag in call.machine_flags})
     above = flags_above(toolchain, level, flags)
     everywhere = [flag for flag in flags if all(flag in call.machine_flags for call in calls)]
@@ -117,12 +120,13 @@ def _judge_flags(job: Job, calls: Sequence[Call], output: Path) -> str:
 
 
 def _is_named_variant(call: Call, top: Path, above: CpuLevel | None) -> bool:
+    """Return whether a file's path, such as kernels/avx2.c, shows it to be for certain CPUs."""
     files = filter(None, (call.source, call.output))
     return any(is_variant(os.path.relpath(each, top), above) for each in files)
 
 
 def flags_above(toolchain: Toolchain, level: CpuLevel | None, flags: Sequence[str]) -> list[str]:
-    """Those that allow more instructions than the level has, as the compiler itself tells."""
+    """Return the flags that allow more instructions than the level has, as the compiler tells."""
     compilers = toolchain.unguarded or toolchain.compilers
     baseline = [f"-march={level}"] if level else []
 
@@ -136,7 +140,7 @@ def flags_above(toolchain: Toolchain, level: CpuLevel | None, flags: Sequence[st
 
 
 def _checks_cpu(tree: Path, calls: Iterable[Call], output: Path) -> bool:
-    """In what it has compiled, may have included, or has packed."""
+    """Return whether a compiled file, a header or a packed module asks what the CPU has."""
     included = (each for each in tree.rglob("*") if each.suffix in _INCLUDED)
     files = chain(filter(None, (call.source for call in calls)), included)
     if any(each.is_file() and _CPU_CHECK.search(each.read_bytes()) for each in files):

@@ -1,4 +1,4 @@
-"""Programs that a cross build runs. They are built for this machine once, for every profile."""
+"""Build the programs that a cross build runs, such as protoc, once for this machine."""
 
 import filecmp
 import shutil
@@ -22,15 +22,15 @@ from buildkit.target.profile import Libc, Profile
 _THIS_MACHINE = Profile(name="build-machine", libc=Libc(version=conda.OLDEST_GLIBC))
 
 
-def provide_tools(context: Context, plan: Plan, workspace: Workspace) -> None:
-    """Put them into the workspace, each at the place that it has in a native build folder."""
+def build_tools(context: Context, plan: Plan, workspace: Workspace) -> None:
+    """Put the programs into the workspace, each at its path in a native build folder."""
     native = _native_plan(context, plan)
     # Whether they had to be built must leave no mark on the wheel or its report.
     context = replace(context, ledger=context.ledger.aside())
-    origin, places = fetch_source(context, native), _places(plan)
+    origin, places = fetch_source(context, native), _tool_paths(plan)
     shared = shared_tools(context, native)
     if shared and all((shared / name).is_file() for name in places):
-        _copy({shared / name: workspace.tools / place for name, place in places.items()})
+        _copy_changed({shared / name: workspace.tools / place for name, place in places.items()})
         return
     context.note(f"First {', '.join(places)} are built for this machine.")
     with open_workspace(context, native) as own:
@@ -42,21 +42,23 @@ def provide_tools(context: Context, plan: Plan, workspace: Workspace) -> None:
             job = Job(native, own, project, environment, ccache.runner)
             cmake.configure(job).compile(list(places))
         share_tools(context, native, own)
-        _copy({own.build / place: workspace.tools / place for place in places.values()})
+        _copy_changed({own.build / place: workspace.tools / place for place in places.values()})
 
 
 def fetch_for_tools(context: Context, plan: Plan) -> None:
+    """Fetch all that `build_tools` needs, without building them."""
     native = _native_plan(context, plan)
     with open_workspace(context, native) as own:
         project = own.copy_source(context, native, fetch_source(context, native), None)
         prepare_environment(context, native, own, project)
 
 
-def _places(plan: Plan) -> dict[str, str]:
+def _tool_paths(plan: Plan) -> dict[str, str]:
     return plan.recipe.cross.tools if plan.recipe.cross else {}
 
 
 def _native_plan(context: Context, plan: Plan) -> Plan:
+    """Return the plan of the same release for this machine."""
     source, version = plan.source, plan.source.selection.version
     settings = Settings(
         f"{source.recipe_folder}=={version}" if version else str(source.recipe_folder),
@@ -67,12 +69,13 @@ def _native_plan(context: Context, plan: Plan) -> Plan:
         test=False,
         tuning=plan.tuning is not None,
     )
+    # Its notes would be about a target that the user has not asked for.
     native = make_plan(replace(context, listener=None), settings)
     native = with_locked_tools(native, context.ledger.pinned or ())
     return replace(native, servers=plan.servers, built_in_profile=True)
 
 
-def _copy(programs: dict[Path, Path]) -> None:
+def _copy_changed(programs: dict[Path, Path]) -> None:
     for program, copy in programs.items():
         if not program.is_file():
             raise InputError(f"The build did not produce {program}.", "Correct [cross.tools].")

@@ -1,4 +1,4 @@
-"""A recipe's Python file, for what its data cannot say."""
+"""Call the hooks in a recipe's Python file, and define what they are given and return."""
 
 import runpy
 import shlex
@@ -28,7 +28,10 @@ class Build:
     """CMake's build folder."""
 
     def write_jni_compiler(self, script: Path) -> Path:
-        """JavaCPP ignores CMake's toolchain, and the machine's g++ would bring its glibc back."""
+        """Write a script that runs the target's C++ compiler, and return its path.
+
+        JavaCPP ignores CMake's toolchain, and the machine's g++ would bring its glibc back.
+        """
         toolchain = self.toolchain
         command = [str(toolchain.compilers.cxx), *toolchain.cuda_host_flags, *toolchain.link_flags]
         if toolchain.cuda:
@@ -54,7 +57,7 @@ class NextStep:
 
 @dataclass(frozen=True)
 class Bindings:
-    """The released JavaCPP classes that a library serves, for `build --jar`."""
+    """The released JavaCPP classes that load a library, for `build --jar`."""
 
     artifact: str
     """The jar that has them, as GROUP:ARTIFACT:VERSION."""
@@ -70,7 +73,7 @@ class Bindings:
 
 
 def call_hook(plan: Plan, name: str, *arguments: object) -> Any:
-    """None if the recipe has no such hook."""
+    """Call the recipe's hook of that name, and return its result. None if it has no such hook."""
     if not (file := plan.recipe.hooks):
         return None
     try:

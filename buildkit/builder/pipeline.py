@@ -1,25 +1,32 @@
-"""Every step of a build, in order.
+"""The steps of a build, in the order in which they run.
 
     1 source, 2 environment, 3 driver, 4 repair, 5 record, 6 audit, 7 test, 8 output
 
-A driver is one way to compile a project, and one file in drivers/. An output is one kind of result,
-and one file in outputs/. The plan comes from planning.py.
+`run_pipeline` takes a plan from planning.py through all of them. `run_until_fetched` stops after
+the second, for `lock` and `fetch`. A driver is one way to compile a project, and one file in
+drivers/. An output is one kind of result, and one file in outputs/.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 from buildkit.audit import Report
+from buildkit.builder.bindings import fetch_java_side
 from buildkit.builder.cache import reuse
 from buildkit.builder.cache.ccache import compiler_cache
-from buildkit.builder.cache.reuse import forget_stale
 from buildkit.builder.cache.timing import Stopwatch, Timing, ninja_history, target_seconds
 from buildkit.builder.cache.tuning import blaming_tuning, one_maker_of_tools, share_tools
 from buildkit.builder.cpu_flags import compile_for_target
-from buildkit.builder.cross_tools import provide_tools
-from buildkit.builder.drivers import Job, choose_driver
+from buildkit.builder.cross_tools import build_tools, fetch_for_tools
+from buildkit.builder.downloads import (
+    explain_failed_downloads,
+    refuse_downloads,
+    unpinned_downloads,
+)
+from buildkit.builder.drivers import Compiled, Job, choose_driver, tools_of
 from buildkit.builder.env.prepare import ask_for_dependencies, prepare_environment
 from buildkit.builder.inputs import fetch_source
 from buildkit.builder.lockfile import with_ledger
@@ -27,23 +34,21 @@ from buildkit.builder.outputs import BuiltWheel, Output
 from buildkit.builder.plan import Plan, Workspace, open_workspace
 from buildkit.builder.preflight import check_source
 from buildkit.builder.sbom import add_record
-from buildkit.builder.settings import OPTIONS
+from buildkit.builder.settings import OPTIONS, Settings
 from buildkit.builder.source.project import Project, stated_dependencies
-from buildkit.builder.test import check_testable, run_test
+from buildkit.builder.test import check_testable, fetch_for_test, run_test
 from buildkit.builder.verify import (
-    blaming_downloads,
     check_gpu_code,
     check_identical,
-    dropped_extensions,
-    made_by_own_compilers,
+    check_no_host_headers,
+    host_compiled_files,
+    missing_extensions,
     only_wheel,
-    refuse_own_headers,
-    refusing_downloads,
-    unpinned_downloads,
 )
 from buildkit.core.context import Context, without_repeats
 from buildkit.core.errors import BuildFailedError
 from buildkit.core.files import file_digest, output_folder, remove_tree
+from buildkit.core.ledger import Input
 from buildkit.core.prune import blaming_damage, refuse_damage
 from buildkit.repair.wheel import Repair
 
@@ -51,7 +56,19 @@ Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
-class AuditedWheel:
+class _RawWheel:
+    """A wheel as the driver has left it."""
+
+    path: Path
+    compiled: Compiled
+    timing: Timing
+    warnings: Sequence[str]
+
+
+@dataclass(frozen=True)
+class _AuditedWheel:
+    """A repaired wheel that has passed its audit."""
+
     path: Path
     audit: Report
     reused: bool = False
@@ -68,18 +85,18 @@ def run_pipeline(context: Context, plan: Plan, output: Output[Result], folder: P
     context = context.writing_to(folder)
     afresh = "one" if plan.verify_reproducible else ""
     with blaming_damage(context), open_workspace(context, plan, afresh=afresh) as workspace:
-        wheel = _reuse_or_build(context, plan, workspace, folder)  # steps 1 to 6
+        # 1 to 6. From the source to an audited wheel.
+        wheel = _make_wheel(context, plan, workspace, folder)
         if plan.verify_reproducible:
             context.note("Building it a second time, to compare.")
             with open_workspace(context, plan, afresh="and-another") as second:
-                again = _reuse_or_build(context, plan, replace(second, log=workspace.log), folder)
+                again = _make_wheel(context, plan, replace(second, log=workspace.log), folder)
                 check_identical(wheel.path, again.path)
                 remove_tree(second.folder)
 
         # 7. The test, on the target's libc.
         test = run_test(context, plan, wheel.path, workspace.log) if plan.test else None
-        if plan.lock:  # the test's packages are pinned too
-            refuse_damage(context, contents=True)
+        check_pinned_contents(context)  # the test's packages are pinned too
 
         # 8. The output.
         workspace.log.touch()
@@ -98,79 +115,117 @@ def run_pipeline(context: Context, plan: Plan, output: Output[Result], folder: P
         return output.publish(context, built, workspace, folder)
 
 
-def _reuse_or_build(
-    context: Context, plan: Plan, workspace: Workspace, folder: Path
-) -> AuditedWheel:
-    # 1. The source, which is copied only if the last wheel cannot be reused.
-    origin = fetch_source(context, plan)
+def run_until_fetched(context: Context, plan: Plan, *, upgrading: bool = False) -> list[Input]:
+    """Take steps 1 and 2, and return every input that the build and its test will use."""
+    context = with_ledger(context, plan, upgrading=upgrading)
+    with open_workspace(context, plan) as workspace:
+        project = workspace.copy_source(context, plan, fetch_source(context, plan), None)
+        _set_up(context, plan, workspace, project, proxy={}, stop_early=True)
+    return sorted(context.ledger.used)
+
+
+def _make_wheel(context: Context, plan: Plan, workspace: Workspace, folder: Path) -> _AuditedWheel:
+    """Take steps 1 to 6, or return the last wheel if nothing that went into it has changed."""
+    origin = fetch_source(context, plan)  # 1
     key = reuse.reuse_key(context, plan, workspace)
     if key and (earlier := reuse.find_earlier(context, plan, workspace, key)):
-        return AuditedWheel(*earlier, reused=True)
+        return _AuditedWheel(*earlier, reused=True)
     project = workspace.copy_source(context, plan, origin, folder)
-    with refusing_downloads(plan) as proxy:
-        wheel = _build(context, plan, workspace, project, proxy)
+    context.note(f"The log is {workspace.log}")
+    with refuse_downloads(plan.recipe.name, plan.settings) as proxy:
+        job = _set_up(context, plan, workspace, project, proxy=proxy)  # 2
+        raw = _compile(context, job)  # 3
+        wheel = _repair_and_audit(context, job, raw)  # 4 to 6
     if key and not wheel.warnings:
         reuse.keep(context, plan, workspace, key, wheel.path)
     return wheel
 
 
-def _build(
-    context: Context, plan: Plan, workspace: Workspace, project: Project, proxy: Mapping[str, str]
-) -> AuditedWheel:
-    context.note(f"The log is {workspace.log}")
-    driver, stated = choose_driver(plan, project), stated_dependencies(project)
-    check_source(context, plan, project)
+def _set_up(
+    context: Context,
+    plan: Plan,
+    workspace: Workspace,
+    project: Project,
+    *,
+    proxy: Mapping[str, str],
+    stop_early: bool = False,
+) -> Job:
+    """Step 2: get the test's packages, the toolchain, the build's Python and its dependencies.
+
+    With `stop_early`, no later step runs, so this also fetches what those would fetch.
+    """
+    if warning := check_source(plan, project):
+        context.warn(warning)
+    # The test's packages come as early as they are known, so that a lack costs no compile time.
+    get_test_packages = partial(fetch_for_test, whole=True) if stop_early else check_testable
+    stated = stated_dependencies(project)
     if plan.test and stated is not None:
-        check_testable(context, plan, project, stated)
-
-    # 2. The environment: the toolchain, the build's Python, Conan's packages and build tools.
-    environment = prepare_environment(context, plan, workspace, project, proxy)
+        get_test_packages(context, plan, project, stated)
+    tools = tools_of(choose_driver(plan, project))
+    environment = prepare_environment(context, plan, workspace, project, proxy, tools=tools)
     if plan.test and stated is None:
-        check_testable(context, plan, project, ask_for_dependencies(project, environment))
-    if plan.lock:  # a pinned hash promises the contents
-        refuse_damage(context, contents=True)
-    if plan.borrows_tools:
-        provide_tools(context, plan, workspace)
+        get_test_packages(context, plan, project, ask_for_dependencies(project, environment))
+    if stop_early and plan.borrows_tools:
+        fetch_for_tools(context, plan)
+    if stop_early and plan.settings.jar:
+        fetch_java_side(context, plan, project.cmake_folder)
+    check_pinned_contents(context)
+    return Job(plan, workspace, project, environment, environment.runner)
 
-    # 3. The driver compiles the project.
-    forget_stale(context, plan, workspace)
-    history, unrepaired = ninja_history(workspace.build), workspace.empty("built")
+
+def _compile(context: Context, job: Job) -> _RawWheel:
+    """Step 3: run the driver through ccache, and check that its wheel has what was asked for."""
+    plan, workspace = job.plan, job.workspace
+    if plan.borrows_tools:
+        build_tools(context, plan, workspace)
+    reuse.forget_stale(context, plan, workspace)
+    history, folder = ninja_history(workspace.build), workspace.empty("built")
     with (
         one_maker_of_tools(context, plan),
-        compiler_cache(plan, workspace, environment) as ccache,
+        compiler_cache(plan, workspace, job.environment) as ccache,
         blaming_tuning(plan),
-        blaming_downloads(context, plan.recipe.name, workspace.log),
+        explain_failed_downloads(plan.recipe.name, workspace.log, offline=context.offline),
     ):
-        job = Job(plan, workspace, project, environment, ccache.runner)
-        compiled = compile_for_target(driver, job, unrepaired)
-        refuse_own_headers(plan, workspace)
+        driver = choose_driver(plan, job.project)
+        compiled = compile_for_target(driver, replace(job, runner=ccache.runner), folder)
+        if not reuse.has_unknown_inputs(plan):  # or the user may have asked for such a header
+            check_no_host_headers(reuse.files_read(workspace))
         share_tools(context, plan, workspace)
-    wheel = only_wheel(unrepaired, workspace.log)
-    missing = dropped_extensions(wheel, workspace.log, workspace.tree)
-    _require_accepted(plan, missing, "allow_missing_extensions")
-    warnings = [*missing, *unpinned_downloads(plan, workspace)]
+    wheel = only_wheel(folder, workspace.log)
+    warnings = missing_extensions(wheel, workspace.log, workspace.tree)
+    _fail_unless_allowed(warnings, plan.settings, "allow_missing_extensions")
+    warnings += unpinned_downloads(plan.recipe, plan.settings, workspace)
     if plan.cuda:
         check_gpu_code(wheel, plan.cuda.compute, required=plan.requires_gpu_code)
     timing = Timing(targets=target_seconds(workspace.build, history), cache=ccache.counts())
+    return _RawWheel(wheel, compiled, timing, warnings)
 
-    # 4 to 6. Repair, the record of what is inside, and the audit.
-    context.step("Repairing and auditing the wheel")
+
+def _repair_and_audit(context: Context, job: Job, raw: _RawWheel) -> _AuditedWheel:
+    """Steps 4 to 6: bundle the libraries, record what is inside, and audit the result."""
+    plan, environment, compiled = job.plan, job.environment, raw.compiled
+    context.step("Repairing and auditing the wheel", "repairing")
     with context.scratch() as scratch:
-        repair = Repair(wheel, scratch, plan.profile, plan.provided)
-        from_host = made_by_own_compilers(environment.toolchain, scratch)
-        _require_accepted(plan, from_host, "allow_host_compiler")
-        warnings += from_host
-        for warning in warnings:
+        repair = Repair(raw.path, scratch, plan.profile, plan.provided)
+        from_host = host_compiled_files(environment.toolchain, scratch)
+        _fail_unless_allowed(from_host, plan.settings, "allow_host_compiler")
+        for warning in (warnings := [*raw.warnings, *from_host]):
             context.warn(warning)
         repair.mend([*plan.library_dirs, *compiled.library_folders, *environment.library_folders])
-        vendored = {name: project.cmake_folder / at for name, at in plan.recipe.vendored.items()}
+        top = job.project.cmake_folder
+        vendored = {name: top / place for name, place in plan.recipe.vendored.items()}
         add_record(environment, repair.dist_info, {**compiled.copied, **repair.bundled}, vendored)
-        wheel = repair.pack(workspace.empty("repaired"))
-        return AuditedWheel(wheel, repair.audit(wheel), timing=timing, warnings=warnings)
+        wheel = repair.pack(job.workspace.empty("repaired"))
+        return _AuditedWheel(wheel, repair.audit(wheel), timing=raw.timing, warnings=warnings)
 
 
-def _require_accepted(plan: Plan, faults: Sequence[str], setting: str) -> None:
-    """Fail on any of the faults, unless the user has turned that setting on."""
-    if faults and not getattr(plan.settings, setting):
-        option = OPTIONS[setting].usage
+def check_pinned_contents(context: Context) -> None:
+    """Fail if the ledger has pins and a cache entry that it handed out has been altered."""
+    if context.ledger.pinned is not None or context.ledger.upgrading:
+        refuse_damage(context, contents=True)
+
+
+def _fail_unless_allowed(faults: Sequence[str], settings: Settings, switch: str) -> None:
+    if faults and not getattr(settings, switch):
+        option = OPTIONS[switch].usage
         raise BuildFailedError("\n".join(faults), f"To accept such a wheel, pass {option}.")

@@ -1,11 +1,11 @@
-"""What was decided about a build, and the folder in which it lives on."""
+"""The `Plan` with all that was decided about a build, and the `Workspace` that it runs in."""
 
 import os
 import re
 import shutil
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -16,10 +16,12 @@ from buildkit.builder.settings import ConfigSettings, Settings, as_json, conceal
 from buildkit.builder.source.project import Project, find_library_project, find_project
 from buildkit.builder.source.resolve import Source
 from buildkit.builder.source.tree import prepare_tree
+from buildkit.builder.variants import Variant
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import BuildFailedError
 from buildkit.core.files import make_writable, remove_tree, text_if_readable
-from buildkit.core.leftovers import discard_private_copy
+from buildkit.core.ledger import Input
+from buildkit.core.leftovers import SETTINGS_MARK, discard_private_copy
 from buildkit.recipe.model import Patch, Recipe
 from buildkit.recipe.tuning import Tuning
 from buildkit.sandbox.commands import Command
@@ -37,6 +39,8 @@ _TOOL_RECORD = re.compile(
 
 @dataclass(frozen=True)
 class Plan:
+    """What a build will do: its source, target, compilers, patches and settings."""
+
     settings: Settings
     source: Source
     profile: Profile
@@ -57,6 +61,8 @@ class Plan:
     test_command: Command | None = None
     untuned: tuple[str, ...] = ()
     """The keys of tuning.toml that the user's variables or flags have turned off, or `all`."""
+    given_pins: frozenset[Input] | None = field(default=None, repr=False)
+    """Pins that take the place of a lock file's, such as those of a wheelhouse's record."""
 
     # Hooks and the API's users know these settings as attributes of the plan.
     as_library = property(attrgetter("settings.as_library"))
@@ -95,25 +101,26 @@ class Plan:
 
     @property
     def requires_gpu_code(self) -> bool:
-        """False where the profile only says that the target has GPUs."""
+        """Whether GPU code was asked for. A profile may only say that the target has GPUs."""
         return self.settings.names_gpus or bool(self.profile.gpu.cuda or self.recipe.cuda)
 
     @property
     def python_is_default(self) -> bool:
-        """Whether it is only the one that runs buildkit."""
+        """Whether nobody has named the Python, so that it is the one that runs buildkit."""
         return not (self.settings.python or self.profile.python.version)
 
     @property
     def packs_library(self) -> bool:
+        """Whether the wheel holds a CMake project's library, and no Python project."""
         return self.as_library or self.recipe.wheel == "library"
 
     @property
     def variant(self) -> list[str]:
         """What sets it apart from the plain wheel of the same recipe, profile and Python."""
-        compute = map(str, self.cuda.compute if self.cuda else ())
-        return [*(["library"] if self.as_library else []), *compute, *self.features]
+        return Variant(self.as_library, self.cuda.compute if self.cuda else (), self.features).words
 
     def find_project(self, tree: Path, shown_as: object) -> Project:
+        """Return the project to build in `tree`. Errors call the tree `shown_as`."""
         if self.packs_library:
             return find_library_project(tree, self.recipe.layouts, shown_as)
         return find_project(tree, self.recipe, self.python, shown_as)
@@ -138,6 +145,7 @@ class Plan:
         return any("/" in text or "{recipe}" in text for text in texts)
 
     def describe_tuning(self) -> str:
+        """Say whether the recipe's tuning applies, and why any part of it does not."""
         if not self.untuned:
             return "yes" if self.tuning else "no"
         if not self.tuning:
@@ -146,6 +154,7 @@ class Plan:
         return f"yes, but without {keys}, which may not hold with your -D or the profile's flags"
 
     def to_json(self) -> dict[str, Any]:
+        """Return the plan as --dry-run and the report show it, with possible secrets hidden."""
         settings, selection, conan = self.settings, self.source.selection, self.recipe.conan
         origin = self.source.local or self.source.repository or selection.url
         own_conan = [str(self.conanfile)] if self.conanfile else []
@@ -181,6 +190,8 @@ class Plan:
 
 @dataclass(frozen=True)
 class Workspace:
+    """A build's folder in the cache. It stays, so that the next build has less to do."""
+
     folder: Path
     log: Path
     afresh: bool = False
@@ -205,7 +216,7 @@ class Workspace:
         return self.folder / "tools"
 
     def empty(self, name: str) -> Path:
-        """A subfolder with nothing left in it from an earlier run."""
+        """Return a subfolder with nothing left in it from an earlier run."""
         path = self.folder / name
         remove_tree(path)
         path.mkdir()
@@ -231,7 +242,7 @@ class Workspace:
 
 @contextmanager
 def open_workspace(context: Context, plan: Plan, *, afresh: str = "") -> Iterator[Workspace]:
-    """Hold the plan's workspace against other processes. Every Python uses the same one.
+    """Yield the plan's workspace, locked against other processes. Every Python shares it.
 
     `afresh` names another one, which starts empty.
     """
@@ -249,6 +260,8 @@ def open_workspace(context: Context, plan: Plan, *, afresh: str = "") -> Iterato
         folder.touch()  # for pruning by age
         if not (folder / "build").exists():
             _check_space(folder, plan)
+        if plan.settings.secrets:
+            (folder / SETTINGS_MARK).touch()
         try:
             yield Workspace(folder, context.new_log(plan.recipe.name), bool(afresh))
         finally:

@@ -1,22 +1,24 @@
-"""Deciding everything about a build, and refusing what cannot work, before any download."""
+"""Turn the settings into a `Plan`, and refuse what cannot work before anything is compiled.
+
+`make_plan` takes each decision once, from top to bottom. Where the settings leave a choice open,
+the lock file makes it.
+"""
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import fields, replace
-from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from buildkit.builder.drivers import choose_driver
-from buildkit.builder.lockfile import Tools, key_of, read_lock
+from buildkit.builder.lockfile import Key, Tools, read_lock
 from buildkit.builder.plan import Plan
 from buildkit.builder.preflight import check_plan, check_source
 from buildkit.builder.servers import Servers, find_distcc, parse_servers
-from buildkit.builder.settings import Settings
+from buildkit.builder.settings import OPTIONS, Settings
 from buildkit.builder.source.cibuildwheel import with_cibuildwheel
 from buildkit.builder.source.project_settings import Pyproject, with_own_settings
 from buildkit.builder.source.resolve import Source, fetch_project, resolve_source
-from buildkit.builder.variants import choose_variants
+from buildkit.builder.variants import Variant, apply_variant, choose_variant
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError, NoWheelsError
 from buildkit.core.files import source_date_epoch
@@ -33,45 +35,112 @@ from buildkit.toolchain import glibc
 from buildkit.toolchain.python import choose_python
 from buildkit.toolchain.sysroot import choose_sysroot
 
-T = TypeVar("T")
+Result = TypeVar("Result")
 _OLDEST_MINOR = 11  # of the Pythons that run buildkit
 
 
-def make_plan(context: Context, settings: Settings, fetched: Source | None = None) -> Plan:
-    """Where the settings leave a choice open, a lock file makes it."""
-    settings, decide = _checked(settings), partial(_decide, fetched=fetched)
-    if not (settings.lock and settings.lock.is_file()):
-        return decide(context, settings)
-    quiet, builds = replace(context, listener=None), read_lock(settings.lock)
-    try:
-        plan = decide(quiet, settings)
-    except InputError:  # no toolkit supports the probed GPUs, which the lock may pass over
-        plan = decide(quiet, settings, use_gpus=False)
-    alike = [
-        (name, python)
-        for name, profile, python in builds
-        if name.split()[:1] == [plan.recipe.name] and profile == plan.profile.name
-    ]
-    python, pythons = plan.python, {python for _, python in alike}
-    if pythons and python not in pythons and plan.python_is_default:
-        python = max(sorted(pythons), key=lambda each: version_key(python_number(each)))
-        settings = replace(settings, python=python)
+def make_plan(
+    context: Context,
+    settings: Settings,
+    *,
+    fetch: bool = False,
+    pins: frozenset[Input] | None = None,
+    upgrading: bool = False,
+) -> Plan:
+    """Decide everything about a build.
+
+    Without `fetch`, nothing is downloaded, so the plan of a project that is named by its release
+    or its repository lacks what the project's own files say. `pins` take the place of the lock
+    file. `upgrading` allows a build that the lock file does not have yet.
+    """
+    settings = _validated(settings)
+    stated_profile = load_profile(settings.profile, compute=settings.compute, cuda=settings.cuda)
+    python, libc = choose_python(stated_profile, settings.python), choose_sysroot(stated_profile)
+    servers = parse_servers(settings.compiler_cache, settings.conan_remote, settings.distcc)
+    if servers.workers and not context.offline:
+        find_distcc()
+
+    # Which build this is: the project, its Python and its variant. A lock pins each by that.
+    source = resolve_source(settings.source, settings.tree, python, recipes=context.recipes)
+    name, default_python = source.selection.recipe.name, python
+    locked = _locked_builds(settings.lock if pins is None else None, name, stated_profile.name)
+    if not (settings.python or stated_profile.python.version):
+        python = _python_of_lock(locked, default_python)
+        settings = settings if python == default_python else replace(settings, python=python)
     # A lock of the build for the CPU holds, whatever GPUs the machine has.
-    use_gpus = [name for name, each in alike if each == python] != [plan.recipe.name]
-    pins = builds.get(key_of(decide(quiet, settings, use_gpus=use_gpus)), frozenset())
-    return decide(context, settings, pins, use_gpus=use_gpus)
+    use_gpus = [build for build, _, each in locked if each == python] != [name]
+    variant = choose_variant(context, settings, source, stated_profile, use_gpus=use_gpus)
+
+    def pins_of(variant: Variant) -> frozenset[Input]:
+        key = " ".join([name, *variant.words]), stated_profile.name, python
+        return locked.get(key, frozenset()) if pins is None else pins
+
+    # The source. Only that shows whether a project without a recipe has any use for the GPUs.
+    source_pins = pins_of(variant) or pins_of(replace(variant, compute=()))
+    release = next((p for p in source_pins if p.kind == "source" and p.group == p.name), None)
+    if python != default_python or (release and not source.local):
+        source = resolve_source(
+            settings.source, settings.tree, python, release, recipes=context.recipes
+        )
+    will_be_refused = settings.lock and not (source_pins or upgrading)
+    if fetch and source.awaits_fetching and not will_be_refused:
+        source = fetch_project(context, source, python)
+    settings, test_command = _with_project_settings(
+        context, settings, source, stated_profile, python
+    )
+
+    # How it is built: the recipe's tables, the compilers, the tuning and the patches.
+    applied = apply_variant(context, settings, source, stated_profile, variant)
+    recipe, profile, source = applied.recipe, applied.profile, source.with_recipe(applied.recipe)
+    build_pins = pins_of(variant if applied.cuda else replace(variant, compute=()))
+    tuning, untuned = _tuning(settings, source, profile, build_pins, for_gpu=bool(applied.cuda))
+    patches = (*recipe.patches, *(Patch(file=file) for file in (tuning.patches if tuning else ())))
+    plan = Plan(
+        settings=settings,
+        source=source,
+        profile=profile,
+        built_in_profile=is_built_in(stated_profile),
+        python=python,
+        compiler=applied.compiler,
+        libc=libc,
+        cuda=applied.cuda,
+        features=tuple(sorted(variant.features)),
+        patches=tuple(
+            p for p in patches if not p.when_lacking or profile.limits.lacks(p.when_lacking)
+        ),
+        tuning=tuning,
+        jobs=settings.jobs or default_jobs(recipe.needs.memory_mb),
+        servers=Servers() if context.offline else servers,
+        epoch=source_date_epoch(),
+        test_command=test_command,
+        untuned=tuple(untuned),
+        given_pins=pins,
+    )
+    plan = with_locked_tools(plan, build_pins)
+
+    # What can be refused already. An archive's contents are checked once it is unpacked.
+    if source.local and source.local.is_dir():
+        check_source(plan, project := plan.find_project(source.local, source.local))
+        plan = replace(plan, conanfile=project.conanfile)
+    check_plan(context, plan)
+    if source.recipe_folder and not (source.local or source.selection.sha256 or release):
+        known = "has no checksum of" if source.selection.url else "does not know"
+        context.warn(
+            f"The recipe {known} {recipe.name} {source.selection.version}. It will be "
+            "tried with no pinned checksum, and may not build."
+        )
+    return plan
 
 
 def with_source(context: Context, plan: Plan) -> Plan:
-    """The plan for a project without a recipe is complete only once its source is at hand."""
+    """Return the plan, completed if it was made without the source, as by `plan_wheel`."""
     if not plan.source.awaits_fetching:
         return plan
-    fetched = fetch_project(context, plan.source, plan.python)
-    return make_plan(context, plan.settings, fetched)
+    return make_plan(context, plan.settings, fetch=True, pins=plan.given_pins)
 
 
 def with_locked_tools(plan: Plan, pins: Collection[Input]) -> Plan:
-    """The compiler, libc and toolkit of the lock, where buildkit would now fetch others."""
+    """Return the plan with the lock's compiler, libc and toolkit, where buildkit chooses those."""
     of_profile = [pin for pin in pins if (pin.kind, pin.name) == ("profile", plan.profile.name)]
     if not of_profile:
         return plan
@@ -88,10 +157,14 @@ def with_locked_tools(plan: Plan, pins: Collection[Input]) -> Plan:
     return replace(plan, compiler=compiler, libc=libc, cuda=cuda)
 
 
-def on_usable_python(context: Context, plan: Plan, attempt: Callable[[Plan], T]) -> T:
-    """The Python that runs buildkit is only a default, and may be too new for the target."""
+def run_on_usable_python(context: Context, plan: Plan, run: Callable[[Plan], Result]) -> Result:
+    """Call `run` with the plan, and then for older Pythons if the test's packages have no wheels.
+
+    Those are tried only if nobody has named a Python. The one that runs buildkit is just a
+    default, and may be too new for the target.
+    """
     try:
-        return attempt(with_source(context, plan))
+        return run(with_source(context, plan))
     except NoWheelsError as error:
         if plan.lock or not plan.python_is_default:
             raise
@@ -102,19 +175,18 @@ def on_usable_python(context: Context, plan: Plan, attempt: Callable[[Plan], T])
                 f"{plan.profile.name}, so Python 3.{minor} is tried. --python names another."
             )
             try:
-                older = make_plan(context, replace(plan.settings, python=f"3.{minor}", lock=None))
-                older = with_source(context, older)
+                older = make_plan(context, replace(plan.settings, python=f"3.{minor}"), fetch=True)
             except InputError:  # the project needs a newer one
                 break
             try:
-                return attempt(older)
+                return run(older)
             except NoWheelsError:
                 continue
         raise error from None
 
 
-def _checked(settings: Settings) -> Settings:
-    """With one spelling of each value, and none of the API's further arguments."""
+def _validated(settings: Settings) -> Settings:
+    """Fail on a malformed setting, and return a plain `Settings` with one type for each field."""
     if settings.jobs is not None and settings.jobs < 1:
         raise InputError(f"Cannot run {settings.jobs} jobs.", "Give -j a number from 1 up.")
     for key in settings.defines or ():
@@ -129,83 +201,44 @@ def _checked(settings: Settings) -> Settings:
         if not folder.is_dir():
             raise InputError(f"There is no folder {folder}.", "Correct -L.")
     values = {each.name: getattr(settings, each.name) for each in fields(Settings)}
+    for name, option in OPTIONS.items():
+        if option.usage.endswith("KEY=VALUE"):
+            values[name] = dict(values[name] or {})
+        elif option.collect is tuple and not isinstance(values[name], str):
+            values[name] = tuple(values[name])
     return replace(
         Settings(**values),
         as_library=settings.as_library or settings.jar,
-        defines=dict(settings.defines or {}),
         library_dirs=tuple(folder.resolve() for folder in settings.library_dirs),
-        config_settings=dict(settings.config_settings or {}),
-        environment=dict(settings.environment or {}),
-        native_libraries=tuple(settings.native_libraries),
-        provided=tuple(settings.provided),
-        requirements=tuple(settings.requirements),
         lock=Path(settings.lock) if settings.lock else None,
     )
 
 
-def _decide(
-    context: Context,
-    settings: Settings,
-    pins: Collection[Input] = (),
-    *,
-    fetched: Source | None,
-    use_gpus: bool = True,
-) -> Plan:
-    given = load_profile(settings.profile, compute=settings.compute, cuda=settings.cuda)
-    python = choose_python(given, settings.python)
-    release = next((p for p in pins if p.kind == "source" and p.group == p.name), None)
-    source = fetched or resolve_source(settings.source, settings.tree, python, release)
-    settings, test_command = _with_projects_say(context, settings, source, given, python)
-    if fetched:  # all else was said of the first plan
-        context = replace(context, listener=None)
-    libc = choose_sysroot(given)
-    variants = choose_variants(context, settings, source, given, use_gpus=use_gpus)
-    recipe, profile = variants.recipe, variants.profile
-    source = source.with_recipe(recipe)
-    tuning, untuned = _tuning(settings, source, profile, pins, for_gpu=bool(variants.cuda))
-    patches = (*recipe.patches, *(Patch(file=file) for file in (tuning.patches if tuning else ())))
-    servers = parse_servers(settings.compiler_cache, settings.conan_remote, settings.distcc)
-    if servers.workers and not context.offline:
-        find_distcc()
-    plan = Plan(
-        settings=settings,
-        source=source,
-        profile=profile,
-        built_in_profile=is_built_in(given),
-        python=python,
-        compiler=variants.compiler,
-        libc=libc,
-        cuda=variants.cuda,
-        features=variants.features,
-        patches=tuple(
-            p for p in patches if not p.when_lacking or profile.limits.lacks(p.when_lacking)
-        ),
-        tuning=tuning,
-        jobs=settings.jobs or default_jobs(recipe.needs.memory_mb),
-        servers=Servers() if context.offline else servers,
-        epoch=source_date_epoch(),
-        test_command=test_command,
-        untuned=tuple(untuned),
-    )
-    plan = with_locked_tools(plan, pins)
-    if source.local and source.local.is_dir():  # an archive is not unpacked yet
-        choose_driver(plan, project := plan.find_project(source.local, source.local))
-        check_source(replace(context, listener=None), plan, project)
-        plan = replace(plan, conanfile=project.conanfile)
-    check_plan(context, plan)
-    if source.recipe_folder and not (source.local or source.selection.sha256 or release):
-        known = "has no checksum of" if source.selection.url else "does not know"
-        context.warn(
-            f"The recipe {known} {recipe.name} {source.selection.version}. It will be "
-            "tried with no pinned checksum, and may not build."
-        )
-    return plan
+def _locked_builds(lock: Path | None, name: str, profile: str) -> dict[Key, frozenset[Input]]:
+    """Return the lock file's builds of this project for this profile, of any Python and variant."""
+    builds = read_lock(lock) if lock and lock.is_file() else {}
+    return {
+        key: pins
+        for key, pins in builds.items()
+        if key[0].split()[:1] == [name] and key[1] == profile
+    }
 
 
-def _with_projects_say(
+def _python_of_lock(builds: Mapping[Key, object], default: str) -> str:
+    """Return the default Python if the locked builds allow it, or else their newest."""
+    pythons = sorted({python for _, _, python in builds})
+    if not pythons or default in pythons:
+        return default
+    return max(pythons, key=lambda each: version_key(python_number(each)))
+
+
+def _with_project_settings(
     context: Context, settings: Settings, source: Source, profile: Profile, python: str
 ) -> tuple[Settings, Command | None]:
-    """The settings with what the project adds, and the test. A recipe speaks for its project."""
+    """Return the settings with those of the project's pyproject.toml, and the test command.
+
+    Where there is a recipe, it replaces the project's own settings.
+    """
     recipe, origin, command = source.selection.recipe, source.local or source.fetched, None
     if origin and not source.recipe_folder:
         if source.local and source.project_folder:
@@ -215,23 +248,18 @@ def _with_projects_say(
         settings = with_own_settings(context, settings, pyproject)
         if not settings.as_library:
             settings, command = with_cibuildwheel(
-                context,
-                settings,
-                pyproject,
-                profile,
-                python,
-                is_release=not origin.is_dir(),
+                context, settings, pyproject, profile, python, is_release=not origin.is_dir()
             )
     text = settings.test_command
     if text is None and not settings.as_library:
         text = recipe.test_command
-    return _checked(settings), command if text is None else Command.parse(text)
+    return _validated(settings), command if text is None else Command.parse(text)
 
 
 def _tuning(
     settings: Settings, source: Source, profile: Profile, pins: Collection[Input], *, for_gpu: bool
 ) -> tuple[Tuning | None, list[str]]:
-    """What applies of the recipe's tuning, and the keys that the user's settings turn off."""
+    """Return what applies of the recipe's tuning, and the keys that the settings turn off."""
     folder, selection, defines = source.recipe_folder, source.selection, settings.defines or {}
     if not settings.tuning:
         return None, []
@@ -240,7 +268,7 @@ def _tuning(
         return tuning, []
     if "CMAKE_PROJECT_INCLUDE" in defines:  # which is how the tuning gets in
         return None, ["all"]
-    # Such a build was once untuned, so its lock may lack these patches.
+    # A lock that lacks the tuning's patches is of an untuned build, and still holds.
     pinned = {pin.name for pin in pins if pin.kind == "patch"}
     if pins and not pinned.issuperset(file.name for file in tuning.patches):
         return None, ["all"]

@@ -1,4 +1,4 @@
-"""Refusing a plan that the build machine, the target or the compiler cannot carry out."""
+"""Refuse a plan that the build machine, the target or the compiler cannot carry out."""
 
 import re
 
@@ -7,7 +7,7 @@ from buildkit.builder.env.libraries import choose_libraries
 from buildkit.builder.hooks import call_hook
 from buildkit.builder.plan import Plan
 from buildkit.builder.source.project import Project
-from buildkit.builder.verify import is_turned_off
+from buildkit.builder.verify import is_openmp_off
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError
 from buildkit.core.files import read_text
@@ -24,6 +24,7 @@ _CXX_SOURCE = re.compile(r"\.(cc|cpp|cxx)\b")
 
 
 def check_plan(context: Context, plan: Plan) -> None:
+    """Fail on whatever can be told to be impossible without the source."""
     check_paths(context, plan.compiler, plan.libc, plan.cuda)
     _check_plain_paths(context, plan)
     _check_target(plan)
@@ -33,9 +34,9 @@ def check_plan(context: Context, plan: Plan) -> None:
         bindings_of(plan, None)
 
 
-def check_source(context: Context, plan: Plan, project: Project) -> None:
-    if warning := call_hook(plan, "check", plan, project.cmake_folder):
-        context.warn(warning)
+def check_source(plan: Plan, project: Project) -> str | None:
+    """Fail if the plan cannot build this project. Return any warning of the recipe's hook."""
+    warning: str | None = call_hook(plan, "check", plan, project.cmake_folder)
     if plan.settings.jar:
         bindings_of(plan, project.cmake_folder)
     top = project.cmake_folder / "CMakeLists.txt"
@@ -46,13 +47,14 @@ def check_source(context: Context, plan: Plan, project: Project) -> None:
         needs_cxx = "CXX" in languages or (not languages and bool(_CXX_SOURCE.search(cmake)))
         needs_openmp = bool(re.search(r"(?i)find_package\s*\(\s*OpenMP\b", cmake))
         _check_runtimes(plan, needs_cxx=needs_cxx, needs_openmp=needs_openmp)
+    return warning
 
 
 def _check_runtimes(plan: Plan, *, needs_cxx: bool, needs_openmp: bool) -> None:
-    """Of an installed compiler for musl, since the others have both."""
+    """Fail if an installed compiler for musl lacks C++ or OpenMP. All other compilers have both."""
     if not (plan.libc.kind == "musl" and (cc := plan.compiler.cc)):
         return
-    needs_openmp &= not is_turned_off(plan.recipe.cmake.openmp_option, plan.user_defines)
+    needs_openmp &= not is_openmp_off(plan.recipe.cmake.openmp_option, plan.user_defines)
     cxx, openmp = plan.compiler.has_cxx, has_openmp(cc)
     if (needs_cxx and not cxx) or (needs_openmp and not openmp):
         has = {"C++ library": cxx, "OpenMP that Python can load": openmp}
@@ -64,6 +66,7 @@ def _check_runtimes(plan: Plan, *, needs_cxx: bool, needs_openmp: bool) -> None:
 
 
 def _check_target(plan: Plan) -> None:
+    """Fail if the target's limits cannot be simulated, or it lacks the Python or a library."""
     profile = plan.profile
     if plan.test:
         check_limits(profile)
@@ -73,6 +76,7 @@ def _check_target(plan: Plan) -> None:
 
 
 def _check_plain_paths(context: Context, plan: Plan) -> None:
+    """Fail if the recipe cannot handle spaces or accents, and a path of the build has some."""
     for path in (context.home, plan.libc.folder, plan.compiler.cc, plan.compiler.cxx):
         if plan.recipe.needs.plain_paths and re.search(r"[^\w./@+=~-]", str(path), re.ASCII):
             raise InputError(
@@ -83,16 +87,17 @@ def _check_plain_paths(context: Context, plan: Plan) -> None:
 
 
 def _check_cpus(context: Context, plan: Plan) -> None:
+    """Fail if the target cannot run the project, or this machine cannot run the build or test."""
     name, needs, profile = plan.recipe.name, plan.recipe.needs, plan.profile
     if needs.cpu and profile.cpu is None:
         context.note(f"{name} needs a CPU of level {needs.cpu}, whatever the wheel's tag says.")
-    if _above(needs.cpu, profile.cpu):
+    if _is_above(needs.cpu, profile.cpu):
         raise InputError(
             f"{name} needs a CPU of level {needs.cpu}; profile '{profile.name}' has {profile.cpu}.",
             "It cannot run on that target. If the target is newer, raise 'cpu' in the profile.",
         )
     runs_tools = needs.runs_tools and not plan.borrows_tools
-    if (runs_tools or plan.test) and _above(profile.cpu, here := host_cpu_level()):
+    if (runs_tools or plan.test) and _is_above(profile.cpu, here := host_cpu_level()):
         raise InputError(
             f"This machine's CPU ({here}) cannot run code for {profile.cpu}.",
             "Build on a newer one" + ("." if runs_tools else ", or pass --no-test."),
@@ -107,5 +112,5 @@ def _check_cpus(context: Context, plan: Plan) -> None:
         )
 
 
-def _above(level: CpuLevel | None, other: CpuLevel | None) -> bool:
+def _is_above(level: CpuLevel | None, other: CpuLevel | None) -> bool:
     return bool(level and other and CPU_LEVELS.index(level) > CPU_LEVELS.index(other))

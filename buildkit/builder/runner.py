@@ -1,7 +1,4 @@
-"""Running build steps: one environment, one log, and their progress passed on.
-
-A project's PEP 517 backend, run through our runner and failing with our errors.
-"""
+"""Run a build's programs and its PEP 517 backend, with one environment and one log."""
 
 import os
 import re
@@ -48,6 +45,8 @@ def mask(text: str, secrets: Collection[str]) -> str:
 
 @dataclass(frozen=True)
 class Runner:
+    """Runs programs with the build's environment, logs their output, and reports progress."""
+
     context: Context
     log: Path
     env: Mapping[str, str] = field(repr=False)
@@ -58,7 +57,7 @@ class Runner:
     """What to tell the user, once, when a line matches the key."""
 
     def with_path(self, *folders: Path) -> Self:
-        """The same, with `folders` searched for programs first."""
+        """Return a runner that searches `folders` for programs first."""
         search = os.pathsep.join([*map(str, folders), self.env["PATH"]])
         return self.with_env({"PATH": search})
 
@@ -66,6 +65,7 @@ class Runner:
         return replace(self, env={**self.env, **variables})
 
     def attempt(self, argv: process.Argv, cwd: Path | None = None) -> process.Completed:
+        """Run a command that may fail, and return how it ended."""
         with self.log.open("a", 1, "utf-8", "replace") as log:
 
             def follow(line: str) -> None:
@@ -96,7 +96,7 @@ class Runner:
 
 
 def with_settings(ours: ConfigSettings, users: ConfigSettings) -> ConfigSettings:
-    """The user's values come after ours where we have a list, and otherwise take their place."""
+    """Merge a backend's settings. The user's extend a list of ours, and replace anything else."""
     merged = {**ours, **users}
     for key, values in users.items():
         if not isinstance(own := ours.get(key, ""), str):
@@ -108,6 +108,8 @@ def with_settings(ours: ConfigSettings, users: ConfigSettings) -> ConfigSettings
 def backend_of(
     project: Path, python: Path, runner: Runner, step: str
 ) -> Iterator[build.ProjectBuilder]:
+    """Yield the project's backend. Its hooks go through `runner`, and fail with our errors."""
+
     def run(
         cmd: Sequence[str], cwd: str | None = None, extra_environ: Mapping[str, str] | None = None
     ) -> None:
@@ -130,7 +132,7 @@ def backend_of(
 
 @contextmanager
 def _warnings_into_log(runner: Runner) -> Iterator[None]:
-    """A backend's warnings are raised again in our process, which would print them."""
+    """Log a backend's warnings, which are raised again in our process and would be printed."""
     with _CATCHING, warnings.catch_warnings(record=True, action="always") as caught:
         yield
     text = "".join(f"Warning: {each.message}\n" for each in caught)

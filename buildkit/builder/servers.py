@@ -1,4 +1,4 @@
-"""The other machines that a build may lean on."""
+"""Parse the addresses of a build's servers: compiler cache, Conan remote and distcc workers."""
 
 import re
 import shutil
@@ -15,6 +15,8 @@ _PLACE = re.compile(rf"(?:(?P<login>[\w.~%!$&'()*+,;=:-]+)@)?(?:{_HOST})?(?P<pat
 
 @dataclass(frozen=True)
 class Worker:
+    """A machine that runs distccd, and how many jobs it takes."""
+
     host: str
     port: int
     jobs: int
@@ -25,6 +27,8 @@ class Worker:
 
 @dataclass(frozen=True)
 class Servers:
+    """The other machines that a build may use."""
+
     # The addresses may hold passwords.
     compiler_cache: str | None = field(default=None, repr=False)
     conan_remote: str | None = field(default=None, repr=False)
@@ -34,6 +38,7 @@ class Servers:
 def parse_servers(
     compiler_cache: str | None, conan_remote: str | None, distcc: str | None
 ) -> Servers:
+    """Return the servers that the three options name, or fail on a malformed address."""
     return Servers(
         _address(compiler_cache, "--compiler-cache", ("redis", "http", "file")),
         _address(conan_remote, "--conan-remote", ("https", "http")),
@@ -42,6 +47,7 @@ def parse_servers(
 
 
 def find_distcc() -> str:
+    """Return the path of distcc, or fail if it is not installed."""
     if found := shutil.which("distcc"):
         return found
     raise UnavailableError("--distcc needs the program distcc.", "Install your system's package.")
@@ -62,7 +68,7 @@ def _address(text: str | None, option: str, schemes: tuple[str, ...]) -> str | N
 
 
 def _is_well_formed(scheme: str, rest: str) -> bool:
-    """ccache fails every file over an address that it cannot parse."""
+    """Return whether ccache can parse the address. Otherwise it would fail every file."""
     match = _PLACE.fullmatch(rest) if rest.isascii() else None
     if not match or scheme == "file":
         return bool(match and rest.startswith("/"))

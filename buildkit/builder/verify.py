@@ -1,23 +1,14 @@
-"""Refusing a compiled wheel that lacks what was asked for: OpenMP, or code for the right GPUs.
+"""Check that a compiled wheel has what was asked for, and nothing of the build machine.
 
-Where two wheels differ: which members, and in an ELF file, which sections.
-
-Noticing what of the build machine has got past the scripts that stand for the compilers.
-
-Noticing that a project has gone on without an extension that it could not compile.
-
-Detecting what a project downloads by itself, and refusing that in a locked build.
+A project may go on without OpenMP, GPU code or a whole extension, and still exit with 0. It may
+also get past the compiler wrappers. `check_identical` compares two builds.
 """
 
 import io
 import re
-import threading
-import zipfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
 from hashlib import sha256
 from pathlib import Path
-from socketserver import StreamRequestHandler, ThreadingTCPServer
 from zipfile import ZipFile
 
 from elftools.common.exceptions import ELFError
@@ -25,29 +16,21 @@ from elftools.elf.elffile import ELFFile
 
 from buildkit.audit.selection import is_sample, module_path
 from buildkit.binary import wheel_binaries
-from buildkit.builder.cache.reuse import files_read, has_unknown_inputs
 from buildkit.builder.env.libraries import known_libraries
-from buildkit.builder.plan import Plan, Workspace
-from buildkit.builder.runner import mask
 from buildkit.builder.sbom import files_holding
 from buildkit.builder.source.prebuilt import SOURCES
 from buildkit.core import process
-from buildkit.core.context import Context
 from buildkit.core.errors import (
     BuildFailedError,
-    BuildkitError,
     CheckFailedError,
-    InputError,
-    UnavailableError,
 )
 from buildkit.core.files import text_if_readable
 from buildkit.cuda.gpus import Compute
-from buildkit.network.download import diagnose
 from buildkit.toolchain.toolchain import Toolchain
 
-_ENTRY_POINTS = ("GOMP_parallel", "__kmpc_fork_call")
+_OPENMP_ENTRY_POINTS = ("GOMP_parallel", "__kmpc_fork_call")
 _CMAKE_FALSE = {"", "0", "OFF", "NO", "N", "FALSE", "IGNORE", "NOTFOUND"}
-_GPU_CURE = (
+_GPU_FIX = (
     "The project overrides CMAKE_CUDA_ARCHITECTURES. Pass its own option for that with -D, or "
     "remove its -gencode and -arch flags."
 )
@@ -56,7 +39,7 @@ _SYSTEM_HEADERS = ("/usr/include/", "/usr/local/include/")
 _COMPILER = re.compile(r"(gcc|clang)(-\d+)?")
 _SIGNATURE = re.compile(r"\(.*\) \d[\d.]+|.*clang version [\d.]+")
 
-_ATTEMPT = re.compile(
+_EXTENSION_ATTEMPT = re.compile(
     r"(?m)^building '([\w.*]+)' extension$|optional Rust extension ([\w.]+) failed"
 )
 _ERROR = (
@@ -74,24 +57,9 @@ _MISSING_HEADER = re.compile(r"error: '?([\w./+-]+)'?(?:: No such file| file not
 _NATIVE = re.compile(r".*\.so(\.\d+)*")
 _COMPILED_STARTS = (b"\x7fELF", b"!<arch>")
 
-_URL = r"(?:https?|ftp|git|ssh)://[^\s'\";]+"
-# In the words of CMake, git, Meson and pip or urllib.
-_FAILED = re.compile(
-    rf"(?:downloading|unable to access|clone repository:|ould not get) '?({_URL})"
-    r"|Each download failed|is the internet available|urlopen error|Max retries exceeded with url"
-)
-_COMPILER_ERROR = re.compile(r":\d+: (fatal )?error: |undefined reference to")
-_BY_MESON = re.compile(rf"(?m)^Downloading \S+ (?:source|patch) from ({_URL})")
-# In the files where FetchContent and ExternalProject keep what they have fetched.
-_CMAKE_NOTE = re.compile(rf"(?m)^(?:url\(s\)|repository)=({_URL})")
-_CURE = (
-    "If the project can use an installed library in its place, name that with --native-library, "
-    "and turn the download off with the project's own option (-D or -C). For CMake's FetchContent, "
-    "-D FETCHCONTENT_SOURCE_DIR_<NAME>=FOLDER gives it a copy."
-)
-
 
 def only_wheel(folder: Path, log: Path) -> Path:
+    """Return the wheel that a driver has left in `folder`, or fail unless there is just one."""
     if len(wheels := list(folder.glob("*.whl"))) != 1:
         raise BuildFailedError(
             f"Packaging left {len(wheels)} wheels, not one.", f"The full log is {log}"
@@ -99,7 +67,8 @@ def only_wheel(folder: Path, log: Path) -> Path:
     return wheels[0]
 
 
-def is_turned_off(option: str | None, defines: Mapping[str, str]) -> bool:
+def is_openmp_off(option: str | None, defines: Mapping[str, str]) -> bool:
+    """Return whether these CMake variables turn OpenMP off. `option` is the project's for it."""
     if option:
         return defines.get(option, "ON").upper() in _CMAKE_FALSE
     return defines.get("CMAKE_DISABLE_FIND_PACKAGE_OpenMP", "").upper() not in _CMAKE_FALSE
@@ -108,12 +77,15 @@ def is_turned_off(option: str | None, defines: Mapping[str, str]) -> bool:
 def check_openmp(
     wheel: Path, build_folder: Path, option: str | None, defines: Mapping[str, str]
 ) -> None:
-    if option and is_turned_off(option, defines):
+    """Fail if the project wants OpenMP, and no binary in the wheel uses it."""
+    if option and is_openmp_off(option, defines):
         return
-    if not option and not _sought_in_vain(build_folder):
+    if not option and not _failed_to_find_openmp(build_folder):
         return
     for binary in wheel_binaries(wheel).values():
-        if any(name.startswith(_ENTRY_POINTS) for name in (*binary.imports, *binary.exports)):
+        if any(
+            name.startswith(_OPENMP_ENTRY_POINTS) for name in (*binary.imports, *binary.exports)
+        ):
             return
     opt_out = f"{option}=OFF" if option else "CMAKE_DISABLE_FIND_PACKAGE_OpenMP=ON"
     raise BuildFailedError(
@@ -123,7 +95,10 @@ def check_openmp(
 
 
 def check_gpu_code(wheel: Path, compute: Sequence[Compute], *, required: bool) -> None:
-    """`required` is false where the profile only says that the target has these GPUs."""
+    """Fail unless the wheel's GPU code is for exactly these GPUs.
+
+    Without `required`, as where the profile only lists the target's GPUs, it may have none.
+    """
     found = {name: each.cuda for name, each in wheel_binaries(wheel).items() if each.cuda}
     if required and not found:
         raise CheckFailedError(
@@ -136,24 +111,24 @@ def check_gpu_code(wheel: Path, compute: Sequence[Compute], *, required: bool) -
         f"{name} {fault}"
         for name, code in found.items()
         for fault in (
-            *_differences("machine code", code.sass, sass),
-            *_differences("PTX", code.ptx, ptx),
+            *_gpu_differences("machine code", code.sass, sass),
+            *_gpu_differences("PTX", code.ptx, ptx),
         )
     ]
     if faults:
         asked = ", ".join(map(str, compute))
         raise CheckFailedError(
-            "\n".join([f"The build ignored --compute {asked}:", *faults]), _GPU_CURE
+            "\n".join([f"The build ignored --compute {asked}:", *faults]), _GPU_FIX
         )
 
 
-def _sought_in_vain(build_folder: Path) -> bool:
+def _failed_to_find_openmp(build_folder: Path) -> bool:
     cache = build_folder / "CMakeCache.txt"
     text = cache.read_text(errors="replace") if cache.is_file() else ""
     return bool(re.search(r"^OpenMP_C(XX)?_(FLAGS|LIB_NAMES):\w+=.*NOTFOUND$", text, re.MULTILINE))
 
 
-def _differences(kind: str, built: Collection[str], asked: set[str]) -> list[str]:
+def _gpu_differences(kind: str, built: Collection[str], asked: set[str]) -> list[str]:
     surplus, lacking = (
         [each for each in built if each not in asked],
         sorted(asked.difference(built)),
@@ -164,48 +139,12 @@ def _differences(kind: str, built: Collection[str], asked: set[str]) -> list[str
     ]
 
 
-def check_identical(first: Path, second: Path) -> None:
-    if listed := "\n".join(f"    {each}" for each in _wheel_differences(first, second)):
-        raise CheckFailedError(
-            f"The build is not reproducible. Two builds differ in:\n{listed}",
-            f"Look there for times, paths and random values. The wheels are {first} and {second}",
-        )
+def check_no_host_headers(files_read: Collection[str]) -> None:
+    """Fail if the compilers have read a header of the build machine.
 
-
-def _wheel_differences(first: Path, second: Path) -> list[str]:
-    if first.name != second.name:
-        return [f"the names: {first.name} and {second.name}"]
-    with zipfile.ZipFile(first) as one, zipfile.ZipFile(second) as other:
-        names, other_names = set(one.namelist()), set(other.namelist())
-        found = [f"{name}: in only one of them" for name in sorted(names ^ other_names)]
-        for name in sorted(names & other_names):
-            ours, theirs = one.read(name), other.read(name)
-            if one.getinfo(name).external_attr != other.getinfo(name).external_attr:
-                found.append(f"{name}: its permissions")
-            # RECORD only repeats the others.
-            if ours != theirs and not name.endswith(".dist-info/RECORD"):
-                found.append(f"{name}: {_where(ours, theirs)}")
-    return found or (["the archive itself"] if first.read_bytes() != second.read_bytes() else [])
-
-
-def _where(first: bytes, second: bytes) -> str:
-    try:
-        changed = {name for name, _ in _sections(first) ^ _sections(second)}
-    except ELFError:
-        return "its contents"
-    return f"sections {', '.join(sorted(changed))}" if changed else "its ELF headers"
-
-
-def _sections(content: bytes) -> set[tuple[str, bytes]]:
-    sections = ELFFile(io.BytesIO(content)).iter_sections()
-    return {(section.name, sha256(section.data()).digest()) for section in sections}
-
-
-def refuse_own_headers(plan: Plan, workspace: Workspace) -> None:
-    """A source may include one by its absolute path, which no flag shows."""
-    if has_unknown_inputs(plan):
-        return
-    if headers := sorted(it for it in files_read(workspace) if it.startswith(_SYSTEM_HEADERS)):
+    The wrappers drop flags that name such a folder, but a source may include an absolute path.
+    """
+    if headers := sorted(each for each in files_read if each.startswith(_SYSTEM_HEADERS)):
         raise BuildFailedError(
             f"The project includes {headers[0]}, which belongs to the build machine, and not to "
             "the target.",
@@ -213,14 +152,14 @@ def refuse_own_headers(plan: Plan, workspace: Workspace) -> None:
         )
 
 
-def made_by_own_compilers(toolchain: Toolchain, tree: Path) -> list[str]:
+def host_compiled_files(toolchain: Toolchain, tree: Path) -> list[str]:
     """Describe each file of the unpacked wheel `tree` that has code from a host compiler."""
     if not (toolchain.unguarded or toolchain.compilers).prefix:
         return []  # the profile names this machine's
     startup = b"".join(each.read_bytes() for each in toolchain.sysroot.root.glob("usr/lib*/crt?.o"))
     found = {
         file: compiler
-        for signature, compiler in dict(_signatures()).items()
+        for signature, compiler in dict(_host_compiler_signatures()).items()
         if signature not in startup
         for file in files_holding(tree, signature)
         if _is_elf(tree / file) and not is_sample(file)
@@ -237,8 +176,8 @@ def _is_elf(file: Path) -> bool:
         return opened.read(4) == b"\x7fELF"
 
 
-def _signatures() -> Iterator[tuple[bytes, Path]]:
-    """What each installed compiler writes into its objects."""
+def _host_compiler_signatures() -> Iterator[tuple[bytes, Path]]:
+    """Yield what each installed compiler writes into its objects, and that compiler."""
     programs = process.system_programs("[gc]*")
     compilers = {each.resolve(): each for each in programs if _COMPILER.fullmatch(each.name)}
     for compiler in filter(Path.is_file, compilers.values()):
@@ -246,14 +185,14 @@ def _signatures() -> Iterator[tuple[bytes, Path]]:
             yield stated[0].encode(), compiler
 
 
-def dropped_extensions(wheel: Path, log: Path, source: Path) -> list[str]:
+def missing_extensions(wheel: Path, log: Path, source: Path) -> list[str]:
     """Describe each extension that the log shows to have failed, and that the wheel lacks."""
     output = text_if_readable(log)
     with ZipFile(wheel) as archive:
         names = archive.namelist()
         built = {module_path(it).replace("/", ".") for it in names if _NATIVE.fullmatch(it)}
         has_code = any(archive.open(it).read(8).startswith(_COMPILED_STARTS) for it in names)
-    attempts = list(_ATTEMPT.finditer(output))
+    attempts = list(_EXTENSION_ATTEMPT.finditer(output))
     # One that compiled may have been renamed or moved by the project.
     moved = {it.rpartition(".")[2] for it in built - {each[1] or each[2] for each in attempts}}
     messages = {}
@@ -261,12 +200,12 @@ def dropped_extensions(wheel: Path, log: Path, source: Path) -> list[str]:
         module = attempt[1] or attempt[2]
         if module in built or module.rpartition(".")[2] in moved:
             continue
-        fault = _FAULT.search(_ATTEMPT.split(output[attempt.end() :], maxsplit=1)[0])
+        fault = _FAULT.search(_EXTENSION_ATTEMPT.split(output[attempt.end() :], maxsplit=1)[0])
         has_failed = fault or attempt[2] or f'building extension "{module}" failed' in output
         if has_failed or not built:
-            messages[module] = _message(f"its extension {module}", fault)
+            messages[module] = _describe_missing(f"its extension {module}", fault)
     if not (messages or has_code) and (fault := _FAULT.search(output)) and _has_sources(source):
-        return [_message("any compiled code", fault)]
+        return [_describe_missing("any compiled code", fault)]
     return list(messages.values())
 
 
@@ -274,7 +213,7 @@ def _has_sources(tree: Path) -> bool:
     return any(each.suffix.lower() in SOURCES for each in tree.rglob("*"))
 
 
-def _message(what: str, fault: re.Match[str] | None) -> str:
+def _describe_missing(what: str, fault: re.Match[str] | None) -> str:
     lines = [f"The project went on without {what}, so the wheel is slower or does less."]
     name = "NAME"
     if fault:
@@ -285,91 +224,39 @@ def _message(what: str, fault: re.Match[str] | None) -> str:
     return "\n".join([*lines, f"If it lacks a library, name that with --native-library {name}."])
 
 
-@contextmanager
-def blaming_downloads(context: Context, name: str, log: Path) -> Iterator[None]:
-    """A failed download shows as a long error of CMake's, far from its cause."""
+def check_identical(first: Path, second: Path) -> None:
+    """Fail if two wheels differ, and name the files and the ELF sections that do."""
+    if listed := "\n".join(f"    {each}" for each in _wheel_differences(first, second)):
+        raise CheckFailedError(
+            f"The build is not reproducible. Two builds differ in:\n{listed}",
+            f"Look there for times, paths and random values. The wheels are {first} and {second}",
+        )
+
+
+def _wheel_differences(first: Path, second: Path) -> list[str]:
+    if first.name != second.name:
+        return [f"the names: {first.name} and {second.name}"]
+    with ZipFile(first) as one, ZipFile(second) as other:
+        names, other_names = set(one.namelist()), set(other.namelist())
+        found = [f"{name}: in only one of them" for name in sorted(names ^ other_names)]
+        for name in sorted(names & other_names):
+            ours, theirs = one.read(name), other.read(name)
+            if one.getinfo(name).external_attr != other.getinfo(name).external_attr:
+                found.append(f"{name}: its permissions")
+            # RECORD only repeats the others.
+            if ours != theirs and not name.endswith(".dist-info/RECORD"):
+                found.append(f"{name}: {_describe_difference(ours, theirs)}")
+    return found or (["the archive itself"] if first.read_bytes() != second.read_bytes() else [])
+
+
+def _describe_difference(first: bytes, second: bytes) -> str:
     try:
-        yield
-    except BuildFailedError as error:
-        output = text_if_readable(log)
-        if not (failures := list(_FAILED.finditer(output))):
-            raise
-        what = next((each[1] for each in failures if each[1]), "something")
-        lines = [f"{name} downloads {what} as it configures, and that failed."]
-        if _COMPILER_ERROR.search(output, failures[0].end()):  # so it went on without
-            raise BuildFailedError(error.cause, f"Before that, {lines[0]}\n{error.cure}") from error
-        cures = [_CURE, f"The full log is {log}"]
-        if context.offline:
-            lines.append("'buildkit fetch' cannot get it ahead of time, so --offline cannot work.")
-        elif fault := diagnose("it", output[failures[0].start() :]):
-            lines.append(fault.cause)
-            cures.insert(0, fault.cure)
-        raise UnavailableError("\n".join(lines), "\n".join(cures)) from error
+        changed = {name for name, _ in _sections(first) ^ _sections(second)}
+    except ELFError:
+        return "its contents"
+    return f"sections {', '.join(sorted(changed))}" if changed else "its ELF headers"
 
 
-@contextmanager
-def refusing_downloads(plan: Plan) -> Iterator[dict[str, str]]:
-    """Yield variables that send a locked build's downloads to a proxy which refuses them all.
-
-    The block then fails if anything asked, even where the project went on without it.
-    """
-    if not plan.settings.forbids_downloads:
-        yield {}
-        return
-    asked: set[str] = set()
-
-    class Refusal(StreamRequestHandler):
-        def handle(self) -> None:
-            with suppress(ConnectionError):
-                asked.update(self.rfile.readline().decode(errors="replace").split()[1:2])
-                while self.rfile.readline().strip():  # the headers
-                    pass
-                self.wfile.write(b"HTTP/1.0 403 Not in the lock file\r\n\r\n")
-
-    with ThreadingTCPServer(("127.0.0.1", 0), Refusal) as server:
-        server.daemon_threads = True
-        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
-        address = f"http://127.0.0.1:{server.server_address[1]}"
-        variables = {f"{scheme}_proxy": address for scheme in ("http", "https", "ftp", "all")}
-        variables["no_proxy"] = ""
-        try:
-            yield variables | {name.upper(): value for name, value in variables.items()}
-        except BuildkitError:
-            if not asked:
-                raise
-        finally:
-            server.shutdown()
-    if asked:
-        raise _not_pinned(plan, asked)
-
-
-def unpinned_downloads(plan: Plan, workspace: Workspace) -> list[str]:
-    """Describe what CMake or Meson has downloaded, or fail on that if the build is locked.
-
-    This also sees a clone over ssh, which goes through no proxy.
-    """
-    if plan.recipe.cmake.clones:  # the recipe has seen to them
-        return []
-    folders = (workspace.build, workspace.tree, workspace.folder / "tmp")
-    notes = (each for folder in folders for each in folder.rglob("*-???info.txt"))
-    urls = {url for each in notes for url in _CMAKE_NOTE.findall(text_if_readable(each))}
-    if not (urls := urls | set(_BY_MESON.findall(text_if_readable(workspace.log)))):
-        return []
-    if plan.settings.forbids_downloads:
-        raise _not_pinned(plan, urls)
-    return [
-        f"{plan.recipe.name} downloads {_listed(plan, urls)} as it configures. No lock file "
-        f"pins that, the SBOM does not list it, and --offline cannot supply it.\n{_CURE}"
-    ]
-
-
-def _not_pinned(plan: Plan, places: Collection[str]) -> InputError:
-    return InputError(
-        f"{plan.recipe.name} downloads from {_listed(plan, places)} as it builds, and the lock "
-        "file does not pin that.",
-        f"{_CURE}\nTo accept the download, pass --allow-unpinned-downloads.",
-    )
-
-
-def _listed(plan: Plan, places: Collection[str]) -> str:
-    return mask(", ".join(sorted(places)), plan.settings.secrets)
+def _sections(content: bytes) -> set[tuple[str, bytes]]:
+    sections = ELFFile(io.BytesIO(content)).iter_sections()
+    return {(section.name, sha256(section.data()).digest()) for section in sections}

@@ -1,22 +1,28 @@
-"""The options that wheel, build, lock, fetch and worker share. They derive from `Settings`.
+"""What the commands that plan a build share: their options, running the plans, and printing.
 
-What the commands wheel and build share: running the plans, and printing what became of them.
+The options derive from the fields of `Settings`.
 """
 
-import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import wraps
 from itertools import product
 from pathlib import Path
-from types import GenericAlias
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from buildkit.builder.settings import ONE_BUILD_EACH, OPTIONS, RUN_OPTIONS, Option, Settings
-from buildkit.cli.options import Format, complete_profile, complete_source
+from buildkit.builder.settings import ONE_BUILD_EACH, OPTIONS, RUN_OPTIONS, Settings
+from buildkit.cli.options import (
+    CommandFunction,
+    Format,
+    complete_source,
+    given_settings,
+    keyword_parameter,
+    parameter_for,
+    with_parameters,
+)
 from buildkit.cli.output import print_json, print_text, printable, reporting_context
 from buildkit.core.context import Context
 from buildkit.core.errors import BuildkitError, InputError
@@ -27,10 +33,7 @@ if TYPE_CHECKING:
     from buildkit.builder.outputs import BuiltWheel, Output
     from buildkit.builder.plan import Plan
 
-Command = Callable[..., None]
-
 DEFAULT_LOCK = Path("buildkit.lock")
-_KEYWORD = inspect.Parameter.KEYWORD_ONLY
 _SOURCE_HELP = "NAME[==VERSION], git+URL[@REF], a project's or a recipe's folder, or an sdist."
 _SWITCHES = {name: option for name, option in RUN_OPTIONS.items() if option.is_switch}
 
@@ -38,85 +41,67 @@ DryRunOption = Annotated[bool, typer.Option("--dry-run", help="Print the plan an
 
 
 @dataclass(frozen=True)
-class Request:
-    """The settings for each profile with each Python, and how to run."""
+class BuildRequest:
+    """The settings for each profile with each Python, and switches such as --offline."""
 
     settings: list[Settings]
     switches: dict[str, bool]
 
-    def but(self, **changes: Any) -> "Request":
+    def with_changes(self, **changes: Any) -> "BuildRequest":
         return replace(self, settings=[replace(each, **changes) for each in self.settings])
 
-    def without_compiling(self) -> "Request":
-        """So that a variable which names a server is no obstacle where nothing would use it."""
-        return self.but(compiler_cache=None, distcc=None)
+    def without_compiling(self) -> "BuildRequest":
+        """Drop the compile servers, so that a variable which names one is no obstacle."""
+        return self.with_changes(compiler_cache=None, distcc=None)
 
     @contextmanager
-    def planned(self) -> Iterator[tuple[Context, list["Plan"]]]:
-        """Any mistake is refused before the first build. Progress shows until the block ends."""
+    def planned(self, *, fetch: bool = True) -> Iterator[tuple[Context, list["Plan"]]]:
+        """Yield the context and every plan, so that any mistake is refused before the first build.
+
+        Progress shows until the block ends.
+        """
         from buildkit.builder.planning import make_plan
 
         with reporting_context(**self.switches) as context:
             plans: list[Plan] = []
-            for plan in (make_plan(context, each) for each in self.settings):
+            for plan in (make_plan(context, each, fetch=fetch) for each in self.settings):
                 if all((plan.profile, plan.python) != (it.profile, it.python) for it in plans):
                     plans.append(plan)
             yield context, plans
 
 
-def with_settings(*, without: Sequence[str] = ()) -> Callable[[Command], Command]:
-    """Put the shared options in the place of a command's first parameter, a `Request`."""
+def with_settings(*, without: Sequence[str] = ()) -> Callable[[CommandFunction], CommandFunction]:
+    """Put the shared options in the place of a command's first parameter, a `BuildRequest`."""
     source = typer.Argument(metavar="SOURCE", help=_SOURCE_HELP, autocompletion=complete_source)
     shared = [
-        _parameter("source", Annotated[str, source], inspect.Parameter.empty),
-        *(_parameter_for(name, option) for name, option in (OPTIONS | _SWITCHES).items()),
+        keyword_parameter("source", Annotated[str, source]),
+        *(
+            parameter_for(name, option, repeatable=name in ONE_BUILD_EACH)
+            for name, option in (OPTIONS | _SWITCHES).items()
+        ),
     ]
     shared = [each for each in shared if each.name not in without]
 
-    def decorate(command: Command) -> Command:
+    def decorate(command: CommandFunction) -> CommandFunction:
         @wraps(command)
         def run(invocation: typer.Context, **values: Any) -> None:
-            values |= _left_to_project(invocation, values)
-            command(_request({each.name: values.pop(each.name) for each in shared}), **values)
+            values |= _project_defaults(invocation, values)
+            command(_parse_request({each.name: values.pop(each.name) for each in shared}), **values)
 
-        _, *own = inspect.signature(command).parameters.values()
-        invocation = _parameter("invocation", typer.Context, inspect.Parameter.empty)
-        parameters = [invocation, *shared, *(each.replace(kind=_KEYWORD) for each in own)]
-        vars(run)["__signature__"] = inspect.Signature(parameters)
-        run.__annotations__ = {each.name: each.annotation for each in parameters}
-        return run
+        return with_parameters(run, [keyword_parameter("invocation", typer.Context), *shared])
 
     return decorate
 
 
 def print_inputs(inputs: Sequence[Input], verb: str) -> None:
+    """Print how many inputs there are of each kind."""
     kinds = [each.kind for each in inputs]
     counts = ", ".join(f"{kind} {kinds.count(kind)}" for kind in dict.fromkeys(kinds))
     print_text(f"{verb} {len(inputs)} inputs: {counts}")
 
 
-def _parameter(name: str, annotation: object, default: object) -> inspect.Parameter:
-    return inspect.Parameter(name, _KEYWORD, default=default, annotation=annotation)
-
-
-def _parameter_for(name: str, option: Option) -> inspect.Parameter:
-    *flags, metavar = words = option.usage.split()
-    if option.is_switch:
-        return _parameter(name, Annotated[bool, typer.Option(*words, help=option.help)], False)
-    repeatable = option.collect or name in ONE_BUILD_EACH
-    kind: Any = GenericAlias(list, option.kind) if repeatable else option.kind
-    described = typer.Option(
-        *flags,
-        metavar=metavar,
-        help=option.help + (" Repeatable." if repeatable else ""),
-        envvar=option.variable,
-        autocompletion=complete_profile if name == "profile" else None,
-    )
-    return _parameter(name, Annotated[kind | None, described], None)
-
-
-def _left_to_project(invocation: typer.Context, values: dict[str, Any]) -> dict[str, Any]:
-    """The values in the [tool.buildkit] of the user's folder, for the options not given."""
+def _project_defaults(invocation: typer.Context, values: dict[str, Any]) -> dict[str, Any]:
+    """Return the values in the project folder's [tool.buildkit], for the options not given."""
     from buildkit.builder.source.project_settings import options_in
     from buildkit.builder.source.resolve import project_folder
 
@@ -131,26 +116,21 @@ def _left_to_project(invocation: typer.Context, values: dict[str, Any]) -> dict[
     return {name: stated[name] for name, it in origins.items() if it and it.name == "DEFAULT"}
 
 
-def _request(values: dict[str, Any]) -> Request:
+def _parse_request(values: dict[str, Any]) -> BuildRequest:
     switches = {name: values.pop(name, False) for name in _SWITCHES}
     if switches.pop("locked"):  # naming a lock file means using it too
         values["lock"] = values["lock"] or DEFAULT_LOCK
     targets = [values.pop(name) or [getattr(Settings, name)] for name in ONE_BUILD_EACH]
     source = values.pop("source")
-    given: dict[str, Any] = {}
-    for name, value in values.items():
-        if value is True:  # a switch turns its setting from the default
-            given[name] = not getattr(Settings, name)
-        elif value is not None and value is not False and value != []:
-            given[name] = collect(value) if (collect := OPTIONS[name].collect) else value
+    given = given_settings(Settings, values)
     settings = [
         Settings(source, profile, python=python, **given) for profile, python in product(*targets)
     ]
-    return Request(settings, switches)
+    return BuildRequest(settings, switches)
 
 
 def run_builds(
-    request: Request,
+    request: BuildRequest,
     output: "Output[Any]",
     folder: Path,
     output_format: Format,
@@ -158,13 +138,13 @@ def run_builds(
     json_key: str,
     describe: Callable[[Any], list[str]],
 ) -> None:
-    """`describe` gives the lines under a result's path."""
+    """Plan and build each target, and print the results. `describe` gives the lines of one."""
     from buildkit.builder.matrix import run_each
 
     outcomes: list[Outcome[Any]] = []
     try:
         with (
-            request.planned() as (context, plans),
+            request.planned(fetch=not dry_run) as (context, plans),
             closing(run_each(context, plans, output, folder, overlap=True)) as running,
         ):
             for outcome in () if dry_run else running:
@@ -181,7 +161,7 @@ def run_builds(
             print_json(**{json_key: [each.to_json() for each in built]}, failures=failures)
         elif outcomes:
             blocks = ["\n  ".join([str(each.path), *describe(each)]) for each in built]
-            print_text("\n\n".join(blocks + ([_table(outcomes)] if outcomes[1:] else [])))
+            print_text("\n\n".join(blocks + ([_outcome_table(outcomes)] if outcomes[1:] else [])))
     if dry_run and output_format is Format.JSON:
         print_json(plans=[plan.to_json() for plan in plans])
     elif dry_run:
@@ -191,6 +171,7 @@ def run_builds(
 
 
 def describe_checks(built: "BuiltWheel") -> list[str]:
+    """Return the lines that tell how a build's audit and test went."""
     lines = [f"audit: passed for {built.plan.profile.name}"]
     for artifact in built.audit.artifacts:
         lines += [f"  {each.severity}: {each.file}: {each.message}" for each in artifact.findings]
@@ -222,7 +203,7 @@ def _failure(plan: "Plan", error: BuildkitError) -> dict[str, object]:
     return {"plan": plan.to_json(), "error": str(error), "exit_code": error.exit_code}
 
 
-def _table(outcomes: Sequence["Outcome[Any]"]) -> str:
+def _outcome_table(outcomes: Sequence["Outcome[Any]"]) -> str:
     width = max(len("Profile"), *(len(each.plan.profile.name) for each in outcomes))
     lines = [f"{'Profile':<{width}}  Python  Result"]
     for each in outcomes:

@@ -37,6 +37,8 @@ class Event:
     total: int = 0
     is_percent: bool = field(default=False, kw_only=True)
     """`done` is a percentage, as make reports it, and no count of files."""
+    phase: str = field(default="", kw_only=True)
+    """For a step, the heading under which its time is reported, such as "compiling"."""
 
 
 Listener = Callable[[Event], None]
@@ -103,8 +105,8 @@ class Context:
         if self.listener:
             self.listener(replace(event, message=redact(event.message)))
 
-    def step(self, message: str) -> None:
-        self.emit(Event("step", message))
+    def step(self, message: str, phase: str = "") -> None:
+        self.emit(Event("step", message, phase=phase))
 
     def progress(
         self, done: int, total: int, message: str = "", *, is_percent: bool = False

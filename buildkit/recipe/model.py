@@ -1,4 +1,4 @@
-"""The recipe: how one library is built, as data."""
+"""The model of recipe.toml, which says how one library is built."""
 
 import re
 from pathlib import Path, PurePosixPath
@@ -58,6 +58,8 @@ ReleaseName = Annotated[str, AfterValidator(lambda value: str(ReleaseVersion(val
 
 
 class Needs(Table):
+    """What the build needs of the machine and the toolchain."""
+
     compilers: dict[Annotated[CompilerFamily, AnyCase], Version] = {}
     """The families that work, the preferred one first, each with its oldest version."""
     cpu: Annotated[CpuLevel, AnyCase] | None = None
@@ -84,11 +86,15 @@ class Layout(Table):
 
 
 class Conan(Table):
+    """The dependencies that Conan supplies."""
+
     requires: tuple[Line, ...] = ()
     tool_requires: tuple[Line, ...] = ()
 
 
 class CMake(Table):
+    """How CMake is configured, and what it builds."""
+
     targets: tuple[Name, ...] = ()
     defines: dict[Name, Annotated[Line, BeforeValidator(_cmake_value)]] = {}
     openmp_option: Name | None = None
@@ -104,7 +110,7 @@ class CMake(Table):
     """Programs expected in the build folder: a script of the recipe's, or a name on PATH."""
 
 
-class Package(Table):
+class Packaging(Table):
     """How to make a wheel of CMake's output, where scikit-build-core is not the backend."""
 
     files: dict[InnerPath, Line] = {}
@@ -121,23 +127,27 @@ class Backend(Table):
 
 
 class Patch(Table):
+    """A patch for the source."""
+
     file: RecipeFile
     when_lacking: Line | None = None
     """Apply only if the target lacks this system call, or this path in /proc, /dev or /sys."""
 
 
 class Steps(Table):
-    """What a release may override."""
+    """The tables that a release or a variant may override."""
 
     needs: Needs = Needs()
     conan: Conan = Conan()
     cmake: CMake = CMake()
-    package: Package = Package()
+    package: Packaging = Packaging()
     backend: Backend = Backend()
     patches: tuple[Patch, ...] = ()
 
 
 class Release(Steps):
+    """A known release: where it comes from, and what it overrides."""
+
     sha256: Annotated[str, AnyCase, AfterValidator(_sha256)] | None = None
     url: Line | None = None
     """Of an archive that is not on the package index."""
@@ -164,6 +174,8 @@ class Library(Steps):
 
 
 class Feature(Steps):
+    """An optional part of the build, which --feature turns on."""
+
     cuda: bool | None = None
     """Whether it is only for builds with CUDA, or only for those without."""
     cuda_libraries: tuple[Name, ...] = ()
@@ -194,6 +206,8 @@ class Enclave(Table):
 
 
 class Recipe(Steps):
+    """How one library is built and tested."""
+
     format: Literal[1] = 1
     name: Name
     description: Line = ""
@@ -222,7 +236,7 @@ class Recipe(Steps):
     enclave: Enclave = Enclave()
 
     def with_variant(self, variant: Steps | None) -> "Recipe":
-        """Its keys replace the recipe's, but its patches come on top."""
+        """Return the recipe with the variant's keys over its own, and the patches of both."""
         if variant is None:
             return self
         stated = variant.model_fields_set & Steps.model_fields.keys()

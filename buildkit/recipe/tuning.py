@@ -1,4 +1,4 @@
-"""A recipe's ways to compile less, as data: the file tuning.toml beside it."""
+"""The model of tuning.toml, in which a recipe says how to compile less."""
 
 from collections.abc import Collection
 from fnmatch import fnmatchcase
@@ -54,11 +54,13 @@ class Precompiled(Table):
 
 
 class Tuning(Table):
+    """The file tuning.toml."""
+
     format: Literal[1] = 1
     versions: tuple[ReleaseName, ...]
     """The releases that it was tested on, and the only ones that get it."""
     patches: tuple[RecipeFile, ...] = ()
-    """Changes that only serve speed."""
+    """Changes that only make the build faster."""
     only: dict[Name, tuple[Pattern, ...]] = {}
     """For a library of which the wheel uses a part, the sources of that part."""
     omit: dict[Name, tuple[Pattern, ...]] = {}
@@ -96,7 +98,7 @@ class CudaTuning(Table):
 
 
 def for_another_build(tuning: Tuning, variables: Collection[str]) -> tuple[Tuning, list[str]]:
-    """What holds whatever the user's variables and flags do, and the keys that have dropped out."""
+    """Return the tuning that holds whatever -D and the flags do, and the keys that drop out."""
     changes: dict[str, object] = {"only": {}, "omit": {}, "tools": ()}
     changes |= {key: () for name, key in _OVERRULED_BY.items() if name in variables}
     dropped = [key for key in changes if getattr(tuning, key)]
@@ -104,6 +106,7 @@ def for_another_build(tuning: Tuning, variables: Collection[str]) -> tuple[Tunin
 
 
 def load_tuning(folder: Path) -> Tuning | None:
+    """Load the tuning.toml in a recipe's folder, if it has one."""
     file = folder / TUNING_FILE
     return toml.load(Tuning, file, newest_format=TUNING_FORMAT) if file.is_file() else None
 
@@ -111,7 +114,10 @@ def load_tuning(folder: Path) -> Tuning | None:
 def tuning_for(
     folder: Path | None, selection: Selection, profile: Profile, *, for_gpu: bool, as_library: bool
 ) -> Tuning | None:
-    """Only for the very archive that was tested: an edited tree may need any file."""
+    """Return the tuning for this build, if its source is the very archive that was tested.
+
+    An edited tree may need any file.
+    """
     tuning = load_tuning(folder) if folder else None
     if not (folder and tuning and selection.sha256 and selection.version in tuning.versions):
         return None

@@ -27,6 +27,8 @@ class Job:
 
 @dataclass(frozen=True)
 class Compiled:
+    """What the repair must know of a driver's wheel."""
+
     library_folders: Sequence[Path] = ()
     """Where it found shared libraries, beyond those of the environment."""
     copied: Mapping[str, Path] = field(default_factory=dict)
@@ -35,18 +37,29 @@ class Compiled:
 
 @runtime_checkable
 class Driver(Protocol):
-    def accepts(self, plan: Plan, project: Project) -> bool: ...
+    """The functions that each module here has."""
+
+    def accepts(self, plan: Plan, project: Project) -> bool:
+        """Return whether it builds this project. No other driver may accept the same one."""
 
     def build(self, job: Job, output: Path) -> Compiled:
         """Leave one wheel, still unrepaired, in the empty folder `output`."""
 
 
 def all_drivers() -> list[Driver]:
+    """Return every module in this package."""
     return [import_module(f"{__name__}.{each.name}") for each in pkgutil.iter_modules(__path__)]
 
 
 def choose_driver(plan: Plan, project: Project) -> Driver:
-    """The general one serves only if no other knows the project better."""
-    drivers, general = all_drivers(), import_module(f"{__name__}.pep517")
-    own = (each for each in drivers if each is not general and each.accepts(plan, project))
-    return next(own, general)
+    """Return the one driver that accepts the project, or else the general one, pep517."""
+    general: Driver = import_module(f"{__name__}.pep517")
+    accepting = [it for it in all_drivers() if it is not general and it.accepts(plan, project)]
+    if len(accepting) > 1:  # a fault in buildkit, which no order of the files should hide
+        raise RuntimeError(f"Several drivers accept {project.folder}: {accepting}")
+    return accepting[0] if accepting else general
+
+
+def tools_of(driver: Driver) -> Sequence[str]:
+    """Return the conda-forge programs that the driver needs on PATH, which it lists in `TOOLS`."""
+    return getattr(driver, "TOOLS", ())

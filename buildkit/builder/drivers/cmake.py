@@ -1,4 +1,4 @@
-"""CMake, run for the targets that a recipe names. Other drivers configure it here too."""
+"""Run CMake for the targets that a recipe names. Other drivers configure CMake here too."""
 
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
@@ -35,6 +35,8 @@ def build(job: Job, output: Path) -> Compiled:
 
 @dataclass(frozen=True)
 class Configured:
+    """A CMake build whose folder is ready, and whose variables are settled."""
+
     job: Job
     defines: Mapping[str, str]
     runner: Runner
@@ -42,15 +44,17 @@ class Configured:
     """Those of the prefixes that the recipe or the user has named."""
 
     def compile(self, targets: Sequence[str]) -> None:
+        """Run CMake's configure and build steps."""
         runner, folder, name = self.runner, self.job.workspace.build, self.job.plan.recipe.name
         defines = {"CMAKE_BUILD_TYPE": "Release", **self.defines}
         options = [f"-D{key}={value}" for key, value in defines.items()]
-        runner.context.step(step := f"Configuring {name}")
+        runner.context.step(step := f"Configuring {name}", "configuring")
         runner.run(step, ["cmake", "-S", self.job.project.cmake_folder, "-B", folder, *options])
-        runner.context.step(step := f"Compiling {name}")
+        runner.context.step(step := f"Compiling {name}", "compiling")
         runner.run(step, ["cmake", "--build", folder, "--target", *(targets or ["all"])])
 
     def finish(self, output: Path) -> Compiled:
+        """Check that the wheel in `output` has OpenMP, and return what the repair must know."""
         option = self.job.plan.recipe.cmake.openmp_option
         for wheel in output.glob("*.whl"):
             check_openmp(wheel, self.job.workspace.build, option, self.defines)
@@ -67,11 +71,12 @@ def configure(job: Job) -> Configured:
 
 
 def as_hooks_see(job: Job) -> Build:
+    """Return the build as a recipe's hooks are given it."""
     return Build(job.plan, job.environment.toolchain, job.project.cmake_folder, job.workspace.build)
 
 
 def _chosen_defines(job: Job) -> dict[str, str]:
-    """The recipe's, with their placeholders filled in, and then the user's."""
+    """Return the recipe's variables with their placeholders filled in, and then the user's."""
     plan, libraries, cuda = job.plan, job.environment.libraries, job.environment.toolchain.cuda
     places = {
         "recipe": plan.source.recipe_folder or job.project.folder,
@@ -84,6 +89,7 @@ def _chosen_defines(job: Job) -> dict[str, str]:
 
 
 def _all_defines(job: Job, chosen: Mapping[str, str], named: Sequence[Path]) -> dict[str, str]:
+    """Return the chosen variables, with those for the toolchain, Python, Conan and tuning."""
     context, environment, prefixes = job.runner.context, job.environment, list(named)
     defines = {
         "CMAKE_TOOLCHAIN_FILE": str(environment.files.cmake_toolchain),
@@ -106,7 +112,7 @@ def _all_defines(job: Job, chosen: Mapping[str, str], named: Sequence[Path]) -> 
 
 
 def _forget_stale_settings(job: Job, chosen: Mapping[str, str]) -> None:
-    """CMake never forgets a setting, so it starts afresh when one may have changed."""
+    """Start afresh when a setting may have changed, since CMake never forgets one."""
     workspace, environment, tools = job.workspace, job.environment, job.environment.toolchain
     everything = (
         (chosen, tools.identity, tools.compilers, tools.sysroot, tools.cuda),
@@ -124,17 +130,15 @@ def _forget_stale_settings(job: Job, chosen: Mapping[str, str]) -> None:
 
 @contextmanager
 def _changed(stamp: Path, *values: object) -> Iterator[bool]:
+    """Yield whether the values differ from last time, and note them if the block succeeds."""
     yield not stamp.is_file() or stamp.read_text() != fingerprint(*values)
     write_if_changed(stamp, fingerprint(*values))
 
 
 def _with_programs(job: Job) -> Runner:
     """Put the programs that the project expects in its build folder there."""
-    runner, programs, recipe = (
-        job.runner,
-        job.plan.recipe.cmake.programs,
-        job.plan.source.recipe_folder,
-    )
+    runner, programs = job.runner, job.plan.recipe.cmake.programs
+    recipe = job.plan.source.recipe_folder
     for place, name in programs.items():
         (destination := job.workspace.build / place).parent.mkdir(parents=True, exist_ok=True)
         destination.unlink(missing_ok=True)
@@ -152,12 +156,9 @@ def _with_programs(job: Job) -> Runner:
 
 def _package(job: Job, runner: Runner, output: Path) -> None:
     """Hand what CMake has built to the project's backend, or to the recipe's command."""
-    runner.context.step(step := f"Packaging {job.plan.recipe.name}")
-    package, folder, python = (
-        job.plan.recipe.package,
-        job.project.folder,
-        job.environment.venv.python,
-    )
+    runner.context.step(step := f"Packaging {job.plan.recipe.name}", "packaging")
+    package, folder = job.plan.recipe.package, job.project.folder
+    python = job.environment.venv.python
     for built, place in package.files.items():
         if not (job.workspace.build / built).is_file():
             raise BuildFailedError(

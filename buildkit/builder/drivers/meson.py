@@ -1,17 +1,18 @@
-"""A project whose backend, meson-python, runs Meson with the profile's machine file."""
+"""Build with meson-python, which runs Meson with the profile's machine file."""
 
 from pathlib import Path
 
 from buildkit.builder.drivers import Compiled, Job, pep517
-from buildkit.builder.env.prepare import MESON_BACKEND
 from buildkit.builder.plan import Plan
 from buildkit.builder.settings import ConfigSettings
 from buildkit.builder.source.project import Project
 from buildkit.toolchain.render import meson_option, write_template
 
+TOOLS = ("pkg-config",)  # not every machine has it
+
 
 def accepts(plan: Plan, project: Project) -> bool:
-    return project.backend == MESON_BACKEND and pep517.accepts(plan, project)
+    return project.backend == "mesonpy" and pep517.accepts(plan, project)
 
 
 def build(job: Job, output: Path) -> Compiled:

@@ -1,4 +1,4 @@
-"""Any backend, setuptools among them. It learns of the target through the environment."""
+"""Build with any backend, such as setuptools. The environment tells it about the target."""
 
 from pathlib import Path
 
@@ -25,24 +25,24 @@ def build(job: Job, output: Path) -> Compiled:
 
 
 def run_backend(job: Job, runner: Runner, output: Path, settings: ConfigSettings) -> Compiled:
-    """For any driver that leaves the whole build to the backend."""
+    """Have the project's backend build the wheel, with `settings` beneath the user's."""
     jobs = dict.fromkeys(("MAX_JOBS", "NPY_NUM_BUILD_JOBS"), str(job.plan.jobs))
     cmake = {"CMAKE_TOOLCHAIN_FILE": str(_cmake_toolchain(job))}
     runner = runner.with_env({**jobs, **runner.env, **cmake})
-    runner.context.step(step := f"Compiling {job.plan.recipe.name}")
+    runner.context.step(step := f"Compiling {job.plan.recipe.name}", "compiling")
     with backend_of(job.project.folder, job.environment.venv.python, runner, step) as backend:
         backend.build("wheel", output, with_settings(settings, job.plan.config_settings))
     return Compiled([prefix / "lib" for prefix in _named_prefixes(job.plan)])
 
 
 def prefixes(job: Job) -> list[Path]:
-    """Where CMake is to look for packages."""
+    """Return the prefixes in which CMake and Meson are to look for packages."""
     own = (job.environment.libraries, job.environment.venv.site_packages)
     return [*_named_prefixes(job.plan), *filter(None, own)]
 
 
 def _cmake_toolchain(job: Job) -> Path:
-    """A backend that runs CMake passes none of our arguments, so the toolchain file has them."""
+    """Write a toolchain file that also has our variables, for a backend that runs CMake."""
     plan, environment = job.plan, job.environment
     defines = environment.venv.cmake_defines()
     defines |= {key.upper(): defines[key] for key in defines if key.startswith("Python_")}  # older

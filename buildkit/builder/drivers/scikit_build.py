@@ -1,4 +1,4 @@
-"""A project whose backend, scikit-build-core, runs CMake itself."""
+"""Build with scikit-build-core, which runs CMake itself."""
 
 from pathlib import Path
 
@@ -17,7 +17,7 @@ def build(job: Job, output: Path) -> Compiled:
     settings = {f"cmake.define.{key}": value for key, value in configured.defines.items()}
     # It treats this setting as a format string.
     settings["build-dir"] = str(job.workspace.build).replace("{", "{{").replace("}", "}}")
-    job.runner.context.step(step := f"Compiling {job.plan.recipe.name}")
+    job.runner.context.step(step := f"Compiling {job.plan.recipe.name}", "compiling")
     python = job.environment.venv.python
     with backend_of(job.project.folder, python, configured.runner, step) as backend:
         backend.build("wheel", output, with_settings(settings, job.plan.config_settings))

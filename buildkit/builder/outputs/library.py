@@ -200,8 +200,7 @@ def _files_in(folder: Path) -> list[Path]:
 
 
 def _as_hooks_see(context: Context, plan: Plan, workspace: Workspace) -> Build:
-    quiet = replace(context, listener=None)
-    toolchain = get_toolchain(quiet, plan.profile, plan.compiler, plan.libc, plan.cuda)
+    toolchain = get_toolchain(context, plan.profile, plan.compiler, plan.libc, plan.cuda)
     project = plan.find_project(workspace.tree, workspace.tree)
     return Build(plan, toolchain, project.cmake_folder, workspace.build)
 
@@ -222,7 +221,7 @@ def run_next_step(
     context: Context, plan: Plan, tree: Path, step: NextStep, log: Path, folder: Path
 ) -> Report:
     """In the caller's environment, which holds the settings of tools such as Maven."""
-    context.step(name := f"Running {step.command[0]}")
+    context.step(name := f"Running {step.command[0]}", "running")
     for command in filter(None, (step.preparation, step.command)):
         Runner(context, log, {**os.environ, **step.variables}).run(name, command, tree)
     if not (made := sorted({file for each in step.products for file in tree.glob(each)})):
