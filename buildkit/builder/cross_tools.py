@@ -37,7 +37,7 @@ def build_tools(context: Context, plan: Plan, workspace: Workspace) -> None:
         own = replace(own, log=workspace.log)
         project = own.copy_source(context, native, origin, None)
         environment = prepare_environment(context, native, own, project)
-        forget_stale(context, native, own)
+        forget_stale(context, native, own, environment)
         with compiler_cache(native, own, environment) as ccache:
             job = Job(native, own, project, environment, ccache.runner)
             cmake.configure(job).compile(list(places))

@@ -178,7 +178,7 @@ def _compile(context: Context, job: Job) -> _RawWheel:
     plan, workspace = job.plan, job.workspace
     if plan.borrows_tools:
         build_tools(context, plan, workspace)
-    reuse.forget_stale(context, plan, workspace)
+    reuse.forget_stale(context, plan, workspace, job.environment)
     history, folder = ninja_history(workspace.build), workspace.empty("built")
     with (
         one_maker_of_tools(context, plan),

@@ -16,7 +16,7 @@ from buildkit.builder.preflight import check_plan, check_source
 from buildkit.builder.servers import Servers, find_distcc, parse_servers
 from buildkit.builder.settings import OPTIONS, Settings
 from buildkit.builder.source.cibuildwheel import with_cibuildwheel
-from buildkit.builder.source.project_settings import Pyproject, with_own_settings
+from buildkit.builder.source.project_settings import pyproject_of, with_own_settings
 from buildkit.builder.source.resolve import Source, fetch_project, resolve_source
 from buildkit.builder.variants import Variant, apply_variant, choose_variant
 from buildkit.core.context import Context
@@ -241,10 +241,7 @@ def _with_project_settings(
     """
     recipe, origin, command = source.selection.recipe, source.local or source.fetched, None
     if origin and not source.recipe_folder:
-        if source.local and source.project_folder:
-            pyproject = Pyproject.of_own(source.project_folder)
-        else:
-            pyproject = Pyproject.of_downloaded(source.project_folder or origin, recipe.name)
+        pyproject = pyproject_of(source)
         settings = with_own_settings(context, settings, pyproject)
         if not settings.as_library:
             settings, command = with_cibuildwheel(

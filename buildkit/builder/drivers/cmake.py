@@ -1,10 +1,8 @@
 """Run CMake for the targets that a recipe names. Other drivers configure CMake here too."""
 
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from importlib import metadata
 from pathlib import Path
 
 from buildkit.builder.cache.tuning import write_tuning
@@ -14,9 +12,8 @@ from buildkit.builder.plan import Plan
 from buildkit.builder.runner import Runner, backend_of
 from buildkit.builder.source.project import Project
 from buildkit.builder.verify import check_openmp
-from buildkit.core.context import fingerprint
 from buildkit.core.errors import BuildFailedError, UnavailableError
-from buildkit.core.files import read_text, write_if_changed, write_script
+from buildkit.core.files import read_text, write_script
 
 # Rpaths inside the build folder are relative, so Conan's libraries are reached through it.
 _CONAN_LINK = "buildkit-conan"
@@ -65,7 +62,6 @@ def configure(job: Job) -> Configured:
     """Ready the build folder, and settle every variable that CMake gets."""
     chosen = _chosen_defines(job)
     named = [Path(each) for each in chosen.get("CMAKE_PREFIX_PATH", "").split(";") if each]
-    _forget_stale_settings(job, chosen)
     libraries = [prefix / name for prefix in named for name in ("lib", "lib64")]
     return Configured(job, _all_defines(job, chosen, named), _with_programs(job), libraries)
 
@@ -109,30 +105,6 @@ def _all_defines(job: Job, chosen: Mapping[str, str], named: Sequence[Path]) -> 
     if job.plan.tuning:
         defines["CMAKE_PROJECT_INCLUDE"] = str(write_tuning(context, job.plan, job.workspace))
     return defines
-
-
-def _forget_stale_settings(job: Job, chosen: Mapping[str, str]) -> None:
-    """Start afresh when a setting may have changed, since CMake never forgets one."""
-    workspace, environment, tools = job.workspace, job.environment, job.environment.toolchain
-    everything = (
-        (chosen, tools.identity, tools.compilers, tools.sysroot, tools.cuda),
-        (environment.dependencies, environment.headers, job.plan.epoch, job.plan.tuning),
-    )
-    with _changed(workspace.folder / "configuration", everything, workspace.folder) as changed:
-        if changed or not workspace.build.is_dir():
-            workspace.empty(workspace.build.name)
-    # Objects and fetched content survive these. Another buildkit may pass other variables.
-    settings = (environment.venv, tools.link_flags, metadata.version("buildkit-ml"))
-    with _changed(workspace.folder / "settings", settings) as changed:
-        if changed:
-            (workspace.build / "CMakeCache.txt").unlink(missing_ok=True)
-
-
-@contextmanager
-def _changed(stamp: Path, *values: object) -> Iterator[bool]:
-    """Yield whether the values differ from last time, and note them if the block succeeds."""
-    yield not stamp.is_file() or stamp.read_text() != fingerprint(*values)
-    write_if_changed(stamp, fingerprint(*values))
 
 
 def _with_programs(job: Job) -> Runner:
