@@ -1,14 +1,12 @@
-"""Testing a wheel on the target, and getting what that needs before the wheel exists."""
+"""Test a wheel on the target, for `buildkit test` and as a step of a build."""
 
 import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from textwrap import indent
 
 from packaging.utils import canonicalize_name
 
-from buildkit.binary.demangle import demangle
 from buildkit.builder.drivers.library import nvidia_requirements
 from buildkit.builder.inputs import fetch_source, record_test_wheels
 from buildkit.builder.plan import Plan
@@ -16,14 +14,14 @@ from buildkit.builder.runner import mask
 from buildkit.builder.source.archives import unpack
 from buildkit.builder.source.project import Project, stated_identity
 from buildkit.core.context import Context
-from buildkit.core.errors import CheckFailedError, InputError, UnavailableError, suggest
-from buildkit.core.redaction import redact
-from buildkit.explain.failures import known_cures
+from buildkit.core.errors import InputError, UnavailableError, suggest
+from buildkit.java.jar_files import is_jar
+from buildkit.java.test import smoke_test_jar
 from buildkit.recipe.catalog import recipe_for_distribution, suites_of
 from buildkit.repair.wheel import pack_new
-from buildkit.sandbox import SmokeResult, fetch_sandbox, run_smoke_test
 from buildkit.sandbox.commands import PROJECT, Command, run_test_command
-from buildkit.sandbox.sandbox import OldMuslError
+from buildkit.sandbox.sandbox import OldMuslError, fetch_sandbox
+from buildkit.sandbox.test import SmokeResult, raise_if_failed, run_smoke_test
 from buildkit.target.profile import ProfileRef
 
 DEFAULT_SUITE = "smoke"
@@ -37,13 +35,33 @@ def smoke_test(
     suite: str = DEFAULT_SUITE,
     python: str | None = None,
     requirements: Sequence[str] = (),
+    class_path: Sequence[Path | str] = (),
+    java: str | Path | None = None,
     context: Context | None = None,
 ) -> SmokeResult:
     """Install a wheel in the target's sandbox, and run `script`, its recipe's test or an import.
 
-    `suite` names another test of the recipe's, such as xgboost's `dask`.
+    `suite` names another test of the recipe's, such as xgboost's `dask`. A jar goes to
+    `smoke_test_jar`, with `class_path` and `java`.
     """
-    wheel = Path(wheel)
+    if is_jar(wheel := Path(wheel)):
+        if suite.lower() != DEFAULT_SUITE:
+            raise InputError("A jar has no suites.", "Run your own test with --script.")
+        return smoke_test_jar(
+            wheel,
+            profile,
+            class_path=class_path,
+            script=script,
+            java=java,
+            requirements=requirements,
+            python=python,
+            context=context,
+        )
+    if class_path or java:
+        raise InputError(
+            f"{wheel} is no jar, and only one wheel is tested at a time.",
+            "Add what it needs with --with, and leave out --class-path and --java.",
+        )
     recipe = recipe_for_distribution(wheel.name.partition("-")[0])
     if suite.lower() != DEFAULT_SUITE:
         if script:
@@ -64,7 +82,10 @@ def smoke_test(
 def fetch_for_test(
     context: Context, plan: Plan, project: Project, dependencies: Sequence[str], *, whole: bool
 ) -> None:
-    """`whole` adds NVIDIA's large packages, which the test needs only if the wheel links them."""
+    """Put into the cache all that the test of a wheel needs, before that wheel is built.
+
+    `whole` adds NVIDIA's large packages, which the test needs only if the wheel links them.
+    """
     record_test_wheels(context, plan)
     requests = [*plan.requirements, *(nvidia_requirements(plan) if plan.packs_library else ())]
     with context.scratch() as scratch:
@@ -79,6 +100,7 @@ def fetch_for_test(
 def check_testable(
     context: Context, plan: Plan, project: Project, dependencies: Sequence[str]
 ) -> None:
+    """Fail if the test's packages cannot be had, before any time is spent on compiling."""
     try:
         aside = replace(context, ledger=context.ledger.aside())
         fetch_for_test(aside, plan, project, dependencies, whole=False)
@@ -87,11 +109,12 @@ def check_testable(
         required = rf"\bdepends?\s+on\s+{canonicalize_name(plan.recipe.name)}(?![\w-])"
         if re.search(required, error.cause) and not stated_identity(project):
             return
-        cure = f"{error.cure}\nOnly the test needs this; --no-test gives the wheel untested."
-        raise type(error)(error.cause, cure) from error
+        fix = f"{error.cure}\nOnly the test needs this; --no-test gives the wheel untested."
+        raise type(error)(error.cause, fix) from error
 
 
 def run_test(context: Context, plan: Plan, wheel: Path, log: Path) -> SmokeResult:
+    """Run the plan's test on a wheel that has been built, log it, and raise if it fails."""
     record_test_wheels(context, plan)
     try:
         if plan.test_command:
@@ -100,32 +123,25 @@ def run_test(context: Context, plan: Plan, wheel: Path, log: Path) -> SmokeResul
             result = run_smoke_test(
                 wheel,
                 plan.profile,
-                script=_script(plan),
+                script=_recipe_script(plan),
                 python=plan.python,
                 requirements=plan.requirements,
                 context=context,
             )
     except UnavailableError as error:
-        cure = f"{error.cure}\nThe build itself succeeded; --no-test gives the wheel untested."
-        raise UnavailableError(error.cause, cure) from error
+        fix = f"{error.cure}\nThe build itself succeeded; --no-test gives the wheel untested."
+        raise UnavailableError(error.cause, fix) from error
     result = replace(result, output=mask(result.output, plan.settings.secrets))
-    with log.open("a", encoding="utf-8") as file:
-        file.write(redact(f"{result.output}\n{result.summary}\n"))
-    context.output(result.output)
-    if not result.passed:
-        ending = indent(demangle("\n".join(result.output.strip().splitlines()[-20:])), "    ")
-        look = f"To look into it, use 'buildkit run --with' on {wheel}"
-        if plan.test_command and not plan.test_command.needs_project:
-            look = f"The command starts in an empty folder; {PROJECT} is the project's.\n{look}"
-        raise CheckFailedError(
-            f"The wheel failed its test:\n{ending}\n{result.summary}",
-            "\n".join([*known_cures(result.output), look, f"The full log is {log}"]),
-        )
+    result.log_to(context, log)
+    fixes = [f"To look into it, use 'buildkit run --with' on {wheel}", f"The full log is {log}"]
+    if plan.test_command and not plan.test_command.needs_project:
+        fixes.insert(0, f"The command starts in an empty folder; {PROJECT} is the project's.")
+    raise_if_failed({"The wheel's test": result}, *fixes)
     return result
 
 
 def _run_command(context: Context, plan: Plan, command: Command, wheel: Path) -> SmokeResult:
-    """Run it on the source as it came, since the build's own copy may hold compiled modules."""
+    """Run a test command on the original source. The build's copy may hold compiled modules."""
     with context.scratch() as scratch:
         project = None
         if command.needs_project:
@@ -142,7 +158,7 @@ def _run_command(context: Context, plan: Plan, command: Command, wheel: Path) ->
         )
 
 
-def _script(plan: Plan) -> Path | None:
+def _recipe_script(plan: Plan) -> Path | None:
     recipe = plan.recipe
     if plan.as_library and recipe.wheel != "library":  # the recipe's own is for its Python package
         return recipe.library.smoke_test if recipe.library else None

@@ -1,4 +1,4 @@
-"""Building and running an enclave from a bundle, with the LibOS's own programs."""
+"""Build and run a real enclave from a bundle, with the LibOS's own programs."""
 
 import os
 import sys
@@ -8,16 +8,24 @@ from pathlib import Path
 from buildkit.core import process
 from buildkit.core.context import Context
 from buildkit.core.errors import BuildFailedError
-from buildkit.core.files import inside
+from buildkit.core.files import inside, link_file
 from buildkit.core.ledger import Ledger
 from buildkit.enclave.bundle import Bundle
 from buildkit.enclave.libos import Start
 from buildkit.enclave.request import check_runnable
-from buildkit.enclave.simulate import Program, failure, place_check, supervisor
+from buildkit.enclave.simulate import (
+    TIMEOUT_ADVICE,
+    Program,
+    prepare_test_command,
+    raise_if_run_failed,
+    supervisor_command,
+)
 from buildkit.enclave.stage import APP, ROOT
 from buildkit.enclave.supervisor_worker import NO_SERVICE
 from buildkit.sandbox.commands import DEFAULT_TIMEOUT
-from buildkit.sandbox.sandbox import open_sandbox
+from buildkit.sandbox.sandbox import Sandbox, open_sandbox
+from buildkit.sandbox.system import PREFIX
+from buildkit.sandbox.test import SmokeResult, kind_of_failure, timeout_message
 
 
 def run_instance(bundle: Bundle, *, context: Context | None = None) -> int:
@@ -37,40 +45,63 @@ def run_instance(bundle: Bundle, *, context: Context | None = None) -> int:
 
     start = request.libos.build(run, bundle.folder, bundle.name, bundle.command)
     context.step(f"Running {' '.join(start.argv[:2])}")
-    seconds, where = request.timeout or DEFAULT_TIMEOUT, f"under {start.argv[0]}"
+    timeout, where = request.timeout or DEFAULT_TIMEOUT, f"under {start.argv[0]}"
     if request.check:
-        finished = _run_service(context, bundle, start, seconds)
+        finished = _run_service(context, bundle, start, timeout)
         finished = replace(finished, output=request.mask(finished.output))
         # The simulation has seen the service's socket. A LibOS may keep it out of sight.
-        if finished.returncode not in (0, NO_SERVICE):
-            raise failure(finished, where, request.timeout)
-        context.note(f"The test command passed {where}:\n{finished.tail()}".strip())
-        return 0
-    finished = process.run_attached(start.argv, env=os.environ, cwd=start.folder, timeout=seconds)
+        if finished.returncode in (0, NO_SERVICE):
+            context.note(f"The test command passed {where}:\n{finished.tail()}".strip())
+            return 0
+    else:
+        folder = start.folder
+        finished = process.run_attached(start.argv, env=os.environ, cwd=folder, timeout=timeout)
+        if not finished.timed_out:
+            return finished.returncode
+    output, summary = finished.output, f"{kind_of_failure(finished)} {where}."
     if finished.timed_out:
-        raise failure(replace(finished, output="(Its output is above.)"), where, request.timeout)
+        output += f"\n{timeout_message(timeout)} {TIMEOUT_ADVICE}"
+    raise_if_run_failed(SmokeResult(False, output, "none", "", "", summary), finished.returncode)
     return finished.returncode
 
 
 def _run_service(
-    context: Context, bundle: Bundle, start: Start, seconds: float
+    context: Context, bundle: Bundle, start: Start, timeout: float
 ) -> process.Completed:
-    """The enclave listens on this machine, so the test command's sandbox shares its network."""
-    request, packages, root = bundle.request, bundle.packages, bundle.folder / ROOT
+    """Run the enclave, and beside it the test command in a sandbox with the bundle's packages.
+
+    The enclave listens on this machine, so that sandbox shares this machine's network.
+    """
+    request, root = bundle.request, bundle.folder / ROOT
     pinned = Ledger(frozenset(bundle.inputs), upgrading=True)
     quiet = replace(context, ledger=pinned, listener=None)
-    with open_sandbox(
-        quiet, request.profile, packages.python, packages.wheels, packages.requirements
-    ) as sandbox:
-        app = ("--ro-bind", str(inside(root, APP)), APP)
-        bubblewrap = sandbox.bubblewrap.on_host_network().with_options(*app)
-        sandbox = replace(sandbox, bubblewrap=bubblewrap, filter=None)
-        sandbox, check = place_check(sandbox, request.check, request.project, root)
-        # bubblewrap inherits the host's values, which keeps them off its command line.
-        given = {**request.environment, **(request.host_values if sandbox.weak_loader else {})}
-        with sandbox.invocation(check.argv, request.project, check.folder, given) as invocation:
-            variables = (f"{name}={value}" for name, value in invocation.env.items())
-            command = ["env", *variables, *invocation.argv]
-            boxed = Program(command, str(request.project), request.host_variables)
-            argv = supervisor(sys.executable, Program(start.argv, str(start.folder)), boxed, {})
-            return process.run(argv, env=os.environ, timeout=seconds)
+    with open_sandbox(quiet, request.profile, bundle.packages.python) as sandbox:
+        _add_bundled_packages(sandbox, inside(root, PREFIX))
+        sandbox = sandbox.with_mount(inside(root, APP), APP)
+        bubblewrap = sandbox.bubblewrap.on_host_network()
+        sandbox = replace(sandbox, bubblewrap=bubblewrap, seccomp_filter=None)
+        sandbox, client = prepare_test_command(sandbox, request, root)
+
+        def supervised(command: list[str]) -> list[str]:
+            enclave = Program(start.argv, str(start.folder))
+            sandboxed = Program(command, str(request.project), request.host_variables)
+            return supervisor_command(sys.executable, enclave, sandboxed, {})
+
+        return sandbox.run(
+            client.argv,
+            request.project,
+            client.folder,
+            variables=request.environment,
+            secrets=request.host_values,
+            timeout=timeout,
+            parent=supervised,
+        )
+
+
+def _add_bundled_packages(sandbox: Sandbox, prefix: Path) -> None:
+    """Copy into the sandbox each file of a bundle's Python that the sandbox's Python lacks."""
+    for file in (each for each in prefix.rglob("*") if each.is_file()):
+        place = sandbox.prefix / file.relative_to(prefix)
+        if not place.exists():
+            place.parent.mkdir(parents=True, exist_ok=True)
+            link_file(file, place)

@@ -1,13 +1,18 @@
-"""What a running application takes. It is seen from outside, since a LibOS's /proc does not say."""
+"""Measure the peak memory and threads of a running application.
 
+It is watched from outside the sandbox, since a LibOS's /proc does not have these figures.
+"""
+
+import math
 import os
 import re
 import signal
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -26,6 +31,8 @@ _MAPPING = re.compile(
 
 @dataclass(frozen=True)
 class Accounting:
+    """What a LibOS counts against an enclave's memory."""
+
     one_pool: bool
     """All processes share the enclave. Otherwise each gets one of its own."""
     holds_tmp: bool
@@ -34,6 +41,8 @@ class Accounting:
 
 @dataclass(frozen=True)
 class Peak:
+    """The most memory and threads that an application took."""
+
     mapped_mb: int
     """Address space, since an enclave backs every mapping with its memory, touched or not."""
     threads: int
@@ -55,8 +64,8 @@ class _Process:
     ticks: int
 
 
-class Watch:
-    """Follows one process group. With `stops_idle`, it ends a service that only waits."""
+class Monitor:
+    """Samples one process group. With `stops_idle`, it ends a service that only waits."""
 
     def __init__(self, accounting: Accounting, temporary: Path, *, stops_idle: bool) -> None:
         self._accounting, self._temporary, self._stops_idle = accounting, temporary, stops_idle
@@ -67,7 +76,24 @@ class Watch:
         self.idle_port: int | None = None
         """Where the service listened, if it was ended."""
 
-    def follow(self, group: int, stopped: threading.Event) -> Peak:
+    @contextmanager
+    def sampling(self) -> Iterator[Callable[[int], None]]:
+        """Yield a function that starts to sample a process group, until the block ends."""
+        stopped, started = threading.Event(), list[Future[None]]()
+        with ThreadPoolExecutor(1) as thread:
+            try:
+                yield lambda group: started.append(thread.submit(self._follow, group, stopped))
+            finally:
+                stopped.set()
+        for each in started:
+            each.result()  # raises the thread's error, if it had one
+
+    def peak(self) -> Peak:
+        parts = self._parts + Counter({"files in /tmp": self._files_kb})
+        megabytes = {name: round(size / 1024) for name, size in parts.most_common() if size > 1024}
+        return Peak(math.ceil((self._mapped_kb + self._files_kb) / 1024), self._threads, megabytes)
+
+    def _follow(self, group: int, stopped: threading.Event) -> None:
         surveyed = 0.0
         while not stopped.wait(_SAMPLE_SECONDS):
             if not (processes := _processes(group)):
@@ -76,12 +102,9 @@ class Watch:
             if time.monotonic() - surveyed > _SURVEY_SECONDS:
                 surveyed = time.monotonic()
                 self._count_files(processes)
-                if self._stops_idle and self._only_waits(processes):
+                if self._stops_idle and self._is_idle_service(processes):
                     os.killpg(group, signal.SIGKILL)
         self._count_files([])
-        parts = self._parts + Counter({"files in /tmp": self._files_kb})
-        megabytes = {name: round(size / 1024) for name, size in parts.most_common() if size > 1024}
-        return Peak(-(-(self._mapped_kb + self._files_kb) // 1024), self._threads, megabytes)
 
     def _sample(self, processes: list[_Process]) -> None:
         threads = [each.threads for each in processes]
@@ -91,11 +114,11 @@ class Watch:
         self._threads = max(self._threads, sum(threads))
         # With the resident size, since what has just been mapped is not yet touched.
         weight = sum(each.size_kb + each.resident_kb / 2 for each in processes)
-        if weight > self._weight * _GROWTH and (parts := _parts_of(processes)):
+        if weight > self._weight * _GROWTH and (parts := _memory_by_use(processes)):
             self._weight, self._parts = weight, parts
 
     def _count_files(self, processes: list[_Process]) -> None:
-        """With those that are open and have no name, as tempfile makes them."""
+        """Add up the files in /tmp, and those that are open and unnamed, as tempfile makes them."""
         if self._accounting.holds_tmp:
             with suppress(OSError):  # one has just gone
                 held = (it.stat() for each in processes for it in (each.folder / "fd").iterdir())
@@ -104,19 +127,22 @@ class Watch:
                 size = sum({each.st_ino: each.st_size for each in files}.values())
                 self._files_kb = max(self._files_kb, size // 1024)
 
-    def _only_waits(self, processes: list[_Process]) -> bool:
+    def _is_idle_service(self, processes: list[_Process]) -> bool:
+        """Whether it listens on a port, and has used next to no CPU time for a while."""
         now, ticks = time.monotonic(), sum(each.ticks for each in processes)
         since, before = self._busy
         if abs(ticks - before) > _IDLE_SHARE * _IDLE_SECONDS * os.sysconf("SC_CLK_TCK"):
             self._busy = (now, ticks)
         elif now - since > _IDLE_SECONDS:
             self._busy = (now, ticks)
-            self.idle_port = min((it for each in processes for it in _ports(each)), default=None)
+            self.idle_port = min(
+                (it for each in processes for it in _listening_ports(each)), default=None
+            )
         return self.idle_port is not None
 
 
 def _processes(group: int) -> list[_Process]:
-    """Those of the application. A child that still borrows its parent's memory counts once."""
+    """Return the application's processes. A child that shares its parent's memory counts once."""
     found: dict[tuple[str, int], _Process] = {}
     for folder in Path("/proc").glob("[0-9]*"):
         with suppress(OSError, KeyError):  # it has just ended
@@ -139,7 +165,8 @@ def _is_bystander(folder: Path) -> bool:
     return not environment or f"{BYSTANDER}=".encode() in environment
 
 
-def _parts_of(processes: list[_Process]) -> Counter[str]:
+def _memory_by_use(processes: list[_Process]) -> Counter[str]:
+    """Return the kB that stacks, each package's code and data take."""
     parts: Counter[str] = Counter()
     for process in processes:
         follows_guard = False
@@ -158,8 +185,8 @@ def _parts_of(processes: list[_Process]) -> Counter[str]:
     return parts
 
 
-def _ports(process: _Process) -> Iterator[int]:
-    """Those on which it listens."""
+def _listening_ports(process: _Process) -> Iterator[int]:
+    """Yield the TCP ports on which a process listens."""
     with suppress(OSError):
         own = {str(each.readlink()) for each in (process.folder / "fd").iterdir()}
         for table in ("tcp", "tcp6"):

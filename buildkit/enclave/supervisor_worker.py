@@ -1,6 +1,6 @@
-"""Starts a script, runs the test command beside it if there is one, and then stops the script.
+"""Start a script, run the test command beside it if there is one, and then stop the script.
 
-It also runs inside the simulation, on any Python and with no fork.
+This file also runs inside the simulation, on any Python and with no fork.
 """
 
 from __future__ import annotations
@@ -26,6 +26,7 @@ _ended: dict[int, int] = {}
 
 
 def supervise(script: dict[str, Any], check: dict[str, Any] | None, limits: dict[str, int]) -> int:
+    """Run both programs within the rlimits `limits`, and return 0 or the code of the failure."""
     for name, wanted in limits.items():
         hard = resource.getrlimit(kind := getattr(resource, name))[1]
         resource.setrlimit(kind, (wanted if hard < 0 else min(wanted, hard), hard))
@@ -33,21 +34,21 @@ def supervise(script: dict[str, Any], check: dict[str, Any] | None, limits: dict
     client = _spawn(**check) if check else service
     _wait(lambda: service in _ended or client in _ended)
     if _ended.get(service) == 0 and not _wait(lambda: client in _ended, _PATIENCE_SECONDS):
-        return _tell(SCRIPT_FAILED, "The script has ended, and the test command still waits")
+        return _fail(SCRIPT_FAILED, "The script has ended, and the test command still waits")
     if _ended.get(client) == 0:  # which proves nothing of a script that is still starting
         _wait(lambda: service in _ended or _has_socket(), _PATIENCE_SECONDS)
         _wait(lambda: service in _ended, _SETTLING_SECONDS)
     if status := _ended.get(service):
-        return _tell(SCRIPT_FAILED, f"The script {_ending(status)}")
-    served = service in _ended or _has_socket()
+        return _fail(SCRIPT_FAILED, f"The script {_describe_status(status)}")
+    is_service = service in _ended or _has_socket()
     for number in (signal.SIGTERM, signal.SIGKILL):
         if service not in _ended:
             os.kill(service, number)
             _wait(lambda: service in _ended, _GRACE_SECONDS)
     if status := _ended[client]:
-        return _tell(CHECK_FAILED, f"The test command {_ending(status)}")
-    if not served:
-        return _tell(NO_SERVICE, "The test command has ended, and the script has no socket open")
+        return _fail(CHECK_FAILED, f"The test command {_describe_status(status)}")
+    if not is_service:
+        return _fail(NO_SERVICE, "The test command has ended, and the script has no socket open")
     return 0
 
 
@@ -60,7 +61,10 @@ def _spawn(argv: list[str], folder: str, variables: list[str] | None) -> int:
 
 
 def _wait(condition: Callable[[], bool], seconds: float = float("inf")) -> bool:
-    """Meanwhile it collects every process that ends, as process 1 must."""
+    """Wait until `condition` holds, and return whether it does.
+
+    Meanwhile it reaps every process that ends, as process 1 must.
+    """
     deadline = time.monotonic() + seconds
     while not condition() and time.monotonic() < deadline:
         time.sleep(0.02)
@@ -90,14 +94,14 @@ def _group(process: Path) -> bytes:
     return (process / "stat").read_bytes().rpartition(b")")[2].split()[2]
 
 
-def _ending(status: int) -> str:
+def _describe_status(status: int) -> str:
     if os.WIFSIGNALED(status):
         number = os.WTERMSIG(status)
         return f"was ended by signal {number} ({signal.strsignal(number)})"
     return f"ended with exit code {os.WEXITSTATUS(status)}"
 
 
-def _tell(code: int, sentence: str) -> int:
+def _fail(code: int, sentence: str) -> int:
     sys.stderr.write(f"{sentence}.\n")
     return code
 

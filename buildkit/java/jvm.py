@@ -1,11 +1,11 @@
-"""A JVM in the target's sandbox, which lends none of its own libraries to what it loads."""
+"""Install a JVM in the target's sandbox, such that JNI libraries cannot use the JVM's own."""
 
 import os
 import re
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from packaging.requirements import Requirement
@@ -16,23 +16,25 @@ from buildkit.core.context import Context
 from buildkit.core.errors import InputError, UnavailableError
 from buildkit.core.files import inside, link_file, link_tree
 from buildkit.java.jdk import QUICK_START, Jdk, get_jdk
-from buildkit.sandbox.sandbox import Sandbox, open_sandbox
-from buildkit.sandbox.system import patch_program, site_packages
+from buildkit.sandbox.sandbox import Sandbox, add_packages, open_empty_sandbox
+from buildkit.sandbox.system import patch_program
 from buildkit.sandbox.wheels import Wheel
 from buildkit.target.profile import Profile
 from buildkit.toolchain.python import choose_python
 
-_RUNTIMES = ("libstdc++.so.6", "libgcc_s.so.1")
+_CXX_RUNTIME = ("libstdc++.so.6", "libgcc_s.so.1")
 _NOT_FOR_RUNNING = shutil.ignore_patterns("jmods", "legal", "man", "src.zip", "include", "docs")
 
 
 @dataclass(frozen=True)
 class Jvm:
+    """A sandbox with Java in it."""
+
     sandbox: Sandbox
     version: int
     workdir: Path
 
-    def show(self, entries: Sequence[Path]) -> list[str]:
+    def add_to_sandbox(self, entries: Sequence[Path]) -> list[str]:
         """Make jars and folders of classes readable inside, and return their paths there."""
         shown = []
         for entry in entries:
@@ -55,20 +57,20 @@ class Jvm:
     ) -> process.Completed:
         """Run Java. With `bind_now`, a library that lacks a function fails when it is loaded."""
         sandbox = self.sandbox
-        temporary = sandbox.temporary if sandbox.weak_loader else "/tmp"
+        temporary = sandbox.temporary_inside
         argv = [str(sandbox.prefix_inside / "jvm/bin/java"), *QUICK_START, "-Dfile.encoding=UTF-8"]
         argv += [f"-Duser.home={temporary}", f"-Djava.io.tmpdir={temporary}"]
         argv += ["-cp", os.pathsep.join(class_path), *arguments]
         # NVIDIA's wheels stand for the toolkit that the target has installed.
-        toolkit = site_packages(sandbox.prefix, sandbox.python).glob("nvidia/*/lib")
+        toolkit = sandbox.prefix.glob("lib/python*/site-packages/nvidia/*/lib")
         folders = [sandbox.prefix_inside / each.relative_to(sandbox.prefix) for each in toolkit]
         variables = {"LD_LIBRARY_PATH": os.pathsep.join(map(str, folders))} if folders else {}
         variables |= {"LD_BIND_NOW": "1"} if bind_now else {}
-        with sandbox.invocation(argv, self.workdir, "/test", variables) as (command, env, fds):
-            return process.run(command, env=env, cwd=self.workdir, pass_fds=fds, timeout=timeout)
+        return sandbox.run(argv, self.workdir, variables=variables, timeout=timeout)
 
 
 def get_target_jdk(context: Context, profile: Profile, java: str | Path | None) -> Jdk:
+    """Return a JDK that runs on the target: that version, or the one in that folder."""
     if profile.libc.kind == "musl" and str(java or "0").isdigit():
         raise UnavailableError(
             "conda-forge has no JVM for musl.",
@@ -94,13 +96,13 @@ def open_jvm(
     wheels: Sequence[Wheel] = (),
     requirements: Sequence[Requirement] = (),
 ) -> Iterator[Jvm]:
-    """`wheels` and `requirements` may bring NVIDIA's libraries."""
-    with (
-        open_sandbox(context, profile, choose_python(profile, python), wheels, requirements) as box,
-        context.scratch() as workdir,
-    ):
-        _install(jdk, box, box.prefix / "jvm")
-        jvm = Jvm(box, jdk.version, workdir)
+    """Assemble a sandbox with `jdk`. `wheels` and `requirements` may bring NVIDIA's libraries."""
+    python = choose_python(profile, python)
+    with open_empty_sandbox(context, profile) as sandbox, context.scratch() as workdir:
+        if wheels or requirements:
+            add_packages(context, sandbox, python, wheels, requirements)
+        _install_jdk(jdk, sandbox, sandbox.prefix / "jvm")
+        jvm = Jvm(replace(sandbox, runtime=f"Java {jdk.version}"), jdk.version, workdir)
         if not (started := jvm.run(["."], ["-version"], timeout=120)).ok:
             raise UnavailableError(
                 f"Java {jdk.version} does not start on {profile.name}:\n{started.tail(5)}",
@@ -109,7 +111,7 @@ def open_jvm(
         yield jvm
 
 
-def _install(jdk: Jdk, sandbox: Sandbox, home: Path) -> None:
+def _install_jdk(jdk: Jdk, sandbox: Sandbox, home: Path) -> None:
     def link(source: str, destination: str) -> None:
         if Path(source).exists():  # a distribution's JDK has links to packages that may be absent
             link_file(Path(source), Path(destination))
@@ -117,34 +119,37 @@ def _install(jdk: Jdk, sandbox: Sandbox, home: Path) -> None:
     shutil.copytree(
         jdk.home, home, ignore=_NOT_FOR_RUNNING, copy_function=link, ignore_dangling_symlinks=True
     )
-    loader = str(sandbox.weak_loader or sandbox.system.interpreter)
-    _patch_copy(home / "bin/java", "--set-interpreter", loader)
+    _patch_copy(home / "bin/java", "--set-interpreter", sandbox.loader)
     if jdk.prefix:
-        _keep_runtimes_private(jdk.prefix / "lib", home, sandbox)
+        _rename_cxx_runtime(jdk.prefix / "lib", home, sandbox)
 
 
-def _keep_runtimes_private(theirs: Path, home: Path, sandbox: Sandbox) -> None:
-    """Parts of conda-forge's JDK need a newer C++ runtime than an old target has.
+def _rename_cxx_runtime(jdk_libdir: Path, home: Path, sandbox: Sandbox) -> None:
+    """Give the JDK its own C++ runtime under another name, where the target's is too old for it.
 
-    Under its own name, that would hide from the test all that the target's runtime lacks.
+    Under its usual name, that runtime would hide from the test all that the target's lacks.
     """
-    targets = inside(sandbox.system.root, sandbox.system.libdir)
-    has = {n: facts_of(targets / n).versions_defined for n in _RUNTIMES if (targets / n).is_file()}
+    target_libdir = inside(sandbox.system.root, sandbox.system.libdir)
+    target_versions = {
+        name: facts_of(target_libdir / name).versions_defined
+        for name in _CXX_RUNTIME
+        if (target_libdir / name).is_file()
+    }
     pending = list(home.rglob("lib*.so"))
     while pending:
         facts = facts_of(library := pending.pop())
-        for name in set(_RUNTIMES).intersection(facts.needed):
+        for name in set(_CXX_RUNTIME).intersection(facts.needed):
             needs = {need.version for need in facts.needs_by_library.get(name, ())}
-            if name in has and needs.issubset(has[name]):
+            if name in target_versions and needs.issubset(target_versions[name]):
                 continue
             if not (copy := home / f"lib/jdk-{name}").exists():
-                link_file(theirs / name, copy)
+                link_file(jdk_libdir / name, copy)
                 _patch_copy(copy, "--set-soname", copy.name)
                 pending.append(copy)
             _patch_copy(library, "--replace-needed", name, copy.name)
 
 
 def _patch_copy(file: Path, *change: str) -> None:
-    """The file is a hard link to the original."""
+    """Replace a hard link by a copy, so that the original stays as it is, and patch that."""
     shutil.copy(file, copy := file.with_name(f"{file.name}.copy"))
     patch_program(copy.replace(file), *change)

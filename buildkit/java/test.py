@@ -1,10 +1,10 @@
-"""Testing jars on the target: a JVM loads each native library, and then runs a program."""
+"""Test jars on the target: a JVM loads each native library, and then runs a program."""
 
 import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from buildkit.audit.jars import nd4j
@@ -28,12 +28,12 @@ from buildkit.java.maven import Coordinates, fetch_jars
 from buildkit.recipe.catalog import built_in_recipes
 from buildkit.sandbox.install import split_requests
 from buildkit.sandbox.sandbox import Sandbox
-from buildkit.sandbox.test import DEFAULT_TIMEOUT, SmokeResult, on_target_cpu, result_of
+from buildkit.sandbox.test import DEFAULT_TIMEOUT, SmokeResult, Test, until_failure
 from buildkit.target.load import load_profile
 from buildkit.target.profile import ProfileRef
 
 RECIPES_TEST = "SmokeTest.java"
-"""Beside a recipe. It runs for every class path that has the classes which it imports."""
+"""A test beside a recipe. It runs for every class path that has the classes which it imports."""
 LOADER = "LoadLibraries"
 _WITHOUT_ITS_LOADER = "  with System.load"
 _JAVACPP = "org.bytedeco.javacpp."
@@ -60,12 +60,12 @@ def smoke_test_jar(
     target = profile_target(loaded, loaded.name)
     if script and not (script.is_file() and script.suffix.lower() == ".java"):
         raise InputError(f"{script} is not a Java source file.", "A jar's test is NAME.java.")
-    named, packages = _split(context, requirements, target)
+    named, packages = _split_requirements(context, requirements, target)
     given = [Path(jar), *expand_class_path(class_path), *named]
     with context.scratch() as scratch:
         entries = unnested(with_manifests_class_paths(given), scratch)
         jars = read_class_path(entries)
-        libraries = _libraries(jars, target)
+        libraries = _native_libraries(jars, target)
         if not (libraries or script):
             raise InputError(
                 f"{jar} and its class path have no native library for Linux.",
@@ -76,38 +76,53 @@ def smoke_test_jar(
             context.step(f"Testing {Path(jar).name}")
             lines, remarks = _loading_plan(libraries, ClassPath(jars))
             (jvm.workdir / "libraries").write_text("".join(lines), "utf-8")
-            shown, loading = jvm.show(entries), jvm.show([loader])
             programs = []
-            for source in [script] if script else _recipes_tests(ClassPath(jars)):
-                if not script and any(map(_needs_gpu, libraries)):
+            for source in [script] if script else _recipe_tests(ClassPath(jars)):
+                if not script and any(each.elf.cuda for each in libraries):
                     remarks.append(f"{source.name} did not run, since the sandbox has no GPU.")
                 else:
                     programs.append(_compile(context, jvm, source, entries))
-
-            def run(sandbox: Sandbox, timeout: float) -> SmokeResult:
-                java = replace(jvm, sandbox=sandbox)
-                runs = [java.run([*shown, *loading], [LOADER, "libraries"], timeout, bind_now=True)]
-                for classes, main in programs:
-                    if runs[-1].ok:
-                        runs.append(java.run([classes, *shown], [main], timeout))
-                output = "".join([*(it.output for it in runs), *(f"{it}\n" for it in remarks)])
-                finished = process.Completed(runs[-1].returncode, output, runs[-1].timed_out)
-                return result_of(finished, sandbox, timeout)
-
-            result = on_target_cpu(context, jvm.sandbox, run, timeout)
-    summary = result.summary.replace(f"Python {result.python}", f"Java {jvm.version}", 1)
+            *shown, loader_inside = jvm.add_to_sandbox([*entries, loader])
+            test = JarTest(jvm, shown, loader_inside, programs, remarks)
+            result = test.run(context, jvm.sandbox, timeout)
     if result.passed and not programs and _WITHOUT_ITS_LOADER in result.output:
-        summary += (
-            " The test itself unpacked some libraries; 'buildkit test --script' would try the "
+        advice = (
+            "The test itself unpacked some libraries; 'buildkit test --script' would try the "
             "jar's own code."
         )
-    return replace(result, python="", summary=summary)
+        return replace(result, summary=f"{result.summary} {advice}")
+    return result
 
 
-def _split(
+@dataclass(frozen=True)
+class JarTest(Test):
+    """Loads the native libraries of a class path in one JVM, and runs each program in another."""
+
+    jvm: Jvm
+    class_path: Sequence[str]
+    loader: str
+    """The folder of the class LoadLibraries. Like the other paths, it is inside the sandbox."""
+    programs: Sequence[tuple[str, str]]
+    """The folder of classes and the main class of each."""
+    remarks: Sequence[str]
+    """Sentences to add to the output."""
+
+    def attempt(self, context: Context, sandbox: Sandbox, timeout: float) -> SmokeResult:
+        finished = until_failure(self._runs(replace(self.jvm, sandbox=sandbox), timeout))
+        output = finished.output + "".join(f"{each}\n" for each in self.remarks)
+        return self.judge(replace(finished, output=output), sandbox, timeout)
+
+    def _runs(self, jvm: Jvm, timeout: float) -> Iterator[process.Completed]:
+        class_path = self.class_path
+        yield jvm.run([*class_path, self.loader], [LOADER, "libraries"], timeout, bind_now=True)
+        for classes, main in self.programs:
+            yield jvm.run([classes, *class_path], [main], timeout)
+
+
+def _split_requirements(
     context: Context, requirements: Sequence[str], target: Target
 ) -> tuple[list[Path], list[str]]:
-    """The jars that are named or that Maven brings, and Python's packages."""
+    """Return the jars that `requirements` name or that Maven brings, and the Python packages."""
     files = [each for each in requirements if each.lower().endswith(".jar")]
     named = [each for each in requirements if re.fullmatch(r"[^/]+:[^/]+", each)]
     platform, wanted = nd4j.platform_name(target.arch), list(map(Coordinates.parse, named))
@@ -115,8 +130,8 @@ def _split(
     return [*map(Path, files), *fetched], [e for e in requirements if e not in (*files, *named)]
 
 
-def _libraries(jars: Sequence[Artifact], target: Target) -> list[Binary]:
-    """Of two with one path, a class loader finds the first."""
+def _native_libraries(jars: Sequence[Artifact], target: Target) -> list[Binary]:
+    """Return the jars' libraries for the target. Of two with one path, Java finds the first."""
     found: dict[str, Binary] = {}
     for jar in jars:
         for each in binaries_for(jar, target, jars):
@@ -125,12 +140,8 @@ def _libraries(jars: Sequence[Artifact], target: Target) -> list[Binary]:
     return list(found.values())
 
 
-def _needs_gpu(library: Binary) -> bool:
-    return bool(library.elf.cuda)
-
-
 def _loading_plan(libraries: Sequence[Binary], jars: ClassPath) -> tuple[list[str], list[str]]:
-    """The lines for LoadLibraries, and what to tell the user besides."""
+    """Return the lines that tell LoadLibraries what to load, and remarks for the user."""
     needed = {name for each in libraries for name in each.elf.needed}
     lines, remarks = [], []
     for library in libraries:
@@ -153,19 +164,21 @@ def _loading_plan(libraries: Sequence[Binary], jars: ClassPath) -> tuple[list[st
 
 
 def _dependencies_first(
-    library: Binary, libraries: Sequence[Binary], begun: list[Binary]
+    library: Binary, libraries: Sequence[Binary], visited: list[Binary]
 ) -> list[Binary]:
-    begun.append(library)
+    """Return `library` after all that it needs of `libraries`, in the order to load them."""
+    visited.append(library)
     order = []
     for name in library.elf.needed:
         copies = [each for each in libraries if name in (each.name, each.elf.soname)]
         nearest = max(copies, key=lambda each: each.folder == library.folder, default=None)
-        if nearest and nearest not in begun:
-            order += _dependencies_first(nearest, libraries, begun)
+        if nearest and nearest not in visited:
+            order += _dependencies_first(nearest, libraries, visited)
     return [*order, library]
 
 
-def _recipes_tests(jars: ClassPath) -> Iterator[Path]:
+def _recipe_tests(jars: ClassPath) -> Iterator[Path]:
+    """Yield the Java test of each recipe whose imports are all on the class path."""
     for recipe in built_in_recipes().values():
         if (source := recipe.with_name(RECIPES_TEST)).is_file():
             imported = re.findall(r"(?m)^import (?!java\.)([\w.]+);", read_text(source))
@@ -194,4 +207,4 @@ def _compile(context: Context, jvm: Jvm, source: Path, entries: Sequence[Path]) 
                 f"{source} does not compile:\n{compiled.tail().replace(f'{scratch}{os.sep}', '')}",
                 "Correct it, or add the jars that it needs with --class-path.",
             )
-        return jvm.show([classes])[0], f"{package[1]}.{name}" if package else name
+        return jvm.add_to_sandbox([classes])[0], f"{package[1]}.{name}" if package else name

@@ -1,26 +1,26 @@
-"""Testing installed wheels with the user's own command.
-
-Running any command in the target's sandbox.
-"""
+"""Run the user's own commands in the sandbox: `buildkit run`, and a test command."""
 
 import os
 import shlex
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from packaging.requirements import Requirement
+
 from buildkit.binary.elf import facts_of
-from buildkit.core import process
 from buildkit.core.context import Context
 from buildkit.core.errors import CheckFailedError, InputError
+from buildkit.core.process import Completed
 from buildkit.sandbox.install import split_requests
 from buildkit.sandbox.project_copy import copy_project, copy_test_sources, hide_sources
 from buildkit.sandbox.sandbox import Sandbox, open_sandbox
-from buildkit.sandbox.test import SmokeResult, on_target_cpu, result_of
-from buildkit.sandbox.wheels import check_platforms, python_for
+from buildkit.sandbox.test import SmokeResult, Test, until_failure
+from buildkit.sandbox.wheels import Wheel, check_platforms, python_for
 from buildkit.target.load import load_profile
-from buildkit.target.profile import ProfileRef
+from buildkit.target.profile import Profile, ProfileRef
 
 PROJECT = "{project}"
 DEFAULT_TIMEOUT = 3600.0  # for each step, which may be a whole suite under qemu
@@ -28,88 +28,20 @@ DEFAULT_TIMEOUT = 3600.0  # for each step, which may be a whole suite under qemu
 _VARIABLES = {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1"}
 
 
-def run_in_sandbox(
-    command: Sequence[str],
-    profile: ProfileRef,
-    *,
-    requirements: Sequence[str | Path] = (),
-    python: str | None = None,
-    context: Context | None = None,
-) -> int:
-    """Run `command` on the caller's terminal and in its working folder; return its exit code.
-
-    `requirements` are wheel files or requirements to install first.
-    """
-    context = context or Context()
-    target = load_profile(profile)
-    if not command:
-        raise InputError("No command was given.", "Put it after --, as in: -- python train.py")
-    wheels, wanted = split_requests(requirements)
-    version = python_for(wheels, target, python)
-    check_platforms(wheels, target)
-    workdir = Path.cwd()
-    with open_sandbox(context, target, version, wheels, wanted) as sandbox:
-        argv = [*starter(sandbox, command[0], workdir), *command[1:]]
-        with sandbox.invocation(argv, workdir, str(workdir)) as (wrapped, env, fds):
-            context.note(f"Running {sandbox.describe()}.")
-            return process.run_attached(wrapped, env=env, pass_fds=fds).returncode
-
-
-def starter(sandbox: Sandbox, name: str, workdir: Path) -> list[str]:
-    """The full path that starts `name`. Inside, every mistake here would read "No such file"."""
-    program, inside = _locate(sandbox, name, workdir)
-    with program.open("rb") as file:
-        first_line = file.readline(256)
-    if first_line.startswith(b"#!") and b"python" in first_line:
-        return [sandbox.python_inside, str(inside)]  # there is no /usr/bin/env
-    if not first_line.startswith(b"\x7fELF") or not os.access(program, os.X_OK):
-        raise InputError(
-            f"{name} is not an executable program, and the sandbox has no shell.",
-            "Run a Python script as: python SCRIPT",
-        )
-    loader = facts_of(program).interpreter
-    is_python = program.samefile(sandbox.prefix / "bin/python")
-    if loader and loader != sandbox.system.interpreter and not is_python:
-        raise CheckFailedError(
-            f"{name} asks for the loader {loader}, but the target's is "
-            f"{sandbox.system.interpreter}.",
-            "Link it with the toolchain from 'buildkit render'.",
-        )
-    return [str(inside)]
-
-
-def _locate(sandbox: Sandbox, name: str, workdir: Path) -> tuple[Path, Path]:
-    """The program's path here, and in the sandbox."""
-    programs = sandbox.prefix / "bin"
-    if Path(name).is_relative_to(sandbox.prefix_inside):
-        program = sandbox.prefix / Path(name).relative_to(sandbox.prefix_inside)
-    else:
-        program = workdir / name if "/" in name else programs / name
-    program = Path(os.path.realpath(program))
-    if program.is_file():
-        if program.is_relative_to(sandbox.prefix):
-            return program, sandbox.prefix_inside / program.relative_to(sandbox.prefix)
-        if program.is_relative_to(workdir):
-            return program, program
-    available = ", ".join(sorted(path.name for path in programs.iterdir()))
-    raise InputError(
-        f"The sandbox has no command '{name}'.",
-        f"It has {available}, and programs in the working folder, written like ./program.",
-    )
-
-
 @dataclass(frozen=True)
 class Step:
-    """One program to run. `{project}` is filled in wherever it stands."""
+    """One program of a test command. `{project}` is filled in wherever it stands."""
 
     words: tuple[str, ...]
     variables: Mapping[str, str] = field(default_factory=dict)
     folder: str = "."
-    """Where it starts."""
+    """The folder that it starts in."""
 
 
 @dataclass(frozen=True)
 class Command:
+    """A test command, as --test-command or cibuildwheel's settings give it."""
+
     steps: tuple[Step, ...]
     """Each runs only if those before it have passed."""
     copied: tuple[str, ...] = ()
@@ -117,7 +49,7 @@ class Command:
 
     @classmethod
     def parse(cls, text: str) -> "Command":
-        """Split as by a shell, but nothing else of a shell's has a meaning."""
+        """Split `text` into words as a shell would. No other syntax of a shell is supported."""
         try:
             words = shlex.split(text)
         except ValueError as error:
@@ -143,6 +75,29 @@ class Command:
         return " && ".join(shlex.join(step.words) for step in self.steps)
 
 
+def run_in_sandbox(
+    command: Sequence[str],
+    profile: ProfileRef,
+    *,
+    requirements: Sequence[str | Path] = (),
+    python: str | None = None,
+    context: Context | None = None,
+) -> int:
+    """Run `command` on the caller's terminal and in its working folder; return its exit code.
+
+    `requirements` are wheel files or requirements to install first.
+    """
+    context = context or Context()
+    target = load_profile(profile)
+    if not command:
+        raise InputError("No command was given.", "Put it after --, as in: -- python train.py")
+    workdir = Path.cwd()
+    with open_sandbox(context, target, *_packages(requirements, target, python)) as sandbox:
+        argv = [*resolve_command(sandbox, command[0], workdir), *command[1:]]
+        context.note(f"Running {sandbox.describe()}.")
+        return sandbox.run(argv, workdir, str(workdir), attached=True).returncode
+
+
 def run_test_command(
     command: str | Command,
     profile: ProfileRef,
@@ -162,60 +117,117 @@ def run_test_command(
     command = Command.parse(command) if isinstance(command, str) else command
     if command.needs_project and project is None:
         raise InputError(f"There is no project for {PROJECT} to stand for.", "Leave it out.")
-    wheels, wanted = split_requests(requirements)
-    version = python_for(wheels, target, python)
-    check_platforms(wheels, target)
+    version, wheels, wanted = _packages(requirements, target, python)
+    test = CommandTest(command, project, {each.name for each in wheels})
+    with open_sandbox(context, target, version, wheels, wanted) as sandbox:
+        context.step(f"Testing with: {command}")
+        return test.run(context, sandbox, timeout)
 
-    def run(sandbox: Sandbox, timeout: float) -> SmokeResult:
-        if not (project and command.needs_project):
+
+def _packages(
+    requests: Sequence[str | Path], profile: Profile, python: str | None
+) -> tuple[str, list[Wheel], list[Requirement]]:
+    """Return the Python, the wheels and the requirements to install for a user's `requests`."""
+    wheels, requirements = split_requests(requests)
+    version = python_for(wheels, profile, python)
+    check_platforms(wheels, profile)
+    return version, wheels, requirements
+
+
+@dataclass(frozen=True)
+class CommandTest(Test):
+    """Runs a test command in /tmp/test, with a copy of the project in /tmp/project."""
+
+    command: Command
+    project: Path | None
+    wheel_names: Collection[str]
+    """The distributions whose source is taken out of the project's copy."""
+
+    def attempt(self, context: Context, sandbox: Sandbox, timeout: float) -> SmokeResult:
+        with self._folders(context, sandbox) as prepared:
+            runs = (_run_step(prepared, step, timeout) for step in self.command.steps)
+            return self.judge(until_failure(runs), prepared, timeout)
+
+    @contextmanager
+    def _folders(self, context: Context, sandbox: Sandbox) -> Iterator[Sandbox]:
+        """Yield a sandbox whose /tmp has the working folder, and the project if that is needed."""
+        if not (self.project and self.command.needs_project):
             (sandbox.temporary / "test").mkdir()
-            return _run_steps(sandbox, command, timeout)
+            yield sandbox
+            return
         # Not in the cache, which CI uploads: a killed run would leave the project's secrets there.
         with tempfile.TemporaryDirectory(prefix="buildkit-test-") as temporary:
             sandbox = replace(sandbox, temporary=Path(temporary).resolve())
-            copy, start = sandbox.temporary / "project", sandbox.temporary / "test"
-            sandbox = copy_project(context, sandbox, project, copy)
-            start.mkdir()
-            copy_test_sources(copy, command.copied, start)
-            words = [word for step in command.steps for word in (*step.words, step.folder)]
-            for folder in (copy, start):
-                hide_sources(sandbox, {each.name for each in wheels}, folder, words)
-            return _run_steps(sandbox, command, timeout)
-
-    with open_sandbox(context, target, version, wheels, wanted) as sandbox:
-        context.step(f"Testing with: {command}")
-        return on_target_cpu(context, sandbox, run, timeout)
+            copy, workdir = sandbox.temporary / "project", sandbox.temporary / "test"
+            sandbox = copy_project(context, sandbox, self.project, copy)
+            workdir.mkdir()
+            copy_test_sources(copy, self.command.copied, workdir)
+            words = [word for step in self.command.steps for word in (*step.words, step.folder)]
+            for folder in (copy, workdir):
+                hide_sources(sandbox, self.wheel_names, folder, words)
+            yield sandbox
 
 
-def _run_steps(sandbox: Sandbox, command: Command, timeout: float) -> SmokeResult:
-    output = ""
-    for step in command.steps:
-        result = result_of(_run(sandbox, step, timeout), sandbox, timeout)
-        output += result.output
-        if not result.passed:
-            break
-    return replace(result, output=output)
+def _run_step(sandbox: Sandbox, step: Step, timeout: float) -> Completed:
+    """Run one program of a test command, with `{project}` filled in."""
+    outside, inside = sandbox.temporary, sandbox.temporary_inside
 
+    def filled(text: str, temporary: Path = inside) -> str:
+        return text.replace(PROJECT, str(temporary / "project"))
 
-def _run(sandbox: Sandbox, step: Step, timeout: float) -> process.Completed:
-    """Both folders lie in the sandbox's /tmp, so each is seen from the other."""
-    here = sandbox.temporary
-    there = here if sandbox.weak_loader else Path("/tmp")
-
-    def filled(text: str, top: Path = there) -> str:
-        return text.replace(PROJECT, str(top / "project"))
-
-    workdir = (here / "test" / filled(step.folder, here)).resolve()
-    if not (workdir.is_dir() and workdir.is_relative_to(here)):
+    workdir = (outside / "test" / filled(step.folder, outside)).resolve()
+    if not (workdir.is_dir() and workdir.is_relative_to(outside)):
         raise InputError(f"The test has no folder {step.folder} to start in.", "Correct its 'cd'.")
-    name = filled(step.words[0], here)
-    try:
-        start = starter(sandbox, str(workdir / name) if name.startswith(".") else name, here)
-    except InputError as error:
-        cure = "If a package supplies the command, install that for the test with --with."
-        raise InputError(error.cause, f"{error.cure}\n{cure}") from None
-    argv = [*(each.replace(str(here), str(there)) for each in start), *map(filled, step.words[1:])]
+    name = filled(step.words[0], outside)
+    fix = "If a package supplies the command, install that for the test with --with."
+    start = resolve_command(sandbox, str(workdir / name) if name[:1] == "." else name, outside, fix)
+    argv = [each.replace(str(outside), str(inside)) for each in start]
+    argv += map(filled, step.words[1:])
     variables = _VARIABLES | {key: filled(value) for key, value in step.variables.items()}
-    inside = str(there / workdir.relative_to(here))
-    with sandbox.invocation(argv, workdir, inside, variables) as (wrapped, env, fds):
-        return process.run(wrapped, env=env, cwd=workdir, pass_fds=fds, timeout=timeout)
+    workdir_inside = str(inside / workdir.relative_to(outside))
+    return sandbox.run(argv, workdir, workdir_inside, variables=variables, timeout=timeout)
+
+
+def resolve_command(sandbox: Sandbox, name: str, workdir: Path, *fixes: str) -> list[str]:
+    """Return the arguments that start the program `name` in the sandbox.
+
+    This fails with the real reason, and `fixes`, where the sandbox would say only "No such file".
+    """
+    if not (found := _locate(sandbox, name, workdir)):
+        available = ", ".join(sorted(each.name for each in (sandbox.prefix / "bin").iterdir()))
+        fix = f"It has {available}, and programs in the working folder, written like ./program."
+        raise InputError(f"The sandbox has no command '{name}'.", "\n".join([fix, *fixes]))
+    program, inside = found
+    with program.open("rb") as file:
+        first_line = file.readline(256)
+    if first_line.startswith(b"#!") and b"python" in first_line:
+        return [sandbox.python_inside, str(inside)]  # there is no /usr/bin/env
+    if not first_line.startswith(b"\x7fELF") or not os.access(program, os.X_OK):
+        raise InputError(
+            f"{name} is not an executable program, and the sandbox has no shell.",
+            "\n".join(["Run a Python script as: python SCRIPT", *fixes]),
+        )
+    loader = facts_of(program).interpreter
+    is_python = program.samefile(sandbox.prefix / "bin/python")
+    if loader and loader != sandbox.system.interpreter and not is_python:
+        raise CheckFailedError(
+            f"{name} asks for the loader {loader}, but the target's is "
+            f"{sandbox.system.interpreter}.",
+            "Link it with the toolchain from 'buildkit render'.",
+        )
+    return [str(inside)]
+
+
+def _locate(sandbox: Sandbox, name: str, workdir: Path) -> tuple[Path, Path] | None:
+    """Return a program's path outside the sandbox and inside it, or None if it is not there."""
+    if Path(name).is_relative_to(sandbox.prefix_inside):
+        program = sandbox.prefix / Path(name).relative_to(sandbox.prefix_inside)
+    else:
+        program = workdir / name if "/" in name else sandbox.prefix / "bin" / name
+    program = Path(os.path.realpath(program))
+    if program.is_file():
+        if program.is_relative_to(sandbox.prefix):
+            return program, sandbox.prefix_inside / program.relative_to(sandbox.prefix)
+        if program.is_relative_to(workdir):
+            return program, program
+    return None

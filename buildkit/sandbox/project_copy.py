@@ -1,4 +1,4 @@
-"""The copy of a project that a test command works in, where only the wheels can be imported."""
+"""Copy a project for its test command, so that the test imports the wheel and not the source."""
 
 import filecmp
 import os
@@ -40,7 +40,8 @@ def copy_project(context: Context, sandbox: Sandbox, project: Path, copy: Path) 
     mounts. The cache, environments, sockets and whatever the user cannot read are left out.
     """
     project = project.resolve()
-    ignored, mounts = {*_ignored_by_git(project), *context.outputs}, list[str]()
+    ignored = {*_ignored_by_git(project), *context.outputs}
+    mounts: list[str] = []
 
     def link(source: Path, place: Path) -> None:
         mounted = f"/linked/{len(mounts)}/{source.name}"
@@ -105,8 +106,8 @@ def _is_large(folder: Path) -> bool:
 
 
 @dataclass(frozen=True)
-class _Installed:
-    """One wheel's files, relative to site-packages."""
+class _InstalledWheel:
+    """One wheel's installed files, relative to site-packages."""
 
     name: str
     site: Path
@@ -135,6 +136,7 @@ class _Installed:
         return alike > 0 and alike >= len(code) / 2
 
     def _is_made_from(self, file: Path, root: Path) -> bool:
+        """Whether the installed `file` is a copy of one under `root`, or was compiled from one."""
         if file.suffix == ".so":
             return any(root.glob(str(file.with_name(f"{_module_name(file)}.*"))))
         return (root / file).is_file() and filecmp.cmp(root / file, self.site / file, shallow=False)
@@ -151,7 +153,7 @@ def hide_sources(
     """
     site = site_packages(sandbox.prefix, sandbox.python)
     installed = [
-        _Installed(name, site, [Path(it) for it in each.files or () if it.parts[0] != ".."])
+        _InstalledWheel(name, site, [Path(it) for it in each.files or () if it.parts[0] != ".."])
         for each in distributions(path=[str(site)])
         if (name := canonicalize_name(each.name or "")) in wheels
     ]
@@ -229,6 +231,7 @@ def _is_test(path: Path) -> bool:
 
 
 def _is_code(path: Path) -> bool:
+    """Whether it is a module, or a folder that holds one."""
     return any(each.suffix in _CODE for each in chain([path], path.rglob("*")))
 
 

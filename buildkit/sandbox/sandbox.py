@@ -1,11 +1,11 @@
-"""One sandbox: the target's system, a Python and some packages, ready to run programs."""
+"""Assemble a sandbox that has only the target's libc and libraries, and run programs in it."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from packaging.requirements import Requirement
 
@@ -14,9 +14,15 @@ from buildkit.core import process
 from buildkit.core.context import Context
 from buildkit.core.errors import CheckFailedError, UnavailableError
 from buildkit.core.versions import version_key
-from buildkit.sandbox import weak
-from buildkit.sandbox.bubblewrap import Bubblewrap, Launch, cure_for, find_bubblewrap
 from buildkit.sandbox.install import dependencies_to_fetch, install_packages, split_requests
+from buildkit.sandbox.isolation import (
+    Bubblewrap,
+    Launch,
+    find_bubblewrap,
+    isolated_loader,
+    namespace_fixes,
+    weak_command,
+)
 from buildkit.sandbox.limits import (
     copy_kernel_files,
     fetch_libseccomp,
@@ -55,31 +61,114 @@ class OldMuslError(CheckFailedError):
     """The target's musl cannot load a package that the test needs."""
 
 
-class Invocation(NamedTuple):
-    argv: list[str]
-    env: dict[str, str]
-    pass_fds: list[int]
-
-
 @dataclass(frozen=True)
 class Sandbox:
+    """The target's libc and limits, with the programs to run on them. `run` starts one."""
+
     profile: Profile
-    python: str
     system: System
     bubblewrap: Bubblewrap
     weak_loader: Path | None
-    """Set where namespaces are forbidden."""
+    """The loader for the weaker check. Set only where namespaces are forbidden."""
     prefix: Path
+    """The read-only folder that holds Python or Java, and the installed packages."""
     temporary: Path
-    filter: Path | None
-    wheel_files: list[Path]
-    """What the first wheel installed, relative to the prefix."""
+    """The folder that programs see as /tmp."""
+    seccomp_filter: Path | None
+    kernel_files: Path
+    """Copies of those files of /sys and /proc that the limits cut down."""
     emulator: Emulator | None = None
-    kernel_files: Path | None = None
+    python: str = ""
+    """The version of the Python in `prefix`, if it has one."""
+    runtime: str = ""
+    """What runs the tests, for their summary: "Python 3.12" or "Java 21"."""
+    wheel_files: Sequence[Path] = ()
+    """What the first wheel installed, relative to the prefix."""
+
+    def run(
+        self,
+        argv: Sequence[str],
+        workdir: Path,
+        workdir_inside: str = "/test",
+        *,
+        variables: Mapping[str, str] | None = None,
+        secrets: Mapping[str, str] | None = None,
+        timeout: float | None = None,
+        attached: bool = False,
+        parent: Callable[[list[str]], list[str]] | None = None,
+        on_line: Callable[[str], None] | None = None,
+        on_start: Callable[[int], None] | None = None,
+    ) -> process.Completed:
+        """Run a program in the sandbox, where it can change only `workdir` and /tmp.
+
+        `secrets` are variables that are kept off bubblewrap's command line. An `attached` program
+        uses the caller's terminal, and its output is not captured. `parent` wraps the sandbox's
+        command line in that of a program which runs outside, in the caller's environment.
+        """
+        secrets = dict(secrets or {})
+        environment = {
+            "PATH": str(self.prefix_inside / "bin"),
+            "HOME": str(self.temporary_inside),
+            "TMPDIR": str(self.temporary_inside),
+            "USER": "user",
+            "PYTHONUTF8": "1",
+            "PYTHONTZPATH": str(self.prefix_inside / "share/zoneinfo"),
+            **(variables or {}),
+            **(secrets if self.weak_loader else {}),  # there, no variable is inherited
+            **({MODEL_VARIABLE: self.emulator.model} if self.emulator else {}),
+        }
+        with ExitStack() as stack:
+            files = [self.seccomp_filter] if self.seccomp_filter else []
+            descriptors = [stack.enter_context(each.open("rb")).fileno() for each in files]
+            launch = Launch(
+                argv=list(argv),
+                environment=environment,
+                system=self.system,
+                limits=self.profile.limits,
+                prefix=self.prefix,
+                temporary=self.temporary,
+                workdir=workdir,
+                workdir_inside=workdir_inside,
+                filter_fd=descriptors[0] if descriptors else None,
+                emulator=self.emulator,
+                kernel_files=self.kernel_files,
+            )
+            if self.weak_loader:
+                command = weak_command(launch, self.weak_loader)
+                env = process.clean_environment() | process.import_environment()
+            else:
+                command, env = self.bubblewrap.command(launch), {}
+            if parent:
+                command = parent(["env", *(f"{name}={it}" for name, it in env.items()), *command])
+                env = dict(os.environ)
+            env = secrets | env
+            if attached:
+                return process.run_attached(
+                    command, env=env, cwd=workdir, pass_fds=descriptors, timeout=timeout
+                )
+            return process.run(
+                command,
+                env=env,
+                cwd=workdir,
+                pass_fds=descriptors,
+                timeout=timeout,
+                on_line=on_line,
+                on_start=on_start,
+            )
+
+    def with_mount(self, source: Path | str, place: str) -> "Sandbox":
+        """Return a sandbox that also shows `source`, read-only, at `place`."""
+        bubblewrap = self.bubblewrap.with_options("--ro-bind", str(source), place)
+        return replace(self, bubblewrap=bubblewrap)
+
+    def without_limits(self) -> "Sandbox":
+        """Return a sandbox with the same files, and none of the profile's [limits]."""
+        unlimited = self.profile.model_copy(update={"limits": Limits()})
+        return replace(self, profile=unlimited, seccomp_filter=None)
 
     @property
     def cpu_level(self) -> CpuLevel | None:
-        """Of the CPU that programs really run on. Only x86_64 has levels."""
+        """The level of the CPU that programs really run on. Only x86_64 has levels."""
         return self.emulator.level if self.emulator else host_cpu_level()
 
     @property
@@ -90,6 +179,7 @@ class Sandbox:
 
     @property
     def isolation(self) -> Isolation:
+        """`simulation` if the profile limits system calls or files, `weak` without namespaces."""
         if self.weak_loader:
             return "weak"
         limits = self.profile.limits.model_copy(update={"pie_only": False})
@@ -100,84 +190,37 @@ class Sandbox:
         return self.prefix if self.weak_loader else Path(PREFIX)
 
     @property
+    def temporary_inside(self) -> Path:
+        return self.temporary if self.weak_loader else Path("/tmp")
+
+    @property
+    def loader(self) -> str:
+        """The dynamic loader that programs in `prefix` must name."""
+        return str(self.weak_loader or self.system.interpreter)
+
+    @property
     def python_inside(self) -> str:
         return str(self.prefix_inside / "bin" / f"python{self.python}")
 
     def describe(self) -> str:
-        """What programs really run on: the end of a sentence."""
+        """Say what programs really run on, as the end of a sentence: "on glibc 2.17 with ..."."""
         wanted = self.profile.libc
         libc = f"{wanted.kind} {self.system.version}"
         if not f"{self.system.version}.".startswith(f"{wanted.version}."):
             libc += f" (the target has {wanted.version})"
-        running = f"on {libc} with Python {self.python}"
+        running = f"on {libc} with {self.runtime}"
         if self.emulator:
             running += f" for {self.profile.arch}, under qemu"
         if self.isolation == "sandbox":
             return f"{running}, in a sandbox that holds only the target's libraries"
         if self.isolation == "simulation":
             return f"{running}, in a simulation of the limits of profile '{self.profile.name}'"
-        calls = " and the target's system calls" if self.filter else ""
+        calls = " and the target's system calls" if self.seccomp_filter else ""
         return (
             f"{running}{calls}, in a weaker check because this machine forbids namespaces: it "
             "does not prove independence of the host's files, network, /proc or /dev, nor that "
             "the target's interpreter path and rpath work"
         )
-
-    @contextmanager
-    def invocation(
-        self,
-        argv: Sequence[str],
-        workdir: Path,
-        workdir_inside: str,
-        variables: Mapping[str, str] | None = None,
-        *,
-        usual_variables: bool = True,
-    ) -> Iterator[Invocation]:
-        """How to start `argv` from `workdir`, which is the only folder that it may change.
-
-        Without `usual_variables` it gets only `variables`, as in an enclave, and the PWD that
-        bubblewrap always sets.
-        """
-        temporary = str(self.temporary) if self.weak_loader else "/tmp"
-        qemu = self.emulator
-        usual = {
-            "PATH": str(self.prefix_inside / "bin"),
-            "HOME": temporary,
-            "TMPDIR": temporary,
-            "USER": "user",
-            "PYTHONUTF8": "1",
-            "PYTHONTZPATH": str(self.prefix_inside / "share/zoneinfo"),
-        }
-        environment = {
-            **(usual if usual_variables else {}),
-            **(variables or {}),
-            **({MODEL_VARIABLE: qemu.model} if qemu else {}),
-        }
-        with ExitStack() as stack:
-            descriptor = os.open(self.filter, os.O_RDONLY) if self.filter else None
-            if descriptor is not None:
-                stack.callback(os.close, descriptor)
-            launch = Launch(
-                argv=list(argv),
-                environment=environment,
-                system=self.system,
-                limits=self.profile.limits,
-                prefix=self.prefix,
-                temporary=self.temporary,
-                workdir=workdir,
-                workdir_inside=workdir_inside,
-                filter_fd=descriptor,
-                emulator=qemu.program if qemu else None,
-                cpuinfo=qemu.cpuinfo if qemu else None,
-                kernel_files=self.kernel_files,
-            )
-            kept = [] if descriptor is None else [descriptor]
-            if self.weak_loader:
-                command = weak.command(launch, self.weak_loader)
-                own = process.clean_environment() | process.import_environment()
-                yield Invocation(command, own, kept)
-            else:
-                yield Invocation(self.bubblewrap.command(launch), {}, kept)
 
 
 @contextmanager
@@ -185,43 +228,96 @@ def open_sandbox(
     context: Context,
     profile: Profile,
     python: str,
-    wheels: Sequence[Wheel],
-    requirements: Sequence[Requirement],
+    wheels: Sequence[Wheel] = (),
+    requirements: Sequence[Requirement] = (),
 ) -> Iterator[Sandbox]:
-    """Assemble a sandbox from cached parts. It is gone when the block ends."""
+    """Assemble a sandbox with a Python and some packages. It is gone when the block ends."""
+    with open_empty_sandbox(context, profile) as sandbox:
+        target_python = get_target_python(context, python, profile)
+        install_python(context, target_python, sandbox.loader, sandbox.prefix)
+        files = add_packages(context, sandbox, python, wheels, requirements)
+        imitate_in_python(profile.limits, site_packages(sandbox.prefix, python))
+        yield replace(sandbox, python=python, runtime=f"Python {python}", wheel_files=files)
+
+
+@contextmanager
+def open_empty_sandbox(context: Context, profile: Profile) -> Iterator[Sandbox]:
+    """Assemble a sandbox that has only the target's system, from cached parts."""
     libc, on_musl = choose_libc_to_run_on(profile), profile.libc.kind == "musl"
     bubblewrap = find_bubblewrap(context)
     if bubblewrap.refusal:
         _accept_weaker_check(context, bubblewrap.refusal)
     system = (get_musl_system if on_musl else get_glibc_system)(context, profile, libc)
+    weak_loader = isolated_loader(context, system, on_musl=on_musl) if bubblewrap.refusal else None
     with context.scratch() as scratch:
-        syscalls = write_filter(context, profile, scratch / "syscalls.bpf")
-        packages, prefix, temporary = scratch / "packages", scratch / "python", scratch / "tmp"
-        temporary.mkdir()
-        target_python = get_target_python(context, python, profile)
-        files = _install(context, profile, system, python, packages, wheels, requirements)
-        weak_loader = (
-            weak.isolated_loader(context, system, on_musl=on_musl) if bubblewrap.refusal else None
-        )
-        install_python(context, target_python, str(weak_loader or system.interpreter), prefix)
-        _move_into(packages, prefix)
-        imitate_in_python(profile.limits, site_packages(prefix, python))
+        seccomp_filter = write_filter(context, profile, scratch / "syscalls.bpf")
         emulator = None
         if profile.arch != "x86_64":
             emulator = foreign_emulator(context, profile.arch, self_contained=not weak_loader)
+        (prefix := scratch / "python").mkdir()
+        (temporary := scratch / "tmp").mkdir()
         yield Sandbox(
-            profile,
-            python,
-            system,
-            bubblewrap,
-            weak_loader,
-            prefix,
-            temporary,
-            syscalls,
-            files,
-            emulator,
-            copy_kernel_files(profile.limits, scratch / "kernel"),
+            profile=profile,
+            system=system,
+            bubblewrap=bubblewrap,
+            weak_loader=weak_loader,
+            prefix=prefix,
+            temporary=temporary,
+            seccomp_filter=seccomp_filter,
+            kernel_files=copy_kernel_files(profile.limits, scratch / "kernel"),
+            emulator=emulator,
         )
+
+
+def _accept_weaker_check(context: Context, refusal: str) -> None:
+    """Warn that namespaces are forbidden here, or with --require-sandbox, fail."""
+    fix = namespace_fixes(refusal)
+    if context.require_sandbox:
+        raise UnavailableError(
+            f"--require-sandbox was given, and no sandbox is possible here. {refusal}.", fix
+        )
+    context.warn(f"No sandbox is possible here, only a weaker check. {refusal}.\n{fix}")
+
+
+def add_packages(
+    context: Context,
+    sandbox: Sandbox,
+    python: str,
+    wheels: Sequence[Wheel],
+    requirements: Sequence[Requirement],
+) -> list[Path]:
+    """Install packages that suit the sandbox's libc, and return the first wheel's files."""
+    profile, libc = sandbox.profile, sandbox.system.version
+    oldest = min(libc, profile.libc.version, key=version_key)
+    platforms = platform_tags(oldest, profile.arch, profile.libc.kind)
+    native = get_python(context, python)
+    with context.scratch() as folder:
+        files = install_packages(context, folder, wheels, requirements, native, platforms)
+        if profile.libc.kind == "musl" and not musl.loads_packed_relocations(libc):
+            _check_no_packed_relocations(folder, files, libc)
+        _move_into(folder, sandbox.prefix)
+    return files
+
+
+def _check_no_packed_relocations(folder: Path, tested: Sequence[Path], version: str) -> None:
+    """Fail if a dependency has packed relocations, as NumPy does. An old musl crashes on them."""
+    others = (it for it in sorted(folder.rglob("*.so*")) if it.relative_to(folder) not in tested)
+    for library in filter(is_library, others):
+        if facts_of(library).packed_relocations:
+            raise OldMuslError(
+                f"Some of the packages need a newer musl than the target's {version}, "
+                f"which cannot load {library.parent.name}/{library.name}.",
+                "Name older releases of them with --with, or build them with 'buildkit wheel'.",
+            )
+
+
+def _move_into(source: Path, destination: Path) -> None:
+    """Move a tree into another, merging the folders that both have."""
+    for entry in source.glob("*"):
+        if (existing := destination / entry.name).is_dir():
+            _move_into(entry, existing)
+        else:
+            entry.replace(existing)
 
 
 def on_emulated_cpu(context: Context, sandbox: Sandbox, scratch: Path) -> Sandbox:
@@ -230,54 +326,10 @@ def on_emulated_cpu(context: Context, sandbox: Sandbox, scratch: Path) -> Sandbo
     It has an empty /tmp, and none of the profile's limits, which would stop qemu itself.
     Raises UnavailableError if there is no qemu to be had.
     """
-    level, boxed = sandbox.profile.cpu or TAGGED_LEVEL, not sandbox.weak_loader
-    emulator = x86_emulator(context, level, scratch, self_contained=boxed)
+    level = sandbox.profile.cpu or TAGGED_LEVEL
+    emulator = x86_emulator(context, level, scratch, self_contained=not sandbox.weak_loader)
     (temporary := scratch / "tmp").mkdir()
-    unlimited = sandbox.profile.model_copy(update={"limits": Limits()})
-    return replace(sandbox, profile=unlimited, temporary=temporary, filter=None, emulator=emulator)
-
-
-def _accept_weaker_check(context: Context, refusal: str) -> None:
-    cure = cure_for(refusal)
-    if context.require_sandbox:
-        raise UnavailableError(
-            f"--require-sandbox was given, and no sandbox is possible here. {refusal}.", cure
-        )
-    context.warn(f"No sandbox is possible here, only a weaker check. {refusal}.\n{cure}")
-
-
-def _install(
-    context: Context,
-    profile: Profile,
-    system: System,
-    python: str,
-    folder: Path,
-    wheels: Sequence[Wheel],
-    requirements: Sequence[Requirement],
-) -> list[Path]:
-    """Install everything for the system's libc, and return the first wheel's files."""
-    oldest = min(system.version, profile.libc.version, key=version_key)
-    platforms = platform_tags(oldest, profile.arch, profile.libc.kind)
-    native = get_python(context, python)
-    files = install_packages(context, folder, wheels, requirements, native, platforms)
-    if profile.libc.kind == "musl" and not musl.loads_packed_relocations(system.version):
-        others = (it for it in sorted(folder.rglob("*.so*")) if it.relative_to(folder) not in files)
-        for library in filter(is_library, others):
-            if facts_of(library).packed_relocations:  # as NumPy's have; an older musl crashes
-                raise OldMuslError(
-                    f"Some of the packages need a newer musl than the target's {system.version}, "
-                    f"which cannot load {library.parent.name}/{library.name}.",
-                    "Name older releases of them with --with, or build them with 'buildkit wheel'.",
-                )
-    return files
-
-
-def _move_into(source: Path, destination: Path) -> None:
-    for entry in source.glob("*"):
-        if (existing := destination / entry.name).is_dir():
-            _move_into(entry, existing)
-        else:
-            entry.replace(existing)
+    return replace(sandbox.without_limits(), temporary=temporary, emulator=emulator)
 
 
 def fetch_sandbox(
@@ -293,7 +345,7 @@ def fetch_sandbox(
     wheels, wanted = split_requests(requests)
     for needed in dependencies_to_fetch(context, dependencies, may_link_cuda=may_link_cuda):
         with open_sandbox(context, profile, python, wheels, [*wanted, *needed]) as sandbox:
-            if sandbox.filter:  # the machine that uses the lock file may lack its own
+            if sandbox.seccomp_filter:  # the machine that uses the lock file may lack its own
                 fetch_libseccomp(context)
             if not sandbox.has_target_cpu:
                 with suppress(UnavailableError):  # the test's summary will tell of it

@@ -1,16 +1,24 @@
-"""Installing a wheel in the target's sandbox and testing it there."""
+"""Run a test in the sandbox, judge it, and word its failure.
+
+`Test` is the base of every kind of test. The import test and the script test are here, and
+the test command is in commands.py.
+"""
 
 import re
 import signal
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from textwrap import indent
+from typing import Literal
 
-from buildkit.core import process
+from buildkit.binary.demangle import demangle
 from buildkit.core.context import Context
-from buildkit.core.errors import InputError, UnavailableError
+from buildkit.core.errors import CheckFailedError, InputError, UnavailableError
 from buildkit.core.limits import read_limited
+from buildkit.core.process import Completed
+from buildkit.core.redaction import redact
 from buildkit.sandbox.imports import PackageResult, describe_results, read_outcome
 from buildkit.sandbox.imports import import_script as import_script
 from buildkit.sandbox.install import split_requests
@@ -18,15 +26,17 @@ from buildkit.sandbox.qemu import ARM_LEVEL
 from buildkit.sandbox.sandbox import Isolation, OldMuslError, Sandbox, on_emulated_cpu, open_sandbox
 from buildkit.sandbox.wheels import platform_refusal, python_for
 from buildkit.target.load import load_profile
-from buildkit.target.profile import Profile, ProfileRef
+from buildkit.target.profile import ProfileRef
 
 DEFAULT_TIMEOUT = 600.0
 # No imports from beside the script, no lost output, and a traceback even after an abort.
 _PYTHON_OPTIONS = ("-I", "-u", "-X", "utf8", "-X", "faulthandler")
 
-_EMULATED_SECONDS = 600.0
+_EMULATED_TIMEOUT = 600.0
 # The words of qemu, for any of its processes, and of a JVM, which catches the signal itself.
-_ILLEGAL = re.compile(rf"uncaught target signal {signal.SIGILL:d} |SIGILL \(0x4\) at pc=")
+_ILLEGAL_INSTRUCTION = re.compile(
+    rf"uncaught target signal {signal.SIGILL:d} |SIGILL \(0x4\) at pc="
+)
 # What NumPy, Cython, pybind11 and PyTorch say of a module that was compiled for another release.
 # Cython's "size changed" is harmless as a warning, which means that a type has only grown.
 _ABI_ERROR = re.compile(
@@ -43,19 +53,22 @@ _ABI_ERROR = re.compile(
 
 @dataclass(frozen=True)
 class SmokeResult:
+    """The outcome of one test on the target."""
+
     passed: bool
     """Whether the test ran without error. `sandbox_proved` and `cpu_proved` say what that shows."""
     output: str
     """All that the test printed, or why it could not start."""
     isolation: Isolation | Literal["none"]
-    """`none` if the wheel was refused before anything ran."""
+    """`none` if nothing ran in the sandbox."""
     glibc: str
-    """Empty on musl."""
+    """The version of glibc. Empty on musl."""
     python: str
+    """The version of Python. Empty for a jar."""
     summary: str
     """A sentence or two on the outcome, and on what the test really ran."""
     libc: str = ""
-    """Its kind and version."""
+    """The kind and version of libc."""
     cpu: str = ""
     """The level of the oldest CPU that gave this result."""
     emulated: bool = False
@@ -70,26 +83,11 @@ class SmokeResult:
     def to_json(self) -> dict[str, object]:
         return asdict(self)
 
-
-def verdict(where: str, *, sandbox_proved: bool, cpu_proved: bool) -> str:
-    """Word the outcome of tests that ran without error, as a sentence with no full stop.
-
-    It starts with "Passed" only if nothing is left unproved. `where` is `Sandbox.describe()`.
-    """
-    proved = {"sandbox": sandbox_proved, "CPU": cpu_proved}
-    if not (unproved := " and ".join(name for name, is_proved in proved.items() if not is_proved)):
-        return f"Passed {where}"
-    return f"{unproved[0].upper()}{unproved[1:]} not proved. The test ran without error {where}"
-
-
-def abi_error(output: str) -> str:
-    """Return why `output` fails a test whatever its exit code, or "" if it does not.
-
-    Packages often catch a binary incompatibility on import, and crash at the first real call.
-    """
-    if not (found := _ABI_ERROR.search(output)):
-        return ""
-    return f"The output shows that two packages are not binary compatible: '{found[0]}'."
+    def log_to(self, context: Context, log: Path) -> None:
+        """Append the output and the summary to `log`, and show the output if that is wanted."""
+        with log.open("a", encoding="utf-8") as file:
+            file.write(redact(f"{self.output}\n{self.summary}\n"))
+        context.output(self.output)
 
 
 def run_smoke_test(
@@ -115,9 +113,10 @@ def run_smoke_test(
     version = python_for(wheels, target, python)
 
     def refused(reason: str, output: str) -> SmokeResult:
+        kind, release = target.libc.kind, target.libc.version
         summary = f"Failed before anything ran: {reason}."
-        libc = _libc_fields(target, target.libc.version)
-        return SmokeResult(False, output, "none", python=version, summary=summary, **libc)
+        glibc = release if kind == "glibc" else ""
+        return SmokeResult(False, output, "none", glibc, version, summary, f"{kind} {release}")
 
     for each in wheels:
         if refusal := platform_refusal(each, target):
@@ -126,135 +125,215 @@ def run_smoke_test(
     try:
         with open_sandbox(context, target, version, wheels, wanted) as sandbox:
             context.step(f"Testing {wheels[0].path.name}")
-            if script:
-                return run_script(context, sandbox, script, timeout)
-            return run_imports(context, sandbox, sandbox.wheel_files, timeout)
+            test = ScriptTest(script) if script else ImportTest(sandbox.wheel_files)
+            return test.run(context, sandbox, timeout)
     except OldMuslError as error:
-        return refused("the target's musl is too old", f"{error.cause}\n{error.cure}\n")
+        return refused("the target's musl is too old", f"{error}\n")
 
 
-def run_script(
-    context: Context, sandbox: Sandbox, script: Path, timeout: float = DEFAULT_TIMEOUT
-) -> SmokeResult:
-    """Run a Python script, which cannot see the files beside it."""
-    source = read_limited(script)
+def raise_if_failed(results: Mapping[str, SmokeResult], *fixes: str) -> None:
+    """Raise one error for all the tests that have failed. Each key names one: "The jar's test".
 
-    def run(sandbox: Sandbox, timeout: float) -> SmokeResult:
-        finished = _run_python(context, sandbox, script.name, source, timeout)
-        return result_of(finished, sandbox, timeout)
+    The error shows how their output ends. The fixes that `buildkit explain` knows precede `fixes`.
+    """
+    if not (failed := {name: each for name, each in results.items() if not each.passed}):
+        return
+    from buildkit.explain.failures import known_cures
 
-    return on_target_cpu(context, sandbox, run, timeout)
+    by_last_line: dict[str, list[str]] = {}  # packages that import a broken one fail as it does
+    for name, each in failed.items():
+        by_last_line.setdefault(_last_lines(each.output, 1), []).append(name)
+    lines = []
+    for names in by_last_line.values():
+        shown = min(names, key=lambda name: len(failed[name].output))
+        ending = _last_lines(failed[shown].output, 30 if len(failed) == 1 else 15)
+        ending = indent(demangle(ending) or "(It printed nothing.)", "    ")
+        lines += [f"{shown} failed:", ending, failed[shown].summary]
+        lines += [f"{name} failed in the same way." for name in names if name != shown]
+    known = dict.fromkeys(fix for each in failed.values() for fix in known_cures(each.output))
+    raise CheckFailedError("\n".join(lines), "\n".join([*known, *fixes]))
 
 
-def run_imports(
-    context: Context, sandbox: Sandbox, files: Sequence[Path], timeout: float = DEFAULT_TIMEOUT
-) -> SmokeResult:
-    """Import and load what these installed files hold. They are relative to the prefix."""
+class Test(ABC):
+    """A test to run in a sandbox. Each kind says in `attempt` which programs it starts."""
 
-    def run(sandbox: Sandbox, timeout: float) -> SmokeResult:
-        script = import_script(sandbox, files).encode()
-        finished = _run_python(context, sandbox, "imports.py", script, timeout)
-        outcome = read_outcome(finished.output)
-        # A package may have ended the process with 0.
-        code = finished.returncode or int(not outcome.passed)
-        judged = process.Completed(code, outcome.output, finished.timed_out)
-        return replace(result_of(judged, sandbox, timeout), packages=outcome.packages)
+    timeout_advice = (
+        "Look for a deadlock after its last line of output; 'buildkit run' has no limit."
+    )
 
-    result = on_target_cpu(context, sandbox, run, timeout)
-    if not result.passed:
+    @abstractmethod
+    def attempt(self, context: Context, sandbox: Sandbox, timeout: float) -> SmokeResult:
+        """Run the test once, and return what `judge` makes of that."""
+
+    def run(
+        self,
+        context: Context,
+        sandbox: Sandbox,
+        timeout: float = DEFAULT_TIMEOUT,
+        *,
+        emulate: bool = True,
+    ) -> SmokeResult:
+        """Run the test, and if it passes, once more on an emulated CPU of the target's level."""
+        result = self.attempt(context, sandbox, timeout)
+        if emulate and result.passed and not result.cpu_proved:
+            result = self._repeat_on_target_cpu(context, sandbox, result, timeout)
+        if result.passed and (packages := describe_results(result.packages)):
+            return replace(result, summary=f"{result.summary} {packages}")
         return result
-    return replace(result, summary=f"{result.summary} {describe_results(result.packages)}".strip())
+
+    def _repeat_on_target_cpu(
+        self, context: Context, sandbox: Sandbox, result: SmokeResult, timeout: float
+    ) -> SmokeResult:
+        with context.scratch() as scratch:
+            try:
+                emulated = on_emulated_cpu(context, sandbox, scratch)
+            except UnavailableError as error:
+                return replace(result, summary=f"{result.summary} {error.cause} {error.cure}")
+            context.step(f"Testing on an emulated {emulated.cpu_level} CPU")
+            again = self.attempt(context, emulated, min(timeout, _EMULATED_TIMEOUT))
+        return _with_emulated_result(context, result, again, sandbox.describe())
+
+    def judge(self, finished: Completed, sandbox: Sandbox, timeout: float) -> SmokeResult:
+        """Judge one run by its exit code and its output."""
+        output, where = finished.output, sandbox.describe()
+        passed = finished.ok and not finished.timed_out
+        if finished.timed_out:
+            output += f"\n{timeout_message(timeout)} {self.timeout_advice}\n"
+        elif passed and (reason := abi_error(output)):
+            passed, output = False, f"{output}\n{reason}\n"
+        sandbox_proved = passed and not sandbox.weak_loader
+        cpu_proved = passed and sandbox.has_target_cpu
+        if passed:
+            summary = verdict(where, sandbox_proved=sandbox_proved, cpu_proved=cpu_proved)
+        else:
+            summary = f"{kind_of_failure(finished)} {where}"
+        kind, version = sandbox.profile.libc.kind, sandbox.system.version
+        return SmokeResult(
+            passed=passed,
+            output=output,
+            isolation=sandbox.isolation,
+            glibc=version if kind == "glibc" else "",
+            python=sandbox.python,
+            summary=f"{summary}.",
+            libc=f"{kind} {version}",
+            cpu=sandbox.cpu_level or ARM_LEVEL,
+            emulated=bool(sandbox.emulator),
+            sandbox_proved=sandbox_proved,
+            cpu_proved=cpu_proved,
+        )
+
+    def judge_imports(self, finished: Completed, sandbox: Sandbox, timeout: float) -> SmokeResult:
+        """Judge one run of `import_script` by what it reports of each package."""
+        outcome = read_outcome(finished.output)
+        code = finished.returncode or int(not outcome.passed)  # a package may have exited with 0
+        result = self.judge(Completed(code, outcome.output, finished.timed_out), sandbox, timeout)
+        return replace(result, packages=outcome.packages)
+
+
+@dataclass(frozen=True)
+class ScriptTest(Test):
+    """Runs a Python script, which cannot see the files beside it."""
+
+    script: Path
+
+    def attempt(self, context: Context, sandbox: Sandbox, timeout: float) -> SmokeResult:
+        source = read_limited(self.script)
+        finished = _run_python(context, sandbox, self.script.name, source, timeout)
+        return self.judge(finished, sandbox, timeout)
+
+
+@dataclass(frozen=True)
+class ImportTest(Test):
+    """Imports and loads what some installed files hold, and runs each package's check."""
+
+    files: Sequence[Path]
+    """Relative to the sandbox's prefix."""
+
+    def attempt(self, context: Context, sandbox: Sandbox, timeout: float) -> SmokeResult:
+        source = import_script(sandbox, self.files).encode()
+        finished = _run_python(context, sandbox, "imports.py", source, timeout)
+        return self.judge_imports(finished, sandbox, timeout)
 
 
 def _run_python(
     context: Context, sandbox: Sandbox, name: str, source: bytes, timeout: float
-) -> process.Completed:
-    with context.scratch() as cwd:
-        (cwd / name).write_bytes(source)
+) -> Completed:
+    with context.scratch() as workdir:
+        (workdir / name).write_bytes(source)
         argv = [sandbox.python_inside, *_PYTHON_OPTIONS, f"./{name}"]
-        with sandbox.invocation(argv, cwd, "/test") as (command, env, fds):
-            return process.run(command, env=env, cwd=cwd, pass_fds=fds, timeout=timeout)
+        return sandbox.run(argv, workdir, timeout=timeout)
 
 
-def on_target_cpu(
-    context: Context,
-    sandbox: Sandbox,
-    run: Callable[[Sandbox, float], SmokeResult],
-    timeout: float,
+def until_failure(runs: Iterable[Completed]) -> Completed:
+    """Take `runs` one by one until one fails, and return them as one run with all their output."""
+    joined = Completed(0, "")
+    for each in runs:
+        joined = replace(each, output=joined.output + each.output)
+        if not each.ok:
+            break
+    return joined
+
+
+def _with_emulated_result(
+    context: Context, result: SmokeResult, emulated: SmokeResult, where: str
 ) -> SmokeResult:
-    """Run a test, and if it passes, once more on an emulated CPU of the target's level.
+    """Combine a test that has passed with its second run, under qemu.
 
-    qemu is slow and not faithful in all things, so only an illegal instruction fails there.
+    qemu is slow and not faithful in all things, so only an illegal instruction fails the test.
     """
-    result = run(sandbox, timeout)
-    if not result.passed or result.cpu_proved:
-        return result
-    with context.scratch() as scratch:
-        try:
-            emulated = on_emulated_cpu(context, sandbox, scratch)
-        except UnavailableError as error:
-            return replace(result, summary=f"{result.summary} {error.cause} {error.cure}")
-        context.step(f"Testing on an emulated {emulated.cpu_level} CPU")
-        again = run(emulated, min(timeout, _EMULATED_SECONDS))
-    if again.passed:
-        summary = verdict(sandbox.describe(), sandbox_proved=result.sandbox_proved, cpu_proved=True)
-        summary += f". It also {'passed' if result.sandbox_proved else 'ran'} on an emulated "
-        summary += f"{again.cpu} CPU."
-        return replace(result, summary=summary, cpu=again.cpu, emulated=True, cpu_proved=True)
-    if _ILLEGAL.search(again.output):
+    cpu = f"an emulated {emulated.cpu} CPU"
+    if emulated.passed:
+        summary = verdict(where, sandbox_proved=result.sandbox_proved, cpu_proved=True)
+        summary += f". It also {'passed' if result.sandbox_proved else 'ran'} on {cpu}."
+        return replace(result, summary=summary, cpu=emulated.cpu, emulated=True, cpu_proved=True)
+    if _ILLEGAL_INSTRUCTION.search(emulated.output):
         advice = (
             f"The wheel, or a package that it needs, uses an instruction that a CPU of level "
-            f"{again.cpu} lacks. Build it for that level; if every target is newer, raise 'cpu' "
+            f"{emulated.cpu} lacks. Build it for that level; if every target is newer, raise 'cpu' "
             "in the profile."
         )
-        summary = f"Crashed (SIGILL) on an emulated {again.cpu} CPU, {sandbox.describe()}."
-        output = f"{again.output}\n{advice}\n"
-        return replace(again, output=output, summary=summary, isolation=result.isolation)
-    ending = again.output.strip().rpartition("\n")[2]
+        summary, output = f"Crashed (SIGILL) on {cpu}, {where}.", f"{emulated.output}\n{advice}\n"
+        return replace(emulated, output=output, summary=summary, isolation=result.isolation)
     context.warn(
         f"The test did not finish under qemu, so nothing is proved for a CPU of level "
-        f"{again.cpu}. It ended with: {ending}"
+        f"{emulated.cpu}. It ended with: {_last_lines(emulated.output, 1)}"
     )
-    return replace(
-        result, summary=f"{result.summary} It did not finish on an emulated {again.cpu} CPU."
-    )
+    return replace(result, summary=f"{result.summary} It did not finish on {cpu}.")
 
 
-def result_of(finished: process.Completed, sandbox: Sandbox, timeout: float) -> SmokeResult:
-    """Judge one run by its exit code and its output."""
-    output, where = finished.output, sandbox.describe()
-    passed = finished.ok and not finished.timed_out
-    if finished.timed_out:
-        output += (
-            f"\nThe test did not end within {timeout:g} seconds, and was stopped. "
-            "Look for a deadlock after its last line of output; 'buildkit run' has no limit.\n"
-        )
-    elif passed and (reason := abi_error(output)):
-        passed, output = False, f"{output}\n{reason}\n"
-    proved: dict[str, Any] = {
-        "sandbox_proved": passed and not sandbox.weak_loader,
-        "cpu_proved": passed and sandbox.has_target_cpu,
-    }
-    return SmokeResult(
-        passed=passed,
-        output=output,
-        isolation=sandbox.isolation,
-        python=sandbox.python,
-        cpu=sandbox.cpu_level or ARM_LEVEL,
-        emulated=bool(sandbox.emulator),
-        summary=f"{verdict(where, **proved)}." if passed else f"{_failure(finished)} {where}.",
-        **proved | _libc_fields(sandbox.profile, sandbox.system.version),
-    )
+def verdict(where: str, *, sandbox_proved: bool, cpu_proved: bool) -> str:
+    """Word the outcome of tests that ran without error, as a sentence with no full stop.
+
+    It starts with "Passed" only if nothing is left unproved. `where` is `Sandbox.describe()`.
+    """
+    proved = {"sandbox": sandbox_proved, "CPU": cpu_proved}
+    if not (unproved := " and ".join(name for name, is_proved in proved.items() if not is_proved)):
+        return f"Passed {where}"
+    return f"{unproved[0].upper()}{unproved[1:]} not proved. The test ran without error {where}"
 
 
-def _libc_fields(target: Profile, version: str) -> dict[str, Any]:
-    kind = target.libc.kind
-    return {"glibc": version if kind == "glibc" else "", "libc": f"{kind} {version}"}
+def abi_error(output: str) -> str:
+    """Return why `output` fails a test whatever its exit code, or "" if it does not.
+
+    Packages often catch a binary incompatibility on import, and crash at the first real call.
+    """
+    if not (found := _ABI_ERROR.search(output)):
+        return ""
+    return f"The output shows that two packages are not binary compatible: '{found[0]}'."
 
 
-def _failure(finished: process.Completed) -> str:
+def timeout_message(timeout: float) -> str:
+    return f"The test did not end within {timeout:g} seconds, and was stopped."
+
+
+def kind_of_failure(finished: Completed) -> str:
+    """Return the first words of a failed test's summary, such as "Crashed (SIGSEGV)"."""
     if finished.timed_out:
         return "Timed out"
     # bubblewrap reports a signal as a shell does.
     number = -finished.returncode if finished.returncode < 0 else finished.returncode - 128
     return f"Crashed ({signal.Signals(number).name})" if 0 < number < 32 else "Failed"
+
+
+def _last_lines(output: str, count: int) -> str:
+    return "\n".join(output.strip().splitlines()[-count:])

@@ -1,4 +1,4 @@
-"""Testing a set on the target: pip's install, each package's import and check, and other tests."""
+"""Test a wheelhouse on the target: pip's install, each package's import, and other tests."""
 
 import re
 import zipfile
@@ -10,23 +10,26 @@ from textwrap import indent
 
 from packaging.utils import canonicalize_name
 
-from buildkit.binary.demangle import demangle
 from buildkit.core import process
 from buildkit.core.context import Context
 from buildkit.core.errors import CheckFailedError
 from buildkit.core.files import link_file, link_tree
 from buildkit.core.versions import late_release
-from buildkit.explain.failures import known_cures
 from buildkit.recipe.catalog import recipe_for_distribution
-from buildkit.sandbox import SmokeResult
 from buildkit.sandbox.commands import PROJECT, Command, run_test_command
 from buildkit.sandbox.imports import STRAY, describe_results
 from buildkit.sandbox.sandbox import Sandbox, open_sandbox
 from buildkit.sandbox.system import site_packages
-from buildkit.sandbox.test import DEFAULT_TIMEOUT, run_imports, run_script, verdict
+from buildkit.sandbox.test import (
+    DEFAULT_TIMEOUT,
+    ImportTest,
+    ScriptTest,
+    SmokeResult,
+    raise_if_failed,
+    verdict,
+)
 from buildkit.sandbox.wheels import read_wheel
 from buildkit.target.platforms import platform_tags
-from buildkit.target.profile import Limits
 from buildkit.toolchain.python import get_python
 from buildkit.wheelhouse.output import REQUIREMENTS_FILE, pinned_requirements, pip_arguments
 from buildkit.wheelhouse.record import Package
@@ -37,7 +40,9 @@ _TOP_EXTENSION = re.compile(r"\w+\.(cpython-[\w-]+|abi3)\.so")
 
 
 @dataclass(frozen=True)
-class Proof:
+class WheelhouseResult:
+    """The outcome of a wheelhouse's tests, all of which ran without error."""
+
     summary: str
     is_full: bool
     """False if the sandbox or the CPU was not proved, which a later run may do."""
@@ -45,6 +50,8 @@ class Proof:
 
 @dataclass(frozen=True)
 class OwnTest:
+    """The user's --test-command for a wheelhouse."""
+
     command: Command
     requirements: Sequence[str] = ()
     """What only the command needs."""
@@ -62,20 +69,20 @@ def prove(
     packages: Sequence[Package],
     wheels: Mapping[str, Path],
     own: OwnTest | None,
-) -> Proof:
+) -> WheelhouseResult:
     """Test the set on the target. Raises one error with every failure."""
     profile, python = order.profile, order.target.python
     context.step(f"Installing {counted(len(wheels), 'wheel')} on the target")
     # Of two wheels with one file, the sandbox keeps the first one's, and pip the first name's.
     installed = [read_wheel(wheels[name]) for name in sorted(wheels)]
-    with open_sandbox(context, profile, python, installed, []) as sandbox:
+    with open_sandbox(context, profile, python, installed) as sandbox:
         _check_with_pip(context, sandbox, packages, wheels)
         tested = [each for each in packages if not order.vouches_for(each)]
-        results = dict(_imports(context, sandbox, tested))
+        results = dict(_test_imports(context, sandbox, tested))
         scripts = _smoke_tests(tested) if all(it.passed for it in results.values()) else {}
         for name, script in scripts.items():
             context.step(f"Running {name}'s smoke test")
-            results[f"The smoke test of {name}"] = run_script(context, sandbox, script)
+            results[f"The smoke test of {name}"] = ScriptTest(script).run(context, sandbox)
         where, has_sandbox = sandbox.describe(), not sandbox.weak_loader
     if own and all(each.passed for each in results.values()):
         results["The test command"] = run_test_command(
@@ -86,7 +93,7 @@ def prove(
             python=python,
             context=context,
         )
-    _raise_failures(context, results)
+    _log_and_raise_failures(context, results)
     has_cpu = all(it.cpu_proved for it in results.values()) if results else sandbox.has_target_cpu
     parts = ["pip's install", "imports", *(f"{name}'s smoke test" for name in scripts)]
     parts += [str(own.command)] if own else []
@@ -102,7 +109,7 @@ def prove(
     ]
     if untested := ", ".join(each.name for each in packages if each not in tested):
         sentences.append(f"--take left out {untested}.")
-    return Proof(" ".join(filter(None, sentences)), has_sandbox and has_cpu)
+    return WheelhouseResult(" ".join(filter(None, sentences)), has_sandbox and has_cpu)
 
 
 def _check_with_pip(
@@ -125,17 +132,16 @@ def _check_with_pip(
         "PIP_NO_CACHE_DIR": "1",
         "PIP_QUIET": "1",
     }
-    # A set is installed outside an enclave, so the profile's limits do not bind pip.
-    sandbox = replace(sandbox, profile=profile.model_copy(update={"limits": Limits()}), filter=None)
     argv = [sandbox.python_inside, "-B", "-S", "-m", "pip", *pip_arguments(Path("wheels"))]
     with context.scratch() as cwd:
-        link_tree(_pip(context, sandbox.python) / "pip", cwd / "pip")
+        link_tree(_get_pip(context, sandbox.python) / "pip", cwd / "pip")
         (folder := cwd / "wheels").mkdir()
         (folder / REQUIREMENTS_FILE).write_text(pinned_requirements(packages), "utf-8")
         for each in packages:
             link_file(wheels[each.name], folder / each.wheel)
-        with sandbox.invocation(argv, cwd, "/test", variables) as (command, env, fds):
-            finished = process.run(command, env=env, cwd=cwd, pass_fds=fds, timeout=DEFAULT_TIMEOUT)
+        # A set is installed outside an enclave, so the profile's limits do not bind pip.
+        unlimited = sandbox.without_limits()
+        finished = unlimited.run(argv, cwd, variables=variables, timeout=DEFAULT_TIMEOUT)
     if not finished.ok:
         reason = indent(finished.tail().strip(), "    ")
         raise CheckFailedError(
@@ -144,7 +150,7 @@ def _check_with_pip(
         )
 
 
-def _pip(context: Context, version: str) -> Path:
+def _get_pip(context: Context, version: str) -> Path:
     """Return a folder with the pip that comes with that Python, compiled to start quickly."""
     python = get_python(context, version)
     wheel = next(python.prefix.glob(f"lib/python{version}/ensurepip/_bundled/pip-*.whl"))
@@ -158,7 +164,7 @@ def _pip(context: Context, version: str) -> Path:
     return context.cached("sandbox", f"{wheel.stem}-{version}", fill)
 
 
-def _imports(
+def _test_imports(
     context: Context, sandbox: Sandbox, packages: Sequence[Package]
 ) -> Iterator[tuple[str, SmokeResult]]:
     """Import and check all the packages in one process, since they must work together.
@@ -173,29 +179,30 @@ def _imports(
     files: dict[str, list[Path]] = {}
     for package in packages:
         own = listed.get(canonicalize_name(package.name), [])
-        if code := _to_import(package, own):
+        if code := _files_to_import(package, own):
             metadata = (each for each in own if each.match("*.dist-info/METADATA"))
             files[package.name] = [site / each for each in (*code, *metadata)]
     if files:
         context.step("Importing and checking them")
     while files:
-        together = run_imports(context, sandbox, [file for each in files.values() for file in each])
+        together = ImportTest([it for each in files.values() for it in each]).run(context, sandbox)
         if together.passed or len(files) == 1:
             yield f"Importing {', '.join(files)}", together
             return
         failed = {each.name for each in together.packages if each.status == "failed"}
         suspects = [name for name in files if name in failed] or list(files)
-        alone = {name: run_imports(context, sandbox, files[name]) for name in suspects}
+        alone = {name: ImportTest(files[name]).run(context, sandbox) for name in suspects}
         culprits = [(f"Importing {name}", each) for name, each in alone.items() if not each.passed]
         yield from culprits or [("Importing them all in one process", together)]
         reached = {*suspects, *(each.name for each in together.packages)}
         files = {name: each for name, each in files.items() if name not in reached}
 
 
-def _to_import(package: Package, files: Sequence[Path]) -> list[Path]:
-    """Return all the code that was built or repaired here, and of a published wheel its modules.
+def _files_to_import(package: Package, files: Sequence[Path]) -> list[Path]:
+    """Return all the code of a wheel that was built or repaired, or a published wheel's modules.
 
-    That one's further binaries are often for optional features, and the audit has judged them.
+    A published wheel's other binaries are often for optional features, and the audit has judged
+    them.
     """
 
     def top(file: Path) -> str:
@@ -212,7 +219,7 @@ def _to_import(package: Package, files: Sequence[Path]) -> list[Path]:
 
 
 def _smoke_tests(packages: Sequence[Package]) -> dict[str, Path]:
-    """Those that need nothing beyond the package."""
+    """Return the recipes' smoke tests that need nothing beyond their package, by its name."""
     recipes = {each.name: recipe_for_distribution(each.name) for each in packages}
     return {
         name: recipe.smoke_test
@@ -221,30 +228,12 @@ def _smoke_tests(packages: Sequence[Package]) -> dict[str, Path]:
     }
 
 
-def _raise_failures(context: Context, results: Mapping[str, SmokeResult]) -> None:
-    for each in results.values():
-        context.output(each.output)
-    if not (failed := {what: each for what, each in results.items() if not each.passed}):
-        return
+def _log_and_raise_failures(context: Context, results: Mapping[str, SmokeResult]) -> None:
     log = context.new_log("wheelhouse")
-    log.write_text("".join(f"{what}:\n{it.output}\n" for what, it in results.items()), "utf-8")
-    causes: dict[str, list[str]] = {}  # packages that import a broken one fail just as it does
-    for what, each in failed.items():
-        causes.setdefault(each.output.strip().rpartition("\n")[2], []).append(what)
-    lines = []
-    for names in causes.values():
-        what = min(names, key=lambda each: len(failed[each].output))
-        ending = demangle("\n".join(failed[what].output.strip().splitlines()[-15:]))
-        lines += [f"{what} failed:", indent(ending, "    "), failed[what].summary]
-        lines += [f"{each} failed in the same way." for each in names if each != what]
-    cures = dict.fromkeys(cure for each in failed.values() for cure in known_cures(each.output))
-    raise CheckFailedError(
-        "\n".join(lines),
-        "\n".join(
-            [
-                *cures,
-                "If a published wheel is at fault, --build NAME builds it, and --take NAME leaves "
-                f"it untested. The full log is {log}",
-            ]
-        ),
+    for name, each in results.items():
+        replace(each, output=f"{name}:\n{each.output}").log_to(context, log)
+    raise_if_failed(
+        results,
+        "If a published wheel is at fault, --build NAME builds it, and --take NAME leaves it "
+        f"untested. The full log is {log}",
     )

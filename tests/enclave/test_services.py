@@ -85,7 +85,8 @@ def test_run_holds_the_real_service_to_the_test_command_too(bundle, port, gramin
     result = bundle(*options, "--test-command", f"python /app/ask.py {port}", env=wrong)
     assert result.returncode == 1
     assert "test: CPU not proved. The test ran without error" in result.stdout
-    assert "The test command failed under gramine-direct" in result.stderr
+    assert "The test command failed" in result.stderr
+    assert "Failed under gramine-direct" in result.stderr
     assert "the answer is 41" in result.stderr
     assert "KeyError" not in result.stderr
 
@@ -102,7 +103,7 @@ def test_a_service_cannot_pass_by_files_that_only_its_test_has(bundle, tmp_path,
 def test_one_with_no_test_command_is_told_so(bundle, port):
     result = bundle()
     assert result.returncode == 1
-    assert f"only waits for requests on port {port}, so it was stopped:\nstarting" in result.stderr
+    assert f"serving\n    It only waits for requests on port {port}, so it was" in result.stderr
     assert "--test-command" in result.stderr
 
 

@@ -6,7 +6,7 @@ import zipfile
 
 import pytest
 
-from buildkit.sandbox import run_smoke_test
+from buildkit.sandbox.test import run_smoke_test
 
 
 @pytest.fixture(scope="session")

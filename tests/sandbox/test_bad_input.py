@@ -4,9 +4,10 @@ import zipfile
 
 import pytest
 
+from buildkit import run_in_sandbox
 from buildkit.core.context import Context
 from buildkit.core.errors import CheckFailedError, InputError
-from buildkit.sandbox import run_in_sandbox, run_smoke_test
+from buildkit.sandbox.test import run_smoke_test
 from buildkit.sandbox.wheels import platform_refusal, python_for, read_wheel, unpack
 from buildkit.target.load import load_profile
 from buildkit.target.profile import Python

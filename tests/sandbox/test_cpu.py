@@ -4,8 +4,8 @@ import pytest
 
 from buildkit import Context, smoke_test_jar
 from buildkit.core.errors import InputError
-from buildkit.sandbox import run_smoke_test
 from buildkit.sandbox.commands import run_test_command
+from buildkit.sandbox.test import run_smoke_test
 from buildkit.target.host import is_variant
 from buildkit.target.load import load_profile
 from tests.support.java import write_jar

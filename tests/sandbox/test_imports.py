@@ -2,7 +2,7 @@
 
 import pytest
 
-from buildkit.sandbox import run_smoke_test
+from buildkit.sandbox.test import run_smoke_test
 
 pytestmark = pytest.mark.toolchain
 

@@ -8,8 +8,8 @@ import sys
 
 import pytest
 
+from buildkit import run_in_sandbox
 from buildkit.network import conda
-from buildkit.sandbox import run_in_sandbox
 from buildkit.toolchain.sysroot import SysrootChoice, get_sysroot
 
 pytestmark = pytest.mark.toolchain

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from buildkit.core.errors import InputError
-from buildkit.sandbox import run_smoke_test
+from buildkit.sandbox.test import run_smoke_test
 from buildkit.target.load import load_profile
 
 pytestmark = pytest.mark.toolchain
@@ -124,8 +124,8 @@ def test_libseccomp_is_fetched_where_the_machine_has_none(tmp_path, context):
     code = """
 import ctypes.util, pathlib, sys
 from buildkit.core.context import Context
-from buildkit.sandbox.syscalls import write_filter
-from buildkit.targets.loading import load_profile
+from buildkit.sandbox.limits import write_filter
+from buildkit.target.load import load_profile
 ctypes.util.find_library = {"c": "libc.so.6"}.get
 write_filter(Context(), load_profile("occlum"), pathlib.Path(sys.argv[1]))
 print(pathlib.Path("/proc/self/maps").read_text())

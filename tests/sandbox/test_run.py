@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
+from buildkit import run_in_sandbox
 from buildkit.core.errors import CheckFailedError, InputError
-from buildkit.sandbox import run_in_sandbox
 
 pytestmark = pytest.mark.toolchain
 

@@ -6,7 +6,7 @@ import pytest
 
 from buildkit.core.context import Context
 from buildkit.core.errors import UnavailableError
-from buildkit.sandbox import run_smoke_test
+from buildkit.sandbox.test import run_smoke_test
 
 pytestmark = pytest.mark.toolchain
 

@@ -3,7 +3,6 @@
 import pytest
 
 from buildkit import load_profile
-from buildkit.core import process
 from buildkit.sandbox.sandbox import open_sandbox
 
 pytestmark = pytest.mark.toolchain
@@ -15,6 +14,5 @@ def test_only_the_command_sees_them(context, tmp_path, profile):
     variables = {"LD_PRELOAD": "/absent.so", "LIST": "a,b=c d"}
     with open_sandbox(context, load_profile(profile), "3.13", [], []) as sandbox:
         argv = [sandbox.python_inside, "-c", "import os; print(os.environ['LIST'])"]
-        with sandbox.invocation(argv, tmp_path, "/test", variables) as (command, env, fds):
-            output = process.run(command, env=env, pass_fds=fds).output
+        output = sandbox.run(argv, tmp_path, variables=variables).output
     assert (output.count("/absent.so"), output.splitlines()[-1]) == (1, "a,b=c d")

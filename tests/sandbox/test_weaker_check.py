@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from buildkit.network import conda
-from buildkit.sandbox.bubblewrap import cure_for, find_bubblewrap
+from buildkit.sandbox.isolation import find_bubblewrap, namespace_fixes
 from buildkit.toolchain.sysroot import SysrootChoice, get_sysroot
 from tests.support.confinement import confined_cli
 from tests.support.projects import write_tree
@@ -71,7 +71,7 @@ def test_it_can_be_forbidden(cli, make_wheel, tmp_path):
     assert cli(*run, cwd=tmp_path).returncode == 0
 
 
-def test_the_systems_bubblewrap_serves_where_ours_is_refused(context, monkeypatch):
+def test_the_systems_bubblewrap_is_used_where_ours_is_refused(context, monkeypatch):
     allowed = conda.program(context, "bwrap", "bubblewrap")
     monkeypatch.setenv("PATH", f"{allowed.parent}:{os.environ['PATH']}")
     monkeypatch.setattr(conda, "program", lambda *_: "/bin/false")
@@ -79,7 +79,7 @@ def test_the_systems_bubblewrap_serves_where_ours_is_refused(context, monkeypatc
 
 
 @pytest.mark.parametrize(
-    ("refusal", "proc", "cure"),
+    ("refusal", "proc", "fix"),
     [
         ("Can't mount proc on /newroot/proc", {"self/status": "Seccomp:\t2"}, "masks parts"),
         ("", {"sys/user/max_user_namespaces": "0\n"}, "user.max_user_namespaces=15000"),
@@ -87,7 +87,7 @@ def test_the_systems_bubblewrap_serves_where_ours_is_refused(context, monkeypatc
         ("", {"sys/kernel/apparmor_restrict_unprivileged_userns": "1\n"}, "unprivileged_userns=0"),
     ],
 )
-def test_each_obstacle_has_its_own_cure(tmp_path, refusal, proc, cure):
-    said = cure_for(refusal, write_tree(tmp_path, proc))
-    assert cure in said
+def test_each_obstacle_has_its_own_fix(tmp_path, refusal, proc, fix):
+    said = namespace_fixes(refusal, write_tree(tmp_path, proc))
+    assert fix in said
     assert "seccomp" not in said

@@ -1,3 +1,5 @@
+"""`buildkit run`: run a command in the target's sandbox."""
+
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
@@ -41,7 +43,7 @@ def command(
     """Run a command from this folder in the target's sandbox."""
     from buildkit.cli.output import PlainLines
     from buildkit.core.context import Context
-    from buildkit.sandbox import run_in_sandbox
+    from buildkit.sandbox.commands import run_in_sandbox
 
     # A progress bar would keep drawing over the command's own output.
     context = Context(listener=PlainLines(), offline=offline, require_sandbox=require_sandbox)

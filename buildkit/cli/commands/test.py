@@ -1,5 +1,6 @@
+"""`buildkit test`: test a wheel or a jar on the target's libc."""
+
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -52,24 +53,12 @@ def command(
     """Test a wheel or a jar on the target's libc."""
     from buildkit.builder.test import smoke_test
     from buildkit.cli.output import reporting_context
-    from buildkit.core.errors import CheckFailedError, InputError
+    from buildkit.core.errors import CheckFailedError
     from buildkit.explain import explain_text
     from buildkit.explain.match import format_findings
     from buildkit.java.jar_files import is_jar
 
     file, *others = files
-    if is_jar(file):
-        from buildkit.java.test import smoke_test_jar
-
-        if suite.lower() != "smoke":
-            raise InputError("A jar has no suites.", "Run your own test with --script.")
-        test = partial(smoke_test_jar, class_path=[*others, *(class_path or ())], java=java)
-    elif others:
-        raise InputError("Only one wheel is tested at a time.", "Add what it needs with --with.")
-    elif class_path or java:
-        raise InputError(f"{file} is no jar.", "Leave out --class-path and --java.")
-    else:
-        test = partial(smoke_test, suite=suite)
     with reporting_context(offline=offline, require_sandbox=require_sandbox) as context:
         wanted = requirements or []
         if requirement_files:
@@ -84,12 +73,15 @@ def command(
                 context=context,
             )
             wanted = list(map(str, wheels[len(own) :]))
-        result = test(
+        result = smoke_test(
             file,
             profile,
             script=script,
+            suite=suite,
             python=python,
             requirements=wanted,
+            class_path=[*others, *(class_path or ())],
+            java=java,
             context=context,
         )
     findings = [] if result.passed else explain_text(result.output)

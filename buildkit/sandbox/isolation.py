@@ -1,21 +1,27 @@
-"""The full sandbox: namespaces in which only the target's files exist.
+"""The command lines that isolate a program from the build machine.
 
-What is needed to start one program in isolation, of whichever kind.
+bubblewrap gives the full sandbox: namespaces in which only the target's files exist. Where
+namespaces are forbidden, the weaker check runs the program on the target's libc among the build
+machine's files.
 """
 
+import json
 import os
+import re
 import shutil
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
+from buildkit.binary.elf import facts_of
 from buildkit.core import process
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError
 from buildkit.core.files import inside, text_if_readable
 from buildkit.network import conda
 from buildkit.sandbox import qemu
-from buildkit.sandbox.system import PREFIX, System
+from buildkit.sandbox.system import PREFIX, SEARCH_PATH_FILE, System
 from buildkit.target.profile import Limits
 
 _OWN_NETWORK = "--unshare-net"
@@ -26,18 +32,21 @@ _CPUS = "/sys/devices/system/cpu"
 _HARMLESS_DEVICES = ("full", "null", "random", "tty", "urandom", "zero")
 _DEVICE_LINKS = {"fd": "fd", "stdin": "fd/0", "stdout": "fd/1", "stderr": "fd/2"}
 
-_DOCKER = "--security-opt seccomp=unconfined --security-opt apparmor=unconfined"
-_UNMASK = "--security-opt systempaths=unconfined (Podman: --security-opt unmask=ALL)"
-# Each kernel setting, with the value that forbids them and one that allows them.
-_SETTINGS = {
+_UNCONFINED = "--security-opt seccomp=unconfined --security-opt apparmor=unconfined"
+_UNMASK_PROC = "--security-opt systempaths=unconfined (Podman: --security-opt unmask=ALL)"
+# Each kernel setting, with the value that forbids namespaces and one that allows them.
+_SYSCTLS = {
     "user.max_user_namespaces": ("0", "15000"),
     "kernel.unprivileged_userns_clone": ("0", "1"),
     "kernel.apparmor_restrict_unprivileged_userns": ("1", "0"),
 }
+_BUILT_IN_SEARCH_PATH = re.compile(rb"/(etc/ld\.so\.cache|(usr/)?lib[\w/-]*/)(?=\0)")
 
 
 @dataclass(frozen=True)
 class Launch:
+    """One program to start, with everything that it will see."""
+
     argv: list[str]
     """Its first item is the program's full path, as the program itself will see it."""
     environment: dict[str, str]
@@ -49,16 +58,15 @@ class Launch:
     workdir: Path
     workdir_inside: str
     filter_fd: int | None
-    emulator: Path | None
-    """qemu, for another CPU."""
-    cpuinfo: Path | None = None
-    """What the emulated CPU's /proc/cpuinfo would say."""
-    kernel_files: Path | None = None
+    emulator: qemu.Emulator | None
+    kernel_files: Path
     """Copies of those files of /sys and /proc that the limits cut down."""
 
 
 @dataclass(frozen=True)
 class Bubblewrap:
+    """A bwrap program with the options that work on this machine, or why none does."""
+
     invocation: tuple[str, ...]
     refusal: str = ""
     """Why it cannot work on this machine."""
@@ -70,20 +78,24 @@ class Bubblewrap:
         return replace(self, invocation=tuple(it for it in self.invocation if it != _OWN_NETWORK))
 
     def command(self, launch: Launch) -> list[str]:
-        """Start it with no environment: bubblewrap would obey that, and pass it on."""
+        """Return the command line that starts `launch` in the full sandbox.
+
+        Run it with an empty environment, since bubblewrap obeys its own and passes it on.
+        """
         system = launch.system
-        _check_overlap(launch)
+        _check_workdir(launch)
         host = "unknown.invalid" if launch.limits.lacks("host-name") else "localhost"
         argv = [*self.invocation, "--die-with-parent", "--hostname", host]
         argv += ["--bind", str(launch.temporary), "/tmp"]
         for path in system.paths:
             argv += ["--ro-bind", str(inside(system.root, path)), path]
-        argv += ["--ro-bind", str(launch.prefix), PREFIX, *_proc(launch), *_dev(launch)]
-        argv += _sys(launch)
+        argv += ["--ro-bind", str(launch.prefix), PREFIX]
+        argv += [*_proc_options(launch), *_dev_options(launch), *_sys_options(launch)]
         command, environment = launch.argv, launch.environment
-        if launch.emulator:
-            argv += ["--ro-bind", str(launch.emulator.parent), qemu.FOLDER]
-            argv += ["--ro-bind", str(launch.cpuinfo), "/proc/cpuinfo"] if launch.cpuinfo else []
+        if emulator := launch.emulator:
+            argv += ["--ro-bind", str(emulator.program.parent), qemu.FOLDER]
+            if emulator.cpuinfo:
+                argv += ["--ro-bind", str(emulator.cpuinfo), "/proc/cpuinfo"]
             command, environment = qemu.emulated(qemu.PROGRAM, command, environment)
         for name, value in environment.items():
             argv += ["--setenv", name, value]
@@ -95,7 +107,10 @@ class Bubblewrap:
 
 
 def find_bubblewrap(context: Context) -> Bubblewrap:
-    """Try it out, since only an attempt shows what a container or a security module allows."""
+    """Return the first bwrap that can make namespaces here, or else the reason why none can.
+
+    Each is tried out, since only an attempt shows what a container or a security module allows.
+    """
     ours = str(conda.program(context, "bwrap", "bubblewrap"))
     # AppArmor may allow only the system's, or that one may be setuid.
     installed = (shutil.which("bwrap", path=path) for path in (process.SYSTEM_PATH, None))
@@ -112,11 +127,12 @@ def find_bubblewrap(context: Context) -> Bubblewrap:
             if (result := process.run([*invocation, *trial])).ok:
                 return Bubblewrap(invocation)
             refusals[program] = result.tail(1) or f"bwrap: exit code {result.returncode}"
-    # The rest is its guess at a cure, which is the same whatever the cause.
+    # The rest is its guess at a fix, which is the same whatever the cause.
     return Bubblewrap((), refusals[ours].partition(", likely because")[0].rstrip("."))
 
 
-def _check_overlap(launch: Launch) -> None:
+def _check_workdir(launch: Launch) -> None:
+    """Fail if mounting the working folder would hide a part of the target's system."""
     workdir = PurePosixPath(launch.workdir_inside)
     for path in (*launch.system.paths, PREFIX, "/proc", "/dev"):
         if PurePosixPath(path).is_relative_to(workdir):
@@ -126,8 +142,11 @@ def _check_overlap(launch: Launch) -> None:
             )
 
 
-def _proc(launch: Launch) -> Iterator[str]:
-    """Files cannot be removed from a procfs, so link to the allowed ones in a hidden procfs."""
+def _proc_options(launch: Launch) -> Iterator[str]:
+    """Yield bwrap's options for a /proc that has only what the target's has.
+
+    Files cannot be removed from a procfs, so the allowed ones are links into a hidden procfs.
+    """
     if launch.limits.proc is None:
         yield from ("--proc", "/proc")
         return
@@ -142,20 +161,20 @@ def _proc(launch: Launch) -> Iterator[str]:
         if entry.partition("/")[0] == "self":
             names.append(entry.replace("self", str(_COMMAND_PID), 1))
         for name in names:
-            if launch.kernel_files and (copy := launch.kernel_files / "proc" / entry).is_file():
+            if (copy := launch.kernel_files / "proc" / entry).is_file():
                 yield from ("--ro-bind", str(copy), f"/proc/{name}")
             else:
                 yield from ("--symlink", fixed.get(entry, f"{_REAL_PROC}/{name}"), f"/proc/{name}")
 
 
-def _sys(launch: Launch) -> Iterator[str]:
+def _sys_options(launch: Launch) -> Iterator[str]:
     if launch.limits.sysfs and launch.limits.sys is None:
         yield from ("--ro-bind-try", _CPUS, _CPUS)
-    elif launch.limits.sysfs and launch.kernel_files:
+    elif launch.limits.sysfs:
         yield from ("--ro-bind-try", str(launch.kernel_files / "sys"), "/sys")
 
 
-def _dev(launch: Launch) -> Iterator[str]:
+def _dev_options(launch: Launch) -> Iterator[str]:
     if launch.limits.dev is None:
         yield from ("--dev", "/dev")
         return
@@ -169,20 +188,66 @@ def _dev(launch: Launch) -> Iterator[str]:
             yield from ("--tmpfs", "/dev/shm")
 
 
-def cure_for(refusal: str, proc: Path = Path("/proc")) -> str:
-    """One line for each obstacle, since a container has its host's too."""
+def namespace_fixes(refusal: str, proc: Path = Path("/proc")) -> str:
+    """Say how to allow namespaces, given bwrap's error.
+
+    There is one line for each obstacle, since a container also has those of its host.
+    """
     if "mount proc" in refusal:  # it got its namespaces, so nothing else is in the way
-        return f"The container masks parts of /proc. Start it with {_UNMASK}."
-    cures = []
+        return f"The container masks parts of /proc. Start it with {_UNMASK_PROC}."
+    fixes = []
+    options = f"{_UNCONFINED} {_UNMASK_PROC}"
     if "Seccomp:\t2" in text_if_readable(proc / "self/status"):
-        cures.append(f"A seccomp filter is in force. Start a container with {_DOCKER} {_UNMASK}.")
-    for name, (forbids, allows) in _SETTINGS.items():
+        fixes.append(f"A seccomp filter is in force. Start a container with {options}.")
+    for name, (forbids, allows) in _SYSCTLS.items():
         if text_if_readable(proc / "sys" / name.replace(".", "/")) == forbids:
-            cures.append(f"{name} is {forbids}. On the host, run: sudo sysctl -w {name}={allows}")
+            fixes.append(f"{name} is {forbids}. On the host, run: sudo sysctl -w {name}={allows}")
             if "apparmor" in name:
-                cures.append("Or install bubblewrap, with an AppArmor profile that allows userns.")
-    if cures:
-        return "\n".join(cures)
+                fixes.append("Or install bubblewrap, with an AppArmor profile that allows userns.")
+    if fixes:
+        return "\n".join(fixes)
     if "ENOSPC" in refusal:
         return "On the host, raise user.max_user_namespaces and its like with sysctl."
-    return f"Run outside any chroot, or start a container with {_DOCKER} {_UNMASK}."
+    return f"Run outside any chroot, or start a container with {options}."
+
+
+def isolated_loader(context: Context, system: System, *, on_musl: bool) -> Path:
+    """Return a copy of the target's loader that cannot find the build machine's libraries.
+
+    Its cache and default folders are renamed to ones that don't exist. Otherwise it would quietly
+    supply the host's copy of any library that the target lacks.
+    """
+    original = inside(system.root, system.interpreter)
+    place = f"lib/{original.name}" if on_musl else original.name
+
+    def fill(entry: Path) -> None:
+        content = _BUILT_IN_SEARCH_PATH.sub(lambda at: b"/-" + at[0][2:], original.read_bytes())
+        if on_musl:  # it takes its folders from a file
+            content = original.read_bytes()
+            for folder in ("etc", "lib"):
+                (entry / folder).mkdir()
+            (entry / SEARCH_PATH_FILE).write_text("/-\n")
+        (entry / place).write_bytes(content)
+        (entry / place).chmod(0o755)
+
+    return context.cached("sandbox", f"loader-{system.root.name}", fill) / place
+
+
+def weak_command(launch: Launch, loader: Path) -> list[str]:
+    """Return the command line that starts `launch` in the weaker check, through `loader`."""
+    libdir = str(inside(launch.system.root, launch.system.libdir))
+    if re.search("[:;]", libdir):
+        raise InputError(
+            f"The loader cannot search {libdir}, since it reads ':' and ';' as separators.",
+            "Set BUILDKIT_HOME to a folder without them.",
+        )
+    environment = launch.environment | {"LD_LIBRARY_PATH": libdir}
+    argv = launch.argv
+    # Python and Java already name this loader, and would fail if started through it.
+    if facts_of(Path(argv[0])).interpreter != str(loader):
+        argv = [str(loader), *argv]
+    if launch.emulator:
+        argv, environment = qemu.emulated(str(launch.emulator.program), argv, environment)
+    request = {"argv": argv, "environment": environment, "filter_fd": launch.filter_fd}
+    worker = Path(__file__).parent / "guest/seccomp.py"
+    return [sys.executable, "-P", "-S", "-X", "utf8", str(worker), json.dumps(request)]
