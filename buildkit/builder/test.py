@@ -1,6 +1,5 @@
 """Test a wheel on the target, for `buildkit test` and as a step of a build."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -62,7 +61,8 @@ def smoke_test(
             f"{wheel} is no jar, and only one wheel is tested at a time.",
             "Add what it needs with --with, and leave out --class-path and --java.",
         )
-    recipe = recipe_for_distribution(wheel.name.partition("-")[0])
+    context = context or Context()
+    recipe = recipe_for_distribution(wheel.name.partition("-")[0], context.recipes)
     if suite.lower() != DEFAULT_SUITE:
         if script:
             raise InputError("Both a suite and a script were named.", "Leave one of them out.")
@@ -106,8 +106,8 @@ def check_testable(
         fetch_for_test(aside, plan, project, dependencies, whole=False)
     except (UnavailableError, OldMuslError) as error:
         # With its version unknown, nothing stood for the project, which a package may require.
-        required = rf"\bdepends?\s+on\s+{canonicalize_name(plan.recipe.name)}(?![\w-])"
-        if re.search(required, error.cause) and not stated_identity(project):
+        involved = error.projects if isinstance(error, UnavailableError) else ()
+        if canonicalize_name(plan.recipe.name) in involved and not stated_identity(project):
             return
         fix = f"{error.cure}\nOnly the test needs this; --no-test gives the wheel untested."
         raise type(error)(error.cause, fix) from error

@@ -6,17 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from packaging.requirements import Requirement
-
 from buildkit.audit import Report
 from buildkit.audit.findings import Finding
 from buildkit.core.ledger import Input
 from buildkit.enclave.cautions import absent_on
 from buildkit.enclave.libos import Resources
 from buildkit.enclave.measure import Peak
-from buildkit.enclave.request import Request
+from buildkit.enclave.simulate import RunOptions
 from buildkit.records.formats import JsonModel
-from buildkit.sandbox.wheels import Wheel
 
 # Each says that a file may not load, or may take a path that fails. Only a run can tell.
 _ANSWERED_BY_A_RUN = (
@@ -29,21 +26,12 @@ _ANSWERED_BY_A_RUN = (
 
 
 @dataclass(frozen=True)
-class Packages:
-    python: str
-    wheels: tuple[Wheel, ...]
-    requirements: tuple[Requirement, ...]
-    resolved_as_wheelhouse: bool = False
-    """Whether `wheels` is a whole set, chosen as `wheelhouse` chooses."""
-
-
-@dataclass(frozen=True)
 class Bundle(JsonModel):
     """An enclave's image that has passed its audit and its test."""
 
     JSON_FIELDS = (
-        *("folder", "libos", "name", "command", "request.debug", "request.host_variables"),
-        *("packages.resolved_as_wheelhouse", "peak", "headroom", "resources", "findings"),
+        *("folder", "libos", "name", "command", "debug", "run_options.host_variables"),
+        *("resolved_as_wheelhouse", "peak", "headroom", "resources", "findings"),
         *("cautions", "test", "inputs"),
     )
 
@@ -59,14 +47,17 @@ class Bundle(JsonModel):
     inputs: tuple[Input, ...]
     name: str
     cautions: tuple[str, ...]
-    request: Request
-    packages: Packages
+    python: str
+    debug: bool
+    resolved_as_wheelhouse: bool
+    """Whether its wheels are a whole set, chosen as `wheelhouse` chooses."""
+    run_options: RunOptions
     sandbox_proved: bool = False
     cpu_proved: bool = False
 
     @property
     def libos(self) -> str:
-        return self.request.libos.title.lower()
+        return self.run_options.libos.title.lower()
 
     @property
     def findings(self) -> list[Finding]:
@@ -77,14 +68,14 @@ class Bundle(JsonModel):
         return {
             "output": self.test_output,
             "summary": self.test_summary,
-            "command": self.request.check,
+            "command": self.run_options.test_command,
             "sandbox_proved": self.sandbox_proved,
             "cpu_proved": self.cpu_proved,
         }
 
     def describe(self, *, verbose: bool = False) -> str:
         """Return the summary that the command prints."""
-        libos, peak, limits = self.request.libos, self.peak, self.resources
+        libos, peak, limits = self.run_options.libos, self.peak, self.resources
         warnings = [each for artifact in self.audit.artifacts for each in artifact.warnings]
         kinds = Counter(filter(None, map(_why_only_counted, warnings)))
         counted = " and ".join(f"{count} {kind}" for kind, count in sorted(kinds.items()))
@@ -95,11 +86,11 @@ class Bundle(JsonModel):
             f"audit: passed{hidden}",
             *(f"  warning: {each.file}: {each.message} [{each.rule}]" for each in shown),
             f"test: {self.test_summary}",
-            f"debug: {'on, so the host can read its memory' if self.request.debug else ''}",
+            f"debug: {'on, so the host can read its memory' if self.debug else ''}",
             f"peak: {peak.mapped_mb} MB mapped, {peak.threads} threads",
             f"memory: {peak.describe_parts(in_full=verbose)}",
             f"limits: {limits.memory_mb} MB, {limits.threads} threads, headroom {self.headroom:g}",
-            f"not in {libos.title}: {', '.join(absent_on(self.request.profile.limits))}",
+            f"not in {libos.title}: {', '.join(absent_on(self.run_options.profile.limits))}",
             f"start: cd {shlex.quote(str(self.folder))} && {by_hand}",
         ]
         return "\n  ".join([str(self.folder), *(it for it in lines if not it.endswith(": "))])

@@ -33,22 +33,22 @@ def run_instance(bundle: Bundle, *, context: Context | None = None) -> int:
 
     A service runs until its test command ends, and raises if that fails.
     """
-    context, request = context or Context(), bundle.request
-    check_runnable(request.libos, bundle.folder)
+    context, options = context or Context(), bundle.run_options
+    check_runnable(options.libos, bundle.folder)
 
     def run(folder: Path, *command: str) -> None:
         context.step(f"Running {' '.join(command)}")
         if not (result := process.run(command, env=os.environ, cwd=folder)).ok:
             raise BuildFailedError(
-                f"{' '.join(command)} failed:\n{request.mask(result.tail())}", f"It ran in {folder}"
+                f"{' '.join(command)} failed:\n{options.mask(result.tail())}", f"It ran in {folder}"
             )
 
-    start = request.libos.build(run, bundle.folder, bundle.name, bundle.command)
+    start = options.libos.build(run, bundle.folder, bundle.name, bundle.command)
     context.step(f"Running {' '.join(start.argv[:2])}")
-    timeout, where = request.timeout or DEFAULT_TIMEOUT, f"under {start.argv[0]}"
-    if request.check:
+    timeout, where = options.timeout or DEFAULT_TIMEOUT, f"under {start.argv[0]}"
+    if options.test_command:
         finished = _run_service(context, bundle, start, timeout)
-        finished = replace(finished, output=request.mask(finished.output))
+        finished = replace(finished, output=options.mask(finished.output))
         # The simulation has seen the service's socket. A LibOS may keep it out of sight.
         if finished.returncode in (0, NO_SERVICE):
             context.note(f"The test command passed {where}:\n{finished.tail()}".strip())
@@ -72,27 +72,27 @@ def _run_service(
 
     The enclave listens on this machine, so that sandbox shares this machine's network.
     """
-    request, root = bundle.request, bundle.folder / ROOT
+    options, root = bundle.run_options, bundle.folder / ROOT
     pinned = Ledger(frozenset(bundle.inputs), upgrading=True)
     quiet = replace(context, ledger=pinned, listener=None)
-    with open_sandbox(quiet, request.profile, bundle.packages.python) as sandbox:
+    with open_sandbox(quiet, options.profile, bundle.python) as sandbox:
         _add_bundled_packages(sandbox, inside(root, PREFIX))
         sandbox = sandbox.with_mount(inside(root, APP), APP)
         bubblewrap = sandbox.bubblewrap.on_host_network()
         sandbox = replace(sandbox, bubblewrap=bubblewrap, seccomp_filter=None)
-        sandbox, client = prepare_test_command(sandbox, request, root)
+        sandbox, client = prepare_test_command(sandbox, options, root)
 
         def supervised(command: list[str]) -> list[str]:
             enclave = Program(start.argv, str(start.folder))
-            sandboxed = Program(command, str(request.project), request.host_variables)
+            sandboxed = Program(command, str(options.project), options.host_variables)
             return supervisor_command(sys.executable, enclave, sandboxed, {})
 
         return sandbox.run(
             client.argv,
-            request.project,
+            options.project,
             client.folder,
-            variables=request.environment,
-            secrets=request.host_values,
+            variables=options.environment,
+            secrets=options.host_values,
             timeout=timeout,
             parent=supervised,
         )

@@ -7,16 +7,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
 from buildkit.audit import Report, audit_paths
 from buildkit.audit.rules.numpy_abi import allowed_numpy
+from buildkit.binary.wheel import Wheel
 from buildkit.core.context import Context
 from buildkit.core.errors import CheckFailedError, InputError, UnavailableError
 from buildkit.core.files import inside, work_in_progress
 from buildkit.core.ledger import Ledger
 from buildkit.core.options import takes_fields_of
-from buildkit.enclave.bundle import Bundle, Packages
+from buildkit.enclave.bundle import Bundle
 from buildkit.enclave.cautions import cautions_for
 from buildkit.enclave.libos import Image
 from buildkit.enclave.record import (
@@ -28,7 +30,7 @@ from buildkit.enclave.record import (
 )
 from buildkit.enclave.request import Request, bundle_folder, check_names, check_request, libos_for
 from buildkit.enclave.settings import BundleSettings
-from buildkit.enclave.simulate import simulate
+from buildkit.enclave.simulate import RunOptions, simulate
 from buildkit.enclave.stage import (
     APP,
     CERTIFICATES,
@@ -42,11 +44,11 @@ from buildkit.enclave.stage import (
 )
 from buildkit.recipe.catalog import recipe_for_distribution, recipes_for_distributions
 from buildkit.sandbox.commands import Command
+from buildkit.sandbox.imports import import_script
 from buildkit.sandbox.install import split_requests
 from buildkit.sandbox.sandbox import Sandbox, open_sandbox
 from buildkit.sandbox.system import PREFIX, site_packages
-from buildkit.sandbox.test import import_script
-from buildkit.sandbox.wheels import Wheel, check_platforms, python_for
+from buildkit.sandbox.wheels import check_platforms, python_for
 from buildkit.target.load import load_profile
 from buildkit.target.profile import Profile, ProfileRef
 from buildkit.toolchain.sysroot import choose_sysroot, get_sysroot
@@ -59,6 +61,15 @@ _POSIX_ZONE = re.compile(r"(?:[A-Za-z]{3,}|<[\w+-]+>)[+-]?\d[\w<>+:,./-]*", re.A
 
 class _NumpyMismatchError(CheckFailedError):
     """A package of the tree cannot work with the NumPy beside it."""
+
+
+@dataclass(frozen=True)
+class Packages:
+    python: str
+    wheels: tuple[Wheel, ...]
+    requirements: tuple[Requirement, ...]
+    resolved_as_wheelhouse: bool = False
+    """Whether `wheels` is a whole set, chosen as `wheelhouse` chooses."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,19 +89,24 @@ def bundle_wheels(settings: _Arguments) -> Bundle:
     target = libos_for(target).as_shipped(target)
     like, upgrade, test_command = settings.like, settings.upgrade, settings.test_command
     ledger_like(context, like, upgrade=upgrade)  # to refuse a bad record before the work
+    run = RunOptions(
+        profile=target,
+        libos=libos_for(target),
+        arguments=tuple(settings.arguments),
+        environment=dict(settings.environment or {}),
+        host_variables=tuple(dict.fromkeys(settings.host_variables)),
+        test_command=() if test_command is None else Command.parse(test_command).steps[0].words,
+        project=Path.cwd(),
+        timeout=settings.timeout,
+    )
     request = Request(
         profile=target,
         folder=bundle_folder(settings.output),
         script=settings.script,
         includes=tuple(settings.includes),
-        arguments=tuple(settings.arguments),
-        environment=dict(settings.environment or {}),
-        check=() if test_command is None else Command.parse(test_command).steps[0].words,
-        project=Path.cwd(),
-        timeout=settings.timeout,
+        run=run,
         headroom=settings.headroom,
         memory_mb=settings.memory_mb,
-        host_variables=tuple(dict.fromkeys(settings.host_variables)),
         debug=settings.debug,
     )
     check_request(request)
@@ -128,13 +144,15 @@ def bundle_wheels(settings: _Arguments) -> Bundle:
 def _warn_of(context: Context, request: Request) -> None:
     if fault := request.libos.fault_in_place(request.folder):
         context.warn(f"{fault}. Move the bundle first.")
-    if stored := [name for name in request.possible_secrets if name in request.environment]:
+    if stored := [name for name in request.run.possible_secrets if name in request.run.environment]:
         context.warn(
             f"The values of {', '.join(stored)} are written into {request.libos.title}'s "
             "configuration, which is not encrypted.\nTo keep one out of the bundle, name it with "
             "--host-env, and the host passes it in at the start."
         )
-    if unset := [name for name in request.host_variables if name not in request.host_values]:
+    if unset := [
+        name for name in request.run.host_variables if name not in request.run.host_values
+    ]:
         context.note(f"The test runs without {', '.join(unset)}, which this shell does not set.")
 
 
@@ -187,10 +205,10 @@ def _make(
     audit = _audit(staged, profile)
 
     context.step("Running them in the simulation")
-    test, peak = simulate(context, request, sandbox, staged, variables, is_import_test=not file)
+    test, peak = simulate(context, request.run, sandbox, staged, variables, is_import_test=not file)
 
     name = _name(request.script, packages.wheels[0])
-    command = (f"{PREFIX}/bin/python{packages.python}", SCRIPT, *request.arguments)
+    command = (f"{PREFIX}/bin/python{packages.python}", SCRIPT, *request.run.arguments)
     resources = libos.resources(peak, request.headroom, request.memory_mb)
     image = Image(
         name=name,
@@ -200,7 +218,7 @@ def _make(
         command=command,
         environment=variables,
         resources=resources,
-        host_variables=request.host_variables,
+        host_variables=request.run.host_variables,
         debug=request.debug,
     )
     libos.write(image, folder)
@@ -219,8 +237,10 @@ def _make(
         cautions=cautions,
         sandbox_proved=test.sandbox_proved,
         cpu_proved=test.cpu_proved,
-        request=request,
-        packages=packages,
+        python=packages.python,
+        debug=request.debug,
+        resolved_as_wheelhouse=packages.resolved_as_wheelhouse,
+        run_options=request.run,
     )
     write_record(folder, bundle.to_json())
     return bundle
@@ -235,7 +255,7 @@ def _gathered(
     like: Path | None,
 ) -> tuple[list[Path], str]:
     """The files' wheels. They are held to those of an earlier bundle, but for the user's own."""
-    own = {each.name for each in split_requests(requests)[0]}
+    own = {each.project for each in split_requests(requests)[0]}
     pins = {each.name: each for each in wheels_like(like) if each.name not in own}
     wheels, python = wheels_for(
         files,
@@ -298,7 +318,7 @@ def _check_time_zone(root: Path, variables: Mapping[str, str]) -> None:
 
 
 def _name(script: Path | None, wheel: Wheel) -> str:
-    return re.sub(r"[^\w.-]|^[.-]", "_", script.stem if script else wheel.name, flags=re.ASCII)
+    return re.sub(r"[^\w.-]|^[.-]", "_", script.stem if script else wheel.project, flags=re.ASCII)
 
 
 def _environment(request: Request, sandbox: Sandbox, threads: int) -> dict[str, str]:
@@ -323,13 +343,13 @@ def _environment(request: Request, sandbox: Sandbox, threads: int) -> dict[str, 
         # Libraries size their pools by the host's cores, whatever the enclave allows.
         **dict.fromkeys(_THREAD_CAPS, str(threads)),
         **{key: value for each in recipes for key, value in each.enclave.environment.items()},
-        **request.environment,
+        **request.run.environment,
     }
-    return {name: it for name, it in variables.items() if name not in request.host_variables}
+    return {name: it for name, it in variables.items() if name not in request.run.host_variables}
 
 
 def _smoke_test(wheels: Sequence[Wheel]) -> Path | None:
-    recipes = (recipe_for_distribution(wheel.name) for wheel in wheels)
+    recipes = (recipe_for_distribution(wheel.project) for wheel in wheels)
     return next((each.smoke_test for each in recipes if each), None)
 
 

@@ -1,20 +1,19 @@
 """What `bundle` was asked for, and all in it that can be refused before any work."""
 
-import json
-import os
 import re
 import shutil
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from buildkit.builder.settings import HIDDEN, conceal
+from buildkit.builder.settings import HIDDEN
 from buildkit.core.errors import InputError, UnavailableError
 from buildkit.core.files import output_folder
 from buildkit.enclave.gramine import Gramine
 from buildkit.enclave.libos import LibOs
 from buildkit.enclave.occlum import Occlum
 from buildkit.enclave.record import check_unmodified
+from buildkit.enclave.simulate import RunOptions
 from buildkit.target.profile import LibOsName, Profile
 
 _LIBOSES: Mapping[LibOsName, LibOs] = {"occlum": Occlum(), "gramine": Gramine()}
@@ -27,48 +26,14 @@ class Request:
     folder: Path
     script: Path | None
     includes: tuple[Path, ...]
-    arguments: tuple[str, ...]
-    environment: Mapping[str, str]
-    check: tuple[str, ...]
-    """The words of the test command."""
-    project: Path
-    """Where that starts."""
-    timeout: float | None
+    run: RunOptions
     headroom: float
     memory_mb: int | None
-    host_variables: tuple[str, ...] = ()
-    """The names of those that the host passes to the enclave when it starts."""
     debug: bool = False
 
     @property
     def libos(self) -> LibOs:
         return libos_for(self.profile)
-
-    @property
-    def host_values(self) -> dict[str, str]:
-        """This machine's values of `host_variables`, for the test."""
-        return {name: os.environ[name] for name in self.host_variables if name in os.environ}
-
-    @property
-    def possible_secrets(self) -> dict[str, str]:
-        """The variables whose values are not plainly harmless. TZ is checked to be a time zone."""
-        given = {**self.environment, **self.host_values}
-        return {name: it for name, it in given.items() if conceal(it) != it and name != "TZ"}
-
-    def mask(self, output: str) -> str:
-        """Hide each possible secret in a program's output, also where it is quoted or in lines."""
-        forms = {
-            form
-            for value in self.possible_secrets.values()
-            for text in (value, *value.splitlines())
-            for form in (text, repr(text)[1:-1], json.dumps(text)[1:-1])
-            if conceal(form) != form
-        }
-        for form in sorted(forms, key=len, reverse=True):
-            # A short value, such as "dev", is also a part of many other words.
-            pattern = re.escape(form) if len(form) > 5 else rf"(?<!\w){re.escape(form)}(?!\w)"
-            output = re.sub(pattern, HIDDEN, output)
-        return output
 
 
 def libos_for(profile: Profile) -> LibOs:
@@ -105,10 +70,12 @@ def check_request(request: Request) -> None:
     request.libos.check(request.profile, request.memory_mb)
     if not 1 <= request.headroom <= 100:
         raise InputError("A bundle needs a headroom from 1 to 100.", "Correct that.")
-    if request.timeout is not None and not 0 < request.timeout < 1e9:
-        raise InputError(f"Nothing can run for {request.timeout:g} seconds.", "Correct --timeout.")
+    if request.run.timeout is not None and not 0 < request.run.timeout < 1e9:
+        raise InputError(
+            f"Nothing can run for {request.run.timeout:g} seconds.", "Correct --timeout."
+        )
     _check_variables(request)
-    for text in filter(_UNDECODED.search, request.arguments):
+    for text in filter(_UNDECODED.search, request.run.arguments):
         raise InputError(f"{text!a} is not text in UTF-8.", "Pass it in a file instead.")
     for path in (*request.includes, *filter(None, [request.script])):
         if not path.exists():
@@ -119,19 +86,19 @@ def check_request(request: Request) -> None:
 
 
 def _check_variables(request: Request) -> None:
-    for name in (*request.environment, *request.host_variables):
+    for name in (*request.run.environment, *request.run.host_variables):
         if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
             shown = re.sub("(?s)=.*", f"={HIDDEN}", name)
             raise InputError(
                 f"'{shown}' is not the name of a variable.",
                 "Write --env KEY=VALUE, or --host-env KEY.",
             )
-        if _UNDECODED.search(request.environment.get(name, "")):
+        if _UNDECODED.search(request.run.environment.get(name, "")):
             raise InputError(
                 f"The value of {name} is not text in UTF-8.", "Pass it in a file instead."
             )
-    for name in request.host_variables:
-        if name in request.environment:
+    for name in request.run.host_variables:
+        if name in request.run.environment:
             raise InputError(f"{name} is given with both --env and --host-env.", "Keep one.")
         if name.startswith(("LD_", "PYTHON", "GLIBC_", "GCONV_")) or name == "PATH":
             raise InputError(

@@ -6,17 +6,18 @@ for the real enclave.
 
 import json
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
+from buildkit.builder.settings import HIDDEN, conceal
 from buildkit.core.context import Context
 from buildkit.core.files import inside, link_tree
 from buildkit.core.process import Completed
 from buildkit.enclave import supervisor_worker
-from buildkit.enclave.libos import OPEN_FILES, STACK_MB
+from buildkit.enclave.libos import OPEN_FILES, STACK_MB, LibOs
 from buildkit.enclave.measure import Monitor, Peak
-from buildkit.enclave.request import Request
 from buildkit.enclave.stage import APP, SCRIPT, ZONES, Staged, add_libc
 from buildkit.enclave.supervisor_worker import BYSTANDER, CHECK_FAILED, NO_SERVICE
 from buildkit.sandbox import qemu
@@ -25,6 +26,7 @@ from buildkit.sandbox.limits import imitate_in_python
 from buildkit.sandbox.sandbox import Sandbox
 from buildkit.sandbox.system import PREFIX, site_packages
 from buildkit.sandbox.test import SmokeResult, Test, raise_if_failed
+from buildkit.target.profile import Profile
 
 # No script would look there, so none passes by files that the image lacks.
 _USERS_FILES = "/.outside"
@@ -34,6 +36,49 @@ _IDLE_ADVICE = (
     "For a service, give a --test-command that sends it some requests. If it does end by itself, "
     "give --timeout."
 )
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """How a bundle's script is run and tested, in the simulation and in a real enclave."""
+
+    profile: Profile
+    libos: LibOs
+    arguments: tuple[str, ...]
+    environment: Mapping[str, str]
+    host_variables: tuple[str, ...]
+    """The names of the variables that the host passes to the enclave when it starts."""
+    test_command: tuple[str, ...]
+    """Its words. Empty unless the script is a service."""
+    project: Path
+    """The folder that the test command starts in."""
+    timeout: float | None
+
+    @property
+    def host_values(self) -> dict[str, str]:
+        """This machine's values of `host_variables`, for the test."""
+        return {name: os.environ[name] for name in self.host_variables if name in os.environ}
+
+    @property
+    def possible_secrets(self) -> dict[str, str]:
+        """The variables whose values are not plainly harmless. TZ is checked to be a time zone."""
+        given = {**self.environment, **self.host_values}
+        return {name: it for name, it in given.items() if conceal(it) != it and name != "TZ"}
+
+    def mask(self, output: str) -> str:
+        """Hide each possible secret in a program's output, also where it is quoted or in lines."""
+        forms = {
+            form
+            for value in self.possible_secrets.values()
+            for text in (value, *value.splitlines())
+            for form in (text, repr(text)[1:-1], json.dumps(text)[1:-1])
+            if conceal(form) != form
+        }
+        for form in sorted(forms, key=len, reverse=True):
+            # A short value, such as "dev", is also a part of many other words.
+            pattern = re.escape(form) if len(form) > 5 else rf"(?<!\w){re.escape(form)}(?!\w)"
+            output = re.sub(pattern, HIDDEN, output)
+        return output
 
 
 @dataclass(frozen=True)
@@ -48,7 +93,7 @@ class Program:
 
 def simulate(
     context: Context,
-    options: Request,
+    options: RunOptions,
     sandbox: Sandbox,
     staged: Staged,
     variables: Mapping[str, str],
@@ -57,7 +102,7 @@ def simulate(
 ) -> tuple[SmokeResult, Peak]:
     """Run the script and measure its peak, then run it on the target's CPU. Raise if it fails."""
     timeout = options.timeout or DEFAULT_TIMEOUT
-    stops_idle = not (options.check or options.timeout)
+    stops_idle = not (options.test_command or options.timeout)
     monitor = Monitor(options.libos.accounting, sandbox.temporary, stops_idle=stops_idle)
     test = _Simulation(options, staged, variables, is_import_test, monitor)
     with context.scratch() as scratch:
@@ -79,9 +124,11 @@ def supervisor_command(
     return [python, "-I", "-S", "-X", "utf8", "-c", source, json.dumps(request)]
 
 
-def prepare_test_command(sandbox: Sandbox, options: Request, root: Path) -> tuple[Sandbox, Program]:
+def prepare_test_command(
+    sandbox: Sandbox, options: RunOptions, root: Path
+) -> tuple[Sandbox, Program]:
     """Return the test command, and a sandbox that shows it the project and the files it names."""
-    words, project = options.check, options.project
+    words, project = options.test_command, options.project
     seen_as = str(project) if sandbox.weak_loader else f"{_USERS_FILES}{project}"
     fix = "The test command runs on the target. Write it like: python check.py"
     start = resolve_command(sandbox, words[0].replace(PROJECT, str(project)), project, fix)
@@ -117,7 +164,7 @@ def raise_if_run_failed(result: SmokeResult, exit_code: int, *fixes: str) -> Non
 class _Simulation(Test):
     """Runs a staged tree's script beside its test command, and measures the first run."""
 
-    options: Request
+    options: RunOptions
     staged: Staged
     variables: Mapping[str, str]
     is_import_test: bool
@@ -156,7 +203,7 @@ class _Simulation(Test):
                 variables = {key: value for key, value in variables.items() if "/" not in value}
                 variables |= {"TZDIR": str(inside(root, ZONES)), **options.environment}
             client = None
-            if options.check:
+            if options.test_command:
                 sandbox, client = prepare_test_command(sandbox, options, root)
             command = [sandbox.python_inside, script, *options.arguments]
             if sandbox.emulator:  # qemu does not follow the supervisor into a child

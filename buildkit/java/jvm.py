@@ -11,6 +11,8 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 from buildkit.binary.elf import facts_of
+from buildkit.binary.loader import closure
+from buildkit.binary.wheel import Wheel
 from buildkit.core import process
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError, UnavailableError
@@ -18,7 +20,6 @@ from buildkit.core.files import inside, link_file, link_tree
 from buildkit.java.jdk import QUICK_START, Jdk, get_jdk
 from buildkit.sandbox.sandbox import Sandbox, add_packages, open_empty_sandbox
 from buildkit.sandbox.system import patch_program
-from buildkit.sandbox.wheels import Wheel
 from buildkit.target.profile import Profile
 from buildkit.toolchain.python import choose_python
 
@@ -135,18 +136,18 @@ def _rename_cxx_runtime(jdk_libdir: Path, home: Path, sandbox: Sandbox) -> None:
         for name in _CXX_RUNTIME
         if (target_libdir / name).is_file()
     }
-    pending = list(home.rglob("lib*.so"))
-    while pending:
-        facts = facts_of(library := pending.pop())
-        for name in set(_CXX_RUNTIME).intersection(facts.needed):
-            needs = {need.version for need in facts.needs_by_library.get(name, ())}
-            if name in target_versions and needs.issubset(target_versions[name]):
-                continue
-            if not (copy := home / f"lib/jdk-{name}").exists():
-                link_file(jdk_libdir / name, copy)
-                _patch_copy(copy, "--set-soname", copy.name)
-                pending.append(copy)
-            _patch_copy(library, "--replace-needed", name, copy.name)
+
+    def private_copy(name: str, library: Path) -> Path | None:
+        needs = {need.version for need in facts_of(library).needs_by_library.get(name, ())}
+        if name in target_versions and needs.issubset(target_versions[name]):
+            return None
+        if not (copy := home / f"lib/jdk-{name}").exists():
+            link_file(jdk_libdir / name, copy)
+            _patch_copy(copy, "--set-soname", copy.name)
+        _patch_copy(library, "--replace-needed", name, copy.name)
+        return copy
+
+    closure(list(home.rglob("lib*.so")), private_copy, skip=lambda name: name not in _CXX_RUNTIME)
 
 
 def _patch_copy(file: Path, *change: str) -> None:

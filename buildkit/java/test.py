@@ -12,6 +12,7 @@ from buildkit.audit.jars.class_path import ClassPath, binaries_for
 from buildkit.audit.target import GPU_DRIVER, Target, profile_target
 from buildkit.binary import Artifact, Binary
 from buildkit.binary.jar import jni_classes
+from buildkit.binary.loader import closure
 from buildkit.core import process
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError
@@ -25,7 +26,7 @@ from buildkit.java.jar_files import (
 from buildkit.java.jdk import compile_java, own_program
 from buildkit.java.jvm import Jvm, get_target_jdk, open_jvm
 from buildkit.java.maven import Coordinates, fetch_jars
-from buildkit.recipe.catalog import built_in_recipes
+from buildkit.recipe.catalog import known_recipes
 from buildkit.sandbox.install import split_requests
 from buildkit.sandbox.sandbox import Sandbox
 from buildkit.sandbox.test import DEFAULT_TIMEOUT, SmokeResult, Test, until_failure
@@ -77,7 +78,7 @@ def smoke_test_jar(
             lines, remarks = _loading_plan(libraries, ClassPath(jars))
             (jvm.workdir / "libraries").write_text("".join(lines), "utf-8")
             programs = []
-            for source in [script] if script else _recipe_tests(ClassPath(jars)):
+            for source in [script] if script else _recipe_tests(context, ClassPath(jars)):
                 if not script and any(each.elf.cuda for each in libraries):
                     remarks.append(f"{source.name} did not run, since the sandbox has no GPU.")
                 else:
@@ -148,7 +149,7 @@ def _loading_plan(libraries: Sequence[Binary], jars: ClassPath) -> tuple[list[st
         classes = Counter(jni_classes(library.elf.exports))
         if not (classes or needed.isdisjoint({library.name, library.elf.soname})):
             continue  # it comes with the library that needs it
-        order = _dependencies_first(library, libraries, [])
+        order = _dependencies_first(library, libraries)
         if any(GPU_DRIVER.fullmatch(name) for each in order for name in each.elf.needed):
             remarks.append(f"{library.path} was not loaded, since it needs NVIDIA's driver.")
         elif jars.is_spare(library):
@@ -163,23 +164,21 @@ def _loading_plan(libraries: Sequence[Binary], jars: ClassPath) -> tuple[list[st
     return lines, remarks
 
 
-def _dependencies_first(
-    library: Binary, libraries: Sequence[Binary], visited: list[Binary]
-) -> list[Binary]:
-    """Return `library` after all that it needs of `libraries`, in the order to load them."""
-    visited.append(library)
-    order = []
-    for name in library.elf.needed:
+def _dependencies_first(library: Binary, libraries: Sequence[Binary]) -> list[Binary]:
+    """Return `library` and those of `libraries` that it needs, in an order in which they load."""
+
+    def nearest(name: str, requester: Binary) -> Binary | None:
         copies = [each for each in libraries if name in (each.name, each.elf.soname)]
-        nearest = max(copies, key=lambda each: each.folder == library.folder, default=None)
-        if nearest and nearest not in visited:
-            order += _dependencies_first(nearest, libraries, visited)
-    return [*order, library]
+        return max(copies, key=lambda each: each.folder == requester.folder, default=None)
+
+    # A library needs more in all than any of its dependencies does.
+    needed = reversed(closure([library], nearest))
+    return sorted(needed, key=lambda each: len(closure([each], nearest)))
 
 
-def _recipe_tests(jars: ClassPath) -> Iterator[Path]:
+def _recipe_tests(context: Context, jars: ClassPath) -> Iterator[Path]:
     """Yield the Java test of each recipe whose imports are all on the class path."""
-    for recipe in built_in_recipes().values():
+    for recipe in known_recipes(context.recipes).values():
         if (source := recipe.with_name(RECIPES_TEST)).is_file():
             imported = re.findall(r"(?m)^import (?!java\.)([\w.]+);", read_text(source))
             if all(map(jars.find_class, imported)):

@@ -11,6 +11,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 from buildkit.binary.elf import facts_of
+from buildkit.binary.wheel import Wheel
 from buildkit.core.context import Context
 from buildkit.core.errors import CheckFailedError, InputError
 from buildkit.core.process import Completed
@@ -18,7 +19,7 @@ from buildkit.sandbox.install import split_requests
 from buildkit.sandbox.project_copy import copy_project, copy_test_sources, hide_sources
 from buildkit.sandbox.sandbox import Sandbox, open_sandbox
 from buildkit.sandbox.test import SmokeResult, Test, until_failure
-from buildkit.sandbox.wheels import Wheel, check_platforms, python_for
+from buildkit.sandbox.wheels import check_platforms, python_for
 from buildkit.target.load import load_profile
 from buildkit.target.profile import Profile, ProfileRef
 
@@ -118,7 +119,7 @@ def run_test_command(
     if command.needs_project and project is None:
         raise InputError(f"There is no project for {PROJECT} to stand for.", "Leave it out.")
     version, wheels, wanted = _packages(requirements, target, python)
-    test = CommandTest(command, project, {each.name for each in wheels})
+    test = CommandTest(command, project, {each.project for each in wheels})
     with open_sandbox(context, target, version, wheels, wanted) as sandbox:
         context.step(f"Testing with: {command}")
         return test.run(context, sandbox, timeout)

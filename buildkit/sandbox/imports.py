@@ -1,10 +1,7 @@
-"""The default test of installed wheels: writing its script, and reading what that printed.
+"""Write the script of the import test, which is the default test, and read what it prints.
 
-The script imports extension modules, loads plain libraries, and runs each package's check.
-
-Finding the system libraries that Python code opens by name, and that the target lacks.
-
-No binary names such a library, and importing a package often does not open it yet.
+The script, guest/imports.py, imports extension modules, loads plain libraries, and runs each
+package's check from recipes/checks.
 """
 
 import ast
@@ -26,10 +23,11 @@ from packaging.utils import canonicalize_name
 from buildkit.binary.elf import facts_of
 from buildkit.binary.facts import ElfFacts
 from buildkit.core.files import data_folder, inside, read_text
-from buildkit.sandbox.guest.imports import RECORD, Contents
+from buildkit.sandbox.guest.imports import RECORD, ImportPlan
 from buildkit.sandbox.sandbox import Sandbox
-from buildkit.sandbox.system import is_library, promised_runtime, site_packages
+from buildkit.sandbox.system import is_library, site_packages
 from buildkit.target.host import is_variant
+from buildkit.target.policy import target_policy
 
 _FINDER = "find_library"
 _OPENERS = ("CDLL", "PyDLL", "LoadLibrary", "dlopen", _FINDER)
@@ -42,72 +40,19 @@ _NOT_REPORTED = re.compile(
 )
 
 _MAKES_MODULE = frozenset({"PyModule_Create2", "PyModuleDef_Init"})
-_FOR_LINKERS = re.compile(rb"[^\0]*\b(INPUT|GROUP) *\([^\0]*|[\w./+-]+\.so[.\d]*\n?")
-_LONGEST_SCRIPT = 4096
-_OPTIONAL = re.compile(r"([\w.-]+).*\bextra *==")
+_LINKER_SCRIPT = re.compile(rb"[^\0]*\b(INPUT|GROUP) *\([^\0]*|[\w./+-]+\.so[.\d]*\n?")
+_LONGEST_LINKER_SCRIPT = 4096
+_EXTRA_REQUIREMENT = re.compile(r"([\w.-]+).*\bextra *==")
 # What wheels install beside their package by mistake.
 STRAY = re.compile(r"tests?|testing|docs?|examples?|benchmarks?|scripts|tools|setup|conftest")
 _LAST_STEP = re.compile(r"(?m)^(import|load|check) \S+\n\Z")
 _RECORDS = re.compile(rf"{RECORD}(null|{{.*}})\r?\n")
 
 
-def absent_libraries(sandbox: Sandbox, modules: Iterable[Path]) -> dict[str, Path]:
-    """Return each such library with a module that opens it. `modules` are in site-packages."""
-    site = site_packages(sandbox.prefix, sandbox.python)
-    opened = {
-        library: module
-        for module in modules
-        if not _OTHER_SYSTEM.search(str(module))
-        for library in _libraries_opened((site / module).read_bytes())
-        if not _NOT_REPORTED.fullmatch(library)
-    }
-    if not opened:
-        return {}
-    libdir = inside(sandbox.system.root, sandbox.system.libdir)
-    present = [each.name for each in (*libdir.iterdir(), *site.rglob("lib*.so*"))]
-    present += promised_runtime(sandbox.profile).sonames
-    return {
-        library: module
-        for library, module in opened.items()
-        if not any(re.match(rf"{re.escape(library)}[._-]", each) for each in present)
-    }
-
-
-def _libraries_opened(source: bytes) -> set[str]:
-    """Return names such as libzbar, for the calls whose argument is a literal or a constant."""
-    if not any(each.encode() in source for each in _OPENERS):
-        return set()
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            nodes = list(_nodes_for_linux(ast.parse(source)))
-    except (SyntaxError, ValueError, RecursionError):
-        return set()
-    assigned = {ast.unparse(it.targets[0]): it.value for it in nodes if isinstance(it, ast.Assign)}
-    libraries = set()
-    for call in (each for each in nodes if isinstance(each, ast.Call) and each.args):
-        function = ast.unparse(call.func)
-        if not function.endswith(_OPENERS):
-            continue
-        argument = assigned.get(ast.unparse(call.args[0]), call.args[0])
-        if isinstance(argument, ast.Constant) and isinstance(name := argument.value, str):
-            is_bare = function.endswith(_FINDER) and not re.search(r"/|\.(so|dll|dylib)", name)
-            if match := _SONAME.fullmatch(f"lib{name.removeprefix('lib')}.so" if is_bare else name):
-                libraries.add(match[1])
-    return libraries
-
-
-def _nodes_for_linux(node: ast.AST) -> Iterator[ast.AST]:
-    """Walk a tree, but not the branches that test for Windows or macOS."""
-    yield node
-    children = list(ast.iter_child_nodes(node))
-    if isinstance(node, ast.If) and _OTHER_SYSTEM.search(test := ast.unparse(node.test)):
-        children = [*(node.body if re.search(r"!=|\bnot\b|linux", test) else node.orelse)]
-    for child in children:
-        yield from _nodes_for_linux(child)
-
-
 @dataclass(frozen=True)
 class PackageResult:
+    """What the import test did with one wheel."""
+
     name: str
     status: Literal["computed", "imported", "failed"]
     gaps: Sequence[str] = ()
@@ -115,7 +60,9 @@ class PackageResult:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ImportOutcome:
+    """What one run of the script has reported."""
+
     passed: bool
     """Whether the script reached its end with no failure, whatever its exit code says."""
     output: str
@@ -133,19 +80,21 @@ def import_script(sandbox: Sandbox, files: Sequence[Path] | None = None) -> str:
     for folder in (it.parent for it in files if it.name == "METADATA" and it.parents[1] == site):
         distribution = PathDistribution(sandbox.prefix / folder)
         listed = {Path(os.path.normpath(site / each)) for each in distribution.files or ()}
-        wheels.append(_contents(sandbox, distribution, sorted(listed.intersection(files))))
+        wheels.append(_plan_imports(sandbox, distribution, sorted(listed.intersection(files))))
     worker = read_text(Path(__file__).parent / "guest/imports.py")
     return f"{worker}\n\nmain({wheels!a})\n"
 
 
-def read_outcome(output: str) -> Outcome:
+def read_outcome(output: str) -> ImportOutcome:
     """Read what the script printed. A package may have ended it early, with exit code 0."""
     records = [json.loads(each) for each in _RECORDS.findall(output)]
     packages = tuple({it["name"]: PackageResult(**it) for it in records if it}.values())
     text, has_ended = _RECORDS.sub("", output), None in records
     if not has_ended and _LAST_STEP.search(text):
         text += "The test's process ended here, before the test was over.\n"
-    return Outcome(has_ended and all(it.status != "failed" for it in packages), text, packages)
+    return ImportOutcome(
+        has_ended and all(it.status != "failed" for it in packages), text, packages
+    )
 
 
 def describe_results(packages: Sequence[PackageResult]) -> str:
@@ -157,7 +106,9 @@ def describe_results(packages: Sequence[PackageResult]) -> str:
     return " ".join([*sentences, *(gap for each in packages for gap in each.gaps)])
 
 
-def _contents(sandbox: Sandbox, distribution: PathDistribution, files: Sequence[Path]) -> Contents:
+def _plan_imports(
+    sandbox: Sandbox, distribution: PathDistribution, files: Sequence[Path]
+) -> ImportPlan:
     """Decide what to try of one wheel's files, and in which way."""
     name = canonicalize_name(distribution.name)
     site, prefix = site_packages(Path(), sandbox.python), sandbox.prefix_inside
@@ -182,9 +133,9 @@ def _contents(sandbox: Sandbox, distribution: PathDistribution, files: Sequence[
     packages = [each for each in modules if not _is_stray(each.split("."), name)]
     sources = [file for file in importable if file.suffix == ".py"]
     used = [importable[it] for it in sources if not _is_stray(importable[it].parent.parts, name)]
-    for library, file in absent_libraries(sandbox, used).items():
+    for library, file in _missing_ctypes_libraries(sandbox, used).items():
         gaps.append(f"{file} opens the library {library}, which the target does not promise.")
-    return Contents(
+    return ImportPlan(
         name=name,
         packages=packages if packages or extensions or libraries else modules,
         extensions=extensions,
@@ -222,29 +173,32 @@ def _check_for(distribution: str) -> str:
 
 def _modules_of_extras(distribution: PathDistribution) -> list[str]:
     """Return the modules of the other packages that a wheel's extras require, in lower case."""
-    matches = filter(None, map(_OPTIONAL.match, distribution.requires or ()))
+    matches = filter(None, map(_EXTRA_REQUIREMENT.match, distribution.requires or ()))
     names = {canonicalize_name(it[1]) for it in matches} - {canonicalize_name(distribution.name)}
     known = (module for name in names for each in _look_up("modules", name) for module in each)
     return sorted({each.lower().replace("-", "_") for each in (*names, *known)})
 
 
 def _promised_but_absent(sandbox: Sandbox) -> list[str]:
-    """Libraries such as X11, which manylinux promises, or modules that Alpine's Python has."""
+    """Return what the target has and the sandbox lacks, such as X11 or Alpine's `_ssl`."""
     if sandbox.profile.libc.kind != "glibc":
         return ["_ssl", "_sqlite3", "_bz2", "_lzma"]
     libdir = inside(sandbox.system.root, sandbox.system.libdir)
-    return [it for it in promised_runtime(sandbox.profile).sonames if not (libdir / it).exists()]
+    promised = sorted(target_policy(sandbox.profile).libraries_with_python)
+    return [it for it in promised if not (libdir / it).exists()]
 
 
 def _is_loadable(path: Path) -> bool:
-    """Not a linker's script, or a link that was packed as text. Only linkers look at those."""
+    """Whether it is a library, and not a linker script or a symlink that was packed as text."""
     if not is_library(path):
         return False
-    return path.stat().st_size >= _LONGEST_SCRIPT or not _FOR_LINKERS.fullmatch(path.read_bytes())
+    return path.stat().st_size >= _LONGEST_LINKER_SCRIPT or not _LINKER_SCRIPT.fullmatch(
+        path.read_bytes()
+    )
 
 
 def _is_extension(file: Path, name: str, facts: ElfFacts, *, is_needed: bool) -> bool:
-    """Whether it is meant as one. Its init function may be misnamed, mangled or hidden."""
+    """Whether it is meant as an extension module, even with a misnamed or hidden init function."""
     if f"PyInit_{name.rpartition('.')[2]}" in facts.exports:
         return file.suffix == ".so"
     is_plain = file.name.startswith("lib") and file.name.count(".") == 1
@@ -254,6 +208,7 @@ def _is_extension(file: Path, name: str, facts: ElfFacts, *, is_needed: bool) ->
 
 
 def _module_name(file: Path) -> str | None:
+    """Return the name that a file in site-packages is imported by, if it has one."""
     parts = [*file.parent.parts, file.name.partition(".")[0]]
     if parts[-1] == "__init__":
         parts.pop()
@@ -262,7 +217,7 @@ def _module_name(file: Path) -> str | None:
 
 
 def _outermost_modules(files: Iterable[Path]) -> list[str]:
-    """Top-level modules and packages; for a namespace package, the ones in it."""
+    """Return the top-level modules and packages, and for a namespace package, the ones in it."""
     sources = [file for file in files if file.suffix == ".py" and file.stem != "__main__"]
     names = {name for file in sources if (name := _module_name(file)) and not name[0].isdigit()}
     return sorted(
@@ -270,3 +225,62 @@ def _outermost_modules(files: Iterable[Path]) -> list[str]:
         for name in names
         if not any(name.rsplit(".", depth + 1)[0] in names for depth in range(name.count(".")))
     )
+
+
+def _missing_ctypes_libraries(sandbox: Sandbox, modules: Iterable[Path]) -> dict[str, Path]:
+    """Return each library that `modules` open by name and the target lacks, with its module.
+
+    No binary names such a library, and importing a package often does not open it yet. The modules'
+    paths are relative to site-packages.
+    """
+    site = site_packages(sandbox.prefix, sandbox.python)
+    opened = {
+        library: module
+        for module in modules
+        if not _OTHER_SYSTEM.search(str(module))
+        for library in _ctypes_libraries((site / module).read_bytes())
+        if not _NOT_REPORTED.fullmatch(library)
+    }
+    if not opened:
+        return {}
+    libdir = inside(sandbox.system.root, sandbox.system.libdir)
+    present = [each.name for each in (*libdir.iterdir(), *site.rglob("lib*.so*"))]
+    present += sorted(target_policy(sandbox.profile).libraries_with_python)
+    return {
+        library: module
+        for library, module in opened.items()
+        if not any(re.match(rf"{re.escape(library)}[._-]", each) for each in present)
+    }
+
+
+def _ctypes_libraries(source: bytes) -> set[str]:
+    """Return names such as libzbar, for the calls whose argument is a literal or a constant."""
+    if not any(each.encode() in source for each in _OPENERS):
+        return set()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            nodes = list(_nodes_for_linux(ast.parse(source)))
+    except (SyntaxError, ValueError, RecursionError):
+        return set()
+    assigned = {ast.unparse(it.targets[0]): it.value for it in nodes if isinstance(it, ast.Assign)}
+    libraries = set()
+    for call in (each for each in nodes if isinstance(each, ast.Call) and each.args):
+        function = ast.unparse(call.func)
+        if not function.endswith(_OPENERS):
+            continue
+        argument = assigned.get(ast.unparse(call.args[0]), call.args[0])
+        if isinstance(argument, ast.Constant) and isinstance(name := argument.value, str):
+            is_bare = function.endswith(_FINDER) and not re.search(r"/|\.(so|dll|dylib)", name)
+            if match := _SONAME.fullmatch(f"lib{name.removeprefix('lib')}.so" if is_bare else name):
+                libraries.add(match[1])
+    return libraries
+
+
+def _nodes_for_linux(node: ast.AST) -> Iterator[ast.AST]:
+    """Walk a tree, but not the branches that test for Windows or macOS."""
+    yield node
+    children = list(ast.iter_child_nodes(node))
+    if isinstance(node, ast.If) and _OTHER_SYSTEM.search(test := ast.unparse(node.test)):
+        children = [*(node.body if re.search(r"!=|\bnot\b|linux", test) else node.orelse)]
+    for child in children:
+        yield from _nodes_for_linux(child)

@@ -1,4 +1,4 @@
-"""The packages that a wheel needs, resolved for the target and kept in the cache."""
+"""Install wheels into a sandbox, with their dependencies resolved for the target and cached."""
 
 import filecmp
 import os
@@ -15,23 +15,24 @@ from packaging.utils import canonicalize_name, parse_wheel_filename
 
 from buildkit.binary.elf import facts_of
 from buildkit.binary.shared_files import is_inert, is_stray, statements
+from buildkit.binary.wheel import Wheel, read_wheel
 from buildkit.core import cache
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import CheckFailedError, InputError
 from buildkit.core.files import file_digest, link_tree, read_text
 from buildkit.core.ledger import Input
-from buildkit.core.limits import parse_json
-from buildkit.index import Given, Request, cached_packages
+from buildkit.cuda.libraries import NVIDIA_LIBRARY
+from buildkit.index.request import Request
+from buildkit.index.resolve import cached_packages
+from buildkit.records.output_folder import WHEELHOUSE_RECORD as WHEELHOUSE_RECORD
+from buildkit.records.output_folder import wheels_of_wheelhouse
 from buildkit.sandbox.system import is_library, site_packages
-from buildkit.sandbox.wheels import Wheel, read_wheel, unpack
+from buildkit.sandbox.wheels import unpack
 from buildkit.toolchain.python import TargetPython
 
 if TYPE_CHECKING:
-    from buildkit.index.resolve import Resolution
+    from buildkit.index.uv import Resolution
 
-WHEELHOUSE_RECORD = "wheelhouse.json"
-
-_CUDA_LIBRARY = re.compile(r"lib(cu(da|blas|dnn|fft|file|pti|rand|solver|sparse)|nccl|nv)")
 _WHEEL_FILE = re.compile(r"((?!.*://).*\.whl)(\[[\w\s,.-]*\])?", re.IGNORECASE)
 _OTHER_FILE = re.compile(r"[^@;]*\.(txt|in|tar\.gz)", re.IGNORECASE)
 _IN_WHEELHOUSES = (".whl", ".json", ".txt", ".toml", ".md", ".log")
@@ -39,20 +40,20 @@ _HELD_BACK = ".held-back.txt"
 
 
 def split_requests(requests: Iterable[str | Path]) -> tuple[list[Wheel], list[Requirement]]:
-    """Tell the wheel files that a user asks for from the requirements.
+    """Split what a user asks to install into wheel files and requirements.
 
-    A wheelhouse stands for all of its wheels, but for those of a project that is given apart.
+    A wheelhouse stands for all of its wheels, except those of a project that is given separately.
     """
-    wheels, requirements, housed = [], [], list[Wheel]()
+    wheels, requirements, from_wheelhouses = [], [], list[Wheel]()
     for request in requests:
         is_path = "/" in str(request)  # a bare name means the project, even beside its source
-        if os.path.isfile(record := Path(request, WHEELHOUSE_RECORD)):  # noqa: PTH113
-            housed += map(read_wheel, _wheels_in(record))
+        if (gathered := wheels_of_wheelhouse(Path(request))) is not None:
+            from_wheelhouses += map(read_wheel, gathered)
         elif isinstance(request, Path):
             wheels.append(read_wheel(request))
         elif file := _WHEEL_FILE.fullmatch(request):
             wheels.append(read_wheel(Path(file[1])))
-            requirements += [_requirement(wheels[-1].name + file[2])] if file[2] else []
+            requirements += [_requirement(wheels[-1].project + file[2])] if file[2] else []
         elif _OTHER_FILE.fullmatch(request.strip()) or (is_path and os.path.isfile(request)):  # noqa: PTH113
             raise InputError(
                 f"'{request}' names a file that is not a wheel, and so no package.",
@@ -67,7 +68,8 @@ def split_requests(requests: Iterable[str | Path]) -> tuple[list[Wheel], list[Re
             )
         else:
             requirements.append(_requirement(request))
-    by_name = {each.name: each for each in housed if all(it.name != each.name for it in wheels)}
+    named = {each.project for each in wheels}
+    by_name = {each.project: each for each in from_wheelhouses if each.project not in named}
     return [*wheels, *by_name.values()], requirements
 
 
@@ -77,28 +79,15 @@ def _looks_like_wheelhouse(folder: Path) -> bool:
     return any(folder.glob("*.whl")) or all(each.suffix in _IN_WHEELHOUSES for each in files)
 
 
-def _wheels_in(record: Path) -> list[Path]:
-    try:
-        fields = parse_json(read_text(record), record)
-        packages = fields["packages"]
-        if fields.get("complete") is False:
-            cure = "Finish it with 'buildkit wheelhouse', or name the wheel files."
-            raise InputError(f"{record} is from a run that failed.", cure)
-        return [record.with_name(each["wheel"]) for each in packages if each["wheel"]]
-    except (KeyError, TypeError, ValueError):
-        cure = "Write it again with 'buildkit wheelhouse'."
-        raise InputError(f"{record} is not the record of a wheelhouse.", cure) from None
-
-
 def dependencies_to_fetch(
     context: Context, dependencies: Sequence[str], *, may_link_cuda: bool
 ) -> list[list[Requirement]]:
-    """Each set that the test of a wheel that is yet to be built may turn out to need."""
+    """Return each set of packages that the test of a wheel may need, before it is built."""
     declared = list(map(_requirement, dependencies))
-    lean = [each for each in declared if not _is_for_gpu(each)]
+    without_gpu = [each for each in declared if not _is_for_gpu(each)]
     if (pinned := context.ledger.pinned) is not None:  # then the lock file knows
         may_link_cuda &= any(pin.kind == "python" and _is_for_gpu(pin) for pin in pinned)
-    return [lean, declared] if may_link_cuda and lean != declared else [lean]
+    return [without_gpu, declared] if may_link_cuda and without_gpu != declared else [without_gpu]
 
 
 def install_packages(
@@ -109,25 +98,28 @@ def install_packages(
     python: TargetPython,
     platforms: Sequence[str],
 ) -> list[Path]:
-    """Install everything in `prefix`. Returns the first wheel's files, relative to it."""
+    """Install everything in `prefix`, and return the first wheel's files, relative to it."""
     target = Request("test", (), python.version, python.executable, tuple(platforms))
     with context.scratch() as scratch:
         given: dict[str, Wheel] = {}
         for wheel in wheels:
-            if wheel.name in given:
-                raise InputError(f"Two of the wheels are {wheel.name}.", "Give only one of them.")
-            unpack(wheel.path, scratch / wheel.name, python.version)
-            given[wheel.name] = _without_unused(context, wheel, scratch / wheel.name, target)
-        trees = [scratch / wheel.name for wheel in reversed(wheels)]
-        if remote := sorted(set(_from_indexes(given, requirements, target))):
-            own = [Given(it.name, str(it.version), it.requirements) for it in given.values()]
-            request = replace(target, requirements=tuple(remote), given=tuple(own))
+            if wheel.project in given:
+                raise InputError(
+                    f"Two of the wheels are {wheel.project}.", "Give only one of them."
+                )
+            unpack(wheel.path, scratch / wheel.project, python.version)
+            given[wheel.project] = _without_unlinked_nvidia(
+                context, wheel, scratch / wheel.project, target
+            )
+        trees = [scratch / wheel.project for wheel in reversed(wheels)]
+        if remote := sorted(set(_left_to_resolve(given, requirements, target))):
+            request = replace(target, requirements=tuple(remote), given=tuple(given.values()))
             fetched = sorted(_fetch(context, request).iterdir())
             trees[:0] = (each for each in fetched if each.is_dir() and each.name not in given)
         _check_shared_files(trees, python.version)
         for tree in trees:
             link_tree(tree, prefix)
-        first = [scratch / wheel.name for wheel in wheels[:1]]
+        first = [scratch / wheel.project for wheel in wheels[:1]]
         return sorted(f.relative_to(top) for top in first for f in top.rglob("*") if f.is_file())
 
 
@@ -167,33 +159,36 @@ def _requirement(text: str) -> Requirement:
     try:
         return Requirement(text)
     except InvalidRequirement as error:
-        cure = "Write it like dist/demo-1.0-py3-none-any.whl, or like 'numpy>=2'."
-        raise InputError(f"'{text}' is neither a wheel file nor a requirement.", cure) from error
+        fix = "Write it like dist/demo-1.0-py3-none-any.whl, or like 'numpy>=2'."
+        raise InputError(f"'{text}' is neither a wheel file nor a requirement.", fix) from error
 
 
 def _is_for_gpu(package: Requirement | Input) -> bool:
     return canonicalize_name(package.name).startswith("nvidia-")
 
 
-def _without_unused(context: Context, wheel: Wheel, files: Path, target: Request) -> Wheel:
-    """The sandbox has no GPU, so NVIDIA's huge packages matter only if they are linked."""
-    nvidia = [each for each in wheel.requirements if _is_for_gpu(each) and target.applies(each)]
+def _without_unlinked_nvidia(context: Context, wheel: Wheel, files: Path, target: Request) -> Wheel:
+    """Drop a wheel's dependencies on NVIDIA's huge packages, unless its `files` link them.
+
+    The sandbox has no GPU, so nothing else could use them.
+    """
+    nvidia = [each for each in wheel.dependencies if _is_for_gpu(each) and target.applies(each)]
     if not nvidia or any(
-        _CUDA_LIBRARY.match(soname)
+        NVIDIA_LIBRARY.match(soname)
         for library in filter(is_library, files.rglob("*"))
         for soname in facts_of(library).needed
     ):
         return wheel
     context.note(f"Leaving out {', '.join(each.name for each in nvidia)}: the sandbox has no GPU.")
-    return replace(wheel, requirements=tuple(it for it in wheel.requirements if it not in nvidia))
+    return wheel.without(nvidia)
 
 
-def _from_indexes(
+def _left_to_resolve(
     given: dict[str, Wheel], requirements: Sequence[Requirement], target: Request
 ) -> Iterator[str]:
-    """What the given wheels and their extras leave open, spelt as lock files know it."""
+    """Yield the requirements that no given wheel satisfies, spelt as lock files have them."""
     wanted = [each for each in requirements if target.applies(each)]
-    wanted += [it for wheel in given.values() for it in wheel.requirements if target.applies(it)]
+    wanted += [it for wheel in given.values() for it in wheel.dependencies if target.applies(it)]
     for requirement in wanted:  # which grows meanwhile
         bare = copy(requirement)
         bare.marker, bare.name = None, canonicalize_name(bare.name)
@@ -205,12 +200,12 @@ def _from_indexes(
                 "Give a wheel of that version, or leave it out.",
             )
         else:
-            more = (it for x in bare.extras for it in wheel.requirements if target.applies(it, x))
+            more = (it for x in bare.extras for it in wheel.dependencies if target.applies(it, x))
             wanted += [each for each in more if each not in wanted]
 
 
 def _fetch(context: Context, request: Request) -> Path:
-    """A cache folder with one unpacked prefix for each distribution."""
+    """Return a cache folder with one unpacked prefix for each distribution of the request."""
 
     def fill(entry: Path, resolution: "Resolution") -> Iterator[Input]:
         for name, archive in resolution.fetch().items():

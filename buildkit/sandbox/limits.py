@@ -1,6 +1,7 @@
-"""A seccomp filter that leaves a program only the target's system calls.
+"""Impose a profile's [limits] on the programs in a sandbox.
 
-The limits that neither a seccomp filter nor a missing file can show.
+A seccomp filter leaves them only the target's system calls. A hook in Python imitates what no
+filter can, and cut-down copies stand for the files of /sys and /proc.
 """
 
 import ctypes.util
@@ -31,13 +32,14 @@ _RESTART_SYSCALL = 219
 _NUMBERS = range(512)  # x86_64's own; x32's begin here
 
 _Condition = tuple[int, int, int]
-"""An argument's place, a mask, and the value of those bits."""
+"""A test of a system call's argument: its position, a mask, and the value of those bits."""
 
 PYTHON_HOOK = "_buildkit_limits"
-_IN_PYTHON = ("cpu-clocks", "folder-rename")
+_IMITATED_IN_PYTHON = ("cpu-clocks", "folder-rename")
 
 
 def check_limits(profile: Profile) -> None:
+    """Fail if the profile limits system calls on an architecture that runs under qemu."""
     if _needs_filter(profile.limits) and profile.arch != "x86_64":
         raise InputError(
             f"Limits on system calls cannot be simulated for {profile.arch}.",
@@ -46,7 +48,7 @@ def check_limits(profile: Profile) -> None:
 
 
 def write_filter(context: Context, profile: Profile, destination: Path) -> Path | None:
-    """Compile the filter into `destination`, unless the profile has every system call."""
+    """Compile the seccomp filter into `destination`. Return None if the profile needs none."""
     limits = profile.limits
     if not _needs_filter(limits):
         return None
@@ -57,7 +59,7 @@ def write_filter(context: Context, profile: Profile, destination: Path) -> Path 
     table = _NUMBERS if limits.last_syscall is None else _NUMBERS[: limits.last_syscall + 1]
     present = set(table)
     if limits.syscalls is not None:
-        present &= {_number(seccomp, name, profile) for name in limits.syscalls}
+        present &= {_syscall_number(seccomp, name, profile) for name in limits.syscalls}
     actions = {number: seccomp.ALLOW if number in present else absent for number in table}
     # Linux itself issues this one, to resume a sleep after Ctrl-Z.
     actions[_RESTART_SYSCALL] = seccomp.ALLOW
@@ -68,7 +70,7 @@ def write_filter(context: Context, profile: Profile, destination: Path) -> Path 
 
     rules = seccomp.SyscallFilter(default)
     for name, failure, conditions in _partial_calls(limits):
-        if (number := _number(seccomp, name, profile)) in present:
+        if (number := _syscall_number(seccomp, name, profile)) in present:
             actions.pop(number, None)
             if (action := seccomp.ERRNO(failure) if failure else seccomp.ALLOW) != default:
                 tests = (seccomp.Arg(at, seccomp.MASKED_EQ, *bits) for at, *bits in conditions)
@@ -87,7 +89,10 @@ def _needs_filter(limits: Limits) -> bool:
 
 
 def _partial_calls(limits: Limits) -> Iterator[tuple[str, int, list[_Condition]]]:
-    """Each case of a call that works in part, with its errno or 0. Other cases count as absent."""
+    """Yield each case of a system call that the target supports in part, with its errno or 0.
+
+    The cases that are not yielded fail as an absent call does.
+    """
     if limits.lacks("fork"):  # glibc's fork() is a clone that does not share memory
         yield "clone", 0, [(0, _CLONE_VM, _CLONE_VM)]
         yield "clone", errno.ENOSYS, [(0, _CLONE_VM, 0)]
@@ -105,7 +110,7 @@ def _partial_calls(limits: Limits) -> Iterator[tuple[str, int, list[_Condition]]
                 yield call, failure, [(0, _INT, family), (1, _SOCKET_KIND, kind)]
 
 
-def _number(seccomp: Any, name: str, profile: Profile) -> int:
+def _syscall_number(seccomp: Any, name: str, profile: Profile) -> int:
     number: int = seccomp.resolve_syscall(seccomp.system_arch(), name)
     if number < 0:
         raise InputError(
@@ -129,6 +134,7 @@ def fetch_libseccomp(context: Context) -> Path:
 
 
 def _import_seccomp(context: Context) -> Any:
+    """Import pyseccomp, with a fetched libseccomp if this machine has none."""
     find_library = ctypes.util.find_library
     if find_library("seccomp"):
         return import_module("pyseccomp")
@@ -144,7 +150,7 @@ def _import_seccomp(context: Context) -> Any:
 
 def imitate_in_python(limits: Limits, packages: Path) -> None:
     """Have every Python that starts with these site-packages behave as it does on the target."""
-    if lacking := [each for each in _IN_PYTHON if limits.lacks(each)]:
+    if lacking := [each for each in _IMITATED_IN_PYTHON if limits.lacks(each)]:
         worker = Path(__file__).parent / "guest/limits.py"
         shutil.copyfile(worker, packages / f"{PYTHON_HOOK}.py")
         start = f"import {PYTHON_HOOK}; {PYTHON_HOOK}.imitate({lacking})\n"
@@ -152,7 +158,10 @@ def imitate_in_python(limits: Limits, packages: Path) -> None:
 
 
 def copy_kernel_files(limits: Limits, folder: Path) -> Path:
-    """What the target has of /sys and of a process's status. The figures in them stand still."""
+    """Copy into `folder` what the target has of /sys and of /proc/self/status, and return it.
+
+    The figures in the copies do not change while a program runs.
+    """
     for source in (path for pattern in limits.sys or () for path in Path("/sys").glob(pattern)):
         copy = folder / source.relative_to("/")
         with suppress(OSError):  # a folder, or for root alone

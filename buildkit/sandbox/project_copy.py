@@ -4,7 +4,6 @@ import filecmp
 import os
 import re
 import shutil
-import tomllib
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
@@ -19,7 +18,8 @@ from packaging.utils import canonicalize_name
 from buildkit.core import process
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError
-from buildkit.core.files import read_text, remove_tree
+from buildkit.core.files import remove_tree
+from buildkit.core.pyproject import Pyproject
 from buildkit.sandbox.sandbox import Sandbox
 from buildkit.sandbox.system import site_packages
 
@@ -236,7 +236,6 @@ def _is_code(path: Path) -> bool:
 
 
 def _project_name(folder: Path) -> str:
-    with suppress(OSError, InputError, ValueError, KeyError, TypeError):
-        pyproject = tomllib.loads(read_text(folder / "pyproject.toml"))
-        return canonicalize_name(pyproject["project"]["name"])
+    with suppress(InputError, OSError):
+        return canonicalize_name(Pyproject.in_folder(folder).name)
     return ""

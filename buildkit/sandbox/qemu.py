@@ -1,4 +1,4 @@
-"""qemu for a target's CPU, made to work inside the sandbox, where this machine has no library."""
+"""Find or fetch qemu for a target's CPU, and make it run inside the sandbox."""
 
 import os
 import re
@@ -9,12 +9,13 @@ from functools import partial
 from pathlib import Path
 
 from buildkit.binary.elf import facts_of
+from buildkit.binary.loader import with_dependencies
 from buildkit.core import process
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import InputError, UnavailableError
 from buildkit.core.files import file_digest, link_file
 from buildkit.core.versions import version_key
-from buildkit.sandbox.system import patch_program, with_dependencies
+from buildkit.sandbox.system import patch_program
 from buildkit.target.host import flags_of
 from buildkit.target.profile import Arch, CpuLevel
 from buildkit.toolchain.cross import CHILDREN_VARIABLE, QEMU_GLIBC, get_emulator
@@ -49,15 +50,18 @@ _ARM_MODEL = "cortex-a72"  # qemu's default has every extension, such as SVE
 
 @dataclass(frozen=True)
 class Emulator:
+    """qemu, and the CPU that it emulates."""
+
     program: Path
-    """For the full sandbox, it lies in a folder that works when shown as FOLDER."""
+    """For the full sandbox, qemu lies in a folder that works when shown as FOLDER."""
     model: str
     level: CpuLevel | None = None
     cpuinfo: Path | None = None
-    """For x86_64, where qemu would show this machine's."""
+    """A /proc/cpuinfo for x86_64, where qemu would show this machine's."""
 
 
 def foreign_emulator(context: Context, arch: Arch, *, self_contained: bool) -> Emulator:
+    """Return qemu for another architecture. The full sandbox needs a `self_contained` one."""
     qemu = get_emulator(context, arch)
     if self_contained:
         libc = get_sysroot(context, SysrootChoice(QEMU_GLIBC, None))
@@ -132,13 +136,13 @@ def _download_qemu(context: Context, entry: Path) -> None:
 
 
 def _cpuinfo_of(level: CpuLevel) -> str:
-    """Some packages choose their code by the flags in this file."""
+    """Return /proc/cpuinfo with that level's flags, by which some packages choose their code."""
     flags = " ".join([_BASELINE_FLAGS, *sorted(flags_of(level))])
     return re.sub(r"(?m)^(flags\s*:).*", rf"\1 {flags}", Path("/proc/cpuinfo").read_text())
 
 
 def _self_contained(context: Context, qemu: Path, folders: Sequence[Path], key: str) -> Path:
-    """A copy of qemu, beside its libraries and its loader."""
+    """Return a copy of qemu beside its libraries and its loader, which the sandbox lacks."""
 
     def fill(entry: Path) -> None:
         shutil.copy(qemu, copy := entry / Path(PROGRAM).name)
@@ -155,7 +159,10 @@ def _self_contained(context: Context, qemu: Path, folders: Sequence[Path], key: 
 def emulated(
     qemu: str, argv: Sequence[str], environment: Mapping[str, str]
 ) -> tuple[list[str], dict[str, str]]:
-    """The command and environment that start `argv` under qemu, which is a program of the host."""
+    """Return the command and the environment that start `argv` under qemu.
+
+    qemu is a program of the build machine, so the target's variables must not act on it.
+    """
     # qemu would split these at the comma, so it must hand them on from its own environment.
     inherited = {name: value for name, value in environment.items() if "," in value}
     inherited[MODEL_VARIABLE] = environment[MODEL_VARIABLE]

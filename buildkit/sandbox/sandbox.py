@@ -10,6 +10,7 @@ from typing import Literal
 from packaging.requirements import Requirement
 
 from buildkit.binary.elf import facts_of
+from buildkit.binary.wheel import Wheel
 from buildkit.core import process
 from buildkit.core.context import Context
 from buildkit.core.errors import CheckFailedError, UnavailableError
@@ -46,9 +47,9 @@ from buildkit.sandbox.system import (
     is_library,
     site_packages,
 )
-from buildkit.sandbox.wheels import Wheel
-from buildkit.target.host import TAGGED_LEVEL, host_cpu_level
+from buildkit.target.host import host_cpu_level
 from buildkit.target.platforms import platform_tags
+from buildkit.target.policy import DEFAULT_CPU, target_policy
 from buildkit.target.profile import CpuLevel, Limits, Profile
 from buildkit.toolchain import musl
 from buildkit.toolchain.python import get_python, get_target_python
@@ -326,7 +327,7 @@ def on_emulated_cpu(context: Context, sandbox: Sandbox, scratch: Path) -> Sandbo
     It has an empty /tmp, and none of the profile's limits, which would stop qemu itself.
     Raises UnavailableError if there is no qemu to be had.
     """
-    level = sandbox.profile.cpu or TAGGED_LEVEL
+    level = target_policy(sandbox.profile).cpu or DEFAULT_CPU
     emulator = x86_emulator(context, level, scratch, self_contained=not sandbox.weak_loader)
     (temporary := scratch / "tmp").mkdir()
     return replace(sandbox.without_limits(), temporary=temporary, emulator=emulator)

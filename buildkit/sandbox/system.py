@@ -1,18 +1,17 @@
-"""The target's side of the sandbox: its loader, its libc and the libraries that it promises.
+"""Lay out the files of a sandbox: the target's loader, libc and libraries, and a Python.
 
-Finding shared libraries by soname, and making a new one pass for an old one.
-
-A Python for the sandbox that lends none of its own libraries to what it loads.
+Each part is assembled once, in the cache.
 """
 
 import os
 import re
 import shutil
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from buildkit.binary.elf import facts_of
+from buildkit.binary.loader import with_dependencies
 from buildkit.binary.scan import LIBRARY_NAME
 from buildkit.core import process
 from buildkit.core.context import Context, fingerprint
@@ -23,6 +22,7 @@ from buildkit.core.versions import version_key
 from buildkit.network import conda
 from buildkit.target.host import host_glibc
 from buildkit.target.platforms import policy_for
+from buildkit.target.policy import target_policy
 from buildkit.target.profile import Arch, Profile
 from buildkit.toolchain import musl
 from buildkit.toolchain.libc import find_libc, library_folders
@@ -45,112 +45,57 @@ _GLIBC_LIBRARIES = (
 )
 _ETC = {"hosts": "127.0.0.1 localhost\n", "nsswitch.conf": "hosts: files\n"}
 _STAND_IN_PACKAGES = ("libstdcxx", "libgcc", "libgomp", "libzlib", "libexpat")
-# Python's zlib module loads this as soon as anything imports shutil, and numpy's older wheels need
-# it. Leaving it out would only make a result depend on the order of imports.
-WITH_EVERY_PYTHON = "libz.so.1"
 SEARCH_PATH_FILE = "etc/ld-musl-x86_64.path"
-"""musl reads it from the folder above its loader's."""
+"""Where musl finds its library folders, from the folder above its loader's."""
 
 PREFIX = "/python"
 """Where the sandbox shows the Python and the packages installed in it."""
 
 
-def is_library(path: Path) -> bool:
-    """By name alone, so that a damaged library is still tried, and fails."""
-    return bool(LIBRARY_NAME.search(path.name)) and path.is_file()
-
-
-def with_dependencies(sonames: Iterable[str], folders: Sequence[Path]) -> dict[str, Path]:
-    """Those of `sonames` that are in `folders`, and all there that they need in turn."""
-    found: dict[str, Path] = {}
-    pending = list(sonames)
-    while pending:
-        soname = pending.pop()
-        path = next((folder / soname for folder in folders if (folder / soname).is_file()), None)
-        if path and soname not in found and "/" not in soname:
-            found[soname] = path
-            pending += facts_of(path).needed
-    return found
-
-
-def without_newer_versions(library: Path, ceilings: Mapping[str, str]) -> bytes:
-    """The library, with its symbol versions above `ceilings` (such as GLIBCXX: 3.4.19) hidden.
-
-    Writing a version's name in lower case gives others the usual "version not found", and hides
-    it from whoever reads the file, while the library's references to itself still resolve.
-    """
-    content = library.read_bytes()
-    for name in facts_of(library).versions_defined:
-        match = re.fullmatch(r"([A-Z]+)_(\d+(?:\.\d+)*)", name)
-        ceiling = ceilings.get(match[1]) if match else None
-        if match and ceiling and version_key(match[2]) > version_key(ceiling):
-            content = content.replace(f"{name}\0".encode(), f"{name.lower()}\0".encode())
-    return content
-
-
 @dataclass(frozen=True)
 class System:
-    """A small root folder. `interpreter`, `libdir` and `paths` are as the target names them."""
+    """A small root folder with the target's libc.
+
+    `interpreter`, `libdir` and `paths` are as the target names them.
+    """
 
     root: Path
     version: str
-    """Of its libc."""
+    """The version of its libc."""
     interpreter: str
     libdir: str
     paths: tuple[str, ...]
     """Everything in it that the sandbox must show."""
 
 
-@dataclass(frozen=True)
-class PromisedRuntime:
-    sonames: tuple[str, ...]
-    ceilings: dict[str, str]
-    """The newest symbol version of each family, such as GLIBCXX."""
-
-
-def promised_runtime(profile: Profile) -> PromisedRuntime:
-    """What the profile says, and for the rest what manylinux guarantees with its glibc."""
-    runtime = profile.runtime
-    policy = policy_for("glibc", profile.arch, version_key(profile.libc.version))
-    ceilings = {
-        namespace: version or max(policy.versions[namespace], key=version_key)
-        for namespace, version in runtime.by_namespace().items()
-    }
-    baseline = policy.libraries if runtime.baseline == "manylinux" else ()
-    sonames = {*baseline, *runtime.libraries, WITH_EVERY_PYTHON}
-    return PromisedRuntime(tuple(sorted(sonames)), ceilings)
-
-
-def stand_in_folder(context: Context, arch: Arch = "x86_64") -> Path:
-    """conda-forge's builds of the commonest of them, for a sysroot that has only libc."""
-    return conda.environment(context, "runtime-libraries", _STAND_IN_PACKAGES, arch=arch) / "lib"
-
-
-def libdir_of(profile: Profile) -> str:
-    return profile.libc.libdir or str(PurePosixPath(profile.interpreter).parent)
-
-
 def get_glibc_system(context: Context, profile: Profile, choice: SysrootChoice) -> System:
-    libdir = libdir_of(profile)
-    wanted = [*_GLIBC_LIBRARIES, Path(profile.standard_interpreter).name]
-    runtime = promised_runtime(profile)
-    further: dict[str, dict[str, Path]] = {}
+    """Return the system of a glibc target, with the libc of `choice`.
+
+    A library that the target promises and the sysroot lacks comes from conda-forge, with its newer
+    symbol versions hidden.
+    """
+    libdir = _libdir_of(profile)
+    loader = Path(profile.standard_interpreter).name
+    wanted = [*_GLIBC_LIBRARIES, loader]
+    policy = target_policy(profile)
+    promised, ceilings = sorted(policy.libraries_with_python), policy.symbol_ceilings
+    on_rpath: dict[str, dict[str, Path]] = {}
     if profile.native and not choice.folder:
         glibc = host_glibc()
-        own = with_dependencies([*wanted, *runtime.sonames], [_host_libdir()])
-        own[wanted[-1]] = Path(profile.standard_interpreter)
+        own = with_dependencies([*wanted, *promised], [_host_libdir()])
+        own[loader] = Path(profile.standard_interpreter)
     else:
         glibc = choice.version
         if top := choice.folder:  # as it lies, since running takes no kernel headers
             beside_libc = find_libc(top, "glibc", choice.arch).parent.relative_to(top)
             own = _libraries_in(top, libdir, *library_folders(profile.arch))
             own |= _libraries_in(top, str(beside_libc))
-            further = {folder: _libraries_in(top, folder) for folder in profile.libc.rpath}
+            on_rpath = {folder: _libraries_in(top, folder) for folder in profile.libc.rpath}
         else:
             own = with_dependencies(wanted, [get_sysroot(context, choice).libdir])
-    if wanted[-1] not in own:
+    if loader not in own:
         raise InputError(
-            f"The sysroot {choice.folder} has no {wanted[-1]} beside its libc.",
+            f"The sysroot {choice.folder} has no {loader} beside its libc.",
             "Copy the target's dynamic loader into it.",
         )
     # This machine's ldconfig cannot index another CPU's files, so they go where any loader looks.
@@ -158,41 +103,44 @@ def get_glibc_system(context: Context, profile: Profile, choice: SysrootChoice) 
     cache = () if profile.is_cross else ("ld.so.cache",)
     layout = {
         f"{folder}/{soname}": path
-        for folder, libraries in (*further.items(), *((each, own) for each in libdirs))
+        for folder, libraries in (*on_rpath.items(), *((each, own) for each in libdirs))
         for soname, path in libraries.items()
-    } | {profile.interpreter: own[wanted[-1]]}
-    lacking = [soname for soname in runtime.sonames if soname not in own]
-    stand_in_folders = [stand_in_folder(context, profile.arch)] if lacking else []
+    } | {profile.interpreter: own[loader]}
+    missing = [soname for soname in promised if soname not in own]
+    stand_in_folders = [stand_in_folder(context, profile.arch)] if missing else []
 
     def fill(root: Path) -> None:
         _lay_out(root, layout)
-        stand_ins = with_dependencies(lacking, stand_in_folders)
+        stand_ins = with_dependencies(missing, stand_in_folders)
         for soname in stand_ins.keys() - own.keys():
-            aged = without_newer_versions(stand_ins[soname], runtime.ceilings)
+            content = _hide_newer_versions(stand_ins[soname], ceilings)
             for folder in libdirs:
-                (inside(root, folder) / soname).write_bytes(aged)
+                (inside(root, folder) / soname).write_bytes(content)
         if cache:
             _write_loader_cache(root, libdir)
 
     stamps = sorted((name, str(path), *_stamp(path)) for name, path in layout.items())
-    key = fingerprint(_LAYOUT_FORMAT, stamps, libdir, runtime, stand_in_folders)
+    key = fingerprint(_LAYOUT_FORMAT, stamps, libdir, promised, ceilings, stand_in_folders)
     root = context.cached("sandbox", f"glibc-{glibc}-{key}", fill)
     # The sandbox never has manylinux's X11 and GLib, whether a profile lists them or not.
     usual = policy_for("glibc", profile.arch, version_key(profile.libc.version)).libraries
-    _warn_of_lacking(context, sorted({*profile.runtime.libraries} - usual), inside(root, libdir))
-    folders = {*libdirs, *(folder for folder in further if further[folder])}
+    _warn_if_missing(context, sorted({*profile.runtime.libraries} - usual), inside(root, libdir))
+    folders = {*libdirs, *(folder for folder in on_rpath if on_rpath[folder])}
     paths = {*folders, profile.interpreter, *(f"/etc/{name}" for name in (*_ETC, *cache))}
     return System(root, glibc, profile.interpreter, libdir, tuple(sorted(paths)))
 
 
 def get_musl_system(context: Context, profile: Profile, choice: SysrootChoice) -> System:
-    """`choice` supplies libc. The other libraries are always those of the profile's own sysroot."""
-    libdir = libdir_of(profile)
-    libc, own, ours = (
+    """Return the system of a musl target, with the libc of `choice`.
+
+    The other libraries are always those of the profile's own sysroot.
+    """
+    libdir = _libdir_of(profile)
+    libc, of_profile, from_source = (
         musl.get(context, each) for each in (choice, musl.choose(profile), musl.from_source())
     )
-    wanted = [*profile.runtime.libraries, WITH_EVERY_PYTHON]
-    libraries = with_dependencies(wanted, [own.libdir, ours.libdir])
+    wanted = sorted(target_policy(profile).libraries_with_python)
+    libraries = with_dependencies(wanted, [of_profile.libdir, from_source.libdir])
     libraries |= dict.fromkeys(("libc.so", musl.SONAME), libc.libdir / "libc.so")
     layout = {f"{libdir}/{soname}": path for soname, path in libraries.items()}
     layout[profile.interpreter] = libraries["libc.so"]
@@ -204,12 +152,36 @@ def get_musl_system(context: Context, profile: Profile, choice: SysrootChoice) -
         inside(root, search_file).write_text(f"{libdir}\n")
 
     root = context.cached("sandbox", f"musl-{choice.version}-{fingerprint(layout)}", fill)
-    _warn_of_lacking(context, profile.runtime.libraries, inside(root, libdir))
+    _warn_if_missing(context, profile.runtime.libraries, inside(root, libdir))
     paths = {libdir, profile.interpreter, search_file, *(f"/etc/{name}" for name in _ETC)}
     return System(root, choice.version, profile.interpreter, libdir, tuple(sorted(paths)))
 
 
-def _warn_of_lacking(context: Context, sonames: Iterable[str], libraries: Path) -> None:
+def stand_in_folder(context: Context, arch: Arch = "x86_64") -> Path:
+    """Return conda-forge's builds of the commonest libraries, for a sysroot with only libc."""
+    return conda.environment(context, "runtime-libraries", _STAND_IN_PACKAGES, arch=arch) / "lib"
+
+
+def _libdir_of(profile: Profile) -> str:
+    return profile.libc.libdir or str(PurePosixPath(profile.interpreter).parent)
+
+
+def _hide_newer_versions(library: Path, ceilings: Mapping[str, str]) -> bytes:
+    """Return a library's bytes, with its symbol versions above `ceilings` hidden.
+
+    Writing a version's name in lower case gives others the usual "version not found", and hides it
+    from whoever reads the file, while the library's references to itself still resolve.
+    """
+    content = library.read_bytes()
+    for name in facts_of(library).versions_defined:
+        match = re.fullmatch(r"([A-Z]+)_(\d+(?:\.\d+)*)", name)
+        ceiling = ceilings.get(match[1]) if match else None
+        if match and ceiling and version_key(match[2]) > version_key(ceiling):
+            content = content.replace(f"{name}\0".encode(), f"{name.lower()}\0".encode())
+    return content
+
+
+def _warn_if_missing(context: Context, sonames: Iterable[str], libraries: Path) -> None:
     for soname in sonames:
         if not (libraries / soname).exists():
             context.warn(f"The sandbox lacks {soname}. Name a sysroot that has it under [libc].")
@@ -221,7 +193,7 @@ def _stamp(path: Path) -> tuple[int, int]:
 
 
 def _host_libdir() -> Path:
-    """The folder of the libc that this very process runs on."""
+    """Return the folder of the libc that this very process runs on."""
     for line in os.fsdecode(Path("/proc/self/maps").read_bytes()).splitlines():
         mapped = Path(line.split(maxsplit=5)[-1])
         if mapped.name.startswith(("libc.so.6", "libc-2.")):
@@ -230,7 +202,7 @@ def _host_libdir() -> Path:
 
 
 def _libraries_in(root: Path, *folders: str) -> dict[str, Path]:
-    """By name. Where two folders have the same name, the earlier one wins."""
+    """Return the libraries in a sysroot's folders by name. The earlier folder wins."""
     found: dict[str, Path] = {}
     for folder in folders:
         for entry in sorted(follow_inside(root, inside(root, folder)).glob("*.so*")):
@@ -240,6 +212,7 @@ def _libraries_in(root: Path, *folders: str) -> dict[str, Path]:
 
 
 def _lay_out(root: Path, layout: Mapping[str, Path]) -> None:
+    """Link each file of `layout` into `root`, and write what libc needs in /etc."""
     for name, source in layout.items():
         inside(root, name).parent.mkdir(parents=True, exist_ok=True)
         link_file(source, inside(root, name))
@@ -262,12 +235,20 @@ def _write_loader_cache(root: Path, libdir: str) -> None:
         )
 
 
+def is_library(path: Path) -> bool:
+    """Whether a file is named like a shared library. So a damaged one is still tried, and fails."""
+    return bool(LIBRARY_NAME.search(path.name)) and path.is_file()
+
+
 def site_packages(prefix: Path, python: str) -> Path:
     return prefix / "lib" / f"python{python}" / "site-packages"
 
 
 def install_python(context: Context, python: TargetPython, loader: str, prefix: Path) -> None:
-    """Put into `prefix` a Python that starts through `loader` and has no packages."""
+    """Put into `prefix` a Python that starts through `loader` and has no packages.
+
+    The extension modules that it loads cannot use its own libraries, which the target may lack.
+    """
 
     def fill(entry: Path) -> None:
         _link_standard_library(python, entry)
@@ -280,7 +261,7 @@ def install_python(context: Context, python: TargetPython, loader: str, prefix: 
 
 
 def _link_standard_library(python: TargetPython, prefix: Path) -> None:
-    """Leave out what only came along with conda's Python, such as libgomp and pip."""
+    """Link the standard library and what it needs, but not conda's extras, such as libgomp."""
     library = site_packages(prefix, python.version).parent
     link_tree(python.prefix / library.relative_to(prefix), library)
     shutil.rmtree(library / "site-packages", ignore_errors=True)
@@ -302,6 +283,7 @@ def _copy_executable(python: TargetPython, loader: str, copy: Path) -> None:
 
 
 def patch_program(program: Path, *change: str) -> None:
+    """Run patchelf on `program`, with the options in `change`."""
     if not (result := process.run([find_patchelf(), *change, program])).ok:
         raise UnavailableError(
             f"patchelf cannot adapt {program.name} to the sandbox:\n{result.tail(5)}",

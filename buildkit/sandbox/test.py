@@ -8,7 +8,7 @@ import re
 import signal
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from textwrap import indent
 from typing import Literal
@@ -19,8 +19,8 @@ from buildkit.core.errors import CheckFailedError, InputError, UnavailableError
 from buildkit.core.limits import read_limited
 from buildkit.core.process import Completed
 from buildkit.core.redaction import redact
-from buildkit.sandbox.imports import PackageResult, describe_results, read_outcome
-from buildkit.sandbox.imports import import_script as import_script
+from buildkit.records.formats import JsonModel
+from buildkit.sandbox.imports import PackageResult, describe_results, import_script, read_outcome
 from buildkit.sandbox.install import split_requests
 from buildkit.sandbox.qemu import ARM_LEVEL
 from buildkit.sandbox.sandbox import Isolation, OldMuslError, Sandbox, on_emulated_cpu, open_sandbox
@@ -52,7 +52,7 @@ _ABI_ERROR = re.compile(
 
 
 @dataclass(frozen=True)
-class SmokeResult:
+class SmokeResult(JsonModel):
     """The outcome of one test on the target."""
 
     passed: bool
@@ -79,9 +79,6 @@ class SmokeResult:
     """Whether it passed on a CPU, real or emulated, that is no newer than the target's."""
     packages: tuple[PackageResult, ...] = ()
     """What the default test did with each wheel."""
-
-    def to_json(self) -> dict[str, object]:
-        return asdict(self)
 
     def log_to(self, context: Context, log: Path) -> None:
         """Append the output and the summary to `log`, and show the output if that is wanted."""

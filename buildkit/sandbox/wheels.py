@@ -1,12 +1,10 @@
-"""Reading a wheel, telling whether the target's pip accepts it, and installing its files."""
+"""Tell whether the target's pip accepts a wheel and with which Python, and install its files."""
 
 import configparser
 import warnings
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
 
 import installer
@@ -14,24 +12,19 @@ from installer.destinations import SchemeDictionaryDestination
 from installer.exceptions import InstallerError
 from installer.records import InvalidRecordEntry
 from installer.sources import WheelFile
-from packaging.requirements import Requirement
-from packaging.specifiers import SpecifierSet
-from packaging.tags import Tag
-from packaging.utils import InvalidWheelFilename, NormalizedName, parse_wheel_filename
-from packaging.version import Version
 
-from buildkit.binary.wheel import parse_metadata, read_metadata
+from buildkit.binary.wheel import GIVEN as GIVEN
+from buildkit.binary.wheel import Wheel as Wheel
+from buildkit.binary.wheel import read_metadata
+from buildkit.binary.wheel import read_wheel as read_wheel
 from buildkit.core.errors import CheckFailedError, InputError
-from buildkit.core.files import file_digest
-from buildkit.core.ledger import Input
-from buildkit.core.versions import late_release, python_number, version_key
+from buildkit.core.versions import allows_python, python_number, version_key
 from buildkit.index.request import supported_tags
 from buildkit.sandbox.system import PREFIX, site_packages
 from buildkit.target.platforms import platform_tags
 from buildkit.target.profile import Profile
 from buildkit.toolchain.python import FIRST_FREE_THREADED, choose_python
 
-GIVEN = "given as a file"
 # installer asserts on some malformed metadata, and zipfile has no common base for its errors.
 _DAMAGE = (
     AssertionError,
@@ -50,36 +43,6 @@ _DAMAGE = (
 _PYTHON_MINORS = range(8, 21)
 
 
-@dataclass(frozen=True)
-class Wheel:
-    path: Path
-    name: NormalizedName
-    version: Version
-    tags: frozenset[Tag]
-    requires_python: SpecifierSet
-    requirements: tuple[Requirement, ...]
-
-    def as_input(self) -> Input:
-        return Input("python", GIVEN, self.name, str(self.version), file_digest(self.path))
-
-
-def read_wheel(path: Path) -> Wheel:
-    if not path.is_file():
-        raise InputError(f"There is no wheel file {path}.", "Check the path.")
-    try:
-        name, version, _, tags = parse_wheel_filename(path.name)
-    except InvalidWheelFilename as error:
-        raise InputError(
-            f"{path} is not named like a wheel.",
-            "Give a file with its original name, such as demo-1.0-py3-none-any.whl.",
-        ) from error
-    metadata = parse_metadata(read_metadata(path))
-    with _naming_damage(path):
-        requires_python = SpecifierSet(metadata.requires_python)
-        requirements = tuple(map(Requirement, metadata.requirements))
-    return Wheel(path, name, version, tags, requires_python, requirements)
-
-
 def unpack(wheel: Path, prefix: Path, python: str) -> None:
     """Lay the wheel's files out under `prefix` as pip would in that Python's own."""
     packages = str(site_packages(prefix, python))
@@ -92,25 +55,20 @@ def unpack(wheel: Path, prefix: Path, python: str) -> None:
     }
     destination = SchemeDictionaryDestination(schemes, f"{PREFIX}/bin/python", "posix")
     read_metadata(wheel)  # for its checks, which installer lacks
-    with _naming_damage(wheel), WheelFile.open(wheel) as source:
-        installer.install(source, destination, {"INSTALLER": b"buildkit\n"})
-
-
-@contextmanager
-def _naming_damage(path: Path) -> Iterator[None]:
     try:
-        with warnings.catch_warnings(action="ignore"):  # installer's, of files that it skips
-            yield
+        # installer warns of the files that it skips.
+        with warnings.catch_warnings(action="ignore"), WheelFile.open(wheel) as source:
+            installer.install(source, destination, {"INSTALLER": b"buildkit\n"})
     except _DAMAGE as error:
         reason = str(error).partition("\n")[0].rstrip(".") or "its metadata is malformed"
         raise InputError(
-            f"{path} is not a valid wheel: {reason}.", "Download or build it again."
+            f"{wheel} is not a valid wheel: {reason}.", "Download or build it again."
         ) from error
 
 
 def platform_refusal(wheel: Wheel, profile: Profile) -> str | None:
-    """Why the target's pip would not install this wheel, if it would not."""
-    platforms = {tag.platform for tag in wheel.tags}
+    """Return why the target's pip would refuse this wheel's tag, or None if it would not."""
+    platforms = set(wheel.name.platforms)
     if platforms & {"any", *platform_tags(profile.libc.version, profile.arch, profile.libc.kind)}:
         return None
     return (
@@ -121,13 +79,14 @@ def platform_refusal(wheel: Wheel, profile: Profile) -> str | None:
 
 
 def check_platforms(wheels: Sequence[Wheel], profile: Profile) -> None:
+    """Fail if the target's pip would refuse the tag of any of the wheels."""
     for wheel in wheels:
         if refusal := platform_refusal(wheel, profile):
             raise CheckFailedError(refusal, "Build one for this profile with 'buildkit wheel'.")
 
 
 def python_for(wheels: Sequence[Wheel], profile: Profile, requested: str | None) -> str:
-    """The version asked for, or else the one nearest the profile's that every wheel allows."""
+    """Return the Python asked for, or else the nearest to the profile's that all wheels allow."""
     preferred = choose_python(profile, requested)
     if all(_allows(wheel, preferred) for wheel in wheels):
         return preferred
@@ -151,11 +110,12 @@ def python_for(wheels: Sequence[Wheel], profile: Profile, requested: str | None)
 
 
 def _described(wheel: Wheel) -> str:
-    limit = f" (Requires-Python {wheel.requires_python})" if wheel.requires_python else ""
-    return wheel.path.name + limit
+    limit = wheel.metadata.requires_python
+    return f"{wheel.path.name} (Requires-Python {limit})" if limit else wheel.path.name
 
 
 def _allows(wheel: Wheel, python: str) -> bool:
-    supported = set(supported_tags(python, [tag.platform for tag in wheel.tags]))
-    # The sandbox has a late patch release of each version, which ">=3.11.4" accepts.
-    return bool(supported & wheel.tags) and late_release(python) in wheel.requires_python
+    """Whether that version of Python can install the wheel."""
+    supported = set(map(str, supported_tags(python, wheel.name.platforms)))
+    has_tag = not supported.isdisjoint(wheel.name.tags)
+    return has_tag and allows_python(wheel.metadata.requires_python, python)

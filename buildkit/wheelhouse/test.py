@@ -10,6 +10,7 @@ from textwrap import indent
 
 from packaging.utils import canonicalize_name
 
+from buildkit.binary.wheel import read_wheel
 from buildkit.core import process
 from buildkit.core.context import Context
 from buildkit.core.errors import CheckFailedError
@@ -28,7 +29,6 @@ from buildkit.sandbox.test import (
     raise_if_failed,
     verdict,
 )
-from buildkit.sandbox.wheels import read_wheel
 from buildkit.target.platforms import platform_tags
 from buildkit.toolchain.python import get_python
 from buildkit.wheelhouse.output import REQUIREMENTS_FILE, pinned_requirements, pip_arguments
@@ -79,7 +79,7 @@ def prove(
         _check_with_pip(context, sandbox, packages, wheels)
         tested = [each for each in packages if not order.vouches_for(each)]
         results = dict(_test_imports(context, sandbox, tested))
-        scripts = _smoke_tests(tested) if all(it.passed for it in results.values()) else {}
+        scripts = _smoke_tests(context, tested) if all(it.passed for it in results.values()) else {}
         for name, script in scripts.items():
             context.step(f"Running {name}'s smoke test")
             results[f"The smoke test of {name}"] = ScriptTest(script).run(context, sandbox)
@@ -218,9 +218,9 @@ def _files_to_import(package: Package, files: Sequence[Path]) -> list[Path]:
     return own or [it for it in modules if top(it)[0] != "_" and not STRAY.fullmatch(top(it))]
 
 
-def _smoke_tests(packages: Sequence[Package]) -> dict[str, Path]:
+def _smoke_tests(context: Context, packages: Sequence[Package]) -> dict[str, Path]:
     """Return the recipes' smoke tests that need nothing beyond their package, by its name."""
-    recipes = {each.name: recipe_for_distribution(each.name) for each in packages}
+    recipes = {each.name: recipe_for_distribution(each.name, context.recipes) for each in packages}
     return {
         name: recipe.smoke_test
         for name, recipe in recipes.items()

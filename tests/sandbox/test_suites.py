@@ -6,6 +6,7 @@ import pytest
 
 from buildkit.builder import test
 from buildkit.core.errors import InputError
+from tests.support.projects import write_tree
 
 
 def test_a_suite_brings_its_script_and_its_requirements(make_wheel, monkeypatch):
@@ -37,3 +38,11 @@ def test_a_failed_test_is_explained(cli, make_wheel, needs_libgomp):
     assert result.returncode == 1
     (found,) = json.loads(result.stdout)["findings"]
     assert (found["rule"], "libgomp.so.1" in found["message"]) == ("missing-library", True)
+
+
+@pytest.mark.toolchain
+def test_a_users_own_recipe_supplies_the_test(cli, make_wheel, tmp_path):
+    recipe = 'name = "demo"\nsmoke_test = "smoke.py"\n'
+    write_tree(tmp_path, {"recipe.toml": recipe, "smoke.py": "raise SystemExit('my own test')"})
+    result = cli("test", make_wheel(), "--profile", "manylinux_2_17", "--recipe", tmp_path)
+    assert (result.returncode, "my own test" in result.stdout) == (1, True), result.stderr

@@ -5,9 +5,9 @@ import zipfile
 
 import pytest
 
+from buildkit import make_wheelhouse
 from buildkit.core import process
 from buildkit.core.errors import CheckFailedError
-from buildkit.wheelhouse import make_wheelhouse
 from tests.sandbox.conftest import make_wheel
 
 __all__ = ["make_wheel"]

@@ -1,4 +1,7 @@
-"""Runs as the target's Python starts, and takes from it what the target lacks."""
+"""Make the sandbox's Python behave as on a target that lacks CPU clocks or folder renames.
+
+A .pth file runs this as Python starts.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The child process that puts a seccomp filter on itself and becomes the command."""
+"""Put a seccomp filter on this process, and then exec a command. For the weaker check."""
 
 import ctypes
 import json
@@ -23,7 +23,7 @@ def _prctl(*arguments: int) -> None:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
-def _become(argv: list[str], environment: dict[str, str], filter_fd: int | None) -> None:
+def _exec(argv: list[str], environment: dict[str, str], filter_fd: int | None) -> None:
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
@@ -38,6 +38,6 @@ def _become(argv: list[str], environment: dict[str, str], filter_fd: int | None)
 
 if __name__ == "__main__":
     try:
-        _become(**json.loads(sys.argv[1]))
+        _exec(**json.loads(sys.argv[1]))
     except OSError as error:
         sys.exit(f"Cannot start the command within the target's limits: {error.strerror}.")
