@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from buildkit.binary import ElfFacts
+from buildkit.binary.facts import ElfFacts
 from buildkit.core import process
 from buildkit.core.errors import CheckFailedError
 from buildkit.core.process import find_patchelf
@@ -31,6 +31,7 @@ class Edit:
     clear_stack: bool = False
 
     def describe(self) -> list[str]:
+        """Return a phrase for each change that the user should know of."""
         changes = [f"needs {new} in place of {old}" for old, new in self.renamed.items()]
         changes += [f"no longer needs {name}" for name in sorted(self.removed)]
         if self.search_path is not None:
@@ -43,6 +44,7 @@ class Edit:
 
 
 def apply(edit: Edit, file: Path, label: str) -> None:
+    """Make the edit to `file`, which errors call `label`."""
     # One kind of change to a call: patchelf drops or garbles some combinations.
     steps: list[list[str]] = []
     if edit.removed:
@@ -75,6 +77,7 @@ def apply(edit: Edit, file: Path, label: str) -> None:
 
 
 def may_execute_its_stack(file: Path, elf: ElfFacts) -> bool:
+    """Whether the file may need an executable stack: it has a trampoline, or we cannot tell."""
     if not (trampoline := _TRAMPOLINES.get(elf.machine)):
         return True
     with file.open("rb") as opened, mmap.mmap(opened.fileno(), 0, prot=mmap.PROT_READ) as content:

@@ -1,207 +1,241 @@
-"""Deciding what changes in each binary.
+"""Repairing the binaries of a wheel or a jar: bundling what they lack, and editing their links.
 
-Finding the libraries that a wheel lacks, and copying them into it.
+One planner handles both kinds of archive. A `Placement` has the rules in which they differ, above
+all where a bundled copy goes. What cannot be repaired is left for the audit that follows to report.
 """
 
 import os
 import posixpath
 import shutil
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import chain
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal, Protocol
 
 from buildkit.audit.rules.layout import wants_executable_stack
 from buildkit.audit.rules.libraries import bundled_copy, origin_entry, sibling_copy, unmet_links
 from buildkit.audit.rules.versions import has_version
 from buildkit.audit.subject import Subject
 from buildkit.audit.target import COMPILER_RUNTIME, GLIBC_OWN_NAME, GPU_DRIVER, LIBPYTHON, Target
-from buildkit.binary import Binary, DamagedElfError, ElfFacts, read_elf
-from buildkit.binary.loader import ORIGIN, Link, search_entries
-from buildkit.binary.wheel import SITE_PACKAGES, WheelFacts, installed_location
+from buildkit.binary.artifact import Binary
+from buildkit.binary.elf import read_elf
+from buildkit.binary.elf_layout import DamagedElfError
+from buildkit.binary.facts import ElfFacts
+from buildkit.binary.loader import ORIGIN, Link, closure, search_entries
 from buildkit.core.context import Context
-from buildkit.core.files import file_digest
-from buildkit.repair.patchelf import Edit, may_execute_its_stack
+from buildkit.repair import patchelf
+from buildkit.repair.patchelf import Edit
 from buildkit.target.profile import Profile
 from buildkit.toolchain.compilers import choose_compilers, get_compilers
 
+NAME_ITS_FOLDER = "name the folder that has it with -L, or pass --provided if the target does"
+"""The fix for a library that was not found."""
 _ZLIB = "libz.so.1"  # the libgfortran in NumPy's and SciPy's wheels needs it
 
-_ALPINE_ARCHES = {"armv7l": "armv7", "i686": "x86"}
+
+@dataclass(frozen=True)
+class Change:
+    """One thing that a repair did to one file of the archive."""
+
+    kind: Literal["bundled", "patched", "mode", "tag", "record", "signature"]
+    file: str
+    text: str
+    origin: Path | None = None
+    """Where a bundled library was copied from."""
+
+    def __str__(self) -> str:
+        return f"{self.file}: {self.text}"
 
 
-class LibraryFinder:
-    def __init__(
-        self,
-        target: Target,
-        library_dirs: Sequence[Path],
-        runtime_folders: Callable[[], Sequence[Path]] = tuple,
-    ) -> None:
-        """`runtime_folders` is asked for zlib or a compiler's runtime, if no other copy fits."""
-        self._target = target
-        self._library_dirs = library_dirs
-        self._runtime_folders = runtime_folders
+class Placement(Protocol):
+    """The rules of one kind of archive for the libraries in it."""
+
+    fixed_rpath: Sequence[str]
+    """The entries with which every rpath ends."""
+
+    def may_bundle(self, link: Link) -> bool:
+        """Whether a copy of the needed library would be of use in the archive."""
+
+    def place(self, link: Link, origin: Path, elf: ElfFacts) -> Binary:
+        """Return the library at `origin` as it will lie in the archive."""
+
+    def can_reach(self, link: Link, library: Binary) -> bool:
+        """Whether an $ORIGIN entry will lead from the requester to this library when it runs."""
+
+    def adapt(self, binary: Binary, edit: Edit) -> None:
+        """Add to a binary's edit what only this kind of archive needs."""
+
+    def file(self, member: str) -> Path:
+        """Return the file on disk to edit or to write, for a member of the archive."""
+
+
+def repair_binaries(
+    subject: Subject, placement: Placement, finder: "LibraryFinder"
+) -> list[Change]:
+    """Bundle the libraries that the subject lacks, and edit its binaries so that they find them."""
+    planner = _Planner(subject, placement, finder)
+    edits = planner.plan()
+    changes = []
+    for copy, origin in planner.origins.items():
+        shutil.copyfile(origin, placement.file(copy.path))
+        changes.append(Change("bundled", copy.path, f"bundled from {origin}", origin))
+    for binary, edit in edits.items():
+        patchelf.apply(edit, placement.file(binary.path), binary.path)
+        changes += [Change("patched", binary.path, text) for text in edit.describe()]
+    return changes
+
+
+def bundled_origins(changes: Sequence[Change]) -> dict[str, Path]:
+    """Return where each bundled library came from, by its path in the archive."""
+    return {change.file: change.origin for change in changes if change.origin}
+
+
+class _Planner:
+    def __init__(self, subject: Subject, placement: Placement, finder: "LibraryFinder") -> None:
+        self._subject, self._placement, self._finder = subject, placement, finder
+        self._unmet = {(link.requester, link.name): link for link in unmet_links(subject)}
+        self._edits: dict[Binary, Edit] = defaultdict(Edit)
+        self._new_entries: dict[Binary, list[str]] = defaultdict(list)
+        self._copies: dict[str, Binary] = {}
+        """By location."""
         self.origins: dict[Binary, Path] = {}
-        """Where each copy came from."""
+        """The file from which each of those is to be copied."""
 
-    def find(self, name: str, requester: Binary) -> tuple[Path, ElfFacts] | None:
-        """The first copy that can load on the target, or else the first, for the audit to name."""
-        if GLIBC_OWN_NAME.fullmatch(posixpath.basename(name)):
+    def plan(self) -> dict[Binary, Edit]:
+        """Choose the libraries to bundle, and return the edit of each binary that must change."""
+        closure((requester for requester, _ in self._unmet), self._provide)
+        for binary in (*self._subject.native, *self.origins):
+            edit = self._edits[binary]
+            self._set_search_path(binary, edit)
+            if binary.elf.kind == "library" and wants_executable_stack(binary.elf):
+                file = self.origins.get(binary) or self._placement.file(binary.path)
+                edit.clear_stack = not patchelf.may_execute_its_stack(file, binary.elf)
+            self._placement.adapt(binary, edit)
+        return {binary: edit for binary, edit in self._edits.items() if edit != Edit()}
+
+    def _provide(self, name: str, requester: Binary) -> Binary | None:
+        """Meet one need if it is unmet. Return the library if it is a copy, with its own needs."""
+        if not (link := self._unmet_link(name, requester)):
+            return None
+        is_extension = self._subject.artifact.wheel and requester.elf.is_extension_module
+        if is_extension and LIBPYTHON.fullmatch(name):
+            self._edits[requester].removed.add(name)  # the interpreter has those symbols
+            return None
+        library = self._present(link) or self._bundle(link)
+        if library and self._placement.can_reach(link, library):
+            self._new_entries[requester].append(origin_entry(requester.folder, library.folder))
+            if library.name != name:
+                self._edits[requester].renamed[name] = library.name
+        return library if library in self.origins else None
+
+    def _unmet_link(self, name: str, requester: Binary) -> Link | None:
+        if requester not in self.origins:
+            return self._unmet.get((requester, name))
+        subject, link = self._subject, Link(requester, name, None, ())
+        is_met = subject.target.has_library(name) or subject.comes_from_elsewhere(link)
+        return None if is_met else link
+
+    def _present(self, link: Link) -> Binary | None:
+        """Return the needed library if the archive has it, or a wheel that it requires does."""
+        subject = self._subject
+        location = posixpath.normpath(f"{link.requester.folder}/{link.name}")
+        beside = self._copies.get(location) or subject.artifact.at(location)
+        if beside and beside.elf.kind == "library" and subject.target.fits(beside):
+            return beside
+        in_sibling = sibling_copy(subject, link)
+        return bundled_copy(subject, link) or (in_sibling[1] if in_sibling else None)
+
+    def _bundle(self, link: Link) -> Binary | None:
+        """Return a copy of the needed library, or None if none may be made or can be found."""
+        if GPU_DRIVER.fullmatch(link.name) or not self._placement.may_bundle(link):
+            return None
+        if not (found := self._finder.find(link, self.origins.get(link.requester))):
+            return None
+        origin, elf = found
+        copy = self._placement.place(link, origin, elf)
+        if copy.location not in self._copies:
+            self._copies[copy.location], self.origins[copy] = copy, origin
+            if copy.name != link.name:
+                self._edits[copy].soname = copy.name
+        return self._copies[copy.location]
+
+    def _set_search_path(self, binary: Binary, edit: Edit) -> None:
+        """Keep the binary's $ORIGIN entries, drop the build machine's, and add the new ones."""
+        elf = binary.elf
+        # A copy's own $ORIGIN entries described the place that it came from.
+        kept = [] if binary in self.origins else list(filter(ORIGIN.match, search_entries(binary)))
+        new = [entry for entry in self._new_entries[binary] if f"{entry}/" not in kept]
+        wanted = list(dict.fromkeys([*kept, *new, *self._placement.fixed_rpath]))
+        if not elf.is_static and wanted != [*elf.rpath, *elf.runpath]:
+            edit.search_path = wanted
+            # Keep the kind where an entry survives: changing it would change what else is found.
+            edit.inheritable = not any(map(ORIGIN.match, elf.runpath))
+
+
+@dataclass(frozen=True)
+class LibraryFinder:
+    """Finds the libraries to bundle, on this machine.
+
+    It searches `library_dirs`, and then the requester's absolute rpaths. With a `context` and a
+    `profile`, zlib and a compiler's runtimes come from the toolchain if no other copy fits.
+    """
+
+    target: Target
+    library_dirs: Sequence[Path]
+    context: Context | None = None
+    profile: Profile | None = None
+
+    def find(self, link: Link, requester_origin: Path | None) -> tuple[Path, ElfFacts] | None:
+        """Return the first copy that can load on the target, or else the first of all.
+
+        `requester_origin` is where the requester was copied from, if it is bundled itself.
+        """
+        if GLIBC_OWN_NAME.fullmatch(posixpath.basename(link.name)):
             return None  # a part of libc works only with the rest of that very libc
-        files = self._candidates(name, requester)
-        if COMPILER_RUNTIME.fullmatch(name) or name == _ZLIB:
-            files = chain(files, self._from_toolchain(name))
-        first = None
-        for file in files:
+        too_new = None  # better than none, since the audit then says what is wrong with it
+        for file in self._candidates(link, requester_origin):
             # A file may be a linker script, or be for another processor.
             with suppress(DamagedElfError, OSError):
                 if not file.is_file():
                     continue
                 elf = read_elf(file)
-                if elf.kind == "library" and self._target.fits(Binary(name, name, elf)):
+                if elf.kind == "library" and self.target.fits(Binary(link.name, link.name, elf)):
                     if self._is_old_enough(elf):
                         return file, elf
-                    first = first or (file, elf)
-        return first
+                    too_new = too_new or (file, elf)
+        return too_new
 
     def _is_old_enough(self, elf: ElfFacts) -> bool:
-        needs = (need for need in elf.version_needs if self._target.has_library(need.library))
-        return all(need.weak or has_version(self._target, need.version) for need in needs)
+        needs = (need for need in elf.version_needs if self.target.has_library(need.library))
+        return all(need.weak or has_version(self.target, need.version) for need in needs)
 
-    def _from_toolchain(self, name: str) -> Iterator[Path]:
-        yield from (folder / name for folder in self._runtime_folders())
-
-    def _candidates(self, name: str, requester: Binary) -> Iterator[Path]:
-        yield from (folder / posixpath.basename(name) for folder in self._library_dirs)
-        if name.startswith("/"):
-            yield Path(name)
-        for entry in search_entries(requester):
-            if (origin := self.origins.get(requester)) and (match := ORIGIN.match(entry)):
-                entry = f"{origin.absolute().parent}{entry[match.end() :]}"
+    def _candidates(self, link: Link, requester_origin: Path | None) -> Iterator[Path]:
+        name = posixpath.basename(link.name)
+        yield from (folder / name for folder in self.library_dirs)
+        if link.name.startswith("/"):
+            yield Path(link.name)
+        for entry in search_entries(link.requester):
+            if requester_origin and (match := ORIGIN.match(entry)):
+                entry = f"{requester_origin.absolute().parent}{entry[match.end() :]}"
             if entry.startswith("/"):
-                yield Path(entry, posixpath.basename(name))
+                yield Path(entry, name)
+        if COMPILER_RUNTIME.fullmatch(link.name) or link.name == _ZLIB:
+            yield from (folder / name for folder in self._toolchain_folders())
 
-
-class Bundler:
-    def __init__(self, tree: Path, wheel: WheelFacts, finder: LibraryFinder) -> None:
-        self._tree = tree
-        self._wheel = wheel
-        self._finder = finder
-        self._copies: dict[tuple[str, str], Binary] = {}
-        self.origins = finder.origins
-
-    def bundle(self, name: str, requester: Binary) -> Binary | None:
-        """The wheel's own copy of a library, or None if there is none to be found."""
-        folder = self._folder_for(requester)
-        if not (found := self._finder.find(name, requester)):
-            return None
-        candidate, elf = found
-        member = f"{folder}/{_unique_name(name, candidate)}"
-        copy = Binary(member, installed_location(member), elf)
-        if (folder, copy.name) not in self._copies:
-            (self._tree / folder).mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(candidate, self._tree / member)
-            (self._tree / member).chmod(0o755)
-            self._copies[folder, copy.name] = copy
-            self.origins[copy] = candidate
-        return self._copies[folder, copy.name]
-
-    def _folder_for(self, requester: Binary) -> str:
-        """The way from bin/ to site-packages varies with the Python, so scripts get lib/."""
-        libs = f"{self._wheel.name.project}.libs"
-        if requester.location.startswith(f"{SITE_PACKAGES}/"):
-            return libs
-        return f"{self._wheel.dist_info.removesuffix('.dist-info')}.data/data/lib/{libs}"
+    def _toolchain_folders(self) -> list[Path]:
+        """Return where the profile's compilers keep their runtimes and zlib. This may download."""
+        # The toolchain for musl has LLVM's runtimes, which cannot stand in for those of GCC.
+        if not (self.context and self.profile and self.profile.libc.kind == "glibc"):
+            return []
+        compilers = get_compilers(self.context, choose_compilers(self.profile))
+        with_zlib = [compilers.prefix / "lib"] if compilers.prefix else []
+        return [*compilers.runtime_folders(), *with_zlib]
 
 
 def host_library_dirs() -> list[Path]:
-    """LD_LIBRARY_PATH, then this machine's usual folders, for every architecture that it has."""
+    """Return LD_LIBRARY_PATH, then this machine's usual folders for each architecture in it."""
     chosen = [Path(entry) for entry in os.environ.get("LD_LIBRARY_PATH", "").split(":") if entry]
     roots = [Path(root, lib) for root in ("/usr/local", "/usr", "/") for lib in ("lib64", "lib")]
     return chosen + [each for root in roots for each in (*sorted(root.glob("*-linux-*")), root)]
-
-
-def toolchain_runtime_folders(context: Context | None, profile: Profile | None) -> list[Path]:
-    """Where the profile's compilers keep libgomp, its like and zlib. This may download them."""
-    # The toolchain for musl has LLVM's runtimes, which cannot stand in for those of GCC.
-    if not (context and profile and profile.libc.kind == "glibc"):
-        return []
-    compilers = get_compilers(context, choose_compilers(profile))
-    return [*compilers.runtime_folders(), *([compilers.prefix / "lib"] if compilers.prefix else ())]
-
-
-def _unique_name(name: str, file: Path) -> str:
-    """A process holds one library of each soname, so the name must follow from the contents."""
-    stem, suffix, version = posixpath.basename(name).partition(".so")
-    return f"{stem}-{file_digest(file)[:8]}{suffix}{version}"
-
-
-def plan_edits(
-    subject: Subject, tree: Path, bundler: Bundler, fixed_folders: Sequence[str]
-) -> dict[Binary, Edit]:
-    """Bundle what is lacking, and return the edits. The audit afterwards reports what is left."""
-    edits: dict[Binary, Edit] = defaultdict(Edit)
-    reach: dict[Binary, list[str]] = defaultdict(list)
-    pending = deque(unmet_links(subject))
-    while pending:
-        link = pending.popleft()
-        requester = link.requester
-        if LIBPYTHON.fullmatch(link.name) and requester.elf.is_extension_module:
-            edits[requester].removed.add(link.name)  # the interpreter has those symbols
-            continue
-        in_sibling = sibling_copy(subject, link)
-        library = bundled_copy(subject, link) or (in_sibling[1] if in_sibling else None)
-        if (
-            not library
-            and not LIBPYTHON.fullmatch(link.name)
-            and not GPU_DRIVER.fullmatch(link.name)
-        ):
-            library = bundler.bundle(link.name, requester)
-            if library and not edits[library].soname:
-                edits[library].soname = library.name
-                pending.extend(_needs_of_copy(subject, library))
-        if library and _in_site_packages(library) == _in_site_packages(requester):
-            reach[requester].append(origin_entry(requester.folder, library.folder))
-            if library.name != link.name:
-                edits[requester].renamed[link.name] = library.name
-
-    for binary in (*subject.native, *bundler.origins):
-        # A copy's own $ORIGIN entries described the place that it came from.
-        own = [] if binary in bundler.origins else search_entries(binary)
-        wanted = [*filter(ORIGIN.match, own), *reach[binary], *fixed_folders]
-        _set_search_path(edits[binary], binary, list(dict.fromkeys(wanted)))
-        _fit_to_target(edits[binary], binary, subject, tree / binary.path)
-    return {binary: edit for binary, edit in edits.items() if edit != Edit()}
-
-
-def _needs_of_copy(subject: Subject, library: Binary) -> list[Link]:
-    links = (Link(library, name, None, ()) for name in library.elf.needed)
-    return [
-        link
-        for link in links
-        if not subject.target.has_library(link.name) and not subject.comes_from_elsewhere(link)
-    ]
-
-
-def _in_site_packages(binary: Binary) -> bool:
-    return binary.location.startswith(f"{SITE_PACKAGES}/")
-
-
-def _set_search_path(edit: Edit, binary: Binary, wanted: list[str]) -> None:
-    elf = binary.elf
-    if not elf.is_static and wanted != [*elf.rpath, *elf.runpath]:
-        edit.search_path = wanted
-        # Keep the kind where an entry survives: changing it would change what else is found.
-        edit.inheritable = not any(map(ORIGIN.match, elf.runpath))
-
-
-def _fit_to_target(edit: Edit, binary: Binary, subject: Subject, file: Path) -> None:
-    elf, target = binary.elf, subject.target
-    if elf.kind == "program" and elf.interpreter not in (None, target.interpreter):
-        edit.interpreter = target.interpreter
-    if elf.kind == "library" and wants_executable_stack(elf):
-        edit.clear_stack = not may_execute_its_stack(file, elf)
-    if target.libc == "musl" and "libc.so" in elf.needed:
-        # musl answers to either name, but other tools know only Alpine's.
-        edit.renamed["libc.so"] = f"libc.musl-{_ALPINE_ARCHES.get(elf.machine, elf.machine)}.so.1"

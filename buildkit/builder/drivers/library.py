@@ -10,6 +10,7 @@ from pathlib import Path
 from buildkit.audit.run import load_target
 from buildkit.audit.target import GPU_DRIVER
 from buildkit.binary.elf import facts_of
+from buildkit.binary.loader import closure, find_library
 from buildkit.builder.bindings import fetch_java_side
 from buildkit.builder.drivers import Compiled, Job, cmake
 from buildkit.builder.hooks import call_hook
@@ -139,18 +140,25 @@ def _libraries_in(folder: Path) -> list[Path]:
 
 
 def _add_dependencies(plan: Plan, folder: Path, search: Sequence[Path]) -> dict[str, Path]:
-    """Copy in what the target lacks, under the names by which other tools will look for it."""
-    target, pending = load_target(plan.profile), _libraries_in(folder)
-    present = {*(each.name for each in pending), *plan.provided}
+    """Copy in the libraries that the target lacks, and return where each came from.
+
+    They keep their sonames, by which other tools will look for them.
+    """
+    target, own = load_target(plan.profile), _libraries_in(folder)
+    present = {*(each.name for each in own), *plan.provided}
     origins: dict[str, Path] = {}
-    while pending:
-        library = pending.pop()
-        for name in facts_of(library).needed:
-            from_nvidia = _is_from_nvidia(plan, name) or GPU_DRIVER.fullmatch(name)
-            if name in present or target.has_library(name) or from_nvidia:
-                continue
-            if origin := next((each / name for each in search if (each / name).is_file()), None):
-                pending.append(Path(shutil.copy(origin, library.with_name(name))))
-                present.add(name)
-                origins[str(pending[-1].relative_to(folder))] = origin
+
+    def is_supplied(name: str) -> bool:
+        from_nvidia = _is_from_nvidia(plan, name) or GPU_DRIVER.fullmatch(name)
+        return bool(name in present or target.has_library(name) or from_nvidia)
+
+    def copy_beside(name: str, requester: Path) -> Path | None:
+        if not (origin := find_library(name, search)):
+            return None
+        copy = Path(shutil.copy(origin, requester.with_name(name)))
+        present.add(name)
+        origins[str(copy.relative_to(folder))] = origin
+        return copy
+
+    closure(reversed(own), copy_beside, is_supplied)
     return origins
