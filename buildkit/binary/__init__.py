@@ -1,4 +1,4 @@
-"""Facts about binaries and the archives that hold them, with no judgement."""
+"""Reading facts from ELF files, and from the wheels and jars that hold them. The audit judges."""
 
 from buildkit.binary.artifact import Artifact, Binary
 from buildkit.binary.elf import read_elf

@@ -1,4 +1,4 @@
-"""One input, such as a wheel, and the binaries in it."""
+"""The records of one input that was read, such as a wheel or a folder, and of each binary in it."""
 
 import posixpath
 import re
@@ -19,6 +19,8 @@ _VERSIONED_PYTHON = re.compile(r"^lib(?:64)?/python[\d.]+t?/site-packages(?=/|$)
 
 @dataclass(frozen=True, eq=False)
 class Binary:
+    """A program or shared library in an artifact."""
+
     path: str
     """Its name in the input. `!/` leads into a nested archive."""
     location: str
@@ -46,6 +48,8 @@ class Binary:
 
 @dataclass(frozen=True)
 class Artifact:
+    """A wheel, a jar, a folder or a single file, with all that was read from it."""
+
     path: Path
     kind: Kind
     binaries: tuple[Binary, ...]
@@ -57,17 +61,17 @@ class Artifact:
     python: PythonFacts = field(default_factory=PythonFacts)
     java: JavaFacts = field(default_factory=JavaFacts)
     foreign_libraries: tuple[str, ...] = ()
-    """Those for macOS or Windows."""
+    """The libraries for macOS or Windows."""
     lfs_pointers: tuple[str, ...] = ()
     """The files that hold only Git LFS's note of where their content is."""
     has_object_code: bool = False
     """It holds static libraries, or ELF files that are data."""
     python_sources: frozenset[str] = frozenset()
     on_library_path: frozenset[str] = frozenset()
-    """In a bundle's folder, the libraries that its LD_LIBRARY_PATH offers to every binary."""
+    """The libraries that LD_LIBRARY_PATH will offer to every binary, if the caller knows any."""
 
     def at(self, location: str) -> Binary | None:
-        """The binary that opening this location would give."""
+        """Return the binary that opening this location would give."""
         if self.wheel:
             location = _VERSIONED_PYTHON.sub("lib/python/site-packages", location)
         if self.links:  # any folder on the way may be a link too
@@ -78,7 +82,7 @@ class Artifact:
         return self._by_location.get(location)
 
     def named(self, name: str) -> list[Binary]:
-        """The libraries with this file name or soname, wherever they lie."""
+        """Return the libraries with this file name or soname, wherever they lie."""
         return self._by_name.get(name, [])
 
     @cached_property

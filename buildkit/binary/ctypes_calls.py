@@ -1,7 +1,4 @@
-"""The C functions that Python code calls through ctypes, found without running it.
-
-One Python module's ctypes handles, and the functions that it looks up on them.
-"""
+"""Finding the C functions that Python code calls through ctypes, without running that code."""
 
 import ast
 import posixpath
@@ -49,7 +46,70 @@ class Handle:
         return {name: place for name, place in self.calls.items() if name not in self.optional}
 
 
-class Module:
+@dataclass
+class PythonFacts:
+    """How the Python code of an artifact uses ctypes."""
+
+    handles: list[Handle] = field(default_factory=list)
+    strings: set[str] = field(default_factory=set)
+    """Every literal in the modules that open libraries."""
+    loads_globally: bool = False
+    """RTLD_GLOBAL is used, so that symbols may come from libraries that no binary names."""
+
+
+def may_load_libraries(source: bytes) -> bool:
+    """Whether a module's text suggests that it opens libraries. This is far faster than parsing."""
+    return any(hint in source for hint in (*_OPENING, _GLOBAL))
+
+
+def read_python_facts(modules: Mapping[str, Chunks], loaders: Sequence[str]) -> PythonFacts:
+    """Find the libraries that `modules` open, and the functions that they look up in them.
+
+    `loaders` are the modules that `may_load_libraries`. The rest may import their handles.
+    """
+    facts = PythonFacts()
+    shared: dict[tuple[str, str], Handle] = {}
+    for path in loaders:
+        source = b"".join(modules[path]())
+        facts.loads_globally |= _GLOBAL in source
+        if not any(hint in source for hint in _OPENING):
+            continue
+        module = _Module(path, source)
+        handles = module.opened_handles()
+        module.add_calls(handles)
+        facts.handles += handles.values()
+        facts.strings |= module.strings
+        for (scope, name), handle in handles.items():
+            if scope is None and name.isidentifier():
+                shared[_module_name(path), name] = handle
+    if shared:
+        for path, chunks in modules.items():
+            _add_imported_calls(path, b"".join(chunks()), shared)
+    return facts
+
+
+def _add_imported_calls(path: str, source: bytes, shared: SharedHandles) -> None:
+    """Add to the `shared` handles what a module that imports them looks up."""
+    # Parsing is slow, so first look for the names as text.
+    names = [
+        name.encode()
+        for home, name in shared
+        if home != _module_name(path)
+        and f"{name}.".encode() in source
+        and (home.encode(errors="replace") in source or f"{home}/" in path)
+    ]
+    if names:
+        module = _Module(path, source, only_functions_with=names)
+        module.add_calls(module.imported_handles(shared))
+
+
+def _module_name(path: str) -> str:
+    return posixpath.basename(re.sub(r"(/__init__)?\.py$", "", path))
+
+
+class _Module:
+    """One module's assignments and attribute lookups, from which its handles are traced."""
+
     def __init__(self, path: str, source: bytes, only_functions_with: Sequence[bytes] = ()) -> None:
         self._path = path
         self.strings: set[str] = set()
@@ -64,6 +124,7 @@ class Module:
             self._note(node, scope, guarded)
 
     def opened_handles(self) -> dict[Variable, Handle]:
+        """Return the variables to which it assigns an opened library."""
         openers = _OPENERS | {
             name for name, f in self._functions.items() if self._returns_handle(f)
         }
@@ -75,6 +136,7 @@ class Module:
         return dict(handles)
 
     def imported_handles(self, shared: SharedHandles) -> dict[Variable, Handle]:
+        """Return the `shared` handles, by the names under which this module may know them."""
         handles: dict[Variable, Handle] = {
             (None, f"{home}.{name}"): handle for (home, name), handle in shared.items()
         }
@@ -87,6 +149,7 @@ class Module:
         return handles
 
     def add_calls(self, handles: Mapping[Variable, Handle]) -> None:
+        """Record in each handle the functions that this module looks up on it."""
         for each in handles.values():
             each.optional |= self._optional
         for scope, owner, name in self._lookups:
@@ -125,7 +188,7 @@ class Module:
                 self._imports.append(node)
 
     def _values(self, scope: Scope, name: str) -> list[ast.expr]:
-        """Binding a name makes it local. An attribute, such as `self.lib`, outlives the call."""
+        """Return what is assigned to a variable. An attribute, like `self.lib`, is not local."""
         is_local = "." not in name and (scope, name) not in self._globals
         return self._assigned.setdefault((scope if is_local else None, name), [])
 
@@ -143,7 +206,7 @@ class Module:
         )
 
     def _literals(self, expression: ast.expr, scope: Scope) -> set[str]:
-        """The strings in an expression, and in the variables and functions that it names."""
+        """Return the strings in an expression, and in the variables and functions it names."""
         found = set()
         pending: list[tuple[ast.AST, Scope]] = [(expression, scope)]
         seen: set[ast.AST] = set()
@@ -164,7 +227,7 @@ class Module:
 
 
 def _walk(source: bytes, words: Sequence[bytes] = ()) -> Iterator[tuple[ast.AST, Scope, bool]]:
-    """Each node in source order, with its scope, and whether an AttributeError there is caught.
+    """Yield each node in source order, its scope, and whether an AttributeError there is caught.
 
     It does not recurse, since deep nesting would exhaust the stack. If there are `words`,
     functions that have none of them are passed over.
@@ -199,12 +262,12 @@ def _walk(source: bytes, words: Sequence[bytes] = ()) -> Iterator[tuple[ast.AST,
 
 
 def _called(node: ast.AST) -> str:
-    """The last part of the name of the function that a call calls."""
+    """Return the last part of the name of the function that a call calls."""
     return _dotted(node.func).rpartition(".")[2] if isinstance(node, ast.Call) else ""
 
 
 def _dotted(node: ast.AST) -> str:
-    """An expression's name, such as `self.lib`. One with no name goes by its identity."""
+    """Return an expression's name, such as `self.lib`. One with no name goes by its identity."""
     parts = []
     while isinstance(node, ast.Attribute):
         parts.append(node.attr)
@@ -222,57 +285,3 @@ def _catches_failed_lookup(node: ast.Try | ast.With) -> bool:
         kind is None or any(_dotted(part) in _CATCHES_LOOKUP for part in ast.walk(kind))
         for kind in caught
     )
-
-
-@dataclass
-class PythonFacts:
-    handles: list[Handle] = field(default_factory=list)
-    strings: set[str] = field(default_factory=set)
-    """Every literal in the modules that open libraries."""
-    loads_globally: bool = False
-    """RTLD_GLOBAL is used, so that symbols may come from libraries that no binary names."""
-
-
-def may_load_libraries(source: bytes) -> bool:
-    return any(hint in source for hint in (*_OPENING, _GLOBAL))
-
-
-def read_python_facts(modules: Mapping[str, Chunks], loaders: Sequence[str]) -> PythonFacts:
-    """`loaders` are the modules that `may_load_libraries`; the rest may import their handles."""
-    facts = PythonFacts()
-    shared: dict[tuple[str, str], Handle] = {}
-    for path in loaders:
-        source = b"".join(modules[path]())
-        facts.loads_globally |= _GLOBAL in source
-        if not any(hint in source for hint in _OPENING):
-            continue
-        module = Module(path, source)
-        handles = module.opened_handles()
-        module.add_calls(handles)
-        facts.handles += handles.values()
-        facts.strings |= module.strings
-        for (scope, name), handle in handles.items():
-            if scope is None and name.isidentifier():
-                shared[_module_name(path), name] = handle
-    if shared:
-        for path, chunks in modules.items():
-            _add_imported_calls(path, b"".join(chunks()), shared)
-    return facts
-
-
-def _add_imported_calls(path: str, source: bytes, shared: SharedHandles) -> None:
-    # Parsing is slow, so first look for the names as text.
-    names = [
-        name.encode()
-        for home, name in shared
-        if home != _module_name(path)
-        and f"{name}.".encode() in source
-        and (home.encode(errors="replace") in source or f"{home}/" in path)
-    ]
-    if names:
-        module = Module(path, source, only_functions_with=names)
-        module.add_calls(module.imported_handles(shared))
-
-
-def _module_name(path: str) -> str:
-    return posixpath.basename(re.sub(r"(/__init__)?\.py$", "", path))

@@ -1,6 +1,6 @@
-"""An ELF file as the loader maps it. Section headers serve only for what their names tell.
+"""Bounds-checked access to an ELF file's headers, segments and dynamic section.
 
-The dynamic segment and its string table.
+It reads the file as the loader maps it. Section headers are used only to find a section by name.
 """
 
 import struct
@@ -30,8 +30,8 @@ class DamagedElfError(InputError):
     """A file that starts like ELF, but that no loader would accept."""
 
 
-class Image:
-    """Every offset and length in the file is untrusted, and is checked here."""
+class ElfFile:
+    """An ELF file's header and segments. Every offset and length in it is checked before use."""
 
     def __init__(self, read_at: ReadAt, size: int) -> None:
         self._read_at = read_at
@@ -59,6 +59,7 @@ class Image:
         self.loads = [segment for segment in self.segments if segment.type == PT_LOAD]
 
     def layout(self, fields: str) -> struct.Struct:
+        """Return a `struct` format in the file's byte order."""
         return struct.Struct(("<" if self.little_endian else ">") + fields)
 
     def numbers(self, code: str, raw: bytes) -> "array[int]":
@@ -70,21 +71,25 @@ class Image:
         return table
 
     def segment(self, segment_type: int) -> Segment | None:
+        """Return the last segment of this type, as the loader would."""
         return next((s for s in reversed(self.segments) if s.type == segment_type), None)
 
     def require_inside(self, offset: int, length: int, what: str) -> None:
+        """Fail if the range, which errors call `what`, ends past the end of the file."""
         if offset + length > self._size:
             raise DamagedElfError(
                 f"{what} ends at byte {offset + length}, but the file has {self._size}"
             )
 
     def read(self, offset: int, length: int, what: str) -> bytes:
+        """Return the bytes at an offset in the file."""
         self.require_inside(offset, length, what)
         if length > MAX_TABLE_BYTES:
             raise DamagedElfError(f"{what} claims {length} bytes, more than any real one")
         return self._read_at(offset, length)
 
     def read_mapped(self, address: int, length: int, what: str) -> bytes:
+        """Return the bytes at an address in memory."""
         if not length:
             return b""
         offset, room = self.place_of(address, what)
@@ -96,12 +101,12 @@ class Image:
         return self.read(offset, length, what)
 
     def read_up_to(self, address: int, length: int, what: str) -> bytes:
-        """For a table whose length is known only once it is read."""
+        """Return at most `length` bytes at an address, for a table of unknown length."""
         offset, room = self.place_of(address, what)
         return self.read(offset, min(length, room), what)
 
     def place_of(self, address: int, what: str) -> tuple[int, int]:
-        """Where an address lies in the file, and how many bytes are mapped from there on."""
+        """Return an address's offset in the file, and how many bytes are mapped from there on."""
         for load in reversed(self.loads):
             # Loaders map whole pages, and clear the rest of the last only before zeroed data.
             end = load.address + load.file_size
@@ -121,16 +126,16 @@ class Image:
         return [Segment(*(row[place] for place in order)) for row in rows]
 
 
-def section_ranges(image: Image, *names: str) -> dict[str, range]:
-    """Where these sections lie in the file. Missing or damaged headers give none."""
-    offset, count, names_index = image.section_table
-    row = image.layout(f"II4{image.word}8x2{image.word}")
+def section_ranges(elf: ElfFile, *names: str) -> dict[str, range]:
+    """Return where these sections lie in the file. Missing or damaged headers give none."""
+    offset, count, names_index = elf.section_table
+    row = elf.layout(f"II4{elf.word}8x2{elf.word}")
     if names_index >= count:
         return {}
     try:
-        rows = list(row.iter_unpack(image.read(offset, count * row.size, "the section headers")))
+        rows = list(row.iter_unpack(elf.read(offset, count * row.size, "the section headers")))
         start, size = rows[names_index][4:6]
-        text = image.read(start, min(size, _MAX_NAMES_BYTES), "the section names")
+        text = elf.read(start, min(size, _MAX_NAMES_BYTES), "the section names")
     except DamagedElfError:
         return {}
     return {
@@ -141,7 +146,9 @@ def section_ranges(image: Image, *names: str) -> dict[str, range]:
     }
 
 
-class Tag(IntEnum):
+class DT(IntEnum):
+    """The tags of the dynamic section's entries: DT_NEEDED and so on."""
+
     NEEDED = 1
     PLTRELSZ = 2
     HASH = 4
@@ -173,29 +180,33 @@ class Tag(IntEnum):
 
 
 class Dynamic:
-    def __init__(self, image: Image, segment: Segment | None) -> None:
+    """The entries of the dynamic section, and its string table."""
+
+    def __init__(self, elf: ElfFile, segment: Segment | None) -> None:
         self._values: dict[int, list[int]] = defaultdict(list)
         self._strings = b""
         if segment:
-            self._read_entries(image, segment)
-            self._strings = image.read_mapped(self[Tag.STRTAB], self[Tag.STRSZ], "the string table")
+            self._read_entries(elf, segment)
+            self._strings = elf.read_mapped(self[DT.STRTAB], self[DT.STRSZ], "the string table")
         # Names may share their tails, but only a crafted table repeats itself more than this.
         self._name_bytes_left = 16 * len(self._strings) + (1 << 20)
 
-    def __contains__(self, tag: Tag) -> bool:
+    def __contains__(self, tag: DT) -> bool:
         return tag in self._values
 
-    def __getitem__(self, tag: Tag) -> int:
-        """The last value, as in the loader, or 0."""
+    def __getitem__(self, tag: DT) -> int:
+        """Return the last value, as in the loader, or 0."""
         return self._values.get(tag, [0])[-1]
 
-    def names(self, tag: Tag) -> tuple[str, ...]:
+    def names(self, tag: DT) -> tuple[str, ...]:
+        """Return the string of each entry with this tag."""
         return tuple(map(self.name_at, self._values.get(tag, ())))
 
-    def name(self, tag: Tag) -> str | None:
+    def name(self, tag: DT) -> str | None:
         return self.name_at(self[tag]) if tag in self else None
 
     def name_at(self, offset: int) -> str:
+        """Return the string at an offset in the string table."""
         end = self._strings.find(0, offset) if offset < len(self._strings) else -1
         if end < 0:
             raise DamagedElfError("a name lies outside the string table")
@@ -204,13 +215,13 @@ class Dynamic:
             raise DamagedElfError("its names are far longer than the string table that holds them")
         return self._strings[offset:end].decode("utf-8", "surrogateescape")
 
-    def _read_entries(self, image: Image, segment: Segment) -> None:
+    def _read_entries(self, elf: ElfFile, segment: Segment) -> None:
         length = min(segment.file_size, _MAX_SEGMENT_BYTES)
-        raw = image.read_mapped(segment.address, length, "the dynamic segment")
-        words = image.numbers(image.word, raw)
+        raw = elf.read_mapped(segment.address, length, "the dynamic segment")
+        words = elf.numbers(elf.word, raw)
         for tag, value in zip(words[::2], words[1::2], strict=False):
             if tag == 0:
                 break
             self._values[tag].append(value)
-        if Tag.STRTAB not in self or Tag.SYMTAB not in self:
+        if DT.STRTAB not in self or DT.SYMTAB not in self:
             raise DamagedElfError("the dynamic segment names no symbol or string table")

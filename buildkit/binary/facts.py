@@ -1,9 +1,6 @@
-"""What the dynamic loader would learn from one ELF file.
+"""The records of what was read from one ELF file: its linking, its processor and its GPU code."""
 
-The GPU code in one binary.
-
-Processor families, by their number in the ELF header.
-"""
+from __future__ import annotations
 
 import re
 from bisect import bisect_left
@@ -62,80 +59,10 @@ _LIBC_NAMES: dict[LibcKind, re.Pattern[str]] = {
 }
 
 
-@dataclass(frozen=True, order=True)
-class DeviceCode:
-    """One cubin, or one piece of PTX."""
-
-    kind: Literal["sass", "ptx"]
-    architecture: int
-    """86 for sm_86."""
-    variant: str = ""
-    """`a` for features of this one chip, `f` for those of its family."""
-    toolkit: Release = (0, 0)
-    """The oldest CUDA release that can have written it."""
-    is_zstd: bool = False
-
-    @property
-    def name(self) -> str:
-        return f"sm_{self.architecture}{self.variant}"
-
-
-@dataclass(frozen=True)
-class CudaFacts:
-    sass: tuple[str, ...]
-    """The architectures of its machine code, oldest first, such as sm_86 and sm_90a."""
-    ptx: tuple[str, ...]
-    toolkit: str | None = None
-    """The oldest CUDA release that can have built it. Most binaries show the very one."""
-    unreadable: str | None = None
-    """Why the lists may be incomplete."""
-    fatbins: Mapping[frozenset[DeviceCode], int] = field(
-        default_factory=dict, repr=False, hash=False
-    )
-    """How many fatbins hold each choice of code. The driver takes one from each fatbin."""
-    relocatable_ptx: frozenset[DeviceCode] = field(default=frozenset(), repr=False)
-    """What the driver compiles and links anew when the linked machine code does not fit."""
-
-    def __str__(self) -> str:
-        kinds = (("machine code", self.sass), ("PTX", self.ptx))
-        return " and ".join(f"{kind} for {' '.join(names)}" for kind, names in kinds if names)
-
-    @property
-    def code(self) -> frozenset[DeviceCode]:
-        """All that the driver has to choose from."""
-        return self.relocatable_ptx.union(*self.fatbins)
-
-
-def machine_name(number: int, bits: int, little_endian: bool, flags: int) -> str:
-    name = _NAMES.get((number, bits, little_endian)) or ACCELERATORS.get(number)
-    if name == "armv7l" and flags & _ARM_SOFT_FLOAT:
-        return "armel"
-    return name or f"machine-{number}-{bits}{'le' if little_endian else 'be'}"
-
-
-@dataclass(frozen=True)
-class Segment:
-    type: int
-    flags: int
-    offset: int
-    address: int
-    file_size: int
-    memory_size: int
-    align: int
-
-
-@dataclass(frozen=True)
-class VersionNeed:
-    """One symbol version, such as GLIBC_2.34, asked of one library."""
-
-    library: str
-    version: str
-    symbols: tuple[str, ...]
-    weak: bool = False
-
-
 @dataclass(frozen=True, eq=False)
 class ElfFacts:
+    """What the dynamic loader would learn from one ELF file."""
+
     machine: str
     """As in wheel tags: x86_64, aarch64, ppc64le."""
     kind: Literal["program", "library", "data"]
@@ -204,11 +131,12 @@ class ElfFacts:
 
     @cached_property
     def unversioned_imports(self) -> frozenset[str]:
+        """The required imports that ask for no symbol version."""
         return self.required_imports.difference(*(need.symbols for need in self.version_needs))
 
     @cached_property
     def init_functions(self) -> list[str]:
-        """Those by which Python makes an extension module."""
+        """The exported functions by which Python creates an extension module."""
         return sorted(name for name in self.exports if name.startswith(("PyInit", "PyModExport")))
 
     @property
@@ -226,3 +154,80 @@ class ElfFacts:
     @cached_property
     def _sorted_exports(self) -> list[str]:
         return sorted(self.exports)
+
+
+@dataclass(frozen=True)
+class Segment:
+    """One program header."""
+
+    type: int
+    flags: int
+    offset: int
+    address: int
+    file_size: int
+    memory_size: int
+    align: int
+
+
+@dataclass(frozen=True)
+class VersionNeed:
+    """One symbol version, such as GLIBC_2.34, asked of one library."""
+
+    library: str
+    version: str
+    symbols: tuple[str, ...]
+    weak: bool = False
+
+
+@dataclass(frozen=True, order=True)
+class DeviceCode:
+    """One cubin, or one piece of PTX."""
+
+    kind: Literal["sass", "ptx"]
+    architecture: int
+    """86 for sm_86."""
+    variant: str = ""
+    """`a` for features of this one chip, `f` for those of its family."""
+    toolkit: Release = (0, 0)
+    """The oldest CUDA release that can have written it."""
+    is_zstd: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"sm_{self.architecture}{self.variant}"
+
+
+@dataclass(frozen=True)
+class CudaFacts:
+    """The CUDA code in one binary."""
+
+    sass: tuple[str, ...]
+    """The architectures of its machine code, oldest first, such as sm_86 and sm_90a."""
+    ptx: tuple[str, ...]
+    toolkit: str | None = None
+    """The oldest CUDA release that can have built it. Most binaries show the very one."""
+    unreadable: str | None = None
+    """Why the lists may be incomplete."""
+    fatbins: Mapping[frozenset[DeviceCode], int] = field(
+        default_factory=dict, repr=False, hash=False
+    )
+    """How many fatbins hold each choice of code. The driver takes one from each fatbin."""
+    relocatable_ptx: frozenset[DeviceCode] = field(default=frozenset(), repr=False)
+    """What the driver compiles and links anew when the linked machine code does not fit."""
+
+    def __str__(self) -> str:
+        kinds = (("machine code", self.sass), ("PTX", self.ptx))
+        return " and ".join(f"{kind} for {' '.join(names)}" for kind, names in kinds if names)
+
+    @property
+    def code(self) -> frozenset[DeviceCode]:
+        """All that the driver has to choose from."""
+        return self.relocatable_ptx.union(*self.fatbins)
+
+
+def machine_name(number: int, bits: int, little_endian: bool, flags: int) -> str:
+    """Return the processor that an ELF header describes, as wheel tags name it."""
+    name = _NAMES.get((number, bits, little_endian)) or ACCELERATORS.get(number)
+    if name == "armv7l" and flags & _ARM_SOFT_FLOAT:
+        return "armel"
+    return name or f"machine-{number}-{bits}{'le' if little_endian else 'be'}"

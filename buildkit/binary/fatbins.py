@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass
 
-from buildkit.binary.elf_layout import MAGIC, Image, section_ranges
+from buildkit.binary.elf_layout import MAGIC, ElfFile, section_ranges
 from buildkit.binary.facts import ZSTD_SINCE, CudaFacts, DeviceCode, Release
 
 MAX_ENTRIES = 500_000
@@ -57,7 +57,7 @@ class _Fatbin:
 
 
 class FatbinFinder:
-    """Feed it every byte of a file once, in order. It skips the code itself."""
+    """Collects the fatbins of a file. Feed it every byte once, in order; it skips the code."""
 
     def __init__(self, size: int) -> None:
         self._size = size
@@ -75,11 +75,11 @@ class FatbinFinder:
         self._start += passed
         self._wanted = next(self._reader, self._size)
 
-    def facts(self, image: Image) -> CudaFacts | None:
-        """None if the file has no GPU code."""
+    def facts(self, elf: ElfFile) -> CudaFacts | None:
+        """Return the GPU code that was found, or None if the file has none."""
         if not self._found:
             return None
-        sections = section_ranges(image, _LINKED, _RELOCATABLE)
+        sections = section_ranges(elf, _LINKED, _RELOCATABLE)
         unlinked = sections.get(_RELOCATABLE, range(0))
         linked = [each for each in self._found if each.code and each.offset not in unlinked]
         code = {piece for each in linked for piece in each.code}
@@ -103,6 +103,7 @@ class FatbinFinder:
         )
 
     def _fault(self, section: range) -> str | None:
+        """Return why some GPU code may have been missed, if it may."""
         if self._steps > MAX_ENTRIES:
             return f"it has more than {MAX_ENTRIES:,} entries in fatbins"
         # Elsewhere, the magic number alone is a constant in a program that handles fatbins.
@@ -126,7 +127,7 @@ class FatbinFinder:
                 place = self._window.rfind(_MAGIC, at - self._start)
 
     def _read_fatbin(self, offset: int) -> Generator[int, None, int]:
-        """Returns where to search on."""
+        """Read the fatbin at `offset`, and return where to search on."""
         self._steps += 1
         header = yield from self._peek(offset, _HEADER.size)
         version, header_size, size = _HEADER.unpack(header.ljust(_HEADER.size, b"\0"))
@@ -168,7 +169,7 @@ class _Entry:
 
 
 def _read_entry(start: bytes) -> _Entry | None:
-    """The entry that begins with these bytes, or None if they are not one."""
+    """Return the entry that begins with these bytes, or None if they are not one."""
     if len(start) < _ENTRY_HEADER.size:
         return None
     kind, header_size, size, extras, minor, major, architecture, flags, unpacked = (
@@ -193,17 +194,18 @@ def _read_entry(start: bytes) -> _Entry | None:
 
 
 def _ptx_release(major: int, minor: int) -> Release:
+    """Return the CUDA release that introduced a version of PTX."""
     return _PTX_RELEASES.get((major, minor), (major + 4, minor) if major >= 7 else (0, 0))
 
 
 def _extras(start: bytes, place: int) -> bytes:
-    """The first attribute of a cubin, which an offset at `place` leads to."""
+    """Return the first attribute of a cubin, which an offset at `place` leads to."""
     offset = int.from_bytes(start[place : place + 4], "little") if place else len(start)
     return start[offset : offset + len(_CUDA_13_ATTRIBUTE)]
 
 
 def _release_in_elf_header(cubin: bytes, flags: int) -> Release:
-    """Until CUDA 13, the ELF version of a cubin is its toolkit's: 129 for 12.9."""
+    """Return the CUDA release that wrote a cubin. Until 13, its ELF version tells: 129 is 12.9."""
     if flags & _ZSTD:
         return ZSTD_SINCE
     header = _start_of_lz4(cubin, _ELF_VERSION.stop) if flags & _LZ4 else cubin
@@ -212,7 +214,7 @@ def _release_in_elf_header(cubin: bytes, flags: int) -> Release:
 
 
 def _start_of_lz4(block: bytes, wanted: int) -> bytes:
-    """The first bytes of an LZ4 block, or fewer if it is cut short or wrong."""
+    """Return the first bytes of an LZ4 block, or fewer if it is cut short or wrong."""
     source, out = iter(block), bytearray()
 
     def length(count: int) -> int:

@@ -1,4 +1,4 @@
-"""What a jar puts on the class path."""
+"""Reading what a jar puts on the class path: its classes, resources and settings files."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from buildkit.binary.zips import Zip
 
 _CLASS_FOLDER = re.compile(r"^(?:(?:BOOT|WEB)-INF/classes/|META-INF/versions/\d+/)")
-_WORTH_READING = re.compile(
-    r"META-INF/services/org\.nd4j\.[^/]+|nd4j-[^/]+\.properties"
-    r"|META-INF/maven/org\.(?:bytedeco|nd4j)/[^/]+/pom\.properties"
+# Service providers, settings at the root of the class path, and Maven's record of each artifact.
+_SETTINGS_FILE = re.compile(
+    r"META-INF/services/[^/]+|[^/]+\.properties|META-INF/maven/[^/]+/[^/]+/pom\.properties"
 )
 _LONGEST_TEXT = 1 << 16
 # The class is all before the last part. Within a part, _0 to _3 are escapes, and __ ends the name.
@@ -20,10 +20,12 @@ _PROPERTY = re.compile(r"([^=:\s]+)\s*[=:]?\s*(.*)")
 
 @dataclass(frozen=True)
 class JavaFacts:
+    """What a class loader would find in a jar."""
+
     resources: Mapping[str, str] = field(default_factory=dict)
     """The path in the input of each name that a class loader would find."""
     texts: tuple[tuple[str, str, str], ...] = ()
-    """The name, path and text of each copy of ND4J's and JavaCPP's settings."""
+    """The name, path and text of each copy of a settings file."""
 
 
 class JavaReader:
@@ -37,7 +39,7 @@ class JavaReader:
         for member in archive.members:
             name = _CLASS_FOLDER.sub("", member)
             self._resources.setdefault(name, prefix + member)
-            if _WORTH_READING.fullmatch(name):
+            if _SETTINGS_FILE.fullmatch(name):
                 start = next(archive.chunks(member), b"")[:_LONGEST_TEXT]
                 self._texts.append((name, prefix + member, start.decode("latin-1")))
 
@@ -46,7 +48,7 @@ class JavaReader:
 
 
 def jni_classes(exports: Iterable[str]) -> Iterator[str]:
-    """For each native method, the outermost class around it."""
+    """Yield the outermost class of each native method among a library's exports."""
 
     def unescaped(escape: re.Match[str]) -> str:
         return chr(int(escape[1], 16)) if escape[1] else "_" if escape[2] else "."
@@ -64,12 +66,12 @@ def has_constant(archive: Zip, texts: Iterable[str]) -> bool:
 
 
 def parse_properties(text: str) -> dict[str, str]:
-    """A .properties file, but for escapes, which class names and versions do not need."""
+    """Parse a .properties file, but for escapes, which class names and versions do not need."""
     return {m[1]: m[2].strip() for line in _logical_lines(text) if (m := _PROPERTY.match(line))}
 
 
 def parse_providers(text: str) -> list[str]:
-    """The classes in a file under META-INF/services."""
+    """Return the classes that a file under META-INF/services lists."""
     return [name for line in text.splitlines() if (name := line.partition("#")[0].strip())]
 
 

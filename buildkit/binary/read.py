@@ -26,20 +26,24 @@ _STRONG_HASHES = ("sha384", "sha512", "sha3_256", "sha3_384", "sha3_512", "blake
 _FIRST_LINE_BYTES = 100
 _BUNDLE_RECORD = "bundle.json"
 _PYTHON_PROGRAM = re.compile(r"(.+)/bin/python3\.\d+t?")
-_CURE = "Name a wheel, a jar, a folder or an ELF file."
+_FIX = "Name a wheel, a jar, a folder or an ELF file."
 
 Locate = Callable[[str], str]
-"""Gives the place where a member is installed."""
+"""Returns the place where a member is installed."""
 
 
-def read_artifact(path: Path, *, kernel_paths: bool = False) -> Artifact:
-    """Read an input of any kind. `kernel_paths` also searches every byte for /proc and /sys."""
+def read_artifact(path: Path, *, kernel_paths: bool = False, skip: Path | None = None) -> Artifact:
+    """Read a wheel, a jar or another zip archive, a folder or an ELF file.
+
+    `kernel_paths` also searches every byte for paths under /proc and /sys. In a folder, the files
+    that lie directly in the resolved folder `skip` are left out.
+    """
     try:
         status = path.stat()
         if stat.S_ISDIR(status.st_mode):
-            return _read_folder(path, kernel_paths)
+            return _read_folder(path, kernel_paths, skip)
         if not stat.S_ISREG(status.st_mode):
-            raise InputError(f"{path} is not a regular file.", _CURE)
+            raise InputError(f"{path} is not a regular file.", _FIX)
         if status.st_size == 0:
             raise InputError(f"{path} is empty.", "Download or build it again.")
         with path.open("rb") as file:
@@ -58,11 +62,11 @@ def read_artifact(path: Path, *, kernel_paths: bool = False) -> Artifact:
         raise InputError(
             f"There is not enough memory to read {path}.", "Unpack it, and audit its parts."
         ) from None
-    raise InputError(f"{path} is neither a zip archive nor an ELF file.", _CURE)
+    raise InputError(f"{path} is neither a zip archive nor an ELF file.", _FIX)
 
 
 def wheel_binaries(path: Path) -> Mapping[str, ElfFacts]:
-    """The facts of each program and library in a wheel, by its name there."""
+    """Return the facts of each program and library in a wheel, by its name there."""
     artifact = read_artifact(path)
     for name, why in artifact.damaged.items():
         raise DamagedElfError(f"{name} in {path} is damaged: {why}.", "Build or download it again.")
@@ -70,7 +74,7 @@ def wheel_binaries(path: Path) -> Mapping[str, ElfFacts]:
 
 
 def archives_in(folder: Path) -> list[Path]:
-    """The wheels and jars below a folder, each of which is an artifact of its own."""
+    """Return the wheels and jars below a folder, each of which is an artifact of its own."""
     named = (path for path in _entries(folder) if path.suffix.lower() in (".whl", *_JAVA_ARCHIVES))
     return [path for path in named if path.is_file()]
 
@@ -125,10 +129,12 @@ def _may_run(entry: zipfile.ZipInfo) -> bool:
     return bool(entry.external_attr >> 16 & 0o111)
 
 
-def _read_folder(folder: Path, kernel_paths: bool) -> Artifact:
+def _read_folder(folder: Path, kernel_paths: bool, skip: Path | None) -> Artifact:
     root = folder.resolve()
     sources, links, image = [], {}, _bundles_image(root)
     for path in _entries(root):
+        if path.parent == skip:
+            continue
         if image and path.parent == image / "lib64":  # the target's own libc, in Gramine's
             continue
         name = str(path.relative_to(root))
@@ -157,7 +163,7 @@ def _bundle_libraries(folder: Path, binaries: Iterable[Binary]) -> frozenset[str
 
 
 def _read_file(path: Path, kernel_paths: bool) -> Artifact:
-    """The file, and the libraries that it reaches through $ORIGIN."""
+    """Read the file, and the libraries that it reaches through $ORIGIN."""
     real = path.resolve()
     scans: dict[str, Scan] = {}
     found: dict[str, Binary] = {}
@@ -205,7 +211,7 @@ def _python_facts(scans: list[Scan]) -> PythonFacts:
 
 
 def _entries(folder: Path) -> Iterator[Path]:
-    """Everything below a folder, but for links that lead nowhere."""
+    """Yield everything below a folder, but for links that lead nowhere."""
 
     def refuse(error: OSError) -> None:
         raise error

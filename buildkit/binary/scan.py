@@ -1,20 +1,24 @@
-"""One pass over one file: its checksum, and its facts if it is ELF."""
+"""Reading each file of an input in one pass: its checksum, its kind, and its facts if it is ELF.
+
+A member of an archive can only be inflated forwards, so all that is wanted of it is taken at once.
+"""
 
 import hashlib
 import re
-from collections.abc import Callable, Iterable
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 from buildkit.binary.ctypes_calls import may_load_libraries
 from buildkit.binary.elf import parse_elf
-from buildkit.binary.elf_layout import MAGIC, DamagedElfError, Image, section_ranges
+from buildkit.binary.elf_layout import MAGIC, DamagedElfError, ElfFile, section_ranges
 from buildkit.binary.facts import ElfFacts
 from buildkit.binary.fatbins import FatbinFinder
 from buildkit.binary.numpy_abi import NumpyFinder
 from buildkit.binary.wheel import record_digest
-from buildkit.binary.zips import CHUNK_BYTES, KEPT_AT_START, Chunks, Stream
+from buildkit.binary.zips import CHUNK_BYTES, Chunks
 
 LIBRARY_NAME = re.compile(r"\.so(\.\d+)*$")
 ANY_LIBRARY_NAME = re.compile(rf"{LIBRARY_NAME.pattern}|\.(dll|dylib|jnilib|pyd)$")
@@ -29,6 +33,8 @@ _PYTHON_IMPORTERS = ("PyImport_ImportModule", "PyImport_Import", "PyImport_Impor
 _HEADER_BYTES = 1024
 _LARGEST_MODULE = 1 << 20  # its syntax tree takes a hundred times as much memory
 _LARGEST_SHORT_SOURCE = 4096  # room for a licence header
+KEPT_AT_START = 24 << 20
+_KEPT_BEHIND = 16 << 20
 _MAX_THREADS = 4
 _WORTH_A_THREAD = 1 << 18
 _WORTH_A_HASHING_THREAD = 32 << 20
@@ -39,6 +45,8 @@ _LONGEST_KERNEL_PATH = 256
 
 @dataclass(frozen=True)
 class Source:
+    """A file to be read, in an archive or on disk."""
+
     name: str
     size: int
     chunks: Chunks
@@ -53,6 +61,8 @@ class Source:
 
 @dataclass
 class Scan:
+    """What one pass has found in a file."""
+
     source: Source
     digest: str = ""
     elf: ElfFacts | None = None
@@ -67,7 +77,10 @@ class Scan:
 
 
 def scan_all(sources: Iterable[Source], *, kernel_paths: bool) -> list[Scan]:
-    """Inflating and hashing release the GIL, so large files go to threads, largest first."""
+    """Scan the files, and return the results in the order of their names.
+
+    Inflating and hashing release the GIL, so large files go to threads, largest first.
+    """
     ordered = sorted(sources, key=lambda source: -source.size)
     pool = ThreadPoolExecutor(_MAX_THREADS)
     try:
@@ -118,7 +131,7 @@ def _scan(source: Source, kernel_paths: bool) -> Scan:
     return scan
 
 
-def _read_elf(stream: Stream, source: Source) -> ElfFacts:
+def _read_elf(stream: "Stream", source: Source) -> ElfFacts:
     size = source.size
     fatbins, numpy = FatbinFinder(size), NumpyFinder()
     stream.add_observer(fatbins.feed)
@@ -129,12 +142,12 @@ def _read_elf(stream: Stream, source: Source) -> ElfFacts:
         stream.add_observer(numpy.feed)
     facts = parse_elf(stream.read_at, size, stream.is_at_hand)
     stream.read_at(size - 1, 1)  # shows the rest to the finder, and keeps the section headers
-    image = Image(stream.read_at, size)
-    cuda = fatbins.facts(image)
+    elf = ElfFile(stream.read_at, size)
+    cuda = fatbins.facts(elf)
     if facts.imports.isdisjoint(_PYTHON_IMPORTERS):
         return replace(facts, cuda=cuda)
     if not is_searched:
-        strings = section_ranges(image, ".rodata").get(".rodata", range(size))
+        strings = section_ranges(elf, ".rodata").get(".rodata", range(size))
         end = min(strings.stop, size)
         for start in range(strings.start, end, CHUNK_BYTES):
             numpy.feed(stream.read_at(start, min(CHUNK_BYTES, end - start)))
@@ -142,7 +155,7 @@ def _read_elf(stream: Stream, source: Source) -> ElfFacts:
 
 
 def _should_be_elf(name: str, start: bytes) -> bool:
-    """Linker scripts, packed links and other systems' libraries may also end in .so."""
+    """Whether a file is named like a library, and is no linker script, link or other system's."""
     if _LINUX_EXTENSION_MODULE.search(name):
         return True
     if not LIBRARY_NAME.search(name) or start.startswith(_OTHER_FORMATS):
@@ -153,18 +166,19 @@ def _should_be_elf(name: str, start: bytes) -> bool:
 
 
 def is_lfs_pointer(start: bytes) -> bool:
+    """Whether a file that starts like this is only Git LFS's pointer to the real one."""
     return start.startswith(_LFS_POINTER)
 
 
 def _is_dotnet(start: bytes) -> bool:
-    """An assembly is a PE file too, but runs on Linux. Its 15th data directory is not empty."""
+    """Whether a PE file is a .NET assembly, which runs on Linux: it has a 15th data directory."""
     optional = int.from_bytes(start[0x3C:0x40], "little") + 24
     entry = optional + (112 if start[optional : optional + 2] == b"\x0b\2" else 96) + 14 * 8
     return start[optional - 24 : optional - 20] == b"PE\0\0" and any(start[entry : entry + 8])
 
 
 def _one_step_behind(work: Callable[[bytes], None], stack: ExitStack) -> Callable[[bytes], None]:
-    """Do `work` on each chunk in another thread, while the next is being inflated."""
+    """Return a function that does `work` on a chunk in a thread, while the next is inflated."""
     worker = stack.enter_context(ThreadPoolExecutor(1))
     pending: Future[None] | None = None
 
@@ -178,6 +192,8 @@ def _one_step_behind(work: Callable[[bytes], None], stack: ExitStack) -> Callabl
 
 
 class _KernelPathFinder:
+    """Collects the paths under /proc and /sys from consecutive chunks of a file."""
+
     def __init__(self) -> None:
         self.paths: set[str] = set()
         self._tail = b""
@@ -187,3 +203,78 @@ class _KernelPathFinder:
         matches = _KERNEL_PATH.finditer(text, 1 if self._tail else 0)
         self.paths.update(match[0].decode() for match in matches)
         self._tail = text[-_LONGEST_KERNEL_PATH:]
+
+
+class Stream:
+    """Reads a compressed file at any offset, in bounded memory and nearly always in one pass.
+
+    It keeps the start of the file and what was read last. Linkers put the loader's tables at the
+    start, and patchelf moves them to the end, beside the dynamic segment. Anything else costs
+    another pass. `observers` see each byte once.
+    """
+
+    def __init__(self, chunks: Chunks, observers: Sequence[Callable[[bytes], object]] = ()) -> None:
+        self._restart = chunks
+        self._observers = list(observers)
+        self._observed = 0
+        self._rewind()
+
+    def add_observer(self, observe: Callable[[bytes], object]) -> None:
+        """Add an observer late. Only the start of the file may have been read so far."""
+        for _, chunk in self._first:
+            observe(chunk)
+        self._observers.append(observe)
+
+    def read_at(self, offset: int, length: int) -> bytes:
+        end = offset + length
+        if self._has_dropped(offset, end):
+            self._rewind()
+        pieces = [
+            chunk[max(offset - start, 0) : end - start]
+            for start, chunk in (*self._first, *self._latest)
+            if start < end and offset < start + len(chunk)
+        ]
+        while (start := self._position) < end and (chunk := self._advance()):
+            self._keep(start, chunk)
+            pieces.append(chunk[max(offset - start, 0) : end - start])
+        return b"".join(pieces)
+
+    def is_at_hand(self, offset: int) -> bool:
+        """Whether reading there costs no further pass."""
+        return not self._has_dropped(offset, offset + 1)
+
+    def finish(self) -> None:
+        """Read to the end, where the checksum is. Nothing can be read after this."""
+        self._first.clear()
+        self._latest.clear()
+        while self._advance():
+            pass
+
+    def _rewind(self) -> None:
+        self._pass = self._restart()
+        self._position = 0
+        self._first: list[tuple[int, bytes]] = []
+        self._latest: deque[tuple[int, bytes]] = deque()
+
+    def _has_dropped(self, offset: int, end: int) -> bool:
+        if not self._latest:
+            return False
+        start, chunk = self._first[-1]
+        return max(offset, start + len(chunk)) < min(end, self._latest[0][0])
+
+    def _keep(self, start: int, chunk: bytes) -> None:
+        if start < KEPT_AT_START:
+            self._first.append((start, chunk))
+            return
+        self._latest.append((start, chunk))
+        while start - self._latest[0][0] > _KEPT_BEHIND:
+            self._latest.popleft()
+
+    def _advance(self) -> bytes:
+        chunk = next(self._pass, b"")
+        self._position += len(chunk)
+        if self._position > self._observed:
+            self._observed = self._position
+            for observe in self._observers:
+                observe(chunk)
+        return chunk

@@ -1,12 +1,14 @@
-"""The dynamic symbols, decoded a table at a time, and the versions that are needed and defined."""
+"""Reading an ELF file's dynamic symbols and their versions, and demangling C++ names."""
 
+import ctypes
+import re
 import struct
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
-from buildkit.binary.elf_layout import DamagedElfError, Dynamic, Image, Tag
+from buildkit.binary.elf_layout import DT, DamagedElfError, Dynamic, ElfFile
 from buildkit.binary.facts import STATIC_TLS_RELOCATIONS, VersionNeed
 
 _STB_LOCAL, _STB_WEAK = 0, 2
@@ -16,9 +18,15 @@ _MAX_CHAIN_BYTES = 1 << 18
 _MAX_VERSION_BYTES = 1 << 20
 _FLAG_BASE, _FLAG_WEAK = 1, 2
 
+_MANGLED = re.compile(r"\b_Z\w{1,1000}\b", re.ASCII)
+# What has digits without being a name: substitutions, parameters, constructors, literals, thunks.
+_TOKEN = re.compile(r"S[\dA-Z]*_|T\d*_|DF\d+|[CD]\d|L[a-z]n?\d+E|T[hv][n\d_]+|(\d{1,4})", re.ASCII)
+
 
 @dataclass
 class Symbols:
+    """The names in a dynamic symbol table. `ElfFacts` explains the fields."""
+
     imports: set[str] = field(default_factory=set)
     required_imports: set[str] = field(default_factory=set)
     exports: set[str] = field(default_factory=set)
@@ -27,19 +35,20 @@ class Symbols:
     static_tls_imports: set[str] = field(default_factory=set)
 
 
-def read_symbols(image: Image, dynamic: Dynamic) -> Symbols:
+def read_symbols(elf: ElfFile, dynamic: Dynamic) -> Symbols:
+    """Read the dynamic symbol table. It is decoded all at once, for speed."""
     found = Symbols()
-    if Tag.SYMTAB not in dynamic:
+    if DT.SYMTAB not in dynamic:
         return found
-    relocated, static_tls = _relocated_symbols(image, dynamic)
+    relocated, static_tls = _relocated_symbols(elf, dynamic)
     # A GNU hash table with no exports says nothing of the imports, but the relocations do.
-    count = max(_hashed_count(image, dynamic), max(relocated, default=0) + 1)
-    entry = image.layout("IBxH16x" if image.bits == 64 else "I8xBxH")
-    table = image.read_mapped(dynamic[Tag.SYMTAB], count * entry.size, "the symbol table")
-    versions = image.numbers(
+    count = max(_hashed_count(elf, dynamic), max(relocated, default=0) + 1)
+    entry = elf.layout("IBxH16x" if elf.bits == 64 else "I8xBxH")
+    table = elf.read_mapped(dynamic[DT.SYMTAB], count * entry.size, "the symbol table")
+    versions = elf.numbers(
         "H",
-        image.read_mapped(dynamic[Tag.VERSYM], count * 2, "the symbol version table")
-        if Tag.VERSYM in dynamic
+        elf.read_mapped(dynamic[DT.VERSYM], count * 2, "the symbol version table")
+        if DT.VERSYM in dynamic
         else bytes(count * 2),
     )
     for index, (name_offset, info, section) in enumerate(entry.iter_unpack(table)):
@@ -61,65 +70,65 @@ def read_symbols(image: Image, dynamic: Dynamic) -> Symbols:
     return found
 
 
-def _hashed_count(image: Image, dynamic: Dynamic) -> int:
-    """ELF does not record the number of symbols; the hash tables imply it."""
+def _hashed_count(elf: ElfFile, dynamic: Dynamic) -> int:
+    """Return the number of symbols that the hash table implies. ELF does not record it."""
     what = "the symbol hash table"
-    if Tag.GNU_HASH in dynamic:
-        start = dynamic[Tag.GNU_HASH]
-        bucket_count, first, bloom_words, _ = image.numbers("I", image.read_mapped(start, 16, what))
-        buckets = start + 16 + bloom_words * image.bits // 8
-        last = max(
-            image.numbers("I", image.read_mapped(buckets, 4 * bucket_count, what)), default=0
-        )
+    if DT.GNU_HASH in dynamic:
+        start = dynamic[DT.GNU_HASH]
+        bucket_count, first, bloom_words, _ = elf.numbers("I", elf.read_mapped(start, 16, what))
+        buckets = start + 16 + bloom_words * elf.bits // 8
+        last = max(elf.numbers("I", elf.read_mapped(buckets, 4 * bucket_count, what)), default=0)
         if last == 0 or last < first:
             return first
         chain = buckets + 4 * (bucket_count + last - first)
         for step, link in enumerate(
-            image.numbers("I", image.read_up_to(chain, _MAX_CHAIN_BYTES, what))
+            elf.numbers("I", elf.read_up_to(chain, _MAX_CHAIN_BYTES, what))
         ):
             if link & 1:
                 return last + step + 1
         raise DamagedElfError(f"{what} has a chain with no end")
-    if Tag.HASH in dynamic:
-        code, size = ("Q", 8) if (image.machine, image.bits) == (_EM_S390, 64) else ("I", 4)
-        return image.numbers(code, image.read_mapped(dynamic[Tag.HASH], 2 * size, what))[1]
+    if DT.HASH in dynamic:
+        code, size = ("Q", 8) if (elf.machine, elf.bits) == (_EM_S390, 64) else ("I", 4)
+        return elf.numbers(code, elf.read_mapped(dynamic[DT.HASH], 2 * size, what))[1]
     return 0
 
 
-def _relocated_symbols(image: Image, dynamic: Dynamic) -> tuple[set[int], set[int]]:
-    """The indices of the symbols that any relocation uses, and that static TLS ones use."""
-    tls_types = STATIC_TLS_RELOCATIONS.get(image.machine)
+def _relocated_symbols(elf: ElfFile, dynamic: Dynamic) -> tuple[set[int], set[int]]:
+    """Return the indices of the symbols that any relocation uses, and that static TLS ones use."""
+    tls_types = STATIC_TLS_RELOCATIONS.get(elf.machine)
     if tls_types is None:  # an unknown processor may lay its relocations out differently
         return set(), set()
-    shift = 32 if image.bits == 64 else 8
-    infos = set(_relocation_infos(image, dynamic))
+    shift = 32 if elf.bits == 64 else 8
+    infos = set(_relocation_infos(elf, dynamic))
     return (
         {info >> shift for info in infos},
         {info >> shift for info in infos if info & ((1 << shift) - 1) in tls_types},
     )
 
 
-def _relocation_infos(image: Image, dynamic: Dynamic) -> Iterator[int]:
-    plt_words = 3 if dynamic[Tag.PLTREL] == Tag.RELA else 2
+def _relocation_infos(elf: ElfFile, dynamic: Dynamic) -> Iterator[int]:
+    """Yield the r_info word, with the symbol and the type, of each relocation."""
+    plt_words = 3 if dynamic[DT.PLTREL] == DT.RELA else 2
     for start, size, words, relative in (
-        (Tag.RELA, Tag.RELASZ, 3, dynamic[Tag.RELACOUNT]),
-        (Tag.REL, Tag.RELSZ, 2, dynamic[Tag.RELCOUNT]),
-        (Tag.JMPREL, Tag.PLTRELSZ, plt_words, 0),
+        (DT.RELA, DT.RELASZ, 3, dynamic[DT.RELACOUNT]),
+        (DT.REL, DT.RELSZ, 2, dynamic[DT.RELCOUNT]),
+        (DT.JMPREL, DT.PLTRELSZ, plt_words, 0),
     ):
         # The leading relative relocations are most of the table, and name no symbol.
-        skipped = min(relative * words * image.bits // 8, dynamic[size])
-        raw = image.read_mapped(
+        skipped = min(relative * words * elf.bits // 8, dynamic[size])
+        raw = elf.read_mapped(
             dynamic[start] + skipped, dynamic[size] - skipped, "a relocation table"
         )
-        yield from image.numbers(image.word, raw)[1::words]
+        yield from elf.numbers(elf.word, raw)[1::words]
 
 
 def read_version_needs(
-    image: Image, dynamic: Dynamic, symbols: Mapping[int, Sequence[str]]
+    elf: ElfFile, dynamic: Dynamic, symbols: Mapping[int, Sequence[str]]
 ) -> tuple[VersionNeed, ...]:
-    if Tag.VERNEED not in dynamic:
+    """Return the versions asked of other libraries. `symbols` are the names by version index."""
+    if DT.VERNEED not in dynamic:
         return ()
-    table = image.read_up_to(dynamic[Tag.VERNEED], _MAX_VERSION_BYTES, "the version needs")
+    table = elf.read_up_to(dynamic[DT.VERNEED], _MAX_VERSION_BYTES, "the version needs")
     unclaimed = dict(symbols)
     needs = (
         VersionNeed(
@@ -128,8 +137,8 @@ def read_version_needs(
             symbols=tuple(sorted(unclaimed.pop(index & _MAX_VERSIONS, ()))),
             weak=bool(flags & _FLAG_WEAK),
         )
-        for start, (library, first, _) in _linked(table, 0, image.layout("4xIII"))
-        for _, (flags, index, name, _) in _linked(table, start + first, image.layout("4xHHII"))
+        for start, (library, first, _) in _linked(table, 0, elf.layout("4xIII"))
+        for _, (flags, index, name, _) in _linked(table, start + first, elf.layout("4xHHII"))
     )
     found = tuple(islice(needs, _MAX_VERSIONS))
     if next(needs, None):
@@ -137,13 +146,14 @@ def read_version_needs(
     return found
 
 
-def read_versions_defined(image: Image, dynamic: Dynamic) -> tuple[str, ...]:
-    if Tag.VERDEF not in dynamic:
+def read_versions_defined(elf: ElfFile, dynamic: Dynamic) -> tuple[str, ...]:
+    """Return the symbol versions that the file offers, such as GLIBCXX_3.4.19."""
+    if DT.VERDEF not in dynamic:
         return ()
-    table = image.read_up_to(dynamic[Tag.VERDEF], _MAX_VERSION_BYTES, "the version definitions")
+    table = elf.read_up_to(dynamic[DT.VERDEF], _MAX_VERSION_BYTES, "the version definitions")
     return tuple(
-        dynamic.name_at(_entry(table, start + first, image.layout("II"))[0])
-        for start, (flags, first, _) in _linked(table, 0, image.layout("2xH8xII"))
+        dynamic.name_at(_entry(table, start + first, elf.layout("II"))[0])
+        for start, (flags, first, _) in _linked(table, 0, elf.layout("2xH8xII"))
         if not flags & _FLAG_BASE
     )
 
@@ -164,3 +174,31 @@ def _entry(table: bytes, start: int, entry: struct.Struct) -> tuple[int, ...]:
     if start + entry.size > len(table):
         raise DamagedElfError("a symbol version table runs past the end of its segment")
     return entry.unpack_from(table, start)
+
+
+def identifiers(symbol: str) -> list[str]:
+    """Return the names that a mangled name spells out, which are alike on every processor."""
+    found, place = [], 0
+    while symbol.startswith("_Z") and (token := _TOKEN.search(symbol, place)):
+        place = token.end() + int(token[1] or 0)
+        if word := symbol[token.end() : place]:
+            found.append(word)
+    return found
+
+
+def demangle(text: str, form: str = "{plain} ({mangled})") -> str:
+    """Put `form` in place of each mangled C++ name. On a machine with no libstdc++, they stay."""
+    return _MANGLED.sub(lambda match: _rewrite(match[0], form), text)
+
+
+def _rewrite(name: str, form: str) -> str:
+    try:
+        runtime = ctypes.CDLL("libstdc++.so.6")
+    except OSError:
+        return name
+    runtime.__cxa_demangle.restype = ctypes.POINTER(ctypes.c_char)
+    if not (result := runtime.__cxa_demangle(name.encode(), None, None, None)):
+        return name
+    plain = ctypes.string_at(result).decode()
+    runtime.free(result)
+    return form.format(plain=plain, mangled=name)

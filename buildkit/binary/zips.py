@@ -1,7 +1,4 @@
-"""Zip archives, checked and inflated by ISA-L, which is about three times as fast as zlib.
-
-Reading a compressed file at any offset, in bounded memory and nearly always in one pass.
-"""
+"""Reading untrusted zip archives, with ISA-L, which inflates three times as fast as zlib."""
 
 import io
 import os
@@ -10,8 +7,7 @@ import re
 import struct
 import tempfile
 import zipfile
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,8 +19,6 @@ from buildkit.binary.elf_layout import ReadAt
 from buildkit.core.errors import InputError, UnavailableError
 
 CHUNK_BYTES = 1 << 20
-KEPT_AT_START = 24 << 20
-_KEPT_BEHIND = 16 << 20
 
 Chunks = Callable[[], Iterator[bytes]]
 """Starts a pass over a file. Every pass yields the same chunks, none of them empty."""
@@ -43,86 +37,11 @@ _INPUT_BYTES = 1 << 19
 _ZIPFILE_ERRORS = (zipfile.BadZipFile, NotImplementedError, ValueError, OverflowError, OSError)
 
 
-class Stream:
-    """Keeps the start of a file and what was read last.
-
-    Linkers put the loader's tables at the start, and patchelf moves them to the end, beside the
-    dynamic segment. Anything else costs another pass. `observers` see each byte once.
-    """
-
-    def __init__(self, chunks: Chunks, observers: Sequence[Callable[[bytes], object]] = ()) -> None:
-        self._restart = chunks
-        self._observers = list(observers)
-        self._observed = 0
-        self._rewind()
-
-    def add_observer(self, observe: Callable[[bytes], object]) -> None:
-        """For one that is chosen by the start of the file, before any more has been read."""
-        for _, chunk in self._first:
-            observe(chunk)
-        self._observers.append(observe)
-
-    def read_at(self, offset: int, length: int) -> bytes:
-        end = offset + length
-        if self._has_dropped(offset, end):
-            self._rewind()
-        pieces = [
-            chunk[max(offset - start, 0) : end - start]
-            for start, chunk in (*self._first, *self._latest)
-            if start < end and offset < start + len(chunk)
-        ]
-        while (start := self._position) < end and (chunk := self._advance()):
-            self._keep(start, chunk)
-            pieces.append(chunk[max(offset - start, 0) : end - start])
-        return b"".join(pieces)
-
-    def is_at_hand(self, offset: int) -> bool:
-        """Whether reading there costs no further pass."""
-        return not self._has_dropped(offset, offset + 1)
-
-    def finish(self) -> None:
-        """Read to the end, where the checksum is. Nothing can be read after this."""
-        self._first.clear()
-        self._latest.clear()
-        while self._advance():
-            pass
-
-    def _rewind(self) -> None:
-        self._pass = self._restart()
-        self._position = 0
-        self._first: list[tuple[int, bytes]] = []
-        self._latest: deque[tuple[int, bytes]] = deque()
-
-    def _has_dropped(self, offset: int, end: int) -> bool:
-        if not self._latest:
-            return False
-        start, chunk = self._first[-1]
-        return max(offset, start + len(chunk)) < min(end, self._latest[0][0])
-
-    def _keep(self, start: int, chunk: bytes) -> None:
-        if start < KEPT_AT_START:
-            self._first.append((start, chunk))
-            return
-        self._latest.append((start, chunk))
-        while start - self._latest[0][0] > _KEPT_BEHIND:
-            self._latest.popleft()
-
-    def _advance(self) -> bytes:
-        chunk = next(self._pass, b"")
-        self._position += len(chunk)
-        if self._position > self._observed:
-            self._observed = self._position
-            for observe in self._observers:
-                observe(chunk)
-        return chunk
-
-
-@dataclass
-class _Allowance:
-    """Shared by an archive and all that are nested in it."""
-
-    members: int = MAX_MEMBERS
-    size: int = MAX_UNPACKED_BYTES
+@contextmanager
+def open_zip(path: Path) -> Iterator["Zip"]:
+    """Open an archive. Fail if it is damaged, unsafe to unpack, or over the limits."""
+    with path.open("rb") as file:
+        yield Zip(str(path), file, file_reader(file), None)
 
 
 class Zip:
@@ -152,7 +71,7 @@ class Zip:
 
     @contextmanager
     def nested(self, name: str) -> Iterator["Zip"]:
-        """An archive within this one. A large one is unpacked to disk, to keep memory bounded."""
+        """Open an archive within this one. A large one goes to disk, to keep memory bounded."""
         label, size = f"{self.label}!/{name}", self.members[name].file_size
         if self._depth >= MAX_NESTING:
             raise self._too_large(f"archives nested more than {MAX_NESTING} deep")
@@ -171,9 +90,10 @@ class Zip:
                     f"Cannot unpack {label} into a temporary file: {error.strerror}.",
                     f"Set TMPDIR to a folder with {size >> 20} MiB of free space.",
                 ) from error
-            yield _zip_from_file(label, file, self)
+            yield Zip(label, file, file_reader(file), self)
 
     def chunks(self, name: str) -> Iterator[bytes]:
+        """Yield a member's contents, and fail at the end if its size or checksum is wrong."""
         entry = self.members[name]
         size = checksum = 0
         try:
@@ -204,12 +124,13 @@ class Zip:
         return _inflate(blocks, min(CHUNK_BYTES, entry.file_size + 1))
 
     def _declared_count(self) -> int:
-        """The number of files in the ZIP64 end record; an archive without one has few."""
+        """Return the number of files in the ZIP64 end record. Archives without one have few."""
         length = min(self._size, _ZIP64_END_BYTES)
         record = _ZIP64_END.search(self._read_at(self._size - length, length))
         return int.from_bytes(record[1], "little") if record else 0
 
     def _add(self, entry: zipfile.ZipInfo) -> None:
+        """List an entry among the `members`, or fail if it is not safe to unpack."""
         name = posixpath.normpath(entry.orig_filename)
         if name.startswith("/") or ".." in entry.orig_filename.replace("\\", "/").split("/"):
             raise self._unsafe(f"the name {entry.orig_filename!r} leads out of the archive")
@@ -228,6 +149,7 @@ class Zip:
         self.members[name] = entry
 
     def _charge(self, entries: list[zipfile.ZipInfo]) -> None:
+        """Count the entries against the limits, and fail if those are passed."""
         self._allowance.members -= len(entries)
         self._allowance.size -= sum(entry.file_size for entry in entries)
         if self._allowance.members < 0:
@@ -236,6 +158,7 @@ class Zip:
             raise self._too_large(f"more than {MAX_UNPACKED_BYTES >> 30} GiB when unpacked")
 
     def _check_placement(self, entries: list[zipfile.ZipInfo]) -> None:
+        """Fail if entries overlap, as those of a zip bomb do."""
         free = 0
         for entry in sorted(entries, key=lambda entry: entry.header_offset):
             end = entry.header_offset + _LOCAL_HEADER.size + entry.compress_size
@@ -256,18 +179,22 @@ class Zip:
         )
 
 
-@contextmanager
-def open_zip(path: Path) -> Iterator[Zip]:
-    with path.open("rb") as file:
-        yield _zip_from_file(str(path), file, None)
+@dataclass
+class _Allowance:
+    """What is left of the limits, for an archive and all that are nested in it."""
+
+    members: int = MAX_MEMBERS
+    size: int = MAX_UNPACKED_BYTES
 
 
-def _zip_from_file(label: str, file: BinaryIO, outer: Zip | None) -> Zip:
+def file_reader(file: BinaryIO) -> ReadAt:
+    """Return a function that reads an open file at any offset, from any thread."""
     descriptor = file.fileno()
-    return Zip(label, file, lambda start, length: os.pread(descriptor, length, start), outer)
+    return lambda offset, length: os.pread(descriptor, length, offset)
 
 
 def zip_from_bytes(label: str, content: bytes, outer: Zip | None = None) -> Zip:
+    """Open an archive that is in memory. `label` names it in errors."""
     return Zip(label, io.BytesIO(content), lambda at, length: content[at : at + length], outer)
 
 

@@ -28,7 +28,10 @@ def is_jar(path: Path | str) -> bool:
 
 
 def expand_class_path(texts: Iterable[Path | str]) -> list[Path]:
-    """Entries may be joined by ':'. DIR/* stands for a folder's jars, which here DIR adds too."""
+    """Return the entries of class paths, which may be joined by ':'.
+
+    DIR/* stands for a folder's jars, as in Java. Here a plain DIR adds its jars too.
+    """
     entries: list[Path] = []
     for text in texts:
         parts = [str(text)] if Path(text).exists() else filter(None, str(text).split(os.pathsep))
@@ -43,7 +46,7 @@ def expand_class_path(texts: Iterable[Path | str]) -> list[Path]:
 
 
 def with_manifests_class_paths(entries: Iterable[Path]) -> list[Path]:
-    """With what each jar's manifest adds. Java passes over what is not there."""
+    """Return the entries, and those that each jar's manifest adds, if they exist."""
     found = {each.resolve(): each for each in entries}
     for jar in (pending := list(found.values())):
         if jar.is_file():
@@ -57,7 +60,7 @@ def with_manifests_class_paths(entries: Iterable[Path]) -> list[Path]:
 
 
 def unnested(entries: Iterable[Path], scratch: Path) -> list[Path]:
-    """With each Spring Boot jar or web archive opened up, as its launcher would."""
+    """Return the entries, with each Spring Boot jar or web archive unpacked into its parts."""
     found: list[Path] = []
     for number, entry in enumerate({each.resolve(): each for each in entries}.values()):
         if not (entry.is_file() and _has_nested(entry)):
@@ -74,7 +77,7 @@ def _has_nested(jar: Path) -> bool:
 
 
 def read_class_path(entries: Iterable[Path]) -> list[Artifact]:
-    """A folder of classes counts as a jar."""
+    """Read each entry. A folder of classes counts as a jar."""
     return [
         _as_jar(each) if each.kind == "folder" else each for each in map(read_artifact, entries)
     ]
@@ -86,6 +89,7 @@ def _as_jar(folder: Artifact) -> Artifact:
 
 
 def write_jar(jar: Path, files: Mapping[str, Path]) -> None:
+    """Write a new jar of `files`, by their names in it. Equal files give equal bytes."""
     with zipfile.ZipFile(jar, "w") as archive:
         # A reader that streams finds the manifest only at the start.
         for name in sorted(files, key=lambda name: (name != MANIFEST, name)):
@@ -93,7 +97,10 @@ def write_jar(jar: Path, files: Mapping[str, Path]) -> None:
 
 
 def copy_jar(original: Path, jar: Path, changed: Mapping[str, Path]) -> Sequence[str]:
-    """The other entries keep their order and form. Returns the signatures, which are left out."""
+    """Copy a jar with `changed` entries, and return the signatures that this made it drop.
+
+    The other entries keep their order and form.
+    """
     with zipfile.ZipFile(original) as old, original.open("rb") as file:  # a launch script, if any
         jar.write_bytes(file.read(min((each.header_offset for each in old.infolist()), default=0)))
     with (
@@ -112,6 +119,7 @@ def copy_jar(original: Path, jar: Path, changed: Mapping[str, Path]) -> Sequence
 
 
 def _like(entry: zipfile.ZipInfo) -> zipfile.ZipInfo:
+    """Return a new entry with the same name, time, compression and mode."""
     copy = zipfile.ZipInfo(entry.filename, entry.date_time)
     copy.compress_type, copy.external_attr = entry.compress_type, entry.external_attr
     copy.file_size = entry.file_size  # tells zipfile whether it needs ZIP64

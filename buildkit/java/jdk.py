@@ -20,6 +20,8 @@ QUICK_START = ("-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-XX:-UsePerfData"
 
 @dataclass(frozen=True)
 class Jdk:
+    """A JDK or JRE on this machine."""
+
     home: Path
     version: int
     prefix: Path | None = None
@@ -27,7 +29,7 @@ class Jdk:
 
 
 def get_jdk(context: Context, wanted: str | Path | None = None, arch: str = "x86_64") -> Jdk:
-    """`wanted` is a major version to fetch, or the folder of an installed JDK or JRE."""
+    """Return the JDK of the major version `wanted`, fetching it, or the one in that folder."""
     if not re.fullmatch(r"\d+", version := str(wanted or DEFAULT_JAVA)):
         return _installed(expand_home(version).resolve())
     if int(version) < OLDEST_JAVA:
@@ -54,7 +56,7 @@ def _installed(home: Path) -> Jdk:
 def compile_java(
     context: Context, source: Path, class_path: Sequence[Path], version: int, folder: Path
 ) -> process.Completed:
-    """Into `folder`, for a JVM of that version."""
+    """Compile a source file into `folder`, for a JVM of that version."""
     jdk = get_jdk(context, str(max(version, DEFAULT_JAVA)))
     options = [*(f"-J{option}" for option in QUICK_START), "--release", str(version)]
     options += ["-Xlint:-options", "-proc:none", "-encoding", "UTF-8"]
@@ -63,7 +65,7 @@ def compile_java(
 
 
 def own_program(context: Context, name: str) -> Path:
-    """The folder of classes for one of the programs in toolchains/java."""
+    """Compile one of the programs in toolchains/java, and return its folder of classes."""
     source = data_folder("toolchains") / "java" / f"{name}.java"
 
     def fill(entry: Path) -> None:

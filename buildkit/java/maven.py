@@ -30,7 +30,7 @@ _POM = """\
 
 @dataclass(frozen=True)
 class Coordinates:
-    """Of a jar. No part has a character that XML or a shell would read as syntax."""
+    """Maven's name for a jar. No part has a character that is syntax to XML or to a shell."""
 
     group: str
     artifact: str
@@ -56,6 +56,7 @@ class Coordinates:
 
     @property
     def as_dependency(self) -> str:
+        """The <dependency> element for a pom."""
         parts = {"groupId": self.group, "artifactId": self.artifact, "version": self.version}
         parts |= {"classifier": self.classifier} if self.classifier else {}
         if self.alone:
@@ -69,7 +70,7 @@ def _elements(**parts: str) -> str:
 
 
 def fetch_jars(context: Context, wanted: Sequence[Coordinates], platform: str) -> list[Path]:
-    """With all that they need to run. Each file's name starts with its group and a dot.
+    """Fetch jars and all that they need to run. Each file's name starts with its group and a dot.
 
     Of JavaCPP's native libraries, only those for `platform` are fetched.
     """
@@ -100,7 +101,7 @@ def fetch_jars(context: Context, wanted: Sequence[Coordinates], platform: str) -
 
 
 def find_fetched(jars: Sequence[Path], group: str, artifact: str) -> Coordinates | None:
-    """The version that Maven has chosen of one of the dependencies."""
+    """Return the coordinates, with the version that Maven chose, of one of the fetched `jars`."""
     name = re.compile(rf"{re.escape(group)}\.{re.escape(artifact)}-(\d.*)\.jar")
     versions = [match[1] for jar in jars if (match := name.fullmatch(jar.name))]
     # Any longer one ends in a classifier.
@@ -108,7 +109,10 @@ def find_fetched(jars: Sequence[Path], group: str, artifact: str) -> Coordinates
 
 
 def find_maven(context: Context) -> tuple[Path, dict[str, str]]:
-    """The user's own comes first, since it may have settings and certificates of their company."""
+    """Return the mvn program, and the environment to run it in.
+
+    The user's own comes first, since it may have the settings and certificates of their company.
+    """
     env = dict(os.environ)
     options = [*QUICK_START]
     if found := shutil.which("mvn"):
@@ -125,7 +129,7 @@ def find_maven(context: Context) -> tuple[Path, dict[str, str]]:
 
 
 def _trust_store(context: Context) -> Path:
-    """The authorities that buildkit trusts, in the one form that a JVM reads."""
+    """Return a Java key store with the certificate authorities that buildkit trusts."""
     bundle = settings.environment(context)["SSL_CERT_FILE"]
 
     def fill(entry: Path) -> None:

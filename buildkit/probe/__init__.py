@@ -1,4 +1,4 @@
-"""Describing a root file system or a saved image as a profile. Nothing in it is run."""
+"""Describing a machine, a root file system or a saved image as a profile."""
 
 from buildkit.probe.root import probe_image, probe_root
 

@@ -1,28 +1,39 @@
-"""The layers and the environment of an image that Docker, podman, buildah or skopeo has saved."""
+"""Opening a container image that Docker, podman, buildah or skopeo has saved, and checking it."""
 
+import bz2
+import gzip
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+import lzma
+import sys
+import tempfile
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, Self
 
 from pydantic import BaseModel, Field
 
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError
 from buildkit.core.limits import parse_json
-from buildkit.probe.rootfs import (
-    MAX_READ_MB,
-    SAVE_AGAIN,
-    Folder,
-    Layers,
-    Root,
-    decompressor_for,
-    open_tar,
-    tarfile,
-)
+from buildkit.probe.rootfs import MAX_READ_MB, Folder, Layers, Root, tarfile, zstd
 
+_SAVE_AGAIN = "Save it again, as with 'docker save IMAGE -o FILE'."
+MAX_FILES, MAX_UNPACKED_GB = 2_000_000, 500
+_MAX_NAME_LENGTH, _MAX_HEADER_BYTES, _MAX_PADDING_BYTES = 4096, 1 << 20, 16 << 20
+_CHUNK_BYTES = 1 << 20
+_DECOMPRESSORS: Mapping[bytes, Callable[..., Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"BZh": bz2.open,
+    b"\xfd7zXZ\0": lzma.open,
+    b"]\0\0\x80": lzma.open,
+    b"\x28\xb5\x2f\xfd": zstd.open,
+}
+_DAMAGE = (
+    *(tarfile.TarError, zlib.error, lzma.LZMAError, zstd.ZstdError),
+    *(EOFError, OSError, RecursionError, ValueError),
+)
 _PREFERRED_ARCH = "amd64"
 _MAX_LAYERS, _MAX_JSON_MB = 500, 16
 _IMAGE_CONFIG_TYPES = (
@@ -30,12 +41,6 @@ _IMAGE_CONFIG_TYPES = (
     "application/vnd.docker.container.image.v1+json",
     None,
 )
-
-
-@dataclass(frozen=True)
-class Image:
-    root: Root
-    environment: Mapping[str, str]
 
 
 class _Layer(BaseModel, frozen=True):
@@ -55,21 +60,24 @@ class _Manifest(BaseModel):
 
 
 @contextmanager
-def open_image(context: Context, path: Path) -> Iterator[Image]:
-    """Open a tar file or folder in Docker's or OCI's layout, or a plain tar file of a root."""
+def open_image(context: Context, path: Path) -> Iterator[tuple[Root, Mapping[str, str]]]:
+    """Yield the files and the environment variables of a saved image.
+
+    It is a tar file or a folder in Docker's or OCI's layout, or a plain tar file of a root.
+    """
     if not path.exists():
         raise InputError(
             f"There is no file {path}.", f"Save the image first: docker save {path} -o image.tar"
         )
     if not (path.is_dir() or path.is_file()):
-        raise InputError(f"{path} is a pipe or a device, and not a file.", SAVE_AGAIN)
+        raise InputError(f"{path} is a pipe or a device, and not a file.", _SAVE_AGAIN)
     with ExitStack() as stack:
         saved: Root = Folder(path)
         if path.is_file():
             file = stack.enter_context(path.open("rb"))
-            saved = Layers([stack.enter_context(open_tar(context, file, str(path)))])
-        if not (manifest := _choose(context, path, saved)):
-            yield Image(saved, {})
+            saved = Layers([stack.enter_context(_open_tar(context, file, str(path)))])
+        if not (manifest := _choose_manifest(context, path, saved)):
+            yield saved, {}
             return
         if len(manifest.layers) > _MAX_LAYERS:
             raise InputError(
@@ -77,7 +85,7 @@ def open_image(context: Context, path: Path) -> Iterator[Image]:
             )
         layers = (_open_layer(context, path, saved, each) for each in manifest.layers)
         root = Layers(map(stack.enter_context, layers))
-        yield Image(root, dict(each.partition("=")[::2] for each in manifest.variables))
+        yield root, dict(each.partition("=")[::2] for each in manifest.variables)
 
 
 @contextmanager
@@ -86,31 +94,31 @@ def _open_layer(
 ) -> Iterator[tarfile.TarFile]:
     """Open a layer, after checking its digest."""
     if not (name := saved.find(layer.name)):
-        raise InputError(f"{path} lacks its layer {layer.name}.", SAVE_AGAIN)
+        raise InputError(f"{path} lacks its layer {layer.name}.", _SAVE_AGAIN)
     title = f"The layer {layer.name} of {path}"
     with saved.open(name) as file:
         # A decompressor checks what it unpacks.
-        digest = None if layer.digest_is_unpacked and decompressor_for(file) else layer.digest
+        digest = None if layer.digest_is_unpacked and _decompressor_for(file) else layer.digest
         if digest:
             algorithm, _, expected = digest.partition(":")
             if hashlib.file_digest(file, algorithm).hexdigest() != expected:  # type: ignore[call-overload]
                 raise InputError(
-                    f"{title} is damaged or cut short: its digest differs.", SAVE_AGAIN
+                    f"{title} is damaged or cut short: its digest differs.", _SAVE_AGAIN
                 )
-        with open_tar(
+        with _open_tar(
             context, file, title, largest_needed=MAX_READ_MB << 20, is_verified=bool(digest)
         ) as archive:
             yield archive
 
 
-def _choose(context: Context, path: Path, saved: Root) -> _Manifest | None:
-    """The image to describe, where an archive holds one for each of several processors."""
+def _choose_manifest(context: Context, path: Path, saved: Root) -> _Manifest | None:
+    """Return the image to describe, of those for several processors. A plain root has none."""
     if not (saved.find("oci-layout") or saved.find("manifest.json")):
         return None
     try:
         found = {each.layers: each for each in _manifests(saved)}.values()
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        raise InputError(f"The manifest of {path} is damaged.", SAVE_AGAIN) from None
+        raise InputError(f"The manifest of {path} is damaged.", _SAVE_AGAIN) from None
     by_arch: dict[str, list[_Manifest]] = {}
     for each in (it for it in found if it.os == "linux"):
         by_arch.setdefault(each.architecture, []).append(each)
@@ -125,10 +133,11 @@ def _choose(context: Context, path: Path, saved: Root) -> _Manifest | None:
 
 
 def _manifests(saved: Root) -> Iterator[_Manifest]:
+    """Yield each image in the archive, whichever layout that has."""
     if saved.find("oci-layout"):
-        yield from _described(saved, _json(saved, "index.json"), "blobs/{}/{}", set())
+        yield from _oci_manifests(saved, _json(saved, "index.json"), "blobs/{}/{}", set())
     elif isinstance(listed := _json(saved, "manifest.json"), dict):
-        yield from _described(saved, listed, "{1}", set())  # as the transport dir: writes it
+        yield from _oci_manifests(saved, listed, "{1}", set())  # as the transport dir: writes it
     else:
         for entry in listed:
             config = _json(saved, entry["Config"])
@@ -140,10 +149,10 @@ def _manifests(saved: Root) -> Iterator[_Manifest]:
             yield _manifest(config, layers)
 
 
-def _described(
+def _oci_manifests(
     saved: Root, document: Mapping[str, Any], place: str, seen: set[str]
 ) -> Iterator[_Manifest]:
-    """The images that an OCI index or manifest leads to, without attestations and signatures.
+    """Yield the images that an OCI index or manifest names, but not attestations or signatures.
 
     The manifests that an index names for other platforms are often left out of the archive.
     """
@@ -156,7 +165,7 @@ def _described(
             raise LookupError
         for name in (each for each in present if each not in seen):
             seen.add(name)
-            yield from _described(saved, _json(saved, name), place, seen)
+            yield from _oci_manifests(saved, _json(saved, name), place, seen)
     elif "subject" not in document and document["config"].get("mediaType") in _IMAGE_CONFIG_TYPES:
         layers = [_Layer(name=blob(each), digest=each["digest"]) for each in document["layers"]]
         yield _manifest(_json(saved, blob(document["config"])), layers)
@@ -173,3 +182,92 @@ def _manifest(config: Mapping[str, Any], layers: Sequence[_Layer]) -> _Manifest:
 
 def _json(saved: Root, name: str) -> Any:
     return parse_json(saved.read(name, _MAX_JSON_MB), f"The image's {name}")
+
+
+@contextmanager
+def _open_tar(
+    context: Context,
+    file: IO[bytes],
+    title: str,
+    *,
+    largest_needed: int = sys.maxsize,
+    is_verified: bool = False,
+) -> Iterator[tarfile.TarFile]:
+    """Open a tar file for reading its members in any order. `title` names it in errors.
+
+    A compressed stream can only be read forwards, so its members of up to `largest_needed` bytes
+    are copied to a temporary file. Only a tar file whose digest `is_verified` may lack the zeros
+    that mark its end, as those of some image builders do.
+    """
+    with ExitStack() as stack:
+        copy = archive = None
+        if decompress := _decompressor_for(file):
+            file = stack.enter_context(decompress(file))
+            copy = stack.enter_context(tempfile.TemporaryFile(dir=context.folder("tmp")))
+        try:
+            archive = stack.enter_context(tarfile.TarFile(fileobj=file, tarinfo=_StrictHeader))
+            for count, header in enumerate(archive, 1):
+                _check_limits(title, header, count)
+                if copy and header.size <= largest_needed:
+                    _copy_until(archive.offset, file, copy)
+            _check_end(archive.offset, file, is_verified=is_verified)
+        except _DAMAGE as error:
+            if isinstance(error, OSError) and error.errno:  # the disk, and not a decompressor
+                raise
+            reason = str(error).partition("\n")[0].rstrip(":.")
+            fault = "is damaged or cut short" if archive else "is not a tar file, or is damaged"
+            raise InputError(f"{title} {fault}: {reason}.", _SAVE_AGAIN) from error
+        archive.fileobj = copy or file
+        yield archive
+
+
+def _check_limits(title: str, header: tarfile.TarInfo, count: int) -> None:
+    """Fail if a tar file's `count`th member takes it over the limits."""
+    if count > MAX_FILES or header.offset_data + header.size > MAX_UNPACKED_GB << 30:
+        raise InputError(
+            f"{title} is over the limit of {MAX_FILES:,} files and {MAX_UNPACKED_GB} GB.",
+            "Probe its base image, or name its unpacked root with --root.",
+        )
+    if max(len(header.name), len(header.linkname)) > _MAX_NAME_LENGTH:
+        raise tarfile.ReadError(f"a path has over {_MAX_NAME_LENGTH} characters")
+
+
+def _copy_until(end: int, stream: IO[bytes], copy: IO[bytes]) -> None:
+    """Copy the stream up to the offset `end`, to the same offsets in `copy`."""
+    copy.seek(stream.tell())
+    while chunk := stream.read(max(0, min(end - stream.tell(), _CHUNK_BYTES))):
+        copy.write(chunk)
+
+
+def _check_end(end: int, stream: IO[bytes], *, is_verified: bool) -> None:
+    """Fail unless zeros, and nothing else, follow the last member, which ends at `end`."""
+    if stream.tell() == end and not is_verified:
+        raise tarfile.ReadError("its end is missing")
+    padding = stream.read(_MAX_PADDING_BYTES)
+    if padding.strip(b"\0") or len(padding) == _MAX_PADDING_BYTES:
+        raise tarfile.ReadError("it has zeros in place of a header")
+
+
+def _decompressor_for(file: IO[bytes]) -> Callable[..., Any] | None:
+    """Return the function that opens `file`, if that is compressed. It rewinds the file."""
+    file.seek(0)
+    start = file.read(8)
+    file.seek(0)
+    return next((it for magic, it in _DECOMPRESSORS.items() if start.startswith(magic)), None)
+
+
+class _StrictHeader(tarfile.TarInfo):
+    """Raises for a damaged header, which tarfile would take for the end of the archive."""
+
+    @classmethod
+    def fromtarfile(cls, archive: tarfile.TarFile) -> Self:
+        try:
+            return super().fromtarfile(archive)
+        except (tarfile.InvalidHeaderError, tarfile.TruncatedHeaderError) as error:  # type: ignore[attr-defined]
+            raise tarfile.ReadError(str(error)) from None
+
+    def _proc_member(self, archive: tarfile.TarFile) -> Any:
+        """tarfile's hook for subclasses. It reads an extended header into memory whole."""
+        if not self.isreg() and self.size > _MAX_HEADER_BYTES:
+            raise tarfile.ReadError("a header is over 1 MB")
+        return super()._proc_member(archive)  # type: ignore[misc]

@@ -1,6 +1,6 @@
-"""Describing a machine as a profile. One shell script does it, wherever it runs.
+"""Describing a running machine as a profile, and merging the profiles of several machines.
 
-The one profile that serves several machines.
+The probe itself is the shell script probe.sh, so that it runs where buildkit is not installed.
 """
 
 import json
@@ -31,14 +31,14 @@ _MERGED: dict[str, Any] = {
 
 
 def probe_script() -> str:
-    """The POSIX shell script that prints the profile of the machine that it runs on."""
+    """Return the POSIX shell script that prints the profile of the machine that it runs on."""
     return files("buildkit.probe").joinpath("probe.sh").read_text("utf-8")
 
 
 def probe_machine(
     python: Path | str | None = None, *, timeout: float = 60.0, context: Context | None = None
 ) -> Profile:
-    """The profile of this machine, with `python` or else the first Python 3 on PATH."""
+    """Return the profile of this machine, with `python` or else the first Python 3 on PATH."""
     argv = ["/bin/sh", "-c", probe_script(), "probe", python or ""]
     finished = process.run(argv, env=os.environ, timeout=timeout)
     if finished.timed_out:
@@ -50,7 +50,7 @@ def probe_machine(
 
 
 def parse_probe(finished: process.Completed, context: Context, node: str = "") -> Profile:
-    """The profile in the script's output. Its warnings go to `context`."""
+    """Return the profile in the script's output. Its warnings go to `context`."""
     lines = finished.output.splitlines()
     warnings = [line.removeprefix(_WARNING) for line in lines if line.startswith(_WARNING)]
     if finished.returncode == InputError.exit_code and warnings:
@@ -70,7 +70,7 @@ def parse_probe(finished: process.Completed, context: Context, node: str = "") -
 
 
 def format_profile(profile: Profile) -> str:
-    """The keys that a profile states, as a TOML file."""
+    """Return the keys that a profile states, as a TOML file."""
     stated = profile.model_dump(mode="json", exclude_unset=True, exclude_none=True)
     tables = {name: stated.pop(name) for name in list(stated) if isinstance(stated[name], dict)}
     blocks = [
@@ -81,12 +81,15 @@ def format_profile(profile: Profile) -> str:
 
 
 def _lines(keys: dict[str, object]) -> str:
-    """As probe.sh prints them, with each list on one line, which tomli-w would not keep."""
+    """Return TOML as probe.sh prints it, with each list on one line, unlike tomli-w."""
     return "".join(f"{key} = {json.dumps(keys[key], ensure_ascii=False)}\n" for key in keys)
 
 
 def merge_profiles(profiles: Iterable[ProfileRef], *, context: Context | None = None) -> Profile:
-    """The oldest of each version, the libraries that all have, and every kind of GPU."""
+    """Return one profile that suits all these machines.
+
+    It has the oldest of each version, the libraries that all have, and every kind of GPU.
+    """
     machines = [load_profile(profile) for profile in profiles]
     if not machines:
         raise InputError("There are no profiles to merge.", "Name the files that probe printed.")
@@ -106,13 +109,14 @@ def merge_profiles(profiles: Iterable[ProfileRef], *, context: Context | None = 
 
 
 def _common_keys(machines: Sequence[Profile]) -> dict[str, Any]:
+    """Return the keys that cannot be merged, or fail if the machines differ in one."""
     first = machines[0]
     expected = _dotted(first.model_dump(mode="json", exclude=_MERGED))
     for other in machines[1:]:
         for key, value in _dotted(other.model_dump(mode="json", exclude=_MERGED)).items():
             if value != expected[key]:
                 raise InputError(
-                    f"No one profile serves both {first.name} and {other.name}: "
+                    f"No one profile suits both {first.name} and {other.name}: "
                     f"'{key}' is {expected[key]} in one and {value} in the other.",
                     "Merge each kind of machine on its own, and build a wheel for each.",
                 )
@@ -140,6 +144,7 @@ def _python(machines: Sequence[Profile], context: Context) -> str | None:
 
 
 def _runtime(runtimes: Sequence[Runtime]) -> dict[str, Any]:
+    """Return the [runtime] table that every machine can satisfy."""
     available = [
         {*each.libraries, *(_ON_EVERY_DISTRIBUTION if each.baseline == "manylinux" else ())}
         for each in runtimes

@@ -1,4 +1,4 @@
-"""What a system's files say of its libc, its Python and its libraries."""
+"""Describing a root file system or a saved image as a profile, from its files. Nothing is run."""
 
 import posixpath
 import re
@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any, get_args
 
 from buildkit.audit.target import GLIBC_OWN_NAME
-from buildkit.binary import DamagedElfError, ElfFacts
 from buildkit.binary.elf import parse_elf
+from buildkit.binary.elf_layout import DamagedElfError
+from buildkit.binary.facts import ElfFacts
 from buildkit.binary.loader import MUSL_OWN_NAME
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError, UnavailableError
@@ -38,30 +39,32 @@ _CACHE_ENTRY = struct.Struct("<4xII4xQ")
 def probe_root(
     folder: Path | str, python: str | None = None, *, context: Context | None = None
 ) -> Profile:
-    """The profile of a root file system. `python` is a name or a path within it."""
+    """Return the profile of a root file system. `python` is a name or a path within it."""
     if not (top := Path(folder)).is_dir():
-        cure = "For a saved image, use --image." if top.exists() else "Check the path."
-        raise InputError(f"{top} is not a folder.", cure)
+        fix = "For a saved image, use --image." if top.exists() else "Check the path."
+        raise InputError(f"{top} is not a folder.", fix)
     return _describe(context or Context(), top, Folder(top), {}, python)
 
 
 def probe_image(
     file: Path | str, python: str | None = None, *, context: Context | None = None
 ) -> Profile:
-    """The profile of a saved image, with the PATH and LD_LIBRARY_PATH that it sets."""
-    with open_image(context := context or Context(), Path(file)) as image:
-        return _describe(context, Path(file), image.root, image.environment, python)
+    """Return the profile of a saved image, with the PATH and LD_LIBRARY_PATH that it sets."""
+    with open_image(context := context or Context(), Path(file)) as (root, environment):
+        return _describe(context, Path(file), root, environment, python)
 
 
 @dataclass(frozen=True)
 class _System:
+    """One libc and processor of a root file system, which may have several."""
+
     root: Root
     libc: LibcKind
     arch: str
     library_path: str
 
     def library(self, soname: str) -> str | None:
-        """The file that its loader would take."""
+        """Return the file that this libc's loader would take for a soname."""
         files = [f"{each}/{soname}" for each in re.split("[:;]", self.library_path) if each]
         if self.libc == "musl":
             listed = decode_text(self.root.read(f"/etc/ld-musl-{self.arch}.path")) or _MUSL_FOLDERS
@@ -70,9 +73,9 @@ class _System:
             files += _in_loader_cache(self.root, soname)
             files += [f"{each.format(self.arch)}/{soname}" for each in _GLIBC_FOLDERS]
             files += [f"/usr/lib/{soname}"]
-        return next(filter(self.suits, files), None)
+        return next(filter(self.can_load, files), None)
 
-    def suits(self, file: str) -> bool:
+    def can_load(self, file: str) -> bool:
         elf = _facts(self.root, file)
         return elf.machine == self.arch and elf.libc in (None, self.libc)
 
@@ -120,7 +123,7 @@ def _find_python(path: Path, root: Root, folders: Sequence[str], named: str | No
 
 
 def _python_version(context: Context, root: Root, program: str) -> str | None:
-    """By its name, or else by the name of the library or the folder that it refers to."""
+    """Return a Python's version, from its name, its pyvenv.cfg, or the names in its binary."""
     folder, name = posixpath.split(program)
     venv = re.search(rb"(?m)^version\w* *= *(3\.\d+)", root.read(f"{folder}/../pyvenv.cfg"))
     own = decode_text(root.read(program)) if _facts(root, program).machine else ""
@@ -136,7 +139,7 @@ def _python_version(context: Context, root: Root, program: str) -> str | None:
 def _find_system(
     path: Path, root: Root, programs: Sequence[str], environment: Mapping[str, str]
 ) -> _System:
-    """Either libc can be installed beside the other. The one that runs the programs counts."""
+    """Return the libc that runs the `programs`. Either can be installed beside the other."""
     search = environment.get("LD_LIBRARY_PATH", "")
     known = [_System(root, c, arch, search) for c in get_args(LibcKind) for arch in get_args(Arch)]
     installed = [each for each in known if root.find(each.loader)]
@@ -157,7 +160,7 @@ def _find_system(
 
 
 def _runtime(system: _System, version: str, python: str | None) -> dict[str, Any]:
-    """Of all its libraries, only those count whose symbol versions the audit can judge."""
+    """Return the profile's [runtime]. It lists only libraries that the audit has a policy for."""
     allowed = policy_for(system.libc, system.arch, version_key(version)).libraries
     libcs_own = MUSL_OWN_NAME if system.libc == "musl" else GLIBC_OWN_NAME
     allowed = frozenset(each for each in allowed if not libcs_own.fullmatch(each))
@@ -168,7 +171,9 @@ def _runtime(system: _System, version: str, python: str | None) -> dict[str, Any
     for name in (each for each in _RUNTIMES if each in found):
         # A binary's RUNPATH decides whether it gets the system's copy or, as in conda, Python's.
         own = [f"{posixpath.dirname(python)}/../lib/{name}"] if python else []
-        copies = [_facts(system.root, each) for each in (found[name], *filter(system.suits, own))]
+        copies = [
+            _facts(system.root, each) for each in (found[name], *filter(system.can_load, own))
+        ]
         for family in _RUNTIMES[name]:
             stated = (newest_version(family, each.versions_defined) for each in copies)
             if newest := list(filter(None, stated)):
@@ -177,7 +182,7 @@ def _runtime(system: _System, version: str, python: str | None) -> dict[str, Any
 
 
 def _facts(root: Root, file: str) -> ElfFacts:
-    """Those of an empty file, for what is not there or is no binary."""
+    """Return a file's ELF facts, which are empty if it is missing or is no binary."""
     content = root.read(file)
     with suppress(DamagedElfError):
         return parse_elf(lambda start, length: content[start : start + length], len(content))
@@ -185,7 +190,7 @@ def _facts(root: Root, file: str) -> ElfFacts:
 
 
 def _in_loader_cache(root: Root, soname: str) -> Iterator[str]:
-    """The loader goes by this file alone, and never by ld.so.conf."""
+    """Yield the paths that ld.so.cache has for a soname. The loader never reads ld.so.conf."""
     table = b"".join(root.read("/etc/ld.so.cache").partition(_CACHE_MAGIC)[1:])
     with suppress(struct.error):
         (count,) = _CACHE_HEADER.unpack_from(table)

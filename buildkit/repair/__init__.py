@@ -1,4 +1,4 @@
-"""Mending what can be mended in a wheel without a rebuild."""
+"""Fixing a wheel or a jar without a rebuild: bundled libraries, rpaths and tags."""
 
 from buildkit.repair.wheel import Repaired, repair_wheel
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from buildkit.audit import audit_paths
 from buildkit.audit.formats import format_text
 from buildkit.audit.target import parse_tag
-from buildkit.binary import zips
+from buildkit.binary import scan, zips
 from buildkit.binary.ctypes_calls import read_python_facts
 from buildkit.binary.scan import Source, scan_all
 from buildkit.core.errors import InputError
@@ -80,9 +80,9 @@ def test_members_of_any_size_come_out_whole(tmp_path, compression):
 def test_a_stream_reads_like_the_whole_file(chunks, reads):
     whole, seen = b"".join(chunks), []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(zips, "KEPT_AT_START", 10)
-        patch.setattr(zips, "_KEPT_BEHIND", 10)
-        stream = zips.Stream(lambda: iter(chunks), [seen.append])
+        patch.setattr(scan, "KEPT_AT_START", 10)
+        patch.setattr(scan, "_KEPT_BEHIND", 10)
+        stream = scan.Stream(lambda: iter(chunks), [seen.append])
         for offset, length in reads:
             assert stream.read_at(offset, length) == whole[offset : offset + length]
         stream.finish()

@@ -33,13 +33,13 @@ def command(
     output: options.OutputOption = options.DEFAULT_OUTPUT,
     output_format: options.FormatOption = options.Format.TEXT,
 ) -> None:
-    """Bundle a wheel's or jar's libraries, and mend its rpaths."""
+    """Bundle a wheel's or jar's libraries, and fix its rpaths."""
     from buildkit.audit.formats import as_text, format_text
     from buildkit.core.errors import InputError
     from buildkit.java.jar_files import is_jar
     from buildkit.java.repair import repair_jar
-    from buildkit.repair import repair_wheel
     from buildkit.repair.plan import host_library_dirs
+    from buildkit.repair.wheel import repair_wheel
 
     how: dict[str, Any] = {
         "profile": profile,
