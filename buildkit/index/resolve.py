@@ -39,7 +39,6 @@ def cached_packages(
     The request is resolved only if no entry fits the lock file's pins, pip's settings and the given
     wheels.
     """
-    fetching = f"Fetching {', '.join(request.requirements)} for the target"
     pins = context.ledger.pins("python", request.group)
     with ExitStack() as stack:
 
@@ -48,7 +47,11 @@ def cached_packages(
             from buildkit.index.uv import resolve  # slow to import, and a warm cache needs none
 
             context.require_network(str(request))
-            context.step(fetching if request.platforms else "Installing the build requirements")
+            if request.platforms:
+                wanted = ", ".join(request.requirements)
+                context.step(f"Fetching {wanted} for the target", "fetching")
+            else:
+                context.step("Installing the build requirements", "installing")
             return stack.enter_context(resolve(context, request, pins))
 
         preferences = pins or _pip_preferences()

@@ -121,7 +121,7 @@ def fetch_sdist(
         if path.is_file():
             context.warn(f"The cached {path} is damaged, and must be downloaded again.")
         context.require_network(f"{name} {version}")
-        context.step(f"Downloading {name} {version}")
+        context.step(f"Downloading {name} {version}", "downloading")
         return _download(context, name, version, sha256, url, path)
 
 

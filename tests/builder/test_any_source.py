@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 
 from buildkit import BuildkitError, Context, InputError, UnavailableError, plan_wheel
-from buildkit.builder.inputs import fetch_source
-from buildkit.builder.lockfile import key_of, with_ledger, write_lock
+from buildkit.builder.inputs import fetch_source, key_of, with_ledger
 from buildkit.builder.planning import with_source
+from buildkit.records.lockfile import write_lock
 from tests.support.builds import OLD_GLIBC, build
 from tests.support.elf import tool
 from tests.support.indexes import project_files, sdist, wheel
@@ -243,7 +243,7 @@ def test_a_binding_that_reaches_into_its_repository(tmp_path, name, text, top):
     assert plan_wheel(tmp_path / "binding").source.local == tmp_path / top
 
 
-def test_a_login_serves_submodules_and_is_kept_nowhere(site, private, events):
+def test_a_login_reaches_submodules_and_is_kept_nowhere(site, private, events):
     commit(site.folder / "library", {"n": "7"})
     commit(folder := site.folder / "tiny", {"python/setup.py": ""})
     git(folder, "submodule", "add", f"{site.url}/library/.git", "vendor")

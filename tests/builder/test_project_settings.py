@@ -189,7 +189,7 @@ def test_cibuildwheels_settings_for_this_target(plan, said):
     assert plan(CIBUILDWHEEL, "manylinux_2_28-aarch64").test_command is None
 
 
-def test_ours_come_before_cibuildwheels(plan, said):
+def test_tool_buildkit_wins_over_cibuildwheel(plan, said):
     made = plan(f'{CIBUILDWHEEL}[tool.buildkit]\nenv = ["B=1"]', test_command="pytest -x")
     assert (made.environment, str(made.test_command)) == ({"B": "1"}, "pytest -x")
     assert "pytest" in made.requirements
@@ -240,7 +240,7 @@ def test_a_line_for_a_shell_becomes_steps(plan, line, steps):
         *("bash {project}/run", "{project}/run.sh", "python -m pip install a", "a {wheel}"),
     ],
 )
-def test_one_that_needs_the_shell_is_refused(plan, line):
+def test_a_line_that_needs_the_shell_is_refused(plan, line):
     table = f"[tool.cibuildwheel]\ntest-requires = 'a'\ntest-command = {json.dumps(line)}"
     with pytest.raises(InputError, match=r"(?s)cannot run on the target.*--test-command"):
         plan(table)

@@ -188,7 +188,7 @@ def test_a_lock_from_when_a_variable_turned_it_off_still_holds(tmp_path):
 
 
 @pytest.mark.parametrize("family", ["gcc", "clang"])
-def test_the_cache_serves_tuned_files_until_their_header_changes(cli, tmp_path, family):
+def test_ccache_keeps_tuned_files_until_their_header_changes(cli, tmp_path, family):
     write_tree(tmp_path, {"p.toml": f'extends = "manylinux_2_17"\ncompiler.family = "{family}"'})
     changed = PROJECT | {"include/common.h": PROJECT["include/common.h"].replace("N 1", "N 2")}
 

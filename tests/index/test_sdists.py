@@ -25,7 +25,7 @@ def test_a_download_is_kept_and_a_damaged_copy_is_replaced(released, private):
     assert file_digest(fetch_sdist(private, "tiny", "1.0", sha256)) == sha256
 
 
-def test_what_the_first_release_cached_serves_offline(released, private):
+def test_what_the_first_release_cached_is_used_offline(released, private):
     old = released.rename(private.folder("downloads", "sdists") / "tiny-1.0.sdist")
     assert fetch_sdist(replace(private, offline=True), "tiny", "1.0", file_digest(old)) == old
 
@@ -56,7 +56,7 @@ def test_a_fork_is_not_taken_for_upstream(released, index, private, monkeypatch)
             )
 
 
-def test_the_indexs_login_serves_for_its_files(released, index, private, monkeypatch):
+def test_the_indexs_login_is_used_for_its_files(released, index, private, monkeypatch):
     index.interfere = needs_login
     monkeypatch.setenv("PIP_INDEX_URL", index.with_login())
     assert fetch_sdist(private, "Tiny", "1.0.0", None).is_file()
@@ -103,7 +103,7 @@ def test_a_bad_download_leaves_nothing(
 
 
 @pytest.mark.parametrize("by_first_release", [False, True])
-def test_offline_another_indexs_copy_serves_but_never_for_an_address(
+def test_offline_another_indexs_copy_is_used_but_never_for_an_address(
     released, index, private, monkeypatch, events, by_first_release
 ):
     offline, url = replace(private, offline=True), f"{index.url}/tiny/{released.name}"

@@ -99,7 +99,7 @@ def test_own_wheels_take_part_at_every_depth_with_their_extras(index, install, t
     assert install(f"{leaf}[fast]") == install(leaf, "leaf[fast]") == {"leaf-1.dev0+own", "speed-1"}
 
 
-def test_what_was_fetched_ahead_serves_the_wheel_offline(index, install, private, tmp_path):
+def test_what_was_fetched_ahead_installs_the_wheel_offline(index, install, private, tmp_path):
     wheel(index.folder, "a", "1")
     install("A>=1")
     own = wheel(tmp_path, "own", "1", "a >=1; python_version > '3'")
@@ -138,7 +138,7 @@ def test_a_failing_index_never_leads_to_an_older_release(index, extra, install, 
     assert install("a") == {"a-2"}
 
 
-def test_nor_does_a_bad_certificate(index, install, monkeypatch, tmp_path):
+def test_a_bad_certificate_never_leads_to_an_older_release(index, install, monkeypatch, tmp_path):
     wheel(index.folder, "a", "1")
     with serving(tmp_path / "secure", trustme.CA()) as secure:
         wheel(secure.folder, "a", "2")
@@ -338,7 +338,7 @@ def test_what_a_given_wheel_shaped_stands_in_for_nothing_else(index, install, pr
             install("a", context=context)
 
 
-def test_what_an_upgrade_fetched_serves_offline(index, install, private):
+def test_what_an_upgrade_fetched_is_used_offline(index, install, private):
     old = pin(wheel(index.folder, "a", "1"), "test: a")
     wheel(index.folder, "m", "1")
     ledger = Ledger(frozenset([old]), upgrading=True)

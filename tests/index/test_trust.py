@@ -54,7 +54,7 @@ def test_an_unreachable_place_stops_the_run(gather, index, monkeypatch, option, 
         ("--find-links ./not-mounted", "not-mounted.*does not exist"),
     ],
 )
-def test_so_does_a_place_that_would_seem_empty(gather, index, line, expected):
+def test_a_source_that_would_seem_empty_stops_the_run(gather, index, line, expected):
     wheel(index.folder, "leaf")
     with pytest.raises(UnavailableError, match=expected):
         gather({"r.txt": line.format(url=index.url) + "\nleaf"})
@@ -83,7 +83,7 @@ def test_what_uv_sources_places_elsewhere_is_not_taken_from_the_index(gather, in
         gather({"pyproject.toml": APP + tables}, *arguments, read=files, dry_run=True)
 
 
-def test_nor_by_a_member_of_a_workspace_that_was_gathered_before(gather, index):
+def test_a_workspaces_uv_sources_count_for_a_member_that_was_gathered_before(gather, index):
     wheel(index.folder, "shared-lib")
     member = {"apps/app/pyproject.toml": APP + 'dependencies = ["shared-lib"]'}
     assert "shared-lib" in gather(member | {"pyproject.toml": ELSEWHERE})
@@ -153,7 +153,7 @@ def test_a_token_is_not_stored_and_may_be_rotated(
     assert SECRET not in str(events)
 
 
-def test_nor_is_one_in_pips_settings(gather, index, private, tmp_path, monkeypatch):
+def test_a_token_in_pips_settings_is_not_stored(gather, index, private, tmp_path, monkeypatch):
     wheel(index.folder / f"{SECRET}-of-pip", "leaf")
     monkeypatch.setenv("PIP_INDEX_URL", f"{index.url}/{SECRET}-of-pip")
     assert "leaf" in gather({}, "leaf")
@@ -190,7 +190,7 @@ def test_a_variable_that_chooses_the_file_takes_effect(gather, index, monkeypatc
 
 @pytest.mark.toolchain
 @pytest.mark.parametrize("needed_by", ["build", "test"])
-def test_nor_does_the_build_of_one_wheel_take_a_namesake(cli, tmp_path, needed_by):
+def test_uv_sources_count_in_the_build_of_one_wheel(cli, tmp_path, needed_by):
     name = f"shared-{uuid4().hex}"  # so that no earlier run has cached it
     wheel(tmp_path / "links", name)
     files = project_files(tmp_path, "app", build_requires=[name] if needed_by == "build" else [])

@@ -25,7 +25,7 @@ def test_one_503_is_tried_again(site, clone):
     assert clone(site.url).is_dir()
 
 
-def test_logins_serve_and_are_not_stored(site, clone, private, monkeypatch, tmp_path):
+def test_logins_are_used_and_are_not_stored(site, clone, private, monkeypatch, tmp_path):
     site.interfere = needs_login
     with pytest.raises(UnavailableError, match="401"):
         clone(site.url)

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from buildkit.builder.lockfile import with_ledger
+from buildkit.builder.inputs import with_ledger
 from buildkit.builder.plan import Plan, Workspace
 from buildkit.builder.runner import Runner
 from buildkit.builder.servers import DISTCC_PORT, Worker, find_distcc

@@ -18,7 +18,7 @@ from buildkit.builder.plan import Plan, Workspace
 from buildkit.builder.runner import Runner
 from buildkit.builder.source.prebuilt import BUILD_SCRIPT
 from buildkit.core.context import fingerprint
-from buildkit.core.files import file_digest, text_if_readable, write_if_changed
+from buildkit.core.files import file_digest, text_if_readable, walk_files, write_if_changed
 
 _RECORD = "outside-inputs.json"
 _AT_START = "watcher/at-start.json"
@@ -90,12 +90,7 @@ def _states(workspace: Workspace, paths: set[str], started: int) -> dict[str, st
 
 def _named_by_scripts(tree: Path) -> set[str]:
     """Return the absolute paths that the tree's build scripts spell out."""
-    scripts = (
-        Path(parent, name)
-        for parent, _, names in os.walk(tree)
-        for name in names
-        if BUILD_SCRIPT.fullmatch(name)
-    )
+    scripts = (each for each in walk_files(tree) if BUILD_SCRIPT.fullmatch(each.name))
     return {path for script in scripts for path in _paths_in(text_if_readable(script))}
 
 

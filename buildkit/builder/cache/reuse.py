@@ -88,7 +88,7 @@ def find_earlier(
     if not (is_current and fits_lock):
         return None
     context.ledger.record(inputs)
-    context.step("Auditing the last wheel, since nothing has changed")
+    context.step("Auditing the last wheel, since nothing has changed", "auditing")
     if not (audit := audit_paths([wheel], profile=plan.profile, provided=plan.provided)).ok:
         return None
     if plan.servers.compiler_cache or plan.servers.conan_remote:
@@ -97,17 +97,16 @@ def find_earlier(
 
 
 def forget_stale(
-    context: Context, plan: Plan, workspace: Workspace, environment: Environment | None = None
+    context: Context, plan: Plan, workspace: Workspace, environment: Environment
 ) -> None:
     """Remove whatever in the build folders could make the result differ from a clean build's."""
     if plan.settings.secrets:
         (workspace.folder / SETTINGS_MARK).touch()
     build, key = workspace.build, _inputs_key(context, plan, workspace)
-    tools = environment and _tools_key(environment)
     stamp = {
-        "configuration": fingerprint(key.configuration, tools, workspace.folder),
+        "configuration": fingerprint(key.configuration, _tools_key(environment), workspace.folder),
         "everything": key.everything,
-        "python": fingerprint(plan.python, environment and environment.venv),
+        "python": fingerprint(plan.python, environment.venv),
     }
     earlier = text_if_readable(workspace.folder / _STAMP).split()
     changed = {name for name, value in stamp.items() if f"{name}={value}" not in earlier}

@@ -4,19 +4,19 @@ import re
 import time
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from buildkit.builder.cache.ccache import CacheCounts
 from buildkit.core.context import Event, Listener
+from buildkit.records.formats import JsonModel
 
 _TARGET = re.compile(r"CMakeFiles/([^/]+)\.dir/")
 _SHOWN = 3
 
 
 @dataclass(frozen=True)
-class Timing:
+class Timing(JsonModel):
     """The time that a build took, and what ccache saved it."""
 
     steps: Mapping[str, float] = field(default_factory=dict)
@@ -24,9 +24,6 @@ class Timing:
     targets: Mapping[str, float] = field(default_factory=dict)
     """Seconds of compiling by CMake target, the longest first. Parallel jobs add up."""
     cache: CacheCounts = field(default_factory=CacheCounts)
-
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)
 
     def describe(self) -> list[str]:
         """Return the lines for the build's summary."""
@@ -51,7 +48,7 @@ class Stopwatch:
     def __call__(self, event: Event) -> None:
         if event.kind == "step":
             self.steps()
-            self._step = event.message.split()[0].lower()
+            self._step = event.phase or "other"
         if self._listener:
             self._listener(event)
 

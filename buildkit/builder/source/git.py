@@ -95,7 +95,7 @@ def check_out(context: Context, repository: Repository) -> tuple[Path, str]:
 
     def fill(entry: Path) -> None:
         context.require_network(str(repository))
-        context.step(f"Cloning {repository}")
+        context.step(f"Cloning {repository}", "cloning")
         remote = Remote(context, find_git(context), repository.address)
         _fetch_history(remote, entry / "tree", _last_checkout(context, repository, remote))
         _check_out_commit(remote, ref, commit, entry / "tree")
@@ -139,7 +139,7 @@ def mirror_of(
 
     def fill(entry: Path, pins: Sequence[Input]) -> list[Input]:
         context.require_network(f"The repository of {name}")
-        context.step(f"Cloning {name}")
+        context.step(f"Cloning {name}", "cloning")
         remote, mirror = Remote(context, git, address), entry / "mirror.git"
         run, inside = partial(remote.run, f"{tag} of {name}"), f"--git-dir={mirror}"
         run("clone", "--bare", "--no-local", "--", remote.address, mirror)

@@ -11,7 +11,7 @@ from fnmatch import fnmatch
 from functools import cached_property
 from pathlib import Path
 
-from buildkit.core.files import remove_tree, text_if_readable
+from buildkit.core.files import remove_tree, text_if_readable, walk_files
 from buildkit.network.git import local_git
 
 BUILD_SCRIPT = re.compile(
@@ -48,7 +48,7 @@ def remove_prebuilt(tree: Path, keep: Sequence[str]) -> list[str]:
     """
     source, removed = _SourceTree(tree), []
     for file in source.files:
-        if not _COMPILED.fullmatch(file.name):
+        if not _COMPILED.fullmatch(file.name) or file.is_dir():
             continue
         name = str(file.relative_to(tree))
         if any(fnmatch(name, pattern) for pattern in keep):
@@ -71,7 +71,7 @@ class _SourceTree:
 
     def __init__(self, tree: Path) -> None:
         self.tree = tree
-        self.files = [Path(parent, name) for parent, _, names in os.walk(tree) for name in names]
+        self.files = list(walk_files(tree))
 
     def is_distributed(self, file: Path) -> bool:
         """Tell whether the file is there on purpose: in an sdist, or tracked by git."""

@@ -18,7 +18,7 @@ from buildkit.core.errors import InputError
 from buildkit.core.files import decode_text, expand_home
 from buildkit.core.limits import parse_toml
 from buildkit.core.options import Option
-from buildkit.core.pyproject import Pyproject as _Pyproject
+from buildkit.core.pyproject import Pyproject
 
 BUILD_AND_TEST = frozenset(
     {"defines", "config_settings", "environment", "native_libraries", "tuning"}
@@ -38,21 +38,6 @@ _NAMES_A_SERVER = re.compile(
     r"(?i)(PIP|UV|CONDA|CONAN|S?CCACHE|DISTCC|BUILDKIT|RUSTUP|CARGO_(REGISTR\w+|SOURCE|HTTP|NET))_"
     r"|GIT_(CONFIG|SSH|SSL)|\w+_PROXY$"
 )
-
-
-class Pyproject(_Pyproject):  # until planning.py calls pyproject_of
-    @classmethod
-    def of_own(cls, folder: Path) -> _Pyproject:
-        return _Pyproject.in_folder(folder)
-
-    @classmethod
-    def of_downloaded(cls, origin: Path, name: str) -> _Pyproject:
-        if origin.is_dir():
-            return replace(cls.of_own(origin), downloaded_as=name)
-        with suppress(ValueError):
-            text = decode_text(read_top_file(origin, "pyproject.toml"))
-            return _Pyproject(parse_toml(text, name), None, name)
-        return _Pyproject({}, None, name)
 
 
 def pyproject_of(source: Source) -> Pyproject:

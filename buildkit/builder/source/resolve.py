@@ -22,7 +22,7 @@ from buildkit.builder.source.project import (
     published_identity,
     tracking_repository,
 )
-from buildkit.core.context import Context
+from buildkit.core.context import Context, without_repeats
 from buildkit.core.errors import InputError, suggest
 from buildkit.core.files import data_folder, expand_home, file_digest
 from buildkit.core.ledger import Input, Ledger
@@ -131,7 +131,7 @@ def fetch_project(context: Context, source: Source, python: str) -> Source:
 
     Nothing is noted in the ledger here. The build does that later, from the result.
     """
-    context = replace(context, ledger=Ledger())
+    context = replace(context, listener=without_repeats(context.listener), ledger=Ledger())
     if source.repository:
         return _fetch_repository(context, source, source.repository)
     selection, name = source.selection, source.selection.recipe.name

@@ -24,6 +24,7 @@ from buildkit.core.files import (
     read_text,
     remove_tree,
     text_if_readable,
+    walk_files,
     write_if_changed,
 )
 from buildkit.core.leftovers import PRIVATE_MARK
@@ -72,7 +73,7 @@ def prepare_tree(
 
     Everything else in the folder around `tree` is removed.
     """
-    context.step("Preparing the source")
+    context.step("Preparing the source", "preparing")
     context = context.writing_to(output) if output else context
     started = time.time_ns()
     remove_tree(tree.parent)  # a backend may have left files beside the tree
@@ -176,11 +177,10 @@ def header_names_digest(*folders: Path) -> str:
     A new header can hide another on the include path, and neither Ninja nor ccache notices.
     """
     names = (
-        f"{parent.removeprefix(str(folder))}/{name}"[1:]
+        str(file.relative_to(folder))
         for folder in folders
-        for parent, _, files in os.walk(folder)
-        for name in files
-        if name.lower().endswith(_HEADERS)
+        for file in walk_files(folder)
+        if file.name.lower().endswith(_HEADERS)
     )
     return sha256(os.fsencode("\0".join(sorted(names)))).hexdigest()[:12]
 
@@ -188,15 +188,11 @@ def header_names_digest(*folders: Path) -> str:
 def content_digest(tree: Path) -> str:
     """Return a digest that changes with any file's name, contents or execute bit."""
     digest = sha256()
-    for parent, folders, names in os.walk(tree):
-        links = [name for name in folders if Path(parent, name).is_symlink()]
-        # Git's objects never change, and its references tell which of them count.
-        skipped = ("objects", "logs") if Path(parent).name == ".git" else ("__pycache__",)
-        folders[:] = sorted(name for name in folders if name not in skipped)
-        for path in sorted(Path(parent, name) for name in (*names, *links)):
-            content = path.readlink() if path.is_symlink() else file_digest(path)
-            executable = path.lstat().st_mode & 0o100
-            digest.update(os.fsencode(f"{path.relative_to(tree)}\0{content}\0{executable}\0"))
+    # Git's objects never change, and its references tell which of them count.
+    for path in walk_files(tree, skip=("__pycache__", ".git/objects", ".git/logs")):
+        content = path.readlink() if path.is_symlink() else file_digest(path)
+        executable = path.lstat().st_mode & 0o100
+        digest.update(os.fsencode(f"{path.relative_to(tree)}\0{content}\0{executable}\0"))
     return digest.hexdigest()
 
 
@@ -212,11 +208,8 @@ def _backdate_newer(tree: Path, moment: int) -> None:
 
     Ninja would compile a patched file again for each Python, and loop on one from the future.
     """
-    dates: dict[Path, int] = {}
-    for parent, folders, names in os.walk(tree):
-        folders[:] = set(folders) - {".git"}
-        files = (each for name in names if not (each := Path(parent, name)).is_symlink())
-        dates |= {file: file.stat().st_mtime_ns for file in files}
+    files = (each for each in walk_files(tree, skip=[".git"]) if not each.is_symlink())
+    dates = {file: file.stat().st_mtime_ns for file in files}
     newer = sorted({date for date in dates.values() if date > moment})
     base = max((date for date in dates.values() if date <= moment), default=moment // 2)
     step = min(_SECOND_NS, (moment - base) // (len(newer) + 1))
