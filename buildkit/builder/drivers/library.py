@@ -1,4 +1,8 @@
-"""A CMake project with no Python package. Its library goes through the steps inside a wheel."""
+"""The driver for a CMake project that has no Python package.
+
+It packs the library into a wheel with a ctypes loader, so that the later steps can repair, audit
+and test it as they do any other.
+"""
 
 import json
 import re
@@ -11,20 +15,23 @@ from buildkit.audit.run import load_target
 from buildkit.audit.target import GPU_DRIVER
 from buildkit.binary.elf import facts_of
 from buildkit.binary.loader import closure, find_library
-from buildkit.builder.bindings import fetch_java_side
 from buildkit.builder.drivers import Compiled, Job, cmake
 from buildkit.builder.hooks import call_hook
 from buildkit.builder.plan import Plan
 from buildkit.builder.runner import Runner
 from buildkit.builder.source.project import Project
-from buildkit.core.errors import BuildFailedError
+from buildkit.core.context import Context
+from buildkit.core.errors import BuildFailedError, InputError
 from buildkit.cuda.libraries import cuda_library
+from buildkit.java.jni_jar import Bindings, JavaClasses, fetch_classes
+from buildkit.java.jvm import get_target_jdk
 from buildkit.repair.wheel import pack_new
 from buildkit.sandbox.system import is_library
 from buildkit.toolchain.render import write_template
 
 LOADER = "__init__.py"
 LINKS = ".links.json"
+"""Lists the symbolic links, which a wheel cannot hold, for the output to make again."""
 
 
 def accepts(plan: Plan, project: Project) -> bool:
@@ -32,8 +39,9 @@ def accepts(plan: Plan, project: Project) -> bool:
 
 
 def build(job: Job, output: Path) -> Compiled:
+    """Compile the library, and write the wheel that carries it into `output`."""
     context, plan, module = job.runner.context, job.plan, module_name(job.plan)
-    if plan.settings.jar:  # first, so that a lack costs no compile time
+    if plan.settings.jar:  # first, so that a failed download costs no compile time
         aside = replace(context, ledger=context.ledger.aside())
         fetch_java_side(aside, plan, job.project.cmake_folder)
     if estimate := call_hook(plan, "estimate", plan):
@@ -54,13 +62,14 @@ def build(job: Job, output: Path) -> Compiled:
 
 
 def module_name(plan: Plan) -> str:
+    """Return the name of the library's package and of its output folder, such as libfoo."""
     library = plan.recipe.library
     name = re.sub(r"\W+", "_", (library and library.name) or plan.recipe.name).lower()
     return name if name.startswith("lib") else f"lib{name}"
 
 
 def nvidia_requirements(plan: Plan) -> list[str]:
-    """The wheels with the recipe's CUDA libraries. They are known early, so they can be locked."""
+    """Return NVIDIA's wheels with the recipe's CUDA libraries. The plan is enough to tell them."""
     if not plan.cuda:
         return []
     major = int(plan.cuda.release.version.partition(".")[0])
@@ -69,13 +78,35 @@ def nvidia_requirements(plan: Plan) -> list[str]:
     return sorted({each.project(major) for each in libraries})
 
 
+def bindings_of(plan: Plan, source: Path | None) -> Bindings:
+    """Return the Java classes that the recipe names for `--jar`. Its hook may refuse the plan.
+
+    `source` is None for a release that is not fetched yet.
+    """
+    bindings: Bindings | None = call_hook(plan, "bindings", plan, source)
+    if not bindings:
+        raise InputError(
+            f"{plan.recipe.name} names no Java classes to make a jar for.",
+            "Leave out --jar, or give its recipe the hook 'bindings'.",
+        )
+    return bindings
+
+
+def fetch_java_side(context: Context, plan: Plan, source: Path) -> JavaClasses:
+    """Fetch all that `--jar` needs: the classes, a JDK, and the target's JVM for the test."""
+    bindings = bindings_of(plan, source)
+    if plan.test:
+        get_target_jdk(context, plan.profile, None)
+    return fetch_classes(context, bindings, plan.profile.arch)
+
+
 def _is_from_nvidia(plan: Plan, soname: str) -> bool:
     library = cuda_library(soname)
     return bool(library and any(map(library.is_installed_by, nvidia_requirements(plan))))
 
 
 def _stage(job: Job, runner: Runner, folder: Path) -> None:
-    """The files that the recipe names, or else what the project installs."""
+    """Copy into `folder` the files that the recipe names, or else what the project installs."""
     library = job.plan.recipe.library
     if not (library and library.files):
         install = ["cmake", "--install", str(job.workspace.build), f"--prefix={folder}"]
@@ -99,7 +130,7 @@ def _stage(job: Job, runner: Runner, folder: Path) -> None:
 
 
 def _make_loadable(plan: Plan, package: Path, search: Sequence[Path]) -> dict[str, Path]:
-    """Give the package a ctypes loader. Returns where each library that was copied in came from."""
+    """Give the package a ctypes loader, and return where each library copied in came from."""
     links = _take_out_links(package)
     if not (own := _libraries_in(package)):
         raise BuildFailedError(
@@ -119,7 +150,7 @@ def _make_loadable(plan: Plan, package: Path, search: Sequence[Path]) -> dict[st
 
 
 def _take_out_links(folder: Path) -> dict[str, str]:
-    """A wheel holds no links. Each library takes its soname; the other names are returned."""
+    """Remove the symbolic links, and return the target of each. Libraries take their sonames."""
     links = {path: path.resolve() for path in sorted(folder.rglob("*")) if path.is_symlink()}
     for path in links:
         path.unlink()
