@@ -1,1 +1,1 @@
-"""Compilers, sysroots and Pythons, and the files that point build tools at them."""
+"""Get the compilers, sysroot and Python for a profile, and point build tools at them."""

@@ -1,5 +1,6 @@
-"""Choosing and getting the C and C++ compilers."""
+"""Choose the C and C++ compilers, and fetch them from conda-forge or examine the user's own."""
 
+import functools
 import os
 import re
 import shutil
@@ -7,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from buildkit.binary.elf import facts_of
 from buildkit.core import cache, process
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import InputError, UnavailableError
@@ -15,18 +17,21 @@ from buildkit.core.versions import version_key
 from buildkit.network import conda
 from buildkit.target.platforms import LibcKind
 from buildkit.target.profile import Arch, CompilerFamily, Profile
-from buildkit.toolchain.installed_musl import find_installed
 
 DEFAULT_VERSIONS: dict[CompilerFamily, str] = {"gcc": "14", "clang": "19"}
 _BINUTILS = ("ar", "ranlib", "strip", "nm", "objcopy")
 _OLDEST_CLANG_FOR_MUSL = "19"  # conda-forge's earlier ones come without compiler-rt
 _WITHOUT_GCC = ("-stdlib=libc++", "--gcc-toolchain=/nonexistent", "-Qunused-arguments")
 _BEHIND_DRIVER = ("cc1", "cc1plus", "as", "ld")
+_MUSL_HEADER = "/bits/alltypes.h"  # only musl has it
+_CORRECT_COMPILERS = (
+    "Correct 'cc' and 'cxx' under [compiler], or remove both and buildkit fetches its own."
+)
 
 
 @dataclass(frozen=True)
 class CompilerChoice:
-    """The user's own compilers, or with no paths, those to fetch from conda-forge."""
+    """The compilers that a build will use: the user's own, or with no paths, conda-forge's."""
 
     family: CompilerFamily
     version: str
@@ -46,6 +51,8 @@ class CompilerChoice:
 
 @dataclass(frozen=True)
 class Compilers:
+    """C and C++ compilers that are ready to run, with their binutils and the flags they need."""
+
     family: CompilerFamily
     version: str
     cc: Path
@@ -59,27 +66,27 @@ class Compilers:
     own_sysroot: Path | None = None
     """A sysroot whose programs run on the build machine; with none, the machine's own libc."""
     prefix: Path | None = None
-    """Set for those from conda-forge."""
+    """Their conda prefix, if they come from conda-forge."""
 
     @property
     def maps_paths(self) -> bool:
-        """Whether it has -ffile-prefix-map."""
+        """Whether the compilers have -ffile-prefix-map."""
         return version_key(self.version) >= ((10,) if self.family == "clang" else (8,))
 
     @property
     def variables(self) -> dict[str, str]:
-        """CC, CXX, AR and the rest."""
+        """The variables CC, CXX, AR and so on."""
         programs = {"cc": self.cc, "cxx": self.cxx, **self.binutils}
         return {tool.upper(): str(path) for tool, path in programs.items()}
 
     def find_library(self, name: str) -> Path | None:
-        """Where the linker would find one of the compiler's own libraries."""
+        """Return where the linker would find one of the compiler's own libraries."""
         answer = process.run([self.cxx, *self.flags, f"-print-file-name={name}"])
         path = Path(answer.tail(1))
         return path.resolve() if answer.ok and path.is_absolute() and path.exists() else None
 
     def library_folders(self, *flags: str) -> list[str]:
-        """Those that the driver searches without being told."""
+        """Return the folders that the compiler searches for libraries by itself."""
         answer = process.run([self.cxx, *self.flags, *flags, "-print-search-dirs"])
         folders = answer.tail(1).removeprefix("libraries: =").split(":")
         return sorted({os.path.normpath(each) for each in folders if Path(each).is_dir()})
@@ -88,18 +95,32 @@ class Compilers:
         return self.find_library("libomp.so" if self.family == "clang" else "libgomp.so")
 
     def runtime_folders(self) -> list[Path]:
-        """The folders that hold the compiler's OpenMP and other run-time libraries."""
+        """Return the folders with the compiler's OpenMP and other run-time libraries."""
         found = (self.openmp_library(), self.find_library("libatomic.so"))
         return list(dict.fromkeys(path.parent for path in found if path))
+
+
+@dataclass(frozen=True)
+class InstalledMusl:
+    """A GCC for musl that the user has installed: a musl-gcc wrapper, a full one, or Occlum's."""
+
+    cc: Path
+    cxx: Path | None
+    """None if it has no C++ library."""
+    headers: Path
+    libdir: Path
 
 
 def choose_compilers(
     profile: Profile, accepted: Mapping[CompilerFamily, str] | None = None
 ) -> CompilerChoice:
-    """Decide without downloading. `accepted` gives a recipe's families and oldest versions."""
+    """Choose the compilers for a profile, without downloading them.
+
+    `accepted` gives the families that a recipe works with, and the oldest version of each.
+    """
     wanted, accepted = profile.compiler, accepted or {}
     arch, libc = profile.arch, profile.libc.kind
-    installed = find_installed(profile)
+    installed = find_installed_musl(profile)
     if installed and (wanted.cc or wanted.family != "clang"):
         choice = _identify(installed.cc, installed.cxx, arch, libc)
     elif wanted.cc and wanted.cxx:
@@ -120,41 +141,8 @@ def choose_compilers(
     return choice
 
 
-def clang_instead(profile: Profile) -> str:
-    """The cure for an installed musl toolchain that cannot serve."""
-    own = (
-        " Move its path from 'cc' to toolchain = [...] under [libc]." if profile.compiler.cc else ""
-    )
-    return (
-        "buildkit's clang works on that toolchain's musl, and brings C++ and OpenMP: set "
-        f'family = "clang" under [compiler], in a profile that extends this one.{own} For Alpine, '
-        "--profile musllinux_1_2 works too."
-    )
-
-
-def _family_to_fetch(profile: Profile, accepted: Mapping[CompilerFamily, str]) -> CompilerFamily:
-    wanted = profile.compiler
-    if not profile.is_cross:
-        return wanted.family or next(iter(accepted), "gcc")
-    family: CompilerFamily = "clang" if profile.libc.kind == "musl" else "gcc"
-    oldest = _OLDEST_CLANG_FOR_MUSL if family == "clang" else "0"
-    if wanted.family not in (None, family) or version_key(wanted.version or oldest) < version_key(
-        oldest
-    ):
-        raise InputError(
-            f"For {profile.libc.kind} on {profile.arch}, buildkit fetches only {family}"
-            + (f" {oldest} or later." if family == "clang" else "."),
-            "Remove [compiler] from the profile, or name your own as 'cc' and 'cxx' there.",
-        )
-    return family
-
-
-def default_compilers(context: Context) -> Compilers:
-    """gcc, for programs of the build machine."""
-    return get_compilers(context, CompilerChoice("gcc", DEFAULT_VERSIONS["gcc"]))
-
-
 def get_compilers(context: Context, choice: CompilerChoice) -> Compilers:
+    """Return the chosen compilers, and fetch them if need be."""
     if cc := choice.cc:
         cxx = choice.cxx or cc  # CMake enables C++ unless told otherwise, even with no such file
         binutils, identity = _binutils_of(cc), _identity_of(cc, cxx)
@@ -194,10 +182,44 @@ def get_compilers(context: Context, choice: CompilerChoice) -> Compilers:
     )
 
 
+def default_compilers(context: Context) -> Compilers:
+    """Return conda-forge's gcc, for programs that run on the build machine."""
+    return get_compilers(context, CompilerChoice("gcc", DEFAULT_VERSIONS["gcc"]))
+
+
 def drop_built_in_rpath(prefix: Path) -> None:
-    """conda-forge's gcc would record its own folder in everything that it links."""
+    """Stop conda-forge's gcc from recording its own folder in all that it links."""
     for specs in prefix.glob("lib/gcc/*/*/specs"):
         write_if_changed(specs, re.sub(r"%\{!static:-rpath [^}]*\}", "", specs.read_text()))
+
+
+def clang_instead(profile: Profile) -> str:
+    """Return the fix for an installed musl toolchain that lacks something: use clang."""
+    own = (
+        " Move its path from 'cc' to toolchain = [...] under [libc]." if profile.compiler.cc else ""
+    )
+    return (
+        "buildkit's clang works on that toolchain's musl, and brings C++ and OpenMP: set "
+        f'family = "clang" under [compiler], in a profile that extends this one.{own} For Alpine, '
+        "--profile musllinux_1_2 works too."
+    )
+
+
+def _family_to_fetch(profile: Profile, accepted: Mapping[CompilerFamily, str]) -> CompilerFamily:
+    """Return gcc or clang. Fail if a cross build asks for one that conda-forge lacks."""
+    wanted = profile.compiler
+    if not profile.is_cross:
+        return wanted.family or next(iter(accepted), "gcc")
+    family: CompilerFamily = "clang" if profile.libc.kind == "musl" else "gcc"
+    oldest = _OLDEST_CLANG_FOR_MUSL if family == "clang" else "0"
+    is_too_old = version_key(wanted.version or oldest) < version_key(oldest)
+    if wanted.family not in (None, family) or is_too_old:
+        raise InputError(
+            f"For {profile.libc.kind} on {profile.arch}, buildkit fetches only {family}"
+            + (f" {oldest} or later." if family == "clang" else "."),
+            "Remove [compiler] from the profile, or name your own as 'cc' and 'cxx' there.",
+        )
+    return family
 
 
 def _locate(program: str) -> Path:
@@ -206,13 +228,14 @@ def _locate(program: str) -> Path:
     raise UnavailableError(
         f"The profile's compiler {program} is not an executable file"
         + ("." if os.sep in program else " on PATH."),
-        "Correct 'cc' and 'cxx' under [compiler], or remove both and buildkit fetches its own.",
+        _CORRECT_COMPILERS,
     )
 
 
 def _identify(
     cc: Path, cxx: Path | None, arch: Arch, libc: LibcKind, *flags: str
 ) -> CompilerChoice:
+    """Ask a compiler for its family and version. Fail if it is for another architecture."""
     answer = process.run(
         [cxx or cc, *flags, "-dM", "-E", "-x", "c++" if cxx else "c", os.devnull], timeout=60
     )
@@ -220,7 +243,7 @@ def _identify(
     if "__GNUC__" in macros and f"__{arch}__" not in macros:
         raise InputError(
             f"{cxx or cc} does not compile for {arch}.",
-            "Correct 'cc' and 'cxx' under [compiler], or remove both and buildkit fetches its own.",
+            _CORRECT_COMPILERS,
         )
     if "__clang_major__" in macros:
         version = f"{macros['__clang_major__']}.{macros['__clang_minor__']}"
@@ -235,7 +258,7 @@ def _identify(
 
 
 def _identity_of(cc: Path, cxx: Path) -> str:
-    """A driver may be a wrapper script, so this also reads the programs behind it."""
+    """Return a digest of the compilers and of the programs behind them, as they may be scripts."""
     behind = [process.run([cxx, f"-print-prog-name={name}"]).tail(1) for name in _BEHIND_DRIVER]
     programs = [shutil.which(str(each), path=process.SYSTEM_PATH) for each in (cc, cxx, *behind)]
     digests = [file_digest(Path(program)) for program in programs if program]
@@ -246,3 +269,74 @@ def _binutils_of(cc: Path) -> dict[str, Path]:
     named = {tool: process.run([cc, f"-print-prog-name={tool}"]).tail(1) for tool in _BINUTILS}
     found = {tool: shutil.which(name, path=process.SYSTEM_PATH) for tool, name in named.items()}
     return {tool: Path(path).resolve() for tool, path in found.items() if path}
+
+
+def find_installed_musl(profile: Profile) -> InstalledMusl | None:
+    """Return the musl compiler that the profile names, or None if it names none.
+
+    That is its `cc`, or else the first of its `toolchain` that is installed.
+    """
+    wanted = profile.compiler
+    names = (wanted.cc,) if wanted.cc else profile.libc.toolchain
+    if profile.libc.kind != "musl" or not names:
+        return None
+    if profile.libc.sysroot:
+        if wanted.family == "clang" and not wanted.cc:
+            return None
+        raise InputError(
+            f"Profile '{profile.name}' has a sysroot, and a compiler that uses only its own musl.",
+            "Remove one of the two; with a sysroot, extend musllinux_1_2.",
+        )
+    if not (cc := next(filter(None, map(shutil.which, names)), None)):
+        raise UnavailableError(
+            f"Profile '{profile.name}' needs {' or '.join(names)}, which is not installed.",
+            "Install it and put it on PATH, or use --profile musllinux_1_2, which needs nothing.",
+        )
+    return _describe_musl_compiler(Path(cc).absolute(), wanted.cxx)
+
+
+@functools.cache
+def _describe_musl_compiler(cc: Path, named_cxx: str | None) -> InstalledMusl:
+    """Ask a compiler where its musl is. Fail if it does not compile for musl."""
+    fix = "Name a compiler for musl, such as musl-gcc, or use --profile musllinux_1_2."
+    read = process.run([cc, "-M", "-include", "stdio.h", "-x", "c", os.devnull], timeout=60)
+    header = re.search(rf"((?:\\ |\S)+){re.escape(_MUSL_HEADER)}", read.output)
+    if not (read.ok and header):
+        raise InputError(f"{cc} does not compile for musl.", fix)
+    # A wrapper's -print-file-name knows nothing of its specs, so ask the linker.
+    link = [str(cc), "-shared", "-Wl,--trace", "-x", "c", os.devnull, "-o", os.devnull]
+    traced = process.run(link, timeout=60).output
+    libc = re.search(r"(?:^|\()(/.*)/libc\.so\)?$", traced, re.MULTILINE)
+    if not libc:
+        raise InputError(f"{cc} has no shared libc.so to link against.", fix)
+    headers = Path(header[1].replace("\\ ", " ")).resolve()
+    return InstalledMusl(cc, _working_cxx(cc, named_cxx), headers, Path(libc[1]).resolve())
+
+
+def _working_cxx(cc: Path, named: str | None) -> Path | None:
+    """Return the C++ compiler that goes with `cc`, if it has a C++ library for musl."""
+    beside = cc.with_name(re.sub(r"gcc(?!.*gcc)", "g++", cc.name))
+    if not (cxx := shutil.which(named or beside)):
+        if named:
+            raise UnavailableError(
+                f"The profile's compiler {named} is not installed.",
+                "Correct 'cxx' under [compiler], or remove it.",
+            )
+        return None
+    trial = process.run([cxx, "-M", "-include", "thread", "-x", "c++", os.devnull], timeout=60)
+    if trial.ok and _MUSL_HEADER in trial.output:
+        return Path(cxx).absolute()
+    if named and trial.ok:
+        raise InputError(f"{cxx} does not compile for musl.", "Correct 'cxx', or remove it.")
+    return None
+
+
+def has_openmp(cc: Path) -> bool:
+    """Return whether an installed musl compiler has a libgomp that works in an extension.
+
+    A wrapper finds glibc's, and GCC's own often has static TLS, which musl cannot dlopen.
+    """
+    library = Path(process.run([cc, "-print-file-name=libgomp.so"], timeout=60).tail(1))
+    if not (library.is_absolute() and library.is_file() and (facts := facts_of(library)).machine):
+        return False
+    return "libc.so.6" not in facts.needed and not facts.uses_static_tls

@@ -1,4 +1,4 @@
-"""Fetching the crates that some Cargo manifests need, into a folder that a build uses offline."""
+"""Fetch the crates that some Cargo manifests need into a folder, so that Cargo builds offline."""
 
 import os
 import re
@@ -21,7 +21,7 @@ from buildkit.network.settings import user_path
 
 CARGO_CONFIGS = ("config.toml", "config")
 _USERS_VARIABLES = "CARGO_(HTTP|NET|REGISTRY|REGISTRIES|CREDENTIAL)_"
-# Cargo's name for the default registry, whichever mirror serves it. It is never contacted.
+# Cargo's name for the default registry, whichever mirror is used. It is never contacted.
 _DEFAULT_SOURCE = "registry+https://github.com/rust-lang/crates.io-index"
 _DECIDING_KEYS = re.compile(r"(.*[-_])?dependencies|target|patch|replace|features|workspace")
 _BAD_PROJECT = "failed to (parse|load|read) .*(manifest|lock file|Cargo.toml)|failed to select a"
@@ -29,11 +29,13 @@ _BAD_PROJECT = "failed to (parse|load|read) .*(manifest|lock file|Cargo.toml)|fa
 
 @dataclass(frozen=True)
 class Crates:
+    """The vendored crates of some workspaces, in one entry of the cache."""
+
     entry: Path
 
     @property
     def folder(self) -> Path:
-        """Has a subfolder NAME-VERSION for each."""
+        """The folder with a subfolder NAME-VERSION for each crate."""
         return self.entry / "crates"
 
     @property
@@ -41,7 +43,7 @@ class Crates:
         return cache.inputs_of(self.entry) or []
 
     def sources(self) -> dict[str, Any]:
-        """Cargo's table [source], which makes it take every crate from here."""
+        """Return Cargo's [source] table, which makes it take every crate from here."""
         sources: dict[str, Any] = read_toml(self.entry / "sources.toml").get("source", {})
         for source in sources.values():
             source.update({"directory": str(self.folder)} if "directory" in source else {})
@@ -55,13 +57,14 @@ class Crates:
 
 @dataclass(frozen=True)
 class Cargo:
-    """Cargo, with the user's mirrors, logins and network settings, and a home in our cache."""
+    """Runs Cargo with the user's mirrors, logins and network settings, and a home in the cache."""
 
     context: Context
     programs: Path
     variables: Mapping[str, str]
 
     def workspace_of(self, manifest: Path) -> Path:
+        """Return the root folder of the workspace that a manifest belongs to."""
         command = ["locate-project", "--workspace", "--message-format=plain"]
         return Path(self.run([*command, f"--manifest-path={manifest}"]).tail(1)).parent
 
@@ -86,14 +89,17 @@ class Cargo:
 def get_crates(
     cargo: Cargo, group: str, roots: Sequence[Path], tree: Path, *options: str
 ) -> Crates:
-    """For the workspaces in `roots`, whose Cargo.lock may change. All their files are in `tree`."""
+    """Return the crates of the workspaces in `roots`, and run `cargo vendor` on first use.
+
+    All their files are in `tree`. Their Cargo.lock may change.
+    """
     context = cargo.context
 
     def fill(entry: Path, pins: Sequence[Input]) -> list[Input]:
         context.step("Fetching crates")
         for root in roots:
             if pins and not (root / "Cargo.lock").exists():
-                (root / "Cargo.lock").write_text(_preferring(pins), "utf-8")
+                (root / "Cargo.lock").write_text(_partial_lock_file(pins), "utf-8")
         first, *others = (root / "Cargo.toml" for root in roots)
         command = ["vendor", "--versioned-dirs", "--respect-source-config", "--color=never"]
         command += [f"--manifest-path={first}", *(f"--sync={each}" for each in others)]
@@ -106,22 +112,27 @@ def get_crates(
         (entry / "sources.toml").write_text("".join(output.partition("\n[source.")[1:]), "utf-8")
         for number, root in enumerate(roots):
             shutil.copyfile(root / "Cargo.lock", entry / f"{number}.lock")
-        return sorted({_as_input(group, each) for root in roots for each in _locked(root)})
+        return sorted({_as_input(group, each) for root in roots for each in _locked_packages(root)})
 
-    name = f"crates-{fingerprint(group, [list(_locked(each)) for each in roots], _needs(tree))}"
+    locked = [list(_locked_packages(each)) for each in roots]
+    name = f"crates-{fingerprint(group, locked, _dependency_tables(tree))}"
     if not context.ledger.has_pins("crate", group):  # a project may well need no crate
         return Crates(context.cached("downloads", name, lambda entry: fill(entry, ())))
     return Crates(context.pinned("downloads", name, ("crate", group), fill))
 
 
 def _users_files() -> list[Path]:
+    """Return the user's Cargo settings and credentials files."""
     home = user_path(os.environ.get("CARGO_HOME") or "~/.cargo")
     files = (home / name for name in (*CARGO_CONFIGS, "credentials.toml", "credentials"))
     return [each for each in files if os.access(each, os.R_OK) and each.is_file()]
 
 
-def _needs(tree: Path) -> list[object]:
-    """What in the manifests decides which crates are needed. A new version number does not."""
+def _dependency_tables(tree: Path) -> list[object]:
+    """Return the parts of the manifests that decide which crates are needed.
+
+    A new version number of the project itself does not.
+    """
     needs: list[object] = []
     for path in sorted(tree.rglob("Cargo.toml")):
         try:
@@ -134,8 +145,8 @@ def _needs(tree: Path) -> list[object]:
     return needs
 
 
-def _locked(root: Path) -> Iterator[dict[str, Any]]:
-    """The packages of a workspace's Cargo.lock that come from elsewhere."""
+def _locked_packages(root: Path) -> Iterator[dict[str, Any]]:
+    """Yield the packages of a workspace's Cargo.lock that come from a registry or git."""
     if (lock := root / "Cargo.lock").is_file():
         yield from (each for each in read_toml(lock).get("package", ()) if "source" in each)
 
@@ -145,17 +156,17 @@ def _as_input(group: str, package: Mapping[str, Any]) -> Input:
     return Input("crate", group, package["name"], package["version"], digest)
 
 
-def _preferring(pins: Sequence[Input]) -> str:
-    """Cargo completes a lock file that only lists versions, and keeps those."""
+def _partial_lock_file(pins: Sequence[Input]) -> str:
+    """Return a Cargo.lock that lists only versions. Cargo completes it, and keeps those."""
     packages = [{"name": it.name, "version": it.version, "source": _DEFAULT_SOURCE} for it in pins]
     return tomli_w.dumps({"version": 3, "package": packages})
 
 
 def _failure(result: process.Completed) -> BuildkitError:
     words = "".join(result.output.partition("error: ")[1:]).strip() or result.tail()
-    cure = "Cargo's own settings apply: name a mirror of the registry in ~/.cargo/config.toml."
-    if fault := diagnose("a crate", words, cure):
+    fix = "Cargo's own settings apply: name a mirror of the registry in ~/.cargo/config.toml."
+    if fault := diagnose("a crate", words, fix):
         return fault
     if re.search(_BAD_PROJECT, words) and "offline mode" not in words:
         return InputError(f"Cargo cannot use the project:\n{words}", "Correct its Cargo.toml.")
-    return UnavailableError(f"Cargo cannot get the crates:\n{words}", cure)
+    return UnavailableError(f"Cargo cannot get the crates:\n{words}", fix)

@@ -1,4 +1,4 @@
-"""What a build needs when this machine cannot simply run what it compiles."""
+"""Set up a cross build: compilers for the build machine, and a way to run the target's programs."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -22,14 +22,16 @@ CHILDREN_VARIABLE = "QEMU_EXECVE"
 
 @dataclass(frozen=True)
 class Cross:
+    """What a cross build has beside the target's compilers."""
+
     triple: str
     native: Compilers
-    """For tools that run during the build. Native profiles use the same, and so share them."""
+    """The compilers for tools that run during the build. Native profiles share them."""
     runner: tuple[str, ...]
-    """Goes before a program of the target's, to run it here."""
+    """The command to put before a program of the target's, to run it here."""
 
     def searching(self, folders: Iterable[Path]) -> "Cross":
-        """One whose programs find their libraries in these too."""
+        """Return a copy whose runner also finds libraries in these folders."""
         *start, search = takewhile(lambda word: word != "--", self.runner)
         longer = ":".join([search, *map(str, folders)])
         return replace(self, runner=(*start, longer, *self.runner[len(start) + 1 :]))
@@ -42,6 +44,7 @@ def get_cross(
     compilers: Compilers,
     sysroot: Sysroot,
 ) -> Cross | None:
+    """Return the native compilers and the runner, or None if this is no cross build."""
     if not profile.is_cross:
         return None
     if choice.cc:
@@ -57,24 +60,26 @@ def get_cross(
     return Cross(f"{profile.arch}-linux-gnu", native, command)
 
 
+def get_emulator(context: Context, arch: Arch) -> Path:
+    """Return qemu, which runs another CPU's programs with no binfmt registration."""
+    name = f"qemu-execve-{arch}"
+    try:
+        return conda.environment(context, name, [name], glibc=QEMU_GLIBC) / "bin" / name
+    except UnavailableError as error:
+        cause = f"Programs for {arch} need the emulator qemu-{arch} here. {error.cause}"
+        raise UnavailableError(cause, error.cure) from error
+
+
 def thread_stacks_object(context: Context, compilers: Compilers, sysroot: Sysroot) -> Path:
-    flags = [
-        *compilers.flags,
-        "-fPIC",
-        *([f"--sysroot={sysroot.root}"] if compilers.prefix else []),
-    ]
+    """Compile thread-stacks.c, which gives threads on musl larger stacks."""
+    flags = [*compilers.flags, "-fPIC"]
+    if compilers.prefix:
+        flags.append(f"--sysroot={sysroot.root}")
     source = data_folder("toolchains") / "thread-stacks.c"
+    name = "stacks.o"
 
     def fill(entry: Path) -> None:
-        command = [
-            str(compilers.cc),
-            *flags,
-            "-O2",
-            "-c",
-            source.name,
-            "-o",
-            str(entry / "stacks.o"),
-        ]
+        command: process.Argv = [compilers.cc, *flags, "-O2", "-c", source.name, "-o", entry / name]
         if not (result := process.run(command, cwd=source.parent)).ok:
             raise UnavailableError(
                 f"{compilers.cc} cannot compile for musl:\n{result.tail(5)}",
@@ -82,14 +87,4 @@ def thread_stacks_object(context: Context, compilers: Compilers, sysroot: Sysroo
             )
 
     key = fingerprint(compilers.identity, read_text(source))
-    return context.cached("toolchains", f"thread-stacks-{key}", fill) / "stacks.o"
-
-
-def get_emulator(context: Context, arch: Arch) -> Path:
-    """qemu, which runs another CPU's programs with no binfmt registration."""
-    name = f"qemu-execve-{arch}"
-    try:
-        return conda.environment(context, name, [name], glibc=QEMU_GLIBC) / "bin" / name
-    except UnavailableError as error:
-        cause = f"Programs for {arch} need the emulator qemu-{arch} here. {error.cause}"
-        raise UnavailableError(cause, error.cure) from error
+    return context.cached("toolchains", f"thread-stacks-{key}", fill) / name

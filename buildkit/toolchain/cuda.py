@@ -1,7 +1,4 @@
-"""Choosing a CUDA toolkit and its host compiler, or refusing with a combination that works.
-
-Getting the CUDA toolkit.
-"""
+"""Choose a CUDA toolkit and its host compiler, and fetch the toolkit or use an installed one."""
 
 import os
 import re
@@ -15,26 +12,18 @@ from buildkit.core.errors import InputError, UnavailableError
 from buildkit.core.files import file_digest, text_if_readable
 from buildkit.core.versions import version_key
 from buildkit.cuda.gpus import Compute, parse_compute
-from buildkit.cuda.releases import (
-    RELEASES,
-    CudaRelease,
-    Driver,
-    driver_for_ptx,
-    driver_for_runtime,
-    is_newer_than_known,
-)
+from buildkit.cuda.releases import RELEASES, CudaRelease, is_newer_than_known
 from buildkit.network import conda
 from buildkit.target.profile import CompilerFamily, Profile
 from buildkit.toolchain.compilers import CompilerChoice
 
+# How host_config.h states the newest host compiler, and what to add to the number there.
 _HOST_LIMITS = {
     "gcc": (r"#if __GNUC__ > (\d+)", 0),
     "clang": (r"#if \(__clang_major__ >= (\d+)\)", -1),
 }
 _NO_LIMIT = 999
-_MAJORS_AHEAD = 2  # beyond that it is a slip, such as 129 for 12.9
-# The oldest architecture, and the oldest release, that has each variant.
-_VARIANTS = {"": (0, "0"), "a": (90, "12.0"), "f": (100, "12.9")}
+_MAJORS_AHEAD = 2  # beyond that it is a typo, such as 129 for 12.9
 
 _PACKAGES = ("cuda-nvcc-impl", "cuda-cudart-dev", "cuda-cudart-static", "cuda-cccl")
 _BEHIND_NVCC = ("bin/nvcc", "bin/cudafe++", "bin/ptxas", "bin/fatbinary", "nvvm/bin/cicc")
@@ -43,7 +32,7 @@ _RUNS_ON_GLIBC = "2.28"  # the toolkit's own programs; what they compile runs on
 
 @dataclass(frozen=True)
 class CudaChoice:
-    """An installed toolkit, or with no nvcc, the one to fetch from conda-forge."""
+    """The toolkit that a build will use: an installed one, or with no nvcc, conda-forge's."""
 
     release: CudaRelease
     compute: tuple[Compute, ...]
@@ -56,26 +45,33 @@ class CudaChoice:
 
 
 @dataclass(frozen=True)
-class _Demands:
-    profile: Profile
-    compute: tuple[Compute, ...]
-    compiler: CompilerChoice
-    oldest_compiler: str
-    oldest_cuda: str
+class Cuda:
+    """A CUDA toolkit that is ready to run, and the GPUs to compile for."""
 
-    def objection(self, release: CudaRelease) -> str | None:
-        name, driver = f"CUDA {release.version}", self.profile.gpu.driver
-        if lacking := [str(each) for each in self.compute if not _compiles(release, each)]:
-            known = " ".join(f"{each // 10}.{each % 10}" for each in release.architectures)
-            return f"{name} cannot compile for {', '.join(lacking)}; it has {known}."
-        if version_key(release.version) < version_key(self.oldest_cuda):
-            return f"{name} is too old for the recipe, which needs {self.oldest_cuda}."
-        if (needed := _driver_for(release, self.compute)) and needed.rules_out(driver):
-            return f"{name} needs {needed}, and the target has {driver}."
-        family, newest = self.compiler.family, release.newest_compilers[self.compiler.family]
-        if version_key(self.oldest_compiler)[0] > newest and not release.is_assumed:
-            return f"{name} takes {family} up to {newest}, not {family} {self.oldest_compiler}."
-        return None
+    version: str
+    nvcc: Path
+    compute: tuple[Compute, ...]
+    identity: str
+    """Changes with the toolkit's files, and not with its place."""
+    prefix: Path | None = None
+    """Its conda prefix, if it comes from conda-forge."""
+
+    @property
+    def root(self) -> Path:
+        return self.nvcc.parents[1]
+
+    @property
+    def target(self) -> Path:
+        """The folder with the toolkit's headers and libraries."""
+        return target_folder(self.nvcc)
+
+    @property
+    def library_folders(self) -> list[Path]:
+        return [each for name in ("lib", "lib64") if (each := self.target / name).is_dir()]
+
+    @property
+    def cmake_architectures(self) -> str:
+        return ";".join(each.cmake for each in self.compute)
 
 
 def choose_cuda(
@@ -89,48 +85,45 @@ def choose_cuda(
 ) -> tuple[CudaChoice, CompilerChoice]:
     """Choose the toolkit and its host compiler, without downloading either.
 
-    A compiler that the profile left open may become an older one.
+    A compiler that the profile left open may become an older one. If no release will do, the error
+    names a combination that works.
     """
     _check_platform(profile)
     compute = parse_compute(profile.gpu.compute)
     recipes_oldest = (accepted or {}).get(compiler.family, "0")
     fixed = compiler.cxx or profile.compiler.version
-    demands = _Demands(
+    requirements = _Requirements(
         profile, compute, compiler, compiler.version if fixed else recipes_oldest, oldest
     )
     nvcc = _find_nvcc(Path(wanted)) if os.sep in (wanted := profile.gpu.cuda or "") else None
-    candidates = [_describe(nvcc)] if nvcc else _releases(wanted)
-    release = next((each for each in candidates if not demands.objection(each)), None)
+    candidates = [_release_of(nvcc)] if nvcc else _releases(wanted)
+    release = next((each for each in candidates if not requirements.conflict(each)), None)
     if release is None:
-        able = [each for each in candidates if all(_compiles(each, c) for c in compute)]
-        cause = demands.objection((able or candidates)[0])
-        fix = f"{_cure(demands, recipes_oldest)}\nTo build for the CPU alone, pass --compute none."
-        raise InputError(cause or "", fix)
+        able = [each for each in candidates if all(each.compiles(c) for c in compute)]
+        cause = requirements.conflict((able or candidates)[0])
+        fix = _suggest_combination(requirements, recipes_oldest)
+        raise InputError(cause or "", f"{fix}\nTo build for the CPU alone, pass --compute none.")
     newest = release.newest_compilers[compiler.family]
-    if version_key(demands.oldest_compiler)[0] <= newest < version_key(compiler.version)[0]:
+    if version_key(requirements.oldest_compiler)[0] <= newest < version_key(compiler.version)[0]:
         compiler = replace(compiler, version=str(newest))
     choice = CudaChoice(release, compute, nvcc, libraries)
-    if doubt := _doubt(choice, profile.gpu.driver):
-        context.warn(doubt)
+    if warning := _unknown_release_warning(choice, profile.gpu.driver):
+        context.warn(warning)
     return choice, compiler
 
 
-def _doubt(choice: CudaChoice, driver: str | None) -> str | None:
-    """What could not be checked beforehand about a release that is newer than the table."""
-    doubts, needed = [], _driver_for(choice.release, choice.compute)
-    if choice.release.is_assumed:
-        doubts.append("Whether nvcc takes these GPUs and this compiler will show when it compiles.")
-    if needed and not needed.is_known:
-        advice = f"; check in its release notes that {driver} will do" if driver else ""
-        doubts.append(f"It needs {needed}{advice}.")
-    newer = f"CUDA {choice.release.version} is newer than {RELEASES[-1].version}"
-    return " ".join([f"{newer}, the last that buildkit knows.", *doubts]) if doubts else None
-
-
-def _driver_for(release: CudaRelease, compute: tuple[Compute, ...]) -> Driver | None:
-    """The driver itself compiles PTX, so it must then be as new as the toolkit."""
-    with_ptx = any(each.ptx for each in compute)
-    return (driver_for_ptx if with_ptx else driver_for_runtime)(release.version)
+def get_cuda(context: Context, choice: CudaChoice) -> Cuda:
+    """Return the chosen toolkit, and fetch it if need be."""
+    version = choice.release.version
+    if choice.nvcc:
+        programs = [choice.nvcc, *(choice.nvcc.parents[1] / name for name in _BEHIND_NVCC)]
+        identity = fingerprint([file_digest(each) for each in programs if each.is_file()])
+        return Cuda(version, choice.nvcc, choice.compute, identity)
+    specs = [f"cuda-version={version}", *_PACKAGES, *choice.libraries]
+    name = "-".join(["cuda", version, *choice.libraries])
+    prefix = conda.environment(context, name, specs, glibc=_RUNS_ON_GLIBC)
+    identity = fingerprint(cache.inputs_of(prefix))
+    return Cuda(version, prefix / "bin/nvcc", choice.compute, identity, prefix)
 
 
 def _check_platform(profile: Profile) -> None:
@@ -147,27 +140,40 @@ def _check_platform(profile: Profile) -> None:
         )
 
 
-def _compiles(release: CudaRelease, compute: Compute) -> bool:
-    number, (first, since) = compute.major * 10 + compute.minor, _VARIANTS[compute.variant]
-    has_variant = number >= first and version_key(release.version) >= version_key(since)
-    # A newer release may add GPUs, even between others (10.7), but brings back no dropped one.
-    may_be_new = release.is_assumed and number > max(_numbers_dropped_by(release))
-    return (number in release.architectures or may_be_new) and has_variant
+@dataclass(frozen=True)
+class _Requirements:
+    """What the GPUs, the driver, the host compiler and the recipe require of a release."""
 
+    profile: Profile
+    compute: tuple[Compute, ...]
+    compiler: CompilerChoice
+    oldest_compiler: str
+    oldest_cuda: str
 
-def _numbers_dropped_by(release: CudaRelease) -> set[int]:
-    return {number for each in RELEASES for number in each.architectures} - {*release.architectures}
+    def conflict(self, release: CudaRelease) -> str | None:
+        """Return a sentence that says why the release will not do, or None if it will."""
+        name, driver = f"CUDA {release.version}", self.profile.gpu.driver
+        if lacking := [str(each) for each in self.compute if not release.compiles(each)]:
+            known = " ".join(f"{each // 10}.{each % 10}" for each in release.architectures)
+            return f"{name} cannot compile for {', '.join(lacking)}; it has {known}."
+        if version_key(release.version) < version_key(self.oldest_cuda):
+            return f"{name} is too old for the recipe, which needs {self.oldest_cuda}."
+        if (needed := release.driver_for(self.compute)) and needed.rules_out(driver):
+            return f"{name} needs {needed}, and the target has {driver}."
+        family, newest = self.compiler.family, release.newest_compilers[self.compiler.family]
+        if version_key(self.oldest_compiler)[0] > newest and not release.is_assumed:
+            return f"{name} takes {family} up to {newest}, not {family} {self.oldest_compiler}."
+        return None
 
 
 def _releases(wanted: str = "") -> list[CudaRelease]:
-    """Best first: an older major release runs on more drivers, and its last minor has most GPUs."""
+    """Return the releases that match a version such as "12" or "12.9", best first.
+
+    An older major release runs on more drivers, and its last minor release has the most GPUs.
+    """
     prefix = version_key(wanted)[:2] if wanted else ()
     last = RELEASES[-1]
-    if (
-        wanted
-        and is_newer_than_known(wanted)
-        and prefix[0] <= version_key(last.version)[0] + _MAJORS_AHEAD
-    ):
+    if is_newer_than_known(wanted) and prefix[0] <= version_key(last.version)[0] + _MAJORS_AHEAD:
         major, minor = (*prefix, 0)[:2]
         return [replace(last, version=f"{major}.{minor}", is_assumed=True)]
     found = [each for each in RELEASES if version_key(each.version)[: len(prefix)] == prefix]
@@ -180,25 +186,42 @@ def _releases(wanted: str = "") -> list[CudaRelease]:
     return sorted(found, key=lambda each: (key := version_key(each.version))[0] * 100 - key[1])
 
 
-def _cure(demands: _Demands, recipes_oldest: str) -> str:
-    gpu = demands.profile.gpu
-    any_compiler = replace(demands, oldest_compiler=recipes_oldest)
-    driverless = demands.profile.model_copy(update={"gpu": gpu.model_copy(update={"driver": None})})
-    for loosened in (demands, any_compiler, replace(any_compiler, profile=driverless)):
-        for release in (each for each in _releases() if not loosened.objection(each)):
-            family, changes = demands.compiler.family, [f"--cuda {release.version}"]
-            if version_key(demands.oldest_compiler)[0] > release.newest_compilers[family]:
+def _suggest_combination(requirements: _Requirements, recipes_oldest: str) -> str:
+    """Return the smallest change of toolkit, compiler and driver that would work."""
+    gpu = requirements.profile.gpu
+    any_compiler = replace(requirements, oldest_compiler=recipes_oldest)
+    driverless = requirements.profile.model_copy(
+        update={"gpu": gpu.model_copy(update={"driver": None})}
+    )
+    for loosened in (requirements, any_compiler, replace(any_compiler, profile=driverless)):
+        for release in (each for each in _releases() if not loosened.conflict(each)):
+            family, changes = requirements.compiler.family, [f"--cuda {release.version}"]
+            if version_key(requirements.oldest_compiler)[0] > release.newest_compilers[family]:
                 changes.append(f"{family} {release.newest_compilers[family]} under [compiler]")
-            if (needed := _driver_for(release, demands.compute)) and needed.rules_out(gpu.driver):
+            if (needed := release.driver_for(requirements.compute)) and needed.rules_out(
+                gpu.driver
+            ):
                 changes.append(f"driver {needed.branch} on the target")
             return f"This works: {', with '.join(changes)}."
-    served = [each for each in demands.compute if any(_compiles(r, each) for r in RELEASES)]
-    if served == list(demands.compute):
-        return "No one release serves all these GPUs. Build for the old and the new apart."
+    supported = [each for each in requirements.compute if any(r.compiles(each) for r in RELEASES)]
+    if supported == list(requirements.compute):
+        return "No one release supports all these GPUs. Build for the old and the new apart."
     return (
-        "No release that buildkit knows serves that GPU. Name a newer one with --cuda VERSION, "
+        "No release that buildkit knows supports that GPU. Name a newer one with --cuda VERSION, "
         "or give an installed toolkit with --cuda PATH."
     )
+
+
+def _unknown_release_warning(choice: CudaChoice, driver: str | None) -> str | None:
+    """Return what cannot be checked about a release that is newer than the table."""
+    doubts, needed = [], choice.release.driver_for(choice.compute)
+    if choice.release.is_assumed:
+        doubts.append("Whether nvcc takes these GPUs and this compiler will show when it compiles.")
+    if needed and not needed.is_known:
+        advice = f"; check in its release notes that {driver} will do" if driver else ""
+        doubts.append(f"It needs {needed}{advice}.")
+    newer = f"CUDA {choice.release.version} is newer than {RELEASES[-1].version}"
+    return " ".join([f"{newer}, the last that buildkit knows.", *doubts]) if doubts else None
 
 
 def _find_nvcc(path: Path) -> Path:
@@ -211,7 +234,8 @@ def _find_nvcc(path: Path) -> Path:
     )
 
 
-def _describe(nvcc: Path) -> CudaRelease:
+def _release_of(nvcc: Path) -> CudaRelease:
+    """Ask an installed toolkit for its version, architectures and newest host compilers."""
     said = process.run([nvcc, "--version"], timeout=60)
     version = re.search(r"release (\d+\.\d+)", said.output)
     codes = re.findall(r"sm_(\d+)", process.run([nvcc, "--list-gpu-code"], timeout=60).output)
@@ -229,47 +253,7 @@ def _describe(nvcc: Path) -> CudaRelease:
 
 
 def target_folder(nvcc: Path) -> Path:
-    """Where a toolkit keeps its headers and libraries."""
+    """Return the folder in which a toolkit keeps its headers and libraries."""
     root = nvcc.parents[1]
     nested = root / "targets/x86_64-linux"
     return nested if (nested / "include").is_dir() else root
-
-
-@dataclass(frozen=True)
-class Cuda:
-    version: str
-    nvcc: Path
-    compute: tuple[Compute, ...]
-    identity: str
-    """Changes with the toolkit's files, and not with its place."""
-    prefix: Path | None = None
-    """Set for one from conda-forge."""
-
-    @property
-    def root(self) -> Path:
-        return self.nvcc.parents[1]
-
-    @property
-    def target(self) -> Path:
-        return target_folder(self.nvcc)
-
-    @property
-    def library_folders(self) -> list[Path]:
-        return [each for name in ("lib", "lib64") if (each := self.target / name).is_dir()]
-
-    @property
-    def cmake_architectures(self) -> str:
-        return ";".join(each.cmake for each in self.compute)
-
-
-def get_cuda(context: Context, choice: CudaChoice) -> Cuda:
-    version = choice.release.version
-    if choice.nvcc:
-        programs = [choice.nvcc, *(choice.nvcc.parents[1] / name for name in _BEHIND_NVCC)]
-        identity = fingerprint([file_digest(each) for each in programs if each.is_file()])
-        return Cuda(version, choice.nvcc, choice.compute, identity)
-    specs = [f"cuda-version={version}", *_PACKAGES, *choice.libraries]
-    name = "-".join(["cuda", version, *choice.libraries])
-    prefix = conda.environment(context, name, specs, glibc=_RUNS_ON_GLIBC)
-    identity = fingerprint(cache.inputs_of(prefix))
-    return Cuda(version, prefix / "bin/nvcc", choice.compute, identity, prefix)

@@ -1,4 +1,4 @@
-"""glibc as a sysroot: conda-forge's, the user's own, or one made of a bare prefix."""
+"""Make a glibc sysroot: from conda-forge, or from the user's root folder or bare glibc prefix."""
 
 import re
 import shutil
@@ -20,6 +20,7 @@ _KERNEL_HEADERS = ("linux", "asm", "asm-generic", "drm", "misc", "mtd", "rdma", 
 
 
 def choose(profile: Profile) -> SysrootChoice:
+    """Choose the profile's sysroot, else its SDK, else conda-forge's newest that is not too new."""
     libc, arch = profile.libc, profile.arch
     if libc.sysroot:
         return SysrootChoice(_glibc_in(libc.sysroot, arch), libc.sysroot, arch=arch)
@@ -42,29 +43,8 @@ def choose(profile: Profile) -> SysrootChoice:
     return SysrootChoice(glibc, None, absent + remark, arch=arch)
 
 
-def newest_for_cpu(profile: Profile) -> str:
-    """Of the ready-made ones that run on the target's CPU, and no older than its wheels need."""
-    is_old = profile.arch == "x86_64" and profile.cpu not in ("x86-64-v3", "x86-64-v4")
-    usable = [each for each in _CONDA_GLIBCS if not (is_old and each == _NEEDS_X86_64_V3)]
-    return max(usable[-1], profile.libc.build_version or "0", key=version_key)
-
-
-def sdk_version(profile: Profile) -> str | None:
-    """The glibc in the profile's SDK, where that is installed."""
-    sdk = profile.libc.sdk
-    return _glibc_in(sdk, profile.arch) if sdk and sdk.is_dir() else None
-
-
-def as_locked(choice: SysrootChoice, profile: Profile, locked: str) -> SysrootChoice:
-    """The ready-made glibc that a lock file names, even where a better one can be had."""
-    version = locked.removeprefix("glibc ")
-    if profile.libc.sysroot or version == choice.version or version not in _CONDA_GLIBCS:
-        return choice
-    remark = f"Using conda-forge's glibc {version}, as the lock file says."
-    return SysrootChoice(version, None, remark, arch=choice.arch)
-
-
 def get(context: Context, choice: SysrootChoice) -> Sysroot:
+    """Return the chosen glibc as a sysroot, and fetch or assemble it on first use."""
     folder, arch = choice.folder, choice.arch
     if folder is None:
         root = _conda_sysroot(context, choice.version, arch)
@@ -77,11 +57,38 @@ def get(context: Context, choice: SysrootChoice) -> Sysroot:
     return Sysroot(root, _libdir_in(root, arch), choice.version, identity)
 
 
+def newest_for_cpu(profile: Profile) -> str:
+    """Return conda-forge's newest glibc that runs on the target's CPU.
+
+    It is never older than the one that the profile's wheels are compiled against.
+    """
+    is_old = profile.arch == "x86_64" and profile.cpu not in ("x86-64-v3", "x86-64-v4")
+    usable = [each for each in _CONDA_GLIBCS if not (is_old and each == _NEEDS_X86_64_V3)]
+    return max(usable[-1], profile.libc.build_version or "0", key=version_key)
+
+
+def sdk_version(profile: Profile) -> str | None:
+    """Return the version of the glibc in the profile's SDK, if that is installed."""
+    sdk = profile.libc.sdk
+    return _glibc_in(sdk, profile.arch) if sdk and sdk.is_dir() else None
+
+
+def as_locked(choice: SysrootChoice, profile: Profile, locked: str) -> SysrootChoice:
+    """Return the choice of conda-forge's glibc that a lock file names, even if a better exists."""
+    version = locked.removeprefix("glibc ")
+    if profile.libc.sysroot or version == choice.version or version not in _CONDA_GLIBCS:
+        return choice
+    remark = f"Using conda-forge's glibc {version}, as the lock file says."
+    return SysrootChoice(version, None, remark, arch=choice.arch)
+
+
 def kernel_headers(context: Context, arch: Arch) -> Path:
+    """Return a folder that has Linux's headers, from one of conda-forge's sysroots."""
     return _conda_sysroot(context, _CONDA_GLIBCS[1], arch) / "usr/include"
 
 
 def add_kernel_headers(kernel: Path, headers: Path) -> None:
+    """Copy those of Linux's header folders that `headers` lacks."""
     for name in _KERNEL_HEADERS:
         if (kernel / name).is_dir() and not (headers / name).exists():
             shutil.copytree(kernel / name, headers / name)
@@ -97,6 +104,7 @@ def _libdir_in(root: Path, arch: Arch) -> Path:
 
 
 def _glibc_in(folder: Path, arch: Arch) -> str:
+    """Return the version of the glibc in a folder. Fail if it lacks the library or the headers."""
     _libdir_in(folder, arch)
     for header in (folder / "usr/include/features.h", folder / "include/features.h"):
         if minor := re.search(r"#\s*define\s+__GLIBC_MINOR__\s+(\d+)", text_if_readable(header)):
@@ -131,7 +139,10 @@ def _wrap_bare_prefix(context: Context, prefix: Path, identity: str, arch: Arch)
 
 
 def _add_forgotten_headers(headers: Path) -> None:
-    """A fork's header may include one that is never installed, as Occlum's elf.h does."""
+    """Create empty headers for those that are included but were never installed.
+
+    Forks of glibc have such includes, as Occlum's elf.h does.
+    """
     for header in list(headers.rglob("*.h")):
         for name in re.findall(r'(?m)^#include "([\w-]+\.h)"', header.read_text("latin-1")):
             if not ((header.parent / name).exists() or (headers / name).exists()):
@@ -139,6 +150,7 @@ def _add_forgotten_headers(headers: Path) -> None:
 
 
 def _copy_library(source: Path, destination: Path) -> None:
+    """Copy a library. In a linker script, point the paths at the sysroot's /lib64."""
     content = source.read_bytes()
     if content.startswith(b"/* GNU ld script"):
         # These scripts name their members by the path that glibc was configured with.

@@ -1,4 +1,4 @@
-"""What sysroots of glibc and of musl have in common."""
+"""Describe a sysroot of glibc or musl, and find the libc in one that the user supplies."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +13,7 @@ from buildkit.target.profile import Arch
 
 @dataclass(frozen=True)
 class SysrootChoice:
-    """Which libc serves a profile: a folder of the user's, or else one that buildkit gets."""
+    """The libc that a profile will use: a folder of the user's, or one that buildkit gets."""
 
     version: str
     folder: Path | None
@@ -39,6 +39,8 @@ class SysrootChoice:
 
 @dataclass(frozen=True)
 class Sysroot:
+    """A folder with a libc's headers and libraries, as the compilers' --sysroot expects it."""
+
     root: Path
     libdir: Path
     """Holds libc and its companions."""
@@ -48,12 +50,13 @@ class Sysroot:
 
 
 def library_folders(arch: Arch) -> tuple[str, ...]:
+    """Return the folders, below a system's root, in which distributions keep libraries."""
     multiarch = f"{arch}-linux-gnu"
     return ("lib64", f"lib/{multiarch}", f"usr/lib/{multiarch}", "usr/lib64", "lib", "usr/lib")
 
 
 def find_libc(root: Path, kind: LibcKind, arch: Arch) -> Path:
-    """The libc in a user's sysroot. One for another CPU, or of the other kind, is named as such."""
+    """Return the libc in a user's sysroot. Fail if it is for another CPU or of the other kind."""
     if not root.is_dir():
         raise InputError(
             f"The sysroot {root} does not exist.",
@@ -69,10 +72,10 @@ def find_libc(root: Path, kind: LibcKind, arch: Arch) -> Path:
     if (kind, arch) in found:
         return found[kind, arch]
     if found:
+        its_kind, its_arch = next(iter(found))
         raise InputError(
-            "The sysroot {} holds {} for {}, and the profile is for {} on {}.".format(
-                root, *next(iter(found)), kind, arch
-            ),
+            f"The sysroot {root} holds {its_kind} for {its_arch}, and the profile is for {kind} "
+            f"on {arch}.",
             "Name a copy of the target's root as 'sysroot', or correct 'arch' and 'kind'.",
         )
     raise InputError(
@@ -83,7 +86,7 @@ def find_libc(root: Path, kind: LibcKind, arch: Arch) -> Path:
 
 
 def identity_of(headers: Path, libdir: Path) -> str:
-    """Sizes and times, since a copy of a whole machine is too large to read on every run."""
+    """Return a digest of the files' sizes and times. A whole system is too large to read."""
     files = sorted([*headers.rglob("*"), *libdir.iterdir()])
     statuses = ((file.name, file.lstat()) for file in files if not file.is_dir())
     return fingerprint([(name, each.st_size, each.st_mtime_ns) for name, each in statuses])

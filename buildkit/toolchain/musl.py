@@ -1,4 +1,4 @@
-"""musl as a sysroot: built from source, or taken from the user's root or installed toolchain."""
+"""Make a musl sysroot: from source, or from the user's root folder or installed toolchain."""
 
 import os
 import re
@@ -13,9 +13,8 @@ from buildkit.core.errors import InputError
 from buildkit.core.files import follow_inside, link_tree
 from buildkit.core.versions import version_key
 from buildkit.target.profile import Profile
-from buildkit.toolchain.compilers import Compilers, default_compilers
+from buildkit.toolchain.compilers import Compilers, default_compilers, find_installed_musl
 from buildkit.toolchain.glibc import add_kernel_headers, kernel_headers
-from buildkit.toolchain.installed_musl import find_installed
 from buildkit.toolchain.libc import Sysroot, SysrootChoice, find_libc, identity_of
 from buildkit.toolchain.musl_runtimes import get_runtime, runtime_versions
 
@@ -25,6 +24,7 @@ _NULLPTR = b"#define NULL nullptr"
 
 
 def choose(profile: Profile) -> SysrootChoice:
+    """Choose the profile's musl: its sysroot's, its compiler's, or one built from source."""
     if version_key(profile.libc.version)[0] != 1:
         raise InputError(
             f"Profile '{profile.name}' asks for musl {profile.libc.version}, which does not exist.",
@@ -38,25 +38,19 @@ def choose(profile: Profile) -> SysrootChoice:
                 "Add the target's musl-dev package to it.",
             )
         return SysrootChoice(_version_of(libc), root, kind="musl")
-    if installed := find_installed(profile):
+    if installed := find_installed_musl(profile):
         version = _version_of(installed.libdir / "libc.so")
         return SysrootChoice(version, installed.libdir, kind="musl", headers=installed.headers)
     return from_source()
 
 
 def from_source() -> SysrootChoice:
+    """Return the choice of the newest musl that buildkit builds itself."""
     return SysrootChoice(runtime_versions("musl")[-1], None, kind="musl")
 
 
-def libc_of(choice: SysrootChoice) -> Path:
-    """In the user's own toolchain or root."""
-    assert choice.folder
-    if choice.headers:
-        return choice.folder / "libc.so"
-    return follow_inside(choice.folder, find_libc(choice.folder, "musl", "x86_64"))
-
-
 def get(context: Context, choice: SysrootChoice) -> Sysroot:
+    """Return the chosen musl as a sysroot in the cache, and build or copy it on first use."""
     if choice.folder is None:
         root = _build(context, choice.version)
         return Sysroot(root, root / "usr/lib", choice.version, fingerprint(root.name))
@@ -69,7 +63,7 @@ def get(context: Context, choice: SysrootChoice) -> Sysroot:
     kernel = kernel_headers(context, "x86_64")
 
     def fill(root: Path) -> None:
-        """A copy, to which the kernel's headers and a C++ library can be added."""
+        # A copy, to which the kernel's headers and a C++ library can be added.
         libdir = root / "usr/lib"
         _copy_from(top, headers, root / "usr/include")
         add_kernel_headers(kernel, root / "usr/include")
@@ -84,20 +78,16 @@ def get(context: Context, choice: SysrootChoice) -> Sysroot:
     return Sysroot(root, root / "usr/lib", choice.version, identity)
 
 
-def _copy_from(top: Path, folder: Path, copy: Path, only: tuple[str, ...] | None = None) -> None:
-    """Its files, and its subfolders or `only` those. Links lead where they would inside `top`."""
-    copy.mkdir(parents=True, exist_ok=True)
-    for entry in folder.iterdir():
-        if (real := follow_inside(top, entry)).is_file():
-            shutil.copyfile(real, copy / entry.name)
-        elif folder.resolve().is_relative_to(real.resolve()):
-            continue  # following a link to a folder above would never end
-        elif real.is_dir() and entry.name in (only or [entry.name]):
-            _copy_from(top, real, copy / entry.name)
+def libc_of(choice: SysrootChoice) -> Path:
+    """Return the libc.so in the user's own toolchain or root folder."""
+    assert choice.folder
+    if choice.headers:
+        return choice.folder / "libc.so"
+    return follow_inside(choice.folder, find_libc(choice.folder, "musl", "x86_64"))
 
 
 def with_cxx_runtimes(context: Context, sysroot: Sysroot, clang: Compilers) -> Sysroot:
-    """The sysroot with LLVM's C++ library, unwinder and OpenMP runtime in it."""
+    """Return a copy of the sysroot with LLVM's C++ library, unwinder and OpenMP runtime."""
     root = sysroot.root
     flags = [*clang.flags, f"--sysroot={root}", f"-ffile-prefix-map={root}=sysroot"]
     variables = {
@@ -127,20 +117,43 @@ def with_cxx_runtimes(context: Context, sysroot: Sysroot, clang: Compilers) -> S
     return Sysroot(final, final / "usr/lib", sysroot.version, fingerprint(final.name))
 
 
+def gcc_variables(gcc: Compilers, sysroot: Sysroot) -> dict[str, str]:
+    """Return variables that make conda-forge's gcc compile C for musl.
+
+    It starts twice as fast as clang.
+    """
+    cc = shlex.join([str(gcc.cc), f"--sysroot={sysroot.root}", "-mmusl", "-static-libgcc"])
+    return gcc.variables | {"CC": cc, "READELF": str(gcc.cc).removesuffix("gcc") + "readelf"}
+
+
+def loads_packed_relocations(version: str) -> bool:
+    """Return whether this musl loads binaries that have DT_RELR relocations."""
+    return version_key(version) >= (1, 2, 4)
+
+
+def _copy_from(top: Path, folder: Path, copy: Path, only: tuple[str, ...] | None = None) -> None:
+    """Copy a folder's files, and its subfolders or `only` those. Links resolve inside `top`."""
+    copy.mkdir(parents=True, exist_ok=True)
+    for entry in folder.iterdir():
+        if (real := follow_inside(top, entry)).is_file():
+            shutil.copyfile(real, copy / entry.name)
+        elif folder.resolve().is_relative_to(real.resolve()):
+            continue  # following a link to a folder above would never end
+        elif real.is_dir() and entry.name in (only or [entry.name]):
+            _copy_from(top, real, copy / entry.name)
+
+
 def _with_usual_null(root: Path, copy: Path) -> None:
-    """In C++, musl's NULL is nullptr. Code that was written for glibc also uses it as a number."""
+    """Copy a sysroot, and define C++'s NULL as glibc does.
+
+    musl's is nullptr, but code that was written for glibc also uses NULL as a number.
+    """
     for part in filter(Path.is_dir, root.iterdir()):
         link_tree(part, copy / part.name)
     for header in copy.glob("usr/include/*.h"):
         if _NULLPTR in (text := header.read_bytes()):
             header.unlink()  # it is a link to the original
             header.write_bytes(text.replace(_NULLPTR, b"#define NULL __null"))
-
-
-def gcc_variables(gcc: Compilers, sysroot: Sysroot) -> dict[str, str]:
-    """conda-forge's gcc, made a C compiler for musl. It starts twice as fast as clang."""
-    cc = shlex.join([str(gcc.cc), f"--sysroot={sysroot.root}", "-mmusl", "-static-libgcc"])
-    return gcc.variables | {"CC": cc, "READELF": str(gcc.cc).removesuffix("gcc") + "readelf"}
 
 
 def _build(context: Context, version: str) -> Path:
@@ -156,7 +169,7 @@ def _build(context: Context, version: str) -> Path:
 
 
 def _version_of(libc: Path) -> str:
-    """No header has it, but libc tells it when it is run."""
+    """Return musl's version by running it, since no header has it."""
     with os.fdopen(os.memfd_create("libc"), "wb") as copy:  # the file may have lost its execute bit
         copy.write(libc.read_bytes())
         copy.flush()
@@ -165,7 +178,3 @@ def _version_of(libc: Path) -> str:
     if version := re.search(r"^Version (\d+\.\d+\.\d+)", said, re.MULTILINE):
         return version[1]
     raise InputError(f"{libc} does not run as musl for x86_64.", "Use a toolchain for x86_64.")
-
-
-def loads_packed_relocations(version: str) -> bool:
-    return version_key(version) >= (1, 2, 4)

@@ -1,4 +1,4 @@
-"""What no one supplies for musl, built once from the Conan recipes in recipes/runtimes."""
+"""Build musl, LLVM's runtimes and CPython for musl, once, from the recipes in recipes/runtimes."""
 
 import re
 import shutil
@@ -35,10 +35,12 @@ _RECIPES = {
 
 
 def runtime_versions(name: str) -> list[str]:
+    """Return the versions of a runtime that buildkit has sources for, oldest first."""
     return list(_sources()[_RECIPES[name][1]])
 
 
 def check_home(context: Context) -> None:
+    """Fail if the cache's path has a character that those makefiles cannot handle."""
     if re.search(r"[^\w./@+=~-]", str(context.home), re.ASCII):
         raise InputError(
             f"The makefiles of musl and Python cannot handle the path '{context.home}'.",
@@ -55,7 +57,10 @@ def get_runtime(
     built_with: object,
     finish: Callable[[Path], None],
 ) -> Path:
-    """The package's files. `variables` name its compilers, and `built_with` identifies them."""
+    """Return the folder with a runtime's files, and build it on first use.
+
+    `variables` name its compilers, and `built_with` identifies them. `finish` edits a new folder.
+    """
     check_home(context)
     file, archive, *others = _RECIPES[name]
     recipe = data_folder("recipes") / "runtimes" / file
@@ -72,7 +77,7 @@ def get_runtime(
         context.step(f"Building {name} {version} for musl, once")
         with context.scratch() as scratch:
             env = process.clean_environment(link_cmake_and_ninja(scratch), make.parent, **variables)
-            package = _create(context, recipe, version, scratch, env)
+            package = _conan_create(context, recipe, version, scratch, env)
             ignore = shutil.ignore_patterns("conaninfo.txt", "conanmanifest.txt")
             shutil.copytree(package, entry, symlinks=True, ignore=ignore, dirs_exist_ok=True)
         finish(entry)
@@ -85,9 +90,10 @@ def _sources() -> dict[str, dict[str, dict[str, str]]]:
     return tomllib.loads(read_text(data_folder("recipes") / "runtimes/sources.toml"))
 
 
-def _create(
+def _conan_create(
     context: Context, recipe: Path, version: str, scratch: Path, env: Mapping[str, str]
 ) -> Path:
+    """Build a recipe in a Conan home of its own, and return the package's folder."""
     cache.hold(downloads := context.folder("downloads", "runtimes"))
     (profile := scratch / "profile").write_text(
         "[settings]\nos=Linux\narch=x86_64\n[conf]\n"

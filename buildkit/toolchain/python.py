@@ -1,6 +1,7 @@
-"""The Python that a wheel is built for and tested on."""
+"""Choose and get the Python that a wheel is built for and tested on."""
 
 import re
+import runpy
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +22,8 @@ _ZONES = "share/zoneinfo"
 
 @dataclass(frozen=True)
 class TargetPython:
+    """An installed CPython. `version` is like 3.12 or 3.14t."""
+
     version: str
     prefix: Path
 
@@ -28,9 +31,15 @@ class TargetPython:
     def executable(self) -> Path:
         return self.prefix / "bin" / f"python{self.version}"
 
+    def sysconfig(self) -> dict[str, str]:
+        """Return its sysconfig variables without running it, which a cross build could not."""
+        data = min(self.prefix.glob(f"lib/python{self.version}/_sysconfigdata__linux_*.py"))
+        variables: dict[str, str] = runpy.run_path(str(data))["build_time_vars"]
+        return variables
+
 
 def choose_python(profile: Profile, requested: str | None = None) -> str:
-    """The version asked for, else the profile's, else the one that runs buildkit."""
+    """Return the version asked for, else the profile's, else the one that runs buildkit."""
     version = requested or profile.python.version or "{}.{}".format(*sys.version_info)
     if not (match := re.fullmatch(r"(3\.\d+)(?:\.\d+)?(t?)", version.lower(), re.ASCII)):
         raise InputError(
@@ -46,14 +55,14 @@ def choose_python(profile: Profile, requested: str | None = None) -> str:
 
 
 def get_python(context: Context, version: str, arch: Arch = "x86_64") -> TargetPython:
-    """A CPython that runs on every glibc that buildkit builds for."""
+    """Return conda-forge's CPython, which runs on every glibc that buildkit builds for."""
     number = python_number(version)
     specs = [f"python={number}", f"python_abi {number}.* *_{abi_tag(version)}"]
     return TargetPython(version, conda.environment(context, f"python-{version}", specs, arch=arch))
 
 
 def get_target_python(context: Context, version: str, profile: Profile) -> TargetPython:
-    """A CPython for the target's CPU and libc."""
+    """Return a CPython for the target's CPU and libc. For musl, it is built from source."""
     if profile.libc.kind == "glibc":
         return get_python(context, version, profile.arch)
     release, native = musl_release(version), get_python(context, version)
@@ -70,7 +79,7 @@ def get_target_python(context: Context, version: str, profile: Profile) -> Targe
 
 
 def musl_release(version: str) -> str:
-    """The release that is built for musl, for a version such as 3.12."""
+    """Return the patch release that is built for musl, for a version such as 3.12."""
     releases = {each.rpartition(".")[0]: each for each in runtime_versions("cpython")}
     if python_number(version) not in releases:
         raise InputError(

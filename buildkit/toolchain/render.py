@@ -1,4 +1,7 @@
-"""The files that point CMake, Conan, Meson, Cargo and the shell at one toolchain."""
+"""Write the files that point CMake, Conan, Meson, Cargo and the shell at one toolchain.
+
+Their templates are in toolchains/ at the top of the repository.
+"""
 
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
@@ -42,6 +45,8 @@ _PKG_CONFIG_FOLDERS = (
 
 @dataclass(frozen=True)
 class Rendered:
+    """The paths of the files that are written for a toolchain."""
+
     cmake_toolchain: Path
     conan_host: Path
     conan_build: Path
@@ -59,7 +64,7 @@ class Rendered:
 
     @property
     def fc(self) -> Path:
-        """It exists only if the toolchain has Fortran."""
+        """The Fortran compiler. It exists only if the toolchain has Fortran."""
         return self.cc.with_name("gfortran")
 
     @property
@@ -68,7 +73,7 @@ class Rendered:
 
     @property
     def run_on_target(self) -> Path:
-        """Runs one of the target's programs here. Only a cross build has it."""
+        """A script that runs one of the target's programs here. Only a cross build has it."""
         return self.env_script.with_name(_RUN_ON_TARGET)
 
     @property
@@ -100,42 +105,8 @@ def render_toolchain(
     return files
 
 
-@cache
-def _templates() -> jinja2.Environment:
-    templates = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(data_folder("toolchains")),
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        keep_trailing_newline=True,
-    )
-    templates.filters |= {
-        "cmake": _cmake_argument,
-        "conan": _conan_value,
-        "meson": _meson_value,
-        "shell": lambda value: shlex.quote(str(value)),
-        "words": _shell_words,
-    }
-    return templates
-
-
-def write_template(path: Path, values: Mapping[str, object], template: str = "") -> Path:
-    """Render a template: by default, the one that is named after `path`."""
-    write_if_changed(path, _render(template or path.name, values))
-    return path
-
-
-def _render(name: str, values: Mapping[str, object]) -> str:
-    return _templates().get_template(f"{name}.jinja").render(values)
-
-
-def cuda_host_compiler(toolchain: Toolchain, files: Rendered) -> Path:
-    """Projects tell the family from its name."""
-    name = "clang++" if toolchain.compilers.family == "clang" else "g++"
-    return files.cmake_toolchain.with_name(f"cuda-host-{name}")
-
-
 def write_files(toolchain: Toolchain, folder: Path) -> Rendered:
+    """Write a toolchain's files and compiler scripts into a folder, except Cargo's."""
     names = ("toolchain.cmake", "conan-host", "conan-build", "env.sh", "meson.ini")
     rendered = Rendered(*(folder / name for name in names))
     values = {
@@ -167,56 +138,14 @@ def write_files(toolchain: Toolchain, folder: Path) -> Rendered:
     return rendered
 
 
-def _write_compilers(toolchain: Toolchain, files: Rendered) -> None:
-    """Under every name by which a Makefile may call one, with binutils beside them."""
-    flags, compilers, folder = _flags(toolchain), toolchain.compilers, files.cc.parent
-
-    def write(names: str, command: Sequence[object], link: Sequence[str]) -> None:
-        values = {"toolchain": toolchain, "search_variables": _SEARCH_VARIABLES}
-        script = _render("compiler.sh", values | {"command": command, "link": link})
-        for name in names.split():
-            write_script(folder / name, script)
-
-    folder.mkdir(exist_ok=True)
-    write(f"cc gcc {_numbered('gcc')}", [compilers.cc, *flags["CFLAGS"]], flags["LDFLAGS"])
-    write(f"c++ g++ {_numbered('g++')}", [compilers.cxx, *flags["CXXFLAGS"]], flags["LDFLAGS"])
-    if fortran := toolchain.fortran:
-        own = ["-O2", *toolchain.sysroot_flags, *fortran.flags, *toolchain.path_flags]
-        write(files.fc.name, [fortran.compiler, *own], flags["LDFLAGS"])
-    else:
-        files.fc.unlink(missing_ok=True)
-    if native := toolchain.cross and toolchain.cross.native:
-        own = [*native.flags, *([f"--sysroot={native.own_sysroot}"] if native.own_sysroot else [])]
-        write(_FOR_BUILD["CC_FOR_BUILD"], [native.cc, *own], toolchain.tool_link_flags)
-        write(_FOR_BUILD["CXX_FOR_BUILD"], [native.cxx, *own], toolchain.tool_link_flags)
-    for name, program in compilers.binutils.items():
-        write_script(folder / name, _render("wrapper.sh", {"command": [program]}))
-
-
-def _numbered(name: str) -> str:
-    """The names of this machine's own releases, such as gcc-12."""
-    return " ".join(each.name for each in system_programs(f"{name}-[0-9]*"))
-
-
-def meson_option(toolchain: Toolchain) -> str:
-    """Meson takes a machine file as native only if this machine can run what it links."""
-    is_newer = version_key(toolchain.sysroot.version) > version_key(host_glibc())
-    is_foreign = toolchain.cross or toolchain.loader_flags or is_newer
-    return "--cross-file" if is_foreign else "--native-file"
-
-
-def compiler_variables(toolchain: Toolchain, files: Rendered) -> dict[str, str]:
-    """Like `build_variables`, with every flag inside the compilers, where none can be lost."""
-    variables = build_variables(toolchain, files) | {"CC": files.cc.name, "CXX": files.cxx.name}
-    variables |= {"FC": files.fc.name} if toolchain.fortran else {}
-    if toolchain.cross:  # configure takes the aliases for --build and --host
-        machines = {"build_alias": "x86_64-build-linux-gnu", "host_alias": toolchain.cross.triple}
-        variables |= _FOR_BUILD | machines
-    return {name: value for name, value in variables.items() if name not in _FLAG_VARIABLES}
+def write_template(path: Path, values: Mapping[str, object], template: str = "") -> Path:
+    """Render a template into `path`: by default, the one that is named after `path`."""
+    write_if_changed(path, _render(template or path.name, values))
+    return path
 
 
 def build_variables(toolchain: Toolchain, files: Rendered) -> dict[str, str]:
-    """The environment that points Make, Autotools and CMake at the toolchain."""
+    """Return the variables that point Make, Autotools and CMake at the toolchain."""
     run_path = ":".join(map(str, toolchain.run_path))
     return {
         **toolchain.compilers.variables,
@@ -230,6 +159,90 @@ def build_variables(toolchain: Toolchain, files: Rendered) -> dict[str, str]:
     }
 
 
+def compiler_variables(toolchain: Toolchain, files: Rendered) -> dict[str, str]:
+    """Return `build_variables` with every flag inside the compilers, so none is lost."""
+    variables = build_variables(toolchain, files) | {"CC": files.cc.name, "CXX": files.cxx.name}
+    variables |= {"FC": files.fc.name} if toolchain.fortran else {}
+    if toolchain.cross:  # configure takes the aliases for --build and --host
+        machines = {"build_alias": "x86_64-build-linux-gnu", "host_alias": toolchain.cross.triple}
+        variables |= _FOR_BUILD | machines
+    return {name: value for name, value in variables.items() if name not in _FLAG_VARIABLES}
+
+
+def meson_option(toolchain: Toolchain) -> str:
+    """Return how to pass Meson the machine file: as native only if its programs run here."""
+    is_newer = version_key(toolchain.sysroot.version) > version_key(host_glibc())
+    is_foreign = toolchain.cross or toolchain.loader_flags or is_newer
+    return "--cross-file" if is_foreign else "--native-file"
+
+
+def cuda_host_compiler(toolchain: Toolchain, files: Rendered) -> Path:
+    """Return the path of nvcc's host compiler. Projects tell its family from its name."""
+    name = "clang++" if toolchain.compilers.family == "clang" else "g++"
+    return files.cmake_toolchain.with_name(f"cuda-host-{name}")
+
+
+def pkg_config_folders(sysroot: Path) -> list[Path]:
+    """Return the folders in which a sysroot may have .pc files."""
+    return [sysroot / name for name in _PKG_CONFIG_FOLDERS]
+
+
+def _write_compilers(toolchain: Toolchain, files: Rendered) -> None:
+    """Write the compilers under every name that a Makefile may call, and binutils too."""
+    flags, compilers, folder = _flags(toolchain), toolchain.compilers, files.cc.parent
+
+    def write(names: str, command: Sequence[object], link: Sequence[str]) -> None:
+        values = {"toolchain": toolchain, "search_variables": _SEARCH_VARIABLES}
+        script = _render("compiler.sh", values | {"command": command, "link": link})
+        for name in names.split():
+            write_script(folder / name, script)
+
+    folder.mkdir(exist_ok=True)
+    write(f"cc gcc {_versioned_names('gcc')}", [compilers.cc, *flags["CFLAGS"]], flags["LDFLAGS"])
+    write(
+        f"c++ g++ {_versioned_names('g++')}", [compilers.cxx, *flags["CXXFLAGS"]], flags["LDFLAGS"]
+    )
+    if fortran := toolchain.fortran:
+        own = ["-O2", *toolchain.sysroot_flags, *fortran.flags, *toolchain.path_flags]
+        write(files.fc.name, [fortran.compiler, *own], flags["LDFLAGS"])
+    else:
+        files.fc.unlink(missing_ok=True)
+    if native := toolchain.cross and toolchain.cross.native:
+        own = [*native.flags, *([f"--sysroot={native.own_sysroot}"] if native.own_sysroot else [])]
+        write(_FOR_BUILD["CC_FOR_BUILD"], [native.cc, *own], toolchain.tool_link_flags)
+        write(_FOR_BUILD["CXX_FOR_BUILD"], [native.cxx, *own], toolchain.tool_link_flags)
+    for name, program in compilers.binutils.items():
+        write_script(folder / name, _render("wrapper.sh", {"command": [program]}))
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(data_folder("toolchains")),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    templates.filters |= {
+        "cmake": _cmake_argument,
+        "conan": _conan_value,
+        "meson": _meson_value,
+        "shell": lambda value: shlex.quote(str(value)),
+        "words": _shell_words,
+    }
+    return templates
+
+
+def _render(name: str, values: Mapping[str, object]) -> str:
+    return _templates().get_template(f"{name}.jinja").render(values)
+
+
+def _versioned_names(name: str) -> str:
+    """Return the names of this machine's own releases of a compiler, such as gcc-12."""
+    return " ".join(each.name for each in system_programs(f"{name}-[0-9]*"))
+
+
 def _flags(toolchain: Toolchain) -> dict[str, tuple[str, ...]]:
     sysroot = toolchain.sysroot_flags
     # Setting these displaces a project's usual -O2. CMake ignores them, and goes by the build type.
@@ -241,7 +254,10 @@ def _flags(toolchain: Toolchain) -> dict[str, tuple[str, ...]]:
 
 
 def _wrapped_commands(toolchain: Toolchain) -> dict[str, list[str]]:
-    """`$CC $CFLAGS` splits at spaces and keeps quotes, so words that need them go into scripts."""
+    """Return the command of each tool that needs a wrapper script.
+
+    `$CC $CFLAGS` splits at spaces and keeps quotes, so words that need quoting go into scripts.
+    """
     flags = _flags(toolchain)
     commands = {tool: [path] for tool, path in toolchain.compilers.variables.items()}
     for tool, name in (("CC", "CFLAGS"), ("CXX", "CXXFLAGS")):
@@ -252,13 +268,14 @@ def _wrapped_commands(toolchain: Toolchain) -> dict[str, list[str]]:
 
 
 def _wrapper_name(toolchain: Toolchain, tool: str) -> str:
-    """Projects tell the family from its name."""
+    """Return the name of a tool's wrapper script. Projects tell the family from the name."""
     clang = toolchain.compilers.family == "clang"
     drivers = {"CC": "clang", "CXX": "clang++"} if clang else {"CC": "gcc", "CXX": "g++"}
     return f"buildkit-{drivers.get(tool, tool.lower())}"
 
 
 def _is_plain(word: str) -> bool:
+    """Return whether the shell takes a word as it is, without quotes."""
     return shlex.quote(word) == word
 
 
@@ -272,10 +289,6 @@ def _cuda_variables(toolchain: Toolchain, files: Rendered) -> dict[str, str]:
         "CUDAHOSTCXX": host,
         "NVCC_CCBIN": host,
     }
-
-
-def pkg_config_folders(sysroot: Path) -> list[Path]:
-    return [sysroot / name for name in _PKG_CONFIG_FOLDERS]
 
 
 def _pkg_config_variables(toolchain: Toolchain) -> dict[str, str]:
@@ -299,14 +312,14 @@ def _cmake_argument(value: object) -> str:
 
 
 def _meson_value(value: object) -> str:
-    """Meson doubles the backslashes of a machine file itself, so it knows no escapes."""
+    """Return a Meson literal. Meson doubles a machine file's backslashes, so it has no escapes."""
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(_meson_value, value))}]"
     return f"'''{value}'''" if "'" in str(value) else f"'{value}'"
 
 
 def _conan_value(value: object) -> str:
-    """A Python literal. Conan renders profiles with Jinja, and cuts lines at '#'."""
+    """Return a Python literal for a Conan profile, which goes through Jinja and ends at '#'."""
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(_conan_value, value))}]"
     return repr(str(value)).replace("{", r"\x7b").replace("#", r"\x23")

@@ -1,6 +1,6 @@
-"""Rust's compiler, and its standard library for the target: fetched, installed or built.
+"""Get Rust and its standard library for the target, and write Cargo's settings for a toolchain.
 
-Cargo's settings for one toolchain, and the scripts that they name.
+crates.py fetches a project's crates, and cargo.py sets up its build.
 """
 
 import json
@@ -27,8 +27,6 @@ from buildkit.toolchain.crates import Cargo, Crates, get_crates
 from buildkit.toolchain.toolchain import Toolchain
 
 HOST_TRIPLE = "x86_64-unknown-linux-gnu"
-LEFT_OUT = "^buildkit: leaving out -C "
-"""What rustc's script prints for a flag that asks more of the CPU than the profile does."""
 
 _SOURCE = "lib/rustlib/src/rust/library"
 _MEMORY_MB = 1024
@@ -39,7 +37,7 @@ _EMPTY_CRATE = '[package]\nname = "empty"\nedition = "2021"\n[lib]\npath = "lib.
 
 @dataclass(frozen=True)
 class Rustc:
-    """How the script calls the compiler."""
+    """How the wrapper script calls rustc."""
 
     program: Path | str = "rustc"
     sysroot: Path | None = None
@@ -48,8 +46,50 @@ class Rustc:
     """What to call the build machine's folders in the code, the widest first."""
 
 
+@dataclass(frozen=True)
+class Rust:
+    """An installed Rust compiler, with Cargo beside it."""
+
+    root: Path
+    """What Rust calls its sysroot: the folder with bin/rustc."""
+    version: str
+    identity: str
+    library: Path | None = None
+    """A sysroot with the target's standard library, where `root` has none."""
+
+    @property
+    def programs(self) -> Path:
+        return self.root / "bin"
+
+    @property
+    def rustc(self) -> Rustc:
+        return Rustc(self.programs / "rustc", self.library, {self.root: "rust"})
+
+
 def rust_triple(profile: Profile) -> str:
+    """Return Rust's name for the target, such as x86_64-unknown-linux-musl."""
     return f"{profile.arch}-unknown-linux-{'musl' if profile.libc.kind == 'musl' else 'gnu'}"
+
+
+def get_rust(context: Context, toolchain: Toolchain) -> Rust:
+    """Return the profile's own Rust or conda-forge's, with a standard library for the target."""
+    profile = toolchain.profile
+    wanted, triple = profile.compiler.rust or "", rust_triple(profile)
+    is_musl = profile.libc.kind == "musl"
+    if is_musl and not (toolchain.own_runtimes or toolchain.compilers.find_library("libgcc_s.so")):
+        raise InputError("Rust needs an unwinder, and this musl has none.", clang_instead(profile))
+    rust = (
+        _examine_installed(context, Path(wanted)) if os.sep in wanted else _fetch(context, profile)
+    )
+    if rust.library or any(rust.root.glob(f"lib/rustlib/{triple}/lib/libstd-*.rlib")):
+        return rust
+    if not (source := rust.root / _SOURCE).is_dir():
+        raise UnavailableError(
+            f"Rust {rust.version} in {rust.root} has no standard library for {triple}.",
+            f"Run 'rustup target add {triple}', or remove 'rust' from [compiler] and buildkit "
+            "fetches its own.",
+        )
+    return replace(rust, library=_get_standard_library(context, toolchain, rust, source))
 
 
 def write_cargo_config(
@@ -60,9 +100,12 @@ def write_cargo_config(
     rustc: Rustc,
     sources: Mapping[str, object] | None = None,
 ) -> Path:
-    """Returns rustc's script, which is beside `path`. `cc` and `cxx` hold the target's flags."""
+    """Write Cargo's settings, and return the wrapper for rustc that they name.
+
+    `cc` and `cxx` are compilers that hold the target's flags.
+    """
     triple, folder = rust_triple(toolchain.profile), path.with_name("rust")
-    script = write_rustc(folder, toolchain, cc, rustc)
+    script = _write_rustc(folder, toolchain, cc, rustc)
     # For the crates that compile C: the cc crate prefers a variable with the triple's name.
     tools = {"CC": cc, "CXX": cxx, "AR": toolchain.compilers.binutils.get("ar", "ar")}
     variables = {f"{name}_{triple}": str(tool) for name, tool in tools.items()}
@@ -84,87 +127,6 @@ def write_cargo_config(
     )
     write_if_changed(path, heading + tomli_w.dumps(settings))
     return script
-
-
-def write_rustc(folder: Path, toolchain: Toolchain, cc: Path, rustc: Rustc) -> Path:
-    """A script that stands for rustc, and compiles for the target if it is given --target."""
-    folder.mkdir(exist_ok=True)
-    _write_host_compilers(folder, toolchain)
-    target = [f"-Clinker={cc}", *([f"--sysroot={rustc.sysroot}"] if rustc.sysroot else [])]
-    if toolchain.profile.libc.kind == "musl":
-        # Rust's default there is a static program with a libc of its own, and no shared library.
-        target += ["-Ctarget-feature=-crt-static", "-Clink-self-contained=no"]
-    if toolchain.own_runtimes:  # Rust asks for GCC's unwinder, and LLVM's has the same interface
-        write_if_changed(folder / "libgcc_s.a", "INPUT(-lunwind)\n")
-        target.append(f"-Clink-arg=-L{folder}")
-    remaps = [f"--remap-path-prefix={each}={name}" for each, name in rustc.names.items()]
-    program = _quoted([rustc.program])
-    cases = "".join(
-        f'    {_quoted([each])}*) echo {_quoted([name])}"${{1#{_quoted([each])}}}" ;;\n'
-        for each, name in reversed(list(rustc.names.items()))
-    )
-    write_script(
-        script := folder / "rustc.sh",
-        "#!/bin/sh\n# Written by buildkit.\n"
-        f"cpu={toolchain.profile.cpu or ''}\n"
-        f'for_host() {{ exec {program} {_quoted(remaps)} "$@" '
-        f"{_quoted([f'-Clinker={folder}/host-cc'])}; }}\n"
-        f'for_target() {{ exec {program} {_quoted(remaps)} "$@" '
-        f'${{cpu:+"-Ctarget-cpu=$cpu"}} {_quoted(target)}; }}\n'
-        f'stable_name() {{\n    case $1 in\n{cases}    *) echo "$1" ;;\n    esac\n}}\n\n'
-        + read_text(data_folder("toolchains") / "rustc.sh"),
-    )
-    return script
-
-
-def _write_host_compilers(folder: Path, toolchain: Toolchain) -> None:
-    """Build scripts and macros run on this machine, whatever the target is."""
-    host = toolchain.cross.native if toolchain.cross else toolchain.unguarded or toolchain.compilers
-    flags = [*host.flags, *([f"--sysroot={host.own_sysroot}"] if host.own_sysroot else [])]
-    flags += [*toolchain.tool_link_flags, *(["-Qunused-arguments"] * (host.family == "clang"))]
-    for name, compiler in (("host-cc", host.cc), ("host-c++", host.cxx)):
-        write_script(folder / name, f'#!/bin/sh\nexec {_quoted([compiler, *flags])} "$@"\n')
-
-
-def _quoted(words: Iterable[object]) -> str:
-    return shlex.join(map(str, words))
-
-
-@dataclass(frozen=True)
-class Rust:
-    root: Path
-    """What Rust calls its sysroot: the folder with bin/rustc."""
-    version: str
-    identity: str
-    library: Path | None = None
-    """A sysroot with the target's standard library, where `root` has none."""
-
-    @property
-    def programs(self) -> Path:
-        return self.root / "bin"
-
-    @property
-    def rustc(self) -> Rustc:
-        return Rustc(self.programs / "rustc", self.library, {self.root: "rust"})
-
-
-def get_rust(context: Context, toolchain: Toolchain) -> Rust:
-    """Fails before anything of the project's is compiled if the target cannot have Rust."""
-    profile = toolchain.profile
-    wanted, triple = profile.compiler.rust or "", rust_triple(profile)
-    is_musl = profile.libc.kind == "musl"
-    if is_musl and not (toolchain.own_runtimes or toolchain.compilers.find_library("libgcc_s.so")):
-        raise InputError("Rust needs an unwinder, and this musl has none.", clang_instead(profile))
-    rust = _installed(context, Path(wanted)) if os.sep in wanted else _fetch(context, profile)
-    if rust.library or any(rust.root.glob(f"lib/rustlib/{triple}/lib/libstd-*.rlib")):
-        return rust
-    if not (source := rust.root / _SOURCE).is_dir():
-        raise UnavailableError(
-            f"Rust {rust.version} in {rust.root} has no standard library for {triple}.",
-            f"Run 'rustup target add {triple}', or remove 'rust' from [compiler] and buildkit "
-            "fetches its own.",
-        )
-    return replace(rust, library=_build_library(context, toolchain, rust, source))
 
 
 def _fetch(context: Context, profile: Profile) -> Rust:
@@ -200,30 +162,34 @@ def _spec(package: str, version: str | None) -> str:
 
 
 def _release(prefix: Path, package: str) -> tuple[str, str]:
-    """Its version and its hash."""
+    """Return the version and the hash of a conda package in a prefix."""
     found = next(each for each in cache.inputs_of(prefix) or () if each.name == package)
     return found.version.partition("=")[0], found.digest
 
 
-def _installed(context: Context, rustc: Path) -> Rust:
-    """It may be rustup's stand-in, which needs the caller's variables to find the real one."""
-    cure = "Correct 'rust' under [compiler], or remove it and buildkit fetches its own."
+def _examine_installed(context: Context, rustc: Path) -> Rust:
+    """Return the Rust that a user's rustc belongs to, and note it as an input.
+
+    It may be rustup's proxy, which needs the caller's variables to find the real one.
+    """
+    fix = "Correct 'rust' under [compiler], or remove it and buildkit fetches its own."
     if not shutil.which(rustc):
-        raise UnavailableError(f"The profile's Rust compiler {rustc} is not a program.", cure)
+        raise UnavailableError(f"The profile's Rust compiler {rustc} is not a program.", fix)
     answer = process.run([rustc, "--print", "sysroot"], env=os.environ, timeout=60)
     root = Path(answer.tail(1))
     if not (answer.ok and (root / "bin/cargo").is_file()):
         cause = f"{rustc} is not a Rust compiler with Cargo beside it.\n{answer.tail(3)}"
-        raise UnavailableError(cause.strip(), cure)
+        raise UnavailableError(cause.strip(), fix)
     described = process.run([root / "bin/rustc", "-vV"]).output
     version = "".join(re.findall(r"(?m)^release: (.*)", described))
     context.ledger.record([Input("profile", "rust", "rust", version, fingerprint(described))])
     return Rust(root, version, fingerprint(described))
 
 
-def _build_library(context: Context, toolchain: Toolchain, rust: Rust, source: Path) -> Path:
+def _get_standard_library(context: Context, toolchain: Toolchain, rust: Rust, source: Path) -> Path:
+    """Return a sysroot with the target's standard library, built on first use."""
     triple = rust_triple(toolchain.profile)
-    # As Rust's own is: for the oldest CPU, so that one serves every profile.
+    # As Rust's own is: for the oldest CPU, so that one works for every profile.
     generic = replace(toolchain, profile=toolchain.profile.model_copy(update={"cpu": None}))
     cargo = Cargo(context, rust.programs, _UNSTABLE)
     crates = get_crates(cargo, "rust-std", [source], source, "--locked")
@@ -232,19 +198,19 @@ def _build_library(context: Context, toolchain: Toolchain, rust: Rust, source: P
         context.step(f"Building Rust's standard library for {triple}, once")
         (folder := entry / f"lib/rustlib/{triple}/lib").mkdir(parents=True)
         with context.scratch() as scratch:
-            for archive in _compile_library(context, generic, rust, crates, scratch):
+            for archive in _compile_standard_library(context, generic, rust, crates, scratch):
                 link_file(archive, folder / archive.name)
 
     return context.cached("toolchains", f"rust-std-{fingerprint(rust.identity, triple)}", fill)
 
 
-def _compile_library(
+def _compile_standard_library(
     context: Context, toolchain: Toolchain, rust: Rust, crates: Crates, scratch: Path
 ) -> list[Path]:
-    """Cargo builds it on the way to an empty crate."""
+    """Have Cargo build it on the way to an empty crate, and return its files."""
     names = {rust.root: "rust", crates.folder: "rust/crates", scratch: "."}
     rustc = replace(rust.rustc, names=names)
-    script = write_rustc(scratch, toolchain, toolchain.compilers.cc, rustc)
+    script = _write_rustc(scratch, toolchain, toolchain.compilers.cc, rustc)
     (scratch / "Cargo.toml").write_text(_EMPTY_CRATE)
     (scratch / "lib.rs").touch()
     (scratch / "config.toml").write_text(tomli_w.dumps({"source": crates.sources()}), "utf-8")
@@ -273,3 +239,47 @@ def _compile_library(
     messages = (json.loads(line) for line in result.output.splitlines() if line.startswith("{"))
     files = (Path(name) for each in messages for name in each.get("filenames", ()))
     return [it for it in files if triple in it.parts and not it.name.startswith("libempty")]
+
+
+def _write_rustc(folder: Path, toolchain: Toolchain, cc: Path, rustc: Rustc) -> Path:
+    """Write a wrapper for rustc that compiles for the target if it is given --target."""
+    folder.mkdir(exist_ok=True)
+    _write_host_compilers(folder, toolchain)
+    target = [f"-Clinker={cc}", *([f"--sysroot={rustc.sysroot}"] if rustc.sysroot else [])]
+    if toolchain.profile.libc.kind == "musl":
+        # Rust's default there is a static program with a libc of its own, and no shared library.
+        target += ["-Ctarget-feature=-crt-static", "-Clink-self-contained=no"]
+    if toolchain.own_runtimes:  # Rust asks for GCC's unwinder, and LLVM's has the same interface
+        write_if_changed(folder / "libgcc_s.a", "INPUT(-lunwind)\n")
+        target.append(f"-Clink-arg=-L{folder}")
+    remaps = [f"--remap-path-prefix={each}={name}" for each, name in rustc.names.items()]
+    program = _quoted([rustc.program])
+    cases = "".join(
+        f'    {_quoted([each])}*) echo {_quoted([name])}"${{1#{_quoted([each])}}}" ;;\n'
+        for each, name in reversed(list(rustc.names.items()))
+    )
+    write_script(
+        script := folder / "rustc.sh",
+        "#!/bin/sh\n# Written by buildkit.\n"
+        f"cpu={toolchain.profile.cpu or ''}\n"
+        f'for_host() {{ exec {program} {_quoted(remaps)} "$@" '
+        f"{_quoted([f'-Clinker={folder}/host-cc'])}; }}\n"
+        f'for_target() {{ exec {program} {_quoted(remaps)} "$@" '
+        f'${{cpu:+"-Ctarget-cpu=$cpu"}} {_quoted(target)}; }}\n'
+        f'stable_name() {{\n    case $1 in\n{cases}    *) echo "$1" ;;\n    esac\n}}\n\n'
+        + read_text(data_folder("toolchains") / "rustc.sh"),
+    )
+    return script
+
+
+def _write_host_compilers(folder: Path, toolchain: Toolchain) -> None:
+    """Write the compilers for build scripts and macros, which run on this machine."""
+    host = toolchain.cross.native if toolchain.cross else toolchain.unguarded or toolchain.compilers
+    flags = [*host.flags, *([f"--sysroot={host.own_sysroot}"] if host.own_sysroot else [])]
+    flags += [*toolchain.tool_link_flags, *(["-Qunused-arguments"] * (host.family == "clang"))]
+    for name, compiler in (("host-cc", host.cc), ("host-c++", host.cxx)):
+        write_script(folder / name, f'#!/bin/sh\nexec {_quoted([compiler, *flags])} "$@"\n')
+
+
+def _quoted(words: Iterable[object]) -> str:
+    return shlex.join(map(str, words))

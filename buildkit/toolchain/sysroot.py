@@ -1,4 +1,4 @@
-"""The target's libc, laid out as the sysroot that compilers and the sandbox expect."""
+"""Choose and get a profile's sysroot, through glibc.py or musl.py."""
 
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError
@@ -11,7 +11,7 @@ __all__ = ["Sysroot", "SysrootChoice", "choose_libc_to_run_on", "choose_sysroot"
 
 
 def choose_sysroot(profile: Profile) -> SysrootChoice:
-    """Decide without downloading anything."""
+    """Choose the libc to compile against, without downloading it."""
     if host_arch() != "x86_64" or (profile.libc.kind, profile.arch) == ("musl", "aarch64"):
         raise InputError(
             f"Profile '{profile.name}' is for {profile.libc.kind} on {profile.arch}. buildkit "
@@ -22,11 +22,15 @@ def choose_sysroot(profile: Profile) -> SysrootChoice:
 
 
 def choose_libc_to_run_on(profile: Profile) -> SysrootChoice:
-    """The nearest to the target's, however old the one that is compiled against."""
+    """Choose the libc to test on: the nearest to the target's.
+
+    It may be newer than the one that is compiled against.
+    """
     newest = profile.libc.build_version and glibc.newest_for_cpu(profile)
     libc = profile.libc.model_copy(update={"build_version": newest})
     return choose_sysroot(profile.model_copy(update={"libc": libc}))
 
 
 def get_sysroot(context: Context, choice: SysrootChoice) -> Sysroot:
+    """Return the chosen sysroot, and fetch or build it on first use."""
     return musl.get(context, choice) if choice.kind == "musl" else glibc.get(context, choice)

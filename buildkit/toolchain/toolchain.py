@@ -1,4 +1,4 @@
-"""Compilers, sysroot and flags, put together for one profile."""
+"""Put a profile's compilers, sysroot and flags together as one `Toolchain`."""
 
 import re
 from collections.abc import Iterable
@@ -32,6 +32,8 @@ _STATIC_RUNTIME = (
 
 @dataclass(frozen=True)
 class Toolchain:
+    """Everything that compiles and links code for one profile."""
+
     profile: Profile
     compilers: Compilers
     sysroot: Sysroot
@@ -48,7 +50,7 @@ class Toolchain:
     identity: str
     """Differs whenever the toolchain would produce different code, and is the same in any home."""
     path_flags: tuple[str, ...] = ()
-    """Keep the folders of one build out of its binaries."""
+    """The flags that keep the folders of one build out of its binaries."""
     cuda: Cuda | None = None
     cross: Cross | None = None
     fortran: Fortran | None = None
@@ -57,9 +59,9 @@ class Toolchain:
     run_path: tuple[Path, ...] = ()
     """Where a program that the build has linked finds those libraries, and Fortran's."""
     tool_link_flags: tuple[str, ...] = ()
-    """For tools that run on the build machine, whose C++ runtime may be older than ours."""
+    """The flags for tools that run on the build machine, whose C++ runtime may be older."""
     unguarded: Compilers | None = None
-    """The real compilers, where `compilers` names the scripts of guard.py."""
+    """The real compilers, where `compilers` names the scripts of wrappers.py."""
 
     @property
     def own_runtimes(self) -> bool:
@@ -68,49 +70,34 @@ class Toolchain:
 
     @property
     def sysroot_flags(self) -> tuple[str, ...]:
-        """None for an installed musl compiler, which knows its own."""
+        """The --sysroot flag. An installed musl compiler knows its own, and gets none."""
         if self.profile.libc.kind == "musl" and not self.own_runtimes:
             return ()
         return (f"--sysroot={self.sysroot.root}",)
 
     def with_run_path(self, *folders: Path) -> "Toolchain":
+        """Return a copy whose programs also find libraries in these folders."""
         cross = self.cross and self.cross.searching(folders)
         return replace(self, run_path=(*self.run_path, *folders), cross=cross)
 
     def with_fortran(self, context: Context) -> "Toolchain":
+        """Return a copy that has gfortran, which is fetched if need be."""
         fortran = get_fortran(context, self.profile, self.compilers)
         return replace(self, fortran=fortran).with_run_path(fortran.runtime_folder)
 
     def runtime_folders(self) -> list[Path]:
-        """Where the OpenMP runtime and its like are."""
+        """Return the folders with the OpenMP, Fortran and other run-time libraries."""
         own = [self.sysroot.libdir] if self.own_runtimes else self.compilers.runtime_folders()
         return [*own, *([self.fortran.runtime_folder] if self.fortran else [])]
 
     @property
     def cuda_host_flags(self) -> list[str]:
-        """Without -march, since nvcc's device pass would then read the CPU's intrinsics."""
+        """The flags for nvcc's host compiler.
+
+        They lack -march, since nvcc's device pass would then read the CPU's intrinsics.
+        """
         flags = (flag for flag in self.cxx_flags if not flag.startswith("-march="))
         return [*self.sysroot_flags, *flags, *self.path_flags]
-
-
-def check_paths(
-    context: Context, compilers: CompilerChoice, sysroot: SysrootChoice, cuda: CudaChoice | None
-) -> None:
-    """Refuse characters that CMake, Make or the linker would take for syntax in a tool's path."""
-    for what, path in (
-        ("BUILDKIT_HOME", context.home),
-        ("The sysroot", sysroot.folder),
-        ("The compiler", compilers.cc),
-        ("The compiler", compilers.cxx),
-        ("The CUDA toolkit", cuda.nvcc if cuda else None),
-    ):
-        if path and (found := _SYNTAX_IN_PATHS.search(str(path))):
-            raise InputError(
-                f"{what} {path} has {found[0]!r} in its path, which build tools cannot handle.",
-                "Move it to a path without that character. Spaces and accents are fine.",
-            )
-    if sysroot.kind == "musl":
-        check_home(context)
 
 
 def get_toolchain(
@@ -120,7 +107,7 @@ def get_toolchain(
     libc: SysrootChoice,
     cuda: CudaChoice | None = None,
 ) -> Toolchain:
-    """Fetch whatever is not in the cache yet."""
+    """Return the toolchain of these choices, and fetch whatever is not in the cache yet."""
     check_paths(context, compiler, libc, cuda)
     wanted = version_key(profile.libc.version)
     if version_key(libc.version)[: len(wanted)] > wanted:
@@ -138,18 +125,18 @@ def get_toolchain(
     has_libstdcxx = compiler.has_cxx and not own_runtimes
     static_runtime = has_libstdcxx and _needs_static_runtime(profile, compilers)
 
-    def inert(*flags: str) -> tuple[str, ...]:
-        return tuple(inert_flag(context, flag) for flag in flags)
+    def literal(*flags: str) -> tuple[str, ...]:
+        return tuple(literal_flag(context, flag) for flag in flags)
 
     def statically(used: Compilers) -> tuple[str, ...]:
-        return (*_STATIC_RUNTIME, *inert(f"-L{_static_runtime_scripts(context, used)}"))
+        return (*_STATIC_RUNTIME, *literal(f"-L{_static_runtime_scripts(context, used)}"))
 
     code = [*compilers.flags, "-fPIC", *([f"-march={profile.cpu}"] if profile.cpu else [])]
     stacks: list[str] = []
     if libc.kind == "musl":
         stacks = [f"-Wl,{thread_stacks_object(context, compilers, sysroot)}"]
         if compiler.cc:  # an installed compiler lacks the kernel's headers
-            code += inert(f"-idirafter{sysroot.root}/usr/include")
+            code += literal(f"-idirafter{sysroot.root}/usr/include")
     toolkit = get_cuda(context, cuda) if cuda else None
     # CMake adds -lcudart_static to a library that C++ links, and not the folder that has it.
     cuda_search = [f"-L{each}" for each in toolkit.library_folders] if toolkit else []
@@ -164,16 +151,18 @@ def get_toolchain(
         ccache=get_ccache(context),
         ccache_folder=context.folder("ccache"),
         make=conda.program(context, "make"),
-        c_flags=(*code, *inert(*profile.flags.c)),
-        cxx_flags=(*code, *inert(*profile.flags.cxx)),
+        c_flags=(*code, *literal(*profile.flags.c)),
+        cxx_flags=(*code, *literal(*profile.flags.cxx)),
         link_flags=(
             *compilers.link_flags,
             *(statically(compilers) if static_runtime else ()),
-            *inert(*stacks, *cuda_search, *profile.flags.link),
+            *literal(*stacks, *cuda_search, *profile.flags.link),
         ),
         static_runtime=static_runtime,
-        loader_flags=inert(f"-Wl,--dynamic-linker={profile.interpreter}") if custom_loader else (),
-        rpath_flags=inert(*(f"-Wl,-rpath,{folder}" for folder in profile.libc.rpath)),
+        loader_flags=literal(f"-Wl,--dynamic-linker={profile.interpreter}")
+        if custom_loader
+        else (),
+        rpath_flags=literal(*(f"-Wl,-rpath,{folder}" for folder in profile.libc.rpath)),
         identity=fingerprint(
             (compilers.identity, sysroot.identity, static_runtime, profile.cpu),
             profile.flags.model_dump(),
@@ -184,13 +173,33 @@ def get_toolchain(
     )
 
 
+def check_paths(
+    context: Context, compilers: CompilerChoice, sysroot: SysrootChoice, cuda: CudaChoice | None
+) -> None:
+    """Fail if a tool's path has a character that CMake, Make or the linker takes for syntax."""
+    for what, path in (
+        ("BUILDKIT_HOME", context.home),
+        ("The sysroot", sysroot.folder),
+        ("The compiler", compilers.cc),
+        ("The compiler", compilers.cxx),
+        ("The CUDA toolkit", cuda.nvcc if cuda else None),
+    ):
+        if path and (found := _SYNTAX_IN_PATHS.search(str(path))):
+            raise InputError(
+                f"{what} {path} has {found[0]!r} in its path, which build tools cannot handle.",
+                "Move it to a path without that character. Spaces and accents are fine.",
+            )
+    if sysroot.kind == "musl":
+        check_home(context)
+
+
 def get_ccache(context: Context) -> Path:
-    """Its next feature release may drop the built-in Redis and HTTP that --compiler-cache uses."""
+    """Return ccache, below 4.15: that may drop the Redis and HTTP that --compiler-cache uses."""
     return conda.environment(context, "ccache", ["ccache"], bounds=["ccache<4.15"]) / "bin/ccache"
 
 
 def _needs_static_runtime(profile: Profile, compilers: Compilers) -> bool:
-    """Static, unless the profile says that the target's C++ runtime is new enough."""
+    """Return whether to link libstdc++ in: yes, unless the target's is new enough."""
     if not compilers.find_library("libstdc++.a"):
         return False
     shared = compilers.find_library("libstdc++.so")
@@ -200,8 +209,8 @@ def _needs_static_runtime(profile: Profile, compilers: Compilers) -> bool:
     return not (ours and theirs and version_key(theirs) >= (3, 4, int(ours[1])))
 
 
-def inert_flag(context: Context, flag: str) -> str:
-    """Keep a flag one literal argument through CMake, Conan, Make and the shell.
+def literal_flag(context: Context, flag: str) -> str:
+    """Return a flag in a form that stays one argument through CMake, Conan, Make and sh.
 
     They disagree on quoting, and Conan does none, so any flag that would need it goes into a
     response file, which only the compiler reads.
@@ -218,7 +227,10 @@ def response_file(path: Path, flags: Iterable[str]) -> str:
 
 
 def _static_runtime_scripts(context: Context, compilers: Compilers) -> Path:
-    """A folder of linker scripts, to be searched first. The flags alone miss two cases."""
+    """Return a folder of linker scripts that force the static C++ runtime.
+
+    It must be searched first. -static-libstdc++ alone misses the two cases below.
+    """
     runtime, unwinder = map(compilers.find_library, ("libstdc++.a", "libgcc_eh.a"))
     # A -lstdc++ that the project names would find the shared library.
     scripts = {"libstdc++.a": f'INPUT("{runtime}")\n'}

@@ -1,4 +1,4 @@
-"""The scripts that stand for the compilers in a build, and the notes that they take."""
+"""Wrap the compilers in scripts that use ccache, drop this machine's flags, and log each call."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -27,40 +27,57 @@ _COMPANIONS = (
 
 @dataclass(frozen=True)
 class Call:
-    """One run of a compiler. `source` is None where it only links."""
+    """One logged run of a compiler. `source` is None where it only links."""
 
     source: Path | None
     output: Path | None
     machine_flags: frozenset[str]
     dropped: frozenset[str]
-    """Flags that say `native`, and folders of the build machine."""
+    """What the wrapper left out: flags that say `native`, and folders of the build machine."""
     outside: str
     """One of its files or folders that lies outside the cache, if any does."""
     headers: Path | None
     """Where it has listed the files that it read, in Make's syntax. Ninja removes these."""
 
 
-def guarded(context: Context, toolchain: Toolchain, named: Iterable[Path] = ()) -> Toolchain:
-    """The same, with scripts for compilers. `named` are folders that the user has asked for."""
+def with_wrappers(context: Context, toolchain: Toolchain, named: Iterable[Path] = ()) -> Toolchain:
+    """Return the toolchain with wrapper scripts in place of its compilers.
+
+    `named` are folders of the build machine that the user has asked for, and so may be searched.
+    """
     real = toolchain.compilers
     allowed = [*named, *_own_folders(toolchain)]
     toolchain = replace(toolchain, unguarded=real)
-    cc = guard_script(context, toolchain, real.cc, toolchain.c_flags, allowed)
-    cxx = guard_script(context, toolchain, real.cxx, toolchain.cxx_flags, allowed)
+    cc = _write_wrapper(context, toolchain, real.cc, toolchain.c_flags, allowed)
+    cxx = _write_wrapper(context, toolchain, real.cxx, toolchain.cxx_flags, allowed)
     if fortran := toolchain.fortran:
-        script = guard_script(context, toolchain, fortran.compiler, fortran.flags, allowed)
+        script = _write_wrapper(context, toolchain, fortran.compiler, fortran.flags, allowed)
         toolchain = replace(toolchain, fortran=replace(fortran, compiler=script))
     return replace(toolchain, compilers=replace(real, cc=cc, cxx=cxx))
 
 
-def guard_script(
+def read_calls(notes: Path) -> list[Call]:
+    """Read the wrappers' log, and return the latest call for each output."""
+    calls = {}
+    for line in notes.read_text(errors="surrogateescape").split("\n") if notes.exists() else ():
+        if len(fields := line.split("\t")) == 7:
+            files = (*fields[1:3], fields[6])
+            source, output, headers = (Path(fields[0], name) if name else None for name in files)
+            machine_flags, dropped = (frozenset(words.split()) for words in fields[3:5])
+            calls[output or source] = Call(
+                source, output, machine_flags, dropped, fields[5], headers
+            )
+    return list(calls.values())
+
+
+def _write_wrapper(
     context: Context,
     toolchain: Toolchain,
     compiler: Path,
     flags: Sequence[str],
     allowed: Sequence[Path] = (),
 ) -> Path:
-    """It has the compiler's name, from which projects tell the family."""
+    """Write a compiler's wrapper under the same name, from which projects tell the family."""
     root, real = toolchain.sysroot.root, toolchain.compilers
     spellings = {str(each) for folder in allowed for each in (folder, folder.resolve())}
     values = {
@@ -87,30 +104,13 @@ def guard_script(
     return script
 
 
-def read_calls(notes: Path) -> list[Call]:
-    """The latest call for each output."""
-    calls = {}
-    for line in notes.read_text(errors="surrogateescape").split("\n") if notes.exists() else ():
-        if len(fields := line.split("\t")) == 7:
-            files = (*fields[1:3], fields[6])
-            source, output, headers = (Path(fields[0], name) if name else None for name in files)
-            machine_flags, dropped = (frozenset(words.split()) for words in fields[3:5])
-            calls[output or source] = Call(
-                source, output, machine_flags, dropped, fields[5], headers
-            )
-    return list(calls.values())
-
-
 def _own_folders(toolchain: Toolchain) -> list[Path]:
-    """Those of the toolchain, wherever it is installed."""
+    """Return the folders that belong to the toolchain, wherever it is installed."""
     folders = [toolchain.sysroot.root, data_folder("recipes")]
     folders += [toolchain.cuda.root] if toolchain.cuda else []
     if not toolchain.compilers.prefix:
-        folders += [
-            Path("/usr/lib/gcc"),
-            Path("/usr/lib/gcc-cross"),
-            *Path("/usr/lib").glob("llvm*"),
-        ]
+        system = Path("/usr/lib")
+        folders += [system / "gcc", system / "gcc-cross", *system.glob("llvm*")]
         installed = toolchain.compilers.cc.resolve().parents[1]
         folders += [installed] if installed != Path("/usr") else []
     return folders

@@ -12,15 +12,16 @@ import pytest
 
 from buildkit import Context, UnavailableError, render_toolchain
 from buildkit.builder.env import conan
-from buildkit.builder.env import conan as conan_pins
 from buildkit.builder.runner import Runner
 from buildkit.core import process
 from buildkit.core.files import data_folder
+from buildkit.core.ledger import Input
 from buildkit.network import conda
 from tests.support.projects import write_tree
 
 pytestmark = pytest.mark.toolchain
 
+RETIRED_OPENSSL = "df3a1326955dd86b47d74ada93152f20"  # its revision before it had the namespace
 RECIPE = """
     from conan import ConanFile
 
@@ -99,7 +100,6 @@ def ours(tmp_path, monkeypatch):
         tmp_path,
         {
             "recipes/conan/openssl/conanfile.py": f'{quick}        user = "buildkit"',
-            "retired/conanfile.py": f"{quick}        description = 'ours, before the namespace'",
             "center/recipes/openssl/config.yml": 'versions: {"3.0.20": {folder: all}}',
             "center/recipes/openssl/all/conanfile.py": quick,
             "project/conanfile.txt": "[requires]\nopenssl/3.0.20",
@@ -112,11 +112,7 @@ def ours(tmp_path, monkeypatch):
     return str(tmp_path / "project/conanfile.txt")
 
 
-def test_our_recipes_do_not_hide_conan_centers(install, tmp_path, ours, dead_address, monkeypatch):
-    env = os.environ | {"CONAN_HOME": str(install.context.folder("conan"))}
-    export = [sys.executable, "-m", "conans.conan", "export", tmp_path / "retired"]
-    said = subprocess.run(export, env=env, capture_output=True, text=True, check=True).stderr
-    monkeypatch.setitem(conan_pins.RETIRED, "openssl/3.0.20", conan_pins.exported(said)[0].digest)
+def test_our_recipes_do_not_hide_conan_centers(install, tmp_path, ours, dead_address):
     with pytest.raises(UnavailableError, match=r"require buildkit's: openssl/3\.0\.20@buildkit"):
         install(dead_address, ours)
     assert [each.reference for each in install(tmp_path / "center", ours).packages] == [
@@ -131,10 +127,10 @@ def test_a_stored_recipe_still_gets_ours(install, ours, dead_address, option):
 
 
 def test_a_stored_lock_still_gets_ours(install, ours, dead_address):
-    pin, warnings = ("openssl/3.0.20", conan_pins.RETIRED["openssl/3.0.20"]), []
+    pin, warnings = Input("conan", "dependencies", "openssl", "3.0.20", RETIRED_OPENSSL), []
     conda.program(perl := Context(), "perl")
     ledger = install.context.ledger
-    ledger.pinned = frozenset([*perl.ledger.used, conan_pins.as_input(*pin)])
+    ledger.pinned = frozenset([*perl.ledger.used, pin])
     ledger.warn = warnings.append
     (package,) = install(dead_address, ours).packages
     assert package.reference == "openssl/3.0.20@buildkit"

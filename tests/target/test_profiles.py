@@ -134,7 +134,7 @@ def test_a_system_leads_to_the_very_profile_that_serves_it(system, name):
     "system", ["centos6", "rhel6.10", "manylinux2010", "alpine3.12", "alpine3.9", "centos7-aarch64"]
 )
 def test_no_profile_is_too_new_for_its_system(system):
-    with pytest.raises(InputError, match="No built-in profile serves"):
+    with pytest.raises(InputError, match="No built-in profile suits"):
         load_profile(system)
 
 

@@ -1,1 +1,1 @@
-"""What a project needs beyond C and C++: Rust, Fortran and other people's libraries."""
+"""Set up what a build needs beside its source: the toolchain, a Python, libraries and tools."""

@@ -1,10 +1,7 @@
-"""Running `conan install` with the rendered profiles, and reading what it has built.
+"""Build a project's C and C++ dependencies with Conan, for the target.
 
-Holding Conan to the recipe revisions in our lock file.
-
-Sharing built Conan packages through a remote, which may fail without failing the build.
-
-C and C++ dependencies, built by Conan.
+Conan is held to the recipe revisions that the ledger pins. A shared remote may supply and receive
+built packages, and its failure never fails the build.
 """
 
 import json
@@ -34,7 +31,7 @@ from buildkit.recipe.model import Conan
 from buildkit.toolchain.render import Rendered
 
 NAMESPACE = "@buildkit"
-# Our recipes as they were exported with no namespace. Older locks and Conan homes hold these.
+# Our recipes as they were exported with no namespace. Older lock files hold these.
 RETIRED = {
     "openssl/3.0.20": "df3a1326955dd86b47d74ada93152f20",
     "ragel/6.10": "bc692500ccdadf90fa7fe539f0297c06",
@@ -42,7 +39,7 @@ RETIRED = {
 _GROUP = "dependencies"
 
 _NAME = "buildkit-shared"
-_IMPATIENT = tuple(
+_FAIL_FAST = tuple(
     f"--core-conf=core{setting}"
     for setting in (
         *(".net.http:timeout=10", ".net.http:max_retries=0", ":non_interactive=True"),
@@ -59,101 +56,10 @@ _NOT_DOWNLOADED = re.compile(
 )
 
 
-def as_input(reference: str, revision: str) -> Input:
-    name, _, version = reference.partition("/")
-    return Input("conan", _GROUP, name, version, revision)
-
-
-def exported(output: str) -> list[Input]:
-    return [as_input(*found) for found in re.findall(r"Exported: (\S+)#(\w+)", output)]
-
-
-def retired_pins(ledger: Ledger) -> list[str]:
-    """The references by which the lock file means one of our recipes, without saying so."""
-    pins = ledger.pins("conan", _GROUP)
-    return [reference for reference in RETIRED if as_input(reference, RETIRED[reference]) in pins]
-
-
-def lock_options(ledger: Ledger, built_in: Collection[Input], folder: Path) -> list[str]:
-    if not (pins := ledger.pins("conan", _GROUP)):
-        return []
-    held = [*(pin for pin in pins if not pin.version.endswith(NAMESPACE)), *built_in]
-    references = [f"{pin.name}/{pin.version}#{pin.digest}" for pin in held]
-    lock = {"version": "0.5", "requires": references, "build_requires": references}
-    (folder / "pins.lock").write_text(json.dumps(lock))
-    return [f"--lockfile={folder / 'pins.lock'}", *(["--lockfile-partial"] * ledger.upgrading)]
-
-
-def check_own(ledger: Ledger, own: Iterable[Input]) -> None:
-    """Conan would go on with the pinned revision of an edited recipe, if its cache still had it."""
-    pinned = {(pin.name, pin.version) for pin in ledger.pins("conan", _GROUP)}
-    ledger.record(each for each in own if (each.name, each.version) in pinned)
-
-
-def record(ledger: Ledger, used: Iterable[Input], built_in: Collection[Input]) -> None:
-    ours = {name.partition("/")[0] for name in retired_pins(ledger)}
-    ours |= {pin.name for pin in ledger.pins("conan", _GROUP) if pin.version.endswith(NAMESPACE)}
-    for each in used:
-        replaces_ours = each in built_in and each.name in ours
-        (ledger.record_built_in if replaces_ours else ledger.record)([each])
-
-
-def check_failure(ledger: Ledger, output: str) -> None:
-    if ledger.pinned and (missing := re.search(r"Requirement '([^']+)' not in lockfile", output)):
-        raise ledger.lack(f"the Conan package {missing[1]}")
-
-
 @dataclass(frozen=True)
-class SharedRemote:
-    runner: Runner
-    address: str
+class ConanPackage:
+    """One package in Conan's dependency graph."""
 
-    def install(self, command: Sequence[str], folder: Path) -> process.Completed | None:
-        """Run `conan install` with this remote. None, after a warning, if it is at fault."""
-        with self._added():
-            result = self.runner.attempt([*command, f"--remote={_NAME}", *_IMPATIENT], folder)
-        if result.ok or _BUILD_FAILED.search(result.output):
-            return result
-        self.runner.context.warn(
-            f"The Conan remote {self.address} failed or was too slow; building without it."
-        )
-        return None
-
-    def upload(self, graph: Path) -> None:
-        """Give it those of the graph's packages that it lacks."""
-        listing = graph.with_name("uploads.json")
-        wanted = [f"--graph={graph}", "--graph-binaries=build", "--graph-binaries=cache"]
-        wanted += ["--format=json", f"--out-file={listing}"]
-        upload = ["upload", f"--list={listing}", f"--remote={_NAME}", "--confirm", *_IMPATIENT]
-        with self._added():
-            if not all(self.runner.attempt([*CONAN, *a]).ok for a in (["list", *wanted], upload)):
-                self.runner.context.warn(
-                    f"The Conan remote {self.address} did not take the packages; see the log."
-                )
-
-    @contextmanager
-    def _added(self) -> Iterator[None]:
-        self.runner.attempt([*CONAN, "remote", "add", "--force", _NAME, self.address])
-        try:
-            yield
-        finally:
-            self.runner.attempt([*CONAN, "remote", "remove", _NAME])
-
-
-def shared_remote(runner: Runner, address: str) -> SharedRemote:
-    """The password goes into the environment, and so into none of Conan's files."""
-    scheme, _, rest = address.partition("://")
-    credentials, _, place = rest.rpartition("@")
-    if credentials:
-        user, _, password = map(unquote, credentials.partition(":"))
-        suffix = _NAME.upper().replace("-", "_")
-        login = {f"CONAN_LOGIN_USERNAME_{suffix}": user, f"CONAN_PASSWORD_{suffix}": password}
-        runner = runner.with_env(login)
-    return SharedRemote(runner, f"{scheme}://{place}")
-
-
-@dataclass(frozen=True)
-class Package:
     name: str
     version: str
     reference: str
@@ -169,19 +75,22 @@ class Package:
 
 @dataclass(frozen=True)
 class Dependencies:
-    packages: tuple[Package, ...] = ()
+    """The packages that Conan has installed, and the folders in which a build finds them."""
+
+    packages: tuple[ConanPackage, ...] = ()
     cmake_prefix: Path | None = None
     """Relative to the output folder."""
     program_folders: tuple[Path, ...] = ()
     library_folders: tuple[Path, ...] = ()
 
     def with_libraries(self, more: "Dependencies") -> "Dependencies":
+        """Return these with the packages and library folders of another install."""
         folders = self.library_folders + more.library_folders
         return replace(self, packages=self.packages + more.packages, library_folders=folders)
 
 
 def wanted_by(recipe: Conan, project: Project) -> list[str]:
-    """What to tell `conan install`: the recipe's requirements, or else the project's own."""
+    """Return the arguments for `conan install`: the recipe's requirements, else the project's."""
     if recipe.requires or recipe.tool_requires:
         return [
             *(f"--requires={each}" for each in recipe.requires),
@@ -237,12 +146,11 @@ def install(
     with context.lock(f"conan-{fingerprint(home)}"):  # its cache allows one user at a time
         (hooks := home / "extensions/hooks").mkdir(parents=True, exist_ok=True)
         shutil.copyfile(data_folder("toolchains") / _HOOK, hooks / _HOOK)
-        _remove_retired(runner, home)
         built_in = _export(runner, _built_in_recipes(wanted))
-        check_own(context.ledger, theirs := _export(runner, own))
-        command += lock_options(context.ledger, built_in, output)
-        command += _meaning_ours(context.ledger, wanted, theirs, output)
-        shared = shared_remote(runner, remote) if remote else None
+        _check_project_recipes(context.ledger, theirs := _export(runner, own))
+        command += _lock_options(context.ledger, built_in, output)
+        command += _redirect_plain_references(context.ledger, wanted, theirs, output)
+        shared = _shared_remote(runner, remote) if remote else None
         answered = shared.install(command, output) if shared else None
         # Without other remotes first, so that an unreachable Conan Center costs nothing.
         result = answered or runner.attempt([*command, "--no-remote"], output)
@@ -251,53 +159,19 @@ def install(
         if shared and answered and result.ok:
             shared.upload(graph)
     if not result.ok:
-        check_failure(context.ledger, result.output)
+        _check_not_in_lock(context.ledger, result.output)
         raise _failure(result.output, runner.log)
     dependencies = _read_graph(json.loads(graph.read_text("utf-8"))["graph"]["nodes"], output)
-    used = [as_input(each.reference, each.revision) for each in dependencies.packages]
+    used = [_as_input(each.reference, each.revision) for each in dependencies.packages]
     record(context.ledger, used, built_in)
     return dependencies
 
 
-def _export(runner: Runner, conanfiles: Sequence[Path]) -> list[Input]:
-    outputs = (runner.run(STEP, [*CONAN, "export", "--no-remote", each]) for each in conanfiles)
-    return exported("\n".join(outputs))
-
-
-def _remove_retired(runner: Runner, home: Path) -> None:
-    """In a home that an earlier release has used, they would still hide Conan Center's."""
-    if not (done := home / ".buildkit-namespace").exists():
-        for reference, revision in RETIRED.items() if (home / "p").is_dir() else ():
-            runner.attempt([*CONAN, "remove", "--confirm", f"{reference}#{revision}"])
-        done.touch()
-
-
-def _meaning_ours(
-    ledger: Ledger, wanted: Sequence[str], own: Sequence[Input], folder: Path
-) -> list[str]:
-    """In a recipe.toml, and in an older lock file, the plain references still mean our recipes."""
-    plain = RETIRED.keys() - {f"{each.name}/{each.version}" for each in own}
-    named = [each + NAMESPACE if each.partition("=")[2] in plain else each for each in wanted]
-    if not (pinned := sorted(plain.intersection(retired_pins(ledger)))):
-        return named
-    lines = "".join(f"{each}@: {each}{NAMESPACE}\n" for each in pinned)
-    (folder / "ours").write_text(f"[replace_requires]\n{lines}[replace_tool_requires]\n{lines}")
-    return [*named, f"--profile:host={folder / 'ours'}"]
-
-
-def _built_in_recipes(wanted: Sequence[str]) -> list[Path]:
-    """Exporting takes a second, so a native library's is left out unless it is asked for."""
-    libraries = _recipes_in(data_folder("recipes") / "libraries")
-    asked = [each for each in libraries if f"={each.parent.name}/" in " ".join(wanted)]
-    return [*_recipes_in(data_folder("recipes")), *asked]
-
-
-def _recipes_in(folder: Path) -> list[Path]:
-    return sorted(folder.glob("conan/*/conanfile.py"))
-
-
 def _home(context: Context, own_recipes: Sequence[Path], workspace: Path, *, private: bool) -> Path:
-    """The shared Conan home, unless a project's own recipes would then reach other projects."""
+    """Return the shared Conan home, or a separate one if the project has recipes of its own.
+
+    Those would otherwise reach other projects.
+    """
     shared = context.folder("conan")
     if not own_recipes and not private:
         cache.hold(shared / "p")
@@ -312,31 +186,30 @@ def _home(context: Context, own_recipes: Sequence[Path], workspace: Path, *, pri
     return home
 
 
-def _failure(output: str, log: Path) -> BuildkitError:
-    see_log = f"The full log is {log}"
-    if is_full_disk(output):
-        return step_failure(STEP, output, log)
-    if unresolved := _UNRESOLVED.search(output):
-        cure = (
-            "Make Conan Center reachable, or put a recipe in the project's conan/NAME/conanfile.py."
-        )
-        if unresolved[1] in RETIRED:
-            cure += f" Or require buildkit's: {unresolved[1]}{NAMESPACE}."
-        cause = f"Conan has no recipe for {unresolved[1]}, and no remote supplied one."
-        if fault := diagnose("it", output):
-            cause, cure = f"{cause} {fault.cause}", f"{fault.cure}\n{cure}"
-        return UnavailableError(cause, f"{cure}\n{see_log}")
-    if _NOT_DOWNLOADED.search(output):
-        fault = diagnose("it", output) or UnavailableError(
-            first_error(output),
-            "Check the network. Before --offline, run 'buildkit fetch' with the same options.",
-        )
-        return UnavailableError(
-            f"Conan cannot get a dependency:\n{fault.cause}", f"{fault.cure}\n{see_log}"
-        )
-    if "[Remote: " in output and (fault := diagnose("a package for Conan", output, see_log)):
-        return fault
-    return step_failure(STEP, output, log)
+def _built_in_recipes(wanted: Sequence[str]) -> list[Path]:
+    """Return buildkit's recipes to export: a library's only if asked for, to save time."""
+    libraries = _recipes_in(data_folder("recipes") / "libraries")
+    asked = [each for each in libraries if f"={each.parent.name}/" in " ".join(wanted)]
+    return [*_recipes_in(data_folder("recipes")), *asked]
+
+
+def _recipes_in(folder: Path) -> list[Path]:
+    return sorted(folder.glob("conan/*/conanfile.py"))
+
+
+def _export(runner: Runner, conanfiles: Sequence[Path]) -> list[Input]:
+    """Put recipes into Conan's cache, and return their revisions."""
+    outputs = (runner.run(STEP, [*CONAN, "export", "--no-remote", each]) for each in conanfiles)
+    return _exported("\n".join(outputs))
+
+
+def _exported(output: str) -> list[Input]:
+    return [_as_input(*found) for found in re.findall(r"Exported: (\S+)#(\w+)", output)]
+
+
+def _as_input(reference: str, revision: str) -> Input:
+    name, _, version = reference.partition("/")
+    return Input("conan", _GROUP, name, version, revision)
 
 
 def _read_graph(nodes: dict[str, Any], output: Path) -> Dependencies:
@@ -350,7 +223,7 @@ def _read_graph(nodes: dict[str, Any], output: Path) -> Dependencies:
         )
 
     packages = [
-        Package(
+        ConanPackage(
             name=node["name"],
             version=node["version"],
             reference=node["ref"].partition("#")[0],
@@ -371,3 +244,139 @@ def _read_graph(nodes: dict[str, Any], output: Path) -> Dependencies:
         program_folders=folders("build", "bindirs"),
         library_folders=folders("host", "libdirs"),
     )
+
+
+def _failure(output: str, log: Path) -> BuildkitError:
+    """Return the error that explains the output of a failed `conan install`."""
+    see_log = f"The full log is {log}"
+    if is_full_disk(output):
+        return step_failure(STEP, output, log)
+    if unresolved := _UNRESOLVED.search(output):
+        fix = (
+            "Make Conan Center reachable, or put a recipe in the project's conan/NAME/conanfile.py."
+        )
+        if unresolved[1] in RETIRED:
+            fix += f" Or require buildkit's: {unresolved[1]}{NAMESPACE}."
+        cause = f"Conan has no recipe for {unresolved[1]}, and no remote supplied one."
+        if fault := diagnose("it", output):
+            cause, fix = f"{cause} {fault.cause}", f"{fault.cure}\n{fix}"
+        return UnavailableError(cause, f"{fix}\n{see_log}")
+    if _NOT_DOWNLOADED.search(output):
+        fault = diagnose("it", output) or UnavailableError(
+            first_error(output),
+            "Check the network. Before --offline, run 'buildkit fetch' with the same options.",
+        )
+        return UnavailableError(
+            f"Conan cannot get a dependency:\n{fault.cause}", f"{fault.cure}\n{see_log}"
+        )
+    if "[Remote: " in output and (fault := diagnose("a package for Conan", output, see_log)):
+        return fault
+    return step_failure(STEP, output, log)
+
+
+@dataclass(frozen=True)
+class _SharedRemote:
+    """The Conan remote through which machines share built packages."""
+
+    runner: Runner
+    address: str
+
+    def install(self, command: Sequence[str], folder: Path) -> process.Completed | None:
+        """Run `conan install` with this remote. If that is at fault, warn and return None."""
+        with self._added():
+            result = self.runner.attempt([*command, f"--remote={_NAME}", *_FAIL_FAST], folder)
+        if result.ok or _BUILD_FAILED.search(result.output):
+            return result
+        self.runner.context.warn(
+            f"The Conan remote {self.address} failed or was too slow; building without it."
+        )
+        return None
+
+    def upload(self, graph: Path) -> None:
+        """Upload those of the graph's packages that the remote lacks."""
+        listing = graph.with_name("uploads.json")
+        wanted = [f"--graph={graph}", "--graph-binaries=build", "--graph-binaries=cache"]
+        wanted += ["--format=json", f"--out-file={listing}"]
+        upload = ["upload", f"--list={listing}", f"--remote={_NAME}", "--confirm", *_FAIL_FAST]
+        with self._added():
+            if not all(self.runner.attempt([*CONAN, *a]).ok for a in (["list", *wanted], upload)):
+                self.runner.context.warn(
+                    f"The Conan remote {self.address} did not take the packages; see the log."
+                )
+
+    @contextmanager
+    def _added(self) -> Iterator[None]:
+        self.runner.attempt([*CONAN, "remote", "add", "--force", _NAME, self.address])
+        try:
+            yield
+        finally:
+            self.runner.attempt([*CONAN, "remote", "remove", _NAME])
+
+
+def _shared_remote(runner: Runner, address: str) -> _SharedRemote:
+    """Return the remote. Its password goes into the environment, and into no file."""
+    scheme, _, rest = address.partition("://")
+    credentials, _, place = rest.rpartition("@")
+    if credentials:
+        user, _, password = map(unquote, credentials.partition(":"))
+        suffix = _NAME.upper().replace("-", "_")
+        login = {f"CONAN_LOGIN_USERNAME_{suffix}": user, f"CONAN_PASSWORD_{suffix}": password}
+        runner = runner.with_env(login)
+    return _SharedRemote(runner, f"{scheme}://{place}")
+
+
+def retired_pins(ledger: Ledger) -> list[str]:
+    """Return the plain references by which the lock file means one of buildkit's recipes."""
+    pins = ledger.pins("conan", _GROUP)
+    return [reference for reference in RETIRED if _as_input(reference, RETIRED[reference]) in pins]
+
+
+def _lock_options(ledger: Ledger, built_in: Collection[Input], folder: Path) -> list[str]:
+    """Write the ledger's pins as a Conan lock file, and return the options that apply it."""
+    if not (pins := ledger.pins("conan", _GROUP)):
+        return []
+    held = [*(pin for pin in pins if not pin.version.endswith(NAMESPACE)), *built_in]
+    references = [f"{pin.name}/{pin.version}#{pin.digest}" for pin in held]
+    lock = {"version": "0.5", "requires": references, "build_requires": references}
+    (folder / "pins.lock").write_text(json.dumps(lock))
+    return [f"--lockfile={folder / 'pins.lock'}", *(["--lockfile-partial"] * ledger.upgrading)]
+
+
+def _check_project_recipes(ledger: Ledger, own: Iterable[Input]) -> None:
+    """Fail if one of the project's own recipes differs from its pin.
+
+    Conan would go on with the pinned revision, if its cache still had it.
+    """
+    pinned = {(pin.name, pin.version) for pin in ledger.pins("conan", _GROUP)}
+    ledger.record(each for each in own if (each.name, each.version) in pinned)
+
+
+def record(ledger: Ledger, used: Iterable[Input], built_in: Collection[Input]) -> None:
+    """Note the packages that were used in the ledger."""
+    ours = {name.partition("/")[0] for name in retired_pins(ledger)}
+    ours |= {pin.name for pin in ledger.pins("conan", _GROUP) if pin.version.endswith(NAMESPACE)}
+    for each in used:
+        replaces_ours = each in built_in and each.name in ours
+        (ledger.record_built_in if replaces_ours else ledger.record)([each])
+
+
+def _check_not_in_lock(ledger: Ledger, output: str) -> None:
+    """Fail with the ledger's error if Conan needed a package that is not pinned."""
+    if ledger.pinned and (missing := re.search(r"Requirement '([^']+)' not in lockfile", output)):
+        raise ledger.lack(f"the Conan package {missing[1]}")
+
+
+def _redirect_plain_references(
+    ledger: Ledger, wanted: Sequence[str], own: Sequence[Input], folder: Path
+) -> list[str]:
+    """Return `wanted`, with plain references to buildkit's recipes redirected.
+
+    In a recipe.toml, and in an older lock file, such a reference means buildkit's recipe.
+    """
+    plain = RETIRED.keys() - {f"{each.name}/{each.version}" for each in own}
+    named = [each + NAMESPACE if each.partition("=")[2] in plain else each for each in wanted]
+    if not (pinned := sorted(plain.intersection(retired_pins(ledger)))):
+        return named
+    lines = "".join(f"{each}@: {each}{NAMESPACE}\n" for each in pinned)
+    (folder / "ours").write_text(f"[replace_requires]\n{lines}[replace_tool_requires]\n{lines}")
+    return [*named, f"--profile:host={folder / 'ours'}"]

@@ -1,4 +1,4 @@
-"""The libraries that the settings name: fetched or built for the target, in one prefix."""
+"""Fetch or build the libraries that --native-library or a recipe names, into one prefix."""
 
 import os
 import re
@@ -10,14 +10,14 @@ from typing import Any
 from buildkit.builder.env.conan import Dependencies
 from buildkit.builder.plan import Plan, Workspace
 from buildkit.core.context import Context
-from buildkit.core.errors import InputError, UnavailableError, suggest
+from buildkit.core.errors import InputError, suggest
 from buildkit.core.files import data_folder, remove_tree, text_if_readable
 from buildkit.core.toml import read_toml
 from buildkit.network import conda
 from buildkit.target.profile import Profile
 from buildkit.toolchain.render import pkg_config_folders
 from buildkit.toolchain.sysroot import Sysroot
-from buildkit.toolchain.toolchain import Toolchain, inert_flag
+from buildkit.toolchain.toolchain import Toolchain, literal_flag
 
 _CONAN_REFERENCE = re.compile(r"\w[\w.+-]*/\w[\w.+-]*(@\w[\w.+-]*(/\w[\w.+-]*)?)?", re.ASCII)
 _PACKAGE = re.compile(r"(\w[\w.+-]*)(?:==?(\w[\w.*]*))?", re.ASCII)
@@ -28,6 +28,8 @@ _FROM_CONAN = "give a Conan reference, such as {}/1.0, from Conan Center or your
 
 @dataclass(frozen=True)
 class LibraryChoice:
+    """Where each named library comes from."""
+
     packages: tuple[str, ...] = ()
     """To fetch from conda-forge."""
     references: tuple[str, ...] = ()
@@ -36,16 +38,19 @@ class LibraryChoice:
 
 @dataclass(frozen=True)
 class Libraries:
+    """The native libraries of one build."""
+
     choice: LibraryChoice
     fetched: Path | None
     """conda-forge's packages, with all that they need."""
     prefix: Path | None
     """Where compilers look for all of them. None if they are not to look."""
 
-    def searched_by(self, context: Context, toolchain: Toolchain) -> Toolchain:
+    def add_to(self, context: Context, toolchain: Toolchain) -> Toolchain:
+        """Return the toolchain with flags that make it find these libraries."""
         if not (prefix := self.prefix):
             return toolchain
-        include = inert_flag(context, f"-isystem{prefix}/include")
+        include = literal_flag(context, f"-isystem{prefix}/include")
         folders = [each / "lib" for each in (prefix, self.fetched) if each]
         link = [f"-L{prefix}/lib", *(f"-Wl,-rpath-link,{each}" for each in folders)]
         return replace(
@@ -53,13 +58,13 @@ class Libraries:
             libraries=prefix,
             c_flags=(*toolchain.c_flags, include),
             cxx_flags=(*toolchain.cxx_flags, include),
-            link_flags=(*toolchain.link_flags, *(inert_flag(context, flag) for flag in link)),
+            link_flags=(*toolchain.link_flags, *(literal_flag(context, flag) for flag in link)),
         )
 
     def complete(
         self, install: Callable[[Sequence[str], Path], Dependencies], sysroot: Sysroot
     ) -> Dependencies:
-        """Build the others with Conan's `install`, and link every file into `prefix`."""
+        """Build those that come from Conan with `install`, and link all files into `prefix`."""
         if not (prefix := self.prefix):
             return Dependencies()
         remove_tree(prefix)
@@ -75,11 +80,12 @@ class Libraries:
 
 
 def known_libraries() -> dict[str, Any]:
+    """Return the libraries that buildkit knows by a short name, from libraries.toml."""
     return read_toml(data_folder("recipes") / "libraries/libraries.toml")
 
 
 def choose_libraries(names: Iterable[str], profile: Profile) -> LibraryChoice:
-    """Decide without downloading."""
+    """Choose conda-forge or Conan for each library, without downloading it."""
     packages, references, known = [], [], known_libraries()
     for text in map(str.strip, names):
         if _CONAN_REFERENCE.fullmatch(text):
@@ -107,11 +113,12 @@ def choose_libraries(names: Iterable[str], profile: Profile) -> LibraryChoice:
 
 
 def fetch_libraries(context: Context, plan: Plan, workspace: Workspace) -> Libraries:
+    """Fetch those that come from conda-forge. `Libraries.complete` builds the others."""
     choice = choose_libraries(plan.native_libraries, plan.profile)
     fetched = _fetch(context, plan, choice.packages) if choice.packages else None
-    # A recipe may lead CMake to its packages itself.
-    is_led = any("{libraries}" in value for value in plan.defines.values())
-    if is_led and not plan.settings.native_libraries and not choice.references:
+    # A recipe may point CMake at its packages itself.
+    recipe_finds_them = any("{libraries}" in value for value in plan.defines.values())
+    if recipe_finds_them and not plan.settings.native_libraries and not choice.references:
         return Libraries(choice, fetched, None)
     prefix = workspace.folder / "libraries" if plan.native_libraries else None
     return Libraries(choice, fetched, prefix)
@@ -119,18 +126,14 @@ def fetch_libraries(context: Context, plan: Plan, workspace: Workspace) -> Libra
 
 def _fetch(context: Context, plan: Plan, specs: Sequence[str]) -> Path:
     names = [each.partition("=")[0] for each in specs]
-    # A recipe's own serve every profile, and lock files hold them so.
+    # A recipe's own libraries suit every profile, and lock files hold them so.
     glibc = plan.profile.libc.version if plan.settings.native_libraries else conda.OLDEST_GLIBC
     try:
         return conda.environment(
             context, "-".join(names), specs, glibc=glibc, arch=plan.profile.arch
         )
-    except UnavailableError as error:
-        if not (
-            absent := re.search(r"(?i)no candidates were found for ([\w.+-]+) \*", error.cause)
-        ):
-            raise
-        if (name := absent[1]) not in names:
+    except conda.SolveError as error:
+        if not (name := next((each for each in error.unknown if each in names), None)):
             raise
         raise InputError(
             f"conda-forge has no package '{name}' for {plan.profile.arch}.",
@@ -140,7 +143,7 @@ def _fetch(context: Context, plan: Plan, specs: Sequence[str]) -> Path:
 
 
 def without_shared_library(prefix: Path) -> Iterator[conda.Package]:
-    """The packages there that can only be compiled in: headers, or a static library."""
+    """Yield the packages that can only be compiled in: headers or static libraries."""
     packages = [it for it in conda.packages_in(prefix) if not _RUNTIMES.fullmatch(it.name)]
     for package in packages:
         has_headers = any(name.startswith("include/") for name in package.files)
@@ -149,7 +152,10 @@ def without_shared_library(prefix: Path) -> Iterator[conda.Package]:
 
 
 def _conan_arguments(references: Sequence[str]) -> list[str]:
-    """Shared libraries, since a plain -lNAME would not bring what a static one needs."""
+    """Return arguments that ask Conan for shared libraries.
+
+    A plain -lNAME would not bring what a static one needs.
+    """
     return [
         *(f"--requires={each}" for each in references),
         *(f"--options={each.partition('/')[0]}/*:shared=True" for each in references),
@@ -158,7 +164,10 @@ def _conan_arguments(references: Sequence[str]) -> list[str]:
 
 
 def _copy_pkg_config_files(sysroot: Path, folder: Path) -> None:
-    """pkg-config could put the sysroot before their paths, but would then do so before ours."""
+    """Copy the sysroot's .pc files, with the sysroot put before their paths.
+
+    pkg-config could do that itself, but would then put it before the prefix's paths too.
+    """
     for file in (each for place in pkg_config_folders(sysroot) for each in place.glob("*.pc")):
         if not os.path.lexists(copy := folder / file.name):
             parts = re.split(r"(?:(?<==)|(?<=-[IL]))(?=/)", text_if_readable(file))

@@ -1,10 +1,9 @@
-"""The Python environment that a project's backend runs in.
+"""Make the virtual environment that a project's build backend runs in.
 
-A build's Python that describes the target to the backend, while it runs on this machine.
+In a cross build, its Python runs on this machine but describes the target to the backend.
 """
 
 import os
-import runpy
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -19,7 +18,8 @@ from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import BuildFailedError, NoWheelsError, UnavailableError
 from buildkit.core.files import data_folder, file_digest, link_file, link_tree, read_text
 from buildkit.core.ledger import Input
-from buildkit.index import Request, cached_packages
+from buildkit.index import cached_packages
+from buildkit.index.request import Request
 from buildkit.sandbox.wheels import unpack
 from buildkit.target.platforms import platform_tags
 from buildkit.target.profile import Profile
@@ -29,13 +29,15 @@ from buildkit.toolchain.render import write_template
 if TYPE_CHECKING:
     from buildkit.index.resolve import Resolution
 
-_POSER = "buildkit_target.py"
+_CROSS_MODULE = "buildkit_target.py"
 _COMPILED_IN = (".h", ".a")
 _ANY_RELEASE = {"glibc": "2.40", "musl": "1.2"}
 
 
 @dataclass(frozen=True)
 class Venv:
+    """A virtual environment on one of buildkit's Pythons."""
+
     base: TargetPython
     prefix: Path
     target: TargetPython | None = None
@@ -50,7 +52,10 @@ class Venv:
         return self.prefix / f"lib/python{self.base.version}/site-packages"
 
     def cmake_defines(self) -> dict[str, str]:
-        """Name Python's files one by one: searching its prefix would expose its other libraries."""
+        """Return the defines that name Python's files to CMake, one by one.
+
+        Searching its prefix would expose the other libraries there.
+        """
         version, base = self.base.version, (self.target or self.base).prefix
         places = (
             f"{top}/lib/libpython{version}.{kind}"
@@ -64,7 +69,7 @@ class Venv:
         }
         values = {key: str(path) for key, path in files.items() if path and path.exists()}
         if self.target:  # for a project that looks for no interpreter
-            values["SOABI"] = built_with(self.target)["SOABI"]
+            values["SOABI"] = self.target.sysconfig()["SOABI"]
         defines = {
             f"{package}_{key}": value
             for package in ("Python", "Python3")
@@ -75,33 +80,62 @@ class Venv:
 
 
 def get_venv(context: Context, base: TargetPython, requirements: Collection[str]) -> Venv:
+    """Return an environment with the build requirements, and install them on first use."""
     wanted = sorted(requirements)
     request = Request("build", tuple(wanted), base.version, base.executable)
     # From 3.15 on, conda-forge's Python comes without its library.
     library = f"lib/libpython{base.version}"
-    stand_ins = [] if (base.prefix / f"{library}.so").exists() else [f"{library}.a"]
+    placeholders = [] if (base.prefix / f"{library}.so").exists() else [f"{library}.a"]
 
     def fill(prefix: Path, resolution: "Resolution | None" = None) -> list[Input]:
         result = process.run([base.executable, "-I", "-m", "venv", "--without-pip", prefix])
         if not result.ok:
             raise BuildFailedError(f"Cannot create an environment in {prefix}:\n{result.tail()}")
-        if stand_ins:
+        if placeholders:
             # CMake's "Development" insists on the file, but a module takes those symbols from
             # the interpreter, so an empty archive will do.
-            (prefix / stand_ins[0]).write_text("!<arch>\n")
+            (prefix / placeholders[0]).write_text("!<arch>\n")
         venv = Venv(base, prefix)
         inputs = sorted(_install(venv, request, resolution)) if resolution else []
         if inputs:
             context.note(f"Using {', '.join(f'{it.name} {it.version}' for it in inputs)}.")
         return inputs
 
-    name = f"python-{base.version}-{fingerprint(base.prefix.name, wanted, *stand_ins)}"
+    name = f"python-{base.version}-{fingerprint(base.prefix.name, wanted, *placeholders)}"
     if not wanted:
         return Venv(base, context.cached("environments", name, fill))
     return Venv(base, cached_packages(context, "environments", name, request, fill))
 
 
+def pose_as_target(context: Context, plain: Venv, profile: Profile) -> Venv:
+    """Return a copy of `plain`, made of links, whose sysconfig describes the target."""
+    target = get_target_python(context, plain.base.version, profile) if profile.is_cross else None
+    requirements = list(_target_requirements(context, plain, profile)) if target else []
+
+    def fill(prefix: Path) -> None:
+        _copy(plain, venv := replace(plain, prefix=prefix))
+        values: dict[str, object] = {"target": None}
+        if target:
+            values = {
+                "target": _add_target(venv, target, requirements),
+                "variables": _sysconfig_overrides(target),
+                "profile": profile,
+                "venv": venv,
+            }
+        module = write_template(venv.site_packages / _CROSS_MODULE, values)
+        module.with_suffix(".pth").write_text(f"import {module.stem}\n")
+
+    key = fingerprint(
+        [each.prefix.name for each in (plain.base, target) if each],
+        [cache.inputs_of(each) for each in (plain.prefix, *requirements)],
+        read_text(data_folder("toolchains") / f"{_CROSS_MODULE}.jinja"),
+    )
+    prefix = context.cached("environments", f"posing-{plain.base.version}-{key}", fill)
+    return replace(plain, prefix=prefix, target=target)
+
+
 def _install(venv: Venv, request: Request, resolution: "Resolution") -> Iterator[Input]:
+    """Install the resolved packages, and yield each as an input of the build."""
     files = resolution.fetch()
     resolution.install(venv.python)
     for installed in distributions(path=[str(venv.site_packages)]):
@@ -110,40 +144,8 @@ def _install(venv: Venv, request: Request, resolution: "Resolution") -> Iterator
             yield Input("python", request.group, name, installed.version, digest)
 
 
-def built_with(python: TargetPython) -> dict[str, str]:
-    data = min(python.prefix.glob(f"lib/python{python.version}/_sysconfigdata__linux_*.py"))
-    variables: dict[str, str] = runpy.run_path(str(data))["build_time_vars"]
-    return variables
-
-
-def pose_as_target(context: Context, plain: Venv, profile: Profile) -> Venv:
-    """A copy of `plain`, made of links to its files."""
-    target = get_target_python(context, plain.base.version, profile) if profile.is_cross else None
-    counterparts = list(_counterparts(context, plain, profile)) if target else []
-
-    def fill(prefix: Path) -> None:
-        _copy(plain, venv := replace(plain, prefix=prefix))
-        values: dict[str, object] = {"target": None}
-        if target:
-            values = {
-                "target": _add_target(venv, target, counterparts),
-                "variables": _variables(target),
-                "profile": profile,
-                "venv": venv,
-            }
-        module = write_template(venv.site_packages / _POSER, values)
-        module.with_suffix(".pth").write_text(f"import {module.stem}\n")
-
-    key = fingerprint(
-        [each.prefix.name for each in (plain.base, target) if each],
-        [cache.inputs_of(each) for each in (plain.prefix, *counterparts)],
-        read_text(data_folder("toolchains") / f"{_POSER}.jinja"),
-    )
-    prefix = context.cached("environments", f"posing-{plain.base.version}-{key}", fill)
-    return replace(plain, prefix=prefix, target=target)
-
-
 def _copy(plain: Venv, copy: Venv) -> None:
+    """Link an environment's files into another, and point its scripts at the new Python."""
     link_file(plain.prefix / "pyvenv.cfg", copy.prefix / "pyvenv.cfg")
     for folder in plain.prefix.iterdir():
         if folder.is_dir() and folder.name not in ("bin", "lib64"):
@@ -161,14 +163,14 @@ def _copy(plain: Venv, copy: Venv) -> None:
             link_file(program, new)
 
 
-def _variables(target: TargetPython) -> dict[str, str]:
-    known = built_with(target)
+def _sysconfig_overrides(target: TargetPython) -> dict[str, str]:
+    known = target.sysconfig()
     variables = {key: known[key] for key in ("EXT_SUFFIX", "SOABI", "MULTIARCH", "HOST_GNU_TYPE")}
     return variables | {"INCLUDEPY": str(target.prefix / f"include/python{target.version}")}
 
 
-def _add_target(venv: Venv, python: TargetPython, counterparts: list[Path]) -> Venv:
-    """An environment inside it, on the target's Python, for a script that loads the new module."""
+def _add_target(venv: Venv, python: TargetPython, requirements: list[Path]) -> Venv:
+    """Add an inner environment on the target's Python, for scripts that load the new module."""
     inner = Venv(python, venv.prefix / "target")
     for folder in (inner.site_packages, inner.python.parent):
         folder.mkdir(parents=True)
@@ -176,7 +178,7 @@ def _add_target(venv: Venv, python: TargetPython, counterparts: list[Path]) -> V
     (inner.prefix / "pyvenv.cfg").write_bytes(
         b"home = %b\ninclude-system-site-packages = false\n" % bytes(python.executable.parent)
     )
-    for prefix in counterparts:
+    for prefix in requirements:
         link_tree(replace(inner, prefix=prefix).site_packages, inner.site_packages)
     # What a requirement hands to the compiler, as NumPy does, must be the target's.
     for file in inner.site_packages.rglob("*"):
@@ -190,8 +192,8 @@ def _add_target(venv: Venv, python: TargetPython, counterparts: list[Path]) -> V
     return inner
 
 
-def _counterparts(context: Context, venv: Venv, profile: Profile) -> Iterator[Path]:
-    """The target's wheel of each compiled build requirement that has one, unpacked."""
+def _target_requirements(context: Context, venv: Venv, profile: Profile) -> Iterator[Path]:
+    """Yield the target's wheel, unpacked, of each compiled build requirement with one."""
     libc, ledger = profile.libc, context.ledger
     # One for a newer libc still has the right headers.
     versions = (libc.version, _ANY_RELEASE[libc.kind])
@@ -206,16 +208,19 @@ def _counterparts(context: Context, venv: Venv, profile: Profile) -> Iterator[Pa
         if is_locked and all(pin.group != request.group for pin in ledger.pinned or ()):
             continue
         with suppress(UnavailableError if context.offline and not is_locked else NoWheelsError):
-            yield _fetch(context, request, name, version)
+            yield _unpack_target_wheel(context, request, name, version)
 
 
 def _is_compiled(installed: Distribution) -> bool:
-    """For one Python, and from an index. A wheel of programs, such as CMake's, has no ABI."""
+    """Return whether a package is compiled for one Python, and came from an index.
+
+    A wheel of programs, such as CMake's, has no ABI tag.
+    """
     has_abi = "-none-" not in (installed.read_text("WHEEL") or "-none-")
     return has_abi and not installed.read_text("direct_url.json")
 
 
-def _fetch(context: Context, request: Request, name: str, version: str) -> Path:
+def _unpack_target_wheel(context: Context, request: Request, name: str, version: str) -> Path:
     def fill(entry: Path, resolution: "Resolution") -> Iterator[Input]:
         if wheel := resolution.fetch()[name]:
             unpack(wheel, entry, request.python)
