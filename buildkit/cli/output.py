@@ -71,6 +71,10 @@ def _line(event: Event) -> str:
     return prefix + printable(event.message)
 
 
+def _amount(event: Event) -> str:
+    return f"{event.done}%" if event.is_percent else f"{event.done}/{event.total}"
+
+
 class PlainLines:
     """A listener that prints each event as a line, and progress only now and then."""
 
@@ -82,7 +86,7 @@ class PlainLines:
         if event.kind != "progress":
             typer.echo(_line(event), err=True)
         elif now - self._last_line >= _SECONDS_BETWEEN_LINES:
-            typer.echo(f"    [{event.done}/{event.total}] {printable(event.message)}", err=True)
+            typer.echo(f"    [{_amount(event)}] {printable(event.message)}", err=True)
         else:
             return
         self._last_line = now
@@ -98,7 +102,7 @@ class _Bar:
             progress.SpinnerColumn(),
             progress.TextColumn("{task.description}", markup=False),
             progress.BarColumn(),
-            progress.MofNCompleteColumn(),
+            progress.TextColumn("{task.fields[amount]}"),
             progress.TimeElapsedColumn(),
             progress.TimeRemainingColumn(),
             console=console.Console(stderr=True),
@@ -112,10 +116,12 @@ class _Bar:
     def __call__(self, event: Event) -> None:
         if event.kind == "progress":
             if self._task is not None:
-                self.display.update(self._task, completed=event.done, total=event.total)
+                self.display.update(
+                    self._task, completed=event.done, total=event.total, amount=_amount(event)
+                )
             return
         self.display.console.print(_line(event), markup=False, highlight=False, soft_wrap=True)
         if event.kind == "step":
             if self._task is not None:
                 self.display.remove_task(self._task)
-            self._task = self.display.add_task(printable(event.message), total=None)
+            self._task = self.display.add_task(printable(event.message), total=None, amount="")

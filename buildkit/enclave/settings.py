@@ -55,6 +55,7 @@ class BundleSettings:
         (), "--with WHEEL|REQ", "Install this too.", collect=tuple
     )
     requirement_files: Sequence[str | Path] = setting_like(_OF_WHEELHOUSE["requirement_files"], ())
+    recipes: Sequence[Path] = setting_like(_OF_WHEELHOUSE["recipes"], ())
     python: str | None = setting(None, "--python VERSION", "Default: what the wheels allow.")
     threads: int | None = setting(
         None, "--threads N", "The cap for OpenMP and OpenBLAS.", kind=int, minimum=1

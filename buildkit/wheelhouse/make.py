@@ -1,107 +1,106 @@
-"""Making each package's wheel: taking it, repairing it or building it."""
+"""Get each package's wheel: take the published one, repair it, or build one from source."""
 
 import os
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from packaging.requirements import InvalidRequirement, Requirement
-from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from buildkit.audit import Finding, Report, audit_paths
 from buildkit.binary.wheel import parse_metadata, read_metadata
 from buildkit.builder.api import run_plan
-from buildkit.builder.lockfile import key_of, write_lock
 from buildkit.builder.plan import Plan
 from buildkit.builder.planning import make_plan
-from buildkit.builder.settings import OPTIONS, Settings
+from buildkit.builder.settings import OPTIONS, Settings, parse_config_settings
 from buildkit.core.context import Context
 from buildkit.core.errors import BuildFailedError, CheckFailedError
-from buildkit.core.ledger import Ledger
+from buildkit.core.ledger import Input, Ledger
 from buildkit.core.redaction import redact
 from buildkit.index.requirements import Line
-from buildkit.recipe.catalog import recipe_for_distribution
 from buildkit.repair.wheel import repair_wheel
+from buildkit.sandbox.install import WHEELHOUSE_RECORD
 from buildkit.wheelhouse.record import Origin, Package
-from buildkit.wheelhouse.request import Order, concealed_setting, name_of, place_of
-from buildkit.wheelhouse.store import Supply
-from buildkit.wheelhouse.summary import counted
+from buildkit.wheelhouse.request import (
+    RELOCK,
+    WheelhouseRequest,
+    concealed_setting,
+    name_of,
+    recorded_address,
+)
+from buildkit.wheelhouse.store import PackageFinder, WheelStore
 
-RELOCK = "the same command without --locked"
-NUMPY = "numpy"
-"""The one project whose ABI the audit reads from other projects' binaries."""
+# The fields of a `Package` that each action decides.
+_FROM_REPAIR = ("wheel", "sha256", "changes", "inputs")
+_FROM_BUILD = ("name", "version", "wheel", "sha256", "requires", "inputs", "accepted")
 
 
-@dataclass
-class Workshop:
-    context: Context
-    order: Order
-    supply: Supply
-    scratch: Path
-    template: Settings
-    """What every build is given, such as the number of jobs."""
-    locked: bool = False
-    numpy_limits: dict[Origin, SpecifierSet] = field(default_factory=dict)
-    """The NumPy releases that each audited wheel can work with, by its origin."""
-    checkouts: list[Path] = field(default_factory=list)
-    """The project folders of the repositories that have been built."""
-    _audits: dict[tuple[Path, ...], Report] = field(default_factory=dict)
-    _made: dict[Origin, Package] = field(default_factory=dict)
+class WheelMaker:
+    """Puts packages' wheels into the store. Each origin is repaired or built only once."""
 
-    def path(self, package: Package) -> Path:
-        return self.supply.store / package.sha256 / package.wheel
+    def __init__(
+        self,
+        context: Context,
+        request: WheelhouseRequest,
+        store: WheelStore,
+        finder: PackageFinder,
+        scratch: Path,
+    ) -> None:
+        self._context, self._request, self._scratch = context, request, scratch
+        self._store, self._finder = store, finder
+        self._is_locked = request.settings.is_locked
+        self._made: dict[Origin, Package] = {}
+        self.checkouts: list[Path] = []
+        """The project folders of the repositories that have been built."""
 
     def make(self, package: Package) -> Package:
         """Return the package with its wheel. An earlier one is kept if nothing can have changed.
 
-        The record cannot tell that of a folder, of a hidden --config-settings value, or of a
-        fault that an option has accepted. There the builder decides, by its own record.
+        The record cannot tell that of a folder, a hidden --config-settings value, the user's own
+        recipe, or a fault that an option has accepted. There the builder decides, by its own key.
         """
-        is_fixed = not package.is_changeable or (self.locked and "://" in package.origin.address)
-        settings = (each for line in self._lines(package) for each in line.config_settings)
-        has_hidden = package.action == "build" and any(concealed_setting(s) != s for s in settings)
-        is_reusable = package.wheel and is_fixed and not (has_hidden or package.accepted)
-        if is_reusable and self.supply.kept(package.wheel, package.sha256):
+        is_fixed = not package.is_changeable or (self._is_locked and _is_remote(package))
+        hidden_input = self._unrecorded_input(package)
+        is_reusable = package.wheel and is_fixed and not (hidden_input or package.accepted)
+        if is_reusable and self._store.find(package.wheel, package.sha256):
             return package
         if package.action == "take":
-            self.supply.fetch_again(package.name, package.origin)
-            return self.take(package)
-        made = self.repair(package) if package.action == "repair" else self.build(package)
-        if self.locked and made.sha256 != package.sha256:
-            changed = "buildkit" if is_fixed else f"buildkit or {package.origin.address}"
-            changed += " or a --config-settings value" if has_hidden else ""
+            self._finder.fetch_origin(package.name, package.origin)
+            return with_published_wheel(package)
+        made = self.repair(package) if package.action == "repair" else self._build(package)
+        if self._is_locked and made.sha256 != package.sha256:
+            suspects = ["buildkit", "" if is_fixed else package.origin.address, hidden_input]
             raise CheckFailedError(
                 f"{made.wheel} came out with other bytes than the locked ones.",
-                f"Either {changed} has changed, or the project's build is not reproducible. Accept "
-                f"the new wheel, keeping every release, with {RELOCK}.",
+                f"Either {' or '.join(filter(None, suspects))} has changed, or the project's build "
+                f"is not reproducible. Accept the new wheel, keeping every release, with {RELOCK}.",
             )
         return made
 
-    def take(self, package: Package) -> Package:
-        return replace(package, wheel=package.origin.file, sha256=package.origin.sha256)
-
     def repair(self, package: Package) -> Package:
-        """Return the package with its repaired wheel. Raises if a fault remains."""
+        """Return the package with its repaired wheel, or fail if a fault remains."""
         if package.origin not in self._made:
-            self._made[package.origin] = self._repair(package)
-        kept = ("wheel", "sha256", "changes", "inputs")
-        return replace(package, **{key: getattr(self._made[package.origin], key) for key in kept})
+            self._made[package.origin] = self._run_repair(package)
+        return _copy_fields(package, self._made[package.origin], _FROM_REPAIR)
 
-    def _repair(self, package: Package) -> Package:
-        self.context.step(f"Repairing {package}")
-        pins = frozenset(package.inputs) if self.locked else None
-        context = replace(self.context, ledger=Ledger(pins, RELOCK, RELOCK))
+    def check_buildable(self, package: Package) -> None:
+        """Fail if the package's build is known beforehand to be impossible."""
+        self._plan_build(replace(self._context, listener=None), package, fetch=False)
+
+    def _run_repair(self, package: Package) -> Package:
+        self._context.step(f"Repairing {package}")
+        context = replace(self._context, ledger=Ledger(self._pins(package), RELOCK, RELOCK))
         repaired = repair_wheel(
-            self.supply.fetch_again(package.name, package.origin),
-            self.scratch / "repaired",
-            profile=self.order.profile,
-            provided=self.order.choices.provided,
+            self._finder.fetch_origin(package.name, package.origin),
+            self._scratch / "repaired",
+            profile=self._request.profile,
+            provided=self._request.settings.provided,
             context=context,
         )
-        wheel = self.supply.keep(repaired.wheel)
+        wheel = self._store.add(repaired.wheel)
         return replace(
             package,
             wheel=wheel.name,
@@ -110,83 +109,18 @@ class Workshop:
             inputs=tuple(sorted(context.ledger.used)),
         )
 
-    def check(self, package: Package) -> None:
-        """Refuse a build that is known beforehand to be impossible."""
-        if package.action == "build":
-            self._plan(replace(self.context, listener=None), package)
-
-    def build(self, package: Package) -> Package:
-        """The result has the name, version and requirements that the new wheel states."""
-        if not (made := self._made.get(package.origin)):
-            made = self._made[package.origin] = self._build(package)
-        kept = ("name", "version", "wheel", "sha256", "requires", "inputs", "accepted")
-        return replace(package, **{key: getattr(made, key) for key in kept})
-
-    def audit(self, packages: Sequence[Package]) -> dict[str, tuple[Finding, ...]]:
-        """The findings for each package, with all the wheels judged together."""
-        paths = tuple(map(self.path, packages))
-        if paths and paths not in self._audits:
-            self.context.step(f"Auditing {counted(len(paths), 'wheel')}")
-            provided = self.order.choices.provided
-            self._audits[paths] = audit_paths(paths, profile=self.order.profile, provided=provided)
-        artifacts = self._audits[paths].artifacts if paths else ()
-        for package, artifact in zip(packages, artifacts, strict=True):
-            self.numpy_limits[package.origin] = SpecifierSet(artifact.numpy or "")
-        return {
-            package.name: tuple(
-                replace(each, fix=each.fix.replace(f"{artifact.path.parent}{os.sep}", ""))
-                for each in artifact.findings
-            )
-            for package, artifact in zip(packages, artifacts, strict=True)
-            if artifact.findings
-        }
-
-    def numpy_conflicts(self, packages: Sequence[Package]) -> list[tuple[Package, SpecifierSet]]:
-        """Return each audited package that cannot use the set's NumPy, with those that it can."""
-        return [
-            (package, allowed)
-            for numpy in packages
-            if numpy.name == NUMPY and numpy.version
-            for package in packages
-            if (allowed := self.numpy_limits.get(package.origin))
-            if package is not numpy and not allowed.contains(numpy.version, prereleases=True)
-        ]
-
-    def faults(
-        self, packages: Sequence[Package], *, ignoring: Collection[str] = ()
-    ) -> dict[str, Finding]:
-        """Each package's first error, but of the rules in `ignoring` and of wheels in --take."""
-        vouched = {each.name for each in packages if self.order.vouches_for(each)}
-        return {
-            name: each
-            for name, findings in self.audit(packages).items()
-            for each in reversed(findings)
-            if each.severity == "error" and name not in vouched and each.rule not in ignoring
-        }
-
-    def check_together(self, packages: Sequence[Package], only: Collection[str] = ()) -> None:
-        """Raise if the audit finds an error among them, by any rule or `only` by some."""
-        findings = self.audit(packages)
-        errors = [
-            f"{name}: {each}"
-            for name in self.faults(packages)
-            for each in findings[name]
-            if each.severity == "error" and (each.rule in only or not only)
-        ]
-        if errors:
-            heading = f"These wheels will not work together on {self.order.profile.name}:"
-            relock = f"Choose the releases again with {RELOCK}. " if self.locked else ""
-            raise CheckFailedError(
-                "\n".join([heading, *errors]),
-                f"{relock}--take NAME accepts a wheel whatever the audit finds.",
-            )
-
     def _build(self, package: Package) -> Package:
-        plan = self._plan(self.context, package)
-        built = run_plan(plan, self.scratch / "built", context=self.context)
-        if "://" in package.origin.address and (folder := built.plan.source.project_folder):
+        """Return the package with its new wheel, and that wheel's name, version and needs."""
+        if package.origin not in self._made:
+            self._made[package.origin] = self._run_build(package)
+        return _copy_fields(package, self._made[package.origin], _FROM_BUILD)
+
+    def _run_build(self, package: Package) -> Package:
+        plan = self._plan_build(self._context, package, fetch=True)
+        built = run_plan(plan, self._scratch / "built", context=self._context)
+        if _is_remote(package) and (folder := built.plan.source.project_folder):
             self.checkouts.append(folder)
-        wheel = self.supply.keep(built.path)
+        wheel = self._store.add(built.path)
         stated = parse_metadata(read_metadata(wheel))
         name, version = canonicalize_name(stated.name), Version(stated.version)
         is_published = package.origin.sha256 and package.version
@@ -198,7 +132,7 @@ class Workshop:
                 f"The source of {package} gave the wheel of {name} {version}.",
                 "Pin another release, or give a corrected source by its path.",
             )
-        self.supply.learned[package.origin.address] = stated
+        self._finder.built_metadata[package.origin.address] = stated
         return replace(
             package,
             name=name,
@@ -210,41 +144,69 @@ class Workshop:
             accepted=built.accepted,
         )
 
+    def _plan_build(self, context: Context, package: Package, *, fetch: bool) -> Plan:
+        request, asked = self._request, self._request.settings
+        recipe = request.recipe_for(package.name)
+        is_for_gpu = recipe.cuda if recipe else package.name in request.build
+        settings = Settings(
+            self._source(package),
+            asked.profile,
+            python=request.target.python,
+            compute=asked.compute if is_for_gpu else None,
+            config_settings=parse_config_settings(self._config_settings(package)),
+            provided=asked.provided,
+            test=False,  # the wheels are tested together
+            jobs=asked.jobs,
+            allow_missing_extensions=asked.allow_missing_extensions,
+            allow_host_compiler=asked.allow_host_compiler,
+            allow_unpinned_downloads=asked.allow_unpinned_downloads,
+            lock=(asked.lock or Path(asked.output, WHEELHOUSE_RECORD)) if self._is_locked else None,
+            **_servers_from_environment(),
+        )
+        return make_plan(context, settings, fetch=fetch, pins=self._pins(package))
+
+    def _source(self, package: Package) -> str | Path:
+        """Return the package's sdist, folder or repository, as a build's settings name it."""
+        origin = package.origin
+        if origin.sha256:
+            return self._finder.fetch_origin(package.name, origin)
+        if not _is_remote(package):
+            return Path(origin.address)
+        # The record's address has no login, so the one that was given comes first.
+        given = next(filter(None, (it.requirement.url for it in self._lines(package))), None)
+        return given or self._finder.required_url(origin) or origin.address
+
+    def _pins(self, package: Package) -> frozenset[Input] | None:
+        return frozenset(package.inputs) if self._is_locked else None
+
+    def _unrecorded_input(self, package: Package) -> str:
+        """Name an input of the package's build whose change its record would not show, if any."""
+        if package.action != "build":
+            return ""
+        if any(concealed_setting(each) != each for each in self._config_settings(package)):
+            return "a --config-settings value"
+        return "your recipe" if self._request.has_own_recipe(package.name) else ""
+
+    def _config_settings(self, package: Package) -> list[str]:
+        return [each for line in self._lines(package) for each in line.config_settings]
+
     def _lines(self, package: Package) -> list[Line]:
         """Return the user's requirements and constraints that name it, or its address."""
         return [
             line
-            for line in (*self.order.wanted, *self.order.constraints)
+            for line in self._request.all_lines
             if name_of(line) == package.name
-            or (line.requirement.url and place_of(line.requirement.url) == package.origin.address)
+            or ((url := line.requirement.url) and recorded_address(url) == package.origin.address)
         ]
 
-    def _plan(self, context: Context, package: Package) -> Plan:
-        order, origin, lines = self.order, package.origin, self._lines(package)
-        source: str | Path = Path(origin.address)
-        if origin.sha256:
-            source = self.supply.fetch_again(package.name, origin)
-        elif "://" in origin.address:  # the record's has no login
-            given = next(filter(None, (it.requirement.url for it in lines)), None)
-            source = given or self.supply.required_url(origin) or origin.address
-        recipe = recipe_for_distribution(package.name)
-        is_for_gpu = recipe.cuda if recipe else package.name in order.choices.build
-        parse = OPTIONS["config_settings"].collect or list
-        settings = replace(
-            self.template,
-            source=source,
-            compute=order.choices.compute if is_for_gpu else None,
-            config_settings=parse([it for line in lines for it in line.config_settings]),  # type: ignore[arg-type]
-        )
-        if not self.locked:
-            return make_plan(context, settings)
-        key = key_of(make_plan(replace(context, listener=None), settings))
-        write_lock(lock := self.scratch / "buildkit.lock", {key: package.inputs})
-        return make_plan(context, replace(settings, lock=lock))
+
+def with_published_wheel(package: Package) -> Package:
+    """Return the package with its origin as its wheel."""
+    return replace(package, wheel=package.origin.file, sha256=package.origin.sha256)
 
 
 def normalised(requirements: Iterable[str]) -> tuple[str, ...]:
-    """Spelt, ordered and redacted as in a record, so that two lists can be compared."""
+    """Return them spelt, ordered and redacted as in a record, so that two lists can be compared."""
 
     def one(text: str) -> str:
         with suppress(InvalidRequirement):
@@ -252,3 +214,17 @@ def normalised(requirements: Iterable[str]) -> tuple[str, ...]:
         return text
 
     return tuple(sorted({redact(one(each)) for each in requirements}))
+
+
+def _servers_from_environment() -> dict[str, Any]:
+    """Return the settings that BUILDKIT_COMPILER_CACHE and its like give to every build."""
+    variables = {name: option.variable for name, option in OPTIONS.items() if option.variable}
+    return {name: os.environ.get(variable) or None for name, variable in variables.items()}
+
+
+def _is_remote(package: Package) -> bool:
+    return "://" in package.origin.address
+
+
+def _copy_fields(package: Package, made: Package, names: Iterable[str]) -> Package:
+    return replace(package, **{name: getattr(made, name) for name in names})

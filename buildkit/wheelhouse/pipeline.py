@@ -1,36 +1,31 @@
-"""Every step from requirements to a wheelhouse, in order.
-
-1 read, 2 resolve and plan, 3 take, repair or build, 4 audit and test together, 5 output
-"""
+"""The steps from requirements to a wheelhouse, in the order in which they run."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from textwrap import indent
 
-from buildkit.builder.settings import Settings
 from buildkit.core.context import Context, fingerprint, without_repeats
-from buildkit.core.errors import (
-    BuildkitError,
-    InputError,
-    from_os_error,
-)
+from buildkit.core.errors import BuildkitError, InputError, from_os_error
 from buildkit.core.files import output_folder, write_if_changed
+from buildkit.core.options import takes_fields_of
 from buildkit.index.request import supported_tags
-from buildkit.network import settings
+from buildkit.network import settings as network
 from buildkit.sandbox.install import split_requests
 from buildkit.sandbox.wheels import python_for
 from buildkit.target.load import load_profile
 from buildkit.target.policy import PYTHON_LIBRARIES
 from buildkit.target.profile import ProfileRef
 from buildkit.toolchain.python import choose_python
-from buildkit.wheelhouse.make import RELOCK, Workshop, normalised
+from buildkit.wheelhouse.audit import SetAuditor
+from buildkit.wheelhouse.make import WheelMaker, normalised
 from buildkit.wheelhouse.output import REQUIREMENTS_FILE, Folder
 from buildkit.wheelhouse.plan import plan_packages
 from buildkit.wheelhouse.record import Package, Wheelhouse, own_version, read_record
-from buildkit.wheelhouse.request import Choices, Order, read_order, without_secrets
-from buildkit.wheelhouse.store import Supply
+from buildkit.wheelhouse.request import RELOCK, WheelhouseRequest, read_request, without_secrets
+from buildkit.wheelhouse.settings import WheelhouseSettings
+from buildkit.wheelhouse.store import PackageFinder, WheelStore
 from buildkit.wheelhouse.summary import table
 from buildkit.wheelhouse.test import OwnTest, prove
 
@@ -38,104 +33,74 @@ INCOMPLETE = "incomplete"
 """The subfolder that gets what a failed run has made."""
 
 
-def make_wheelhouse(
-    requirements: Sequence[str | Path] = (),
-    profile: ProfileRef = "host",
-    *,
-    requirement_files: Sequence[str | Path] = (),
-    constraint_files: Sequence[str | Path] = (),
-    output: Path | str = "wheelhouse",
-    python: str | None = None,
-    compute: str | None = None,
-    newest: bool = False,
-    build: Sequence[str] = (),
-    take: Sequence[str] = (),
-    provided: Sequence[str] = (),
-    ignore_hashes: bool = False,
-    allow_missing_extensions: bool = False,
-    allow_host_compiler: bool = False,
-    allow_unpinned_downloads: bool = False,
-    test: bool = True,
-    test_command: str | None = None,
-    test_requirements: Sequence[str] = (),
-    jobs: int | None = None,
-    upgrade: bool = False,
-    locked: bool = False,
-    lock: Path | None = None,
-    dry_run: bool = False,
-    context: Context | None = None,
-) -> Wheelhouse:
+@dataclass(frozen=True, kw_only=True)
+class _Arguments(WheelhouseSettings):
+    context: Context | None = None
+
+
+@takes_fields_of(_Arguments, ProfileRef=ProfileRef)
+def make_wheelhouse(settings: _Arguments) -> Wheelhouse:
     """Gather wheels of all that the requirements need, and show that they work on the target.
 
     They reach `output` only once all of them have passed. With `dry_run` the result is the plan,
     and nothing is compiled or written.
     """
-    context = context or Context()
-    own = OwnTest.parse(test_command, test_requirements) if test_command is not None else None
-    if (own and not test) or (upgrade and (locked or lock)):
-        both = "--upgrade and --locked" if upgrade else "--test-command and --no-test"
-        raise InputError(f"{both} contradict each other.", "Leave one of them out.")
+    own_test = _parse_own_test(settings)
+    if settings.upgrade and settings.is_locked:
+        raise InputError("--upgrade and --locked contradict each other.", "Leave one of them out.")
+    profile = load_profile(settings.profile, compute=settings.compute)
+    output = Path(settings.output)
+    output = output.resolve() if settings.dry_run else output_folder(output)
+    context = (settings.context or Context()).writing_to(output)
+    context = replace(context, recipes=(*settings.recipes, *context.recipes))
 
-    # 1. What is asked, and what an earlier run has decided about it.
-    choices = Choices(compute, newest, build, take, tuple(provided), ignore_hashes)
-    target = load_profile(profile, compute=compute)
-    path = Path(output).resolve() if dry_run else output_folder(Path(output))
-    context = context.writing_to(path)
-    with context.lock(f"wheelhouse-{fingerprint(path)}"):
-        folder, incomplete = Folder(path), Folder(path / INCOMPLETE)
+    with context.lock(f"wheelhouse-{fingerprint(output)}"):
+        # 1. Read what is asked, and what earlier runs have left.
+        folder, incomplete = Folder(output), Folder(output / INCOMPLETE)
         folder.check()
-        pinned = _read_lock(lock or folder.record_file) if locked or lock else None
-        version = choose_python(target, python or (pinned.python if pinned else None))
-        order = read_order(
-            target, version, choices, requirements, requirement_files, constraint_files
-        )
-        template = Settings(
-            "",
-            profile,
-            python=version,
-            provided=provided,
-            test=False,
-            jobs=jobs,
-            allow_missing_extensions=allow_missing_extensions,
-            allow_host_compiler=allow_host_compiler,
-            allow_unpinned_downloads=allow_unpinned_downloads,
-        )
-        with _open_workshop(context, order, template, locked=bool(pinned)) as shop:
-            records = [] if upgrade else [incomplete.earlier, folder.earlier]
-            if pinned:
-                house = _check_lock(pinned, order)
-            else:
-                house = _earlier(shop, records, cached=context.offline) or _plan(shop)  # step 2
-            if dry_run:
-                return replace(_unproven(house), folder=path)
+        records = [] if settings.upgrade else [incomplete.earlier, folder.earlier]
+        lock = _read_lock(settings.lock or folder.record_file) if settings.is_locked else None
+        python = choose_python(profile, settings.python or (lock.python if lock else None))
+        request = read_request(settings, profile, python, context.recipes)
 
-            # 3. Each package's wheel.
-            for earlier in filter(None, records):
-                shop.supply.adopt(earlier)
-            house, failures = _make_wheels(shop, house)
-            folder.check_rivals(house, supported_tags(order.target.python, order.target.platforms))
-            same = folder.holding(house)
-            if same and same.is_audited and (same.fully_tested or not test) and not own:
+        with _open_steps(context, request) as steps:
+            # 2. Choose each package's release, and whether to take, repair or build its wheel.
+            if lock:
+                house = _check_lock(lock, request)
+            else:
+                house = steps.earlier_plan(records, from_cache=context.offline) or steps.plan()
+            if settings.dry_run:
+                return replace(_untested(house), folder=output)
+
+            # 3. Get each package's wheel.
+            for record in filter(None, records):
+                steps.store.adopt(record)
+            house, failures = steps.make_wheels(house)
+            wheels = {each.name: steps.store.path(each) for each in house.packages if each.wheel}
+
+            # 4. Stop if the folder holds this set already, or something that is in its way.
+            folder.check_rivals(house, supported_tags(python, request.target.platforms))
+            if (same := folder.holding(house)) and _needs_no_checks(same, request):
                 context.note("Nothing has changed. --upgrade looks for newer releases.")
                 incomplete.clear()
                 return same
-            wheels = {each.name: shop.path(each) for each in house.packages if each.wheel}
             folder.check({each.wheel: each.sha256 for each in house.packages if each.wheel})
             if not failures:
                 folder.check_target(house)
+
+            # 5. Audit and test the wheels together.
             try:
                 _raise_failed_builds(failures)
-                # 4. The audit and the test of the whole.
-                house = _audited(shop, house)
-                _remember(shop, house)
-                proof = prove(shop.context, order, house.packages, wheels, own) if test else None
+                house = steps.audit(house)
+                if settings.test:
+                    proof = prove(steps.context, request, house.packages, wheels, own_test)
+                    house = replace(house, test=proof.summary, fully_tested=proof.is_full)
             except BuildkitError as error:
                 incomplete.publish(house, wheels)
-                raise type(error)(error.cause, f"{error.cure}\n{_state(folder)}".strip()) from None
+                fix = f"{error.cure}\n{_describe_what_is_left(folder)}".strip()
+                raise type(error)(error.cause, fix) from None
 
-            # 5. The output.
-            if proof:
-                house = replace(house, test=proof.summary, fully_tested=proof.is_full)
+            # 6. Publish them.
             house = folder.publish(replace(house, complete=True), wheels)
             incomplete.clear()
             return house
@@ -150,38 +115,156 @@ def wheels_for(
     pins: Mapping[str, str] | None = None,
     context: Context,
 ) -> tuple[list[Path], str]:
-    """The audited wheels, in the cache, of the files and `requirements`, and their Python.
+    """Return audited wheels, in the cache, of the files and `requirements`, and their Python.
 
-    Wheel files among those are used as they are, and come first. `pins` gives some versions.
+    This is a wheelhouse without its test and its folder, for a sandbox or a bundle. Wheel files
+    among `requirements` are used as they are, and come first. `pins` gives some versions.
     """
     target, (given, wanted) = load_profile(profile), split_requests(requirements)
-    version, names = python_for(given, target, python), [each.name for each in given]
-    arguments: list[str | Path] = [*(each.path for each in given), *map(str, wanted)]
-    choices = Choices(
-        take=names, provided=tuple(PYTHON_LIBRARIES)
-    )  # in the sandbox and in a bundle
-    order = read_order(target, version, choices, arguments, files).pinned(pins or {})
-    template = Settings("", profile, python=version, test=False)
-    with _open_workshop(context, order, template, locked=False) as shop:
-        house = _earlier(shop, [], cached=True) or _plan(shop)
-        made, failures = _make_wheels(shop, house)
+    python, names = python_for(given, target, python), [each.project for each in given]
+    settings = WheelhouseSettings(
+        [*(each.path for each in given), *map(str, wanted)],
+        profile,
+        requirement_files=files,
+        take=names,
+        provided=tuple(PYTHON_LIBRARIES),
+    )
+    request = read_request(settings, target, python, context.recipes).pinned(pins or {})
+    with _open_steps(context, request) as steps:
+        house = steps.earlier_plan([], from_cache=True) or steps.plan()
+        house, failures = steps.make_wheels(house)
         _raise_failed_builds(failures)
-        if not made.is_audited:
-            _remember(shop, _audited(shop, made))
-        others = [shop.path(each) for each in made.packages if each.name not in names]
-        return [*(each.path for each in given), *others], version
+        if not house.is_audited:
+            steps.audit(house)
+        others = [steps.store.path(each) for each in house.packages if each.name not in names]
+        return [*(each.path for each in given), *others], python
 
 
 @contextmanager
-def _open_workshop(
-    context: Context, order: Order, template: Settings, *, locked: bool
-) -> Iterator[Workshop]:
+def _open_steps(context: Context, request: WheelhouseRequest) -> Iterator["_Steps"]:
     context = replace(context, listener=without_repeats(context.listener))
-    with context.scratch() as scratch, settings.overriding(order.sources):
-        yield Workshop(context, order, Supply(context, order, scratch), scratch, template, locked)
+    with context.scratch() as scratch, network.overriding(request.index_settings):
+        yield _Steps(context, request, scratch)
+
+
+class _Steps:
+    """The steps that `make_wheelhouse` and `wheels_for` share: plan, make the wheels, audit."""
+
+    def __init__(self, context: Context, request: WheelhouseRequest, scratch: Path) -> None:
+        self.context, self._request = context, request
+        self.store = WheelStore(context)
+        self._finder = PackageFinder(context, request, self.store, scratch)
+        self._maker = WheelMaker(context, request, self.store, self._finder, scratch)
+        self._auditor = SetAuditor(context, request, self.store)
+        self._cached_record = self.store.folder / f"{fingerprint(request.terms())}.json"
+
+    def earlier_plan(
+        self, records: Sequence[Wheelhouse | None], *, from_cache: bool
+    ) -> Wheelhouse | None:
+        """Return the first record of the same request. Offline, it may be from other indexes."""
+        if from_cache:
+            with suppress(InputError):
+                records = [*records, read_record(self._cached_record)]
+        terms, indexes = self._request.terms(), self._request.index_fingerprint()
+        for record in filter(None, records):
+            is_same = set(map(without_secrets, record.request)) == set(terms)
+            # A release that failed to build may have been fixed since.
+            is_current = record.indexes == indexes and record.has_all_wheels
+            if record.packages and is_same and (is_current or self.context.offline):
+                self._request.check_uv_sources(record.packages)
+                return replace(record, request=terms)
+        return None
+
+    def plan(self, earlier: Sequence[Package] = ()) -> Wheelhouse:
+        """Resolve the requirements, keeping the `earlier` releases where they fit."""
+        request = self._request
+        packages = plan_packages(
+            self.context, request, self._finder, self._maker, self._auditor, earlier
+        )
+        return Wheelhouse(
+            request.profile.name,
+            request.target.python,
+            request.terms(),
+            request.index_fingerprint(),
+            tuple(packages),
+        )
+
+    def make_wheels(self, house: Wheelhouse) -> tuple[Wheelhouse, dict[str, BuildkitError]]:
+        """Return the set with its wheels, and each package's failure, which stops no other.
+
+        The plan is made again if a built wheel shows what no plan could know: other requirements
+        than its source stated, or that it was built for another NumPy.
+        """
+        while True:
+            planned, (packages, failures) = house.packages, self._make_each(house.packages)
+            if packages != planned:
+                house = replace(house, packages=packages, audited_by="")
+            self._request.check_uv_sources(packages, self._maker.checkouts)
+            metadata_changed = any(map(_metadata_changed, planned, packages))
+            if failures or not (metadata_changed or self._has_new_numpy_conflict(house)):
+                return _untested(house), failures
+            self.context.note("The wheels tell more than the plan knew, so the plan is redone.")
+            house = self.plan(() if metadata_changed else packages)
+
+    def _make_each(
+        self, packages: Sequence[Package]
+    ) -> tuple[tuple[Package, ...], dict[str, BuildkitError]]:
+        """Make each wheel. While some versions are unknown, build only those packages."""
+        unknown = [each for each in packages if not each.version]
+        builds = [it for it in unknown or packages if it.action == "build" and not it.wheel]
+        if builds:
+            self.context.note(f"The plan is:\n{indent(table(packages), '  ')}")
+        made, failures, number = {}, {}, 0
+        for package in _parents_first(packages):
+            if package in builds:
+                number += 1
+                self.context.step(f"Building {package} ({number} of {len(builds)})")
+            try:
+                new = package if unknown and package not in builds else self._maker.make(package)
+            except (BuildkitError, OSError) as raised:
+                error = from_os_error(raised) if isinstance(raised, OSError) else raised
+                self.context.warn(f"{package} failed. The other packages go on.")
+                failures[str(package)] = error
+                made[package] = replace(package, wheel="", sha256="", error=error.cause)
+                continue
+            made[package] = replace(new, error="")
+            if new.wheel:
+                self._finder.requirers.append(self.store.path(new))
+            if self._request.settings.is_locked and _metadata_changed(package, new):
+                cause = f"The lock file does not match: {new} now has other requirements."
+                raise InputError(cause, f"Undo the change, or accept it with {RELOCK}.")
+        return tuple(made[each] for each in packages), failures
+
+    def _has_new_numpy_conflict(self, house: Wheelhouse) -> bool:
+        """Return whether a wheel that no plan has seen cannot use the set's NumPy."""
+        if self._request.settings.is_locked or house.is_audited:
+            return False
+        seen = set(self._auditor.numpy_limits)
+        self._auditor.audit(house.packages)
+        conflicts = self._auditor.numpy_conflicts(house.packages)
+        return any(package.origin not in seen for package, _ in conflicts)
+
+    def audit(self, house: Wheelhouse) -> Wheelhouse:
+        """Audit the wheels together, and keep the record of a set that passes in the cache."""
+        self._auditor.check(house.packages)
+        findings = self._auditor.audit(house.packages)
+        house = replace(house, findings=findings, audited_by=own_version())
+        write_if_changed(self._cached_record, house.as_text())
+        return house
+
+
+def _parse_own_test(settings: WheelhouseSettings) -> OwnTest | None:
+    if settings.test_command is None:
+        return None
+    if not settings.test:
+        raise InputError(
+            "--test-command and --no-test contradict each other.", "Leave one of them out."
+        )
+    return OwnTest.parse(settings.test_command, settings.test_requirements)
 
 
 def _read_lock(path: Path) -> Wheelhouse:
+    """Return the record at `path`, or fail unless it is of a whole set that has passed."""
     if not path.is_file():
         raise InputError(
             f"There is no lock file {path}.",
@@ -196,11 +279,12 @@ def _read_lock(path: Path) -> Wheelhouse:
     return record
 
 
-def _check_lock(pinned: Wheelhouse, order: Order) -> Wheelhouse:
-    now, then = set(order.terms()), set(map(without_secrets, pinned.request))
+def _check_lock(lock: Wheelhouse, request: WheelhouseRequest) -> Wheelhouse:
+    """Return the locked set, or fail if it was made for another request."""
+    now, then = set(request.terms()), set(map(without_secrets, lock.request))
     if now == then:
-        order.check_uv_sources(pinned.packages)
-        return replace(pinned, request=order.terms())
+        request.check_uv_sources(lock.packages)
+        return replace(lock, request=request.terms())
     lines = [f"only now: {each}" for each in sorted(now - then)]
     lines += [f"only in the lock: {each}" for each in sorted(then - now)]
     raise InputError(
@@ -209,81 +293,8 @@ def _check_lock(pinned: Wheelhouse, order: Order) -> Wheelhouse:
     )
 
 
-def _cached_record(shop: Workshop) -> Path:
-    return shop.supply.store / f"{fingerprint(shop.order.terms())}.json"
-
-
-def _remember(shop: Workshop, house: Wheelhouse) -> None:
-    write_if_changed(_cached_record(shop), house.as_text())
-
-
-def _earlier(
-    shop: Workshop, records: Sequence[Wheelhouse | None], *, cached: bool
-) -> Wheelhouse | None:
-    """The first record of the same request. Offline, it may be from other indexes."""
-    with suppress(InputError):
-        records = [*records, *([read_record(_cached_record(shop))] if cached else ())]
-    terms, indexes = shop.order.terms(), shop.order.indexes()
-    for each in filter(None, records):
-        # A release that failed to build may have been fixed since.
-        is_current = shop.context.offline or (each.indexes == indexes and each.has_all_wheels)
-        if each.packages and is_current and set(map(without_secrets, each.request)) == set(terms):
-            shop.order.check_uv_sources(each.packages)
-            return replace(each, request=terms)
-    return None
-
-
-def _plan(shop: Workshop, earlier: Sequence[Package] = ()) -> Wheelhouse:
-    order, packages = shop.order, plan_packages(shop, earlier)
-    return Wheelhouse(
-        order.profile.name, order.target.python, order.terms(), order.indexes(), tuple(packages)
-    )
-
-
-def _make_wheels(shop: Workshop, house: Wheelhouse) -> tuple[Wheelhouse, dict[str, BuildkitError]]:
-    """Return the set with its wheels, and each package's failure, which stops no other.
-
-    The plan is redone if a wheel shows what the plan did not know: other requirements than its
-    source stated, or that it was built for another NumPy.
-    """
-    while True:
-        unknown = [each for each in house.packages if not each.version]
-        builds = [it for it in unknown or house.packages if it.action == "build" and not it.wheel]
-        if builds:
-            shop.context.note(f"The plan is:\n{indent(table(house.packages), '  ')}")
-        made, failures, is_surprising, number = {}, {}, False, 0
-        for package in _parents_first(house.packages):
-            if package in builds:
-                number += 1
-                shop.context.step(f"Building {package} ({number} of {len(builds)})")
-            try:
-                new = package if unknown and package not in builds else shop.make(package)
-            except (BuildkitError, OSError) as raised:
-                error = from_os_error(raised) if isinstance(raised, OSError) else raised
-                shop.context.warn(f"{package} failed. The other packages go on.")
-                failures[str(package)] = error
-                made[package] = replace(package, wheel="", sha256="", error=error.cause)
-                continue
-            made[package] = replace(new, error="")
-            shop.supply.made += [shop.path(new)] if new.wheel else []
-            if (new.version, normalised(new.requires)) != (
-                package.version,
-                normalised(package.requires),
-            ):
-                if shop.locked:
-                    cause = f"The lock file does not match: {new} now has other requirements."
-                    raise InputError(cause, f"Undo the change, or accept it with {RELOCK}.")
-                is_surprising = True
-        if (packages := tuple(made[each] for each in house.packages)) != house.packages:
-            house = replace(house, packages=packages, audited_by="")
-        shop.order.check_uv_sources(packages, shop.checkouts)
-        if failures or not (is_surprising or _has_new_numpy_conflict(shop, house)):
-            return _unproven(house), failures
-        shop.context.note("The wheels tell more than the plan knew, so the plan is redone.")
-        house = _plan(shop, () if is_surprising else house.packages)
-
-
-def _unproven(house: Wheelhouse) -> Wheelhouse:
+def _untested(house: Wheelhouse) -> Wheelhouse:
+    """Return the set without what an earlier run has recorded of its test and its folder."""
     return replace(house, complete=False, test=None, fully_tested=False, files={})
 
 
@@ -298,13 +309,21 @@ def _parents_first(packages: Sequence[Package]) -> list[Package]:
     return ordered
 
 
-def _has_new_numpy_conflict(shop: Workshop, house: Wheelhouse) -> bool:
-    """Whether a wheel that no plan has seen cannot use the set's NumPy, and no lock fixes that."""
-    if shop.locked or house.is_audited:
-        return False
-    seen = set(shop.numpy_limits)
-    shop.audit(house.packages)
-    return any(each.origin not in seen for each, _ in shop.numpy_conflicts(house.packages))
+def _metadata_changed(planned: Package, made: Package) -> bool:
+    """Return whether a wheel states another version or other requirements than were planned."""
+    same_requirements = normalised(made.requires) == normalised(planned.requires)
+    return made.version != planned.version or not same_requirements
+
+
+def _needs_no_checks(house: Wheelhouse, request: WheelhouseRequest) -> bool:
+    """Return whether a set has already passed every check that this run would make.
+
+    A record cannot tell whether the user's test command or a recipe's smoke test has changed.
+    """
+    settings = request.settings
+    has_own_recipe = any(request.has_own_recipe(each.name) for each in house.packages)
+    is_tested = house.fully_tested and settings.test_command is None and not has_own_recipe
+    return house.is_audited and (is_tested or not settings.test)
 
 
 def _raise_failed_builds(failures: Mapping[str, BuildkitError]) -> None:
@@ -313,12 +332,7 @@ def _raise_failed_builds(failures: Mapping[str, BuildkitError]) -> None:
         raise type(next(iter(failures.values())))("\n".join(blocks))
 
 
-def _audited(shop: Workshop, house: Wheelhouse) -> Wheelhouse:
-    shop.check_together(house.packages)
-    return replace(house, findings=shop.audit(house.packages), audited_by=own_version())
-
-
-def _state(folder: Folder) -> str:
+def _describe_what_is_left(folder: Folder) -> str:
     kept = f" The earlier set in {folder.path} is as it was." if folder.earlier else ""
     return (
         f"No wheelhouse was written.{kept} What is ready lies in {folder.path / INCOMPLETE}, and "

@@ -1,7 +1,13 @@
-"""Choosing one release of each project, with as few builds as keep the set recent.
+"""Choose one release of each project, with as few builds as keep the set recent.
 
-uv takes the newest release that it is offered. So it is offered wheels, and a project's sources
-only once those prove needed. It sees every release as a pure wheel, and so builds nothing.
+uv does the resolving, against a local index that this module serves. That index shows every
+release as a pure wheel, so uv builds nothing, and takes the newest release that it is offered:
+
+1. At first it is offered each project's wheels, and sdists only where no recent wheel exists.
+2. If it fails, the projects that its message names get their sdists offered too. If there are no
+   more, the problem is recorded and those projects are left out, to find any further problems.
+3. If it picks a release that is too old, more sdists are offered, and it runs again.
+4. Last, each planned build is dropped if the set resolves as well without it.
 """
 
 import threading
@@ -31,96 +37,114 @@ from buildkit.index.requirements import UNNAMED
 from buildkit.index.uv import explanation, run_uv, target_options, words_of_conflict
 from buildkit.index.view import Candidates, page_entry, page_reply
 from buildkit.network.relay import Relay, Reply, relaying
-from buildkit.wheelhouse.releases import Releases
-from buildkit.wheelhouse.request import Order, name_of, place_of
-from buildkit.wheelhouse.store import Supply, is_tree
+from buildkit.wheelhouse.releases import Fix, ProjectReleases, Reason
+from buildkit.wheelhouse.request import WheelhouseRequest, name_of, recorded_address
+from buildkit.wheelhouse.store import PackageFinder, is_tree
 
 Chosen = dict[str, File]
+"""The wheel or sdist of each project, by its name."""
 Need = tuple[str, Requirement]
-"""A project, or nothing for the user, and what it requires."""
+"""The name of a project, or "" for the user, and one of its requirements."""
 
 
 @contextmanager
 def open_resolver(
-    context: Context, order: Order, supply: Supply, preferred: Mapping[str, str]
-) -> Iterator["Resolver"]:
+    context: Context,
+    request: WheelhouseRequest,
+    finder: PackageFinder,
+    preferred: Mapping[str, str],
+) -> Iterator["ReleaseResolver"]:
     """Yield a resolver that keeps each of the `preferred` versions, by name, where it can."""
     with context.scratch() as scratch:
-        resolver = Resolver(context, order, supply, scratch)
+        resolver = ReleaseResolver(context, request, finder, scratch)
         resolver.preferred = preferred
-        with relaying(resolver.answer) as resolver.relay:
+        with relaying(resolver.serve_index) as resolver.relay:
             yield resolver
 
 
-class Resolver:
+class ReleaseResolver:
+    """Resolves a request with uv. What cannot be met is collected in `problems`."""
+
     relay: Relay
     preferred: Mapping[str, str]
 
-    def __init__(self, context: Context, order: Order, supply: Supply, scratch: Path) -> None:
-        self._context, self._order, self._supply, self._scratch = context, order, supply, scratch
-        self._candidates = Candidates(supply.indexes, order.target, (), context.ledger)
-        self._projects: dict[str, Releases] = {}
+    def __init__(
+        self, context: Context, request: WheelhouseRequest, finder: PackageFinder, scratch: Path
+    ) -> None:
+        self._context, self._request, self._finder, self._scratch = (
+            context,
+            request,
+            finder,
+            scratch,
+        )
+        self._candidates = Candidates(finder.indexes, request.target, (), context.ledger)
+        self._projects: dict[str, ProjectReleases] = {}
         self._locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
-        self._asked: dict[str, set[tuple[str, SpecifierSet]]] = defaultdict(set)
+        self._demands: dict[str, set[tuple[str, SpecifierSet]]] = defaultdict(set)
         """Who wants which releases of a project, among all that uv has looked at."""
         self._direct: dict[str, Link] = {}
         self._left_out: set[str] = set()
-        self.problems: list[str] = []
-        """Each is set aside, so that the next can be found."""
+        self.problems: list[Reason] = []
+        """The requirements that cannot be met. Each is left out, so that the next is found."""
         self.unbuilt: dict[Link, str] = {}
         """The sources that only a build can identify, and their names if those are known."""
-        self.held: dict[Requirement, str] = {}
-        """The limits that `hold` has added, each with its reason."""
-        self._constraints = [each.requirement for each in order.constraints]
-        self.roots = [self._named(each.requirement, each.hashes) for each in order.wanted]
+        self.added_constraints: dict[Requirement, str] = {}
+        """The limits that `constrain` has added, each with its reason."""
+        self._constraints = [each.requirement for each in request.constraints]
+        self.roots = [self._register_url(each.requirement, each.hashes) for each in request.wanted]
 
-    def releases(self, name: str) -> Releases:
+    def releases(self, name: str) -> ProjectReleases:
+        """Return a project's releases. The index is asked only the first time."""
         with self._locks[name]:
             if name not in self._projects:
                 for each in self._constraints:
                     if each.url and name_of(each) == name:
-                        self._named(each)
+                        self._register_url(each)
             if name not in self._projects:
-                self._projects[name] = self._releases(name, self._supply.files(name))
+                self._projects[name] = self._new_releases(name, self._finder.files(name))
         return self._projects[name]
 
     def resolve(self) -> Chosen:
+        """Return the file to use for each project of the set."""
         chosen = self._solve()
-        while self._follow_addresses(chosen) or self._widen(
-            self._projects if self._stale(chosen) else _built(chosen)
+        while self._register_required_urls(chosen) or self._allow_sdists(
+            self._projects if self._too_old(chosen) else _to_build(chosen)
         ):
             chosen = self._solve()
-        for name in sorted(_built(chosen)):
-            chosen = self._without_building(name, chosen)
+        for name in sorted(_to_build(chosen)):
+            chosen = self._avoid_build(name, chosen)
         return chosen
 
-    def hold(self, name: str, allowed: SpecifierSet, reason: str) -> bool:
+    def constrain(self, name: str, allowed: SpecifierSet, reason: str) -> bool:
         """Limit a project's releases from now on, and return True, if some set still resolves."""
         limit = Requirement(f"{name}{allowed}")
-        if limit in self.held or self.releases(name).refusal(allowed & self._order.specifier(name)):
+        if limit in self.added_constraints or self.releases(name).why_unavailable(
+            allowed & self._request.specifier(name)
+        ):
             return False
-        opened = {each: set(each.opened) for each in self._projects.values()}
-        self.held[limit] = reason
-        self._asked[name].add(("", allowed))
-        while isinstance(outcome := self._compile(), str):
-            if not self._widen_for(self._blamed(outcome)):
-                del self.held[limit]
-                self._asked[name].discard(("", allowed))
-                for releases, before in opened.items():
-                    releases.opened = before
+        offered_before = {each: set(each.allowed_sdists) for each in self._projects.values()}
+        self.added_constraints[limit] = reason
+        self._demands[name].add(("", allowed))
+        while isinstance(outcome := self._run_uv(), str):
+            if not self._allow_sdists_for_conflict(self._projects_in_conflict(outcome)):
+                del self.added_constraints[limit]
+                self._demands[name].discard(("", allowed))
+                for releases, before in offered_before.items():
+                    releases.allowed_sdists = before
                 return False
         return True
 
     def metadata(self, name: str, file: File) -> Metadata:
-        return self._supply.metadata(file, self.releases(name).files[file.version])
+        """Return the metadata of one of the project's files."""
+        return self._finder.metadata(file, self.releases(name).files[file.version])
 
     def requirements(self, name: str, file: File, extra: str = "") -> list[Requirement]:
-        """Those that hold on the target."""
+        """Return the file's requirements that apply on the target."""
         parsed = filter(None, map(_parsed, self.metadata(name, file).requirements))
-        return [each for each in parsed if self._order.target.applies(each, extra)]
+        return [each for each in parsed if self._request.target.applies(each, extra)]
 
     def needs(self, chosen: Chosen, roots: Iterable[Requirement]) -> list[Need]:
-        """Every requirement that `roots` lead to."""
+        """Return every requirement that `roots` lead to, with the project that has it."""
         needs, seen = [("", each) for each in roots], set()
         for _, wanted in needs:  # which grow meanwhile
             for key in ((name_of(wanted), extra) for extra in ("", *sorted(wanted.extras))):
@@ -131,20 +155,20 @@ class Resolver:
         return needs
 
     def limits(self, chosen: Chosen) -> dict[str, SpecifierSet]:
-        """For each project, all that the user and the rest of the set allow."""
-        limits = {name: self._order.specifier(name) for name in chosen}
+        """Return for each project the versions that the user and the rest of the set allow."""
+        limits = {name: self._request.specifier(name) for name in chosen}
         for _, wanted in self.needs(chosen, self.roots):
             if (name := name_of(wanted)) in limits:
                 limits[name] &= wanted.specifier
         return limits
 
     def is_unavailable(self, wanted: Requirement) -> bool:
-        """As far as is known, without asking an index anything new."""
+        """Return whether it is known to be unobtainable, without asking an index again."""
         releases = self._projects.get(name_of(wanted))
-        return bool(releases and releases.refusal(wanted.specifier))
+        return bool(releases and releases.why_unavailable(wanted.specifier))
 
-    def answer(self, method: str, path: str, headers: Mapping[str, str]) -> Reply:
-        """The index that uv sees. Its paths are NAME/ and NAME/VERSION/WHEEL.metadata."""
+    def serve_index(self, method: str, path: str, headers: Mapping[str, str]) -> Reply:
+        """Answer a request of uv's. The paths are NAME/ and NAME/VERSION/WHEEL.metadata."""
         name, version, *_ = unquote(path).split("/")
         offered = self.releases(name).offered
         if version:
@@ -155,34 +179,39 @@ class Resolver:
             entries.append(page_entry(wheel, f"{each}/{wheel}") | {"yanked": file.link.is_yanked})
         return page_reply(name, entries)
 
-    def _releases(self, name: str, files: list[File], hashes: Collection[str] = ()) -> Releases:
-        lists = [it for it in (hashes, *(line.hashes for line in self._order.lines(name))) if it]
-        pin = self._order.specifier(name)
+    def _new_releases(
+        self, name: str, files: list[File], hashes: Collection[str] = ()
+    ) -> ProjectReleases:
+        lists = [it for it in (hashes, *(line.hashes for line in self._request.lines(name))) if it]
+        pin = self._request.specifier(name)
 
         def has_hash(file: File) -> bool:
             is_pinned = pin.contains(file.version, prereleases=True)
-            checks = (is_pinned and self._supply.has_hash(file.link, each) for each in lists)
+            checks = (is_pinned and self._finder.has_hash(file.link, each) for each in lists)
             return is_tree(file.link) or all(checks)
 
         is_direct = name in self._direct
-        return Releases(self._order, name, files, self._candidates, has_hash, is_direct=is_direct)
+        return ProjectReleases(
+            self._request, name, files, self._candidates, has_hash, is_direct=is_direct
+        )
 
-    def _named(self, wanted: Requirement, hashes: Collection[str] = ()) -> Requirement:
-        """What has an address becomes its project's only release, and is then wanted by name."""
+    def _register_url(self, wanted: Requirement, hashes: Collection[str] = ()) -> Requirement:
+        """Make a requirement's URL its project's only release, and return it by name alone."""
         if not wanted.url:
             return wanted
-        stated, file = self._supply.identify(link := Link(wanted.url))
+        stated, file = self._finder.identify(link := Link(wanted.url))
         name = canonicalize_name(stated or wanted.name)
         if wanted.name != UNNAMED and name != name_of(wanted):
-            cause = f"{place_of(link.url)} holds {stated}, and not {wanted.name}."
+            cause = f"{recorded_address(link.url)} holds {stated}, and not {wanted.name}."
             raise InputError(cause, "Correct the name or the address.")
         if file and self._direct.setdefault(name, link) != link:
-            both = f"{place_of(self._direct[name].url)} and {place_of(link.url)}"
+            both = f"{recorded_address(self._direct[name].url)} and {recorded_address(link.url)}"
             raise InputError(f"Both {both} are {name}.", "Give only one of them.")
         if file:
-            self._projects[name] = self._releases(name, [file], hashes)
-        elif hashes and not is_tree(link) and not self._supply.has_hash(link, hashes):
-            self._set_aside([name], f"{place_of(link.url)} has none of the given hashes")
+            self._projects[name] = self._new_releases(name, [file], hashes)
+        elif hashes and not is_tree(link) and not self._finder.has_hash(link, hashes):
+            text = f"{recorded_address(link.url)} has none of the given hashes"
+            self._record_problem([name], Reason(text, Fix.OTHER_HASHES))
         else:
             self.unbuilt[link] = "" if name == name_of(Requirement(UNNAMED)) else name
             self._left_out.add(name)
@@ -190,13 +219,14 @@ class Resolver:
         named.name, named.url = name, None
         return named
 
-    def _follow_addresses(self, chosen: Chosen) -> bool:
-        """Those among the chosen releases' requirements. Returns whether any was new."""
+    def _register_required_urls(self, chosen: Chosen) -> bool:
+        """Register the URLs that the chosen releases require. Return whether any was new."""
         wanted = [each for _, each in self.needs(chosen, self.roots) if each.url]
         new = [each for each in wanted if name_of(each) not in {*self._direct, *self._left_out}]
-        return bool(list(map(self._named, new)))
+        return bool(list(map(self._register_url, new)))
 
     def _metadata_for_uv(self, name: str, file: File) -> str:
+        """Return a METADATA file with no URLs and no left-out projects, and note its demands."""
         stated = self.metadata(name, file)
         lines = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {file.version}"]
         lines += [f"Requires-Python: {stated.requires_python}"] if stated.requires_python else []
@@ -207,77 +237,88 @@ class Resolver:
                 if not wanted.url or other in self._direct:
                     (bare := copy(wanted)).url = None
                     lines.append(f"Requires-Dist: {bare}")
-                if "extra" in str(wanted.marker) or self._order.target.applies(wanted):
-                    self._asked[other].add((name, wanted.specifier))
+                if "extra" in str(wanted.marker) or self._request.target.applies(wanted):
+                    self._demands[other].add((name, wanted.specifier))
         return "\n".join(lines)
 
     def _solve(self) -> Chosen:
+        """Run uv until it succeeds, offering more sdists or leaving out what cannot be met."""
         while True:
             self._check_roots()
-            if not isinstance(outcome := self._compile(), str):
+            if not isinstance(outcome := self._run_uv(), str):
                 return outcome
-            if not self._widen_for(blamed := self._blamed(outcome)):
-                self._set_failure_aside(blamed, outcome)
+            if not self._allow_sdists_for_conflict(involved := self._projects_in_conflict(outcome)):
+                self._record_conflict(involved, outcome)
 
-    def _blamed(self, said: str) -> list[str]:
+    def _projects_in_conflict(self, output: str) -> list[str]:
         """Return the projects that uv's account of a conflict names."""
-        return sorted(self._projects.keys() & words_of_conflict(said) - self._left_out)
+        return sorted(self._projects.keys() & words_of_conflict(output) - self._left_out)
 
-    def _widen_for(self, blamed: list[str]) -> bool:
-        """Offer more of their sources, the likeliest first. Returns whether there were any."""
-        return self._widen(blamed) or self._widen(blamed, insist=True)
+    def _allow_sdists_for_conflict(self, involved: list[str]) -> bool:
+        """Offer more of their sdists, the likeliest first. Return whether there were any."""
+        return self._allow_sdists(involved) or self._allow_sdists(involved, force=True)
 
     def _check_roots(self) -> None:
-        """What fails by itself is told in our words, which uv's could not be."""
+        """Record each of the user's requirements that fails by itself, which uv could not word."""
         roots = [each for each in self.roots if name_of(each) not in self._left_out]
         for wanted, releases in zip(roots, self._all_releases(roots), strict=True):
-            if refusal := releases.refusal(wanted.specifier):
-                lines = self._order.lines(releases.name)
+            if why := releases.why_unavailable(wanted.specifier):
+                lines = self._request.lines(releases.name)
                 where = ", ".join(each.where for each in lines if each.where)
-                self._set_aside([releases.name], f"{wanted}{where and f' ({where})'}: {refusal}")
+                problem = Reason(f"{wanted}{where and f' ({where})'}: ", why)
+                self._record_problem([releases.name], problem)
 
-    def _all_releases(self, wanted: Iterable[Requirement]) -> list[Releases]:
+    def _all_releases(self, wanted: Iterable[Requirement]) -> list[ProjectReleases]:
         return in_parallel(self.releases, map(name_of, wanted), DOWNLOADS_AT_ONCE)
 
-    def _set_failure_aside(self, blamed: list[str], said: str) -> None:
-        refusals = {
-            name: {(by, it): self.releases(name).refusal(it) for by, it in self._asked[name]}
-            for name in blamed
+    def _record_conflict(self, involved: list[str], output: str) -> None:
+        """Record why uv has failed: a project that nobody can have, or else a true conflict."""
+        unmet = {
+            name: {
+                (by, specifier): why
+                for by, specifier in self._demands[name]
+                if (why := self.releases(name).why_unavailable(specifier))
+            }
+            for name in involved
         }
-        if missing := [name for name, each in refusals.items() if each and all(each.values())]:
+        if missing := [
+            name for name, it in unmet.items() if it and it.keys() == self._demands[name]
+        ]:
             for name in missing:
-                by, specifier = max(refusals[name], key=str)
-                why = refusals[name][by, specifier]
-                self._set_aside([name], f"{name}{specifier}, which {by} needs: {why}")
+                by, specifier = max(unmet[name], key=str)
+                why = unmet[name][by, specifier]
+                self._record_problem([name], Reason(f"{name}{specifier}, which {by} needs: ", why))
             return
-        if not (roots := [name for name in blamed if name in map(name_of, self.roots)]):
-            raise UnavailableError(f"Cannot resolve the requirements:\n{said}")
+        if not (roots := [name for name in involved if name in map(name_of, self.roots)]):
+            raise UnavailableError(f"Cannot resolve the requirements:\n{output}")
         notes = {
-            f"{name}{specifier}: {why}"
-            for name, each in refusals.items()
+            f"{name}{specifier}: {why}": why.fixes
+            for name, each in unmet.items()
             for (_, specifier), why in each.items()
-            if why
         }
-        detail = indent("\n".join([explanation(said), *sorted(notes)[-3:]]), "    ")
-        self._set_aside(roots, f"no set of releases satisfies {', '.join(roots)}:\n{detail}")
+        shown = sorted(notes)[-3:]
+        detail = indent("\n".join([explanation(output), *shown]), "    ")
+        text = f"no set of releases satisfies {', '.join(roots)}:\n{detail}"
+        fixes = (fix for note in shown for fix in notes[note])
+        self._record_problem(roots, Reason(text, Fix.CONFLICT, *fixes))
 
-    def _set_aside(self, names: Iterable[str], problem: str) -> None:
+    def _record_problem(self, names: Iterable[str], problem: Reason) -> None:
         self.problems.append(problem)
         self._left_out.update(names)
 
-    def _compile(self) -> Chosen | str:
-        """The releases, or uv's account of why there are none."""
+    def _run_uv(self) -> Chosen | str:
+        """Return the releases that uv chooses, or its account of why there are none."""
         roots = [each for each in self.roots if name_of(each) not in self._left_out]
         if not roots:
             return {}
-        constraints = (*self._constraints, *self.held)
+        constraints = (*self._constraints, *self.added_constraints)
         limits = (f"{it.name}{it.specifier}" for it in constraints if it.specifier)
         for name, lines in (("wanted.txt", roots), ("constraints.txt", limits)):
             (self._scratch / name).write_text("".join(f"{each}\n" for each in lines), "utf-8")
         listing = self._scratch / "resolved.txt"
         # uv keeps to the versions that it finds in its output file.
         listing.write_text("".join(f"{n}=={v}\n" for n, v in self.preferred.items()), "utf-8")
-        target = self._order.target
+        target = self._request.target
         options = ["--no-header", "--no-annotate", "--no-cache", *target_options(target)]
         options += [f"--python={target.interpreter}", f"--output-file={listing.name}"]
         options += ["--prerelease=allow"] if self._candidates.settings.pip_flag("pre") else []
@@ -290,18 +331,19 @@ class Resolver:
         pins = (line.split("==") for line in read_text(listing).split())
         return {name: self.releases(name).offered[Version(version)] for name, version in pins}
 
-    def _widen(self, names: Iterable[str], *, insist: bool = False) -> bool:
-        widened = [
-            self.releases(name).widen(
-                [SpecifierSet(), *(specifier for _, specifier in self._asked[name])], insist=insist
+    def _allow_sdists(self, names: Iterable[str], *, force: bool = False) -> bool:
+        added = [
+            self.releases(name).allow_sdists(
+                [SpecifierSet(), *(specifier for _, specifier in self._demands[name])], force=force
             )
             for name in names
         ]
-        return any(widened)
+        return any(added)
 
-    def _stale(self, chosen: Chosen) -> set[str]:
+    def _too_old(self, chosen: Chosen) -> set[str]:
+        """Return the projects whose chosen release lags too far behind the newest allowed."""
         limits = self.limits(chosen)
-        for each in (it for it in self.held if it.name in limits):
+        for each in (it for it in self.added_constraints if it.name in limits):
             limits[each.name] &= each.specifier
         return {
             name
@@ -309,20 +351,20 @@ class Resolver:
             if not self.releases(name).is_recent(chosen[name].version, limit)
         }
 
-    def _without_building(self, name: str, chosen: Chosen) -> Chosen:
-        """A build stays only if doing without it fails, or makes some other release too old."""
+    def _avoid_build(self, name: str, chosen: Chosen) -> Chosen:
+        """Return a set that takes the project's wheel, if no other release gets too old by it."""
         releases = self.releases(name)
-        if name in _built(chosen) and releases.has_recent_wheel(self._order.specifier(name)):
-            opened, releases.opened = releases.opened, set()
-            if not isinstance(other := self._compile(), str):
-                is_cheaper = _built(other) < _built(chosen)
-                if is_cheaper and self._stale(other) <= self._stale(chosen):
+        if name in _to_build(chosen) and releases.has_recent_wheel(self._request.specifier(name)):
+            before, releases.allowed_sdists = releases.allowed_sdists, set()
+            if not isinstance(other := self._run_uv(), str):
+                is_cheaper = _to_build(other) < _to_build(chosen)
+                if is_cheaper and self._too_old(other) <= self._too_old(chosen):
                     return other
-            releases.opened = opened
+            releases.allowed_sdists = before
         return chosen
 
 
-def _built(chosen: Chosen) -> set[str]:
+def _to_build(chosen: Chosen) -> set[str]:
     return {name for name, file in chosen.items() if not file.tags}
 
 

@@ -45,6 +45,9 @@ class WheelhouseSettings:
     take: Sequence[str] = setting(
         (), "--take NAME", "Take its wheel, whatever the checks find.", collect=tuple
     )
+    recipes: Sequence[Path] = setting(
+        (), "--recipe DIR", "Your own recipe, or a folder of them.", kind=Path, collect=tuple
+    )
     provided: Sequence[str] = setting_like(OPTIONS["provided"], ())
     ignore_hashes: bool = setting(
         False, "--ignore-hashes", "Keep only the versions of a hashed file."
@@ -64,3 +67,8 @@ class WheelhouseSettings:
         None, "--lock-file FILE", "Follow this wheelhouse.json instead.", kind=Path
     )
     dry_run: bool = setting(False, "--dry-run", "Print the plan and stop.")
+
+    @property
+    def is_locked(self) -> bool:
+        """Whether a record is followed. Naming a lock file means using it too."""
+        return self.locked or self.lock is not None

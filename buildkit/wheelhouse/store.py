@@ -1,4 +1,4 @@
-"""Getting the files of a set, and learning what each requires without running any of it."""
+"""Find and download the files of a set, and keep them in the cache by their checksums."""
 
 import hashlib
 import re
@@ -27,22 +27,56 @@ from buildkit.core.toml import read_toml
 from buildkit.index.client import File, Indexes, filename_of, files_among, hashes_of
 from buildkit.index.view import announced_metadata, wheel_metadata
 from buildkit.network import settings as network
-from buildkit.wheelhouse.record import Origin, Wheelhouse
-from buildkit.wheelhouse.request import Order, place_of
+from buildkit.wheelhouse.record import Origin, Package, Wheelhouse
+from buildkit.wheelhouse.request import WheelhouseRequest, recorded_address
 
 _UNKNOWN = Metadata("", "", "", ())
 
 
-class Supply:
-    """Every file is kept in the cache under its checksum, the wheels that were made here too."""
+class WheelStore:
+    """The cache's folder of wheels and sdists. Each lies in a folder named by its SHA-256."""
 
-    def __init__(self, context: Context, order: Order, scratch: Path) -> None:
-        self._context, self._order, self._scratch = context, order, scratch
-        self.store = context.folder("downloads", "wheels")
-        home.hold(self.store)
-        self.learned: dict[str, Metadata] = {}
+    def __init__(self, context: Context) -> None:
+        self.folder = context.folder("downloads", "wheels")
+        home.hold(self.folder)
+
+    def path(self, package: Package) -> Path:
+        return self.folder / package.sha256 / package.wheel
+
+    def find(self, name: str, sha256: str) -> Path | None:
+        """Return the stored file, if it is there and undamaged."""
+        path = self.folder / sha256 / name
+        return path if path.is_file() and file_digest(path) == sha256 else None
+
+    def add(self, file: Path) -> Path:
+        """Copy a file into the store, and return the copy."""
+        if not (stored := self.find(file.name, digest := file_digest(file))):
+            (self.folder / digest).mkdir(exist_ok=True)
+            remove_leftovers(self.folder / digest)
+            with replacing(stored := self.folder / digest / file.name) as partial:
+                shutil.copyfile(file, partial)
+        return stored
+
+    def adopt(self, house: Wheelhouse) -> None:
+        """Add the wheels of an earlier run, so that an emptied cache costs no build."""
+        for package in house.packages:
+            if (house.folder / package.wheel).is_file() and not self.path(package).exists():
+                self.add(house.folder / package.wheel)
+
+
+class PackageFinder:
+    """Lists a project's files, downloads them into the store, and reads their metadata.
+
+    It runs none of a project's code.
+    """
+
+    def __init__(
+        self, context: Context, request: WheelhouseRequest, store: WheelStore, scratch: Path
+    ) -> None:
+        self._context, self._request, self._store, self._scratch = context, request, store, scratch
+        self.built_metadata: dict[str, Metadata] = {}
         """What the wheel that was built from a source says, by the source's address."""
-        self.made: list[Path] = []
+        self.requirers: list[Path] = []
         """The set's wheels so far. One of them may require another package by its address."""
         self._urls: dict[str, str] = {}
         self.files, self.fetch = cache(self._files), cache(self._fetch)
@@ -50,29 +84,11 @@ class Supply:
 
     @cached_property
     def indexes(self) -> Indexes:
-        settings = replace(network.read_settings(), pip=self._order.pip)
+        settings = replace(network.read_settings(), pip=self._request.pip)
         return Indexes(self._context, settings, self._scratch)
 
-    def keep(self, file: Path) -> Path:
-        """The store's copy. Its folder is named by its SHA-256."""
-        if not (kept := self.kept(file.name, digest := file_digest(file))):
-            (self.store / digest).mkdir(exist_ok=True)
-            remove_leftovers(self.store / digest)
-            with replacing(kept := self.store / digest / file.name) as partial:
-                shutil.copyfile(file, partial)
-        return kept
-
-    def kept(self, name: str, sha256: str) -> Path | None:
-        path = self.store / sha256 / name
-        return path if path.is_file() and file_digest(path) == sha256 else None
-
-    def adopt(self, house: Wheelhouse) -> None:
-        """Keep the wheels of an earlier run, so that an emptied cache costs no build."""
-        for each in (it for it in house.packages if (house.folder / it.wheel).is_file()):
-            if not (self.store / each.sha256 / each.wheel).exists():
-                self.keep(house.folder / each.wheel)
-
     def origin(self, link: Link) -> Origin:
+        """Return where a link leads, as a record states it. A file is downloaded for its hash."""
         if is_tree(link):
             self._urls[self.address(link)] = link.url
             return Origin(self.address(link))
@@ -86,14 +102,14 @@ class Supply:
         """
         if known := self._urls.get(origin.address):
             return known
-        urls = (url for wheel in self.made for url in _urls_required_by(wheel))
+        urls = (url for wheel in self.requirers for url in _urls_required_by(wheel))
         return next((it for it in urls if self.address(Link(it)) == redact(origin.address)), None)
 
-    def fetch_again(self, name: str, origin: Origin) -> Path:
-        """By its name and checksum, so from any mirror."""
-        if kept := self.kept(origin.file, origin.sha256):
-            return kept
-        urls = [each.requirement.url for each in (*self._order.wanted, *self._order.constraints)]
+    def fetch_origin(self, name: str, origin: Origin) -> Path:
+        """Return a recorded file. It is sought by name and checksum, so any mirror will do."""
+        if stored := self._store.find(origin.file, origin.sha256):
+            return stored
+        urls = [each.requirement.url for each in self._request.all_lines]
         urls.append(self.required_url(origin))
         links = [Link(url) for url in urls if url and filename_of(Link(url)) == origin.file]
         checksum = f"sha256:{origin.sha256}"
@@ -106,7 +122,10 @@ class Supply:
         )
 
     def has_hash(self, link: Link, allowed: Collection[str]) -> bool:
-        """A listed SHA-256 is believed here, since the download is held to it."""
+        """Return whether the file has one of the hashes, each given as ALGORITHM:DIGEST.
+
+        An index's own SHA-256 is believed here, since the download is checked against it.
+        """
         kinds = {each.partition(":")[0] for each in allowed} & hashlib.algorithms_guaranteed
         if "sha256" in kinds and (listed := hashes_of(link).get("sha256")):
             return f"sha256:{listed}" in allowed
@@ -114,13 +133,15 @@ class Supply:
         return any(f"{kind}:{hashlib.new(kind, content).hexdigest()}" in allowed for kind in kinds)
 
     def identify(self, link: Link) -> tuple[str, File | None]:
-        """The name and the release behind an address, as far as they are known without a build."""
+        """Return the name and the release behind a link, as far as no build is needed to tell."""
         if filename_of(link).endswith(".whl"):
             try:
                 name, version, build, tags = parse_wheel_filename(filename_of(link))
             except InvalidWheelFilename:
-                cure = "Give it its original name, such as demo-1.0-py3-none-any.whl."
-                raise InputError(f"{place_of(link.url)} is not named like a wheel.", cure) from None
+                fix = "Give it its original name, such as demo-1.0-py3-none-any.whl."
+                raise InputError(
+                    f"{recorded_address(link.url)} is not named like a wheel.", fix
+                ) from None
             return name, File(version, link, tags, build)
         stated = self.metadata(File(Version("0"), link))
         with suppress(InvalidVersion):
@@ -128,11 +149,15 @@ class Supply:
         return stated.name, None
 
     def metadata(self, file: File, siblings: Iterable[File] = ()) -> Metadata:
-        """A source is taken to require what the same release's wheels for other machines do."""
+        """Return a file's metadata.
+
+        An sdist is taken to require what its `siblings` do, the same release's wheels for other
+        machines.
+        """
         if file.tags:
             return self._stated(file.link)
-        if learned := self.learned.get(self.address(file.link)):
-            return learned
+        if built := self.built_metadata.get(self.address(file.link)):
+            return built
         wheels = [each.link for each in siblings if each.tags]
         wheels.sort(key=lambda link: "linux" not in filename_of(link))
         if wheels and (announced := announced_metadata(self.indexes, wheels[0])):
@@ -142,11 +167,14 @@ class Supply:
 
     @staticmethod
     def address(link: Link) -> str:
-        return place_of(link.url if is_tree(link) else link.url_without_fragment)
+        return recorded_address(link.url if is_tree(link) else link.url_without_fragment)
 
     def _files(self, name: str) -> list[File]:
-        """The indexes' come before a lock's, whose server may be out of this machine's reach."""
-        links = [link for line in self._order.lines(name) for link in line.links]
+        """Return a project's files on the indexes, and then those that a pylock.toml lists.
+
+        The lock's come last, since its server may be out of this machine's reach.
+        """
+        links = [link for line in self._request.lines(name) for link in line.links]
         locked = list(files_among(links, name))
         if locked and all(each.link.is_file for each in locked):
             return locked
@@ -156,13 +184,13 @@ class Supply:
 
     def _fetch(self, link: Link) -> Path:
         if not link.is_file:
-            if kept := self.kept(filename_of(link), hashes_of(link).get("sha256", "")):
-                return kept
+            if stored := self._store.find(filename_of(link), hashes_of(link).get("sha256", "")):
+                return stored
             self._require_network(filename_of(link))
         elif not link.file_path.is_file():
-            raise InputError(f"{place_of(link.url)} does not exist.", "Check the path.")
+            raise InputError(f"{recorded_address(link.url)} does not exist.", "Check the path.")
         file = self.indexes.fetch(link)
-        return file if file.parent.parent == self.store else self.keep(file)
+        return file if file.parent.parent == self._store.folder else self._store.add(file)
 
     def _require_network(self, what: str) -> None:
         if self._context.offline:
@@ -177,7 +205,9 @@ class Supply:
         if link.is_vcs:
             return _UNKNOWN
         if is_tree(link):
-            return _stated_in(link.file_path / (link.subdirectory or "") / "pyproject.toml")
+            return _pyproject_metadata(
+                link.file_path / (link.subdirectory or "") / "pyproject.toml"
+            )
         file = self.fetch(link)
         with suppress(InputError):  # if this release is chosen, its build says what is wrong
             stated = parse_metadata(read_top_file(file, "PKG-INFO"))
@@ -186,7 +216,7 @@ class Supply:
 
 
 class _EggInfo(Distribution):
-    """Older releases of setuptools leave an sdist's requirements out of its PKG-INFO."""
+    """An sdist's requires.txt. Older setuptools leave the requirements out of PKG-INFO."""
 
     def __init__(self, sdist: Path) -> None:
         self._listed = decode_text(read_top_file(sdist, "*.egg-info/requires.txt", "src"))
@@ -200,7 +230,7 @@ class _EggInfo(Distribution):
 
 
 def is_tree(link: Link) -> bool:
-    """Whether it is a repository or a folder, which has no checksum."""
+    """Return whether it is a repository or a folder, which has no checksum."""
     return link.is_vcs or (link.is_file and link.file_path.is_dir())
 
 
@@ -211,7 +241,7 @@ def _urls_required_by(wheel: Path) -> Iterator[str]:
                 yield url
 
 
-def _stated_in(pyproject: Path) -> Metadata:
+def _pyproject_metadata(pyproject: Path) -> Metadata:
     project = read_toml(pyproject).get("project", {}) if pyproject.is_file() else {}
     with suppress(AttributeError, TypeError):  # the backend reports a malformed table better
         requirements = list(map(str, project.get("dependencies", ())))

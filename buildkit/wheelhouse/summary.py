@@ -1,4 +1,4 @@
-"""A wheelhouse, or its plan, for people to read."""
+"""Describe a wheelhouse, or its plan, for people to read."""
 
 import shlex
 from collections.abc import Iterator, Sequence
@@ -12,11 +12,12 @@ _DONE: dict[Action, str] = {"take": "taken", "repair": "repaired", "build": "bui
 
 
 def counted(number: int, noun: str) -> str:
+    """Return the number with its noun, in the plural if need be."""
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
 def table(packages: Sequence[Package]) -> str:
-    """What costs time or deserves a look comes last, where the eye falls."""
+    """Return a table of the packages. Those that cost time or deserve a look come last."""
     rows = [("Package", "Version", "Action", "Why")]
     actions = list(_DONE)
     for each in sorted(packages, key=lambda it: (actions.index(it.action), bool(it.passed_over))):
@@ -29,7 +30,7 @@ def table(packages: Sequence[Package]) -> str:
 
 
 def describe(house: Wheelhouse, shown_as: Path) -> str:
-    """A set that is not complete is a plan."""
+    """Return the table and a summary. A set that is not complete is shown as a plan."""
     counts = ", ".join(
         f"{house.actions[action]} {done if house.complete else f'to {action}'}"
         for action, done in _DONE.items()
