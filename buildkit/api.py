@@ -1,9 +1,16 @@
 """The public names, all of which `buildkit` itself exports."""
 
 from buildkit.audit import Finding, Report, audit_paths
-from buildkit.builder.api import build_library, build_wheel, plan_wheel, run_plan, run_plans
+from buildkit.builder.api import (
+    build_library,
+    build_wheel,
+    fetch_inputs,
+    lock_inputs,
+    plan_wheel,
+    run_plan,
+    run_plans,
+)
 from buildkit.builder.cache.distcc import WorkerSetup, set_up_worker
-from buildkit.builder.fetching import fetch_inputs, lock_inputs
 from buildkit.builder.hooks import Bindings, Build, NextStep
 from buildkit.builder.matrix import Outcome
 from buildkit.builder.outputs import BuiltWheel

@@ -17,6 +17,7 @@ import typer
 
 from buildkit.core.context import Context, Event
 from buildkit.core.redaction import redact
+from buildkit.records.formats import to_json
 
 if TYPE_CHECKING:
     from rich.progress import Progress, TaskID
@@ -38,7 +39,7 @@ def print_text(text: str) -> None:
 
 def print_json(**fields: object) -> None:
     """Print a result as a JSON object that states its schema, without logins."""
-    typer.echo(redact(json.dumps({"schema": 1, **fields}, indent=2, default=str)))
+    typer.echo(redact(json.dumps(to_json({"schema": 1, **fields}), indent=2, default=str)))
 
 
 def print_settings(table: Mapping[str, object], prefix: str = "") -> None:

@@ -21,8 +21,8 @@ from buildkit.core.errors import BuildFailedError, CheckFailedError
 from buildkit.core.ledger import Input, Ledger
 from buildkit.core.redaction import redact
 from buildkit.index.requirements import Line
+from buildkit.records.output_folder import WHEELHOUSE_RECORD
 from buildkit.repair.wheel import repair_wheel
-from buildkit.sandbox.install import WHEELHOUSE_RECORD
 from buildkit.wheelhouse.record import Origin, Package
 from buildkit.wheelhouse.request import (
     RELOCK,
@@ -34,7 +34,7 @@ from buildkit.wheelhouse.request import (
 from buildkit.wheelhouse.store import PackageFinder, WheelStore
 
 # The fields of a `Package` that each action decides.
-_FROM_REPAIR = ("wheel", "sha256", "changes", "inputs")
+_FROM_REPAIR = ("wheel", "sha256", "changes", "bundled", "inputs")
 _FROM_BUILD = ("name", "version", "wheel", "sha256", "requires", "inputs", "accepted")
 
 
@@ -106,6 +106,7 @@ class WheelMaker:
             wheel=wheel.name,
             sha256=wheel.parent.name,
             changes=tuple(it.replace(f"{context.home}{os.sep}", "") for it in repaired.changes),
+            bundled=tuple(each.file for each in repaired.details if each.kind == "bundled"),
             inputs=tuple(sorted(context.ledger.used)),
         )
 

@@ -9,9 +9,11 @@ from textwrap import indent
 from buildkit.core.context import Context, fingerprint, without_repeats
 from buildkit.core.errors import BuildkitError, InputError, from_os_error
 from buildkit.core.files import output_folder, write_if_changed
+from buildkit.core.ledger import Ledger
 from buildkit.core.options import takes_fields_of
 from buildkit.index.request import supported_tags
 from buildkit.network import settings as network
+from buildkit.records.formats import buildkit_version
 from buildkit.sandbox.install import split_requests
 from buildkit.sandbox.wheels import python_for
 from buildkit.target.load import load_profile
@@ -22,7 +24,7 @@ from buildkit.wheelhouse.audit import SetAuditor
 from buildkit.wheelhouse.make import WheelMaker, normalised
 from buildkit.wheelhouse.output import REQUIREMENTS_FILE, Folder
 from buildkit.wheelhouse.plan import plan_packages
-from buildkit.wheelhouse.record import Package, Wheelhouse, own_version, read_record
+from buildkit.wheelhouse.record import Package, Wheelhouse, read_record
 from buildkit.wheelhouse.request import RELOCK, WheelhouseRequest, read_request, without_secrets
 from buildkit.wheelhouse.settings import WheelhouseSettings
 from buildkit.wheelhouse.store import PackageFinder, WheelStore
@@ -231,8 +233,7 @@ class _Steps:
             if new.wheel:
                 self._finder.requirers.append(self.store.path(new))
             if self._request.settings.is_locked and _metadata_changed(package, new):
-                cause = f"The lock file does not match: {new} now has other requirements."
-                raise InputError(cause, f"Undo the change, or accept it with {RELOCK}.")
+                raise Ledger(relock=RELOCK).drift(f"{new} now has other requirements")
         return tuple(made[each] for each in packages), failures
 
     def _has_new_numpy_conflict(self, house: Wheelhouse) -> bool:
@@ -248,7 +249,7 @@ class _Steps:
         """Audit the wheels together, and keep the record of a set that passes in the cache."""
         self._auditor.check(house.packages)
         findings = self._auditor.audit(house.packages)
-        house = replace(house, findings=findings, audited_by=own_version())
+        house = replace(house, findings=findings, audited_by=buildkit_version())
         write_if_changed(self._cached_record, house.as_text())
         return house
 

@@ -12,14 +12,13 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from unearth import Link
 
-from buildkit.builder.digests import profile_digest, recipe_digest
 from buildkit.builder.settings import conceal
 from buildkit.core.context import fingerprint
 from buildkit.core.errors import InputError
 from buildkit.core.files import file_digest
 from buildkit.core.redaction import redact
-from buildkit.index import Request
 from buildkit.index.client import as_url
+from buildkit.index.request import Request
 from buildkit.index.requirements import (
     SOURCE_OPTIONS,
     UNNAMED,
@@ -32,6 +31,7 @@ from buildkit.network import settings as network
 from buildkit.network.authentication import without_login
 from buildkit.recipe.catalog import known_recipes, load_recipe, recipe_for_distribution
 from buildkit.recipe.model import Recipe
+from buildkit.records.digests import profile_digest, recipe_digest
 from buildkit.target.load import is_built_in
 from buildkit.target.platforms import platform_tags
 from buildkit.target.profile import Profile
@@ -137,7 +137,8 @@ class WheelhouseRequest:
         yield from (f"--provided {each}" for each in settings.provided)
         for file in set(known_recipes(self.own_recipes).values()) - set(known_recipes().values()):
             recipe = load_recipe(file)
-            yield f"--recipe {recipe.name} ({recipe_digest(recipe, ())[:12]})"
+            patches = [f"{each.file.name} {each.when_lacking}" for each in recipe.patches]
+            yield f"--recipe {recipe.name} ({recipe_digest(recipe, patches)[:12]})"
         yield from (
             f"pip's {key} = {self.pip[key]}" for key in _PIP_SETTINGS_IN_REQUEST if key in self.pip
         )

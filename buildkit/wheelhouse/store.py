@@ -1,7 +1,6 @@
 """Find and download the files of a set, and keep them in the cache by their checksums."""
 
 import hashlib
-import re
 import shutil
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
@@ -22,8 +21,8 @@ from buildkit.core import cache as home
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError, UnavailableError
 from buildkit.core.files import decode_text, file_digest, remove_leftovers, replacing
+from buildkit.core.pyproject import Pyproject
 from buildkit.core.redaction import redact
-from buildkit.core.toml import read_toml
 from buildkit.index.client import File, Indexes, filename_of, files_among, hashes_of
 from buildkit.index.view import announced_metadata, wheel_metadata
 from buildkit.network import settings as network
@@ -205,9 +204,8 @@ class PackageFinder:
         if link.is_vcs:
             return _UNKNOWN
         if is_tree(link):
-            return _pyproject_metadata(
-                link.file_path / (link.subdirectory or "") / "pyproject.toml"
-            )
+            folder = link.file_path / (link.subdirectory or "")
+            return _pyproject_metadata(Pyproject.in_folder(folder))
         file = self.fetch(link)
         with suppress(InputError):  # if this release is chosen, its build says what is wrong
             stated = parse_metadata(read_top_file(file, "PKG-INFO"))
@@ -241,14 +239,13 @@ def _urls_required_by(wheel: Path) -> Iterator[str]:
                 yield url
 
 
-def _pyproject_metadata(pyproject: Path) -> Metadata:
-    project = read_toml(pyproject).get("project", {}) if pyproject.is_file() else {}
-    with suppress(AttributeError, TypeError):  # the backend reports a malformed table better
-        requirements = list(map(str, project.get("dependencies", ())))
-        for extra, texts in project.get("optional-dependencies", {}).items():
-            for wanted, marker in (re.findall(r"(?s)^([^;]*);?(.*)", each)[0] for each in texts):
+def _pyproject_metadata(project: Pyproject) -> Metadata:
+    """Return the metadata that a pyproject.toml states, with its extras as markers."""
+    with suppress(InputError):  # the backend reports a malformed table better
+        requirements = project.strings("project", "dependencies")
+        for extra, texts in project.extras.items():
+            for wanted, _, marker in (each.partition(";") for each in texts):
                 condition = f"({marker}) and " if marker.strip() else ""
                 requirements.append(f'{wanted} ; {condition}extra == "{extra}"')
-        name, version, python = (project.get(k, "") for k in ("name", "version", "requires-python"))
-        return Metadata(str(name), str(version), str(python), tuple(requirements))
+        return Metadata(project.name, project.version, project.requires_python, tuple(requirements))
     return _UNKNOWN

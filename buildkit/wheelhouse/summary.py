@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from buildkit.sandbox.install import WHEELHOUSE_RECORD
+from buildkit.records.output_folder import WHEELHOUSE_RECORD
 from buildkit.wheelhouse.output import pip_arguments
 from buildkit.wheelhouse.record import Action, Package, Wheelhouse
 

@@ -39,7 +39,7 @@ def profiles_command(
 
     profiles = [load_profile(name)] if name else list_profiles()
     if output_format is Format.JSON:
-        print_json(profiles=[profile.model_dump(mode="json") for profile in profiles])
+        print_json(profiles=profiles)
     elif name:
         print_settings(profiles[0].model_dump(mode="json"))
     else:
