@@ -46,7 +46,8 @@ from buildkit.probe.machine import format_profile, merge_profiles, probe_machine
 from buildkit.recipe.catalog import list_recipes, load_recipe
 from buildkit.recipe.model import Recipe
 from buildkit.repair.wheel import Repaired, repair_wheel
-from buildkit.sandbox import SmokeResult, run_in_sandbox
+from buildkit.sandbox.commands import run_in_sandbox
+from buildkit.sandbox.test import SmokeResult
 from buildkit.target.load import list_profiles, load_profile
 from buildkit.target.profile import Profile
 from buildkit.toolchain.render import Rendered, render_toolchain

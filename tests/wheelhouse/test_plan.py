@@ -221,7 +221,7 @@ def publish(index, tree):
     built.rename(index.folder / "p" / built.name)
 
 
-def test_a_wheel_that_repair_can_mend(index, make, tree):
+def test_a_wheel_that_repair_can_fix(index, make, tree):
     tree.library("p/libp.so", "int f(void) { return 1; }", "-Wl,-z,execstack")
     publish(index, tree)
     house = make("p")
