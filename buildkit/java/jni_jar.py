@@ -24,7 +24,7 @@ from buildkit.cuda.libraries import cuda_library
 from buildkit.java.jar_files import MANIFEST, write_jar
 from buildkit.java.jdk import QUICK_START, Jdk, get_jdk
 from buildkit.java.maven import Coordinates, fetch_jars, find_fetched
-from buildkit.sandbox import SmokeResult
+from buildkit.sandbox.test import SmokeResult
 
 _BUILDER = "org.bytedeco.javacpp.tools.Builder"
 _LEGAL = ("licenses", "sboms")

@@ -297,7 +297,7 @@ def test_the_recipe_holds_a_cloned_branch_to_its_commit(tmp_path, git):
     assert (tmp_path / "c/.git/refs/heads/main").read_text().strip() == first
 
 
-def test_a_repository_that_cannot_be_cloned_names_the_cure(cli, tmp_path):
+def test_a_repository_that_cannot_be_cloned_names_the_fix(cli, tmp_path):
     tree = write_deeplearning4j(tmp_path / "tree")
     (tree / "libnd4j/CMakeLists.txt.in").write_text(f"GIT_REPOSITORY {tmp_path}/absent\n")
     result = cli("build", "libnd4j", "--source", tree, *OLD_GLIBC, "-o", tmp_path)
@@ -330,5 +330,5 @@ def test_the_profiles_cpu_level_picks_the_extension(tmp_path):
     assert (defines["SD_EXTENSION"], defines["SD_ARCH"]) == ("avx512", "skylake-avx512")
 
 
-def test_the_list_of_recipes_says_that_the_real_tree_is_only_partly_tried(cli):
-    assert "only partly tried on the real tree" in cli("recipes").stdout
+def test_the_list_of_recipes_says_how_far_the_real_tree_has_been_built(cli):
+    assert "built from the real tree only for the CPU" in cli("recipes").stdout

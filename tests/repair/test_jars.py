@@ -128,6 +128,15 @@ def test_one_that_is_there_but_is_not_unpacked_keeps_its_warning(jar_needing, ou
     assert verdict(repair_jar(jar, tmp_path / "out").jar) == [("warning", "unreachable-library")]
 
 
+def test_a_library_is_pointed_at_the_copy_beside_it_and_not_at_a_variants(
+    jar_needing, outside, tmp_path
+):
+    helper = outside.library("libhelp.so", "int help(void) { return 42; }").read_bytes()
+    folders = ("demo/linux-x86_64-avx2", "demo/linux-x86_64")
+    jar = jar_needing("libhelp.so", **{f"{folder}/libhelp.so": helper for folder in folders})
+    assert repair_jar(jar, tmp_path / "out").changes == (f"{LIBRARY}: rpath is $ORIGIN",)
+
+
 def test_an_executable_jar_keeps_its_script(jar_needing, outside, tmp_path):
     jar, script = jar_needing("libhelp.so"), b'#!/bin/sh\nexec java -jar "$0"\n'
     jar.write_bytes(script + jar.read_bytes())

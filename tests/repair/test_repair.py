@@ -90,6 +90,8 @@ def test_libraries_and_their_own_needs_are_bundled(tree, outside, dlopen, repair
     assert binaries.pop("p/sub/a.so").rpath == ("$ORIGIN/../../p.libs",)
     assert [name.partition("-")[0] for name in binaries] == ["p.libs/libb", "p.libs/liblast"]
     assert all(name == f"p.libs/{facts.soname}" for name, facts in binaries.items())
+    bundled = {each.file: each.origin for each in repaired.details if each.kind == "bundled"}
+    assert bundled == dict(zip(binaries, (needed, last), strict=True))
 
 
 def test_folders_are_searched_in_order_and_names_follow_contents(tree, outside, repair):
@@ -204,7 +206,7 @@ def test_a_stack_that_is_executed_is_left_alone(tree, refusal, cc, level):
     assert "nested functions" in refusal(wheel(tree))
 
 
-def test_what_only_a_rebuild_can_cure(tree, outside, refusal):
+def test_what_only_a_rebuild_can_fix(tree, outside, refusal):
     tree.library("p/a.so", NEEDS_GLIBC_2_34)
     assert "GLIBC_2.34 (dlopen)" in refusal(wheel(tree), profile="manylinux_2_17")
     tree.library("p/a.so", "#include <string>\nstd::string s(9, 'x');", cc=GXX)
@@ -259,7 +261,7 @@ def test_a_new_tag_is_among_the_changes(tree, repair):
     )
 
 
-def test_a_copy_that_is_too_new_is_not_blamed_on_the_build(tree, outside, repair):
+def test_a_copy_that_is_too_new_is_named_with_its_origin(tree, outside, repair):
     needed = outside.library("libb.so", NEEDS_GLIBC_2_34)
     tree.library("p/a.so", PLAIN, needed)
     with pytest.raises(CheckFailedError) as refusal:
@@ -287,7 +289,7 @@ def test_a_runtime_that_is_too_new_here_comes_from_the_toolchain(tree, tmp_path,
 
 
 @pytest.mark.toolchain
-def test_so_does_zlib_for_a_target_that_lacks_it(tree, tmp_path):
+def test_zlib_comes_from_the_toolchain_for_a_target_that_lacks_it(tree, tmp_path):
     tree.library("p/a.so", "", "-lz", "-nostartfiles")
     repaired = repair_wheel(wheel(tree), tmp_path / "out", profile="occlum")
     assert re.match(rf".*libz-.*bundled from {Context().home}", repaired.changes[0])

@@ -5,7 +5,6 @@ import shutil
 from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
-from textwrap import indent
 
 from buildkit.audit import ArtifactReport, Report, audit_paths
 from buildkit.binary.read import read_artifact
@@ -15,14 +14,13 @@ from buildkit.builder.plan import Plan, Workspace
 from buildkit.builder.runner import Runner
 from buildkit.core import process
 from buildkit.core.context import Context
-from buildkit.core.errors import BuildFailedError, CheckFailedError
+from buildkit.core.errors import BuildFailedError
 from buildkit.core.files import file_digest, replacing
 from buildkit.cuda.libraries import cuda_library
-from buildkit.explain.failures import known_cures
 from buildkit.java.jni_jar import BuiltJar, JavaClasses, javacpp_command, pack_jar
 from buildkit.java.test import smoke_test_jar
 from buildkit.records.output_folder import OutputFolder
-from buildkit.sandbox import SmokeResult
+from buildkit.sandbox.test import SmokeResult, raise_if_failed
 
 
 def make_jar(
@@ -97,13 +95,6 @@ def _test(context: Context, plan: Plan, jar: Path, java: JavaClasses, log: Path)
         python=plan.python,
         context=context,
     )
-    with log.open("a", encoding="utf-8") as file:
-        file.write(f"{result.output}\n{result.summary}\n")
-    context.output(result.output)
-    if not result.passed:
-        ending = indent("\n".join(result.output.strip().splitlines()[-20:]), "    ")
-        raise CheckFailedError(
-            f"The jar failed its test:\n{ending}\n{result.summary}",
-            "\n".join([*known_cures(result.output), f"It is {jar}", f"The full log is {log}"]),
-        )
+    result.log_to(context, log)
+    raise_if_failed({"The jar's test": result}, f"It is {jar}", f"The full log is {log}")
     return result
