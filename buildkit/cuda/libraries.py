@@ -86,8 +86,3 @@ def runtime_soname(major: int, minor: int) -> str:
     if major > 11:
         return f"libcudart.so.{major}"
     return f"libcudart.so.{major}.{0 if major == 11 else minor}"
-
-
-def is_nvidia_library(soname: str) -> bool:
-    """Return whether a library is of NVIDIA's toolkit, its driver, or an add-on such as NVSHMEM."""
-    return bool(cuda_library(soname)) or soname.startswith(("libcuda", "libnv"))

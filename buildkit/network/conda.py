@@ -75,7 +75,7 @@ def environment(
 
     def install(prefix: Path, pins: Sequence[Input]) -> list[Input]:
         context.require_network(name)
-        context.step(f"Fetching {name} from conda-forge")
+        context.step(f"Fetching {name} from conda-forge", phase="fetching")
         exact = [f"{pin.name} =={pin.version.replace('=', ' ')}" for pin in pins]
         pinned = {pin.name for pin in pins}
         free = [spec for spec in specs if re.split(r"[^\w.-]", spec)[0] not in pinned]

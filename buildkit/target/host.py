@@ -18,9 +18,6 @@ _LEVEL_FLAGS: dict[CpuLevel, set[str]] = {
     "x86-64-v4": {"avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl"},
 }
 
-TAGGED_LEVEL: CpuLevel = "x86-64-v2"
-"""The highest that still gets a manylinux or musllinux tag, so a profile with none may have it."""
-
 # How projects name the files that they choose at run time, by the lowest level that runs them.
 _VARIANT_NAMES: dict[CpuLevel | None, str] = {
     None: r"avx_?512_?(fp16|bf16|vnni|vbmi|spr|icl)|avx_?vnni|amx|sve2?|dotprod|i8mm|asimd[a-z]+"

@@ -96,7 +96,7 @@ def get_crates(
     context = cargo.context
 
     def fill(entry: Path, pins: Sequence[Input]) -> list[Input]:
-        context.step("Fetching crates")
+        context.step("Fetching crates", phase="fetching")
         for root in roots:
             if pins and not (root / "Cargo.lock").exists():
                 (root / "Cargo.lock").write_text(_partial_lock_file(pins), "utf-8")

@@ -38,16 +38,21 @@ class Fortran:
     """Its conda prefix, if it comes from conda-forge."""
 
 
-def wants_fortran(context: Context, profile: Profile, folder: Path) -> bool:
-    """Return whether the build of the project in `folder` should have gfortran.
+def requires_fortran(profile: Profile, folder: Path) -> bool:
+    """Return whether the profile names a gfortran, or the project in `folder` insists on one."""
+    return bool(profile.compiler.fortran) or any(map(_REQUIRED.search, _build_files(folder, "")))
 
-    It should if the project needs it, or could use it and the target can have one.
+
+def may_use_fortran(profile: Profile, folder: Path) -> bool:
+    """Return whether the target can have gfortran, and the project seems to have a use for it.
+
+    It must have Fortran sources, and mention Fortran in its top two levels of build files. Vendored
+    code lies deeper.
     """
-    if profile.compiler.fortran or _requires_fortran(folder):
-        return True
-    ledger, name = context.ledger, conda.name_for(_NAME, profile.arch)
-    is_omitted = ledger.pinned is not None and not ledger.has_pins("conda", name)
-    return _can_have_fortran(profile) and not is_omitted and _may_use_fortran(folder)
+    texts = (text for depth in ("", "*/") for text in _build_files(folder, depth))
+    if not (_can_have_fortran(profile) and any(map(_MENTIONED.search, texts))):
+        return False
+    return any(file.suffix.lower() in _SOURCES for file in folder.rglob("*.[fF]*"))
 
 
 def get_fortran(context: Context, profile: Profile, compilers: Compilers) -> Fortran:
@@ -109,21 +114,6 @@ def _check_installed(context: Context, compiler: Path, profile: Profile) -> Path
     digest = fingerprint(file_digest(compiler))
     context.ledger.record([Input("profile", _NAME, _NAME, version, digest)])
     return compiler
-
-
-def _requires_fortran(folder: Path) -> bool:
-    """Return whether the project's top build file enables Fortran unconditionally."""
-    return any(map(_REQUIRED.search, _build_files(folder, "")))
-
-
-def _may_use_fortran(folder: Path) -> bool:
-    """Return whether the project has Fortran sources, and its build files mention them.
-
-    Only the top two levels of build files count, since vendored code lies deeper.
-    """
-    texts = (text for depth in ("", "*/") for text in _build_files(folder, depth))
-    files = folder.rglob("*.[fF]*")
-    return any(map(_MENTIONED.search, texts)) and any(it.suffix.lower() in _SOURCES for it in files)
 
 
 def _build_files(folder: Path, depth: str) -> list[str]:

@@ -74,7 +74,7 @@ def get_runtime(
 
     def fill(entry: Path) -> list[Input]:
         context.require_network(f"{name} {version} for musl")
-        context.step(f"Building {name} {version} for musl, once")
+        context.step(f"Building {name} {version} for musl, once", phase="building")
         with context.scratch() as scratch:
             env = process.clean_environment(link_cmake_and_ninja(scratch), make.parent, **variables)
             package = _conan_create(context, recipe, version, scratch, env)

@@ -195,7 +195,7 @@ def _get_standard_library(context: Context, toolchain: Toolchain, rust: Rust, so
     crates = get_crates(cargo, "rust-std", [source], source, "--locked")
 
     def fill(entry: Path) -> None:
-        context.step(f"Building Rust's standard library for {triple}, once")
+        context.step(f"Building Rust's standard library for {triple}, once", phase="building")
         (folder := entry / f"lib/rustlib/{triple}/lib").mkdir(parents=True)
         with context.scratch() as scratch:
             for archive in _compile_standard_library(context, generic, rust, crates, scratch):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from buildkit import build_wheel, run_test_command
+from buildkit import build_wheel
 from tests.support.builds import call
 from tests.support.elf import PLAIN, Tree
 from tests.support.projects import C_PROJECT, write_tree
@@ -55,12 +55,11 @@ def test_the_default_level_is_no_promise_of_the_tag(tmp_path):
         ('runtime = { baseline = "libc", libraries = ["libstdc++.so.6"] }', True),
     ],
 )
-def test_the_audit_and_the_test_agree_on_the_libraries(tmp_path, runtime, has_it):
+def test_the_audit_and_the_test_agree_on_the_libraries(cli, tmp_path, runtime, has_it):
     profile = write_profile(tmp_path, runtime, "manylinux_2_17")
     tree = Tree(tmp_path / "tree")
     tree.library("p/a.so", PLAIN, Tree(tmp_path / "outside").library("libstdc++.so.6"))
     found = verdict(wheel(tree, "manylinux_2_17_x86_64"), profile=profile)
-    loaded = run_test_command(
-        """python -c 'import ctypes; ctypes.CDLL("libstdc++.so.6")'""", profile
-    )
-    assert (("error", "missing-library") not in found, loaded.passed) == (has_it, has_it)
+    load = "import ctypes; ctypes.CDLL('libstdc++.so.6')"
+    loaded = cli("run", "--profile", profile, "--", "python", "-c", load)
+    assert (("error", "missing-library") not in found, loaded.returncode == 0) == (has_it, has_it)

@@ -28,14 +28,10 @@ from buildkit.network import conda, settings
 from buildkit.network.faults import diagnose
 from buildkit.network.settings import apt_mirrors
 from buildkit.recipe.model import Conan
+from buildkit.records.migrate import CONAN_WITHOUT_NAMESPACE, conan_pins_without_namespace
 from buildkit.toolchain.render import Rendered
 
 NAMESPACE = "@buildkit"
-# Our recipes as they were exported with no namespace. Older lock files hold these.
-RETIRED = {
-    "openssl/3.0.20": "df3a1326955dd86b47d74ada93152f20",
-    "ragel/6.10": "bc692500ccdadf90fa7fe539f0297c06",
-}
 _GROUP = "dependencies"
 
 _NAME = "buildkit-shared"
@@ -126,7 +122,7 @@ def install(
         | settings.environment(context)
         | process.import_environment()
     )
-    context.step(STEP)
+    context.step(STEP, phase="building")
     remove_tree(output)  # or CMake would find what is no longer required
     output.mkdir()
     graph = output / "graph.json"
@@ -163,7 +159,7 @@ def install(
         raise _failure(result.output, runner.log)
     dependencies = _read_graph(json.loads(graph.read_text("utf-8"))["graph"]["nodes"], output)
     used = [_as_input(each.reference, each.revision) for each in dependencies.packages]
-    record(context.ledger, used, built_in)
+    _record_used(context.ledger, used, built_in)
     return dependencies
 
 
@@ -255,7 +251,7 @@ def _failure(output: str, log: Path) -> BuildkitError:
         fix = (
             "Make Conan Center reachable, or put a recipe in the project's conan/NAME/conanfile.py."
         )
-        if unresolved[1] in RETIRED:
+        if unresolved[1] in CONAN_WITHOUT_NAMESPACE:
             fix += f" Or require buildkit's: {unresolved[1]}{NAMESPACE}."
         cause = f"Conan has no recipe for {unresolved[1]}, and no remote supplied one."
         if fault := diagnose("it", output):
@@ -325,12 +321,6 @@ def _shared_remote(runner: Runner, address: str) -> _SharedRemote:
     return _SharedRemote(runner, f"{scheme}://{place}")
 
 
-def retired_pins(ledger: Ledger) -> list[str]:
-    """Return the plain references by which the lock file means one of buildkit's recipes."""
-    pins = ledger.pins("conan", _GROUP)
-    return [reference for reference in RETIRED if _as_input(reference, RETIRED[reference]) in pins]
-
-
 def _lock_options(ledger: Ledger, built_in: Collection[Input], folder: Path) -> list[str]:
     """Write the ledger's pins as a Conan lock file, and return the options that apply it."""
     if not (pins := ledger.pins("conan", _GROUP)):
@@ -351,10 +341,11 @@ def _check_project_recipes(ledger: Ledger, own: Iterable[Input]) -> None:
     ledger.record(each for each in own if (each.name, each.version) in pinned)
 
 
-def record(ledger: Ledger, used: Iterable[Input], built_in: Collection[Input]) -> None:
+def _record_used(ledger: Ledger, used: Iterable[Input], built_in: Collection[Input]) -> None:
     """Note the packages that were used in the ledger."""
-    ours = {name.partition("/")[0] for name in retired_pins(ledger)}
-    ours |= {pin.name for pin in ledger.pins("conan", _GROUP) if pin.version.endswith(NAMESPACE)}
+    pins = ledger.pins("conan", _GROUP)
+    ours = {name.partition("/")[0] for name in conan_pins_without_namespace(pins)}
+    ours |= {pin.name for pin in pins if pin.version.endswith(NAMESPACE)}
     for each in used:
         replaces_ours = each in built_in and each.name in ours
         (ledger.record_built_in if replaces_ours else ledger.record)([each])
@@ -373,9 +364,10 @@ def _redirect_plain_references(
 
     In a recipe.toml, and in an older lock file, such a reference means buildkit's recipe.
     """
-    plain = RETIRED.keys() - {f"{each.name}/{each.version}" for each in own}
+    plain = CONAN_WITHOUT_NAMESPACE.keys() - {f"{each.name}/{each.version}" for each in own}
     named = [each + NAMESPACE if each.partition("=")[2] in plain else each for each in wanted]
-    if not (pinned := sorted(plain.intersection(retired_pins(ledger)))):
+    pinned = sorted(plain.intersection(conan_pins_without_namespace(ledger.pins("conan", _GROUP))))
+    if not pinned:
         return named
     lines = "".join(f"{each}@: {each}{NAMESPACE}\n" for each in pinned)
     (folder / "ours").write_text(f"[replace_requires]\n{lines}[replace_tool_requires]\n{lines}")

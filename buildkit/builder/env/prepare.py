@@ -21,6 +21,7 @@ from buildkit.core.process import find_patchelf, link_cmake_and_ninja
 from buildkit.explain.failures import SourceMap
 from buildkit.index.request import group_name
 from buildkit.network import conda, settings
+from buildkit.records import migrate
 from buildkit.toolchain.cargo import (
     LEFT_OUT_WARNING,
     CargoFolders,
@@ -28,7 +29,7 @@ from buildkit.toolchain.cargo import (
     find_manifests,
     prepare_cargo,
 )
-from buildkit.toolchain.fortran import wants_fortran
+from buildkit.toolchain.fortran import may_use_fortran, requires_fortran
 from buildkit.toolchain.python import get_python
 from buildkit.toolchain.render import (
     Rendered,
@@ -44,7 +45,6 @@ _ABSOLUTE = re.compile(r"(?:^|(?<=[\s;:=,@'\"]))(?:-[A-Za-z]+)?(/[^;:,'\"]+)")
 
 _DEPTHS = 6  # of folders inside the source from which a compiler is run
 
-MESON_BACKEND = "mesonpy"
 # A setup.py that runs CMake may follow it with `make`, and may be older than CMake 4 allows.
 _FOR_OWN_CMAKE = {
     "CMAKE_GENERATOR": "Unix Makefiles",
@@ -97,7 +97,10 @@ def prepare_environment(
     """
     toolchain = get_toolchain(context, plan.profile, plan.compiler, plan.libc, plan.cuda)
     libraries = fetch_libraries(context, plan, workspace)
-    if wants_fortran(context, plan.profile, project.cmake_folder):
+    if requires_fortran(plan.profile, project.cmake_folder) or (
+        not migrate.is_locked_without_fortran(context.ledger, plan.profile)
+        and may_use_fortran(plan.profile, project.cmake_folder)
+    ):
         toolchain = toolchain.with_fortran(context)
     toolchain = libraries.add_to(context, toolchain)
     by_cmake = is_cmake_build(plan, project)
@@ -130,8 +133,7 @@ def prepare_environment(
     dependencies = install(conan.wanted_by(plan.recipe.conan, project), workspace.folder / "conan")
     dependencies = dependencies.with_libraries(libraries.complete(install, toolchain.sysroot))
     runner = runner.with_path(files.wrappers, *dependencies.program_folders)
-    needs_pkg_config = project.backend == MESON_BACKEND or toolchain.libraries
-    for tool in dict.fromkeys([*tools, *(["pkg-config"] if needs_pkg_config else [])]):
+    for tool in dict.fromkeys([*tools, *(["pkg-config"] if toolchain.libraries else [])]):
         runner = runner.with_path(conda.program(context, tool).parent)
     if by_cmake:  # for builds within it, such as ExternalProject's, which get none of our arguments
         runner = runner.with_env(build_variables(toolchain, files))

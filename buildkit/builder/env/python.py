@@ -18,8 +18,8 @@ from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import BuildFailedError, NoWheelsError, UnavailableError
 from buildkit.core.files import data_folder, file_digest, link_file, link_tree, read_text
 from buildkit.core.ledger import Input
-from buildkit.index import cached_packages
 from buildkit.index.request import Request
+from buildkit.index.resolve import cached_packages
 from buildkit.sandbox.wheels import unpack
 from buildkit.target.platforms import platform_tags
 from buildkit.target.profile import Profile
