@@ -8,27 +8,9 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.tags import Tag, compatible_tags, cpython_tags
 
+from buildkit.binary.wheel import Wheel
 from buildkit.core.redaction import redact
 from buildkit.core.versions import abi_tag, late_release, python_number, version_key
-
-
-@dataclass(frozen=True)
-class Given:
-    """A wheel that the user has. It takes the place of every release of that name."""
-
-    name: str
-    version: str
-    requirements: tuple[Requirement, ...]
-
-    @property
-    def project(self) -> str:
-        return self.name
-
-    @property
-    def resolver_metadata(self) -> str:
-        """As a METADATA file."""
-        lines = ["Metadata-Version: 2.1", f"Name: {self.name}", f"Version: {self.version}"]
-        return "\n".join([*lines, *(f"Requires-Dist: {each}" for each in self.requirements)])
 
 
 @dataclass(frozen=True)
@@ -43,7 +25,8 @@ class Request:
     """A Python of that version that runs here."""
     platforms: tuple[str, ...] = ()
     """The target's tags, best first. With none it is this machine, where sdists will do too."""
-    given: tuple[Given, ...] = ()
+    given: tuple[Wheel, ...] = ()
+    """Wheels that the user has. Each takes the place of every release of its project."""
 
     @property
     def group(self) -> str:

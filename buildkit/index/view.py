@@ -16,14 +16,14 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 from unearth import Link
 
-from buildkit.binary.wheel import parse_metadata, read_metadata
+from buildkit.binary.wheel import Wheel, parse_metadata, read_metadata
 from buildkit.core.context import fingerprint
 from buildkit.core.errors import InputError, UnavailableError
 from buildkit.core.files import file_digest
 from buildkit.core.ledger import Input, Ledger
 from buildkit.core.versions import allows_python
 from buildkit.index.client import File, Indexes, filename_of, hashes_of
-from buildkit.index.request import Given, Request, supported_tags
+from buildkit.index.request import Request, supported_tags
 from buildkit.index.uv_sources import check_from_index
 from buildkit.network.download import DownloadError
 from buildkit.network.relay import Reply
@@ -117,7 +117,7 @@ class LocalIndex:
     Its paths are NAME/, NAME/VERSION/FILE, and direct/KEY/FILE for a requirement's URL.
     """
 
-    def __init__(self, indexes: Indexes, candidates: Candidates, given: Sequence[Given]) -> None:
+    def __init__(self, indexes: Indexes, candidates: Candidates, given: Sequence[Wheel]) -> None:
         self._indexes, self.candidates = indexes, candidates
         self._given = {each.project: each for each in given}
         self._links: dict[str, Link] = {}

@@ -99,7 +99,7 @@ def test_the_table_gives_what_the_command_line_does_not(project):
 def test_the_output_starts_at_the_project_unless_given(project, monkeypatch, options, place):
     folder, seen = project('[tool.buildkit]\noutput = "wheels"'), []
     monkeypatch.chdir(folder.parent)
-    monkeypatch.setattr("buildkit.cli.commands.wheel.run_builds", lambda *it: seen.append(it[2]))
+    monkeypatch.setattr("buildkit.cli.commands.build.run_builds", lambda *it: seen.append(it[2]))
     CliRunner().invoke(app, ["wheel", "tiny", *options], catch_exceptions=False)
     assert list(map(str, seen)) == [place]
 

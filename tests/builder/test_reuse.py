@@ -60,6 +60,7 @@ def test_a_change_to_any_input_reaches_the_wheel_and_none_reuses_it(rebuild, mon
     assert answers(first) == [1, 1, 1, 1, 17, 1]
     assert (first.reused, again.reused, again.sha256) == (False, True, first.sha256)
     assert again.inputs == first.inputs
+    assert {"preparing", "compiling", "repairing"} <= first.timing.steps.keys()
     assert "compiling" not in again.timing.steps
 
     assert answers(rebuild({"source/tiny.c": SOURCE.format(2)})) == [2, 1, 1, 1, 17, 1]

@@ -183,7 +183,7 @@ def test_a_lock_from_when_a_variable_turned_it_off_still_holds(tmp_path):
     settings = plan_wheel(tmp_path / "recipe", defines={"A": "1"}).settings
     profile = Input("profile", "host", "host", "gcc 14, glibc 2.34", "0")
     for pins, tuned in (([], False), ([Input("patch", "tiny", "a.patch", "", "0")], True)):
-        plan = planning._decide(Context(), settings, [profile, *pins], fetched=None)
+        plan = planning.make_plan(Context(), settings, pins=frozenset([profile, *pins]))
         assert (bool(plan.tuning), bool(plan.patches)) == (tuned, tuned)
 
 

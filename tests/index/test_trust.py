@@ -115,6 +115,32 @@ def test_a_uv_source_for_one_extra_counts_only_with_that_extra(gather, index, ki
         gather(files, ".[my-gpu]", dry_run=True)
 
 
+def test_a_uv_source_for_a_group_counts_where_that_group_is_included(gather, index):
+    wheel(index.folder, "leaf")
+    # Each group includes the next twice, so a plain expansion would have 2**60 items.
+    includes = "g{0} = [{{ include-group = 'g{1}' }}, {{ include-group = 'G{1}' }}]\n"
+    groups = "".join(includes.format(number, number + 1) for number in range(60))
+    text = f'{APP}[dependency-groups]\n{groups}g60 = ["leaf"]\n'
+    assert list(gather({"pyproject.toml": text}, read=["pyproject.toml[g0]"])) == ["leaf"]
+    text += '[tool.uv.sources]\nleaf = { path = "x", group = "g60" }'
+    with pytest.raises(InputError, match="leaf: path = x"):
+        gather({"pyproject.toml": text}, read=["pyproject.toml[g0]"])
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("[dependency-groups]\nx = [{ include-group = 'y' }]", "toml:4: .*'y' not found"),
+        ("[dependency-groups]\nx = [3]", "toml:4: .*Invalid dependency group item"),
+        ("[dependency-groups]\nx = []\nX = []", "toml:4: .*Duplicate"),
+        ("requires-python = 'three'", "toml:4: Invalid specifier"),
+    ],
+)
+def test_a_mistake_in_a_pyproject_is_located(gather, text, expected):
+    with pytest.raises(InputError, match=expected):
+        gather({"pyproject.toml": APP + text}, read=["pyproject.toml[x]"])
+
+
 def test_an_index_that_only_uv_knows_is_not_passed_over(gather, index, extra, monkeypatch):
     wheel(index.folder, "leaf")
     files = {

@@ -31,7 +31,6 @@ from buildkit.core.files import (
     write_if_changed,
 )
 from buildkit.core.ledger import Input
-from buildkit.core.leftovers import SETTINGS_MARK
 from buildkit.toolchain.wrappers import CALLS_FILE, read_calls
 
 _STAMP = "build-inputs"
@@ -100,8 +99,6 @@ def forget_stale(
     context: Context, plan: Plan, workspace: Workspace, environment: Environment
 ) -> None:
     """Remove whatever in the build folders could make the result differ from a clean build's."""
-    if plan.settings.secrets:
-        (workspace.folder / SETTINGS_MARK).touch()
     build, key = workspace.build, _inputs_key(context, plan, workspace)
     stamp = {
         "configuration": fingerprint(key.configuration, _tools_key(environment), workspace.folder),
