@@ -10,8 +10,9 @@ from dataclasses import replace
 from pathlib import Path
 from urllib.parse import unquote
 
-from buildkit.binary import Artifact, read_artifact
+from buildkit.binary.artifact import Artifact
 from buildkit.binary.jar import JavaFacts
+from buildkit.binary.read import read_artifact
 from buildkit.binary.zips import open_zip
 from buildkit.core.errors import InputError
 from buildkit.core.files import decode_text, expand_home

@@ -6,7 +6,9 @@ from pathlib import Path
 import pytest
 from elftools.elf.elffile import ELFFile
 
-from buildkit.binary import DamagedElfError, read_elf, wheel_binaries
+from buildkit.binary.elf import read_elf
+from buildkit.binary.elf_layout import DamagedElfError
+from buildkit.binary.read import wheel_binaries
 from tests.support.elf import (
     AARCH64,
     GCC,

@@ -4,7 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from buildkit.binary import fatbins, read_artifact, read_elf, wheel_binaries
+from buildkit.binary import fatbins
+from buildkit.binary.elf import read_elf
+from buildkit.binary.read import read_artifact, wheel_binaries
 from buildkit.binary.scan import Source, scan_all
 from tests.support.elf import Tree, remove_section_headers
 from tests.support.fatbins import LZ4, ZSTD, cuobjdump, entry, fatbin, gpu_library, kernels

@@ -39,6 +39,7 @@ def test_the_folder_stands_alone_and_a_rebuild_keeps_the_users_files(tmp_path, c
     built = build_library(project, "manylinux_2_17", output=project / "dist", context=context)
     assert built.path == project / "dist/libanswer"
     assert "libanswer.so.1" in built.build.test.output
+    assert not [each.message for each in events if "libanswer-0" in each.message]
     libraries = {each.name: each.is_symlink() for each in (built.path / "lib").iterdir()}
     assert libraries == {
         "libanswer.so": True,

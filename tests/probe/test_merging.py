@@ -1,4 +1,4 @@
-"""Several probes become the one profile that serves every node."""
+"""Several probes become the one profile that suits every node."""
 
 import tomllib
 
@@ -64,7 +64,7 @@ def test_different_pythons_leave_the_choice_to_the_build(context, events):
         ({"limits": {"sysfs": False}}, "'limits.sysfs'"),
     ],
 )
-def test_machines_that_no_one_wheel_serves_are_refused(keys, difference):
+def test_machines_that_no_one_wheel_suits_are_refused(keys, difference):
     with pytest.raises(InputError, match=f"both a and b: {difference}"):
         merge_profiles([node(OLD, name="a"), node(NEW, name="b", **keys)])
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from buildkit.binary import read_elf
+from buildkit.binary.elf import read_elf
 from buildkit.network import conda
 from buildkit.probe.machine import probe_machine, probe_script
 from buildkit.target.host import host_cpu_level, host_glibc

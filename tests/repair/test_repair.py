@@ -11,11 +11,11 @@ from pathlib import Path
 
 import pytest
 
-from buildkit.binary import wheel_binaries
+from buildkit.binary.read import wheel_binaries
 from buildkit.core.context import Context
 from buildkit.core.errors import CheckFailedError, InputError
-from buildkit.repair import repair_wheel
 from buildkit.repair.plan import host_library_dirs
+from buildkit.repair.wheel import repair_wheel
 from tests.support.elf import (
     AARCH64,
     GCC,
