@@ -56,14 +56,11 @@ def cached_packages(
 
         preferences = pins or _pip_preferences()
         shared = f"{name}-{fingerprint(preferences)}" if preferences else name
-        given_suffix = _GIVEN + fingerprint(*(each.resolver_metadata for each in request.given))
-        usable = dict(
-            _usable_entries(context.folder(kind).glob(f"{name}*"), request, given_suffix, pins)
-        )
+        suffix = _GIVEN + fingerprint(*(each.resolver_metadata for each in request.given))
+        usable = dict(_usable_entries(context.folder(kind).glob(f"{name}*"), request, suffix, pins))
+        # Best first: an entry that the pins cover, one for these given wheels, and a shared one.
         found = [each.name for each, inputs in usable.items() if pins and inputs <= set(pins)]
-        found += [
-            each for each in (shared + given_suffix, shared) if context.home / kind / each in usable
-        ]
+        found += [it for it in (shared + suffix, shared) if context.home / kind / it in usable]
         if not (found or pins) and context.offline and usable:
             found = [offline_fallback(context, str(request), usable).name]
         if found and (pyproject := context.ledger.pyproject):  # another project may have made it
@@ -71,7 +68,7 @@ def cached_packages(
             names = {each.name for each in usable[context.home / kind / found[0]]}
             check_from_index(names - set(map(canonicalize_name, direct)), [pyproject], request)
         if not found:
-            found = [shared + given_suffix if resolved().uses_given else shared]
+            found = [shared + suffix if resolved().uses_given else shared]
         return context.cached(kind, found[0], lambda folder: fill(folder, resolved()))
 
 

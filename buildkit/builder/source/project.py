@@ -112,12 +112,11 @@ def enclosing_tree(folder: Path) -> Path:
     home = Path(os.path.expanduser("~"))  # noqa: PTH111  Path.home() fails for a user with none
     if repository not in (folder, home) and _refers_to_parent(folder):
         return repository
-    cmake = (
-        Pyproject.in_folder(folder).table("tool", "scikit-build", "cmake").get("source-dir", ".")
-    )
-    if Path(str(cmake)).is_absolute():
+    settings = Pyproject.in_folder(folder).table("tool", "scikit-build", "cmake")
+    cmake = str(settings.get("source-dir", "."))
+    if Path(cmake).is_absolute():
         return folder
-    return Path(os.path.commonpath([folder, (folder / str(cmake)).resolve()]))
+    return Path(os.path.commonpath([folder, (folder / cmake).resolve()]))
 
 
 def tracking_repository(folder: Path) -> Path:
