@@ -1,6 +1,6 @@
-"""An entry of the cache: whether it is complete, what is in it, and whether it is in use.
+"""Manage one entry of the cache: seal it, check it, mark it as in use, and relocate it.
 
-Cache entries that were made in a home at another path, as when CI restores a cache.
+An entry is relocated when its home has moved to another path, as when CI restores a cache.
 """
 
 import atexit
@@ -9,7 +9,7 @@ import json
 import os
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import astuple
 from pathlib import Path
 from typing import BinaryIO
@@ -30,7 +30,7 @@ _LONGEST_SHEBANG = 127
 
 @atexit.register
 def _release() -> None:
-    """Or Python would warn of each, where warnings are on."""
+    """Close the lock files, or Python would give a ResourceWarning for each."""
     for lock in _held.values():
         lock.close()
 
@@ -40,7 +40,7 @@ def is_complete(entry: Path) -> bool:
 
 
 def seal(entry: Path, inputs: Iterable[Input]) -> None:
-    """Note what a newly filled entry holds. The marker comes last, and alone makes it trusted."""
+    """Record what a newly filled entry holds. The marker comes last, and alone makes it trusted."""
     files = {
         str(path.relative_to(entry)): (path.stat().st_size, file_digest(path))
         for path in entry.rglob("*")
@@ -57,7 +57,7 @@ def unseal(entry: Path) -> None:
 
 
 def inputs_of(entry: Path) -> list[Input] | None:
-    """The downloads that the entry was made of; None unless it is complete."""
+    """Return the downloads that the entry was made of, or None unless it is complete."""
     try:
         listed = [Input(*fields) for fields in json.loads((entry / _INPUTS).read_bytes())]
     except (OSError, ValueError, TypeError):
@@ -66,7 +66,7 @@ def inputs_of(entry: Path) -> list[Input] | None:
 
 
 def first_damage(entry: Path, *, contents: bool) -> Path | None:
-    """A file that is missing or has another size, or with `contents`, other bytes."""
+    """Return a file that is missing or has another size, or with `contents`, other bytes."""
     try:
         files = json.loads((entry / _FILES).read_bytes())
     except (OSError, ValueError):
@@ -93,7 +93,7 @@ def hold(entry: Path) -> None:
 
 @contextmanager
 def unused(entry: Path) -> Iterator[bool]:
-    """Whether no process holds the entry. If so, none can until the block ends."""
+    """Yield whether no process holds the entry. If so, none can until the block ends."""
     with _use_lock(entry).open("ab") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -104,7 +104,7 @@ def unused(entry: Path) -> Iterator[bool]:
 
 
 def was_held(entry: Path) -> bool:
-    """Whether buildkit has ever used it."""
+    """Return whether buildkit has ever used the entry."""
     return _use_lock(entry).exists()
 
 
@@ -120,6 +120,7 @@ def occupying(folder: Path, mode: int = fcntl.LOCK_SH) -> Iterator[None]:
 
 
 def is_abandoned(folder: Path) -> bool:
+    """Return whether no process is `occupying` the temporary folder."""
     try:
         with occupying(folder, fcntl.LOCK_EX | fcntl.LOCK_NB):
             return True
@@ -132,26 +133,32 @@ def _use_lock(entry: Path) -> Path:
 
 
 def note_place(entry: Path) -> None:
-    write_if_changed(_note(entry), str(entry.parents[1]))
+    """Record the home to which the paths inside the entry refer."""
+    write_if_changed(_home_file(entry), str(entry.parents[1]))
 
 
 def is_settled(entry: Path) -> bool:
-    """Whether the paths in it are known to lead to it, if only through a link."""
+    """Return whether the paths inside the entry lead to it, if only through a link."""
     if entry.is_symlink():  # another home's, whose files are not ours to rewrite
         return True
     try:
-        home = Path(os.fsdecode(_note(entry).read_bytes()))
-        return entry.samefile(home / entry.parent.name / entry.name)
+        return entry.samefile(_recorded_home(entry) / entry.parent.name / entry.name)
     except OSError:
         return False
 
 
 def settle(entry: Path) -> None:
-    """Rewrite the paths in a complete entry. A damaged one is unsealed, to be filled again."""
+    """Rewrite the paths inside a complete entry for its present home.
+
+    One that is damaged, or whose earlier home is unknown, is unsealed so that it is filled again.
+    """
     if is_settled(entry):
         return
-    old, new = _earlier_home(entry), entry.parents[1]
-    files = [] if old == new else [each for each in entry.rglob("*") if _mentions(each, old)]
+    if not _home_file(entry).exists():
+        unseal(entry)
+        return
+    old, new = _recorded_home(entry), entry.parents[1]
+    files = [each for each in entry.rglob("*") if _mentions(each, old)]
     if files:
         inputs, damage = inputs_of(entry), first_damage(entry, contents=True)
         unseal(entry)
@@ -163,22 +170,13 @@ def settle(entry: Path) -> None:
     note_place(entry)
 
 
-def _note(entry: Path) -> Path:
-    """Beside the entry, whose own files may be copied into a result."""
+def _home_file(entry: Path) -> Path:
+    """Return where the home is recorded: beside the entry, whose files may go into a result."""
     return entry.with_name(f".{entry.name}.home")
 
 
-def _earlier_home(entry: Path) -> Path:
-    with suppress(OSError):
-        return Path(os.fsdecode(_note(entry).read_bytes()))
-    # buildkit 0.1 left no note, but a venv names its Python, and conda its download.
-    with suppress(OSError, IndexError):
-        settings = os.fsdecode((entry / "pyvenv.cfg").read_bytes())
-        return Path(re.findall(r"^home = (.*)", settings, re.MULTILINE)[0]).parents[2]
-    with suppress(OSError, ValueError, LookupError):
-        record = json.loads(min(entry.glob("conda-meta/*.json")).read_bytes())
-        return Path(record["extracted_package_dir"]).parents[3]
-    return entry.parents[1]
+def _recorded_home(entry: Path) -> Path:
+    return Path(os.fsdecode(_home_file(entry).read_bytes()))
 
 
 def _mentions(path: Path, home: Path) -> bool:
@@ -188,6 +186,8 @@ def _mentions(path: Path, home: Path) -> bool:
 
 
 def _rewrite(file: Path, old: bytes, new: bytes) -> None:
+    """Replace the old home with the new in a link, a text, or a binary's padded strings."""
+
     def moved(text: bytes) -> bytes:
         return re.sub(re.escape(old) + _AN_ENTRY, lambda _: new, text)
 
@@ -203,14 +203,14 @@ def _rewrite(file: Path, old: bytes, new: bytes) -> None:
     if b"\0" in (content := file.read_bytes()):
         content = re.sub(re.escape(old) + _PADDED, padded, content)
     else:
-        content = _runnable(moved(content))
+        content = _with_usable_shebang(moved(content))
     with replacing(file) as partial:  # never in place: it may be a hard link
         partial.write_bytes(content)
         partial.chmod(file.stat().st_mode)
 
 
-def _runnable(script: bytes) -> bytes:
-    """The kernel cuts an interpreter's path at a space, or if it is long. PATH has it too."""
+def _with_usable_shebang(script: bytes) -> bytes:
+    """Name the interpreter through PATH if the kernel would cut it at a space or for length."""
     start = _SHEBANG.match(script)
     if start and (b" " in start[0] or script.index(b"\n") > _LONGEST_SHEBANG):
         return b"#!/usr/bin/env " + script[start.end() :]

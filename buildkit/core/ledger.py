@@ -1,4 +1,7 @@
-"""What goes into a build, noted as it is fetched and held to a lock file's pins."""
+"""Record each input of a build as it is fetched, and refuse those that the lock does not pin.
+
+This is the drift check for buildkit.lock, wheelhouse.json and bundle.json alike.
+"""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
@@ -12,6 +15,8 @@ Kind = Literal["source", "recipe", "patch", "profile", "conda", "conan", "maven"
 
 @dataclass(frozen=True, order=True)
 class Input:
+    """One thing that went into a build, such as a source archive or a conda package."""
+
     kind: Kind
     group: str
     """What was asked for: a toolchain, a list of requirements, a recipe."""
@@ -26,14 +31,16 @@ class Input:
 
 @dataclass
 class Ledger:
+    """The inputs that a run has used, and the pins that it is held to."""
+
     pinned: frozenset[Input] | None = None
-    """With none, anything may be used."""
+    """None if there is no lock, and then anything may be used."""
     relock: str = ""
     """The command that pins everything afresh."""
     upgrade: str = ""
     """The command that keeps every pin, and adds what is missing."""
     upgrading: bool = False
-    """This is that command, so what has no pin is let in."""
+    """Whether that command is running, so that inputs without a pin are accepted."""
     warn: Callable[[str], None] = lambda message: None
     used: set[Input] = field(default_factory=set)
     entries: set[Path] = field(default_factory=set)
@@ -41,15 +48,24 @@ class Ledger:
     pyproject: Path | None = None
     """That of the user's own project, whose [tool.uv.sources] limits what an index may supply."""
 
+    @property
+    def is_frozen(self) -> bool:
+        """Whether a lock is in force that accepts nothing new."""
+        return self.pinned is not None and not self.upgrading
+
+    def omits(self, kind: Kind, group: str) -> bool:
+        """Return whether a lock describes a build that went without this optional input."""
+        return self.pinned is not None and not self.has_pins(kind, group)
+
     def aside(self) -> "Ledger":
-        """Has the same pins, for work that must leave no mark on the wheel or its report."""
+        """Return an empty ledger with the same pins, for work that the report must not list."""
         return replace(self, used=set(), entries=set())
 
     def has_pins(self, kind: Kind, group: str) -> bool:
         return bool(self._in_group(kind, group))
 
     def pins(self, kind: Kind, group: str) -> list[Input]:
-        """What the lock file says that `group` holds; nothing if there is no lock."""
+        """Return the group's pins, which are none without a lock. Fail if a lock lacks them."""
         pins = self._in_group(kind, group)
         if pins or self.pinned is None:
             return pins
@@ -58,6 +74,7 @@ class Ledger:
         return self._for_same_purpose(group) if kind == "python" else []
 
     def record(self, inputs: Iterable[Input]) -> None:
+        """Note that the inputs are used, or fail if the lock pins others."""
         for each in sorted(inputs):
             if self.pinned is not None and each not in (pins := self.pins(each.kind, each.group)):
                 if pinned := ", ".join(str(pin) for pin in pins if pin.name == each.name):
@@ -67,31 +84,33 @@ class Ledger:
             self.used.add(each)
 
     def record_built_in(self, inputs: Iterable[Input], detail: str = "") -> None:
-        """Note files that ship with buildkit. They may have changed with it, pinned or not."""
+        """Note files that ship with buildkit, and only warn if they differ from their pins."""
         for each in sorted(inputs):
             if self.pinned is not None and each not in self.pinned:
                 owner = f" of {each.group}" if each.kind in ("recipe", "patch") else ""
-                self._let_in([each], f"{each.kind} input {each.name}{owner}{detail}")
+                self._accept_with_warning([each], f"{each.kind} input {each.name}{owner}{detail}")
             self.used.add(each)
 
     def carry_over(self, group: str) -> None:
         """Let requirements that ship with buildkit keep the pins of their earlier spelling."""
         if not self._in_group("python", group) and (pins := self._for_same_purpose(group)):
-            self._let_in(pins, f"list of requirements '{group}'")
+            self._accept_with_warning(pins, f"list of requirements '{group}'")
 
     def drift(self, difference: str) -> InputError:
+        """Return the error for an input that differs from its pin."""
         return InputError(
             f"The lock file does not match: {difference}.",
             f"Undo the change, or accept it with: {self.relock}",
         )
 
     def lack(self, needed: str) -> InputError:
+        """Return the error for an input that has no pin."""
         return InputError(
             f"The lock file does not match: the build needs {needed}, which is not in it.",
             f"Add it, keeping every pin, with: {self.upgrade}",
         )
 
-    def _let_in(self, inputs: Iterable[Input], what: str) -> None:
+    def _accept_with_warning(self, inputs: Iterable[Input], what: str) -> None:
         self.pinned = frozenset([*(self.pinned or ()), *inputs])
         if not self.upgrading:
             self.warn(
@@ -103,7 +122,7 @@ class Ledger:
         return sorted(pin for pin in self.pinned or () if (pin.kind, pin.group) == (kind, group))
 
     def _for_same_purpose(self, group: str) -> list[Input]:
-        """The pins of every list of requirements for, say, the test, as pins of `group`."""
+        """Return the pins of every list for the same purpose (the test, say) as `group`'s."""
         purpose = group.partition(": ")[0]
         alike = {
             pin.name: replace(pin, group=group)

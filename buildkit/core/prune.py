@@ -1,4 +1,4 @@
-"""What BUILDKIT_HOME holds: its size, pruning it, and finding damage in it."""
+"""Measure the cache in BUILDKIT_HOME, prune it, and find damage in it."""
 
 import os
 import time
@@ -22,7 +22,7 @@ _SEALED = tuple(
 _TOOLS = f"tools/{KEYED}"
 _WORK = (f"builds/{KEYED}", _TOOLS, LOGS, f"tmp/{SCRATCH_PREFIX}*")
 # What --offline needs, what rendered files point at, and what takes long to compile again.
-_STOCK = (*_SEALED, f"conan-projects/{KEYED}", "downloads/sdists/*.sdist")
+_COSTLY = (*_SEALED, f"conan-projects/{KEYED}", "downloads/sdists/*.sdist")
 _DOWNLOADS = ("cargo", "conda", "pip", "runtimes", "wheels")
 _TOOLS_CACHES = (*(f"downloads/{name}" for name in _DOWNLOADS), "conan/p", "ccache")
 # ccache dates each by its last use, and does without any that are gone.
@@ -31,12 +31,14 @@ _COMPILED_FILES = "ccache/[0-9a-f]/[0-9a-f]/**/" + "?" * 20 + "*"
 
 @dataclass(frozen=True)
 class CacheEntry:
+    """A part of the cache, with its size or the space that removing it has freed."""
+
     path: Path
     bytes: int
 
 
 def cache_usage(context: Context | None = None) -> list[CacheEntry]:
-    """Each part of the cache. A file with several hard links counts once."""
+    """Return the size of each part of the cache. A file with several hard links counts once."""
     seen: set[int] = set()
     return [CacheEntry(part, _size(part, seen)) for part in _find(context or Context(), "*")]
 
@@ -55,14 +57,16 @@ def prune_cache(
     to get there.
     """
     context = context or Context()
-    compiled, stock = context.home / "ccache", []
+    compiled, costly = context.home / "ccache", []
     if everything:
-        stock += _find(context, *_STOCK)
-        stock += filter(cache.was_held, _find(context, *_TOOLS_CACHES))
+        costly += _find(context, *_COSTLY)
+        costly += filter(cache.was_held, _find(context, *_TOOLS_CACHES))
     if max_bytes is not None and cache.was_held(compiled):
-        stock += _find(context, _COMPILED_FILES)
+        costly += _find(context, _COMPILED_FILES)
     candidates = sorted(_find(context, *_WORK), key=_idle_days, reverse=True)
-    candidates += sorted(stock, key=lambda path: (path != compiled, _idle_days(path)), reverse=True)
+    candidates += sorted(
+        costly, key=lambda path: (path != compiled, _idle_days(path)), reverse=True
+    )
     size = 0 if max_bytes is None else sum(part.bytes for part in cache_usage(context))
     removed: Counter[Path] = Counter()
     for path in candidates:
@@ -96,7 +100,7 @@ def verify_cache(context: Context | None = None) -> list[CacheEntry]:
 
 
 def refuse_damage(context: Context, *, contents: bool) -> None:
-    """Look at the entries that this context has used."""
+    """Fail if an entry that this context has used is damaged. `contents` reads every file."""
     for entry in sorted(context.ledger.entries):
         if file := cache.first_damage(entry, contents=contents):
             raise UnavailableError(
@@ -107,7 +111,10 @@ def refuse_damage(context: Context, *, contents: bool) -> None:
 
 @contextmanager
 def blaming_damage(context: Context) -> Iterator[None]:
-    """A damaged toolchain fails in ways that nobody would trace to the cache."""
+    """If the block fails and an entry that it used is damaged, report that instead.
+
+    A damaged toolchain fails in ways that nobody would trace to the cache.
+    """
     try:
         yield
     except BuildkitError:
@@ -138,7 +145,7 @@ def _if_unused(context: Context, path: Path) -> AbstractContextManager[bool]:
 
 
 def _delete(path: Path) -> int:
-    """Returns the bytes that are free now. A file's last hard link frees it."""
+    """Delete a file or tree, and return the bytes freed. Only a last hard link frees any."""
     # First, so that a half-deleted folder is never trusted.
     if path.is_dir():
         make_writable(path)

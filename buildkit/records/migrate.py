@@ -51,8 +51,7 @@ def is_locked_untuned(pins: Collection[Input], tuning_patches: Iterable[Path]) -
 
 def is_locked_without_fortran(ledger: Ledger, profile: Profile) -> bool:
     """Return whether a lock describes a build without gfortran, which the project could use."""
-    group = conda.name_for("gfortran", profile.arch)
-    return ledger.pinned is not None and not ledger.has_pins("conda", group)
+    return ledger.omits("conda", conda.name_for("gfortran", profile.arch))
 
 
 def conan_pins_without_namespace(pins: Iterable[Input]) -> list[str]:

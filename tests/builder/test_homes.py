@@ -51,8 +51,7 @@ def test_a_cache_that_moves_to_a_path_with_a_space(cli, tmp_path):
     subprocess.run(["sh", "-ec", script], cwd=tmp_path, check=True)
 
 
-@pytest.mark.parametrize("with_note", [True, False])
-def test_an_entry_follows_its_home(tmp_path, with_note):
+def test_an_entry_follows_its_home(tmp_path):
     def contents(home):
         python = home / f"toolchains/python{KEY}/bin"
         return {
@@ -68,14 +67,19 @@ def test_an_entry_follows_its_home(tmp_path, with_note):
 
     old, new = tmp_path / "old", tmp_path / "somewhat longer"
     Context(old).cached("environments", "one", fill)
-    if not with_note:  # as buildkit 0.1 wrote it
-        (old / "environments/.one.home").unlink()
     subprocess.run(["cp", "-al", old, new], check=True)
     for home in (new, old):
         entry = Context(home).cached("environments", "one", pytest.fail)
         assert {name: (entry / name).read_bytes() for name in contents(home)} == contents(home)
         assert (entry / "link").readlink().is_relative_to(home)
         assert cache.first_damage(entry, contents=True) is None
+
+
+def test_an_entry_of_an_unknown_home_is_filled_again(tmp_path):
+    Context(tmp_path).cached("environments", "one", lambda entry: (entry / "old").touch())
+    (tmp_path / "environments/.one.home").unlink()
+    entry = Context(tmp_path).cached("environments", "one", lambda it: (it / "new").touch())
+    assert [each.name for each in entry.glob("[!.]*")] == ["new"]
 
 
 def test_a_user_with_no_home(tmp_path):

@@ -168,6 +168,9 @@ def test_the_next_run_removes_leftovers_and_the_logins_of_earlier_releases(tmp_p
         "tmp/buildkit-scratch-killed/a": "hunter2",
         f"builds/killed{KEY}/source.private": "",
         f"builds/killed{KEY}/source/tree/.env": "hunter2",
+        f"builds/killed{KEY}/settings.private": "",
+        f"builds/killed{KEY}/build/CMakeCache.txt": "hunter2",
+        f"builds/killed{KEY}/build/sub/build.ninja": "hunter2",
         f"builds/older{KEY}/source.json": "{}",
         f"builds/older{KEY}/source/tree/.git/config": address,
         f"builds/oldest{KEY}/source/tree/.env": "hunter2",
@@ -178,7 +181,7 @@ def test_the_next_run_removes_leftovers_and_the_logins_of_earlier_releases(tmp_p
         "logs/tiny-20260101-120000-1.log": address,
     }
     kept = {f"builds/running{KEY}/source.private": "", f"builds/running{KEY}/source/tree/a": ""}
-    kept |= {f"builds/sdist{KEY}/source/tree/PKG-INFO": ""}
+    kept |= {f"builds/sdist{KEY}/source/tree/PKG-INFO": "", f"builds/killed{KEY}/build/a.o": ""}
     context = Context(home=tmp_path)
     with context.lock(f"builds-running{KEY}"), context.scratch() as scratch:
         write_tree(tmp_path, files | kept | {f"tmp/{scratch.name}/a": ""})
