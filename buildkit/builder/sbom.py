@@ -18,12 +18,12 @@ from packaging.utils import canonicalize_name
 from buildkit.binary.wheel import parse_metadata
 from buildkit.builder.env.libraries import without_shared_library
 from buildkit.builder.env.prepare import Environment
-from buildkit.builder.env.rust import RustBuild
 from buildkit.core.files import file_digest
 from buildkit.core.ledger import Input
 from buildkit.core.toml import read_toml
 from buildkit.network import conda
 from buildkit.records import sbom
+from buildkit.toolchain.cargo import RustBuild
 from buildkit.toolchain.musl_runtimes import runtime_versions
 
 _LICENCE_NAMES = ("licen", "copying", "copyright", "notice")

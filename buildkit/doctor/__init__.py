@@ -1,4 +1,4 @@
-"""Examining installed environments, on one machine or on each node of a Dask cluster."""
+"""Check installed environments, on one machine or on each node of a Dask cluster."""
 
 from buildkit.doctor.cluster import ClusterProfile, examine_cluster, probe_cluster
 from buildkit.doctor.examine import examine_environment

@@ -1,4 +1,4 @@
-"""What doctor knows of one library: the file doctor.toml in its recipe's folder."""
+"""Read doctor.toml, the file in a recipe's folder that tells doctor about one library."""
 
 import os
 from collections.abc import Sequence
@@ -30,6 +30,8 @@ class Finder(Table):
 
 
 class Library(Table):
+    """The native library that the package loads with ctypes."""
+
     file: Line
     folders: tuple[Line, ...] = (".",)
     """Where the package looks, from its own folder. A `finder` that works replaces them."""
@@ -56,6 +58,8 @@ class Conflict(Table):
 
 
 class Checklist(Table):
+    """The contents of one doctor.toml."""
+
     format: Literal[1] = 1
     name: Name
     module: Line | None = None
@@ -69,7 +73,7 @@ class Checklist(Table):
 
 
 def load_checklists(packages: Sequence[str | Path] = ()) -> tuple[list[Checklist], set[str]]:
-    """The built-in ones and those for `packages`, and the names of the latter.
+    """Return the built-in checklists with those for `packages`, and the names of the latter.
 
     Each of `packages` is a distribution's name, a doctor.toml, or a folder that holds one.
     """

@@ -1,8 +1,8 @@
-"""Examining and probing every node of a Dask cluster."""
+"""Check or probe every node of a Dask cluster."""
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from buildkit.audit.findings import Finding, finding
@@ -14,9 +14,9 @@ from buildkit.doctor.examine import (
     DEFAULT_TIMEOUT,
     agent_arguments,
     by_severity,
-    judge,
     read_answer,
     require_installed,
+    run_checks,
     survey_python,
 )
 from buildkit.doctor.nodes import Cluster, Nodes, connected
@@ -31,9 +31,11 @@ _ATTEMPTS = 2
 
 @dataclass(frozen=True)
 class ClusterProfile:
+    """The result of probing a cluster."""
+
     profile: Profile
     nodes: tuple[str, ...]
-    """Those that it serves."""
+    """The nodes that the profile describes."""
     failed: dict[str, str]
     """Why each of the others could not be probed."""
 
@@ -45,7 +47,7 @@ def examine_cluster(
     packages: Sequence[str | Path] = (),
     timeout: float = DEFAULT_TIMEOUT,
 ) -> Examination:
-    """Like `examine_environment`, for the client (`python`), the scheduler and every worker.
+    """Check the client (`python`), the scheduler and every worker, and compare them.
 
     A node that dies or hangs becomes a finding.
     """
@@ -58,14 +60,14 @@ def examine_cluster(
         require_installed(required, [each.survey for each in environments])
     places: dict[Finding, list[str]] = defaultdict(list)
     for environment in environments:
-        for each in dict.fromkeys(judge(environment.survey, checklists)):
+        for each in dict.fromkeys(run_checks(environment.survey, checklists)):
             places[each] += environment.nodes
     for name, reason in failed.items():
         places[finding("node-failed", "", f"not examined: {reason}")].append(name)
     if len(names) == 1:
         message = "the scheduler has no workers"
         places[finding("not-examined", "", message, "start them first", "warning")] += names
-    findings = [NodeFinding(**asdict(each), nodes=tuple(on)) for each, on in places.items()]
+    findings = [NodeFinding.on(where, each) for each, where in places.items()]
     findings += check_differences(environments, required)
     return Examination(environments, by_severity(findings))
 
@@ -73,7 +75,7 @@ def examine_cluster(
 def probe_cluster(
     cluster: Cluster, *, timeout: float = DEFAULT_TIMEOUT, context: Context | None = None
 ) -> ClusterProfile:
-    """The one profile that serves the scheduler and every worker that answers."""
+    """Return the one profile that fits the scheduler and every worker that answers."""
     context = context or Context()
     with connected(cluster, timeout) as nodes:
         replies = nodes.run(nodes.names(), ["/bin/sh", "-c", probe_script(), "probe", None])
@@ -106,7 +108,10 @@ def _survey_all(
     checklists: Sequence[Checklist],
     timeout: float,
 ) -> tuple[tuple[Environment, ...], dict[str, str]]:
-    """Every node sends an outline. The details take megabytes, so one of each kind sends those."""
+    """Return each kind of environment with its nodes, and why any other nodes failed.
+
+    Every node sends an outline. The details take megabytes, so one of each kind sends those.
+    """
     failed: dict[str, str] = {}
 
     def ask(asked: Sequence[str], *, details: bool) -> dict[str, Survey]:
@@ -128,8 +133,12 @@ def _survey_all(
         kinds[survey.outline].append(name)
     detailed = {client.outline: client}
     for attempt in range(_ATTEMPTS):
-        speakers = {m[attempt]: k for k, m in kinds.items() if k not in detailed and m[attempt:]}
-        detailed |= {speakers[n]: s for n, s in ask(list(speakers), details=True).items()}
+        kind_of = {
+            members[attempt]: kind
+            for kind, members in kinds.items()
+            if kind not in detailed and attempt < len(members)
+        }
+        detailed |= {kind_of[name]: it for name, it in ask(list(kind_of), details=True).items()}
     for kind in kinds.keys() - detailed.keys():
         for name in kinds[kind]:
             failed.setdefault(name, "the nodes that are like it failed while they were examined")

@@ -1,14 +1,10 @@
-"""Examining one environment.
-
-Sending the agent to another Python, and reading its answer.
-"""
+"""Check one environment: send the agent to its Python, read the answer, and run the checks."""
 
 import json
 import os
 import shutil
 import sys
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import asdict
 from importlib.resources import files
 from pathlib import Path
 
@@ -26,10 +22,7 @@ from buildkit.doctor.report import Environment, Examination, NodeFinding
 from buildkit.doctor.survey import Survey
 
 _AGENT = "buildkit.doctor.agent"
-_MODULES = (
-    *("disk", "isolation", "tables", "installers", "linking", "copies", "importing"),
-    *("package", "survey"),
-)
+_MODULES = ("disk", "isolation", "installers", "loader", "copies", "survey")
 """Each after those that it imports."""
 _ALWAYS_WATCHED = ("dask", "distributed")
 _MARK = "buildkit survey: "
@@ -57,8 +50,48 @@ sys.stdout.write("\\n{_MARK}" + module.answer(request) + "\\n")
 DEFAULT_TIMEOUT = 60.0
 
 
+def examine_environment(
+    python: Path | str | None = None,
+    *,
+    packages: Sequence[str | Path] = (),
+    timeout: float = DEFAULT_TIMEOUT,
+) -> Examination:
+    """Check what is installed for `python`, by default this one. Nothing there is changed.
+
+    The recipes' libraries are always looked for. `packages` adds distributions by name, or
+    doctor.toml files.
+    """
+    checklists, required = load_checklists(packages)
+    survey = survey_python(python, checklists, timeout)
+    require_installed(required, [survey])
+    findings = (NodeFinding.on((), each) for each in run_checks(survey, checklists))
+    return Examination((Environment(survey),), by_severity(findings))
+
+
+def survey_python(
+    python: Path | str | None, checklists: Sequence[Checklist], timeout: float
+) -> Survey:
+    """Run the agent in a Python of this machine, and return its survey."""
+    named = str(python or sys.executable)
+    fix = "Name a Python executable with --python, such as .venv/bin/python."
+    # Links are not followed: a virtual environment's Python is one.
+    if not (executable := shutil.which(os.path.expanduser(named))):  # noqa: PTH111
+        what = "is not an executable file" if os.path.lexists(named) else "does not exist"
+        raise InputError(f"{named} {what}.", fix)
+    argv = [executable, *agent_arguments(checklists, timeout, details=True)]
+    try:
+        finished = process.run(argv, env=os.environ, timeout=timeout)
+    except (OSError, UnavailableError) as error:
+        raise InputError(f"{named} is not a program that this machine can run.", fix) from error
+    answer = read_answer(finished, timeout)
+    if isinstance(answer, str):
+        fix = "Check that it starts, or raise --timeout." if finished.timed_out else fix
+        raise InputError(f"Cannot examine {named}: {answer}.", fix)
+    return answer
+
+
 def agent_arguments(checklists: Sequence[Checklist], seconds: float, *, details: bool) -> list[str]:
-    """The arguments that make any Python print its survey, with nothing written to disk."""
+    """Return the arguments that make any Python print its survey, with nothing written to disk."""
     others = {name for each in checklists for pair in each.conflicts for name in pair.others}
     request = {
         "packages": [
@@ -79,7 +112,7 @@ def agent_arguments(checklists: Sequence[Checklist], seconds: float, *, details:
 
 
 def read_answer(finished: Completed, seconds: float) -> Survey | str:
-    """The survey, or else why there is none."""
+    """Return the survey that the agent has printed, or else why there is none."""
     _, marked, answer = finished.output.rpartition(f"\n{_MARK}")
     if marked and finished.ok and answer.startswith("{"):
         return TypeAdapter(Survey).validate_python(json.loads(answer.partition("\n")[0]))
@@ -91,46 +124,8 @@ def read_answer(finished: Completed, seconds: float) -> Survey | str:
     return f"it ended with exit code {finished.returncode}" + (f" ({said})" if said else "")
 
 
-def examine_environment(
-    python: Path | str | None = None,
-    *,
-    packages: Sequence[str | Path] = (),
-    timeout: float = DEFAULT_TIMEOUT,
-) -> Examination:
-    """Check what is installed for `python`, by default this one. Nothing there is changed.
-
-    The recipes' libraries are always looked for. `packages` adds distributions by name, or
-    doctor.toml files.
-    """
-    checklists, required = load_checklists(packages)
-    survey = survey_python(python, checklists, timeout)
-    require_installed(required, [survey])
-    findings = (NodeFinding(**asdict(each)) for each in judge(survey, checklists))
-    return Examination((Environment(survey),), by_severity(findings))
-
-
-def survey_python(
-    python: Path | str | None, checklists: Sequence[Checklist], timeout: float
-) -> Survey:
-    named = str(python or sys.executable)
-    cure = "Name a Python executable with --python, such as .venv/bin/python."
-    # Links are not followed: a virtual environment's Python is one.
-    if not (executable := shutil.which(os.path.expanduser(named))):  # noqa: PTH111
-        what = "is not an executable file" if os.path.lexists(named) else "does not exist"
-        raise InputError(f"{named} {what}.", cure)
-    argv = [executable, *agent_arguments(checklists, timeout, details=True)]
-    try:
-        finished = process.run(argv, env=os.environ, timeout=timeout)
-    except (OSError, UnavailableError) as error:
-        raise InputError(f"{named} is not a program that this machine can run.", cure) from error
-    answer = read_answer(finished, timeout)
-    if isinstance(answer, str):
-        cure = "Check that it starts, or raise --timeout." if finished.timed_out else cure
-        raise InputError(f"Cannot examine {named}: {answer}.", cure)
-    return answer
-
-
 def require_installed(names: Collection[str], surveys: Sequence[Survey]) -> None:
+    """Fail if a package that the user has named is in none of the environments."""
     installed = {each.name for survey in surveys for each in survey.packages if each.is_installed}
     if absent := sorted(set(names) - installed):
         raise InputError(
@@ -139,7 +134,8 @@ def require_installed(names: Collection[str], surveys: Sequence[Survey]) -> None
         )
 
 
-def judge(survey: Survey, checklists: Sequence[Checklist]) -> Iterator[Finding]:
+def run_checks(survey: Survey, checklists: Sequence[Checklist]) -> Iterator[Finding]:
+    """Yield the findings of every check on one environment."""
     audits = audit_installed(survey)
     for package, checklist, audited in zip(survey.packages, checklists, audits, strict=True):
         found = [*check_copies(survey, package, checklist.library)] if checklist.library else []

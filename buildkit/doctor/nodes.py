@@ -1,4 +1,4 @@
-"""Connecting to a Dask cluster, and running a program on its nodes, which lack buildkit."""
+"""Connect to a Dask cluster, and run a program on its nodes, which lack buildkit."""
 
 import asyncio
 import threading
@@ -46,19 +46,24 @@ Cluster: TypeAlias = "Client | Path | str"
 
 @dataclass(frozen=True)
 class Reply:
+    """The outcome of a program on one node."""
+
     finished: Completed
     replaced: tuple[str, ...]
     """The libraries in the node's own process that are no longer on disk."""
 
 
 class Nodes:
-    """Each call runs on the client's own event loop, under a time limit that Dask does not set."""
+    """Runs programs on a cluster's nodes.
+
+    Each call runs on the client's own event loop, under a time limit that Dask does not set.
+    """
 
     def __init__(self, client: Any, loop: asyncio.AbstractEventLoop, timeout: float) -> None:
         self._client, self._loop, self._timeout = client, loop, timeout
 
     def names(self) -> list[str]:
-        """The scheduler and every worker. `scheduler_info()` would list only five of them."""
+        """Return the scheduler and every worker. `scheduler_info()` would list only five."""
         seconds = min(self._timeout, _CONNECT_SECONDS)
         try:
             workers = _wait_for(self._loop, lambda: self._client.scheduler.ncores(), seconds)
@@ -70,7 +75,7 @@ class Nodes:
         return [SCHEDULER, *sorted(workers)]
 
     def run(self, names: Sequence[str], argv: Sequence[str | None]) -> dict[str, Reply | str]:
-        """Run `argv` on all of them at once. Gives each one's reply, or why there is none."""
+        """Run `argv` on all of them at once, and return each one's reply, or why there is none."""
         asked = [asyncio.run_coroutine_threadsafe(self._ask(n, argv), self._loop) for n in names]
         return {name: reply.result() for name, reply in zip(names, asked, strict=True)}
 
@@ -102,7 +107,7 @@ def _wait_for(loop: asyncio.AbstractEventLoop, call: Callable[[], Any], seconds:
 
 @contextmanager
 def connected(cluster: Cluster, timeout: float) -> Iterator[Nodes]:
-    """A caller's own client is left open."""
+    """Connect to the cluster for the length of the block. A caller's own client is left open."""
     if not isinstance(cluster, str | Path):
         given: Any = cluster  # Dask is only partly typed
         if given.asynchronous or not given.loop:
@@ -154,7 +159,7 @@ def connected(cluster: Cluster, timeout: float) -> Iterator[Nodes]:
 
 @contextmanager
 def _background_loop() -> Iterator[asyncio.AbstractEventLoop]:
-    """In a thread, since the caller may be running a loop already, as a notebook is."""
+    """Run an event loop in a thread, since the caller may have one already, as a notebook has."""
     started: Future[tuple[asyncio.AbstractEventLoop, asyncio.Event]] = Future()
 
     async def serve() -> None:
@@ -172,14 +177,14 @@ def _background_loop() -> Iterator[asyncio.AbstractEventLoop]:
 
 
 def _address(cluster: str | Path) -> str:
-    """A scheduler file is read here, since Dask would wait for ever for one that is missing."""
+    """Return the scheduler's address. Dask would wait for ever for a file that is missing."""
     if isinstance(cluster, str) and ":" in cluster and not Path(cluster).is_file():
         scheme, separator, rest = cluster.strip().rpartition("://")
         return scheme.lower() + separator + rest
-    cure = "Name the file that 'dask scheduler --scheduler-file' wrote, or tcp://HOST:PORT."
+    fix = "Name the file that 'dask scheduler --scheduler-file' wrote, or tcp://HOST:PORT."
     if not Path(cluster).is_file():
-        raise InputError(f"'{cluster}' is neither an address nor a scheduler file.", cure)
+        raise InputError(f"'{cluster}' is neither an address nor a scheduler file.", fix)
     try:
         return str(parse_json(read_text(Path(cluster)), cluster)["address"])
     except (ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{cluster} names no scheduler's address.", cure) from error
+        raise InputError(f"{cluster} names no scheduler's address.", fix) from error

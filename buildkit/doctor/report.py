@@ -1,17 +1,15 @@
-"""The result of an examination, and its JSON form.
-
-The examination for people: the verdict, the findings, then what is installed where.
-"""
+"""The result of `buildkit doctor`, with its JSON and its printed form."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, Self
 
 from buildkit.audit.findings import Finding, listing
 from buildkit.audit.formats import as_text
-from buildkit.doctor.survey import Package, Survey
+from buildkit.doctor.survey import InstalledPackage, Survey
 from buildkit.explain.match import finding_lines
+from buildkit.records.formats import JsonModel
 
 CLIENT, SCHEDULER = "client", "scheduler"
 
@@ -20,32 +18,42 @@ _NODES_SHOWN = 8
 
 @dataclass(frozen=True)
 class NodeFinding(Finding):
+    """A finding, with the nodes on which it holds."""
+
     nodes: tuple[str, ...] = ()
     """`client`, `scheduler` or workers' addresses. Empty outside a cluster."""
 
+    @classmethod
+    def on(cls, nodes: Iterable[str], finding: Finding) -> Self:
+        return cls(**asdict(finding), nodes=tuple(nodes))
+
+    def to_json(self) -> dict[str, Any]:
+        return super().to_json() | {"nodes": list(self.nodes)}
+
 
 @dataclass(frozen=True)
-class Environment:
+class Environment(JsonModel):
     """What was found on one machine, or on several that are alike."""
+
+    JSON_FIELDS = (
+        *("nodes", "survey.python", "survey.python_version", "survey.arch", "survey.glibc"),
+        *("survey.driver", "survey.versions", "packages"),
+    )
 
     survey: Survey
     nodes: tuple[str, ...] = ()
 
     @property
-    def packages(self) -> list[Package]:
+    def packages(self) -> list[InstalledPackage]:
         return [each for each in self.survey.packages if each.is_installed or each.copies]
-
-    def to_json(self) -> dict[str, Any]:
-        fields = ("python", "python_version", "arch", "glibc", "driver", "versions")
-        return {
-            "nodes": list(self.nodes),
-            **{field: getattr(self.survey, field) for field in fields},
-            "packages": [_describe(package) for package in self.packages],
-        }
 
 
 @dataclass(frozen=True)
-class Examination:
+class Examination(JsonModel):
+    """All that doctor has found, in one environment or across a cluster."""
+
+    JSON_FIELDS = ("ok", "findings", "environments")
+
     environments: tuple[Environment, ...]
     findings: tuple[NodeFinding, ...]
 
@@ -59,38 +67,11 @@ class Examination:
         return not any(each.severity in failing for each in self.findings)
 
     def to_json(self) -> dict[str, Any]:
-        return {
-            "schema": 1,
-            "ok": self.ok,
-            "findings": [asdict(each) for each in self.findings],
-            "environments": [each.to_json() for each in self.environments],
-        }
-
-
-def _describe(package: Package) -> dict[str, Any]:
-    copies = [
-        {
-            "path": copy.path,
-            "place": copy.place,
-            "version": copy.version,
-            "sha256": copy.sha256,
-            "owner": copy.owner.installer if copy.owner else None,
-            "owning_package": copy.owner.name if copy.owner else None,
-            "loads": copy.chosen,
-        }
-        for copy in package.copies
-    ]
-    return {
-        "name": package.name,
-        "version": package.version,
-        "folder": package.folder,
-        "libraries": copies,
-        "imports": package.is_installed and not (package.failure or package.import_timed_out),
-        "dependencies": {name: each.version for name, each in package.dependencies.items()},
-    }
+        return {"schema": 1, **super().to_json()}
 
 
 def format_examination(examination: Examination, *, strict: bool = False) -> str:
+    """Return the text for people: the verdict, the findings, then what is installed where."""
     counts = Counter(each.severity for each in examination.findings)
     verdict = "PASS" if examination.passes(strict=strict) else "FAIL"
     tally = (f"{counts[s]} {s}{'' if counts[s] == 1 else 's'}" for s in ("error", "warning"))

@@ -1,9 +1,9 @@
-"""The facts that the agent brings back from one environment."""
+"""The model of the facts that the agent brings back from one environment."""
 
 from base64 import b64decode
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 from buildkit.binary import DamagedElfError, ElfFacts
 from buildkit.binary.elf import parse_elf
@@ -11,6 +11,8 @@ from buildkit.binary.elf import parse_elf
 
 @dataclass(frozen=True)
 class Owner:
+    """The pip or conda package whose record lists a file."""
+
     installer: Literal["pip", "conda"]
     """`pip` stands for any tool that writes a RECORD, uv too."""
     name: str
@@ -23,6 +25,8 @@ class Owner:
 
 @dataclass(frozen=True)
 class Install(Owner):
+    """One installation of a package, and how its files differ from its record."""
+
     has_module: bool
     """False for a conda package that holds only the native library."""
     is_imported: bool
@@ -57,6 +61,17 @@ class Copy:
             return "owned by nobody"
         return f"from {self.owner}" if self.intact else f"not the file that {self.owner} installed"
 
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "path": self.path,
+            "place": self.place,
+            "version": self.version,
+            "sha256": self.sha256,
+            "owner": self.owner.installer if self.owner else None,
+            "owning_package": self.owner.name if self.owner else None,
+            "loads": self.chosen,
+        }
+
 
 @dataclass(frozen=True)
 class Shadow:
@@ -77,13 +92,15 @@ class Dependency:
 
 
 @dataclass(frozen=True)
-class Package:
+class InstalledPackage:
+    """What was found of one checklist's package. It may be absent."""
+
     name: str
     module: str
     folder: str | None
     installs: tuple[Install, ...]
     links: dict[str, tuple[tuple[str, str, str | None], ...]]
-    """For each binary that gets opened: who needs what, and the file that serves."""
+    """For each binary that gets opened: who needs what, and the file that the loader takes."""
     copies: tuple[Copy, ...] = ()
     shadows: tuple[Shadow, ...] = ()
     dependencies: dict[str, Dependency] = field(default_factory=dict)
@@ -110,7 +127,7 @@ class Package:
 
     @property
     def version(self) -> str | None:
-        """Unknown where a folder earlier on sys.path hides the installed package."""
+        """The active install's, or None if a folder earlier on sys.path hides that."""
         active = self.active
         return active.version if active and (active.is_imported or not self.folder) else None
 
@@ -129,6 +146,16 @@ class Package:
     @property
     def failure(self) -> str | None:
         return self.load_failure or self.import_failure
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "version": self.version,
+            "folder": self.folder,
+            "libraries": [copy.to_json() for copy in self.copies],
+            "imports": self.is_installed and not (self.failure or self.import_timed_out),
+            "dependencies": {name: each.version for name, each in self.dependencies.items()},
+        }
 
 
 @dataclass(frozen=True)
@@ -158,6 +185,8 @@ class Extract:
 
 @dataclass(frozen=True)
 class Survey:
+    """One Python, its machine and its packages."""
+
     python: str
     python_version: str
     arch: str
@@ -166,7 +195,7 @@ class Survey:
     driver: str | None
     versions: dict[str, str]
     """Of the other packages that matter, such as dask."""
-    packages: tuple[Package, ...]
+    packages: tuple[InstalledPackage, ...]
     unreadable: dict[str, str]
     extracts: dict[str, Extract] = field(repr=False)
     replaced: tuple[str, ...] = ()
@@ -174,7 +203,7 @@ class Survey:
 
     @property
     def outline(self) -> str:
-        """Equal for environments that need to be judged only once."""
+        """A key that is equal for environments that need to be judged only once."""
         return repr(replace(self, cpu_flags=tuple(sorted(self.cpu_flags))))
 
     def elf(self, path: str) -> ElfFacts | None:

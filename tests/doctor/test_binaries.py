@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from buildkit.binary import read_elf
-from buildkit.doctor.agent.tables import Tables
+from buildkit.doctor.agent.loader import ElfTables
 from buildkit.doctor.survey import Extract
 from tests.support.environments import compile_library, files_in, verdicts, write_program
 from tests.support.projects import C_PROJECT, write_tree
@@ -28,7 +28,7 @@ def versioned(folder, soname, version):
 def test_the_extract_of_a_file_gives_the_same_facts_as_the_file(name):
     printed = name and subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True)
     path = Path((printed or sys.executable).strip())
-    assert asdict(Extract(**Tables(path).extract()).facts) == asdict(read_elf(path))
+    assert asdict(Extract(**ElfTables(path).extract()).facts) == asdict(read_elf(path))
 
 
 def test_a_glibc_version_that_this_machine_lacks(env, tmp_path):

@@ -1,3 +1,5 @@
+"""`buildkit cache`: show, prune or verify the cache."""
+
 import re
 from enum import StrEnum
 from typing import Annotated

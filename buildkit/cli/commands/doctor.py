@@ -1,3 +1,5 @@
+"""`buildkit doctor`: check an installed environment or a Dask cluster."""
+
 import shutil
 from typing import Annotated
 
@@ -11,7 +13,7 @@ EXAMPLE = "buildkit doctor --python .venv/bin/python"
 
 
 def _not_empty(python: str | None) -> str | None:
-    """An unset shell variable must not pass for the default Python."""
+    """Refuse an empty --python, so that an unset shell variable does not mean the default."""
     if python == "":
         raise InputError("--python is empty.", "Name a Python executable, or leave it out.")
     return python

@@ -1,4 +1,4 @@
-"""Finding every copy of a package's native library, and trying each."""
+"""Find every copy of a package's native library, and try to load each."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ from typing import Any
 from buildkit.doctor.agent.disk import Disk, is_file, real
 from buildkit.doctor.agent.installers import prefixes, unique
 from buildkit.doctor.agent.isolation import isolated
-from buildkit.doctor.agent.linking import Linker
+from buildkit.doctor.agent.loader import Loader
 
 _DEFINITIONS = (ast.FunctionDef, ast.ClassDef)
 
 
 def search_order(folder: Path, library: dict[str, Any], seconds: float) -> list[Path]:
-    """The copies that the package would try. Releases and conda's builds differ, so ask it."""
+    """Return the copies that the package would try. Its releases differ, so it is asked."""
     paths = None
     if library["finder"]:
         file, functions = folder / library["finder"]["file"], library["finder"]["functions"]
@@ -29,11 +29,11 @@ def search_order(folder: Path, library: dict[str, Any], seconds: float) -> list[
     return unique(filter(is_file, map(Path, paths)))
 
 
-def find_copies(module: str, name: str, disk: Disk, linker: Linker) -> dict[Path, str]:
-    """Each copy, with the kind of place where it lies."""
+def find_copies(module: str, name: str, disk: Disk, loader: Loader) -> dict[Path, str]:
+    """Return each copy, with the kind of place where it lies."""
     is_copy = re.compile(re.escape(name) + r"(\.\d+)*").fullmatch
     found: dict[Path, str] = {}
-    for place, files in _places(module, disk, linker):
+    for place, files in _places(module, disk, loader):
         for file in files:
             if is_copy(file.name) and is_file(file):
                 found.setdefault(real(file), place)
@@ -41,7 +41,7 @@ def find_copies(module: str, name: str, disk: Disk, linker: Linker) -> dict[Path
 
 
 def load(copy: Path, version_function: str | None, seconds: float) -> dict[str, Any]:
-    """Whether a copy loads, and the version that it then reports."""
+    """Load a copy in a child process, and return its version or how it failed."""
 
     def attempt() -> str | None:
         library = ctypes.CDLL(str(copy))
@@ -55,7 +55,7 @@ def load(copy: Path, version_function: str | None, seconds: float) -> dict[str, 
     return {"reported_version": version, "failure": failure}
 
 
-def _places(module: str, disk: Disk, linker: Linker) -> Iterator[tuple[str, list[Path]]]:
+def _places(module: str, disk: Disk, loader: Loader) -> Iterator[tuple[str, list[Path]]]:
     for folder in unique(map(Path, sys.path)):
         yield "sys.path", disk.entries(folder)
         if folder / module in disk.entries(folder):
@@ -68,13 +68,13 @@ def _places(module: str, disk: Disk, linker: Linker) -> Iterator[tuple[str, list
         # Old releases installed their library as a data file, in a folder named after them.
         for name in ("lib", "lib64", "bin", module):
             yield place, disk.entries(prefix / name)
-    for folder in linker.library_path:
+    for folder in loader.library_path:
         yield "LD_LIBRARY_PATH", disk.entries(folder)
-    yield "ld.so.cache", linker.cached
+    yield "ld.so.cache", loader.cached
 
 
 def _ask_finder(file: Path, functions: list[str]) -> list[str]:
-    """Importing the whole package would take seconds, so run only this file's definitions."""
+    """Call the package's finder. Only its file's definitions are run: an import takes seconds."""
     tree = ast.parse(file.read_bytes())
     tree.body = [
         statement

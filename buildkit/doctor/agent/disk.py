@@ -1,4 +1,4 @@
-"""Reading files, and remembering those that could not be read."""
+"""Read and hash files, and remember those that could not be read."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from pathlib import Path
 
 
 class Disk:
+    """File access that never raises. What fails is listed in `unreadable`."""
+
     def __init__(self) -> None:
         self.unreadable: dict[str, str] = {}
         self._hashes: dict[tuple[str, str], str | None] = {}
@@ -34,7 +36,7 @@ class Disk:
         return self.read(file).decode("utf-8-sig", "replace")
 
     def digest(self, file: Path, algorithm: str = "sha256") -> str | None:
-        """In hexadecimal; empty for a missing file, and None for an unreadable one."""
+        """Return a file's hexadecimal hash: "" if it is missing, and None if it is unreadable."""
         key = os.path.realpath(file), algorithm
         if key not in self._hashes:
             hasher = hashlib.new(algorithm)
@@ -48,6 +50,7 @@ class Disk:
         return self._hashes[key]
 
     def _remember(self, path: Path, error: OSError) -> bool:
+        """Note why the path cannot be read, and return True, unless it is merely absent."""
         is_absent = isinstance(error, (FileNotFoundError, NotADirectoryError))
         if not is_absent:
             self.unreadable[str(path)] = error.strerror or str(error)
@@ -55,7 +58,7 @@ class Disk:
 
 
 def is_file(path: Path) -> bool:
-    """Unlike `Path.is_file`, false in a folder that may not be entered."""
+    """Return whether it is a file. `Path.is_file` raises in a folder that may not be entered."""
     return os.path.isfile(path)  # noqa: PTH113
 
 

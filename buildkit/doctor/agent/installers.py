@@ -1,4 +1,4 @@
-"""What pip and conda say that they have installed."""
+"""Read the records in which pip and conda list what they have installed."""
 
 from __future__ import annotations
 
@@ -32,6 +32,7 @@ class Install:
         """The hash algorithm and digest of each file. Both are empty where none is recorded."""
 
     def differs(self, file: Path, disk: Disk) -> bool:
+        """Return whether the file is missing or no longer has its recorded hash."""
         algorithm, digest = self.files[file]
         return bool(digest) and disk.digest(file, algorithm) not in (digest, None)
 
@@ -41,6 +42,8 @@ class Install:
 
 
 class Installers:
+    """All the records on sys.path and in the conda prefixes."""
+
     def __init__(self, disk: Disk) -> None:
         self._disk = disk
         self._pip_records = [
@@ -57,13 +60,13 @@ class Installers:
         ]
 
     def distributions(self, names: Iterable[str]) -> list[Install]:
-        """The Python distributions with these names, in the order of sys.path."""
+        """Return the Python distributions with these names, in the order of sys.path."""
         wanted = set(map(normalised, names))
         records = (r for r in self._pip_records if normalised(r.stem.split("-")[0]) in wanted)
         return [self._from_pip(record) for record in records]
 
     def dependencies(self, distribution: Path) -> dict[str, dict[str, Any]]:
-        """What a distribution's record requires at any depth, and its extras that are installed."""
+        """Return what a distribution requires at any depth, with its installed extras."""
         records = {normalised(r.stem.split("-")[0]): r for r in reversed(self._pip_records)}
         found: dict[str, dict[str, Any]] = {}
         queue = [distribution]
@@ -87,7 +90,7 @@ class Installers:
         return [install for install in map(self._from_conda, records) if install]
 
     def owner(self, file: Path, likely: list[Install]) -> Install | None:
-        """Whoever lists the file; of several, one whose hash it still has."""
+        """Return the install that lists the file, and of several, one whose hash it still has."""
         owners = [install for install in likely if file in install.files]
         if not owners:
             name = os.fsencode(file.name)
@@ -146,10 +149,12 @@ def prefixes() -> list[Path]:
 
 
 def unique(paths: Iterable[Path]) -> list[Path]:
+    """Return the real paths in order, each once."""
     return list(dict.fromkeys(map(real, paths)))
 
 
 def _hexadecimal(recorded: str) -> tuple[str, str]:
+    """Split a RECORD's hash into its algorithm and a hexadecimal digest."""
     algorithm, _, digest = recorded.partition("=")
     algorithm = algorithm.lower()
     if algorithm in hashlib.algorithms_guaranteed and not algorithm.startswith("shake"):

@@ -1,7 +1,4 @@
-"""Doing what may crash or hang in a child process.
-
-Really importing a package, in a child process.
-"""
+"""Run what may crash or hang in a child process: importing a package, or loading a library."""
 
 from __future__ import annotations
 
@@ -41,7 +38,7 @@ class Child:
         self.timed_out = False
 
     def result(self) -> tuple[Any, str | None]:
-        """Waits for the result of its work, or else gives how it failed and what it printed."""
+        """Wait, and return the work's result and None, or None and how the process failed."""
         deadline = max(self._deadline, time.monotonic() + _LAST_CHANCE_SECONDS)
         output, status = _collect(self._process, self._reader, deadline)
         os.close(self._reader)
@@ -78,7 +75,10 @@ def _work_and_exit(work: Callable[[], Any], pipe: int) -> None:
 
 
 def _collect(child: int, pipe: int, deadline: float) -> tuple[bytes, int | None]:
-    """The output and the wait status. The pipe may close before the child ends, or outlive it."""
+    """Return the child's output and its wait status, which is None if it ran out of time.
+
+    The pipe may close before the child ends, or outlive it.
+    """
     output, status, watched = b"", None, [pipe]
     while time.monotonic() < deadline:
         if select.select(watched, [], [], 0.05 if watched and status is None else 0.002)[0]:
@@ -95,13 +95,13 @@ def _collect(child: int, pipe: int, deadline: float) -> tuple[bytes, int | None]
 
 
 class Import:
-    """It starts at once, and runs while the rest is examined."""
+    """The import of a module in a child process, which runs while the rest is examined."""
 
     def __init__(self, module: str, seconds: float) -> None:
         self._child = Child(lambda: _attempt(module), seconds)
 
     def outcome(self) -> dict[str, Any]:
-        """How it failed and in which file, if it did, and the libraries that it left loaded."""
+        """Return how and in which file it failed, if it did, and the libraries that it loaded."""
         result, ending = self._child.result()
         outcome = result or {"failure": ending, "place": None, "loaded": []}
         if result and result["failure"]:
@@ -123,7 +123,7 @@ def _attempt(module: str) -> dict[str, Any]:
 
 
 def _causes(error: BaseException) -> list[BaseException]:
-    """The first comes first. Packages wrap the loader's words in advice of their own."""
+    """Return the chain of errors, the original first. Packages wrap it in their own advice."""
     causes = [error]
     while len(causes) < _MOST_CAUSES and (causes[0].__cause__ or causes[0].__context__):
         causes.insert(0, causes[0].__cause__ or causes[0].__context__ or error)
@@ -131,7 +131,7 @@ def _causes(error: BaseException) -> list[BaseException]:
 
 
 def _place(error: BaseException) -> str | None:
-    """The module that would not load, or else the innermost Python file."""
+    """Return the module that would not load, or else the innermost Python file."""
     files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
     if isinstance(error, ImportError) and ".so" in (error.path or ""):
         files.append(error.path or "")

@@ -1,1 +1,1 @@
-"""The judgements on a survey. None reads a file or starts a program."""
+"""The checks that turn a survey into findings. None reads a file or starts a program."""

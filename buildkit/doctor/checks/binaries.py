@@ -1,4 +1,4 @@
-"""The audit's rules on installed binaries, with this machine's own libraries behind them."""
+"""Run the audit's rules on installed binaries, against the libraries that the machine has."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -17,7 +17,7 @@ from buildkit.cuda.libraries import runtime_release
 from buildkit.cuda.releases import driver_for_runtime
 from buildkit.doctor.checks.copies import check_shadows, python_facts
 from buildkit.doctor.checks.installs import REBUILD
-from buildkit.doctor.survey import Package, Survey
+from buildkit.doctor.survey import InstalledPackage, Survey
 from buildkit.target.host import cpu_level_of
 from buildkit.target.profile import CPU_LEVELS
 
@@ -27,14 +27,14 @@ _MILDER: dict[Severity, Severity] = {"error": "warning", "warning": "note", "not
 
 
 def audit_installed(survey: Survey) -> Iterator[list[Finding]]:
-    """The findings for each package in turn."""
+    """Yield the list of findings for each package in turn."""
     target = _this_machine(survey)
     subjects = [(each, _subject(survey, each, target)) for each in survey.packages]
     openmp = openmp_runtimes([subject for _, subject in subjects])
     for package, subject in subjects:
         own = {binary.path for binary in subject.binaries}
         found = [
-            _for_an_installation(each, subject)
+            _for_an_installation(each)
             for each in (
                 *(each for check in CHECKS for each in check(subject)),
                 *_damaged(survey, package),
@@ -47,10 +47,10 @@ def audit_installed(survey: Survey) -> Iterator[list[Finding]]:
         yield [*found, *map(_milder, openmp.get(subject.artifact.path, ()))]
 
 
-def _with_shadows(survey: Survey, package: Package, found: list[Finding]) -> list[Finding]:
-    """A copy that wins is the cause of what it lacks, so the two make one finding."""
+def _with_shadows(survey: Survey, package: InstalledPackage, found: list[Finding]) -> list[Finding]:
+    """Add the shadowed libraries. Where a finding names the winning copy, the two are merged."""
     for shadow, explained in zip(package.shadows, check_shadows(survey, package), strict=True):
-        is_named = [f" {shadow.winner}, " in each.message for each in found]
+        is_named = [each.provider == shadow.winner for each in found]
         if any(is_named):
             fix = f"{explained.fix}, so that {shadow.own} loads"
             pairs = zip(found, is_named, strict=True)
@@ -62,15 +62,15 @@ def _with_shadows(survey: Survey, package: Package, found: list[Finding]) -> lis
     return found
 
 
-def _weigh_against_load(package: Package, found: list[Finding]) -> Iterator[Finding]:
-    """The real loader has the last word on whether a library loads."""
+def _weigh_against_load(package: InstalledPackage, found: list[Finding]) -> Iterator[Finding]:
+    """Lower each finding's severity, unless it is an error that the real load has not refuted."""
     # The symbols of a missing version are missing too, which needs no second finding.
     too_new = {each.file for each in found if each.rule.endswith("-too-new")}
     for each in (f for f in found if f.rule != "undefined-symbol" or f.file not in too_new):
-        is_proven = each.severity == "error" and (
+        stands = each.severity == "error" and (
             package.load_failure or each.rule in _FAILS_WHEN_CALLED
         )
-        yield each if is_proven else _milder(each)
+        yield each if stands else _milder(each)
 
 
 def _milder(each: Finding) -> Finding:
@@ -78,7 +78,7 @@ def _milder(each: Finding) -> Finding:
 
 
 def _this_machine(survey: Survey) -> Target:
-    """It promises nothing: whatever a binary needs must be among the libraries that were found."""
+    """Return a target that promises no library: each must be among those that were found."""
     target = standard_target("glibc" if survey.glibc else "musl", survey.arch)
     level = CPU_LEVELS.index(cpu_level_of(set(survey.cpu_flags))) + 1
     return replace(
@@ -91,7 +91,8 @@ def _this_machine(survey: Survey) -> Target:
     )
 
 
-def _subject(survey: Survey, package: Package, target: Target) -> Subject:
+def _subject(survey: Survey, package: InstalledPackage, target: Target) -> Subject:
+    """Describe an installed package to the audit, with the links that the agent has resolved."""
     paths = [*package.links, *(k[2] for links in package.links.values() for k in links if k[2])]
     binaries = {path: Binary(path, path, elf) for path in paths if (elf := survey.elf(path))}
     loads = []
@@ -111,22 +112,27 @@ def _subject(survey: Survey, package: Package, target: Target) -> Subject:
     return Subject(artifact, target, own, known_loads=sorted(loads, key=lambda k: k.root.path))
 
 
-def _for_an_installation(each: Finding, subject: Subject) -> Finding:
-    """The audit advises a wheel's maker, and takes any library that it can see for bundled."""
+def _for_an_installation(each: Finding) -> Finding:
+    """Reword a finding for the user of a package.
+
+    The audit advises a wheel's maker, and takes any library that it can see for bundled.
+    """
     if each.rule == "missing-library":
-        message = each.message.replace("does not promise", "does not have on the loader's path")
+        message = (
+            f"needs {each.library}, which is not bundled and which this machine does not have on "
+            "the loader's path"
+        )
         fix = "install that library, or put its folder on LD_LIBRARY_PATH"
         return replace(each, message=message, fix=fix)
     if each.rule != "bundled-too-old":
         return each
-    too_old = (k for k in subject.links if k.provider and f" {k.provider.path}, " in each.message)
-    if any(GLIBC_OWN_NAME.fullmatch(link.name) for link in too_old):
+    if GLIBC_OWN_NAME.fullmatch(each.library):
         return replace(each, rule="glibc-too-new", fix=REBUILD)
     fix = f"upgrade that copy, or take it off the loader's path; or {REBUILD}"
     return replace(each, rule="runtime-too-new", fix=fix)
 
 
-def _damaged(survey: Survey, package: Package) -> Iterator[Finding]:
+def _damaged(survey: Survey, package: InstalledPackage) -> Iterator[Finding]:
     providers = (link[2] for links in package.links.values() for link in links if link[2])
     for path in dict.fromkeys([*package.links, *providers]):
         facts = survey.extracts[path].facts
@@ -135,7 +141,7 @@ def _damaged(survey: Survey, package: Package) -> Iterator[Finding]:
 
 
 def _driver(survey: Survey, subject: Subject) -> Iterator[Finding]:
-    """With no driver at all there is no GPU to use, and the CPU still works."""
+    """Report a driver that is too old. With none at all there is no GPU, and the CPU works."""
     for link in subject.links:
         release = runtime_release(link.name)
         needed = driver_for_runtime(release) if release else None

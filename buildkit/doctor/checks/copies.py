@@ -1,7 +1,4 @@
-"""Is the copy of the native library that would load the right one, and do others lurk?
-
-Does another copy of a library load in place of the one that a package brings?
-"""
+"""Check that the right copy of each native library loads, and report stale or shadowing ones."""
 
 import re
 import shlex
@@ -14,8 +11,8 @@ from buildkit.audit.findings import Finding, Severity, finding, listing
 from buildkit.binary.ctypes_calls import PythonFacts, may_load_libraries, read_python_facts
 from buildkit.binary.demangle import demangle
 from buildkit.doctor.checklist import Library
-from buildkit.doctor.checks.installs import is_in, reinstall, uninstall
-from buildkit.doctor.survey import Copy, Package, Shadow, Survey
+from buildkit.doctor.checks.installs import reinstall_command, uninstall_command, version_matches
+from buildkit.doctor.survey import Copy, InstalledPackage, Shadow, Survey
 
 _FUNCTIONS_SHOWN = 100
 
@@ -32,15 +29,20 @@ _REASONS = {
 }
 
 
-def check_copies(survey: Survey, package: Package, library: Library) -> Iterator[Finding]:
+def check_copies(survey: Survey, package: InstalledPackage, library: Library) -> Iterator[Finding]:
+    """Check every copy of the library that the package loads with ctypes."""
     chosen = package.chosen
     if package.folder and not chosen:
         message = f"has no {library.file} in any folder where it looks"
         yield finding("missing-library", package.folder, message, _restore(survey, package))
-    is_exact = library.checks_patch is not None and is_in(package.version, library.checks_patch)
+    is_exact = library.checks_patch is not None and version_matches(
+        package.version, library.checks_patch
+    )
     if is_exact and chosen and _is_own(chosen, package) and _is_other_release(chosen, package):
         message = f"{_describe(chosen, package)} loads it, and refuses any version but its own"
-        yield finding("stale-library", chosen.path, message, _cure(survey, package, chosen))
+        yield finding(
+            "stale-library", chosen.path, message, _fix_for_loaded(survey, package, chosen)
+        )
     # Parsing the package takes longer than all the other checks, so spare it where it is needless.
     suspects = [c for c in package.copies if not (_is_own(c, package) and c.reported_version)]
     handles = python_facts(package).handles if suspects else []
@@ -55,14 +57,15 @@ def check_copies(survey: Survey, package: Package, library: Library) -> Iterator
             yield finding("stale-library", path, message, "restart that process", "warning")
 
 
-def python_facts(package: Package) -> PythonFacts:
+def python_facts(package: InstalledPackage) -> PythonFacts:
+    """Return the ctypes calls in the package's Python files."""
     sources = {name: b64decode(text) for name, text in package.sources.items()}
     loaders = [name for name, source in sources.items() if may_load_libraries(source)]
     return read_python_facts({name: partial(iter, [s]) for name, s in sources.items()}, loaders)
 
 
 def _check_copy(
-    survey: Survey, package: Package, copy: Copy, lacking: set[str]
+    survey: Survey, package: InstalledPackage, copy: Copy, lacking: set[str]
 ) -> Iterator[Finding]:
     is_own, is_other_release = _is_own(copy, package), _is_other_release(copy, package)
     described = _describe(copy, package)
@@ -79,9 +82,12 @@ def _check_copy(
             yield finding("ctypes-symbol", copy.path, message, None, "warning")
     elif is_other_release or lacking:
         message = f"{described} loads it{_lacks(lacking)}"
-        yield finding("stale-library", copy.path, message, _cure(survey, package, copy))
+        yield finding("stale-library", copy.path, message, _fix_for_loaded(survey, package, copy))
     elif any(_is_own(other, package) for other in package.copies):
-        message, fix = f"{described} loads it in place of its own", _cure(survey, package, copy)
+        message, fix = (
+            f"{described} loads it in place of its own",
+            _fix_for_loaded(survey, package, copy),
+        )
         yield finding("stale-library", copy.path, message, fix, "warning")
 
 
@@ -89,25 +95,25 @@ def _release(version: str | None) -> list[str]:
     return re.findall(r"\d+", version or "")[:3]
 
 
-def _is_own(copy: Copy, package: Package) -> bool:
-    """As its installer left it, and of the package's release, give or take a forgotten patch."""
+def _is_own(copy: Copy, package: InstalledPackage) -> bool:
+    """Return whether it is intact and of the package's release. It may report another patch."""
     if not (copy.owner and copy.intact and package.version):
         return False
     release = _release(package.version)
     return _release(copy.owner.version) == release and _release(copy.version)[:2] == release[:2]
 
 
-def _is_other_release(copy: Copy, package: Package) -> bool:
+def _is_other_release(copy: Copy, package: InstalledPackage) -> bool:
     versions = _release(copy.version), _release(package.version)
     return all(versions) and versions[0] != versions[1]
 
 
-def _matters(copy: Copy, package: Package) -> bool:
-    """A library that is installed on purpose, with no Python package, harms nothing."""
+def _matters(copy: Copy, package: InstalledPackage) -> bool:
+    """Return False for a library that was installed on purpose, with no Python package."""
     return package.is_installed or not copy.owner
 
 
-def _describe(copy: Copy, package: Package) -> str:
+def _describe(copy: Copy, package: InstalledPackage) -> str:
     version = f"version {copy.version}" if copy.version else "of unknown version"
     user = f"{package.name} {package.version or ''}".rstrip()
     return f"is {version}, {copy.ownership}; {user}"
@@ -119,7 +125,7 @@ def _lacks(functions: set[str]) -> str:
     return f", and calls what it lacks: {listing(functions, _FUNCTIONS_SHOWN)}"
 
 
-def _unused_copy(survey: Survey, package: Package, copy: Copy) -> Finding:
+def _unused_copy(survey: Survey, package: InstalledPackage, copy: Copy) -> Finding:
     if not package.is_installed:
         outlook = "is not installed, but may pick it up once it is"
     elif copy.searched:
@@ -130,7 +136,8 @@ def _unused_copy(survey: Survey, package: Package, copy: Copy) -> Finding:
     return finding("stale-library", copy.path, message, _remove(survey, package, copy), "warning")
 
 
-def _passed_over(package: Package) -> Iterator[Finding]:
+def _passed_over(package: InstalledPackage) -> Iterator[Finding]:
+    """Report the copies that the package tries first, and that do not load."""
     for copy in package.copies:
         if copy.chosen or not copy.searched:
             return
@@ -139,9 +146,9 @@ def _passed_over(package: Package) -> Iterator[Finding]:
         yield finding("load-failed", copy.path, message, fix, "warning")
 
 
-def _cure(survey: Survey, package: Package, copy: Copy) -> str:
+def _fix_for_loaded(survey: Survey, package: InstalledPackage, copy: Copy) -> str:
     if copy.owner and not copy.intact:
-        return reinstall(survey, copy.owner)
+        return reinstall_command(survey, copy.owner)
     if copy.owner and package.active and copy.owner.record == package.active.record:
         return "this wheel was packed with a stale library; build it again from a clean tree"
     removal = _remove(survey, package, copy)
@@ -152,33 +159,34 @@ def _cure(survey: Survey, package: Package, copy: Copy) -> str:
     return f"{removal} && {_restore(survey, package)}"
 
 
-def _remove(survey: Survey, package: Package, copy: Copy) -> str:
+def _remove(survey: Survey, package: InstalledPackage, copy: Copy) -> str:
     if not copy.owner:
         return shlex.join(["rm", copy.path])
     is_foreign = all(copy.owner.record != install.record for install in package.installs)
     if is_foreign and copy.place == "LD_LIBRARY_PATH" and not copy.searched:
         return f"take {PurePosixPath(copy.path).parent} off LD_LIBRARY_PATH"
-    return uninstall(survey, package, copy.owner)
+    return uninstall_command(survey, package, copy.owner)
 
 
-def _restore(survey: Survey, package: Package) -> str:
+def _restore(survey: Survey, package: InstalledPackage) -> str:
     if not package.active:
         return shlex.join([survey.python, "-m", "pip", "install", package.name])
     installer = package.active.installer
     parts = (i for i in package.installs if i.installer == installer and i.missing)
-    return reinstall(survey, next(parts, package.active))
+    return reinstall_command(survey, next(parts, package.active))
 
 
-def check_shadows(survey: Survey, package: Package) -> Iterator[Finding]:
+def check_shadows(survey: Survey, package: InstalledPackage) -> Iterator[Finding]:
+    """Yield one finding for each library that loads in place of the package's own."""
     for shadow in package.shadows:
-        reason, cure = _REASONS[shadow.reason]
+        reason, fix = _REASONS[shadow.reason]
         message = f"{reason}, and loads in place of {shadow.own}"
-        # Two packages often bring the same runtime, and either copy serves both.
+        # Two packages often bring the same runtime, and either copy works for both.
         severity: Severity = "warning" if shadow.reason.startswith("LD_") else "note"
         if lacking := _lacking(survey, shadow):
             message += demangle(f"; it lacks {listing(lacking)}")
             severity = "error" if package.failure else "warning"
-        fix = cure.format(
+        fix = fix.format(
             winner=shadow.winner,
             folder=PurePosixPath(shadow.winner).parent,
             own=shadow.own,
@@ -188,7 +196,7 @@ def check_shadows(survey: Survey, package: Package) -> Iterator[Finding]:
 
 
 def _lacking(survey: Survey, shadow: Shadow) -> set[str]:
-    """The symbols and versions that are asked of the library, and only the package's copy has."""
+    """Return the needed symbols and versions that only the package's own copy has."""
     own, winner = survey.elf(shadow.own), survey.elf(shadow.winner)
     if not (own and winner):
         return set()

@@ -1,12 +1,12 @@
-"""Where do the nodes of a cluster differ in what must be the same?"""
+"""Compare the nodes of a cluster: their Pythons, packages, native libraries and dependencies."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 from buildkit.audit.findings import Severity, finding, listing
 from buildkit.doctor.report import CLIENT, SCHEDULER, Environment, NodeFinding
-from buildkit.doctor.survey import Package
+from buildkit.doctor.survey import InstalledPackage
 
 _ABSENT = "none"
 # By whether a dependency's major release differs, and whether a library itself requires it.
@@ -24,7 +24,7 @@ _Spread = dict[str, list[str]]
 def check_differences(
     environments: Sequence[Environment], required: Collection[str]
 ) -> Iterator[NodeFinding]:
-    """`required` names the packages that the user asked about."""
+    """Yield each mismatch. `required` names the packages that the user asked about."""
     surveys = [(each.survey, each.nodes) for each in environments]
     yield from _compare(
         "Python", _spread([(s.python_version.rpartition(".")[0], n) for s, n in surveys]), "warning"
@@ -42,9 +42,9 @@ def check_differences(
 
 
 def _dependencies(
-    packages: Sequence[tuple[Package, tuple[str, ...]]], compared: set[str]
+    packages: Sequence[tuple[InstalledPackage, tuple[str, ...]]], compared: set[str]
 ) -> Iterator[NodeFinding]:
-    """Their objects travel between the nodes as pickles, which another major release misreads."""
+    """Compare dependencies. Their objects travel as pickles, which another release may misread."""
     for name in sorted({name for each, _ in packages for name in each.dependencies} - compared):
         uses = [(p.name, p.dependencies[name], n) for p, n in packages if name in p.dependencies]
         installed = [(each.version, nodes) for _, each, nodes in uses if each.version]
@@ -62,7 +62,7 @@ def _dependencies(
 
 
 def _package(
-    name: str, everywhere: list[tuple[Package, tuple[str, ...]]], *, is_required: bool
+    name: str, everywhere: list[tuple[InstalledPackage, tuple[str, ...]]], *, is_required: bool
 ) -> Iterator[NodeFinding]:
     versions = _spread([(_version(package), nodes) for package, nodes in everywhere])
     if not any(_workers(nodes) for version, nodes in versions.items() if version != _ABSENT):
@@ -73,7 +73,7 @@ def _package(
             message = f"{name} is on the {holders}, but on no worker"
             severity: Severity = "error" if is_required else "note"
             found = finding("cluster-mismatch", "", message, None, severity)
-            yield NodeFinding(**asdict(found), nodes=tuple(lacking))
+            yield NodeFinding.on(lacking, found)
         return
     yield from _compare(name, versions, "error")
     for version in versions:
@@ -85,7 +85,7 @@ def _package(
         yield from _compare(f"the library of {name} {version}", _spread(builds), "warning")
 
 
-def _version(package: Package) -> str:
+def _version(package: InstalledPackage) -> str:
     return package.version or ("an unknown version" if package.is_installed else _ABSENT)
 
 
@@ -101,11 +101,12 @@ def _workers(nodes: Sequence[str]) -> int:
 
 
 def _ranked(spread: _Spread) -> list[str]:
+    """Return the values, starting with the one that most workers have."""
     return sorted(spread, key=lambda v: (v == _ABSENT, -_workers(spread[v]), -len(spread[v])))
 
 
 def _compare(what: str, spread: _Spread, severity: Severity) -> Iterator[NodeFinding]:
-    """Each finding names the nodes that stand apart from most of the workers."""
+    """Yield a finding for each group of nodes that differs from most of the workers."""
     ranked = _ranked(spread)
     for value in ranked[1:]:
         nodes, usual = spread[value], spread[ranked[0]]
@@ -116,4 +117,4 @@ def _compare(what: str, spread: _Spread, severity: Severity) -> Iterator[NodeFin
         found = finding(
             "cluster-mismatch", "", message, None, "warning" if is_harmless else severity
         )
-        yield NodeFinding(**asdict(found), nodes=tuple(nodes))
+        yield NodeFinding.on(nodes, found)

@@ -1,7 +1,4 @@
-"""Is a package installed once, as recorded, and beside versions that it works with?
-
-Why does a package not import?
-"""
+"""Check that a package is installed once, is intact, suits the others beside it, and imports."""
 
 import re
 import shlex
@@ -14,7 +11,7 @@ from packaging.version import InvalidVersion, Version
 
 from buildkit.audit.findings import Finding, finding, listing
 from buildkit.doctor.checklist import Conflict
-from buildkit.doctor.survey import Install, Owner, Package, Survey
+from buildkit.doctor.survey import Install, InstalledPackage, Owner, Survey
 from buildkit.explain import explain_text
 
 REBUILD = "use a build for this machine: buildkit probe > target.toml, then buildkit wheel"
@@ -25,7 +22,8 @@ _OF_ITS_LIBRARY = ("ctypes-symbol", "load-failed", "missing-library", "stale-lib
 _LONGEST_QUOTATION = 300
 
 
-def check_installs(survey: Survey, package: Package) -> Iterator[Finding]:
+def check_installs(survey: Survey, package: InstalledPackage) -> Iterator[Finding]:
+    """Report rival installations of the package, and files that differ from their record."""
     claimants = [install for install in package.installs if install.has_module]
     active = package.active
     if active and len(claimants) > 1:
@@ -34,10 +32,12 @@ def check_installs(survey: Survey, package: Package) -> Iterator[Finding]:
         if len({install.installer for install in claimants}) > 1:
             cause = "mixed-installers"
         message = f"is installed by {active} and also by {listing(map(str, rivals))}"
-        steps = [uninstall(survey, package, rival) for rival in rivals]
+        steps = [uninstall_command(survey, package, rival) for rival in rivals]
         if any(rival.is_imported for rival in rivals):
             message += ", which overwrite each other's files"
-            steps.append(reinstall(survey, active))  # removing one takes files of the other along
+            steps.append(
+                reinstall_command(survey, active)
+            )  # removing one takes files of the other along
         yield finding(cause, package.folder or active.record, message, " && ".join(steps))
     if active and package.folder and not active.is_imported:
         message = f"comes first on sys.path, and hides {active}"
@@ -49,15 +49,16 @@ def check_installs(survey: Survey, package: Package) -> Iterator[Finding]:
 
 
 def check_conflicts(
-    survey: Survey, package: Package, conflicts: Sequence[Conflict]
+    survey: Survey, package: InstalledPackage, conflicts: Sequence[Conflict]
 ) -> Iterator[Finding]:
+    """Report the installed pairs of releases that are known not to work together."""
     for conflict in conflicts:
         clashing = [
             f"{name} {survey.versions[name]}"
             for name in conflict.others
-            if is_in(survey.versions.get(name), conflict.other_versions)
+            if version_matches(survey.versions.get(name), conflict.other_versions)
         ]
-        if clashing and is_in(package.version, conflict.versions):
+        if clashing and version_matches(package.version, conflict.versions):
             seen = f"reproduced with {'; '.join(conflict.reproduced)}"
             message = (
                 f"{package.name} {package.version} with {' and '.join(clashing)}: "
@@ -71,17 +72,20 @@ def _changed_files(survey: Survey, install: Install) -> Iterator[Finding]:
     for files, state in ((install.changed, "changed"), (install.missing, "missing")):
         if files:
             message = f"{state} since {install} was installed: {listing(files, 3)}"
-            yield finding("changed-files", install.record, message, reinstall(survey, install))
+            yield finding(
+                "changed-files", install.record, message, reinstall_command(survey, install)
+            )
 
 
-def is_in(version: str | None, specifier: str) -> bool:
+def version_matches(version: str | None, specifier: str) -> bool:
+    """Return whether the version is valid and matches the specifier."""
     try:
         return SpecifierSet(specifier).contains(Version(version or ""), prereleases=True)
     except InvalidVersion:
         return False
 
 
-def reinstall(survey: Survey, owner: Owner) -> str:
+def reinstall_command(survey: Survey, owner: Owner) -> str:
     if owner.installer == "conda":
         return _conda(owner, "install", "--force-reinstall", f"{owner.name}={owner.version}")
     return _pip(
@@ -89,7 +93,7 @@ def reinstall(survey: Survey, owner: Owner) -> str:
     )
 
 
-def uninstall(survey: Survey, package: Package, owner: Owner) -> str:
+def uninstall_command(survey: Survey, package: InstalledPackage, owner: Owner) -> str:
     if owner.installer == "conda":
         return _conda(owner, "remove", "--force", owner.name)
     command = _pip(survey, "uninstall", owner.name)
@@ -111,8 +115,10 @@ def _conda(owner: Owner, verb: str, *arguments: str) -> str:
     return shlex.join(["conda", verb, *place, *arguments])
 
 
-def check_import(survey: Survey, package: Package, known: Sequence[Finding]) -> Iterator[Finding]:
-    """`known` are the package's other findings, which may hold the reason already."""
+def check_import(
+    survey: Survey, package: InstalledPackage, known: Sequence[Finding]
+) -> Iterator[Finding]:
+    """Explain why the package does not import, unless its `known` findings do so already."""
     failure, errors = package.failure, [each for each in known if each.severity == "error"]
     if package.import_timed_out and not package.load_failure:
         message = f"import {package.module} was still running when its time was up"
@@ -144,7 +150,7 @@ def check_import(survey: Survey, package: Package, known: Sequence[Finding]) -> 
         yield finding("load-failed", file, message, fix)
 
 
-def _importing(package: Package) -> str:
+def _importing(package: InstalledPackage) -> str:
     return f"import {package.module}"
 
 
@@ -153,8 +159,8 @@ def _quoted(failure: str) -> str:
     return "; ".join(line[:_LONGEST_QUOTATION] for line in lines)
 
 
-def _in_this_environment(each: Finding, survey: Survey, package: Package) -> Finding:
-    """explain sees only a text. Here the packages and their versions are known too."""
+def _in_this_environment(each: Finding, survey: Survey, package: InstalledPackage) -> Finding:
+    """Add the packages and their versions to a finding that `explain` has made from text alone."""
     if package.chosen and package.chosen.failure:
         return each
     owner = package.import_culprit or package.active
@@ -164,17 +170,17 @@ def _in_this_environment(each: Finding, survey: Survey, package: Package) -> Fin
     if each.rule != "numpy-abi" or not (numpy and numpy.version and owner):
         return each
     each = replace(each, message=f"{each.message} (numpy {numpy.version})")
-    if "NumPy 1," not in each.message:
+    if each.built_for != "NumPy 1":
         return each
-    pip = [survey.python, "-m", "pip", "install"]
-    upgrade, hold = shlex.join([*pip, "--upgrade", owner.name]), shlex.join([*pip, "numpy<2"])
+    upgrade = _pip(survey, "install", "--upgrade", owner.name)
+    hold = _pip(survey, "install", "numpy<2")
     return replace(each, fix=f"run {upgrade}, or else {hold}")
 
 
-def _install(survey: Survey, package: Package, module: str) -> str:
-    """pip adds what a package requires, even if the package itself is there."""
+def _install(survey: Survey, package: InstalledPackage, module: str) -> str:
+    """Return the fix for a missing module. pip adds the requirements of an installed package."""
     owner = package.import_culprit or package.active
     lacking = (each for each in package.dependencies.values() if each.is_required)
     if owner and owner.installer == "pip" and not all(each.version for each in lacking):
-        return shlex.join([survey.python, "-m", "pip", "install", f"{owner.name}=={owner.version}"])
+        return _pip(survey, "install", f"{owner.name}=={owner.version}")
     return f"install the package that has the module {module}"
