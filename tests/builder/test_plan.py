@@ -152,3 +152,66 @@ def test_bad_options(cli, option):
     result = cli("wheel", "xgboost", "--dry-run", *option)
     assert (result.returncode, result.stdout) == (2, "")
     assert result.stderr.startswith("error: ")
+
+
+def lock_file(folder, *builds):
+    """Each build is its name in the lock, and the release of the source that it pins."""
+    entries = (
+        f'[[builds]]\nname = "{name}"\nprofile = "manylinux_2_17"\npython = "3.11"\ninputs = ['
+        f'{{kind = "source", group = "{name.split()[0]}", name = "{name.split()[0]}", '
+        f'version = "{version}", digest = "0"}}]\n'
+        for name, version in builds
+    )
+    return write_tree(folder, {"buildkit.lock": "".join(entries)}) / "buildkit.lock"
+
+
+def test_a_locked_build_is_planned_once(tmp_path):
+    hook = f"def check(plan, source):\n    print('x', file=open('{tmp_path}/calls', 'a'))\n"
+    files = {"recipe.toml": 'name = "tiny"\nhooks = "hooks.py"', "hooks.py": hook}
+    folder = write_tree(tmp_path / "tiny", C_PROJECT | files)
+    plan_wheel(folder, "manylinux_2_17", tree=folder, lock=lock_file(tmp_path, ("tiny", "")))
+    assert (tmp_path / "calls").read_text() == "x\n"
+
+
+@pytest.mark.parametrize(
+    ("options", "version"),
+    [({}, "1.0"), ({"as_library": True}, "2.0"), ({"compute": "8.6"}, "3.0")],
+)
+def test_each_variant_takes_the_release_that_the_lock_has_for_it(tmp_path, options, version):
+    lock = lock_file(tmp_path, ("tiny", "1.0"), ("tiny library", "2.0"), ("tiny 8.6", "3.0"))
+    plan = plan_wheel("tiny", "manylinux_2_17", lock=lock, **options).to_json()
+    assert (plan["version"], plan["python"]) == (version, "3.11")
+
+
+@pytest.mark.parametrize(
+    ("file", "line", "uses_cuda"),
+    [
+        ("CMakeLists.txt", "find_package(CUDAToolkit REQUIRED)", True),
+        ("cmake/gpu.cmake", "  FIND_PACKAGE( CUDA 11 )", True),
+        ("CMakeLists.txt", "project(tiny LANGUAGES C CUDA)", True),
+        ("meson.build", "cuda = dependency('cuda', modules: ['cublas'])", True),
+        ("setup.py", "home = os.environ['CUDA_HOME']", True),
+        ("CMakeLists.txt", "# find_package(CUDAToolkit)", False),
+        ("CMakeLists.txt", "find_package(Threads)", False),
+    ],
+)
+def test_a_folder_that_looks_for_cuda_is_built_for_a_probed_gpu(tmp_path, file, line, uses_cuda):
+    project = write_tree(tmp_path / "tiny", C_PROJECT | {file: line})
+    plan = plan_wheel(project, profile_file(tmp_path, 'gpu.compute = ["8.6"]')).to_json()
+    assert plan["compute"] == (["8.6"] if uses_cuda else [])
+
+
+@pytest.mark.parametrize("place", ["mine", "mine/x", "mine/x/recipe.toml"])
+def test_a_users_recipe_is_found_by_name_before_the_built_in_one(tmp_path, place):
+    recipe = f'name = "XGBoost"\nversions."9.0".sha256 = "{"0" * 64}"'
+    write_tree(tmp_path, {"mine/x/recipe.toml": recipe})
+    plan = plan_wheel("xgboost", context=Context(recipes=[tmp_path / place]))
+    assert plan.to_json()["version"] == "9.0"
+
+
+def test_a_place_without_recipes_and_two_of_one_name_are_refused(tmp_path):
+    with pytest.raises(InputError, match="There is no recipe at"):
+        plan_wheel("xgboost", context=Context(recipes=[tmp_path]))
+    write_tree(tmp_path, dict.fromkeys(("a/recipe.toml", "b/recipe.toml"), 'name = "tiny"'))
+    with pytest.raises(InputError, match="are recipes for tiny"):
+        plan_wheel("xgboost", context=Context(recipes=[tmp_path]))
