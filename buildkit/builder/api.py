@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from buildkit.builder.lockfile import Key, key_of, read_lock, write_lock
+from buildkit.builder.inputs import key_of
 from buildkit.builder.matrix import Outcome, run_each
 from buildkit.builder.outputs import BuiltWheel
 from buildkit.builder.outputs.library import BuiltLibrary, LibraryOutput
@@ -19,6 +19,7 @@ from buildkit.core.errors import InputError
 from buildkit.core.files import output_folder
 from buildkit.core.ledger import Input
 from buildkit.core.options import takes_fields_of
+from buildkit.records.lockfile import BuildKey, read_lock, write_lock
 from buildkit.target.profile import ProfileRef
 
 
@@ -102,7 +103,7 @@ def lock_inputs(
     output_folder(path.parent)
     builds = read_lock(path) if path.exists() else {}
 
-    def fetch(plan: Plan) -> tuple[Key, list[Input]]:
+    def fetch(plan: Plan) -> tuple[BuildKey, list[Input]]:
         return key_of(plan), run_until_fetched(context, plan, upgrading=upgrade)
 
     pinned: list[Input] = []

@@ -17,7 +17,7 @@ from buildkit.core.errors import (
     UnavailableError,
 )
 from buildkit.core.files import text_if_readable
-from buildkit.network.download import diagnose
+from buildkit.network.faults import diagnose
 from buildkit.recipe.model import Recipe
 
 _URL = r"(?:https?|ftp|git|ssh)://[^\s'\";]+"

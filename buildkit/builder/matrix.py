@@ -16,9 +16,10 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Generic, TypeVar, cast
 
+from buildkit.binary.wheel import read_wheel
 from buildkit.builder.cache.timing import Stopwatch, Timing
-from buildkit.builder.lockfile import with_ledger
-from buildkit.builder.outputs import BuiltWheel, Output, write_report
+from buildkit.builder.inputs import with_ledger
+from buildkit.builder.outputs import BuiltWheel, Output
 from buildkit.builder.pipeline import check_pinned_contents, run_pipeline
 from buildkit.builder.plan import Plan, Workspace
 from buildkit.builder.planning import run_on_usable_python
@@ -26,8 +27,9 @@ from buildkit.builder.test import run_test
 from buildkit.core import process
 from buildkit.core.context import Context, Event
 from buildkit.core.errors import BuildkitError, InputError, from_os_error
-from buildkit.core.files import data_folder, output_folder, read_text, replacing, write_script
-from buildkit.sandbox.wheels import python_for, read_wheel
+from buildkit.core.files import data_folder, output_folder, read_text, write_script
+from buildkit.records.output_folder import write_report
+from buildkit.sandbox.wheels import python_for
 
 Result = TypeVar("Result")
 Work = Callable[[Context], Iterable[Result]]
@@ -155,8 +157,7 @@ def _test_again(context: Context, plan: Plan, built: BuiltWheel) -> BuiltWheel:
         check_pinned_contents(context)
         report = json.loads(built.report.read_bytes())
         report["further_tests"] = [*report.get("further_tests", ()), test.to_json()]
-        with replacing(built.report) as unfinished:
-            write_report(unfinished, report)
+        write_report(built.report, report)
     timing = Timing(steps=stopwatch.steps())
     return replace(built, plan=plan, test=test, log=log, reused=True, timing=timing)
 

@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import TypeVar
 
 from buildkit.audit import Report
-from buildkit.builder.bindings import fetch_java_side
 from buildkit.builder.cache import reuse
 from buildkit.builder.cache.ccache import compiler_cache
 from buildkit.builder.cache.timing import Stopwatch, Timing, ninja_history, target_seconds
@@ -27,9 +26,9 @@ from buildkit.builder.downloads import (
     unpinned_downloads,
 )
 from buildkit.builder.drivers import Compiled, Job, choose_driver, tools_of
+from buildkit.builder.drivers.library import fetch_java_side
 from buildkit.builder.env.prepare import ask_for_dependencies, prepare_environment
-from buildkit.builder.inputs import fetch_source
-from buildkit.builder.lockfile import with_ledger
+from buildkit.builder.inputs import fetch_source, with_ledger
 from buildkit.builder.outputs import BuiltWheel, Output
 from buildkit.builder.plan import Plan, Workspace, open_workspace
 from buildkit.builder.preflight import check_source

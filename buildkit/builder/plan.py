@@ -1,10 +1,8 @@
 """The `Plan` with all that was decided about a build, and the `Workspace` that it runs in."""
 
-import os
-import re
 import shutil
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from operator import attrgetter
 from pathlib import Path
@@ -19,9 +17,9 @@ from buildkit.builder.source.tree import prepare_tree
 from buildkit.builder.variants import Variant
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import BuildFailedError
-from buildkit.core.files import make_writable, remove_tree, text_if_readable
+from buildkit.core.files import make_writable, remove_tree
 from buildkit.core.ledger import Input
-from buildkit.core.leftovers import SETTINGS_MARK, discard_private_copy
+from buildkit.core.leftovers import cleaned_afterwards
 from buildkit.recipe.model import Patch, Recipe
 from buildkit.recipe.tuning import Tuning
 from buildkit.sandbox.commands import Command
@@ -29,12 +27,6 @@ from buildkit.target.profile import Profile
 from buildkit.toolchain.compilers import CompilerChoice
 from buildkit.toolchain.cuda import CudaChoice
 from buildkit.toolchain.sysroot import SysrootChoice
-
-_TOOL_RECORD = re.compile(
-    r"/(CMakeCache\.txt|CMakeInit\.txt|CMakeConfigureLog\.yaml|cache-v2-\w+\.json|flags\.make"
-    r"|build\.ninja|compile_commands\.json|\.skbuild-info\.json|config\.(log|status))$"
-    r"|/meson-(private|info|logs)/|^/(tmp/|home/|toolchain/backend\.cmake$)"
-)
 
 
 @dataclass(frozen=True)
@@ -260,27 +252,10 @@ def open_workspace(context: Context, plan: Plan, *, afresh: str = "") -> Iterato
         folder.touch()  # for pruning by age
         if not (folder / "build").exists():
             _check_space(folder, plan)
-        if plan.settings.secrets:
-            (folder / SETTINGS_MARK).touch()
-        try:
+        secrets = plan.settings.secrets
+        quotes_secret = (lambda text: mask(text, secrets) != text) if secrets else None
+        with cleaned_afterwards(folder, quotes_secret):
             yield Workspace(folder, context.new_log(plan.recipe.name), bool(afresh))
-        finally:
-            discard_private_copy(folder)
-            _remove_records_of(plan.settings.secrets, folder)
-
-
-def _remove_records_of(secrets: Collection[str], workspace: Path) -> None:
-    """Remove the files in which build tools have noted a secret, since CI uploads the cache.
-
-    The next build writes them again, and keeps its objects.
-    """
-    for folder, _, names in os.walk(workspace) if secrets else ():
-        for file in (Path(folder, name) for name in names):
-            if _TOOL_RECORD.search(f"/{file.relative_to(workspace)}") and file.is_file():
-                text = text_if_readable(file)
-                if mask(text, secrets) != text:
-                    with suppress(OSError):  # in a folder that the build has made read-only
-                        file.unlink()
 
 
 def _check_space(folder: Path, plan: Plan) -> None:

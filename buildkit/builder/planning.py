@@ -10,7 +10,7 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import TypeVar
 
-from buildkit.builder.lockfile import Key, Tools, read_lock
+from buildkit.builder.inputs import Tools
 from buildkit.builder.plan import Plan
 from buildkit.builder.preflight import check_plan, check_source
 from buildkit.builder.servers import Servers, find_distcc, parse_servers
@@ -27,6 +27,8 @@ from buildkit.core.versions import python_number, version_key
 from buildkit.cuda.releases import RELEASES
 from buildkit.recipe.model import Patch
 from buildkit.recipe.tuning import Tuning, for_another_build, tuning_for
+from buildkit.records.lockfile import BuildKey, read_lock
+from buildkit.records.migrate import is_locked_untuned
 from buildkit.sandbox.commands import Command
 from buildkit.target.host import default_jobs
 from buildkit.target.load import is_built_in, load_profile
@@ -214,7 +216,7 @@ def _validated(settings: Settings) -> Settings:
     )
 
 
-def _locked_builds(lock: Path | None, name: str, profile: str) -> dict[Key, frozenset[Input]]:
+def _locked_builds(lock: Path | None, name: str, profile: str) -> dict[BuildKey, frozenset[Input]]:
     """Return the lock file's builds of this project for this profile, of any Python and variant."""
     builds = read_lock(lock) if lock and lock.is_file() else {}
     return {
@@ -224,7 +226,7 @@ def _locked_builds(lock: Path | None, name: str, profile: str) -> dict[Key, froz
     }
 
 
-def _python_of_lock(builds: Mapping[Key, object], default: str) -> str:
+def _python_of_lock(builds: Mapping[BuildKey, object], default: str) -> str:
     """Return the default Python if the locked builds allow it, or else their newest."""
     pythons = sorted({python for _, _, python in builds})
     if not pythons or default in pythons:
@@ -265,8 +267,6 @@ def _tuning(
         return tuning, []
     if "CMAKE_PROJECT_INCLUDE" in defines:  # which is how the tuning gets in
         return None, ["all"]
-    # A lock that lacks the tuning's patches is of an untuned build, and still holds.
-    pinned = {pin.name for pin in pins if pin.kind == "patch"}
-    if pins and not pinned.issuperset(file.name for file in tuning.patches):
+    if is_locked_untuned(pins, tuning.patches):
         return None, ["all"]
     return for_another_build(tuning, defines)

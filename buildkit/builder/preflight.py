@@ -2,7 +2,7 @@
 
 import re
 
-from buildkit.builder.bindings import bindings_of
+from buildkit.builder.drivers.library import bindings_of
 from buildkit.builder.env.libraries import choose_libraries
 from buildkit.builder.hooks import call_hook
 from buildkit.builder.plan import Plan
@@ -15,8 +15,7 @@ from buildkit.core.versions import version_key
 from buildkit.sandbox.limits import check_limits
 from buildkit.target.host import host_cpu_level, host_glibc
 from buildkit.target.profile import CPU_LEVELS, CpuLevel
-from buildkit.toolchain.compilers import clang_instead
-from buildkit.toolchain.installed_musl import has_openmp
+from buildkit.toolchain.compilers import clang_instead, has_openmp
 from buildkit.toolchain.python import musl_release
 from buildkit.toolchain.toolchain import check_paths
 

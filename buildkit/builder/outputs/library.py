@@ -1,4 +1,4 @@
-"""A native library in a folder of its own, and the step that follows it, such as Maven."""
+"""Publish a native library as a folder, make its jar, and run a next step such as Maven."""
 
 import fnmatch
 import json
@@ -14,20 +14,22 @@ from buildkit.audit import Report, audit_paths
 from buildkit.binary import read_artifact
 from buildkit.builder.drivers.library import LINKS, LOADER, module_name
 from buildkit.builder.hooks import Build, NextStep, call_hook
-from buildkit.builder.outputs import (
-    BuiltWheel,
-    check_replaceable,
-    folder_for,
-    read_report,
-    write_report,
-)
-from buildkit.builder.outputs.jar import BuiltJar, make_jar
+from buildkit.builder.outputs import BuiltWheel
+from buildkit.builder.outputs.jar import make_jar
 from buildkit.builder.plan import Plan, Workspace
 from buildkit.builder.runner import Runner
 from buildkit.builder.source.tree import LIBRARY_REPORT as REPORT
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import BuildFailedError, InputError, UnavailableError
-from buildkit.core.files import file_digest, output_folder, remove_leftovers, replacing
+from buildkit.core.files import file_digest, output_folder, remove_leftovers
+from buildkit.java.jni_jar import BuiltJar
+from buildkit.records.output_folder import (
+    ANY_CONTENT,
+    OutputFolder,
+    folder_for_target,
+    read_report,
+    write_report,
+)
 from buildkit.repair.wheel import unpack
 from buildkit.toolchain.toolchain import get_toolchain
 
@@ -36,6 +38,8 @@ _FROM_METADATA = ("licenses", "sboms")
 
 @dataclass(frozen=True)
 class BuiltLibrary:
+    """A native library that has passed its audit and its test."""
+
     path: Path
     """The folder that holds it."""
     files: tuple[str, ...]
@@ -52,6 +56,7 @@ class BuiltLibrary:
 
     @property
     def next_command(self) -> str | None:
+        """The next step, as a line for a shell."""
         if not (step := self.next_step):
             return None
         command = ("env", *map("=".join, step.variables.items()), *step.command)
@@ -75,47 +80,53 @@ class BuiltLibrary:
 
 @dataclass(frozen=True)
 class LibraryOutput:
+    """Unpacks the library from the wheel that has carried it through the pipeline."""
+
     run_next: bool = False
 
     def check(self, plan: Plan, folder: Path) -> None:
         if self.run_next:
             _check_next_step(plan)
-        _earlier_files(_home(plan, folder))
+        _earlier_files(_library_folder(plan, folder))
 
     def publish(
         self, context: Context, built: BuiltWheel, workspace: Workspace, folder: Path
     ) -> BuiltLibrary:
         plan = built.plan
         with context.lock(f"output-{fingerprint(folder)}"):
-            home = _home(plan, folder)
-            if output_folder(home.parent) != folder:
-                context.warn(f"{folder / home.name} is for another target, so this is {home}.")
-            jars = _earlier_jars(home)
-            files = _unpack_into(home, built, workspace.empty("unpacked"), jars)
-            library = _with_report(BuiltLibrary(home, files, built, digests=jars))
+            destination = _library_folder(plan, folder)
+            if output_folder(destination.parent) != folder:
+                context.warn(
+                    f"{folder / destination.name} is for another target, so this is {destination}."
+                )
+            jars = _earlier_jars(destination)
+            files = _unpack_into(destination, built, workspace.empty("unpacked"), jars)
+            library = _write_report(BuiltLibrary(destination, files, built, digests=jars))
         if not plan.recipe.hooks:
             return library
         build = _as_hooks_see(context, plan, workspace)
-        library = _with_report(_with_next_step(build, workspace, library))
+        library = _write_report(_with_next_step(build, workspace, library))
         if plan.settings.jar:
-            jar = make_jar(context, build, workspace, home, jars.values())
+            jar = make_jar(context, build, workspace, destination, jars.values())
             digests = {**library.digests, f"../{jar.path.name}": file_digest(jar.path)}
-            library = _with_report(replace(library, jar=jar, digests=digests))
+            library = _write_report(replace(library, jar=jar, digests=digests))
         if self.run_next and library.next_step:
             products = run_next_step(
-                context, plan, workspace.tree, library.next_step, built.log, home
+                context, plan, workspace.tree, library.next_step, built.log, destination
             )
             files = (*library.files, *(each.path.name for each in products.artifacts))
-            library = _with_report(replace(library, files=files, products=products))
+            library = _write_report(replace(library, files=files, products=products))
         return library
 
 
-def _home(plan: Plan, folder: Path) -> Path:
+def _library_folder(plan: Plan, folder: Path) -> Path:
+    """Return the library's own folder inside the output folder."""
     name = "-".join([module_name(plan), *(["cuda"] if plan.cuda else []), *plan.features])
-    return folder_for(plan, folder, Path(name, REPORT)) / name
+    return folder_for_target(plan.to_json(), folder, Path(name, REPORT)) / name
 
 
 def _check_next_step(plan: Plan) -> None:
+    """Fail if the recipe has no next step, or that step could not run here."""
     if not (plan.recipe.hooks and plan.recipe.library):
         raise InputError(f"{plan.recipe.name} has no next step to run.", "Leave the option out.")
     for program in plan.recipe.library.next_programs:
@@ -130,16 +141,16 @@ def _check_next_step(plan: Plan) -> None:
         call_hook(plan, "check_next_step", plan, plan.find_project(local, local).cmake_folder)
 
 
-def _with_report(library: BuiltLibrary) -> BuiltLibrary:
+def _write_report(library: BuiltLibrary) -> BuiltLibrary:
+    """Write the library's report, and return the library with the digests of any new files."""
     new = (name for name in library.files if name not in library.digests)
     digests = {name: file_digest(library.path / name) for name in new}
     library = replace(library, digests={**library.digests, **digests})
-    with replacing(library.path / REPORT) as report:
-        write_report(report, library.to_json())
+    write_report(library.path / REPORT, library.to_json())
     return library
 
 
-def _earlier_files(folder: Path) -> list[Path]:
+def _earlier_files(folder: Path) -> OutputFolder:
     """Return what the last build wrote there, or fail if the user has changed one of those."""
     remove_leftovers(folder)
     report = read_report(folder / REPORT)
@@ -147,26 +158,27 @@ def _earlier_files(folder: Path) -> list[Path]:
         raise InputError(
             f"{folder} exists, and buildkit did not write it.", "Name another folder with -o."
         )
-    names, digests = report.get("files", ()), report.get("digests", {})
-    for name in digests.keys() & names:
-        if not (folder / name).is_symlink():
-            check_replaceable(folder / name, [digests[name]])
-    listed = (folder / name for name in names)
-    return [each for each in listed if each.parent.resolve().is_relative_to(folder)]
+    digests = report.get("digests", {})
+    written = {
+        name: ANY_CONTENT if (folder / name).is_symlink() else digests.get(name, ANY_CONTENT)
+        for name in report.get("files", ())
+    }
+    earlier = OutputFolder(folder, written)
+    for name in written:
+        earlier.check_replaceable(name)
+    return earlier
 
 
 def _earlier_jars(folder: Path) -> dict[str, str]:
     """Return the digests of the jars that earlier builds have put beside the folder."""
-    report = read_report(folder / REPORT)
-    jars = {name: it for name, it in report.get("digests", {}).items() if name.startswith("../")}
-    if jar := report.get("jar"):
-        jars[f"../{Path(jar['path']).name}"] = jar["sha256"]
-    return jars
+    digests = read_report(folder / REPORT).get("digests", {})
+    return {name: digest for name, digest in digests.items() if name.startswith("../")}
 
 
 def _unpack_into(
     folder: Path, built: BuiltWheel, tree: Path, jars: Mapping[str, str]
 ) -> tuple[str, ...]:
+    """Replace the last build's files in `folder` with the wheel's, and return their names."""
     unpack(built.path, tree)
     package, earlier = tree / module_name(built.plan), _earlier_files(folder)
     for name, real in json.loads((package / LINKS).read_bytes()).items():
@@ -177,18 +189,14 @@ def _unpack_into(
     for part in (each for name in _FROM_METADATA for each in tree.glob(f"*.dist-info/{name}")):
         shutil.copytree(part, package / part.name, dirs_exist_ok=True)
     files = _files_in(package)
-    taken = {folder / file.relative_to(package) for file in files}.intersection(_files_in(folder))
-    if foreign := sorted(taken.difference(earlier)):
-        raise InputError(
-            f"{foreign[0]} would be replaced, and buildkit did not write it.", "Move it away."
-        )
     names = tuple(str(file.relative_to(package)) for file in files)
+    for name in names:
+        earlier.check_replaceable(name)
     # Until all are in place, the report says only which files a later run may remove.
-    ours = sorted({*names, *(str(file.relative_to(folder)) for file in earlier)})
-    with replacing(output_folder(folder) / REPORT) as report:
-        write_report(report, {"plan": built.plan.to_json(), "files": ours, "digests": jars})
-    for file in earlier:
-        file.unlink(missing_ok=True)
+    ours = sorted({*names, *earlier.written})
+    unfinished = {"plan": built.plan.to_json(), "files": ours, "digests": jars}
+    write_report(output_folder(folder) / REPORT, unfinished)
+    earlier.remove(earlier.written)
     for file in files:
         (copy := folder / file.relative_to(package)).parent.mkdir(parents=True, exist_ok=True)
         shutil.move(file, copy)
@@ -200,12 +208,14 @@ def _files_in(folder: Path) -> list[Path]:
 
 
 def _as_hooks_see(context: Context, plan: Plan, workspace: Workspace) -> Build:
+    """Return the build as a recipe's hooks are given it."""
     toolchain = get_toolchain(context, plan.profile, plan.compiler, plan.libc, plan.cuda)
     project = plan.find_project(workspace.tree, workspace.tree)
     return Build(plan, toolchain, project.cmake_folder, workspace.build)
 
 
 def _with_next_step(build: Build, workspace: Workspace, library: BuiltLibrary) -> BuiltLibrary:
+    """Ask the recipe's hook for the next step. The hook may add files to the folder."""
     plan, before = build.plan, set(_files_in(library.path))
     step: NextStep | None = call_hook(plan, "next_step", build, library.path)
     added = (
@@ -220,7 +230,10 @@ def _with_next_step(build: Build, workspace: Workspace, library: BuiltLibrary) -
 def run_next_step(
     context: Context, plan: Plan, tree: Path, step: NextStep, log: Path, folder: Path
 ) -> Report:
-    """In the caller's environment, which holds the settings of tools such as Maven."""
+    """Run the step, audit what it has made, and copy that into `folder`.
+
+    It runs in the caller's environment, which holds the settings of tools such as Maven.
+    """
     context.step(name := f"Running {step.command[0]}", "running")
     for command in filter(None, (step.preparation, step.command)):
         Runner(context, log, {**os.environ, **step.variables}).run(name, command, tree)
@@ -235,6 +248,6 @@ def run_next_step(
     cause = f"What {step.command[0]} made will not work on {plan.profile.name}:"
     report.raise_errors(cause, f"The files are in {tree}")
     for file in made:
-        check_replaceable(folder / file.name, [file_digest(file)])
+        OutputFolder(folder).check_replaceable(file.name, file_digest(file))
     copies = [Path(shutil.copy(file, folder)) for file in made]
     return Report(tuple(replace(a, path=c) for a, c in zip(report.artifacts, copies, strict=True)))

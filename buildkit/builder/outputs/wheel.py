@@ -1,22 +1,19 @@
-"""The wheel itself, with its report beside it."""
+"""Publish the wheel itself, with its report beside it."""
 
 import shutil
 from dataclasses import replace
 from pathlib import Path
 
-from buildkit.builder.outputs import (
-    BuiltWheel,
-    check_replaceable,
-    folder_for,
-    read_report,
-    write_report,
-)
+from buildkit.builder.outputs import BuiltWheel
 from buildkit.builder.plan import Plan, Workspace
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.files import output_folder, replacing
+from buildkit.records.output_folder import OutputFolder, folder_for_target, read_report, report_text
 
 
 class WheelOutput:
+    """Copies the wheel into the output folder."""
+
     def check(self, plan: Plan, folder: Path) -> None:
         """Any folder will do."""
 
@@ -30,14 +27,17 @@ class WheelOutput:
         with context.lock(f"output-{fingerprint(folder)}"):
             place = folder
             if (folder / name).exists():
-                place = folder_for(built.plan, folder, built.report.name)
+                place = folder_for_target(built.plan.to_json(), folder, built.report.name)
             if place != folder:
                 context.warn(f"{folder / name} is for another target, so this goes into {place}.")
             published = replace(built, path=output_folder(place) / name)
-            if not (earlier := read_report(published.report)):
-                check_replaceable(published.report, ())
-            check_replaceable(published.path, (built.sha256, earlier.get("sha256")))
+            earlier = read_report(published.report)
+            written = {name: earlier.get("sha256", "")} if earlier else {}
+            files = OutputFolder(published.path.parent, written)
+            if not earlier:
+                files.check_replaceable(published.report.name)
+            files.check_replaceable(name, built.sha256)
             with replacing(published.report) as report, replacing(published.path) as wheel:
                 shutil.copyfile(built.path, wheel)
-                write_report(report, published.to_json())
+                report.write_text(report_text(published.to_json()))
         return published

@@ -15,8 +15,8 @@ from buildkit.cli.options import DEFAULT_OUTPUT, Format, FormatOption, OutputOpt
 
 if TYPE_CHECKING:
     from buildkit.builder.outputs import BuiltWheel
-    from buildkit.builder.outputs.jar import BuiltJar
     from buildkit.builder.outputs.library import BuiltLibrary
+    from buildkit.java.jni_jar import BuiltJar
 
 EXAMPLE = """
     buildkit wheel xgboost --profile manylinux_2_17
