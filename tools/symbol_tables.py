@@ -25,7 +25,7 @@ FIRST_GLIBC, OLDEST_TARGET = "2.2.5", (2, 17)
 
 
 def exports(file: Path) -> Iterator[tuple[str, str, bool]]:
-    """Each name with its version, and whether that is the name's default one."""
+    """Yield each name with its version, and whether that is the name's default version."""
     listed = process.run(["nm", "--dynamic", "--defined-only", "--with-symbol-versions", file])
     if not listed.ok:
         raise SystemExit(listed.output)
@@ -83,7 +83,7 @@ def write_glibc(releases: Mapping[str, Path]) -> None:
 
 
 def write_python(releases: Mapping[str, Path]) -> None:
-    """A row starts with a character for each release: + if it exports the name."""
+    """Write a table whose rows start with a sign for each release: + if it has the names."""
     exported = [{name for name, _, _ in exports(file)} for file in releases.values()]
     rows = defaultdict(list)
     for name in filter(re.compile("_?Py(?!Init_)").match, set().union(*exported)):

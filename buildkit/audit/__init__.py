@@ -1,4 +1,4 @@
-"""Whether wheels, jars, folders and ELF files will load on a target, and why not."""
+"""Check whether wheels, jars, folders and ELF files will load on a target, running nothing."""
 
 from buildkit.audit.findings import RULES, Finding, Rule
 from buildkit.audit.report import ArtifactReport, Report

@@ -1,14 +1,8 @@
-"""The report for people: the verdict first, then each finding with its fix.
-
-A report as text for people, and as SARIF for code scanners.
-
-The report as SARIF 2.1.0.
-"""
+"""Format an audit's report as text for people, or as SARIF 2.1.0 for code scanners."""
 
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence, Set
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -22,12 +16,12 @@ _DEEPEST_INDENT = 20
 _TARGETS_NAMED = 3
 _MOST_IN_FULL = 3
 
-# In a message, brackets make a link and braces a placeholder.
+# In a SARIF message, brackets make a link and braces a placeholder.
 _LITERAL = str.maketrans({"\\": "\\\\", "[": "\\[", "]": "\\]", "{": "{{", "}": "}}"})
 
 
 def format_text(report: Report, *, strict: bool = False, tree: bool = False) -> str:
-    """Failures come first. Of many inputs, those with no finding are only counted."""
+    """Return the report as text, failures first. Of many inputs, clean ones are only counted."""
     everything = sorted(report.artifacts, key=lambda a: (a.ok, not a.warnings, not a.findings))
     is_brief = len(everything) > _MOST_IN_FULL and not tree
     shown = [each for each in everything if each.findings or not is_brief]
@@ -41,13 +35,14 @@ def format_text(report: Report, *, strict: bool = False, tree: bool = False) -> 
 
 
 def as_text(line: str) -> str:
-    """Spell out whatever in a name could start a line, drive a terminal or reorder the text."""
+    """Escape characters that could start a line, control a terminal or reorder the text."""
     if line.isprintable():
         return line
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in line)
 
 
 def _lines(artifact: ArtifactReport, strict: bool, tree: bool, is_brief: bool) -> Iterator[str]:
+    """Yield the lines for one input: the verdict, each finding with its fix, and a summary."""
     verdict = "PASS" if artifact.passes(strict=strict) else "FAIL"
     targets = artifact.targets
     named = ", ".join(targets) if len(targets) <= _TARGETS_NAMED else f"{len(targets)} platforms"
@@ -66,7 +61,7 @@ def _lines(artifact: ArtifactReport, strict: bool, tree: bool, is_brief: bool) -
     if is_brief:
         return
     yield ""
-    yield f"  Lowest true tag: {artifact.tag or 'none'}"
+    yield f"  Lowest compatible tag: {artifact.tag or 'none'}"
     if artifact.runs_on:
         yield f"  Runs on: {', '.join(artifact.runs_on)}"
     if x86 := [binary.elf for binary in artifact.binaries if binary.elf.machine == "x86_64"]:
@@ -99,7 +94,7 @@ def _count(number: int, one: str, many: str) -> str:
 
 
 def _grouped(findings: Sequence[Finding]) -> Iterator[tuple[Finding, list[str]]]:
-    """Say once what is true of many files."""
+    """Yield each distinct finding once, with all the files that it applies to."""
     groups: dict[tuple[str, ...], list[Finding]] = defaultdict(list)
     for each in findings:
         groups[each.severity, each.rule, each.message, each.fix].append(each)
@@ -107,7 +102,7 @@ def _grouped(findings: Sequence[Finding]) -> Iterator[tuple[Finding, list[str]]]
 
 
 def _tree(load: Load, unmet: Set[tuple[Binary, str]], shown: set[Binary]) -> Iterator[str]:
-    """Each library's own needs appear once in the whole report."""
+    """Yield an entry point's dependency tree. A library in `shown` is not expanded again."""
     needs: dict[Binary, list[Link]] = defaultdict(list)
     for link in load.links:
         needs[link.requester].append(link)
@@ -129,16 +124,21 @@ def _tree(load: Load, unmet: Set[tuple[Binary, str]], shown: set[Binary]) -> Ite
 
 
 def format_sarif(report: Report) -> dict[str, Any]:
+    """Return the report as a SARIF log."""
+    from importlib.metadata import version  # slow, and the other formats do without it
+
     driver = {
         "name": "buildkit",
         "version": version("buildkit-ml"),
-        "rules": [_rule(rule) for rule in RULES.values()],
+        "rules": [_sarif_rule(rule) for rule in RULES.values()],
     }
-    results = [_result(each.path, found) for each in report.artifacts for found in each.findings]
+    results = [
+        _sarif_result(each.path, found) for each in report.artifacts for found in each.findings
+    ]
     return {"version": "2.1.0", "runs": [{"tool": {"driver": driver}, "results": results}]}
 
 
-def _rule(rule: Rule) -> dict[str, Any]:
+def _sarif_rule(rule: Rule) -> dict[str, Any]:
     return {
         "id": rule.name,
         "shortDescription": {"text": rule.cause},
@@ -147,7 +147,7 @@ def _rule(rule: Rule) -> dict[str, Any]:
     }
 
 
-def _result(artifact: Path, finding: Finding) -> dict[str, Any]:
+def _sarif_result(artifact: Path, finding: Finding) -> dict[str, Any]:
     uri = artifact.as_uri() if artifact.is_absolute() else quote(os.fsencode(artifact))
     text = as_text(f"{finding.file} {finding.message}. Fix: {finding.fix}")
     location = {

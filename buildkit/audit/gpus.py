@@ -1,11 +1,11 @@
-"""A target's GPUs and driver, and which code they run."""
+"""Describe a target's GPUs, and find the oldest NVIDIA driver that a binary needs."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from buildkit.binary import ElfFacts
-from buildkit.binary.facts import ZSTD_SINCE, DeviceCode
+from buildkit.binary.facts import ZSTD_SINCE
 from buildkit.core.versions import dotted, version_key
 from buildkit.cuda.libraries import runtime_release
 from buildkit.cuda.releases import Driver, driver_for_ptx, driver_for_runtime
@@ -13,11 +13,11 @@ from buildkit.cuda.releases import Driver, driver_for_ptx, driver_for_runtime
 if TYPE_CHECKING:
     from buildkit.target.profile import Gpu
 
-_JETSON = (32, 53, 62, 72, 87, 101, 110)  # CUDA 13 renumbers Thor from 10.1 to 11.0
-
 
 @dataclass(frozen=True)
 class Gpus:
+    """The GPUs and the driver of a target."""
+
     architectures: tuple[int, ...] = ()
     """86 for compute capability 8.6."""
     driver: str | None = None
@@ -31,13 +31,15 @@ class Gpus:
         )
 
     def replaced_by(self, compute: str) -> "Gpus":
-        """With the GPUs that --compute names. `none` takes the driver away too."""
+        """Return the GPUs that --compute names, with this driver. `none` drops that too."""
         named = _architectures([compute])
         return Gpus(named, self.driver, present=True) if named else Gpus()
 
 
 @dataclass(frozen=True)
 class DriverNeed:
+    """The oldest driver that a binary can use, and why."""
+
     driver: Driver
     cuda: str
     """The release whose driver that is."""
@@ -45,26 +47,12 @@ class DriverNeed:
 
 
 def capability(architecture: int) -> str:
+    """Return an architecture as a compute capability: "8.6" for 86."""
     return dotted(divmod(architecture, 10))
 
 
-def runs_on(code: DeviceCode, gpu: int) -> bool:
-    if code.architecture == gpu or (code.kind == "ptx" and not code.variant):
-        return code.architecture <= gpu
-    return _is_for_an_earlier_minor(code, gpu) and not crosses_jetson(code, gpu)
-
-
-def crosses_jetson(code: DeviceCode, gpu: int) -> bool:
-    """The numbers fit, but NVIDIA's binary compatibility leaves out Jetson, in both directions."""
-    return _is_for_an_earlier_minor(code, gpu) and (gpu in _JETSON or code.architecture in _JETSON)
-
-
-def _is_for_an_earlier_minor(code: DeviceCode, gpu: int) -> bool:
-    return code.variant != "a" and gpu // 10 * 10 <= code.architecture < gpu
-
-
 def driver_need(elf: ElfFacts) -> DriverNeed | None:
-    """The oldest driver on which a binary can use any GPU, if the binary shows it."""
+    """Return the oldest driver on which a binary can use any GPU, if the binary shows it."""
     # A runtime that is linked in leaves no name, but is no older than the code beside it.
     shown = [*map(runtime_release, elf.needed), elf.cuda.toolkit if elf.cuda else None]
     if not (release := max(filter(None, shown), key=version_key, default=None)):
@@ -80,12 +68,13 @@ def driver_need(elf: ElfFacts) -> DriverNeed | None:
 
 
 def lowest_driver(binaries: Iterable[ElfFacts]) -> str | None:
+    """Return the oldest driver branch that suits all the binaries, if any shows one."""
     needs = filter(None, map(driver_need, binaries))
     return max((need.driver.branch for need in needs), key=version_key, default=None)
 
 
 def _architectures(compute: Iterable[str]) -> tuple[int, ...]:
-    """A GPU is the same whether `a`, `f` or `+PTX` follows its number."""
+    """Parse compute capabilities. A suffix such as `a`, `f` or `+PTX` names the same GPU."""
     if not (texts := list(compute)):
         return ()
     from buildkit.cuda.gpus import parse_compute

@@ -1,7 +1,4 @@
-"""Which symbols the target's own libraries may provide, without having those libraries.
-
-What real systems make of the libraries that a manylinux tag allows.
-"""
+"""What system libraries export, and which systems have them, without reading those libraries."""
 
 import re
 from collections.abc import Set
@@ -92,6 +89,7 @@ def may_provide(libraries: Set[str], symbol: str, target: Target, *, unseen: boo
 def may_provide_beyond_libc(
     libraries: Set[str], symbol: str, target: Target, *, unseen: bool = True
 ) -> bool:
+    """Like `may_provide`, but leaving out libc and libpython."""
     own_name = MUSL_OWN_NAME if target.libc == "musl" else GLIBC_OWN_NAME
     return any(
         _may_be_in(library, symbol) if library in _NAMES_IN else unseen
@@ -101,6 +99,7 @@ def may_provide_beyond_libc(
 
 
 def musl_lacks(symbol: str, target: Target) -> bool:
+    """Whether the target's musl does not export a symbol."""
     if since := _ADDED_TO_MUSL.get(symbol):
         # "1.2" stands for the whole series, as in a musllinux tag.
         return target.is_older_than(since[: len(target.version)])
@@ -108,17 +107,17 @@ def musl_lacks(symbol: str, target: Target) -> bool:
 
 
 def glibc_additions() -> dict[str, Numbers]:
-    """The glibc that brought each of the newer names."""
+    """Return the release of glibc that introduced each of its newer symbols."""
     return versions_in("glibc-additions.txt")
 
 
 def glibc_hidden() -> dict[str, Numbers]:
-    """The glibc for x86_64 from which on each of these answers only a versioned reference."""
+    """Return the release from which glibc for x86_64 needs a version to resolve each name."""
     return versions_in("glibc-hidden.txt")
 
 
 def libstdcxx_since(symbol: str) -> Numbers | None:
-    """No GLIBCXX version before this one has a mangled name. None if no release has it."""
+    """Return the oldest GLIBCXX version that can have a mangled name, or None if none can."""
     known = versions_in("libstdcxx-identifiers.txt")
     words = identifiers(symbol)
     return max((known[w] for w in words), default=()) if known.keys() >= set(words) else None

@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 
 from buildkit.audit.tables import rows
-from buildkit.binary.wheel import WheelFacts
+from buildkit.binary.wheel import Wheel
+from buildkit.core.versions import allows_python
 from buildkit.target.platforms import LibcKind
 
 _RELEASE = re.compile(r"3\.(\d{1,3})(?:\.\d+)?(t?)", re.ASCII)
@@ -22,6 +22,8 @@ STABLE_SUFFIXES = (".abi3.so", ".abi3t.so")
 
 @dataclass(frozen=True, order=True)
 class Python:
+    """A minor release of CPython 3, with or without the GIL."""
+
     minor: int
     free_threaded: bool = False
 
@@ -30,14 +32,15 @@ class Python:
 
     @staticmethod
     def named(version: str) -> "Python | None":
-        """From a version such as 3.12, 3.12.4 or 3.14t."""
+        """Parse a version such as 3.12, 3.12.4 or 3.14t."""
         return _matched(_RELEASE.fullmatch(version.lower()))
 
     @staticmethod
     def of_suffix(suffix: str) -> "Python | None":
+        """Return the release that a module's suffix names, if it names one."""
         return _matched(_SUFFIX.fullmatch(suffix))
 
-    def accepts(self, wheel: WheelFacts) -> bool:
+    def accepts(self, wheel: Wheel) -> bool:
         """Whether one of the wheel's tags suits it, whatever the platform."""
         return any(self._accepts(*tag.split("-")[:2]) for tag in wheel.name.tags)
 
@@ -65,46 +68,46 @@ class Python:
         return same_libc and match[3] == _TRIPLET_ARCHES.get(arch, arch)
 
     def suffix(self, arch: str, libc: LibcKind) -> str:
+        """Return the suffix that its extension modules have on a platform."""
         system = "musl" if libc == "musl" and self.minor >= _NAMES_MUSL_SINCE else "gnu"
         triplet = f"{_TRIPLET_ARCHES.get(arch, arch)}-linux-{system}{'eabihf' * (arch == 'armv7l')}"
         return f".cpython-{str(self).replace('.', '')}{'m' * (self.minor < 8)}-{triplet}.so"
 
     @property
     def is_known(self) -> bool:
+        """Whether the table of symbols covers this release."""
         return self in _exports()[0]
 
     def lacks(self, symbols: Iterable[str]) -> list[str]:
-        """Only for a release that `is_known`."""
+        """Return the symbols that it does not export. The release must be `is_known`."""
         releases, signs = _exports()
         place = releases[self]
         return [name for name in symbols if name not in signs or signs[name][place] != "+"]
 
 
-def exporting(symbol: str) -> list[Python]:
-    """The known releases that have a symbol."""
+def pythons_exporting(symbol: str) -> list[Python]:
+    """Return the known releases that export a symbol."""
     return [release for release in _exports()[0] if not release.lacks([symbol])]
 
 
-def installing(wheel: WheelFacts) -> list[Python]:
-    """The releases that a wheel is meant for: known ones, and any that its tags name."""
+def pythons_installing(wheel: Wheel) -> list[Python]:
+    """Return the releases that a wheel is for: known ones, and any that its tags name."""
     abis = wheel.name.abi.lower().split(".")
     if named := sorted(filter(None, (_matched(_ABI.fullmatch(abi)) for abi in abis))):
         return named
     # A wheel that says nothing of threads is not held to work without the GIL.
     releases = [r for r in _exports()[0] if "abi3t" in abis or not r.free_threaded]
     releases = [release for release in releases if release.accepts(wheel)]
-    if not wheel.requires_python:
+    if not (required := wheel.metadata.requires_python):
         return releases
-    from packaging.specifiers import InvalidSpecifier, SpecifierSet  # slow, and seldom needed
-
-    with suppress(InvalidSpecifier):
-        allowed = SpecifierSet(wheel.requires_python)
-        return [r for r in releases if any(f"3.{r.minor}.{patch}" in allowed for patch in (0, 99))]
-    return releases
+    return [r for r in releases if allows_python(required, f"3.{r.minor}", any_patch=True)]
 
 
-def spans(releases: list[Python]) -> str:
-    """Such as "3.9 to 3.11, 3.14". A free-threaded build is named only without its twin."""
+def format_ranges(releases: list[Python]) -> str:
+    """Return text such as "3.9 to 3.11, 3.14".
+
+    A free-threaded build is named only if the usual build of that release is not in the list.
+    """
     groups: list[list[Python]] = []
     for release in sorted(
         r for r in releases if not r.free_threaded or Python(r.minor) not in releases
@@ -122,7 +125,7 @@ def _matched(match: re.Match[str] | None) -> Python | None:
 
 @cache
 def _exports() -> tuple[dict[Python, int], dict[str, str]]:
-    """Each release's place in the signs, and each symbol's signs."""
+    """Return each release's column in the table, and each symbol's row of + and - signs."""
     (header, _), *table = rows("python-symbols.txt")
     releases = filter(None, map(Python.named, header.split(",")))
     signs = {name: row[0] for row in table for name in row[1:]}

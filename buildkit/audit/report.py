@@ -17,12 +17,15 @@ SCHEMA = 1
 
 @dataclass(frozen=True)
 class ArtifactReport:
+    """The result for one wheel, jar, folder or ELF file."""
+
     path: Path
     targets: tuple[str, ...]
-    """The tags or the profile that it was judged against."""
+    """The tags or the profile that it was audited against."""
     tag: str | None
-    """The most widely usable platform tag that is true. None for a mix of platforms."""
+    """The most widely usable platform tag that it satisfies. None for a mix of platforms."""
     runs_on: tuple[str, ...]
+    """The well-known distributions that can load it."""
     binaries: tuple[Binary, ...]
     findings: tuple[Finding, ...]
     loads: tuple[Load, ...]
@@ -52,6 +55,7 @@ class ArtifactReport:
         return lowest_driver(binary.elf for binary in self.binaries)
 
     def passes(self, *, strict: bool) -> bool:
+        """Whether it has no errors, and with `strict` no warnings either."""
         return self.ok and not (strict and self.warnings)
 
     def to_json(self) -> dict[str, Any]:
@@ -70,6 +74,8 @@ class ArtifactReport:
 
 @dataclass(frozen=True)
 class Report:
+    """The result of an audit, with an entry for each input."""
+
     artifacts: tuple[ArtifactReport, ...]
 
     @property
@@ -77,16 +83,17 @@ class Report:
         """Whether there are no errors. There may be warnings."""
         return all(artifact.ok for artifact in self.artifacts)
 
-    def raise_errors(self, cause: str, cure: str) -> None:
+    def raise_errors(self, cause: str, fix: str) -> None:
         """If there are errors, fail with `cause` and then each of them."""
         if errors := [str(error) for artifact in self.artifacts for error in artifact.errors]:
-            raise CheckFailedError("\n".join([cause, *errors]), cure)
+            raise CheckFailedError("\n".join([cause, *errors]), fix)
 
     def to_json(self) -> dict[str, Any]:
         return {"schema": SCHEMA, "artifacts": [each.to_json() for each in self.artifacts]}
 
 
 def _describe(binary: Binary) -> dict[str, Any]:
+    """Return the JSON entry for one binary."""
     elf = binary.elf
     return {
         "path": binary.path,

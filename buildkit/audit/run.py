@@ -1,7 +1,4 @@
-"""Reading the inputs, running every rule, and gathering the report.
-
-The most widely usable platform tag that is true, and the distributions that it covers.
-"""
+"""Run an audit: read the inputs, apply every rule, and work out each input's compatible tag."""
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
@@ -10,12 +7,13 @@ from typing import TYPE_CHECKING
 
 from buildkit.audit.findings import RULES, SEVERITIES, Finding
 from buildkit.audit.gpus import Gpus
-from buildkit.audit.jars.backends import check_class_path
+from buildkit.audit.jars.backends import check_class_path, is_covered_by
 from buildkit.audit.jars.class_path import ClassPath
 from buildkit.audit.pythons import Python
 from buildkit.audit.report import ArtifactReport, Report
 from buildkit.audit.rules import CHECKS, TAG_CHECKS
 from buildkit.audit.rules.clashes import file_clashes, openmp_runtimes, soname_clashes
+from buildkit.audit.rules.layout import MUSL_WITH_RELR
 from buildkit.audit.rules.libraries import unmet_links
 from buildkit.audit.rules.numpy_abi import allowed_numpy, check_numpy
 from buildkit.audit.rules.packaging import check_contents, check_packaging
@@ -26,18 +24,166 @@ from buildkit.binary import Artifact, Binary, read_artifact
 from buildkit.binary.read import archives_in
 from buildkit.core.errors import InputError, suggest
 from buildkit.core.versions import Numbers, newest_version, version_key
-from buildkit.target.load import DISTRIBUTIONS
-from buildkit.target.platforms import parse_tag, policies
+from buildkit.target.platforms import DISTRIBUTIONS, parse_tag, policies
 
 if TYPE_CHECKING:
     from buildkit.target.profile import ProfileRef
 
 _USUAL_MUSL = (1, 2)
 _DISTRIBUTION_ARCHES = ("x86_64", "aarch64")
-_RELR_MUSL = (1, 2, 4)
 
 
-def lowest_true_tag(artifact: Artifact, judged: Sequence[Subject]) -> str | None:
+def audit_paths(
+    paths: Sequence[Path | str],
+    *,
+    profile: "ProfileRef | None" = None,
+    provided: Sequence[str] = (),
+    ignore: Sequence[str] = (),
+    compute: str | None = None,
+    python: str | None = None,
+) -> Report:
+    """Audit wheels, jars, folders and ELF files against `profile`, or else their own tags.
+
+    `provided` names libraries that the target is known to have; `ignore` names rules.
+    `compute` names the target's GPUs, and `python` its Python, in place of the profile's.
+    """
+    ignored = {_rule_name(name) for name in ignore}
+    if python and profile is None:
+        raise InputError("A Python was named without a profile.", "Add --profile.")
+    target = None if profile is None else load_target(profile, python)
+    return audit_for(paths, target, provided, ignored, compute)
+
+
+def audit_for(
+    paths: Sequence[Path | str],
+    target: Target | None,
+    provided: Collection[str],
+    ignored: Collection[str] = (),
+    compute: str | None = None,
+    beside: Sequence[Artifact] = (),
+) -> Report:
+    """Read the paths and audit them against a target that is already loaded."""
+    gpus = target.gpus if target else Gpus()
+    if compute is not None:
+        gpus = gpus.replaced_by(compute)
+    limits = target.limits if target else None
+    # Searching for /proc and /sys paths is slow, so it is done only for a target that lacks some.
+    kernel_paths = limits is not None and (
+        limits.proc is not None or limits.sys is not None or not limits.sysfs
+    )
+    artifacts = [a for path in dict.fromkeys(map(Path, paths)) for a in _read(path, kernel_paths)]
+    return judge(artifacts, target, provided, ignored, gpus, beside)
+
+
+def judge(
+    artifacts: Sequence[Artifact],
+    target: Target | None,
+    provided: Collection[str] = (),
+    ignored: Collection[str] = (),
+    gpus: Gpus | None = None,
+    beside: Sequence[Artifact] = (),
+) -> Report:
+    """Apply the rules to artifacts that are already read.
+
+    `gpus` replace those of every target. The wheels `beside` the artifacts may supply libraries,
+    and are not audited themselves.
+    """
+    jars = ClassPath(artifacts)
+    subjects = [
+        [
+            Subject(
+                artifact,
+                replace(platform, gpus=gpus or platform.gpus),
+                binaries,
+                frozenset(provided) | artifact.on_library_path,
+                [*artifacts, *beside],
+                class_path=jars,
+            )
+            for platform, binaries in select(artifact, target, artifacts)
+        ]
+        for artifact in artifacts
+    ]
+    everything = [subject for group in subjects for subject in group]
+    openmp, clashes = openmp_runtimes(everything), soname_clashes(everything)
+    shared = file_clashes(artifacts)
+    java = check_class_path(jars, target)
+    reports = []
+    for artifact, group in zip(artifacts, subjects, strict=True):
+        contents = check_contents(artifact, artifacts, target)
+        findings = [
+            *(each for subject in group for check in CHECKS for each in check(subject)),
+            *(each for each in contents if not is_covered_by(each, java)),
+            *check_packaging(artifact, group, target, jars),
+            *check_numpy(artifact, artifacts),
+            *java.get(artifact.path, ()),
+            *openmp.get(artifact.path, ()),
+            *clashes.get(artifact.path, ()),
+            *shared.get(artifact.path, ()),
+        ]
+        reports.append(_report(artifact, group, (f for f in findings if f.rule not in ignored)))
+    return Report(tuple(reports))
+
+
+def load_target(profile: "ProfileRef", python: str | None = None) -> Target:
+    """Return the target that a profile describes, with another Python if one is named."""
+    from buildkit.target.load import load_profile
+
+    loaded = load_profile(profile)
+    target = profile_target(
+        loaded, str(profile) if isinstance(profile, str | Path) else loaded.name
+    )
+    if python is None:
+        return target
+    if not (named := Python.named(python)):
+        raise InputError(f"'{python}' is not a Python 3 version.", "Write it like 3.12 or 3.14t.")
+    return replace(target, python=named)
+
+
+def _rule_name(name: str) -> str:
+    """Return a rule's name in its standard spelling, or fail if there is no such rule."""
+    spelling = name.lower().replace("_", "-")
+    if spelling not in RULES:
+        raise InputError(f"There is no rule '{name}'.", suggest(spelling, RULES))
+    return spelling
+
+
+def _read(path: Path, kernel_paths: bool) -> list[Artifact]:
+    """Read one input. The wheels and jars in a folder become artifacts of their own."""
+    artifact = read_artifact(path, kernel_paths=kernel_paths)
+    archives = archives_in(path) if artifact.kind == "folder" else []
+    found = [read_artifact(archive, kernel_paths=kernel_paths) for archive in archives]
+    has_code = artifact.binaries or artifact.damaged or artifact.lfs_pointers
+    if artifact.kind != "folder" or has_code or (artifact.foreign_libraries and not found):
+        return [artifact, *found]
+    if not found:
+        raise InputError(f"{path} holds no wheel, jar or ELF file.", "Check the path.")
+    return found
+
+
+def _report(
+    artifact: Artifact, subjects: Sequence[Subject], findings: Iterable[Finding]
+) -> ArtifactReport:
+    ordered = sorted(dict.fromkeys(findings), key=lambda f: (SEVERITIES.index(f.severity), f.file))
+    tag = _lowest_compatible_tag(artifact, subjects)
+    runs = all(f.severity != "error" or RULES[f.rule].loads for f in ordered)
+    return ArtifactReport(
+        path=artifact.path,
+        targets=tuple(dict.fromkeys(subject.target.name for subject in subjects)),
+        tag=tag,
+        runs_on=_distributions(tag, artifact.binaries) if runs else (),
+        binaries=artifact.binaries,
+        findings=tuple(ordered),
+        loads=tuple({each.root: each for s in subjects for each in s.loads}.values()),
+        unmet=frozenset((k.requester, k.name) for s in subjects for k in unmet_links(s)),
+        numpy=allowed_numpy(artifact.binaries),
+    )
+
+
+def _lowest_compatible_tag(artifact: Artifact, judged: Sequence[Subject]) -> str | None:
+    """Return the most widely usable platform tag that the binaries satisfy.
+
+    That is "any" for a pure wheel, and None for a mix of platforms.
+    """
     binaries = list(dict.fromkeys(b for subject in judged for b in subject.binaries))
     if not binaries:
         wheel = artifact.wheel
@@ -59,18 +205,20 @@ def lowest_true_tag(artifact: Artifact, judged: Sequence[Subject]) -> str | None
     return newest.tag
 
 
-def distributions(tag: str | None, binaries: Sequence[Binary]) -> tuple[str, ...]:
+def _distributions(tag: str | None, binaries: Sequence[Binary]) -> tuple[str, ...]:
+    """Return the well-known distributions that a tag covers."""
     libc, arch, version = parse_tag(tag or "") or (None, "", ())
     if libc is None or arch not in _DISTRIBUTION_ARCHES:
         return ()
     if libc == "musl" and any(binary.elf.packed_relocations for binary in binaries):
-        version = _RELR_MUSL
+        version = MUSL_WITH_RELR
     return tuple(name for name, has in DISTRIBUTIONS[libc].items() if has >= version)
 
 
 def _versions_to_try(
     newest: Target, binaries: Sequence[Binary], judged: Sequence[Subject]
 ) -> list[Numbers]:
+    """Return the libc versions that the tag could name, oldest first."""
     known = [policy.libc_version for policy in policies(newest.libc, newest.arch)]
     if newest.libc == "musl":
         # musl has no symbol versions, so go below 1.2 only where the tag or profile already does.
@@ -80,152 +228,3 @@ def _versions_to_try(
     needs = (need.version for binary in binaries for need in binary.elf.version_needs)
     needed = version_key(newest_version("GLIBC", needs) or "")[:2]
     return [*known, needed] if known and needed > known[-1] else known
-
-
-def audit_paths(
-    paths: Sequence[Path | str],
-    *,
-    profile: "ProfileRef | None" = None,
-    provided: Sequence[str] = (),
-    ignore: Sequence[str] = (),
-    compute: str | None = None,
-    python: str | None = None,
-) -> Report:
-    """Judge wheels, jars, folders and ELF files against `profile`, or else their own tags.
-
-    `provided` names libraries that the target is known to have; `ignore` names rules.
-    `compute` names the target's GPUs, and `python` its Python, in place of the profile's.
-    """
-    ignored = {_rule_name(name) for name in ignore}
-    if python and profile is None:
-        raise InputError("A Python was named without a profile.", "Add --profile.")
-    target = None if profile is None else load_target(profile, python)
-    return audit_for(paths, target, provided, ignored, compute)
-
-
-def audit_for(
-    paths: Sequence[Path | str],
-    target: Target | None,
-    provided: Collection[str],
-    ignored: Collection[str] = (),
-    compute: str | None = None,
-    beside: Sequence[Artifact] = (),
-) -> Report:
-    gpus = target.gpus if target else Gpus()
-    if compute is not None:
-        gpus = gpus.replaced_by(compute)
-    limits = target.limits if target else None
-    kernel_paths = limits is not None and (limits.proc, limits.sys, limits.sysfs) != (
-        None,
-        None,
-        True,
-    )
-    artifacts = [a for path in dict.fromkeys(map(Path, paths)) for a in _read(path, kernel_paths)]
-    return judge(artifacts, target, provided, ignored, gpus, beside)
-
-
-def judge(
-    artifacts: Sequence[Artifact],
-    target: Target | None,
-    provided: Collection[str] = (),
-    ignored: Collection[str] = (),
-    gpus: Gpus | None = None,
-    beside: Sequence[Artifact] = (),
-) -> Report:
-    """Apply the rules to facts that are already read. `gpus` replace those of every target.
-
-    The wheels `beside` the artifacts may supply libraries, and are not judged themselves.
-    """
-    jars = ClassPath(artifacts)
-    subjects = [
-        [
-            Subject(
-                artifact,
-                replace(platform, gpus=gpus or platform.gpus),
-                binaries,
-                frozenset(provided) | artifact.on_library_path,
-                [*artifacts, *beside],
-                class_path=jars,
-            )
-            for platform, binaries in select(artifact, target, artifacts)
-        ]
-        for artifact in artifacts
-    ]
-    everything = [subject for group in subjects for subject in group]
-    openmp, clashes = openmp_runtimes(everything), soname_clashes(everything)
-    shared = file_clashes(artifacts)
-    java = check_class_path(jars, target)
-    lacks_classifier = any(it.rule == "missing-classifier" for each in java.values() for it in each)
-    reports = []
-    for artifact, group in zip(artifacts, subjects, strict=True):
-        contents = check_contents(artifact, artifacts, target)
-        findings = [
-            *(each for subject in group for check in CHECKS for each in check(subject)),
-            *(each for each in contents if not (lacks_classifier and _is_other_classifier(each))),
-            *check_packaging(artifact, group, target, jars),
-            *check_numpy(artifact, artifacts),
-            *java.get(artifact.path, ()),
-            *openmp.get(artifact.path, ()),
-            *clashes.get(artifact.path, ()),
-            *shared.get(artifact.path, ()),
-        ]
-        reports.append(_report(artifact, group, (f for f in findings if f.rule not in ignored)))
-    return Report(tuple(reports))
-
-
-def _is_other_classifier(finding: Finding) -> bool:
-    """The finding on the missing one already says which are there."""
-    is_nd4js = "org/nd4j/" in finding.file or "org/bytedeco/" in finding.file
-    return finding.rule == "wrong-system" and is_nd4js
-
-
-def load_target(profile: "ProfileRef", python: str | None = None) -> Target:
-    from buildkit.target.load import load_profile
-
-    loaded = load_profile(profile)
-    target = profile_target(
-        loaded, str(profile) if isinstance(profile, str | Path) else loaded.name
-    )
-    if python is None:
-        return target
-    if not (named := Python.named(python)):
-        raise InputError(f"'{python}' is not a Python 3 version.", "Write it like 3.12 or 3.14t.")
-    return replace(target, python=named)
-
-
-def _rule_name(name: str) -> str:
-    spelling = name.lower().replace("_", "-")
-    if spelling not in RULES:
-        raise InputError(f"There is no rule '{name}'.", suggest(spelling, RULES))
-    return spelling
-
-
-def _read(path: Path, kernel_paths: bool) -> list[Artifact]:
-    artifact = read_artifact(path, kernel_paths=kernel_paths)
-    archives = archives_in(path) if artifact.kind == "folder" else []
-    found = [read_artifact(archive, kernel_paths=kernel_paths) for archive in archives]
-    has_code = artifact.binaries or artifact.damaged or artifact.lfs_pointers
-    if artifact.kind != "folder" or has_code or (artifact.foreign_libraries and not found):
-        return [artifact, *found]
-    if not found:
-        raise InputError(f"{path} holds no wheel, jar or ELF file.", "Check the path.")
-    return found
-
-
-def _report(
-    artifact: Artifact, subjects: Sequence[Subject], findings: Iterable[Finding]
-) -> ArtifactReport:
-    ordered = sorted(dict.fromkeys(findings), key=lambda f: (SEVERITIES.index(f.severity), f.file))
-    tag = lowest_true_tag(artifact, subjects)
-    runs = all(f.severity != "error" or RULES[f.rule].loads for f in ordered)
-    return ArtifactReport(
-        path=artifact.path,
-        targets=tuple(dict.fromkeys(subject.target.name for subject in subjects)),
-        tag=tag,
-        runs_on=distributions(tag, artifact.binaries) if runs else (),
-        binaries=artifact.binaries,
-        findings=tuple(ordered),
-        loads=tuple({each.root: each for s in subjects for each in s.loads}.values()),
-        unmet=frozenset((k.requester, k.name) for s in subjects for k in unmet_links(s)),
-        numpy=allowed_numpy(artifact.binaries),
-    )

@@ -1,6 +1,6 @@
-"""Which targets an artifact is judged against, and which part of it is meant for each.
+"""Choose the targets that an artifact is audited against, and the binaries meant for each.
 
-Files that come along, but that nothing on the target is meant to load.
+Test data, and other platforms' copies of a library, are left out.
 """
 
 import posixpath
@@ -26,10 +26,40 @@ _PLATFORM_WORD = re.compile(
 )
 
 Part = tuple[Target, Sequence[Binary]]
+"""A target, and the binaries of an artifact that are meant for it."""
+
+
+def select(
+    artifact: Artifact, profile: Target | None, others: Sequence[Artifact] = ()
+) -> list[Part]:
+    """Return each target for an artifact, with its binaries.
+
+    The target is the profile, or else comes from a wheel's tags, or else from the binaries.
+    """
+    binaries = without_spares(artifact.binaries)
+    if profile and artifact.kind == "jar":
+        chosen = without_spares(binaries_for(artifact, profile, others))
+        return [
+            (
+                profile,
+                list(dict.fromkeys(chosen + _only_for_other_platforms(artifact, profile, others))),
+            )
+        ]
+    if profile:
+        return [(profile, without_spares(binaries, profile))]
+    if artifact.wheel and (claimed := _targets_of_tags(artifact.wheel.name.platforms, binaries)):
+        return [(target, without_spares(binaries, target)) for target in claimed]
+    parts = by_platform(binaries)
+    if artifact.kind == "jar" and parts:
+        # Python's modules are used together, so some one platform must have them all.
+        target, part = min(parts, key=lambda each: len(_modules_lacking(artifact, each[0])))
+        lacking = _modules_lacking(artifact, target)
+        return [(t, [*part, *lacking] if t is target else each) for t, each in parts]
+    return parts
 
 
 def without_spares(binaries: Sequence[Binary], target: Target | None = None) -> list[Binary]:
-    """Leave out samples, and other platforms' copies of what the target has a copy of."""
+    """Leave out test data, and other platforms' copies of a binary that the target has."""
     needed = {name for binary in binaries for name in binary.elf.needed}
     kept = [
         binary
@@ -38,18 +68,20 @@ def without_spares(binaries: Sequence[Binary], target: Target | None = None) -> 
     ]
     if target is None or all(map(target.fits, kept)):
         return kept
-    served = {_neutral(binary.path) for binary in kept if target.fits(binary)}
-    return [each for each in kept if target.fits(each) or _neutral(each.path) not in served]
+    available = {_without_platform(binary.path) for binary in kept if target.fits(binary)}
+    return [
+        each for each in kept if target.fits(each) or _without_platform(each.path) not in available
+    ]
 
 
-def modules_lacking(archive: Artifact, target: Target) -> list[Binary]:
+def _modules_lacking(archive: Artifact, target: Target) -> list[Binary]:
     """Return the extension modules that an archive has only for other platforms."""
     modules = [each for each in archive.binaries if each.elf.is_extension_module]
-    served = {_neutral(module_path(each.path)) for each in modules if target.fits(each)}
+    available = {_without_platform(module_path(each.path)) for each in modules if target.fits(each)}
     return [
         each
         for each in modules
-        if _neutral(module_path(each.path)) not in served
+        if _without_platform(module_path(each.path)) not in available
         # Python passes over a module that is named for another platform, and takes its source.
         and not (
             "-linux-" in each.name and f"{module_path(each.path)}.py" in archive.python_sources
@@ -57,7 +89,7 @@ def modules_lacking(archive: Artifact, target: Target) -> list[Binary]:
     ]
 
 
-def libraries_lacking(
+def _libraries_lacking(
     candidates: Iterable[Binary], target: Target, inputs: Sequence[Artifact], *, by_path: bool
 ) -> list[Binary]:
     """Return the candidates of which no input has a copy for the target.
@@ -68,13 +100,15 @@ def libraries_lacking(
 
     def names(binaries: Iterable[Binary]) -> set[str]:
         paths = [each.path for each in binaries]
-        return {_neutral(module_path(p)) for p in paths} if by_path else library_stems(paths)
+        return (
+            {_without_platform(module_path(p)) for p in paths} if by_path else library_stems(paths)
+        )
 
-    served = names(b for each in inputs for b in each.binaries if target.fits(b))
+    available = names(b for each in inputs for b in each.binaries if target.fits(b))
     folders: dict[str, list[Binary]] = defaultdict(list)
     for binary in candidates:
         folders[binary.folder].append(binary)
-    return [b for group in folders.values() if served.isdisjoint(names(group)) for b in group]
+    return [b for group in folders.values() if available.isdisjoint(names(group)) for b in group]
 
 
 def module_path(path: str) -> str:
@@ -84,58 +118,41 @@ def module_path(path: str) -> str:
 
 
 def is_sample(path: str) -> bool:
-    """Whether it lies among the inputs of tests, or among the images for other devices."""
+    """Whether a file lies among test data, or among firmware for other devices."""
     return bool(_SAMPLE.search(path))
 
 
 def library_stems(paths: Iterable[str]) -> set[str]:
-    """What the copies of a library for every system have in common: `z` for libz-arm64.1.dylib."""
+    """Return the names that a library has on every system: `z` for libz-arm64.1.dylib."""
     stems = (posixpath.basename(path).partition(".")[0] for path in paths)
-    return {_neutral(stem).removeprefix("lib").rstrip("0123456789") for stem in stems}
+    return {_without_platform(stem).removeprefix("lib").rstrip("0123456789") for stem in stems}
 
 
-def _neutral(path: str) -> str:
+def _without_platform(path: str) -> str:
+    """Return a path without words such as x86_64 or musl, and without separators."""
     return re.sub(r"[-_/.]+", "", _PLATFORM_WORD.sub("", path.lower()))
 
 
-def select(
-    artifact: Artifact, profile: Target | None, others: Sequence[Artifact] = ()
-) -> list[Part]:
-    binaries = without_spares(artifact.binaries)
-    if profile and artifact.kind == "jar":
-        chosen = without_spares(binaries_for(artifact, profile, others))
-        return [(profile, list(dict.fromkeys(chosen + _lacking(artifact, profile, others))))]
-    if profile:
-        return [(profile, without_spares(binaries, profile))]
-    if artifact.wheel and (claimed := _claimed(artifact.wheel.name.platforms, binaries)):
-        return [(target, without_spares(binaries, target)) for target in claimed]
-    parts = by_platform(binaries)
-    if artifact.kind == "jar" and parts:
-        # Python's modules are used together, so some one platform must have them all.
-        target, part = min(parts, key=lambda each: len(modules_lacking(artifact, each[0])))
-        lacking = modules_lacking(artifact, target)
-        return [(t, [*part, *lacking] if t is target else each) for t, each in parts]
-    return parts
-
-
-def _lacking(archive: Artifact, target: Target, others: Sequence[Artifact]) -> list[Binary]:
+def _only_for_other_platforms(
+    archive: Artifact, target: Target, others: Sequence[Artifact]
+) -> list[Binary]:
     """Return what a zip or a jar has only for other processors, or for another libc."""
-    misfits = [
+    foreign = [
         each
         for each in without_spares(archive.binaries)
         if is_for_linux(each) and not (target.fits(each) or each.elf.is_extension_module)
     ]
     # Where a jar has some Python too, that does not load the libraries.
     is_python = archive.path.suffix.lower() == ".zip" and bool(archive.python_sources)
-    libraries = libraries_lacking(misfits, target, [archive, *others], by_path=is_python)
+    libraries = _libraries_lacking(foreign, target, [archive, *others], by_path=is_python)
     # Of a library's many copies, one for the right processor shows best what is wrong.
     near = {each.name for each in libraries if each.elf.machine == target.arch}
     nearest = [b for b in libraries if b.elf.machine == target.arch or b.name not in near]
-    return modules_lacking(archive, target) + nearest
+    return _modules_lacking(archive, target) + nearest
 
 
 def by_platform(binaries: Sequence[Binary]) -> list[Part]:
-    """Each Linux platform that the binaries were built for, as of today."""
+    """Group binaries by processor and libc, each group with the newest target of its kind."""
     parts: list[Part] = []
     for machine in sorted({binary.elf.machine for binary in binaries}):
         built = [b for b in binaries if b.elf.machine == machine and b.elf.libc != "other"]
@@ -146,8 +163,11 @@ def by_platform(binaries: Sequence[Binary]) -> list[Part]:
     return parts
 
 
-def _claimed(tags: Sequence[str], binaries: Sequence[Binary]) -> list[Target]:
-    """Whatever holds for the oldest version of a libc holds for the later ones."""
+def _targets_of_tags(tags: Sequence[str], binaries: Sequence[Binary]) -> list[Target]:
+    """Return a target for each libc and processor in a wheel's platform tags.
+
+    Only the oldest version counts, since what loads there loads on the later ones.
+    """
     oldest: dict[tuple[LibcKind, str], Numbers] = {}
     plain = []
     for libc, arch, version in filter(None, map(parse_tag, tags)):

@@ -1,99 +1,26 @@
-"""What a rule is given: an artifact as the target's loader would see it.
+"""The input of every rule: one artifact, as the loader of one target would see it."""
 
-The other inputs that are installed with a wheel, because it requires them.
-"""
-
-import re
 import shlex
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
+from buildkit.audit.dependencies import Siblings, declared_by
 from buildkit.audit.jars.class_path import ClassPath
 from buildkit.audit.libc_symbols import BROUGHT_BY
-from buildkit.audit.target import Target, declared_by
+from buildkit.audit.target import Target
 from buildkit.binary import Artifact, Binary
 from buildkit.binary.loader import Link, Load, load_all
-from buildkit.binary.wheel import WheelFacts, normalised
 from buildkit.core.files import data_folder
 from buildkit.core.versions import Numbers
 from buildkit.target.platforms import policies, tag_name
 
 
 @dataclass(frozen=True)
-class Siblings:
-    wheels: dict[str, Artifact] = field(default_factory=dict)
-    """By project, with those that they require in turn."""
-
-    @classmethod
-    def of(cls, artifact: Artifact, inputs: Sequence[Artifact], target: Target) -> "Siblings":
-        offered = [
-            (normalised(e.wheel.name.project), e) for e in inputs if e.wheel and e is not artifact
-        ]
-        found: dict[str, Artifact] = {}
-        pending = [artifact]
-        while pending and (wheel := pending.pop().wheel):
-            for project, other in offered:
-                is_wanted = project in wheel.requires and project not in found
-                if is_wanted and _suits(other, wheel, target):
-                    found[project] = other
-                    pending.append(other)
-        return cls(found)
-
-    def rule_out(self, project: str, library: str) -> bool:
-        """Whether all that a project brings is here, and none of it is the library."""
-        brought, pending = set(), [project]
-        while pending:
-            if (name := pending.pop()) in brought:
-                continue
-            brought.add(name)
-            sibling = self.wheels.get(name)
-            if not (sibling and sibling.wheel) or sibling.named(library):
-                return False
-            pending += sibling.wheel.requires
-        return True
-
-
-def share_an_environment(one: WheelFacts, other: WheelFacts) -> bool:
-    """Whether the wheels are of different projects, and tagged for one Python and platform."""
-    if normalised(one.name.project) == normalised(other.name.project):
-        return False
-    if len({one.name.abi, other.name.abi} - {"none", "abi3"}) > 1:
-        return False
-    mine, theirs = _systems(one), _systems(other)
-    return "any" in mine | theirs or not mine.isdisjoint(theirs)
-
-
-def _systems(wheel: WheelFacts) -> set[str]:
-    """Return its platform tags without their versions. A plain Linux tag suits either libc."""
-    tags = {re.sub(r"(?<=linux)(\d+|_\d+_\d+)", "", tag) for tag in wheel.name.platforms}
-    return tags | {libc + t for t in tags if t.startswith("linux") for libc in ("many", "musl")}
-
-
-def _suits(other: Artifact, requirer: WheelFacts, target: Target) -> bool:
-    """A folder may hold a project's wheels for several platforms, Pythons and releases."""
-    from packaging.requirements import InvalidRequirement, Requirement  # slow, and seldom needed
-    from packaging.version import InvalidVersion, Version
-
-    if not other.wheel or (other.binaries and not any(map(target.fits, other.binaries))):
-        return False
-    name, abis = other.wheel.name, {other.wheel.name.abi, requirer.name.abi}
-    if len(abis - {"none", "abi3"}) > 1:
-        return False
-    with suppress(InvalidRequirement, InvalidVersion):
-        version = Version(name.release)
-        return any(
-            each.specifier.contains(version, prereleases=True)
-            for each in map(Requirement, requirer.requirements)
-            if normalised(each.name) == normalised(name.project)
-        )
-    return True
-
-
-@dataclass(frozen=True)
 class Subject:
+    """An artifact and a target, with the libraries that the loader would find there."""
+
     artifact: Artifact
     target: Target
     binaries: Sequence[Binary]
@@ -102,12 +29,12 @@ class Subject:
     others: Sequence[Artifact] = ()
     """Everything that is audited along with it."""
     known_loads: Sequence[Load] | None = field(default=None, repr=False)
-    """Spares the search when only the target's version differs from an earlier subject's."""
+    """The value of `loads`, if the caller already knows it."""
     class_path: ClassPath = field(default_factory=ClassPath, repr=False)
 
     @cached_property
     def native(self) -> list[Binary]:
-        """The binaries for the target's processor and libc. Nothing more is said of the rest."""
+        """The binaries for the target's processor and libc. Most rules check only these."""
         return [binary for binary in self.binaries if self.target.fits(binary)]
 
     @cached_property
@@ -115,12 +42,12 @@ class Subject:
         return Siblings.of(self.artifact, self.others, self.target)
 
     def at(self, location: str) -> Binary | None:
-        """The binary that lies there once the artifact and its siblings are installed."""
+        """Return the binary at a location, once the artifact and its siblings are installed."""
         installed = (self.artifact, *self.siblings.wheels.values())
         return next(filter(None, (each.at(location) for each in installed)), None)
 
     def owns(self, binary: Binary) -> bool:
-        """False for a sibling's binary, which is judged as a part of that wheel."""
+        """Whether a binary is this artifact's. A sibling's is audited with that wheel."""
         return binary not in self._of_siblings
 
     @cached_property
@@ -129,6 +56,7 @@ class Subject:
 
     @cached_property
     def loads(self) -> Sequence[Load]:
+        """For each entry point, the libraries that the loader would bring in."""
         if self.known_loads is not None:
             return self.known_loads
         at = self.at if self.siblings.wheels else self.artifact.at
@@ -160,18 +88,21 @@ class Subject:
         return declared_by(link, set(declared)) is not None
 
     def _comes_with_an_allowed_library(self, link: Link) -> bool:
-        """It does where the binary cannot load without that one either."""
+        """Whether the binary also needs an allowed library that always brings this one."""
         bringers = self.target.libraries.intersection(BROUGHT_BY.get(link.name, ()))
         loads = (each for each in self.loads if bringers and link.requester in each.members)
         return any(k.name in bringers and not k.provider for each in loads for k in each.links)
 
     def command(self, name: str, *options: str) -> str:
-        """A buildkit command on this artifact, to paste."""
+        """Return a buildkit command for this artifact, quoted for the shell."""
         profile = ["--profile", self.target.profile] if self.target.profile else []
         return shlex.join(["buildkit", name, _as_argument(self.artifact.path), *profile, *options])
 
     def repair_or(self, otherwise: str, *, with_toolchain: bool = False) -> str:
-        """The command that repairs a wheel. Only with a profile has repair a toolchain."""
+        """Return the command that repairs a wheel, or `otherwise` for other artifacts.
+
+        `with_toolchain` adds a profile, since repair takes compiler runtimes from its toolchain.
+        """
         if not self.artifact.wheel:
             return otherwise
         profile = self.target.profile or (self._nearest_profile if with_toolchain else None)
@@ -179,7 +110,7 @@ class Subject:
 
     @property
     def _nearest_profile(self) -> str | None:
-        """The oldest built-in one whose libc is no older than the tag's."""
+        """The oldest built-in profile whose libc is no older than the tag's."""
         target = self.target
         versions = (policy.libc_version for policy in policies(target.libc, target.arch))
         names = (self._profile_for(v) for v in versions if target.version and v >= target.version)
@@ -191,6 +122,7 @@ class Subject:
 
     @property
     def rebuild(self) -> str:
+        """The fix that says how to rebuild for this target."""
         target = self.target
         if not target.profile and not target.version:
             return f"rebuild for {target.name}"
@@ -201,7 +133,10 @@ class Subject:
 
 
 def repair_command(wheel: Path, profile: str | None, provided: Iterable[str] = ()) -> str:
-    """To paste. Repair writes into dist/, and refuses to replace its input."""
+    """Return the command that repairs a wheel, quoted for the shell.
+
+    Repair writes into dist/ and refuses to replace its input, so a wheel there gets `-o`.
+    """
     options = ["--profile", profile] if profile else []
     options += [word for name in sorted(provided) for word in ("--provided", name)]
     if wheel.resolve().parent == Path("dist").resolve():

@@ -81,13 +81,13 @@ def test_a_shared_runtime_must_come_from_somewhere(packed, tmp_path):
 
 
 @pytest.mark.toolchain
-def test_relocatable_ptx_serves_newer_gpus(packed):
+def test_relocatable_ptx_runs_on_newer_gpus(packed):
     assert verdict(packed("relocatable"), compute="9.0") == PTX_ONLY
     assert verdict(packed("relocatable"), compute="7.5") == NOTHING
 
 
 @pytest.mark.parametrize(
-    ("code", "serves", "fails"),
+    ("code", "runs", "fails"),
     [
         ("sm_86", "8.6 8.9 8.6+PTX", "7.5 8.0 9.0"),
         ("sm_90", "9.0 9.0a", "10.0"),
@@ -108,9 +108,9 @@ def test_relocatable_ptx_serves_newer_gpus(packed):
         ("compute_100f", "10.0 10.3", "10.1 12.0"),
     ],
 )
-def test_which_gpus_run_which_code(tree, code, serves, fails):
+def test_which_gpus_run_which_code(tree, code, runs, fails):
     library = gpu_library(tree, "a.so", fatbin(code))
-    for gpu in serves.split():
+    for gpu in runs.split():
         assert verdict(library, compute=gpu) == ([] if code.startswith("sm") else PTX_ONLY), gpu
     for gpu in fails.split():
         assert verdict(library, compute=gpu) == NOTHING, gpu
@@ -166,7 +166,7 @@ def test_kernels_that_lack_the_gpu_among_others_that_have_it(tree):
     assert "9.0 in 2 of its 3" in found.message
 
 
-def test_the_empty_fatbin_that_nvcc_links_in_serves_nothing(tree):
+def test_the_empty_fatbin_that_nvcc_links_in_supports_no_gpu(tree):
     stub = fatbin(entry("sm_75", payload=bytes(900)))
     library = gpu_library(tree, "a.so", stub + fatbin("sm_80"))
     assert verdict(library, compute="8.0") == []

@@ -59,7 +59,7 @@ def test_a_whole_class_path_has_no_finding(found, jars):
     assert found(profile="manylinux_2_17") == []
 
 
-def test_a_published_jar_alone_is_not_blamed_for_the_rest(jars, tmp_path):
+def test_a_published_jar_alone_does_not_fail_for_lacking_the_rest(jars, tmp_path):
     for path in separate(jars, tmp_path):
         alone = findings([path], provided=[*CUDA_LIBRARIES, "libnccl.so.2"])
         assert {each.severity for each in alone} <= {"note"}, path
@@ -82,7 +82,7 @@ def test_a_preset_from_another_javacpp(found, jars, version):
 
 
 @pytest.mark.parametrize(
-    ("lost", "rule", "cure"),
+    ("lost", "rule", "fix"),
     [
         ("nd4j-cuda-linux", "missing-classifier", "nd4j-cuda-11.6:1.0.0-M2.1 with <classifier>"),
         ("nd4j-native", "missing-classes", "org.nd4j:nd4j-native with no <classifier>"),
@@ -90,9 +90,9 @@ def test_a_preset_from_another_javacpp(found, jars, version):
         ("openblas", "missing-classes", "org.bytedeco:openblas with no <classifier>"),
     ],
 )
-def test_classes_and_natives_come_in_pairs(found, jars, lost, rule, cure):
+def test_classes_and_natives_come_in_pairs(found, jars, lost, rule, fix):
     del jars[lost]
-    assert cure in only(found(), "error", rule).fix
+    assert fix in only(found(), "error", rule).fix
 
 
 def moved(members, old, new):

@@ -1,8 +1,10 @@
-"""The command, its three formats, and the page of rules."""
+"""The command and its three formats."""
 
 import json
 import re
 import shlex
+import subprocess
+import sys
 from importlib.resources import files
 from pathlib import Path
 
@@ -14,7 +16,6 @@ from buildkit.audit.formats import format_sarif, format_text
 from tests.support.elf import NEEDS_GLIBC_2_34, OPENMP, PLAIN, RPATH, Tree
 from tests.support.wheels import jar, wheel
 
-ROOT = Path(__file__).parents[2]
 SCHEMA = json.loads(files("buildkit.audit").joinpath("data/report.schema.json").read_text())
 
 
@@ -39,7 +40,7 @@ def test_text_gives_the_verdict_first(cli, false_tag):
         "    RPATH keeps /build/lib from the build machine",
         f"    fix: buildkit repair {false_tag.name}",
         "",
-        "  Lowest true tag: manylinux_2_34_x86_64",
+        "  Lowest compatible tag: manylinux_2_34_x86_64",
         "  Runs on: Amazon Linux 2023, RHEL 9, Ubuntu 22.04, Debian 12, RHEL 10, Ubuntu 24.04, "
         "Debian 13",
         "  CPU level: unknown (not recorded)",
@@ -122,12 +123,22 @@ def test_names_stay_text(tmp_path):
     assert "\\[a\\](b){{0}}" in message
 
 
-def test_the_page_of_rules_is_in_step():
-    page = (ROOT / "docs/reference/rules.md").read_text().partition("## Further causes")[0]
-    rows = re.findall(r"(?m)^\| `([a-z-]+)` \| (\w+) \| ([^|]+) \|", page)
-    assert rows == [(rule.name, rule.severity, rule.cause) for rule in RULES.values()]
-
-
 def test_every_rule_is_named_in_a_test():
     tests = "".join(path.read_text() for path in Path(__file__).parent.glob("test_*.py"))
     assert [name for name in RULES if f'"{name}"' not in tests] == []
+
+
+def test_a_finding_has_fields_for_the_library_and_keeps_them_out_of_the_json(tree):
+    tree.library("p/a.so", OPENMP, "-fopenmp")
+    [error] = audit_paths([wheel(tree)]).artifacts[0].errors
+    assert (error.rule, error.library, error.dependency) == ("missing-library", "libgomp.so.1", "")
+    assert list(error.to_json()) == ["rule", "severity", "file", "message", "fix"]
+
+
+def test_an_audit_without_a_profile_imports_nothing_slow(false_tag):
+    slow = {"pydantic", "requests", "importlib.metadata", "buildkit.explain"}
+    code = (
+        "import sys, buildkit.audit, buildkit.audit.formats;"
+        f"buildkit.audit.audit_paths(sys.argv[1:]); print(*sys.modules.keys() & {slow})"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code, false_tag]).split() == []

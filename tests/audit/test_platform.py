@@ -32,7 +32,7 @@ void look(const std::filesystem::__cxx11::path &p) { std::filesystem::status(p);
 PACKED = f"static int x; int *p = &x;\n{PLAIN}"
 
 
-def test_a_false_tag_names_the_file_the_symbols_and_the_true_tag(tree):
+def test_a_wrong_tag_names_the_file_the_symbols_and_the_compatible_tag(tree):
     tree.library("p/a.so", NEEDS_GLIBC_2_34)
     built = wheel(tree, "manylinux_2_31_x86_64")
     found = only_finding(built, "error", "glibc-too-new")
@@ -44,7 +44,7 @@ def test_a_false_tag_names_the_file_the_symbols_and_the_true_tag(tree):
 
 
 @pytest.mark.parametrize(
-    ("tag", "is_true"),
+    ("tag", "is_compatible"),
     [
         ("manylinux1_x86_64", False),
         ("MANYLINUX2014_X86_64", False),
@@ -60,9 +60,9 @@ def test_a_false_tag_names_the_file_the_symbols_and_the_true_tag(tree):
         ("linux_x86_64", True),
     ],
 )
-def test_every_tag_in_the_name_must_be_true(tree, tag, is_true):
+def test_every_tag_in_the_name_must_be_compatible(tree, tag, is_compatible):
     tree.library("p/a.so", NEEDS_GLIBC_2_34)
-    assert audit(wheel(tree, tag)).ok is is_true
+    assert audit(wheel(tree, tag)).ok is is_compatible
 
 
 def test_binaries_are_found_by_content_and_read_without_section_headers(tree, dlopen):

@@ -167,7 +167,7 @@ def test_a_library_that_the_linker_passed_over_matters_only_if_it_found_no_other
     assert causes(skipped + "ld: cannot find -lz")[0] == ("wrong-cpu", "error")
 
 
-def test_occlums_last_words_are_not_blamed_on_the_processor():
+def test_an_illegal_instruction_after_an_occlum_panic_is_only_a_note():
     text = "memory allocation of 8 bytes failed\n/opt/occlum/bin: line 472: Illegal instruction"
     assert [each.severity for each in explain_text(text)] == ["error", "note"]
 

@@ -1,9 +1,9 @@
-"""Does the class path hold each native library with its classes, and a backend for ND4J?"""
+"""Check that a class path has a complete ND4J backend: classes, native libraries and settings."""
 
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,13 +14,14 @@ from buildkit.audit.target import Target
 from buildkit.binary.jar import parse_properties, parse_providers
 
 Located = tuple[Resource, Finding]
+"""A finding, with a file in the jar that it is reported for."""
 
 _MERGE = "add ServicesResourceTransformer to the <transformers> of maven-shade-plugin"
 _KEEP_CLASSES = "turn <minimizeJar> off in maven-shade-plugin, and do not relocate org.nd4j"
 
 
 def check_class_path(jars: ClassPath, profile: Target | None) -> dict[Path, list[Finding]]:
-    """The findings for each jar."""
+    """Return the findings for each jar."""
     platform = nd4j.platform_name(profile.arch) if profile else None
     found = [*_javacpp_versions(jars)]
     for where, each in (*_classifiers(jars, platform), *_backend_files(jars)):
@@ -34,8 +35,19 @@ def check_class_path(jars: ClassPath, profile: Target | None) -> dict[Path, list
     return by_jar
 
 
+def is_covered_by(other: Finding, class_path_findings: Mapping[Path, list[Finding]]) -> bool:
+    """Whether a finding from a general rule only repeats one of `check_class_path`.
+
+    A missing-classifier finding already lists the systems whose libraries are there.
+    """
+    if other.rule != "wrong-system" or not re.search("org/(nd4j|bytedeco)/", other.file):
+        return False
+    rules = {each.rule for found in class_path_findings.values() for each in found}
+    return "missing-classifier" in rules
+
+
 def _javacpp_versions(jars: ClassPath) -> Iterator[Located]:
-    """The comparison that JavaCPP makes, of which it only logs a warning."""
+    """Report presets from another release of JavaCPP, which it only logs a warning for."""
     if not (version := jars.version_of("org.bytedeco", "javacpp")):
         return
     javacpp = version.partition("-")[0]
@@ -53,6 +65,7 @@ def _javacpp_versions(jars: ClassPath) -> Iterator[Located]:
 
 
 def _classifiers(jars: ClassPath, platform: str | None) -> Iterator[Located]:
+    """Check that each backend, and the preset that it needs, has its native libraries."""
     for backend in nd4j.BACKENDS:
         classes, natives = jars.find_class(backend.main_class), jars.natives(backend.jni)
         artifact = _coordinates(jars, backend)
@@ -61,18 +74,21 @@ def _classifiers(jars: ClassPath, platform: str | None) -> Iterator[Located]:
             fix = "remove the <relocation> of org.nd4j from maven-shade-plugin"
             yield moved[0], finding("missing-classes", moved[0].path, message, fix)
             continue
-        yield from _paired(artifact, classes, natives, platform)
+        yield from _classes_with_natives(artifact, classes, natives, platform)
         if classes:  # other presets often come along unused, with no classifier
             version = jars.version_of("org.bytedeco", backend.preset)
             preset = ":".join(filter(None, ["org.bytedeco", backend.preset, version]))
             bindings = jars.preset_class(backend.preset)
-            yield from _paired(preset, bindings, jars.natives(backend.preset_jni), platform)
+            yield from _classes_with_natives(
+                preset, bindings, jars.natives(backend.preset_jni), platform
+            )
             yield from _same_package(jars, backend, natives)
 
 
-def _paired(
+def _classes_with_natives(
     artifact: str, classes: Resource | None, natives: Sequence[Resource], platform: str | None
 ) -> Iterator[Located]:
+    """Report classes without their native libraries, and the reverse."""
     platforms = {posixpath.basename(posixpath.dirname(each.name)) for each in natives}
     if natives and not classes:
         message = f"is a native library of {artifact}, whose classes are not on the class path"
@@ -91,7 +107,10 @@ def _paired(
 def _same_package(
     jars: ClassPath, backend: nd4j.Backend, natives: Sequence[Resource]
 ) -> Iterator[Located]:
-    """JavaCPP looks beside the class, and ND4J has moved that between releases."""
+    """Report native libraries that are not beside their class, where JavaCPP looks.
+
+    ND4J has moved that class between releases.
+    """
     named = (
         parse_properties(each.text).get("native.ops") for each in jars.texts(backend.properties)
     )
@@ -113,7 +132,7 @@ def _backend_files(jars: ClassPath) -> Iterator[Located]:
 
 
 def _coordinates(jars: ClassPath, backend: nd4j.Backend) -> str:
-    """The backend's name in Maven, as far as the jars tell it."""
+    """Return the backend's Maven coordinates, as far as the jars show them."""
     for name, version, _ in jars.versions("org.nd4j"):
         if re.fullmatch(rf"{backend.artifact}(-[\d.]+)?", name):
             return f"org.nd4j:{name}:{version}"
@@ -121,6 +140,7 @@ def _coordinates(jars: ClassPath, backend: nd4j.Backend) -> str:
 
 
 def _service(jars: ClassPath) -> Iterator[Located]:
+    """Check the file in META-INF/services through which ND4J finds its backends."""
     files = jars.texts(nd4j.SERVICE)
     listed = {name: file for file in files for name in parse_providers(file.text)}
     if absent := [name for name in listed if not jars.find_class(name)]:
@@ -145,15 +165,16 @@ def _service(jars: ClassPath) -> Iterator[Located]:
 
 
 def _properties(jars: ClassPath, backend: nd4j.Backend, main_class: Resource) -> Iterator[Located]:
+    """Check each copy of a backend's properties file."""
     artifact = _coordinates(jars, backend)
     if not (copies := jars.texts(backend.properties)):
         message = "is not at the root of the class path, so the backend cannot start"
         fix = f"do not exclude *.properties of {artifact} in the <filters> of maven-shade-plugin"
         yield main_class, finding("backend-properties", backend.properties, message, fix)
-    faults = [(copy, list(_faults(jars, artifact, copy))) for copy in copies]
+    problems = [(copy, list(_property_problems(jars, artifact, copy))) for copy in copies]
     # Which copy wins depends on the order of the class path, which a folder does not give.
-    has_good_copy = any(not found for _, found in faults)
-    for copy, found in faults:
+    has_good_copy = any(not found for _, found in problems)
+    for copy, found in problems:
         for message, fix in found:
             if has_good_copy:
                 message += "; ND4J fails if this copy comes before the good one"
@@ -162,7 +183,8 @@ def _properties(jars: ClassPath, backend: nd4j.Backend, main_class: Resource) ->
             yield copy, finding("backend-properties", copy.path, message, fix, severity)
 
 
-def _faults(jars: ClassPath, artifact: str, copy: Resource) -> Iterator[tuple[str, str]]:
+def _property_problems(jars: ClassPath, artifact: str, copy: Resource) -> Iterator[tuple[str, str]]:
+    """Yield a message and a fix for missing keys, and for classes that are absent."""
     values = parse_properties(copy.text)
     keep = f"keep only the copy of {artifact}, with the <filters> of maven-shade-plugin"
     if lacking := [key for key in nd4j.REQUIRED_KEYS if not values.get(key)]:

@@ -1,9 +1,4 @@
-"""All the jars of one audit, as one JVM would see them.
-
-Which of the jars' libraries a JVM on the target would choose.
-
-Which jar can supply a library that ND4J or a JavaCPP preset lacks?
-"""
+"""Model the jars of one audit as a class path, and find the libraries that a JVM would load."""
 
 import re
 import shlex
@@ -18,7 +13,7 @@ from buildkit.binary import Artifact, Binary
 from buildkit.binary.jar import parse_properties
 from buildkit.binary.loader import Link
 from buildkit.core.versions import version_key
-from buildkit.cuda.libraries import cuda_library, runtime_release
+from buildkit.cuda.libraries import cuda_library, runtime_release, runtime_soname
 
 _CUDA_REDIST = "org.bytedeco:cuda-platform-redist"
 _POM = re.compile(r"META-INF/maven/([^/]+)/([^/]+)/pom\.properties")
@@ -32,6 +27,8 @@ _OTHER_SYSTEM = re.compile(
 
 @dataclass(frozen=True)
 class Resource:
+    """A file in a jar: its `name` on the class path, and its `path` through any nested jars."""
+
     name: str
     jar: Artifact
     path: str
@@ -39,6 +36,8 @@ class Resource:
 
 
 class ClassPath:
+    """All the jars among an audit's inputs, as one JVM would see them."""
+
     def __init__(self, artifacts: Iterable[Artifact] = ()) -> None:
         self.jars = [artifact for artifact in artifacts if artifact.kind == "jar"]
 
@@ -48,19 +47,21 @@ class ClassPath:
         return next((Resource(file, jar, jar.java.resources[file]) for jar in holders), None)
 
     def texts(self, name: str) -> list[Resource]:
+        """Return every copy of a properties or service file."""
         return [each for each in self._texts if each.name == name]
 
     def natives(self, library: str) -> list[Resource]:
-        """The JNI libraries whose name fits a pattern, for every system."""
+        """Return the JNI libraries, for every system, whose name matches a regex."""
         pattern = re.compile(rf".*/(?:lib)?{library}\.(?:so|dll|dylib)")
         return [each for each in self._relevant if pattern.fullmatch(each.name)]
 
     def preset_class(self, preset: str) -> Resource | None:
+        """Return any class of a JavaCPP preset, such as openblas."""
         pattern = re.compile(rf"org/bytedeco/(?:{preset}/.*|javacpp/{preset})\.class")
         return next((each for each in self._relevant if pattern.fullmatch(each.name)), None)
 
     def versions(self, group: str) -> list[tuple[str, str, Resource]]:
-        """The name and version of each Maven artifact in a group, and the file that says so."""
+        """Return the name, version and pom.properties of each Maven artifact in a group."""
         return [
             (match[2], version, each)
             for each in self._texts
@@ -75,7 +76,10 @@ class ClassPath:
 
     @cached_property
     def is_assembled(self) -> bool:
-        """False for one published jar, or classifier jars alone, which lack the rest by design."""
+        """Whether the jars look like an application's whole class path.
+
+        One published jar, or classifier jars alone, lack the rest by design.
+        """
         classes = [
             self.find_class(nd4j.LOADER_CLASS) or self.version_of("org.bytedeco", "javacpp"),
             self.find_class(nd4j.API_CLASS),
@@ -93,18 +97,19 @@ class ClassPath:
         if not nd4j.UNPACKED_BY_JAVACPP.search(requester.path):
             return False
         return any(
-            self.holds(name, requester.elf.machine)
+            self.has_library(name, requester.elf.machine)
             for name in (link.name, nd4j.LINKED_BY_JAVACPP.get(link.name, link.name))
         )
 
-    def is_spare(self, library: Binary) -> bool:
+    def is_optional(self, library: Binary) -> bool:
         """Whether it is a preset's binding that ND4J brings along, and starts without."""
         return "org/bytedeco/" in library.path and any(
-            re.fullmatch(backend.spare, library.name) and self.natives(backend.jni)
+            re.fullmatch(backend.optional_jni, library.name) and self.natives(backend.jni)
             for backend in nd4j.BACKENDS
         )
 
-    def holds(self, library: str, machine: str) -> bool:
+    def has_library(self, library: str, machine: str) -> bool:
+        """Whether JavaCPP can unpack a library of this name for this processor."""
         return (library, machine) in self._libraries
 
     @cached_property
@@ -134,11 +139,12 @@ class ClassPath:
 
 
 def binaries_for(jar: Artifact, target: Target, others: Sequence[Artifact] = ()) -> list[Binary]:
-    """With nothing for the target, what comes nearest, so that the findings say why.
+    """Return the libraries in a jar that a JVM on the target would load.
 
-    A classifier jar for another platform gets no such verdict if one of `others` stands in for it.
+    If there are none, return those that come nearest, so that the findings say why. A classifier
+    jar for another platform gives nothing if one of `others` has the same libraries for the target.
     """
-    chosen = chosen_on(target, [jar, *others])
+    chosen = _chosen_on(target, [jar, *others])
     if own := [each for each in jar.binaries if each in chosen]:
         return own
     if {each.name for each in chosen}.intersection(each.name for each in jar.binaries):
@@ -148,7 +154,8 @@ def binaries_for(jar: Artifact, target: Target, others: Sequence[Artifact] = ())
     return same_cpu or linux or list(jar.binaries)
 
 
-def chosen_on(target: Target, jars: Sequence[Artifact]) -> set[Binary]:
+def _chosen_on(target: Target, jars: Sequence[Artifact]) -> set[Binary]:
+    """Return the libraries in all the jars that a JVM on the target would choose."""
     fitting = {
         each
         for jar in jars
@@ -175,7 +182,7 @@ def is_for_linux(binary: Binary) -> bool:
 
 
 def with_jar_provider(missing: Finding, jars: ClassPath, link: Link) -> Finding:
-    """A jar's `missing-library` finding, with the dependency that would bring the library."""
+    """Return a `missing-library` finding with the Maven artifact that has the library."""
     name, requester = link.name, link.requester
     if not nd4j.UNPACKED_BY_JAVACPP.search(requester.path):
         return missing
@@ -186,7 +193,7 @@ def with_jar_provider(missing: Finding, jars: ClassPath, link: Link) -> Finding:
         return replace(missing, fix=fix, severity=severity, dependency="org.bytedeco:openblas")
     if cuda_library(name):
         missing = replace(missing, fix=_redistributable(jars, name), dependency=_CUDA_REDIST)
-    if jars.is_spare(requester):
+    if jars.is_optional(requester):
         message = f"{missing.message}; ND4J starts without it"
         return replace(missing, message=message, severity="note")
     return missing
@@ -195,7 +202,10 @@ def with_jar_provider(missing: Finding, jars: ClassPath, link: Link) -> Finding:
 def opened_from_java(
     jars: ClassPath, target: Target, binaries: Sequence[Binary], provided: Collection[str]
 ) -> Iterator[Finding]:
-    """ND4J calls the shared CUDA runtime from Java, even though libnd4j has its own linked in."""
+    """Report a missing shared CUDA runtime.
+
+    ND4J calls that from Java, even though libnd4j has its own linked in.
+    """
     bindings = [each for each in binaries if each.name == f"lib{nd4j.CUDA.jni}.so"]
     if not (bindings and jars.is_assembled):
         return
@@ -204,9 +214,9 @@ def opened_from_java(
     preset = (jars.version_of("org.bytedeco", "cuda") or "").partition("-")[0]
     built = (each.elf.cuda.toolkit for each in binaries if each.elf.cuda)
     major, minor, *_ = (*version_key(preset or next(filter(None, built), "")), 0, 0)
-    name = f"libcudart.so.{major}{'' if major > 11 else '.0' if major == 11 else f'.{minor}'}"
+    name = runtime_soname(major, minor)
     is_there = name in provided or target.has_library(name)
-    if major and not is_there and not jars.holds(name, target.arch):
+    if major and not is_there and not jars.has_library(name, target.arch):
         message = (
             f"ND4J also opens {name} (the CUDA {major} runtime), which is in no jar and which "
             f"{target.name} does not promise"
@@ -222,6 +232,7 @@ def opened_from_java(
 
 
 def _redistributable(jars: ClassPath, name: str) -> str:
+    """Return the fix for a CUDA library that no jar has."""
     version = jars.version_of("org.bytedeco", "cuda")
     which = f":{version}" if version else ", at the version of org.bytedeco:cuda"
     return (

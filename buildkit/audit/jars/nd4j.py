@@ -45,17 +45,19 @@ CUDA_PRESETS = {
 
 @dataclass(frozen=True)
 class Backend:
+    """The names under which one of ND4J's backends appears in jars."""
+
     artifact: str
     """The start of its Maven name."""
     main_class: str
     properties: str
     jni: str
     preset: str
-    """The one that it cannot start without."""
+    """The JavaCPP preset that it cannot start without."""
     preset_jni: str
-    """A pattern."""
-    spare: str
-    """A pattern of the bindings that come along with it, and are loaded only if a program asks."""
+    """A regex for the name of that preset's JNI library."""
+    optional_jni: str
+    """A regex for the bindings that come with it, and are loaded only if a program asks."""
 
 
 CPU = Backend(
@@ -80,23 +82,24 @@ BACKENDS = (CPU, CUDA)
 
 
 def matching_preset(preset: str, javacpp: str) -> str:
+    """Name the release of a preset that belongs to a release of JavaCPP."""
     if preset.startswith("cuda") and javacpp in CUDA_PRESETS:
         return f"org.bytedeco:{preset}:{CUDA_PRESETS[javacpp]}-{javacpp}"
     return f"a version of org.bytedeco:{preset} that ends in -{javacpp}"
 
 
 def platform_name(arch: str) -> str:
-    """JavaCPP's name for Linux on this processor, which is also Maven's classifier."""
+    """Return JavaCPP's name for Linux on a processor, which is also Maven's classifier."""
     return "linux-" + {"aarch64": "arm64", "armv7l": "armhf", "i686": "x86"}.get(arch, arch)
 
 
 def preset_spelling(soname: str) -> str:
-    """How a JavaCPP preset names a library: gomp@.1 for libgomp.so.1."""
+    """Return a JavaCPP preset's name for a library: gomp@.1 for libgomp.so.1."""
     stem, _, version = soname.removeprefix("lib").partition(".so")
     return f"{stem}@{version}" if version else stem
 
 
 def without_extension(folder: str) -> str:
-    """One of ND4J's folders of libraries, with linux-x86_64 in place of linux-x86_64-avx2."""
+    """Return a folder of ND4J's with linux-x86_64 in place of linux-x86_64-avx2."""
     match = _EXTENDED_FOLDER.fullmatch(folder)
     return match[1] if match else folder

@@ -1,4 +1,4 @@
-"""The rules. Each check takes a subject and yields findings; none reads a file."""
+"""The checks that run on each artifact and target. They yield findings, and read no files."""
 
 from collections.abc import Callable, Iterator
 

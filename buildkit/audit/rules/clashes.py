@@ -1,9 +1,4 @@
-"""Would two different libraries of one name meet in a process? This looks across all the inputs.
-
-Would several OpenMP runtimes meet in one process? This looks across all the inputs.
-
-Would two wheels install different files under one name? This looks across all the inputs.
-"""
+"""Find clashes between the inputs: sonames, OpenMP runtimes, and files that wheels install."""
 
 import re
 from collections import defaultdict
@@ -13,12 +8,13 @@ from itertools import permutations
 from pathlib import Path
 from typing import NamedTuple
 
+from buildkit.audit.dependencies import share_an_environment
 from buildkit.audit.findings import Finding, Severity, finding, listing
-from buildkit.audit.subject import Subject, share_an_environment
+from buildkit.audit.subject import Subject
 from buildkit.binary import Artifact, Binary
 from buildkit.binary.demangle import demangle
 from buildkit.binary.shared_files import is_inert, is_stray, statements
-from buildkit.binary.wheel import SITE_PACKAGES, WheelFacts, installed_location, normalised
+from buildkit.binary.wheel import SITE_PACKAGES, Wheel, installed_location
 
 _NAMED_BY_CONTENT = re.compile(r"-[0-9a-f]{8,}(?=[-.])")
 
@@ -27,7 +23,9 @@ _FATAL_PAIR = {"omp", "iomp5"}
 
 
 @dataclass
-class _Copy:
+class _LibraryCopy:
+    """One artifact's copy of a bundled library."""
+
     artifact: Artifact
     library: Binary
     used: set[str] = field(default_factory=set)
@@ -38,14 +36,17 @@ class _Copy:
         wheel = self.artifact.wheel
         return wheel.contents[self.library.path] if wheel else self.library.elf.segments
 
-    def may_meet(self, other: "_Copy") -> bool:
-        """An environment has one wheel of a project. Any other input is one by itself."""
+    def may_meet(self, other: "_LibraryCopy") -> bool:
+        """Whether both copies could be loaded into one process.
+
+        An environment has one wheel of each project. Any other input is an environment by itself.
+        """
         mine, theirs = self.artifact.wheel, other.artifact.wheel
         if mine and theirs:
-            return normalised(mine.name.project) != normalised(theirs.name.project)
+            return mine.project != theirs.project
         return self.artifact is other.artifact and self.library is not other.library
 
-    def differs_from(self, other: "_Copy") -> bool:
+    def differs_from(self, other: "_LibraryCopy") -> bool:
         if self.library.elf.exports != other.library.elf.exports:
             return True
         # Each repair edits its copy's rpath, but the hash in the name is that of the original.
@@ -53,26 +54,29 @@ class _Copy:
 
 
 def soname_clashes(subjects: Sequence[Subject]) -> dict[Path, list[Finding]]:
-    """The findings for each artifact. The loader takes the first copy for every later need."""
-    by_name: dict[tuple[str, str, str], dict[Binary, _Copy]] = defaultdict(dict)
+    """Report different libraries of one soname, by artifact.
+
+    The loader uses the first copy for every later need.
+    """
+    by_name: dict[tuple[str, str, str], dict[Binary, _LibraryCopy]] = defaultdict(dict)
     if len(subjects) == 1 and subjects[0].artifact.wheel:
         return {}
     for subject in subjects:
-        for name, library, users in _in_python(subject):
+        for name, library, users in _loaded_into_python(subject):
             copies = by_name[subject.target.arch, subject.target.libc, name]
-            copy = copies.setdefault(library, _Copy(subject.artifact, library))
+            copy = copies.setdefault(library, _LibraryCopy(subject.artifact, library))
             copy.used |= users & library.elf.exports
     findings = defaultdict(list)
     for (_, _, name), copies in by_name.items():
         for copy in copies.values():
-            rivals = [c for c in copies.values() if copy.may_meet(c) and copy.differs_from(c)]
-            if rivals:
-                findings[copy.artifact.path].append(_clash(name, copy, rivals))
+            conflicting = [c for c in copies.values() if copy.may_meet(c) and copy.differs_from(c)]
+            if conflicting:
+                findings[copy.artifact.path].append(_clash(name, copy, conflicting))
     return findings
 
 
-def _in_python(subject: Subject) -> Iterator[tuple[str, Binary, frozenset[str]]]:
-    """Each bundled library that Python's process takes by name, and the imports of its user."""
+def _loaded_into_python(subject: Subject) -> Iterator[tuple[str, Binary, frozenset[str]]]:
+    """Yield each bundled library that Python loads by name, with its user's imports."""
     own = set(subject.native)
     for load in subject.loads:
         elf = load.root.elf
@@ -82,16 +86,16 @@ def _in_python(subject: Subject) -> Iterator[tuple[str, Binary, frozenset[str]]]
                     yield link.name, link.provider, link.requester.elf.required_imports
 
 
-def _clash(name: str, copy: _Copy, rivals: Sequence[_Copy]) -> Finding:
-    places = (r.artifact.path.name if r.artifact.wheel else r.library.folder for r in rivals)
-    message = f"differs from the {name} in {listing(places, 3)}; the first to load serves all"
-    if lost := {each for rival in rivals for each in copy.used - rival.library.elf.exports}:
+def _clash(name: str, copy: _LibraryCopy, conflicting: Sequence[_LibraryCopy]) -> Finding:
+    places = (r.artifact.path.name if r.artifact.wheel else r.library.folder for r in conflicting)
+    message = f"differs from the {name} in {listing(places, 3)}; the first to load is used by all"
+    if lost := {each for other in conflicting for each in copy.used - other.library.elf.exports}:
         message += f", and the other lacks {demangle(listing(lost, 3))}"
     return finding("soname-clash", copy.library.path, message)
 
 
 def openmp_runtimes(subjects: Sequence[Subject]) -> dict[Path, list[Finding]]:
-    """The findings for each artifact that needs one of them."""
+    """Report each artifact that needs an OpenMP runtime while another is needed too."""
     users: dict[tuple[str, str], dict[tuple[Path, str], str]] = defaultdict(dict)
     for subject in subjects:
         platform = users[subject.target.arch, subject.target.libc]
@@ -121,12 +125,12 @@ def _family(runtime: str) -> str:
 
 class _InstalledFile(NamedTuple):
     path: Path
-    wheel: WheelFacts
+    wheel: Wheel
     member: str
 
 
 def file_clashes(artifacts: Sequence[Artifact]) -> dict[Path, list[Finding]]:
-    """Return the findings for each wheel. pip keeps whichever copy it installs last."""
+    """Report files that two wheels install differently. pip keeps the last one installed."""
     wheels = {each.path: each.wheel for each in artifacts if each.wheel}
     owners: dict[str, list[_InstalledFile]] = defaultdict(list)
     for path, wheel in wheels.items() if len(wheels) > 1 else ():
@@ -135,7 +139,7 @@ def file_clashes(artifacts: Sequence[Artifact]) -> dict[Path, list[Finding]]:
     clashes: dict[tuple[Path, Path, Severity], list[str]] = defaultdict(list)
     for location, copies in owners.items():
         for mine, theirs in permutations(copies, 2):
-            projects = [normalised(each.wheel.name.project) for each in (mine, theirs)]
+            projects = [each.wheel.project for each in (mine, theirs)]
             if (
                 _differ(mine, theirs)
                 and share_an_environment(mine.wheel, theirs.wheel)

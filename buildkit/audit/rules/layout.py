@@ -1,4 +1,4 @@
-"""Can the loader map the binary: its stack, thread-local storage, segments and relocations?"""
+"""Check that the loader can map a binary: its stack, TLS, segments and relocations."""
 
 from collections.abc import Iterator
 
@@ -14,15 +14,17 @@ _STATIC_TLS_SLACK = 64  # what rounding the reserve up can add
 _RESERVE = f"glibc keeps only about {_STATIC_TLS_RESERVE} for dlopen"
 _SMALL_PAGE, _LARGE_PAGE = 4096, 65536
 _IGNORES_SEGMENT_ALIGNMENT = (2, 35)
-_MUSL_WITH_RELR = (1, 2, 4)
+MUSL_WITH_RELR = (1, 2, 4)
 
 
 def wants_executable_stack(elf: ElfFacts) -> bool:
+    """Whether a binary asks for an executable stack, or gets one by default."""
     by_default = elf.stack == "unstated" and elf.machine in _STACK_EXECUTABLE_BY_DEFAULT
     return elf.stack == "executable" or by_default
 
 
 def executable_stack(subject: Subject) -> Iterator[Finding]:
+    """Report libraries that dlopen would have to make the stack executable for."""
     target = subject.target
     # Of a processor that has no manylinux, such as MIPS, the default is not known.
     is_known_glibc = target.libc == "glibc" and policies("glibc", target.arch)
@@ -42,6 +44,7 @@ def executable_stack(subject: Subject) -> Iterator[Finding]:
 
 
 def dlopen_flags(subject: Subject) -> Iterator[Finding]:
+    """Report libraries and modules that glibc's dlopen refuses."""
     if subject.target.libc != "glibc":
         return
     for binary in subject.native:
@@ -52,6 +55,7 @@ def dlopen_flags(subject: Subject) -> Iterator[Finding]:
 
 
 def static_tls(subject: Subject) -> Iterator[Finding]:
+    """Report libraries that take room in the loader's reserve for static TLS."""
     placed: dict[Binary, None] = {}
     preloaded = {each.root for each in subject.loads if _is_allocator(each.root.elf)}
     for load in subject.loads:
@@ -93,6 +97,7 @@ def _is_allocator(elf: ElfFacts) -> bool:
 
 
 def alignment(subject: Subject) -> Iterator[Finding]:
+    """Report segments that are misaligned, too short, or aligned for too small a page."""
     target = subject.target
     strict = target.libc == "glibc" and target.is_older_than(_IGNORES_SEGMENT_ALIGNMENT)
     for binary in subject.native:
@@ -132,8 +137,9 @@ def alignment(subject: Subject) -> Iterator[Finding]:
 
 
 def relocations(subject: Subject) -> Iterator[Finding]:
+    """Report text relocations, and DT_RELR on a musl that ignores it."""
     target = subject.target
-    ignores_relr = target.libc == "musl" and target.version < _MUSL_WITH_RELR
+    ignores_relr = target.libc == "musl" and target.version < MUSL_WITH_RELR
     for binary in subject.native:
         if binary.elf.text_relocations:
             message = "has text relocations, so it will not load where writable code is forbidden"
@@ -144,6 +150,7 @@ def relocations(subject: Subject) -> Iterator[Finding]:
 
 
 def floating_point_mode(subject: Subject) -> Iterator[Finding]:
+    """Report libraries that were linked with -ffast-math's start-up code."""
     for binary in subject.native:
         if binary.elf.flushes_subnormals and binary in subject.opened:
             message = "makes the process that loads it flush subnormal numbers to zero"

@@ -1,7 +1,4 @@
-"""Is every needed library found, and only where it should be?
-
-Who can supply a missing library: one of NVIDIA's wheels, or another jar?
-"""
+"""Check that the loader finds every needed library, and that no rpath looks in the wrong place."""
 
 import posixpath
 import re
@@ -10,44 +7,21 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
+from buildkit.audit.dependencies import declared_by
 from buildkit.audit.findings import Finding, Severity, finding, listing
 from buildkit.audit.jars.class_path import opened_from_java, with_jar_provider
 from buildkit.audit.libc_symbols import BROUGHT_BY, SELDOM_INSTALLED, SPLIT_OFF
 from buildkit.audit.subject import Subject
-from buildkit.audit.target import COMPILER_RUNTIME, GPU_DRIVER, LIBPYTHON, declared_by
+from buildkit.audit.target import COMPILER_RUNTIME, LIBPYTHON
 from buildkit.binary import Artifact, Binary
 from buildkit.binary.loader import ORIGIN, Link, search_entries
 from buildkit.binary.wheel import SITE_PACKAGES, normalised
 from buildkit.core.versions import version_key
-from buildkit.cuda.libraries import cuda_library, runtime_release
-
-
-def with_provider(missing: Finding, subject: Subject, link: Link) -> Finding:
-    """A `missing-library` finding, with what is known of that library."""
-    if library := cuda_library(name := link.name):
-        major, wheel = _cuda_major(link.requester), subject.artifact.wheel
-        message = missing.message.replace(name, f"{name} ({library.describe(major)})", 1)
-        ways = ["link with -cudart static"] if runtime_release(name) else []
-        ways.append(f"depend on {library.project(major)}" if wheel else f"ship {name} with it")
-        option = shlex.join(["--provided", name])
-        fix = f"{', or '.join(ways)}; or, if the target has it, pass {option}"
-        dependency = library.project(major) if wheel else ""
-        missing = replace(missing, message=message, fix=fix, dependency=dependency)
-    if subject.artifact.kind == "jar":
-        return with_jar_provider(missing, subject.class_path, link)
-    return missing
-
-
-def java_libraries(subject: Subject) -> Iterator[Finding]:
-    return opened_from_java(subject.class_path, subject.target, subject.native, subject.provided)
-
-
-def _cuda_major(binary: Binary) -> int | None:
-    shown = [*map(runtime_release, binary.elf.needed), binary.elf.cuda and binary.elf.cuda.toolkit]
-    return next((version_key(release)[0] for release in shown if isinstance(release, str)), None)
+from buildkit.cuda.libraries import GPU_DRIVER, CudaLibrary, cuda_library, runtime_release
 
 
 def needed_libraries(subject: Subject) -> Iterator[Finding]:
+    """Report each needed library that the loader would not find, and say why."""
     for link in unmet_links(subject):
         file = link.requester.path
         if copy := bundled_copy(subject, link):
@@ -59,27 +33,32 @@ def needed_libraries(subject: Subject) -> Iterator[Finding]:
             yield finding("libpython", file, message)
         elif GPU_DRIVER.fullmatch(link.name):
             yield finding("driver-library", file, f"needs {link.name}, a part of NVIDIA's driver")
+        elif subject.artifact.kind == "jar":
+            yield with_jar_provider(_missing(subject, link), subject.class_path, link)
         else:
-            yield with_provider(_missing(subject, link), subject, link)
+            yield _missing(subject, link)
 
 
 def optional_dependencies(subject: Subject) -> Iterator[Finding]:
+    """Report needed libraries that only one of the wheel's extras installs."""
     if not (wheel := subject.artifact.wheel):
         return
     for link in subject.links:
         if link.provider or subject.target.has_library(link.name) or link.name in subject.provided:
             continue
         if (project := declared_by(link, wheel.extras)) and not declared_by(link, wheel.requires):
-            message = f"needs {link.name} from {project}, which only an extra installs"
-            found = finding("optional-dependency", link.requester.path, message)
-            if cuda := cuda_library(link.name):
-                message = message.replace(" from ", f" ({cuda.describe(None)}) from ", 1)
-                fix = f"make {project} a required dependency, or pass --provided {link.name}"
-                found = finding(found.rule, found.file, message, fix, "error")
+            name, file, cuda = link.name, link.requester.path, cuda_library(link.name)
+            described = f"{name} ({cuda.describe(None)})" if cuda else name
+            message = f"needs {described} from {project}, which only an extra installs"
+            found = finding("optional-dependency", file, message, library=name, dependency=project)
+            if cuda:
+                fix = f"make {project} a required dependency, or pass --provided {name}"
+                found = replace(found, fix=fix, severity="error")
             yield found
 
 
 def seldom_installed(subject: Subject) -> Iterator[Finding]:
+    """Report needed libraries that the tag allows, but that many systems lack."""
     target = subject.target
     known = target.named_libraries | subject.provided
     unsure = SELDOM_INSTALLED.keys() & target.libraries - known
@@ -100,6 +79,7 @@ def seldom_installed(subject: Subject) -> Iterator[Finding]:
 
 
 def search_paths(subject: Subject) -> Iterator[Finding]:
+    """Report rpath entries that are relative, or that name a folder of the build machine."""
     fix = subject.repair_or("relink with only $ORIGIN entries in -Wl,-rpath")
     for binary in subject.native:
         kind = "RUNPATH" if binary.elf.has_runpath else "RPATH"
@@ -116,8 +96,13 @@ def search_paths(subject: Subject) -> Iterator[Finding]:
             yield finding("absolute-rpath", binary.path, message, fix)
 
 
+def java_libraries(subject: Subject) -> Iterator[Finding]:
+    """Report missing libraries that Java code opens, though no binary needs them."""
+    return opened_from_java(subject.class_path, subject.target, subject.native, subject.provided)
+
+
 def unmet_links(subject: Subject) -> Iterator[Link]:
-    """The needs that neither the search, the target, the user nor a dependency meets."""
+    """Yield the needs that no bundled library, the target, the user or a dependency meets."""
     for link in subject.links:
         found = link.provider or subject.target.has_library(link.name)
         if not found and not subject.comes_from_elsewhere(link):
@@ -125,7 +110,7 @@ def unmet_links(subject: Subject) -> Iterator[Link]:
 
 
 def bundled_copy(subject: Subject, link: Link) -> Binary | None:
-    """The library that a link means, if it is in the artifact: the nearest, of several."""
+    """Return the artifact's own copy of a needed library: the nearest, if there are several."""
     requester = link.requester
     copies = [
         copy
@@ -144,7 +129,7 @@ def bundled_copy(subject: Subject, link: Link) -> Binary | None:
 
 
 def origin_entry(binary_folder: str, library_folder: str) -> str:
-    """The rpath entry that leads from one folder to the other."""
+    """Return the rpath entry that leads from one folder to the other."""
     # Anchored, so that relpath does not consult the working directory.
     way = posixpath.relpath(f"/{library_folder}", f"/{binary_folder}")
     return "$ORIGIN" if way == "." else f"$ORIGIN/{way}"
@@ -166,6 +151,7 @@ def _unreachable(subject: Subject, link: Link, copy: Binary) -> Iterator[Finding
 
 
 def sibling_copy(subject: Subject, link: Link) -> tuple[Artifact, Binary] | None:
+    """Return a required wheel that has a needed library, and its copy."""
     siblings = subject.siblings.wheels.values()
     copies = ((each, copy) for each in siblings for copy in each.named(link.name))
     return next((pair for pair in copies if subject.target.fits(pair[1])), None)
@@ -196,16 +182,22 @@ def _unreachable_in_sibling(
 
 
 def _is_loaded_by_code(subject: Subject, library: Binary) -> bool:
-    """Java unpacks and loads a jar's libraries one by one, and Python may do so with ctypes."""
+    """Whether Java or Python code may load a library before the binary that needs it.
+
+    Java unpacks and loads a jar's libraries one by one, and Python may do so with ctypes.
+    """
     if subject.artifact.kind == "jar":
         return True
     return any(library.is_named_by(text) for text in subject.artifact.python.strings)
 
 
 def _missing(subject: Subject, link: Link) -> Finding:
+    """Return the finding for a library that is nowhere among the inputs."""
     target = subject.target
     name = link.name
-    message = f"needs {name}, which is not bundled and which {target.name} does not promise"
+    cuda = cuda_library(name)
+    described = f"{name} ({cuda.describe(_cuda_major(link.requester))})" if cuda else name
+    message = f"needs {described}, which is not bundled and which {target.name} does not promise"
     if absolute := [entry for entry in search_entries(link.requester) if entry.startswith("/")]:
         message += f"; its rpath looks in {listing(absolute, 2)}"
     if name in SPLIT_OFF:
@@ -217,29 +209,47 @@ def _missing(subject: Subject, link: Link) -> Finding:
     if bringers := target.libraries.intersection(BROUGHT_BY.get(name, ())):
         message += f"; it is there only where {min(bringers)} or the like is installed"
         severity = "warning"
-    elif relatives := _unseen_relatives(subject, link):
-        message += f"; {listing(relatives)} may install it into the folders that are searched"
-        fix = f"audit it together with the wheel of {listing(relatives)}"
+    elif related := _related_requirements(subject, link):
+        message += f"; {listing(related)} may install it into the folders that are searched"
+        fix = f"audit it together with the wheel of {listing(related)}"
         severity = "warning"
+    fix, project = _cuda_fix(cuda, link, subject) if cuda else (fix, "")
+    file = link.requester.path
     return finding(
-        "missing-library", link.requester.path, message, fix, severity, library=link.name
+        "missing-library", file, message, fix, severity, library=name, dependency=project
     )
 
 
-def _unseen_relatives(subject: Subject, link: Link) -> list[str]:
-    """Required wheels that are not among the inputs, and look like parts of one package.
+def _cuda_fix(library: CudaLibrary, link: Link, subject: Subject) -> tuple[str, str]:
+    """Return the fix for a missing CUDA library, and for a wheel the project that has it."""
+    project = library.project(_cuda_major(link.requester)) if subject.artifact.wheel else ""
+    ways = ["link with -cudart static"] if runtime_release(link.name) else []
+    ways.append(f"depend on {project}" if project else f"ship {link.name} with it")
+    option = shlex.join(["--provided", link.name])
+    return f"{', or '.join(ways)}; or, if the target has it, pass {option}", project
 
-    Their names start alike, and the requirement ties their releases together.
+
+def _cuda_major(binary: Binary) -> int | None:
+    """Return the major release of CUDA that a binary was built with, if it shows that."""
+    shown = [*map(runtime_release, binary.elf.needed), binary.elf.cuda and binary.elf.cuda.toolkit]
+    return next((version_key(release)[0] for release in shown if isinstance(release, str)), None)
+
+
+def _related_requirements(subject: Subject, link: Link) -> list[str]:
+    """Return required projects that may install the library, and are not inputs.
+
+    They look like parts of one package with this wheel: their names start alike, and the
+    requirement ties their releases together.
     """
     if not (wheel := subject.artifact.wheel) or COMPILER_RUNTIME.fullmatch(link.name):
         return []
-    family = normalised(wheel.name.project).partition("-")[0]
+    family = wheel.project.partition("-")[0]
     searched = (each.removeprefix(f"{SITE_PACKAGES}/").partition("/")[0] for each in link.searched)
     if not any(
         normalised(top).startswith(family) and not top.endswith(".libs") for top in searched
     ):
         return []
-    tied = (re.match(r"([\w.-]+)[^;]*(==|~=|<)", line) for line in wheel.requirements)
+    tied = (re.match(r"([\w.-]+)[^;]*(==|~=|<)", line) for line in wheel.metadata.requirements)
     unseen = wheel.requires - subject.siblings.wheels.keys()
     unseen &= {normalised(match[1]) for match in tied if match}
     return [project for project in unseen if project.partition("-")[0] == family]

@@ -1,22 +1,17 @@
-"""Is a binary for the target's processor, C library and loader?
-
-Can the target's GPUs and driver run the GPU code?
-
-What a platform that offers less than Linux, such as an enclave, will refuse.
-"""
+"""Check a binary against the target's machine: its processor, libc, loader, GPUs and kernel."""
 
 import re
 import shlex
 from collections.abc import Iterable, Iterator
 
 from buildkit.audit.findings import Finding, Severity, finding, listing
-from buildkit.audit.gpus import Gpus, capability, crosses_jetson, driver_need, runs_on
+from buildkit.audit.gpus import Gpus, capability, driver_need
 from buildkit.audit.libc_symbols import musl_lacks
 from buildkit.audit.subject import Subject
 from buildkit.binary import Binary, CudaFacts
 from buildkit.binary.facts import DeviceCode
 from buildkit.core.versions import dotted
-from buildkit.cuda.releases import driver_for_ptx
+from buildkit.cuda.releases import crosses_jetson, driver_for_ptx, runs_on
 
 _MOST_SHOWN = 12
 _ANY_PROCESS = re.compile(r"^/proc/(%\w+|\{\w*\}|\d+|thread-self)(?=/|$)")
@@ -49,6 +44,7 @@ _SYSCALL_OF = {name: name for name in _WRAPPERS.split()} | {
 
 
 def cpu_and_libc(subject: Subject) -> Iterator[Finding]:
+    """Report binaries for another processor or another C library."""
     target = subject.target
     for binary in subject.binaries:
         elf = binary.elf
@@ -65,6 +61,7 @@ def cpu_and_libc(subject: Subject) -> Iterator[Finding]:
 
 
 def cpu_level(subject: Subject) -> Iterator[Finding]:
+    """Report binaries that are marked for a higher x86-64 level than the target's."""
     target = subject.target
     for binary in subject.native:
         level = binary.elf.isa_level
@@ -72,9 +69,13 @@ def cpu_level(subject: Subject) -> Iterator[Finding]:
             has = "x86-64" if target.cpu_level == 1 else f"x86-64-v{target.cpu_level}"
             message = f"needs x86-64-v{level}; {target.name} promises only {has}"
             yield finding("cpu-level", binary.path, message, f"rebuild with -march={has}")
+        elif level and level > 1 and target.cpu_is_assumed:
+            message = f"needs x86-64-v{level}, which a profile without 'cpu' is assumed to have"
+            yield finding("cpu-level", binary.path, message, "set 'cpu' in the profile", "warning")
 
 
 def interpreter(subject: Subject) -> Iterator[Finding]:
+    """Report binaries that name a dynamic loader which the target lacks."""
     target = subject.target
     for binary in subject.native:
         named = binary.elf.interpreter
@@ -93,12 +94,14 @@ def interpreter(subject: Subject) -> Iterator[Finding]:
 
 
 def _glibc_only(binary: Binary, subject: Subject) -> list[str]:
+    """Return the symbols that a binary takes from glibc and that musl lacks."""
     needs = (need for need in binary.elf.version_needs if need.version.startswith("GLIBC_"))
     names = binary.elf.required_imports.intersection(n for need in needs for n in need.symbols)
     return [name for name in names if musl_lacks(name, subject.target)]
 
 
 def gpu_code(subject: Subject) -> Iterator[Finding]:
+    """Report GPU code that is unreadable, or that one of the target's GPUs cannot run."""
     gpus = subject.target.gpus
     for binary in subject.native:
         if not (cuda := binary.elf.cuda):
@@ -112,6 +115,7 @@ def gpu_code(subject: Subject) -> Iterator[Finding]:
 
 
 def driver(subject: Subject) -> Iterator[Finding]:
+    """Report binaries that need a newer NVIDIA driver than the target's."""
     gpus = subject.target.gpus
     for binary in subject.native if gpus.driver else ():
         if need := driver_need(binary.elf):
@@ -122,10 +126,10 @@ def driver(subject: Subject) -> Iterator[Finding]:
                 fix = f"upgrade the driver, or {subject.rebuild} and a CUDA older than {need.cuda}"
                 yield finding("driver-too-old", binary.path, message, fix)
             elif not need.driver.is_known:
-                yield _driver_in_doubt(binary.path, message, need.cuda)
+                yield _unknown_driver(binary.path, message, need.cuda)
 
 
-def _driver_in_doubt(file: str, message: str, cuda: str) -> Finding:
+def _unknown_driver(file: str, message: str, cuda: str) -> Finding:
     message += ", and buildkit does not know this release well enough to tell if that will do"
     fix = f"look up the driver in the release notes of CUDA {cuda}"
     return finding("driver-too-old", file, message, fix, severity="warning")
@@ -154,7 +158,7 @@ def _on_one_gpu(file: str, cuda: CudaFacts, gpu: int, gpus: Gpus) -> Iterator[Fi
             yield finding("ptx-only", file, f"{message}; compiling it delays the first use", fix)
             if needed and gpus.driver and not needed.is_known:
                 message += f"; the target has {gpus.driver}"
-                yield _driver_in_doubt(file, message, dotted(oldest.toolkit))
+                yield _unknown_driver(file, message, dotted(oldest.toolkit))
     lacking = sum(count for choice, count in cuda.fatbins.items() if not _usable(choice, gpu))
     if lacking and not _usable(cuda.relocatable_ptx, gpu):
         share = f"{lacking} of its {sum(cuda.fatbins.values())} fatbins"
@@ -166,6 +170,7 @@ def _usable(code: Iterable[DeviceCode], gpu: int) -> list[DeviceCode]:
 
 
 def programs(subject: Subject) -> Iterator[Finding]:
+    """Report programs that a target with `limits.pie_only`, such as Occlum, cannot start."""
     target = subject.target
     if not (target.limits and target.limits.pie_only):
         return
@@ -183,22 +188,25 @@ def programs(subject: Subject) -> Iterator[Finding]:
 
 
 def kernel_interfaces(subject: Subject) -> Iterator[Finding]:
-    """A file shows only that code may take these paths. Running it is the proof."""
+    """Report system calls and /proc or /sys paths that the target lacks.
+
+    A file shows only that its code may use them, so the fix is to run a test.
+    """
     name, limits = subject.target.name, subject.target.limits
     if limits is None:
         return
-    proof = subject.command("test") if subject.artifact.wheel else None
+    test = subject.command("test") if subject.artifact.wheel else None
     for binary in subject.native:
-        if paths := [path for path in _grouped(binary.kernel_paths) if limits.lacks(path)]:
+        if paths := [path for path in _path_prefixes(binary.kernel_paths) if limits.lacks(path)]:
             message = f"names paths that {name} lacks: {listing(paths, _MOST_SHOWN)}"
-            yield finding("missing-path", binary.path, message, proof)
+            yield finding("missing-path", binary.path, message, test)
         wrappers = binary.elf.imports.intersection(_SYSCALL_OF)
         if calls := [call for call in wrappers if limits.lacks(_SYSCALL_OF[call])]:
             message = f"imports calls that {name} lacks: {listing(calls, len(_SYSCALL_OF))}"
-            yield finding("missing-syscall", binary.path, message, proof)
+            yield finding("missing-syscall", binary.path, message, test)
 
 
-def _grouped(paths: Iterable[str]) -> Iterator[str]:
+def _path_prefixes(paths: Iterable[str]) -> Iterator[str]:
     """Cut each path to its first parts, and to what comes before a placeholder."""
     for path in paths:
         if path.startswith("/proc/") or _SYSFS.match(path):  # and not a header, like /sys/types.h

@@ -1,4 +1,4 @@
-"""Will Python find each extension module, find its init function, and have what it calls?"""
+"""Check that Python finds each extension module and its init function, and has what it calls."""
 
 import posixpath
 import re
@@ -7,7 +7,13 @@ from collections.abc import Iterator, Sequence, Set
 
 from buildkit.audit.findings import Finding, finding, listing
 from buildkit.audit.libc_symbols import may_provide_beyond_libc
-from buildkit.audit.pythons import STABLE_SUFFIXES, Python, exporting, installing, spans
+from buildkit.audit.pythons import (
+    STABLE_SUFFIXES,
+    Python,
+    format_ranges,
+    pythons_exporting,
+    pythons_installing,
+)
 from buildkit.audit.subject import Subject
 from buildkit.binary import Binary
 from buildkit.binary.loader import Load
@@ -19,9 +25,12 @@ _DEBUG_ABI = re.compile(r"cp\d+t?d")
 
 
 def init_functions(subject: Subject) -> Iterator[Finding]:
-    """A file with no init function may be meant for ctypes, so it takes a sign that it is not."""
+    """Report extension modules that lack the init function for their file name.
+
+    A file with no init function may be meant for ctypes, so it takes some sign that it is a module.
+    """
     needed = {posixpath.basename(name) for each in subject.native for name in each.elf.needed}
-    served = {name for each in subject.native if _is_module(each) for name in _init_names(each)}
+    expected = {name for each in subject.native if _is_module(each) for name in _init_names(each)}
     for load in subject.loads:
         binary, elf = load.root, load.root.elf
         stem, suffix = _split(binary)
@@ -32,7 +41,7 @@ def init_functions(subject: Subject) -> Iterator[Finding]:
         if binary.name in needed or stem in strings or any(map(binary.is_named_by, strings)):
             continue
         wanted = _init_names(binary)[0]
-        others = [name for name in elf.init_functions if is_tagged or name not in served]
+        others = [name for name in elf.init_functions if is_tagged or name not in expected]
         if not is_tagged and stem.startswith("lib"):  # a library may hold modules to embed
             others = [name for name in others if name == f"PyInit_{stem[3:]}"]
         if others:
@@ -53,7 +62,10 @@ def init_functions(subject: Subject) -> Iterator[Finding]:
 
 
 def module_suffixes(subject: Subject) -> Iterator[Finding]:
-    """A module may come in several files, one for each Python."""
+    """Report modules whose file names a Python that the artifact is for does not import.
+
+    A module may come in several files, one for each Python.
+    """
     target, wheel = subject.target, subject.artifact.wheel
     modules: dict[str, list[Binary]] = defaultdict(list)
     needed = {name for each in subject.native for name in each.elf.needed}
@@ -66,14 +78,16 @@ def module_suffixes(subject: Subject) -> Iterator[Finding]:
         finders = [
             p for p in pythons if any(p.finds(s, target.arch, target.libc) for s in suffixes)
         ]
-        if not (blind := [python for python in pythons if python not in finders]):
+        if not (unable := [python for python in pythons if python not in finders]):
             continue
         whose = f"a wheel for {wheel.name.python}-{wheel.name.abi}" if wheel else target.name
-        message = f"is not a name that Python {spans(blind)} imports, though {whose} is for that"
+        message = (
+            f"is not a name that Python {format_ranges(unable)} imports, though {whose} is for that"
+        )
         if not wheel:
-            fix = f"install the package again, for Python {blind[0]}"
+            fix = f"install the package again, for Python {unable[0]}"
         elif len(pythons) == 1:
-            name = posixpath.basename(module) + blind[0].suffix(target.arch, target.libc)
+            name = posixpath.basename(module) + unable[0].suffix(target.arch, target.libc)
             fix = f"build it with the Python that the wheel is for, which names it {name}"
         else:
             fix = "build it for the limited API, as NAME.abi3.so, or tag the wheel for one Python"
@@ -86,7 +100,10 @@ def module_suffixes(subject: Subject) -> Iterator[Finding]:
 
 
 def python_symbols(subject: Subject) -> Iterator[Finding]:
-    """Python binds every symbol of a module, and of the libraries that it needs, on import."""
+    """Report uses of Python's C API that a supported release, or the stable ABI, lacks.
+
+    On import, Python binds every symbol of a module and of the libraries that it needs.
+    """
     wheel = subject.artifact.wheel
     loads = [load for load in subject.loads if load.root.elf.is_extension_module]
     if not loads or (wheel and _DEBUG_ABI.match(wheel.name.abi)):
@@ -111,12 +128,12 @@ def python_symbols(subject: Subject) -> Iterator[Finding]:
 
 def _pythons(subject: Subject) -> list[Python]:
     if wheel := subject.artifact.wheel:
-        return installing(wheel)
+        return pythons_installing(wheel)
     return [subject.target.python] if subject.target.python else []
 
 
 def _importing(subject: Subject, suffix: str, pythons: Sequence[Python]) -> list[Python]:
-    """Those of the known releases that would load a file of this suffix."""
+    """Return the known releases that would load a file with this suffix."""
     if not pythons and (named := Python.of_suffix(suffix)):
         pythons = [named]
     target = subject.target
@@ -124,6 +141,7 @@ def _importing(subject: Subject, suffix: str, pythons: Sequence[Python]) -> list
 
 
 def _lacking(subject: Subject, load: Load, names: Set[str], releases: list[Python]) -> set[str]:
+    """Return the names that one of the releases lacks, and that no other library provides."""
     lacking = {name for release in releases for name in release.lacks(names)}
     outside = {link.name for link in load.links if not link.provider} if lacking else set()
     return {
@@ -131,7 +149,7 @@ def _lacking(subject: Subject, load: Load, names: Set[str], releases: list[Pytho
         for name in lacking
         if not any(name in other.elf.exports for other in (*load.members, *subject.native))
         # A name that no Python has may be another library's.
-        and (exporting(name) or not may_provide_beyond_libc(outside, name, subject.target))
+        and (pythons_exporting(name) or not may_provide_beyond_libc(outside, name, subject.target))
     }
 
 
@@ -139,8 +157,11 @@ def _lacking_finding(
     binary: Binary, names: Set[str], releases: list[Python], stable: bool
 ) -> Finding:
     without = [release for release in releases if release.lacks(names)]
-    shown = (f"{name} (in {spans(exporting(name)) or 'no Python 3.7 or later'})" for name in names)
-    message = f"uses {listing(shown, 4)}, which Python {spans(without)} does not have"
+    shown = (
+        f"{name} (in {format_ranges(pythons_exporting(name)) or 'no Python 3.7 or later'})"
+        for name in names
+    )
+    message = f"uses {listing(shown, 4)}, which Python {format_ranges(without)} does not have"
     fix = f"compile it with the headers of Python {without[0]}, from a source that supports that"
     if stable:
         fix = "define Py_LIMITED_API as the oldest Python in the wheel's tag, or raise that tag"
@@ -148,7 +169,10 @@ def _lacking_finding(
 
 
 def _unstable(binary: Binary, names: Set[str], tags: str) -> Iterator[Finding]:
-    """These are there today, so the module loads; nothing promises that they stay as they are."""
+    """Report symbols outside the stable ABI that the tags name.
+
+    The module loads today, but nothing promises that they stay as they are.
+    """
     import abi3info  # slow, and needed only for abi3 wheels
 
     oldest = min((int(minor) for minor in re.findall(r"cp3(\d{1,3})", tags)), default=0)
@@ -158,19 +182,19 @@ def _unstable(binary: Binary, names: Set[str], tags: str) -> Iterator[Finding]:
         for symbol, entry in table.items()
         if entry.added.minor <= oldest
     }
-    if beyond := [name for name in names - stable if exporting(name)]:
+    if beyond := [name for name in names - stable if pythons_exporting(name)]:
         message = f"uses {listing(beyond)}, which the stable ABI of Python 3.{oldest} lacks"
         yield finding("unstable-abi", binary.path, message)
 
 
 def _split(binary: Binary) -> tuple[str, str]:
-    """The file's name up to its first dot, and from there on."""
+    """Return a file's name up to its first dot, and the rest."""
     stem, dot, rest = binary.name.partition(".")
     return stem, dot + rest
 
 
 def _init_names(binary: Binary) -> tuple[str, str]:
-    """What Python looks up in a file of this name. The second serves from 3.15 on."""
+    """Return the functions that Python looks up in this file. 3.15 added the second."""
     name = _split(binary)[0]
     if name == "__init__":
         name = posixpath.basename(binary.folder)
@@ -184,6 +208,6 @@ def _is_module(binary: Binary) -> bool:
 
 
 def _has_init(load: Load) -> bool:
-    """dlsym searches a file's dependencies too."""
+    """Whether a file, or one of its dependencies, has the init function. dlsym searches both."""
     names = _init_names(load.root)
     return any(not member.elf.exports.isdisjoint(names) for member in load.members)

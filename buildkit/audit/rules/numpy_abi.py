@@ -1,14 +1,14 @@
-"""Will a wheel's binaries work with the NumPy that is installed beside them?"""
+"""Check that a wheel's binaries work with the NumPy that is installed beside them."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
+from buildkit.audit.dependencies import share_an_environment
 from buildkit.audit.findings import Finding, finding
 from buildkit.audit.selection import is_sample
-from buildkit.audit.subject import share_an_environment
 from buildkit.binary import Artifact, Binary
 from buildkit.binary.numpy_abi import NumpyAbi
-from buildkit.binary.wheel import WheelFacts, normalised
+from buildkit.binary.wheel import Wheel
 
 # Releases to try a requirement on. One that allows some NumPy 2 allows one of these, or names it.
 _NUMPY_2 = ("2.0.0", "2.0.2", "2.1.3", "2.2.6", "2.3.0", "2.99")
@@ -29,7 +29,7 @@ def allowed_numpy(binaries: Sequence[Binary]) -> str | None:
 
 
 def check_numpy(artifact: Artifact, inputs: Sequence[Artifact]) -> Iterator[Finding]:
-    """Judge a wheel by the NumPy among the inputs, or else by the ones that it lets pip choose."""
+    """Check a wheel against the NumPy among the inputs, or else those that pip may choose."""
     users, wheel = _users(artifact.binaries), artifact.wheel
     if not users or not wheel or _is_numpy(wheel):
         return
@@ -91,8 +91,8 @@ def _built_for(abi: NumpyAbi) -> str:
     return f"was built for NumPy 1 ({_OLD_BINDINGS.get(abi.binding, abi.binding)})"
 
 
-def _is_numpy(wheel: WheelFacts) -> bool:
-    return normalised(wheel.name.project) == "numpy"
+def _is_numpy(wheel: Wheel) -> bool:
+    return wheel.project == "numpy"
 
 
 def _numbers(version: str) -> tuple[int, ...]:
@@ -100,11 +100,11 @@ def _numbers(version: str) -> tuple[int, ...]:
     return tuple(int(part) for part in version.split(".")[:2] if part.isdecimal())
 
 
-def _allows_numpy_2(wheel: WheelFacts) -> bool:
+def _allows_numpy_2(wheel: Wheel) -> bool:
     """Whether no requirement, under any marker, keeps NumPy 2 out."""
     from packaging.requirements import InvalidRequirement, Requirement  # slow, and seldom needed
 
-    for line in wheel.requirements:
+    for line in wheel.metadata.requirements:
         with suppress(InvalidRequirement):
             if (
                 line.lower().startswith("numpy")

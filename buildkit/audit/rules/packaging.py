@@ -1,7 +1,4 @@
-"""Is the archive itself in order: whole binaries, fitting tags and a true RECORD?
-
-Is the native code really there, for Linux, and packed so that it can run?
-"""
+"""Check the archive itself: its tags, METADATA and RECORD, and that it has its native code."""
 
 import posixpath
 import re
@@ -16,7 +13,7 @@ from buildkit.audit.target import Target
 from buildkit.binary import Artifact
 from buildkit.binary.read import ARCHIVES
 from buildkit.binary.scan import LIBRARY_NAME
-from buildkit.binary.wheel import WheelFacts, normalised
+from buildkit.binary.wheel import Wheel, normalised
 from buildkit.target.platforms import parse_tag
 
 _RECORD_AND_SIGNATURES = ("RECORD", "RECORD.jws", "RECORD.p7s")
@@ -33,6 +30,7 @@ _FOR_ONE_SYSTEM = re.compile(
 def check_packaging(
     artifact: Artifact, judged: Sequence[Subject], profile: Target | None, jars: ClassPath
 ) -> Iterator[Finding]:
+    """Check a wheel's tags, METADATA and RECORD, and note what was not audited."""
     seen = {binary for subject in judged for binary in subject.binaries}
     if skipped := [binary.path for binary in artifact.binaries if binary not in seen]:
         message = f"has binaries for other platforms, or as test data: {listing(skipped, 3)}"
@@ -55,8 +53,9 @@ def check_packaging(
 
 
 def _tags(
-    artifact: Artifact, wheel: WheelFacts, profile: Target | None, repair: str
+    artifact: Artifact, wheel: Wheel, profile: Target | None, repair: str
 ) -> Iterator[Finding]:
+    """Report tags that contradict the WHEEL file, the binaries or the profile."""
     file = artifact.path.name
     platforms = wheel.name.platforms
     if set(wheel.tags) != set(wheel.name.tags):
@@ -68,13 +67,13 @@ def _tags(
     binaries = without_spares(artifact.binaries)
     native = [b.path for b in binaries if b.elf.libc != "other" or "any" in foreign]
     # A wheel that has a library for each system chooses among them itself.
-    serves_all = "any" in foreign and library_stems(native) & library_stems(
+    has_every_system = "any" in foreign and library_stems(native) & library_stems(
         artifact.foreign_libraries
     )
     if malformed := [tag for tag in foreign if "linux" in tag]:
         message = f"is tagged {listing(malformed)}, which is not a valid platform tag"
         yield finding("wrong-tag", file, message, repair)
-    elif foreign and native and not profile and not serves_all:
+    elif foreign and native and not profile and not has_every_system:
         message = f"is tagged {listing(foreign)}, but holds ELF binaries: {native[0]}"
         yield finding("wrong-tag", file, message, repair)
     elif artifact.foreign_libraries and not artifact.binaries and not foreign:
@@ -99,10 +98,10 @@ def _tags(
         yield finding("wrong-tag", file, message, f"get or build it for Python {profile.python}")
 
 
-def _metadata(wheel: WheelFacts) -> Iterator[Finding]:
+def _metadata(wheel: Wheel) -> Iterator[Finding]:
     """Report a name or a version that differs from the file name's, as pip compares them."""
-    file, project = f"{wheel.dist_info}/METADATA", normalised(wheel.name.project)
-    name, version = wheel.stated_name, wheel.stated_version
+    file, project = f"{wheel.dist_info}/METADATA", wheel.project
+    name, version = wheel.metadata.name, wheel.metadata.version
     if normalised(name) != project:
         stated = f"the name {name}" if name else "no name"
         fault = f"has {stated}, but the file is named for {wheel.name.project}"
@@ -124,7 +123,8 @@ def _is_same_version(stated: str, in_file_name: str) -> bool:
     return canonicalize_version(stated) == canonicalize_version(in_file_name.replace("_", "-"))
 
 
-def check_record(wheel: WheelFacts) -> Iterator[Finding]:
+def check_record(wheel: Wheel) -> Iterator[Finding]:
+    """Report where RECORD and the wheel's files disagree."""
     file = f"{wheel.dist_info}/RECORD"
     if wheel.record is None:
         yield finding("wrong-record", file, "is missing, empty, or not a table of three columns")
@@ -150,6 +150,7 @@ def check_record(wheel: WheelFacts) -> Iterator[Finding]:
 def check_contents(
     artifact: Artifact, inputs: Sequence[Artifact], profile: Target | None
 ) -> Iterator[Finding]:
+    """Report native code that is damaged, absent, or only for macOS or Windows."""
     for file, why in artifact.damaged.items():
         severity: Severity = "warning" if is_sample(file) else "error"
         yield finding("damaged-elf", file, f"cannot be loaded: {why}", None, severity)
@@ -163,6 +164,7 @@ def check_contents(
 
 
 def run_bits(subject: Subject) -> Iterator[Finding]:
+    """Report programs that are packed without their executable bit."""
     for binary in subject.native:
         if binary.elf.kind != "program" or binary.is_executable or LIBRARY_NAME.search(binary.name):
             continue
@@ -187,6 +189,7 @@ def _lfs_pointers(artifact: Artifact) -> Iterator[Finding]:
 
 
 def _platform_wheel(artifact: Artifact) -> Iterator[Finding]:
+    """Check that a wheel with a Linux tag has native code for Linux."""
     if not (artifact.wheel and any(map(parse_tag, artifact.wheel.name.platforms))):
         return
     name = artifact.wheel.name
@@ -204,16 +207,19 @@ def _platform_wheel(artifact: Artifact) -> Iterator[Finding]:
 
 
 def _foreign_modules(artifact: Artifact) -> Iterator[Finding]:
-    """Python on Linux opens a macOS module named NAME.so, and passes over a Windows one."""
-    served = {
+    """Report extension modules for macOS or Windows that have no copy for Linux.
+
+    Python on Linux opens a macOS module named NAME.so, and ignores a Windows one.
+    """
+    available = {
         module_path(each)
         for each in (*(b.path for b in artifact.binaries), *artifact.python_sources)
     }
     stems = library_stems(binary.path for binary in artifact.binaries)
     for file in artifact.foreign_libraries:
-        if not file.endswith(_MODULE_SUFFIXES) or is_sample(file) or module_path(file) in served:
+        if not file.endswith(_MODULE_SUFFIXES) or is_sample(file) or module_path(file) in available:
             continue
-        # A jar has a folder for each system, and a wheel for Linux may serve Windows too.
+        # A jar has a folder for each system, and a wheel for Linux may support Windows too.
         is_elsewhere = not _is_in_a_package(file, artifact) and library_stems([file]) <= stems
         is_extra = file.endswith(".pyd") and (
             artifact.wheel or _FOR_ONE_SYSTEM.search(posixpath.basename(file))
@@ -227,7 +233,10 @@ def _foreign_modules(artifact: Artifact) -> Iterator[Finding]:
 def _foreign_libraries(
     artifact: Artifact, inputs: Sequence[Artifact], profile: Target
 ) -> Iterator[Finding]:
-    """The libraries of one folder go together: one copy for Linux excuses the helpers beside it."""
+    """Report libraries for macOS or Windows of which no input has a copy for Linux.
+
+    The libraries of one folder go together: one copy for Linux excuses the helpers beside it.
+    """
     on_linux = library_stems(
         path for each in inputs for path in (*(b.path for b in each.binaries), *each.damaged)
     )

@@ -1,4 +1,4 @@
-"""Does something in reach provide every symbol? Silent wherever a provider cannot be seen."""
+"""Check that some library provides every symbol. A library that is not an input may have any."""
 
 import re
 from collections import defaultdict
@@ -26,6 +26,7 @@ _NAME_PART = re.compile(r"(\d{1,4})|[CD]\d")
 
 
 def undefined_symbols(subject: Subject) -> Iterator[Finding]:
+    """Report imported symbols that no library in the binary's reach defines."""
     unresolved: dict[Binary, set[str]] = defaultdict(set)
     wanted: dict[Binary, Set[str]] = {}
     for load in subject.loads:
@@ -53,6 +54,7 @@ def undefined_symbols(subject: Subject) -> Iterator[Finding]:
 
 
 def unreliable_symbols(subject: Subject) -> Iterator[Finding]:
+    """Report symbols that only some distributions' builds of a library export."""
     target = subject.target
     for link in subject.links:
         unreliable = target.policy.unreliable_symbols.get(link.name)
@@ -64,7 +66,10 @@ def unreliable_symbols(subject: Subject) -> Iterator[Finding]:
 
 
 def _unlinked_providers(subject: Subject, binary: Binary, names: Set[str]) -> Iterator[Finding]:
-    """Python opens each extension module in a scope of its own, unless it is told otherwise."""
+    """Report a module that uses a bundled library without linking to it.
+
+    Python opens each extension module in a scope of its own, unless it is told otherwise.
+    """
     artifact = subject.artifact
     if not (names and artifact.wheel and binary.elf.is_extension_module):
         return
@@ -83,7 +88,7 @@ def _unlinked_providers(subject: Subject, binary: Binary, names: Set[str]) -> It
 
 
 def _beyond_direct_needs(subject: Subject, binary: Binary, load: Load) -> Set[str]:
-    """The imports that are left after the likely providers; few, and so cheap to look up."""
+    """Return the imports that the direct dependencies do not define. They are few."""
     direct = {link.name: link.provider for link in load.links if link.requester is binary}
     names = binary.elf.required_imports
     if subject.target.libc == "glibc":  # a version ties a symbol to a library, checked elsewhere
@@ -105,7 +110,10 @@ def _without_exports(names: Set[str], providers: Sequence[Binary]) -> set[str]:
 def _string_abi(
     subject: Subject, binary: Binary, names: Set[str], load: Load, outside: Set[str]
 ) -> Iterator[Finding]:
-    """The provider may be in another input, as torch is for an extension of it."""
+    """Report symbols that a library defines only for the other std::string ABI.
+
+    The library may be in another input, as torch is for an extension of it.
+    """
     neighbours = [b for other in subject.others for name in outside for b in other.named(name)]
     names = _without_exports(names, neighbours)
     mismatched = _other_spellings(names, [*load.members, *neighbours])
@@ -119,7 +127,7 @@ def _string_abi(
 
 
 def _other_spellings(names: Set[str], providers: Sequence[Binary]) -> dict[str, tuple[Binary, str]]:
-    """For each name, a function that is called the same but uses the other kind of string."""
+    """Map each name to a function of the same name that uses the other string ABI."""
     found = {}
     for name in names:
         if not (prefix := _qualified_name(name)):
@@ -134,7 +142,7 @@ def _other_spellings(names: Set[str], providers: Sequence[Binary]) -> dict[str, 
 
 
 def _qualified_name(symbol: str) -> str:
-    """The mangled name up to its ABI tag, template arguments or parameters."""
+    """Return a mangled name up to its ABI tag, template arguments or parameters."""
     if not (start := _FUNCTION_NAME.match(symbol)):
         return ""
     end = start.end()
@@ -146,6 +154,7 @@ def _qualified_name(symbol: str) -> str:
 
 
 def _differ(one: str, other: str) -> bool:
+    """Whether one mangled name uses the new std::string, and the other the old one."""
     new, old = (one, other) if _NEW_STRING.search(one) else (other, one)
     if not _NEW_STRING.search(new) or _NEW_STRING.search(old):
         return False
@@ -153,7 +162,7 @@ def _differ(one: str, other: str) -> bool:
 
 
 def ctypes_calls(subject: Subject) -> Iterator[Finding]:
-    """The functions that Python code calls in a library through ctypes."""
+    """Report functions that Python code calls through ctypes, and that the library lacks."""
     libraries = [binary for binary in subject.native if binary.elf.kind == "library"]
     for handle in subject.artifact.python.handles:
         if not handle.required_calls or not (candidates := _opened_by(handle, libraries)):
@@ -176,7 +185,7 @@ def ctypes_calls(subject: Subject) -> Iterator[Finding]:
 
 
 def _opened_by(handle: Handle, libraries: list[Binary]) -> list[Binary]:
-    """The libraries that its path names, or else the one that has most of its functions."""
+    """Return the libraries that a handle names, or else the one with most of its functions."""
     if named := [b for b in libraries if any(map(b.is_named_by, handle.strings))]:
         return named
 

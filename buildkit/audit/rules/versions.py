@@ -1,4 +1,4 @@
-"""Does each library have the symbol versions that are asked of it?"""
+"""Check that each library has the symbol versions that binaries ask of it."""
 
 import re
 from collections import defaultdict
@@ -32,6 +32,7 @@ _USUALLY_LOADED = re.compile(r"lib(m|dl|pthread|util)\.so\.\d")  # by Python and
 
 
 def target_versions(subject: Subject) -> Iterator[Finding]:
+    """Report symbol versions, such as GLIBC_2.34, that the target's libraries lack."""
     target = subject.target
     if target.libc != "glibc":
         return  # musl's loader ignores versions
@@ -51,7 +52,10 @@ def target_versions(subject: Subject) -> Iterator[Finding]:
 
 
 def unversioned_imports(subject: Subject) -> Iterator[Finding]:
-    """Linking against a glibc that lacks a function leaves it undefined, with no version."""
+    """Report imports without a version that only a newer glibc has.
+
+    Linking against a glibc that lacks a function leaves it undefined, with no version.
+    """
     target, since = subject.target, glibc_additions()
     if target.libc != "glibc":
         return
@@ -67,7 +71,10 @@ def unversioned_imports(subject: Subject) -> Iterator[Finding]:
 
 
 def hidden_imports(subject: Subject) -> Iterator[Finding]:
-    """glibc keeps some functions only for the binaries that were linked while it offered them."""
+    """Report imports without a version that glibc resolves only with one.
+
+    glibc keeps some functions only for the binaries that were linked while it offered them.
+    """
     target, since = subject.target, glibc_hidden()
     if (target.libc, target.arch) != ("glibc", "x86_64"):
         return  # on aarch64 they have glibc's first version, which any reference gets
@@ -85,7 +92,7 @@ def hidden_imports(subject: Subject) -> Iterator[Finding]:
 
 
 def unversioned_cxx_imports(subject: Subject) -> Iterator[Finding]:
-    """As with glibc, a name that libstdc++ lacked at link time is left with no version."""
+    """Report imports without a version that only a newer libstdc++ has."""
     target = subject.target
     has = _newest_number(target, "GLIBCXX")
     if not (has and target.version) or LIBSTDCXX in subject.provided:
@@ -107,7 +114,7 @@ def unversioned_cxx_imports(subject: Subject) -> Iterator[Finding]:
 
 
 def stale_needs(subject: Subject) -> Iterator[Finding]:
-    """glibc's loader aborts if a version is asked of a library that is not in the process."""
+    """Report versions asked of a library that is not loaded, on which glibc's loader aborts."""
     if subject.target.libc != "glibc":
         return
     for load in subject.loads:
@@ -126,11 +133,13 @@ def stale_needs(subject: Subject) -> Iterator[Finding]:
 
 
 def _left_to_glibc(subject: Subject, binary: Binary, names: Set[str]) -> list[str]:
+    """Return those of `names` that a binary imports unversioned, and only glibc can have."""
     bare = names & binary.elf.unversioned_imports
     return [name for name in bare if not _may_be_elsewhere(subject, binary, name)]
 
 
 def _may_be_elsewhere(subject: Subject, binary: Binary, symbol: str, but: str = "") -> bool:
+    """Whether a library other than libc, and other than `but`, may define a symbol."""
     loads = [load for load in subject.loads if binary in load.members]
     near = (*subject.native, *(member for load in loads for member in load.members))
     if any(symbol in other.elf.exports for other in near):
@@ -140,6 +149,7 @@ def _may_be_elsewhere(subject: Subject, binary: Binary, symbol: str, but: str = 
 
 
 def bundled_versions(subject: Subject) -> Iterator[Finding]:
+    """Report symbol versions that the bundled copy of a library lacks."""
     if subject.target.libc != "glibc":
         return
     for link in subject.links:
@@ -216,7 +226,7 @@ def _newest_number(target: Target, namespace: str) -> Numbers:
 
 
 def _evidence(needs: list[VersionNeed]) -> str:
-    """Newest first, each with the symbols that need it."""
+    """List the needed versions, newest first, each with the symbols that need it."""
     symbols: dict[str, list[str]] = defaultdict(list)
     for need in sorted(
         needs, key=lambda n: version_key(n.version.rpartition("_")[2]), reverse=True
