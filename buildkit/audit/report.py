@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from buildkit.audit.findings import Finding
-from buildkit.audit.findings import listing as listing
 from buildkit.audit.gpus import lowest_driver
 from buildkit.binary import Binary
 from buildkit.binary.loader import Load
