@@ -11,10 +11,9 @@ from buildkit.builder.api import (
     run_plans,
 )
 from buildkit.builder.cache.distcc import WorkerSetup, set_up_worker
-from buildkit.builder.hooks import Bindings, Build, NextStep
+from buildkit.builder.hooks import Build, NextStep
 from buildkit.builder.matrix import Outcome
 from buildkit.builder.outputs import BuiltWheel
-from buildkit.builder.outputs.jar import BuiltJar
 from buildkit.builder.outputs.library import BuiltLibrary
 from buildkit.builder.plan import Plan
 from buildkit.builder.test import smoke_test
@@ -39,10 +38,11 @@ from buildkit.enclave.bundle import Bundle
 from buildkit.enclave.instance import run_instance
 from buildkit.enclave.pipeline import bundle_wheels
 from buildkit.explain import explain_file, explain_text
+from buildkit.java.jni_jar import Bindings, BuiltJar
 from buildkit.java.repair import RepairedJar, repair_jar
 from buildkit.java.test import smoke_test_jar
-from buildkit.probe import probe_image, probe_root
 from buildkit.probe.machine import format_profile, merge_profiles, probe_machine, probe_script
+from buildkit.probe.root import probe_image, probe_root
 from buildkit.recipe.catalog import list_recipes, load_recipe
 from buildkit.recipe.model import Recipe
 from buildkit.repair.wheel import Repaired, repair_wheel

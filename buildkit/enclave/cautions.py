@@ -1,4 +1,4 @@
-"""What an application's code would meet in the enclave, on paths that its test may not take."""
+"""Warn of calls in an application's code that fail in the enclave, which its test may miss."""
 
 import re
 from collections.abc import Iterator
@@ -12,6 +12,8 @@ from buildkit.target.profile import Limits
 
 @dataclass(frozen=True)
 class Caution:
+    """A kind of call that an enclave does not support, and the regular expression that finds it."""
+
     lacking: str
     """The facility, system call or path whose absence causes it."""
     name: str
@@ -70,11 +72,12 @@ _CAUTIONS = (
 
 
 def absent_on(limits: Limits) -> list[str]:
+    """Return the names of the facilities that the enclave lacks."""
     return [each.name for each in _CAUTIONS if limits.lacks(each.lacking)]
 
 
 def cautions_for(app: Path, limits: Limits) -> Iterator[str]:
-    """One for each kind, at the first place in the application's Python files."""
+    """Yield a warning for each kind of call, at its first place in the application's files."""
     pending = [each for each in _CAUTIONS if limits.lacks(each.lacking)]
     for path in sorted(filter(Path.is_file, app.rglob("*.py"))):
         code = re.sub(r"(?m)(^|\s)#.*", r"\1", read_text(path))

@@ -1,4 +1,4 @@
-"""Gramine: a manifest that trusts every file by its hash, and the programs that start it."""
+"""Write a Gramine manifest that trusts every file by its hash, and build an enclave from it."""
 
 import os
 import re
@@ -11,10 +11,10 @@ from buildkit.core.files import file_digest
 from buildkit.enclave.libos import (
     OPEN_FILES,
     STACK_MB,
-    Image,
+    EnclaveImage,
     Resources,
     Start,
-    Tools,
+    ToolRunner,
     too_little_memory,
     with_headroom,
 )
@@ -32,6 +32,8 @@ _ESCAPED = re.compile(r'[^ -~]|["\\{]')
 
 
 class Gramine:
+    """The `LibOs` for Gramine."""
+
     title = "Gramine"
     programs: tuple[str, ...] = ("gramine-manifest", "gramine-direct")
     workdir = "/tmp"
@@ -52,7 +54,7 @@ class Gramine:
         return ""
 
     def as_shipped(self, profile: Profile) -> Profile:
-        """The image gets the libc that it is tested on."""
+        """Return the profile with the libc that it is tested on, which goes into the image."""
         libc = profile.libc.model_copy(update={"version": choose_libc_to_run_on(profile).version})
         return profile.model_copy(update={"libc": libc})
 
@@ -65,12 +67,12 @@ class Gramine:
             with_headroom(peak.threads, headroom, _THREAD_STEP) + _OWN_THREADS,
         )
 
-    def write(self, image: Image, folder: Path) -> None:
+    def write(self, image: EnclaveImage, folder: Path) -> None:
         add_libc(image.staged, image.system, image.staged.root)
         text = "".join(f"{line}\n" for line in _manifest(image, self.workdir))
         (folder / f"{image.name}.manifest.template").write_text(text, "ascii")
 
-    def build(self, run: Tools, folder: Path, name: str, command: Sequence[str]) -> Start:
+    def build(self, run: ToolRunner, folder: Path, name: str, command: Sequence[str]) -> Start:
         manifest = f"{name}.manifest"
         run(folder, "gramine-manifest", f"{manifest}.template", manifest)
         if not (os.access(_SGX_DEVICE, os.R_OK | os.W_OK) and shutil.which("gramine-sgx")):
@@ -86,8 +88,8 @@ def _power_of_two(at_least: int) -> int:
     return 1 << (at_least - 1).bit_length()
 
 
-def _manifest(image: Image, workdir: str) -> Iterator[str]:
-    """Paths start at the bundle's folder, so the enclave is the same wherever that lies."""
+def _manifest(image: EnclaveImage, workdir: str) -> Iterator[str]:
+    """Yield the manifest's lines. Its paths are relative, so the bundle can be moved."""
     root = image.staged.root
 
     def uri(path: Path) -> str:
@@ -123,4 +125,5 @@ def _manifest(image: Image, workdir: str) -> Iterator[str]:
 
 
 def _quoted(text: str) -> str:
+    """Return a TOML string in which Jinja finds nothing to expand."""
     return '"' + _ESCAPED.sub(lambda found: f"\\U{ord(found[0]):08x}", text) + '"'

@@ -1,4 +1,4 @@
-"""Occlum: Occlum.json with the limits, the list for copy_bom, and the programs that take them."""
+"""Write Occlum.json and the file list for copy_bom, and build an Occlum enclave from them."""
 
 import json
 import re
@@ -14,10 +14,10 @@ from buildkit.core.errors import InputError
 from buildkit.core.files import file_digest
 from buildkit.enclave.libos import (
     STACK_MB,
-    Image,
+    EnclaveImage,
     Resources,
     Start,
-    Tools,
+    ToolRunner,
     too_little_memory,
     with_headroom,
 )
@@ -46,6 +46,8 @@ _UNSAFE_IN_FOLDER = re.compile(r"[^\w/.,+@~-]")
 
 
 class Occlum:
+    """The `LibOs` for Occlum."""
+
     title = "Occlum"
     programs: tuple[str, ...] = ("occlum", "copy_bom")
     workdir = "/host"
@@ -53,7 +55,7 @@ class Occlum:
     environment: Mapping[str, str] = {"OCCLUM": "yes"}
 
     def check(self, profile: Profile, memory_mb: int | None) -> None:
-        """The image gets the installed libc, so the test must run on that one."""
+        """Fail unless the profile has the installed libc, which the image will get."""
         libc = profile.libc
         if libc.kind == "musl":
             if not choose_sysroot(profile).folder:
@@ -96,12 +98,12 @@ class Occlum:
             with_headroom(peak.threads, headroom, _THREAD_STEP) + _THREAD_STEP,  # for its own
         )
 
-    def write(self, image: Image, folder: Path) -> None:
+    def write(self, image: EnclaveImage, folder: Path) -> None:
         (folder / _BOM_FILE).write_text(_bom(image), "utf-8")
         settings = _configuration(image)
         (folder / _CONFIGURATION_FILE).write_text(json.dumps(settings, indent=2) + "\n")
 
-    def build(self, run: Tools, folder: Path, name: str, command: Sequence[str]) -> Start:
+    def build(self, run: ToolRunner, folder: Path, name: str, command: Sequence[str]) -> Start:
         instance = folder / _INSTANCE
         run(folder, "occlum", "new", _INSTANCE)
         shutil.rmtree(instance / "image")  # it starts with the host's libraries
@@ -118,7 +120,8 @@ class Occlum:
         )
 
 
-def _configuration(image: Image) -> dict[str, Any]:
+def _configuration(image: EnclaveImage) -> dict[str, Any]:
+    """Return the contents of Occlum.json."""
     resources = image.resources
     no_id = dict.fromkeys(("high", "low"), "0x0")
     layers = [
@@ -159,8 +162,8 @@ def _configuration(image: Image) -> dict[str, Any]:
     }
 
 
-def _bom(image: Image) -> str:
-    """Every file is named with its hash, so copy_bom has nothing to find on its host."""
+def _bom(image: EnclaveImage) -> str:
+    """Return bom.yaml. It names every file with its hash, so copy_bom seeks nothing on its host."""
     targets = [
         {"target": "/", "mkdirs": list(_BASE_FOLDERS)},
         *_libc_targets(image),
@@ -172,15 +175,15 @@ def _bom(image: Image) -> str:
 
 
 class _Quoting(getattr(yaml, "CSafeDumper", yaml.SafeDumper)):  # type: ignore[misc]
-    """copy_bom reads a newer YAML, in which a name such as 1e3 is a number."""
+    """A dumper that quotes names such as 1e3, which copy_bom's newer YAML reads as numbers."""
 
     def represent_scalar(self, tag: str, value: str, style: str | None = None) -> Any:
         is_text = tag.endswith(":str") and not value[:1].isalpha()
         return super().represent_scalar(tag, value, '"' if is_text else style)
 
 
-def _libc_targets(image: Image) -> Iterator[dict[str, Any]]:
-    """Only Occlum's own libc can call the LibOS."""
+def _libc_targets(image: EnclaveImage) -> Iterator[dict[str, Any]]:
+    """Yield the entries that copy Occlum's own libc, since no other can call the LibOS."""
     profile, libdir = image.profile, image.system.libdir
     loader = PurePosixPath(profile.interpreter)
     if profile.libc.kind == "musl":  # which is its own loader
@@ -212,7 +215,7 @@ def _staged_targets(root: Path) -> Iterator[dict[str, Any]]:
 
 
 def _copy(source: str, files: list[Path]) -> dict[str, Any]:
-    """Only Occlum's own files can be absent here, and so have no hash."""
+    """Return an entry that copies the files. Only Occlum's own may be absent, and lack a hash."""
     listed = [
         {"name": file.name}
         | ({"hash": file_digest(file).upper()} if file.is_file() else {})

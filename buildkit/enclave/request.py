@@ -1,43 +1,41 @@
-"""What `bundle` was asked for, and all in it that can be refused before any work."""
+"""Choose the LibOS, and check a bundle's settings and its staged tree against what it can take."""
 
 import re
 import shutil
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
+from packaging.specifiers import SpecifierSet
+
+from buildkit.audit.rules.numpy_abi import allowed_numpy
 from buildkit.builder.settings import HIDDEN
-from buildkit.core.errors import InputError, UnavailableError
-from buildkit.core.files import output_folder
+from buildkit.core.context import Context
+from buildkit.core.errors import CheckFailedError, InputError, UnavailableError
+from buildkit.core.files import inside, output_folder
 from buildkit.enclave.gramine import Gramine
 from buildkit.enclave.libos import LibOs
 from buildkit.enclave.occlum import Occlum
 from buildkit.enclave.record import check_unmodified
+from buildkit.enclave.settings import BundleSettings
 from buildkit.enclave.simulate import RunOptions
+from buildkit.enclave.stage import ZONES, Staged
+from buildkit.sandbox.sandbox import Sandbox
+from buildkit.sandbox.system import PREFIX, site_packages
 from buildkit.target.profile import LibOsName, Profile
 
 _LIBOSES: Mapping[LibOsName, LibOs] = {"occlum": Occlum(), "gramine": Gramine()}
 _UNDECODED = re.compile("[\ud800-\udfff\0]")
+_POSIX_ZONE = re.compile(r"(?:[A-Za-z]{3,}|<[\w+-]+>)[+-]?\d[\w<>+:,./-]*", re.ASCII)
 
 
-@dataclass(frozen=True)
-class Request:
-    profile: Profile
-    folder: Path
-    script: Path | None
-    includes: tuple[Path, ...]
-    run: RunOptions
-    headroom: float
-    memory_mb: int | None
-    debug: bool = False
-
-    @property
-    def libos(self) -> LibOs:
-        return libos_for(self.profile)
+class NumpyMismatchError(CheckFailedError):
+    """A package of the tree cannot work with the NumPy beside it."""
 
 
 def libos_for(profile: Profile) -> LibOs:
-    # Before the key `libos`, a profile was known for Occlum's by this limit.
+    """Return the LibOS that the profile describes, or fail if it describes none."""
+    # A stored profile may lack the key `libos`. Only Occlum's have this limit.
     name = profile.libos or ("occlum" if profile.limits.pie_only else None)
     if name and profile.arch == "x86_64" and profile.interpreter == profile.standard_interpreter:
         return _LIBOSES[name]
@@ -56,6 +54,7 @@ def bundle_folder(output: Path | str) -> Path:
 
 
 def check_runnable(libos: LibOs, folder: Path) -> None:
+    """Fail unless the LibOS's programs are installed, and can work in that folder."""
     if not is_installed(libos):
         raise UnavailableError(
             f"Building the enclave needs {' and '.join(libos.programs)} on PATH.",
@@ -66,39 +65,38 @@ def check_runnable(libos: LibOs, folder: Path) -> None:
         raise InputError(f"{fault}.", "Name a plainer folder with -o.")
 
 
-def check_request(request: Request) -> None:
-    request.libos.check(request.profile, request.memory_mb)
-    if not 1 <= request.headroom <= 100:
+def check_settings(settings: BundleSettings, run: RunOptions, folder: Path) -> None:
+    """Fail on a bad limit, variable or path, or if the user has edited the earlier bundle."""
+    run.libos.check(run.profile, settings.memory_mb)
+    if not 1 <= settings.headroom <= 100:
         raise InputError("A bundle needs a headroom from 1 to 100.", "Correct that.")
-    if request.run.timeout is not None and not 0 < request.run.timeout < 1e9:
-        raise InputError(
-            f"Nothing can run for {request.run.timeout:g} seconds.", "Correct --timeout."
-        )
-    _check_variables(request)
-    for text in filter(_UNDECODED.search, request.run.arguments):
+    if run.timeout is not None and not 0 < run.timeout < 1e9:
+        raise InputError(f"Nothing can run for {run.timeout:g} seconds.", "Correct --timeout.")
+    _check_variables(run)
+    for text in filter(_UNDECODED.search, run.arguments):
         raise InputError(f"{text!a} is not text in UTF-8.", "Pass it in a file instead.")
-    for path in (*request.includes, *filter(None, [request.script])):
+    for path in (*settings.includes, *filter(None, [settings.script])):
         if not path.exists():
             raise InputError(f"{path} does not exist.", "Check the path.")
-        if request.folder.is_relative_to(path.resolve()):
+        if folder.is_relative_to(path.resolve()):
             raise InputError(f"{path} holds the output folder.", "Name another with -o.")
-    check_unmodified(request.folder)
+    check_unmodified(folder)
 
 
-def _check_variables(request: Request) -> None:
-    for name in (*request.run.environment, *request.run.host_variables):
+def _check_variables(run: RunOptions) -> None:
+    for name in (*run.environment, *run.host_variables):
         if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
             shown = re.sub("(?s)=.*", f"={HIDDEN}", name)
             raise InputError(
                 f"'{shown}' is not the name of a variable.",
                 "Write --env KEY=VALUE, or --host-env KEY.",
             )
-        if _UNDECODED.search(request.run.environment.get(name, "")):
+        if _UNDECODED.search(run.environment.get(name, "")):
             raise InputError(
                 f"The value of {name} is not text in UTF-8.", "Pass it in a file instead."
             )
-    for name in request.run.host_variables:
-        if name in request.run.environment:
+    for name in run.host_variables:
+        if name in run.environment:
             raise InputError(f"{name} is given with both --env and --host-env.", "Keep one.")
         if name.startswith(("LD_", "PYTHON", "GLIBC_", "GCONV_")) or name == "PATH":
             raise InputError(
@@ -107,7 +105,22 @@ def _check_variables(request: Request) -> None:
             )
 
 
+def warn_of_settings(context: Context, run: RunOptions, folder: Path) -> None:
+    """Warn of secrets that would be stored, of unset host variables and of an unusable place."""
+    if fault := run.libos.fault_in_place(folder):
+        context.warn(f"{fault}. Move the bundle first.")
+    if stored := [name for name in run.possible_secrets if name in run.environment]:
+        context.warn(
+            f"The values of {', '.join(stored)} are written into {run.libos.title}'s "
+            "configuration, which is not encrypted.\nTo keep one out of the bundle, name it with "
+            "--host-env, and the host passes it in at the start."
+        )
+    if unset := [name for name in run.host_variables if name not in run.host_values]:
+        context.note(f"The test runs without {', '.join(unset)}, which this shell does not set.")
+
+
 def check_names(libos: LibOs, paths: Iterable[Path]) -> None:
+    """Fail if the LibOS's programs cannot take a file of one of these names."""
     faults = [
         f"  {str(path)!a}: {fault}"
         for path in paths
@@ -118,4 +131,42 @@ def check_names(libos: LibOs, paths: Iterable[Path]) -> None:
         raise InputError(
             "\n".join([f"{libos.title} cannot take files of these names:", *faults]),
             "Rename them, or leave them out.",
+        )
+
+
+def check_sandbox(sandbox: Sandbox, includes: Sequence[Path]) -> None:
+    """Fail if included files cannot be shown at /app, since there are no namespaces."""
+    if sandbox.weak_loader and includes:
+        raise UnavailableError(
+            "This machine forbids namespaces, so the script could not find its files in /app.",
+            "Bundle on a machine that allows them, or leave out --include.",
+        )
+
+
+def check_numpy(staged: Staged, python: str) -> None:
+    """Fail if a package's binaries were built for another NumPy than the tree has."""
+    packages = site_packages(inside(staged.root, PREFIX), python)
+    by_package = defaultdict(list)
+    for binary in staged.binaries:
+        if (path := staged.root / binary.path).is_relative_to(packages):
+            by_package[path.relative_to(packages).parts[0]].append(binary)
+    for numpy in packages.glob("numpy-*.dist-info"):
+        version = numpy.stem.partition("-")[2]
+        for name, binaries in by_package.items():
+            allowed = SpecifierSet(allowed_numpy(binaries) or "")
+            if name != "numpy" and not allowed.contains(version, prereleases=True):
+                raise NumpyMismatchError(
+                    f"{name} was built for numpy{allowed}, and cannot work with NumPy {version}.",
+                    f"Add --with 'numpy{allowed}', with no --like, or use another release of it.",
+                )
+
+
+def check_time_zone(root: Path, variables: Mapping[str, str]) -> None:
+    """Fail on a TZ that libc would silently take for UTC."""
+    zone = variables.get("TZ", "").removeprefix(":")
+    file = inside(root, str(Path(variables.get("TZDIR", ZONES), zone)))
+    if zone and not (_POSIX_ZONE.fullmatch(zone) or file.is_file()):
+        raise InputError(
+            "The value of TZ is not a time zone that the image has.",
+            "Write it like Europe/Berlin, with that letter case.",
         )

@@ -1,20 +1,17 @@
-"""The tree that goes into the image: a Python, the packages, and the application.
-
-Which of the user's files go into the image, which is not encrypted.
-"""
+"""Write the tree that goes into the image: a Python, the packages, and the application."""
 
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from buildkit.audit.target import GLIBC_OWN_NAME
 from buildkit.binary import Binary, read_artifact
 from buildkit.binary.elf import facts_of
+from buildkit.binary.loader import with_dependencies
 from buildkit.core.context import Context
-from buildkit.core.errors import InputError
 from buildkit.core.files import inside, remove_tree, source_date_epoch
 from buildkit.sandbox.limits import PYTHON_HOOK
 from buildkit.sandbox.sandbox import Sandbox
@@ -23,7 +20,6 @@ from buildkit.sandbox.system import (
     System,
     site_packages,
     stand_in_folder,
-    with_dependencies,
 )
 from buildkit.toolchain.python import get_python, get_target_python
 
@@ -39,37 +35,17 @@ _ETC = {"hosts": "127.0.0.1 localhost\n::1 localhost\n", "nsswitch.conf": "hosts
 _OPENED_BY_LIBC = ("libnss_files.so.2", "libnss_dns.so.2", "libresolv.so.2")
 _UNWINDER = "libgcc_s.so.1"
 _MUSL_OWN_NAME = re.compile(r"libc\.|ld-musl-")
-_LITTER = shutil.ignore_patterns(
+_NOT_COPIED = shutil.ignore_patterns(
     "__pycache__", ".complete", ".files.json", ".inputs.json", f"{PYTHON_HOOK}.*"
 )
 # For developers, or for a screen. Relative to the standard library.
 _UNUSABLE = ("test", "ensurepip", "config-*", "idlelib", "tkinter", "*/_tkinter.*", "../libt[ck]*")
 
-_PRIVATE_NAME = re.compile(
-    r"""
-    \.(git|hg|svn|bzr|jj)                                       # version control
-    | \.env(rc)?([._-].*|~)? | .*\.env | \.flaskenv             # variables
-    | \.(ssh|gnupg|aws|azure|kube|docker|s3cfg|boto|vault-token|\w+_history)
-    | [._]netrc | \.(pypirc|npmrc|git-credentials|pgpass|my\.cnf) | pip\.conf | kaggle\.json
-    | \.?(credentials|secrets)\.(json|toml|ya?ml|ini) | .*\.tfstate(\.backup)?
-    | id_(rsa|dsa|ecdsa|ed25519)(_sk)? | .*\.(key|p12|pfx|jks|keystore|ppk|kdbx)
-    """,
-    re.VERBOSE | re.IGNORECASE | re.DOTALL,
-)
-_EXAMPLE_SUFFIXES = (".example", ".sample", ".template", ".dist")
-_PRIVATE_KEYS = (  # apart, since a pattern that starts with plain text is searched for quickly
-    # PEM, also inside a string of JSON or code. Code that only mentions the header has no key.
-    re.compile(rb"BEGIN [A-Z0-9 ]{0,20}PRIVATE KEY(?: BLOCK)?-----(?:\s|\\[rn])+[\w+/]"),
-    re.compile(rb"PuTTY-User-Key-File-\d: "),
-    re.compile(rb"AGE-SECRET-KEY-1\w{58}"),
-)
-# A SEQUENCE that starts with the version of PKCS #1 or #8, of SEC 1, or of PKCS #12.
-_DER_KEY = re.compile(rb"(?s)\x30(?:\x82..|\x81.|.)\x02\x01(?:\x00[\x02\x30]|\x01\x04|\x03\x30)")
-_BYTES_SEARCHED = 1 << 20
-
 
 @dataclass(frozen=True)
 class Staged:
+    """A tree that has been written, and the ELF files in it."""
+
     root: Path
     from_libc: tuple[str, ...]
     """The libraries of glibc that it needs, the loader aside."""
@@ -81,10 +57,10 @@ def stage(
 ) -> Staged:
     """Write the tree into `root`. Its bytes and times depend on neither machine nor clock."""
     prefix = inside(root, PREFIX)
-    shutil.copytree(sandbox.prefix, prefix, symlinks=True, ignore=_LITTER)
+    shutil.copytree(sandbox.prefix, prefix, symlinks=True, ignore=_NOT_COPIED)
     inside(root, ZONES).parent.mkdir(parents=True)
     (prefix / "share/zoneinfo").rename(inside(root, ZONES))
-    _settle_python(context, sandbox, prefix)
+    _relocate_python(context, sandbox, prefix)
     inside(root, APP).mkdir()
     inside(root, SCRIPT).write_bytes(script)
     for path, source in included.items():
@@ -99,7 +75,7 @@ def stage(
         (root / "etc" / name).write_text(text)
     binaries = tuple(read_artifact(root).binaries)
     from_libc = _add_libraries(context, sandbox, binaries, root)
-    _make_uniform([root, *root.rglob("*")])
+    _normalise_modes_and_times([root, *root.rglob("*")])
     return Staged(root, from_libc, binaries)
 
 
@@ -109,13 +85,18 @@ def add_libc(staged: Staged, system: System, root: Path) -> None:
         if (source := inside(system.root, name)).exists():
             (copy := inside(root, name)).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(source, copy)
-            _make_uniform([copy, *(root / each for each in copy.relative_to(root).parents)])
+            _normalise_modes_and_times(
+                [copy, *(root / each for each in copy.relative_to(root).parents)]
+            )
 
 
 def _add_libraries(
     context: Context, sandbox: Sandbox, binaries: Iterable[Binary], root: Path
 ) -> tuple[str, ...]:
-    """`occlum init` would take these from the host, and so make each host's image another one."""
+    """Copy in the system libraries that the tree needs, and return those that glibc must supply.
+
+    `occlum init` would take them from the host, and so make each host's image another one.
+    """
     system = sandbox.system
     libdir = inside(system.root, system.libdir)
     needed = {name for binary in binaries for name in binary.elf.needed}
@@ -135,14 +116,15 @@ def _add_libraries(
     return tuple(sorted(from_libc - {Path(system.interpreter).name}))
 
 
-def _make_uniform(paths: Iterable[Path]) -> None:
+def _normalise_modes_and_times(paths: Iterable[Path]) -> None:
     for path in paths:
         if not path.is_symlink():
             path.chmod(0o755 if path.is_dir() or path.stat().st_mode & 0o100 else 0o644)
         os.utime(path, (source_date_epoch(),) * 2, follow_symlinks=False)
 
 
-def _settle_python(context: Context, sandbox: Sandbox, prefix: Path) -> None:
+def _relocate_python(context: Context, sandbox: Sandbox, prefix: Path) -> None:
+    """Make the copied Python work at its place in the image, and drop what it cannot use there."""
     python = get_target_python(context, sandbox.python, sandbox.profile)
     # The sandbox's copy has been through patchelf, and Occlum may refuse moved program headers.
     shutil.copyfile(python.executable, prefix / "bin" / python.executable.name)
@@ -155,7 +137,7 @@ def _settle_python(context: Context, sandbox: Sandbox, prefix: Path) -> None:
 
 
 def _replace_prefix(path: Path, old: bytes) -> None:
-    """conda wrote the cache's path into it. In a binary, every string must keep its length."""
+    """Replace the cache's path, which conda wrote into it. A binary's strings keep their size."""
     content, new = path.read_bytes(), PREFIX.encode()
     if old in content and b"\0" in content:
         strings = re.compile(re.escape(old) + rb"[^\0]*")
@@ -164,77 +146,3 @@ def _replace_prefix(path: Path, old: bytes) -> None:
         )
     elif old in content:
         path.write_bytes(content.replace(old, new))
-
-
-def list_included(context: Context, paths: Sequence[Path]) -> dict[Path, Path]:
-    """Map each file and folder of --include, by its path under /app, to its source.
-
-    What looks private is left out of a folder, with a warning, unless it is named by itself too.
-    """
-    named = {Path(os.path.normpath(path.absolute())): path for path in paths}
-    places = {path.resolve() for path in paths}
-    included: dict[Path, Path] = {}
-    left_out: list[Path] = []
-
-    def walk(source: Path, parents: frozenset[Path]) -> Iterator[Path]:
-        if not (source.is_file() or source.is_dir()) or source.resolve() in parents:
-            raise InputError(
-                f"{source} is neither a file nor a folder, or is a link that leads to none or "
-                "to a folder above it.",
-                "Remove it, or include only the files beside it.",
-            )
-        yield source
-        for entry in sorted(source.iterdir()) if source.is_dir() else ():
-            if entry.name == "__pycache__":
-                continue
-            if _is_left_out(entry, places):
-                left_out.append(entry)
-            else:
-                yield from walk(entry, parents | {source.resolve()})
-
-    for absolute, path in named.items():
-        if (top := Path(absolute.name)) in included or top == Path("main.py"):
-            raise InputError(f"Two things would be /app/{top} in the image.", "Rename one.")
-        included |= {top / each.relative_to(path): each for each in walk(path, frozenset())}
-        if _PRIVATE_NAME.fullmatch(top.name) or _holds_private_key(path):
-            context.warn(f"{path} looks private, and goes into the image, which is not encrypted.")
-    if left_out:
-        context.warn(
-            "These are left out of the image, which is not encrypted, as they may hold secrets: "
-            f"{', '.join(map(str, left_out))}.\nTo take one, name it with an --include of its own."
-        )
-    return included
-
-
-def _is_left_out(entry: Path, places: set[Path]) -> bool:
-    """Whether an entry of an included folder looks private. `places` are what the user named.
-
-    A link is judged by its target too, and is refused if that lies in none of the places.
-    """
-    if (real := Path(os.path.realpath(entry))) in places:
-        return False
-    if _is_private(entry):
-        return True
-    if not entry.is_symlink() or not entry.exists():
-        return False
-    holders = [each for each in places if real.is_relative_to(each)]
-    if not holders:
-        raise InputError(
-            f"{entry} is a link to {real}, which is outside what you included.",
-            "Replace the link with a copy, remove it, or name its target with --include too.",
-        )
-    nearest = max(holders, key=lambda each: len(each.parts))
-    return any(_is_private(each) for each in (real, *real.parents) if nearest in each.parents)
-
-
-def _is_private(path: Path) -> bool:
-    by_name = _PRIVATE_NAME.fullmatch(path.name) and path.suffix.lower() not in _EXAMPLE_SUFFIXES
-    return bool(by_name) or _holds_private_key(path)
-
-
-def _holds_private_key(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        start = file.read(_BYTES_SEARCHED)
-    return bool(_DER_KEY.match(start)) or any(each.search(start) for each in _PRIVATE_KEYS)
