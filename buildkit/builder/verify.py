@@ -11,9 +11,6 @@ from hashlib import sha256
 from pathlib import Path
 from zipfile import ZipFile
 
-from elftools.common.exceptions import ELFError
-from elftools.elf.elffile import ELFFile
-
 from buildkit.audit.selection import is_sample, module_path
 from buildkit.binary import wheel_binaries
 from buildkit.builder.env.libraries import known_libraries
@@ -250,13 +247,16 @@ def _wheel_differences(first: Path, second: Path) -> list[str]:
 
 
 def _describe_difference(first: bytes, second: bytes) -> str:
+    """Name the ELF sections in which two files differ, if they are ELF files."""
+    from elftools.common.exceptions import ELFError
+    from elftools.elf.elffile import ELFFile
+
+    def sections(content: bytes) -> set[tuple[str, bytes]]:
+        found = ELFFile(io.BytesIO(content)).iter_sections()
+        return {(section.name, sha256(section.data()).digest()) for section in found}
+
     try:
-        changed = {name for name, _ in _sections(first) ^ _sections(second)}
+        changed = {name for name, _ in sections(first) ^ sections(second)}
     except ELFError:
         return "its contents"
     return f"sections {', '.join(sorted(changed))}" if changed else "its ELF headers"
-
-
-def _sections(content: bytes) -> set[tuple[str, bytes]]:
-    sections = ELFFile(io.BytesIO(content)).iter_sections()
-    return {(section.name, sha256(section.data()).digest()) for section in sections}

@@ -5,6 +5,7 @@ import pytest
 from buildkit import BuildFailedError, plan_wheel
 from buildkit.builder import drivers
 from buildkit.builder.plan import Workspace
+from buildkit.builder.runner import Runner
 from buildkit.builder.verify import only_wheel
 from tests.support.projects import C_PROJECT, PYPROJECT, write_tree
 
@@ -16,7 +17,8 @@ MESON = SETUPTOOLS.replace("setuptools.build_meta", "mesonpy")
 
 def test_every_module_there_is_a_driver():
     found = drivers.all_drivers()
-    assert len(found) >= 3
+    names = {each.__name__.rpartition(".")[2] for each in found}
+    assert names >= {"cmake", "library", "meson", "pep517", "scikit_build"}
     assert all(isinstance(each, drivers.Driver) for each in found)
 
 
@@ -58,3 +60,9 @@ def test_the_source_is_copied_afresh_and_what_a_backend_left_is_removed(tmp_path
 def test_a_driver_must_leave_one_wheel(tmp_path, names):
     with pytest.raises(BuildFailedError, match=f"left {len(names)} wheels"):
         only_wheel(write_tree(tmp_path, dict.fromkeys(names, "")), tmp_path / "log")
+
+
+def test_ninja_counts_files_and_make_gives_a_percentage(tmp_path, context, events):
+    lines = ["/bin/echo", "[3/100] Building a.o\n[ 41%] Building b.o"]
+    Runner(context, tmp_path / "log", {}).run("Compiling", lines)
+    assert [(each.done, each.is_percent) for each in events] == [(3, False), (41, True)]
