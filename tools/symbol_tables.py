@@ -15,7 +15,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from buildkit.audit.target import GLIBC_OWN_NAME
-from buildkit.binary.demangle import identifiers
+from buildkit.binary.symbols import identifiers
 from buildkit.core import process
 from buildkit.core.versions import version_key
 

@@ -6,8 +6,8 @@ from functools import cache
 
 from buildkit.audit.tables import rows, versions_in
 from buildkit.audit.target import GLIBC_OWN_NAME, LIBPYTHON, Target
-from buildkit.binary.demangle import identifiers
 from buildkit.binary.loader import MUSL_OWN_NAME
+from buildkit.binary.symbols import identifiers
 from buildkit.core.versions import Numbers
 
 LIBSTDCXX = "libstdc++.so.6"

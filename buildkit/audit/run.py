@@ -1,5 +1,7 @@
 """Run an audit: read the inputs, apply every rule, and work out each input's compatible tag."""
 
+import os
+import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -29,6 +31,7 @@ from buildkit.target.platforms import DISTRIBUTIONS, parse_tag, policies
 if TYPE_CHECKING:
     from buildkit.target.profile import ProfileRef
 
+_PYTHON_PROGRAM = re.compile(r"(.+)/bin/python3\.\d+t?")
 _USUAL_MUSL = (1, 2)
 _DISTRIBUTION_ARCHES = ("x86_64", "aarch64")
 
@@ -149,7 +152,7 @@ def _rule_name(name: str) -> str:
 
 def _read(path: Path, kernel_paths: bool) -> list[Artifact]:
     """Read one input. The wheels and jars in a folder become artifacts of their own."""
-    artifact = read_artifact(path, kernel_paths=kernel_paths)
+    artifact = _read_as_run(path, kernel_paths)
     archives = archives_in(path) if artifact.kind == "folder" else []
     found = [read_artifact(archive, kernel_paths=kernel_paths) for archive in archives]
     has_code = artifact.binaries or artifact.damaged or artifact.lfs_pointers
@@ -158,6 +161,19 @@ def _read(path: Path, kernel_paths: bool) -> list[Artifact]:
     if not found:
         raise InputError(f"{path} holds no wheel, jar or ELF file.", "Check the path.")
     return found
+
+
+def _read_as_run(path: Path, kernel_paths: bool) -> Artifact:
+    """Read a file or folder. A bundle, or the root/ in one, gets the library path of a run."""
+    folder = path.resolve()
+    top = folder.parent if folder.name == "root" else folder
+    if not (os.path.isdir(folder) and os.path.isfile(top / "bundle.json")):  # noqa: PTH112, PTH113
+        return read_artifact(path, kernel_paths=kernel_paths)
+    # Gramine's lib64 has the target's own libc, and Python's lib/ is on LD_LIBRARY_PATH.
+    artifact = read_artifact(path, kernel_paths=kernel_paths, skip=top / "root/lib64")
+    pythons = filter(None, (_PYTHON_PROGRAM.fullmatch(it.location) for it in artifact.binaries))
+    offered = (file.name for each in pythons for file in (folder / each[1]).glob("lib/*.so*"))
+    return replace(artifact, on_library_path=frozenset(offered))
 
 
 def _report(

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import pairwise, takewhile
 from pathlib import Path
 
-from buildkit.binary.demangle import demangle
+from buildkit.binary.symbols import demangle
 from buildkit.core.errors import BuildFailedError
 from buildkit.explain.match import explain_text
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from buildkit.audit.findings import Finding, Severity, finding
 from buildkit.audit.tables import read_toml
-from buildkit.binary.demangle import demangle
+from buildkit.binary.symbols import demangle
 from buildkit.explain import facts as fact_functions
 from buildkit.explain.facts import Facts
 

@@ -9,8 +9,8 @@ from buildkit.audit.libc_symbols import may_provide
 from buildkit.audit.subject import Subject
 from buildkit.binary import Binary, loader
 from buildkit.binary.ctypes_calls import Handle
-from buildkit.binary.demangle import demangle
 from buildkit.binary.loader import Load
+from buildkit.binary.symbols import demangle
 
 _FROM_THE_HOST_PROCESS = re.compile(r"_?H?Py|JNI_|JVM_|JAWT_")
 # The parts of GCC's C++ library that come only in static libraries of their own.

@@ -15,8 +15,8 @@ from buildkit.audit.libc_symbols import (
 from buildkit.audit.subject import Subject
 from buildkit.audit.target import Target
 from buildkit.binary import Binary
-from buildkit.binary.demangle import demangle
 from buildkit.binary.facts import VersionNeed
+from buildkit.binary.symbols import demangle
 from buildkit.core.versions import Numbers, dotted, newest_version, version_key
 
 # Versions that mark a feature of the loader: the first glibc with each, and how to do without.
