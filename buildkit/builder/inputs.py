@@ -15,7 +15,7 @@ from buildkit.core.context import Context
 from buildkit.core.errors import InputError
 from buildkit.core.files import file_digest, read_text
 from buildkit.core.ledger import Input, Ledger
-from buildkit.index import fetch_sdist
+from buildkit.index.sdists import fetch_sdist
 from buildkit.recipe.tuning import CUDA_TUNING_FILE, TUNING_FILE
 from buildkit.records.digests import profile_digest, recipe_digest, text_digest
 from buildkit.records.lockfile import BuildKey, read_lock

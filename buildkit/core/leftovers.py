@@ -19,7 +19,7 @@ LOGS = "logs/*-" + "[0-9]" * 8 + "-*.log"
 PRIVATE_MARK = "source.private"
 """Lies in a workspace while that holds a copy of a user's folder, with its .env files and keys."""
 _PRIVATE_MARKS = (PRIVATE_MARK, "source.json")  # 0.2 wrote the second beside such a copy
-SETTINGS_MARK = "settings.private"
+_SETTINGS_MARK = "settings.private"
 """Lies in a workspace while its build has values of -D, -C or --env that may be secrets."""
 # Where build tools store their settings, perhaps encoded. The next build writes each again.
 _STORED_SETTINGS = (
@@ -46,21 +46,21 @@ def cleaned_afterwards(workspace: Path, has_secret: Callable[[str], bool] | None
     `has_secret` says whether a text quotes one of the build's secrets, and is None if it has none.
     """
     if has_secret:
-        (workspace / SETTINGS_MARK).touch()
+        (workspace / _SETTINGS_MARK).touch()
     try:
         yield
     finally:
-        discard_private_copy(workspace, has_secret)
+        _clean_workspace(workspace, has_secret)
 
 
-def discard_private_copy(workspace: Path, has_secret: Callable[[str], bool] | None = None) -> None:
+def _clean_workspace(workspace: Path, has_secret: Callable[[str], bool] | None = None) -> None:
     """Remove what the workspace's marks call for. The compiled objects stay."""
     if any((workspace / mark).exists() for mark in _PRIVATE_MARKS):
         for name in ("source", *_PRIVATE_MARKS):
             remove_tree(workspace / name)
-    if (workspace / SETTINGS_MARK).exists():
+    if (workspace / _SETTINGS_MARK).exists():
         _remove_settings(workspace, has_secret)
-        (workspace / SETTINGS_MARK).unlink()
+        (workspace / _SETTINGS_MARK).unlink()
 
 
 def _remove_settings(workspace: Path, has_secret: Callable[[str], bool] | None) -> None:
@@ -85,10 +85,10 @@ def remove_leftovers(home: Path, lock_if_free: LockIfFree) -> None:
         with suppress(OSError):
             if _is_unmarked_copy(workspace):
                 (workspace / PRIVATE_MARK).touch()
-            if any((workspace / mark).exists() for mark in (*_PRIVATE_MARKS, SETTINGS_MARK)):
+            if any((workspace / mark).exists() for mark in (*_PRIVATE_MARKS, _SETTINGS_MARK)):
                 with lock_if_free(f"builds-{workspace.name}") as free:
                     if free:
-                        discard_private_copy(workspace)
+                        _clean_workspace(workspace)
     if not (home / _LOGINS_REMOVED).exists() and (home / "downloads").is_dir():
         with suppress(OSError), lock_if_free(_LOGINS_REMOVED.partition("/")[2]) as free:
             if free:

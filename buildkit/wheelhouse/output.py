@@ -224,8 +224,7 @@ def _purl(package: Package) -> str:
 def _component(package: Package, wheel: Path) -> sbom.Entry:
     """Describe a package, with the libraries in its wheel and the file that it was made from."""
     licence = _LICENCE.search(decode_text(read_metadata(wheel)).partition("\n\n")[0])
-    bundled = (each.partition(": bundled from ") for each in package.changes)
-    parts = [sbom.library(Path(file).name) for file, found, _ in bundled if found]
+    parts = [sbom.library(Path(file).name) for file in package.bundled]
     parts += {str(each): each for each in sbom.declared_components(wheel)}.values()
     origin = package.origin
     ancestor = {"type": "file", "name": origin.file, "hashes": sbom.hashes(origin.sha256)}

@@ -13,8 +13,6 @@ from buildkit.core.ledger import Input
 from buildkit.records.formats import WHEELHOUSE, JsonModel, buildkit_version
 from buildkit.records.migrate import upgrade_wheelhouse
 
-own_version = buildkit_version
-
 Action = Literal["take", "repair", "build"]
 # Files are sought and deleted by these, so neither may lead out of its folder.
 FileName = Annotated[str, StringConstraints(pattern=r"^(\w[^/\x00]*)?$")]

@@ -118,10 +118,7 @@ def _for_an_installation(each: Finding) -> Finding:
     The audit advises a wheel's maker, and takes any library that it can see for bundled.
     """
     if each.rule == "missing-library":
-        message = (
-            f"needs {each.library}, which is not bundled and which this machine does not have on "
-            "the loader's path"
-        )
+        message = each.message.replace("does not promise", "does not have on the loader's path")
         fix = "install that library, or put its folder on LD_LIBRARY_PATH"
         return replace(each, message=message, fix=fix)
     if each.rule != "bundled-too-old":
