@@ -75,7 +75,7 @@ def test_wheels_may_share_a_namespace_and_stray_files(make_wheel):
         {},
         {"a-1-py3-none-any.whl": ""},
         {"incomplete/a-1-py3-none-any.whl": "", "incomplete/wheelhouse.json": "{}"},
-        {"wheelhouse.json": json.dumps({"complete": False, "packages": []})},
+        {"wheelhouse.json": json.dumps({"schema": 1, "complete": False, "packages": []})},
     ],
 )
 def test_an_unfinished_wheelhouse_is_not_taken_for_a_project(
