@@ -126,6 +126,7 @@ def run_test(context: Context, plan: Plan, wheel: Path, log: Path) -> SmokeResul
                 script=_recipe_script(plan),
                 python=plan.python,
                 requirements=plan.requirements,
+                title=plan.recipe.name if plan.as_library else None,
                 context=context,
             )
     except UnavailableError as error:
@@ -136,7 +137,8 @@ def run_test(context: Context, plan: Plan, wheel: Path, log: Path) -> SmokeResul
     fixes = [f"To look into it, use 'buildkit run --with' on {wheel}", f"The full log is {log}"]
     if plan.test_command and not plan.test_command.needs_project:
         fixes.insert(0, f"The command starts in an empty folder; {PROJECT} is the project's.")
-    raise_if_failed({"The wheel's test": result}, *fixes)
+    name = "The library's test" if plan.as_library else "The wheel's test"
+    raise_if_failed({name: result}, *fixes)
     return result
 
 

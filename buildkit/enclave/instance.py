@@ -21,7 +21,7 @@ from buildkit.enclave.simulate import (
     supervisor_command,
 )
 from buildkit.enclave.stage import APP, ROOT
-from buildkit.enclave.supervisor_worker import NO_SERVICE
+from buildkit.enclave.supervisor import NO_SERVICE
 from buildkit.sandbox.commands import DEFAULT_TIMEOUT
 from buildkit.sandbox.sandbox import Sandbox, open_sandbox
 from buildkit.sandbox.system import PREFIX

@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from buildkit.core.files import text_if_readable
-from buildkit.enclave.supervisor_worker import BYSTANDER
+from buildkit.enclave.supervisor import BYSTANDER
 
 _SAMPLE_SECONDS, _SURVEY_SECONDS = 0.01, 0.2
 _IDLE_SECONDS, _IDLE_SHARE = 10, 0.05

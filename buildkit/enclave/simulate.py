@@ -15,11 +15,11 @@ from buildkit.builder.settings import HIDDEN, conceal
 from buildkit.core.context import Context
 from buildkit.core.files import inside, link_tree
 from buildkit.core.process import Completed
-from buildkit.enclave import supervisor_worker
+from buildkit.enclave import supervisor
 from buildkit.enclave.libos import OPEN_FILES, STACK_MB, LibOs
 from buildkit.enclave.measure import Monitor, Peak
 from buildkit.enclave.stage import APP, SCRIPT, ZONES, Staged, add_libc
-from buildkit.enclave.supervisor_worker import BYSTANDER, CHECK_FAILED, NO_SERVICE
+from buildkit.enclave.supervisor import BYSTANDER, CHECK_FAILED, NO_SERVICE
 from buildkit.sandbox import qemu
 from buildkit.sandbox.commands import DEFAULT_TIMEOUT, PROJECT, resolve_command
 from buildkit.sandbox.limits import imitate_in_python
@@ -120,7 +120,7 @@ def supervisor_command(
 ) -> list[str]:
     """Return the command line that runs the supervisor on `python`."""
     request = {"script": asdict(script), "check": check and asdict(check), "limits": limits}
-    source = Path(supervisor_worker.__file__).read_text("utf-8")
+    source = Path(supervisor.__file__).read_text("utf-8")
     return [python, "-I", "-S", "-X", "utf8", "-c", source, json.dumps(request)]
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from buildkit.audit.jars import nd4j
 from buildkit.audit.jars.class_path import ClassPath, binaries_for
-from buildkit.audit.target import GPU_DRIVER, Target, profile_target
+from buildkit.audit.target import Target, profile_target
 from buildkit.binary import Artifact, Binary
 from buildkit.binary.jar import jni_classes
 from buildkit.binary.loader import closure
@@ -17,6 +17,7 @@ from buildkit.core import process
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError
 from buildkit.core.files import read_text
+from buildkit.cuda.libraries import GPU_DRIVER
 from buildkit.java.jar_files import (
     expand_class_path,
     read_class_path,
@@ -74,7 +75,7 @@ def smoke_test_jar(
             )
         jdk, loader = get_target_jdk(context, loaded, java), own_program(context, LOADER)
         with open_jvm(context, loaded, jdk, python, *split_requests(packages)) as jvm:
-            context.step(f"Testing {Path(jar).name}")
+            context.step(f"Testing {Path(jar).name}", phase="testing")
             lines, remarks = _loading_plan(libraries, ClassPath(jars))
             (jvm.workdir / "libraries").write_text("".join(lines), "utf-8")
             programs = []

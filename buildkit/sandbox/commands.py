@@ -121,7 +121,7 @@ def run_test_command(
     version, wheels, wanted = _packages(requirements, target, python)
     test = CommandTest(command, project, {each.project for each in wheels})
     with open_sandbox(context, target, version, wheels, wanted) as sandbox:
-        context.step(f"Testing with: {command}")
+        context.step(f"Testing with: {command}", phase="testing")
         return test.run(context, sandbox, timeout)
 
 

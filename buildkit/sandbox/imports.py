@@ -23,6 +23,7 @@ from packaging.utils import canonicalize_name
 from buildkit.binary.elf import facts_of
 from buildkit.binary.facts import ElfFacts
 from buildkit.core.files import data_folder, inside, read_text
+from buildkit.cuda.libraries import NVIDIA_LIBRARY
 from buildkit.sandbox.guest.imports import RECORD, ImportPlan
 from buildkit.sandbox.sandbox import Sandbox
 from buildkit.sandbox.system import is_library, site_packages
@@ -36,7 +37,7 @@ _OTHER_SYSTEM = re.compile(r"(?i)(?<![a-z])(win(32|dows)?|nt|cygwin|darwin|mac_?
 # Parts of libc, the libraries of Windows and macOS, and those of a GPU, which the sandbox lacks.
 _NOT_REPORTED = re.compile(
     r"lib(c|m|dl|rt|pthread|util|(lib)?c\..*|msvc.*|\w+32|ntdll|objc|proc|[A-Z][a-z]\w+"
-    r"|(cu(da|blas|dnn|fft|file|pti|rand|solver|sparse)|nv|nccl|amd|hip|roc|ze_).*)"
+    r"|(amd|hip|roc|ze_).*)"
 )
 
 _MAKES_MODULE = frozenset({"PyModule_Create2", "PyModuleDef_Init"})
@@ -239,7 +240,7 @@ def _missing_ctypes_libraries(sandbox: Sandbox, modules: Iterable[Path]) -> dict
         for module in modules
         if not _OTHER_SYSTEM.search(str(module))
         for library in _ctypes_libraries((site / module).read_bytes())
-        if not _NOT_REPORTED.fullmatch(library)
+        if not (_NOT_REPORTED.fullmatch(library) or NVIDIA_LIBRARY.match(library))
     }
     if not opened:
         return {}

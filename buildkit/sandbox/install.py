@@ -24,8 +24,7 @@ from buildkit.core.ledger import Input
 from buildkit.cuda.libraries import NVIDIA_LIBRARY
 from buildkit.index.request import Request
 from buildkit.index.resolve import cached_packages
-from buildkit.records.output_folder import WHEELHOUSE_RECORD as WHEELHOUSE_RECORD
-from buildkit.records.output_folder import wheels_of_wheelhouse
+from buildkit.records.output_folder import WHEELHOUSE_RECORD, wheels_of_wheelhouse
 from buildkit.sandbox.system import is_library, site_packages
 from buildkit.sandbox.wheels import unpack
 from buildkit.toolchain.python import TargetPython

@@ -119,7 +119,7 @@ def _download_qemu(context: Context, entry: Path) -> None:
         raise UnavailableError("qemu-x86_64 is not in the cache.", "Run once without --offline.")
     if not (apt and dpkg):
         raise UnavailableError("There is no qemu-x86_64, and no apt to fetch it.", _INSTALL_QEMU)
-    context.step("Fetching qemu-x86_64 with apt")
+    context.step("Fetching qemu-x86_64 with apt", phase="fetching")
     with context.scratch() as scratch:
         (scratch / "lists/partial").mkdir(parents=True)
         (config := scratch / "apt.conf").write_text(_APT_CONFIG.format(folder=scratch), "utf-8")

@@ -13,7 +13,7 @@ from pathlib import Path
 from textwrap import indent
 from typing import Literal
 
-from buildkit.binary.demangle import demangle
+from buildkit.binary.symbols import demangle
 from buildkit.core.context import Context
 from buildkit.core.errors import CheckFailedError, InputError, UnavailableError
 from buildkit.core.limits import read_limited
@@ -96,11 +96,12 @@ def run_smoke_test(
     requirements: Sequence[str] = (),
     context: Context | None = None,
     timeout: float = DEFAULT_TIMEOUT,
+    title: str | None = None,
 ) -> SmokeResult:
     """Install `wheel` for the target and run `script`, or else import and load what it holds.
 
-    `requirements` are further requirements or wheel files. A test that fails is a result; bad
-    input and a failed download raise.
+    `requirements` are further requirements or wheel files, and `title` names the wheel in the log.
+    A test that fails is a result; bad input and a failed download raise.
     """
     context = context or Context()
     target = load_profile(profile)
@@ -121,7 +122,7 @@ def run_smoke_test(
             return refused("the target's pip would refuse the wheel's tag", output)
     try:
         with open_sandbox(context, target, version, wheels, wanted) as sandbox:
-            context.step(f"Testing {wheels[0].path.name}")
+            context.step(f"Testing {title or wheels[0].path.name}", phase="testing")
             test = ScriptTest(script) if script else ImportTest(sandbox.wheel_files)
             return test.run(context, sandbox, timeout)
     except OldMuslError as error:
@@ -186,7 +187,7 @@ class Test(ABC):
                 emulated = on_emulated_cpu(context, sandbox, scratch)
             except UnavailableError as error:
                 return replace(result, summary=f"{result.summary} {error.cause} {error.cure}")
-            context.step(f"Testing on an emulated {emulated.cpu_level} CPU")
+            context.step(f"Testing on an emulated {emulated.cpu_level} CPU", phase="testing")
             again = self.attempt(context, emulated, min(timeout, _EMULATED_TIMEOUT))
         return _with_emulated_result(context, result, again, sandbox.describe())
 

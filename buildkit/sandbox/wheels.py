@@ -13,10 +13,7 @@ from installer.exceptions import InstallerError
 from installer.records import InvalidRecordEntry
 from installer.sources import WheelFile
 
-from buildkit.binary.wheel import GIVEN as GIVEN
-from buildkit.binary.wheel import Wheel as Wheel
-from buildkit.binary.wheel import read_metadata
-from buildkit.binary.wheel import read_wheel as read_wheel
+from buildkit.binary.wheel import Wheel, read_metadata
 from buildkit.core.errors import CheckFailedError, InputError
 from buildkit.core.versions import allows_python, python_number, version_key
 from buildkit.index.request import supported_tags

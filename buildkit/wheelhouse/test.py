@@ -16,7 +16,6 @@ from buildkit.core.context import Context
 from buildkit.core.errors import CheckFailedError
 from buildkit.core.files import link_file, link_tree
 from buildkit.core.versions import late_release
-from buildkit.recipe.catalog import recipe_for_distribution
 from buildkit.sandbox.commands import PROJECT, Command, run_test_command
 from buildkit.sandbox.imports import STRAY, describe_results
 from buildkit.sandbox.sandbox import Sandbox, open_sandbox
@@ -33,7 +32,7 @@ from buildkit.target.platforms import platform_tags
 from buildkit.toolchain.python import get_python
 from buildkit.wheelhouse.output import REQUIREMENTS_FILE, pinned_requirements, pip_arguments
 from buildkit.wheelhouse.record import Package
-from buildkit.wheelhouse.request import Order
+from buildkit.wheelhouse.request import WheelhouseRequest
 from buildkit.wheelhouse.summary import counted
 
 _TOP_EXTENSION = re.compile(r"\w+\.(cpython-[\w-]+|abi3)\.so")
@@ -65,21 +64,21 @@ class OwnTest:
 
 def prove(
     context: Context,
-    order: Order,
+    request: WheelhouseRequest,
     packages: Sequence[Package],
     wheels: Mapping[str, Path],
     own: OwnTest | None,
 ) -> WheelhouseResult:
-    """Test the set on the target. Raises one error with every failure."""
-    profile, python = order.profile, order.target.python
+    """Test a set of wheels on the target, and raise one error with every failure."""
+    profile, python = request.profile, request.target.python
     context.step(f"Installing {counted(len(wheels), 'wheel')} on the target")
     # Of two wheels with one file, the sandbox keeps the first one's, and pip the first name's.
     installed = [read_wheel(wheels[name]) for name in sorted(wheels)]
     with open_sandbox(context, profile, python, installed) as sandbox:
         _check_with_pip(context, sandbox, packages, wheels)
-        tested = [each for each in packages if not order.vouches_for(each)]
+        tested = [each for each in packages if not request.accepts_unchecked(each)]
         results = dict(_test_imports(context, sandbox, tested))
-        scripts = _smoke_tests(context, tested) if all(it.passed for it in results.values()) else {}
+        scripts = _smoke_tests(request, tested) if all(it.passed for it in results.values()) else {}
         for name, script in scripts.items():
             context.step(f"Running {name}'s smoke test")
             results[f"The smoke test of {name}"] = ScriptTest(script).run(context, sandbox)
@@ -218,9 +217,9 @@ def _files_to_import(package: Package, files: Sequence[Path]) -> list[Path]:
     return own or [it for it in modules if top(it)[0] != "_" and not STRAY.fullmatch(top(it))]
 
 
-def _smoke_tests(context: Context, packages: Sequence[Package]) -> dict[str, Path]:
+def _smoke_tests(request: WheelhouseRequest, packages: Sequence[Package]) -> dict[str, Path]:
     """Return the recipes' smoke tests that need nothing beyond their package, by its name."""
-    recipes = {each.name: recipe_for_distribution(each.name, context.recipes) for each in packages}
+    recipes = {each.name: request.recipe_for(each.name) for each in packages}
     return {
         name: recipe.smoke_test
         for name, recipe in recipes.items()
