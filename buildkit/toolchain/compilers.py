@@ -74,6 +74,11 @@ class Compilers:
         return version_key(self.version) >= ((10,) if self.family == "clang" else (8,))
 
     @property
+    def build_machine_flags(self) -> list[str]:
+        """The flags with which they compile programs that run on the build machine."""
+        return [*self.flags, *([f"--sysroot={self.own_sysroot}"] if self.own_sysroot else [])]
+
+    @property
     def variables(self) -> dict[str, str]:
         """The variables CC, CXX, AR and so on."""
         programs = {"cc": self.cc, "cxx": self.cxx, **self.binutils}

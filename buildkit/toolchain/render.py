@@ -113,6 +113,7 @@ def write_files(toolchain: Toolchain, folder: Path) -> Rendered:
         "toolchain": toolchain,
         "profile": toolchain.profile,
         "compilers": toolchain.compilers,
+        "real_compilers": toolchain.unguarded,
         "files": rendered,
         "has_wrappers": bool(_wrapped_commands(toolchain)),
         "variables": build_variables(toolchain, rendered),
@@ -134,7 +135,7 @@ def write_files(toolchain: Toolchain, folder: Path) -> Rendered:
         write_script(rendered.wrappers / _wrapper_name(toolchain, tool), script)
     for path in vars(rendered).values():
         write_template(path, values)
-    _write_compilers(toolchain, rendered)
+    _write_compilers(toolchain, rendered, values)
     return rendered
 
 
@@ -187,12 +188,11 @@ def pkg_config_folders(sysroot: Path) -> list[Path]:
     return [sysroot / name for name in _PKG_CONFIG_FOLDERS]
 
 
-def _write_compilers(toolchain: Toolchain, files: Rendered) -> None:
+def _write_compilers(toolchain: Toolchain, files: Rendered, values: dict[str, object]) -> None:
     """Write the compilers under every name that a Makefile may call, and binutils too."""
     flags, compilers, folder = _flags(toolchain), toolchain.compilers, files.cc.parent
 
     def write(names: str, command: Sequence[object], link: Sequence[str]) -> None:
-        values = {"toolchain": toolchain, "search_variables": _SEARCH_VARIABLES}
         script = _render("compiler.sh", values | {"command": command, "link": link})
         for name in names.split():
             write_script(folder / name, script)
@@ -208,7 +208,7 @@ def _write_compilers(toolchain: Toolchain, files: Rendered) -> None:
     else:
         files.fc.unlink(missing_ok=True)
     if native := toolchain.cross and toolchain.cross.native:
-        own = [*native.flags, *([f"--sysroot={native.own_sysroot}"] if native.own_sysroot else [])]
+        own = native.build_machine_flags
         write(_FOR_BUILD["CC_FOR_BUILD"], [native.cc, *own], toolchain.tool_link_flags)
         write(_FOR_BUILD["CXX_FOR_BUILD"], [native.cxx, *own], toolchain.tool_link_flags)
     for name, program in compilers.binutils.items():

@@ -275,8 +275,9 @@ def _write_rustc(folder: Path, toolchain: Toolchain, cc: Path, rustc: Rustc) -> 
 def _write_host_compilers(folder: Path, toolchain: Toolchain) -> None:
     """Write the compilers for build scripts and macros, which run on this machine."""
     host = toolchain.cross.native if toolchain.cross else toolchain.unguarded or toolchain.compilers
-    flags = [*host.flags, *([f"--sysroot={host.own_sysroot}"] if host.own_sysroot else [])]
-    flags += [*toolchain.tool_link_flags, *(["-Qunused-arguments"] * (host.family == "clang"))]
+    flags = [*host.build_machine_flags, *toolchain.tool_link_flags]
+    if host.family == "clang":
+        flags.append("-Qunused-arguments")
     for name, compiler in (("host-cc", host.cc), ("host-c++", host.cxx)):
         write_script(folder / name, f'#!/bin/sh\nexec {_quoted([compiler, *flags])} "$@"\n')
 

@@ -73,7 +73,7 @@ def test_the_weaker_check_runs_under_qemu_too(cxx_wheel):
     assert (report["passed"], report["isolation"]) == (True, "weak"), report["output"]
 
 
-def test_tools_are_built_for_this_machine_once_and_serve_other_profiles(cli, tmp_path):
+def test_tools_are_built_for_this_machine_once_and_shared_with_other_profiles(cli, tmp_path):
     env, recipe = write_recipe(tmp_path, WITH_GENERATOR, RECIPE), tmp_path / "recipe"
     first = build(cli, recipe, *ARM, "-o", tmp_path, env=env)
     assert "generator are built for this machine" in first["stderr"]

@@ -36,11 +36,11 @@ def test_maturin_builds_with_crates_and_without_this_machines_cpu(cli, tmp_path)
     assert "Rust flags choose the CPU" in wheel["stderr"]
     assert {"rust", "pyo3-ffi"} <= {each["name"] for each in wheel["inputs"]}
     assert "pyo3-ffi" in components(wheel)
-    assert "pyo3-build-config" not in components(wheel)  # it only serves the build
+    assert "pyo3-build-config" not in components(wheel)  # only the build uses it
 
 
 @pytest.mark.toolchain
-def test_a_rust_that_cannot_be_had_is_refused_with_the_cure(tmp_path):
+def test_a_rust_that_cannot_be_had_is_refused_with_the_fix(tmp_path):
     project = write_tree(tmp_path / "p", BINDINGS["setuptools-rust"])
     profile = write_profile(tmp_path, 'compiler.rust = "0.1"', "manylinux_2_17")
     with pytest.raises(UnavailableError, match=r"(?s)Rust cannot be had.*rustup target add x86_64"):

@@ -185,7 +185,7 @@ def test_a_pin_outranks_what_buildkit_now_asks_for(mirror, packages, private):
 
 
 @pytest.mark.parametrize("answer", [Answer(404), Answer(500), Answer(200, b"<html>")])
-def test_repodata_serves_where_shards_fail(mirror, private, answer):
+def test_repodata_is_used_where_shards_fail(mirror, private, answer):
     asyncio.run(rattler.index.index_fs(mirror.folder / "conda-forge", write_shards=True))
     mirror.interfere = lambda request: answer if "/shards/" in request.path else None
     assert version_of(private, "a") == "2"

@@ -128,7 +128,7 @@ def test_a_full_disk_is_not_tried_again(site, archive):
     assert len(site.requests) == 1
 
 
-def test_the_relay_serves_only_those_who_know_its_address():
+def test_the_relay_answers_only_those_who_know_its_address():
     with relaying(lambda *request: Reply()) as relay:
         downloader = Downloader(settings.read_settings())
         downloader.read("it", f"{relay.url}a")

@@ -74,7 +74,7 @@ def test_a_file_as_editors_save_it(tmp_path, encoding):
         ("", ["which libc version"]),
     ],
 )
-def test_bad_profiles_name_the_place_and_the_cure(tmp_path, text, expected):
+def test_bad_profiles_name_the_place_and_the_fix(tmp_path, text, expected):
     write_tree(tmp_path, {"p.toml": text, "other.toml": 'extends = "p.toml"'})
     with pytest.raises(InputError) as raised:
         load_profile(tmp_path / "p.toml")
@@ -126,7 +126,7 @@ SYSTEMS = {
 @pytest.mark.parametrize(
     ("system", "name"), [(each, name) for name in SYSTEMS for each in SYSTEMS[name].split(",")]
 )
-def test_a_system_leads_to_the_very_profile_that_serves_it(system, name):
+def test_a_system_leads_to_the_very_profile_that_suits_it(system, name):
     assert load_profile(system) == load_profile(name)
 
 

@@ -42,7 +42,7 @@ def test_the_toolkit_that_fits(plan, settings, options, cuda, gcc):
 
 
 @pytest.mark.parametrize(
-    ("settings", "options", "cause", "cure"),
+    ("settings", "options", "cause", "fix"),
     [
         ("", {"compute": "7.0", "cuda": "13"}, "cannot compile for 7.0", "--cuda 12.9."),
         ("", {"compute": "12.0", "cuda": "12.4"}, "cannot compile for 12.0", "--cuda 12.9."),
@@ -65,11 +65,11 @@ def test_the_toolkit_that_fits(plan, settings, options, cuda, gcc):
         ("", {"extends": "musllinux_1_2", "compute": "86"}, "for glibc on x86_64", "cuda12"),
     ],
 )
-def test_refusals_name_what_would_work(plan, tmp_path, settings, options, cause, cure):
+def test_refusals_name_what_would_work(plan, tmp_path, settings, options, cause, fix):
     with pytest.raises(InputError) as refusal:
         plan(settings, **options)
     assert cause in refusal.value.cause
-    assert cure in refusal.value.cure
+    assert fix in refusal.value.cure
     assert not (tmp_path / "home").exists()
 
 

@@ -148,7 +148,7 @@ def test_plain_conan_builds_for_the_target_and_never_mixes_libcs(tmp_path, pollu
     run("cmake", "--build", build)
     run(build / "program")
 
-    # The same sysroot serves glibc 2.18, so only the libc's version tells these two apart.
+    # The same sysroot is used for glibc 2.18, so only the libc's version tells these two apart.
     newer = render(tmp_path / "newer", "libc.version = '2.18'")
     other = conan(tmp_path, newer, "graph", "info", "--requires=tinydep/1.0")["1"]
     assert other["package_id"] != built["package_id"]
@@ -194,7 +194,7 @@ CALLS_CXX = {
 
 
 @pytest.mark.parametrize("family", ["gcc", "clang"])
-def test_the_static_runtime_serves_however_a_project_links(tmp_path, family):
+def test_the_static_runtime_works_however_a_project_links(tmp_path, family):
     script = """
         . "$1"
         $CXX $CXXFLAGS -c part.cpp && $AR rc part.a part.o && $CC $CFLAGS -c core.c

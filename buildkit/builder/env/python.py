@@ -130,7 +130,7 @@ def pose_as_target(context: Context, plain: Venv, profile: Profile) -> Venv:
         [cache.inputs_of(each) for each in (plain.prefix, *requirements)],
         read_text(data_folder("toolchains") / f"{_CROSS_MODULE}.jinja"),
     )
-    prefix = context.cached("environments", f"posing-{plain.base.version}-{key}", fill)
+    prefix = context.cached("environments", f"backend-{plain.base.version}-{key}", fill)
     return replace(plain, prefix=prefix, target=target)
 
 
