@@ -9,7 +9,6 @@ from buildkit.core.errors import InputError, suggest
 from buildkit.core.files import data_folder, expand_home
 from buildkit.cuda.gpus import parse_compute
 from buildkit.target.host import host_arch, host_glibc
-from buildkit.target.platforms import DISTRIBUTIONS as DISTRIBUTIONS
 from buildkit.target.platforms import TAG_FAMILIES, libc_of
 from buildkit.target.profile import PROFILE_FORMAT, Libc, Profile, ProfileRef
 

@@ -27,7 +27,7 @@ from buildkit.toolchain.python import TargetPython, get_target_python
 from buildkit.toolchain.render import write_template
 
 if TYPE_CHECKING:
-    from buildkit.index.resolve import Resolution
+    from buildkit.index.uv import Resolution
 
 _CROSS_MODULE = "buildkit_target.py"
 _COMPILED_IN = (".h", ".a")
@@ -204,10 +204,10 @@ def _target_requirements(context: Context, venv: Venv, profile: Profile) -> Iter
     for name, version in sorted((canonicalize_name(it.name), it.version) for it in compiled):
         wanted = (f"{name}=={version}",)
         request = Request("target", wanted, venv.base.version, venv.base.executable, tuple(tags))
-        is_locked = ledger.pinned is not None and not ledger.upgrading
-        if is_locked and all(pin.group != request.group for pin in ledger.pinned or ()):
+        if ledger.is_frozen and ledger.omits("python", request.group):
             continue
-        with suppress(UnavailableError if context.offline and not is_locked else NoWheelsError):
+        may_be_uncached = context.offline and not ledger.is_frozen
+        with suppress(UnavailableError if may_be_uncached else NoWheelsError):
             yield _unpack_target_wheel(context, request, name, version)
 
 
