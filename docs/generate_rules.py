@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from buildkit.audit import RULES
 from buildkit.explain import CAUSES
 
 PAGE = """\
@@ -41,9 +40,10 @@ them.
 
 def pages() -> dict[Path, str]:
     """Return the whole text of each generated page, by its path."""
-    further = [rule for rule in CAUSES.values() if rule.name not in RULES]
+    audited = [rule for rule in CAUSES.values() if rule.is_audited]
+    further = [rule for rule in CAUSES.values() if not rule.is_audited]
     text = PAGE.format(
-        rules="\n".join(_row(rule, rule.details) for rule in RULES.values()),
+        rules="\n".join(_row(rule, rule.details) for rule in audited),
         further="\n".join(map(_row, further)),
     )
     return {Path(__file__).parent / "reference/rules.md": text}

@@ -5,6 +5,7 @@ The audit, doctor and explain share both.
 
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
+from functools import cache
 from typing import Any, Literal, get_args
 
 from buildkit.audit.tables import read_toml
@@ -55,19 +56,28 @@ class Rule:
     cause: str
     cure: str
     """The usual fix. It is named like the attribute of buildkit's errors."""
+    is_audited: bool
+    """False for a cause that only doctor and explain report."""
     details: str = ""
     loads: bool = False
 
 
-def _rules(table: dict[str, Any]) -> dict[str, Rule]:
-    return {name: Rule(name, cure=entry.pop("fix"), **entry) for name, entry in table.items()}
+@cache
+def all_rules() -> dict[str, Rule]:
+    """Return every name that a finding can have, including those of doctor and explain.
+
+    The file is read on first use, so an audit with no findings does without it.
+    """
+    return {
+        name: Rule(name, is_audited=table == "audit", cure=entry.pop("fix"), **entry)
+        for table, entries in read_toml("buildkit.audit", "data/rules.toml").items()
+        for name, entry in entries.items()
+    }
 
 
-_TABLES = read_toml("buildkit.audit", "data/rules.toml")
-RULES = _rules(_TABLES["audit"])
-"""The audit's rules, by name."""
-CAUSES = _rules(_TABLES["diagnosis"]) | RULES
-"""Every name that a finding can have, including those of doctor and explain."""
+def audit_rules() -> dict[str, Rule]:
+    """Return the rules that the audit itself applies, by name."""
+    return {name: rule for name, rule in all_rules().items() if rule.is_audited}
 
 
 def finding(
@@ -79,7 +89,7 @@ def finding(
     **fields: str,
 ) -> Finding:
     """Return a finding, with the rule's usual fix and severity unless others are given."""
-    usual = CAUSES[rule]
+    usual = all_rules()[rule]
     return Finding(rule, severity or usual.severity, file, message, fix or usual.cure, **fields)
 
 

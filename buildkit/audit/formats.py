@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from buildkit.audit.findings import RULES, Finding, Rule, listing
+from buildkit.audit.findings import Finding, Rule, audit_rules, listing
 from buildkit.audit.report import ArtifactReport, Report
 from buildkit.binary import Binary
 from buildkit.binary.loader import Link, Load
@@ -130,7 +130,7 @@ def format_sarif(report: Report) -> dict[str, Any]:
     driver = {
         "name": "buildkit",
         "version": version("buildkit-ml"),
-        "rules": [_sarif_rule(rule) for rule in RULES.values()],
+        "rules": [_sarif_rule(rule) for rule in audit_rules().values()],
     }
     results = [
         _sarif_result(each.path, found) for each in report.artifacts for found in each.findings

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from buildkit.audit.findings import RULES, SEVERITIES, Finding
+from buildkit.audit.findings import SEVERITIES, Finding, all_rules, audit_rules
 from buildkit.audit.gpus import Gpus
 from buildkit.audit.jars.backends import check_class_path, is_covered_by
 from buildkit.audit.jars.class_path import ClassPath
@@ -145,8 +145,8 @@ def load_target(profile: "ProfileRef", python: str | None = None) -> Target:
 def _rule_name(name: str) -> str:
     """Return a rule's name in its standard spelling, or fail if there is no such rule."""
     spelling = name.lower().replace("_", "-")
-    if spelling not in RULES:
-        raise InputError(f"There is no rule '{name}'.", suggest(spelling, RULES))
+    if spelling not in audit_rules():
+        raise InputError(f"There is no rule '{name}'.", suggest(spelling, audit_rules()))
     return spelling
 
 
@@ -181,7 +181,7 @@ def _report(
 ) -> ArtifactReport:
     ordered = sorted(dict.fromkeys(findings), key=lambda f: (SEVERITIES.index(f.severity), f.file))
     tag = _lowest_compatible_tag(artifact, subjects)
-    runs = all(f.severity != "error" or RULES[f.rule].loads for f in ordered)
+    runs = all(f.severity != "error" or all_rules()[f.rule].loads for f in ordered)
     return ArtifactReport(
         path=artifact.path,
         targets=tuple(dict.fromkeys(subject.target.name for subject in subjects)),

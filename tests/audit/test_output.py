@@ -11,7 +11,8 @@ from pathlib import Path
 import jsonschema
 import pytest
 
-from buildkit.audit import RULES, audit_paths
+from buildkit.audit import audit_paths
+from buildkit.audit.findings import audit_rules
 from buildkit.audit.formats import format_sarif, format_text
 from tests.support.elf import NEEDS_GLIBC_2_34, OPENMP, PLAIN, RPATH, Tree
 from tests.support.wheels import jar, wheel
@@ -95,7 +96,7 @@ def test_sarif(cli, false_tag):
     log = json.loads(result.stdout)
     [run] = log["runs"]
     assert (log["version"], result.returncode) == ("2.1.0", 1)
-    assert [rule["id"] for rule in run["tool"]["driver"]["rules"]] == list(RULES)
+    assert [rule["id"] for rule in run["tool"]["driver"]["rules"]] == list(audit_rules())
     error, warning = run["results"]
     assert (error["ruleId"], error["level"], warning["level"]) == (
         "glibc-too-new",
@@ -125,7 +126,7 @@ def test_names_stay_text(tmp_path):
 
 def test_every_rule_is_named_in_a_test():
     tests = "".join(path.read_text() for path in Path(__file__).parent.glob("test_*.py"))
-    assert [name for name in RULES if f'"{name}"' not in tests] == []
+    assert [name for name in audit_rules() if f'"{name}"' not in tests] == []
 
 
 def test_a_finding_has_fields_for_the_library_and_keeps_them_out_of_the_json(tree):
