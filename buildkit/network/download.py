@@ -32,8 +32,7 @@ from buildkit.core.errors import (
 from buildkit.core.files import replacing
 from buildkit.network import authentication
 from buildkit.network.authentication import Logins, without_login
-from buildkit.network.faults import diagnose as diagnose
-from buildkit.network.faults import is_transient
+from buildkit.network.faults import diagnose, is_transient
 from buildkit.network.settings import Settings, pause_before
 
 Progress = Callable[[int, int], None]

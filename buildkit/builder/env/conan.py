@@ -353,7 +353,8 @@ def _record_used(ledger: Ledger, used: Iterable[Input], built_in: Collection[Inp
 
 def _check_not_in_lock(ledger: Ledger, output: str) -> None:
     """Fail with the ledger's error if Conan needed a package that is not pinned."""
-    if ledger.pinned and (missing := re.search(r"Requirement '([^']+)' not in lockfile", output)):
+    missing = re.search(r"Requirement '([^']+)' not in lockfile", output)
+    if missing and ledger.has_pins("conan", _GROUP):
         raise ledger.lack(f"the Conan package {missing[1]}")
 
 

@@ -1,1 +1,0 @@
-from buildkit.toolchain.cargo import RustBuild as RustBuild

@@ -1,1 +1,0 @@
-from buildkit.toolchain.compilers import has_openmp as has_openmp
