@@ -23,6 +23,11 @@ def test_only_the_same_targets_own_wheel_is_replaced(tmp_path):
     assert build("manylinux_2_17", "A = 2").path == first.path
     assert first.path.read_bytes() != before[0]
 
+    first.report.write_text(first.report.read_text().replace('"schema": 1', '"schema": 2'))
+    with pytest.raises(InputError, match="newer than this buildkit"):
+        build("manylinux_2_17", "A = 2")
+    first.report.write_text(first.report.read_text().replace('"schema": 2', '"schema": 1'))
+
     for file in (first.path, first.report):
         file.write_text("mine")
         with pytest.raises(InputError, match=f"{file.name} would be replaced"):

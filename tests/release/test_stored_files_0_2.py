@@ -39,6 +39,8 @@ def test_a_locked_wheelhouse_has_the_same_wheels(cli, stored):
     assert result.returncode == 0, result.stderr
     wheels = {it.name: sha256(it.read_bytes()).hexdigest() for it in stored.glob("wheels/*.whl")}
     assert wheels == {each["wheel"]: each["sha256"] for each in old["packages"]}
+    sbom = "wheels/sbom.cdx.json"
+    assert (stored / sbom).read_bytes() == (STORED / "0.2" / sbom).read_bytes()
     assert missing_fields(old, json.loads((stored / "wheels/wheelhouse.json").read_bytes())) == []
 
 

@@ -70,6 +70,25 @@ def test_the_report_the_sbom_and_the_text(make, index, tmp_path):
     ]
 
 
+@pytest.mark.toolchain
+def test_the_sbom_lists_what_a_repair_bundled_even_from_an_older_record(make, index, tree):
+    tree.library(
+        "p/libp.so", "int omp_in_parallel(); int f() { return omp_in_parallel(); }", "-lgomp"
+    )
+    built = wheels.wheel(tree, "manylinux_2_17_x86_64")
+    (index.folder / "p").mkdir()
+    built.rename(index.folder / "p" / built.name)
+    folder = make("p").folder
+    before = contents(folder)
+    (component,) = json.loads(before["sbom.cdx.json"])["components"]
+    assert any(each["name"].startswith("libgomp-") for each in component["components"])
+
+    older = json.loads(before["wheelhouse.json"])
+    del older["packages"][0]["bundled"]
+    (lock := folder.with_name("older.json")).write_text(json.dumps(older))
+    assert contents(make("p", lock=lock, output="again").folder) == before
+
+
 def test_a_rerun_asks_nobody_and_repairs_damage(make, index, tmp_path):
     damaged = make(text="top").wheels[0]
     before = contents(tmp_path / "wheels")
