@@ -55,23 +55,6 @@ class NextStep:
     """A command to run first."""
 
 
-@dataclass(frozen=True)
-class Bindings:
-    """The released JavaCPP classes that load a library, for `build --jar`."""
-
-    artifact: str
-    """The jar that has them, as GROUP:ARTIFACT:VERSION."""
-    java_class: str
-    """The one whose annotations name the headers and the library."""
-    headers: tuple[str, ...] = ("include",)
-    """Folders in the library's output folder."""
-    libraries: str = "lib"
-    extension: str = ""
-    """What follows the platform in the classifier, such as -avx2."""
-    presets: tuple[str, ...] = ()
-    """GROUP:ARTIFACT of the dependencies whose own native libraries it runs with."""
-
-
 def call_hook(plan: Plan, name: str, *arguments: object) -> Any:
     """Call the recipe's hook of that name, and return its result. None if it has no such hook."""
     if not (file := plan.recipe.hooks):
