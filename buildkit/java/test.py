@@ -153,7 +153,7 @@ def _loading_plan(libraries: Sequence[Binary], jars: ClassPath) -> tuple[list[st
         order = _dependencies_first(library, libraries)
         if any(GPU_DRIVER.fullmatch(name) for each in order for name in each.elf.needed):
             remarks.append(f"{library.path} was not loaded, since it needs NVIDIA's driver.")
-        elif jars.is_spare(library):
+        elif jars.is_optional(library):
             remarks.append(f"{library.path} was not loaded, since ND4J starts without it.")
         else:
             # Each library that JavaCPP makes has the methods of JavaCPP's own classes too.

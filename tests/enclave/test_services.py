@@ -31,6 +31,8 @@ FILES = {
     "ask.py": """
         import mmap, os, sys, time, urllib.error, urllib.request
 
+        import demo  # from the bundle's wheel
+
         of_the_client = mmap.mmap(-1, 2000 << 20)
         while True:
             try:
