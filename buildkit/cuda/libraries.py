@@ -6,10 +6,11 @@ The components are in libraries.toml.
 import re
 import tomllib
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 _SONAME = re.compile(r"lib(\w+?)(?:-[0-9a-f]{8})?\.so(?:\.(\d{1,3})(\.\d{1,3})?[\d.]*)?", re.ASCII)
-_COMPONENTS = tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
 _UNSUFFIXED_SINCE = 13  # from this release on, the toolkit's wheels have no -cuNN in their names
 
 GPU_DRIVER = re.compile(r"lib(cuda|nvidia-ml|nvcuvid)\.so[\d.]*")
@@ -40,7 +41,7 @@ class CudaLibrary:
         """Return the name of NVIDIA's wheel that has the library."""
         major = max(self._likely(built_with), default=None)
         suffix = "-cuNN" if major is None else f"-cu{major}"
-        is_in_toolkit = _COMPONENTS[self.component].get("in_toolkit", True)
+        is_in_toolkit = _components()[self.component].get("in_toolkit", True)
         if major and major >= _UNSUFFIXED_SINCE and is_in_toolkit:
             suffix = ""
         return f"nvidia-{self.component}{suffix}"
@@ -63,7 +64,7 @@ def cuda_library(soname: str) -> CudaLibrary | None:
     """Return the CUDA library that has this soname, if any does."""
     if not (match := _SONAME.fullmatch(soname)):
         return None
-    for component, entry in _COMPONENTS.items():
+    for component, entry in _components().items():
         if not re.fullmatch(entry["stem"], match[1]):
             continue
         if not match[2] or entry.get("numbered_apart"):
@@ -86,3 +87,9 @@ def runtime_soname(major: int, minor: int) -> str:
     if major > 11:
         return f"libcudart.so.{major}"
     return f"libcudart.so.{major}.{0 if major == 11 else minor}"
+
+
+@cache
+def _components() -> dict[str, Any]:
+    """Read the table on first use, since most audits meet no CUDA."""
+    return tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))

@@ -6,24 +6,14 @@ The tables are in releases.toml. An architecture is a number: 86 for compute cap
 import tomllib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from buildkit.core.versions import version_key
 
 if TYPE_CHECKING:
     from buildkit.cuda.gpus import Compute
-
-_TABLES = tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
-_DRIVERS: dict[str, str] = _TABLES["drivers"]
-
-JETSON_ARCHITECTURES = tuple(_TABLES["jetson"])
-LAST_CUDA_FOR: dict[int, int] = {
-    architecture: int(major)
-    for major, dropped in _TABLES["dropped_after"].items()
-    for architecture in dropped
-}
-"""The last major release of CUDA that compiles for each architecture that has been dropped."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +28,7 @@ class CudaRelease:
 
     def compiles(self, compute: "Compute") -> bool:
         """Return whether its nvcc compiles for this capability."""
-        if (since := _TABLES["variants"].get(compute.variant)) and (
+        if (since := _tables()["variants"].get(compute.variant)) and (
             compute.number < since["architecture"]
             or version_key(self.version) < version_key(since["release"])
         ):
@@ -46,7 +36,7 @@ class CudaRelease:
         if compute.number in self.architectures:
             return True
         # A newer release may add GPUs, even between others (10.7), but brings back no dropped one.
-        known = {number for release in RELEASES for number in release.architectures}
+        known = {number for release in known_releases() for number in release.architectures}
         return self.is_assumed and compute.number > max(known.difference(self.architectures))
 
     def driver_for(self, compute: "Iterable[Compute]") -> "Driver | None":
@@ -74,11 +64,19 @@ class Driver:
         return bool(installed and version_key(installed) < (oldest,))
 
 
-RELEASES = tuple(
-    CudaRelease(version, tuple(entry["architectures"]), entry["newest_compilers"])
-    for version, entry in _TABLES["toolkits"].items()
-)
-"""Those from conda-forge that buildkit chooses among. A newer one must be asked for."""
+@cache
+def known_releases() -> tuple[CudaRelease, ...]:
+    """Return the releases that buildkit chooses among, oldest first. Others must be named."""
+    return tuple(
+        CudaRelease(version, tuple(entry["architectures"]), entry["newest_compilers"])
+        for version, entry in _tables()["toolkits"].items()
+    )
+
+
+def last_cuda_for(architecture: int) -> int | None:
+    """Return the last major release that compiles for an architecture, if it has been dropped."""
+    dropped = _tables()["dropped_after"]
+    return next((int(major) for major in dropped if architecture in dropped[major]), None)
 
 
 class GpuCode(Protocol):
@@ -101,7 +99,7 @@ def runs_on(code: GpuCode, gpu: int) -> bool:
 
 def crosses_jetson(code: GpuCode, gpu: int) -> bool:
     """Return whether the code would run, but that NVIDIA's compatibility leaves out Jetson."""
-    has_jetson = gpu in JETSON_ARCHITECTURES or code.architecture in JETSON_ARCHITECTURES
+    has_jetson = not {gpu, code.architecture}.isdisjoint(_tables()["jetson"])
     return has_jetson and _is_for_an_earlier_minor(code, gpu)
 
 
@@ -111,13 +109,14 @@ def _is_for_an_earlier_minor(code: GpuCode, gpu: int) -> bool:
 
 def is_newer_than_known(cuda: str) -> bool:
     """Return whether this release came after the last one in the table."""
-    return version_key(cuda)[:2] > version_key(RELEASES[-1].version)
+    return version_key(cuda)[:2] > version_key(known_releases()[-1].version)
 
 
 def driver_for_ptx(cuda: str) -> Driver | None:
     """Return the oldest driver that compiles this release's PTX."""
-    known = [each for each in _DRIVERS if version_key(each) <= version_key(cuda)[:2]]
-    return Driver(_DRIVERS[known[-1]], not is_newer_than_known(cuda)) if known else None
+    drivers = _tables()["drivers"]
+    known = [each for each in drivers if version_key(each) <= version_key(cuda)[:2]]
+    return Driver(drivers[known[-1]], not is_newer_than_known(cuda)) if known else None
 
 
 def driver_for_runtime(cuda: str) -> Driver | None:
@@ -127,3 +126,13 @@ def driver_for_runtime(cuda: str) -> Driver | None:
     """
     major = version_key(cuda)[0]
     return driver_for_ptx(f"{major}.0" if major >= 11 else cuda)
+
+
+@cache
+def _tables() -> dict[str, Any]:
+    """Read the tables on first use, since most audits meet no CUDA."""
+    return tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
+
+
+RELEASES = known_releases()
+LAST_CUDA_FOR = {number: last for number in range(100) if (last := last_cuda_for(number))}

@@ -12,7 +12,7 @@ from buildkit.core.errors import InputError, UnavailableError
 from buildkit.core.files import file_digest, text_if_readable
 from buildkit.core.versions import version_key
 from buildkit.cuda.gpus import Compute, parse_compute
-from buildkit.cuda.releases import RELEASES, CudaRelease, is_newer_than_known
+from buildkit.cuda.releases import CudaRelease, is_newer_than_known, known_releases
 from buildkit.network import conda
 from buildkit.target.profile import CompilerFamily, Profile
 from buildkit.toolchain.compilers import CompilerChoice
@@ -172,15 +172,18 @@ def _releases(wanted: str = "") -> list[CudaRelease]:
     An older major release runs on more drivers, and its last minor release has the most GPUs.
     """
     prefix = version_key(wanted)[:2] if wanted else ()
-    last = RELEASES[-1]
+    last = known_releases()[-1]
     if is_newer_than_known(wanted) and prefix[0] <= version_key(last.version)[0] + _MAJORS_AHEAD:
         major, minor = (*prefix, 0)[:2]
         return [replace(last, version=f"{major}.{minor}", is_assumed=True)]
-    found = [each for each in RELEASES if version_key(each.version)[: len(prefix)] == prefix]
+    found = [
+        each for each in known_releases() if version_key(each.version)[: len(prefix)] == prefix
+    ]
     if not found:
+        versions = ", ".join(each.version for each in known_releases())
         raise InputError(
             f"buildkit cannot fetch CUDA {wanted}.",
-            f"Choose one of {', '.join(each.version for each in RELEASES)} or a later release, or "
+            f"Choose one of {versions} or a later release, or "
             "give the path of an installed toolkit.",
         )
     return sorted(found, key=lambda each: (key := version_key(each.version))[0] * 100 - key[1])
@@ -203,7 +206,9 @@ def _suggest_combination(requirements: _Requirements, recipes_oldest: str) -> st
             ):
                 changes.append(f"driver {needed.branch} on the target")
             return f"This works: {', with '.join(changes)}."
-    supported = [each for each in requirements.compute if any(r.compiles(each) for r in RELEASES)]
+    supported = [
+        each for each in requirements.compute if any(r.compiles(each) for r in known_releases())
+    ]
     if supported == list(requirements.compute):
         return "No one release supports all these GPUs. Build for the old and the new apart."
     return (
@@ -220,7 +225,7 @@ def _unknown_release_warning(choice: CudaChoice, driver: str | None) -> str | No
     if needed and not needed.is_known:
         advice = f"; check in its release notes that {driver} will do" if driver else ""
         doubts.append(f"It needs {needed}{advice}.")
-    newer = f"CUDA {choice.release.version} is newer than {RELEASES[-1].version}"
+    newer = f"CUDA {choice.release.version} is newer than {known_releases()[-1].version}"
     return " ".join([f"{newer}, the last that buildkit knows.", *doubts]) if doubts else None
 
 

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from buildkit import Context, InputError, UnavailableError, load_profile, plan_wheel
-from buildkit.cuda.releases import RELEASES
+from buildkit.cuda.releases import known_releases
 from tests.support.fatbins import toolkit
 from tests.support.projects import C_PROJECT, CUDA_PROJECT, write_tree
 from tests.support.wheels import write_profile
@@ -137,4 +137,4 @@ def test_an_installed_toolkit_describes_itself_as_the_table_does(plan):
     installed = toolkit("12.9")
     made = plan(compute="8.6", cuda=installed.root).cuda
     assert made.nvcc == installed.nvcc
-    assert made.release in RELEASES
+    assert made.release in known_releases()
