@@ -1,10 +1,9 @@
 """Finding the binaries in a wheel, a jar or another zip archive, a folder or a single file."""
 
 import os
-import re
 import stat
 import zipfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -24,8 +23,6 @@ _JAVA_ARCHIVES = (".jar", ".war", ".ear", ".aar", ".nar")
 ARCHIVES = (*_JAVA_ARCHIVES, ".zip", ".whl")
 _STRONG_HASHES = ("sha384", "sha512", "sha3_256", "sha3_384", "sha3_512", "blake2b", "blake2s")
 _FIRST_LINE_BYTES = 100
-_BUNDLE_RECORD = "bundle.json"
-_PYTHON_PROGRAM = re.compile(r"(.+)/bin/python3\.\d+t?")
 _FIX = "Name a wheel, a jar, a folder or an ELF file."
 
 Locate = Callable[[str], str]
@@ -131,11 +128,9 @@ def _may_run(entry: zipfile.ZipInfo) -> bool:
 
 def _read_folder(folder: Path, kernel_paths: bool, skip: Path | None) -> Artifact:
     root = folder.resolve()
-    sources, links, image = [], {}, _bundles_image(root)
+    sources, links = [], {}
     for path in _entries(root):
         if path.parent == skip:
-            continue
-        if image and path.parent == image / "lib64":  # the target's own libc, in Gramine's
             continue
         name = str(path.relative_to(root))
         if path.is_symlink() and path.resolve().is_relative_to(root):
@@ -145,21 +140,7 @@ def _read_folder(folder: Path, kernel_paths: bool, skip: Path | None) -> Artifac
         ):
             sources.append(_file_source(path, name))
     scans = scan_all(sources, kernel_paths=kernel_paths)
-    artifact = _artifact(folder, "folder", scans)
-    offered = _bundle_libraries(root, artifact.binaries) if image else frozenset()
-    return replace(artifact, links=links, python=_python_facts(scans), on_library_path=offered)
-
-
-def _bundles_image(folder: Path) -> Path | None:
-    """If the folder is a bundle, or the root/ in one."""
-    top = folder.parent if folder.name == "root" else folder
-    return top / "root" if (top / _BUNDLE_RECORD).is_file() else None
-
-
-def _bundle_libraries(folder: Path, binaries: Iterable[Binary]) -> frozenset[str]:
-    """It runs with the lib/ of its Python on LD_LIBRARY_PATH."""
-    pythons = filter(None, (_PYTHON_PROGRAM.fullmatch(binary.location) for binary in binaries))
-    return frozenset(path.name for each in pythons for path in (folder / each[1]).glob("lib/*.so*"))
+    return replace(_artifact(folder, "folder", scans), links=links, python=_python_facts(scans))
 
 
 def _read_file(path: Path, kernel_paths: bool) -> Artifact:

@@ -164,27 +164,6 @@ class Wheel:
         )
         return projects - {self.project}  # an extra may name its own project
 
-    # OLD-BEGIN
-    @property
-    def requirements(self) -> tuple[str, ...]:
-        return self.metadata.requirements
-
-    @property
-    def requires_python(self) -> str:
-        return self.metadata.requires_python
-
-    @property
-    def stated_name(self) -> str:
-        return self.metadata.name
-
-    @property
-    def stated_version(self) -> str:
-        return self.metadata.version
-
-
-WheelFacts = Wheel
-# OLD-END
-
 
 def read_wheel(path: Path) -> Wheel:
     """Read a wheel that is to be installed. Fail if pip would refuse its name or its metadata."""

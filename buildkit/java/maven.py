@@ -78,7 +78,7 @@ def fetch_jars(context: Context, wanted: Sequence[Coordinates], platform: str) -
 
     def fill(entry: Path, pins: Sequence[Input]) -> list[Input]:
         context.require_network(group)
-        context.step(f"Fetching {group} with Maven")
+        context.step(f"Fetching {group} with Maven", phase="fetching")
         options = [f"-DoutputDirectory={entry}", f"-Djavacpp.platform={platform}"]
         options += ["-DincludeScope=runtime", "-Dmdep.prependGroupId=true"]
         with context.scratch() as project:

@@ -18,13 +18,14 @@ from buildkit.audit.rules.layout import wants_executable_stack
 from buildkit.audit.rules.libraries import bundled_copy, origin_entry, sibling_copy, unmet_links
 from buildkit.audit.rules.versions import has_version
 from buildkit.audit.subject import Subject
-from buildkit.audit.target import COMPILER_RUNTIME, GLIBC_OWN_NAME, GPU_DRIVER, LIBPYTHON, Target
+from buildkit.audit.target import COMPILER_RUNTIME, GLIBC_OWN_NAME, LIBPYTHON, Target
 from buildkit.binary.artifact import Binary
 from buildkit.binary.elf import read_elf
 from buildkit.binary.elf_layout import DamagedElfError
 from buildkit.binary.facts import ElfFacts
 from buildkit.binary.loader import ORIGIN, Link, closure, search_entries
 from buildkit.core.context import Context
+from buildkit.cuda.libraries import GPU_DRIVER
 from buildkit.repair import patchelf
 from buildkit.repair.patchelf import Edit
 from buildkit.target.profile import Profile

@@ -12,7 +12,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from buildkit.audit.run import load_target
-from buildkit.audit.target import GPU_DRIVER
 from buildkit.binary.elf import facts_of
 from buildkit.binary.loader import closure, find_library
 from buildkit.builder.drivers import Compiled, Job, cmake
@@ -22,7 +21,7 @@ from buildkit.builder.runner import Runner
 from buildkit.builder.source.project import Project
 from buildkit.core.context import Context
 from buildkit.core.errors import BuildFailedError, InputError
-from buildkit.cuda.libraries import cuda_library
+from buildkit.cuda.libraries import GPU_DRIVER, cuda_library
 from buildkit.java.jni_jar import Bindings, JavaClasses, fetch_classes
 from buildkit.java.jvm import get_target_jdk
 from buildkit.repair.wheel import pack_new
@@ -48,7 +47,7 @@ def build(job: Job, output: Path) -> Compiled:
         context.note(estimate)
     configured = cmake.configure(job)
     configured.compile(plan.recipe.cmake.targets)
-    context.step(f"Packaging {plan.recipe.name}")
+    context.step(f"Packaging {plan.recipe.name}", phase="packaging")
     (package := job.workspace.empty("library") / module).mkdir()
     _stage(job, configured.runner, package)
     if plan.as_library:
