@@ -126,6 +126,9 @@ def main() -> None:
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is signal.SIG_DFL:
             signal.signal(number, signal.default_int_handler)
+    # Typer builds the options of every registered command, which takes longer than a small audit.
+    if named := [each for each in app.registered_commands if [each.name] == sys.argv[1:2]]:
+        app.registered_commands = named
     try:
         app(prog_name="buildkit")
     except BuildkitError as error:

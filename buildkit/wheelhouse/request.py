@@ -87,8 +87,6 @@ class WheelhouseRequest:
         """Return whether --take exempts the package's wheel from the audit and the test."""
         return package.action == "take" and package.name in self.take
 
-    vouches_for = accepts_unchecked
-
     def check_uv_sources(
         self, packages: Sequence[Package] = (), checkouts: Sequence[Path] = ()
     ) -> None:
@@ -145,9 +143,6 @@ class WheelhouseRequest:
         yield from ["--require-hashes"] if self.needs_hashes else ()
         yield from map(_term, self.wanted)
         yield from (f"the constraint {_term(each)}" for each in self.constraints)
-
-
-Order = WheelhouseRequest
 
 
 def read_request(

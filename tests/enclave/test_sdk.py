@@ -71,12 +71,12 @@ def test_a_lock_from_before_it_gives_the_same_wheel(cli, machine):
 
 
 @pytest.mark.parametrize(
-    ("minor", "cure"), [(35, "--profile occlum-2.35"), (27, 'version = "2.27"')]
+    ("minor", "fix"), [(35, "--profile occlum-2.35"), (27, 'version = "2.27"')]
 )
-def test_another_version_is_not_bundled(cli, machine, minor, cure):
+def test_another_version_is_not_bundled(cli, machine, minor, fix):
     claim_version(machine.sdk, minor)
     result = cli("bundle", machine.before["path"], "-o", "other", **machine.here)
     claim_version(machine.sdk, 31)
     assert result.returncode == 2
     assert f"would get glibc 2.{minor}" in result.stderr
-    assert cure in result.stderr
+    assert fix in result.stderr
