@@ -292,11 +292,9 @@ def add_packages(
     oldest = min(libc, profile.libc.version, key=version_key)
     platforms = platform_tags(oldest, profile.arch, profile.libc.kind)
     native = get_python(context, python)
-    with context.scratch() as folder:
-        files = install_packages(context, folder, wheels, requirements, native, platforms)
-        if profile.libc.kind == "musl" and not musl.loads_packed_relocations(libc):
-            _check_no_packed_relocations(folder, files, libc)
-        _move_into(folder, sandbox.prefix)
+    files = install_packages(context, sandbox.prefix, wheels, requirements, native, platforms)
+    if profile.libc.kind == "musl" and not musl.loads_packed_relocations(libc):
+        _check_no_packed_relocations(sandbox.prefix, files, libc)
     return files
 
 
@@ -310,15 +308,6 @@ def _check_no_packed_relocations(folder: Path, tested: Sequence[Path], version: 
                 f"which cannot load {library.parent.name}/{library.name}.",
                 "Name older releases of them with --with, or build them with 'buildkit wheel'.",
             )
-
-
-def _move_into(source: Path, destination: Path) -> None:
-    """Move a tree into another, merging the folders that both have."""
-    for entry in source.glob("*"):
-        if (existing := destination / entry.name).is_dir():
-            _move_into(entry, existing)
-        else:
-            entry.replace(existing)
 
 
 def on_emulated_cpu(context: Context, sandbox: Sandbox, scratch: Path) -> Sandbox:
