@@ -126,9 +126,8 @@ def main() -> None:
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is signal.SIG_DFL:
             signal.signal(number, signal.default_int_handler)
-    # Typer builds the options of every registered command, which takes longer than a small audit.
-    if named := [each for each in app.registered_commands if [each.name] == sys.argv[1:2]]:
-        app.registered_commands = named
+    if sys.argv[1:]:  # a shell that is completing passes no arguments, and may need any option
+        _drop_unused_options(sys.argv[1:])
     try:
         app(prog_name="buildkit")
     except BuildkitError as error:
@@ -137,6 +136,16 @@ def main() -> None:
         _fail(from_os_error(error))
     except KeyboardInterrupt:
         sys.exit(_INTERRUPTED)
+
+
+def _drop_unused_options(arguments: list[str]) -> None:
+    """Leave only the name and the summary of each command that the arguments do not name.
+
+    Typer would build the options of all the commands, which is a large part of the start-up time.
+    """
+    for each in app.registered_commands:
+        if each.name not in arguments:
+            each.callback = lambda: None
 
 
 def _fail(error: BuildkitError) -> NoReturn:

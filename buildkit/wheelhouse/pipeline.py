@@ -95,8 +95,8 @@ def make_wheelhouse(settings: _Arguments) -> Wheelhouse:
                 _raise_failed_builds(failures)
                 house = steps.audit(house)
                 if settings.test:
-                    proof = prove(steps.context, request, house.packages, wheels, own_test)
-                    house = replace(house, test=proof.summary, fully_tested=proof.is_full)
+                    result = prove(steps.context, request, house.packages, wheels, own_test)
+                    house = replace(house, test=result.summary, fully_tested=result.is_full)
             except BuildkitError as error:
                 incomplete.publish(house, wheels)
                 fix = f"{error.cure}\n{_describe_what_is_left(folder)}".strip()
