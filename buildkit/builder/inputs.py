@@ -61,10 +61,9 @@ def key_of(plan: Plan) -> BuildKey:
 def with_ledger(context: Context, plan: Plan, *, upgrading: bool = False) -> Context:
     """Return a context with a new ledger, which holds the plan to its lock file if it has one."""
     pyproject = folder / "pyproject.toml" if (folder := plan.source.project_folder) else None
-    if plan.given_pins is not None:
-        ledger = Ledger(
-            plan.given_pins, _RELOCK, _UPGRADE, False, context.warn, pyproject=pyproject
-        )
+    if plan.given_pins is not None:  # those of a locked wheelhouse
+        relock = "the same command without --locked"
+        ledger = Ledger(plan.given_pins, relock, relock, warn=context.warn, pyproject=pyproject)
         return replace(context, ledger=ledger)
     if plan.lock is None:
         return replace(context, ledger=Ledger(pyproject=pyproject))
