@@ -10,7 +10,7 @@ from buildkit.audit.pythons import Python
 from buildkit.binary import Binary
 from buildkit.binary.loader import MUSL_OWN_NAME
 from buildkit.core.versions import Numbers, version_key
-from buildkit.cuda.libraries import GPU_DRIVER as GPU_DRIVER
+from buildkit.cuda.libraries import GPU_DRIVER
 from buildkit.target.platforms import (
     LibcKind,
     Policy,

@@ -14,7 +14,7 @@ from buildkit.audit.jars.nd4j import matching_preset
 from buildkit.audit.libc_symbols import SPLIT_OFF, glibc_additions
 from buildkit.audit.tables import read_toml
 from buildkit.core.versions import dotted, version_key
-from buildkit.cuda.releases import LAST_CUDA_FOR
+from buildkit.cuda.releases import last_cuda_for
 
 Facts = dict[str, str]
 
@@ -175,7 +175,7 @@ def cuda_toolkit(facts: Facts) -> Facts:
     if facts["number"] == "101":
         why = "only CUDA 12.8 and 12.9 number Thor so, and CUDA 13 calls it 110"
         return {"why": why, "toolkit": "CUDA 12.9"}
-    if last := LAST_CUDA_FOR.get(int(facts["number"])):
+    if last := last_cuda_for(int(facts["number"])):
         return {"why": f"CUDA {last + 1} dropped it", "toolkit": f"CUDA {last}"}
     return {"why": "it is newer than this toolkit", "toolkit": "a newer CUDA"}
 
