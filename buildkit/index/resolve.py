@@ -19,7 +19,7 @@ from buildkit.network import settings as network
 from buildkit.network.settings import user_path
 
 if TYPE_CHECKING:
-    from buildkit.index.uv import Resolution as Resolution
+    from buildkit.index.uv import Resolution
 
 _GIVEN = "-with-"
 """In the name of an entry that a given wheel has shaped."""
