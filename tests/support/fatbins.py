@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from buildkit.core.context import Context
-from buildkit.cuda.releases import RELEASES
+from buildkit.cuda.releases import known_releases
 from buildkit.network import conda
 from buildkit.toolchain.cuda import CudaChoice, get_cuda
 from tests.support.elf import PLAIN, Tree, tool
@@ -18,7 +18,7 @@ _VARIANTS = {"": 0, "a": 0x100000, "f": 0x200000}
 
 
 def toolkit(version):
-    [release] = [each for each in RELEASES if each.version == version]
+    [release] = [each for each in known_releases() if each.version == version]
     return get_cuda(Context(), CudaChoice(release, ()))
 
 
