@@ -24,7 +24,7 @@ from buildkit.core.errors import InputError, NoWheelsError
 from buildkit.core.files import source_date_epoch
 from buildkit.core.ledger import Input
 from buildkit.core.versions import python_number, version_key
-from buildkit.cuda.releases import RELEASES
+from buildkit.cuda.releases import known_releases
 from buildkit.recipe.model import Patch
 from buildkit.recipe.tuning import Tuning, for_another_build, tuning_for
 from buildkit.records.lockfile import BuildKey, read_lock
@@ -153,7 +153,9 @@ def with_locked_tools(plan: Plan, pins: Collection[Input]) -> Plan:
         oldest = plan.recipe.needs.compilers.get(compiler.family, "0")
         compiler = replace(compiler, version=max(version, oldest, key=version_key))
     if cuda and locked.may_choose_cuda(plan):
-        release = next((each for each in RELEASES if each.version == locked.cuda), cuda.release)
+        release = next(
+            (each for each in known_releases() if each.version == locked.cuda), cuda.release
+        )
         cuda = replace(cuda, release=release)
     libc = glibc.as_locked(plan.libc, plan.profile, locked.libc)
     return replace(plan, compiler=compiler, libc=libc, cuda=cuda)
