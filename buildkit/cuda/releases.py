@@ -132,7 +132,3 @@ def driver_for_runtime(cuda: str) -> Driver | None:
 def _tables() -> dict[str, Any]:
     """Read the tables on first use, since most audits meet no CUDA."""
     return tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
-
-
-RELEASES = known_releases()
-LAST_CUDA_FOR = {number: last for number in range(100) if (last := last_cuda_for(number))}
