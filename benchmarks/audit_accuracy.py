@@ -21,7 +21,7 @@ from pathlib import Path
 from buildkit.audit import audit_paths
 from buildkit.binary.wheel import WheelName
 from buildkit.core.errors import BuildkitError
-from buildkit.sandbox import run_smoke_test
+from buildkit.sandbox.test import run_smoke_test
 from buildkit.target.platforms import parse_tag
 
 LIST = Path(__file__).with_suffix(".txt")

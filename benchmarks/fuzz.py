@@ -17,7 +17,8 @@ with atheris.instrument_imports(include=["buildkit"]):
     from buildkit.audit.formats import format_text
     from buildkit.audit.gpus import Gpus
     from buildkit.audit.run import judge, load_target
-    from buildkit.binary import Artifact, Binary, read_artifact
+    from buildkit.binary.artifact import Artifact, Binary
+    from buildkit.binary.read import read_artifact
     from buildkit.binary.scan import Source, scan_all
     from buildkit.core.errors import InputError
     from tests.support import elf, fatbins, wheels

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
 from buildkit.audit.target import Target
-from buildkit.binary import Artifact
+from buildkit.binary.artifact import Artifact
 from buildkit.binary.loader import Link
 from buildkit.binary.wheel import SITE_PACKAGES, Wheel, normalised
 from buildkit.cuda.libraries import TOOLKIT_LIBRARIES, cuda_library

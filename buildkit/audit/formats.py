@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 from buildkit.audit.findings import Finding, Rule, audit_rules, listing
 from buildkit.audit.report import ArtifactReport, Report
-from buildkit.binary import Binary
+from buildkit.binary.artifact import Binary
 from buildkit.binary.loader import Link, Load
 
 _DEEPEST_INDENT = 20

@@ -4,8 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from buildkit.binary import ElfFacts
-from buildkit.binary.facts import ZSTD_SINCE
+from buildkit.binary.facts import ZSTD_SINCE, ElfFacts
 from buildkit.core.versions import dotted, version_key
 from buildkit.cuda.libraries import runtime_release
 from buildkit.cuda.releases import Driver, driver_for_ptx, driver_for_runtime

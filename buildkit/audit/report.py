@@ -6,7 +6,7 @@ from typing import Any
 
 from buildkit.audit.findings import Finding
 from buildkit.audit.gpus import lowest_driver
-from buildkit.binary import Binary
+from buildkit.binary.artifact import Binary
 from buildkit.binary.loader import Load
 from buildkit.core.errors import CheckFailedError
 from buildkit.core.versions import newest_version

@@ -22,8 +22,8 @@ from buildkit.audit.rules.packaging import check_contents, check_packaging
 from buildkit.audit.selection import by_platform, select
 from buildkit.audit.subject import Subject
 from buildkit.audit.target import Target, profile_target, standard_target
-from buildkit.binary import Artifact, Binary, read_artifact
-from buildkit.binary.read import archives_in
+from buildkit.binary.artifact import Artifact, Binary
+from buildkit.binary.read import archives_in, read_artifact
 from buildkit.core.errors import InputError, suggest
 from buildkit.core.versions import Numbers, newest_version, version_key
 from buildkit.target.platforms import DISTRIBUTIONS, parse_tag, policies

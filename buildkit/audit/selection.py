@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from buildkit.audit.jars.class_path import binaries_for, is_for_linux
 from buildkit.audit.target import Target, standard_target
-from buildkit.binary import Artifact, Binary
+from buildkit.binary.artifact import Artifact, Binary
 from buildkit.core.versions import Numbers
 from buildkit.target.platforms import TAG_FAMILIES, LibcKind, parse_tag
 

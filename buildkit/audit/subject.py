@@ -10,7 +10,7 @@ from buildkit.audit.dependencies import Siblings, declared_by
 from buildkit.audit.jars.class_path import ClassPath
 from buildkit.audit.libc_symbols import BROUGHT_BY
 from buildkit.audit.target import Target
-from buildkit.binary import Artifact, Binary
+from buildkit.binary.artifact import Artifact, Binary
 from buildkit.binary.loader import Link, Load, load_all
 from buildkit.core.files import data_folder
 from buildkit.core.versions import Numbers

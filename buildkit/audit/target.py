@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from buildkit.audit.gpus import Gpus
 from buildkit.audit.pythons import Python
-from buildkit.binary import Binary
+from buildkit.binary.artifact import Binary
 from buildkit.binary.loader import MUSL_OWN_NAME
 from buildkit.core.versions import Numbers, version_key
 from buildkit.cuda.libraries import GPU_DRIVER

@@ -12,7 +12,7 @@ from pathlib import Path
 from zipfile import ZipFile
 
 from buildkit.audit.selection import is_sample, module_path
-from buildkit.binary import wheel_binaries
+from buildkit.binary.read import wheel_binaries
 from buildkit.builder.env.libraries import known_libraries
 from buildkit.builder.sbom import files_holding
 from buildkit.builder.source.prebuilt import SOURCES

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
-from buildkit.binary import DamagedElfError, ElfFacts
 from buildkit.binary.elf import parse_elf
+from buildkit.binary.elf_layout import DamagedElfError
+from buildkit.binary.facts import ElfFacts
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from buildkit.audit.target import GLIBC_OWN_NAME
-from buildkit.binary import Binary, read_artifact
+from buildkit.binary.artifact import Binary
 from buildkit.binary.elf import facts_of
 from buildkit.binary.loader import with_dependencies
+from buildkit.binary.read import read_artifact
 from buildkit.core.context import Context
 from buildkit.core.files import inside, remove_tree, source_date_epoch
 from buildkit.sandbox.limits import PYTHON_HOOK

@@ -10,7 +10,7 @@ from pathlib import Path
 from buildkit.audit.jars import nd4j
 from buildkit.audit.jars.class_path import ClassPath, binaries_for
 from buildkit.audit.target import Target, profile_target
-from buildkit.binary import Artifact, Binary
+from buildkit.binary.artifact import Artifact, Binary
 from buildkit.binary.jar import jni_classes
 from buildkit.binary.loader import closure
 from buildkit.core import process

@@ -8,7 +8,7 @@ import zipfile
 
 import pytest
 
-from buildkit.repair import repair_wheel
+from buildkit.repair.wheel import repair_wheel
 from tests.support.elf import AARCH64, MAIN, PT_LOAD, module, overwrite, segments, tool
 from tests.support.wheels import files_of, jar, only_finding, verdict, wheel, write_zip
 

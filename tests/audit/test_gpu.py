@@ -9,7 +9,7 @@ import pytest
 
 from buildkit import audit as package
 from buildkit.core.errors import CheckFailedError
-from buildkit.repair import repair_wheel
+from buildkit.repair.wheel import repair_wheel
 from tests.support.elf import PLAIN, RPATH
 from tests.support.fatbins import entry, fatbin, gpu_library, kernels
 from tests.support.wheels import audit, only_finding, verdict, wheel, write_profile

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from buildkit import Context, InputError, load_profile, plan_wheel
-from buildkit.binary import wheel_binaries
+from buildkit.binary.read import wheel_binaries
 from buildkit.toolchain.sysroot import choose_sysroot, get_sysroot
 from tests.support.builds import OLD_GLIBC, build, evaluate, new_home
 from tests.support.confinement import confined_cli

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from buildkit import Context
-from buildkit.binary import wheel_binaries
+from buildkit.binary.read import wheel_binaries
 from buildkit.builder.runner import with_settings
 from tests.support.backends import BARE_SETUP, MESON, WITH_NUMPY
 from tests.support.builds import OLD_GLIBC, build, contents, evaluate

@@ -14,7 +14,7 @@ import pytest
 
 import buildkit
 from buildkit import CheckFailedError, Context, InputError, NextStep, load_recipe, plan_wheel
-from buildkit.binary import read_elf
+from buildkit.binary.elf import read_elf
 from buildkit.builder.outputs.library import run_next_step
 from buildkit.builder.runner import Runner
 from buildkit.builder.source.git import redirect_clones

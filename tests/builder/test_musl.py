@@ -12,7 +12,8 @@ from buildkit import Context, InputError, UnavailableError, load_profile, plan_w
 from buildkit.audit.libc_symbols import musl_lacks
 from buildkit.audit.tables import rows
 from buildkit.audit.target import standard_target
-from buildkit.binary import read_elf, wheel_binaries
+from buildkit.binary.elf import read_elf
+from buildkit.binary.read import wheel_binaries
 from buildkit.toolchain import musl
 from buildkit.toolchain.compilers import choose_compilers, default_compilers
 from buildkit.toolchain.sysroot import choose_sysroot, get_sysroot

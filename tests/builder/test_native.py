@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from buildkit import BuildFailedError, InputError, UnavailableError, build_wheel, load_profile
-from buildkit.binary import wheel_binaries
+from buildkit.binary.read import wheel_binaries
 from buildkit.builder.env.libraries import choose_libraries
 from tests.support.backends import BINDINGS, FORTRAN, OPTIONAL_YAML, by_command, by_setuptools
 from tests.support.builds import OLD_GLIBC, build, contents, evaluate

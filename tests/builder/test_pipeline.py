@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from buildkit.binary import wheel_binaries
+from buildkit.binary.read import wheel_binaries
 from tests.support.builds import OLD_GLIBC, build, evaluate
 from tests.support.projects import C_PROJECT, snapshot, write_cxx_project, write_tree
 

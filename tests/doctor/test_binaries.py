@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from buildkit.binary import read_elf
+from buildkit.binary.elf import read_elf
 from buildkit.doctor.agent.loader import ElfTables
 from buildkit.doctor.survey import Extract
 from tests.support.environments import compile_library, files_in, verdicts, write_program

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from buildkit.binary import read_elf
+from buildkit.binary.elf import read_elf
 from tests.support import wheels
 from tests.support.projects import write_tree
 

@@ -10,7 +10,7 @@ import jinja2
 import pytest
 
 from buildkit import InputError, bundle_wheels
-from buildkit.binary import read_elf
+from buildkit.binary.elf import read_elf
 from tests.support import indexes
 from tests.support.projects import write_tree
 

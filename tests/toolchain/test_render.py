@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from buildkit import Context, load_profile, render_toolchain
-from buildkit.binary import read_elf
+from buildkit.binary.elf import read_elf
 from buildkit.network import conda
 from buildkit.toolchain.sysroot import choose_sysroot, get_sysroot
 from buildkit.toolchain.toolchain import get_ccache

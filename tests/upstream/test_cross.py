@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from buildkit.binary import wheel_binaries
+from buildkit.binary.read import wheel_binaries
 from tests.support.builds import evaluate
 from tests.support.projects import write_cxx_project
 from tests.support.wheels import write_profile

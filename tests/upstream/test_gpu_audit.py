@@ -4,7 +4,8 @@ import zipfile
 
 import pytest
 
-from buildkit.binary import read_elf, wheel_binaries
+from buildkit.binary.elf import read_elf
+from buildkit.binary.read import wheel_binaries
 from tests.support.fatbins import compile_kernel, cuobjdump, gencode, toolkit
 from tests.support.pip import pip
 from tests.support.wheels import audit

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from buildkit.binary import read_elf
+from buildkit.binary.elf import read_elf
 
 pytestmark = pytest.mark.upstream
 

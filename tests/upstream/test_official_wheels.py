@@ -3,7 +3,7 @@
 import pytest
 
 from buildkit.core.files import data_folder
-from buildkit.sandbox import run_smoke_test
+from buildkit.sandbox.test import run_smoke_test
 from tests.support.pip import pip
 
 pytestmark = [pytest.mark.upstream, pytest.mark.toolchain]

@@ -9,7 +9,7 @@ from functools import cached_property
 from buildkit.audit.findings import Finding, finding
 from buildkit.audit.jars import nd4j
 from buildkit.audit.target import Target
-from buildkit.binary import Artifact, Binary
+from buildkit.binary.artifact import Artifact, Binary
 from buildkit.binary.jar import parse_properties
 from buildkit.binary.loader import Link
 from buildkit.core.versions import version_key

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from buildkit.audit.findings import Finding, finding, listing
 from buildkit.audit.subject import Subject
-from buildkit.binary import Binary, ElfFacts
+from buildkit.binary.artifact import Binary
+from buildkit.binary.facts import ElfFacts
 from buildkit.target.platforms import policies
 
 _STACK_EXECUTABLE_BY_DEFAULT = ("x86_64", "i686")

@@ -13,7 +13,7 @@ from buildkit.audit.jars.class_path import opened_from_java, with_jar_provider
 from buildkit.audit.libc_symbols import BROUGHT_BY, SELDOM_INSTALLED, SPLIT_OFF
 from buildkit.audit.subject import Subject
 from buildkit.audit.target import COMPILER_RUNTIME, LIBPYTHON
-from buildkit.binary import Artifact, Binary
+from buildkit.binary.artifact import Artifact, Binary
 from buildkit.binary.loader import ORIGIN, Link, search_entries
 from buildkit.binary.wheel import SITE_PACKAGES, normalised
 from buildkit.core.versions import version_key

@@ -8,8 +8,8 @@ from buildkit.audit.findings import Finding, Severity, finding, listing
 from buildkit.audit.gpus import Gpus, capability, driver_need
 from buildkit.audit.libc_symbols import musl_lacks
 from buildkit.audit.subject import Subject
-from buildkit.binary import Binary, CudaFacts
-from buildkit.binary.facts import DeviceCode
+from buildkit.binary.artifact import Binary
+from buildkit.binary.facts import CudaFacts, DeviceCode
 from buildkit.core.versions import dotted
 from buildkit.cuda.releases import crosses_jetson, driver_for_ptx, runs_on
 

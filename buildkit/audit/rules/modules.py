@@ -15,7 +15,7 @@ from buildkit.audit.pythons import (
     pythons_installing,
 )
 from buildkit.audit.subject import Subject
-from buildkit.binary import Binary
+from buildkit.binary.artifact import Binary
 from buildkit.binary.loader import Load
 
 _TAGGED = re.compile(r"\.(abi3t?|cpython-[^.]+|pypy[^.]+|graalpy[^.]+)\.so")

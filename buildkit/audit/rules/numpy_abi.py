@@ -6,7 +6,7 @@ from contextlib import suppress
 from buildkit.audit.dependencies import share_an_environment
 from buildkit.audit.findings import Finding, finding
 from buildkit.audit.selection import is_sample
-from buildkit.binary import Artifact, Binary
+from buildkit.binary.artifact import Artifact, Binary
 from buildkit.binary.numpy_abi import NumpyAbi
 from buildkit.binary.wheel import Wheel
 

@@ -10,7 +10,7 @@ from buildkit.audit.jars.class_path import ClassPath
 from buildkit.audit.selection import is_sample, library_stems, module_path, without_spares
 from buildkit.audit.subject import Subject, repair_command
 from buildkit.audit.target import Target
-from buildkit.binary import Artifact
+from buildkit.binary.artifact import Artifact
 from buildkit.binary.read import ARCHIVES
 from buildkit.binary.scan import LIBRARY_NAME
 from buildkit.binary.wheel import Wheel, normalised

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence, Set
 from buildkit.audit.findings import Finding, finding, listing
 from buildkit.audit.libc_symbols import may_provide
 from buildkit.audit.subject import Subject
-from buildkit.binary import Binary, loader
+from buildkit.binary import loader
+from buildkit.binary.artifact import Binary
 from buildkit.binary.ctypes_calls import Handle
 from buildkit.binary.loader import Load
 from buildkit.binary.symbols import demangle

@@ -14,7 +14,7 @@ from buildkit.audit.libc_symbols import (
 )
 from buildkit.audit.subject import Subject
 from buildkit.audit.target import Target
-from buildkit.binary import Binary
+from buildkit.binary.artifact import Binary
 from buildkit.binary.facts import VersionNeed
 from buildkit.binary.symbols import demangle
 from buildkit.core.versions import Numbers, dotted, newest_version, version_key

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from buildkit.audit import Report, audit_paths
-from buildkit.binary import read_artifact
+from buildkit.binary.read import read_artifact
 from buildkit.builder.drivers.library import LINKS, LOADER, module_name
 from buildkit.builder.hooks import Build, NextStep, call_hook
 from buildkit.builder.outputs import BuiltWheel

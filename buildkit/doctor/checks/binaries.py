@@ -9,8 +9,9 @@ from buildkit.audit.rules import CHECKS
 from buildkit.audit.rules.clashes import openmp_runtimes
 from buildkit.audit.subject import Subject
 from buildkit.audit.target import GLIBC_OWN_NAME, Target, standard_target
-from buildkit.binary import Artifact, Binary, DamagedElfError
+from buildkit.binary.artifact import Artifact, Binary
 from buildkit.binary.ctypes_calls import PythonFacts
+from buildkit.binary.elf_layout import DamagedElfError
 from buildkit.binary.loader import Link, Load
 from buildkit.core.versions import version_key
 from buildkit.cuda.libraries import runtime_release

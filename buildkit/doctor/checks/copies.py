@@ -9,7 +9,7 @@ from pathlib import PurePosixPath
 
 from buildkit.audit.findings import Finding, Severity, finding, listing
 from buildkit.binary.ctypes_calls import PythonFacts, may_load_libraries, read_python_facts
-from buildkit.binary.demangle import demangle
+from buildkit.binary.symbols import demangle
 from buildkit.doctor.checklist import Library
 from buildkit.doctor.checks.installs import reinstall_command, uninstall_command, version_matches
 from buildkit.doctor.survey import Copy, InstalledPackage, Shadow, Survey
