@@ -19,7 +19,7 @@ with atheris.instrument_imports(include=["buildkit"]):
     from buildkit.audit.run import judge, load_target
     from buildkit.binary.artifact import Artifact, Binary
     from buildkit.binary.read import read_artifact
-    from buildkit.binary.scan import Source, scan_all
+    from buildkit.binary.scan import FileToScan, scan_all
     from buildkit.core.errors import InputError
     from tests.support import elf, fatbins, wheels
 
@@ -55,7 +55,7 @@ def read(mode: str, data: bytes, scratch: Path) -> Artifact:
         path = scratch / f"p-1.0-py3-none-{wheels.MANYLINUX}.whl"
         path.write_bytes(data)
         return read_artifact(path, kernel_paths=True)
-    source = Source("p/liba.so", len(data), lambda: iter([data] if data else []))
+    source = FileToScan("p/liba.so", len(data), lambda: iter([data] if data else []))
     facts = scan_all([source], kernel_paths=False)[0].elf
     binaries = (Binary(source.name, source.name, facts),) if facts and facts.kind != "data" else ()
     return Artifact(Path("p"), "folder", binaries)

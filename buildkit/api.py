@@ -41,8 +41,8 @@ from buildkit.explain import explain_file, explain_text
 from buildkit.java.jni_jar import Bindings, BuiltJar
 from buildkit.java.repair import RepairedJar, repair_jar
 from buildkit.java.test import smoke_test_jar
+from buildkit.probe.from_files import probe_image, probe_root
 from buildkit.probe.machine import format_profile, merge_profiles, probe_machine, probe_script
-from buildkit.probe.root import probe_image, probe_root
 from buildkit.recipe.catalog import list_recipes, load_recipe
 from buildkit.recipe.model import Recipe
 from buildkit.repair.wheel import Repaired, repair_wheel

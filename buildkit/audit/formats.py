@@ -25,7 +25,9 @@ def format_text(report: Report, *, strict: bool = False, tree: bool = False) -> 
     everything = sorted(report.artifacts, key=lambda a: (a.ok, not a.warnings, not a.findings))
     is_brief = len(everything) > _MOST_IN_FULL and not tree
     shown = [each for each in everything if each.findings or not is_brief]
-    blocks = ["\n".join(map(as_text, _lines(each, strict, tree, is_brief))) for each in shown]
+    blocks = [
+        "\n".join(map(escape_unprintable, _lines(each, strict, tree, is_brief))) for each in shown
+    ]
     if (total := len(everything)) > 1:
         failed = sum(not each.passes(strict=strict) for each in everything)
         blocks.insert(0, f"{failed} of {total} failed" if failed else f"All {total} passed")
@@ -34,7 +36,7 @@ def format_text(report: Report, *, strict: bool = False, tree: bool = False) -> 
     return "\n\n".join(blocks)
 
 
-def as_text(line: str) -> str:
+def escape_unprintable(line: str) -> str:
     """Escape characters that could start a line, control a terminal or reorder the text."""
     if line.isprintable():
         return line
@@ -149,10 +151,12 @@ def _sarif_rule(rule: Rule) -> dict[str, Any]:
 
 def _sarif_result(artifact: Path, finding: Finding) -> dict[str, Any]:
     uri = artifact.as_uri() if artifact.is_absolute() else quote(os.fsencode(artifact))
-    text = as_text(f"{finding.file} {finding.message}. Fix: {finding.fix}")
+    text = escape_unprintable(f"{finding.file} {finding.message}. Fix: {finding.fix}")
     location = {
         "physicalLocation": {"artifactLocation": {"uri": uri}},
-        "logicalLocations": [{"fullyQualifiedName": as_text(finding.file), "kind": "module"}],
+        "logicalLocations": [
+            {"fullyQualifiedName": escape_unprintable(finding.file), "kind": "module"}
+        ],
     }
     return {
         "ruleId": finding.rule,

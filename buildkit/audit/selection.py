@@ -36,9 +36,9 @@ def select(
 
     The target is the profile, or else comes from a wheel's tags, or else from the binaries.
     """
-    binaries = without_spares(artifact.binaries)
+    binaries = without_unused(artifact.binaries)
     if profile and artifact.kind == "jar":
-        chosen = without_spares(binaries_for(artifact, profile, others))
+        chosen = without_unused(binaries_for(artifact, profile, others))
         return [
             (
                 profile,
@@ -46,9 +46,9 @@ def select(
             )
         ]
     if profile:
-        return [(profile, without_spares(binaries, profile))]
+        return [(profile, without_unused(binaries, profile))]
     if artifact.wheel and (claimed := _targets_of_tags(artifact.wheel.name.platforms, binaries)):
-        return [(target, without_spares(binaries, target)) for target in claimed]
+        return [(target, without_unused(binaries, target)) for target in claimed]
     parts = by_platform(binaries)
     if artifact.kind == "jar" and parts:
         # Python's modules are used together, so some one platform must have them all.
@@ -58,7 +58,7 @@ def select(
     return parts
 
 
-def without_spares(binaries: Sequence[Binary], target: Target | None = None) -> list[Binary]:
+def without_unused(binaries: Sequence[Binary], target: Target | None = None) -> list[Binary]:
     """Leave out test data, and other platforms' copies of a binary that the target has."""
     needed = {name for binary in binaries for name in binary.elf.needed}
     kept = [
@@ -139,7 +139,7 @@ def _only_for_other_platforms(
     """Return what a zip or a jar has only for other processors, or for another libc."""
     foreign = [
         each
-        for each in without_spares(archive.binaries)
+        for each in without_unused(archive.binaries)
         if is_for_linux(each) and not (target.fits(each) or each.elf.is_extension_module)
     ]
     # Where a jar has some Python too, that does not load the libraries.

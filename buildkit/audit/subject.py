@@ -8,7 +8,7 @@ from pathlib import Path
 
 from buildkit.audit.dependencies import Siblings, declared_by
 from buildkit.audit.jars.class_path import ClassPath
-from buildkit.audit.libc_symbols import BROUGHT_BY
+from buildkit.audit.system_libraries import BROUGHT_BY
 from buildkit.audit.target import Target
 from buildkit.binary.artifact import Artifact, Binary
 from buildkit.binary.loader import Link, Load, load_all

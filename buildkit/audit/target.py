@@ -13,11 +13,11 @@ from buildkit.core.versions import Numbers, version_key
 from buildkit.cuda.libraries import GPU_DRIVER
 from buildkit.target.platforms import (
     LibcKind,
-    Policy,
+    TagPolicy,
     parse_tag,
-    policy_for,
     standard_loader,
     tag_name,
+    tag_policy,
 )
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ class Target:
     libc: LibcKind
     version: Numbers
     """The libc's version. If it is empty, any version will do."""
-    policy: Policy
+    policy: TagPolicy
     libraries: frozenset[str]
     """The sonames of its shared libraries, beyond libc's own."""
     interpreter: str | None
@@ -99,7 +99,7 @@ class Target:
 
 def standard_target(libc: LibcKind, arch: str, version: Numbers = ()) -> Target:
     """Return what a manylinux or musllinux tag promises. No version means the newest."""
-    policy = policy_for(libc, arch, version)
+    policy = tag_policy(libc, arch, version)
     return Target(
         name=tag_name(libc, version) if version else f"{arch} Linux with {libc}",
         arch=arch,
@@ -118,7 +118,7 @@ def profile_target(profile: "Profile", reference: str) -> Target:
     from buildkit.target.profile import CPU_LEVELS
 
     libc, runtime = profile.libc, profile.runtime
-    policy = policy_for(libc.kind, profile.arch, version_key(libc.version))
+    policy = tag_policy(libc.kind, profile.arch, version_key(libc.version))
     promised = target_policy(profile)
     return Target(
         name=profile.name or f"{libc.kind} {libc.version}",

@@ -75,7 +75,7 @@ def read_elf(path: Path) -> ElfFacts:
         return replace(facts, cuda=fatbins.facts(ElfFile(read_at, size)))
 
 
-def facts_of(binary: Path) -> ElfFacts:
+def read_elf_tables(binary: Path) -> ElfFacts:
     """Return what the loader's tables say of a file on disk, without reading the rest of it.
 
     The facts are empty if it is damaged or not ELF, so that the real loader can report that.

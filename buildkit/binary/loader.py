@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from buildkit.binary.artifact import Binary
-from buildkit.binary.elf import facts_of
+from buildkit.binary.elf import read_elf_tables
 
 ORIGIN = re.compile(r"\$(?:ORIGIN(?!\w)|\{ORIGIN\})")
 # musl answers to all of these names itself, and opens no file.
@@ -38,7 +38,7 @@ def closure(
     queue = deque(members)
     while queue:
         requester = queue.popleft()
-        facts = requester.elf if isinstance(requester, Binary) else facts_of(requester)
+        facts = requester.elf if isinstance(requester, Binary) else read_elf_tables(requester)
         for name in facts.needed:
             library = None if skip(name) else find(name, requester)
             if library and library not in members:

@@ -14,7 +14,7 @@ from buildkit.binary.elf_layout import MAGIC, DamagedElfError
 from buildkit.binary.facts import ElfFacts
 from buildkit.binary.jar import JavaReader
 from buildkit.binary.loader import load
-from buildkit.binary.scan import ANY_LIBRARY_NAME, Scan, Source, is_lfs_pointer, scan_all
+from buildkit.binary.scan import ANY_LIBRARY_NAME, FileToScan, Scan, is_lfs_pointer, scan_all
 from buildkit.binary.wheel import Checksum, installed_location, wheel_in
 from buildkit.binary.zips import CHUNK_BYTES, Zip, open_zip
 from buildkit.core.errors import InputError
@@ -84,7 +84,7 @@ def _read_wheel(path: Path, kernel_paths: bool) -> Artifact:
             recorded = (wheel.record or {}).get(name, Checksum("", "")).digest.partition("=")[0]
             algorithm = recorded if recorded in _STRONG_HASHES else "sha256"
             chunks = partial(archive.chunks, name)
-            sources.append(Source(name, entry.file_size, chunks, algorithm, _may_run(entry)))
+            sources.append(FileToScan(name, entry.file_size, chunks, algorithm, _may_run(entry)))
         scans = scan_all(sources, kernel_paths=kernel_paths)
         python = _python_facts(scans)
     contents = {scan.source.name: Checksum(scan.digest, str(scan.source.size)) for scan in scans}
@@ -105,7 +105,7 @@ def _scan_jar(archive: Zip, prefix: str, java: JavaReader, kernel_paths: bool) -
     # Java has no use for a jar's modes: what unpacks a program from one also makes it executable.
     is_java = archive.label.lower().endswith(_JAVA_ARCHIVES)
     sources = (
-        Source(
+        FileToScan(
             prefix + name,
             entry.file_size,
             partial(archive.chunks, name),
@@ -208,10 +208,10 @@ def _is_elf(path: Path) -> bool:
         return file.read(len(MAGIC)) == MAGIC
 
 
-def _file_source(path: Path, name: str) -> Source:
+def _file_source(path: Path, name: str) -> FileToScan:
     def chunks() -> Iterator[bytes]:
         with path.open("rb") as file:
             yield from iter(partial(file.read, CHUNK_BYTES), b"")
 
     status = path.stat()
-    return Source(name, status.st_size, chunks, is_executable=bool(status.st_mode & 0o111))
+    return FileToScan(name, status.st_size, chunks, is_executable=bool(status.st_mode & 0o111))

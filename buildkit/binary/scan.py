@@ -44,7 +44,7 @@ _LONGEST_KERNEL_PATH = 256
 
 
 @dataclass(frozen=True)
-class Source:
+class FileToScan:
     """A file to be read, in an archive or on disk."""
 
     name: str
@@ -63,7 +63,7 @@ class Source:
 class Scan:
     """What one pass has found in a file."""
 
-    source: Source
+    source: FileToScan
     digest: str = ""
     elf: ElfFacts | None = None
     damage: str | None = None
@@ -76,7 +76,7 @@ class Scan:
     """The text of a short __init__.py or top-level module, which wheels often share."""
 
 
-def scan_all(sources: Iterable[Source], *, kernel_paths: bool) -> list[Scan]:
+def scan_all(sources: Iterable[FileToScan], *, kernel_paths: bool) -> list[Scan]:
     """Scan the files, and return the results in the order of their names.
 
     Inflating and hashing release the GIL, so large files go to threads, largest first.
@@ -92,7 +92,7 @@ def scan_all(sources: Iterable[Source], *, kernel_paths: bool) -> list[Scan]:
     return sorted(scans, key=lambda scan: scan.source.name)
 
 
-def _scan(source: Source, kernel_paths: bool) -> Scan:
+def _scan(source: FileToScan, kernel_paths: bool) -> Scan:
     scan = Scan(source)
     hasher = hashlib.new(source.algorithm) if source.algorithm else None
     finder = _KernelPathFinder()
@@ -131,7 +131,7 @@ def _scan(source: Source, kernel_paths: bool) -> Scan:
     return scan
 
 
-def _read_elf(stream: "Stream", source: Source) -> ElfFacts:
+def _read_elf(stream: "Stream", source: FileToScan) -> ElfFacts:
     size = source.size
     fatbins, numpy = FatbinFinder(size), NumpyFinder()
     stream.add_observer(fatbins.feed)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from buildkit.builder.inputs import key_of
+from buildkit.builder.inputs import lock_key
 from buildkit.builder.matrix import Outcome, run_each
 from buildkit.builder.outputs import BuiltWheel
 from buildkit.builder.outputs.library import BuiltLibrary, LibraryOutput
@@ -104,7 +104,7 @@ def lock_inputs(
     builds = read_lock(path) if path.exists() else {}
 
     def fetch(plan: Plan) -> tuple[BuildKey, list[Input]]:
-        return key_of(plan), run_until_fetched(context, plan, upgrading=upgrade)
+        return lock_key(plan), run_until_fetched(context, plan, upgrading=upgrade)
 
     pinned: list[Input] = []
     for plan in plans:

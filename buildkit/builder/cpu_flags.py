@@ -15,11 +15,17 @@ from zipfile import ZipFile
 from buildkit.builder.drivers import Compiled, Driver, Job
 from buildkit.core import process
 from buildkit.core.files import remove_tree
-from buildkit.target.host import is_variant
+from buildkit.target.host import is_cpu_variant
 from buildkit.target.policy import target_policy
 from buildkit.target.profile import CpuLevel
 from buildkit.toolchain.toolchain import Toolchain
-from buildkit.toolchain.wrappers import CALLS_FILE, CALLS_VARIABLE, DROP_VARIABLE, Call, read_calls
+from buildkit.toolchain.wrappers import (
+    CALLS_FILE,
+    CALLS_VARIABLE,
+    DROP_VARIABLE,
+    CompilerCall,
+    read_calls,
+)
 
 _EXTENSION_MACRO = re.compile(
     r"#define (__(?:S+E\d\w*|AVX\w*|AMX\w*|APX\w*|FMA\d?|F16C|BMI2?|ADX|XOP|TBM|POPCNT|LZCNT|MOVBE"
@@ -67,7 +73,7 @@ def compile_for_target(driver: Driver, job: Job, output: Path) -> Compiled:
     return driver.build(replace(job, runner=runner), output)
 
 
-def _is_probe(call: Call, job: Job) -> bool:
+def _is_probe(call: CompilerCall, job: Job) -> bool:
     """Return whether the call only tried the compiler out. nvcc's temporary files are real."""
     scratch = job.workspace.folder / "tmp"
     source = call.source or call.output
@@ -76,7 +82,7 @@ def _is_probe(call: Call, job: Job) -> bool:
     return not source or bool(_PROBE.search(f"{call.source} {call.output}"))
 
 
-def _report_dropped_flags(job: Job, calls: Iterable[Call]) -> None:
+def _report_dropped_flags(job: Job, calls: Iterable[CompilerCall]) -> None:
     """Tell the user of the flags and folders that the compiler wrappers have left out."""
     context, dropped = job.runner.context, sorted({word for call in calls for word in call.dropped})
     if flags := [each for each in dropped if each.startswith("-")]:
@@ -91,7 +97,7 @@ def _report_dropped_flags(job: Job, calls: Iterable[Call]) -> None:
         )
 
 
-def _unsafe_flags(job: Job, calls: Sequence[Call], output: Path) -> str:
+def _unsafe_flags(job: Job, calls: Sequence[CompilerCall], output: Path) -> str:
     """Return the flags above the target's CPU level that no run-time dispatch guards."""
     context, plan, toolchain = job.runner.context, job.plan, job.environment.toolchain
     stated = plan.profile.cpu or plan.recipe.needs.cpu
@@ -119,15 +125,15 @@ def _unsafe_flags(job: Job, calls: Sequence[Call], output: Path) -> str:
     return " ".join(doubtful)
 
 
-def _is_named_variant(call: Call, top: Path, above: CpuLevel | None) -> bool:
+def _is_named_variant(call: CompilerCall, top: Path, above: CpuLevel | None) -> bool:
     """Return whether a file's path, such as kernels/avx2.c, shows it to be for certain CPUs."""
     files = filter(None, (call.source, call.output))
-    return any(is_variant(os.path.relpath(each, top), above) for each in files)
+    return any(is_cpu_variant(os.path.relpath(each, top), above) for each in files)
 
 
 def flags_above(toolchain: Toolchain, level: CpuLevel | None, flags: Sequence[str]) -> list[str]:
     """Return the flags that allow more instructions than the level has, as the compiler tells."""
-    compilers = toolchain.unguarded or toolchain.compilers
+    compilers = toolchain.real_compilers or toolchain.compilers
     baseline = [f"-march={level}"] if level else []
 
     def extensions(*more: str) -> set[str]:
@@ -139,7 +145,7 @@ def flags_above(toolchain: Toolchain, level: CpuLevel | None, flags: Sequence[st
     return [flag for flag in candidates if extensions(flag) - allowed]
 
 
-def _checks_cpu(tree: Path, calls: Iterable[Call], output: Path) -> bool:
+def _checks_cpu(tree: Path, calls: Iterable[CompilerCall], output: Path) -> bool:
     """Return whether a compiled file, a header or a packed module asks what the CPU has."""
     included = (each for each in tree.rglob("*") if each.suffix in _INCLUDED)
     files = chain(filter(None, (call.source for call in calls)), included)

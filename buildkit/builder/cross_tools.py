@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from buildkit.builder.cache.ccache import compiler_cache
-from buildkit.builder.cache.reuse import forget_stale
+from buildkit.builder.cache.reuse import clean_stale_build
 from buildkit.builder.cache.tuning import share_tools, shared_tools
 from buildkit.builder.drivers import Job, cmake
 from buildkit.builder.env.prepare import prepare_environment
@@ -37,7 +37,7 @@ def build_tools(context: Context, plan: Plan, workspace: Workspace) -> None:
         own = replace(own, log=workspace.log)
         project = own.copy_source(context, native, origin, None)
         environment = prepare_environment(context, native, own, project)
-        forget_stale(context, native, own, environment)
+        clean_stale_build(context, native, own, environment)
         with compiler_cache(native, own, environment) as ccache:
             job = Job(native, own, project, environment, ccache.runner)
             cmake.configure(job).compile(list(places))

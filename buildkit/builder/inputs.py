@@ -27,7 +27,7 @@ _UPGRADE = "'buildkit lock --upgrade', with the same source and options"
 
 
 @dataclass(frozen=True)
-class Tools:
+class LockedTools:
     """The compiler, libc and toolkit that a profile's pin names: "gcc 14, glibc 2.17, CUDA 12"."""
 
     compiler: str = ""
@@ -52,7 +52,7 @@ class Tools:
         return f"{self.compiler}, {self.libc}" + (f", CUDA {self.cuda}" if self.cuda else "")
 
 
-def key_of(plan: Plan) -> BuildKey:
+def lock_key(plan: Plan) -> BuildKey:
     """Return the plan's key in a lock file, where builds for other GPUs or features have others."""
     name = " ".join([plan.recipe.name, *plan.variant])
     return name, plan.profile.name, plan.python
@@ -69,10 +69,10 @@ def with_ledger(context: Context, plan: Plan, *, upgrading: bool = False) -> Con
         return replace(context, ledger=Ledger(pyproject=pyproject))
     if not plan.lock.exists():
         raise InputError(f"There is no lock file {plan.lock}.", f"Write it with {_RELOCK}.")
-    pins = read_lock(plan.lock).get(key_of(plan))
+    pins = read_lock(plan.lock).get(lock_key(plan))
     ledger = Ledger(pins, _RELOCK, _UPGRADE, upgrading, context.warn, pyproject=pyproject)
     if pins is None and not upgrading:
-        raise ledger.drift("it has no build of {} for {} and Python {}".format(*key_of(plan)))
+        raise ledger.drift("it has no build of {} for {} and Python {}".format(*lock_key(plan)))
     return replace(context, ledger=ledger)
 
 
@@ -130,22 +130,22 @@ def _recipe_inputs(plan: Plan) -> Iterator[Input]:
 
 def _record_profile(ledger: Ledger, plan: Plan) -> None:
     """Record the profile. Only what has changed with buildkit itself may differ from its pin."""
-    profile, tools = plan.profile, Tools.of(plan)
+    profile, tools = plan.profile, LockedTools.of(plan)
     ours = Input("profile", profile.name, profile.name, str(tools), profile_digest(profile))
     pins = ledger.pins("profile", profile.name)
     for pin in () if ours in pins else pins:
         keys = sorted(built_in_profile_changes(profile, pin.digest))
         same_settings = keys or pin.digest == ours.digest or plan.built_in_profile
-        if same_settings and _only_fetched_tools_differ(plan, Tools.parse(pin.version)):
+        if same_settings and _only_fetched_tools_differ(plan, LockedTools.parse(pin.version)):
             changes = [*keys, *([f"now {tools}"] if pin.version != ours.version else [])]
             ledger.record_built_in([ours], f" ({', '.join(changes)})" if changes else "")
             return
     ledger.record([ours])
 
 
-def _only_fetched_tools_differ(plan: Plan, locked: Tools) -> bool:
+def _only_fetched_tools_differ(plan: Plan, locked: LockedTools) -> bool:
     """Return whether each tool is the locked one, or one that buildkit chooses and fetches."""
-    tools = Tools.of(plan)
+    tools = LockedTools.of(plan)
     return (
         (tools.compiler == locked.compiler or not plan.compiler.cc)
         and (tools.cuda == locked.cuda or locked.may_choose_cuda(plan))

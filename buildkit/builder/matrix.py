@@ -173,7 +173,7 @@ def overlapped(context: Context, works: Sequence[Work[Result]], jobs: int) -> It
 
     def run_work(work: Work[Result], queue: SimpleQueue[Event | Result | None]) -> None:
         def listen(event: Event) -> None:
-            process.heed_interrupt()
+            process.check_interrupt()
             queue.put(event)
 
         try:

@@ -17,7 +17,7 @@ from buildkit.audit import Report
 from buildkit.builder.cache import reuse
 from buildkit.builder.cache.ccache import compiler_cache
 from buildkit.builder.cache.timing import Stopwatch, Timing, ninja_history, target_seconds
-from buildkit.builder.cache.tuning import blaming_tuning, one_maker_of_tools, share_tools
+from buildkit.builder.cache.tuning import share_tools, suggesting_no_tuning, tool_build_lock
 from buildkit.builder.cpu_flags import compile_for_target
 from buildkit.builder.cross_tools import build_tools, fetch_for_tools
 from buildkit.builder.downloads import (
@@ -32,7 +32,7 @@ from buildkit.builder.inputs import fetch_source, with_ledger
 from buildkit.builder.outputs import BuiltWheel, Output
 from buildkit.builder.plan import Plan, Workspace, open_workspace
 from buildkit.builder.preflight import check_source
-from buildkit.builder.sbom import add_record
+from buildkit.builder.sbom import add_sbom_and_licences
 from buildkit.builder.settings import OPTIONS, Settings
 from buildkit.builder.source.project import Project, stated_dependencies
 from buildkit.builder.test import check_testable, fetch_for_test, run_test
@@ -48,7 +48,7 @@ from buildkit.core.context import Context, without_repeats
 from buildkit.core.errors import BuildFailedError
 from buildkit.core.files import file_digest, output_folder, remove_tree
 from buildkit.core.ledger import Input
-from buildkit.core.prune import blaming_damage, refuse_damage
+from buildkit.core.prune import check_cache_intact, report_corrupt_cache
 from buildkit.repair.wheel import Repair
 
 Result = TypeVar("Result")
@@ -83,7 +83,7 @@ def run_pipeline(context: Context, plan: Plan, output: Output[Result], folder: P
     output.check(plan, folder := output_folder(folder))
     context = context.writing_to(folder)
     afresh = "one" if plan.verify_reproducible else ""
-    with blaming_damage(context), open_workspace(context, plan, afresh=afresh) as workspace:
+    with report_corrupt_cache(context), open_workspace(context, plan, afresh=afresh) as workspace:
         # 1 to 6. From the source to an audited wheel.
         wheel = _make_wheel(context, plan, workspace, folder)
         if plan.verify_reproducible:
@@ -127,7 +127,7 @@ def _make_wheel(context: Context, plan: Plan, workspace: Workspace, folder: Path
     """Take steps 1 to 6, or return the last wheel if nothing that went into it has changed."""
     origin = fetch_source(context, plan)  # 1
     key = reuse.reuse_key(context, plan, workspace)
-    if key and (earlier := reuse.find_earlier(context, plan, workspace, key)):
+    if key and (earlier := reuse.find_reusable_wheel(context, plan, workspace, key)):
         return _AuditedWheel(*earlier, reused=True)
     project = workspace.copy_source(context, plan, origin, folder)
     context.note(f"The log is {workspace.log}")
@@ -177,12 +177,12 @@ def _compile(context: Context, job: Job) -> _RawWheel:
     plan, workspace = job.plan, job.workspace
     if plan.borrows_tools:
         build_tools(context, plan, workspace)
-    reuse.forget_stale(context, plan, workspace, job.environment)
+    reuse.clean_stale_build(context, plan, workspace, job.environment)
     history, folder = ninja_history(workspace.build), workspace.empty("built")
     with (
-        one_maker_of_tools(context, plan),
+        tool_build_lock(context, plan),
         compiler_cache(plan, workspace, job.environment) as ccache,
-        blaming_tuning(plan),
+        suggesting_no_tuning(plan),
         explain_failed_downloads(plan.recipe.name, workspace.log, offline=context.offline),
     ):
         driver = choose_driver(plan, job.project)
@@ -210,10 +210,14 @@ def _repair_and_audit(context: Context, job: Job, raw: _RawWheel) -> _AuditedWhe
         _fail_unless_allowed(from_host, plan.settings, "allow_host_compiler")
         for warning in (warnings := [*raw.warnings, *from_host]):
             context.warn(warning)
-        repair.mend([*plan.library_dirs, *compiled.library_folders, *environment.library_folders])
+        repair.fix_binaries(
+            [*plan.library_dirs, *compiled.library_folders, *environment.library_folders]
+        )
         top = job.project.cmake_folder
         vendored = {name: top / place for name, place in plan.recipe.vendored.items()}
-        add_record(environment, repair.dist_info, {**compiled.copied, **repair.bundled}, vendored)
+        add_sbom_and_licences(
+            environment, repair.dist_info, {**compiled.copied, **repair.bundled}, vendored
+        )
         wheel = repair.pack(job.workspace.empty("repaired"))
         return _AuditedWheel(wheel, repair.audit(wheel), timing=raw.timing, warnings=warnings)
 
@@ -221,7 +225,7 @@ def _repair_and_audit(context: Context, job: Job, raw: _RawWheel) -> _AuditedWhe
 def check_pinned_contents(context: Context) -> None:
     """Fail if the ledger has pins and a cache entry that it handed out has been altered."""
     if context.ledger.pinned is not None or context.ledger.upgrading:
-        refuse_damage(context, contents=True)
+        check_cache_intact(context, contents=True)
 
 
 def _fail_unless_allowed(faults: Sequence[str], settings: Settings, switch: str) -> None:

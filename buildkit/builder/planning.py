@@ -10,13 +10,13 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import TypeVar
 
-from buildkit.builder.inputs import Tools
+from buildkit.builder.inputs import LockedTools
 from buildkit.builder.plan import Plan
 from buildkit.builder.preflight import check_plan, check_source
 from buildkit.builder.servers import Servers, find_distcc, parse_servers
 from buildkit.builder.settings import OPTIONS, Settings
 from buildkit.builder.source.cibuildwheel import with_cibuildwheel
-from buildkit.builder.source.project_settings import pyproject_of, with_own_settings
+from buildkit.builder.source.project_settings import pyproject_of, with_project_settings
 from buildkit.builder.source.resolve import Source, fetch_project, resolve_source
 from buildkit.builder.variants import Variant, apply_variant, choose_variant
 from buildkit.core.context import Context
@@ -146,7 +146,7 @@ def with_locked_tools(plan: Plan, pins: Collection[Input]) -> Plan:
     of_profile = [pin for pin in pins if (pin.kind, pin.name) == ("profile", plan.profile.name)]
     if not of_profile:
         return plan
-    locked, compiler, cuda = Tools.parse(max(of_profile).version), plan.compiler, plan.cuda
+    locked, compiler, cuda = LockedTools.parse(max(of_profile).version), plan.compiler, plan.cuda
     version = locked.compiler.removeprefix(f"{compiler.family} ")
     was_fetched = any(pin.group.startswith(f"{compiler.family}-{version}") for pin in pins)
     if was_fetched and not (compiler.cc or plan.profile.compiler.version):
@@ -246,7 +246,7 @@ def _with_project_settings(
     recipe, origin, command = source.selection.recipe, source.local or source.fetched, None
     if origin and not source.recipe_folder:
         pyproject = pyproject_of(source)
-        settings = with_own_settings(context, settings, pyproject)
+        settings = with_project_settings(context, settings, pyproject)
         if not settings.as_library:
             settings, command = with_cibuildwheel(
                 context, settings, pyproject, profile, python, is_release=not origin.is_dir()

@@ -15,7 +15,7 @@ from buildkit.core.versions import version_key
 from buildkit.sandbox.limits import check_limits
 from buildkit.target.host import host_cpu_level, host_glibc
 from buildkit.target.profile import CPU_LEVELS, CpuLevel
-from buildkit.toolchain.compilers import clang_instead, has_openmp
+from buildkit.toolchain.compilers import has_openmp, suggest_clang
 from buildkit.toolchain.python import musl_release
 from buildkit.toolchain.toolchain import check_paths
 
@@ -60,7 +60,7 @@ def _check_runtimes(plan: Plan, *, needs_cxx: bool, needs_openmp: bool) -> None:
         lacking = " and no ".join(name for name, there in has.items() if not there)
         raise InputError(
             f"{cc} cannot build {plan.recipe.name}: it has no {lacking}.",
-            clang_instead(plan.profile),
+            suggest_clang(plan.profile),
         )
 
 

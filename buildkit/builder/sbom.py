@@ -66,7 +66,7 @@ class Component:
         )
 
 
-def add_record(
+def add_sbom_and_licences(
     environment: Environment,
     dist_info: Path,
     bundled: Mapping[str, Path],
@@ -86,14 +86,14 @@ def add_record(
     for each in components:
         if each.how != "vendored" and not each.licence_files:
             context.note(f"The wheel includes {each.name}, whose licence text was not found.")
-    if leaking := files_holding(tree, os.fsencode(f"{context.home}{os.sep}")):
+    if leaking := files_containing(tree, os.fsencode(f"{context.home}{os.sep}")):
         context.warn(
             f"The project puts a path of this machine into {', '.join(leaking)}, so the wheel "
             "depends on BUILDKIT_HOME."
         )
 
 
-def files_holding(tree: Path, text: bytes) -> list[str]:
+def files_containing(tree: Path, text: bytes) -> list[str]:
     """Return the files of the tree that contain those bytes."""
     holding = []
     for path in sorted(tree.rglob("*")):
@@ -168,20 +168,20 @@ def _from_toolchain(
             yield describe(origin.name.partition(".so")[0], "bundled", origin)
     if toolchain.libraries and (fetched := environment.libraries):
         yield from (_from_conda(each, "static") for each in without_shared_library(fetched))
-    if toolchain.static_runtime and files_holding(tree, _STATIC_RUNTIME_MARK):
+    if toolchain.static_runtime and files_containing(tree, _STATIC_RUNTIME_MARK):
         for name in ("libstdc++", "libgcc"):
             if archive := compilers.find_library(f"{name}.a"):
                 yield describe(name, "static", archive)
-    if toolchain.own_runtimes and files_holding(tree, _LLVM_RUNTIME_MARK):
+    if toolchain.own_runtimes and files_containing(tree, _LLVM_RUNTIME_MARK):
         yield _from_llvm("libc++", "static", toolchain.sysroot.root)
-    if cuda and files_holding(tree, _STATIC_CUDA_MARK):
+    if cuda and files_containing(tree, _STATIC_CUDA_MARK):
         archives = (
             each for folder in cuda.library_folders for each in folder.glob("libcudart_st*")
         )
         yield from (describe("libcudart", "static", archive) for archive in archives)
 
 
-def _from_conda(package: conda.Package, how: Literal["static", "bundled"]) -> Component:
+def _from_conda(package: conda.CondaPackage, how: Literal["static", "bundled"]) -> Component:
     name, version = package.name, package.version
     purl = f"pkg:conda/{name}@{version}?build={package.build}"
     return Component(

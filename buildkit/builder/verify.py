@@ -14,8 +14,8 @@ from zipfile import ZipFile
 from buildkit.audit.selection import is_sample, module_path
 from buildkit.binary.read import wheel_binaries
 from buildkit.builder.env.libraries import known_libraries
-from buildkit.builder.sbom import files_holding
-from buildkit.builder.source.prebuilt import SOURCES
+from buildkit.builder.sbom import files_containing
+from buildkit.builder.source.prebuilt import SOURCE_SUFFIXES
 from buildkit.core import process
 from buildkit.core.errors import (
     BuildFailedError,
@@ -151,14 +151,14 @@ def check_no_host_headers(files_read: Collection[str]) -> None:
 
 def host_compiled_files(toolchain: Toolchain, tree: Path) -> list[str]:
     """Describe each file of the unpacked wheel `tree` that has code from a host compiler."""
-    if not (toolchain.unguarded or toolchain.compilers).prefix:
+    if not (toolchain.real_compilers or toolchain.compilers).prefix:
         return []  # the profile names this machine's
     startup = b"".join(each.read_bytes() for each in toolchain.sysroot.root.glob("usr/lib*/crt?.o"))
     found = {
         file: compiler
         for signature, compiler in dict(_host_compiler_signatures()).items()
         if signature not in startup
-        for file in files_holding(tree, signature)
+        for file in files_containing(tree, signature)
         if _is_elf(tree / file) and not is_sample(file)
     }
     return [
@@ -207,7 +207,7 @@ def missing_extensions(wheel: Path, log: Path, source: Path) -> list[str]:
 
 
 def _has_sources(tree: Path) -> bool:
-    return any(each.suffix.lower() in SOURCES for each in tree.rglob("*"))
+    return any(each.suffix.lower() in SOURCE_SUFFIXES for each in tree.rglob("*"))
 
 
 def _describe_missing(what: str, fault: re.Match[str] | None) -> str:

@@ -102,10 +102,10 @@ def print_inputs(inputs: Sequence[Input], verb: str) -> None:
 
 def _project_defaults(invocation: typer.Context, values: dict[str, Any]) -> dict[str, Any]:
     """Return the values in the project folder's [tool.buildkit], for the options not given."""
-    from buildkit.builder.source.project_settings import options_in
+    from buildkit.builder.source.project_settings import project_options
     from buildkit.builder.source.resolve import project_folder
 
-    stated = options_in(folder) if (folder := project_folder(values["source"])) else {}
+    stated = project_options(folder) if (folder := project_folder(values["source"])) else {}
     if values["test_command"] is not None:
         if values["test"]:
             raise InputError(

@@ -65,7 +65,7 @@ def inputs_of(entry: Path) -> list[Input] | None:
     return listed if is_complete(entry) else None
 
 
-def first_damage(entry: Path, *, contents: bool) -> Path | None:
+def find_damaged_file(entry: Path, *, contents: bool) -> Path | None:
     """Return a file that is missing or has another size, or with `contents`, other bytes."""
     try:
         files = json.loads((entry / _FILES).read_bytes())
@@ -103,7 +103,7 @@ def unused(entry: Path) -> Iterator[bool]:
             yield True
 
 
-def was_held(entry: Path) -> bool:
+def was_ever_used(entry: Path) -> bool:
     """Return whether buildkit has ever used the entry."""
     return _use_lock(entry).exists()
 
@@ -132,12 +132,12 @@ def _use_lock(entry: Path) -> Path:
     return entry.with_name(f".{entry.name}.in-use")
 
 
-def note_place(entry: Path) -> None:
+def record_home(entry: Path) -> None:
     """Record the home to which the paths inside the entry refer."""
     write_if_changed(_home_file(entry), str(entry.parents[1]))
 
 
-def is_settled(entry: Path) -> bool:
+def is_relocated(entry: Path) -> bool:
     """Return whether the paths inside the entry lead to it, if only through a link."""
     if entry.is_symlink():  # another home's, whose files are not ours to rewrite
         return True
@@ -147,12 +147,12 @@ def is_settled(entry: Path) -> bool:
         return False
 
 
-def settle(entry: Path) -> None:
+def relocate(entry: Path) -> None:
     """Rewrite the paths inside a complete entry for its present home.
 
     One that is damaged, or whose earlier home is unknown, is unsealed so that it is filled again.
     """
-    if is_settled(entry):
+    if is_relocated(entry):
         return
     if not _home_file(entry).exists():
         unseal(entry)
@@ -160,14 +160,14 @@ def settle(entry: Path) -> None:
     old, new = _recorded_home(entry), entry.parents[1]
     files = [each for each in entry.rglob("*") if _mentions(each, old)]
     if files:
-        inputs, damage = inputs_of(entry), first_damage(entry, contents=True)
+        inputs, damage = inputs_of(entry), find_damaged_file(entry, contents=True)
         unseal(entry)
         if damage:
             return
         for file in files:
             _rewrite(file, bytes(old), bytes(new))
         seal(entry, inputs or ())
-    note_place(entry)
+    record_home(entry)
 
 
 def _home_file(entry: Path) -> Path:

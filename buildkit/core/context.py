@@ -171,7 +171,7 @@ class Context:
     @contextmanager
     def lock(self, name: str) -> Iterator[None]:
         """Hold a lock against other processes. The kernel frees it if its holder is killed."""
-        from buildkit.core.process import heed_interrupt
+        from buildkit.core.process import check_interrupt
 
         for attempt in count():
             with self.lock_if_free(name) as free:
@@ -181,7 +181,7 @@ class Context:
             if not attempt:
                 self.note(f"Waiting for another build or command that is using {name}")
             time.sleep(_LOCK_POLL_SECONDS)
-            heed_interrupt()
+            check_interrupt()
 
     @contextmanager
     def lock_if_free(self, name: str) -> Iterator[bool]:
@@ -206,10 +206,10 @@ class Context:
         """
         entry = self.folder(kind) / name
         cache.hold(entry)
-        if cache.inputs_of(entry) is None or not cache.is_settled(entry):
+        if cache.inputs_of(entry) is None or not cache.is_relocated(entry):
             with self.lock(f"{kind}-{name}"):
                 if cache.inputs_of(entry) is not None:
-                    cache.settle(entry)
+                    cache.relocate(entry)
                 if cache.inputs_of(entry) is None:
                     self._fill(entry, fill)
         self.ledger.entries.add(entry)
@@ -236,7 +236,7 @@ class Context:
         try:
             inputs = list(fill(entry) or ())
             self.ledger.record(inputs)  # so that what a lock refuses is not kept
-            cache.note_place(entry)
+            cache.record_home(entry)
             cache.seal(entry, inputs)
         except BaseException:
             with suppress(OSError):

@@ -104,7 +104,7 @@ def _is_unmarked_copy(workspace: Path) -> bool:
 
 def _remove_logins(home: Path) -> None:
     """Remove the passwords of indexes, which buildkit 0.1 let pip and rattler store."""
-    if cache.was_held(pip := home / "downloads/pip") or any(pip.glob("http*")):
+    if cache.was_ever_used(pip := home / "downloads/pip") or any(pip.glob("http*")):
         remove_tree(pip)
     listings = home / "downloads/conda/repodata"
     if any(_LOGIN.search(_start_of(each)) for each in listings.rglob("*") if each.is_file()):
@@ -114,7 +114,7 @@ def _remove_logins(home: Path) -> None:
     for entry in home.glob(f"toolchains/{KEYED}"):
         records = [it for it in entry.glob("conda-meta/*.json") if _LOGIN.search(it.read_bytes())]
         if records:
-            inputs, damage = cache.inputs_of(entry), cache.first_damage(entry, contents=True)
+            inputs, damage = cache.inputs_of(entry), cache.find_damaged_file(entry, contents=True)
             for record in records:
                 _hide_logins(record)
             if inputs is not None and not damage:

@@ -102,7 +102,7 @@ def run(
             _signal_group(group, signal.SIGKILL)
 
         def has_ended() -> bool:
-            heed_interrupt()
+            check_interrupt()
             return child.poll() is not None
 
         def all_ended() -> bool:
@@ -196,7 +196,7 @@ def find_patchelf() -> Path:
     raise UnavailableError("patchelf is not installed.", "Run: pip install patchelf")
 
 
-def heed_interrupt() -> None:
+def check_interrupt() -> None:
     """Raise KeyboardInterrupt if this thread has been told to stop."""
     if any(each.is_set() for each in _stops.get()):
         raise KeyboardInterrupt
@@ -256,10 +256,10 @@ def interruptibly(function: Callable[[], Result]) -> Result:
         except BaseException as error:
             outcome.set_exception(error)
 
-    heed_interrupt()
+    check_interrupt()
     threading.Thread(target=work, daemon=True).start()
     while not wait([outcome], _POLL_SECONDS).done:
-        heed_interrupt()
+        check_interrupt()
     return outcome.result()
 
 

@@ -60,8 +60,8 @@ def prune_cache(
     compiled, costly = context.home / "ccache", []
     if everything:
         costly += _find(context, *_COSTLY)
-        costly += filter(cache.was_held, _find(context, *_TOOLS_CACHES))
-    if max_bytes is not None and cache.was_held(compiled):
+        costly += filter(cache.was_ever_used, _find(context, *_TOOLS_CACHES))
+    if max_bytes is not None and cache.was_ever_used(compiled):
         costly += _find(context, _COMPILED_FILES)
     candidates = sorted(_find(context, *_WORK), key=_idle_days, reverse=True)
     candidates += sorted(
@@ -85,7 +85,7 @@ def verify_cache(context: Context | None = None) -> list[CacheEntry]:
     context = context or Context()
     removed = []
     for entry in _find(context, *_SEALED, _TOOLS):
-        if cache.is_complete(entry) and cache.first_damage(entry, contents=True):
+        if cache.is_complete(entry) and cache.find_damaged_file(entry, contents=True):
             with cache.unused(entry) as free:
                 if not free:
                     raise UnavailableError(
@@ -99,10 +99,10 @@ def verify_cache(context: Context | None = None) -> list[CacheEntry]:
     return removed
 
 
-def refuse_damage(context: Context, *, contents: bool) -> None:
+def check_cache_intact(context: Context, *, contents: bool) -> None:
     """Fail if an entry that this context has used is damaged. `contents` reads every file."""
     for entry in sorted(context.ledger.entries):
-        if file := cache.first_damage(entry, contents=contents):
+        if file := cache.find_damaged_file(entry, contents=contents):
             raise UnavailableError(
                 f"The cache entry {entry} is damaged: {file.relative_to(entry)} has changed.",
                 "Run 'buildkit cache verify', which removes it, and then this command again.",
@@ -110,7 +110,7 @@ def refuse_damage(context: Context, *, contents: bool) -> None:
 
 
 @contextmanager
-def blaming_damage(context: Context) -> Iterator[None]:
+def report_corrupt_cache(context: Context) -> Iterator[None]:
     """If the block fails and an entry that it used is damaged, report that instead.
 
     A damaged toolchain fails in ways that nobody would trace to the cache.
@@ -118,7 +118,7 @@ def blaming_damage(context: Context) -> Iterator[None]:
     try:
         yield
     except BuildkitError:
-        refuse_damage(context, contents=False)
+        check_cache_intact(context, contents=False)
         raise
 
 

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, Self
 
 from buildkit.audit.findings import Finding, listing
-from buildkit.audit.formats import as_text
+from buildkit.audit.formats import escape_unprintable
 from buildkit.doctor.survey import InstalledPackage, Survey
 from buildkit.explain.match import finding_lines
 from buildkit.records.formats import JsonModel
@@ -81,7 +81,7 @@ def format_examination(examination: Examination, *, strict: bool = False) -> str
         heading, *rest = finding_lines(finding)
         blocks.append([heading, *where, *rest])
     blocks += (list(_inventory(environment)) for environment in examination.environments)
-    return "\n\n".join("\n".join(map(as_text, block)) for block in blocks)
+    return "\n\n".join("\n".join(map(escape_unprintable, block)) for block in blocks)
 
 
 def _inventory(environment: Environment) -> Iterator[str]:

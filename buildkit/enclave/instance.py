@@ -11,8 +11,8 @@ from buildkit.core.errors import BuildFailedError
 from buildkit.core.files import inside, link_file
 from buildkit.core.ledger import Ledger
 from buildkit.enclave.bundle import Bundle
+from buildkit.enclave.checks import check_runnable
 from buildkit.enclave.libos import Start
-from buildkit.enclave.request import check_runnable
 from buildkit.enclave.simulate import (
     TIMEOUT_ADVICE,
     Program,

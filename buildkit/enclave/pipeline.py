@@ -15,17 +15,7 @@ from buildkit.core.ledger import Ledger
 from buildkit.core.options import takes_fields_of
 from buildkit.enclave.bundle import Bundle
 from buildkit.enclave.cautions import cautions_for
-from buildkit.enclave.includes import list_included
-from buildkit.enclave.libos import EnclaveImage
-from buildkit.enclave.record import (
-    check_unmodified,
-    check_wheels_like,
-    ledger_like,
-    was_resolved_as_wheelhouse,
-    wheels_like,
-    write_record,
-)
-from buildkit.enclave.request import (
+from buildkit.enclave.checks import (
     NumpyMismatchError,
     bundle_folder,
     check_names,
@@ -35,6 +25,16 @@ from buildkit.enclave.request import (
     check_time_zone,
     libos_for,
     warn_of_settings,
+)
+from buildkit.enclave.includes import list_included
+from buildkit.enclave.libos import EnclaveImage
+from buildkit.enclave.record import (
+    check_unmodified,
+    check_wheels_like,
+    ledger_from_bundle,
+    was_resolved_as_wheelhouse,
+    wheels_of_bundle,
+    write_record,
 )
 from buildkit.enclave.settings import BundleSettings
 from buildkit.enclave.simulate import RunOptions, simulate
@@ -85,7 +85,7 @@ def bundle_wheels(settings: _Arguments) -> Bundle:
 
     # 1. Refuse all that can be refused before any work.
     run = _run_options(settings)
-    ledger_like(context, settings.like, upgrade=settings.upgrade)
+    ledger_from_bundle(context, settings.like, upgrade=settings.upgrade)
     known_recipes(context.recipes)
     folder = bundle_folder(settings.output)
     check_settings(settings, run, folder)
@@ -116,7 +116,9 @@ def _make_bundle(
 ) -> Bundle:
     """Make the bundle beside `folder`, and then put it in the place of any earlier one."""
     profile, libos = run.profile, run.libos
-    context = replace(context, ledger=ledger_like(context, settings.like, upgrade=settings.upgrade))
+    context = replace(
+        context, ledger=ledger_from_bundle(context, settings.like, upgrade=settings.upgrade)
+    )
 
     # 2. Choose the wheels and the Python.
     requests: Sequence[str | Path] = [*map(Path, settings.wheels), *settings.requirements]
@@ -222,7 +224,7 @@ def _resolve_as_wheelhouse(
     With --like they are held to those of the earlier bundle, but for the user's own wheel files.
     """
     own = {each.project for each in split_requests(requests)[0]}
-    pins = [each for each in wheels_like(settings.like) if each.name not in own]
+    pins = [each for each in wheels_of_bundle(settings.like) if each.name not in own]
     wheels, python = wheels_for(
         settings.requirement_files,
         profile,

@@ -47,7 +47,7 @@ def check_unmodified(folder: Path) -> None:
     OutputFolder(folder, written, _digest).check_whole_replaceable(_recorded_names(folder), edited)
 
 
-def ledger_like(context: Context, record: Path | None, *, upgrade: bool) -> Ledger:
+def ledger_from_bundle(context: Context, record: Path | None, *, upgrade: bool) -> Ledger:
     """Return a ledger that is pinned to all that an earlier bundle fetched."""
     if record is None and upgrade:
         raise InputError("--upgrade keeps the pins of an earlier bundle.", "Name it with --like.")
@@ -58,7 +58,7 @@ def ledger_like(context: Context, record: Path | None, *, upgrade: bool) -> Ledg
     return Ledger(pins, *commands, upgrade, context.warn)
 
 
-def wheels_like(record: Path | None) -> list[Input]:
+def wheels_of_bundle(record: Path | None) -> list[Input]:
     """Return the wheel files that went into an earlier bundle."""
     return [each for each in _inputs(record) if each.group == GIVEN] if record else []
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from buildkit.audit.target import GLIBC_OWN_NAME
 from buildkit.binary.artifact import Binary
-from buildkit.binary.elf import facts_of
+from buildkit.binary.elf import read_elf_tables
 from buildkit.binary.loader import with_dependencies
 from buildkit.binary.read import read_artifact
 from buildkit.core.context import Context
@@ -108,7 +108,7 @@ def _add_libraries(
     else:
         own = set(filter(GLIBC_OWN_NAME.fullmatch, needed))
         others = with_dependencies(needed - own | {_UNWINDER}, [stand_in_folder(context)])
-        for_others = (name for path in others.values() for name in facts_of(path).needed)
+        for_others = (name for path in others.values() for name in read_elf_tables(path).needed)
         own.update(filter(GLIBC_OWN_NAME.fullmatch, for_others))
         from_libc = {*with_dependencies(own, [libdir]), *_OPENED_BY_LIBC}
     for name, source in others.items():

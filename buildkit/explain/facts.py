@@ -11,7 +11,7 @@ from functools import cache
 from typing import Any
 
 from buildkit.audit.jars.nd4j import matching_preset
-from buildkit.audit.libc_symbols import SPLIT_OFF, glibc_additions
+from buildkit.audit.system_libraries import SPLIT_OFF, glibc_additions
 from buildkit.audit.tables import read_toml
 from buildkit.core.versions import dotted, version_key
 from buildkit.cuda.releases import last_cuda_for

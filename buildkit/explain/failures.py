@@ -89,11 +89,11 @@ def step_failure(
     step: str, output: str, log: Path, source: SourceMap | None = None
 ) -> BuildFailedError:
     """Return the error for a failed step: its first real error, known fixes and its log."""
-    fix = "\n".join([*known_cures(output), f"The full log is {log}"])
+    fix = "\n".join([*known_fixes(output), f"The full log is {log}"])
     return BuildFailedError(f"{step} failed:\n{first_error(output, source)}", fix)
 
 
-def known_cures(output: str) -> list[str]:
+def known_fixes(output: str) -> list[str]:
     """Return the first few findings of `buildkit explain` for a program's output, as text."""
     findings = explain_text(output)[:_MOST_FIXES]
     return [

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from buildkit.audit.findings import SEVERITIES, Finding
-from buildkit.audit.formats import as_text
+from buildkit.audit.formats import escape_unprintable
 from buildkit.core.errors import InputError
 from buildkit.core.versions import version_key
 from buildkit.explain.facts import Facts
@@ -146,6 +146,6 @@ def format_findings(findings: Iterable[Finding]) -> str:
 
 def finding_lines(finding: Finding) -> Iterator[str]:
     """Yield the three lines that show a finding: where, what, and the fix."""
-    yield as_text(f"{finding.severity} [{finding.rule}] {finding.file}".rstrip())
-    yield as_text(f"  {finding.message}")
-    yield as_text(f"  fix: {finding.fix}")
+    yield escape_unprintable(f"{finding.severity} [{finding.rule}] {finding.file}".rstrip())
+    yield escape_unprintable(f"  {finding.message}")
+    yield escape_unprintable(f"  fix: {finding.fix}")

@@ -23,7 +23,7 @@ from buildkit.core.errors import UnavailableError
 from buildkit.core.files import decode_text, file_digest, remove_leftovers
 from buildkit.network.authentication import without_login
 from buildkit.network.download import Downloader, DownloadError
-from buildkit.network.settings import Settings, user_path
+from buildkit.network.settings import NetworkSettings, user_path
 
 DOWNLOADS_AT_ONCE = 6
 VARIABLE = re.compile(r"\$\{([A-Z0-9_]+)\}")
@@ -68,7 +68,7 @@ def public_index() -> str:
     return PackageFinder().sources[0]["url"]
 
 
-def index_urls(settings: Settings) -> list[str]:
+def index_urls(settings: NetworkSettings) -> list[str]:
     """Return the URLs of the indexes that pip would ask."""
     default = [] if settings.pip_list("index-url") else [public_index()]
     indexes = [*default, *settings.pip_list("index-url", "extra-index-url")]
@@ -78,7 +78,7 @@ def index_urls(settings: Settings) -> list[str]:
 class Indexes:
     """A client for all of pip's indexes and find-links. Several threads may use it at once."""
 
-    def __init__(self, context: Context, settings: Settings, scratch: Path) -> None:
+    def __init__(self, context: Context, settings: NetworkSettings, scratch: Path) -> None:
         self._indexes = index_urls(settings)
         self._find_links = list(map(as_url, settings.pip_list("find-links")))
         sources = [*self._indexes, *self._find_links]

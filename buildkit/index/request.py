@@ -14,7 +14,7 @@ from buildkit.core.versions import abi_tag, late_release, python_number, version
 
 
 @dataclass(frozen=True)
-class Request:
+class ResolveRequest:
     """Requirements to resolve for one Python, on the target or on this machine."""
 
     purpose: str

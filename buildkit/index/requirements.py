@@ -84,9 +84,9 @@ class Requirements:
             return
         self._read.add((url, as_constraints))
         if depth > limits.NESTING:
-            raise limits.too_deep(f"The chain of -r and -c that leads to {shown(url)}")
-        for where, text in _logical_lines(_read_url(url), shown(url)):
-            with filled_in(text) as filled:
+            raise limits.too_deep(f"The chain of -r and -c that leads to {display_url(url)}")
+        for where, text in _logical_lines(_read_url(url), display_url(url)):
+            with expanding_variables(text) as filled:
                 options = self._add(filled, text, where, url, as_constraints=as_constraints)
                 included = [
                     (_included_url(url, it, where), as_constraints) for it in options.requirement
@@ -114,7 +114,7 @@ class Requirements:
         self.options += (Option(*each, text, where) for each in _pip_options(options, url))
         return options
 
-    def laid_over(self, pip: Mapping[str, str]) -> dict[str, str]:
+    def merge_pip_settings(self, pip: Mapping[str, str]) -> dict[str, str]:
         """Return pip's settings as the files' options change them."""
         settings = dict(pip)
         for each in self.options:
@@ -127,7 +127,7 @@ class Requirements:
 
 
 @contextmanager
-def filled_in(text: str) -> Iterator[str]:
+def expanding_variables(text: str) -> Iterator[str]:
     """Yield the text with each ${NAME} replaced by the variable's value, unless that is empty.
 
     From then on `redact` puts the name back in every address. So does an error in the block.
@@ -158,7 +158,7 @@ def _hide_variables(address: str) -> None:
             hide(RELEASE.sub("", re.sub(r"^[\w+]+://([^/]*@)?|\?.*", "", value)), part)
 
 
-def pips_constraints(settings: network.Settings) -> Requirements:
+def pip_constraints(settings: network.NetworkSettings) -> Requirements:
     """Return the constraints that the user has set for every run of pip."""
     found = Requirements()
     for place in settings.pip_list("constraint"):
@@ -191,7 +191,7 @@ def parse_requirement(text: str, where: str = "", *, beside: str = "") -> Requir
     raise InputError(f"{where}{where and ': '}'{text}' is not a requirement.", fix)
 
 
-def shown(url: str) -> str:
+def display_url(url: str) -> str:
     """Return a URL for messages: a local file as its path, relative to the working folder."""
     if not url.startswith("file:"):
         return url

@@ -12,7 +12,7 @@ from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import InputError, UnavailableError
 from buildkit.core.files import file_digest, write_if_changed
 from buildkit.core.versions import allows_python
-from buildkit.index.resolve import PARTIAL, offline_fallback
+from buildkit.index.cache import PARTIAL, offline_fallback
 from buildkit.network import settings as network
 from buildkit.network.authentication import without_login
 

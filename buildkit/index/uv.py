@@ -30,9 +30,9 @@ from buildkit.core.files import read_text
 from buildkit.core.ledger import Input
 from buildkit.core.versions import late_release
 from buildkit.index.client import DOWNLOADS_AT_ONCE, Indexes, filename_of
-from buildkit.index.request import Request
-from buildkit.index.requirements import SOURCE_OPTIONS, pips_constraints
-from buildkit.index.view import Candidates, LocalIndex
+from buildkit.index.local_index import Candidates, LocalIndex
+from buildkit.index.request import ResolveRequest
+from buildkit.index.requirements import SOURCE_OPTIONS, pip_constraints
 from buildkit.network import settings
 from buildkit.network import settings as network
 from buildkit.network.faults import diagnose
@@ -46,7 +46,9 @@ _WHEELHOUSE_FIX = (
 
 
 @contextmanager
-def resolve(context: Context, request: Request, pins: Sequence[Input]) -> Iterator["Resolution"]:
+def resolve(
+    context: Context, request: ResolveRequest, pins: Sequence[Input]
+) -> Iterator["Resolution"]:
     """Resolve the request, and yield the result while its files can be fetched.
 
     The pins only constrain: some may be missing, and some unused.
@@ -135,7 +137,7 @@ class _Uv:
     """Runs uv for one request, and turns its failures into buildkit's errors."""
 
     context: Context
-    request: Request
+    request: ResolveRequest
     indexes: Indexes
     view: LocalIndex
     relay: Relay
@@ -163,7 +165,7 @@ class _Uv:
 
     def _in_conflict(self, output: str) -> list[str]:
         """Return the projects that uv names in its account of a conflict."""
-        return sorted(self.view.offered.copy().keys() & words_of_conflict(output))
+        return sorted(self.view.offered.copy().keys() & conflict_words(output))
 
     def _unknown(self, output: str) -> list[str]:
         """Return the projects that no index has, unless another target might do without them."""
@@ -190,7 +192,7 @@ class _Uv:
         )
 
     def _no_solution(self, output: str) -> UnavailableError:
-        request, reason = self.request, explanation(output)
+        request, reason = self.request, conflict_reason(output)
         fix = "Check the requirements, and pip's index settings (pip config list)."
         if (ledger := self.context.ledger).pinned:
             fix += f" If a pin stands in the way, pin afresh with: {ledger.relock}"
@@ -220,7 +222,7 @@ def run_uv(
     return process.run([find_uv_bin(), *options, *arguments], env=env, cwd=scratch)
 
 
-def target_options(request: Request) -> list[str]:
+def target_options(request: ResolveRequest) -> list[str]:
     """Return the options that give uv the target's markers.
 
     They do not choose the files. The local index does, by exact tags, of which uv knows only some.
@@ -230,12 +232,12 @@ def target_options(request: Request) -> list[str]:
     return [f"--python-platform={request.arch}-{system}", f"--python-version={version}"]
 
 
-def explanation(output: str) -> str:
+def conflict_reason(output: str) -> str:
     """Return uv's reason for finding no solution, without its heading."""
     return output.partition("\n")[2].strip().removeprefix("cause: ") or output
 
 
-def words_of_conflict(output: str) -> set[str]:
+def conflict_words(output: str) -> set[str]:
     """Return the words of uv's account of a conflict, which include the projects' names."""
     return set(re.findall(r"[\w-]+", output.partition("No solution found")[2]))
 
@@ -248,9 +250,9 @@ def _parse(text: str) -> Requirement:
         raise InputError(f"'{text}' is not a requirement.", fix) from error
 
 
-def _read_constraints(context: Context, settings: network.Settings) -> list[Requirement]:
+def _read_constraints(context: Context, settings: network.NetworkSettings) -> list[Requirement]:
     """Return the user's constraints for pip, and warn of indexes among them, which are ignored."""
-    found = pips_constraints(settings)
+    found = pip_constraints(settings)
     for each in found.options:
         if each.name in SOURCE_OPTIONS:
             where = f"in pip's constraints, {each.where},"

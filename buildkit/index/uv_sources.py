@@ -13,7 +13,7 @@ from packaging.utils import canonicalize_name
 
 from buildkit.core.errors import InputError
 from buildkit.core.pyproject import Pyproject
-from buildkit.index.request import Request
+from buildkit.index.request import ResolveRequest
 from buildkit.network.authentication import without_login
 from buildkit.network.settings import read_settings
 
@@ -24,7 +24,7 @@ _EXPORT = "uv export --format pylock.toml -o pylock.toml"
 def check_from_index(
     names: Iterable[str],
     pyprojects: Iterable[Path],
-    target: Request,
+    target: ResolveRequest,
     chosen: Collection[str] | None = None,
 ) -> None:
     """Fail if one of the projects places one of the packages `names` elsewhere for the target.
@@ -84,7 +84,7 @@ def _reporting_malformed(pyproject: Path) -> Iterator[None]:
 
 
 def _sources(
-    pyproject: Path, target: Request, chosen: Collection[str] | None
+    pyproject: Path, target: ResolveRequest, chosen: Collection[str] | None
 ) -> Iterator[tuple[str, str]]:
     """Yield each package's name and source. A project's own come last, and so win."""
     markers = target.markers if target.platforms else {"python_version": target.python.rstrip("t")}

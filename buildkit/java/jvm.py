@@ -10,7 +10,7 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-from buildkit.binary.elf import facts_of
+from buildkit.binary.elf import read_elf_tables
 from buildkit.binary.loader import closure
 from buildkit.binary.wheel import Wheel
 from buildkit.core import process
@@ -78,7 +78,7 @@ def get_target_jdk(context: Context, profile: Profile, java: str | Path | None) 
             "Copy the target's JDK or JRE to this machine, and name its folder with --java.",
         )
     jdk = get_jdk(context, java, profile.arch)
-    launcher = facts_of(jdk.home / "bin/java")
+    launcher = read_elf_tables(jdk.home / "bin/java")
     if (launcher.machine, launcher.libc) != (profile.arch, profile.libc.kind):
         raise InputError(
             f"The Java in {jdk.home} is for {launcher.machine} with {launcher.libc}, and profile "
@@ -132,13 +132,13 @@ def _rename_cxx_runtime(jdk_libdir: Path, home: Path, sandbox: Sandbox) -> None:
     """
     target_libdir = inside(sandbox.system.root, sandbox.system.libdir)
     target_versions = {
-        name: facts_of(target_libdir / name).versions_defined
+        name: read_elf_tables(target_libdir / name).versions_defined
         for name in _CXX_RUNTIME
         if (target_libdir / name).is_file()
     }
 
     def private_copy(name: str, library: Path) -> Path | None:
-        needs = {need.version for need in facts_of(library).needs_by_library.get(name, ())}
+        needs = {need.version for need in read_elf_tables(library).needs_by_library.get(name, ())}
         if name in target_versions and needs.issubset(target_versions[name]):
             return None
         if not (copy := home / f"lib/jdk-{name}").exists():

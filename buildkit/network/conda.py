@@ -42,7 +42,7 @@ class SolveError(UnavailableError):
 
 
 @dataclass(frozen=True)
-class Package:
+class CondaPackage:
     """One installed conda package."""
 
     name: str
@@ -98,7 +98,7 @@ def program(context: Context, name: str, package: str | None = None) -> Path:
     return environment(context, package or name, [package or name]) / "bin" / name
 
 
-def packages_in(prefix: Path) -> list[Package]:
+def packages_in(prefix: Path) -> list[CondaPackage]:
     """Return the packages that are installed in a prefix."""
     packages = []
     for path in sorted(prefix.glob("conda-meta/*.json")):
@@ -107,7 +107,7 @@ def packages_in(prefix: Path) -> list[Package]:
         texts = [prefix / name for name in files if name.startswith("share/licenses/")]
         texts += (prefix / _LICENCES / path.stem).rglob("*")
         packages.append(
-            Package(
+            CondaPackage(
                 name=record["name"],
                 version=record["version"],
                 build=record["build"],

@@ -33,7 +33,7 @@ from buildkit.core.files import replacing
 from buildkit.network import authentication
 from buildkit.network.authentication import Logins, without_login
 from buildkit.network.faults import diagnose, is_transient
-from buildkit.network.settings import Settings, pause_before
+from buildkit.network.settings import NetworkSettings, pause_before
 
 Progress = Callable[[int, int], None]
 
@@ -59,7 +59,7 @@ class Downloader:
     The logins in the addresses of `servers` are also used for other files on the same server.
     """
 
-    def __init__(self, settings: Settings, servers: Iterable[str] = ()) -> None:
+    def __init__(self, settings: NetworkSettings, servers: Iterable[str] = ()) -> None:
         self.settings = settings
         self.logins = Logins(settings.netrc, servers)
         self._adapter = cache(self._new_adapter)

@@ -103,7 +103,7 @@ class _Handler(BaseHTTPRequestHandler):
             relay.answering.add(threading.current_thread())
             try:
                 with suppress(KeyboardInterrupt), process.stopped_by(relay.closing):
-                    process.heed_interrupt()
+                    process.check_interrupt()
                     return relay.answer(self.command, self.path[length:], headers)
             except Exception as error:  # for the main thread to raise
                 relay.failure = relay.failure or error

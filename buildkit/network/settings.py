@@ -30,7 +30,7 @@ _overrides: ContextVar[Mapping[str, str]] = ContextVar("overrides")
 
 
 @dataclass(frozen=True, repr=False)  # it may hold passwords
-class Settings:
+class NetworkSettings:
     """The certificates, proxies, logins, timeout and retries for every download."""
 
     pip: Mapping[str, str]
@@ -72,7 +72,7 @@ class Settings:
             return False
 
 
-def read_settings() -> Settings:
+def read_settings() -> NetworkSettings:
     """Read the settings from pip's and conda's files and from the environment."""
     pip = {**_pip_config(), **_overrides.get({})}
     for option in ("index-url", "extra-index-url", "find-links"):
@@ -84,7 +84,7 @@ def read_settings() -> Settings:
     named += [] if verify.lower() in (*_YES, *NO, "truststore") else [verify]
     paths = (user_path(path) for each in named for path in each.split(os.pathsep) if path)
     client = user_path(pip["client-cert"]) if "client-cert" in pip else None
-    return Settings(
+    return NetworkSettings(
         pip=pip,
         authorities=tuple(dict.fromkeys(paths)),
         client_certificate=client,

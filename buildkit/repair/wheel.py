@@ -20,7 +20,7 @@ from pathlib import Path
 from buildkit.audit import Finding, Report
 from buildkit.audit.rules.packaging import check_record, run_bits
 from buildkit.audit.run import audit_for, judge, load_target
-from buildkit.audit.selection import by_platform, select, without_spares
+from buildkit.audit.selection import by_platform, select, without_unused
 from buildkit.audit.subject import Subject
 from buildkit.audit.target import LIBPYTHON, Target
 from buildkit.binary.artifact import Artifact, Binary
@@ -107,7 +107,7 @@ def repair_wheel(
     context = context or Context()
     with context.scratch() as scratch:
         repair = Repair(wheel, scratch / "tree", profile, provided, python, beside)
-        repair.mend(library_dirs, context)
+        repair.fix_binaries(library_dirs, context)
         candidate = repair.pack(scratch)
         [audited] = repair.audit(candidate, compute).artifacts
         result = _publish(candidate, wheel, output)
@@ -151,14 +151,14 @@ class Repair:
         """Each library that was copied in, and where it came from."""
         return bundled_origins(self.changes)
 
-    def mend(self, library_dirs: Sequence[Path], context: Context | None = None) -> None:
+    def fix_binaries(self, library_dirs: Sequence[Path], context: Context | None = None) -> None:
         """Bundle what the binaries lack, and correct their rpaths, interpreters and modes.
 
         With a `context`, the profile's toolchain is fetched if a runtime must come from it.
         """
         if not (target := self._target or _own_platform(self._original)):
             return
-        binaries = without_spares(self._original.binaries, target)
+        binaries = without_unused(self._original.binaries, target)
         subject = Subject(self._original, target, binaries, frozenset(self._provided), self._beside)
         rpath = self._profile.libc.rpath if self._profile else ()
         placement = _WheelPlacement(self._tree, self._facts, target, rpath)
@@ -197,7 +197,7 @@ class Repair:
     def _compatible_tags(self) -> tuple[str, ...]:
         """Return the platform tags. The tree is audited as it lies, to spare packing it twice."""
         original, target = self._original, self._target
-        if not (binaries := without_spares(original.binaries)):
+        if not (binaries := without_unused(original.binaries)):
             return self._facts.name.platforms
         plain = f"linux_{target.arch if target else binaries[0].elf.machine}"
         # Compilers seldom record the level that they used, so the profile is the only evidence.

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-from buildkit.binary.elf import facts_of
+from buildkit.binary.elf import read_elf_tables
 from buildkit.binary.wheel import Wheel
 from buildkit.core.context import Context
 from buildkit.core.errors import CheckFailedError, InputError
@@ -208,7 +208,7 @@ def resolve_command(sandbox: Sandbox, name: str, workdir: Path, *fixes: str) -> 
             f"{name} is not an executable program, and the sandbox has no shell.",
             "\n".join(["Run a Python script as: python SCRIPT", *fixes]),
         )
-    loader = facts_of(program).interpreter
+    loader = read_elf_tables(program).interpreter
     is_python = program.samefile(sandbox.prefix / "bin/python")
     if loader and loader != sandbox.system.interpreter and not is_python:
         raise CheckFailedError(

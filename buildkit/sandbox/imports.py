@@ -20,14 +20,14 @@ from typing import Any, Literal
 
 from packaging.utils import canonicalize_name
 
-from buildkit.binary.elf import facts_of
+from buildkit.binary.elf import read_elf_tables
 from buildkit.binary.facts import ElfFacts
 from buildkit.core.files import data_folder, inside, read_text
 from buildkit.cuda.libraries import NVIDIA_LIBRARY
 from buildkit.sandbox.guest.imports import RECORD, ImportPlan
 from buildkit.sandbox.sandbox import Sandbox
 from buildkit.sandbox.system import is_library, site_packages
-from buildkit.target.host import is_variant
+from buildkit.target.host import is_cpu_variant
 from buildkit.target.policy import target_policy
 
 _FINDER = "find_library"
@@ -115,14 +115,14 @@ def _plan_imports(
     site, prefix = site_packages(Path(), sandbox.python), sandbox.prefix_inside
     importable = {file: file.relative_to(site) for file in files if file.is_relative_to(site)}
     paths = {file: sandbox.prefix / file for file in files}
-    binaries = {file: facts_of(path) for file, path in paths.items() if _is_loadable(path)}
+    binaries = {file: read_elf_tables(path) for file, path in paths.items() if _is_loadable(path)}
     # A library that another one needs may be loadable only through that one's rpath.
     needed = {soname for facts in binaries.values() for soname in facts.needed}
     extensions: dict[str, list[str]] = {}
     libraries, gaps = [], []
     for file, facts in binaries.items():
         # Merely loading a build for a newer CPU can crash. Its package chooses among them.
-        if is_variant(str(importable.get(file, file)), above=sandbox.cpu_level or "x86-64"):
+        if is_cpu_variant(str(importable.get(file, file)), above=sandbox.cpu_level or "x86-64"):
             gaps.append(f"{file.name} is named for a newer CPU, and is left out.")
             continue
         module = _module_name(importable[file]) if file in importable else None

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name, parse_wheel_filename
 
-from buildkit.binary.elf import facts_of
+from buildkit.binary.elf import read_elf_tables
 from buildkit.binary.shared_files import is_inert, is_stray, statements
 from buildkit.binary.wheel import Wheel, read_wheel
 from buildkit.core import cache
@@ -22,8 +22,8 @@ from buildkit.core.errors import CheckFailedError, InputError
 from buildkit.core.files import file_digest, link_tree, read_text
 from buildkit.core.ledger import Input
 from buildkit.cuda.libraries import NVIDIA_LIBRARY
-from buildkit.index.request import Request
-from buildkit.index.resolve import cached_packages
+from buildkit.index.cache import cached_packages
+from buildkit.index.request import ResolveRequest
 from buildkit.records.output_folder import WHEELHOUSE_RECORD, wheels_of_wheelhouse
 from buildkit.sandbox.system import is_library, site_packages
 from buildkit.sandbox.wheels import unpack
@@ -98,7 +98,7 @@ def install_packages(
     platforms: Sequence[str],
 ) -> list[Path]:
     """Install everything in `prefix`, and return the first wheel's files, relative to it."""
-    target = Request("test", (), python.version, python.executable, tuple(platforms))
+    target = ResolveRequest("test", (), python.version, python.executable, tuple(platforms))
     with context.scratch() as scratch:
         given: dict[str, Wheel] = {}
         for wheel in wheels:
@@ -166,7 +166,9 @@ def _is_for_gpu(package: Requirement | Input) -> bool:
     return canonicalize_name(package.name).startswith("nvidia-")
 
 
-def _without_unlinked_nvidia(context: Context, wheel: Wheel, files: Path, target: Request) -> Wheel:
+def _without_unlinked_nvidia(
+    context: Context, wheel: Wheel, files: Path, target: ResolveRequest
+) -> Wheel:
     """Drop a wheel's dependencies on NVIDIA's huge packages, unless its `files` link them.
 
     The sandbox has no GPU, so nothing else could use them.
@@ -175,7 +177,7 @@ def _without_unlinked_nvidia(context: Context, wheel: Wheel, files: Path, target
     if not nvidia or any(
         NVIDIA_LIBRARY.match(soname)
         for library in filter(is_library, files.rglob("*"))
-        for soname in facts_of(library).needed
+        for soname in read_elf_tables(library).needed
     ):
         return wheel
     context.note(f"Leaving out {', '.join(each.name for each in nvidia)}: the sandbox has no GPU.")
@@ -183,7 +185,7 @@ def _without_unlinked_nvidia(context: Context, wheel: Wheel, files: Path, target
 
 
 def _left_to_resolve(
-    given: dict[str, Wheel], requirements: Sequence[Requirement], target: Request
+    given: dict[str, Wheel], requirements: Sequence[Requirement], target: ResolveRequest
 ) -> Iterator[str]:
     """Yield the requirements that no given wheel satisfies, spelt as lock files have them."""
     wanted = [each for each in requirements if target.applies(each)]
@@ -203,7 +205,7 @@ def _left_to_resolve(
             wanted += [each for each in more if each not in wanted]
 
 
-def _fetch(context: Context, request: Request) -> Path:
+def _fetch(context: Context, request: ResolveRequest) -> Path:
     """Return a cache folder with one unpacked prefix for each distribution of the request."""
 
     def fill(entry: Path, resolution: "Resolution") -> Iterator[Input]:

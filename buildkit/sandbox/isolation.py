@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
-from buildkit.binary.elf import facts_of
+from buildkit.binary.elf import read_elf_tables
 from buildkit.core import process
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError
@@ -244,7 +244,7 @@ def weak_command(launch: Launch, loader: Path) -> list[str]:
     environment = launch.environment | {"LD_LIBRARY_PATH": libdir}
     argv = launch.argv
     # Python and Java already name this loader, and would fail if started through it.
-    if facts_of(Path(argv[0])).interpreter != str(loader):
+    if read_elf_tables(Path(argv[0])).interpreter != str(loader):
         argv = [str(loader), *argv]
     if launch.emulator:
         argv, environment = qemu.emulated(str(launch.emulator.program), argv, environment)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from buildkit.binary.elf import facts_of
+from buildkit.binary.elf import read_elf_tables
 from buildkit.binary.loader import with_dependencies
 from buildkit.core import process
 from buildkit.core.context import Context, fingerprint
@@ -16,9 +16,9 @@ from buildkit.core.errors import InputError, UnavailableError
 from buildkit.core.files import file_digest, link_file
 from buildkit.core.versions import version_key
 from buildkit.sandbox.system import patch_program
-from buildkit.target.host import flags_of
+from buildkit.target.host import cpu_flags_of
 from buildkit.target.profile import Arch, CpuLevel
-from buildkit.toolchain.cross import CHILDREN_VARIABLE, QEMU_GLIBC, get_emulator
+from buildkit.toolchain.cross import QEMU_EXECVE_VARIABLE, QEMU_GLIBC, get_emulator
 from buildkit.toolchain.libc import library_folders
 from buildkit.toolchain.sysroot import SysrootChoice, get_sysroot
 
@@ -137,7 +137,7 @@ def _download_qemu(context: Context, entry: Path) -> None:
 
 def _cpuinfo_of(level: CpuLevel) -> str:
     """Return /proc/cpuinfo with that level's flags, by which some packages choose their code."""
-    flags = " ".join([_BASELINE_FLAGS, *sorted(flags_of(level))])
+    flags = " ".join([_BASELINE_FLAGS, *sorted(cpu_flags_of(level))])
     return re.sub(r"(?m)^(flags\s*:).*", rf"\1 {flags}", Path("/proc/cpuinfo").read_text())
 
 
@@ -146,7 +146,7 @@ def _self_contained(context: Context, qemu: Path, folders: Sequence[Path], key: 
 
     def fill(entry: Path) -> None:
         shutil.copy(qemu, copy := entry / Path(PROGRAM).name)
-        if not (facts := facts_of(qemu)).interpreter:
+        if not (facts := read_elf_tables(qemu)).interpreter:
             return
         for name, file in with_dependencies([*facts.needed, _LOADER, _UNWINDER], folders).items():
             link_file(file, entry / name)
@@ -170,4 +170,4 @@ def emulated(
     for name, value in environment.items():
         if name not in inherited:
             command += ["-E", f"{name}={value}"]
-    return [*command, *argv], inherited | {CHILDREN_VARIABLE: qemu}
+    return [*command, *argv], inherited | {QEMU_EXECVE_VARIABLE: qemu}

@@ -9,7 +9,7 @@ from typing import Literal
 
 from packaging.requirements import Requirement
 
-from buildkit.binary.elf import facts_of
+from buildkit.binary.elf import read_elf_tables
 from buildkit.binary.wheel import Wheel
 from buildkit.core import process
 from buildkit.core.context import Context
@@ -302,7 +302,7 @@ def _check_no_packed_relocations(folder: Path, tested: Sequence[Path], version: 
     """Fail if a dependency has packed relocations, as NumPy does. An old musl crashes on them."""
     others = (it for it in sorted(folder.rglob("*.so*")) if it.relative_to(folder) not in tested)
     for library in filter(is_library, others):
-        if facts_of(library).packed_relocations:
+        if read_elf_tables(library).packed_relocations:
             raise OldMuslError(
                 f"Some of the packages need a newer musl than the target's {version}, "
                 f"which cannot load {library.parent.name}/{library.name}.",

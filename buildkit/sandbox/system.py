@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from buildkit.binary.elf import facts_of
+from buildkit.binary.elf import read_elf_tables
 from buildkit.binary.loader import with_dependencies
 from buildkit.binary.scan import LIBRARY_NAME
 from buildkit.core import process
@@ -21,7 +21,7 @@ from buildkit.core.process import find_patchelf
 from buildkit.core.versions import version_key
 from buildkit.network import conda
 from buildkit.target.host import host_glibc
-from buildkit.target.platforms import policy_for
+from buildkit.target.platforms import tag_policy
 from buildkit.target.policy import target_policy
 from buildkit.target.profile import Arch, Profile
 from buildkit.toolchain import musl
@@ -123,7 +123,7 @@ def get_glibc_system(context: Context, profile: Profile, choice: SysrootChoice) 
     key = fingerprint(_LAYOUT_FORMAT, stamps, libdir, promised, ceilings, stand_in_folders)
     root = context.cached("sandbox", f"glibc-{glibc}-{key}", fill)
     # The sandbox never has manylinux's X11 and GLib, whether a profile lists them or not.
-    usual = policy_for("glibc", profile.arch, version_key(profile.libc.version)).libraries
+    usual = tag_policy("glibc", profile.arch, version_key(profile.libc.version)).libraries
     _warn_if_missing(context, sorted({*profile.runtime.libraries} - usual), inside(root, libdir))
     folders = {*libdirs, *(folder for folder in on_rpath if on_rpath[folder])}
     paths = {*folders, profile.interpreter, *(f"/etc/{name}" for name in (*_ETC, *cache))}
@@ -173,7 +173,7 @@ def _hide_newer_versions(library: Path, ceilings: Mapping[str, str]) -> bytes:
     from whoever reads the file, while the library's references to itself still resolve.
     """
     content = library.read_bytes()
-    for name in facts_of(library).versions_defined:
+    for name in read_elf_tables(library).versions_defined:
         match = re.fullmatch(r"([A-Z]+)_(\d+(?:\.\d+)*)", name)
         ceiling = ceilings.get(match[1]) if match else None
         if match and ceiling and version_key(match[2]) > version_key(ceiling):
@@ -269,7 +269,7 @@ def _link_standard_library(python: TargetPython, prefix: Path) -> None:
     if (zones := python.prefix / "share/zoneinfo").is_dir():  # Python 3.8 has none
         link_tree(zones, prefix / "share/zoneinfo")
     binaries = [python.executable, *library.glob("lib-dynload/*.so")]
-    needed = {soname for binary in binaries for soname in facts_of(binary).needed}
+    needed = {soname for binary in binaries for soname in read_elf_tables(binary).needed}
     for soname, source in with_dependencies(needed, [python.prefix / "lib"]).items():
         link_file(source, prefix / "lib" / soname)
 

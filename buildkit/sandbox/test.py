@@ -136,7 +136,7 @@ def raise_if_failed(results: Mapping[str, SmokeResult], *fixes: str) -> None:
     """
     if not (failed := {name: each for name, each in results.items() if not each.passed}):
         return
-    from buildkit.explain.failures import known_cures
+    from buildkit.explain.failures import known_fixes
 
     by_last_line: dict[str, list[str]] = {}  # packages that import a broken one fail as it does
     for name, each in failed.items():
@@ -148,7 +148,7 @@ def raise_if_failed(results: Mapping[str, SmokeResult], *fixes: str) -> None:
         ending = indent(demangle(ending) or "(It printed nothing.)", "    ")
         lines += [f"{shown} failed:", ending, failed[shown].summary]
         lines += [f"{name} failed in the same way." for name in names if name != shown]
-    known = dict.fromkeys(fix for each in failed.values() for fix in known_cures(each.output))
+    known = dict.fromkeys(fix for each in failed.values() for fix in known_fixes(each.output))
     raise CheckFailedError("\n".join(lines), "\n".join([*known, *fixes]))
 
 

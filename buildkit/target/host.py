@@ -58,7 +58,7 @@ def host_cpu_level() -> CpuLevel:
     return cpu_level_of(set(Path("/proc/cpuinfo").read_text().split()))
 
 
-def flags_of(level: CpuLevel) -> set[str]:
+def cpu_flags_of(level: CpuLevel) -> set[str]:
     """Return the flags that /proc/cpuinfo lists for a level, beyond those of plain x86-64."""
     within = CPU_LEVELS[1 : CPU_LEVELS.index(level) + 1]
     return {flag for each in within for flag in _LEVEL_FLAGS[each]}
@@ -74,7 +74,7 @@ def cpu_level_of(flags: set[str]) -> CpuLevel:
     return reached
 
 
-def is_variant(name: str, above: CpuLevel | None = None) -> bool:
+def is_cpu_variant(name: str, above: CpuLevel | None = None) -> bool:
     """Return whether a file is named after an instruction set, as kernel_avx2.so is.
 
     With `above`, only the instruction sets that this level lacks count.

@@ -83,7 +83,7 @@ def platform_tags(version: str, arch: str, libc: LibcKind = "glibc") -> list[str
 
 
 @dataclass(frozen=True)
-class Policy:
+class TagPolicy:
     """What every system that one manylinux or musllinux tag covers is sure to have."""
 
     libc_version: Numbers
@@ -95,11 +95,11 @@ class Policy:
 
 
 @cache
-def policies(libc: LibcKind, arch: str) -> list[Policy]:
+def policies(libc: LibcKind, arch: str) -> list[TagPolicy]:
     """Return auditwheel's policies, oldest first. An architecture with no such wheels has none."""
     return sorted(
         (
-            Policy(
+            TagPolicy(
                 libc_version=tuple(map(int, entry["name"].split("_")[1:])),
                 libraries=frozenset(entry["lib_whitelist"]),
                 versions={k: frozenset(v) for k, v in entry["symbol_versions"][arch].items()},
@@ -112,11 +112,11 @@ def policies(libc: LibcKind, arch: str) -> list[Policy]:
     )
 
 
-def policy_for(libc: LibcKind, arch: str, version: Numbers) -> Policy:
+def tag_policy(libc: LibcKind, arch: str, version: Numbers) -> TagPolicy:
     """Return the newest policy that this libc meets. No version means the newest of all."""
     known = policies(libc, arch)
     if not known:
-        return Policy(version, policies(libc, "x86_64")[-1].libraries, {}, {})
+        return TagPolicy(version, policies(libc, "x86_64")[-1].libraries, {}, {})
     met = [policy for policy in known if not version or policy.libc_version <= version]
     return met[-1] if met else known[0]
 

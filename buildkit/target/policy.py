@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from buildkit.core.versions import version_key
 from buildkit.target.host import host_cpu_level
-from buildkit.target.platforms import policy_for
+from buildkit.target.platforms import tag_policy
 from buildkit.target.profile import CPU_LEVELS, CpuLevel, Profile
 
 DEFAULT_CPU: CpuLevel = "x86-64-v2"
@@ -45,7 +45,7 @@ class TargetPolicy:
 def target_policy(profile: Profile) -> TargetPolicy:
     """Return what the profile says, and for the rest what manylinux or musllinux guarantees."""
     runtime = profile.runtime
-    standard = policy_for(profile.libc.kind, profile.arch, version_key(profile.libc.version))
+    standard = tag_policy(profile.libc.kind, profile.arch, version_key(profile.libc.version))
     cpu = build_cpu = None
     if profile.arch == "x86_64":
         cpu = profile.cpu or (host_cpu_level() if profile.native else DEFAULT_CPU)

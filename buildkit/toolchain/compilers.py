@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from buildkit.binary.elf import facts_of
+from buildkit.binary.elf import read_elf_tables
 from buildkit.core import cache, process
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import InputError, UnavailableError
@@ -139,7 +139,7 @@ def choose_compilers(
         usable = " or ".join(f"{family} {version}" for family, version in accepted.items())
         raise InputError(
             f"Profile '{profile.name}' asks for {choice}, but the recipe needs at least {usable}.",
-            clang_instead(profile)
+            suggest_clang(profile)
             if installed
             else "Remove [compiler] from the profile, and buildkit fetches a suitable one.",
         )
@@ -198,7 +198,7 @@ def drop_built_in_rpath(prefix: Path) -> None:
         write_if_changed(specs, re.sub(r"%\{!static:-rpath [^}]*\}", "", specs.read_text()))
 
 
-def clang_instead(profile: Profile) -> str:
+def suggest_clang(profile: Profile) -> str:
     """Return the fix for an installed musl toolchain that lacks something: use clang."""
     own = (
         " Move its path from 'cc' to toolchain = [...] under [libc]." if profile.compiler.cc else ""
@@ -342,6 +342,8 @@ def has_openmp(cc: Path) -> bool:
     A wrapper finds glibc's, and GCC's own often has static TLS, which musl cannot dlopen.
     """
     library = Path(process.run([cc, "-print-file-name=libgomp.so"], timeout=60).tail(1))
-    if not (library.is_absolute() and library.is_file() and (facts := facts_of(library)).machine):
+    if not (
+        library.is_absolute() and library.is_file() and (facts := read_elf_tables(library)).machine
+    ):
         return False
     return "libc.so.6" not in facts.needed and not facts.uses_static_tls

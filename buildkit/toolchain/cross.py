@@ -16,7 +16,7 @@ from buildkit.toolchain.libc import Sysroot
 from buildkit.toolchain.musl import LOADER
 
 QEMU_GLIBC = "2.28"
-CHILDREN_VARIABLE = "QEMU_EXECVE"
+QEMU_EXECVE_VARIABLE = "QEMU_EXECVE"
 """This build of qemu starts a guest's child programs through the emulator named here."""
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from buildkit.binary.elf import facts_of
+from buildkit.binary.elf import read_elf_tables
 from buildkit.core.context import fingerprint
 from buildkit.core.errors import InputError
 from buildkit.core.files import follow_inside
@@ -67,7 +67,7 @@ def find_libc(root: Path, kind: LibcKind, arch: Arch) -> Path:
         for name in ("libc.so.6", "libc.so", "ld-musl-*.so.1"):
             for file in sorted(root.glob(f"{folder}/{name}")):
                 real = follow_inside(root, file)  # glibc's libc.so is a script, with no machine
-                if real.is_file() and (machine := facts_of(real).machine):
+                if real.is_file() and (machine := read_elf_tables(real).machine):
                     found.setdefault(("glibc" if name == "libc.so.6" else "musl", machine), file)
     if (kind, arch) in found:
         return found[kind, arch]

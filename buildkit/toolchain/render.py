@@ -113,7 +113,7 @@ def write_files(toolchain: Toolchain, folder: Path) -> Rendered:
         "toolchain": toolchain,
         "profile": toolchain.profile,
         "compilers": toolchain.compilers,
-        "real_compilers": toolchain.unguarded,
+        "real_compilers": toolchain.real_compilers,
         "files": rendered,
         "has_wrappers": bool(_wrapped_commands(toolchain)),
         "variables": build_variables(toolchain, rendered),

@@ -22,7 +22,7 @@ from buildkit.core.ledger import Input
 from buildkit.network import conda
 from buildkit.target.host import default_jobs
 from buildkit.target.profile import Profile
-from buildkit.toolchain.compilers import DEFAULT_VERSIONS, clang_instead
+from buildkit.toolchain.compilers import DEFAULT_VERSIONS, suggest_clang
 from buildkit.toolchain.crates import Cargo, Crates, get_crates
 from buildkit.toolchain.toolchain import Toolchain
 
@@ -77,7 +77,7 @@ def get_rust(context: Context, toolchain: Toolchain) -> Rust:
     wanted, triple = profile.compiler.rust or "", rust_triple(profile)
     is_musl = profile.libc.kind == "musl"
     if is_musl and not (toolchain.own_runtimes or toolchain.compilers.find_library("libgcc_s.so")):
-        raise InputError("Rust needs an unwinder, and this musl has none.", clang_instead(profile))
+        raise InputError("Rust needs an unwinder, and this musl has none.", suggest_clang(profile))
     rust = (
         _examine_installed(context, Path(wanted)) if os.sep in wanted else _fetch(context, profile)
     )
@@ -274,7 +274,11 @@ def _write_rustc(folder: Path, toolchain: Toolchain, cc: Path, rustc: Rustc) -> 
 
 def _write_host_compilers(folder: Path, toolchain: Toolchain) -> None:
     """Write the compilers for build scripts and macros, which run on this machine."""
-    host = toolchain.cross.native if toolchain.cross else toolchain.unguarded or toolchain.compilers
+    host = (
+        toolchain.cross.native
+        if toolchain.cross
+        else toolchain.real_compilers or toolchain.compilers
+    )
     flags = [*host.build_machine_flags, *toolchain.tool_link_flags]
     if host.family == "clang":
         flags.append("-Qunused-arguments")

@@ -60,7 +60,7 @@ class Toolchain:
     """Where a program that the build has linked finds those libraries, and Fortran's."""
     tool_link_flags: tuple[str, ...] = ()
     """The flags for tools that run on the build machine, whose C++ runtime may be older."""
-    unguarded: Compilers | None = None
+    real_compilers: Compilers | None = None
     """The real compilers, where `compilers` names the scripts of wrappers.py."""
 
     @property

@@ -26,7 +26,7 @@ _COMPANIONS = (
 
 
 @dataclass(frozen=True)
-class Call:
+class CompilerCall:
     """One logged run of a compiler. `source` is None where it only links."""
 
     source: Path | None
@@ -47,7 +47,7 @@ def with_wrappers(context: Context, toolchain: Toolchain, named: Iterable[Path] 
     """
     real = toolchain.compilers
     allowed = [*named, *_own_folders(toolchain)]
-    toolchain = replace(toolchain, unguarded=real)
+    toolchain = replace(toolchain, real_compilers=real)
     cc = _write_wrapper(context, toolchain, real.cc, toolchain.c_flags, allowed)
     cxx = _write_wrapper(context, toolchain, real.cxx, toolchain.cxx_flags, allowed)
     if fortran := toolchain.fortran:
@@ -56,7 +56,7 @@ def with_wrappers(context: Context, toolchain: Toolchain, named: Iterable[Path] 
     return replace(toolchain, compilers=replace(real, cc=cc, cxx=cxx))
 
 
-def read_calls(notes: Path) -> list[Call]:
+def read_calls(notes: Path) -> list[CompilerCall]:
     """Read the wrappers' log, and return the latest call for each output."""
     calls = {}
     for line in notes.read_text(errors="surrogateescape").split("\n") if notes.exists() else ():
@@ -64,7 +64,7 @@ def read_calls(notes: Path) -> list[Call]:
             files = (*fields[1:3], fields[6])
             source, output, headers = (Path(fields[0], name) if name else None for name in files)
             machine_flags, dropped = (frozenset(words.split()) for words in fields[3:5])
-            calls[output or source] = Call(
+            calls[output or source] = CompilerCall(
                 source, output, machine_flags, dropped, fields[5], headers
             )
     return list(calls.values())

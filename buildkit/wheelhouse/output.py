@@ -41,7 +41,7 @@ _TO_INCLUDE_IT = "To have this wheel in the set, give its path as a requirement.
 _LICENCE = re.compile(r"(?im)^License(?:-Expression)?: *(?!UNKNOWN)(\S.{0,79})$(?!\n[ \t])")
 
 
-class Folder:
+class WheelhouseFolder:
     """A wheelhouse's output folder, with the record of the set that is already there."""
 
     def __init__(self, path: Path) -> None:

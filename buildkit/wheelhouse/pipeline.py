@@ -22,14 +22,14 @@ from buildkit.target.profile import ProfileRef
 from buildkit.toolchain.python import choose_python
 from buildkit.wheelhouse.audit import SetAuditor
 from buildkit.wheelhouse.make import WheelMaker, normalised
-from buildkit.wheelhouse.output import REQUIREMENTS_FILE, Folder
+from buildkit.wheelhouse.output import REQUIREMENTS_FILE, WheelhouseFolder
 from buildkit.wheelhouse.plan import plan_packages
 from buildkit.wheelhouse.record import Package, Wheelhouse, read_record
 from buildkit.wheelhouse.request import RELOCK, WheelhouseRequest, read_request, without_secrets
 from buildkit.wheelhouse.settings import WheelhouseSettings
 from buildkit.wheelhouse.store import PackageFinder, WheelStore
 from buildkit.wheelhouse.summary import table
-from buildkit.wheelhouse.test import OwnTest, prove
+from buildkit.wheelhouse.test import UserTestCommand, run_wheelhouse_tests
 
 INCOMPLETE = "incomplete"
 """The subfolder that gets what a failed run has made."""
@@ -58,7 +58,7 @@ def make_wheelhouse(settings: _Arguments) -> Wheelhouse:
 
     with context.lock(f"wheelhouse-{fingerprint(output)}"):
         # 1. Read what is asked, and what earlier runs have left.
-        folder, incomplete = Folder(output), Folder(output / INCOMPLETE)
+        folder, incomplete = WheelhouseFolder(output), WheelhouseFolder(output / INCOMPLETE)
         folder.check()
         records = [] if settings.upgrade else [incomplete.earlier, folder.earlier]
         lock = _read_lock(settings.lock or folder.record_file) if settings.is_locked else None
@@ -95,8 +95,10 @@ def make_wheelhouse(settings: _Arguments) -> Wheelhouse:
                 _raise_failed_builds(failures)
                 house = steps.audit(house)
                 if settings.test:
-                    result = prove(steps.context, request, house.packages, wheels, own_test)
-                    house = replace(house, test=result.summary, fully_tested=result.is_full)
+                    result = run_wheelhouse_tests(
+                        steps.context, request, house.packages, wheels, own_test
+                    )
+                    house = replace(house, test=result.summary, fully_tested=result.fully_tested)
             except BuildkitError as error:
                 incomplete.publish(house, wheels)
                 fix = f"{error.cure}\n{_describe_what_is_left(folder)}".strip()
@@ -254,14 +256,14 @@ class _Steps:
         return house
 
 
-def _parse_own_test(settings: WheelhouseSettings) -> OwnTest | None:
+def _parse_own_test(settings: WheelhouseSettings) -> UserTestCommand | None:
     if settings.test_command is None:
         return None
     if not settings.test:
         raise InputError(
             "--test-command and --no-test contradict each other.", "Leave one of them out."
         )
-    return OwnTest.parse(settings.test_command, settings.test_requirements)
+    return UserTestCommand.parse(settings.test_command, settings.test_requirements)
 
 
 def _read_lock(path: Path) -> Wheelhouse:
@@ -333,7 +335,7 @@ def _raise_failed_builds(failures: Mapping[str, BuildkitError]) -> None:
         raise type(next(iter(failures.values())))("\n".join(blocks))
 
 
-def _describe_what_is_left(folder: Folder) -> str:
+def _describe_what_is_left(folder: WheelhouseFolder) -> str:
     kept = f" The earlier set in {folder.path} is as it was." if folder.earlier else ""
     return (
         f"No wheelhouse was written.{kept} What is ready lies in {folder.path / INCOMPLETE}, and "

@@ -18,15 +18,15 @@ from buildkit.core.pyproject import Pyproject
 from buildkit.core.toml import read_toml
 from buildkit.core.versions import allows_python
 from buildkit.index.client import filename_of
-from buildkit.index.request import Request
+from buildkit.index.request import ResolveRequest
 from buildkit.index.requirements import (
     UNNAMED,
     Line,
     Option,
     Requirements,
-    filled_in,
+    display_url,
+    expanding_variables,
     parse_requirement,
-    shown,
 )
 from buildkit.index.uv_sources import check_from_index, check_indexes_known
 from buildkit.wheelhouse.output import HEADER
@@ -44,7 +44,7 @@ _EXPORTS = {
 }
 
 
-def read_file(found: Requirements, place: str | Path, target: Request) -> None:
+def read_requirements_file(found: Requirements, place: str | Path, target: ResolveRequest) -> None:
     """Add to `found` what a requirements file, a pylock.toml or a pyproject.toml[EXTRAS] holds."""
     before = len(found.wanted)
     _read_any(found, place, target)
@@ -54,7 +54,7 @@ def read_file(found: Requirements, place: str | Path, target: Request) -> None:
 def check_uv_sources(
     lines: Sequence[Line],
     packages: Sequence[Package],
-    target: Request,
+    target: ResolveRequest,
     checkouts: Iterable[Path] = (),
 ) -> None:
     """Fail if an index would supply a package that [tool.uv.sources] places elsewhere.
@@ -97,7 +97,7 @@ def _check_paths(lines: Sequence[Line]) -> None:
         )
 
 
-def _read_any(found: Requirements, place: str | Path, target: Request) -> None:
+def _read_any(found: Requirements, place: str | Path, target: ResolveRequest) -> None:
     if "://" in str(place):
         return found.read(str(place))
     name, extras = re.findall(r"(?s)^(.*?)(?:\[([\w\s,.-]*)\])?\Z", str(place))[0]
@@ -124,10 +124,10 @@ def _read_any(found: Requirements, place: str | Path, target: Request) -> None:
 
 
 def _read_pyproject(
-    path: Path, table: Mapping[str, Any], chosen: Sequence[str], target: Request
+    path: Path, table: Mapping[str, Any], chosen: Sequence[str], target: ResolveRequest
 ) -> list[Line]:
     """Return a project's dependencies, and those of the `chosen` extras and dependency groups."""
-    where, pyproject = shown(path.as_uri()), Pyproject(table, path)
+    where, pyproject = display_url(path.as_uri()), Pyproject(table, path)
     try:
         _check_python(where, SpecifierSet(pyproject.requires_python), target)
     except InvalidSpecifier as error:
@@ -152,7 +152,7 @@ def _read_pyproject(
 
     pending, requirements = deque([*(pyproject.dependencies or ()), *selected(chosen)]), []
     while pending:
-        with filled_in(pending.popleft()) as text:
+        with expanding_variables(pending.popleft()) as text:
             wanted = parse_requirement(text, where)
         if canonicalize_name(wanted.name) != canonicalize_name(pyproject.name):
             requirements.append(wanted)
@@ -163,12 +163,12 @@ def _read_pyproject(
 
 
 def _read_pylock(
-    path: Path, table: Mapping[str, Any], chosen: Sequence[str], target: Request
+    path: Path, table: Mapping[str, Any], chosen: Sequence[str], target: ResolveRequest
 ) -> Iterator[Line]:
     """Yield the packages of a pylock.toml whose markers hold on the target."""
     from packaging import pylock
 
-    where = shown(path.as_uri())
+    where = display_url(path.as_uri())
     try:
         lock = pylock.Pylock.from_dict(table)
     except pylock.PylockValidationError as error:
@@ -217,7 +217,7 @@ def _check_known(where: str, name: str, known: Collection[str]) -> None:
         raise InputError(f"{where} has no extra or dependency group '{name}'.", fix)
 
 
-def _check_python(where: str, allowed: SpecifierSet | None, target: Request) -> None:
+def _check_python(where: str, allowed: SpecifierSet | None, target: ResolveRequest) -> None:
     if not allows_python(str(allowed or ""), target.python):
         raise InputError(
             f"{where} needs Python {allowed}, not {target.python}.",

@@ -65,7 +65,7 @@ class Package:
     """The libraries that a repair copied in, by their paths in the wheel."""
 
     @property
-    def is_changeable(self) -> bool:
+    def is_unpinned(self) -> bool:
         """Whether its source has no checksum, and so may have changed since."""
         return not self.origin.sha256
 

@@ -11,8 +11,8 @@ from packaging.version import Version
 
 from buildkit.core.versions import dotted
 from buildkit.index.client import File
+from buildkit.index.local_index import Candidates
 from buildkit.index.request import supported_tags
-from buildkit.index.view import Candidates
 from buildkit.recipe.model import Recipe
 from buildkit.target.platforms import parse_tag
 from buildkit.wheelhouse.request import WheelhouseRequest

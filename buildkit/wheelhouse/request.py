@@ -18,14 +18,14 @@ from buildkit.core.errors import InputError
 from buildkit.core.files import file_digest
 from buildkit.core.redaction import redact
 from buildkit.index.client import as_url
-from buildkit.index.request import Request
+from buildkit.index.request import ResolveRequest
 from buildkit.index.requirements import (
     SOURCE_OPTIONS,
     UNNAMED,
     Line,
     Requirements,
     parse_requirement,
-    pips_constraints,
+    pip_constraints,
 )
 from buildkit.network import settings as network
 from buildkit.network.authentication import without_login
@@ -35,7 +35,7 @@ from buildkit.records.digests import profile_digest, recipe_digest
 from buildkit.target.load import is_built_in
 from buildkit.target.platforms import platform_tags
 from buildkit.target.profile import Profile
-from buildkit.wheelhouse.project_files import check_uv_sources, read_file
+from buildkit.wheelhouse.project_files import check_uv_sources, read_requirements_file
 from buildkit.wheelhouse.record import Package
 from buildkit.wheelhouse.settings import WheelhouseSettings
 
@@ -50,7 +50,7 @@ class WheelhouseRequest:
 
     settings: WheelhouseSettings
     profile: Profile
-    target: Request
+    target: ResolveRequest
     """The target's Python and platform tags, against which markers and wheels are matched."""
     build: frozenset[str]
     take: frozenset[str]
@@ -150,17 +150,17 @@ def read_request(
 ) -> WheelhouseRequest:
     """Read the requirements that apply to the target, and fail if there are none."""
     platforms = tuple(platform_tags(profile.libc.version, profile.arch, profile.libc.kind))
-    target = Request("wheelhouse", (), python, Path(sys.executable), platforms)
+    target = ResolveRequest("wheelhouse", (), python, Path(sys.executable), platforms)
     found, machine, files = Requirements(), network.read_settings(), settings.requirement_files
     found.wanted += (Line(_parse_argument(each), "") for each in settings.requirements)
     for file in files:
-        read_file(found, file, target)
+        read_requirements_file(found, file, target)
     for file in settings.constraint_files:
         found.read(as_url(str(file)), as_constraints=True)
     if not found.wanted:
         cause = f"{files[0]} holds no requirement." if files else "No requirement was given."
         raise InputError(cause, "Name some packages, or a file that lists them with -r.")
-    found.constraints += pips_constraints(machine).constraints
+    found.constraints += pip_constraints(machine).constraints
 
     def for_target(lines: Sequence[Line]) -> Iterator[Line]:
         for line in (each for each in lines if target.applies(each.requirement)):
@@ -190,7 +190,7 @@ def read_request(
         own_recipes,
         wanted,
         constraints,
-        found.laid_over(machine.pip),
+        found.merge_pip_settings(machine.pip),
         needs_hashes=has_hashes or (is_demanded and not settings.ignore_hashes),
     )
     request.check_uv_sources()

@@ -33,9 +33,9 @@ from buildkit.core.errors import InputError, UnavailableError
 from buildkit.core.files import read_text
 from buildkit.core.process import in_parallel
 from buildkit.index.client import DOWNLOADS_AT_ONCE, File
+from buildkit.index.local_index import Candidates, page_entry, page_reply
 from buildkit.index.requirements import UNNAMED
-from buildkit.index.uv import explanation, run_uv, target_options, words_of_conflict
-from buildkit.index.view import Candidates, page_entry, page_reply
+from buildkit.index.uv import conflict_reason, conflict_words, run_uv, target_options
 from buildkit.network.relay import Relay, Reply, relaying
 from buildkit.wheelhouse.releases import Fix, ProjectReleases, Reason
 from buildkit.wheelhouse.request import WheelhouseRequest, name_of, recorded_address
@@ -252,7 +252,7 @@ class ReleaseResolver:
 
     def _projects_in_conflict(self, output: str) -> list[str]:
         """Return the projects that uv's account of a conflict names."""
-        return sorted(self._projects.keys() & words_of_conflict(output) - self._left_out)
+        return sorted(self._projects.keys() & conflict_words(output) - self._left_out)
 
     def _allow_sdists_for_conflict(self, involved: list[str]) -> bool:
         """Offer more of their sdists, the likeliest first. Return whether there were any."""
@@ -297,7 +297,7 @@ class ReleaseResolver:
             for (_, specifier), why in each.items()
         }
         shown = sorted(notes)[-3:]
-        detail = indent("\n".join([explanation(output), *shown]), "    ")
+        detail = indent("\n".join([conflict_reason(output), *shown]), "    ")
         text = f"no set of releases satisfies {', '.join(roots)}:\n{detail}"
         fixes = (fix for note in shown for fix in notes[note])
         self._record_problem(roots, Reason(text, Fix.CONFLICT, *fixes))

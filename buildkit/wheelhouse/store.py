@@ -24,7 +24,7 @@ from buildkit.core.files import decode_text, file_digest, remove_leftovers, repl
 from buildkit.core.pyproject import Pyproject
 from buildkit.core.redaction import redact
 from buildkit.index.client import File, Indexes, filename_of, files_among, hashes_of
-from buildkit.index.view import announced_metadata, wheel_metadata
+from buildkit.index.local_index import announced_metadata, wheel_metadata
 from buildkit.network import settings as network
 from buildkit.wheelhouse.record import Origin, Package, Wheelhouse
 from buildkit.wheelhouse.request import WheelhouseRequest, recorded_address

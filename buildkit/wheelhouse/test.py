@@ -43,12 +43,12 @@ class WheelhouseResult:
     """The outcome of a wheelhouse's tests, all of which ran without error."""
 
     summary: str
-    is_full: bool
+    fully_tested: bool
     """False if the sandbox or the CPU was not proved, which a later run may do."""
 
 
 @dataclass(frozen=True)
-class OwnTest:
+class UserTestCommand:
     """The user's --test-command for a wheelhouse."""
 
     command: Command
@@ -56,18 +56,18 @@ class OwnTest:
     """What only the command needs."""
 
     @classmethod
-    def parse(cls, text: str, requirements: Sequence[str]) -> "OwnTest":
+    def parse(cls, text: str, requirements: Sequence[str]) -> "UserTestCommand":
         """Read a command, which starts in a copy of the working folder."""
         steps = tuple(replace(each, folder=PROJECT) for each in Command.parse(text).steps)
         return cls(Command(steps), requirements)
 
 
-def prove(
+def run_wheelhouse_tests(
     context: Context,
     request: WheelhouseRequest,
     packages: Sequence[Package],
     wheels: Mapping[str, Path],
-    own: OwnTest | None,
+    own: UserTestCommand | None,
 ) -> WheelhouseResult:
     """Test a set of wheels on the target, and raise one error with every failure."""
     profile, python = request.profile, request.target.python

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from buildkit.binary import fatbins
 from buildkit.binary.elf import read_elf
 from buildkit.binary.read import read_artifact, wheel_binaries
-from buildkit.binary.scan import Source, scan_all
+from buildkit.binary.scan import FileToScan, scan_all
 from tests.support.elf import Tree, remove_section_headers
 from tests.support.fatbins import LZ4, ZSTD, cuobjdump, entry, fatbin, gpu_library, kernels
 from tests.support.wheels import wheel
@@ -107,7 +107,7 @@ def small(tmp_path_factory):
 
 def scanned(raw, step):
     chunks = [raw[start : start + step] for start in range(0, len(raw), step)]
-    [scan] = scan_all([Source("a.so", len(raw), lambda: iter(chunks))], kernel_paths=False)
+    [scan] = scan_all([FileToScan("a.so", len(raw), lambda: iter(chunks))], kernel_paths=False)
     return scan.elf.cuda
 
 

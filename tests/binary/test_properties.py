@@ -12,7 +12,7 @@ from buildkit.audit.formats import format_text
 from buildkit.audit.target import parse_tag
 from buildkit.binary import scan, zips
 from buildkit.binary.ctypes_calls import read_python_facts
-from buildkit.binary.scan import Source, scan_all
+from buildkit.binary.scan import FileToScan, scan_all
 from buildkit.core.errors import InputError
 from tests.support.elf import NEEDS_GLIBC_2_34, RPATH, Tree
 from tests.support.wheels import files_of, wheel, write_zip
@@ -93,7 +93,7 @@ def test_a_stream_reads_like_the_whole_file(chunks, reads):
 def test_kernel_paths_are_found_wherever_chunks_end(step):
     text = b"\0/proc/self/statm\0" + bytes(300) + b"/usr/proc/x\0 /sys/fs/cgroup: /proc/seL\x89" * 9
     chunks = [text[start : start + step] for start in range(0, len(text), step)]
-    [scan] = scan_all([Source("a", len(text), lambda: iter(chunks))], kernel_paths=True)
+    [scan] = scan_all([FileToScan("a", len(text), lambda: iter(chunks))], kernel_paths=True)
     assert scan.kernel_paths == {"/proc/self/statm", "/sys/fs/cgroup"}
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from buildkit import BuildkitError, Context, InputError, UnavailableError, plan_wheel
-from buildkit.builder.inputs import fetch_source, key_of, with_ledger
+from buildkit.builder.inputs import fetch_source, lock_key, with_ledger
 from buildkit.builder.planning import with_source
 from buildkit.records.lockfile import write_lock
 from tests.support.builds import OLD_GLIBC, build
@@ -37,7 +37,7 @@ def settled(context, source, **options):
 
 def locked(context, plan, path):
     fetch_source(noting := with_ledger(context, plan), plan)
-    write_lock(path, {key_of(plan): noting.ledger.used})
+    write_lock(path, {lock_key(plan): noting.ledger.used})
     return path
 
 

@@ -72,7 +72,7 @@ def test_an_entry_follows_its_home(tmp_path):
         entry = Context(home).cached("environments", "one", pytest.fail)
         assert {name: (entry / name).read_bytes() for name in contents(home)} == contents(home)
         assert (entry / "link").readlink().is_relative_to(home)
-        assert cache.first_damage(entry, contents=True) is None
+        assert cache.find_damaged_file(entry, contents=True) is None
 
 
 def test_an_entry_of_an_unknown_home_is_filled_again(tmp_path):

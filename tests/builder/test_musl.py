@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from buildkit import Context, InputError, UnavailableError, load_profile, plan_wheel
-from buildkit.audit.libc_symbols import musl_lacks
+from buildkit.audit.system_libraries import musl_lacks
 from buildkit.audit.tables import rows
 from buildkit.audit.target import standard_target
 from buildkit.binary.elf import read_elf

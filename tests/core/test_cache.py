@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from buildkit import Context, UnavailableError, prune_cache
-from buildkit.core.cache import first_damage, seal
+from buildkit.core.cache import find_damaged_file, seal
 from buildkit.core.files import replacing
 from buildkit.network import conda
 from tests.support.processes import wait_until
@@ -190,4 +190,4 @@ def test_the_next_run_removes_leftovers_and_the_logins_of_earlier_releases(tmp_p
         subprocess.run([sys.executable, "-c", next_run], check=True)
         assert all((tmp_path / name).exists() for name in (*kept, scratch / "a"))
     assert not [it for it in tmp_path.rglob("*") if it.is_file() and b"hunter2" in it.read_bytes()]
-    assert first_damage(entry, contents=True) is None
+    assert find_damaged_file(entry, contents=True) is None

@@ -6,11 +6,11 @@ import pytest
 
 from buildkit import CheckFailedError, Context, InputError, bundle_wheels, load_profile
 from buildkit.core import process
+from buildkit.enclave.checks import libos_for
 from buildkit.enclave.gramine import Gramine
 from buildkit.enclave.libos import Resources
 from buildkit.enclave.measure import Peak
 from buildkit.enclave.occlum import Occlum
-from buildkit.enclave.request import libos_for
 from buildkit.toolchain.sysroot import choose_libc_to_run_on, choose_sysroot
 from tests.support.projects import write_tree
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from buildkit.explain.failures import SourceMap, first_error, known_cures, step_failure
+from buildkit.explain.failures import SourceMap, first_error, known_fixes, step_failure
 from tests.support.projects import write_tree
 
 NOISE = """\
@@ -110,7 +110,7 @@ def test_cargo_shows_the_linker_and_the_build_script_behind_its_own_words():
 
 def test_a_flood_of_errors_gets_only_a_few_fixes_and_each_names_its_file():
     output = "".join(f"gcc: error: {number}.c: No such file or directory\n" for number in range(9))
-    assert [fix[:8] for fix in known_cures(output)] == [f"{n}.c: is " for n in range(4)]
+    assert [fix[:8] for fix in known_fixes(output)] == [f"{n}.c: is " for n in range(4)]
 
 
 def test_a_linkers_warning_hides_no_error():

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from buildkit import BuildFailedError, Context, InputError
-from buildkit.builder.env.python import get_venv, pose_as_target
+from buildkit.builder.env.python import get_venv, with_target_sysconfig
 from buildkit.core.files import file_digest
 from buildkit.target.load import load_profile
 from buildkit.toolchain.python import TargetPython, get_python
@@ -99,7 +99,9 @@ def test_a_cache_that_is_restored_at_another_path(base, index, private, tmp_path
 def test_a_cross_environment_finds_the_headers_after_a_move(tmp_path, monkeypatch):
     def posing(context, python):
         monkeypatch.setattr("buildkit.builder.env.python.get_target_python", lambda *_: python)
-        return pose_as_target(context, get_venv(context, python, []), load_profile("musllinux_1_2"))
+        return with_target_sysconfig(
+            context, get_venv(context, python, []), load_profile("musllinux_1_2")
+        )
 
     fetched = get_python(Context(), "3.11")
     python = python_in(before := Context(tmp_path / "before"), fetched.prefix, "3.11")

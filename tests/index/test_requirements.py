@@ -67,7 +67,9 @@ def test_options_lie_over_pips_settings(read, tmp_path, monkeypatch):
         "-i https://${TOKEN}@a.invalid --pre\n--extra-index-url https://b.invalid\n"
         "-f 'our wheels'\n--no-binary a,b\n"
     )
-    assert found.laid_over({"extra-index-url": "https://old.invalid", "find-links": "/x"}) == {
+    assert found.merge_pip_settings(
+        {"extra-index-url": "https://old.invalid", "find-links": "/x"}
+    ) == {
         "index-url": "https://word@a.invalid",
         "extra-index-url": "https://b.invalid",
         "find-links": f"/x {(tmp_path / 'our wheels').as_uri()}",

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from buildkit import UnavailableError
-from buildkit.builder.source.git import mirror_of
+from buildkit.builder.source.git import cached_mirror
 from tests.support.web import SECRET, Answer, files_with_secret, needs_login, once
 
 GIT = Path("git")
@@ -17,7 +17,7 @@ def clone(tmp_path, private):
     subprocess.run([*git, "init", "-q", folder], check=True)
     for command in (["commit", "-qm", "one", "--allow-empty"], ["update-server-info"]):
         subprocess.run([*git, *command], cwd=folder, check=True)
-    return lambda url: mirror_of(private, GIT, "r", f"{url}/r/.git", "HEAD")
+    return lambda url: cached_mirror(private, GIT, "r", f"{url}/r/.git", "HEAD")
 
 
 def test_one_503_is_tried_again(site, clone):

@@ -6,7 +6,7 @@ from buildkit import Context, smoke_test_jar
 from buildkit.core.errors import InputError
 from buildkit.sandbox.commands import run_test_command
 from buildkit.sandbox.test import run_smoke_test
-from buildkit.target.host import is_variant
+from buildkit.target.host import is_cpu_variant
 from buildkit.target.load import load_profile
 from tests.support.java import write_jar
 
@@ -110,9 +110,11 @@ def test_a_jar_is_tried_on_the_emulated_cpu_too(avx2, tmp_path):
 )
 def test_a_file_is_known_by_the_instructions_in_its_name(name, first_runs_on):
     levels = ("x86-64", "x86-64-v2", "x86-64-v3", "x86-64-v4")
-    assert is_variant(name)
-    assert next((each for each in levels if not is_variant(name, each)), None) == first_runs_on
+    assert is_cpu_variant(name)
+    assert next((each for each in levels if not is_cpu_variant(name, each)), None) == first_runs_on
 
 
 def test_ordinary_words_name_no_instructions():
-    assert not any(map(is_variant, ["classes2.c", "submit.c", "fmax.c", "svelte.so", "frozen3.c"]))
+    assert not any(
+        map(is_cpu_variant, ["classes2.c", "submit.c", "fmax.c", "svelte.so", "frozen3.c"])
+    )

@@ -10,8 +10,8 @@ from dataclasses import replace
 from buildkit.audit.dependencies import declared_by
 from buildkit.audit.findings import Finding, Severity, finding, listing
 from buildkit.audit.jars.class_path import opened_from_java, with_jar_provider
-from buildkit.audit.libc_symbols import BROUGHT_BY, SELDOM_INSTALLED, SPLIT_OFF
 from buildkit.audit.subject import Subject
+from buildkit.audit.system_libraries import BROUGHT_BY, SELDOM_INSTALLED, SPLIT_OFF
 from buildkit.audit.target import COMPILER_RUNTIME, LIBPYTHON
 from buildkit.binary.artifact import Artifact, Binary
 from buildkit.binary.loader import ORIGIN, Link, search_entries

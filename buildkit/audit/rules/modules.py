@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence, Set
 
 from buildkit.audit.findings import Finding, finding, listing
-from buildkit.audit.libc_symbols import may_provide_beyond_libc
 from buildkit.audit.pythons import (
     STABLE_SUFFIXES,
     Python,
@@ -15,6 +14,7 @@ from buildkit.audit.pythons import (
     pythons_installing,
 )
 from buildkit.audit.subject import Subject
+from buildkit.audit.system_libraries import may_provide_beyond_libc
 from buildkit.binary.artifact import Binary
 from buildkit.binary.loader import Load
 

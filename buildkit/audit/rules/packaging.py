@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from buildkit.audit.findings import Finding, Severity, finding, listing
 from buildkit.audit.jars.class_path import ClassPath
-from buildkit.audit.selection import is_sample, library_stems, module_path, without_spares
+from buildkit.audit.selection import is_sample, library_stems, module_path, without_unused
 from buildkit.audit.subject import Subject, repair_command
 from buildkit.audit.target import Target
 from buildkit.binary.artifact import Artifact
@@ -64,7 +64,7 @@ def _tags(
         yield finding("wrong-tag", file, message, repair, "warning")
 
     foreign = [tag for tag in platforms if not parse_tag(tag)]
-    binaries = without_spares(artifact.binaries)
+    binaries = without_unused(artifact.binaries)
     native = [b.path for b in binaries if b.elf.libc != "other" or "any" in foreign]
     # A wheel that has a library for each system chooses among them itself.
     has_every_system = "any" in foreign and library_stems(native) & library_stems(

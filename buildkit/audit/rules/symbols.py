@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence, Set
 
 from buildkit.audit.findings import Finding, finding, listing
-from buildkit.audit.libc_symbols import may_provide
 from buildkit.audit.subject import Subject
+from buildkit.audit.system_libraries import may_provide
 from buildkit.binary import loader
 from buildkit.binary.artifact import Binary
 from buildkit.binary.ctypes_calls import Handle

@@ -5,14 +5,14 @@ from collections import defaultdict
 from collections.abc import Iterator, Set
 
 from buildkit.audit.findings import Finding, finding, listing
-from buildkit.audit.libc_symbols import (
+from buildkit.audit.subject import Subject
+from buildkit.audit.system_libraries import (
     LIBSTDCXX,
     glibc_additions,
     glibc_hidden,
     libstdcxx_since,
     may_provide_beyond_libc,
 )
-from buildkit.audit.subject import Subject
 from buildkit.audit.target import Target
 from buildkit.binary.artifact import Binary
 from buildkit.binary.facts import VersionNeed

@@ -53,7 +53,7 @@ def compiler_cache(
     toolchain, headers = environment.toolchain, environment.headers
     if outside := _header_folders(plan, environment.runner.context.home):
         headers += header_names_digest(*outside)
-    compilers = toolchain.unguarded or toolchain.compilers
+    compilers = toolchain.real_compilers or toolchain.compilers
     runner = with_distcc(environment.runner, plan, workspace, compilers)
     statistics = workspace.empty("ccache") / "statistics"
     statistics.touch()

@@ -64,7 +64,7 @@ def reuse_key(context: Context, plan: Plan, workspace: Workspace) -> str | None:
     return f"{recorded_digests(workspace.tree).whole}-{others}"
 
 
-def find_earlier(
+def find_reusable_wheel(
     context: Context, plan: Plan, workspace: Workspace, key: str
 ) -> tuple[Path, Report] | None:
     """Return the last wheel and a new audit of it, if `key` and the toolchain are the same."""
@@ -95,7 +95,7 @@ def find_earlier(
     return wheel, audit
 
 
-def forget_stale(
+def clean_stale_build(
     context: Context, plan: Plan, workspace: Workspace, environment: Environment
 ) -> None:
     """Remove whatever in the build folders could make the result differ from a clean build's."""

@@ -37,7 +37,7 @@ def write_tuning(context: Context, plan: Plan, workspace: Workspace) -> Path:
 
 
 @contextmanager
-def blaming_tuning(plan: Plan) -> Iterator[None]:
+def suggesting_no_tuning(plan: Plan) -> Iterator[None]:
     """Suggest --no-tuning if the block fails with settings that the tuning was not tested with."""
     try:
         yield
@@ -57,7 +57,7 @@ def shared_tools(context: Context, plan: Plan) -> Path | None:
 
 
 @contextmanager
-def one_maker_of_tools(context: Context, plan: Plan) -> Iterator[None]:
+def tool_build_lock(context: Context, plan: Plan) -> Iterator[None]:
     """Let one of several parallel builds make the tools, while the others wait for them."""
     if context.job_slot and plan.tuning and plan.tuning.tools and not plan.names_other_files:
         with context.lock(f"the-tools-of-{_tools_entry_name(context, plan)}"):

@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from buildkit.audit.run import load_target
-from buildkit.binary.elf import facts_of
+from buildkit.binary.elf import read_elf_tables
 from buildkit.binary.loader import closure, find_library
 from buildkit.builder.drivers import Compiled, Job, cmake
 from buildkit.builder.hooks import call_hook
@@ -140,7 +140,9 @@ def _make_loadable(plan: Plan, package: Path, search: Sequence[Path]) -> dict[st
     if plan.as_library:  # for a wheel, the repair bundles them under names of their own
         origins = _add_dependencies(plan, package, search)
         (package / LINKS).write_text(json.dumps(links))
-    needed = sorted({name for each in _libraries_in(package) for name in facts_of(each).needed})
+    needed = sorted(
+        {name for each in _libraries_in(package) for name in read_elf_tables(each).needed}
+    )
     from_nvidia = [name for name in needed if _is_from_nvidia(plan, name)]
     outermost = [str(each.relative_to(package)) for each in own if each.name not in needed]
     loader = {"libraries": outermost, "from_nvidia": from_nvidia}
@@ -155,7 +157,11 @@ def _take_out_links(folder: Path) -> dict[str, str]:
         path.unlink()
     renamed = {}
     for link, real in links.items():
-        if real.is_file() and real.is_relative_to(folder) and facts_of(real).soname == link.name:
+        if (
+            real.is_file()
+            and real.is_relative_to(folder)
+            and read_elf_tables(real).soname == link.name
+        ):
             renamed[real] = real.rename(link)
     names = {link: renamed.get(real, real) for link, real in links.items()} | renamed
     return {

@@ -142,7 +142,7 @@ def _fetch(context: Context, plan: Plan, specs: Sequence[str]) -> Path:
         ) from None
 
 
-def without_shared_library(prefix: Path) -> Iterator[conda.Package]:
+def without_shared_library(prefix: Path) -> Iterator[conda.CondaPackage]:
     """Yield the packages that can only be compiled in: headers or static libraries."""
     packages = [it for it in conda.packages_in(prefix) if not _RUNTIMES.fullmatch(it.name)]
     for package in packages:

@@ -9,7 +9,7 @@ from pathlib import Path
 from buildkit.binary.wheel import parse_metadata
 from buildkit.builder.env import conan
 from buildkit.builder.env.libraries import fetch_libraries
-from buildkit.builder.env.python import Venv, get_venv, pose_as_target
+from buildkit.builder.env.python import Venv, get_venv, with_target_sysconfig
 from buildkit.builder.plan import Plan, Workspace
 from buildkit.builder.runner import Runner, backend_of
 from buildkit.builder.source.git import redirect_clones
@@ -234,7 +234,7 @@ def _venv(context: Context, plan: Plan, project: Project, *more: str) -> Venv:
     venv = get_venv(context, get_python(context, plan.python), wanted)
     if is_cmake_build(plan, project) and not plan.profile.is_cross:
         return venv
-    return pose_as_target(context, venv, plan.profile)
+    return with_target_sysconfig(context, venv, plan.profile)
 
 
 def _further_requirements(runner: Runner, plan: Plan, project: Project, venv: Venv) -> set[str]:

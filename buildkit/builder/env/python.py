@@ -18,8 +18,8 @@ from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import BuildFailedError, NoWheelsError, UnavailableError
 from buildkit.core.files import data_folder, file_digest, link_file, link_tree, read_text
 from buildkit.core.ledger import Input
-from buildkit.index.request import Request
-from buildkit.index.resolve import cached_packages
+from buildkit.index.cache import cached_packages
+from buildkit.index.request import ResolveRequest
 from buildkit.sandbox.wheels import unpack
 from buildkit.target.platforms import platform_tags
 from buildkit.target.profile import Profile
@@ -82,7 +82,7 @@ class Venv:
 def get_venv(context: Context, base: TargetPython, requirements: Collection[str]) -> Venv:
     """Return an environment with the build requirements, and install them on first use."""
     wanted = sorted(requirements)
-    request = Request("build", tuple(wanted), base.version, base.executable)
+    request = ResolveRequest("build", tuple(wanted), base.version, base.executable)
     # From 3.15 on, conda-forge's Python comes without its library.
     library = f"lib/libpython{base.version}"
     placeholders = [] if (base.prefix / f"{library}.so").exists() else [f"{library}.a"]
@@ -107,7 +107,7 @@ def get_venv(context: Context, base: TargetPython, requirements: Collection[str]
     return Venv(base, cached_packages(context, "environments", name, request, fill))
 
 
-def pose_as_target(context: Context, plain: Venv, profile: Profile) -> Venv:
+def with_target_sysconfig(context: Context, plain: Venv, profile: Profile) -> Venv:
     """Return a copy of `plain`, made of links, whose sysconfig describes the target."""
     target = get_target_python(context, plain.base.version, profile) if profile.is_cross else None
     requirements = list(_target_requirements(context, plain, profile)) if target else []
@@ -134,7 +134,7 @@ def pose_as_target(context: Context, plain: Venv, profile: Profile) -> Venv:
     return replace(plain, prefix=prefix, target=target)
 
 
-def _install(venv: Venv, request: Request, resolution: "Resolution") -> Iterator[Input]:
+def _install(venv: Venv, request: ResolveRequest, resolution: "Resolution") -> Iterator[Input]:
     """Install the resolved packages, and yield each as an input of the build."""
     files = resolution.fetch()
     resolution.install(venv.python)
@@ -203,7 +203,9 @@ def _target_requirements(context: Context, venv: Venv, profile: Profile) -> Iter
     compiled = filter(_is_compiled, distributions(path=[str(venv.site_packages)]))
     for name, version in sorted((canonicalize_name(it.name), it.version) for it in compiled):
         wanted = (f"{name}=={version}",)
-        request = Request("target", wanted, venv.base.version, venv.base.executable, tuple(tags))
+        request = ResolveRequest(
+            "target", wanted, venv.base.version, venv.base.executable, tuple(tags)
+        )
         if ledger.is_frozen and ledger.omits("python", request.group):
             continue
         may_be_uncached = context.offline and not ledger.is_frozen
@@ -220,7 +222,9 @@ def _is_compiled(installed: Distribution) -> bool:
     return has_abi and not installed.read_text("direct_url.json")
 
 
-def _unpack_target_wheel(context: Context, request: Request, name: str, version: str) -> Path:
+def _unpack_target_wheel(
+    context: Context, request: ResolveRequest, name: str, version: str
+) -> Path:
     def fill(entry: Path, resolution: "Resolution") -> Iterator[Input]:
         if wheel := resolution.fetch()[name]:
             unpack(wheel, entry, request.python)

@@ -124,14 +124,14 @@ def redirect_clones(runner: Runner, cmake: CMake, folder: Path) -> Runner:
             _cmake_argument("GIT_TAG", text) or "HEAD",
         )
         commit = cmake.commits.get(f"{name}@{tag}")
-        mirror = mirror_of(runner.context, git, name, address, tag, commit)
+        mirror = cached_mirror(runner.context, git, name, address, tag, commit)
         settings[f"GIT_CONFIG_KEY_{number}"] = f"url.{mirror}.insteadOf"
         settings[f"GIT_CONFIG_VALUE_{number}"] = address
     runner = runner if str(git.parent) in process.SYSTEM_PATH else runner.with_path(git.parent)
     return runner.with_env(settings)
 
 
-def mirror_of(
+def cached_mirror(
     context: Context, git: Path, name: str, address: str, tag: str, commit: str | None = None
 ) -> Path:
     """Return a cached bare clone, in which `tag` is at the locked commit or else at `commit`."""
@@ -187,7 +187,7 @@ def _last_checkout(context: Context, repository: Repository, remote: Remote) -> 
             in f"{text_if_readable(entry / 'tree/.git/config')}\n"
         ):
             cache.hold(entry)
-            if cache.is_complete(entry) and not cache.first_damage(entry, contents=False):
+            if cache.is_complete(entry) and not cache.find_damaged_file(entry, contents=False):
                 return entry / "tree"
     return None
 

@@ -20,7 +20,20 @@ BUILD_SCRIPT = re.compile(
 )
 _COMPILED = re.compile(r".*\.(so(\.\d+)*|a|o)")
 _EXTENSION_MODULE = re.compile(r".*\.(cpython-[^.]+|abi3)\.so")
-SOURCES = (".c", ".cc", ".cpp", ".cxx", ".cu", ".pyx", ".rs", ".go", ".f", ".f90", ".s", ".i")
+SOURCE_SUFFIXES = (
+    ".c",
+    ".cc",
+    ".cpp",
+    ".cxx",
+    ".cu",
+    ".pyx",
+    ".rs",
+    ".go",
+    ".f",
+    ".f90",
+    ".s",
+    ".i",
+)
 _LINKS_A_LIBRARY = re.compile(
     r"-shared\b|link_shared|create_static_lib|\b(ar|AR)\)? |add_library|\bcdylib\b"
 )
@@ -111,7 +124,7 @@ class _SourceTree:
 
     @cached_property
     def sources(self) -> list[Path]:
-        return [each for each in self.files if each.suffix.lower() in SOURCES]
+        return [each for each in self.files if each.suffix.lower() in SOURCE_SUFFIXES]
 
     @cached_property
     def scripts(self) -> str:

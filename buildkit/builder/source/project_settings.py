@@ -53,7 +53,7 @@ def pyproject_of(source: Source) -> Pyproject:
     return pyproject
 
 
-def options_in(folder: Path) -> dict[str, Any]:
+def project_options(folder: Path) -> dict[str, Any]:
     """Return the options that the user's own project sets, except those in `BUILD_AND_TEST`.
 
     They count as if they were given on the command line.
@@ -63,7 +63,7 @@ def options_in(folder: Path) -> dict[str, Any]:
     return {name: value for name, value in stated if name not in BUILD_AND_TEST}
 
 
-def with_own_settings(context: Context, settings: Settings, pyproject: Pyproject) -> Settings:
+def with_project_settings(context: Context, settings: Settings, pyproject: Pyproject) -> Settings:
     """Return the settings, completed with those of the project that are in `BUILD_AND_TEST`.
 
     What the user has set wins: a list as a whole, and a table key by key.

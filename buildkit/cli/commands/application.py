@@ -55,9 +55,9 @@ def bundle_command(
     output_format: options.FormatOption = options.Format.TEXT,
 ) -> None:
     """Make an Occlum or Gramine image of wheels and a script."""
+    from buildkit.enclave.checks import bundle_folder, check_runnable, is_installed, libos_for
     from buildkit.enclave.instance import run_instance
     from buildkit.enclave.pipeline import bundle_wheels
-    from buildkit.enclave.request import bundle_folder, check_runnable, is_installed, libos_for
     from buildkit.target.load import load_profile
 
     profile = load_profile(settings.profile)

@@ -54,7 +54,7 @@ def command(
         cluster = probe_cluster(dask, timeout=timeout, context=context)
         profile, failed = cluster.profile, cluster.failed
     elif place := root or image:
-        from buildkit.probe.root import probe_image, probe_root
+        from buildkit.probe.from_files import probe_image, probe_root
 
         profile = (probe_root if root else probe_image)(place, python, context=context)
     elif files:

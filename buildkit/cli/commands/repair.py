@@ -34,7 +34,7 @@ def command(
     output_format: options.FormatOption = options.Format.TEXT,
 ) -> None:
     """Bundle a wheel's or jar's libraries, and fix its rpaths."""
-    from buildkit.audit.formats import as_text, format_text
+    from buildkit.audit.formats import escape_unprintable, format_text
     from buildkit.core.errors import InputError
     from buildkit.java.jar_files import is_jar
     from buildkit.java.repair import repair_jar
@@ -60,4 +60,4 @@ def command(
     else:
         print_text(format_text(report))
         for change in changes:
-            print_text(f"  Changed {as_text(change)}")
+            print_text(f"  Changed {escape_unprintable(change)}")

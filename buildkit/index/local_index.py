@@ -23,7 +23,7 @@ from buildkit.core.files import file_digest
 from buildkit.core.ledger import Input, Ledger
 from buildkit.core.versions import allows_python
 from buildkit.index.client import File, Indexes, filename_of, hashes_of
-from buildkit.index.request import Request, supported_tags
+from buildkit.index.request import ResolveRequest, supported_tags
 from buildkit.index.uv_sources import check_from_index
 from buildkit.network.download import DownloadError
 from buildkit.network.relay import Reply
@@ -35,7 +35,7 @@ class Candidates:
     """Chooses the files that uv may see, by the target's tags, pip's settings and the pins."""
 
     def __init__(
-        self, indexes: Indexes, request: Request, pins: Sequence[Input], ledger: Ledger
+        self, indexes: Indexes, request: ResolveRequest, pins: Sequence[Input], ledger: Ledger
     ) -> None:
         self._indexes, self._request, self._ledger = indexes, request, ledger
         self.settings = indexes.downloader.settings

@@ -20,7 +20,7 @@ from buildkit.core.files import decode_text
 from buildkit.core.versions import newest_version, version_key
 from buildkit.probe.image import open_image
 from buildkit.probe.rootfs import Folder, Root
-from buildkit.target.platforms import LibcKind, policy_for, standard_loader
+from buildkit.target.platforms import LibcKind, standard_loader, tag_policy
 from buildkit.target.profile import Arch, Profile
 
 _USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -161,7 +161,7 @@ def _find_system(
 
 def _runtime(system: _System, version: str, python: str | None) -> dict[str, Any]:
     """Return the profile's [runtime]. It lists only libraries that the audit has a policy for."""
-    allowed = policy_for(system.libc, system.arch, version_key(version)).libraries
+    allowed = tag_policy(system.libc, system.arch, version_key(version)).libraries
     libcs_own = MUSL_OWN_NAME if system.libc == "musl" else GLIBC_OWN_NAME
     allowed = frozenset(each for each in allowed if not libcs_own.fullmatch(each))
     found = {name: file for name in {*allowed, *_RUNTIMES} if (file := system.library(name))}

@@ -13,7 +13,7 @@ from buildkit.core import cache
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.files import read_text
 from buildkit.core.ledger import Input
-from buildkit.index.request import Request
+from buildkit.index.request import ResolveRequest
 from buildkit.index.uv_sources import check_from_index
 from buildkit.network import settings as network
 from buildkit.network.settings import user_path
@@ -31,7 +31,7 @@ def cached_packages(
     context: Context,
     kind: str,
     name: str,
-    request: Request,
+    request: ResolveRequest,
     fill: Callable[[Path, "Resolution"], Iterable[Input]],
 ) -> Path:
     """Return the cache entry that `fill` makes of the request's packages.
@@ -73,7 +73,7 @@ def cached_packages(
 
 
 def _usable_entries(
-    entries: Iterable[Path], request: Request, given_suffix: str, pins: list[Input]
+    entries: Iterable[Path], request: ResolveRequest, given_suffix: str, pins: list[Input]
 ) -> Iterator[tuple[Path, set[Input]]]:
     """Yield the entries that suit the given wheels or hold just the pins, with their inputs."""
     given = {each.project for each in request.given}
