@@ -14,9 +14,9 @@ import atheris
 sys.path.insert(0, str(Path(__file__).parents[1]))  # for the tests' generators of seeds
 
 with atheris.instrument_imports(include=["buildkit"]):
-    from buildkit.audit.formats import format_text
-    from buildkit.audit.gpus import Gpus
+    from buildkit.audit.report import format_text
     from buildkit.audit.run import judge, load_target
+    from buildkit.audit.target import Gpus
     from buildkit.binary.artifact import Artifact, Binary
     from buildkit.binary.read import read_artifact
     from buildkit.binary.scan import FileToScan, scan_all

@@ -13,7 +13,7 @@ from buildkit.audit.target import Target
 from buildkit.binary.artifact import Artifact
 from buildkit.binary.loader import Link
 from buildkit.binary.wheel import SITE_PACKAGES, Wheel, normalised
-from buildkit.cuda.libraries import TOOLKIT_LIBRARIES, cuda_library
+from buildkit.cuda.releases import TOOLKIT_LIBRARIES, cuda_library
 
 # For projects whose libraries are not named after them: the names between "lib" and ".so".
 _LIBRARIES_OF = {

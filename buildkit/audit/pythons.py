@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 
-from buildkit.audit.tables import rows
+from buildkit.audit.findings import rows
 from buildkit.binary.wheel import Wheel
 from buildkit.core.versions import allows_python
 from buildkit.target.platforms import LibcKind

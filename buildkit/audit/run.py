@@ -7,21 +7,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from buildkit.audit.class_path import ClassPath
 from buildkit.audit.findings import SEVERITIES, Finding, all_rules, audit_rules
-from buildkit.audit.gpus import Gpus
-from buildkit.audit.jars.backends import check_class_path, is_covered_by
-from buildkit.audit.jars.class_path import ClassPath
 from buildkit.audit.pythons import Python
 from buildkit.audit.report import ArtifactReport, Report
 from buildkit.audit.rules import CHECKS, TAG_CHECKS
 from buildkit.audit.rules.clashes import file_clashes, openmp_runtimes, soname_clashes
 from buildkit.audit.rules.layout import MUSL_WITH_RELR
 from buildkit.audit.rules.libraries import unmet_links
-from buildkit.audit.rules.numpy_abi import allowed_numpy, check_numpy
+from buildkit.audit.rules.modules import allowed_numpy, check_numpy
+from buildkit.audit.rules.nd4j import check_class_path, is_covered_by
 from buildkit.audit.rules.packaging import check_contents, check_packaging
 from buildkit.audit.selection import by_platform, select
 from buildkit.audit.subject import Subject
-from buildkit.audit.target import Target, profile_target, standard_target
+from buildkit.audit.target import Gpus, Target, profile_target, standard_target
 from buildkit.binary.artifact import Artifact, Binary
 from buildkit.binary.read import archives_in, read_artifact
 from buildkit.core.errors import InputError, suggest

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from buildkit.audit.jars.class_path import binaries_for, is_for_linux
+from buildkit.audit.class_path import binaries_for, is_for_linux
 from buildkit.audit.target import Target, standard_target
 from buildkit.binary.artifact import Artifact, Binary
 from buildkit.core.versions import Numbers

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
+from buildkit.audit.class_path import ClassPath
 from buildkit.audit.dependencies import Siblings, declared_by
-from buildkit.audit.jars.class_path import ClassPath
 from buildkit.audit.system_libraries import BROUGHT_BY
 from buildkit.audit.target import Target
 from buildkit.binary.artifact import Artifact, Binary

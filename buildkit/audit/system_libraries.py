@@ -4,7 +4,7 @@ import re
 from collections.abc import Set
 from functools import cache
 
-from buildkit.audit.tables import rows, versions_in
+from buildkit.audit.findings import rows, versions_in
 from buildkit.audit.target import GLIBC_OWN_NAME, LIBPYTHON, Target
 from buildkit.binary.loader import MUSL_OWN_NAME
 from buildkit.binary.symbols import identifiers

@@ -14,9 +14,8 @@ from dataclasses import dataclass, replace
 from buildkit.binary.ctypes_calls import may_load_libraries
 from buildkit.binary.elf import parse_elf
 from buildkit.binary.elf_layout import MAGIC, DamagedElfError, ElfFile, section_ranges
-from buildkit.binary.facts import ElfFacts
+from buildkit.binary.facts import ElfFacts, NumpyFinder
 from buildkit.binary.fatbins import FatbinFinder
-from buildkit.binary.numpy_abi import NumpyFinder
 from buildkit.binary.wheel import record_digest
 from buildkit.binary.zips import CHUNK_BYTES, Chunks
 

@@ -1,11 +1,16 @@
 """Reading a wheel: its name, its metadata, its RECORD, and where its files are installed.
 
 The audit starts here, so the slow parts of `packaging` are imported only where they are used.
+
+Which files two wheels may both install with no harm, though their copies differ.
 """
 
+import ast
 import csv
 import io
+import posixpath
 import re
+import warnings
 from base64 import urlsafe_b64encode
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
@@ -33,6 +38,27 @@ _HEADER = re.compile(r"^([\w-]+):(.*(?:\n[ \t].*)*)", re.MULTILINE)
 _SCHEME = {"scripts": "bin/", "data": ""}
 _MAX_METADATA_BYTES = 256 << 20
 _REBUILD = "Build it again with a wheel builder."
+
+# What projects pack by accident, and what no program reads.
+_STRAY_FOLDER = re.compile(
+    r"(tests?|docs?|examples?|samples?|benchmarks?|licen[cs]es?|share/(doc|man)|\.github)/",
+    re.IGNORECASE,
+)
+_STRAY_FILE = re.compile(
+    r"(readme|licen[cs]e|copying|copyright|notice|authors|change(s|log)|history|news|contributing"
+    r"|code_of_conduct|security|third.?party)[\w-]*(\.(md|rst|txt|html|apache2?|bsd|mit|lesser))?"
+    r"|py\.typed|\.DS_Store|\.git\w+|.+\.cpython-\d+[\w.-]*\.pyc",
+    re.IGNORECASE,
+)
+_STRAY_AT_TOP = re.compile(
+    r"pyproject\.toml|setup\.(py|cfg)|(__init__|conftest|noxfile)\.py|tox\.ini|MANIFEST\.in|Makefile"
+    r"|requirements[\w-]*\.txt|Cargo\.toml|rust-toolchain(\.toml)?|\w+\.lock|.+\.(md|rst)"
+)
+_FOR_BUILDING = (".h", ".hpp", ".cuh", ".inl", ".cmake", ".pxd", ".pyi")
+_NAMESPACE_CODE = re.compile(
+    r"\b(extend_path|declare_namespace)\b"
+    r"|^(import (pkgutil|pkg_resources)|from __future__ .*|pass|'.*'|\".*\")$"  # or a docstring
+)
 
 
 @dataclass(frozen=True)
@@ -280,3 +306,33 @@ def _parse_record(text: str) -> dict[str, Checksum] | None:
         return {path: Checksum(digest.rstrip("="), size) for path, digest, size in rows} or None
     except (csv.Error, ValueError):
         return None
+
+
+def statements(source: bytes) -> list[str]:
+    """Return what a module does, apart from declaring a namespace package."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            body = ast.parse(source).body
+        code = [ast.unparse(each) for each in body]
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return [repr(source)]
+    return [each for each in code if not _NAMESPACE_CODE.search(each)]
+
+
+def is_inert(name: str, source: bytes) -> bool:
+    """Whether importing packages never depends on a file: a header, a type stub or a launcher.
+
+    NVIDIA's wheels for two CUDA releases share headers, and jupyter 1.0 shares jupyter.py.
+    """
+    if name.endswith(_FOR_BUILDING):
+        return True
+    rest = [each for each in statements(source) if not each.startswith("__version__ =")]
+    return len(rest) == 1 and rest[0].startswith("if __name__ == '__main__':")
+
+
+def is_stray(name: str, projects: Collection[str]) -> bool:
+    """Whether the wheels of `projects` packed this file of site-packages by accident."""
+    if folder := _STRAY_FOLDER.match(name):
+        return folder[1] not in projects
+    is_stray_at_top = "/" not in name and _STRAY_AT_TOP.fullmatch(name)
+    return bool(is_stray_at_top or _STRAY_FILE.fullmatch(posixpath.basename(name)))

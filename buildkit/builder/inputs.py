@@ -17,8 +17,13 @@ from buildkit.core.files import file_digest, read_text
 from buildkit.core.ledger import Input, Ledger
 from buildkit.index.sdists import fetch_sdist
 from buildkit.recipe.tuning import CUDA_TUNING_FILE, TUNING_FILE
-from buildkit.records.digests import profile_digest, recipe_digest, text_digest
-from buildkit.records.lockfile import BuildKey, read_lock
+from buildkit.records.lockfile import (
+    BuildKey,
+    profile_digest,
+    read_lock,
+    recipe_digest,
+    text_digest,
+)
 from buildkit.records.migrate import built_in_profile_changes
 from buildkit.sandbox.install import split_requests
 

@@ -29,7 +29,7 @@ from buildkit.core.context import Context, Event
 from buildkit.core.errors import BuildkitError, InputError, from_os_error
 from buildkit.core.files import data_folder, output_folder, read_text, write_script
 from buildkit.records.output_folder import write_report
-from buildkit.sandbox.wheels import python_for
+from buildkit.sandbox.install import python_for
 
 Result = TypeVar("Result")
 Work = Callable[[Context], Iterable[Result]]

@@ -20,18 +20,13 @@ from buildkit.builder.cache.timing import Stopwatch, Timing, ninja_history, targ
 from buildkit.builder.cache.tuning import share_tools, suggesting_no_tuning, tool_build_lock
 from buildkit.builder.cpu_flags import compile_for_target
 from buildkit.builder.cross_tools import build_tools, fetch_for_tools
-from buildkit.builder.downloads import (
-    explain_failed_downloads,
-    refuse_downloads,
-    unpinned_downloads,
-)
 from buildkit.builder.drivers import Compiled, Job, choose_driver, tools_of
 from buildkit.builder.drivers.library import fetch_java_side
 from buildkit.builder.env.prepare import ask_for_dependencies, prepare_environment
 from buildkit.builder.inputs import fetch_source, with_ledger
 from buildkit.builder.outputs import BuiltWheel, Output
 from buildkit.builder.plan import Plan, Workspace, open_workspace
-from buildkit.builder.preflight import check_source
+from buildkit.builder.planning import check_source
 from buildkit.builder.sbom import add_sbom_and_licences
 from buildkit.builder.settings import OPTIONS, Settings
 from buildkit.builder.source.project import Project, stated_dependencies
@@ -40,9 +35,12 @@ from buildkit.builder.verify import (
     check_gpu_code,
     check_identical,
     check_no_host_headers,
+    explain_failed_downloads,
     host_compiled_files,
     missing_extensions,
     only_wheel,
+    refuse_downloads,
+    unpinned_downloads,
 )
 from buildkit.core.context import Context, without_repeats
 from buildkit.core.errors import BuildFailedError

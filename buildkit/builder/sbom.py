@@ -24,7 +24,7 @@ from buildkit.core.toml import read_toml
 from buildkit.network import conda
 from buildkit.records import sbom
 from buildkit.toolchain.cargo import RustBuild
-from buildkit.toolchain.musl_runtimes import runtime_versions
+from buildkit.toolchain.musl import runtime_versions
 
 _LICENCE_NAMES = ("licen", "copying", "copyright", "notice")
 # In the type names of libstdc++'s own exceptions, which stripping does not remove.

@@ -14,7 +14,7 @@ from buildkit.builder.source.archives import unpack
 from buildkit.builder.source.project import Project, stated_identity
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError, UnavailableError, suggest
-from buildkit.java.jar_files import is_jar
+from buildkit.java.repair import is_jar
 from buildkit.java.test import smoke_test_jar
 from buildkit.recipe.catalog import recipe_for_distribution, suites_of
 from buildkit.repair.wheel import pack_new

@@ -7,7 +7,7 @@ from typing import Any
 
 from packaging.utils import canonicalize_name
 
-from buildkit.core import limits
+from buildkit.core import files
 from buildkit.core.errors import InputError
 from buildkit.core.toml import locate, read_toml
 
@@ -95,7 +95,7 @@ class Pyproject:
         try:
             return list(expand(DependencyGroupResolver(table), name))
         except RecursionError:
-            raise limits.too_deep(str(self)) from None
+            raise files.too_deep(str(self)) from None
         except ExceptionGroup as errors:
             reason = str(errors.exceptions[0]).partition("\n")[0]
             raise self.error(["dependency-groups"], f"{errors.message}: {reason}.") from None

@@ -17,8 +17,7 @@ from pydantic import (
 from pydantic_core import ErrorDetails, PydanticCustomError
 
 from buildkit.core.errors import InputError, suggest
-from buildkit.core.files import expand_home, read_text
-from buildkit.core.limits import parse_toml
+from buildkit.core.files import expand_home, parse_toml, read_text
 
 _KEY_PART = re.compile(r""""([^"]*)"|'([^']*)'|([\w-]+)""")
 _HEADER = re.compile(r"\s*(\[\[?)([^\]=]+)\]")

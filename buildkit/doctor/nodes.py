@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from buildkit.core.errors import InputError, UnavailableError
-from buildkit.core.files import read_text
-from buildkit.core.limits import parse_json
+from buildkit.core.files import parse_json, read_text
 from buildkit.core.process import Completed
 from buildkit.doctor.report import SCHEDULER
 

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, Self
 
 from buildkit.audit.findings import Finding, listing
-from buildkit.audit.formats import escape_unprintable
+from buildkit.audit.report import escape_unprintable
 from buildkit.doctor.survey import InstalledPackage, Survey
 from buildkit.explain.match import finding_lines
 from buildkit.records.formats import JsonModel

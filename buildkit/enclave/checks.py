@@ -8,15 +8,15 @@ from pathlib import Path
 
 from packaging.specifiers import SpecifierSet
 
-from buildkit.audit.rules.numpy_abi import allowed_numpy
+from buildkit.audit.rules.modules import allowed_numpy
 from buildkit.builder.settings import HIDDEN
 from buildkit.core.context import Context
 from buildkit.core.errors import CheckFailedError, InputError, UnavailableError
 from buildkit.core.files import inside, output_folder
+from buildkit.enclave.bundle import check_unmodified
 from buildkit.enclave.gramine import Gramine
 from buildkit.enclave.libos import LibOs
 from buildkit.enclave.occlum import Occlum
-from buildkit.enclave.record import check_unmodified
 from buildkit.enclave.settings import BundleSettings
 from buildkit.enclave.simulate import RunOptions
 from buildkit.enclave.stage import ZONES, Staged

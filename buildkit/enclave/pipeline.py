@@ -13,7 +13,15 @@ from buildkit.core.errors import InputError
 from buildkit.core.files import inside, work_in_progress
 from buildkit.core.ledger import Ledger
 from buildkit.core.options import takes_fields_of
-from buildkit.enclave.bundle import Bundle
+from buildkit.enclave.bundle import (
+    Bundle,
+    check_unmodified,
+    check_wheels_like,
+    ledger_from_bundle,
+    was_resolved_as_wheelhouse,
+    wheels_of_bundle,
+    write_record,
+)
 from buildkit.enclave.cautions import cautions_for
 from buildkit.enclave.checks import (
     NumpyMismatchError,
@@ -26,16 +34,7 @@ from buildkit.enclave.checks import (
     libos_for,
     warn_of_settings,
 )
-from buildkit.enclave.includes import list_included
 from buildkit.enclave.libos import EnclaveImage
-from buildkit.enclave.record import (
-    check_unmodified,
-    check_wheels_like,
-    ledger_from_bundle,
-    was_resolved_as_wheelhouse,
-    wheels_of_bundle,
-    write_record,
-)
 from buildkit.enclave.settings import BundleSettings
 from buildkit.enclave.simulate import RunOptions, simulate
 from buildkit.enclave.stage import (
@@ -46,6 +45,7 @@ from buildkit.enclave.stage import (
     SCRIPT,
     ZONES,
     Staged,
+    list_included,
     stage,
 )
 from buildkit.recipe.catalog import (
@@ -55,10 +55,9 @@ from buildkit.recipe.catalog import (
 )
 from buildkit.sandbox.commands import Command
 from buildkit.sandbox.imports import import_script
-from buildkit.sandbox.install import split_requests
+from buildkit.sandbox.install import check_platforms, python_for, split_requests
 from buildkit.sandbox.sandbox import Sandbox, open_sandbox
 from buildkit.sandbox.system import PREFIX, site_packages
-from buildkit.sandbox.wheels import check_platforms, python_for
 from buildkit.target.load import load_profile
 from buildkit.target.profile import Profile, ProfileRef
 from buildkit.toolchain.sysroot import choose_sysroot, get_sysroot

@@ -3,8 +3,6 @@
 `--help` reads this module, so it imports nothing heavy.
 """
 
-# ruff: noqa: RUF009  (`setting` returns a dataclass field)
-
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path

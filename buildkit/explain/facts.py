@@ -10,9 +10,9 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
-from buildkit.audit.jars.nd4j import matching_preset
+from buildkit.audit.class_path import matching_preset
+from buildkit.audit.findings import read_toml
 from buildkit.audit.system_libraries import SPLIT_OFF, glibc_additions
-from buildkit.audit.tables import read_toml
 from buildkit.core.versions import dotted, version_key
 from buildkit.cuda.releases import last_cuda_for
 

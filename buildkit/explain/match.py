@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from buildkit.audit.findings import SEVERITIES, Finding
-from buildkit.audit.formats import escape_unprintable
+from buildkit.audit.report import escape_unprintable
 from buildkit.core.errors import InputError
 from buildkit.core.versions import version_key
 from buildkit.explain.facts import Facts

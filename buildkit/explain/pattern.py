@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any
 
-from buildkit.audit.findings import Finding, Severity, finding
-from buildkit.audit.tables import read_toml
+from buildkit.audit.findings import Finding, Severity, finding, read_toml
 from buildkit.binary.symbols import demangle
 from buildkit.explain import facts as fact_functions
 from buildkit.explain.facts import Facts

@@ -17,13 +17,13 @@ from unearth.auth import get_keyring_auth
 from unearth.collector import IndexPage, parse_html_page, parse_json_response
 from unearth.utils import is_archive_file, splitext
 
-from buildkit.core import cache, limits, process
+from buildkit.core import cache, process
+from buildkit.core import files as limits
 from buildkit.core.context import Context
 from buildkit.core.errors import UnavailableError
 from buildkit.core.files import decode_text, file_digest, remove_leftovers
-from buildkit.network.authentication import without_login
 from buildkit.network.download import Downloader, DownloadError
-from buildkit.network.settings import NetworkSettings, user_path
+from buildkit.network.settings import NetworkSettings, user_path, without_login
 
 DOWNLOADS_AT_ONCE = 6
 VARIABLE = re.compile(r"\$\{([A-Z0-9_]+)\}")

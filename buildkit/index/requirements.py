@@ -15,7 +15,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from unearth import Link
 from unearth.utils import is_archive_file
 
-from buildkit.core import limits
+from buildkit.core import files
 from buildkit.core.errors import InputError
 from buildkit.core.files import decode_text, read_text
 from buildkit.core.redaction import RELEASE, hide, hide_tokens
@@ -83,8 +83,8 @@ class Requirements:
         if (url, as_constraints) in self._read:
             return
         self._read.add((url, as_constraints))
-        if depth > limits.NESTING:
-            raise limits.too_deep(f"The chain of -r and -c that leads to {display_url(url)}")
+        if depth > files.NESTING:
+            raise files.too_deep(f"The chain of -r and -c that leads to {display_url(url)}")
         for where, text in _logical_lines(_read_url(url), display_url(url)):
             with expanding_variables(text) as filled:
                 options = self._add(filled, text, where, url, as_constraints=as_constraints)
@@ -92,8 +92,8 @@ class Requirements:
                     (_included_url(url, it, where), as_constraints) for it in options.requirement
                 ]
                 included += [(_included_url(url, it, where), True) for it in options.constraint]
-            if len(self.wanted) + len(self.constraints) + len(self.options) > limits.REQUIREMENTS:
-                raise limits.exceeded(where, f"{limits.REQUIREMENTS:,} requirements")
+            if len(self.wanted) + len(self.constraints) + len(self.options) > files.REQUIREMENTS:
+                raise files.exceeded(where, f"{files.REQUIREMENTS:,} requirements")
             for other, constrains in included:
                 self.read(other, as_constraints=constrains, depth=depth + 1)
 
@@ -173,11 +173,11 @@ def parse_requirement(text: str, where: str = "", *, beside: str = "") -> Requir
     A path becomes a file: URL. It starts at the working folder, or else at the folder of the
     requirements file whose URL is `beside`.
     """
-    if len(text := text.strip()) > limits.REQUIREMENT_CHARACTERS:
-        limit = f"{limits.REQUIREMENT_CHARACTERS:,} characters for a requirement"
-        raise limits.exceeded(where or "An argument", limit)
-    if text.count("(") > limits.NESTING:
-        raise limits.too_deep(where or "An argument")
+    if len(text := text.strip()) > files.REQUIREMENT_CHARACTERS:
+        limit = f"{files.REQUIREMENT_CHARACTERS:,} characters for a requirement"
+        raise files.exceeded(where or "An argument", limit)
+    if text.count("(") > files.NESTING:
+        raise files.too_deep(where or "An argument")
     parts = _PATH_OR_URL.fullmatch(_with_path_quoted(text, beside))
     with suppress(InvalidRequirement):
         if not (parts and _is_path_or_url(parts["place"], is_named=bool(parts["name"]))):
@@ -238,17 +238,17 @@ def _read_url(url: str) -> str:
 
 def _logical_lines(text: str, file: str) -> Iterator[tuple[str, str]]:
     """Yield each line's place and text, without comments and joined at a final backslash."""
-    if text.count("\n") > limits.REQUIREMENTS_FILE_LINES:
-        raise limits.exceeded(file, f"{limits.REQUIREMENTS_FILE_LINES:,} lines")
+    if text.count("\n") > files.REQUIREMENTS_FILE_LINES:
+        raise files.exceeded(file, f"{files.REQUIREMENTS_FILE_LINES:,} lines")
     first, parts = 0, list[str]()
     for number, line in enumerate([*text.split("\n"), ""], 1):
         first = first if parts else number
         line = _COMMENT.sub("", line).rstrip()
         parts.append(line.removesuffix("\\"))
         if not line.endswith("\\"):
-            if len(whole := "".join(parts)) > limits.LINE_CHARACTERS:
-                limit = f"{limits.LINE_CHARACTERS:,} characters for a line"
-                raise limits.exceeded(f"{file}:{first}", limit)
+            if len(whole := "".join(parts)) > files.LINE_CHARACTERS:
+                limit = f"{files.LINE_CHARACTERS:,} characters for a line"
+                raise files.exceeded(f"{file}:{first}", limit)
             if whole := " ".join(whole.split()):
                 yield f"{file}:{first}", whole
             parts = []

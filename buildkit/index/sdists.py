@@ -14,7 +14,7 @@ from buildkit.core.files import file_digest, write_if_changed
 from buildkit.core.versions import allows_python
 from buildkit.index.cache import PARTIAL, offline_fallback
 from buildkit.network import settings as network
-from buildkit.network.authentication import without_login
+from buildkit.network.settings import without_login
 
 if TYPE_CHECKING:
     from buildkit.index.client import File

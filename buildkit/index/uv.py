@@ -35,7 +35,7 @@ from buildkit.index.request import ResolveRequest
 from buildkit.index.requirements import SOURCE_OPTIONS, pip_constraints
 from buildkit.network import settings
 from buildkit.network import settings as network
-from buildkit.network.faults import diagnose
+from buildkit.network.download import diagnose
 from buildkit.network.relay import Relay, relaying
 
 _CONSTRAINTS = "constraints.txt"  # in the scratch folder, since uv would split a path at its spaces

@@ -14,8 +14,7 @@ from packaging.utils import canonicalize_name
 from buildkit.core.errors import InputError
 from buildkit.core.pyproject import Pyproject
 from buildkit.index.request import ResolveRequest
-from buildkit.network.authentication import without_login
-from buildkit.network.settings import read_settings
+from buildkit.network.settings import read_settings, without_login
 
 _KINDS = ("path", "git", "url", "index")
 _EXPORT = "uv export --format pylock.toml -o pylock.toml"

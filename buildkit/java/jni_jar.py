@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from buildkit.audit.jars import nd4j
+from buildkit.audit import class_path as nd4j
 from buildkit.audit.report import ArtifactReport, Report
 from buildkit.binary.loader import closure, find_library
 from buildkit.binary.read import read_artifact
@@ -20,10 +20,9 @@ from buildkit.binary.zips import open_zip
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError
 from buildkit.core.files import file_digest
-from buildkit.cuda.libraries import cuda_library
-from buildkit.java.jar_files import MANIFEST, write_jar
-from buildkit.java.jdk import QUICK_START, Jdk, get_jdk
-from buildkit.java.maven import Coordinates, fetch_jars, find_fetched
+from buildkit.cuda.releases import cuda_library
+from buildkit.java.jdk import QUICK_START, Coordinates, Jdk, fetch_jars, find_fetched, get_jdk
+from buildkit.java.repair import MANIFEST, write_jar
 from buildkit.sandbox.test import SmokeResult
 
 _BUILDER = "org.bytedeco.javacpp.tools.Builder"

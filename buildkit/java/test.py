@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from buildkit.audit.jars import nd4j
-from buildkit.audit.jars.class_path import ClassPath, binaries_for
+from buildkit.audit import class_path as nd4j
+from buildkit.audit.class_path import ClassPath, binaries_for
 from buildkit.audit.target import Target, profile_target
 from buildkit.binary.artifact import Artifact, Binary
 from buildkit.binary.jar import jni_classes
@@ -17,16 +17,15 @@ from buildkit.core import process
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError
 from buildkit.core.files import read_text
-from buildkit.cuda.libraries import GPU_DRIVER
-from buildkit.java.jar_files import (
+from buildkit.cuda.releases import GPU_DRIVER
+from buildkit.java.jdk import Coordinates, compile_java, fetch_jars, own_program
+from buildkit.java.jvm import Jvm, get_target_jdk, open_jvm
+from buildkit.java.repair import (
     expand_class_path,
     read_class_path,
     unnested,
     with_manifests_class_paths,
 )
-from buildkit.java.jdk import compile_java, own_program
-from buildkit.java.jvm import Jvm, get_target_jdk, open_jvm
-from buildkit.java.maven import Coordinates, fetch_jars
 from buildkit.recipe.catalog import known_recipes
 from buildkit.sandbox.install import split_requests
 from buildkit.sandbox.sandbox import Sandbox

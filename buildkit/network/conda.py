@@ -16,8 +16,7 @@ from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import InputError, UnavailableError, full_disk, is_full_disk
 from buildkit.core.ledger import Input
 from buildkit.network import settings as network
-from buildkit.network.authentication import without_login
-from buildkit.network.settings import conda_config
+from buildkit.network.settings import conda_config, without_login
 
 # These import requests and http.server, for which a build with a warm cache should not wait.
 if TYPE_CHECKING:

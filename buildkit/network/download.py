@@ -1,13 +1,18 @@
-"""The one HTTP client: it downloads with pip's settings, retries, and checks what it gets."""
+"""The one HTTP client: it downloads with pip's settings, retries, and checks what it gets.
+
+Tell why a download failed, from the output of the program that tried it. See faults.toml.
+"""
 
 import gzip
 import hashlib
 import io
 import itertools
+import re
 import shutil
 import ssl
 import tarfile
 import time
+import tomllib
 import warnings
 import zipfile
 import zlib
@@ -15,7 +20,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 from urllib.parse import urljoin, urlsplit
 from urllib.request import url2pathname
 
@@ -24,22 +29,84 @@ import urllib3
 from requests.adapters import HTTPAdapter
 from requests.utils import should_bypass_proxies
 
-from buildkit.core import limits, process
+from buildkit.core import files, process
 from buildkit.core.errors import (
+    BuildkitError,
     InputError,
     UnavailableError,
+    full_disk,
+    is_full_disk,
 )
 from buildkit.core.files import replacing
-from buildkit.network import authentication
-from buildkit.network.authentication import Logins, without_login
-from buildkit.network.faults import diagnose, is_transient
-from buildkit.network.settings import NetworkSettings, pause_before
+from buildkit.network import settings as authentication
+from buildkit.network.settings import (
+    Logins,
+    NetworkSettings,
+    holds_certificate,
+    pause_before,
+    read_settings,
+    without_login,
+)
+
+# How requests, Conan, curl, git and CMake write an HTTP status.
+_STATUS = (
+    r"(?:HTTP status|HTTP/[\d.]+|\berror:?|\bcode|response|connection failed:|too many) ({0})\b"
+    r"|\s({0})(?: Client Error| Server Error|: [A-Z])"
+)
 
 Progress = Callable[[int, int], None]
 
 _MOST_REDIRECTS = 20
 _CHUNK = 1 << 18
 _FAILURES = (requests.RequestException, urllib3.exceptions.HTTPError, ValueError)
+
+
+class _Fault(NamedTuple):
+    """A known reason for a failed download. faults.toml explains the fields."""
+
+    name: str
+    cause: str
+    fix: str
+    pattern: str = ""
+    status: str = ""
+    transient: bool = False
+
+
+def diagnose(what: str, output: str, extra_fix: str = "") -> BuildkitError | None:
+    """Return the error for a program that failed to download `what`, if `output` shows why."""
+    if is_full_disk(output):
+        return full_disk()
+    if not (found := _find_fault(output)):
+        return None
+    fault, match = found
+    cause = fault.cause.format(status=next(filter(None, match.groups()), ""))
+    line = output[output.rfind("\n", 0, match.start()) + 1 :].partition("\n")[0].strip()
+    fixes = [fault.fix, extra_fix] if extra_fix else [fault.fix]
+    if fault.name == "server-certificate":
+        useless = (path for path in read_settings().authorities if not holds_certificate(path))
+        fixes = [*(f"Your settings name {path}, which holds no CA." for path in useless), *fixes]
+    return UnavailableError(f"Cannot download {what}: {cause}.\n{line}", "\n".join(fixes))
+
+
+def is_transient(output: str) -> bool:
+    """Return whether a program's output shows a fault that another attempt may not meet."""
+    found = _find_fault(output)
+    return bool(found and found[0].transient)
+
+
+def _find_fault(output: str) -> tuple[_Fault, re.Match[str]] | None:
+    """Return the first known fault that the output shows, and where it does."""
+    for fault in _known_faults():
+        patterns = filter(None, (fault.status and _STATUS.format(fault.status), fault.pattern))
+        if match := re.search("|".join(patterns), output, re.IGNORECASE):
+            return fault, match
+    return None
+
+
+@cache
+def _known_faults() -> list[_Fault]:
+    tables = tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
+    return [_Fault(name, **table) for name, table in tables.items()]
 
 
 class DownloadError(UnavailableError):
@@ -106,13 +173,13 @@ class Downloader:
         what: str,
         url: str,
         headers: Mapping[str, str] | None = None,
-        most_bytes: int = limits.TEXT_BYTES,
+        most_bytes: int = files.TEXT_BYTES,
     ) -> tuple[requests.Response, bytes]:
         """Return the response and its body, which is held in memory."""
 
         def check_size(done: int, total: int) -> None:
             if total > most_bytes:
-                raise limits.exceeded(url, f"{most_bytes >> 20} MiB")
+                raise files.exceeded(url, f"{most_bytes >> 20} MiB")
 
         with io.BytesIO() as body:
             response = self.fetch(what, url, body, headers=headers, progress=check_size)
@@ -179,7 +246,7 @@ class Downloader:
         if is_trusted:
             tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
         else:
-            tls.load_verify_locations(cadata=authentication.bundle(self.settings.authorities))
+            tls.load_verify_locations(cadata=authentication.ca_bundle(self.settings.authorities))
             tls.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # the named CA need not be a root
         if path := self.settings.client_certificate:
             try:

@@ -12,8 +12,8 @@ from buildkit.core.errors import BuildkitError, UnavailableError
 from buildkit.core.files import file_digest, text_if_readable
 from buildkit.network import conda
 from buildkit.network import settings as network
-from buildkit.network.authentication import Logins, without_login
-from buildkit.network.faults import diagnose, is_transient
+from buildkit.network.download import diagnose, is_transient
+from buildkit.network.settings import Logins, without_login
 
 _CREDENTIAL_HELPER = r"""!printf 'username=%s\npassword=%s\n' "$LOGIN" "$PASSWORD"; :"""
 _OLDEST_GIT = (2, 31)  # it reads settings from the environment

@@ -16,7 +16,7 @@ from pydantic import BaseModel, Field
 
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError
-from buildkit.core.limits import parse_json
+from buildkit.core.files import parse_json
 from buildkit.probe.rootfs import MAX_READ_MB, Folder, Layers, Root, tarfile, zstd
 
 _SAVE_AGAIN = "Save it again, as with 'docker save IMAGE -o FILE'."

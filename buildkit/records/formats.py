@@ -12,8 +12,7 @@ from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 from buildkit.core.errors import InputError
-from buildkit.core.files import read_text
-from buildkit.core.limits import parse_json
+from buildkit.core.files import parse_json, read_text
 from buildkit.core.redaction import redact
 
 T = TypeVar("T")

@@ -13,7 +13,7 @@ from typing import Any
 from buildkit.core.files import data_folder
 from buildkit.core.ledger import Input, Ledger
 from buildkit.network import conda
-from buildkit.records.digests import PROFILE_KEYS, profile_values_digest
+from buildkit.records.lockfile import PROFILE_KEYS, profile_values_digest
 from buildkit.target.load import built_in_profiles, load_profile
 from buildkit.target.profile import Profile
 

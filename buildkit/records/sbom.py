@@ -12,7 +12,7 @@ from packaging.licenses import InvalidLicenseExpression, canonicalize_license_ex
 
 from buildkit.binary.zips import open_zip
 from buildkit.core.errors import InputError
-from buildkit.core.limits import parse_json
+from buildkit.core.files import parse_json
 
 _SBOM_IN_WHEEL = re.compile(r"[^/]+\.dist-info/sboms/.+\.json")
 

@@ -46,10 +46,10 @@ from buildkit.core.files import (
     replacing,
     source_date_epoch,
 )
-from buildkit.repair.patchelf import Edit
 from buildkit.repair.plan import (
     NAME_ITS_FOLDER,
     Change,
+    Edit,
     LibraryFinder,
     bundled_origins,
     repair_binaries,

@@ -15,11 +15,10 @@ from buildkit.binary.wheel import Wheel
 from buildkit.core.context import Context
 from buildkit.core.errors import CheckFailedError, InputError
 from buildkit.core.process import Completed
-from buildkit.sandbox.install import split_requests
+from buildkit.sandbox.install import check_platforms, python_for, split_requests
 from buildkit.sandbox.project_copy import copy_project, copy_test_sources, hide_sources
 from buildkit.sandbox.sandbox import Sandbox, open_sandbox
 from buildkit.sandbox.test import SmokeResult, Test, until_failure
-from buildkit.sandbox.wheels import check_platforms, python_for
 from buildkit.target.load import load_profile
 from buildkit.target.profile import Profile, ProfileRef
 

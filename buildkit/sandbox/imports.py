@@ -23,7 +23,7 @@ from packaging.utils import canonicalize_name
 from buildkit.binary.elf import read_elf_tables
 from buildkit.binary.facts import ElfFacts
 from buildkit.core.files import data_folder, inside, read_text
-from buildkit.cuda.libraries import NVIDIA_LIBRARY
+from buildkit.cuda.releases import NVIDIA_LIBRARY
 from buildkit.sandbox.guest.imports import RECORD, ImportPlan
 from buildkit.sandbox.sandbox import Sandbox
 from buildkit.sandbox.system import is_library, site_packages

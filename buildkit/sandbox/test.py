@@ -16,15 +16,14 @@ from typing import Literal
 from buildkit.binary.symbols import demangle
 from buildkit.core.context import Context
 from buildkit.core.errors import CheckFailedError, InputError, UnavailableError
-from buildkit.core.limits import read_limited
+from buildkit.core.files import read_limited
 from buildkit.core.process import Completed
 from buildkit.core.redaction import redact
 from buildkit.records.formats import JsonModel
 from buildkit.sandbox.imports import PackageResult, describe_results, import_script, read_outcome
-from buildkit.sandbox.install import split_requests
+from buildkit.sandbox.install import platform_refusal, python_for, split_requests
 from buildkit.sandbox.qemu import ARM_LEVEL
 from buildkit.sandbox.sandbox import Isolation, OldMuslError, Sandbox, on_emulated_cpu, open_sandbox
-from buildkit.sandbox.wheels import platform_refusal, python_for
 from buildkit.target.load import load_profile
 from buildkit.target.profile import ProfileRef
 

@@ -14,7 +14,7 @@ from buildkit.network import conda
 from buildkit.target.profile import Arch, Profile
 from buildkit.toolchain import musl
 from buildkit.toolchain.compilers import default_compilers
-from buildkit.toolchain.musl_runtimes import get_runtime, runtime_versions
+from buildkit.toolchain.musl import get_runtime, runtime_versions
 
 FIRST_FREE_THREADED = "3.13"
 _ZONES = "share/zoneinfo"

@@ -17,7 +17,7 @@ from buildkit.toolchain.compilers import CompilerChoice, Compilers, get_compiler
 from buildkit.toolchain.cross import Cross, get_cross, thread_stacks_object
 from buildkit.toolchain.cuda import Cuda, CudaChoice, get_cuda
 from buildkit.toolchain.fortran import Fortran, get_fortran
-from buildkit.toolchain.musl_runtimes import check_home
+from buildkit.toolchain.musl import check_home
 from buildkit.toolchain.sysroot import Sysroot, SysrootChoice, get_sysroot
 
 _PLAIN_FLAG = re.compile(r"[\w@%+=:,./-]+", re.ASCII)

@@ -14,16 +14,14 @@ from buildkit.core.options import takes_fields_of
 from buildkit.index.request import supported_tags
 from buildkit.network import settings as network
 from buildkit.records.formats import buildkit_version
-from buildkit.sandbox.install import split_requests
-from buildkit.sandbox.wheels import python_for
+from buildkit.sandbox.install import python_for, split_requests
 from buildkit.target.load import load_profile
 from buildkit.target.policy import PYTHON_LIBRARIES
 from buildkit.target.profile import ProfileRef
 from buildkit.toolchain.python import choose_python
-from buildkit.wheelhouse.audit import SetAuditor
 from buildkit.wheelhouse.make import WheelMaker, normalised
 from buildkit.wheelhouse.output import REQUIREMENTS_FILE, WheelhouseFolder
-from buildkit.wheelhouse.plan import plan_packages
+from buildkit.wheelhouse.plan import SetAuditor, plan_packages
 from buildkit.wheelhouse.record import Package, Wheelhouse, read_record
 from buildkit.wheelhouse.request import RELOCK, WheelhouseRequest, read_request, without_secrets
 from buildkit.wheelhouse.settings import WheelhouseSettings

@@ -28,10 +28,10 @@ from buildkit.index.requirements import (
     pip_constraints,
 )
 from buildkit.network import settings as network
-from buildkit.network.authentication import without_login
+from buildkit.network.settings import without_login
 from buildkit.recipe.catalog import known_recipes, load_recipe, recipe_for_distribution
 from buildkit.recipe.model import Recipe
-from buildkit.records.digests import profile_digest, recipe_digest
+from buildkit.records.lockfile import profile_digest, recipe_digest
 from buildkit.target.load import is_built_in
 from buildkit.target.platforms import platform_tags
 from buildkit.target.profile import Profile

@@ -7,7 +7,7 @@ import zipfile
 import pytest
 
 from buildkit.audit import audit_paths
-from buildkit.audit.formats import format_text
+from buildkit.audit.report import format_text
 from buildkit.binary import zips
 from buildkit.core.errors import InputError
 from tests.support.elf import AARCH64, MUSL, NEEDS_GLIBC_2_34, PLAIN, overwrite

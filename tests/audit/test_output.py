@@ -13,7 +13,7 @@ import pytest
 
 from buildkit.audit import audit_paths
 from buildkit.audit.findings import audit_rules
-from buildkit.audit.formats import format_sarif, format_text
+from buildkit.audit.report import format_sarif, format_text
 from tests.support.elf import NEEDS_GLIBC_2_34, OPENMP, PLAIN, RPATH, Tree
 from tests.support.wheels import jar, wheel
 
@@ -139,7 +139,7 @@ def test_a_finding_has_fields_for_the_library_and_keeps_them_out_of_the_json(tre
 def test_an_audit_without_a_profile_imports_nothing_slow(false_tag):
     slow = {"pydantic", "requests", "importlib.metadata", "buildkit.explain"}
     code = (
-        "import sys, buildkit.audit, buildkit.audit.formats;"
+        "import sys, buildkit.audit, buildkit.audit.report;"
         f"buildkit.audit.audit_paths(sys.argv[1:]); print(*sys.modules.keys() & {slow})"
     )
     assert subprocess.check_output([sys.executable, "-c", code, false_tag]).split() == []

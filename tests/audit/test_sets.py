@@ -5,7 +5,7 @@ import os
 import pytest
 
 from buildkit.audit import audit_paths
-from buildkit.audit.formats import format_text
+from buildkit.audit.report import format_text
 from tests.support.elf import Tree, module
 from tests.support.wheels import DIST_INFO, audit, only_finding, verdict, wheel
 

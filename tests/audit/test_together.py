@@ -5,7 +5,7 @@ import shlex
 import pytest
 
 from buildkit.audit import audit_paths
-from buildkit.audit.formats import format_text
+from buildkit.audit.report import format_text
 from tests.support.elf import (
     AARCH64,
     GCC,

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from buildkit.audit import audit_paths
-from buildkit.audit.formats import format_text
+from buildkit.audit.report import format_text
 from buildkit.audit.target import parse_tag
 from buildkit.binary import scan, zips
 from buildkit.binary.ctypes_calls import read_python_facts

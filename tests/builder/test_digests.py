@@ -1,7 +1,7 @@
 """The digests of the lock file's format 1."""
 
 from buildkit import Profile, Recipe, list_profiles, load_profile, load_recipe
-from buildkit.records import digests, migrate
+from buildkit.records import lockfile, migrate
 from tests.support.releases import STORED, stored_json
 
 # These are inputs of their own, or change nothing that is built, or are merged in before hashing.
@@ -23,19 +23,19 @@ def test_they_are_those_of_the_release():
         load_profile(STORED / "every-key/profile.toml"),
         load_recipe(STORED / "every-key"),
     )
-    assert digests.profile_digest(profile) == released["profile.toml"]
-    assert digests.recipe_digest(recipe, ["tens.patch"]) == released["recipe.toml"]
+    assert lockfile.profile_digest(profile) == released["profile.toml"]
+    assert lockfile.recipe_digest(recipe, ["tens.patch"]) == released["recipe.toml"]
 
 
 def test_no_key_is_forgotten():
     profile = Profile().model_dump(exclude={"format", "name", "description", "libos"})
-    assert keys_in(profile) == keys_in(digests.PROFILE_KEYS)
+    assert keys_in(profile) == keys_in(lockfile.PROFILE_KEYS)
     recipe = Recipe(name="a").model_dump(exclude=UNHASHED_IN_RECIPES)
-    assert keys_in(recipe) == keys_in(digests.RECIPE_KEYS)
+    assert keys_in(recipe) == keys_in(lockfile.RECIPE_KEYS)
 
 
 def test_every_built_in_profile_is_on_record():
     """After changing one, append its new form to its list in profiles/released.json."""
-    recorded = {(name, digests.profile_digest(each)) for name, each in migrate.released_profiles()}
+    recorded = {(name, lockfile.profile_digest(each)) for name, each in migrate.released_profiles()}
     for profile in list_profiles():
-        assert profile.native or (profile.name, digests.profile_digest(profile)) in recorded
+        assert profile.native or (profile.name, lockfile.profile_digest(profile)) in recorded

@@ -9,8 +9,8 @@ import pytest
 import yaml
 
 from buildkit import Context, InputError, UnavailableError, load_profile, plan_wheel
+from buildkit.audit.findings import rows
 from buildkit.audit.system_libraries import musl_lacks
-from buildkit.audit.tables import rows
 from buildkit.audit.target import standard_target
 from buildkit.binary.elf import read_elf
 from buildkit.binary.read import wheel_binaries

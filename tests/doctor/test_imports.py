@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from buildkit.doctor import examine_environment
-from buildkit.doctor.checks.differences import check_differences
+from buildkit.doctor.cluster import check_differences
 from buildkit.doctor.report import Environment as Found
 from tests.support.environments import Environment, compile_library, files_in, verdicts
 from tests.support.projects import write_tree

@@ -6,7 +6,7 @@ from importlib.resources import files
 
 import pytest
 
-from buildkit.audit.tables import read_toml
+from buildkit.audit.findings import read_toml
 from buildkit.explain import CAUSES, explain_text
 from buildkit.explain.log import plain_text
 from buildkit.explain.pattern import error_patterns

@@ -1,6 +1,6 @@
 from unittest.mock import patch
 
-from buildkit.network.authentication import Logins
+from buildkit.network.settings import Logins
 
 
 def test_a_login_may_arrive_while_another_download_looks_for_one(tmp_path):

@@ -12,10 +12,10 @@ import pytest
 from buildkit import InputError
 from buildkit.core import process
 from buildkit.core.process import CONAN, link_cmake_and_ninja
-from buildkit.network import authentication
+from buildkit.network import settings as authentication
 from buildkit.network import settings as network
 from buildkit.network.conda import Channel
-from buildkit.network.faults import diagnose
+from buildkit.network.download import diagnose
 from tests.support.projects import write_tree
 from tests.support.servers import unusable
 from tests.support.web import LOGIN, Answer, always, proxy, serving
@@ -103,7 +103,7 @@ def test_a_broken_condarc_stops_only_conda(monkeypatch, tmp_path, ca_file, text)
 def test_the_systems_cas_on_any_distribution(monkeypatch, ca_file, place):
     pem = ca_file.read_text()
     monkeypatch.setattr(authentication, "_certificates_in", lambda it: [pem] * (it == Path(place)))
-    assert pem in authentication.bundle([])
+    assert pem in authentication.ca_bundle([])
 
 
 @pytest.mark.parametrize("as_folder", [False, True])

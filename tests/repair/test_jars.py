@@ -7,7 +7,7 @@ import zipfile
 import pytest
 
 from buildkit import CheckFailedError, InputError, UnavailableError, repair_jar, smoke_test_jar
-from buildkit.java.jar_files import expand_class_path, with_manifests_class_paths
+from buildkit.java.repair import expand_class_path, with_manifests_class_paths
 from tests.support.builds import OLD_GLIBC, contents
 from tests.support.elf import AARCH64, NEEDS_GLIBC_2_34, RUNPATH, Tree
 from tests.support.java import javac, write_jar

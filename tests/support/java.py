@@ -9,8 +9,7 @@ from filelock import FileLock
 from platformdirs import user_cache_path
 
 from buildkit import Context
-from buildkit.java.jdk import QUICK_START, get_jdk
-from buildkit.java.maven import Coordinates, fetch_jars, find_maven
+from buildkit.java.jdk import QUICK_START, Coordinates, fetch_jars, find_maven, get_jdk
 from tests.support.projects import write_tree
 
 JAVACPP = Coordinates("org.bytedeco", "javacpp", "1.5.7")

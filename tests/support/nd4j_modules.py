@@ -3,8 +3,8 @@
 from dataclasses import replace
 from functools import cache
 
-from buildkit.audit.jars import nd4j
-from buildkit.java.maven import Coordinates
+from buildkit.audit import class_path
+from buildkit.java.jdk import Coordinates
 from tests.support.java import JAVACPP, OPENBLAS, javac, publish, released, version_for
 
 BINDINGS = """
@@ -35,17 +35,17 @@ def _backend(backend, name, **words):
         f"{folder}/bindings/{name}.java": bindings,
         f"{folder}/{main}.java": f"package {package}; public class {main} {{}}",
     }
-    properties = "".join(f"{key} = {package}.bindings.{name}\n" for key in nd4j.REQUIRED_KEYS)
-    return sources, {nd4j.SERVICE: backend.main_class, backend.properties: properties}
+    properties = "".join(f"{key} = {package}.bindings.{name}\n" for key in class_path.REQUIRED_KEYS)
+    return sources, {class_path.SERVICE: backend.main_class, backend.properties: properties}
 
 
 CPU = _backend(
-    nd4j.CPU,
+    class_path.CPU,
     "Nd4jCpu",
     INHERIT="org.bytedeco.openblas.global.openblas.class",
     MORE="public static native double dot(int n, double[] x);",
 )
-CUDA = _backend(nd4j.CUDA, "Nd4jCuda", INHERIT="", MORE="")
+CUDA = _backend(class_path.CUDA, "Nd4jCuda", INHERIT="", MORE="")
 VERSION = version_for(CPU, CUDA)
 
 POM = f"""

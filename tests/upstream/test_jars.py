@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from buildkit import Context, audit_paths, smoke_test_jar
-from buildkit.java.maven import Coordinates, fetch_jars, find_maven
+from buildkit.java.jdk import Coordinates, fetch_jars, find_maven
 from tests.support.projects import write_tree
 
 pytestmark = pytest.mark.upstream

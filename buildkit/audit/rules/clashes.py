@@ -12,9 +12,15 @@ from buildkit.audit.dependencies import share_an_environment
 from buildkit.audit.findings import Finding, Severity, finding, listing
 from buildkit.audit.subject import Subject
 from buildkit.binary.artifact import Artifact, Binary
-from buildkit.binary.shared_files import is_inert, is_stray, statements
 from buildkit.binary.symbols import demangle
-from buildkit.binary.wheel import SITE_PACKAGES, Wheel, installed_location
+from buildkit.binary.wheel import (
+    SITE_PACKAGES,
+    Wheel,
+    installed_location,
+    is_inert,
+    is_stray,
+    statements,
+)
 
 _NAMED_BY_CONTENT = re.compile(r"-[0-9a-f]{8,}(?=[-.])")
 

@@ -7,9 +7,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
+from buildkit.audit.class_path import opened_from_java, with_jar_provider
 from buildkit.audit.dependencies import declared_by
 from buildkit.audit.findings import Finding, Severity, finding, listing
-from buildkit.audit.jars.class_path import opened_from_java, with_jar_provider
 from buildkit.audit.subject import Subject
 from buildkit.audit.system_libraries import BROUGHT_BY, SELDOM_INSTALLED, SPLIT_OFF
 from buildkit.audit.target import COMPILER_RUNTIME, LIBPYTHON
@@ -17,7 +17,7 @@ from buildkit.binary.artifact import Artifact, Binary
 from buildkit.binary.loader import ORIGIN, Link, search_entries
 from buildkit.binary.wheel import SITE_PACKAGES, normalised
 from buildkit.core.versions import version_key
-from buildkit.cuda.libraries import GPU_DRIVER, CudaLibrary, cuda_library, runtime_release
+from buildkit.cuda.releases import GPU_DRIVER, CudaLibrary, cuda_library, runtime_release
 
 
 def needed_libraries(subject: Subject) -> Iterator[Finding]:

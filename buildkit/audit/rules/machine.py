@@ -5,9 +5,9 @@ import shlex
 from collections.abc import Iterable, Iterator
 
 from buildkit.audit.findings import Finding, Severity, finding, listing
-from buildkit.audit.gpus import Gpus, capability, driver_need
 from buildkit.audit.subject import Subject
 from buildkit.audit.system_libraries import musl_lacks
+from buildkit.audit.target import Gpus, capability, driver_need
 from buildkit.binary.artifact import Binary
 from buildkit.binary.facts import CudaFacts, DeviceCode
 from buildkit.core.versions import dotted

@@ -5,8 +5,8 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from buildkit.audit.class_path import ClassPath
 from buildkit.audit.findings import Finding, Severity, finding, listing
-from buildkit.audit.jars.class_path import ClassPath
 from buildkit.audit.selection import is_sample, library_stems, module_path, without_unused
 from buildkit.audit.subject import Subject, repair_command
 from buildkit.audit.target import Target

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from buildkit.builder.cache.distcc import with_distcc
-from buildkit.builder.cache.outside_reads import watching_scripts
+from buildkit.builder.cache.reuse import watching_scripts
 from buildkit.builder.env.prepare import Environment, named_paths
 from buildkit.builder.plan import Plan, Workspace
 from buildkit.builder.runner import Runner

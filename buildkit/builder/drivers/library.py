@@ -21,7 +21,7 @@ from buildkit.builder.runner import Runner
 from buildkit.builder.source.project import Project
 from buildkit.core.context import Context
 from buildkit.core.errors import BuildFailedError, InputError
-from buildkit.cuda.libraries import GPU_DRIVER, cuda_library
+from buildkit.cuda.releases import GPU_DRIVER, cuda_library
 from buildkit.java.jni_jar import Bindings, JavaClasses, fetch_classes
 from buildkit.java.jvm import get_target_jdk
 from buildkit.repair.wheel import pack_new

@@ -20,7 +20,7 @@ from buildkit.core.files import data_folder, file_digest, link_file, link_tree, 
 from buildkit.core.ledger import Input
 from buildkit.index.cache import cached_packages
 from buildkit.index.request import ResolveRequest
-from buildkit.sandbox.wheels import unpack
+from buildkit.sandbox.install import unpack
 from buildkit.target.platforms import platform_tags
 from buildkit.target.profile import Profile
 from buildkit.toolchain.python import TargetPython, get_target_python

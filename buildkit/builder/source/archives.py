@@ -14,7 +14,7 @@ from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
 from buildkit.core.errors import InputError
-from buildkit.core.limits import NESTING, TEXT_BYTES, exceeded, too_deep
+from buildkit.core.files import NESTING, TEXT_BYTES, exceeded, too_deep
 
 # Extraction filters came with 3.11.4, and Debian 12 has 3.11.2.
 if TYPE_CHECKING or sys.version_info >= (3, 11, 4):

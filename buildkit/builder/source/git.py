@@ -20,8 +20,8 @@ from buildkit.core.errors import InputError
 from buildkit.core.files import link_file, read_text, remove_tree, text_if_readable
 from buildkit.core.ledger import Input
 from buildkit.core.redaction import redact
-from buildkit.network.authentication import without_login
 from buildkit.network.git import Remote, find_git, local_git
+from buildkit.network.settings import without_login
 from buildkit.recipe.model import CMake
 
 PREFIX = "git+"

@@ -14,8 +14,7 @@ from buildkit.binary.wheel import parse_metadata
 from buildkit.builder.source.archives import read_top_file
 from buildkit.builder.source.prebuilt import BUILD_SCRIPT
 from buildkit.core.errors import InputError
-from buildkit.core.files import text_if_readable
-from buildkit.core.limits import read_limited
+from buildkit.core.files import read_limited, text_if_readable
 from buildkit.core.pyproject import Pyproject
 from buildkit.core.versions import allows_python
 from buildkit.network.git import local_git

@@ -15,8 +15,7 @@ from buildkit.builder.source.archives import read_top_file
 from buildkit.builder.source.resolve import Source
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError
-from buildkit.core.files import decode_text, expand_home
-from buildkit.core.limits import parse_toml
+from buildkit.core.files import decode_text, expand_home, parse_toml
 from buildkit.core.options import Option
 from buildkit.core.pyproject import Pyproject
 

@@ -20,15 +20,16 @@ from buildkit.builder.source.project import Project
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import InputError
 from buildkit.core.files import (
+    NESTING,
     file_digest,
     read_text,
     remove_tree,
     text_if_readable,
+    too_deep,
     walk_files,
     write_if_changed,
 )
 from buildkit.core.leftovers import PRIVATE_MARK
-from buildkit.core.limits import NESTING, too_deep
 from buildkit.network.git import copy_repository, hide_omissions, local_git, repository_state
 from buildkit.recipe.model import Patch
 

@@ -55,7 +55,7 @@ def command(
 ) -> None:
     """Say if binaries will load on the target, running nothing."""
     from buildkit.audit import audit_paths
-    from buildkit.audit.formats import format_text
+    from buildkit.audit.report import format_text
 
     gc.freeze()  # spares the collector all that was imported, during the audit and at exit
     report = audit_paths(
@@ -69,7 +69,7 @@ def command(
     if output_format is ReportFormat.JSON:
         print_json(**report.to_json())
     elif output_format is ReportFormat.SARIF:
-        from buildkit.audit.formats import format_sarif
+        from buildkit.audit.report import format_sarif
 
         typer.echo(json.dumps(format_sarif(report), indent=2))
     else:

@@ -34,10 +34,9 @@ def command(
     output_format: options.FormatOption = options.Format.TEXT,
 ) -> None:
     """Bundle a wheel's or jar's libraries, and fix its rpaths."""
-    from buildkit.audit.formats import escape_unprintable, format_text
+    from buildkit.audit.report import escape_unprintable, format_text
     from buildkit.core.errors import InputError
-    from buildkit.java.jar_files import is_jar
-    from buildkit.java.repair import repair_jar
+    from buildkit.java.repair import is_jar, repair_jar
     from buildkit.repair.plan import host_library_dirs
     from buildkit.repair.wheel import repair_wheel
 

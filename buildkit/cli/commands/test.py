@@ -76,7 +76,7 @@ def test_command(
     from buildkit.core.errors import CheckFailedError
     from buildkit.explain import explain_text
     from buildkit.explain.match import format_findings
-    from buildkit.java.jar_files import is_jar
+    from buildkit.java.repair import is_jar
 
     file, *others = files
     with reporting_context(offline=offline, require_sandbox=require_sandbox) as reporting:

@@ -14,8 +14,7 @@ from buildkit.binary.ctypes_calls import PythonFacts
 from buildkit.binary.elf_layout import DamagedElfError
 from buildkit.binary.loader import Link, Load
 from buildkit.core.versions import version_key
-from buildkit.cuda.libraries import runtime_release
-from buildkit.cuda.releases import driver_for_runtime
+from buildkit.cuda.releases import driver_for_runtime, runtime_release
 from buildkit.doctor.checks.copies import check_shadows, python_facts
 from buildkit.doctor.checks.installs import REBUILD
 from buildkit.doctor.survey import InstalledPackage, Survey

@@ -1,4 +1,9 @@
-"""Model the jars of one audit as a class path, and find the libraries that a JVM would load."""
+"""Model the jars of one audit as a class path, and find the libraries that a JVM would load.
+
+All that the audit knows of Java: class paths, JavaCPP and ND4J.
+
+How ND4J's backends and JavaCPP's presets are laid out in their jars.
+"""
 
 import re
 import shlex
@@ -7,13 +12,51 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from buildkit.audit.findings import Finding, finding
-from buildkit.audit.jars import nd4j
 from buildkit.audit.target import Target
 from buildkit.binary.artifact import Artifact, Binary
 from buildkit.binary.jar import parse_properties
 from buildkit.binary.loader import Link
 from buildkit.core.versions import version_key
-from buildkit.cuda.libraries import cuda_library, runtime_release, runtime_soname
+from buildkit.cuda.releases import cuda_library, runtime_release, runtime_soname
+
+API_CLASS = "org.nd4j.linalg.factory.Nd4j"
+LOADER_CLASS = "org.bytedeco.javacpp.Loader"
+SERVICE = "META-INF/services/org.nd4j.linalg.factory.Nd4jBackend"
+
+REQUIRED_CLASS_KEYS = (
+    "affinitymanager",
+    "blas.ops",
+    "constantsprovider",
+    "memorymanager",
+    "native.ops",
+    "ndarrayfactory.class",
+    "shapeinfoprovider",
+    "workspacemanager",
+)
+# Released files also name classes that are long gone, under keys that nothing reads, such as fft.
+CLASS_KEYS = (*REQUIRED_CLASS_KEYS, "databufferfactory", "opexec", "random")
+REQUIRED_KEYS = ("dtype", *REQUIRED_CLASS_KEYS)
+
+UNPACKED_BY_JAVACPP = re.compile(r"(?:^|/)org/(?:bytedeco|nd4j)/")
+LINKED_BY_JAVACPP = {"libopenblas_nolapack.so.0": "libopenblas.so.0"}
+"""Names that it makes as symbolic links when it unpacks."""
+PRELOADED_BY_ND4J = ("libgomp.so.1",)
+"""What its presets have JavaCPP unpack from the classifier jar, beyond libnd4j itself."""
+_EXTENDED_FOLDER = re.compile(r"(org/nd4j/.*/linux-[^/-]+)-[^/]+")
+
+CUDA_PRESETS = {
+    "1.5.2": "10.1-7.6",
+    "1.5.4": "11.0-8.0",
+    "1.5.5": "11.2-8.1",
+    "1.5.6": "11.4-8.2",
+    "1.5.7": "11.6-8.3",
+    "1.5.8": "11.8-8.6",
+    "1.5.9": "12.1-8.9",
+    "1.5.10": "12.3-8.9",
+    "1.5.11": "12.6-9.5",
+    "1.5.12": "12.9-9.10",
+}
+"""The versions of CUDA and cuDNN that go with each JavaCPP."""
 
 _CUDA_REDIST = "org.bytedeco:cuda-platform-redist"
 _POM = re.compile(r"META-INF/maven/([^/]+)/([^/]+)/pom\.properties")
@@ -23,6 +66,68 @@ _OTHER_SYSTEM = re.compile(
     r"(?:^|[/_-])(?:android|aix|dragonfly\w*|(?:free|net|open)bsd|solaris|sunos)(?:$|[/_-])",
     re.IGNORECASE,
 )
+
+
+@dataclass(frozen=True)
+class Backend:
+    """The names under which one of ND4J's backends appears in jars."""
+
+    artifact: str
+    """The start of its Maven name."""
+    main_class: str
+    properties: str
+    jni: str
+    preset: str
+    """The JavaCPP preset that it cannot start without."""
+    preset_jni: str
+    """A regex for the name of that preset's JNI library."""
+    optional_jni: str
+    """A regex for the bindings that come with it, and are loaded only if a program asks."""
+
+
+CPU = Backend(
+    "nd4j-native",
+    "org.nd4j.linalg.cpu.nativecpu.CpuBackend",
+    "nd4j-native.properties",
+    "jnind4jcpu",
+    "openblas",
+    "jniopenblas(?:_nolapack)?",
+    r"libjnimkl\w*\.so",
+)
+CUDA = Backend(
+    "nd4j-cuda",
+    "org.nd4j.linalg.jcublas.JCublasBackend",
+    "nd4j-jcublas.properties",
+    "jnind4jcuda",
+    "cuda",
+    "jnicuda(?:rt)?",
+    r"libjni(?!(?:cuda|cudart|cublas|cusolver)\.)(?:cu|nccl|npp|nv)\w*\.so",
+)
+BACKENDS = (CPU, CUDA)
+
+
+def matching_preset(preset: str, javacpp: str) -> str:
+    """Name the release of a preset that belongs to a release of JavaCPP."""
+    if preset.startswith("cuda") and javacpp in CUDA_PRESETS:
+        return f"org.bytedeco:{preset}:{CUDA_PRESETS[javacpp]}-{javacpp}"
+    return f"a version of org.bytedeco:{preset} that ends in -{javacpp}"
+
+
+def platform_name(arch: str) -> str:
+    """Return JavaCPP's name for Linux on a processor, which is also Maven's classifier."""
+    return "linux-" + {"aarch64": "arm64", "armv7l": "armhf", "i686": "x86"}.get(arch, arch)
+
+
+def preset_spelling(soname: str) -> str:
+    """Return a JavaCPP preset's name for a library: gomp@.1 for libgomp.so.1."""
+    stem, _, version = soname.removeprefix("lib").partition(".so")
+    return f"{stem}@{version}" if version else stem
+
+
+def without_extension(folder: str) -> str:
+    """Return a folder of ND4J's with linux-x86_64 in place of linux-x86_64-avx2."""
+    match = _EXTENDED_FOLDER.fullmatch(folder)
+    return match[1] if match else folder
 
 
 @dataclass(frozen=True)
@@ -81,12 +186,12 @@ class ClassPath:
         One published jar, or classifier jars alone, lack the rest by design.
         """
         classes = [
-            self.find_class(nd4j.LOADER_CLASS) or self.version_of("org.bytedeco", "javacpp"),
-            self.find_class(nd4j.API_CLASS),
-            *(self.find_class(backend.main_class) for backend in nd4j.BACKENDS),
-            *(self.preset_class(backend.preset) for backend in nd4j.BACKENDS),
+            self.find_class(LOADER_CLASS) or self.version_of("org.bytedeco", "javacpp"),
+            self.find_class(API_CLASS),
+            *(self.find_class(backend.main_class) for backend in BACKENDS),
+            *(self.preset_class(backend.preset) for backend in BACKENDS),
         ]
-        has_natives = any(self.natives(backend.jni) for backend in nd4j.BACKENDS)
+        has_natives = any(self.natives(backend.jni) for backend in BACKENDS)
         return sum(map(bool, classes)) + has_natives > 1
 
     def preloads(self, link: Link) -> bool:
@@ -94,18 +199,18 @@ class ClassPath:
         requester = link.requester
         if link.name == "libjvm.so":
             return True
-        if not nd4j.UNPACKED_BY_JAVACPP.search(requester.path):
+        if not UNPACKED_BY_JAVACPP.search(requester.path):
             return False
         return any(
             self.has_library(name, requester.elf.machine)
-            for name in (link.name, nd4j.LINKED_BY_JAVACPP.get(link.name, link.name))
+            for name in (link.name, LINKED_BY_JAVACPP.get(link.name, link.name))
         )
 
     def is_optional(self, library: Binary) -> bool:
         """Whether it is a preset's binding that ND4J brings along, and starts without."""
         return "org/bytedeco/" in library.path and any(
             re.fullmatch(backend.optional_jni, library.name) and self.natives(backend.jni)
-            for backend in nd4j.BACKENDS
+            for backend in BACKENDS
         )
 
     def has_library(self, library: str, machine: str) -> bool:
@@ -118,7 +223,7 @@ class ClassPath:
             (name, binary.elf.machine)
             for jar in self.jars
             for binary in jar.binaries
-            if nd4j.UNPACKED_BY_JAVACPP.search(binary.path) and binary.elf.libc != "other"
+            if UNPACKED_BY_JAVACPP.search(binary.path) and binary.elf.libc != "other"
             for name in (binary.name, binary.elf.soname or binary.name)
         }
 
@@ -168,7 +273,7 @@ def _chosen_on(target: Target, jars: Sequence[Artifact]) -> set[Binary]:
     extended = {
         (plain, each.name)
         for each in fitting
-        if (plain := nd4j.without_extension(_resource_folder(each))) != _resource_folder(each)
+        if (plain := without_extension(_resource_folder(each))) != _resource_folder(each)
     }
     return {each for each in fitting if (_resource_folder(each), each.name) not in extended}
 
@@ -184,10 +289,10 @@ def is_for_linux(binary: Binary) -> bool:
 def with_jar_provider(missing: Finding, jars: ClassPath, link: Link) -> Finding:
     """Return a `missing-library` finding with the Maven artifact that has the library."""
     name, requester = link.name, link.requester
-    if not nd4j.UNPACKED_BY_JAVACPP.search(requester.path):
+    if not UNPACKED_BY_JAVACPP.search(requester.path):
         return missing
     if name.startswith("libopenblas"):
-        classifier = nd4j.platform_name(requester.elf.machine)
+        classifier = platform_name(requester.elf.machine)
         fix = f"depend on org.bytedeco:openblas with <classifier>{classifier}</classifier>"
         severity = missing.severity if jars.is_assembled else "note"
         return replace(missing, fix=fix, severity=severity, dependency="org.bytedeco:openblas")
@@ -206,7 +311,7 @@ def opened_from_java(
 
     ND4J calls that from Java, even though libnd4j has its own linked in.
     """
-    bindings = [each for each in binaries if each.name == f"lib{nd4j.CUDA.jni}.so"]
+    bindings = [each for each in binaries if each.name == f"lib{CUDA.jni}.so"]
     if not (bindings and jars.is_assembled):
         return
     if any(runtime_release(n) for jar in jars.jars for b in jar.binaries for n in b.elf.needed):

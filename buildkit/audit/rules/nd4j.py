@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from buildkit.audit import class_path
+from buildkit.audit.class_path import ClassPath, Resource
 from buildkit.audit.findings import Finding, Severity, finding, listing
-from buildkit.audit.jars import nd4j
-from buildkit.audit.jars.class_path import ClassPath, Resource
 from buildkit.audit.target import Target
 from buildkit.binary.jar import parse_properties, parse_providers
 
@@ -22,7 +22,7 @@ _KEEP_CLASSES = "turn <minimizeJar> off in maven-shade-plugin, and do not reloca
 
 def check_class_path(jars: ClassPath, profile: Target | None) -> dict[Path, list[Finding]]:
     """Return the findings for each jar."""
-    platform = nd4j.platform_name(profile.arch) if profile else None
+    platform = class_path.platform_name(profile.arch) if profile else None
     found = [*_javacpp_versions(jars)]
     for where, each in (*_classifiers(jars, platform), *_backend_files(jars)):
         if not jars.is_assembled:
@@ -60,13 +60,13 @@ def _javacpp_versions(jars: ClassPath) -> Iterator[Located]:
         fix = f"set org.bytedeco:javacpp to {own} in <dependencyManagement>"
         if is_preset:
             message += "; JavaCPP warns of that, but it stops no library from loading"
-            fix = f"depend on {nd4j.matching_preset(name, javacpp)}, or {fix}"
+            fix = f"depend on {class_path.matching_preset(name, javacpp)}, or {fix}"
         yield pom, finding("javacpp-mismatch", pom.path, message, fix)
 
 
 def _classifiers(jars: ClassPath, platform: str | None) -> Iterator[Located]:
     """Check that each backend, and the preset that it needs, has its native libraries."""
-    for backend in nd4j.BACKENDS:
+    for backend in class_path.BACKENDS:
         classes, natives = jars.find_class(backend.main_class), jars.natives(backend.jni)
         artifact = _coordinates(jars, backend)
         if moved := [each for each in natives if not each.name.startswith("org/nd4j/")]:
@@ -105,7 +105,7 @@ def _classes_with_natives(
 
 
 def _same_package(
-    jars: ClassPath, backend: nd4j.Backend, natives: Sequence[Resource]
+    jars: ClassPath, backend: class_path.Backend, natives: Sequence[Resource]
 ) -> Iterator[Located]:
     """Report native libraries that are not beside their class, where JavaCPP looks.
 
@@ -126,45 +126,47 @@ def _same_package(
 
 def _backend_files(jars: ClassPath) -> Iterator[Located]:
     yield from _service(jars)
-    for backend in nd4j.BACKENDS:
+    for backend in class_path.BACKENDS:
         if main_class := jars.find_class(backend.main_class):
             yield from _properties(jars, backend, main_class)
 
 
-def _coordinates(jars: ClassPath, backend: nd4j.Backend) -> str:
+def _coordinates(jars: ClassPath, backend: class_path.Backend) -> str:
     """Return the backend's Maven coordinates, as far as the jars show them."""
     for name, version, _ in jars.versions("org.nd4j"):
         if re.fullmatch(rf"{backend.artifact}(-[\d.]+)?", name):
             return f"org.nd4j:{name}:{version}"
-    return f"org.nd4j:{backend.artifact}{'-VERSION' if backend is nd4j.CUDA else ''}"
+    return f"org.nd4j:{backend.artifact}{'-VERSION' if backend is class_path.CUDA else ''}"
 
 
 def _service(jars: ClassPath) -> Iterator[Located]:
     """Check the file in META-INF/services through which ND4J finds its backends."""
-    files = jars.texts(nd4j.SERVICE)
+    files = jars.texts(class_path.SERVICE)
     listed = {name: file for file in files for name in parse_providers(file.text)}
     if absent := [name for name in listed if not jars.find_class(name)]:
         file = listed[absent[0]]
         message = f"names {listing(absent, 2)}, which is not on the class path"
         yield file, finding("backend-service", file.path, message, _KEEP_CLASSES)
     present = {
-        b.main_class: found for b in nd4j.BACKENDS if (found := jars.find_class(b.main_class))
+        b.main_class: found for b in class_path.BACKENDS if (found := jars.find_class(b.main_class))
     }
     for name, main_class in present.items():
         if not files:
             message = "is missing, so ND4J throws NoAvailableBackendException"
             fix = f"{_MERGE}, and do not exclude META-INF/services in its <filters>"
-            yield main_class, finding("backend-service", nd4j.SERVICE, message, fix)
+            yield main_class, finding("backend-service", class_path.SERVICE, message, fix)
         elif name not in listed:
             message = f"does not name {name}, so ND4J never uses that backend"
             yield files[0], finding("backend-service", files[0].path, message, _MERGE)
-    if not present and not listed and (api := jars.find_class(nd4j.API_CLASS)):
+    if not present and not listed and (api := jars.find_class(class_path.API_CLASS)):
         message = "the class path has no backend, so ND4J throws NoAvailableBackendException"
         fix = "depend on org.nd4j:nd4j-native-platform or org.nd4j:nd4j-cuda-VERSION-platform"
-        yield api, finding("backend-service", nd4j.SERVICE, message, fix)
+        yield api, finding("backend-service", class_path.SERVICE, message, fix)
 
 
-def _properties(jars: ClassPath, backend: nd4j.Backend, main_class: Resource) -> Iterator[Located]:
+def _properties(
+    jars: ClassPath, backend: class_path.Backend, main_class: Resource
+) -> Iterator[Located]:
     """Check each copy of a backend's properties file."""
     artifact = _coordinates(jars, backend)
     if not (copies := jars.texts(backend.properties)):
@@ -187,9 +189,9 @@ def _property_problems(jars: ClassPath, artifact: str, copy: Resource) -> Iterat
     """Yield a message and a fix for missing keys, and for classes that are absent."""
     values = parse_properties(copy.text)
     keep = f"keep only the copy of {artifact}, with the <filters> of maven-shade-plugin"
-    if lacking := [key for key in nd4j.REQUIRED_KEYS if not values.get(key)]:
+    if lacking := [key for key in class_path.REQUIRED_KEYS if not values.get(key)]:
         yield f"does not set {listing(lacking)}, which is a NullPointerException at start-up", keep
-    named = filter(None, map(values.get, nd4j.CLASS_KEYS))
+    named = filter(None, map(values.get, class_path.CLASS_KEYS))
     if absent := [name for name in named if not jars.find_class(name)]:
         message = f"names classes that are not on the class path: {listing(absent, 3)}"
         yield message, f"{_KEEP_CLASSES}; if another jar has this file too, {keep}"

@@ -1,1 +1,0 @@
-"""All that the audit knows of Java: class paths, JavaCPP and ND4J."""
