@@ -220,4 +220,4 @@ def runtime_soname(major: int, minor: int) -> str:
 @cache
 def _components() -> dict[str, Any]:
     """Read the table on first use, since most audits meet no CUDA."""
-    return tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
+    return tomllib.loads(Path(__file__).with_name("libraries.toml").read_text("utf-8"))

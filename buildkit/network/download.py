@@ -105,7 +105,7 @@ def _find_fault(output: str) -> tuple[_Fault, re.Match[str]] | None:
 
 @cache
 def _known_faults() -> list[_Fault]:
-    tables = tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
+    tables = tomllib.loads(Path(__file__).with_name("faults.toml").read_text("utf-8"))
     return [_Fault(name, **table) for name, table in tables.items()]
 
 
