@@ -1,8 +1,10 @@
-"""Write reference/commands.md from the real commands and from the settings of a build."""
+"""Write the generated parts of the manual. This file itself produces reference/commands.md."""
 
 from dataclasses import fields
 from pathlib import Path
 
+import generate_api
+import generate_rules
 import typer.main
 
 from buildkit.builder.settings import Settings
@@ -26,6 +28,11 @@ SETTINGS_INTRODUCTION = """\
 `wheel`, `build`, `lock`, `fetch` and `worker` share these. The last column has the keyword for
 [`build_wheel` and its relatives](python.md#functions). In Python, `offline`, `require_sandbox` and
 `verbose` belong to the [context](python.md#the-context) instead."""
+
+
+def pages():
+    """Return the current text of each page that is wholly or partly generated."""
+    return {PAGE: render(), **generate_rules.pages(), **generate_api.pages()}
 
 
 def render():
@@ -119,4 +126,5 @@ def table(header, rows):
 
 
 if __name__ == "__main__":
-    PAGE.write_text(render(), "utf-8")
+    for page, text in pages().items():
+        page.write_text(text, "utf-8")

@@ -2,6 +2,7 @@
 
 import re
 import runpy
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -53,9 +54,10 @@ def test_the_readme_lists_every_page_and_every_command():
         assert f"`{command.name}`" in manual("README.md")
 
 
-def test_the_page_of_commands_is_current():
-    current = runpy.run_path(str(ROOT / "docs/generate.py"))["render"]()
-    assert manual("docs/reference/commands.md") == current, "Run: .venv/bin/python docs/generate.py"
+def test_the_generated_pages_are_current(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "docs")
+    for page, current in runpy.run_path(str(ROOT / "docs/generate.py"))["pages"]().items():
+        assert manual(page) == current, "Run: .venv/bin/python docs/generate.py"
 
 
 def test_every_public_name_is_exported_and_documented():
@@ -69,11 +71,12 @@ def test_the_table_of_results_is_the_one_that_the_upstream_tests_wrote():
 
 
 def keys_of(model):
+    """Each key with the key of the table that holds it, which is empty at the top."""
     for name, field in model.model_fields.items():
-        yield name
+        yield "", name
         for inner in (field.annotation, *getattr(field.annotation, "__args__", ())):
             if isinstance(inner, type) and issubclass(inner, BaseModel):
-                yield from keys_of(inner)
+                yield from ((table or name, key) for table, key in keys_of(inner))
 
 
 @pytest.mark.parametrize(
@@ -87,5 +90,15 @@ def keys_of(model):
     ],
 )
 def test_every_key_is_documented(model, page):
-    quoted = " ".join(re.findall(r"`([^`\n]+)`", manual(f"docs/reference/{page}")))
-    assert set(keys_of(model)) - set(re.findall(r"\w+", quoted)) == set()
+    """A key must be in a row whose first cell names it, or names the table that it is in."""
+    documented = set()
+    for row in re.findall(r"^\| (`.*)", manual(f"docs/reference/{page}"), re.M):
+        subjects, words = quoted_words(row.partition("|")[0]), quoted_words(row)
+        documented |= {("", key) for key in subjects} | set(product(subjects, words))
+    shared = set(buildkit.Recipe.model_fields)  # variants and releases override these
+    missing = set(keys_of(model)) - documented
+    assert {(table, key) for table, key in missing if not (table and key in shared)} == set()
+
+
+def quoted_words(text):
+    return set(re.findall(r"\w+", " ".join(re.findall(r"`([^`]+)`", text))))
