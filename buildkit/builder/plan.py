@@ -8,7 +8,6 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-from buildkit.builder.runner import mask
 from buildkit.builder.servers import Servers
 from buildkit.builder.settings import ConfigSettings, Settings, as_json, conceal_values
 from buildkit.builder.source.project import Project, find_library_project, find_project
@@ -20,6 +19,7 @@ from buildkit.core.errors import BuildFailedError
 from buildkit.core.files import make_writable, remove_tree
 from buildkit.core.ledger import Input
 from buildkit.core.leftovers import cleaned_afterwards
+from buildkit.core.redaction import mask
 from buildkit.recipe.model import Patch, Recipe
 from buildkit.recipe.tuning import Tuning
 from buildkit.sandbox.commands import Command

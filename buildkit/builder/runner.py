@@ -17,30 +17,12 @@ from buildkit.builder.settings import ConfigSettings
 from buildkit.core import process
 from buildkit.core.context import Context
 from buildkit.core.errors import BuildFailedError, BuildkitError, InputError
-from buildkit.core.redaction import redact
+from buildkit.core.redaction import mask, redact
 from buildkit.explain.failures import SourceMap, step_failure
 
 _NINJA_STATUS = re.compile(r"\[(\d+)/(\d+)\] (.*)")
 _MAKE_STATUS = re.compile(r"\[ *(\d+)%\] (.*)")
-_DISTINCTIVE = 8  # a text of this length does not turn up inside other words by chance
-
 _CATCHING = threading.Lock()  # Python catches the warnings of all threads in one place
-
-
-def mask(text: str, secrets: Collection[str]) -> str:
-    """Replace each secret in a program's output, and each VALUE of a KEY=VALUE inside one."""
-    parts = {line.strip() for each in secrets for line in each.splitlines()} - {""}
-    parts |= {
-        it
-        for each in secrets
-        for it in re.findall(rf"""=["']?([^\s"';]{{{_DISTINCTIVE},}})""", each)
-    }
-    for part in sorted(parts, key=len, reverse=True):
-        if len(part) >= _DISTINCTIVE:
-            text = text.replace(part, "****")
-        elif part in text:
-            text = re.sub(rf"(?<!\w){re.escape(part)}(?!\w)", "****", text)
-    return text
 
 
 @dataclass(frozen=True)

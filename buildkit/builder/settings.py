@@ -4,14 +4,13 @@ The commands' options, the API's arguments, the reuse key and the report all der
 The command line reads this module before anything else, so it imports nothing heavy.
 """
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from buildkit.core.options import Option, options_of, setting, split_pairs
-from buildkit.core.redaction import redact
+from buildkit.core.redaction import HIDDEN, conceal, redact  # noqa: F401
 
 if TYPE_CHECKING:
     from buildkit.target.profile import ProfileRef
@@ -174,20 +173,6 @@ RUN_OPTIONS = {
     "output": Option("-o --output DIR", "The folder for the results.", kind=Path),
 }
 """What the commands take beside the settings, and a project's [tool.buildkit] may give too."""
-HIDDEN = "****"
-_HARMLESS_WORD = re.compile(
-    r"(?i)on|off|true|false|yes|no|y|n|none|auto|release|debug|relwithdebinfo|minsizerel"
-    r"|-?\d{1,4}(\.\d{1,3}){0,2}|-(O[0-3sgz]?|g[0-3]?|j\d{1,3})|"
-)
-
-
-def conceal(value: str) -> str:
-    """Return a value of --env, -D or -C as it may be shown or stored: itself, or `HIDDEN`.
-
-    No name tells whether its value is a secret, so only switches, short numbers, build types and
-    lists of those are shown.
-    """
-    return value if all(map(_HARMLESS_WORD.fullmatch, re.split(r"[\s,;]", value))) else HIDDEN
 
 
 def conceal_values(table: ConfigSettings | None) -> dict[str, str | list[str]]:

@@ -9,11 +9,11 @@ from packaging.utils import canonicalize_name
 from buildkit.builder.drivers.library import nvidia_requirements
 from buildkit.builder.inputs import fetch_source, record_test_wheels
 from buildkit.builder.plan import Plan
-from buildkit.builder.runner import mask
 from buildkit.builder.source.archives import unpack
 from buildkit.builder.source.project import Project, stated_identity
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError, UnavailableError, suggest
+from buildkit.core.redaction import mask
 from buildkit.java.repair import is_jar
 from buildkit.java.test import smoke_test_jar
 from buildkit.recipe.catalog import recipe_for_distribution, suites_of

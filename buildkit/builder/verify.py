@@ -20,7 +20,6 @@ from buildkit.audit.selection import is_sample, module_path
 from buildkit.binary.read import wheel_binaries
 from buildkit.builder.env.libraries import known_libraries
 from buildkit.builder.plan import Workspace
-from buildkit.builder.runner import mask
 from buildkit.builder.sbom import files_containing
 from buildkit.builder.settings import Settings
 from buildkit.builder.source.prebuilt import SOURCE_SUFFIXES
@@ -33,6 +32,7 @@ from buildkit.core.errors import (
     UnavailableError,
 )
 from buildkit.core.files import text_if_readable
+from buildkit.core.redaction import mask
 from buildkit.cuda.gpus import Compute
 from buildkit.network.download import diagnose
 from buildkit.recipe.model import Recipe
