@@ -22,10 +22,7 @@ _NEVER_ON_A_QUADRO: list[str] = _TABLES["never_on_a_quadro"]
 
 # Gigabytes: 80GB, a vGPU's 24Q, or a number that hung on a hyphen, which `#` marks.
 _SIZE = re.compile(r"#(\d+)[a-z]*|(\d+)(?:gi?b?|q)")
-_PACKAGING = re.compile(
-    r"ac|active|collectors|design|dgxs|fhhl|gpu|grace|hbm\de?|jhh|lc|ls|max|maxq|mig|mobile|nvgpu"
-    r"|nvl\d*|oem|pcie|q|special|super|sxm\d?|ti|with|\dg\.\d+gb"
-)
+_PACKAGING = re.compile("|".join(_TABLES["packaging"]))
 
 # Nobody who types 13 means 1.3, there was no 4, and a bare 930 is a GeForce.
 _NUMBER = re.compile(r"(?![2-9]\d\d)(?:sm|compute)?(?!1\d$|4)([1-9]\d?)\.?(\d)([af]?)", re.ASCII)
@@ -80,7 +77,10 @@ def parse_compute(texts: str | Iterable[str]) -> tuple[Compute, ...]:
     text = str(texts) if isinstance(texts, str | int | float) else ",".join(map(str, texts))
     if text.strip().lower() == "none":
         return ()
-    found = [each for item in re.split("[,;]", text) for each in _parse_item(item.strip())]
+    found: list[Compute] = []
+    for item in map(str.strip, re.split("[,;]", text)):
+        for mention in _mentions(item):
+            found += (replace(each, ptx=mention.ptx) for each in _resolve(item, mention))
     if not found:
         raise _not_understood(text)
     with_ptx = {each.digits for each in found if each.ptx}
@@ -103,14 +103,6 @@ class _Mention:
         return fits and not any(each in _ARCHITECTURES for each in self.details)
 
 
-def _parse_item(item: str) -> list[Compute]:
-    return [
-        replace(each, ptx=mention.ptx)
-        for mention in _mentions(item)
-        for each in _resolve(item, mention)
-    ]
-
-
 def _mentions(item: str) -> list[_Mention]:
     """Split an item into its GPUs. Spaces separate GPUs, but also the words of one name."""
     words = _words(item)
@@ -124,9 +116,8 @@ def _mentions(item: str) -> list[_Mention]:
             follows = mentions and not waiting and mentions[-1].takes(words[0])
             (mentions[-1].details if follows else waiting).append(words[0])
         elif length := _length_of_name(words):
-            mentions.append(
-                _Mention(_model(words[:length]), [*waiting, *filter(_is_detail, words[:length])])
-            )
+            name = words[:length]
+            mentions.append(_Mention(_model(name), [*waiting, *filter(_is_detail, name)]))
             waiting = []
         else:
             raise _not_understood(item)

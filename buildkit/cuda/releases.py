@@ -1,10 +1,7 @@
-"""Tell which GPUs, host compilers and drivers a CUDA release supports, and which code runs where.
+"""Tell which GPUs, host compilers, drivers and libraries go with each release of CUDA.
 
-The tables are in releases.toml. An architecture is a number: 86 for compute capability 8.6.
-
-Tell from a soname which CUDA release has the library, and which of NVIDIA's wheels.
-
-The components are in libraries.toml.
+The tables are in releases.toml and libraries.toml. An architecture is a number: 86 for compute
+capability 8.6.
 """
 
 import re
@@ -45,7 +42,7 @@ class CudaRelease:
 
     def compiles(self, compute: "Compute") -> bool:
         """Return whether its nvcc compiles for this capability."""
-        if (since := _tables()["variants"].get(compute.variant)) and (
+        if (since := _tables("releases")["variants"].get(compute.variant)) and (
             compute.number < since["architecture"]
             or version_key(self.version) < version_key(since["release"])
         ):
@@ -86,13 +83,13 @@ def known_releases() -> tuple[CudaRelease, ...]:
     """Return the releases that buildkit chooses among, oldest first. Others must be named."""
     return tuple(
         CudaRelease(version, tuple(entry["architectures"]), entry["newest_compilers"])
-        for version, entry in _tables()["toolkits"].items()
+        for version, entry in _tables("releases")["toolkits"].items()
     )
 
 
 def last_cuda_for(architecture: int) -> int | None:
     """Return the last major release that compiles for an architecture, if it has been dropped."""
-    dropped = _tables()["dropped_after"]
+    dropped = _tables("releases")["dropped_after"]
     return next((int(major) for major in dropped if architecture in dropped[major]), None)
 
 
@@ -116,7 +113,7 @@ def runs_on(code: GpuCode, gpu: int) -> bool:
 
 def crosses_jetson(code: GpuCode, gpu: int) -> bool:
     """Return whether the code would run, but that NVIDIA's compatibility leaves out Jetson."""
-    has_jetson = not {gpu, code.architecture}.isdisjoint(_tables()["jetson"])
+    has_jetson = not {gpu, code.architecture}.isdisjoint(_tables("releases")["jetson"])
     return has_jetson and _is_for_an_earlier_minor(code, gpu)
 
 
@@ -131,7 +128,7 @@ def is_newer_than_known(cuda: str) -> bool:
 
 def driver_for_ptx(cuda: str) -> Driver | None:
     """Return the oldest driver that compiles this release's PTX."""
-    drivers = _tables()["drivers"]
+    drivers = _tables("releases")["drivers"]
     known = [each for each in drivers if version_key(each) <= version_key(cuda)[:2]]
     return Driver(drivers[known[-1]], not is_newer_than_known(cuda)) if known else None
 
@@ -143,12 +140,6 @@ def driver_for_runtime(cuda: str) -> Driver | None:
     """
     major = version_key(cuda)[0]
     return driver_for_ptx(f"{major}.0" if major >= 11 else cuda)
-
-
-@cache
-def _tables() -> dict[str, Any]:
-    """Read the tables on first use, since most audits meet no CUDA."""
-    return tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
 
 
 @dataclass(frozen=True)
@@ -169,7 +160,7 @@ class CudaLibrary:
         """Return the name of NVIDIA's wheel that has the library."""
         major = max(self._likely(built_with), default=None)
         suffix = "-cuNN" if major is None else f"-cu{major}"
-        is_in_toolkit = _components()[self.component].get("in_toolkit", True)
+        is_in_toolkit = _tables("libraries")[self.component].get("in_toolkit", True)
         if major and major >= _UNSUFFIXED_SINCE and is_in_toolkit:
             suffix = ""
         return f"nvidia-{self.component}{suffix}"
@@ -192,7 +183,7 @@ def cuda_library(soname: str) -> CudaLibrary | None:
     """Return the CUDA library that has this soname, if any does."""
     if not (match := _SONAME.fullmatch(soname)):
         return None
-    for component, entry in _components().items():
+    for component, entry in _tables("libraries").items():
         if not re.fullmatch(entry["stem"], match[1]):
             continue
         if not match[2] or entry.get("numbered_apart"):
@@ -218,6 +209,6 @@ def runtime_soname(major: int, minor: int) -> str:
 
 
 @cache
-def _components() -> dict[str, Any]:
-    """Read the table on first use, since most audits meet no CUDA."""
-    return tomllib.loads(Path(__file__).with_name("libraries.toml").read_text("utf-8"))
+def _tables(name: str) -> dict[str, Any]:
+    """Read a file of tables on first use, since most audits meet no CUDA."""
+    return tomllib.loads(Path(__file__).with_name(f"{name}.toml").read_text("utf-8"))

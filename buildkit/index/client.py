@@ -18,10 +18,9 @@ from unearth.collector import IndexPage, parse_html_page, parse_json_response
 from unearth.utils import is_archive_file, splitext
 
 from buildkit.core import cache, process
-from buildkit.core import files as limits
 from buildkit.core.context import Context
 from buildkit.core.errors import UnavailableError
-from buildkit.core.files import decode_text, file_digest, remove_leftovers
+from buildkit.core.files import INDEX_PAGE_BYTES, decode_text, file_digest, remove_leftovers
 from buildkit.network.download import Downloader, DownloadError
 from buildkit.network.settings import NetworkSettings, user_path, without_login
 
@@ -142,9 +141,8 @@ class Indexes:
                 except DownloadError as error:
                     if error.unreachable:
                         self._unreachable[source] = error
-                    if source not in self._indexes or not self._means_no_project(
-                        error, source, name
-                    ):
+                    is_index = source in self._indexes
+                    if not (is_index and self._means_no_project(error, source, name)):
                         raise
                     self._pages[page] = []
             return self._pages[page]
@@ -188,10 +186,8 @@ class Indexes:
             settings = self.downloader.settings
             provider = settings.pip.get("keyring-provider", "auto")
             # As in pip, 'auto' leaves the keyring alone under no-input, since it might prompt.
-            is_off = provider == "disabled" or (
-                provider == "auto" and settings.pip_flag("no-input")
-            )
-            if error.status != 401 or is_off:
+            must_not_prompt = provider == "auto" and settings.pip_flag("no-input")
+            if error.status != 401 or provider == "disabled" or must_not_prompt:
                 raise
             parts = urlsplit(source)
             places = (without_login(source), parts.netloc.rpartition("@")[2])
@@ -207,7 +203,7 @@ class Indexes:
         if _is_archive(link):
             return [link]
         what = f"the list of {name}'s files"
-        response, body = self.downloader.read(what, page, _ACCEPT, limits.INDEX_PAGE_BYTES)
+        response, body = self.downloader.read(what, page, _ACCEPT, INDEX_PAGE_BYTES)
         kind = response.headers.get("Content-Type", "")
         parse = parse_json_response if kind.startswith(_JSON) else parse_html_page
         try:

@@ -22,7 +22,6 @@ from buildkit.core.redaction import RELEASE, hide, hide_tokens
 from buildkit.index.client import VARIABLE, as_url
 from buildkit.network import settings as network
 from buildkit.network.download import Downloader
-from buildkit.network.settings import user_path
 
 UNNAMED = "unnamed.project"
 """Stands for the name of a project that is given only by its path or address."""
@@ -30,6 +29,10 @@ SOURCE_OPTIONS = ("index-url", "extra-index-url", "find-links", "no-index")
 
 _LISTS = ("extra-index-url", "find-links", "trusted-host", "no-binary", "only-binary")
 _SWITCHES = ("no-index", "pre", "prefer-binary", "require-hashes")
+_OTHER_LISTS = (
+    *("-r --requirement", "-c --constraint"),
+    *("-C --config-settings", "--hash", "--use-feature"),
+)
 _SHORT = {"index-url": "-i", "find-links": "-f"}
 _COMMENT = re.compile(r"(^|\s)#.*")
 _ADDRESS_PART = re.compile(r"""[^/@:=?#&;"']+""")
@@ -208,16 +211,17 @@ def _with_path_quoted(text: str, beside: str) -> str:
     name, rest = re.findall(r"(?s)^([\w.-]+\s*(?:\[[^\]]*\])?\s*@\s*)?(.*)", text)[0]
     ends = [match.start() for match in re.finditer(r"\s*[#;\[]|\Z", rest)]
     for end in reversed(ends[1:]):
-        if _is_path_or_url(rest[:end], is_named=bool(name)) and (
-            found := _find(rest[:end], beside)
-        ):
+        is_path = _is_path_or_url(rest[:end], is_named=bool(name))
+        if is_path and (found := _find(rest[:end], beside)):
             return f"{name}{found.resolve().as_uri()}{rest[end:]}"
     return text
 
 
 def _find(path: str, beside: str) -> Path | None:
     folders = [Path.cwd(), *([Link(beside).file_path.parent] if beside.startswith("file:") else [])]
-    candidates = (user_path(path) if path.startswith("~") else each / path for each in folders)
+    candidates = (
+        network.user_path(path) if path.startswith("~") else each / path for each in folders
+    )
     return next(filter(os.path.exists, candidates), None)
 
 
@@ -264,13 +268,7 @@ class _OptionParser(ArgumentParser):
             self.add_argument(*flags, dest=name, action="append", default=[])
         for name in _SWITCHES:
             self.add_argument(f"--{name}", dest=name, action="append_const", const="1", default=[])
-        for names in (
-            "-r --requirement",
-            "-c --constraint",
-            "-C --config-settings",
-            "--hash",
-            "--use-feature",
-        ):
+        for names in _OTHER_LISTS:
             self.add_argument(*names.split(), action="append", default=[])
         self.add_argument("-e", "--editable")
 

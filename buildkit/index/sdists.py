@@ -14,7 +14,6 @@ from buildkit.core.files import file_digest, write_if_changed
 from buildkit.core.versions import allows_python
 from buildkit.index.cache import PARTIAL, offline_fallback
 from buildkit.network import settings as network
-from buildkit.network.settings import without_login
 
 if TYPE_CHECKING:
     from buildkit.index.client import File
@@ -106,7 +105,7 @@ def fetch_sdist(
     folder, stem = context.folder("downloads", "sdists"), f"{name}-{version}"
     # With a checksum any copy will do. Without, only one from the same place: it may be a fork.
     places = [url] if url else network.read_settings().pip_list(*_SOURCES)
-    key, start = fingerprint(sha256 or list(map(without_login, places))), glob.escape(stem)
+    key, start = fingerprint(sha256 or list(map(network.without_login, places))), glob.escape(stem)
     path = folder / (f"{stem}-{key}.sdist" if url else f"{stem}-index-{key}.sdist")
     with context.lock(f"downloads-{stem}.sdist"):
         others = [*folder.glob(f"{start}-index-*.sdist"), *folder.glob(f"{start}.sdist")]

@@ -37,13 +37,8 @@ def check_from_index(
         found += (f"{name}: {sources[name]}" for name in sorted(wanted & sources.keys()))
     if found:
         raise InputError(
-            "\n- ".join(
-                [
-                    "buildkit does not follow [tool.uv.sources], and does not take a package of "
-                    "the same name from an index:",
-                    *dict.fromkeys(found),
-                ]
-            ),
+            "buildkit does not follow [tool.uv.sources], and does not take a package of the same "
+            "name from an index:" + "".join(f"\n- {each}" for each in dict.fromkeys(found)),
             f"For a set, give the lock from: {_EXPORT}\n"
             "Or add each package by its place, as ./folder or 'NAME @ URL'. For the test of one "
             "wheel, give the package's wheel with --with.",
@@ -61,11 +56,8 @@ def check_indexes_known(pyprojects: Iterable[Path]) -> None:
             for table in map(_uv_table, (*_workspace_root(pyproject), pyproject)):
                 urls += (it["url"] for it in table.get("index", ()) if not it.get("explicit"))
                 urls += filter(None, [table.get("index-url"), *table.get("extra-index-url", ())])
-            unknown = [
-                it
-                for it in urls
-                if _normalize_url(it) not in {*known, _normalize_url(public_index())}
-            ]
+            usable = {*known, _normalize_url(public_index())}
+            unknown = [each for each in urls if _normalize_url(each) not in usable]
         if unknown:
             raise InputError(
                 f"{pyproject} uses the index {unknown[0]} of [tool.uv], which buildkit does not "
@@ -99,9 +91,8 @@ def _sources(
                 if only_for and chosen is not None and canonicalize_name(only_for) not in chosen:
                     continue
                 index = indexes.get(source["index"]) if "index" in source else None
-                if not index or _pips_indexes() != {
-                    _normalize_url(index)
-                }:  # or it is the only index
+                is_only_index = index and _pips_indexes() == {_normalize_url(index)}
+                if not is_only_index:
                     stated = (f"{kind} = {source[kind]}" for kind in _KINDS if kind in source)
                     yield canonicalize_name(name), f"{next(stated, 'workspace')}, in {file}"
 

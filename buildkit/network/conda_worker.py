@@ -56,7 +56,7 @@ async def _install(prefix: str, cache: str, specs: list[str], glibc: str, platfo
 
     try:
         records = await solve(with_shards=True)
-    except GatewayError:  # many mirrors serve only repodata.json properly
+    except GatewayError:  # many mirrors support only repodata.json
         records = await solve(with_shards=False)
     _say(f"progress 0 {len(records)}")
     await rattler.install(

@@ -1,6 +1,6 @@
 """The one HTTP client: it downloads with pip's settings, retries, and checks what it gets.
 
-Tell why a download failed, from the output of the program that tried it. See faults.toml.
+`diagnose` explains a failed download, its own or another program's, from the table in faults.toml.
 """
 
 import gzip
@@ -37,11 +37,10 @@ from buildkit.core.errors import (
     full_disk,
     is_full_disk,
 )
-from buildkit.core.files import replacing
-from buildkit.network import settings as authentication
 from buildkit.network.settings import (
     Logins,
     NetworkSettings,
+    ca_bundle,
     holds_certificate,
     pause_before,
     read_settings,
@@ -59,54 +58,6 @@ Progress = Callable[[int, int], None]
 _MOST_REDIRECTS = 20
 _CHUNK = 1 << 18
 _FAILURES = (requests.RequestException, urllib3.exceptions.HTTPError, ValueError)
-
-
-class _Fault(NamedTuple):
-    """A known reason for a failed download. faults.toml explains the fields."""
-
-    name: str
-    cause: str
-    fix: str
-    pattern: str = ""
-    status: str = ""
-    transient: bool = False
-
-
-def diagnose(what: str, output: str, extra_fix: str = "") -> BuildkitError | None:
-    """Return the error for a program that failed to download `what`, if `output` shows why."""
-    if is_full_disk(output):
-        return full_disk()
-    if not (found := _find_fault(output)):
-        return None
-    fault, match = found
-    cause = fault.cause.format(status=next(filter(None, match.groups()), ""))
-    line = output[output.rfind("\n", 0, match.start()) + 1 :].partition("\n")[0].strip()
-    fixes = [fault.fix, extra_fix] if extra_fix else [fault.fix]
-    if fault.name == "server-certificate":
-        useless = (path for path in read_settings().authorities if not holds_certificate(path))
-        fixes = [*(f"Your settings name {path}, which holds no CA." for path in useless), *fixes]
-    return UnavailableError(f"Cannot download {what}: {cause}.\n{line}", "\n".join(fixes))
-
-
-def is_transient(output: str) -> bool:
-    """Return whether a program's output shows a fault that another attempt may not meet."""
-    found = _find_fault(output)
-    return bool(found and found[0].transient)
-
-
-def _find_fault(output: str) -> tuple[_Fault, re.Match[str]] | None:
-    """Return the first known fault that the output shows, and where it does."""
-    for fault in _known_faults():
-        patterns = filter(None, (fault.status and _STATUS.format(fault.status), fault.pattern))
-        if match := re.search("|".join(patterns), output, re.IGNORECASE):
-            return fault, match
-    return None
-
-
-@cache
-def _known_faults() -> list[_Fault]:
-    tables = tomllib.loads(Path(__file__).with_name("faults.toml").read_text("utf-8"))
-    return [_Fault(name, **table) for name, table in tables.items()]
 
 
 class DownloadError(UnavailableError):
@@ -197,7 +148,7 @@ class Downloader:
 
         It must have one of these hashes, or with none given, be a whole archive.
         """
-        with replacing(path) as partial:
+        with files.replacing(path) as partial:
             if url.startswith("file:"):
                 shutil.copyfile(url2pathname(urlsplit(url).path), partial)
             else:
@@ -246,7 +197,7 @@ class Downloader:
         if is_trusted:
             tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
         else:
-            tls.load_verify_locations(cadata=authentication.ca_bundle(self.settings.authorities))
+            tls.load_verify_locations(cadata=ca_bundle(self.settings.authorities))
             tls.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # the named CA need not be a root
         if path := self.settings.client_certificate:
             try:
@@ -321,3 +272,51 @@ def _download_error(what: str, url: str, error: Exception) -> DownloadError:
     # A refusal and an unknown name count as timeouts too.
     explained.unreachable = isinstance(reason, urllib3.exceptions.TimeoutError)
     return explained
+
+
+def diagnose(what: str, output: str, extra_fix: str = "") -> BuildkitError | None:
+    """Return the error for a program that failed to download `what`, if `output` shows why."""
+    if is_full_disk(output):
+        return full_disk()
+    if not (found := _find_fault(output)):
+        return None
+    fault, match = found
+    cause = fault.cause.format(status=next(filter(None, match.groups()), ""))
+    line = output[output.rfind("\n", 0, match.start()) + 1 :].partition("\n")[0].strip()
+    fixes = [fault.fix, extra_fix] if extra_fix else [fault.fix]
+    if fault.name == "server-certificate":
+        useless = (path for path in read_settings().authorities if not holds_certificate(path))
+        fixes = [*(f"Your settings name {path}, which holds no CA." for path in useless), *fixes]
+    return UnavailableError(f"Cannot download {what}: {cause}.\n{line}", "\n".join(fixes))
+
+
+def is_transient(output: str) -> bool:
+    """Return whether a program's output shows a fault that another attempt may not meet."""
+    found = _find_fault(output)
+    return bool(found and found[0].transient)
+
+
+class _Fault(NamedTuple):
+    """A known reason for a failed download. faults.toml explains the fields."""
+
+    name: str
+    cause: str
+    fix: str
+    pattern: str = ""
+    status: str = ""
+    transient: bool = False
+
+
+def _find_fault(output: str) -> tuple[_Fault, re.Match[str]] | None:
+    """Return the first known fault that the output shows, and where it does."""
+    for fault in _known_faults():
+        patterns = filter(None, (fault.status and _STATUS.format(fault.status), fault.pattern))
+        if match := re.search("|".join(patterns), output, re.IGNORECASE):
+            return fault, match
+    return None
+
+
+@cache
+def _known_faults() -> list[_Fault]:
+    tables = tomllib.loads(Path(__file__).with_name("faults.toml").read_text("utf-8"))
+    return [_Fault(name, **table) for name, table in tables.items()]

@@ -3,6 +3,7 @@
 import re
 import shutil
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -37,6 +38,14 @@ def find_git(context: Context) -> Path:
         if tuple(map(int, version)) >= _OLDEST_GIT:
             return Path(found)
     return conda.program(context, "git")
+
+
+def config_variables(settings: Mapping[str, str], already_set: int = 0) -> dict[str, str]:
+    """Return the variables that give git these settings, numbered after those already set."""
+    variables = {"GIT_CONFIG_COUNT": str(already_set + len(settings))}
+    for number, (key, value) in enumerate(settings.items(), already_set):
+        variables |= {f"GIT_CONFIG_KEY_{number}": key, f"GIT_CONFIG_VALUE_{number}": value}
+    return variables
 
 
 def local_git(folder: Path, *arguments: str) -> list[str]:
@@ -103,8 +112,8 @@ def _state_files(dot_git: Path) -> dict[str, Path]:
 class Remote:
     """Runs git for one remote repository, with the user's logins and network settings."""
 
-    def __init__(self, context: Context, git: Path, address: str) -> None:
-        self._git, self._env = git, network.git_environment(context)
+    def __init__(self, context: Context, address: str) -> None:
+        self._git, self._env = find_git(context), network.git_environment(context)
         self.address = address
         """The address without its password, which git would store."""
         if address.startswith(("http://", "https://")):
@@ -131,12 +140,11 @@ class Remote:
         if settings.trusts(address):
             env["GIT_SSL_NO_VERIFY"] = "1"
         if login := Logins(settings.netrc, [address]).find(address):  # git reads only ~/.netrc
-            count, parts = int(env.get("GIT_CONFIG_COUNT") or 0), urlsplit(self.address)
+            parts = urlsplit(self.address)
             env |= dict(zip(("LOGIN", "PASSWORD"), login, strict=True))
             # For the whole server, which has the submodules too.
-            env[f"GIT_CONFIG_KEY_{count}"] = f"credential.{parts.scheme}://{parts.netloc}.helper"
-            env[f"GIT_CONFIG_VALUE_{count}"] = _CREDENTIAL_HELPER
-            env["GIT_CONFIG_COUNT"] = str(count + 1)
+            helper = {f"credential.{parts.scheme}://{parts.netloc}.helper": _CREDENTIAL_HELPER}
+            env |= config_variables(helper, int(env.get("GIT_CONFIG_COUNT") or 0))
 
     def _failure(self, what: str, result: process.Completed) -> BuildkitError:
         fix = f"point git at a copy: git config --global url.COPY.insteadOf {self.address}"

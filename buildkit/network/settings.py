@@ -1,6 +1,6 @@
 """Read the network settings of pip, conda and apt, and pass them to the programs that download.
 
-Find the login for a server, and the certificate authorities to trust.
+They say which proxy to use, which certificate authorities to trust, and each server's login.
 """
 
 import configparser
@@ -42,97 +42,6 @@ _CA_FOLDERS = ("SSL_CERT_DIR", "GIT_SSL_CAPATH")
 _GIT_VARIABLES = "GIT_|HOME$|XDG_|SSH_AUTH_SOCK$"
 _YES, NO = ("1", "true", "yes", "on", "y", "t"), ("0", "false", "no", "off", "n", "f")
 _overrides: ContextVar[Mapping[str, str]] = ContextVar("overrides")
-
-
-def without_login(url: str) -> str:
-    """Return an address without its user and password."""
-    try:
-        parts = urlsplit(url)
-    except ValueError:
-        raise InputError(f"'{url}' is not a valid address.", "Correct it.") from None
-    return parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
-
-
-class Logins:
-    """The known logins: those in some servers' addresses, and those in a netrc file."""
-
-    def __init__(self, netrc_file: Path, addresses: Iterable[str] = ()) -> None:
-        self._netrc = _read_netrc(netrc_file)
-        self._known: dict[str, Login] = {}
-        for address in addresses:
-            self.add(address)
-
-    def add(self, address: str, login: Login | None = None) -> None:
-        """Remember a login for an address: the given one, or else the one in the address."""
-        public, parts = without_login(address), urlsplit(address)
-        if parts.username is not None and not login:
-            login = unquote(parts.username), unquote(parts.password or "")
-        if login:
-            self._known[public] = login
-
-    def find(self, url: str) -> Login | None:
-        """Return the login for an address, and never one that belongs to another server.
-
-        Of two indexes on one server, the one with the longer common path wins.
-        """
-        parts = urlsplit(url := without_login(url))
-        known = list(self._known)  # other downloads add to it meanwhile
-        same = (it for it in known if urlsplit(it).netloc.lower() == parts.netloc.lower())
-        near = (it for it in same if parts.scheme in (urlsplit(it).scheme, "https"))  # no downgrade
-        nearest = max(near, key=lambda each: len(os.path.commonpath([each, url])), default="")
-        login = self._known.get(nearest)
-        entry = self._netrc.authenticators(parts.hostname or "") if self._netrc else None
-        if entry and (not login or login == (entry[0], "")):
-            return entry[0] or entry[1] or "", entry[2] or ""
-        return login
-
-
-def _read_netrc(path: Path) -> netrc.netrc | None:
-    if not os.access(path, os.R_OK) or path.is_dir():
-        return None
-    with tempfile.TemporaryFile("w+", encoding="utf-8") as clean:  # the parser trips on a BOM
-        clean.write(read_text(path))
-        clean.seek(0)
-        try:
-            return netrc.netrc(os.dup(clean.fileno()))  # type: ignore[arg-type]  # open() takes it
-        except netrc.NetrcParseError:  # pip ignores such a file too
-            return None
-
-
-def ca_bundle(named: Iterable[Path]) -> str:
-    """Return the public, the system's and the named certificate authorities as one PEM text.
-
-    Each named path is a file or a folder.
-    """
-    public = set(_PEM.findall(certifi.contents()))
-    openssl = ssl.get_default_verify_paths()
-    places = {*map(Path, (openssl.openssl_cafile, openssl.openssl_capath, *_SYSTEM)), *named}
-    others = {each for place in places for each in _certificates_in(place)} - public
-    return "\n".join([*sorted(public), *sorted(filter(_is_valid, others)), ""])
-
-
-def holds_certificate(path: Path) -> bool:
-    """Return whether a file or a folder has any usable certificate."""
-    return any(map(_is_valid, _certificates_in(path)))
-
-
-def _certificates_in(path: Path) -> list[str]:
-    found = []
-    for file in path.glob("*") if os.path.isdir(path) else [path]:  # noqa: PTH112
-        with suppress(OSError):
-            raw = file.read_bytes()
-            is_der = raw.startswith(b"\x30\x82")  # as Windows exports it
-            found += _PEM.findall(ssl.DER_cert_to_PEM_cert(raw) if is_der else decode_text(raw))
-    return found
-
-
-def _is_valid(certificate: str) -> bool:
-    """Return whether OpenSSL accepts a certificate. A broken one would spoil the whole bundle."""
-    try:
-        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=certificate)
-    except (ssl.SSLError, TypeError):
-        return False
-    return True
 
 
 @dataclass(frozen=True, repr=False)  # it may hold passwords
@@ -214,7 +123,6 @@ def overriding(pip: Mapping[str, str]) -> Iterator[None]:
 
 def environment(context: Context) -> dict[str, str]:
     """Return the variables for a program that may download: Conan, git, CMake or curl."""
-
     settings = read_settings()
     text = ca_bundle(settings.authorities)
     bundle = context.folder("downloads", "certificates") / f"{fingerprint(text)}.pem"
@@ -257,6 +165,11 @@ def user_path(text: str) -> Path:
     return Path(os.path.expanduser(text)).absolute()  # noqa: PTH111
 
 
+def readable_files(names: list[str]) -> list[Path]:
+    """Return the paths of those files that exist and can be read."""
+    return [path for path in map(user_path, names) if os.access(path, os.R_OK) and path.is_file()]
+
+
 def apt_mirrors(apt: Path = Path("/etc/apt")) -> list[str]:
     """Return this machine's Debian mirrors, which have source archives if upstream is blocked."""
     found: list[str] = []
@@ -271,7 +184,7 @@ def apt_mirrors(apt: Path = Path("/etc/apt")) -> list[str]:
 def conda_config(*, skip_broken: bool = False) -> dict[str, Any]:
     """Return the keys of every .condarc. A later file wins, and a variable over all."""
     config: dict[str, Any] = {}
-    for path in _readable(_conda_files()):
+    for path in readable_files(_conda_files()):
         import yaml
 
         try:
@@ -285,10 +198,70 @@ def conda_config(*, skip_broken: bool = False) -> dict[str, Any]:
     return config
 
 
+def without_login(url: str) -> str:
+    """Return an address without its user and password."""
+    try:
+        parts = urlsplit(url)
+    except ValueError:
+        raise InputError(f"'{url}' is not a valid address.", "Correct it.") from None
+    return parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
+
+
+class Logins:
+    """The known logins: those in some servers' addresses, and those in a netrc file."""
+
+    def __init__(self, netrc_file: Path, addresses: Iterable[str] = ()) -> None:
+        self._netrc = _read_netrc(netrc_file)
+        self._known: dict[str, Login] = {}
+        for address in addresses:
+            self.add(address)
+
+    def add(self, address: str, login: Login | None = None) -> None:
+        """Remember a login for an address: the given one, or else the one in the address."""
+        public, parts = without_login(address), urlsplit(address)
+        if parts.username is not None and not login:
+            login = unquote(parts.username), unquote(parts.password or "")
+        if login:
+            self._known[public] = login
+
+    def find(self, url: str) -> Login | None:
+        """Return the login for an address, and never one that belongs to another server.
+
+        Of two indexes on one server, the one with the longer common path wins.
+        """
+        parts = urlsplit(url := without_login(url))
+        known = list(self._known)  # other downloads add to it meanwhile
+        same = (it for it in known if urlsplit(it).netloc.lower() == parts.netloc.lower())
+        near = (it for it in same if parts.scheme in (urlsplit(it).scheme, "https"))  # no downgrade
+        nearest = max(near, key=lambda each: len(os.path.commonpath([each, url])), default="")
+        login = self._known.get(nearest)
+        entry = self._netrc.authenticators(parts.hostname or "") if self._netrc else None
+        if entry and (not login or login == (entry[0], "")):
+            return entry[0] or entry[1] or "", entry[2] or ""
+        return login
+
+
+def ca_bundle(named: Iterable[Path]) -> str:
+    """Return the public, the system's and the named certificate authorities as one PEM text.
+
+    Each named path is a file or a folder.
+    """
+    public = set(_PEM.findall(certifi.contents()))
+    openssl = ssl.get_default_verify_paths()
+    places = {*map(Path, (openssl.openssl_cafile, openssl.openssl_capath, *_SYSTEM)), *named}
+    others = {each for place in places for each in _certificates_in(place)} - public
+    return "\n".join([*sorted(public), *sorted(filter(_is_valid, others)), ""])
+
+
+def holds_certificate(path: Path) -> bool:
+    """Return whether a file or a folder has any usable certificate."""
+    return any(map(_is_valid, _certificates_in(path)))
+
+
 def _pip_config() -> dict[str, str]:
     """Return pip's settings by long option. A later file wins, and a PIP_ variable over all."""
     parser = configparser.RawConfigParser(strict=False)
-    for path in _readable(_pip_files()):
+    for path in readable_files(_pip_files()):
         try:
             parser.read_string(read_text(path))
         except configparser.Error:  # its text would quote the line, and so perhaps a password
@@ -308,7 +281,7 @@ def _pip_files() -> list[str]:
         return []
     shared = (os.environ.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(os.pathsep)
     system = [*(f"{folder}/pip/pip.conf" for folder in shared), "/etc/pip.conf"]
-    own = [] if _readable([named]) else ["~/.pip/pip.conf", f"{_config_home()}/pip/pip.conf"]
+    own = [] if readable_files([named]) else ["~/.pip/pip.conf", f"{_config_home()}/pip/pip.conf"]
     return [*system, *own, f"{sys.prefix}/pip.conf", named]
 
 
@@ -322,10 +295,6 @@ def _conda_files() -> list[str]:
 
 def _config_home() -> str:
     return os.environ.get("XDG_CONFIG_HOME") or "~/.config"
-
-
-def _readable(names: list[str]) -> list[Path]:
-    return [path for path in map(user_path, names) if os.access(path, os.R_OK) and path.is_file()]
 
 
 def _proxies(of_pip: str | None) -> dict[str, str]:
@@ -348,3 +317,34 @@ def _number(pip: Mapping[str, str], option: str, *, default: int) -> float:
             f"Correct it in pip.conf or PIP_{option.upper()}.",
         )
     return float(text)
+
+
+def _read_netrc(path: Path) -> netrc.netrc | None:
+    if not os.access(path, os.R_OK) or path.is_dir():
+        return None
+    with tempfile.TemporaryFile("w+", encoding="utf-8") as clean:  # the parser trips on a BOM
+        clean.write(read_text(path))
+        clean.seek(0)
+        try:
+            return netrc.netrc(os.dup(clean.fileno()))  # type: ignore[arg-type]  # open() takes it
+        except netrc.NetrcParseError:  # pip ignores such a file too
+            return None
+
+
+def _certificates_in(path: Path) -> list[str]:
+    found = []
+    for file in path.glob("*") if os.path.isdir(path) else [path]:  # noqa: PTH112
+        with suppress(OSError):
+            raw = file.read_bytes()
+            is_der = raw.startswith(b"\x30\x82")  # as Windows exports it
+            found += _PEM.findall(ssl.DER_cert_to_PEM_cert(raw) if is_der else decode_text(raw))
+    return found
+
+
+def _is_valid(certificate: str) -> bool:
+    """Return whether OpenSSL accepts a certificate. A broken one would spoil the whole bundle."""
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=certificate)
+    except (ssl.SSLError, TypeError):
+        return False
+    return True

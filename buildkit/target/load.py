@@ -9,7 +9,7 @@ from buildkit.core.errors import InputError, suggest
 from buildkit.core.files import data_folder, expand_home
 from buildkit.cuda.gpus import parse_compute
 from buildkit.target.host import host_arch, host_glibc
-from buildkit.target.platforms import TAG_FAMILIES, libc_of
+from buildkit.target.platforms import TAG_FAMILIES, libc_of_system
 from buildkit.target.profile import PROFILE_FORMAT, Libc, Profile, ProfileRef
 
 
@@ -82,7 +82,7 @@ def _find_file(reference: str, folder: Path, named_at: str) -> Path:
     if os.sep in reference or reference.lower().endswith(".toml"):
         raise InputError(f"{named_at}There is no profile file {path}.", "Check the path.")
     system, arch = re.findall(r"(?s)(.*?)(?:[-_](aarch64)|[-_]x86_64)?\Z", reference.lower())[0]
-    if not (libc := libc_of(system)):
+    if not (libc := libc_of_system(system)):
         raise InputError(f"{named_at}Unknown profile '{reference}'.", suggest(reference, built_in))
     kind, (major, minor, *_) = libc
     # The newest profile that the system can run, among those that are named after a wheel's tag.

@@ -22,21 +22,11 @@ TAG_FAMILIES: dict[LibcKind, str] = {"glibc": "manylinux", "musl": "musllinux"}
 _LEGACY_NAMES = {5: "manylinux1", 12: "manylinux2010", 17: "manylinux2014"}
 _ALIASES = {name: f"manylinux_2_{minor}" for minor, name in _LEGACY_NAMES.items()}
 _TAG = re.compile(r"(?:(many|musl)linux_(\d{1,4})_(\d{1,4})|linux)_(\w+)", re.ASCII)
-_GLIBC_LOADERS = {
-    "aarch64": "/lib/ld-linux-aarch64.so.1",
-    "armv7l": "/lib/ld-linux-armhf.so.3",
-    "i686": "/lib/ld-linux.so.2",
-    "loongarch64": "/lib64/ld-linux-loongarch-lp64d.so.1",
-    "ppc64": "/lib64/ld64.so.1",
-    "ppc64le": "/lib64/ld64.so.2",
-    "riscv64": "/lib/ld-linux-riscv64-lp64d.so.1",
-    "s390x": "/lib/ld64.so.1",
-    "x86_64": "/lib64/ld-linux-x86-64.so.2",
-}
 _MUSL_ARCHES = {"armv7l": "armhf", "i686": "i386", "ppc64": "powerpc64", "ppc64le": "powerpc64le"}
 _TAG_ARCHES = {"armv6l": "armv7l", "armv8l": "armv7l", "i386": "i686"}
 
 _SYSTEMS = tomllib.loads(Path(__file__).with_name("distributions.toml").read_text("utf-8"))
+_GLIBC_LOADERS: dict[str, str] = _SYSTEMS["glibc_loaders"]
 _RELEASES_AHEAD = 4  # "rhel79" is no release, and must not pass for a very new one
 DISTRIBUTIONS: dict[LibcKind, dict[str, Numbers]] = {
     kind: {name: version_key(libc) for name, libc in systems.items()}
@@ -126,7 +116,7 @@ def _policy_file(libc: LibcKind) -> bytes:
     return files("auditwheel").joinpath("policy", f"{TAG_FAMILIES[libc]}-policy.json").read_bytes()
 
 
-def libc_of(system: str) -> tuple[LibcKind, Numbers] | None:
+def libc_of_system(system: str) -> tuple[LibcKind, Numbers] | None:
     """Return the libc of a system such as "RHEL 9" or "ubuntu22.04", or None if it is unknown.
 
     For a release that the table lacks, this is the libc of the nearest earlier one.

@@ -210,6 +210,42 @@ def suggest_clang(profile: Profile) -> str:
     )
 
 
+def find_installed_musl(profile: Profile) -> InstalledMusl | None:
+    """Return the musl compiler that the profile names, or None if it names none.
+
+    That is its `cc`, or else the first of its `toolchain` that is installed.
+    """
+    wanted = profile.compiler
+    names = (wanted.cc,) if wanted.cc else profile.libc.toolchain
+    if profile.libc.kind != "musl" or not names:
+        return None
+    if profile.libc.sysroot:
+        if wanted.family == "clang" and not wanted.cc:
+            return None
+        raise InputError(
+            f"Profile '{profile.name}' has a sysroot, and a compiler that uses only its own musl.",
+            "Remove one of the two; with a sysroot, extend musllinux_1_2.",
+        )
+    if not (cc := next(filter(None, map(shutil.which, names)), None)):
+        raise UnavailableError(
+            f"Profile '{profile.name}' needs {' or '.join(names)}, which is not installed.",
+            "Install it and put it on PATH, or use --profile musllinux_1_2, which needs nothing.",
+        )
+    return _describe_musl_compiler(Path(cc).absolute(), wanted.cxx)
+
+
+def has_openmp(cc: Path) -> bool:
+    """Return whether an installed musl compiler has a libgomp that works in an extension.
+
+    A wrapper finds glibc's, and GCC's own often has static TLS, which musl cannot dlopen.
+    """
+    library = Path(process.run([cc, "-print-file-name=libgomp.so"], timeout=60).tail(1))
+    if not (library.is_absolute() and library.is_file()):
+        return False
+    facts = read_elf_tables(library)
+    return bool(facts.machine) and "libc.so.6" not in facts.needed and not facts.uses_static_tls
+
+
 def _family_to_fetch(profile: Profile, accepted: Mapping[CompilerFamily, str]) -> CompilerFamily:
     """Return gcc or clang. Fail if a cross build asks for one that conda-forge lacks."""
     wanted = profile.compiler
@@ -246,10 +282,7 @@ def _identify(
     )
     macros = dict(re.findall(r"#define (\w+) (\d+)$", answer.output, re.MULTILINE))
     if "__GNUC__" in macros and f"__{arch}__" not in macros:
-        raise InputError(
-            f"{cxx or cc} does not compile for {arch}.",
-            _CORRECT_COMPILERS,
-        )
+        raise InputError(f"{cxx or cc} does not compile for {arch}.", _CORRECT_COMPILERS)
     if "__clang_major__" in macros:
         version = f"{macros['__clang_major__']}.{macros['__clang_minor__']}"
         return CompilerChoice("clang", version, cc, cxx, arch, libc)
@@ -274,30 +307,6 @@ def _binutils_of(cc: Path) -> dict[str, Path]:
     named = {tool: process.run([cc, f"-print-prog-name={tool}"]).tail(1) for tool in _BINUTILS}
     found = {tool: shutil.which(name, path=process.SYSTEM_PATH) for tool, name in named.items()}
     return {tool: Path(path).resolve() for tool, path in found.items() if path}
-
-
-def find_installed_musl(profile: Profile) -> InstalledMusl | None:
-    """Return the musl compiler that the profile names, or None if it names none.
-
-    That is its `cc`, or else the first of its `toolchain` that is installed.
-    """
-    wanted = profile.compiler
-    names = (wanted.cc,) if wanted.cc else profile.libc.toolchain
-    if profile.libc.kind != "musl" or not names:
-        return None
-    if profile.libc.sysroot:
-        if wanted.family == "clang" and not wanted.cc:
-            return None
-        raise InputError(
-            f"Profile '{profile.name}' has a sysroot, and a compiler that uses only its own musl.",
-            "Remove one of the two; with a sysroot, extend musllinux_1_2.",
-        )
-    if not (cc := next(filter(None, map(shutil.which, names)), None)):
-        raise UnavailableError(
-            f"Profile '{profile.name}' needs {' or '.join(names)}, which is not installed.",
-            "Install it and put it on PATH, or use --profile musllinux_1_2, which needs nothing.",
-        )
-    return _describe_musl_compiler(Path(cc).absolute(), wanted.cxx)
 
 
 @functools.cache
@@ -334,16 +343,3 @@ def _working_cxx(cc: Path, named: str | None) -> Path | None:
     if named and trial.ok:
         raise InputError(f"{cxx} does not compile for musl.", "Correct 'cxx', or remove it.")
     return None
-
-
-def has_openmp(cc: Path) -> bool:
-    """Return whether an installed musl compiler has a libgomp that works in an extension.
-
-    A wrapper finds glibc's, and GCC's own often has static TLS, which musl cannot dlopen.
-    """
-    library = Path(process.run([cc, "-print-file-name=libgomp.so"], timeout=60).tail(1))
-    if not (
-        library.is_absolute() and library.is_file() and (facts := read_elf_tables(library)).machine
-    ):
-        return False
-    return "libc.so.6" not in facts.needed and not facts.uses_static_tls

@@ -17,9 +17,9 @@ from buildkit.core.ledger import Input
 from buildkit.core.toml import read_toml
 from buildkit.network import settings as network
 from buildkit.network.download import diagnose
-from buildkit.network.settings import user_path
 
 CARGO_CONFIGS = ("config.toml", "config")
+_USERS_FILES = (*CARGO_CONFIGS, "credentials.toml", "credentials")
 _USERS_VARIABLES = "CARGO_(HTTP|NET|REGISTRY|REGISTRIES|CREDENTIAL)_"
 # Cargo's name for the default registry, whichever mirror is used. It is never contacted.
 _DEFAULT_SOURCE = "registry+https://github.com/rust-lang/crates.io-index"
@@ -78,7 +78,9 @@ class Cargo:
         env |= {"CARGO_HOME": str(home), "RUSTC": str(self.programs / "rustc"), **self.variables}
         env["RUSTC_WRAPPER"] = ""
         env["PATH"] = os.environ.get("PATH", env["PATH"])  # for a credential provider
-        options = [f"--config={each}" for each in _users_files()]
+        users_home = os.environ.get("CARGO_HOME") or "~/.cargo"
+        files = network.readable_files([f"{users_home}/{name}" for name in _USERS_FILES])
+        options = [f"--config={each}" for each in files]
         result = process.run([self.programs / "cargo", *options, *arguments], env=env, cwd=cwd)
         context.output(result.output)
         if not result.ok:
@@ -119,13 +121,6 @@ def get_crates(
     if not context.ledger.has_pins("crate", group):  # a project may well need no crate
         return Crates(context.cached("downloads", name, lambda entry: fill(entry, ())))
     return Crates(context.pinned("downloads", name, ("crate", group), fill))
-
-
-def _users_files() -> list[Path]:
-    """Return the user's Cargo settings and credentials files."""
-    home = user_path(os.environ.get("CARGO_HOME") or "~/.cargo")
-    files = (home / name for name in (*CARGO_CONFIGS, "credentials.toml", "credentials"))
-    return [each for each in files if os.access(each, os.R_OK) and each.is_file()]
 
 
 def _dependency_tables(tree: Path) -> list[object]:

@@ -63,7 +63,7 @@ class Cuda:
     @property
     def target(self) -> Path:
         """The folder with the toolkit's headers and libraries."""
-        return target_folder(self.nvcc)
+        return _target_folder(self.nvcc)
 
     @property
     def library_folders(self) -> list[Path]:
@@ -176,9 +176,7 @@ def _releases(wanted: str = "") -> list[CudaRelease]:
     if is_newer_than_known(wanted) and prefix[0] <= version_key(last.version)[0] + _MAJORS_AHEAD:
         major, minor = (*prefix, 0)[:2]
         return [replace(last, version=f"{major}.{minor}", is_assumed=True)]
-    found = [
-        each for each in known_releases() if version_key(each.version)[: len(prefix)] == prefix
-    ]
+    found = [it for it in known_releases() if version_key(it.version)[: len(prefix)] == prefix]
     if not found:
         versions = ", ".join(each.version for each in known_releases())
         raise InputError(
@@ -201,15 +199,11 @@ def _suggest_combination(requirements: _Requirements, recipes_oldest: str) -> st
             family, changes = requirements.compiler.family, [f"--cuda {release.version}"]
             if version_key(requirements.oldest_compiler)[0] > release.newest_compilers[family]:
                 changes.append(f"{family} {release.newest_compilers[family]} under [compiler]")
-            if (needed := release.driver_for(requirements.compute)) and needed.rules_out(
-                gpu.driver
-            ):
+            needed = release.driver_for(requirements.compute)
+            if needed and needed.rules_out(gpu.driver):
                 changes.append(f"driver {needed.branch} on the target")
             return f"This works: {', with '.join(changes)}."
-    supported = [
-        each for each in requirements.compute if any(r.compiles(each) for r in known_releases())
-    ]
-    if supported == list(requirements.compute):
+    if all(any(it.compiles(each) for it in known_releases()) for each in requirements.compute):
         return "No one release supports all these GPUs. Build for the old and the new apart."
     return (
         "No release that buildkit knows supports that GPU. Name a newer one with --cuda VERSION, "
@@ -249,7 +243,7 @@ def _release_of(nvcc: Path) -> CudaRelease:
             f"{nvcc} does not work as the nvcc of CUDA 11.1 or later.\n{said.tail(3)}".strip(),
             "Give another toolkit, or a version to fetch, such as 12.9.",
         )
-    text = text_if_readable(target_folder(nvcc) / "include/crt/host_config.h")
+    text = text_if_readable(_target_folder(nvcc) / "include/crt/host_config.h")
     newest = {
         family: int(limit[1]) + offset if (limit := re.search(pattern, text)) else _NO_LIMIT
         for family, (pattern, offset) in _HOST_LIMITS.items()
@@ -257,7 +251,7 @@ def _release_of(nvcc: Path) -> CudaRelease:
     return CudaRelease(version[1], tuple(sorted(set(map(int, codes)))), newest)
 
 
-def target_folder(nvcc: Path) -> Path:
+def _target_folder(nvcc: Path) -> Path:
     """Return the folder in which a toolkit keeps its headers and libraries."""
     root = nvcc.parents[1]
     nested = root / "targets/x86_64-linux"

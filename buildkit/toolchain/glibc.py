@@ -16,6 +16,7 @@ from buildkit.toolchain.libc import Sysroot, SysrootChoice, find_libc, identity_
 _CONDA_GLIBCS = ("2.17", "2.28", "2.34", "2.39")
 _NEEDS_X86_64_V3 = "2.39"  # as conda-forge has built it
 _LAYOUT_FORMAT = 2
+_LIBRARY_LINKS = {"lib": "lib64", "usr/lib64": "../lib64", "usr/lib": "lib64"}
 _KERNEL_HEADERS = ("linux", "asm", "asm-generic", "drm", "misc", "mtd", "rdma", "sound", "video")
 
 
@@ -128,11 +129,7 @@ def _wrap_bare_prefix(context: Context, prefix: Path, identity: str, arch: Arch)
         for library in libdir.iterdir():
             if library.is_file():
                 _copy_library(library, root / "lib64" / library.name)
-        for link, destination in (
-            ("lib", "lib64"),
-            ("usr/lib64", "../lib64"),
-            ("usr/lib", "lib64"),
-        ):
+        for link, destination in _LIBRARY_LINKS.items():
             (root / link).symlink_to(destination)
 
     return context.cached("toolchains", f"sysroot-{fingerprint(identity, _LAYOUT_FORMAT)}", fill)

@@ -25,10 +25,6 @@ class SysrootChoice:
     """Set for an installed toolchain. `folder` then holds its libraries alone."""
 
     @property
-    def glibc(self) -> str:
-        return self.version if self.kind == "glibc" else ""
-
-    @property
     def name(self) -> str:
         return f"{self.kind} {self.version}"
 

@@ -1,6 +1,7 @@
 """Make a musl sysroot: from source, or from the user's root folder or installed toolchain.
 
-Build musl, LLVM's runtimes and CPython for musl, once, from the recipes in recipes/runtimes.
+conda-forge has nothing for musl. So `get_runtime` builds musl itself, LLVM's runtimes and CPython,
+each once, from the recipes in recipes/runtimes.
 """
 
 import os
@@ -49,106 +50,6 @@ LOADER = "ld-musl-x86_64.so.1"
 _NULLPTR = b"#define NULL nullptr"
 
 
-def runtime_versions(name: str) -> list[str]:
-    """Return the versions of a runtime that buildkit has sources for, oldest first."""
-    return list(_sources()[_RECIPES[name][1]])
-
-
-def check_home(context: Context) -> None:
-    """Fail if the cache's path has a character that those makefiles cannot handle."""
-    if re.search(r"[^\w./@+=~-]", str(context.home), re.ASCII):
-        raise InputError(
-            f"The makefiles of musl and Python cannot handle the path '{context.home}'.",
-            "Set BUILDKIT_HOME to a path without spaces or accents.",
-        )
-
-
-def get_runtime(
-    context: Context,
-    name: str,
-    version: str,
-    variables: Mapping[str, str],
-    *,
-    built_with: object,
-    finish: Callable[[Path], None],
-) -> Path:
-    """Return the folder with a runtime's files, and build it on first use.
-
-    `variables` name its compilers, and `built_with` identifies them. `finish` edits a new folder.
-    """
-    check_home(context)
-    file, archive, *others = _RECIPES[name]
-    recipe = data_folder("recipes") / "runtimes" / file
-    sources = [_sources()[archive][version], *(_sources()[each] for each in others)]
-    imported = re.findall(r"(?m)^from (\w+) import", text := read_text(recipe))
-    beside = filter(Path.is_file, (recipe.with_stem(module) for module in imported))
-    pinned = f"{text}{''.join(map(read_text, beside))}{sources}"
-    origin = Input("conan", f"runtime: {name}", name, version, sha256(pinned.encode()).hexdigest())
-    context.ledger.record_built_in([origin])
-    make = conda.program(context, "make")
-
-    def fill(entry: Path) -> list[Input]:
-        context.require_network(f"{name} {version} for musl")
-        context.step(f"Building {name} {version} for musl, once", phase="building")
-        with context.scratch() as scratch:
-            env = process.clean_environment(link_cmake_and_ninja(scratch), make.parent, **variables)
-            package = _conan_create(context, recipe, version, scratch, env)
-            ignore = shutil.ignore_patterns("conaninfo.txt", "conanmanifest.txt")
-            shutil.copytree(package, entry, symlinks=True, ignore=ignore, dirs_exist_ok=True)
-        finish(entry)
-        return [origin]
-
-    return context.cached("toolchains", f"{name}-{version}-{fingerprint(origin, built_with)}", fill)
-
-
-def _sources() -> dict[str, dict[str, dict[str, str]]]:
-    return tomllib.loads(read_text(data_folder("recipes") / "runtimes/sources.toml"))
-
-
-def _conan_create(
-    context: Context, recipe: Path, version: str, scratch: Path, env: Mapping[str, str]
-) -> Path:
-    """Build a recipe in a Conan home of its own, and return the package's folder."""
-    cache.hold(downloads := context.folder("downloads", "runtimes"))
-    (profile := scratch / "profile").write_text(
-        "[settings]\nos=Linux\narch=x86_64\n[conf]\n"
-        f"tools.build:jobs={default_jobs(_MEMORY_MB)}\nuser.buildkit:apt_mirrors={apt_mirrors()!r}\n"
-    )
-    log = context.new_log(recipe.stem)
-    private = {
-        "CONAN_HOME": str(scratch / "conan"),
-        "HOME": str(scratch),
-        "TMPDIR": str(scratch),
-        "NO_COLOR": "1",
-        "PYTHONDONTWRITEBYTECODE": "1",
-        "SOURCE_DATE_EPOCH": str(DEFAULT_EPOCH),
-    }
-    result = process.run(
-        [
-            *(*CONAN, "create", recipe, f"--version={version}", f"--profile:all={profile}"),
-            *("--no-remote", f"--core-conf=core.sources:download_cache={downloads}"),
-            *settings.conan_options(),
-        ],
-        env={**env, **private, **settings.environment(context), **process.import_environment()},
-        cwd=scratch,
-        log=log,
-        on_line=context.output,
-    )
-    if result.ok:
-        return next((scratch / "conan").glob("p/b/*/p"))
-    if is_full_disk(result.output):
-        raise full_disk(f" ({context.home})")
-    if "All downloads from" in result.output:
-        what, see_log = f"the source of {recipe.stem} {version}", f"The full log is {log}"
-        raise diagnose(what, result.output, see_log) or UnavailableError(
-            f"Cannot download {what}:\n{result.tail(3)}", see_log
-        )
-    raise BuildFailedError(
-        f"Building {recipe.stem} {version} for musl failed:\n{result.tail()}",
-        f"The full log is {log}",
-    )
-
-
 def choose(profile: Profile) -> SysrootChoice:
     """Choose the profile's musl: its sysroot's, its compiler's, or one built from source."""
     if version_key(profile.libc.version)[0] != 1:
@@ -178,7 +79,15 @@ def from_source() -> SysrootChoice:
 def get(context: Context, choice: SysrootChoice) -> Sysroot:
     """Return the chosen musl as a sysroot in the cache, and build or copy it on first use."""
     if choice.folder is None:
-        root = _build(context, choice.version)
+        gcc, kernel = default_compilers(context), kernel_headers(context, "x86_64")
+        root = get_runtime(
+            context,
+            "musl",
+            choice.version,
+            gcc.variables,
+            built_with=(gcc.identity, cache.inputs_of(kernel.parents[3])),
+            finish=lambda entry: add_kernel_headers(kernel, entry / "usr/include"),
+        )
         return Sysroot(root, root / "usr/lib", choice.version, fingerprint(root.name))
     if choice.headers:
         top, headers, folders = Path("/"), choice.headers, [choice.folder]
@@ -257,6 +166,58 @@ def loads_packed_relocations(version: str) -> bool:
     return version_key(version) >= (1, 2, 4)
 
 
+def runtime_versions(name: str) -> list[str]:
+    """Return the versions of a runtime that buildkit has sources for, oldest first."""
+    return list(_sources()[_RECIPES[name][1]])
+
+
+def check_home(context: Context) -> None:
+    """Fail if the cache's path has a character that the runtimes' makefiles cannot handle."""
+    if re.search(r"[^\w./@+=~-]", str(context.home), re.ASCII):
+        raise InputError(
+            f"The makefiles of musl and Python cannot handle the path '{context.home}'.",
+            "Set BUILDKIT_HOME to a path without spaces or accents.",
+        )
+
+
+def get_runtime(
+    context: Context,
+    name: str,
+    version: str,
+    variables: Mapping[str, str],
+    *,
+    built_with: object,
+    finish: Callable[[Path], None],
+) -> Path:
+    """Return the folder with a runtime's files, and build it on first use.
+
+    `variables` name its compilers, and `built_with` identifies them. `finish` edits a new folder.
+    """
+    check_home(context)
+    file, archive, *others = _RECIPES[name]
+    recipe = data_folder("recipes") / "runtimes" / file
+    sources = [_sources()[archive][version], *(_sources()[each] for each in others)]
+    imported = re.findall(r"(?m)^from (\w+) import", text := read_text(recipe))
+    beside = filter(Path.is_file, (recipe.with_stem(module) for module in imported))
+    pinned = f"{text}{''.join(map(read_text, beside))}{sources}"
+    origin = Input("conan", f"runtime: {name}", name, version, sha256(pinned.encode()).hexdigest())
+    context.ledger.record_built_in([origin])
+    make = conda.program(context, "make")
+
+    def fill(entry: Path) -> list[Input]:
+        context.require_network(f"{name} {version} for musl")
+        context.step(f"Building {name} {version} for musl, once", phase="building")
+        with context.scratch() as scratch:
+            env = process.clean_environment(link_cmake_and_ninja(scratch), make.parent, **variables)
+            package = _conan_create(context, recipe, version, scratch, env)
+            ignore = shutil.ignore_patterns("conaninfo.txt", "conanmanifest.txt")
+            shutil.copytree(package, entry, symlinks=True, ignore=ignore, dirs_exist_ok=True)
+        finish(entry)
+        return [origin]
+
+    return context.cached("toolchains", f"{name}-{version}-{fingerprint(origin, built_with)}", fill)
+
+
 def _copy_from(top: Path, folder: Path, copy: Path, only: tuple[str, ...] | None = None) -> None:
     """Copy a folder's files, and its subfolders or `only` those. Links resolve inside `top`."""
     copy.mkdir(parents=True, exist_ok=True)
@@ -282,18 +243,6 @@ def _with_usual_null(root: Path, copy: Path) -> None:
             header.write_bytes(text.replace(_NULLPTR, b"#define NULL __null"))
 
 
-def _build(context: Context, version: str) -> Path:
-    gcc, kernel = default_compilers(context), kernel_headers(context, "x86_64")
-    return get_runtime(
-        context,
-        "musl",
-        version,
-        gcc.variables,
-        built_with=(gcc.identity, cache.inputs_of(kernel.parents[3])),
-        finish=lambda entry: add_kernel_headers(kernel, entry / "usr/include"),
-    )
-
-
 def _version_of(libc: Path) -> str:
     """Return musl's version by running it, since no header has it."""
     with os.fdopen(os.memfd_create("libc"), "wb") as copy:  # the file may have lost its execute bit
@@ -304,3 +253,51 @@ def _version_of(libc: Path) -> str:
     if version := re.search(r"^Version (\d+\.\d+\.\d+)", said, re.MULTILINE):
         return version[1]
     raise InputError(f"{libc} does not run as musl for x86_64.", "Use a toolchain for x86_64.")
+
+
+def _sources() -> dict[str, dict[str, dict[str, str]]]:
+    return tomllib.loads(read_text(data_folder("recipes") / "runtimes/sources.toml"))
+
+
+def _conan_create(
+    context: Context, recipe: Path, version: str, scratch: Path, env: Mapping[str, str]
+) -> Path:
+    """Build a recipe in a Conan home of its own, and return the package's folder."""
+    cache.hold(downloads := context.folder("downloads", "runtimes"))
+    (profile := scratch / "profile").write_text(
+        "[settings]\nos=Linux\narch=x86_64\n[conf]\n"
+        f"tools.build:jobs={default_jobs(_MEMORY_MB)}\nuser.buildkit:apt_mirrors={apt_mirrors()!r}\n"
+    )
+    log = context.new_log(recipe.stem)
+    private = {
+        "CONAN_HOME": str(scratch / "conan"),
+        "HOME": str(scratch),
+        "TMPDIR": str(scratch),
+        "NO_COLOR": "1",
+        "PYTHONDONTWRITEBYTECODE": "1",
+        "SOURCE_DATE_EPOCH": str(DEFAULT_EPOCH),
+    }
+    result = process.run(
+        [
+            *(*CONAN, "create", recipe, f"--version={version}", f"--profile:all={profile}"),
+            *("--no-remote", f"--core-conf=core.sources:download_cache={downloads}"),
+            *settings.conan_options(),
+        ],
+        env={**env, **private, **settings.environment(context), **process.import_environment()},
+        cwd=scratch,
+        log=log,
+        on_line=context.output,
+    )
+    if result.ok:
+        return next((scratch / "conan").glob("p/b/*/p"))
+    if is_full_disk(result.output):
+        raise full_disk(f" ({context.home})")
+    if "All downloads from" in result.output:
+        what, see_log = f"the source of {recipe.stem} {version}", f"The full log is {log}"
+        raise diagnose(what, result.output, see_log) or UnavailableError(
+            f"Cannot download {what}:\n{result.tail(3)}", see_log
+        )
+    raise BuildFailedError(
+        f"Building {recipe.stem} {version} for musl failed:\n{result.tail()}",
+        f"The full log is {log}",
+    )

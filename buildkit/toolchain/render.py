@@ -4,7 +4,7 @@ Their templates are in toolchains/ at the top of the repository.
 """
 
 import shlex
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import filterfalse
@@ -199,9 +199,8 @@ def _write_compilers(toolchain: Toolchain, files: Rendered, values: dict[str, ob
 
     folder.mkdir(exist_ok=True)
     write(f"cc gcc {_versioned_names('gcc')}", [compilers.cc, *flags["CFLAGS"]], flags["LDFLAGS"])
-    write(
-        f"c++ g++ {_versioned_names('g++')}", [compilers.cxx, *flags["CXXFLAGS"]], flags["LDFLAGS"]
-    )
+    cxx = [compilers.cxx, *flags["CXXFLAGS"]]
+    write(f"c++ g++ {_versioned_names('g++')}", cxx, flags["LDFLAGS"])
     if fortran := toolchain.fortran:
         own = ["-O2", *toolchain.sysroot_flags, *fortran.flags, *toolchain.path_flags]
         write(files.fc.name, [fortran.compiler, *own], flags["LDFLAGS"])
@@ -229,7 +228,7 @@ def _templates() -> jinja2.Environment:
         "conan": _conan_value,
         "meson": _meson_value,
         "shell": lambda value: shlex.quote(str(value)),
-        "words": _shell_words,
+        "words": lambda values: [shlex.quote(str(each)) for each in values],
     }
     return templates
 
@@ -300,10 +299,6 @@ def _pkg_config_variables(toolchain: Toolchain) -> dict[str, str]:
     if any(folder.is_dir() for folder in folders):
         variables["PKG_CONFIG_SYSROOT_DIR"] = str(sysroot)
     return variables
-
-
-def _shell_words(flags: Iterable[object]) -> list[str]:
-    return [shlex.quote(str(flag)) for flag in flags]
 
 
 def _cmake_argument(value: object) -> str:

@@ -78,9 +78,8 @@ def get_rust(context: Context, toolchain: Toolchain) -> Rust:
     is_musl = profile.libc.kind == "musl"
     if is_musl and not (toolchain.own_runtimes or toolchain.compilers.find_library("libgcc_s.so")):
         raise InputError("Rust needs an unwinder, and this musl has none.", suggest_clang(profile))
-    rust = (
-        _examine_installed(context, Path(wanted)) if os.sep in wanted else _fetch(context, profile)
-    )
+    is_own = os.sep in wanted
+    rust = _examine_installed(context, Path(wanted)) if is_own else _fetch(context, profile)
     if rust.library or any(rust.root.glob(f"lib/rustlib/{triple}/lib/libstd-*.rlib")):
         return rust
     if not (source := rust.root / _SOURCE).is_dir():
@@ -274,11 +273,8 @@ def _write_rustc(folder: Path, toolchain: Toolchain, cc: Path, rustc: Rustc) -> 
 
 def _write_host_compilers(folder: Path, toolchain: Toolchain) -> None:
     """Write the compilers for build scripts and macros, which run on this machine."""
-    host = (
-        toolchain.cross.native
-        if toolchain.cross
-        else toolchain.real_compilers or toolchain.compilers
-    )
+    cross = toolchain.cross
+    host = cross.native if cross else toolchain.real_compilers or toolchain.compilers
     flags = [*host.build_machine_flags, *toolchain.tool_link_flags]
     if host.family == "clang":
         flags.append("-Qunused-arguments")

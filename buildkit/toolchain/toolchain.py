@@ -17,7 +17,6 @@ from buildkit.toolchain.compilers import CompilerChoice, Compilers, get_compiler
 from buildkit.toolchain.cross import Cross, get_cross, thread_stacks_object
 from buildkit.toolchain.cuda import Cuda, CudaChoice, get_cuda
 from buildkit.toolchain.fortran import Fortran, get_fortran
-from buildkit.toolchain.musl import check_home
 from buildkit.toolchain.sysroot import Sysroot, SysrootChoice, get_sysroot
 
 _PLAIN_FLAG = re.compile(r"[\w@%+=:,./-]+", re.ASCII)
@@ -141,7 +140,8 @@ def get_toolchain(
     # CMake adds -lcudart_static to a library that C++ links, and not the folder that has it.
     cuda_search = [f"-L{each}" for each in toolkit.library_folders] if toolkit else []
     cache.hold(context.folder("ccache"))
-    custom_loader = profile.interpreter != profile.standard_interpreter
+    is_standard = profile.interpreter == profile.standard_interpreter
+    loader = [] if is_standard else [f"-Wl,--dynamic-linker={profile.interpreter}"]
     cross = get_cross(context, profile, compiler, compilers, sysroot)
     native = cross.native if cross else compilers
     return Toolchain(
@@ -159,9 +159,7 @@ def get_toolchain(
             *literal(*stacks, *cuda_search, *profile.flags.link),
         ),
         static_runtime=static_runtime,
-        loader_flags=literal(f"-Wl,--dynamic-linker={profile.interpreter}")
-        if custom_loader
-        else (),
+        loader_flags=literal(*loader),
         rpath_flags=literal(*(f"-Wl,-rpath,{folder}" for folder in profile.libc.rpath)),
         identity=fingerprint(
             (compilers.identity, sysroot.identity, static_runtime, profile.cpu),
@@ -190,7 +188,7 @@ def check_paths(
                 "Move it to a path without that character. Spaces and accents are fine.",
             )
     if sysroot.kind == "musl":
-        check_home(context)
+        musl.check_home(context)
 
 
 def get_ccache(context: Context) -> Path:

@@ -75,7 +75,7 @@ def _write_wrapper(
     toolchain: Toolchain,
     compiler: Path,
     flags: Sequence[str],
-    allowed: Sequence[Path] = (),
+    allowed: Sequence[Path],
 ) -> Path:
     """Write a compiler's wrapper under the same name, from which projects tell the family."""
     root, real = toolchain.sysroot.root, toolchain.compilers

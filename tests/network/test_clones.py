@@ -7,8 +7,6 @@ from buildkit import UnavailableError
 from buildkit.builder.source.git import cached_mirror
 from tests.support.web import SECRET, Answer, files_with_secret, needs_login, once
 
-GIT = Path("git")
-
 
 @pytest.fixture
 def clone(tmp_path, private):
@@ -17,7 +15,7 @@ def clone(tmp_path, private):
     subprocess.run([*git, "init", "-q", folder], check=True)
     for command in (["commit", "-qm", "one", "--allow-empty"], ["update-server-info"]):
         subprocess.run([*git, *command], cwd=folder, check=True)
-    return lambda url: cached_mirror(private, GIT, "r", f"{url}/r/.git", "HEAD")
+    return lambda url: cached_mirror(private, "r", f"{url}/r/.git", "HEAD")
 
 
 def test_one_503_is_tried_again(site, clone):

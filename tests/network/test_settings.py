@@ -12,10 +12,10 @@ import pytest
 from buildkit import InputError
 from buildkit.core import process
 from buildkit.core.process import CONAN, link_cmake_and_ninja
-from buildkit.network import settings as authentication
 from buildkit.network import settings as network
 from buildkit.network.conda import Channel
 from buildkit.network.download import diagnose
+from buildkit.network.settings import ca_bundle
 from tests.support.projects import write_tree
 from tests.support.servers import unusable
 from tests.support.web import LOGIN, Answer, always, proxy, serving
@@ -102,8 +102,9 @@ def test_a_broken_condarc_stops_only_conda(monkeypatch, tmp_path, ca_file, text)
 )
 def test_the_systems_cas_on_any_distribution(monkeypatch, ca_file, place):
     pem = ca_file.read_text()
-    monkeypatch.setattr(authentication, "_certificates_in", lambda it: [pem] * (it == Path(place)))
-    assert pem in authentication.ca_bundle([])
+    reader = "buildkit.network.settings._certificates_in"
+    monkeypatch.setattr(reader, lambda it: [pem] * (it == Path(place)))
+    assert pem in ca_bundle([])
 
 
 @pytest.mark.parametrize("as_folder", [False, True])

@@ -305,7 +305,7 @@ def test_an_installed_sdk_is_used_only_for_its_own_version(tmp_path, bare_prefix
         return choose_sysroot(load_profile(write_tree(tmp_path, {"p.toml": text}) / "p.toml"))
 
     assert choice("2.28").folder == bare_prefix
-    assert (choice("2.35").folder, choice("2.35").glibc) == (None, "2.34")
+    assert (choice("2.35").folder, choice("2.35").name) == (None, "glibc 2.34")
     assert "holds glibc 2.28" in choice("2.35").remark
 
 

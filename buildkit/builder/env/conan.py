@@ -26,15 +26,13 @@ from buildkit.core.process import CONAN
 from buildkit.explain.failures import first_error, step_failure
 from buildkit.network import conda, settings
 from buildkit.network.download import diagnose
-from buildkit.network.settings import apt_mirrors
 from buildkit.recipe.model import Conan
 from buildkit.records.migrate import CONAN_WITHOUT_NAMESPACE, conan_pins_without_namespace
 from buildkit.toolchain.render import Rendered
 
 NAMESPACE = "@buildkit"
 _GROUP = "dependencies"
-
-_NAME = "buildkit-shared"
+_REMOTE = "buildkit-shared"
 _FAIL_FAST = tuple(
     f"--core-conf=core{setting}"
     for setting in (
@@ -43,7 +41,6 @@ _FAIL_FAST = tuple(
     )
 )
 _BUILD_FAILED = re.compile(r"Error in \w+\(\) method|' not resolved: Unable to find")
-
 STEP = "Building dependencies with Conan"
 _HOOK = "hook_paths.py"
 _UNRESOLVED = re.compile(r"Package '([^']+)' not resolved")
@@ -134,7 +131,7 @@ def install(
         f"--conf:all=tools.build:jobs={jobs}",
         "--conf:all=tools.cmake.cmaketoolchain:generator=Ninja",
         *("--conf:all=tools.files.download:retry=1", *settings.conan_options()),
-        f"--conf:all=user.buildkit:apt_mirrors={apt_mirrors()!r}",
+        f"--conf:all=user.buildkit:apt_mirrors={settings.apt_mirrors()!r}",
         f"--conf:host=user.buildkit:path_flags={list(path_flags)!r}",
         # Copies, since the names of Conan's own folders are random and would miss the cache.
         *("--deployer=full_deploy", f"--deployer-folder={output}"),
@@ -146,16 +143,17 @@ def install(
         _check_project_recipes(context.ledger, theirs := _export(runner, own))
         command += _lock_options(context.ledger, built_in, output)
         command += _redirect_plain_references(context.ledger, wanted, theirs, output)
-        shared = _shared_remote(runner, remote) if remote else None
-        answered = shared.install(command, output) if shared else None
+        answered = _install_with_remote(runner, remote, command, output) if remote else None
         # Without other remotes first, so that an unreachable Conan Center costs nothing.
         result = answered or runner.attempt([*command, "--no-remote"], output)
         if _UNRESOLVED.search(result.output) and not result.ok and not context.offline:
             result = runner.attempt(command, output)
-        if shared and answered and result.ok:
-            shared.upload(graph)
+        if remote and answered and result.ok:
+            _upload(runner, remote, graph)
     if not result.ok:
-        _check_not_in_lock(context.ledger, result.output)
+        unpinned = re.search(r"Requirement '([^']+)' not in lockfile", result.output)
+        if unpinned and context.ledger.has_pins("conan", _GROUP):
+            raise context.ledger.lack(f"the Conan package {unpinned[1]}")
         raise _failure(result.output, runner.log)
     dependencies = _read_graph(json.loads(graph.read_text("utf-8"))["graph"]["nodes"], output)
     used = [_as_input(each.reference, each.revision) for each in dependencies.packages]
@@ -196,11 +194,8 @@ def _recipes_in(folder: Path) -> list[Path]:
 def _export(runner: Runner, conanfiles: Sequence[Path]) -> list[Input]:
     """Put recipes into Conan's cache, and return their revisions."""
     outputs = (runner.run(STEP, [*CONAN, "export", "--no-remote", each]) for each in conanfiles)
-    return _exported("\n".join(outputs))
-
-
-def _exported(output: str) -> list[Input]:
-    return [_as_input(*found) for found in re.findall(r"Exported: (\S+)#(\w+)", output)]
+    exported = re.findall(r"Exported: (\S+)#(\w+)", "\n".join(outputs))
+    return [_as_input(reference, revision) for reference, revision in exported]
 
 
 def _as_input(reference: str, revision: str) -> Input:
@@ -248,9 +243,8 @@ def _failure(output: str, log: Path) -> BuildkitError:
     if is_full_disk(output):
         return step_failure(STEP, output, log)
     if unresolved := _UNRESOLVED.search(output):
-        fix = (
-            "Make Conan Center reachable, or put a recipe in the project's conan/NAME/conanfile.py."
-        )
+        own = "the project's conan/NAME/conanfile.py"
+        fix = f"Make Conan Center reachable, or put a recipe in {own}."
         if unresolved[1] in CONAN_WITHOUT_NAMESPACE:
             fix += f" Or require buildkit's: {unresolved[1]}{NAMESPACE}."
         cause = f"Conan has no recipe for {unresolved[1]}, and no remote supplied one."
@@ -270,55 +264,48 @@ def _failure(output: str, log: Path) -> BuildkitError:
     return step_failure(STEP, output, log)
 
 
-@dataclass(frozen=True)
-class _SharedRemote:
-    """The Conan remote through which machines share built packages."""
-
-    runner: Runner
-    address: str
-
-    def install(self, command: Sequence[str], folder: Path) -> process.Completed | None:
-        """Run `conan install` with this remote. If that is at fault, warn and return None."""
-        with self._added():
-            result = self.runner.attempt([*command, f"--remote={_NAME}", *_FAIL_FAST], folder)
-        if result.ok or _BUILD_FAILED.search(result.output):
-            return result
-        self.runner.context.warn(
-            f"The Conan remote {self.address} failed or was too slow; building without it."
-        )
-        return None
-
-    def upload(self, graph: Path) -> None:
-        """Upload those of the graph's packages that the remote lacks."""
-        listing = graph.with_name("uploads.json")
-        wanted = [f"--graph={graph}", "--graph-binaries=build", "--graph-binaries=cache"]
-        wanted += ["--format=json", f"--out-file={listing}"]
-        upload = ["upload", f"--list={listing}", f"--remote={_NAME}", "--confirm", *_FAIL_FAST]
-        with self._added():
-            if not all(self.runner.attempt([*CONAN, *a]).ok for a in (["list", *wanted], upload)):
-                self.runner.context.warn(
-                    f"The Conan remote {self.address} did not take the packages; see the log."
-                )
-
-    @contextmanager
-    def _added(self) -> Iterator[None]:
-        self.runner.attempt([*CONAN, "remote", "add", "--force", _NAME, self.address])
-        try:
-            yield
-        finally:
-            self.runner.attempt([*CONAN, "remote", "remove", _NAME])
+def _install_with_remote(
+    runner: Runner, remote: str, command: Sequence[str], folder: Path
+) -> process.Completed | None:
+    """Run `conan install` with the shared remote. If that is at fault, warn and return None."""
+    with _added_remote(runner, remote) as (logged_in, address):
+        result = logged_in.attempt([*command, f"--remote={_REMOTE}", *_FAIL_FAST], folder)
+    if result.ok or _BUILD_FAILED.search(result.output):
+        return result
+    runner.context.warn(f"The Conan remote {address} failed or was too slow; building without it.")
+    return None
 
 
-def _shared_remote(runner: Runner, address: str) -> _SharedRemote:
-    """Return the remote. Its password goes into the environment, and into no file."""
-    scheme, _, rest = address.partition("://")
+def _upload(runner: Runner, remote: str, graph: Path) -> None:
+    """Upload those of the graph's packages that the shared remote lacks."""
+    listing = graph.with_name("uploads.json")
+    select = ["list", f"--graph={graph}", "--graph-binaries=build", "--graph-binaries=cache"]
+    select += ["--format=json", f"--out-file={listing}"]
+    upload = ["upload", f"--list={listing}", f"--remote={_REMOTE}", "--confirm", *_FAIL_FAST]
+    with _added_remote(runner, remote) as (logged_in, address):
+        if not all(logged_in.attempt([*CONAN, *each]).ok for each in (select, upload)):
+            message = f"The Conan remote {address} did not take the packages; see the log."
+            runner.context.warn(message)
+
+
+@contextmanager
+def _added_remote(runner: Runner, remote: str) -> Iterator[tuple[Runner, str]]:
+    """Add the shared remote for the block, and yield a runner with its login, and its address.
+
+    The password goes into the environment, and into no file.
+    """
+    scheme, _, rest = remote.partition("://")
     credentials, _, place = rest.rpartition("@")
     if credentials:
         user, _, password = map(unquote, credentials.partition(":"))
-        suffix = _NAME.upper().replace("-", "_")
+        suffix = _REMOTE.upper().replace("-", "_")
         login = {f"CONAN_LOGIN_USERNAME_{suffix}": user, f"CONAN_PASSWORD_{suffix}": password}
         runner = runner.with_env(login)
-    return _SharedRemote(runner, f"{scheme}://{place}")
+    runner.attempt([*CONAN, "remote", "add", "--force", _REMOTE, address := f"{scheme}://{place}"])
+    try:
+        yield runner, address
+    finally:
+        runner.attempt([*CONAN, "remote", "remove", _REMOTE])
 
 
 def _lock_options(ledger: Ledger, built_in: Collection[Input], folder: Path) -> list[str]:
@@ -349,13 +336,6 @@ def _record_used(ledger: Ledger, used: Iterable[Input], built_in: Collection[Inp
     for each in used:
         replaces_ours = each in built_in and each.name in ours
         (ledger.record_built_in if replaces_ours else ledger.record)([each])
-
-
-def _check_not_in_lock(ledger: Ledger, output: str) -> None:
-    """Fail with the ledger's error if Conan needed a package that is not pinned."""
-    missing = re.search(r"Requirement '([^']+)' not in lockfile", output)
-    if missing and ledger.has_pins("conan", _GROUP):
-        raise ledger.lack(f"the Conan package {missing[1]}")
 
 
 def _redirect_plain_references(

@@ -15,8 +15,8 @@ from buildkit.core.files import data_folder, remove_tree, text_if_readable
 from buildkit.core.toml import read_toml
 from buildkit.network import conda
 from buildkit.target.profile import Profile
+from buildkit.toolchain.libc import Sysroot
 from buildkit.toolchain.render import pkg_config_folders
-from buildkit.toolchain.sysroot import Sysroot
 from buildkit.toolchain.toolchain import Toolchain, literal_flag
 
 _CONAN_REFERENCE = re.compile(r"\w[\w.+-]*/\w[\w.+-]*(@\w[\w.+-]*(/\w[\w.+-]*)?)?", re.ASCII)
@@ -71,7 +71,10 @@ class Libraries:
         built = install(_conan_arguments(self.choice.references), prefix)
         for folder in ("include", "lib/pkgconfig"):
             (prefix / folder).mkdir(parents=True, exist_ok=True)
-        for top, file in (*_built_files(built), *_fetched_files(self.fetched)):
+        files = list(_built_files(built))
+        if fetched := self.fetched:
+            files += ((fetched, Path(name)) for it in _packages(fetched) for name in it.files)
+        for top, file in files:
             if not os.path.lexists(link := prefix / file):
                 link.parent.mkdir(parents=True, exist_ok=True)
                 link.symlink_to(top / file)
@@ -144,11 +147,14 @@ def _fetch(context: Context, plan: Plan, specs: Sequence[str]) -> Path:
 
 def without_shared_library(prefix: Path) -> Iterator[conda.CondaPackage]:
     """Yield the packages that can only be compiled in: headers or static libraries."""
-    packages = [it for it in conda.packages_in(prefix) if not _RUNTIMES.fullmatch(it.name)]
-    for package in packages:
+    for package in _packages(prefix):
         has_headers = any(name.startswith("include/") for name in package.files)
         if has_headers and not any(re.fullmatch(r"lib/.*\.so[.\d]*", it) for it in package.files):
             yield package
+
+
+def _packages(prefix: Path) -> list[conda.CondaPackage]:
+    return [each for each in conda.packages_in(prefix) if not _RUNTIMES.fullmatch(each.name)]
 
 
 def _conan_arguments(references: Sequence[str]) -> list[str]:
@@ -172,12 +178,6 @@ def _copy_pkg_config_files(sysroot: Path, folder: Path) -> None:
         if not os.path.lexists(copy := folder / file.name):
             parts = re.split(r"(?:(?<==)|(?<=-[IL]))(?=/)", text_if_readable(file))
             copy.write_text(str(sysroot).replace(" ", r"\ ").join(parts) + "\n", "utf-8")
-
-
-def _fetched_files(prefix: Path | None) -> Iterator[tuple[Path, Path]]:
-    if prefix:
-        wanted = (it for it in conda.packages_in(prefix) if not _RUNTIMES.fullmatch(it.name))
-        yield from ((prefix, Path(name)) for package in wanted for name in package.files)
 
 
 def _built_files(built: Dependencies) -> Iterator[tuple[Path, Path]]:

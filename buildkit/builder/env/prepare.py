@@ -17,7 +17,6 @@ from buildkit.builder.source.project import Project
 from buildkit.builder.source.tree import header_names_digest
 from buildkit.core import process
 from buildkit.core.context import Context
-from buildkit.core.process import find_patchelf, link_cmake_and_ninja
 from buildkit.explain.failures import SourceMap
 from buildkit.index.request import group_name
 from buildkit.network import conda, settings
@@ -31,12 +30,7 @@ from buildkit.toolchain.cargo import (
 )
 from buildkit.toolchain.fortran import may_use_fortran, requires_fortran
 from buildkit.toolchain.python import get_python
-from buildkit.toolchain.render import (
-    Rendered,
-    build_variables,
-    compiler_variables,
-    write_files,
-)
+from buildkit.toolchain.render import Rendered, build_variables, compiler_variables, write_files
 from buildkit.toolchain.toolchain import Toolchain, get_toolchain, response_file
 from buildkit.toolchain.wrappers import with_wrappers
 
@@ -197,9 +191,9 @@ def _base_runner(
     context: Context, plan: Plan, workspace: Workspace, toolchain: Toolchain
 ) -> Runner:
     """Return a runner with the build tools on PATH, and none of the caller's environment."""
-    programs = link_cmake_and_ninja(workspace.empty("bin"))
+    programs = process.link_cmake_and_ninja(workspace.empty("bin"))
     # Or a backend would require its wheel on some machines, and not on others.
-    (programs / "patchelf").symlink_to(find_patchelf())
+    (programs / "patchelf").symlink_to(process.find_patchelf())
     tools = [conda.environment(context, name, [name]) / "bin" for name in plan.recipe.needs.tools]
     env = process.clean_environment(
         programs,

@@ -76,9 +76,8 @@ def with_cibuildwheel(
         )
     command = None
     if settings.test and not is_release:
-        command = (
-            None if settings.test_command else cibuildwheel.command(settings.environment or {})
-        )
+        if not settings.test_command:
+            command = cibuildwheel.command(settings.environment or {})
         if (command or settings.test_command) and not settings.requirements:
             settings = replace(settings, requirements=cibuildwheel.requirements())
     context.note(cibuildwheel.summary())
@@ -123,9 +122,7 @@ class _CibuildwheelSettings:
 
     def command(self, variables: Mapping[str, str]) -> Command | None:
         """Return the test command, or None if there is none for this build."""
-        if not self.values.get("test-command"):
-            return None
-        if self._is_selected(self._take("test-skip")):
+        if not self.values.get("test-command") or self._is_selected(self._take("test-skip")):
             return None
         line = " && ".join(self.values["test-command"]).replace("{package}", PROJECT)
         try:
@@ -184,9 +181,8 @@ class _CibuildwheelSettings:
         for word in words:
             file = re.fullmatch(r"(?:-r|--requirement)=?(.*)", word)
             if file and self._pyproject.path:
-                path = self._pyproject.path.parent / _PLACEHOLDER.sub(
-                    ".", file[1] or next(words, "")
-                )
+                name = _PLACEHOLDER.sub(".", file[1] or next(words, ""))
+                path = self._pyproject.path.parent / name
                 (listed := Requirements()).read(path.resolve().as_uri())
                 yield from (str(line.requirement) for line in listed.wanted)
             elif word.startswith("-"):

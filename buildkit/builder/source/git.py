@@ -20,7 +20,7 @@ from buildkit.core.errors import InputError
 from buildkit.core.files import link_file, read_text, remove_tree, text_if_readable
 from buildkit.core.ledger import Input
 from buildkit.core.redaction import redact
-from buildkit.network.git import Remote, find_git, local_git
+from buildkit.network.git import Remote, config_variables, find_git, local_git
 from buildkit.network.settings import without_login
 from buildkit.recipe.model import CMake
 
@@ -83,12 +83,11 @@ def check_out(context: Context, repository: Repository) -> tuple[Path, str]:
     ref, commit = repository.ref, repository.commit
     stem = f"git-{repository.name}-{fingerprint(without_login(repository.address), ref)}"
     if commit or context.offline:
-        entries = filter(cache.is_complete, context.folder("downloads").glob(f"{stem}-*"))
-        cached = sorted(entries, key=lambda entry: entry.stat().st_mtime, reverse=True)
+        cached = _checkouts(context, stem)
         fitting = (each.name for each in cached if _head_commit(each).startswith(commit))
         name = next(fitting, f"{stem}-{commit}")
     else:
-        remote = Remote(context, find_git(context), repository.address)
+        remote = Remote(context, repository.address)
         listing = remote.run("the list of branches and tags", "ls-remote", "--", remote.address)
         commit, tags = _resolve_ref(listing, remote, ref), re.findall(r".*\trefs/tags/.*", listing)
         name = f"{stem}-{commit}-{fingerprint(tags)}"  # a new tag may give a new version
@@ -96,7 +95,7 @@ def check_out(context: Context, repository: Repository) -> tuple[Path, str]:
     def fill(entry: Path) -> None:
         context.require_network(str(repository))
         context.step(f"Cloning {repository}", "cloning")
-        remote = Remote(context, find_git(context), repository.address)
+        remote = Remote(context, repository.address)
         _fetch_history(remote, entry / "tree", _last_checkout(context, repository, remote))
         _check_out_commit(remote, ref, commit, entry / "tree")
         _remove_tokens(entry / "tree/.git")
@@ -112,27 +111,23 @@ def redirect_clones(runner: Runner, cmake: CMake, folder: Path) -> Runner:
 
     Filling the project's folders beforehand would not work, since its clone step erases them.
     """
-    files = {name: folder / file for name, file in cmake.clones.items()}
-    texts = {name: read_text(file) for name, file in files.items() if file.is_file()}
-    wanted = {name: text for name, text in texts.items() if _cmake_argument("GIT_REPOSITORY", text)}
-    if not wanted:
+    redirects = {}
+    for name, file in cmake.clones.items():
+        text = read_text(folder / file) if (folder / file).is_file() else ""
+        if address := _cmake_argument("GIT_REPOSITORY", text):
+            tag = _cmake_argument("GIT_TAG", text) or "HEAD"
+            commit = cmake.commits.get(f"{name}@{tag}")
+            mirror = cached_mirror(runner.context, name, address, tag, commit)
+            redirects[f"url.{mirror}.insteadOf"] = address
+    if not redirects:
         return runner
-    git, settings = find_git(runner.context), {"GIT_CONFIG_COUNT": str(len(wanted))}
-    for number, (name, text) in enumerate(wanted.items()):
-        address, tag = (
-            _cmake_argument("GIT_REPOSITORY", text),
-            _cmake_argument("GIT_TAG", text) or "HEAD",
-        )
-        commit = cmake.commits.get(f"{name}@{tag}")
-        mirror = cached_mirror(runner.context, git, name, address, tag, commit)
-        settings[f"GIT_CONFIG_KEY_{number}"] = f"url.{mirror}.insteadOf"
-        settings[f"GIT_CONFIG_VALUE_{number}"] = address
-    runner = runner if str(git.parent) in process.SYSTEM_PATH else runner.with_path(git.parent)
-    return runner.with_env(settings)
+    if str(programs := find_git(runner.context).parent) not in process.SYSTEM_PATH:
+        runner = runner.with_path(programs)
+    return runner.with_env(config_variables(redirects))
 
 
 def cached_mirror(
-    context: Context, git: Path, name: str, address: str, tag: str, commit: str | None = None
+    context: Context, name: str, address: str, tag: str, commit: str | None = None
 ) -> Path:
     """Return a cached bare clone, in which `tag` is at the locked commit or else at `commit`."""
     group = f"clone: {name}"
@@ -140,7 +135,7 @@ def cached_mirror(
     def fill(entry: Path, pins: Sequence[Input]) -> list[Input]:
         context.require_network(f"The repository of {name}")
         context.step(f"Cloning {name}", "cloning")
-        remote, mirror = Remote(context, git, address), entry / "mirror.git"
+        remote, mirror = Remote(context, address), entry / "mirror.git"
         run, inside = partial(remote.run, f"{tag} of {name}"), f"--git-dir={mirror}"
         run("clone", "--bare", "--no-local", "--", remote.address, mirror)
         # Its settings hold the address, and so perhaps a token.
@@ -152,6 +147,12 @@ def cached_mirror(
 
     entry = f"git-{name}-{fingerprint(address, tag, *filter(None, [commit]))}"
     return context.pinned("downloads", entry, ("source", group), fill) / "mirror.git"
+
+
+def _checkouts(context: Context, stem: str) -> list[Path]:
+    """Return the cached checkouts whose names start with `stem`, the newest first."""
+    entries = filter(cache.is_complete, context.folder("downloads").glob(f"{stem}-*"))
+    return sorted(entries, key=lambda entry: entry.stat().st_mtime, reverse=True)
 
 
 def _head_commit(entry: Path) -> str:
@@ -166,9 +167,7 @@ def _resolve_ref(listing: str, remote: Remote, ref: str) -> str:
             return str(commit)
     if _COMMIT.fullmatch(ref.lower()):
         return ref.lower()
-    names = [
-        each for name in commits for each in re.findall(r"^refs/(?:heads|tags)/([^^]+)$", name)
-    ]
+    names = re.findall(r"(?m)\trefs/(?:heads|tags)/([^\s^]+)$", listing)
     nearest = get_close_matches(ref, names, n=1)
     raise InputError(
         f"{remote.address} has no branch or tag '{ref}'.",
@@ -178,14 +177,9 @@ def _resolve_ref(listing: str, remote: Remote, ref: str) -> str:
 
 def _last_checkout(context: Context, repository: Repository, remote: Remote) -> Path | None:
     """Return the newest checkout of any branch or commit from the same address."""
-    entries = filter(
-        cache.is_complete, context.folder("downloads").glob(f"git-{repository.name}-*")
-    )
-    for entry in sorted(entries, key=lambda entry: entry.stat().st_mtime, reverse=True):
-        if (
-            f"url = {redact(remote.address)}\n"
-            in f"{text_if_readable(entry / 'tree/.git/config')}\n"
-        ):
+    for entry in _checkouts(context, f"git-{repository.name}"):
+        settings = text_if_readable(entry / "tree/.git/config")
+        if f"url = {redact(remote.address)}\n" in f"{settings}\n":
             cache.hold(entry)
             if cache.is_complete(entry) and not cache.find_damaged_file(entry, contents=False):
                 return entry / "tree"

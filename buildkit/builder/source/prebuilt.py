@@ -21,18 +21,8 @@ BUILD_SCRIPT = re.compile(
 _COMPILED = re.compile(r".*\.(so(\.\d+)*|a|o)")
 _EXTENSION_MODULE = re.compile(r".*\.(cpython-[^.]+|abi3)\.so")
 SOURCE_SUFFIXES = (
-    ".c",
-    ".cc",
-    ".cpp",
-    ".cxx",
-    ".cu",
-    ".pyx",
-    ".rs",
-    ".go",
-    ".f",
-    ".f90",
-    ".s",
-    ".i",
+    *(".c", ".cc", ".cpp", ".cxx", ".cu", ".s"),
+    *(".pyx", ".i", ".rs", ".go", ".f", ".f90"),
 )
 _LINKS_A_LIBRARY = re.compile(
     r"-shared\b|link_shared|create_static_lib|\b(ar|AR)\)? |add_library|\bcdylib\b"

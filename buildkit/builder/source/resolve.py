@@ -132,8 +132,10 @@ def fetch_project(context: Context, source: Source, python: str) -> Source:
     Nothing is noted in the ledger here. The build does that later, from the result.
     """
     context = replace(context, listener=without_repeats(context.listener), ledger=Ledger())
-    if source.repository:
-        return _fetch_repository(context, source, source.repository)
+    if repository := source.repository:
+        tree, commit = check_out(context, repository)
+        context.note(f"Building the commit {commit}.")
+        return replace(source, repository=replace(repository, commit=commit), fetched=tree)
     selection, name = source.selection, source.selection.recipe.name
     try:
         version, path = choose_sdist(context, name, source.versions or "", python, selection.sha256)
@@ -144,14 +146,7 @@ def fetch_project(context: Context, source: Source, python: str) -> Source:
             "repository, write git+URL.",
         ) from error
     context.note(f"Building {name} {version} from its sdist.")
-    selection = replace(selection, version=version)
-    return replace(source, selection=selection, fetched=path)
-
-
-def _fetch_repository(context: Context, source: Source, repository: Repository) -> Source:
-    tree, commit = check_out(context, repository)
-    context.note(f"Building the commit {commit}.")
-    return replace(source, repository=replace(repository, commit=commit), fetched=tree)
+    return replace(source, selection=replace(selection, version=version), fetched=path)
 
 
 def _from_recipe(file: Path, version: str | None, tree: Path | None, python: str) -> Source:

@@ -39,14 +39,17 @@ _UNFINISHED = re.compile(r"\.buildkit-.*|\..+\.\d+\.part")
 _CACHES = {"__pycache__", "CMakeCache.txt", "CMakeFiles", ".tox", ".nox", ".mypy_cache"}
 _GENERATED_MARKS = ("pyvenv.cfg", "CMakeCache.txt", "conda-meta")
 _SOURCE_MARKS = ("CMakeLists.txt", "__init__.py", "pyproject.toml")
-_SOURCE_SUFFIXES = (".py", ".pyx", ".c", ".cc", ".cpp", ".cu", ".h", ".hpp", ".rs", ".f90")
+_CODE_SUFFIXES = (".py", ".pyx", ".c", ".cc", ".cpp", ".cu", ".h", ".hpp", ".rs", ".f90")
 _SETUPTOOLS_FOLDER = re.compile(r"lib|(lib|temp|bdist)\.\w+-.+|scripts-3\.\d+")
 # The inputs of tools that decide by dates what to generate again.
 _DEPENDS_ON_DATES = re.compile(r"(.*/)?((GNU)?[Mm]akefile(\.in)?|.*\.(mk|pyx|tp|i|y|l|proto))")
 _CLOCK_STEP_NS = 2 * 10**9  # a file that is younger may change again and keep its times
 _FORMAT = "2"
 _HEADERS = (".h", ".hh", ".hpp", ".hxx", ".cuh", ".inc", ".inl", ".ipp", ".tcc")
-_CODE = (*_HEADERS, ".c", ".cc", ".cpp", ".cxx", ".cu", ".py", ".pyi", ".pyx", ".md", ".rst")
+_CODE_AND_DOCUMENTS = (
+    *(*_HEADERS, ".c", ".cc", ".cpp", ".cxx", ".cu"),
+    *(".py", ".pyi", ".pyx", ".md", ".rst"),
+)
 _SECOND_NS = 10**9
 
 
@@ -106,7 +109,11 @@ def prepare_tree(
 def record_digests(context: Context, origin: Path, tree: Path, part: str) -> None:
     """Store the digests of the folder `origin` beside its copy `tree`, without copying it."""
     files = sorted(file_digests(context, origin, tree.parent.with_suffix(".files"), part).items())
-    others = [each for each in files if not (each[0].endswith(_CODE) or each[0][:4] == ".git")]
+    others = [
+        (name, digest)
+        for name, digest in files
+        if not (name.endswith(_CODE_AND_DOCUMENTS) or name.startswith(".git"))
+    ]
     write_if_changed(_digests_file(tree), f"{fingerprint(files)} {fingerprint(others)}")
 
 
@@ -315,7 +322,7 @@ class _SourceWalker:
                 os.path.exists(path / mark)  # noqa: PTH110  Path.exists fails on a closed folder
                 for mark in _RESULT_MARKS
             )
-            return is_ours and not _holds_source(path) and not _is_package(path.parent)
+            return is_ours and not (_holds_source(path) or (path.parent / "__init__.py").exists())
         stem = path.name.removesuffix(".whl").removesuffix(".report.json")
         pair = (path.parent / f"{stem}{suffix}" for suffix in (".whl", ".report.json"))
         is_output = path.parent in self.context.outputs
@@ -367,7 +374,7 @@ def _has_project(folder: Path) -> bool:
 
 
 def _holds_source(folder: Path) -> bool:
-    return _has_project(folder) or any(each.suffix in _SOURCE_SUFFIXES for each in folder.iterdir())
+    return _has_project(folder) or any(each.suffix in _CODE_SUFFIXES for each in folder.iterdir())
 
 
 def _is_named_by_build_script(folder: Path) -> bool:
@@ -375,7 +382,3 @@ def _is_named_by_build_script(folder: Path) -> bool:
     name = re.compile(rf"(?m)^[^#\n]*(?<![\w.-]){re.escape(folder.name)}(?![\w-])")
     files = (it for it in folder.parent.iterdir() if BUILD_SCRIPT.fullmatch(it.name))
     return any(name.search(text_if_readable(it)) for it in (*files, folder.parent / "MANIFEST.in"))
-
-
-def _is_package(folder: Path) -> bool:
-    return (folder / "__init__.py").exists()
