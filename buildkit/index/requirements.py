@@ -22,6 +22,7 @@ from buildkit.core.redaction import RELEASE, hide, hide_tokens
 from buildkit.index.client import VARIABLE, as_url
 from buildkit.network import settings as network
 from buildkit.network.download import Downloader
+from buildkit.network.settings import user_path
 
 UNNAMED = "unnamed.project"
 """Stands for the name of a project that is given only by its path or address."""
@@ -219,9 +220,7 @@ def _with_path_quoted(text: str, beside: str) -> str:
 
 def _find(path: str, beside: str) -> Path | None:
     folders = [Path.cwd(), *([Link(beside).file_path.parent] if beside.startswith("file:") else [])]
-    candidates = (
-        network.user_path(path) if path.startswith("~") else each / path for each in folders
-    )
+    candidates = (user_path(path) if path.startswith("~") else each / path for each in folders)
     return next(filter(os.path.exists, candidates), None)
 
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -114,8 +114,8 @@ def prepare_cargo(
     names |= {folders.work: "work", folders.tree: "."}
     # Cargo reads this for any folder below, and prefers it to the settings in a folder above.
     (config := folders.work / ".cargo/config.toml").parent.mkdir(exist_ok=True)
-    rustc = replace(rust.rustc, names=names)
-    script = write_cargo_config(config, toolchain, files.cc, files.cxx, rustc, crates.sources())
+    sources = crates.sources()
+    script = write_cargo_config(config, toolchain, files.cc, files.cxx, rust, names, sources)
     objects, triple = folders.objects, rust_triple(toolchain.profile)
     objects.mkdir(exist_ok=True)
     variables = {

@@ -5,10 +5,8 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 from pathlib import Path
 
-from buildkit.core import process
-from buildkit.core.context import Context, fingerprint
+from buildkit.core.context import Context
 from buildkit.core.errors import UnavailableError
-from buildkit.core.files import data_folder, read_text
 from buildkit.network import conda
 from buildkit.target.profile import Arch, Profile
 from buildkit.toolchain.compilers import CompilerChoice, Compilers, default_compilers, get_compilers
@@ -68,23 +66,3 @@ def get_emulator(context: Context, arch: Arch) -> Path:
     except UnavailableError as error:
         cause = f"Programs for {arch} need the emulator qemu-{arch} here. {error.cause}"
         raise UnavailableError(cause, error.cure) from error
-
-
-def thread_stacks_object(context: Context, compilers: Compilers, sysroot: Sysroot) -> Path:
-    """Compile thread-stacks.c, which gives threads on musl larger stacks."""
-    flags = [*compilers.flags, "-fPIC"]
-    if compilers.prefix:
-        flags.append(f"--sysroot={sysroot.root}")
-    source = data_folder("toolchains") / "thread-stacks.c"
-    name = "stacks.o"
-
-    def fill(entry: Path) -> None:
-        command: process.Argv = [compilers.cc, *flags, "-O2", "-c", source.name, "-o", entry / name]
-        if not (result := process.run(command, cwd=source.parent)).ok:
-            raise UnavailableError(
-                f"{compilers.cc} cannot compile for musl:\n{result.tail(5)}",
-                "Check the toolchain and the sysroot.",
-            )
-
-    key = fingerprint(compilers.identity, read_text(source))
-    return context.cached("toolchains", f"thread-stacks-{key}", fill) / name

@@ -152,6 +152,26 @@ def with_cxx_runtimes(context: Context, sysroot: Sysroot, clang: Compilers) -> S
     return Sysroot(final, final / "usr/lib", sysroot.version, fingerprint(final.name))
 
 
+def thread_stacks_object(context: Context, compilers: Compilers, sysroot: Sysroot) -> Path:
+    """Compile thread-stacks.c, which gives threads on musl larger stacks."""
+    flags = [*compilers.flags, "-fPIC"]
+    if compilers.prefix:
+        flags.append(f"--sysroot={sysroot.root}")
+    source = data_folder("toolchains") / "thread-stacks.c"
+    name = "stacks.o"
+
+    def fill(entry: Path) -> None:
+        command: process.Argv = [compilers.cc, *flags, "-O2", "-c", source.name, "-o", entry / name]
+        if not (result := process.run(command, cwd=source.parent)).ok:
+            raise UnavailableError(
+                f"{compilers.cc} cannot compile for musl:\n{result.tail(5)}",
+                "Check the toolchain and the sysroot.",
+            )
+
+    key = fingerprint(compilers.identity, read_text(source))
+    return context.cached("toolchains", f"thread-stacks-{key}", fill) / name
+
+
 def gcc_variables(gcc: Compilers, sysroot: Sysroot) -> dict[str, str]:
     """Return variables that make conda-forge's gcc compile C for musl.
 

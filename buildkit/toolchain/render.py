@@ -21,7 +21,7 @@ from buildkit.target.load import load_profile
 from buildkit.target.profile import ProfileRef
 from buildkit.toolchain.compilers import choose_compilers
 from buildkit.toolchain.cuda import choose_cuda
-from buildkit.toolchain.rust import Rustc, get_rust, write_cargo_config
+from buildkit.toolchain.rust import get_rust, write_cargo_config
 from buildkit.toolchain.sysroot import choose_sysroot
 from buildkit.toolchain.toolchain import Toolchain, get_toolchain
 
@@ -100,8 +100,9 @@ def render_toolchain(
     if profile.compiler.fortran:
         toolchain = toolchain.with_fortran(context)
     files = write_files(toolchain, folder)
-    rustc = get_rust(context, toolchain).rustc if profile.compiler.rust else Rustc()
-    write_cargo_config(files.cargo_config, toolchain, files.cc, files.cxx, rustc)
+    rust = get_rust(context, toolchain) if profile.compiler.rust else None
+    names = {rust.root: "rust"} if rust else {}
+    write_cargo_config(files.cargo_config, toolchain, files.cc, files.cxx, rust, names)
     return files
 
 

@@ -9,7 +9,7 @@ import re
 import shlex
 import shutil
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import tomli_w
@@ -36,17 +36,6 @@ _EMPTY_CRATE = '[package]\nname = "empty"\nedition = "2021"\n[lib]\npath = "lib.
 
 
 @dataclass(frozen=True)
-class Rustc:
-    """How the wrapper script calls rustc."""
-
-    program: Path | str = "rustc"
-    sysroot: Path | None = None
-    """Has the target's standard library, where the compiler's own does not."""
-    names: Mapping[Path, str] = field(default_factory=dict)
-    """What to call the build machine's folders in the code, the widest first."""
-
-
-@dataclass(frozen=True)
 class Rust:
     """An installed Rust compiler, with Cargo beside it."""
 
@@ -60,10 +49,6 @@ class Rust:
     @property
     def programs(self) -> Path:
         return self.root / "bin"
-
-    @property
-    def rustc(self) -> Rustc:
-        return Rustc(self.programs / "rustc", self.library, {self.root: "rust"})
 
 
 def rust_triple(profile: Profile) -> str:
@@ -96,15 +81,17 @@ def write_cargo_config(
     toolchain: Toolchain,
     cc: Path,
     cxx: Path,
-    rustc: Rustc,
+    rust: Rust | None,
+    names: Mapping[Path, str],
     sources: Mapping[str, object] | None = None,
 ) -> Path:
     """Write Cargo's settings, and return the wrapper for rustc that they name.
 
-    `cc` and `cxx` are compilers that hold the target's flags.
+    `cc` and `cxx` are compilers that hold the target's flags. With no `rust`, the rustc on PATH is
+    used. `names` says what to call the build machine's folders in the code, the widest first.
     """
     triple, folder = rust_triple(toolchain.profile), path.with_name("rust")
-    script = _write_rustc(folder, toolchain, cc, rustc)
+    script = _write_rustc(folder, toolchain, cc, rust, names)
     # For the crates that compile C: the cc crate prefers a variable with the triple's name.
     tools = {"CC": cc, "CXX": cxx, "AR": toolchain.compilers.binutils.get("ar", "ar")}
     variables = {f"{name}_{triple}": str(tool) for name, tool in tools.items()}
@@ -208,8 +195,7 @@ def _compile_standard_library(
 ) -> list[Path]:
     """Have Cargo build it on the way to an empty crate, and return its files."""
     names = {rust.root: "rust", crates.folder: "rust/crates", scratch: "."}
-    rustc = replace(rust.rustc, names=names)
-    script = _write_rustc(scratch, toolchain, toolchain.compilers.cc, rustc)
+    script = _write_rustc(scratch, toolchain, toolchain.compilers.cc, rust, names)
     (scratch / "Cargo.toml").write_text(_EMPTY_CRATE)
     (scratch / "lib.rs").touch()
     (scratch / "config.toml").write_text(tomli_w.dumps({"source": crates.sources()}), "utf-8")
@@ -240,22 +226,24 @@ def _compile_standard_library(
     return [it for it in files if triple in it.parts and not it.name.startswith("libempty")]
 
 
-def _write_rustc(folder: Path, toolchain: Toolchain, cc: Path, rustc: Rustc) -> Path:
+def _write_rustc(
+    folder: Path, toolchain: Toolchain, cc: Path, rust: Rust | None, names: Mapping[Path, str]
+) -> Path:
     """Write a wrapper for rustc that compiles for the target if it is given --target."""
     folder.mkdir(exist_ok=True)
     _write_host_compilers(folder, toolchain)
-    target = [f"-Clinker={cc}", *([f"--sysroot={rustc.sysroot}"] if rustc.sysroot else [])]
+    target = [f"-Clinker={cc}", *([f"--sysroot={rust.library}"] if rust and rust.library else [])]
     if toolchain.profile.libc.kind == "musl":
         # Rust's default there is a static program with a libc of its own, and no shared library.
         target += ["-Ctarget-feature=-crt-static", "-Clink-self-contained=no"]
     if toolchain.own_runtimes:  # Rust asks for GCC's unwinder, and LLVM's has the same interface
         write_if_changed(folder / "libgcc_s.a", "INPUT(-lunwind)\n")
         target.append(f"-Clink-arg=-L{folder}")
-    remaps = [f"--remap-path-prefix={each}={name}" for each, name in rustc.names.items()]
-    program = _quoted([rustc.program])
+    remaps = [f"--remap-path-prefix={each}={name}" for each, name in names.items()]
+    program = _quoted([rust.programs / "rustc" if rust else "rustc"])
     cases = "".join(
         f'    {_quoted([each])}*) echo {_quoted([name])}"${{1#{_quoted([each])}}}" ;;\n'
-        for each, name in reversed(list(rustc.names.items()))
+        for each, name in reversed(list(names.items()))
     )
     write_script(
         script := folder / "rustc.sh",

@@ -14,7 +14,7 @@ from buildkit.network import conda
 from buildkit.target.profile import Profile
 from buildkit.toolchain import musl
 from buildkit.toolchain.compilers import CompilerChoice, Compilers, get_compilers
-from buildkit.toolchain.cross import Cross, get_cross, thread_stacks_object
+from buildkit.toolchain.cross import Cross, get_cross
 from buildkit.toolchain.cuda import Cuda, CudaChoice, get_cuda
 from buildkit.toolchain.fortran import Fortran, get_fortran
 from buildkit.toolchain.sysroot import Sysroot, SysrootChoice, get_sysroot
@@ -133,7 +133,7 @@ def get_toolchain(
     code = [*compilers.flags, "-fPIC", *([f"-march={profile.cpu}"] if profile.cpu else [])]
     stacks: list[str] = []
     if libc.kind == "musl":
-        stacks = [f"-Wl,{thread_stacks_object(context, compilers, sysroot)}"]
+        stacks = [f"-Wl,{musl.thread_stacks_object(context, compilers, sysroot)}"]
         if compiler.cc:  # an installed compiler lacks the kernel's headers
             code += literal(f"-idirafter{sysroot.root}/usr/include")
     toolkit = get_cuda(context, cuda) if cuda else None

@@ -111,14 +111,15 @@ def _members(path: Path, archive: tarfile.TarFile | zipfile.ZipFile) -> Iterator
     else:
         headers = ((each.name, each.size, each) for each in archive)
     total = 0
-    for count, (name, size, header) in enumerate(headers, 1):
+    for count, member in enumerate(headers, 1):
+        name, size, _ = member
         if (total := total + size) > _MAX_UNPACKED_GIB << 30:
             raise exceeded(path, f"{_MAX_UNPACKED_GIB} GiB for an unpacked source")
         if count > _MAX_MEMBERS:
             raise exceeded(path, f"{_MAX_MEMBERS:,} files in a source archive")
         if name.count("/") > NESTING:
             raise too_deep(path)
-        yield name, size, header
+        yield member
 
 
 def _unsafe(path: Path, reason: str) -> InputError:
