@@ -105,13 +105,8 @@ def _open_archive(path: Path) -> Iterator[tarfile.TarFile | zipfile.ZipFile]:
 
 def _members(path: Path, archive: tarfile.TarFile | zipfile.ZipFile) -> Iterator[_Member]:
     """Yield each member's name, size and header, and fail at the first that passes a limit."""
-    headers: Iterator[_Member]
-    if isinstance(archive, zipfile.ZipFile):
-        headers = ((each.filename, each.file_size, each) for each in archive.infolist())
-    else:
-        headers = ((each.name, each.size, each) for each in archive)
     total = 0
-    for count, member in enumerate(headers, 1):
+    for count, member in enumerate(_headers(archive), 1):
         name, size, _ = member
         if (total := total + size) > _MAX_UNPACKED_GIB << 30:
             raise exceeded(path, f"{_MAX_UNPACKED_GIB} GiB for an unpacked source")
@@ -120,6 +115,12 @@ def _members(path: Path, archive: tarfile.TarFile | zipfile.ZipFile) -> Iterator
         if name.count("/") > NESTING:
             raise too_deep(path)
         yield member
+
+
+def _headers(archive: tarfile.TarFile | zipfile.ZipFile) -> Iterator[_Member]:
+    if isinstance(archive, zipfile.ZipFile):
+        return ((each.filename, each.file_size, each) for each in archive.infolist())
+    return ((each.name, each.size, each) for each in archive)
 
 
 def _unsafe(path: Path, reason: str) -> InputError:
