@@ -7,7 +7,7 @@ from pathlib import Path
 
 from buildkit.builder.inputs import lock_key
 from buildkit.builder.matrix import Outcome, run_each
-from buildkit.builder.outputs import BuiltWheel
+from buildkit.builder.outputs import BuiltWheel, Output, Result
 from buildkit.builder.outputs.library import BuiltLibrary, LibraryOutput
 from buildkit.builder.outputs.wheel import WheelOutput
 from buildkit.builder.pipeline import run_pipeline, run_until_fetched
@@ -56,19 +56,16 @@ def build_library(arguments: _LibraryArguments) -> BuiltLibrary:
     """Build a recipe's native library, or a CMake project's, into a folder in `output`."""
     context = arguments.context or Context()
     plan = make_plan(context, replace(arguments, as_library=True), fetch=True)
-    run = partial(
-        run_pipeline,
-        context,
-        output=LibraryOutput(arguments.run_next),
-        folder=Path(arguments.output),
-    )
-    return run_on_usable_python(context, plan, run)
+    return _run(context, plan, LibraryOutput(arguments.run_next), arguments.output)
 
 
 def run_plan(plan: Plan, output: Path | str, *, context: Context | None = None) -> BuiltWheel:
     """Carry out a plan. The wheel reaches `output` only after its audit and its test pass."""
-    context = context or Context()
-    run = partial(run_pipeline, context, output=WheelOutput(), folder=Path(output))
+    return _run(context or Context(), plan, WheelOutput(), output)
+
+
+def _run(context: Context, plan: Plan, output: Output[Result], folder: Path | str) -> Result:
+    run = partial(run_pipeline, context, output=output, folder=Path(folder))
     return run_on_usable_python(context, plan, run)
 
 

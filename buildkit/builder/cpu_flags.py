@@ -18,14 +18,8 @@ from buildkit.core.files import remove_tree
 from buildkit.target.host import is_cpu_variant
 from buildkit.target.policy import target_policy
 from buildkit.target.profile import CpuLevel
+from buildkit.toolchain import wrappers
 from buildkit.toolchain.toolchain import Toolchain
-from buildkit.toolchain.wrappers import (
-    CALLS_FILE,
-    CALLS_VARIABLE,
-    DROP_VARIABLE,
-    CompilerCall,
-    read_calls,
-)
 
 _EXTENSION_MACRO = re.compile(
     r"#define (__(?:S+E\d\w*|AVX\w*|AMX\w*|APX\w*|FMA\d?|F16C|BMI2?|ADX|XOP|TBM|POPCNT|LZCNT|MOVBE"
@@ -44,13 +38,18 @@ def compile_for_target(driver: Driver, job: Job, output: Path) -> Compiled:
     context, workspace = job.runner.context, job.workspace
     workspace.build.mkdir(exist_ok=True)
     job = replace(
-        job, runner=job.runner.with_env({CALLS_VARIABLE: str(workspace.build / CALLS_FILE)})
+        job,
+        runner=job.runner.with_env(
+            {wrappers.CALLS_VARIABLE: str(workspace.build / wrappers.CALLS_FILE)}
+        ),
     )
     try:
         compiled = driver.build(job, output)
     finally:  # a folder that was left out may be why it failed
         calls = [
-            each for each in read_calls(workspace.build / CALLS_FILE) if not _is_probe(each, job)
+            each
+            for each in wrappers.read_calls(workspace.build / wrappers.CALLS_FILE)
+            if not _is_probe(each, job)
         ]
         _report_dropped_flags(job, calls)
     if not (unsafe := _unsafe_flags(job, [each for each in calls if each.source], output)):
@@ -69,11 +68,11 @@ def compile_for_target(driver: Driver, job: Job, output: Path) -> Compiled:
     output.mkdir()
     # nvcc's cache sits outside the wrappers, and would answer with the first attempt.
     namespace = f"{job.runner.env['CCACHE_NAMESPACE']}{unsafe}"
-    runner = job.runner.with_env({DROP_VARIABLE: unsafe, "CCACHE_NAMESPACE": namespace})
+    runner = job.runner.with_env({wrappers.DROP_VARIABLE: unsafe, "CCACHE_NAMESPACE": namespace})
     return driver.build(replace(job, runner=runner), output)
 
 
-def _is_probe(call: CompilerCall, job: Job) -> bool:
+def _is_probe(call: wrappers.CompilerCall, job: Job) -> bool:
     """Return whether the call only tried the compiler out. nvcc's temporary files are real."""
     scratch = job.workspace.folder / "tmp"
     source = call.source or call.output
@@ -82,7 +81,7 @@ def _is_probe(call: CompilerCall, job: Job) -> bool:
     return not source or bool(_PROBE.search(f"{call.source} {call.output}"))
 
 
-def _report_dropped_flags(job: Job, calls: Iterable[CompilerCall]) -> None:
+def _report_dropped_flags(job: Job, calls: Iterable[wrappers.CompilerCall]) -> None:
     """Tell the user of the flags and folders that the compiler wrappers have left out."""
     context, dropped = job.runner.context, sorted({word for call in calls for word in call.dropped})
     if flags := [each for each in dropped if each.startswith("-")]:
@@ -97,17 +96,17 @@ def _report_dropped_flags(job: Job, calls: Iterable[CompilerCall]) -> None:
         )
 
 
-def _unsafe_flags(job: Job, calls: Sequence[CompilerCall], output: Path) -> str:
+def _unsafe_flags(job: Job, calls: Sequence[wrappers.CompilerCall], output: Path) -> str:
     """Return the flags above the target's CPU level that no run-time dispatch guards."""
     context, plan, toolchain = job.runner.context, job.plan, job.environment.toolchain
     stated = plan.profile.cpu or plan.recipe.needs.cpu
     level = target_policy(plan.profile.model_copy(update={"cpu": stated})).build_cpu
     flags = sorted({flag for call in calls for flag in call.machine_flags})
-    above = flags_above(toolchain, level, flags)
+    above = _flags_above(toolchain, level, flags)
     everywhere = [flag for flag in flags if all(flag in call.machine_flags for call in calls)]
     if level and not stated:
         tolerated = [flag for flag in everywhere if flag not in above]
-        if raised := flags_above(toolchain, "x86-64", tolerated):
+        if raised := _flags_above(toolchain, "x86-64", tolerated):
             context.note(f"With {' '.join(raised)}, the wheel needs a CPU of level {level}.")
 
     unnamed = [call for call in calls if not _is_named_variant(call, job.workspace.folder, level)]
@@ -125,13 +124,13 @@ def _unsafe_flags(job: Job, calls: Sequence[CompilerCall], output: Path) -> str:
     return " ".join(doubtful)
 
 
-def _is_named_variant(call: CompilerCall, top: Path, above: CpuLevel | None) -> bool:
+def _is_named_variant(call: wrappers.CompilerCall, top: Path, above: CpuLevel | None) -> bool:
     """Return whether a file's path, such as kernels/avx2.c, shows it to be for certain CPUs."""
     files = filter(None, (call.source, call.output))
     return any(is_cpu_variant(os.path.relpath(each, top), above) for each in files)
 
 
-def flags_above(toolchain: Toolchain, level: CpuLevel | None, flags: Sequence[str]) -> list[str]:
+def _flags_above(toolchain: Toolchain, level: CpuLevel | None, flags: Sequence[str]) -> list[str]:
     """Return the flags that allow more instructions than the level has, as the compiler tells."""
     compilers = toolchain.real_compilers or toolchain.compilers
     baseline = [f"-march={level}"] if level else []
@@ -145,7 +144,7 @@ def flags_above(toolchain: Toolchain, level: CpuLevel | None, flags: Sequence[st
     return [flag for flag in candidates if extensions(flag) - allowed]
 
 
-def _checks_cpu(tree: Path, calls: Iterable[CompilerCall], output: Path) -> bool:
+def _checks_cpu(tree: Path, calls: Iterable[wrappers.CompilerCall], output: Path) -> bool:
     """Return whether a compiled file, a header or a packed module asks what the CPU has."""
     included = (each for each in tree.rglob("*") if each.suffix in _INCLUDED)
     files = chain(filter(None, (call.source for call in calls)), included)

@@ -24,10 +24,11 @@ _THIS_MACHINE = Profile(name="build-machine", libc=Libc(version=conda.OLDEST_GLI
 
 def build_tools(context: Context, plan: Plan, workspace: Workspace) -> None:
     """Put the programs into the workspace, each at its path in a native build folder."""
+    assert plan.recipe.cross
     native = _native_plan(context, plan)
     # Whether they had to be built must leave no mark on the wheel or its report.
     context = replace(context, ledger=context.ledger.aside())
-    origin, places = fetch_source(context, native), _tool_paths(plan)
+    origin, places = fetch_source(context, native), plan.recipe.cross.tools
     shared = shared_tools(context, native)
     if shared and all((shared / name).is_file() for name in places):
         _copy_changed({shared / name: workspace.tools / place for name, place in places.items()})
@@ -51,10 +52,6 @@ def fetch_for_tools(context: Context, plan: Plan) -> None:
     with open_workspace(context, native) as own:
         project = own.copy_source(context, native, fetch_source(context, native), None)
         prepare_environment(context, native, own, project)
-
-
-def _tool_paths(plan: Plan) -> dict[str, str]:
-    return plan.recipe.cross.tools if plan.recipe.cross else {}
 
 
 def _native_plan(context: Context, plan: Plan) -> Plan:

@@ -17,13 +17,7 @@ from buildkit.core.files import file_digest, read_text
 from buildkit.core.ledger import Input, Ledger
 from buildkit.index.sdists import fetch_sdist
 from buildkit.recipe.tuning import CUDA_TUNING_FILE, TUNING_FILE
-from buildkit.records.lockfile import (
-    BuildKey,
-    profile_digest,
-    read_lock,
-    recipe_digest,
-    text_digest,
-)
+from buildkit.records import lockfile
 from buildkit.records.migrate import built_in_profile_changes
 from buildkit.sandbox.install import split_requests
 
@@ -57,7 +51,7 @@ class LockedTools:
         return f"{self.compiler}, {self.libc}" + (f", CUDA {self.cuda}" if self.cuda else "")
 
 
-def lock_key(plan: Plan) -> BuildKey:
+def lock_key(plan: Plan) -> lockfile.BuildKey:
     """Return the plan's key in a lock file, where builds for other GPUs or features have others."""
     name = " ".join([plan.recipe.name, *plan.variant])
     return name, plan.profile.name, plan.python
@@ -74,7 +68,7 @@ def with_ledger(context: Context, plan: Plan, *, upgrading: bool = False) -> Con
         return replace(context, ledger=Ledger(pyproject=pyproject))
     if not plan.lock.exists():
         raise InputError(f"There is no lock file {plan.lock}.", f"Write it with {_RELOCK}.")
-    pins = read_lock(plan.lock).get(lock_key(plan))
+    pins = lockfile.read_lock(plan.lock).get(lock_key(plan))
     ledger = Ledger(pins, _RELOCK, _UPGRADE, upgrading, context.warn, pyproject=pyproject)
     if pins is None and not upgrading:
         raise ledger.drift("it has no build of {} for {} and Python {}".format(*lock_key(plan)))
@@ -111,7 +105,7 @@ def record_test_wheels(context: Context, plan: Plan) -> None:
 
 def _text_file_digest(path: Path) -> str:
     """Hash a file's text, whatever its encoding and line endings."""
-    return text_digest(read_text(path))
+    return lockfile.text_digest(read_text(path))
 
 
 def _recipe_inputs(plan: Plan) -> Iterator[Input]:
@@ -124,7 +118,7 @@ def _recipe_inputs(plan: Plan) -> Iterator[Input]:
     if recipe.hooks:
         yield Input("recipe", recipe.name, recipe.hooks.name, "", _text_file_digest(recipe.hooks))
     patches = [patch.file.name for patch in plan.patches if patch in recipe.patches]
-    yield Input("recipe", recipe.name, "recipe.toml", "", recipe_digest(recipe, patches))
+    yield Input("recipe", recipe.name, "recipe.toml", "", lockfile.recipe_digest(recipe, patches))
     named = re.findall(r"""\{recipe\}/([^\s;,"']+)""", ";".join(recipe.cmake.defines.values()))
     tuning = [TUNING_FILE, *([CUDA_TUNING_FILE] if plan.cuda else [])]
     for name in {*recipe.cmake.programs.values(), *named, *tuning}:
@@ -136,7 +130,9 @@ def _recipe_inputs(plan: Plan) -> Iterator[Input]:
 def _record_profile(ledger: Ledger, plan: Plan) -> None:
     """Record the profile. Only what has changed with buildkit itself may differ from its pin."""
     profile, tools = plan.profile, LockedTools.of(plan)
-    ours = Input("profile", profile.name, profile.name, str(tools), profile_digest(profile))
+    ours = Input(
+        "profile", profile.name, profile.name, str(tools), lockfile.profile_digest(profile)
+    )
     pins = ledger.pins("profile", profile.name)
     for pin in () if ours in pins else pins:
         keys = sorted(built_in_profile_changes(profile, pin.digest))

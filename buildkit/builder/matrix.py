@@ -14,12 +14,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Generic, TypeVar, cast
+from typing import Generic, cast
 
 from buildkit.binary.wheel import read_wheel
 from buildkit.builder.cache.timing import Stopwatch, Timing
 from buildkit.builder.inputs import with_ledger
-from buildkit.builder.outputs import BuiltWheel, Output
+from buildkit.builder.outputs import BuiltWheel, Output, Result
 from buildkit.builder.pipeline import check_pinned_contents, run_pipeline
 from buildkit.builder.plan import Plan, Workspace
 from buildkit.builder.planning import run_on_usable_python
@@ -31,7 +31,6 @@ from buildkit.core.files import data_folder, output_folder, read_text, write_scr
 from buildkit.records.output_folder import write_report
 from buildkit.sandbox.install import python_for
 
-Result = TypeVar("Result")
 Work = Callable[[Context], Iterable[Result]]
 
 

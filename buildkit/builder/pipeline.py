@@ -11,9 +11,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 from buildkit.audit import Report
+from buildkit.builder import verify
 from buildkit.builder.cache import reuse
 from buildkit.builder.cache.ccache import compiler_cache
 from buildkit.builder.cache.timing import Stopwatch, Timing, ninja_history, target_seconds
@@ -24,32 +24,19 @@ from buildkit.builder.drivers import Compiled, Job, choose_driver, tools_of
 from buildkit.builder.drivers.library import fetch_java_side
 from buildkit.builder.env.prepare import ask_for_dependencies, prepare_environment
 from buildkit.builder.inputs import fetch_source, with_ledger
-from buildkit.builder.outputs import BuiltWheel, Output
+from buildkit.builder.outputs import BuiltWheel, Output, Result
 from buildkit.builder.plan import Plan, Workspace, open_workspace
 from buildkit.builder.planning import check_source
 from buildkit.builder.sbom import add_sbom_and_licences
 from buildkit.builder.settings import OPTIONS, Settings
 from buildkit.builder.source.project import Project, stated_dependencies
 from buildkit.builder.test import check_testable, fetch_for_test, run_test
-from buildkit.builder.verify import (
-    check_gpu_code,
-    check_identical,
-    check_no_host_headers,
-    explain_failed_downloads,
-    host_compiled_files,
-    missing_extensions,
-    only_wheel,
-    refuse_downloads,
-    unpinned_downloads,
-)
 from buildkit.core.context import Context, without_repeats
 from buildkit.core.errors import BuildFailedError
 from buildkit.core.files import file_digest, output_folder, remove_tree
 from buildkit.core.ledger import Input
 from buildkit.core.prune import check_cache_intact, report_corrupt_cache
 from buildkit.repair.wheel import Repair
-
-Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -88,7 +75,7 @@ def run_pipeline(context: Context, plan: Plan, output: Output[Result], folder: P
             context.note("Building it a second time, to compare.")
             with open_workspace(context, plan, afresh="and-another") as second:
                 again = _make_wheel(context, plan, replace(second, log=workspace.log), folder)
-                check_identical(wheel.path, again.path)
+                verify.check_identical(wheel.path, again.path)
                 remove_tree(second.folder)
 
         # 7. The test, on the target's libc.
@@ -129,12 +116,12 @@ def _make_wheel(context: Context, plan: Plan, workspace: Workspace, folder: Path
         return _AuditedWheel(*earlier, reused=True)
     project = workspace.copy_source(context, plan, origin, folder)
     context.note(f"The log is {workspace.log}")
-    with refuse_downloads(plan.recipe.name, plan.settings) as proxy:
+    with verify.refuse_downloads(plan.recipe.name, plan.settings) as proxy:
         job = _set_up(context, plan, workspace, project, proxy=proxy)  # 2
         raw = _compile(context, job)  # 3
         wheel = _repair_and_audit(context, job, raw)  # 4 to 6
     if key and not wheel.warnings:
-        reuse.keep(context, plan, workspace, key, wheel.path)
+        reuse.keep_for_reuse(context, plan, workspace, key, wheel.path)
     return wheel
 
 
@@ -181,19 +168,19 @@ def _compile(context: Context, job: Job) -> _RawWheel:
         tool_build_lock(context, plan),
         compiler_cache(plan, workspace, job.environment) as ccache,
         suggesting_no_tuning(plan),
-        explain_failed_downloads(plan.recipe.name, workspace.log, offline=context.offline),
+        verify.explain_failed_downloads(plan.recipe.name, workspace.log, offline=context.offline),
     ):
         driver = choose_driver(plan, job.project)
         compiled = compile_for_target(driver, replace(job, runner=ccache.runner), folder)
         if not reuse.has_unknown_inputs(plan):  # or the user may have asked for such a header
-            check_no_host_headers(reuse.files_read(workspace))
+            verify.check_no_host_headers(reuse.files_read(workspace))
         share_tools(context, plan, workspace)
-    wheel = only_wheel(folder, workspace.log)
-    warnings = missing_extensions(wheel, workspace.log, workspace.tree)
+    wheel = verify.only_wheel(folder, workspace.log)
+    warnings = verify.missing_extensions(wheel, workspace.log, workspace.tree)
     _fail_unless_allowed(warnings, plan.settings, "allow_missing_extensions")
-    warnings += unpinned_downloads(plan.recipe, plan.settings, workspace)
+    warnings += verify.unpinned_downloads(plan.recipe, plan.settings, workspace)
     if plan.cuda:
-        check_gpu_code(wheel, plan.cuda.compute, required=plan.requires_gpu_code)
+        verify.check_gpu_code(wheel, plan.cuda.compute, required=plan.requires_gpu_code)
     timing = Timing(targets=target_seconds(workspace.build, history), cache=ccache.counts())
     return _RawWheel(wheel, compiled, timing, warnings)
 
@@ -204,7 +191,7 @@ def _repair_and_audit(context: Context, job: Job, raw: _RawWheel) -> _AuditedWhe
     context.step("Repairing and auditing the wheel", "repairing")
     with context.scratch() as scratch:
         repair = Repair(raw.path, scratch, plan.profile, plan.provided)
-        from_host = host_compiled_files(environment.toolchain, scratch)
+        from_host = verify.host_compiled_files(environment.toolchain, scratch)
         _fail_unless_allowed(from_host, plan.settings, "allow_host_compiler")
         for warning in (warnings := [*raw.warnings, *from_host]):
             context.warn(warning)

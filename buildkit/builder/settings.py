@@ -18,11 +18,6 @@ if TYPE_CHECKING:
 ConfigSettings = Mapping[str, str | Sequence[str]]
 
 
-def _server(usage: str, help: str, variable: str) -> Any:
-    """Return the field for a shared server, whose address may come from the environment."""
-    return setting(None, usage, help, variable=variable, in_reuse_key=False)
-
-
 def _parse_defines(texts: Sequence[str]) -> dict[str, str]:
     # CMake's KEY:TYPE=VALUE is accepted too.
     return {key.partition(":")[0]: value for key, value in split_pairs("-D", texts)}
@@ -47,18 +42,13 @@ class Settings:
 
     source: str | Path
     profile: "ProfileRef" = setting(
-        "host", "--profile NAME|FILE", "The target; see 'buildkit profiles'.", in_reuse_key=False
+        "host", "--profile NAME|FILE", "The target; see 'buildkit profiles'."
     )
     _: KW_ONLY
     python: str | None = setting(
-        None,
-        "--python VERSION",
-        "As 3.12 or 3.14t. Default: the profile's, or buildkit's own.",
-        in_reuse_key=False,
+        None, "--python VERSION", "As 3.12 or 3.14t. Default: the profile's, or buildkit's own."
     )
-    tree: Path | None = setting(
-        None, "--source PATH", "A tree or sdist for the recipe.", kind=Path, in_reuse_key=False
-    )
+    tree: Path | None = setting(None, "--source PATH", "A tree or sdist for the recipe.", kind=Path)
     compute: str | None = setting(
         None, "--compute GPUS", "The GPUs: 8.6, 9.0+PTX, A100, native or none.", collect=",".join
     )
@@ -69,7 +59,7 @@ class Settings:
         (), "--feature NAME", "A feature of the recipe, such as cudnn.", collect=tuple
     )
     as_library: bool = setting(False, "--library", "Prepare for 'build', and not for 'wheel'.")
-    jar: bool = setting(False, "--jar", "Also make the library's jar for Java.", in_reuse_key=False)
+    jar: bool = setting(False, "--jar", "Also make the library's jar for Java.")
     defines: Mapping[str, str] | None = setting(
         None, "-D --define KEY=VALUE", "Set a CMake variable.", collect=_parse_defines
     )
@@ -92,45 +82,47 @@ class Settings:
         (), "--provided SONAME", "A library that the target has.", collect=tuple
     )
     requirements: Sequence[str] = setting(
-        (), "--with WHEEL|REQ", "Install this for the test.", collect=tuple, in_reuse_key=False
+        (), "--with WHEEL|REQ", "Install this for the test.", collect=tuple
     )
     test_command: str | None = setting(
-        None, "--test-command CMD", "Run this on the target as the test.", in_reuse_key=False
+        None, "--test-command CMD", "Run this on the target as the test."
     )
-    test: bool = setting(True, "--no-test", "Leave out the test.", in_reuse_key=False)
+    test: bool = setting(True, "--no-test", "Leave out the test.")
     tuning: bool = setting(True, "--no-tuning", "Compile file by file, as upstream does.")
     allow_missing_extensions: bool = setting(
         False,
         "--allow-missing-extensions",
         "Accept a wheel without the extensions that failed to compile.",
-        in_reuse_key=False,
     )
     allow_host_compiler: bool = setting(
-        False,
-        "--allow-host-compiler",
-        "Accept code that this machine's own compiler has made.",
-        in_reuse_key=False,
+        False, "--allow-host-compiler", "Accept code that this machine's own compiler has made."
     )
     allow_unpinned_downloads: bool = setting(
         False,
         "--allow-unpinned-downloads",
         "With --locked, accept what the project downloads by itself.",
-        in_reuse_key=False,
     )
-    jobs: int | None = setting(
-        None, "-j --jobs N", "Default: what CPU and memory allow.", kind=int, in_reuse_key=False
+    jobs: int | None = setting(None, "-j --jobs N", "Default: what CPU and memory allow.", kind=int)
+    compiler_cache: str | None = setting(
+        None,
+        "--compiler-cache URL",
+        "A shared Redis or HTTP cache.",
+        variable="BUILDKIT_COMPILER_CACHE",
     )
-    compiler_cache: str | None = _server(
-        "--compiler-cache URL", "A shared Redis or HTTP cache.", "BUILDKIT_COMPILER_CACHE"
+    conan_remote: str | None = setting(
+        None,
+        "--conan-remote URL",
+        "A remote that shares Conan's binaries.",
+        variable="BUILDKIT_CONAN_REMOTE",
     )
-    conan_remote: str | None = _server(
-        "--conan-remote URL", "A remote that shares Conan's binaries.", "BUILDKIT_CONAN_REMOTE"
-    )
-    distcc: str | None = _server(
-        "--distcc HOSTS", "Compile on these too: HOST[:PORT][/JOBS],...", "BUILDKIT_DISTCC"
+    distcc: str | None = setting(
+        None,
+        "--distcc HOSTS",
+        "Compile on these too: HOST[:PORT][/JOBS],...",
+        variable="BUILDKIT_DISTCC",
     )
     lock: Path | None = setting(
-        None, "--lock-file FILE", "Use this lock, not buildkit.lock.", kind=Path, in_reuse_key=False
+        None, "--lock-file FILE", "Use this lock, not buildkit.lock.", kind=Path
     )
     verify_reproducible: bool = setting(
         False, "--verify-reproducible", "Build twice from nothing, and compare."
@@ -154,7 +146,7 @@ class Settings:
 
     def for_reuse_key(self) -> dict[str, object]:
         """Return the settings that must be unchanged for an earlier wheel to be reused."""
-        key = {name: getattr(self, name) for name, each in OPTIONS.items() if each.in_reuse_key}
+        key = {name: getattr(self, name) for name in OPTIONS if name not in _NOT_IN_REUSE_KEY}
         # What an unlocked build has downloaded must not stay for a locked one.
         return key | {"forbids_downloads": self.forbids_downloads}
 
@@ -163,6 +155,12 @@ class Settings:
 
 
 OPTIONS = options_of(Settings)
+_NOT_IN_REUSE_KEY = (
+    *("profile", "python", "tree", "lock"),  # the key holds what these were resolved to
+    *("jar", "requirements", "test_command", "test"),  # these act on the finished wheel
+    *("allow_missing_extensions", "allow_host_compiler", "allow_unpinned_downloads"),
+    *("jobs", "compiler_cache", "conan_remote", "distcc"),  # these only change the speed
+)
 ONE_BUILD_EACH = ("profile", "python")
 """On the command line these may be repeated, and each pair of them is a build."""
 RUN_OPTIONS = {

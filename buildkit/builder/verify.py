@@ -1,9 +1,8 @@
-"""Check that a compiled wheel has what was asked for, and nothing of the build machine.
+"""Check that a build has made what was asked for, from nothing but its recorded inputs.
 
 A project may go on without OpenMP, GPU code or a whole extension, and still exit with 0. It may
-also get past the compiler wrappers. `check_identical` compares two builds.
-
-Detect what a project downloads by itself as it builds, and refuse that in a locked build.
+get past the compiler wrappers to this machine's headers and compilers, give other bytes each time,
+or download code by itself. The checks below follow that order.
 """
 
 import io
@@ -39,6 +38,7 @@ from buildkit.recipe.model import Recipe
 from buildkit.toolchain.toolchain import Toolchain
 
 _OPENMP_ENTRY_POINTS = ("GOMP_parallel", "__kmpc_fork_call")
+_OPENMP_NOT_FOUND = re.compile(r"(?m)^OpenMP_C(XX)?_(FLAGS|LIB_NAMES):\w+=.*NOTFOUND$")
 _CMAKE_FALSE = {"", "0", "OFF", "NO", "N", "FALSE", "IGNORE", "NOTFOUND"}
 _GPU_FIX = (
     "The project overrides CMAKE_CUDA_ARCHITECTURES. Pass its own option for that with -D, or "
@@ -69,7 +69,7 @@ _COMPILED_STARTS = (b"\x7fELF", b"!<arch>")
 
 _URL = r"(?:https?|ftp|git|ssh)://[^\s'\";]+"
 # In the words of CMake, git, Meson and pip or urllib.
-_FAILED = re.compile(
+_DOWNLOAD_FAILED = re.compile(
     rf"(?:downloading|unable to access|clone repository:|ould not get) '?({_URL})"
     r"|Each download failed|is the internet available|urlopen error|Max retries exceeded with url"
 )
@@ -77,7 +77,7 @@ _COMPILER_ERROR = re.compile(r":\d+: (fatal )?error: |undefined reference to")
 _BY_MESON = re.compile(rf"(?m)^Downloading \S+ (?:source|patch) from ({_URL})")
 # In the files where FetchContent and ExternalProject keep what they have fetched.
 _CMAKE_NOTE = re.compile(rf"(?m)^(?:url\(s\)|repository)=({_URL})")
-_FIX = (
+_DOWNLOAD_FIX = (
     "If the project can use an installed library in its place, name that with --native-library, "
     "and turn the download off with the project's own option (-D or -C). For CMake's FetchContent, "
     "-D FETCHCONTENT_SOURCE_DIR_<NAME>=FOLDER gives it a copy."
@@ -106,13 +106,11 @@ def check_openmp(
     """Fail if the project wants OpenMP, and no binary in the wheel uses it."""
     if option and is_openmp_off(option, defines):
         return
-    if not option and not _failed_to_find_openmp(build_folder):
+    if not (option or _OPENMP_NOT_FOUND.search(text_if_readable(build_folder / "CMakeCache.txt"))):
         return
-    for binary in wheel_binaries(wheel).values():
-        if any(
-            name.startswith(_OPENMP_ENTRY_POINTS) for name in (*binary.imports, *binary.exports)
-        ):
-            return
+    symbols = (name for it in wheel_binaries(wheel).values() for name in (*it.imports, *it.exports))
+    if any(name.startswith(_OPENMP_ENTRY_POINTS) for name in symbols):
+        return
     opt_out = f"{option}=OFF" if option else "CMAKE_DISABLE_FIND_PACKAGE_OpenMP=ON"
     raise BuildFailedError(
         "The project wants OpenMP, but was built without it, so it would use one core.",
@@ -133,14 +131,13 @@ def check_gpu_code(wheel: Path, compute: Sequence[Compute], *, required: bool) -
         )
     sass = {f"sm_{each.digits}" for each in compute}
     ptx = {f"sm_{each.digits}" for each in compute if each.ptx}
-    faults = [
-        f"{name} {fault}"
-        for name, code in found.items()
-        for fault in (
-            *_gpu_differences("machine code", code.sass, sass),
-            *_gpu_differences("PTX", code.ptx, ptx),
-        )
-    ]
+    faults = []
+    for name, code in found.items():
+        for kind, built, wanted in (("machine code", code.sass, sass), ("PTX", code.ptx, ptx)):
+            if surplus := [each for each in built if each not in wanted]:
+                faults.append(f"{name} has {kind} for {' '.join(surplus)}, which nobody asked for")
+            if lacking := sorted(wanted.difference(built)):
+                faults.append(f"{name} lacks {kind} for {' '.join(lacking)}")
     if faults:
         asked = ", ".join(map(str, compute))
         raise CheckFailedError(
@@ -148,21 +145,40 @@ def check_gpu_code(wheel: Path, compute: Sequence[Compute], *, required: bool) -
         )
 
 
-def _failed_to_find_openmp(build_folder: Path) -> bool:
-    cache = build_folder / "CMakeCache.txt"
-    text = cache.read_text(errors="replace") if cache.is_file() else ""
-    return bool(re.search(r"^OpenMP_C(XX)?_(FLAGS|LIB_NAMES):\w+=.*NOTFOUND$", text, re.MULTILINE))
+def missing_extensions(wheel: Path, log: Path, source: Path) -> list[str]:
+    """Describe each extension that the log shows to have failed, and that the wheel lacks."""
+    output = text_if_readable(log)
+    with ZipFile(wheel) as archive:
+        names = archive.namelist()
+        built = {module_path(it).replace("/", ".") for it in names if _NATIVE.fullmatch(it)}
+        has_code = any(archive.open(it).read(8).startswith(_COMPILED_STARTS) for it in names)
+    attempts = list(_EXTENSION_ATTEMPT.finditer(output))
+    # One that compiled may have been renamed or moved by the project.
+    moved = {it.rpartition(".")[2] for it in built - {each[1] or each[2] for each in attempts}}
+    messages = {}
+    for attempt in attempts:
+        module = attempt[1] or attempt[2]
+        if module in built or module.rpartition(".")[2] in moved:
+            continue
+        fault = _FAULT.search(_EXTENSION_ATTEMPT.split(output[attempt.end() :], maxsplit=1)[0])
+        has_failed = fault or attempt[2] or f'building extension "{module}" failed' in output
+        if has_failed or not built:
+            messages[module] = _describe_missing(f"its extension {module}", fault)
+    if not (messages or has_code) and (fault := _FAULT.search(output)):
+        has_sources = any(each.suffix.lower() in SOURCE_SUFFIXES for each in source.rglob("*"))
+        return [_describe_missing("any compiled code", fault)] if has_sources else []
+    return list(messages.values())
 
 
-def _gpu_differences(kind: str, built: Collection[str], asked: set[str]) -> list[str]:
-    surplus, lacking = (
-        [each for each in built if each not in asked],
-        sorted(asked.difference(built)),
-    )
-    return [
-        *([f"has {kind} for {' '.join(surplus)}, which nobody asked for"] if surplus else []),
-        *([f"lacks {kind} for {' '.join(lacking)}"] if lacking else []),
-    ]
+def _describe_missing(what: str, fault: re.Match[str] | None) -> str:
+    lines = [f"The project went on without {what}, so the wheel is slower or does less."]
+    name = "NAME"
+    if fault:
+        lines.append(f"    {fault[0].strip()}")
+        if header := _MISSING_HEADER.search(fault[0]):
+            having = (key for key, it in known_libraries().items() if header[1] in it["headers"])
+            name = next(having, name)
+    return "\n".join([*lines, f"If it lacks a library, name that with --native-library {name}."])
 
 
 def check_no_host_headers(files_read: Collection[str]) -> None:
@@ -209,45 +225,6 @@ def _host_compiler_signatures() -> Iterator[tuple[bytes, Path]]:
     for compiler in filter(Path.is_file, compilers.values()):
         if stated := _SIGNATURE.search(process.run([compiler, "--version"]).output):
             yield stated[0].encode(), compiler
-
-
-def missing_extensions(wheel: Path, log: Path, source: Path) -> list[str]:
-    """Describe each extension that the log shows to have failed, and that the wheel lacks."""
-    output = text_if_readable(log)
-    with ZipFile(wheel) as archive:
-        names = archive.namelist()
-        built = {module_path(it).replace("/", ".") for it in names if _NATIVE.fullmatch(it)}
-        has_code = any(archive.open(it).read(8).startswith(_COMPILED_STARTS) for it in names)
-    attempts = list(_EXTENSION_ATTEMPT.finditer(output))
-    # One that compiled may have been renamed or moved by the project.
-    moved = {it.rpartition(".")[2] for it in built - {each[1] or each[2] for each in attempts}}
-    messages = {}
-    for attempt in attempts:
-        module = attempt[1] or attempt[2]
-        if module in built or module.rpartition(".")[2] in moved:
-            continue
-        fault = _FAULT.search(_EXTENSION_ATTEMPT.split(output[attempt.end() :], maxsplit=1)[0])
-        has_failed = fault or attempt[2] or f'building extension "{module}" failed' in output
-        if has_failed or not built:
-            messages[module] = _describe_missing(f"its extension {module}", fault)
-    if not (messages or has_code) and (fault := _FAULT.search(output)) and _has_sources(source):
-        return [_describe_missing("any compiled code", fault)]
-    return list(messages.values())
-
-
-def _has_sources(tree: Path) -> bool:
-    return any(each.suffix.lower() in SOURCE_SUFFIXES for each in tree.rglob("*"))
-
-
-def _describe_missing(what: str, fault: re.Match[str] | None) -> str:
-    lines = [f"The project went on without {what}, so the wheel is slower or does less."]
-    name = "NAME"
-    if fault:
-        lines.append(f"    {fault[0].strip()}")
-        if header := _MISSING_HEADER.search(fault[0]):
-            having = (key for key, it in known_libraries().items() if header[1] in it["headers"])
-            name = next(having, name)
-    return "\n".join([*lines, f"If it lacks a library, name that with --native-library {name}."])
 
 
 def check_identical(first: Path, second: Path) -> None:
@@ -298,13 +275,13 @@ def explain_failed_downloads(name: str, log: Path, *, offline: bool) -> Iterator
         yield
     except BuildFailedError as error:
         output = text_if_readable(log)
-        if not (failures := list(_FAILED.finditer(output))):
+        if not (failures := list(_DOWNLOAD_FAILED.finditer(output))):
             raise
         what = next((each[1] for each in failures if each[1]), "something")
         lines = [f"{name} downloads {what} as it configures, and that failed."]
         if _COMPILER_ERROR.search(output, failures[0].end()):  # so it went on without
             raise BuildFailedError(error.cause, f"Before that, {lines[0]}\n{error.cure}") from error
-        fixes = [_FIX, f"The full log is {log}"]
+        fixes = [_DOWNLOAD_FIX, f"The full log is {log}"]
         if offline:
             lines.append("'buildkit fetch' cannot get it ahead of time, so --offline cannot work.")
         elif fault := diagnose("it", output[failures[0].start() :]):
@@ -365,7 +342,7 @@ def unpinned_downloads(recipe: Recipe, settings: Settings, workspace: Workspace)
         raise _not_pinned(recipe.name, settings, urls)
     return [
         f"{recipe.name} downloads {_listed(settings, urls)} as it configures. No lock file "
-        f"pins that, the SBOM does not list it, and --offline cannot supply it.\n{_FIX}"
+        f"pins that, the SBOM does not list it, and --offline cannot supply it.\n{_DOWNLOAD_FIX}"
     ]
 
 
@@ -373,7 +350,7 @@ def _not_pinned(name: str, settings: Settings, places: Collection[str]) -> Input
     return InputError(
         f"{name} downloads from {_listed(settings, places)} as it builds, and the lock "
         "file does not pin that.",
-        f"{_FIX}\nTo accept the download, pass --allow-unpinned-downloads.",
+        f"{_DOWNLOAD_FIX}\nTo accept the download, pass --allow-unpinned-downloads.",
     )
 
 

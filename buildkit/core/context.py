@@ -19,7 +19,7 @@ from buildkit.core import cache
 from buildkit.core.errors import InputError, UnavailableError
 from buildkit.core.files import expand_home, remove_tree
 from buildkit.core.ledger import Input, Kind, Ledger
-from buildkit.core.leftovers import SCRATCH_PREFIX, remove_leftovers
+from buildkit.core.leftovers import SCRATCH_PREFIX, tidy_cache
 from buildkit.core.redaction import redact
 
 _LOCK_POLL_SECONDS = 0.05
@@ -150,7 +150,7 @@ class Context:
             ) from error
         if self.home not in _tidied:
             _tidied.add(self.home)
-            remove_leftovers(self.home, self.lock_if_free)
+            tidy_cache(self.home, self.lock_if_free)
         return path
 
     def new_log(self, name: str) -> Path:

@@ -1,8 +1,7 @@
 """Read text as people save it, write files whole or not at all, and walk, link and remove trees.
 
-This also finds buildkit's own data folders, and the time stamp that built files get.
-
-Limit the size and nesting of text inputs. docs/reference/limits.md lists the limits.
+Text is read within the limits on size and nesting that docs/reference/limits.md lists. This module
+also finds buildkit's own data folders, and the time stamp that built files get.
 """
 
 import codecs

@@ -74,8 +74,8 @@ def _remove_settings(workspace: Path, has_secret: Callable[[str], bool] | None) 
                 file.unlink()
 
 
-def remove_leftovers(home: Path, lock_if_free: LockIfFree) -> None:
-    """Remove what no running process uses. What cannot be removed waits for a later run."""
+def tidy_cache(home: Path, lock_if_free: LockIfFree) -> None:
+    """Remove the leftovers that no process uses. What cannot be removed waits for a later run."""
     for scratch in home.glob(f"tmp/{SCRATCH_PREFIX}*"):
         with suppress(OSError):
             # An empty one may be so new that its owner has yet to lock it.

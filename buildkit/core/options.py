@@ -35,8 +35,6 @@ class Option:
     minimum: int | None = None
     variable: str | None = None
     """An environment variable that gives its default. Such a value may hold a password."""
-    in_reuse_key: bool = True
-    """False if it cannot change the wheel, or if the key holds what it was resolved to."""
 
     @property
     def is_switch(self) -> bool:

@@ -1,9 +1,8 @@
 """Measure the cache in BUILDKIT_HOME, prune it, and find damage in it."""
 
-import os
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +10,7 @@ from pathlib import Path
 from buildkit.core import cache
 from buildkit.core.context import Context
 from buildkit.core.errors import BuildkitError, UnavailableError
-from buildkit.core.files import make_writable, remove_tree
+from buildkit.core.files import make_writable, remove_tree, walk_files
 from buildkit.core.leftovers import KEYED, LOGS, SCRATCH_PREFIX
 
 _SECONDS_A_DAY = 86400
@@ -150,7 +149,6 @@ def _delete(path: Path) -> int:
     if path.is_dir():
         make_writable(path)
         cache.unseal(path)
-        (path / "configuration").unlink(missing_ok=True)
     freed = 0
     for file in _files(path):
         if file != path / "ccache.conf":  # the user's
@@ -172,9 +170,5 @@ def _size(folder: Path, seen: set[int]) -> int:
     return total
 
 
-def _files(path: Path) -> Iterator[Path]:
-    if path.is_file() or path.is_symlink():
-        yield path
-        return
-    for parent, _, names in os.walk(path):
-        yield from (Path(parent, name) for name in names)
+def _files(path: Path) -> Iterable[Path]:
+    return [path] if path.is_file() or path.is_symlink() else walk_files(path)

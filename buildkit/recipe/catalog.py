@@ -17,7 +17,6 @@ from buildkit.core.versions import python_number
 from buildkit.recipe.model import RECIPE_FORMAT, Recipe, RecipeFile
 
 RECIPE_FILE = "recipe.toml"
-
 SUITES_FILE = "suites.toml"
 SUITES_FORMAT = 1
 
@@ -30,12 +29,6 @@ class Selection:
     version: str | None = None
     sha256: str | None = None
     url: str | None = None
-
-
-def built_in_recipes() -> dict[str, Path]:
-    """Return the file of each recipe that ships with buildkit, by its name."""
-    files = sorted(data_folder("recipes").glob(f"*/{RECIPE_FILE}"))
-    return {path.parent.name: path for path in files}
 
 
 def known_recipes(own: Iterable[Path] = ()) -> dict[str, Path]:
@@ -51,7 +44,9 @@ def known_recipes(own: Iterable[Path] = ()) -> dict[str, Path]:
             raise InputError(
                 f"Both {found[name]} and {file} are recipes for {name}.", "Leave one of them out."
             )
-    return found | {name: file for name, file in built_in_recipes().items() if name not in found}
+    for file in sorted(data_folder("recipes").glob(f"*/{RECIPE_FILE}")):
+        found.setdefault(file.parent.name, file)
+    return found
 
 
 def list_recipes(own: Iterable[Path] = ()) -> list[Recipe]:

@@ -14,22 +14,13 @@ from buildkit.target.profile import Arch, CompilerFamily, CpuLevel, Version
 RECIPE_FORMAT = 1
 
 
-def _sha256(value: str) -> str:
-    if not re.fullmatch(r"[0-9a-f]{64}", value):
-        raise ValueError("expected 64 hexadecimal digits")
-    return value
+def _matching(pattern: str, expected: str) -> AfterValidator:
+    def check(value: str) -> str:
+        if not re.fullmatch(pattern, value, re.ASCII):
+            raise ValueError(f"expected {expected}")
+        return value
 
-
-def _commit(value: str) -> str:
-    if not re.fullmatch(r"[0-9a-f]{40}", value):
-        raise ValueError("expected 40 hexadecimal digits")
-    return value
-
-
-def _name(value: str) -> str:
-    if not re.fullmatch(r"\w[\w.+-]*", value, re.ASCII):
-        raise ValueError("expected letters, digits, '.', '_' and '-'")
-    return value
+    return AfterValidator(check)
 
 
 def _inside(value: str) -> str:
@@ -50,7 +41,9 @@ def _cmake_value(value: Any) -> Any:
     return str(value) if isinstance(value, int) else value
 
 
-Name = Annotated[str, AfterValidator(_name)]
+Name = Annotated[str, _matching(r"\w[\w.+-]*", "letters, digits, '.', '_' and '-'")]
+Sha256 = Annotated[str, AnyCase, _matching("[0-9a-f]{64}", "64 hexadecimal digits")]
+Commit = Annotated[str, AnyCase, _matching("[0-9a-f]{40}", "40 hexadecimal digits")]
 InnerPath = Annotated[Line, AfterValidator(_inside)]
 RecipeFile = Annotated[LocalPath, AfterValidator(_existing)]
 Specifier = Annotated[str, AfterValidator(lambda value: str(SpecifierSet(value)))]
@@ -104,7 +97,7 @@ class CMake(Table):
     environment: dict[Name, Line] = {}
     clones: dict[Name, InnerPath] = {}
     """Repositories that it clones while configuring, and the file that has each GIT_REPOSITORY."""
-    commits: dict[Line, Annotated[str, AnyCase, AfterValidator(_commit)]] = {}
+    commits: dict[Line, Commit] = {}
     """For NAME@BRANCH of those, the commit to take in place of the branch's newest."""
     programs: dict[InnerPath, Line] = {}
     """Programs expected in the build folder: a script of the recipe's, or a name on PATH."""
@@ -148,7 +141,7 @@ class Steps(Table):
 class Release(Steps):
     """A known release: where it comes from, and what it overrides."""
 
-    sha256: Annotated[str, AnyCase, AfterValidator(_sha256)] | None = None
+    sha256: Sha256 | None = None
     url: Line | None = None
     """Of an archive that is not on the package index."""
     python: Specifier = ""

@@ -83,7 +83,7 @@ class Tuning(Table):
 
     @property
     def without_headers(self) -> tuple[str, ...]:
-        """In a batch, these would get a precompiled header after all."""
+        """The sources that must not use a precompiled header, and so stay out of any batch."""
         return tuple(pattern for each in self.precompiled for pattern in each.without)
 
 
@@ -105,12 +105,6 @@ def for_another_build(tuning: Tuning, variables: Collection[str]) -> tuple[Tunin
     return tuning.model_copy(update=changes), dropped
 
 
-def load_tuning(folder: Path) -> Tuning | None:
-    """Load the tuning.toml in a recipe's folder, if it has one."""
-    file = folder / TUNING_FILE
-    return toml.load(Tuning, file, newest_format=TUNING_FORMAT) if file.is_file() else None
-
-
 def tuning_for(
     folder: Path | None, selection: Selection, profile: Profile, *, for_gpu: bool, as_library: bool
 ) -> Tuning | None:
@@ -118,8 +112,10 @@ def tuning_for(
 
     An edited tree may need any file.
     """
-    tuning = load_tuning(folder) if folder else None
-    if not (folder and tuning and selection.sha256 and selection.version in tuning.versions):
+    if not (folder and (folder / TUNING_FILE).is_file()):
+        return None
+    tuning = toml.load(Tuning, folder / TUNING_FILE, newest_format=TUNING_FORMAT)
+    if not (selection.sha256 and selection.version in tuning.versions):
         return None
     more = CudaTuning(versions=())
     if for_gpu and (file := folder / CUDA_TUNING_FILE).is_file():

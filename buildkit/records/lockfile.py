@@ -1,12 +1,11 @@
-"""Read and write buildkit.lock, which pins every input of some builds by hash, with no address.
+"""Read and write buildkit.lock, and compute the digests by which it pins profiles and recipes.
 
-wheelhouse.json and bundle.json hold the same `Input`s. `core.ledger` checks a run against the pins
-of any of the three.
+The file pins every input of some builds by hash, with no address. wheelhouse.json and bundle.json
+hold the same `Input`s, and `core.ledger` checks a run against the pins of any of the three.
 
-Hash a profile and a recipe as format 1 of the lock file does.
-
-The keys, their order and their defaults are written out, so that no change to the models moves a
-stored digest. A new key goes at the end of its table, with the value that older releases implied.
+hashed_keys.json fixes the keys of a digest, their order and their defaults, so that no change to
+the models moves a stored digest. A new key goes at the end of its table there, with the value that
+older releases implied.
 """
 
 import json
@@ -32,76 +31,8 @@ LOCK_FORMAT = 1
 BuildKey = tuple[str, str, str]
 """A build's name with its GPUs and features, its profile's name, and its Python."""
 
-PROFILE_KEYS: dict[str, Any] = {
-    "extends": None,
-    "native": False,
-    "arch": "x86_64",
-    "cpu": None,
-    "libc": {
-        "kind": "glibc",
-        "version": "",
-        "sysroot": None,
-        "sdk": None,
-        "toolchain": [],
-        "interpreter": None,
-        "libdir": None,
-        "rpath": [],
-        "build_version": None,
-    },
-    "compiler": dict.fromkeys(("family", "version", "cc", "cxx", "rust", "fortran")),
-    "python": {"version": None},
-    "flags": {"c": [], "cxx": [], "link": []},
-    "runtime": {
-        "baseline": "manylinux",
-        "libraries": [],
-        "glibcxx": None,
-        "cxxabi": None,
-        "gcc": None,
-    },
-    "gpu": {"compute": [], "driver": None, "cuda": None},
-    "limits": {
-        "syscalls": None,
-        "last_syscall": None,
-        "proc": None,
-        "dev": None,
-        "sysfs": True,
-        "pie_only": False,
-        "sys": None,
-        "status": None,
-        "without": [],
-    },
-}
-RECIPE_KEYS: dict[str, Any] = {
-    "needs": {
-        "compilers": {},
-        "cpu": None,
-        "tools": [],
-        "libraries": [],
-        "python": None,
-        "memory_mb": 1024,
-        "disk_mb": 100,
-        "plain_paths": False,
-        "runs_tools": False,
-    },
-    "conan": {"requires": [], "tool_requires": []},
-    "cmake": {
-        "targets": [],
-        "defines": {},
-        "openmp_option": None,
-        "ccache_ignores": [],
-        "environment": {},
-        "clones": {},
-        "programs": {},
-        "commits": {},
-    },
-    "package": {"files": {}, "command": []},
-    "name": None,
-    "layouts": [{"project": ".", "cmake": "."}],
-    "keep": [],
-    "vendored": {},
-    "wheel": "project",
-    "backend": {"config_settings": {}, "environment": {}},
-}
+_HASHED = json.loads(Path(__file__).with_name("hashed_keys.json").read_bytes())
+PROFILE_KEYS, RECIPE_KEYS = _HASHED["profile"], _HASHED["recipe"]
 _PATHS = {
     "libc": ("sysroot", "toolchain"),
     "compiler": ("cc", "cxx", "rust", "fortran"),

@@ -1,5 +1,7 @@
 """Drivers, and the steps around them that need no toolchain."""
 
+import json
+
 import pytest
 
 from buildkit import BuildFailedError, plan_wheel
@@ -43,6 +45,21 @@ def test_the_driver_follows_the_backend_and_the_recipe(
     plan = plan_wheel(write_tree(tmp_path, C_PROJECT | files), tree=tmp_path, as_library=as_library)
     project = plan.find_project(tmp_path, tmp_path)
     assert drivers.choose_driver(plan, project).__name__ == f"{drivers.__name__}.{expected}"
+
+
+def test_two_drivers_may_not_accept_one_project(tmp_path, monkeypatch):
+    plan = plan_wheel(write_tree(tmp_path, C_PROJECT))
+    monkeypatch.setattr("buildkit.builder.drivers.meson.accepts", lambda plan, project: True)
+    with pytest.raises(RuntimeError, match=r"Several drivers accept .*meson.*scikit_build"):
+        drivers.choose_driver(plan, plan.find_project(tmp_path, tmp_path))
+
+
+@pytest.mark.parametrize("quote", [str, repr, json.dumps])
+def test_a_secret_stays_out_of_the_log_however_it_is_quoted(tmp_path, context, quote):
+    runner = Runner(context, tmp_path / "log", {}, secrets=[secret := 'hunter\\two"three'])
+    runner.run("Compiling", ["/bin/echo", quote(secret)])
+    assert "****" in runner.log.read_text()
+    assert "hunter" not in runner.log.read_text()
 
 
 def test_the_source_is_copied_afresh_and_what_a_backend_left_is_removed(tmp_path, context):

@@ -139,6 +139,8 @@ def test_a_second_python_compiles_only_what_depends_on_it(cli, tmp_path):
         find_package(Python REQUIRED COMPONENTS Development.Module)
         add_library(minor OBJECT minor.c)
         target_link_libraries(minor Python::Module)
+        set(CACHED ${Python_VERSION_MINOR} CACHE STRING "")
+        target_compile_definitions(minor PRIVATE CACHED=${CACHED})
         add_subdirectory(core)
         target_link_libraries(tiny core $<TARGET_OBJECTS:minor>)
     """
@@ -146,7 +148,8 @@ def test_a_second_python_compiles_only_what_depends_on_it(cli, tmp_path):
         "CMakeLists.txt": C_PROJECT["CMakeLists.txt"] + module,
         "core/CMakeLists.txt": "add_library(core STATIC core.c)",
         "core/core.c": "int core;",
-        "minor.c": "#include <Python.h>\nint python(void) { return PY_MINOR_VERSION; }",
+        "minor.c": "#include <Python.h>\n"
+        "int python(void) { return CACHED == PY_MINOR_VERSION ? CACHED : -1; }",
         "tiny.c": "int python(void); int answer(void) { return python(); }",
     }
     write_tree(tmp_path, C_PROJECT | changes)

@@ -93,7 +93,7 @@ def test_pruning_takes_nothing_that_is_not_ours(context):
     assert not list(context.home.glob("tmp/buildkit-scratch-left"))
 
 
-def test_pruning_to_a_size_takes_the_oldest_and_spares_what_a_process_holds(cli, context):
+def test_pruning_to_a_size_takes_the_oldest_and_keeps_what_a_process_holds(cli, context):
     names = ["builds/new", "builds/old", "toolchains/held", "toolchains/idle"]
     names = [*(name + KEY for name in names), "ccache"]
     write_tree(context.home, {f"{name}/a": "x" * 1_000_000 for name in names})

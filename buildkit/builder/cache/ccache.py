@@ -103,18 +103,17 @@ def _shared_storage(runner: Runner, address: str, own: Path, statistics: Path) -
     finished = threading.Event()
 
     def watch(configuration: Path) -> None:
-        while True:
-            last = finished.wait(_WATCH_SECONDS)
+        is_last = False
+        while not is_last:
+            is_last = finished.wait(_WATCH_SECONDS)
             lines = _read_statistics(statistics)
             failures = lines["remote_storage_error"] + lines["remote_storage_timeout"]
-            if failures > (0 if last else _TOLERATED_FAILURES):
+            if failures > (0 if is_last else _TOLERATED_FAILURES):
                 write_if_changed(configuration, local)
                 runner.context.warn(
                     f"The compiler cache {address} failed or was too slow, so this machine "
                     "compiles what it lacks."
                 )
-                return
-            if last:
                 return
 
     with runner.context.scratch() as private:

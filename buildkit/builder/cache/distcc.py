@@ -3,8 +3,9 @@
 import ipaddress
 import shlex
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import compress
 from pathlib import Path
 
 from buildkit.builder.inputs import with_ledger
@@ -20,7 +21,8 @@ from buildkit.toolchain.compilers import Compilers, get_compilers
 _TRIAL_SECONDS = 10
 _PREFIX_COMMAND = "buildkit-distcc"
 # With ccache's -fpch-preprocess, a worker would get the name of a precompiled header, not its text.
-_PREFIX_SCRIPT = """compiler=$1; shift
+_PREFIX_SCRIPT = """#!/bin/sh
+compiler=$1; shift
 for argument; do shift; [ "$argument" = -fpch-preprocess ] || set -- "$@" "$argument"; done
 exec {distcc}/"${{compiler##*/}}" "$@"
 """
@@ -73,12 +75,8 @@ def with_distcc(runner: Runner, plan: Plan, workspace: Workspace, compilers: Com
         return runner
     distcc = find_distcc()
     wrappers = _compiler_wrappers(context, compilers)
-    with ThreadPoolExecutor() as pool:
-        cc = wrappers / compilers.cc.name
-        works = list(
-            pool.map(lambda each: _can_compile(context, distcc, each, cc, compilers), workers)
-        )
-    usable = [worker for worker, passed in zip(workers, works, strict=True) if passed]
+    can_compile = partial(_can_compile, context, distcc, wrappers / compilers.cc.name, compilers)
+    usable = list(compress(workers, process.in_parallel(can_compile, workers, len(workers))))
     for worker in sorted(set(workers) - set(usable), key=str):
         context.warn(
             f"Leaving out the distcc worker {worker}: it is down, slow, or has another compiler. "
@@ -87,7 +85,7 @@ def with_distcc(runner: Runner, plan: Plan, workspace: Workspace, compilers: Com
     if not usable:
         return runner
     script = _PREFIX_SCRIPT.format(distcc=shlex.join([distcc, str(wrappers)]))
-    _write_script(workspace.folder / "bin" / _PREFIX_COMMAND, script)
+    write_script(workspace.folder / "bin" / _PREFIX_COMMAND, script)
     local = f"--localslots={plan.jobs} --localslots_cpp={2 * plan.jobs} localhost/{plan.jobs}"
     settings = {
         "CCACHE_PREFIX": _PREFIX_COMMAND,
@@ -110,16 +108,12 @@ def _compiler_wrappers(context: Context, compilers: Compilers) -> Path:
     """
     folder = context.folder("distcc", compilers.identity)
     for program in (compilers.cc, compilers.cxx):
-        _write_script(folder / program.name, f'exec {shlex.quote(str(program))} "$@"')
+        write_script(folder / program.name, f'#!/bin/sh\nexec {shlex.quote(str(program))} "$@"\n')
     return folder
 
 
-def _write_script(path: Path, commands: str) -> None:
-    write_script(path, f"#!/bin/sh\n{commands}\n")
-
-
 def _can_compile(
-    context: Context, distcc: str, worker: Worker, cc: Path, compilers: Compilers
+    context: Context, distcc: str, cc: Path, compilers: Compilers, worker: Worker
 ) -> bool:
     with context.scratch() as scratch:
         (scratch / "trial.c").write_text("int trial;\n")

@@ -5,11 +5,10 @@ reused, and another Python may use the same build folder. Any change empties tha
 Ninja goes by dates and declared dependencies, and CMake keeps what it has found and copied. ccache
 goes by contents, so starting from an empty folder costs little.
 
-Record what a project's scripts read from outside its source, so that a change there is seen.
-
-A build has an empty home, a clean environment and a copy of the source, so a script reaches other
-files only by an absolute path. Python reports the paths that it uses. For CMake, make and the
-shell, the paths that the build scripts spell out are taken.
+What a project's scripts read from outside its source is recorded beside the key. A build has an
+empty home, a clean environment and a copy of the source, so a script reaches other files only by an
+absolute path. Python reports the paths that it uses. For CMake, make and the shell, the paths that
+the build scripts spell out are taken.
 """
 
 import json
@@ -59,105 +58,12 @@ _MAX_HASHED_BYTES = 64 << 20
 
 _STAMP = "build-inputs"
 _RECORD = "record.json"
-_OWN_TOOLS = ("cmake", "ninja", "conan", "patchelf")
+_BUILD_TOOLS = ("cmake", "ninja", "conan", "patchelf")
 _FETCH_CONTENT = ("_deps/*-src", "_deps/*-subbuild", "_deps/*-tmp", "CMakeFiles/fc-*")
 _RERUN_CMAKE = re.compile(r"(?m)^build build\.ninja[^:]*: RERUN_CMAKE \| (.*)")
 _ABSOLUTE_IN_MAKE = re.compile(r"(?<=[^\\] )/(?:\\.|[^\s\\])+")
 _DEPS_HEADER_BYTES = 16
 _IS_DEPENDENCY_LIST = 1 << 31
-
-
-@contextmanager
-def watching_scripts(runner: Runner, plan: Plan, workspace: Workspace) -> Iterator[Runner]:
-    """Yield a runner for the build, and afterwards record what it has read from outside."""
-    (workspace.folder / _READS_RECORD).unlink(missing_ok=True)
-    folder, started = workspace.empty("watcher"), time.time_ns()
-    (folder / "sitecustomize.py").write_bytes(_WATCHER.read_bytes())
-    (folder / "notes").touch()
-    named = set() if plan.source.is_built_in else _named_by_scripts(workspace.tree)
-    search = os.pathsep.join(filter(None, (str(folder), runner.env.get("PYTHONPATH"))))
-    states = _states(workspace, _with_contents(named), started)
-    write_if_changed(workspace.folder / _AT_START, json.dumps([started, states]))
-    try:
-        yield runner.with_env({"PYTHONPATH": search})
-    finally:
-        _write_record(workspace)
-
-
-def outside_inputs(workspace: Workspace) -> dict[str, str] | None:
-    """Return the state of each outside path that the last build used, or None if unknown."""
-    if (workspace.folder / _AT_START).exists():  # that build was killed
-        _write_record(workspace)
-    with suppress(OSError, ValueError):
-        return dict(json.loads((workspace.folder / _READS_RECORD).read_bytes()))
-    return None
-
-
-def are_unchanged(states: Mapping[str, str] | None) -> bool:
-    """Tell whether the states are known, and each path is still in its state."""
-    return states is not None and all(_state(path) == state for path, state in states.items())
-
-
-def _write_record(workspace: Workspace) -> None:
-    """Turn the watcher's notes into the record, unless they show inputs that cannot be known."""
-    started, at_start = json.loads((workspace.folder / _AT_START).read_bytes())
-    lines = os.fsdecode((workspace.folder / "watcher/notes").read_bytes()).split("\0")
-    noted = {(kind, text) for kind, _, text in (line.partition(" ") for line in set(lines))}
-    named = {path for kind, text in noted if kind == "command" for path in _paths_in(text)}
-    inputs = {text for kind, text in noted if kind == "file"} | _with_contents(named)
-    inputs = {each for each in inputs if not _HOOK_ARGUMENTS.search(each)}
-    states = _states(workspace, inputs, started) | at_start
-    if ("network", "") not in noted and None not in states.values():
-        write_if_changed(workspace.folder / _READS_RECORD, json.dumps(states))
-    (workspace.folder / _AT_START).unlink()
-
-
-def _with_contents(paths: set[str]) -> set[str]:
-    """Add /** to each folder, so that its state covers all that is in it."""
-    return {f"{path}/**" if os.path.isdir(path) else path for path in paths}  # noqa: PTH112
-
-
-def _states(workspace: Workspace, paths: set[str], started: int) -> dict[str, str | None]:
-    ours = (f"{workspace.folder.parents[1]}/", *_VIRTUAL_FOLDERS)
-    return {it: _state(it, started) for it in paths if not f"{it}/".startswith(ours)}
-
-
-def _named_by_scripts(tree: Path) -> set[str]:
-    """Return the absolute paths that the tree's build scripts spell out."""
-    scripts = (each for each in walk_files(tree) if BUILD_SCRIPT.fullmatch(each.name))
-    return {path for script in scripts for path in _paths_in(text_if_readable(script))}
-
-
-def _paths_in(text: str) -> set[str]:
-    found = {*_BARE_PATH.findall(text), *_QUOTED_PATH.findall(text)}
-    paths = {os.path.normpath(each) for each in found if not each.startswith("//")}
-    return {it for it in paths if not (_SYSTEM_FOLDER.fullmatch(it) and os.path.isdir(it))}  # noqa: PTH112
-
-
-def _state(name: str, started: int | None = None) -> str | None:
-    """Describe a file, a folder's list of names, or with /** all that is in a folder.
-
-    Returns None for too many files, and for one that has been edited since the build `started`.
-    """
-    path = Path(name.removesuffix("/**"))
-    try:
-        if name.endswith("/**"):
-            files = sorted(islice(path.rglob("*"), _MAX_FILES))
-            states = [(str(each), _state(str(each), started)) for each in files]
-            is_known = len(files) < _MAX_FILES and all(state for _, state in states)
-            return fingerprint(states) if is_known else None
-        status = path.stat()
-        if path.is_dir():
-            return fingerprint(sorted(each.name for each in path.iterdir()))
-        if not path.is_file():
-            return "special"
-        if started and started < status.st_mtime_ns <= time.time_ns():
-            return None
-        if status.st_size > _MAX_HASHED_BYTES:
-            return fingerprint(status.st_size, status.st_ino, status.st_ctime_ns)
-        return file_digest(path)
-    except (OSError, ValueError):
-        return "unreadable"
 
 
 class _InputsKey(NamedTuple):
@@ -175,7 +81,7 @@ def reuse_key(context: Context, plan: Plan, workspace: Workspace) -> str | None:
         return None
     if (origin := plan.source.fetched or plan.source.local) and origin.is_dir():
         record_digests(context, origin, workspace.tree, plan.source.part)
-    tools = [metadata.version(name) for name in _OWN_TOOLS]
+    tools = [metadata.version(name) for name in _BUILD_TOOLS]
     inputs = _inputs_key(context, plan, workspace)
     others = fingerprint(sorted(context.ledger.used), inputs, plan.python, tools)
     return f"{recorded_digests(workspace.tree).whole}-{others}"
@@ -194,7 +100,7 @@ def find_reusable_wheel(
             record["key"] == key
             and file_digest(wheel) == record["sha256"]
             and all(_entry_key(context.home / name) == it for name, it in record["entries"].items())
-            and are_unchanged(record["outside"])
+            and _are_unchanged(record["outside"])
         )
     except (OSError, ValueError, KeyError, TypeError):
         return None
@@ -227,7 +133,7 @@ def clean_stale_build(
     if (
         has_unknown_inputs(plan)
         or _has_read_outside(context, workspace)
-        or not are_unchanged(outside_inputs(workspace))
+        or not _are_unchanged(_outside_inputs(workspace))
     ):
         changed = set(stamp)
 
@@ -244,9 +150,11 @@ def clean_stale_build(
     write_if_changed(workspace.folder / _STAMP, " ".join(map("=".join, stamp.items())))
 
 
-def keep(context: Context, plan: Plan, workspace: Workspace, key: str, wheel: Path) -> None:
-    """Keep the wheel for `find_earlier`, if all that went into it is known."""
-    folder, outside = workspace.empty(f"last-{plan.python}"), outside_inputs(workspace)
+def keep_for_reuse(
+    context: Context, plan: Plan, workspace: Workspace, key: str, wheel: Path
+) -> None:
+    """Keep the wheel for `find_reusable_wheel`, if all that went into it is known."""
+    folder, outside = workspace.empty(f"last-{plan.python}"), _outside_inputs(workspace)
     was_edited = not key.startswith(recorded_digests(workspace.tree).whole)  # while it was copied
     if was_edited or outside is None or _has_read_outside(context, workspace):
         return
@@ -347,3 +255,91 @@ def _known_to_ninja(build: Path) -> Iterator[str]:
         start, offset = offset + 4, offset + 4 + (size & ~_IS_DEPENDENCY_LIST)
         if not size & _IS_DEPENDENCY_LIST:
             yield content[start : offset - 4].rstrip(b"\0").decode(errors="surrogateescape")
+
+
+@contextmanager
+def watching_scripts(runner: Runner, plan: Plan, workspace: Workspace) -> Iterator[Runner]:
+    """Yield a runner for the build, and afterwards record what it has read from outside."""
+    (workspace.folder / _READS_RECORD).unlink(missing_ok=True)
+    folder, started = workspace.empty("watcher"), time.time_ns()
+    (folder / "sitecustomize.py").write_bytes(_WATCHER.read_bytes())
+    (folder / "notes").touch()
+    files = () if plan.source.is_built_in else walk_files(workspace.tree)
+    scripts = (each for each in files if BUILD_SCRIPT.fullmatch(each.name))
+    named = {path for script in scripts for path in _paths_in(text_if_readable(script))}
+    search = os.pathsep.join(filter(None, (str(folder), runner.env.get("PYTHONPATH"))))
+    states = _states(workspace, _with_contents(named), started)
+    write_if_changed(workspace.folder / _AT_START, json.dumps([started, states]))
+    try:
+        yield runner.with_env({"PYTHONPATH": search})
+    finally:
+        _write_record(workspace)
+
+
+def _outside_inputs(workspace: Workspace) -> dict[str, str] | None:
+    """Return the state of each outside path that the last build used, or None if unknown."""
+    if (workspace.folder / _AT_START).exists():  # that build was killed
+        _write_record(workspace)
+    with suppress(OSError, ValueError):
+        return dict(json.loads((workspace.folder / _READS_RECORD).read_bytes()))
+    return None
+
+
+def _are_unchanged(states: Mapping[str, str] | None) -> bool:
+    return states is not None and all(_state(path) == state for path, state in states.items())
+
+
+def _write_record(workspace: Workspace) -> None:
+    """Turn the watcher's notes into the record, unless they show inputs that cannot be known."""
+    started, at_start = json.loads((workspace.folder / _AT_START).read_bytes())
+    lines = os.fsdecode((workspace.folder / "watcher/notes").read_bytes()).split("\0")
+    noted = {(kind, text) for kind, _, text in (line.partition(" ") for line in set(lines))}
+    named = {path for kind, text in noted if kind == "command" for path in _paths_in(text)}
+    inputs = {text for kind, text in noted if kind == "file"} | _with_contents(named)
+    inputs = {each for each in inputs if not _HOOK_ARGUMENTS.search(each)}
+    states = _states(workspace, inputs, started) | at_start
+    if ("network", "") not in noted and None not in states.values():
+        write_if_changed(workspace.folder / _READS_RECORD, json.dumps(states))
+    (workspace.folder / _AT_START).unlink()
+
+
+def _with_contents(paths: set[str]) -> set[str]:
+    """Add /** to each folder, so that its state covers all that is in it."""
+    return {f"{path}/**" if os.path.isdir(path) else path for path in paths}  # noqa: PTH112
+
+
+def _states(workspace: Workspace, paths: set[str], started: int) -> dict[str, str | None]:
+    ours = (f"{workspace.folder.parents[1]}/", *_VIRTUAL_FOLDERS)
+    return {it: _state(it, started) for it in paths if not f"{it}/".startswith(ours)}
+
+
+def _paths_in(text: str) -> set[str]:
+    found = {*_BARE_PATH.findall(text), *_QUOTED_PATH.findall(text)}
+    paths = {os.path.normpath(each) for each in found if not each.startswith("//")}
+    return {it for it in paths if not (_SYSTEM_FOLDER.fullmatch(it) and os.path.isdir(it))}  # noqa: PTH112
+
+
+def _state(name: str, started: int | None = None) -> str | None:
+    """Describe a file, a folder's list of names, or with /** all that is in a folder.
+
+    Returns None for too many files, and for one that has been edited since the build `started`.
+    """
+    path = Path(name.removesuffix("/**"))
+    try:
+        if name.endswith("/**"):
+            files = sorted(islice(path.rglob("*"), _MAX_FILES))
+            states = [(str(each), _state(str(each), started)) for each in files]
+            is_known = len(files) < _MAX_FILES and all(state for _, state in states)
+            return fingerprint(states) if is_known else None
+        status = path.stat()
+        if path.is_dir():
+            return fingerprint(sorted(each.name for each in path.iterdir()))
+        if not path.is_file():
+            return "special"
+        if started and started < status.st_mtime_ns <= time.time_ns():
+            return None
+        if status.st_size > _MAX_HASHED_BYTES:
+            return fingerprint(status.st_size, status.st_ino, status.st_ctime_ns)
+        return file_digest(path)
+    except (OSError, ValueError):
+        return "unreadable"

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from buildkit.builder.cache.ccache import CacheCounts
 from buildkit.core.context import Event, Listener
+from buildkit.core.files import text_if_readable
 from buildkit.records.formats import JsonModel
 
 _TARGET = re.compile(r"CMakeFiles/([^/]+)\.dir/")
@@ -61,8 +62,7 @@ class Stopwatch:
 
 def ninja_history(build: Path) -> list[str]:
     """Return the lines of Ninja's log, one for each command that it has run in the folder."""
-    log = build / ".ninja_log"
-    return log.read_text(errors="replace").splitlines() if log.is_file() else []
+    return text_if_readable(build / ".ninja_log").splitlines()
 
 
 def target_seconds(build: Path, earlier: list[str]) -> dict[str, float]:

@@ -9,7 +9,8 @@ from typing import Protocol, runtime_checkable
 
 from buildkit.builder.env.prepare import Environment
 from buildkit.builder.plan import Plan, Workspace
-from buildkit.builder.runner import Runner
+from buildkit.builder.runner import Runner, backend_of, with_settings
+from buildkit.builder.settings import ConfigSettings
 from buildkit.builder.source.project import Project
 
 
@@ -23,6 +24,18 @@ class Job:
     environment: Environment
     runner: Runner
     """The environment's, with the compiler cache and any workers."""
+
+    def step(self, verb: str) -> str:
+        """Announce a step such as "Compiling xgboost", and return that title for its errors."""
+        self.runner.context.step(title := f"{verb} {self.plan.recipe.name}", verb.lower())
+        return title
+
+    def call_backend(
+        self, runner: Runner, step: str, output: Path, settings: ConfigSettings
+    ) -> None:
+        """Have the project's backend build the wheel, with `settings` beneath the user's."""
+        with backend_of(self.project.folder, self.environment.venv.python, runner, step) as backend:
+            backend.build("wheel", output, with_settings(settings, self.plan.config_settings))
 
 
 @dataclass(frozen=True)

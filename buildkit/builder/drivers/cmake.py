@@ -9,7 +9,7 @@ from buildkit.builder.cache.tuning import write_tuning
 from buildkit.builder.drivers import Compiled, Job
 from buildkit.builder.hooks import Build, call_hook
 from buildkit.builder.plan import Plan
-from buildkit.builder.runner import Runner, backend_of
+from buildkit.builder.runner import Runner
 from buildkit.builder.source.project import Project
 from buildkit.builder.verify import check_openmp
 from buildkit.core.errors import BuildFailedError, UnavailableError
@@ -42,13 +42,12 @@ class Configured:
 
     def compile(self, targets: Sequence[str]) -> None:
         """Run CMake's configure and build steps."""
-        runner, folder, name = self.runner, self.job.workspace.build, self.job.plan.recipe.name
+        job, run, folder = self.job, self.runner.run, self.job.workspace.build
         defines = {"CMAKE_BUILD_TYPE": "Release", **self.defines}
         options = [f"-D{key}={value}" for key, value in defines.items()]
-        runner.context.step(step := f"Configuring {name}", "configuring")
-        runner.run(step, ["cmake", "-S", self.job.project.cmake_folder, "-B", folder, *options])
-        runner.context.step(step := f"Compiling {name}", "compiling")
-        runner.run(step, ["cmake", "--build", folder, "--target", *(targets or ["all"])])
+        source = job.project.cmake_folder
+        run(job.step("Configuring"), ["cmake", "-S", source, "-B", folder, *options])
+        run(job.step("Compiling"), ["cmake", "--build", folder, "--target", *(targets or ["all"])])
 
     def finish(self, output: Path) -> Compiled:
         """Check that the wheel in `output` has OpenMP, and return what the repair must know."""
@@ -61,9 +60,14 @@ class Configured:
 def configure(job: Job) -> Configured:
     """Ready the build folder, and settle every variable that CMake gets."""
     chosen = _chosen_defines(job)
-    named = [Path(each) for each in chosen.get("CMAKE_PREFIX_PATH", "").split(";") if each]
+    named = named_prefixes(chosen)
     libraries = [prefix / name for prefix in named for name in ("lib", "lib64")]
     return Configured(job, _all_defines(job, chosen, named), _with_programs(job), libraries)
+
+
+def named_prefixes(defines: Mapping[str, str]) -> list[Path]:
+    """Return the folders that CMAKE_PREFIX_PATH lists."""
+    return [Path(each) for each in defines.get("CMAKE_PREFIX_PATH", "").split(";") if each]
 
 
 def as_hooks_see(job: Job) -> Build:
@@ -128,8 +132,7 @@ def _with_programs(job: Job) -> Runner:
 
 def _package(job: Job, runner: Runner, output: Path) -> None:
     """Hand what CMake has built to the project's backend, or to the recipe's command."""
-    runner.context.step(step := f"Packaging {job.plan.recipe.name}", "packaging")
-    package, folder = job.plan.recipe.package, job.project.folder
+    step, package, folder = job.step("Packaging"), job.plan.recipe.package, job.project.folder
     python = job.environment.venv.python
     for built, place in package.files.items():
         if not (job.workspace.build / built).is_file():
@@ -142,8 +145,7 @@ def _package(job: Job, runner: Runner, output: Path) -> None:
         places = {"python": python, "build": job.workspace.build, "output": output}
         runner.run(step, [_expand(part, places) for part in package.command], folder)
     else:
-        with backend_of(folder, python, runner, step) as backend:
-            backend.build("wheel", output, job.plan.config_settings or None)
+        job.call_backend(runner, step, output, {})
 
 
 def _expand(text: str, places: Mapping[str, Path]) -> str:

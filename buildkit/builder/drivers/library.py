@@ -47,7 +47,7 @@ def build(job: Job, output: Path) -> Compiled:
         context.note(estimate)
     configured = cmake.configure(job)
     configured.compile(plan.recipe.cmake.targets)
-    context.step(f"Packaging {plan.recipe.name}", phase="packaging")
+    job.step("Packaging")
     (package := job.workspace.empty("library") / module).mkdir()
     _stage(job, configured.runner, package)
     if plan.as_library:

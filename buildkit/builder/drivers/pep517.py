@@ -3,9 +3,10 @@
 from pathlib import Path
 
 from buildkit.builder.drivers import Compiled, Job
+from buildkit.builder.drivers.cmake import named_prefixes
 from buildkit.builder.env.prepare import is_cmake_build
 from buildkit.builder.plan import Plan
-from buildkit.builder.runner import Runner, backend_of, with_settings
+from buildkit.builder.runner import Runner
 from buildkit.builder.settings import ConfigSettings
 from buildkit.builder.source.project import Project
 from buildkit.toolchain.render import write_template
@@ -25,20 +26,18 @@ def build(job: Job, output: Path) -> Compiled:
 
 
 def run_backend(job: Job, runner: Runner, output: Path, settings: ConfigSettings) -> Compiled:
-    """Have the project's backend build the wheel, with `settings` beneath the user's."""
+    """Call a backend that may run CMake or make by itself, and tell those about the target."""
     jobs = dict.fromkeys(("MAX_JOBS", "NPY_NUM_BUILD_JOBS"), str(job.plan.jobs))
     cmake = {"CMAKE_TOOLCHAIN_FILE": str(_cmake_toolchain(job))}
     runner = runner.with_env({**jobs, **runner.env, **cmake})
-    runner.context.step(step := f"Compiling {job.plan.recipe.name}", "compiling")
-    with backend_of(job.project.folder, job.environment.venv.python, runner, step) as backend:
-        backend.build("wheel", output, with_settings(settings, job.plan.config_settings))
-    return Compiled([prefix / "lib" for prefix in _named_prefixes(job.plan)])
+    job.call_backend(runner, job.step("Compiling"), output, settings)
+    return Compiled([prefix / "lib" for prefix in named_prefixes(job.plan.user_defines)])
 
 
 def prefixes(job: Job) -> list[Path]:
     """Return the prefixes in which CMake and Meson are to look for packages."""
     own = (job.environment.libraries, job.environment.venv.site_packages)
-    return [*_named_prefixes(job.plan), *filter(None, own)]
+    return [*named_prefixes(job.plan.user_defines), *filter(None, own)]
 
 
 def _cmake_toolchain(job: Job) -> Path:
@@ -50,8 +49,3 @@ def _cmake_toolchain(job: Job) -> Path:
     defines.pop("CMAKE_PREFIX_PATH", None)
     values = {"defines": defines, "prefixes": prefixes(job), "files": environment.files}
     return write_template(environment.files.cmake_toolchain.with_name("backend.cmake"), values)
-
-
-def _named_prefixes(plan: Plan) -> list[Path]:
-    named = plan.user_defines.get("CMAKE_PREFIX_PATH", "")
-    return [Path(each) for each in named.split(";") if each]

@@ -4,7 +4,6 @@ from pathlib import Path
 
 from buildkit.builder.drivers import Compiled, Job, cmake
 from buildkit.builder.plan import Plan
-from buildkit.builder.runner import backend_of, with_settings
 from buildkit.builder.source.project import Project
 
 
@@ -17,8 +16,5 @@ def build(job: Job, output: Path) -> Compiled:
     settings = {f"cmake.define.{key}": value for key, value in configured.defines.items()}
     # It treats this setting as a format string.
     settings["build-dir"] = str(job.workspace.build).replace("{", "{{").replace("}", "}}")
-    job.runner.context.step(step := f"Compiling {job.plan.recipe.name}", "compiling")
-    python = job.environment.venv.python
-    with backend_of(job.project.folder, python, configured.runner, step) as backend:
-        backend.build("wheel", output, with_settings(settings, job.plan.config_settings))
+    job.call_backend(configured.runner, job.step("Compiling"), output, settings)
     return configured.finish(output)

@@ -12,6 +12,7 @@ from buildkit.core.ledger import Input
 from buildkit.records.formats import JsonModel
 from buildkit.sandbox.test import SmokeResult
 
+Result = TypeVar("Result")
 Result_co = TypeVar("Result_co", covariant=True)
 
 

@@ -1,6 +1,6 @@
-"""Publish a native library as a folder, make its jar, and run a next step such as Maven.
+"""Publish a native library as a folder, and then make its jar or run a next step such as Maven.
 
-The last step of a library's output with `--jar`: compile, pack, audit and test its jar.
+The jar of `--jar` is compiled, packed, audited and tested here, from the published folder.
 """
 
 import fnmatch
@@ -31,7 +31,7 @@ from buildkit.builder.source.tree import LIBRARY_REPORT as REPORT
 from buildkit.core import process
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import BuildFailedError, InputError, UnavailableError
-from buildkit.core.files import file_digest, output_folder, remove_leftovers, replacing
+from buildkit.core.files import file_digest, output_folder, remove_leftovers, replacing, walk_files
 from buildkit.cuda.releases import cuda_library
 from buildkit.java.jni_jar import BuiltJar, JavaClasses, javacpp_command, pack_jar
 from buildkit.java.test import smoke_test_jar
@@ -47,83 +47,6 @@ from buildkit.sandbox.test import SmokeResult, raise_if_failed
 from buildkit.toolchain.toolchain import get_toolchain
 
 _FROM_METADATA = ("licenses", "sboms")
-
-
-def make_jar(
-    context: Context, build: Build, workspace: Workspace, library: Path, earlier: Collection[str]
-) -> BuiltJar:
-    """Make the jar of the `library` folder, and put it beside that once its audit and test pass.
-
-    It replaces only a file with one of the `earlier` digests.
-    """
-    plan, work = build.plan, workspace.empty("jar")
-    java = fetch_java_side(context, plan, build.source)
-    jni = _compile_jni(context, build, java, library, work, workspace.log)
-
-    context.step("Packing and auditing the jar")
-    candidate = pack_jar(java, jni, library, work)
-    audit = _audit(plan, candidate, java)
-    test = _test(context, plan, candidate, java, workspace.log) if plan.test else None
-    folder, jar = OutputFolder(library.parent), library.parent / candidate.name
-    if folder.digest(jar.name) not in earlier:
-        folder.check_replaceable(jar.name, file_digest(candidate))
-    with replacing(jar) as unfinished:
-        shutil.move(candidate, unfinished)
-    target = re.sub(r"[^\w.-]", "-", plan.profile.name, flags=re.ASCII)
-    ours = replace(java.native_artifact, classifier=f"{java.native_artifact.classifier}-{target}")
-    return BuiltJar(jar, ours, java.presets, replace(audit, path=jar), test)
-
-
-def _compile_jni(
-    context: Context, build: Build, java: JavaClasses, library: Path, work: Path, log: Path
-) -> Path:
-    """Have JavaCPP write and compile the JNI library, and return that."""
-    context.step(step := "Compiling the JNI library")
-    (linked := work / "library").symlink_to(library)  # the output folder's name may have a ':'
-    compiler = build.write_jni_compiler(work / "c++")
-    names = {context.home: "buildkit", work: ".", library.resolve(): "library"}
-    prefix_map = names if build.toolchain.compilers.maps_paths else {}
-    runner = Runner(context, log, process.clean_environment(TMPDIR=str(work)))
-    runner.run(step, javacpp_command(java, linked, compiler, work, prefix_map), work)
-    # Beside ours, JavaCPP may compile the library for its own classes.
-    made = [each for each in work.glob("jni/*.so") if each.name != "libjnijavacpp.so"]
-    if len(made) != 1:
-        raise BuildFailedError(
-            f"JavaCPP made no library of {java.bindings.java_class}.", f"The full log is {log}"
-        )
-    return made[0]
-
-
-def _audit(plan: Plan, jar: Path, java: JavaClasses) -> ArtifactReport:
-    """Audit the jar along with its class path, and fail if the jar itself has an error."""
-    needed = {name for each in read_artifact(jar).binaries for name in each.elf.needed}
-    toolkit = list(filter(cuda_library, needed))
-    if plan.cuda:
-        major = plan.cuda.release.version.partition(".")[0]
-        toolkit += [f"libcudart.so.{major}", f"libcudart.so.{major}.0"]
-    everything = audit_paths(
-        [jar, *java.class_path], profile=plan.profile, provided=[*plan.provided, *toolkit]
-    )
-    report = Report(tuple(each for each in everything.artifacts if each.path == jar))
-    report.raise_errors(f"The jar will not work on {plan.profile.name}:", f"It is {jar}")
-    return report.artifacts[0]
-
-
-def _test(context: Context, plan: Plan, jar: Path, java: JavaClasses, log: Path) -> SmokeResult:
-    """Load the jar in a JVM on the target, and run the recipe's test. Fail if that does."""
-    # CUDA's preset would open the whole toolkit, and the driver.
-    class_path = [each for each in java.class_path if not (plan.cuda and each in java.preset_jars)]
-    result = smoke_test_jar(
-        jar,
-        plan.profile,
-        class_path=class_path,
-        requirements=[*plan.requirements, *nvidia_requirements(plan)],
-        python=plan.python,
-        context=context,
-    )
-    result.log_to(context, log)
-    raise_if_failed({"The jar's test": result}, f"It is {jar}", f"The full log is {log}")
-    return result
 
 
 @dataclass(frozen=True)
@@ -197,7 +120,7 @@ class LibraryOutput:
         build = _as_hooks_see(context, plan, workspace)
         library = _write_report(_with_next_step(build, workspace, library))
         if plan.settings.jar:
-            jar = make_jar(context, build, workspace, destination, jars.values())
+            jar = _make_jar(context, build, workspace, destination, jars.values())
             digests = {**library.digests, f"../{jar.path.name}": file_digest(jar.path)}
             library = _write_report(replace(library, jar=jar, digests=digests))
         if self.run_next and library.next_step:
@@ -278,7 +201,7 @@ def _unpack_into(
         (package / name).unlink()
     for part in (each for name in _FROM_METADATA for each in tree.glob(f"*.dist-info/{name}")):
         shutil.copytree(part, package / part.name, dirs_exist_ok=True)
-    files = _files_in(package)
+    files = sorted(walk_files(package))
     names = tuple(str(file.relative_to(package)) for file in files)
     for name in names:
         earlier.check_replaceable(name)
@@ -293,10 +216,6 @@ def _unpack_into(
     return names
 
 
-def _files_in(folder: Path) -> list[Path]:
-    return sorted(each for each in folder.rglob("*") if each.is_symlink() or each.is_file())
-
-
 def _as_hooks_see(context: Context, plan: Plan, workspace: Workspace) -> Build:
     """Return the build as a recipe's hooks are given it."""
     toolchain = get_toolchain(context, plan.profile, plan.compiler, plan.libc, plan.cuda)
@@ -306,13 +225,11 @@ def _as_hooks_see(context: Context, plan: Plan, workspace: Workspace) -> Build:
 
 def _with_next_step(build: Build, workspace: Workspace, library: BuiltLibrary) -> BuiltLibrary:
     """Ask the recipe's hook for the next step. The hook may add files to the folder."""
-    plan, before = build.plan, set(_files_in(library.path))
+    plan, before = build.plan, set(walk_files(library.path))
     step: NextStep | None = call_hook(plan, "next_step", build, library.path)
-    added = (
-        str(each.relative_to(library.path))
-        for each in _files_in(library.path)
-        if each not in before
-    )
+    added = [
+        str(it.relative_to(library.path)) for it in sorted({*walk_files(library.path)} - before)
+    ]
     tree = local if (local := plan.source.local) and local.is_dir() else workspace.tree
     return replace(library, files=(*library.files, *added), next_step=step, tree=tree)
 
@@ -329,10 +246,10 @@ def run_next_step(
         Runner(context, log, {**os.environ, **step.variables}).run(name, command, tree)
     if not (made := sorted({file for each in step.products for file in tree.glob(each)})):
         raise BuildFailedError(f"{step.command[0]} made no files.", f"The full log is {log}")
-    needed = {n for file in made for each in read_artifact(file).binaries for n in each.elf.needed}
+    needed = _needed_by(made)
     provided = [
         *plan.provided,
-        *(n for each in step.provided for n in fnmatch.filter(needed, each)),
+        *(it for each in step.provided for it in fnmatch.filter(needed, each)),
     ]
     report = audit_paths(made, profile=plan.profile, provided=provided)
     cause = f"What {step.command[0]} made will not work on {plan.profile.name}:"
@@ -341,3 +258,83 @@ def run_next_step(
         OutputFolder(folder).check_replaceable(file.name, file_digest(file))
     copies = [Path(shutil.copy(file, folder)) for file in made]
     return Report(tuple(replace(a, path=c) for a, c in zip(report.artifacts, copies, strict=True)))
+
+
+def _make_jar(
+    context: Context, build: Build, workspace: Workspace, library: Path, earlier: Collection[str]
+) -> BuiltJar:
+    """Make the jar of the `library` folder, and put it beside that once its audit and test pass.
+
+    It replaces only a file with one of the `earlier` digests.
+    """
+    plan, work = build.plan, workspace.empty("jar")
+    java = fetch_java_side(context, plan, build.source)
+    jni = _compile_jni(context, build, java, library, work, workspace.log)
+
+    context.step("Packing and auditing the jar")
+    candidate = pack_jar(java, jni, library, work)
+    audit = _audit(plan, candidate, java)
+    test = _test(context, plan, candidate, java, workspace.log) if plan.test else None
+    folder, jar = OutputFolder(library.parent), library.parent / candidate.name
+    if folder.digest(jar.name) not in earlier:
+        folder.check_replaceable(jar.name, file_digest(candidate))
+    with replacing(jar) as unfinished:
+        shutil.move(candidate, unfinished)
+    target = re.sub(r"[^\w.-]", "-", plan.profile.name, flags=re.ASCII)
+    ours = replace(java.native_artifact, classifier=f"{java.native_artifact.classifier}-{target}")
+    return BuiltJar(jar, ours, java.presets, replace(audit, path=jar), test)
+
+
+def _needed_by(files: Collection[Path]) -> set[str]:
+    return {name for it in files for each in read_artifact(it).binaries for name in each.elf.needed}
+
+
+def _compile_jni(
+    context: Context, build: Build, java: JavaClasses, library: Path, work: Path, log: Path
+) -> Path:
+    """Have JavaCPP write and compile the JNI library, and return that."""
+    context.step(step := "Compiling the JNI library")
+    (linked := work / "library").symlink_to(library)  # the output folder's name may have a ':'
+    compiler = build.write_jni_compiler(work / "c++")
+    names = {context.home: "buildkit", work: ".", library.resolve(): "library"}
+    prefix_map = names if build.toolchain.compilers.maps_paths else {}
+    runner = Runner(context, log, process.clean_environment(TMPDIR=str(work)))
+    runner.run(step, javacpp_command(java, linked, compiler, work, prefix_map), work)
+    # Beside ours, JavaCPP may compile the library for its own classes.
+    made = [each for each in work.glob("jni/*.so") if each.name != "libjnijavacpp.so"]
+    if len(made) != 1:
+        raise BuildFailedError(
+            f"JavaCPP made no library of {java.bindings.java_class}.", f"The full log is {log}"
+        )
+    return made[0]
+
+
+def _audit(plan: Plan, jar: Path, java: JavaClasses) -> ArtifactReport:
+    """Audit the jar along with its class path, and fail if the jar itself has an error."""
+    toolkit = list(filter(cuda_library, _needed_by([jar])))
+    if plan.cuda:
+        major = plan.cuda.release.version.partition(".")[0]
+        toolkit += [f"libcudart.so.{major}", f"libcudart.so.{major}.0"]
+    everything = audit_paths(
+        [jar, *java.class_path], profile=plan.profile, provided=[*plan.provided, *toolkit]
+    )
+    report = Report(tuple(each for each in everything.artifacts if each.path == jar))
+    report.raise_errors(f"The jar will not work on {plan.profile.name}:", f"It is {jar}")
+    return report.artifacts[0]
+
+
+def _test(context: Context, plan: Plan, jar: Path, java: JavaClasses, log: Path) -> SmokeResult:
+    """Load the jar in a JVM on the target, and run the recipe's test. Fail if that does."""
+    # CUDA's preset would open the whole toolkit, and the driver.
+    class_path = [each for each in java.class_path if not (plan.cuda and each in java.preset_jars)]
+    result = smoke_test_jar(
+        jar,
+        plan.profile,
+        class_path=class_path,
+        requirements=[*plan.requirements, *nvidia_requirements(plan)],
+        python=plan.python,
+        context=context,
+    )
+    result.log_to(context, log)
+    raise_if_failed({"The jar's test": result}, f"It is {jar}", f"The full log is {log}")
+    return result
