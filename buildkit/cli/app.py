@@ -1,17 +1,15 @@
 """The entry point, and the one place where errors become messages and exit codes."""
 
-import pkgutil
 import re
 import signal
 import sys
-from importlib import import_module
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand
 
-from buildkit.cli import commands
-from buildkit.cli.output import printable
+from buildkit.cli.commands import application, build, catalog, check
+from buildkit.cli.output import print_error
 from buildkit.core.errors import BuildkitError, from_os_error
 
 _INTERRUPTED = 130
@@ -80,23 +78,14 @@ app = typer.Typer(
 
 
 def _add_commands() -> None:
-    """Register each module's function `command` under the module's name, and its `NAME_command`s.
-
-    A command's help ends with those lines of the module's `EXAMPLE` that are not another's.
-    """
-    for found in pkgutil.iter_modules(commands.__path__):
-        module = import_module(f"{commands.__name__}.{found.name}")
-        functions = {
-            match[1] or found.name: function
-            for name, function in vars(module).items()
-            if (match := re.fullmatch(r"(?:([a-z]+)_)?command", name))
-        }
-        lines = module.EXAMPLE.strip().splitlines()
-        for name, function in functions.items():
-            others = functions.keys() - {name}
-            example = "\n".join(line for line in lines if line.split()[1] not in others)
-            summary = function.__doc__.partition("\n")[0]
-            app.command(name, cls=PlainCommand, short_help=summary, epilog=example)(function)
+    """Register each function NAME_command, with its lines of its module's `EXAMPLES`."""
+    for module in (application, build, catalog, check):
+        lines = module.EXAMPLES.strip().splitlines()
+        for key, function in vars(module).items():
+            if (name := key.removesuffix("_command")) != key:
+                example = "\n".join(line for line in lines if line.split()[1] == name)
+                summary = function.__doc__.partition("\n")[0]
+                app.command(name, cls=PlainCommand, short_help=summary, epilog=example)(function)
     app.registered_commands.sort(key=lambda each: str(each.name))
 
 
@@ -130,10 +119,10 @@ def main() -> None:
         _drop_unused_options(sys.argv[1:])
     try:
         app(prog_name="buildkit")
-    except BuildkitError as error:
-        _fail(error)
-    except OSError as error:
-        _fail(from_os_error(error))
+    except (BuildkitError, OSError) as raised:
+        error = from_os_error(raised) if isinstance(raised, OSError) else raised
+        print_error(error)
+        sys.exit(error.exit_code)
     except KeyboardInterrupt:
         sys.exit(_INTERRUPTED)
 
@@ -146,8 +135,3 @@ def _drop_unused_options(arguments: list[str]) -> None:
     for each in app.registered_commands:
         if each.name not in arguments:
             each.callback = lambda: None
-
-
-def _fail(error: BuildkitError) -> NoReturn:
-    typer.echo(f"error: {printable(str(error))}", err=True)
-    sys.exit(error.exit_code)

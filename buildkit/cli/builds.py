@@ -14,30 +14,20 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from buildkit.builder.settings import ONE_BUILD_EACH, OPTIONS, RUN_OPTIONS, Settings
-from buildkit.cli.options import (
-    CommandFunction,
-    Format,
-    complete_source,
-    given_settings,
-    keyword_parameter,
-    parameter_for,
-    with_parameters,
-)
-from buildkit.cli.output import print_json, print_text, printable, reporting_context
+from buildkit.cli import options
+from buildkit.cli.options import CommandFunction, Format, keyword_parameter, parameter_for
+from buildkit.cli.output import print_error, print_json, print_result, print_text, reporting_context
 from buildkit.core.context import Context
 from buildkit.core.errors import BuildkitError, InputError
-from buildkit.core.ledger import Input
 
 if TYPE_CHECKING:
     from buildkit.builder.matrix import Outcome
-    from buildkit.builder.outputs import BuiltWheel, Output
+    from buildkit.builder.outputs import Output
     from buildkit.builder.plan import Plan
 
 DEFAULT_LOCK = Path("buildkit.lock")
 _SOURCE_HELP = "NAME[==VERSION], git+URL[@REF], a project's or a recipe's folder, or an sdist."
 _SWITCHES = {name: option for name, option in RUN_OPTIONS.items() if option.is_switch}
-
-DryRunOption = Annotated[bool, typer.Option("--dry-run", help="Print the plan and stop.")]
 
 
 @dataclass(frozen=True)
@@ -72,7 +62,7 @@ class BuildRequest:
 
 def with_settings(*, without: Sequence[str] = ()) -> Callable[[CommandFunction], CommandFunction]:
     """Put the shared options in the place of a command's first parameter, a `BuildRequest`."""
-    source = typer.Argument(metavar="SOURCE", help=_SOURCE_HELP, autocompletion=complete_source)
+    source = options.option("SOURCE", _SOURCE_HELP, autocompletion=options.complete_source)
     shared = [
         keyword_parameter("source", Annotated[str, source]),
         *(
@@ -88,16 +78,10 @@ def with_settings(*, without: Sequence[str] = ()) -> Callable[[CommandFunction],
             values |= _project_defaults(invocation, values)
             command(_parse_request({each.name: values.pop(each.name) for each in shared}), **values)
 
-        return with_parameters(run, [keyword_parameter("invocation", typer.Context), *shared])
+        invocation = keyword_parameter("invocation", typer.Context)
+        return options.with_parameters(run, [invocation, *shared])
 
     return decorate
-
-
-def print_inputs(inputs: Sequence[Input], verb: str) -> None:
-    """Print how many inputs there are of each kind."""
-    kinds = [each.kind for each in inputs]
-    counts = ", ".join(f"{kind} {kinds.count(kind)}" for kind in dict.fromkeys(kinds))
-    print_text(f"{verb} {len(inputs)} inputs: {counts}")
 
 
 def _project_defaults(invocation: typer.Context, values: dict[str, Any]) -> dict[str, Any]:
@@ -122,7 +106,7 @@ def _parse_request(values: dict[str, Any]) -> BuildRequest:
         values["lock"] = values["lock"] or DEFAULT_LOCK
     targets = [values.pop(name) or [getattr(Settings, name)] for name in ONE_BUILD_EACH]
     source = values.pop("source")
-    given = given_settings(Settings, values)
+    given = options.given_settings(Settings, values)
     settings = [
         Settings(source, profile, python=python, **given) for profile, python in product(*targets)
     ]
@@ -151,7 +135,7 @@ def run_builds(
                 if isinstance(outcome.result, BuildkitError):
                     if len(plans) == 1:
                         raise outcome.result
-                    typer.echo(f"error: {printable(str(outcome.result))}", err=True)
+                    print_error(outcome.result)
                 outcomes.append(outcome)
     finally:  # the earlier results are there even if the run is interrupted
         built = [each.result for each in outcomes if not isinstance(each.result, BuildkitError)]
@@ -162,23 +146,11 @@ def run_builds(
         elif outcomes:
             blocks = ["\n  ".join([str(each.path), *describe(each)]) for each in built]
             print_text("\n\n".join(blocks + ([_outcome_table(outcomes)] if outcomes[1:] else [])))
-    if dry_run and output_format is Format.JSON:
-        print_json(plans=[plan.to_json() for plan in plans])
-    elif dry_run:
-        print_text("\n\n".join(map(_describe_plan, plans)))
+    if dry_run:
+        text = "\n\n".join(map(_describe_plan, plans))
+        print_result(output_format, text, plans=[plan.to_json() for plan in plans])
     elif failed:
         raise typer.Exit(failed[0].result.exit_code)
-
-
-def describe_checks(built: "BuiltWheel") -> list[str]:
-    """Return the lines that tell how a build's audit and test went."""
-    lines = [f"audit: passed for {built.plan.profile.name}"]
-    for artifact in built.audit.artifacts:
-        lines += [f"  {each.severity}: {each.file}: {each.message}" for each in artifact.findings]
-    lines += [f"accepted: {each.splitlines()[0]}" for each in built.accepted]
-    lines += [f"tuned: {built.plan.describe_tuning()}"] if built.plan.untuned else []
-    lines += ["reproducible: the same in two builds"] if built.plan.verify_reproducible else []
-    return [*lines, f"test: {built.test.summary if built.test else 'not run (--no-test)'}"]
 
 
 def _describe_plan(plan: "Plan") -> str:

@@ -41,14 +41,14 @@ def with_options_of(settings_class: type[Any]) -> Callable[[CommandFunction], Co
 
 
 def parameter_for(
-    name: str, option: Option, default: object = None, *, repeatable: bool = False
+    name: str, setting: Option, default: object = None, *, repeatable: bool = False
 ) -> inspect.Parameter:
     """Return the parameter from which Typer makes that option."""
-    repeatable = repeatable or bool(option.collect)
-    described = _describe(name, option, repeatable=repeatable)
-    if option.is_switch:
+    repeatable = repeatable or bool(setting.collect)
+    described = _describe(name, setting, repeatable=repeatable)
+    if setting.is_switch:
         return keyword_parameter(name, Annotated[bool, described], False)
-    kind: Any = GenericAlias(list, option.kind) if repeatable else option.kind
+    kind: Any = GenericAlias(list, setting.kind) if repeatable else setting.kind
     shown_default = None if repeatable else default
     return keyword_parameter(name, Annotated[kind | None, described], shown_default)
 
@@ -83,17 +83,22 @@ def given_settings(settings_class: type[Any], parsed: Mapping[str, Any]) -> dict
     return given
 
 
-def _describe(name: str, option: Option, *, repeatable: bool = False) -> Any:
-    flags = option.usage.split()
-    metavar = None if option.is_switch else flags.pop()
+def option(usage: str, help: str, **details: Any) -> Any:
+    """Return Typer's option for a usage such as "-j --jobs N", or its argument for "FILE..."."""
+    flags = usage.split()
+    metavar = None if flags[-1].startswith("-") else flags.pop()
     if not flags:
-        return typer.Argument(metavar=metavar, help=option.help)
-    return typer.Option(
-        *flags,
-        metavar=metavar,
-        help=option.help + (" Repeatable." if repeatable else ""),
-        min=option.minimum,
-        envvar=option.variable,
+        return typer.Argument(metavar=metavar, help=help, **details)
+    return typer.Option(*flags, metavar=metavar, help=help, **details)
+
+
+def _describe(name: str, setting: Option, *, repeatable: bool = False) -> Any:
+    is_noted = repeatable and setting.usage.startswith("-")
+    return option(
+        setting.usage,
+        setting.help + (" Repeatable." if is_noted else ""),
+        min=setting.minimum,
+        envvar=setting.variable,
         autocompletion=complete_profile if name == "profile" else None,
     )
 
@@ -134,7 +139,14 @@ ComputeOption = Annotated[list[str] | None, _shared("compute")]
 CudaOption = Annotated[str | None, _shared("cuda")]
 OutputOption = Annotated[Path, _shared("output")]
 FormatOption = Annotated[
-    Format, typer.Option("--format", case_sensitive=False, help="How to print the result.")
+    Format, option("--format", "How to print the result.", case_sensitive=False)
+]
+ClassPathOption = Annotated[
+    list[str] | None,
+    option(
+        "--class-path --classpath PATH",
+        "For a jar, the jars that it runs with, as java takes them. Repeatable.",
+    ),
 ]
 OfflineOption = Annotated[bool, _shared("offline")]
 RequireSandboxOption = Annotated[bool, _shared("require_sandbox")]

@@ -15,7 +15,9 @@ from typing import TYPE_CHECKING
 
 import typer
 
+from buildkit.cli.options import Format
 from buildkit.core.context import Context, Event
+from buildkit.core.errors import BuildkitError
 from buildkit.core.redaction import redact
 from buildkit.records.formats import to_json
 
@@ -42,14 +44,26 @@ def print_json(**fields: object) -> None:
     typer.echo(redact(json.dumps(to_json({"schema": 1, **fields}), indent=2, default=str)))
 
 
-def print_settings(table: Mapping[str, object], prefix: str = "") -> None:
-    """Show a profile or a recipe as dotted keys."""
+def print_result(output_format: Format, text: str, /, **fields: object) -> None:
+    """Print `text`, or with --format json, the `fields`."""
+    if output_format is Format.JSON:
+        print_json(**fields)
+    else:
+        print_text(text)
+
+
+def print_error(error: BuildkitError) -> None:
+    typer.echo(f"error: {printable(str(error))}", err=True)
+
+
+def format_settings(table: Mapping[str, object], prefix: str = "") -> Iterator[str]:
+    """Yield the lines that show a profile or a recipe as dotted keys."""
     for key, value in table.items():
         name = prefix + (key if key.isidentifier() else json.dumps(key))
         if isinstance(value, Mapping):
-            print_settings(value, f"{name}.")
+            yield from format_settings(value, f"{name}.")
         elif value is not None:
-            print_text(f"{name} = {json.dumps(value, ensure_ascii=False)}")
+            yield f"{name} = {json.dumps(value, ensure_ascii=False)}"
 
 
 @contextmanager

@@ -1,27 +1,23 @@
-"""The result of `buildkit bundle`, with its JSON and its printed summary.
+"""The result of `buildkit bundle`, its printed summary, and its record.
 
-Read and write bundle.json, which pins a bundle's inputs and tells whether it was edited.
+The record, bundle.json, pins the bundle's inputs for --like and tells whether it has been edited.
 """
 
 import json
 import shlex
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
 from buildkit.audit import Report
 from buildkit.audit.findings import Finding
-from buildkit.binary.wheel import GIVEN
 from buildkit.builder.source.tree import content_digest
-from buildkit.core.context import Context
-from buildkit.core.errors import InputError
 from buildkit.core.files import file_digest, parse_toml, read_text
-from buildkit.core.ledger import Input, Ledger
-from buildkit.enclave.cautions import absent_on
-from buildkit.enclave.libos import Resources
+from buildkit.core.ledger import Input
+from buildkit.enclave.libos import Resources, absent_on
 from buildkit.enclave.measure import Peak
 from buildkit.enclave.simulate import RunOptions
 from buildkit.records.formats import BUNDLE, JsonModel
@@ -144,33 +140,14 @@ def check_unmodified(folder: Path) -> None:
     OutputFolder(folder, written, _digest).check_whole_replaceable(_recorded_names(folder), edited)
 
 
-def ledger_from_bundle(context: Context, record: Path | None, *, upgrade: bool) -> Ledger:
-    """Return a ledger that is pinned to all that an earlier bundle fetched."""
-    if record is None and upgrade:
-        raise InputError("--upgrade keeps the pins of an earlier bundle.", "Name it with --like.")
-    if record is None:
-        return Ledger()
-    pins = frozenset(each for each in _inputs(record) if each.group != GIVEN)
-    commands = ("the same command without --like", "the same command with --upgrade")
-    return Ledger(pins, *commands, upgrade, context.warn)
+def read_pins(record: Path | None) -> tuple[list[Input], bool]:
+    """Return an earlier bundle's inputs, and whether it was resolved as a wheelhouse."""
 
+    def parse(stored: dict[str, Any]) -> tuple[list[Input], bool]:
+        inputs = [Pin(**each).as_input() for each in stored["inputs"]]
+        return inputs, bool(stored.get("resolved_as_wheelhouse"))
 
-def wheels_of_bundle(record: Path | None) -> list[Input]:
-    """Return the wheel files that went into an earlier bundle."""
-    return [each for each in _inputs(record) if each.group == GIVEN] if record else []
-
-
-def check_wheels_like(ledger: Ledger, pins: Iterable[Input], wheels: Iterable[Input]) -> None:
-    """Fail if one of the wheels is not among `pins`, unless it is new and `ledger` is upgrading."""
-    replace(ledger.aside(), pinned=frozenset(pins)).record(wheels)
-
-
-def was_resolved_as_wheelhouse(record: Path | None) -> bool:
-    return bool(record and BUNDLE.read(record, dict).get("resolved_as_wheelhouse"))
-
-
-def _inputs(record: Path) -> list[Input]:
-    return BUNDLE.read(record, lambda stored: [Pin(**each).as_input() for each in stored["inputs"]])
+    return BUNDLE.read(record, parse) if record else ([], False)
 
 
 def _record_digest(record: Mapping[str, Any]) -> str:

@@ -3,7 +3,7 @@
 import re
 import shutil
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from packaging.specifiers import SpecifierSet
@@ -20,7 +20,6 @@ from buildkit.enclave.occlum import Occlum
 from buildkit.enclave.settings import BundleSettings
 from buildkit.enclave.simulate import RunOptions
 from buildkit.enclave.stage import ZONES, Staged
-from buildkit.sandbox.sandbox import Sandbox
 from buildkit.sandbox.system import PREFIX, site_packages
 from buildkit.target.profile import LibOsName, Profile
 
@@ -131,15 +130,6 @@ def check_names(libos: LibOs, paths: Iterable[Path]) -> None:
         raise InputError(
             "\n".join([f"{libos.title} cannot take files of these names:", *faults]),
             "Rename them, or leave them out.",
-        )
-
-
-def check_sandbox(sandbox: Sandbox, includes: Sequence[Path]) -> None:
-    """Fail if included files cannot be shown at /app, since there are no namespaces."""
-    if sandbox.weak_loader and includes:
-        raise UnavailableError(
-            "This machine forbids namespaces, so the script could not find its files in /app.",
-            "Bundle on a machine that allows them, or leave out --include.",
         )
 
 

@@ -8,16 +8,8 @@ from pathlib import Path
 
 from buildkit.core.errors import InputError
 from buildkit.core.files import file_digest
-from buildkit.enclave.libos import (
-    OPEN_FILES,
-    STACK_MB,
-    EnclaveImage,
-    Resources,
-    Start,
-    ToolRunner,
-    too_little_memory,
-    with_headroom,
-)
+from buildkit.enclave import libos
+from buildkit.enclave.libos import EnclaveImage, Program, Resources, ToolRunner, with_headroom
 from buildkit.enclave.measure import Accounting, Peak
 from buildkit.enclave.stage import add_libc
 from buildkit.target.profile import Profile
@@ -31,11 +23,9 @@ _SMALLEST_MB, _THREAD_STEP = 256, 8
 _ESCAPED = re.compile(r'[^ -~]|["\\{]')
 
 
-class Gramine:
-    """The `LibOs` for Gramine."""
-
+class Gramine(libos.LibOs):
     title = "Gramine"
-    programs: tuple[str, ...] = ("gramine-manifest", "gramine-direct")
+    programs = ("gramine-manifest", "gramine-direct")
     workdir = "/tmp"
     accounting = Accounting(one_pool=False, holds_tmp=True)
     environment: Mapping[str, str] = {}
@@ -47,12 +37,6 @@ class Gramine:
                 f"Give --memory {above // 2} or --memory {above}.",
             )
 
-    def fault_in_name(self, name: str) -> str:
-        return ""
-
-    def fault_in_place(self, folder: Path) -> str:
-        return ""
-
     def as_shipped(self, profile: Profile) -> Profile:
         """Return the profile with the libc that it is tested on, which goes into the image."""
         libc = profile.libc.model_copy(update={"version": choose_libc_to_run_on(profile).version})
@@ -60,7 +44,7 @@ class Gramine:
 
     def resources(self, peak: Peak, headroom: float, memory_mb: int | None) -> Resources:
         if memory_mb and memory_mb < (least := peak.mapped_mb + _OWN_MB):
-            raise too_little_memory(peak, memory_mb, _power_of_two(least))
+            raise libos.too_little_memory(peak, memory_mb, _power_of_two(least))
         wanted = with_headroom(peak.mapped_mb, headroom, 1) + _OWN_MB
         return Resources(
             memory_mb or _power_of_two(max(wanted, _SMALLEST_MB)),
@@ -72,13 +56,13 @@ class Gramine:
         text = "".join(f"{line}\n" for line in _manifest(image, self.workdir))
         (folder / f"{image.name}.manifest.template").write_text(text, "ascii")
 
-    def build(self, run: ToolRunner, folder: Path, name: str, command: Sequence[str]) -> Start:
+    def build(self, run: ToolRunner, folder: Path, name: str, command: Sequence[str]) -> Program:
         manifest = f"{name}.manifest"
         run(folder, "gramine-manifest", f"{manifest}.template", manifest)
         if not (os.access(_SGX_DEVICE, os.R_OK | os.W_OK) and shutil.which("gramine-sgx")):
-            return Start(("gramine-direct", name), folder)
+            return Program(("gramine-direct", name), folder)
         run(folder, "gramine-sgx-sign", "--manifest", manifest, "--output", f"{manifest}.sgx")
-        return Start(("gramine-sgx", name), folder)
+        return Program(("gramine-sgx", name), folder)
 
     def by_hand(self, name: str, command: Sequence[str]) -> str:
         return f"gramine-manifest {name}.manifest.template {name}.manifest && gramine-direct {name}"
@@ -110,8 +94,8 @@ def _manifest(image: EnclaveImage, workdir: str) -> Iterator[str]:
     yield '  { path = "/tmp", type = "tmpfs" },'
     yield "]"
     yield ""
-    yield f'sys.stack.size = "{STACK_MB}M"'
-    yield f"sys.fds.limit = {OPEN_FILES}"
+    yield f'sys.stack.size = "{libos.STACK_MB}M"'
+    yield f"sys.fds.limit = {libos.OPEN_FILES}"
     yield "sys.enable_sigterm_injection = true"
     yield "sys.enable_extra_runtime_domain_names_conf = true"
     yield ""

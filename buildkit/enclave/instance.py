@@ -10,20 +10,14 @@ from buildkit.core.context import Context
 from buildkit.core.errors import BuildFailedError
 from buildkit.core.files import inside, link_file
 from buildkit.core.ledger import Ledger
+from buildkit.enclave import simulate
 from buildkit.enclave.bundle import Bundle
 from buildkit.enclave.checks import check_runnable
-from buildkit.enclave.libos import Start
-from buildkit.enclave.simulate import (
-    TIMEOUT_ADVICE,
-    Program,
-    prepare_test_command,
-    raise_if_run_failed,
-    supervisor_command,
-)
+from buildkit.enclave.libos import Program
 from buildkit.enclave.stage import APP, ROOT
 from buildkit.enclave.supervisor import NO_SERVICE
-from buildkit.sandbox.commands import DEFAULT_TIMEOUT
-from buildkit.sandbox.sandbox import Sandbox, open_sandbox
+from buildkit.sandbox.commands import COMMAND_TIMEOUT
+from buildkit.sandbox.sandbox import open_sandbox
 from buildkit.sandbox.system import PREFIX
 from buildkit.sandbox.test import SmokeResult, kind_of_failure, timeout_message
 
@@ -45,7 +39,7 @@ def run_instance(bundle: Bundle, *, context: Context | None = None) -> int:
 
     start = options.libos.build(run, bundle.folder, bundle.name, bundle.command)
     context.step(f"Running {' '.join(start.argv[:2])}")
-    timeout, where = options.timeout or DEFAULT_TIMEOUT, f"under {start.argv[0]}"
+    timeout, where = options.timeout or COMMAND_TIMEOUT, f"under {start.argv[0]}"
     if options.test_command:
         finished = _run_service(context, bundle, start, timeout)
         finished = replace(finished, output=options.mask(finished.output))
@@ -54,19 +48,20 @@ def run_instance(bundle: Bundle, *, context: Context | None = None) -> int:
             context.note(f"The test command passed {where}:\n{finished.tail()}".strip())
             return 0
     else:
-        folder = start.folder
+        folder = Path(start.folder)
         finished = process.run_attached(start.argv, env=os.environ, cwd=folder, timeout=timeout)
         if not finished.timed_out:
             return finished.returncode
     output, summary = finished.output, f"{kind_of_failure(finished)} {where}."
     if finished.timed_out:
-        output += f"\n{timeout_message(timeout)} {TIMEOUT_ADVICE}"
-    raise_if_run_failed(SmokeResult(False, output, "none", "", "", summary), finished.returncode)
+        output += f"\n{timeout_message(timeout)} {simulate.TIMEOUT_ADVICE}"
+    result = SmokeResult(False, output, "none", "", "", summary)
+    simulate.raise_if_run_failed(result, finished.returncode)
     return finished.returncode
 
 
 def _run_service(
-    context: Context, bundle: Bundle, start: Start, timeout: float
+    context: Context, bundle: Bundle, start: Program, timeout: float
 ) -> process.Completed:
     """Run the enclave, and beside it the test command in a sandbox with the bundle's packages.
 
@@ -76,32 +71,25 @@ def _run_service(
     pinned = Ledger(frozenset(bundle.inputs), upgrading=True)
     quiet = replace(context, ledger=pinned, listener=None)
     with open_sandbox(quiet, options.profile, bundle.python) as sandbox:
-        _add_bundled_packages(sandbox, inside(root, PREFIX))
+        for file in filter(Path.is_file, (prefix := inside(root, PREFIX)).rglob("*")):
+            if not (place := sandbox.prefix / file.relative_to(prefix)).exists():
+                place.parent.mkdir(parents=True, exist_ok=True)
+                link_file(file, place)
         sandbox = sandbox.with_mount(inside(root, APP), APP)
         bubblewrap = sandbox.bubblewrap.on_host_network()
         sandbox = replace(sandbox, bubblewrap=bubblewrap, seccomp_filter=None)
-        sandbox, client = prepare_test_command(sandbox, options, root)
+        sandbox, client = simulate.prepare_test_command(sandbox, options, root)
 
         def supervised(command: list[str]) -> list[str]:
-            enclave = Program(start.argv, str(start.folder))
             sandboxed = Program(command, str(options.project), options.host_variables)
-            return supervisor_command(sys.executable, enclave, sandboxed, {})
+            return simulate.supervisor_command(sys.executable, start, sandboxed, {})
 
         return sandbox.run(
             client.argv,
             options.project,
-            client.folder,
+            str(client.folder),
             variables=options.environment,
             secrets=options.host_values,
             timeout=timeout,
             parent=supervised,
         )
-
-
-def _add_bundled_packages(sandbox: Sandbox, prefix: Path) -> None:
-    """Copy into the sandbox each file of a bundle's Python that the sandbox's Python lacks."""
-    for file in (each for each in prefix.rglob("*") if each.is_file()):
-        place = sandbox.prefix / file.relative_to(prefix)
-        if not place.exists():
-            place.parent.mkdir(parents=True, exist_ok=True)
-            link_file(file, place)

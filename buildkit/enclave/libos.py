@@ -1,16 +1,19 @@
-"""The `LibOs` protocol, which Occlum and Gramine implement, and the values that it works on."""
+"""What Occlum and Gramine have in common: the class `LibOs`, and warnings of missing calls."""
 
 import math
-from collections.abc import Mapping, Sequence
+import re
+import tomllib
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
 from buildkit.core.errors import CheckFailedError
+from buildkit.core.files import read_text
 from buildkit.enclave.measure import Accounting, Peak
-from buildkit.enclave.stage import Staged
+from buildkit.enclave.stage import APP, Staged
 from buildkit.sandbox.system import System
-from buildkit.target.profile import Profile
+from buildkit.target.profile import Limits, Profile
 
 # Every process gets these, in the simulation too.
 STACK_MB, OPEN_FILES = 8, 1024
@@ -44,11 +47,13 @@ class EnclaveImage:
 
 
 @dataclass(frozen=True)
-class Start:
-    """The command that starts a built enclave, and the folder to run it in."""
+class Program:
+    """A program to start, such as a built enclave, and the folder to run it in."""
 
-    argv: tuple[str, ...]
-    folder: Path
+    argv: Sequence[str]
+    folder: Path | str
+    variables: Sequence[str] | None = None
+    """The names of the variables that it inherits from the supervisor. None is for all."""
 
 
 class ToolRunner(Protocol):
@@ -72,12 +77,15 @@ class LibOs(Protocol):
 
     def fault_in_name(self, name: str) -> str:
         """Return why its tools cannot take a file of this name, or nothing."""
+        return ""
 
     def fault_in_place(self, folder: Path) -> str:
         """Return why its tools cannot work on a bundle in that folder, or nothing."""
+        return ""
 
     def as_shipped(self, profile: Profile) -> Profile:
         """Return the profile with the libc that the image will really have."""
+        return profile
 
     def resources(self, peak: Peak, headroom: float, memory_mb: int | None) -> Resources:
         """Return the limits for an application that has used `peak`."""
@@ -85,8 +93,8 @@ class LibOs(Protocol):
     def write(self, image: EnclaveImage, folder: Path) -> None:
         """Write its own files, beside the staged tree."""
 
-    def build(self, run: ToolRunner, folder: Path, name: str, command: Sequence[str]) -> Start:
-        """Make an enclave of the bundle in `folder`."""
+    def build(self, run: ToolRunner, folder: Path, name: str, command: Sequence[str]) -> Program:
+        """Make an enclave of the bundle in `folder`, and return what starts it."""
 
     def by_hand(self, name: str, command: Sequence[str]) -> str:
         """Return a shell command that builds and starts the enclave from the bundle's folder."""
@@ -106,3 +114,25 @@ def too_little_memory(peak: Peak, memory_mb: int, least: int) -> CheckFailedErro
         f"The script mapped {peak.mapped_mb} MB, which does not fit in --memory {memory_mb}.",
         f"Raise it to {least} or more, or leave it out. It went to: {peak.describe_parts()}.",
     )
+
+
+def absent_on(limits: Limits) -> list[str]:
+    """Return the names of the facilities that the enclave lacks."""
+    return [each["name"] for each in _cautions(limits)]
+
+
+def cautions_for(app: Path, limits: Limits) -> Iterator[str]:
+    """Yield a warning for each kind of call that fails in the enclave, where `app` first has it."""
+    pending = _cautions(limits)
+    for path in sorted(filter(Path.is_file, app.rglob("*.py"))):
+        code = re.sub(r"(?m)(^|\s)#.*", r"\1", read_text(path))
+        for each in list(pending):
+            if found := re.search(rf"\b(?:{each['pattern']})\b", code):
+                pending.remove(each)
+                line = code.count("\n", 0, found.start()) + 1
+                yield f"{APP}/{path.relative_to(app)}:{line}: {found[0]}: {each['consequence']}."
+
+
+def _cautions(limits: Limits) -> list[dict[str, str]]:
+    tables = tomllib.loads(read_text(Path(__file__).with_name("cautions.toml")))
+    return [table for facility, table in tables.items() if limits.lacks(facility)]

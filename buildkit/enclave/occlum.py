@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import shutil
+import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -12,15 +13,8 @@ import yaml
 
 from buildkit.core.errors import InputError
 from buildkit.core.files import file_digest
-from buildkit.enclave.libos import (
-    STACK_MB,
-    EnclaveImage,
-    Resources,
-    Start,
-    ToolRunner,
-    too_little_memory,
-    with_headroom,
-)
+from buildkit.enclave import libos
+from buildkit.enclave.libos import EnclaveImage, Program, Resources, ToolRunner, with_headroom
 from buildkit.enclave.measure import Accounting, Peak
 from buildkit.sandbox.system import PREFIX
 from buildkit.target.load import list_profiles
@@ -32,8 +26,6 @@ from buildkit.toolchain.sysroot import choose_sysroot
 _BOM_FILE, _CONFIGURATION_FILE, _INSTANCE = "bom.yaml", "Occlum.json", "instance"
 _MEMORY_STEP_MB, _THREAD_STEP = 256, 16
 _HEAP_MB = 32
-# The LibOS's own, which no simulation shows. Occlum's Python demos use 256 to 400.
-_KERNEL_HEAP_MB = 384
 # The mount points and folders that the LibOS expects, as in its own template.
 _BASE_FOLDERS = (
     *("bin", "dev", "etc", "ext2", "host", "lib", "lib64"),
@@ -45,11 +37,9 @@ _SYNTAX_OF_MAKE = re.compile(r"[;|\t-\r]|\\[ :]|[\\) ]\Z")
 _UNSAFE_IN_FOLDER = re.compile(r"[^\w/.,+@~-]")
 
 
-class Occlum:
-    """The `LibOs` for Occlum."""
-
+class Occlum(libos.LibOs):
     title = "Occlum"
-    programs: tuple[str, ...] = ("occlum", "copy_bom")
+    programs = ("occlum", "copy_bom")
     workdir = "/host"
     accounting = Accounting(one_pool=True, holds_tmp=False)
     environment: Mapping[str, str] = {"OCCLUM": "yes"}
@@ -86,13 +76,10 @@ class Occlum:
         found = _UNSAFE_IN_FOLDER.search(str(folder))
         return f"'occlum build' cannot work in {folder}, for its {found[0]!r}" if found else ""
 
-    def as_shipped(self, profile: Profile) -> Profile:
-        return profile
-
     def resources(self, peak: Peak, headroom: float, memory_mb: int | None) -> Resources:
         if memory_mb and memory_mb < peak.mapped_mb:
-            raise too_little_memory(peak, memory_mb, peak.mapped_mb)
-        needed = peak.mapped_mb + STACK_MB + _HEAP_MB
+            raise libos.too_little_memory(peak, memory_mb, peak.mapped_mb)
+        needed = peak.mapped_mb + libos.STACK_MB + _HEAP_MB
         return Resources(
             memory_mb or with_headroom(needed, headroom, _MEMORY_STEP_MB),
             with_headroom(peak.threads, headroom, _THREAD_STEP) + _THREAD_STEP,  # for its own
@@ -103,14 +90,14 @@ class Occlum:
         settings = _configuration(image)
         (folder / _CONFIGURATION_FILE).write_text(json.dumps(settings, indent=2) + "\n")
 
-    def build(self, run: ToolRunner, folder: Path, name: str, command: Sequence[str]) -> Start:
+    def build(self, run: ToolRunner, folder: Path, name: str, command: Sequence[str]) -> Program:
         instance = folder / _INSTANCE
         run(folder, "occlum", "new", _INSTANCE)
         shutil.rmtree(instance / "image")  # it starts with the host's libraries
         shutil.copyfile(folder / _CONFIGURATION_FILE, instance / _CONFIGURATION_FILE)
         run(instance, "copy_bom", "-f", f"../{_BOM_FILE}", "--root", str(instance / "image"))
         run(instance, "occlum", "build")
-        return Start(("occlum", "run", *command), instance)
+        return Program(("occlum", "run", *command), instance)
 
     def by_hand(self, name: str, command: Sequence[str]) -> str:
         return (
@@ -122,44 +109,22 @@ class Occlum:
 
 def _configuration(image: EnclaveImage) -> dict[str, Any]:
     """Return the contents of Occlum.json."""
-    resources = image.resources
-    no_id = dict.fromkeys(("high", "low"), "0x0")
-    layers = [
-        {"target": "/", "type": "sefs", "source": "./build/mount/__ROOT", "options": {"MAC": ""}},
-        {"target": "/", "type": "sefs", "source": "./run/mount/__ROOT"},
-    ]
-    return {
-        "resource_limits": {
-            "user_space_size": f"{resources.memory_mb}MB",
-            "kernel_space_heap_size": f"{_KERNEL_HEAP_MB}MB",
-            "kernel_space_stack_size": "1MB",
-            "max_num_of_threads": resources.threads,
-        },
-        # Their sum is what getrlimit reports as the address space.
-        "process": {
-            "default_stack_size": f"{STACK_MB}MB",
-            "default_heap_size": f"{_HEAP_MB}MB",
-            "default_mmap_size": f"{max(resources.memory_mb - STACK_MB - _HEAP_MB, 1)}MB",
-        },
-        "entry_points": [f"{PREFIX}/bin"],
-        "env": {
-            "default": [f"{key}={value}" for key, value in image.environment.items()],
-            "untrusted": list(image.host_variables),
-        },
-        "metadata": {
-            "product_id": 0,
-            "version_number": 0,
-            "debuggable": image.debug,
-            "enable_kss": False,
-            "family_id": no_id,
-            "ext_prod_id": no_id,
-        },
-        "feature": {"amx": 0, "pkru": 0, "enable_edmm": False, "enable_posix_shm": False},
-        "mount": [
-            {"target": "/", "type": "unionfs", "options": {"layers": layers}},
-            {"target": "/host", "type": "hostfs", "source": "."},
-        ],
+    settings = tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
+    memory_mb = image.resources.memory_mb
+    settings["resource_limits"]["user_space_size"] = f"{memory_mb}MB"
+    settings["resource_limits"]["max_num_of_threads"] = image.resources.threads
+    settings["process"] = {  # their sum is what getrlimit reports as the address space
+        "default_stack_size": f"{libos.STACK_MB}MB",
+        "default_heap_size": f"{_HEAP_MB}MB",
+        "default_mmap_size": f"{max(memory_mb - libos.STACK_MB - _HEAP_MB, 1)}MB",
     }
+    settings["entry_points"] = [f"{PREFIX}/bin"]
+    settings["env"] = {
+        "default": [f"{key}={value}" for key, value in image.environment.items()],
+        "untrusted": list(image.host_variables),
+    }
+    settings["metadata"]["debuggable"] = image.debug
+    return settings
 
 
 def _bom(image: EnclaveImage) -> str:

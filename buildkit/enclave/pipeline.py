@@ -7,55 +7,21 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from buildkit.audit import Report, audit_paths
-from buildkit.binary.wheel import Wheel
+from buildkit.binary.wheel import GIVEN, Wheel
 from buildkit.core.context import Context
-from buildkit.core.errors import InputError
+from buildkit.core.errors import InputError, UnavailableError
 from buildkit.core.files import inside, work_in_progress
-from buildkit.core.ledger import Ledger
+from buildkit.core.ledger import Input, Ledger
 from buildkit.core.options import takes_fields_of
-from buildkit.enclave.bundle import (
-    Bundle,
-    check_unmodified,
-    check_wheels_like,
-    ledger_from_bundle,
-    was_resolved_as_wheelhouse,
-    wheels_of_bundle,
-    write_record,
-)
-from buildkit.enclave.cautions import cautions_for
-from buildkit.enclave.checks import (
-    NumpyMismatchError,
-    bundle_folder,
-    check_names,
-    check_numpy,
-    check_sandbox,
-    check_settings,
-    check_time_zone,
-    libos_for,
-    warn_of_settings,
-)
-from buildkit.enclave.libos import EnclaveImage
+from buildkit.enclave import checks, stage
+from buildkit.enclave.bundle import Bundle, check_unmodified, read_pins, write_record
+from buildkit.enclave.libos import EnclaveImage, cautions_for
 from buildkit.enclave.settings import BundleSettings
 from buildkit.enclave.simulate import RunOptions, simulate
-from buildkit.enclave.stage import (
-    APP,
-    CERTIFICATES,
-    LIBRARIES,
-    ROOT,
-    SCRIPT,
-    ZONES,
-    Staged,
-    list_included,
-    stage,
-)
-from buildkit.recipe.catalog import (
-    known_recipes,
-    recipe_for_distribution,
-    recipes_for_distributions,
-)
+from buildkit.recipe import catalog
 from buildkit.sandbox.commands import Command
 from buildkit.sandbox.imports import import_script
-from buildkit.sandbox.install import check_platforms, python_for, split_requests
+from buildkit.sandbox.install import choose_packages, split_requests
 from buildkit.sandbox.sandbox import Sandbox, open_sandbox
 from buildkit.sandbox.system import PREFIX, site_packages
 from buildkit.target.load import load_profile
@@ -84,24 +50,26 @@ def bundle_wheels(settings: _Arguments) -> Bundle:
 
     # 1. Refuse all that can be refused before any work.
     run = _run_options(settings)
-    ledger_from_bundle(context, settings.like, upgrade=settings.upgrade)
-    known_recipes(context.recipes)
-    folder = bundle_folder(settings.output)
-    check_settings(settings, run, folder)
-    included = list_included(context, settings.includes)
-    check_names(run.libos, included)
-    warn_of_settings(context, run, folder)
+    if settings.upgrade and not settings.like:
+        raise InputError("--upgrade keeps the pins of an earlier bundle.", "Name it with --like.")
+    pins, was_wheelhouse = read_pins(settings.like)
+    catalog.known_recipes(context.recipes)
+    folder = checks.bundle_folder(settings.output)
+    checks.check_settings(settings, run, folder)
+    included = stage.list_included(context, settings.includes)
+    checks.check_names(run.libos, included)
+    checks.warn_of_settings(context, run, folder)
 
     # Wheels that are only named get the newest dependencies, as from pip. If that NumPy does not
     # suit them, the steps run again with the wheelhouse's resolver, which heeds NumPy's ABI.
-    if not (settings.requirement_files or was_resolved_as_wheelhouse(settings.like)):
+    if not (settings.requirement_files or was_wheelhouse):
         try:
-            return _make_bundle(context, settings, run, included, folder, as_wheelhouse=False)
-        except NumpyMismatchError:
+            return _make_bundle(context, settings, run, included, pins, as_wheelhouse=False)
+        except checks.NumpyMismatchError:
             if settings.like:
                 raise
         context.note("The newest NumPy does not suit every package, so they are resolved again.")
-    return _make_bundle(context, settings, run, included, folder, as_wheelhouse=True)
+    return _make_bundle(context, settings, run, included, pins, as_wheelhouse=True)
 
 
 def _make_bundle(
@@ -109,46 +77,52 @@ def _make_bundle(
     settings: BundleSettings,
     run: RunOptions,
     included: Mapping[Path, Path],
-    folder: Path,
+    pins: Sequence[Input],
     *,
     as_wheelhouse: bool,
 ) -> Bundle:
-    """Make the bundle beside `folder`, and then put it in the place of any earlier one."""
-    profile, libos = run.profile, run.libos
-    context = replace(
-        context, ledger=ledger_from_bundle(context, settings.like, upgrade=settings.upgrade)
-    )
+    """Make the bundle under another name, and then put it in the place of any earlier one."""
+    profile, libos, folder = run.profile, run.libos, checks.bundle_folder(settings.output)
+    ledger = Ledger()
+    if settings.like:
+        fetched = frozenset(each for each in pins if each.group != GIVEN)
+        commands = ("the same command without --like", "the same command with --upgrade")
+        ledger = Ledger(fetched, *commands, settings.upgrade, context.warn)
+    context = replace(context, ledger=ledger)
 
     # 2. Choose the wheels and the Python.
     requests: Sequence[str | Path] = [*map(Path, settings.wheels), *settings.requirements]
     python = settings.python
     if as_wheelhouse:
-        requests, python = _resolve_as_wheelhouse(context, settings, profile, requests)
-    wheels, requirements = split_requests(requests)
+        requests, python = _resolve_as_wheelhouse(context, settings, profile, requests, pins)
+    python, wheels, requirements = choose_packages(requests, profile, python)
     if not wheels:
         raise InputError("A bundle needs a wheel.", "Name one, or a requirements file with -r.")
-    check_platforms(wheels, profile)
-    python = python_for(wheels, profile, python)
 
     # 3. Install them on the target's libc.
     with (
         open_sandbox(context, profile, python, wheels, requirements) as sandbox,
         work_in_progress(folder.parent) as temporary,
     ):
-        check_sandbox(sandbox, settings.includes)
+        if sandbox.weak_loader and settings.includes:
+            raise UnavailableError(
+                "This machine forbids namespaces, so the script could not find its files in /app.",
+                "Bundle on a machine that allows them, or leave out --include.",
+            )
         _pin_fallback_glibc(context, profile)
 
         # 4. Stage the image's tree.
         context.step("Staging the image's files")
-        new, root = temporary / "new", temporary / "new" / ROOT
+        new, root = temporary / "new", temporary / "new" / stage.ROOT
         file = settings.script or _smoke_test(context, wheels)
         script = file.read_bytes() if file else import_script(sandbox).encode()
-        staged = stage(context, sandbox, script, included, root)
+        staged = stage.write_tree(context, sandbox, script, included, root)
         variables = _environment(context, run, sandbox, settings.threads)
-        check_names(libos, (path.relative_to(root) for path in sorted(root.rglob("*"))))
-        check_numpy(staged, python)
-        check_time_zone(root, variables)
-        cautions = tuple(cautions_for(inside(root, APP), profile.limits)) if settings.script else ()
+        checks.check_names(libos, (path.relative_to(root) for path in sorted(root.rglob("*"))))
+        checks.check_numpy(staged, python)
+        checks.check_time_zone(root, variables)
+        app = inside(root, stage.APP)
+        cautions = tuple(cautions_for(app, profile.limits)) if settings.script else ()
         for caution in cautions:
             context.warn(caution)
 
@@ -164,7 +138,7 @@ def _make_bundle(
             profile=profile,
             staged=staged,
             system=sandbox.system,
-            command=(f"{PREFIX}/bin/python{python}", SCRIPT, *run.arguments),
+            command=(f"{PREFIX}/bin/python{python}", stage.SCRIPT, *run.arguments),
             environment=variables,
             resources=libos.resources(peak, settings.headroom, settings.memory_mb),
             host_variables=run.host_variables,
@@ -202,7 +176,7 @@ def _make_bundle(
 
 def _run_options(settings: BundleSettings) -> RunOptions:
     profile, text = load_profile(settings.profile), settings.test_command
-    libos = libos_for(profile)
+    libos = checks.libos_for(profile)
     return RunOptions(
         profile=libos.as_shipped(profile),
         libos=libos,
@@ -216,25 +190,30 @@ def _run_options(settings: BundleSettings) -> RunOptions:
 
 
 def _resolve_as_wheelhouse(
-    context: Context, settings: BundleSettings, profile: Profile, requests: Sequence[str | Path]
+    context: Context,
+    settings: BundleSettings,
+    profile: Profile,
+    requests: Sequence[str | Path],
+    earlier: Sequence[Input],
 ) -> tuple[list[Path], str]:
     """Return the whole set's wheels and their Python.
 
     With --like they are held to those of the earlier bundle, but for the user's own wheel files.
     """
     own = {each.project for each in split_requests(requests)[0]}
-    pins = [each for each in wheels_of_bundle(settings.like) if each.name not in own]
+    pins = [each for each in earlier if each.group == GIVEN and each.name not in own]
     wheels, python = wheels_for(
         settings.requirement_files,
         profile,
-        requirements=requests,
+        requests,
         python=settings.python,
         pins={each.name: each.version for each in pins},
         context=replace(context, ledger=Ledger()),
     )
     if settings.like:
         resolved = (each.as_input() for each in split_requests(wheels)[0])
-        check_wheels_like(context.ledger, pins, (it for it in resolved if it.name not in own))
+        locked = replace(context.ledger.aside(), pinned=frozenset(pins))
+        locked.record(each for each in resolved if each.name not in own)
     return wheels, python
 
 
@@ -247,7 +226,7 @@ def _pin_fallback_glibc(context: Context, profile: Profile) -> None:
 
 def _smoke_test(context: Context, wheels: Sequence[Wheel]) -> Path | None:
     """Return the smoke test of the first wheel that has a recipe."""
-    recipes = (recipe_for_distribution(wheel.project, context.recipes) for wheel in wheels)
+    recipes = (catalog.recipe_for_distribution(wheel.project, context.recipes) for wheel in wheels)
     return next((each.smoke_test for each in recipes if each), None)
 
 
@@ -256,7 +235,7 @@ def _environment(
 ) -> dict[str, str]:
     """Return the enclave's variables: the defaults, then the recipes', then the user's."""
     packages = site_packages(sandbox.prefix, sandbox.python).glob("*.dist-info")
-    recipes = recipes_for_distributions(
+    recipes = catalog.recipes_for_distributions(
         (each.name.partition("-")[0] for each in packages), context.recipes
     )
     threads = threads or min(_MOST_THREADS, len(os.sched_getaffinity(0)))
@@ -266,10 +245,10 @@ def _environment(
         "HOME": "/tmp",
         "USER": "user",  # there is no /etc/passwd to look it up in
         "TMPDIR": "/tmp",
-        "TZDIR": ZONES,
-        "PYTHONTZPATH": ZONES,
-        "SSL_CERT_FILE": CERTIFICATES,
-        "LD_LIBRARY_PATH": f"{sandbox.system.libdir}:{LIBRARIES}",
+        "TZDIR": stage.ZONES,
+        "PYTHONTZPATH": stage.ZONES,
+        "SSL_CERT_FILE": stage.CERTIFICATES,
+        "LD_LIBRARY_PATH": f"{sandbox.system.libdir}:{stage.LIBRARIES}",
         "PYTHONHOME": PREFIX,
         "PYTHONDONTWRITEBYTECODE": "1",
         "PYTHONUNBUFFERED": "1",
@@ -284,9 +263,9 @@ def _environment(
     return {name: it for name, it in variables.items() if name not in run.host_variables}
 
 
-def _audit(staged: Staged, profile: Profile) -> Report:
+def _audit(staged: stage.Staged, profile: Profile) -> Report:
     """Audit the tree, and fail on any error."""
-    on_search_path = [path.name for path in inside(staged.root, LIBRARIES).glob("*.so*")]
+    on_search_path = [path.name for path in inside(staged.root, stage.LIBRARIES).glob("*.so*")]
     report = audit_paths([staged.root], profile=profile, provided=on_search_path)
     report.raise_errors(f"These files will not work on {profile.name}:", "No bundle was written.")
     return report

@@ -7,7 +7,7 @@ for the real enclave.
 import json
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -16,12 +16,12 @@ from buildkit.core.context import Context
 from buildkit.core.files import inside, link_tree
 from buildkit.core.process import Completed
 from buildkit.enclave import supervisor
-from buildkit.enclave.libos import OPEN_FILES, STACK_MB, LibOs
+from buildkit.enclave.libos import OPEN_FILES, STACK_MB, LibOs, Program
 from buildkit.enclave.measure import Monitor, Peak
 from buildkit.enclave.stage import APP, SCRIPT, ZONES, Staged, add_libc
 from buildkit.enclave.supervisor import BYSTANDER, CHECK_FAILED, NO_SERVICE
 from buildkit.sandbox import qemu
-from buildkit.sandbox.commands import DEFAULT_TIMEOUT, PROJECT, resolve_command
+from buildkit.sandbox.commands import COMMAND_TIMEOUT, PROJECT, resolve_command
 from buildkit.sandbox.limits import imitate_in_python
 from buildkit.sandbox.sandbox import Sandbox
 from buildkit.sandbox.system import PREFIX, site_packages
@@ -81,16 +81,6 @@ class RunOptions:
         return output
 
 
-@dataclass(frozen=True)
-class Program:
-    """A program for the supervisor to start."""
-
-    argv: Sequence[str]
-    folder: str
-    variables: Sequence[str] | None = None
-    """The names of the variables that it inherits from the supervisor. None is for all."""
-
-
 def simulate(
     context: Context,
     options: RunOptions,
@@ -101,7 +91,7 @@ def simulate(
     is_import_test: bool,
 ) -> tuple[SmokeResult, Peak]:
     """Run the script and measure its peak, then run it on the target's CPU. Raise if it fails."""
-    timeout = options.timeout or DEFAULT_TIMEOUT
+    timeout = options.timeout or COMMAND_TIMEOUT
     stops_idle = not (options.test_command or options.timeout)
     monitor = Monitor(options.libos.accounting, sandbox.temporary, stops_idle=stops_idle)
     test = _Simulation(options, staged, variables, is_import_test, monitor)
@@ -121,7 +111,7 @@ def supervisor_command(
     """Return the command line that runs the supervisor on `python`."""
     request = {"script": asdict(script), "check": check and asdict(check), "limits": limits}
     source = Path(supervisor.__file__).read_text("utf-8")
-    return [python, "-I", "-S", "-X", "utf8", "-c", source, json.dumps(request)]
+    return [python, "-I", "-S", "-X", "utf8", "-c", source, json.dumps(request, default=str)]
 
 
 def prepare_test_command(

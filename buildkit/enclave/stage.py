@@ -1,6 +1,6 @@
 """Write the tree that goes into the image: a Python, the packages, and the application.
 
-Choose which of the files in --include go into the image, which is not encrypted.
+The image is not encrypted, so files of --include that look private are left out.
 """
 
 import os
@@ -20,12 +20,7 @@ from buildkit.core.errors import InputError
 from buildkit.core.files import inside, remove_tree, source_date_epoch
 from buildkit.sandbox.limits import PYTHON_HOOK
 from buildkit.sandbox.sandbox import Sandbox
-from buildkit.sandbox.system import (
-    PREFIX,
-    System,
-    site_packages,
-    stand_in_folder,
-)
+from buildkit.sandbox.system import PREFIX, System, site_packages, stand_in_folder
 from buildkit.toolchain.python import get_python, get_target_python
 
 ROOT = "root"
@@ -79,7 +74,7 @@ class Staged:
     binaries: tuple[Binary, ...]
 
 
-def stage(
+def write_tree(
     context: Context, sandbox: Sandbox, script: bytes, included: Mapping[Path, Path], root: Path
 ) -> Staged:
     """Write the tree into `root`. Its bytes and times depend on neither machine nor clock."""

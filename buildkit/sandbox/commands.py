@@ -8,22 +8,19 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from packaging.requirements import Requirement
-
 from buildkit.binary.elf import read_elf_tables
-from buildkit.binary.wheel import Wheel
 from buildkit.core.context import Context
 from buildkit.core.errors import CheckFailedError, InputError
 from buildkit.core.process import Completed
-from buildkit.sandbox.install import check_platforms, python_for, split_requests
+from buildkit.sandbox.install import choose_packages
 from buildkit.sandbox.project_copy import copy_project, copy_test_sources, hide_sources
 from buildkit.sandbox.sandbox import Sandbox, open_sandbox
 from buildkit.sandbox.test import SmokeResult, Test, until_failure
 from buildkit.target.load import load_profile
-from buildkit.target.profile import Profile, ProfileRef
+from buildkit.target.profile import ProfileRef
 
 PROJECT = "{project}"
-DEFAULT_TIMEOUT = 3600.0  # for each step, which may be a whole suite under qemu
+COMMAND_TIMEOUT = 3600.0  # for each step, which may be a whole suite under qemu
 # No lost output, and a traceback even after an abort.
 _VARIABLES = {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1"}
 
@@ -92,7 +89,7 @@ def run_in_sandbox(
     if not command:
         raise InputError("No command was given.", "Put it after --, as in: -- python train.py")
     workdir = Path.cwd()
-    with open_sandbox(context, target, *_packages(requirements, target, python)) as sandbox:
+    with open_sandbox(context, target, *choose_packages(requirements, target, python)) as sandbox:
         argv = [*resolve_command(sandbox, command[0], workdir), *command[1:]]
         context.note(f"Running {sandbox.describe()}.")
         return sandbox.run(argv, workdir, str(workdir), attached=True).returncode
@@ -106,7 +103,7 @@ def run_test_command(
     project: Path | None = None,
     python: str | None = None,
     context: Context | None = None,
-    timeout: float = DEFAULT_TIMEOUT,
+    timeout: float = COMMAND_TIMEOUT,
 ) -> SmokeResult:
     """Install the wheel files and requirements for the target, and run `command` there.
 
@@ -117,21 +114,11 @@ def run_test_command(
     command = Command.parse(command) if isinstance(command, str) else command
     if command.needs_project and project is None:
         raise InputError(f"There is no project for {PROJECT} to stand for.", "Leave it out.")
-    version, wheels, wanted = _packages(requirements, target, python)
+    version, wheels, wanted = choose_packages(requirements, target, python)
     test = CommandTest(command, project, {each.project for each in wheels})
     with open_sandbox(context, target, version, wheels, wanted) as sandbox:
         context.step(f"Testing with: {command}", phase="testing")
         return test.run(context, sandbox, timeout)
-
-
-def _packages(
-    requests: Sequence[str | Path], profile: Profile, python: str | None
-) -> tuple[str, list[Wheel], list[Requirement]]:
-    """Return the Python, the wheels and the requirements to install for a user's `requests`."""
-    wheels, requirements = split_requests(requests)
-    version = python_for(wheels, profile, python)
-    check_platforms(wheels, profile)
-    return version, wheels, requirements
 
 
 @dataclass(frozen=True)

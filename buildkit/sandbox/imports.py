@@ -23,6 +23,7 @@ from packaging.utils import canonicalize_name
 from buildkit.binary.elf import read_elf_tables
 from buildkit.binary.facts import ElfFacts
 from buildkit.core.files import data_folder, inside, read_text
+from buildkit.core.process import Completed
 from buildkit.cuda.releases import NVIDIA_LIBRARY
 from buildkit.sandbox.guest.imports import RECORD, ImportPlan
 from buildkit.sandbox.sandbox import Sandbox
@@ -60,17 +61,6 @@ class PackageResult:
     """A sentence for each thing that the test leaves unproved."""
 
 
-@dataclass(frozen=True)
-class ImportOutcome:
-    """What one run of the script has reported."""
-
-    passed: bool
-    """Whether the script reached its end with no failure, whatever its exit code says."""
-    output: str
-    """What it printed for people."""
-    packages: tuple[PackageResult, ...]
-
-
 def import_script(sandbox: Sandbox, files: Sequence[Path] | None = None) -> str:
     """Return a script that tests what `files` hold: by default, the sandbox's first wheel.
 
@@ -86,16 +76,18 @@ def import_script(sandbox: Sandbox, files: Sequence[Path] | None = None) -> str:
     return f"{worker}\n\nmain({wheels!a})\n"
 
 
-def read_outcome(output: str) -> ImportOutcome:
-    """Read what the script printed. A package may have ended it early, with exit code 0."""
-    records = [json.loads(each) for each in _RECORDS.findall(output)]
+def read_outcome(finished: Completed) -> tuple[Completed, tuple[PackageResult, ...]]:
+    """Return a run of the script without its lines of JSON, and what those say of each wheel.
+
+    The run has failed unless it reached its end: a package may stop it early, with exit code 0.
+    """
+    records = [json.loads(each) for each in _RECORDS.findall(finished.output)]
     packages = tuple({it["name"]: PackageResult(**it) for it in records if it}.values())
-    text, has_ended = _RECORDS.sub("", output), None in records
+    text, has_ended = _RECORDS.sub("", finished.output), None in records
     if not has_ended and _LAST_STEP.search(text):
         text += "The test's process ended here, before the test was over.\n"
-    return ImportOutcome(
-        has_ended and all(it.status != "failed" for it in packages), text, packages
-    )
+    passed = has_ended and all(each.status != "failed" for each in packages)
+    return Completed(finished.returncode or int(not passed), text, finished.timed_out), packages
 
 
 def describe_results(packages: Sequence[PackageResult]) -> str:

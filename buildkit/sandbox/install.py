@@ -1,7 +1,4 @@
-"""Install wheels into a sandbox, with their dependencies resolved for the target and cached.
-
-Tell whether the target's pip accepts a wheel and with which Python, and install its files.
-"""
+"""Check that wheels suit the target, and install them in a sandbox with their dependencies."""
 
 import configparser
 import filecmp
@@ -65,85 +62,22 @@ _PYTHON_MINORS = range(8, 21)
 _WHEEL_FILE = re.compile(r"((?!.*://).*\.whl)(\[[\w\s,.-]*\])?", re.IGNORECASE)
 _OTHER_FILE = re.compile(r"[^@;]*\.(txt|in|tar\.gz)", re.IGNORECASE)
 _IN_WHEELHOUSES = (".whl", ".json", ".txt", ".toml", ".md", ".log")
+BUILD_ONE = "Build one for this profile with 'buildkit wheel'."
 _HELD_BACK = ".held-back.txt"
 
 
-def unpack(wheel: Path, prefix: Path, python: str) -> None:
-    """Lay the wheel's files out under `prefix` as pip would in that Python's own."""
-    packages = str(site_packages(prefix, python))
-    schemes = {
-        "purelib": packages,
-        "platlib": packages,
-        "scripts": str(prefix / "bin"),
-        "headers": str(prefix / "include"),
-        "data": str(prefix),
-    }
-    destination = SchemeDictionaryDestination(schemes, f"{PREFIX}/bin/python", "posix")
-    read_metadata(wheel)  # for its checks, which installer lacks
-    try:
-        # installer warns of the files that it skips.
-        with warnings.catch_warnings(action="ignore"), WheelFile.open(wheel) as source:
-            installer.install(source, destination, {"INSTALLER": b"buildkit\n"})
-    except _DAMAGE as error:
-        reason = str(error).partition("\n")[0].rstrip(".") or "its metadata is malformed"
-        raise InputError(
-            f"{wheel} is not a valid wheel: {reason}.", "Download or build it again."
-        ) from error
+def choose_packages(
+    requests: Iterable[str | Path], profile: Profile, python: str | None
+) -> tuple[str, list[Wheel], list[Requirement]]:
+    """Return the Python, the wheels and the requirements to install for a user's `requests`.
 
-
-def platform_refusal(wheel: Wheel, profile: Profile) -> str | None:
-    """Return why the target's pip would refuse this wheel's tag, or None if it would not."""
-    platforms = set(wheel.name.platforms)
-    if platforms & {"any", *platform_tags(profile.libc.version, profile.arch, profile.libc.kind)}:
-        return None
-    return (
-        f"pip on the target would refuse {wheel.path.name}: it is for "
-        f"{' or '.join(sorted(platforms))}, and profile '{profile.name}' has {profile.libc.kind} "
-        f"{profile.libc.version} on {profile.arch}."
-    )
-
-
-def check_platforms(wheels: Sequence[Wheel], profile: Profile) -> None:
-    """Fail if the target's pip would refuse the tag of any of the wheels."""
-    for wheel in wheels:
-        if refusal := platform_refusal(wheel, profile):
-            raise CheckFailedError(refusal, "Build one for this profile with 'buildkit wheel'.")
-
-
-def python_for(wheels: Sequence[Wheel], profile: Profile, requested: str | None) -> str:
-    """Return the Python asked for, or else the nearest to the profile's that all wheels allow."""
-    preferred = choose_python(profile, requested)
-    if all(_allows(wheel, preferred) for wheel in wheels):
-        return preferred
-    minor, first = (version_key(python_number(it))[1] for it in (preferred, FIRST_FREE_THREADED))
-    minors = sorted(_PYTHON_MINORS, key=lambda n: (abs(n - minor), -n))
-    known = [*(f"3.{n}" for n in minors), *(f"3.{n}t" for n in minors if n >= first)]
-    allowed = [each for each in known if all(_allows(wheel, each) for wheel in wheels)]
-    if not allowed:
-        raise InputError(
-            f"No CPython from 3.{_PYTHON_MINORS[0]} on can install "
-            f"{' and '.join(map(_described, wheels))}.",
-            "Use wheels that are built for one and the same version of CPython.",
-        )
-    if requested:
-        refusing = next(wheel for wheel in wheels if not _allows(wheel, preferred))
-        raise InputError(
-            f"Python {preferred} cannot install {_described(refusing)}.",
-            f"Use --python {allowed[0]}, or leave the option out.",
-        )
-    return allowed[0]
-
-
-def _described(wheel: Wheel) -> str:
-    limit = wheel.metadata.requires_python
-    return f"{wheel.path.name} (Requires-Python {limit})" if limit else wheel.path.name
-
-
-def _allows(wheel: Wheel, python: str) -> bool:
-    """Whether that version of Python can install the wheel."""
-    supported = set(map(str, supported_tags(python, wheel.name.platforms)))
-    has_tag = not supported.isdisjoint(wheel.name.tags)
-    return has_tag and allows_python(wheel.metadata.requires_python, python)
+    Fails if the target's pip would refuse one of the wheels.
+    """
+    wheels, requirements = split_requests(requests)
+    version = python_for(wheels, profile, python)
+    for refusal in filter(None, (platform_refusal(each, profile) for each in wheels)):
+        raise CheckFailedError(refusal, BUILD_ONE)
+    return version, wheels, requirements
 
 
 def split_requests(requests: Iterable[str | Path]) -> tuple[list[Wheel], list[Requirement]]:
@@ -184,6 +118,54 @@ def _looks_like_wheelhouse(folder: Path) -> bool:
     """Whether it holds wheels, or no code or data at any depth, as after a failed run."""
     files = (each for each in folder.rglob("[!.]*") if not each.is_dir())
     return any(folder.glob("*.whl")) or all(each.suffix in _IN_WHEELHOUSES for each in files)
+
+
+def platform_refusal(wheel: Wheel, profile: Profile) -> str | None:
+    """Return why the target's pip would refuse this wheel's tag, or None if it would not."""
+    platforms = set(wheel.name.platforms)
+    if platforms & {"any", *platform_tags(profile.libc.version, profile.arch, profile.libc.kind)}:
+        return None
+    return (
+        f"pip on the target would refuse {wheel.path.name}: it is for "
+        f"{' or '.join(sorted(platforms))}, and profile '{profile.name}' has {profile.libc.kind} "
+        f"{profile.libc.version} on {profile.arch}."
+    )
+
+
+def python_for(wheels: Sequence[Wheel], profile: Profile, requested: str | None) -> str:
+    """Return the Python asked for, or else the nearest to the profile's that all wheels allow."""
+    preferred = choose_python(profile, requested)
+    if all(_allows(wheel, preferred) for wheel in wheels):
+        return preferred
+    minor, first = (version_key(python_number(it))[1] for it in (preferred, FIRST_FREE_THREADED))
+    minors = sorted(_PYTHON_MINORS, key=lambda n: (abs(n - minor), -n))
+    known = [*(f"3.{n}" for n in minors), *(f"3.{n}t" for n in minors if n >= first)]
+    allowed = [each for each in known if all(_allows(wheel, each) for wheel in wheels)]
+    if not allowed:
+        raise InputError(
+            f"No CPython from 3.{_PYTHON_MINORS[0]} on can install "
+            f"{' and '.join(map(_described, wheels))}.",
+            "Use wheels that are built for one and the same version of CPython.",
+        )
+    if requested:
+        refusing = next(wheel for wheel in wheels if not _allows(wheel, preferred))
+        raise InputError(
+            f"Python {preferred} cannot install {_described(refusing)}.",
+            f"Use --python {allowed[0]}, or leave the option out.",
+        )
+    return allowed[0]
+
+
+def _described(wheel: Wheel) -> str:
+    limit = wheel.metadata.requires_python
+    return f"{wheel.path.name} (Requires-Python {limit})" if limit else wheel.path.name
+
+
+def _allows(wheel: Wheel, python: str) -> bool:
+    """Whether that version of Python can install the wheel."""
+    supported = set(map(str, supported_tags(python, wheel.name.platforms)))
+    has_tag = not supported.isdisjoint(wheel.name.tags)
+    return has_tag and allows_python(wheel.metadata.requires_python, python)
 
 
 def dependencies_to_fetch(
@@ -228,6 +210,29 @@ def install_packages(
             link_tree(tree, prefix)
         first = [scratch / wheel.project for wheel in wheels[:1]]
         return sorted(f.relative_to(top) for top in first for f in top.rglob("*") if f.is_file())
+
+
+def unpack(wheel: Path, prefix: Path, python: str) -> None:
+    """Lay the wheel's files out under `prefix` as pip would in that Python's own."""
+    packages = str(site_packages(prefix, python))
+    schemes = {
+        "purelib": packages,
+        "platlib": packages,
+        "scripts": str(prefix / "bin"),
+        "headers": str(prefix / "include"),
+        "data": str(prefix),
+    }
+    destination = SchemeDictionaryDestination(schemes, f"{PREFIX}/bin/python", "posix")
+    read_metadata(wheel)  # for its checks, which installer lacks
+    try:
+        # installer warns of the files that it skips.
+        with warnings.catch_warnings(action="ignore"), WheelFile.open(wheel) as source:
+            installer.install(source, destination, {"INSTALLER": b"buildkit\n"})
+    except _DAMAGE as error:
+        reason = str(error).partition("\n")[0].rstrip(".") or "its metadata is malformed"
+        raise InputError(
+            f"{wheel} is not a valid wheel: {reason}.", "Download or build it again."
+        ) from error
 
 
 def _check_shared_files(trees: Sequence[Path], python: str) -> None:

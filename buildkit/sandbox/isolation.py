@@ -22,7 +22,7 @@ from buildkit.core.files import inside, text_if_readable
 from buildkit.network import conda
 from buildkit.sandbox import qemu
 from buildkit.sandbox.system import PREFIX, SEARCH_PATH_FILE, System
-from buildkit.target.profile import Limits
+from buildkit.target.profile import Limits, Profile
 
 _OWN_NETWORK = "--unshare-net"
 _NAMESPACES = ("--unshare-pid", _OWN_NETWORK, "--unshare-ipc", "--unshare-uts")
@@ -43,24 +43,31 @@ _SYSCTLS = {
 _BUILT_IN_SEARCH_PATH = re.compile(rb"/(etc/ld\.so\.cache|(usr/)?lib[\w/-]*/)(?=\0)")
 
 
+@dataclass(frozen=True, kw_only=True)
+class Contents:
+    """All that the programs in one sandbox see, wherever they start."""
+
+    profile: Profile
+    system: System
+    prefix: Path
+    """The read-only folder that holds Python or Java, and the installed packages."""
+    temporary: Path
+    """The folder that programs see as /tmp."""
+    kernel_files: Path
+    """Copies of those files of /sys and /proc that the limits cut down."""
+    emulator: qemu.Emulator | None = None
+
+
 @dataclass(frozen=True)
 class Launch:
-    """One program to start, with everything that it will see."""
+    """One program to start in a sandbox."""
 
     argv: list[str]
     """Its first item is the program's full path, as the program itself will see it."""
     environment: dict[str, str]
-    system: System
-    limits: Limits
-    prefix: Path
-    """The Python, with the packages installed."""
-    temporary: Path
     workdir: Path
     workdir_inside: str
     filter_fd: int | None
-    emulator: qemu.Emulator | None
-    kernel_files: Path
-    """Copies of those files of /sys and /proc that the limits cut down."""
 
 
 @dataclass(frozen=True)
@@ -77,22 +84,32 @@ class Bubblewrap:
     def on_host_network(self) -> "Bubblewrap":
         return replace(self, invocation=tuple(it for it in self.invocation if it != _OWN_NETWORK))
 
-    def command(self, launch: Launch) -> list[str]:
+    def command(self, contents: Contents, launch: Launch) -> list[str]:
         """Return the command line that starts `launch` in the full sandbox.
 
         Run it with an empty environment, since bubblewrap obeys its own and passes it on.
         """
-        system = launch.system
-        _check_workdir(launch)
-        host = "unknown.invalid" if launch.limits.lacks("host-name") else "localhost"
+        system, limits = contents.system, contents.profile.limits
+        for path in (*system.paths, PREFIX, "/proc", "/dev"):
+            if PurePosixPath(path).is_relative_to(launch.workdir_inside):
+                raise InputError(
+                    f"The working folder {launch.workdir_inside} would hide the target's {path}.",
+                    "Run the command from another folder.",
+                )
+        host = "unknown.invalid" if limits.lacks("host-name") else "localhost"
         argv = [*self.invocation, "--die-with-parent", "--hostname", host]
-        argv += ["--bind", str(launch.temporary), "/tmp"]
+        argv += ["--bind", str(contents.temporary), "/tmp"]
         for path in system.paths:
             argv += ["--ro-bind", str(inside(system.root, path)), path]
-        argv += ["--ro-bind", str(launch.prefix), PREFIX]
-        argv += [*_proc_options(launch), *_dev_options(launch), *_sys_options(launch)]
+        argv += ["--ro-bind", str(contents.prefix), PREFIX]
+        argv += _proc_options(limits, contents.kernel_files, launch.argv[0])
+        argv += _dev_options(limits)
+        if limits.sysfs and limits.sys is None:
+            argv += ["--ro-bind-try", _CPUS, _CPUS]
+        elif limits.sysfs:
+            argv += ["--ro-bind-try", str(contents.kernel_files / "sys"), "/sys"]
         command, environment = launch.argv, launch.environment
-        if emulator := launch.emulator:
+        if emulator := contents.emulator:
             argv += ["--ro-bind", str(emulator.program.parent), qemu.FOLDER]
             if emulator.cpuinfo:
                 argv += ["--ro-bind", str(emulator.cpuinfo), "/proc/cpuinfo"]
@@ -131,29 +148,18 @@ def find_bubblewrap(context: Context) -> Bubblewrap:
     return Bubblewrap((), refusals[ours].partition(", likely because")[0].rstrip("."))
 
 
-def _check_workdir(launch: Launch) -> None:
-    """Fail if mounting the working folder would hide a part of the target's system."""
-    workdir = PurePosixPath(launch.workdir_inside)
-    for path in (*launch.system.paths, PREFIX, "/proc", "/dev"):
-        if PurePosixPath(path).is_relative_to(workdir):
-            raise InputError(
-                f"The working folder {workdir} would hide the target's {path}.",
-                "Run the command from another folder.",
-            )
-
-
-def _proc_options(launch: Launch) -> Iterator[str]:
+def _proc_options(limits: Limits, kernel_files: Path, program: str) -> Iterator[str]:
     """Yield bwrap's options for a /proc that has only what the target's has.
 
     Files cannot be removed from a procfs, so the allowed ones are links into a hidden procfs.
     """
-    if launch.limits.proc is None:
+    if limits.proc is None:
         yield from ("--proc", "/proc")
         return
     yield from ("--proc", _REAL_PROC, "--dir", "/proc")
     # Programs read these links' text, and the loader takes $ORIGIN from it: no second hop.
-    fixed = {"self/exe": launch.argv[0], "self/root": "/"}
-    entries = set(launch.limits.proc)
+    fixed = {"self/exe": program, "self/root": "/"}
+    entries = set(limits.proc)
     for entry in sorted(entries):
         if any(str(parent) in entries for parent in PurePosixPath(entry).parents):
             continue
@@ -161,25 +167,18 @@ def _proc_options(launch: Launch) -> Iterator[str]:
         if entry.partition("/")[0] == "self":
             names.append(entry.replace("self", str(_COMMAND_PID), 1))
         for name in names:
-            if (copy := launch.kernel_files / "proc" / entry).is_file():
+            if (copy := kernel_files / "proc" / entry).is_file():
                 yield from ("--ro-bind", str(copy), f"/proc/{name}")
             else:
                 yield from ("--symlink", fixed.get(entry, f"{_REAL_PROC}/{name}"), f"/proc/{name}")
 
 
-def _sys_options(launch: Launch) -> Iterator[str]:
-    if launch.limits.sysfs and launch.limits.sys is None:
-        yield from ("--ro-bind-try", _CPUS, _CPUS)
-    elif launch.limits.sysfs:
-        yield from ("--ro-bind-try", str(launch.kernel_files / "sys"), "/sys")
-
-
-def _dev_options(launch: Launch) -> Iterator[str]:
-    if launch.limits.dev is None:
+def _dev_options(limits: Limits) -> Iterator[str]:
+    if limits.dev is None:
         yield from ("--dev", "/dev")
         return
     yield from ("--dir", "/dev")
-    for name in sorted(set(launch.limits.dev)):
+    for name in sorted(set(limits.dev)):
         if name in _HARMLESS_DEVICES:
             yield from ("--dev-bind-try", f"/dev/{name}", f"/dev/{name}")
         elif name in _DEVICE_LINKS:
@@ -233,9 +232,9 @@ def isolated_loader(context: Context, system: System, *, on_musl: bool) -> Path:
     return context.cached("sandbox", f"loader-{system.root.name}", fill) / place
 
 
-def weak_command(launch: Launch, loader: Path) -> list[str]:
+def weak_command(contents: Contents, launch: Launch, loader: Path) -> list[str]:
     """Return the command line that starts `launch` in the weaker check, through `loader`."""
-    libdir = str(inside(launch.system.root, launch.system.libdir))
+    libdir = str(inside(contents.system.root, contents.system.libdir))
     if re.search("[:;]", libdir):
         raise InputError(
             f"The loader cannot search {libdir}, since it reads ':' and ';' as separators.",
@@ -246,8 +245,8 @@ def weak_command(launch: Launch, loader: Path) -> list[str]:
     # Python and Java already name this loader, and would fail if started through it.
     if read_elf_tables(Path(argv[0])).interpreter != str(loader):
         argv = [str(loader), *argv]
-    if launch.emulator:
-        argv, environment = qemu.emulated(str(launch.emulator.program), argv, environment)
+    if contents.emulator:
+        argv, environment = qemu.emulated(str(contents.emulator.program), argv, environment)
     request = {"argv": argv, "environment": environment, "filter_fd": launch.filter_fd}
     worker = Path(__file__).parent / "guest/seccomp.py"
     return [sys.executable, "-P", "-S", "-X", "utf8", str(worker), json.dumps(request)]

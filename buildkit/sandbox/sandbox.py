@@ -15,37 +15,16 @@ from buildkit.core import process
 from buildkit.core.context import Context
 from buildkit.core.errors import CheckFailedError, UnavailableError
 from buildkit.core.versions import version_key
+from buildkit.sandbox import limits, qemu, system
 from buildkit.sandbox.install import dependencies_to_fetch, install_packages, split_requests
 from buildkit.sandbox.isolation import (
     Bubblewrap,
+    Contents,
     Launch,
     find_bubblewrap,
     isolated_loader,
     namespace_fixes,
     weak_command,
-)
-from buildkit.sandbox.limits import (
-    copy_kernel_files,
-    fetch_libseccomp,
-    imitate_in_python,
-    write_filter,
-)
-from buildkit.sandbox.qemu import (
-    MODEL_VARIABLE,
-    NEWEST_LEVEL,
-    Emulator,
-    find_x86_qemu,
-    foreign_emulator,
-    x86_emulator,
-)
-from buildkit.sandbox.system import (
-    PREFIX,
-    System,
-    get_glibc_system,
-    get_musl_system,
-    install_python,
-    is_library,
-    site_packages,
 )
 from buildkit.target.host import host_cpu_level
 from buildkit.target.platforms import platform_tags
@@ -62,23 +41,14 @@ class OldMuslError(CheckFailedError):
     """The target's musl cannot load a package that the test needs."""
 
 
-@dataclass(frozen=True)
-class Sandbox:
+@dataclass(frozen=True, kw_only=True)
+class Sandbox(Contents):
     """The target's libc and limits, with the programs to run on them. `run` starts one."""
 
-    profile: Profile
-    system: System
     bubblewrap: Bubblewrap
     weak_loader: Path | None
     """The loader for the weaker check. Set only where namespaces are forbidden."""
-    prefix: Path
-    """The read-only folder that holds Python or Java, and the installed packages."""
-    temporary: Path
-    """The folder that programs see as /tmp."""
     seccomp_filter: Path | None
-    kernel_files: Path
-    """Copies of those files of /sys and /proc that the limits cut down."""
-    emulator: Emulator | None = None
     python: str = ""
     """The version of the Python in `prefix`, if it has one."""
     runtime: str = ""
@@ -116,29 +86,18 @@ class Sandbox:
             "PYTHONTZPATH": str(self.prefix_inside / "share/zoneinfo"),
             **(variables or {}),
             **(secrets if self.weak_loader else {}),  # there, no variable is inherited
-            **({MODEL_VARIABLE: self.emulator.model} if self.emulator else {}),
+            **({qemu.MODEL_VARIABLE: self.emulator.model} if self.emulator else {}),
         }
         with ExitStack() as stack:
             files = [self.seccomp_filter] if self.seccomp_filter else []
             descriptors = [stack.enter_context(each.open("rb")).fileno() for each in files]
-            launch = Launch(
-                argv=list(argv),
-                environment=environment,
-                system=self.system,
-                limits=self.profile.limits,
-                prefix=self.prefix,
-                temporary=self.temporary,
-                workdir=workdir,
-                workdir_inside=workdir_inside,
-                filter_fd=descriptors[0] if descriptors else None,
-                emulator=self.emulator,
-                kernel_files=self.kernel_files,
-            )
+            filter_fd = descriptors[0] if descriptors else None
+            launch = Launch(list(argv), environment, workdir, workdir_inside, filter_fd)
             if self.weak_loader:
-                command = weak_command(launch, self.weak_loader)
+                command = weak_command(self, launch, self.weak_loader)
                 env = process.clean_environment() | process.import_environment()
             else:
-                command, env = self.bubblewrap.command(launch), {}
+                command, env = self.bubblewrap.command(self, launch), {}
             if parent:
                 command = parent(["env", *(f"{name}={it}" for name, it in env.items()), *command])
                 env = dict(os.environ)
@@ -176,19 +135,19 @@ class Sandbox:
     def has_target_cpu(self) -> bool:
         """Whether a pass here also holds for the target's CPU, with no second run under qemu."""
         is_this_machine = self.profile.native and not self.profile.cpu
-        return bool(self.emulator) or is_this_machine or self.profile.cpu == NEWEST_LEVEL
+        return bool(self.emulator) or is_this_machine or self.profile.cpu == qemu.NEWEST_LEVEL
 
     @property
     def isolation(self) -> Isolation:
         """`simulation` if the profile limits system calls or files, `weak` without namespaces."""
         if self.weak_loader:
             return "weak"
-        limits = self.profile.limits.model_copy(update={"pie_only": False})
-        return "sandbox" if limits.model_dump() == Limits().model_dump() else "simulation"
+        stated = self.profile.limits.model_copy(update={"pie_only": False})
+        return "sandbox" if stated.model_dump() == Limits().model_dump() else "simulation"
 
     @property
     def prefix_inside(self) -> Path:
-        return self.prefix if self.weak_loader else Path(PREFIX)
+        return self.prefix if self.weak_loader else Path(system.PREFIX)
 
     @property
     def temporary_inside(self) -> Path:
@@ -235,9 +194,9 @@ def open_sandbox(
     """Assemble a sandbox with a Python and some packages. It is gone when the block ends."""
     with open_empty_sandbox(context, profile) as sandbox:
         target_python = get_target_python(context, python, profile)
-        install_python(context, target_python, sandbox.loader, sandbox.prefix)
+        system.install_python(context, target_python, sandbox.loader, sandbox.prefix)
         files = add_packages(context, sandbox, python, wheels, requirements)
-        imitate_in_python(profile.limits, site_packages(sandbox.prefix, python))
+        limits.imitate_in_python(profile.limits, system.site_packages(sandbox.prefix, python))
         yield replace(sandbox, python=python, runtime=f"Python {python}", wheel_files=files)
 
 
@@ -246,38 +205,32 @@ def open_empty_sandbox(context: Context, profile: Profile) -> Iterator[Sandbox]:
     """Assemble a sandbox that has only the target's system, from cached parts."""
     libc, on_musl = choose_libc_to_run_on(profile), profile.libc.kind == "musl"
     bubblewrap = find_bubblewrap(context)
-    if bubblewrap.refusal:
-        _accept_weaker_check(context, bubblewrap.refusal)
-    system = (get_musl_system if on_musl else get_glibc_system)(context, profile, libc)
-    weak_loader = isolated_loader(context, system, on_musl=on_musl) if bubblewrap.refusal else None
+    if refusal := bubblewrap.refusal:
+        fix = namespace_fixes(refusal)
+        if context.require_sandbox:
+            cause = f"--require-sandbox was given, and no sandbox is possible here. {refusal}."
+            raise UnavailableError(cause, fix)
+        context.warn(f"No sandbox is possible here, only a weaker check. {refusal}.\n{fix}")
+    root = (system.get_musl_system if on_musl else system.get_glibc_system)(context, profile, libc)
+    weak_loader = isolated_loader(context, root, on_musl=on_musl) if refusal else None
     with context.scratch() as scratch:
-        seccomp_filter = write_filter(context, profile, scratch / "syscalls.bpf")
+        seccomp_filter = limits.write_filter(context, profile, scratch / "syscalls.bpf")
         emulator = None
         if profile.arch != "x86_64":
-            emulator = foreign_emulator(context, profile.arch, self_contained=not weak_loader)
+            emulator = qemu.foreign_emulator(context, profile.arch, self_contained=not weak_loader)
         (prefix := scratch / "python").mkdir()
         (temporary := scratch / "tmp").mkdir()
         yield Sandbox(
             profile=profile,
-            system=system,
+            system=root,
             bubblewrap=bubblewrap,
             weak_loader=weak_loader,
             prefix=prefix,
             temporary=temporary,
             seccomp_filter=seccomp_filter,
-            kernel_files=copy_kernel_files(profile.limits, scratch / "kernel"),
+            kernel_files=limits.copy_kernel_files(profile.limits, scratch / "kernel"),
             emulator=emulator,
         )
-
-
-def _accept_weaker_check(context: Context, refusal: str) -> None:
-    """Warn that namespaces are forbidden here, or with --require-sandbox, fail."""
-    fix = namespace_fixes(refusal)
-    if context.require_sandbox:
-        raise UnavailableError(
-            f"--require-sandbox was given, and no sandbox is possible here. {refusal}.", fix
-        )
-    context.warn(f"No sandbox is possible here, only a weaker check. {refusal}.\n{fix}")
 
 
 def add_packages(
@@ -294,20 +247,16 @@ def add_packages(
     native = get_python(context, python)
     files = install_packages(context, sandbox.prefix, wheels, requirements, native, platforms)
     if profile.libc.kind == "musl" and not musl.loads_packed_relocations(libc):
-        _check_no_packed_relocations(sandbox.prefix, files, libc)
+        # It would crash on a dependency that has packed relocations, as NumPy does.
+        for library in filter(system.is_library, sorted(sandbox.prefix.rglob("*.so*"))):
+            is_dependency = library.relative_to(sandbox.prefix) not in files
+            if is_dependency and read_elf_tables(library).packed_relocations:
+                raise OldMuslError(
+                    f"Some of the packages need a newer musl than the target's {libc}, "
+                    f"which cannot load {library.parent.name}/{library.name}.",
+                    "Name older releases of them with --with, or build them with 'buildkit wheel'.",
+                )
     return files
-
-
-def _check_no_packed_relocations(folder: Path, tested: Sequence[Path], version: str) -> None:
-    """Fail if a dependency has packed relocations, as NumPy does. An old musl crashes on them."""
-    others = (it for it in sorted(folder.rglob("*.so*")) if it.relative_to(folder) not in tested)
-    for library in filter(is_library, others):
-        if read_elf_tables(library).packed_relocations:
-            raise OldMuslError(
-                f"Some of the packages need a newer musl than the target's {version}, "
-                f"which cannot load {library.parent.name}/{library.name}.",
-                "Name older releases of them with --with, or build them with 'buildkit wheel'.",
-            )
 
 
 def on_emulated_cpu(context: Context, sandbox: Sandbox, scratch: Path) -> Sandbox:
@@ -317,7 +266,7 @@ def on_emulated_cpu(context: Context, sandbox: Sandbox, scratch: Path) -> Sandbo
     Raises UnavailableError if there is no qemu to be had.
     """
     level = target_policy(sandbox.profile).cpu or DEFAULT_CPU
-    emulator = x86_emulator(context, level, scratch, self_contained=not sandbox.weak_loader)
+    emulator = qemu.x86_emulator(context, level, scratch, self_contained=not sandbox.weak_loader)
     (temporary := scratch / "tmp").mkdir()
     return replace(sandbox.without_limits(), temporary=temporary, emulator=emulator)
 
@@ -336,7 +285,7 @@ def fetch_sandbox(
     for needed in dependencies_to_fetch(context, dependencies, may_link_cuda=may_link_cuda):
         with open_sandbox(context, profile, python, wheels, [*wanted, *needed]) as sandbox:
             if sandbox.seccomp_filter:  # the machine that uses the lock file may lack its own
-                fetch_libseccomp(context)
+                limits.fetch_libseccomp(context)
             if not sandbox.has_target_cpu:
                 with suppress(UnavailableError):  # the test's summary will tell of it
-                    find_x86_qemu(context)
+                    qemu.find_x86_qemu(context)

@@ -21,7 +21,7 @@ from buildkit.core.process import Completed
 from buildkit.core.redaction import redact
 from buildkit.records.formats import JsonModel
 from buildkit.sandbox.imports import PackageResult, describe_results, import_script, read_outcome
-from buildkit.sandbox.install import platform_refusal, python_for, split_requests
+from buildkit.sandbox.install import BUILD_ONE, platform_refusal, python_for, split_requests
 from buildkit.sandbox.qemu import ARM_LEVEL
 from buildkit.sandbox.sandbox import Isolation, OldMuslError, Sandbox, on_emulated_cpu, open_sandbox
 from buildkit.target.load import load_profile
@@ -117,8 +117,9 @@ def run_smoke_test(
 
     for each in wheels:
         if refusal := platform_refusal(each, target):
-            output = f"{refusal}\nBuild one for this profile with 'buildkit wheel'.\n"
-            return refused("the target's pip would refuse the wheel's tag", output)
+            return refused(
+                "the target's pip would refuse the wheel's tag", f"{refusal}\n{BUILD_ONE}\n"
+            )
     try:
         with open_sandbox(context, target, version, wheels, wanted) as sandbox:
             context.step(f"Testing {title or wheels[0].path.name}", phase="testing")
@@ -221,10 +222,8 @@ class Test(ABC):
 
     def judge_imports(self, finished: Completed, sandbox: Sandbox, timeout: float) -> SmokeResult:
         """Judge one run of `import_script` by what it reports of each package."""
-        outcome = read_outcome(finished.output)
-        code = finished.returncode or int(not outcome.passed)  # a package may have exited with 0
-        result = self.judge(Completed(code, outcome.output, finished.timed_out), sandbox, timeout)
-        return replace(result, packages=outcome.packages)
+        readable, packages = read_outcome(finished)
+        return replace(self.judge(readable, sandbox, timeout), packages=packages)
 
 
 @dataclass(frozen=True)

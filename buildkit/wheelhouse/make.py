@@ -70,7 +70,7 @@ class WheelMaker:
         if package.action == "take":
             self._finder.fetch_origin(package.name, package.origin)
             return with_published_wheel(package)
-        made = self.repair(package) if package.action == "repair" else self._build(package)
+        made = self.repair_or_build(package)
         if self._is_locked and made.sha256 != package.sha256:
             suspects = ["buildkit", "" if is_fixed else package.origin.address, hidden_input]
             raise CheckFailedError(
@@ -80,17 +80,19 @@ class WheelMaker:
             )
         return made
 
-    def repair(self, package: Package) -> Package:
-        """Return the package with its repaired wheel, or fail if a fault remains."""
+    def repair_or_build(self, package: Package) -> Package:
+        """Return the package with the new wheel that its action gives, or fail."""
+        is_repair = package.action == "repair"
         if package.origin not in self._made:
-            self._made[package.origin] = self._run_repair(package)
-        return _copy_fields(package, self._made[package.origin], _FROM_REPAIR)
+            self._made[package.origin] = (self._repair if is_repair else self._build)(package)
+        made, decided = self._made[package.origin], _FROM_REPAIR if is_repair else _FROM_BUILD
+        return replace(package, **{name: getattr(made, name) for name in decided})
 
     def check_buildable(self, package: Package) -> None:
         """Fail if the package's build is known beforehand to be impossible."""
         self._plan_build(replace(self._context, listener=None), package, fetch=False)
 
-    def _run_repair(self, package: Package) -> Package:
+    def _repair(self, package: Package) -> Package:
         self._context.step(f"Repairing {package}")
         context = replace(self._context, ledger=Ledger(self._pins(package), RELOCK, RELOCK))
         repaired = repair_wheel(
@@ -111,12 +113,6 @@ class WheelMaker:
         )
 
     def _build(self, package: Package) -> Package:
-        """Return the package with its new wheel, and that wheel's name, version and needs."""
-        if package.origin not in self._made:
-            self._made[package.origin] = self._run_build(package)
-        return _copy_fields(package, self._made[package.origin], _FROM_BUILD)
-
-    def _run_build(self, package: Package) -> Package:
         plan = self._plan_build(self._context, package, fetch=True)
         built = run_plan(plan, self._scratch / "built", context=self._context)
         if _is_remote(package) and (folder := built.plan.source.project_folder):
@@ -225,7 +221,3 @@ def _servers_from_environment() -> dict[str, Any]:
 
 def _is_remote(package: Package) -> bool:
     return "://" in package.origin.address
-
-
-def _copy_fields(package: Package, made: Package, names: Iterable[str]) -> Package:
-    return replace(package, **{name: getattr(made, name) for name in names})

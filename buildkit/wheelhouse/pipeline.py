@@ -20,14 +20,13 @@ from buildkit.target.policy import PYTHON_LIBRARIES
 from buildkit.target.profile import ProfileRef
 from buildkit.toolchain.python import choose_python
 from buildkit.wheelhouse.make import WheelMaker, normalised
-from buildkit.wheelhouse.output import REQUIREMENTS_FILE, WheelhouseFolder
+from buildkit.wheelhouse.output import REQUIREMENTS_FILE, WheelhouseFolder, table
 from buildkit.wheelhouse.plan import SetAuditor, plan_packages
 from buildkit.wheelhouse.record import Package, Wheelhouse, read_record
 from buildkit.wheelhouse.request import RELOCK, WheelhouseRequest, read_request, without_secrets
 from buildkit.wheelhouse.settings import WheelhouseSettings
 from buildkit.wheelhouse.store import PackageFinder, WheelStore
-from buildkit.wheelhouse.summary import table
-from buildkit.wheelhouse.test import UserTestCommand, run_wheelhouse_tests
+from buildkit.wheelhouse.test import parse_test_command, run_wheelhouse_tests
 
 INCOMPLETE = "incomplete"
 """The subfolder that gets what a failed run has made."""
@@ -45,7 +44,7 @@ def make_wheelhouse(settings: _Arguments) -> Wheelhouse:
     They reach `output` only once all of them have passed. With `dry_run` the result is the plan,
     and nothing is compiled or written.
     """
-    own_test = _parse_own_test(settings)
+    own_test = parse_test_command(settings)
     if settings.upgrade and settings.is_locked:
         raise InputError("--upgrade and --locked contradict each other.", "Leave one of them out.")
     profile = load_profile(settings.profile, compute=settings.compute)
@@ -93,10 +92,7 @@ def make_wheelhouse(settings: _Arguments) -> Wheelhouse:
                 _raise_failed_builds(failures)
                 house = steps.audit(house)
                 if settings.test:
-                    result = run_wheelhouse_tests(
-                        steps.context, request, house.packages, wheels, own_test
-                    )
-                    house = replace(house, test=result.summary, fully_tested=result.fully_tested)
+                    house = run_wheelhouse_tests(steps.context, request, house, wheels, own_test)
             except BuildkitError as error:
                 incomplete.publish(house, wheels)
                 fix = f"{error.cure}\n{_describe_what_is_left(folder)}".strip()
@@ -111,8 +107,8 @@ def make_wheelhouse(settings: _Arguments) -> Wheelhouse:
 def wheels_for(
     files: Sequence[str | Path],
     profile: ProfileRef,
+    requirements: Sequence[str | Path],
     *,
-    requirements: Sequence[str | Path] = (),
     python: str | None = None,
     pins: Mapping[str, str] | None = None,
     context: Context,
@@ -183,13 +179,8 @@ class _Steps:
         packages = plan_packages(
             self.context, request, self._finder, self._maker, self._auditor, earlier
         )
-        return Wheelhouse(
-            request.profile.name,
-            request.target.python,
-            request.terms(),
-            request.index_fingerprint(),
-            tuple(packages),
-        )
+        target, terms = (request.profile.name, request.target.python), request.terms()
+        return Wheelhouse(*target, terms, request.index_fingerprint(), tuple(packages))
 
     def make_wheels(self, house: Wheelhouse) -> tuple[Wheelhouse, dict[str, BuildkitError]]:
         """Return the set with its wheels, and each package's failure, which stops no other.
@@ -252,16 +243,6 @@ class _Steps:
         house = replace(house, findings=findings, audited_by=buildkit_version())
         write_if_changed(self._cached_record, house.as_text())
         return house
-
-
-def _parse_own_test(settings: WheelhouseSettings) -> UserTestCommand | None:
-    if settings.test_command is None:
-        return None
-    if not settings.test:
-        raise InputError(
-            "--test-command and --no-test contradict each other.", "Leave one of them out."
-        )
-    return UserTestCommand.parse(settings.test_command, settings.test_requirements)
 
 
 def _read_lock(path: Path) -> Wheelhouse:

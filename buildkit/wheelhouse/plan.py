@@ -1,9 +1,8 @@
 """Decide each package's release, and whether its wheel is taken, repaired or built.
 
 Nothing is compiled. But published wheels are downloaded, audited and repaired here, since one that
-cannot be repaired changes which releases can be chosen.
-
-Audit the wheels of a set together, and learn which NumPy releases each can work with.
+cannot be repaired changes which releases can be chosen. The audit also tells which NumPy releases
+each wheel can work with.
 """
 
 import os
@@ -20,12 +19,12 @@ from buildkit.core.errors import CheckFailedError, InputError, NoWheelsError, su
 from buildkit.core.process import in_parallel
 from buildkit.index.client import DOWNLOADS_AT_ONCE, File, filename_of, hashes_of
 from buildkit.wheelhouse.make import WheelMaker, normalised, with_published_wheel
+from buildkit.wheelhouse.output import counted
 from buildkit.wheelhouse.record import Origin, Package, PassedOver
 from buildkit.wheelhouse.releases import Fix, Reason
 from buildkit.wheelhouse.request import RELOCK, WheelhouseRequest, name_of
 from buildkit.wheelhouse.resolve import Chosen, ReleaseResolver, open_resolver
 from buildkit.wheelhouse.store import PackageFinder, WheelStore, is_tree
-from buildkit.wheelhouse.summary import counted
 
 NUMPY = "numpy"
 """The one project whose ABI the audit reads from other projects' binaries."""
@@ -213,7 +212,8 @@ def _repair_published(
     rejected = {}
     for name, fault in faults.items():
         try:
-            packages[name] = maker.repair(replace(packages[name], action="repair", reason=fault))
+            faulty = replace(packages[name], action="repair", reason=fault)
+            packages[name] = maker.repair_or_build(faulty)
         except CheckFailedError:
             rejected[name] = Reason(f"its wheel fails the audit: {fault}", Fix.FAILED_AUDIT)
     return list(packages.values()), rejected

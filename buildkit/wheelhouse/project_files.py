@@ -17,10 +17,8 @@ from buildkit.core.files import expand_home, read_text
 from buildkit.core.pyproject import Pyproject
 from buildkit.core.toml import read_toml
 from buildkit.core.versions import allows_python
-from buildkit.index.client import filename_of
 from buildkit.index.request import ResolveRequest
 from buildkit.index.requirements import (
-    UNNAMED,
     Line,
     Option,
     Requirements,
@@ -28,14 +26,12 @@ from buildkit.index.requirements import (
     expanding_variables,
     parse_requirement,
 )
-from buildkit.index.uv_sources import check_from_index, check_indexes_known
 from buildkit.wheelhouse.output import HEADER
-from buildkit.wheelhouse.record import Package
 
 if TYPE_CHECKING:
     from packaging import pylock
 
-_EXPORTS = {
+_EXPORT_COMMANDS = {
     "uv.lock": "uv export --format pylock.toml -o pylock.toml",
     "pdm.lock": "pdm export -o requirements.txt",
     "poetry.lock": "poetry export -o requirements.txt",
@@ -48,41 +44,7 @@ def read_requirements_file(found: Requirements, place: str | Path, target: Resol
     """Add to `found` what a requirements file, a pylock.toml or a pyproject.toml[EXTRAS] holds."""
     before = len(found.wanted)
     _read_any(found, place, target)
-    _check_paths([each for each in found.wanted[before:] if target.applies(each.requirement)])
-
-
-def check_uv_sources(
-    lines: Sequence[Line],
-    packages: Sequence[Package],
-    target: ResolveRequest,
-    checkouts: Iterable[Path] = (),
-) -> None:
-    """Fail if an index would supply a package that [tool.uv.sources] places elsewhere.
-
-    `lines` are the requirements and constraints. `packages` is the plan, if there is one yet. The
-    tables that count are those of each pyproject.toml that was read, of each local project, and of
-    the `checkouts` of repositories.
-    """
-    exact = (each for each in lines if each.requirement.url or each.hashes)
-    given = {canonicalize_name(each.requirement.name) for each in exact}
-    links = [Link(each.requirement.url) for each in lines if each.requirement.url]
-    files = set(map(filename_of, links))
-    names = [each.name for each in packages if each.origin.file and each.origin.file not in files]
-    if not packages and canonicalize_name(UNNAMED) not in given:
-        names = [canonicalize_name(each.requirement.name) for each in lines if each.pyproject]
-    folders = [Path(each.origin.address) for each in packages if not each.origin.file]
-    folders += checkouts
-    read = [each.pyproject for each in lines if each.pyproject]
-    built = [each / "pyproject.toml" for each in folders if os.path.isdir(each)]  # noqa: PTH112
-    chosen = {name for each in lines for name in each.chosen}
-    check_from_index(set(names) - given, read, target, chosen)
-    check_from_index(set(names) - given, built, target)  # any package may ask for their extras
-    if set(names) - given:
-        check_indexes_known([*read, *built])
-
-
-def _check_paths(lines: Sequence[Line]) -> None:
-    """Fail if local files or folders are missing, and name all of them at once."""
+    lines = [each for each in found.wanted[before:] if target.applies(each.requirement)]
     missing = [
         f"{each.where}: {each.requirement.name} @ {link.file_path}"
         for each in lines
@@ -103,7 +65,7 @@ def _read_any(found: Requirements, place: str | Path, target: ResolveRequest) ->
     name, extras = re.findall(r"(?s)^(.*?)(?:\[([\w\s,.-]*)\])?\Z", str(place))[0]
     path = expand_home(name).absolute()
     path = path / "pyproject.toml" if path.is_dir() else path
-    if export := _EXPORTS.get(path.name.lower()):
+    if export := _EXPORT_COMMANDS.get(path.name.lower()):
         fix = f"Write one with: {export}"
         raise InputError(f"{place} is neither a requirements file nor a pylock.toml.", fix)
     chosen: list[str] = list(map(canonicalize_name, re.findall(r"[\w.-]+", extras)))

@@ -17,16 +17,11 @@ from buildkit.core.context import fingerprint
 from buildkit.core.errors import InputError
 from buildkit.core.files import file_digest
 from buildkit.core.redaction import redact
-from buildkit.index.client import as_url
+from buildkit.index import requirements
+from buildkit.index.client import as_url, filename_of
 from buildkit.index.request import ResolveRequest
-from buildkit.index.requirements import (
-    SOURCE_OPTIONS,
-    UNNAMED,
-    Line,
-    Requirements,
-    parse_requirement,
-    pip_constraints,
-)
+from buildkit.index.requirements import SOURCE_OPTIONS, UNNAMED, Line, Requirements
+from buildkit.index.uv_sources import check_from_index, check_indexes_known
 from buildkit.network import settings as network
 from buildkit.network.settings import without_login
 from buildkit.recipe.catalog import known_recipes, load_recipe, recipe_for_distribution
@@ -35,7 +30,7 @@ from buildkit.records.lockfile import profile_digest, recipe_digest
 from buildkit.target.load import is_built_in
 from buildkit.target.platforms import platform_tags
 from buildkit.target.profile import Profile
-from buildkit.wheelhouse.project_files import check_uv_sources, read_requirements_file
+from buildkit.wheelhouse.project_files import read_requirements_file
 from buildkit.wheelhouse.record import Package
 from buildkit.wheelhouse.settings import WheelhouseSettings
 
@@ -90,8 +85,30 @@ class WheelhouseRequest:
     def check_uv_sources(
         self, packages: Sequence[Package] = (), checkouts: Sequence[Path] = ()
     ) -> None:
-        """Fail if an index would finder what [tool.uv.sources] places elsewhere."""
-        check_uv_sources(self.all_lines, packages, self.target, checkouts)
+        """Fail if an index would supply a package that [tool.uv.sources] places elsewhere.
+
+        `packages` is the plan, if there is one yet. The tables that count are those of each
+        pyproject.toml that was read, of each local project, and of the `checkouts` of repositories.
+        """
+        lines, target = self.all_lines, self.target
+        exact = (each for each in lines if each.requirement.url or each.hashes)
+        given = {canonicalize_name(each.requirement.name) for each in exact}
+        links = [Link(each.requirement.url) for each in lines if each.requirement.url]
+        files = set(map(filename_of, links))
+        names = [
+            each.name for each in packages if each.origin.file and each.origin.file not in files
+        ]
+        if not packages and canonicalize_name(UNNAMED) not in given:
+            names = [canonicalize_name(each.requirement.name) for each in lines if each.pyproject]
+        folders = [Path(each.origin.address) for each in packages if not each.origin.file]
+        folders += checkouts
+        read = [each.pyproject for each in lines if each.pyproject]
+        built = [each / "pyproject.toml" for each in folders if os.path.isdir(each)]  # noqa: PTH112
+        chosen = {name for each in lines for name in each.chosen}
+        check_from_index(set(names) - given, read, target, chosen)
+        check_from_index(set(names) - given, built, target)  # with any of their extras
+        if set(names) - given:
+            check_indexes_known([*read, *built])
 
     def pinned(self, versions: Mapping[str, str]) -> "WheelhouseRequest":
         """Return the request with a constraint for each of these versions, by name."""
@@ -160,7 +177,7 @@ def read_request(
     if not found.wanted:
         cause = f"{files[0]} holds no requirement." if files else "No requirement was given."
         raise InputError(cause, "Name some packages, or a file that lists them with -r.")
-    found.constraints += pip_constraints(machine).constraints
+    found.constraints += requirements.pip_constraints(machine).constraints
 
     def for_target(lines: Sequence[Line]) -> Iterator[Line]:
         for line in (each for each in lines if target.applies(each.requirement)):
@@ -224,7 +241,9 @@ def concealed_setting(setting: str) -> str:
 def _parse_argument(given: str | Path) -> Requirement:
     if str(given).lower().endswith(_REQUIREMENT_FILE_SUFFIXES) and os.path.isfile(given):  # noqa: PTH113
         raise InputError(f"{given} is a file, and no package.", f"Write -r {given}")
-    return parse_requirement(str(given.absolute()) if isinstance(given, Path) else given)
+    return requirements.parse_requirement(
+        str(given.absolute()) if isinstance(given, Path) else given
+    )
 
 
 def _term(line: Line) -> str:

@@ -3,7 +3,7 @@
 import re
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from importlib.metadata import distributions
 from pathlib import Path
 from textwrap import indent
@@ -13,64 +13,51 @@ from packaging.utils import canonicalize_name
 from buildkit.binary.wheel import read_wheel
 from buildkit.core import process
 from buildkit.core.context import Context
-from buildkit.core.errors import CheckFailedError
+from buildkit.core.errors import CheckFailedError, InputError
 from buildkit.core.files import link_file, link_tree
 from buildkit.core.versions import late_release
 from buildkit.sandbox.commands import PROJECT, Command, run_test_command
 from buildkit.sandbox.imports import STRAY, describe_results
 from buildkit.sandbox.sandbox import Sandbox, open_sandbox
 from buildkit.sandbox.system import site_packages
-from buildkit.sandbox.test import (
-    DEFAULT_TIMEOUT,
-    ImportTest,
-    ScriptTest,
-    SmokeResult,
-    raise_if_failed,
-    verdict,
-)
+from buildkit.sandbox.test import ImportTest, ScriptTest, SmokeResult, raise_if_failed, verdict
 from buildkit.target.platforms import platform_tags
 from buildkit.toolchain.python import get_python
-from buildkit.wheelhouse.output import REQUIREMENTS_FILE, pinned_requirements, pip_arguments
-from buildkit.wheelhouse.record import Package
+from buildkit.wheelhouse.output import (
+    REQUIREMENTS_FILE,
+    counted,
+    pinned_requirements,
+    pip_arguments,
+)
+from buildkit.wheelhouse.record import Package, Wheelhouse
 from buildkit.wheelhouse.request import WheelhouseRequest
-from buildkit.wheelhouse.summary import counted
+from buildkit.wheelhouse.settings import WheelhouseSettings
 
+_PIP_SECONDS = 600.0
 _TOP_EXTENSION = re.compile(r"\w+\.(cpython-[\w-]+|abi3)\.so")
 
 
-@dataclass(frozen=True)
-class WheelhouseResult:
-    """The outcome of a wheelhouse's tests, all of which ran without error."""
-
-    summary: str
-    fully_tested: bool
-    """False if the sandbox or the CPU was not proved, which a later run may do."""
-
-
-@dataclass(frozen=True)
-class UserTestCommand:
-    """The user's --test-command for a wheelhouse."""
-
-    command: Command
-    requirements: Sequence[str] = ()
-    """What only the command needs."""
-
-    @classmethod
-    def parse(cls, text: str, requirements: Sequence[str]) -> "UserTestCommand":
-        """Read a command, which starts in a copy of the working folder."""
-        steps = tuple(replace(each, folder=PROJECT) for each in Command.parse(text).steps)
-        return cls(Command(steps), requirements)
+def parse_test_command(settings: WheelhouseSettings) -> Command | None:
+    """Return the user's --test-command, which starts in a copy of the working folder."""
+    if settings.test_command is None:
+        return None
+    if not settings.test:
+        raise InputError(
+            "--test-command and --no-test contradict each other.", "Leave one of them out."
+        )
+    steps = Command.parse(settings.test_command).steps
+    return Command(tuple(replace(each, folder=PROJECT) for each in steps))
 
 
 def run_wheelhouse_tests(
     context: Context,
     request: WheelhouseRequest,
-    packages: Sequence[Package],
+    house: Wheelhouse,
     wheels: Mapping[str, Path],
-    own: UserTestCommand | None,
-) -> WheelhouseResult:
-    """Test a set of wheels on the target, and raise one error with every failure."""
-    profile, python = request.profile, request.target.python
+    own: Command | None,
+) -> Wheelhouse:
+    """Test a set on the target, and return it with the outcome. One error has every failure."""
+    profile, python, packages = request.profile, request.target.python, house.packages
     context.step(f"Installing {counted(len(wheels), 'wheel')} on the target")
     # Of two wheels with one file, the sandbox keeps the first one's, and pip the first name's.
     installed = [read_wheel(wheels[name]) for name in sorted(wheels)]
@@ -85,30 +72,35 @@ def run_wheelhouse_tests(
         where, has_sandbox = sandbox.describe(), not sandbox.weak_loader
     if own and all(each.passed for each in results.values()):
         results["The test command"] = run_test_command(
-            own.command,
+            own,
             profile,
-            requirements=[*(each.path for each in installed), *own.requirements],
+            requirements=[*(each.path for each in installed), *request.settings.test_requirements],
             project=Path.cwd(),
             python=python,
             context=context,
         )
-    _log_and_raise_failures(context, results)
+    log = context.new_log("wheelhouse")
+    for name, result in results.items():
+        replace(result, output=f"{name}:\n{result.output}").log_to(context, log)
+    raise_if_failed(
+        results,
+        "If a published wheel is at fault, --build NAME builds it, and --take NAME leaves it "
+        f"untested. The full log is {log}",
+    )
     has_cpu = all(it.cpu_proved for it in results.values()) if results else sandbox.has_target_cpu
     parts = ["pip's install", "imports", *(f"{name}'s smoke test" for name in scripts)]
-    parts += [str(own.command)] if own else []
+    parts += [str(own)] if own else []
+    checked = [it for each in results.values() for it in each.packages]
+    checked = [replace(it, status="computed") if it.name in scripts else it for it in checked]
     sentences = [
         f"{verdict(where, sandbox_proved=has_sandbox, cpu_proved=has_cpu)}: {', '.join(parts)}.",
-        describe_results(
-            [
-                replace(it, status="computed") if it.name in scripts else it
-                for each in results.values()
-                for it in each.packages
-            ]
-        ),
+        describe_results(checked),
     ]
     if untested := ", ".join(each.name for each in packages if each not in tested):
         sentences.append(f"--take left out {untested}.")
-    return WheelhouseResult(" ".join(filter(None, sentences)), has_sandbox and has_cpu)
+    return replace(
+        house, test=" ".join(filter(None, sentences)), fully_tested=has_sandbox and has_cpu
+    )
 
 
 def _check_with_pip(
@@ -140,7 +132,7 @@ def _check_with_pip(
             link_file(wheels[each.name], folder / each.wheel)
         # A set is installed outside an enclave, so the profile's limits do not bind pip.
         unlimited = sandbox.without_limits()
-        finished = unlimited.run(argv, cwd, variables=variables, timeout=DEFAULT_TIMEOUT)
+        finished = unlimited.run(argv, cwd, variables=variables, timeout=_PIP_SECONDS)
     if not finished.ok:
         reason = indent(finished.tail().strip(), "    ")
         raise CheckFailedError(
@@ -225,14 +217,3 @@ def _smoke_tests(request: WheelhouseRequest, packages: Sequence[Package]) -> dic
         for name, recipe in recipes.items()
         if recipe and recipe.smoke_test and not recipe.test_requirements
     }
-
-
-def _log_and_raise_failures(context: Context, results: Mapping[str, SmokeResult]) -> None:
-    log = context.new_log("wheelhouse")
-    for name, each in results.items():
-        replace(each, output=f"{name}:\n{each.output}").log_to(context, log)
-    raise_if_failed(
-        results,
-        "If a published wheel is at fault, --build NAME builds it, and --take NAME leaves it "
-        f"untested. The full log is {log}",
-    )

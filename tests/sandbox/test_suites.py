@@ -46,3 +46,9 @@ def test_a_users_own_recipe_supplies_the_test(cli, make_wheel, tmp_path):
     write_tree(tmp_path, {"recipe.toml": recipe, "smoke.py": "raise SystemExit('my own test')"})
     result = cli("test", make_wheel(), "--profile", "manylinux_2_17", "--recipe", tmp_path)
     assert (result.returncode, "my own test" in result.stdout) == (1, True), result.stderr
+
+
+@pytest.mark.parametrize("extra", [("--java", "21"), ("--class-path", "lib"), ("other.whl",)])
+def test_a_jars_options_are_refused_before_anything_is_resolved(cli, make_wheel, tmp_path, extra):
+    result = cli("test", make_wheel(), *extra, "-r", tmp_path / "unread.txt")
+    assert (result.returncode, "is no jar" in result.stderr) == (2, True), result.stderr

@@ -16,7 +16,7 @@ from uv import find_uv_bin
 
 from buildkit import CheckFailedError, InputError, UnavailableError
 from buildkit.sandbox.install import split_requests
-from buildkit.wheelhouse.summary import describe
+from buildkit.wheelhouse.output import describe
 from tests.support import wheels
 from tests.support.indexes import sdist, wheel
 from tests.support.web import SECRET, files_with_secret, serving

@@ -1,1 +1,1 @@
-"""The commands. `cli/app.py` finds them here; each only parses, calls and prints."""
+"""The commands, by theme. Each only parses, calls and prints."""

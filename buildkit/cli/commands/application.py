@@ -1,5 +1,6 @@
-"""The commands for a whole application: its wheels in a folder, or in an enclave's image."""
+"""The commands that take finished wheels to the target: test, run, wheelhouse and bundle."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -7,17 +8,123 @@ from typing import Annotated
 import typer
 
 from buildkit.cli import options
-from buildkit.cli.output import print_json, print_text, reporting_context
+from buildkit.cli.options import ClassPathOption, option
+from buildkit.cli.output import PlainLines, print_result, reporting_context
+from buildkit.core.context import Context
+from buildkit.core.errors import CheckFailedError
 from buildkit.enclave.settings import BundleSettings
 from buildkit.wheelhouse.settings import WheelhouseSettings
 
-EXAMPLE = """
+EXAMPLES = """
+    buildkit test dist/xgboost-*.whl --profile manylinux_2_17
+    buildkit test app.jar --class-path 'lib/*' --profile manylinux_2_17
+    buildkit run --profile occlum --with numpy -- python train.py
     buildkit wheelhouse -r requirements.txt --profile manylinux_2_17 --python 3.11 -o wheels
     buildkit wheelhouse lightgbm pandas --profile musllinux_1_2 --dry-run
     buildkit bundle -r requirements.txt --script train.py --include data
     buildkit bundle dist/catboost-*.whl --script train.py
     buildkit bundle -r requirements.txt --script serve.py --test-command "python ask.py"
 """
+
+
+WithOption = Annotated[
+    list[str] | None, option("--with WHEEL|REQ", "Install this too. Repeatable.")
+]
+RequirementsOption = Annotated[
+    list[str] | None,
+    option(
+        "-r --requirement FILE", "A requirements file, pylock.toml or pyproject.toml. Repeatable."
+    ),
+]
+VersionOption = Annotated[str | None, option("--python VERSION", "Default: what the wheels allow.")]
+
+
+def test_command(
+    files: Annotated[list[Path], option("FILE...", "A wheel, or one or more jars.")],
+    profile: options.ProfileOption = options.DEFAULT_PROFILE,
+    python: VersionOption = None,
+    requirements: WithOption = None,
+    requirement_files: RequirementsOption = None,
+    script: Annotated[
+        Path | None, option("--script FILE", "Run this Python or Java file as the test.")
+    ] = None,
+    suite: Annotated[str, option("--suite NAME", "Another of the recipe's tests: dask.")] = "smoke",
+    recipes: Annotated[
+        list[Path] | None, option("--recipe DIR", "Your own recipe, with tests. Repeatable.")
+    ] = None,
+    class_path: ClassPathOption = None,
+    java: Annotated[
+        str | None, option("--java VERSION|PATH", "For a jar, the JVM. Default: 21.")
+    ] = None,
+    output_format: options.FormatOption = options.Format.TEXT,
+    offline: options.OfflineOption = False,
+    require_sandbox: options.RequireSandboxOption = False,
+) -> None:
+    """Test a wheel or a jar on the target's libc."""
+    from buildkit.builder.test import smoke_test
+    from buildkit.explain import explain_text
+    from buildkit.explain.match import format_findings
+    from buildkit.java.repair import is_jar
+
+    file, *others = files
+    with reporting_context(offline=offline, require_sandbox=require_sandbox) as reporting:
+        context = replace(reporting, recipes=recipes or ())
+        wanted = requirements or []
+        # smoke_test refuses a jar's options for a wheel, so nothing is resolved for that case.
+        if requirement_files and (is_jar(file) or not (others or class_path or java)):
+            from buildkit.wheelhouse.pipeline import wheels_for
+
+            own = [] if is_jar(file) else [file]
+            wheels, python = wheels_for(
+                requirement_files, profile, [*own, *wanted], python=python, context=context
+            )
+            wanted = list(map(str, wheels[len(own) :]))
+        result = smoke_test(
+            file,
+            profile,
+            script=script,
+            suite=suite,
+            python=python,
+            requirements=wanted,
+            class_path=[*others, *(class_path or ())],
+            java=java,
+            context=context,
+        )
+    findings = [] if result.passed else explain_text(result.output)
+    explained = f"\n{format_findings(findings)}\n\n" if findings else ""
+    text = f"{result.output.rstrip()}\n{explained}{result.summary}".lstrip("\n")
+    fields = {"jar" if is_jar(file) else "wheel": file, **result.to_json()}
+    print_result(output_format, text, **fields, findings=[each.to_json() for each in findings])
+    if not result.passed:
+        raise typer.Exit(CheckFailedError.exit_code)
+
+
+def run_command(
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="-- CMD...", help="The command, such as: python train.py"),
+    ] = None,
+    profile: options.ProfileOption = options.DEFAULT_PROFILE,
+    requirements: WithOption = None,
+    files: RequirementsOption = None,
+    python: VersionOption = None,
+    offline: options.OfflineOption = False,
+    require_sandbox: options.RequireSandboxOption = False,
+) -> None:
+    """Run a command from this folder in the target's sandbox."""
+    from buildkit.sandbox.commands import run_in_sandbox
+
+    # A progress bar would keep drawing over the command's own output.
+    context = Context(listener=PlainLines(), offline=offline, require_sandbox=require_sandbox)
+    wanted: Sequence[str | Path] = requirements or ()
+    if files and arguments:
+        from buildkit.wheelhouse.pipeline import wheels_for
+
+        wanted, python = wheels_for(files, profile, wanted, python=python, context=context)
+    exit_code = run_in_sandbox(
+        arguments or (), profile, requirements=wanted, python=python, context=context
+    )
+    raise typer.Exit(exit_code)
 
 
 @options.with_options_of(WheelhouseSettings)
@@ -29,26 +136,23 @@ def wheelhouse_command(
     output_format: options.FormatOption = options.Format.TEXT,
 ) -> None:
     """Gather an application's wheels, and test them together."""
+    from buildkit.wheelhouse.output import describe
     from buildkit.wheelhouse.pipeline import make_wheelhouse
-    from buildkit.wheelhouse.summary import describe
 
     switches = {"offline": offline, "require_sandbox": require_sandbox, "verbose": verbose}
     with reporting_context(**switches) as context:
         house = make_wheelhouse(**vars(settings), context=context)
-    if output_format is options.Format.JSON:
-        print_json(**house.to_json())
-    else:
-        print_text(describe(house, Path(settings.output)))
+    print_result(output_format, describe(house, Path(settings.output)), **house.to_json())
 
 
 @options.with_options_of(BundleSettings)
 def bundle_command(
     settings: BundleSettings,
     run: Annotated[
-        bool, typer.Option("--run", help="Build and run it with the installed Occlum or Gramine.")
+        bool, option("--run", "Build and run it with the installed Occlum or Gramine.")
     ] = False,
     verbose: Annotated[
-        bool, typer.Option("-v", "--verbose", help="Show the script's output, and all warnings.")
+        bool, option("-v --verbose", "Show the script's output, and all warnings.")
     ] = False,
     offline: options.OfflineOption = False,
     require_sandbox: options.RequireSandboxOption = False,
@@ -71,10 +175,7 @@ def bundle_command(
             context.note(
                 f"{libos.title} is installed here: add --run to build and run the enclave."
             )
-    if output_format is options.Format.JSON:
-        print_json(**bundle.to_json())
-    else:
-        print_text(bundle.describe(verbose=verbose))
+    print_result(output_format, bundle.describe(verbose=verbose), **bundle.to_json())
     if run:
         # With plain lines, since a progress bar would run through the enclave's own output.
         with reporting_context(**switches | {"verbose": True}) as context:
