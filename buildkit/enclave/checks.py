@@ -9,10 +9,10 @@ from pathlib import Path
 from packaging.specifiers import SpecifierSet
 
 from buildkit.audit.rules.modules import allowed_numpy
-from buildkit.builder.settings import HIDDEN
 from buildkit.core.context import Context
 from buildkit.core.errors import CheckFailedError, InputError, UnavailableError
 from buildkit.core.files import inside, output_folder
+from buildkit.core.redaction import HIDDEN
 from buildkit.enclave.bundle import check_unmodified
 from buildkit.enclave.gramine import Gramine
 from buildkit.enclave.libos import LibOs

@@ -6,15 +6,14 @@ for the real enclave.
 
 import json
 import os
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from buildkit.builder.settings import HIDDEN, conceal
 from buildkit.core.context import Context
 from buildkit.core.files import inside, link_tree
 from buildkit.core.process import Completed
+from buildkit.core.redaction import conceal, mask
 from buildkit.enclave import supervisor
 from buildkit.enclave.libos import OPEN_FILES, STACK_MB, LibOs, Program
 from buildkit.enclave.measure import Monitor, Peak
@@ -66,19 +65,8 @@ class RunOptions:
         return {name: it for name, it in given.items() if conceal(it) != it and name != "TZ"}
 
     def mask(self, output: str) -> str:
-        """Hide each possible secret in a program's output, also where it is quoted or in lines."""
-        forms = {
-            form
-            for value in self.possible_secrets.values()
-            for text in (value, *value.splitlines())
-            for form in (text, repr(text)[1:-1], json.dumps(text)[1:-1])
-            if conceal(form) != form
-        }
-        for form in sorted(forms, key=len, reverse=True):
-            # A short value, such as "dev", is also a part of many other words.
-            pattern = re.escape(form) if len(form) > 5 else rf"(?<!\w){re.escape(form)}(?!\w)"
-            output = re.sub(pattern, HIDDEN, output)
-        return output
+        """Hide each possible secret in a program's output."""
+        return mask(output, self.possible_secrets.values())
 
 
 def simulate(

@@ -12,11 +12,10 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from unearth import Link
 
-from buildkit.builder.settings import conceal
 from buildkit.core.context import fingerprint
 from buildkit.core.errors import InputError
 from buildkit.core.files import file_digest
-from buildkit.core.redaction import redact
+from buildkit.core.redaction import conceal, redact
 from buildkit.index import requirements
 from buildkit.index.client import as_url, filename_of
 from buildkit.index.request import ResolveRequest
