@@ -1,8 +1,6 @@
 """Model the jars of one audit as a class path, and find the libraries that a JVM would load.
 
-All that the audit knows of Java: class paths, JavaCPP and ND4J.
-
-How ND4J's backends and JavaCPP's presets are laid out in their jars.
+This takes knowing how ND4J's backends and JavaCPP's presets are laid out in their jars.
 """
 
 import re

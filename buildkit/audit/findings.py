@@ -1,10 +1,7 @@
-"""Findings, and the table of rules in data/rules.toml that gives each its usual severity and fix.
+"""Findings, and the data files behind them, which the audit, doctor and explain share.
 
-The audit, doctor and explain share both.
-
-Read the data files that ship with the audit and explain.
-
-tools/symbol_tables.py writes the tables of symbols, which are the text files in data/.
+data/rules.toml gives each rule its usual severity and fix. The text files in data/ are tables of
+symbols, which tools/symbol_tables.py writes.
 """
 
 import tomllib
@@ -23,26 +20,6 @@ SEVERITIES: tuple[Severity, ...] = get_args(Severity)
 """The most severe comes first."""
 
 _NAMES_SHOWN = 6
-
-
-def read_toml(package: str, file: str) -> dict[str, Any]:
-    """Return the contents of a TOML file in one of buildkit's packages."""
-    document = tomllib.loads(files(package).joinpath(file).read_text("utf-8"))
-    if document.pop("format", None) != TOML_FORMAT:
-        raise ValueError(f"{file} in {package} is not in format {TOML_FORMAT}")
-    return document
-
-
-def rows(file: str) -> list[list[str]]:
-    """Return the words on each line of a table of symbols, without its comments."""
-    text = files("buildkit.audit").joinpath("data", file).read_text("ascii")
-    return [line.split() for line in text.splitlines() if line[:1] != "#"]
-
-
-@cache
-def versions_in(file: str) -> dict[str, Numbers]:
-    """Return the version of each name, from a table whose rows start with a version."""
-    return {name: version_key(version) for version, *names in rows(file) for name in names}
 
 
 @dataclass(frozen=True)
@@ -126,3 +103,23 @@ def listing(names: Iterable[str], most: int = _NAMES_SHOWN) -> str:
     ordered = sorted(set(names))
     rest = f" and {len(ordered) - most} more" if len(ordered) > most else ""
     return ", ".join(ordered[:most]) + rest
+
+
+def read_toml(package: str, file: str) -> dict[str, Any]:
+    """Return the contents of a TOML file in one of buildkit's packages."""
+    document = tomllib.loads(files(package).joinpath(file).read_text("utf-8"))
+    if document.pop("format", None) != TOML_FORMAT:
+        raise ValueError(f"{file} in {package} is not in format {TOML_FORMAT}")
+    return document
+
+
+def rows(file: str) -> list[list[str]]:
+    """Return the words on each line of a table of symbols, without its comments."""
+    text = files("buildkit.audit").joinpath("data", file).read_text("ascii")
+    return [line.split() for line in text.splitlines() if line[:1] != "#"]
+
+
+@cache
+def versions_in(file: str) -> dict[str, Numbers]:
+    """Return the version of each name, from a table whose rows start with a version."""
+    return {name: version_key(version) for version, *names in rows(file) for name in names}

@@ -1,7 +1,4 @@
-"""The result of an audit, and its JSON form.
-
-Format an audit's report as text for people, or as SARIF 2.1.0 for code scanners.
-"""
+"""The result of an audit, and its forms: JSON, text for people, and SARIF for code scanners."""
 
 import os
 from collections import defaultdict

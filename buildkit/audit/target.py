@@ -1,6 +1,6 @@
 """Describe the system that an audit checks against, from a platform tag or from a profile.
 
-Describe a target's GPUs, and find the oldest NVIDIA driver that a binary needs.
+That includes its GPUs, and the NVIDIA driver that a binary asks of it.
 """
 
 import re
@@ -65,52 +65,6 @@ class Gpus:
 
 
 @dataclass(frozen=True)
-class DriverNeed:
-    """The oldest driver that a binary can use, and why."""
-
-    driver: Driver
-    cuda: str
-    """The release whose driver that is."""
-    reason: str
-
-
-def capability(architecture: int) -> str:
-    """Return an architecture as a compute capability: "8.6" for 86."""
-    return dotted(divmod(architecture, 10))
-
-
-def driver_need(elf: ElfFacts) -> DriverNeed | None:
-    """Return the oldest driver on which a binary can use any GPU, if the binary shows it."""
-    # A runtime that is linked in leaves no name, but is no older than the code beside it.
-    shown = [*map(runtime_release, elf.needed), elf.cuda.toolkit if elf.cuda else None]
-    if not (release := max(filter(None, shown), key=version_key, default=None)):
-        return None
-    major = version_key(release)[0]
-    name = str(major) if major >= 11 else release
-    if major == ZSTD_SINCE[0] and elf.cuda and any(piece.is_zstd for piece in elf.cuda.code):
-        name, reason = dotted(ZSTD_SINCE), "has GPU code that is compressed with Zstandard"
-        driver = driver_for_ptx(name)
-    else:
-        driver, reason = driver_for_runtime(release), f"is built with CUDA {name}"
-    return DriverNeed(driver, name, reason) if driver else None
-
-
-def lowest_driver(binaries: Iterable[ElfFacts]) -> str | None:
-    """Return the oldest driver branch that suits all the binaries, if any shows one."""
-    needs = filter(None, map(driver_need, binaries))
-    return max((need.driver.branch for need in needs), key=version_key, default=None)
-
-
-def _architectures(compute: Iterable[str]) -> tuple[int, ...]:
-    """Parse compute capabilities. A suffix such as `a`, `f` or `+PTX` names the same GPU."""
-    if not (texts := list(compute)):
-        return ()
-    from buildkit.cuda.gpus import parse_compute
-
-    return tuple(sorted({10 * each.major + each.minor for each in parse_compute(texts)}))
-
-
-@dataclass(frozen=True)
 class Target:
     """What a system is known to have: its processor, libc, libraries, GPUs and Python."""
 
@@ -138,6 +92,8 @@ class Target:
     """Whether it stands for every later release of its libc too, as a manylinux tag does."""
     is_fully_known: bool = True
     """False for a plain linux tag, which does not say what else the machine has."""
+    is_surveyed: bool = False
+    """True for a real machine, on which doctor has looked for each needed library."""
     gpus: Gpus = field(default_factory=Gpus)
     python: Python | None = None
     named_libraries: frozenset[str] = frozenset()
@@ -218,3 +174,49 @@ def profile_target(profile: "Profile", reference: str) -> Target:
         python=Python.named(profile.python.version or ""),
         named_libraries=frozenset(runtime.libraries),
     )
+
+
+@dataclass(frozen=True)
+class DriverNeed:
+    """The oldest driver that a binary can use, and why."""
+
+    driver: Driver
+    cuda: str
+    """The release whose driver that is."""
+    reason: str
+
+
+def capability(architecture: int) -> str:
+    """Return an architecture as a compute capability: "8.6" for 86."""
+    return dotted(divmod(architecture, 10))
+
+
+def driver_need(elf: ElfFacts) -> DriverNeed | None:
+    """Return the oldest driver on which a binary can use any GPU, if the binary shows it."""
+    # A runtime that is linked in leaves no name, but is no older than the code beside it.
+    shown = [*map(runtime_release, elf.needed), elf.cuda.toolkit if elf.cuda else None]
+    if not (release := max(filter(None, shown), key=version_key, default=None)):
+        return None
+    major = version_key(release)[0]
+    name = str(major) if major >= 11 else release
+    if major == ZSTD_SINCE[0] and elf.cuda and any(piece.is_zstd for piece in elf.cuda.code):
+        name, reason = dotted(ZSTD_SINCE), "has GPU code that is compressed with Zstandard"
+        driver = driver_for_ptx(name)
+    else:
+        driver, reason = driver_for_runtime(release), f"is built with CUDA {name}"
+    return DriverNeed(driver, name, reason) if driver else None
+
+
+def lowest_driver(binaries: Iterable[ElfFacts]) -> str | None:
+    """Return the oldest driver branch that suits all the binaries, if any shows one."""
+    needs = filter(None, map(driver_need, binaries))
+    return max((need.driver.branch for need in needs), key=version_key, default=None)
+
+
+def _architectures(compute: Iterable[str]) -> tuple[int, ...]:
+    """Parse compute capabilities. A suffix such as `a`, `f` or `+PTX` names the same GPU."""
+    if not (texts := list(compute)):
+        return ()
+    from buildkit.cuda.gpus import parse_compute
+
+    return tuple(sorted({10 * each.major + each.minor for each in parse_compute(texts)}))

@@ -1,1 +1,1 @@
-"""Reading facts from ELF files, and from the wheels and jars that hold them. The audit judges."""
+"""Read facts from ELF files, and from the wheels and jars that hold them. The audit judges."""

@@ -1,4 +1,4 @@
-"""Finding the C functions that Python code calls through ctypes, without running that code."""
+"""Find the C functions that Python code calls through ctypes, without running that code."""
 
 import ast
 import posixpath

@@ -1,4 +1,4 @@
-"""Reading an ELF file into `ElfFacts`, from the tables that the dynamic loader reads."""
+"""Read an ELF file into `ElfFacts`, from the tables that the dynamic loader reads."""
 
 import os
 import re
@@ -15,6 +15,7 @@ from buildkit.binary.elf_layout import (
     DamagedElfError,
     Dynamic,
     ElfFile,
+    IsAtHand,
     ReadAt,
 )
 from buildkit.binary.facts import ACCELERATORS, ElfFacts, Segment, machine_name
@@ -22,8 +23,6 @@ from buildkit.binary.fatbins import FatbinFinder
 from buildkit.binary.symbols import read_symbols, read_version_needs, read_versions_defined
 from buildkit.binary.zips import CHUNK_BYTES, file_reader
 
-IsAtHand = Callable[[int], bool]
-"""Whether the file can be read cheaply at an offset."""
 Read = Callable[[int, int], bytes]
 """Takes an address and a length, and returns nothing for a part that is not at hand."""
 

@@ -19,10 +19,12 @@ PT_LOAD = 1
 
 ReadAt = Callable[[int, int], bytes]
 """Takes an offset and a length."""
+IsAtHand = Callable[[int], bool]
+"""Whether the file can be read cheaply at an offset."""
+
 _NOBITS = 8
 _PAGE = 4096
 _MAX_NAMES_BYTES = 16 << 20
-
 _MAX_SEGMENT_BYTES = 1 << 20
 
 
@@ -126,8 +128,10 @@ class ElfFile:
         return [Segment(*(row[place] for place in order)) for row in rows]
 
 
-def section_ranges(elf: ElfFile, *names: str) -> dict[str, range]:
-    """Return where these sections lie in the file. Missing or damaged headers give none."""
+def section_ranges(
+    elf: ElfFile, *names: str, at_hand: IsAtHand = lambda _: True
+) -> dict[str, range]:
+    """Return where these sections lie, unless their names are missing, damaged or not `at_hand`."""
     offset, count, names_index = elf.section_table
     row = elf.layout(f"II4{elf.word}8x2{elf.word}")
     if names_index >= count:
@@ -135,7 +139,8 @@ def section_ranges(elf: ElfFile, *names: str) -> dict[str, range]:
     try:
         rows = list(row.iter_unpack(elf.read(offset, count * row.size, "the section headers")))
         start, size = rows[names_index][4:6]
-        text = elf.read(start, min(size, _MAX_NAMES_BYTES), "the section names")
+        length = min(size, _MAX_NAMES_BYTES)
+        text = elf.read(start, length, "the section names") if at_hand(start) else b""
     except DamagedElfError:
         return {}
     return {

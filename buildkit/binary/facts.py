@@ -1,9 +1,4 @@
-"""The records of what was read from one ELF file: its linking, its processor and its GPU code.
-
-Tell which NumPy a binary was built for, from the strings that its bindings compile in.
-
-nanobind reaches arrays through DLPack and the buffer protocol, so it depends on no NumPy's ABI.
-"""
+"""The records of one ELF file: its linking, its processor, its GPU code and its NumPy ABI."""
 
 from __future__ import annotations
 
@@ -15,20 +10,6 @@ from functools import cached_property
 from typing import Literal
 
 Binding = Literal["C API", "Cython", "pybind11", "rust-numpy"]
-
-_NUMPY_2_PACKAGE = b"numpy._core"
-_C_API_1, _C_API_2 = b"numpy.core._multiarray_umath\0", b"numpy._core._multiarray_umath\0"
-_C_API = b"but this version of numpy is"
-_CYTHON_1, _CYTHON_2 = b"numpy.core.umath failed", b"numpy._core.umath failed"
-_PYBIND11 = b"pybind11 numpy support"
-_RUST_NUMPY = b"src/npyffi/"
-_MULTIARRAY_1 = b"numpy.core.multiarray"
-_MARKERS = (
-    *(_NUMPY_2_PACKAGE, _C_API, _C_API_1, _C_API_2),
-    *(_CYTHON_1, _CYTHON_2, _PYBIND11, _RUST_NUMPY, _MULTIARRAY_1),
-)
-_OLDEST = re.compile(rb"\(NumPy (\d\.\d{1,3})\) but the running NumPy")
-_OVERLAP = 4096  # keeps the strings of one function together across chunks
 
 Release = tuple[int, int]
 
@@ -66,60 +47,16 @@ STATIC_TLS_RELOCATIONS = {
     258: {11},
 }
 
-LibcKind = Literal["glibc", "musl", "other"]
+LinkedLibc = Literal["glibc", "musl", "other"]
 
 # How each C library and its loader are named. "other" is Android, the BSDs and Solaris.
-_LIBC_NAMES: dict[LibcKind, re.Pattern[str]] = {
+_LIBC_NAMES: dict[LinkedLibc, re.Pattern[str]] = {
     "glibc": re.compile(r"lib[cm]\.so\.6|libpthread\.so\.0|ld-linux.*|ld64\.so\.[12]"),
     "other": re.compile(
         r"libc\.so\.\d[\d.]*|linker(64)?|lib(log|android|m|dl)\.so|libdl\.so\.1|libm\.so\.2"
     ),
     "musl": re.compile(r"libc\.so|(libc\.|ld-)musl-.*"),
 }
-
-
-@dataclass(frozen=True)
-class NumpyAbi:
-    """How one binary uses NumPy's C interface."""
-
-    binding: Binding
-    major: Literal[1, 2]
-    """The NumPy that it was built for. A build for NumPy 2 also runs on NumPy 1."""
-    oldest: str | None = None
-    """The oldest NumPy that it accepts, which only recent headers record as text."""
-
-
-class NumpyFinder:
-    """Collects the evidence from consecutive chunks of a binary."""
-
-    def __init__(self) -> None:
-        self._found: set[bytes] = set()
-        self._oldest: str | None = None
-        self._tail = b""
-
-    def feed(self, chunk: bytes) -> None:
-        for text in (self._tail + chunk[:_OVERLAP], chunk):
-            if (last := text.rfind(b"numpy")) < 0:  # nearly twice as fast as find
-                continue
-            near = text[max(text.find(b"numpy") - _OVERLAP, 0) : last + _OVERLAP]
-            self._found.update(marker for marker in _MARKERS if marker in near)
-            if match := _OLDEST.search(near):
-                self._oldest = match[1].decode()
-        self._tail = chunk[-_OVERLAP:]
-
-    def abi(self) -> NumpyAbi | None:
-        """Return what the evidence shows, or None for a binary that does not use the ABI."""
-        found = self._found
-        major: Literal[1, 2] = 2 if _NUMPY_2_PACKAGE in found else 1
-        if _C_API in found and found & {_C_API_1, _C_API_2, _MULTIARRAY_1}:
-            return NumpyAbi("C API", 2 if _C_API_2 in found else 1, self._oldest)
-        if found & {_CYTHON_1, _CYTHON_2}:  # it checks the size of numpy.dtype on import
-            return NumpyAbi("Cython", major)
-        if _PYBIND11 in found:
-            return NumpyAbi("pybind11", 1 if major == 1 and _MULTIARRAY_1 in found else 2)
-        if _RUST_NUMPY in found and found & {_MULTIARRAY_1, _NUMPY_2_PACKAGE}:
-            return NumpyAbi("rust-numpy", major)
-        return None
 
 
 @dataclass(frozen=True, eq=False)
@@ -170,7 +107,7 @@ class ElfFacts:
     """None if it does not use NumPy's ABI, and where only the loader's tables were read."""
 
     @cached_property
-    def libc_evidence(self) -> tuple[LibcKind, str] | None:
+    def libc_evidence(self) -> tuple[LinkedLibc, str] | None:
         """The C library that this was linked for, and the name that shows it."""
         if not self.for_linux:
             return "other", "another operating system's ABI"
@@ -182,7 +119,7 @@ class ElfFacts:
         return None
 
     @property
-    def libc(self) -> LibcKind | None:
+    def libc(self) -> LinkedLibc | None:
         return self.libc_evidence[0] if self.libc_evidence else None
 
     @cached_property
@@ -240,6 +177,17 @@ class VersionNeed:
     version: str
     symbols: tuple[str, ...]
     weak: bool = False
+
+
+@dataclass(frozen=True)
+class NumpyAbi:
+    """How one binary uses NumPy's C interface."""
+
+    binding: Binding
+    major: Literal[1, 2]
+    """The NumPy that it was built for. A build for NumPy 2 also runs on NumPy 1."""
+    oldest: str | None = None
+    """The oldest NumPy that it accepts, which only recent headers record as text."""
 
 
 @dataclass(frozen=True, order=True)

@@ -1,7 +1,7 @@
-"""Finding NVIDIA's fatbins in a file as it streams past.
+"""Find NVIDIA's fatbins in a file as it streams past.
 
 Only the section headers say where they are, and those come last. So they are found by content,
-which spares inflating the file twice.
+so that the file is inflated only once.
 """
 
 import struct

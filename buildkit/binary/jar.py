@@ -1,4 +1,4 @@
-"""Reading what a jar puts on the class path: its classes, resources and settings files."""
+"""Read what a jar puts on the class path: its classes, resources and settings files."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping

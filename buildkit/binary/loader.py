@@ -1,4 +1,4 @@
-"""Following the libraries that a binary needs (its DT_NEEDED entries).
+"""Follow the libraries that a binary needs (its DT_NEEDED entries).
 
 `closure` collects them by whatever search its caller wants. `load` predicts what the dynamic loader
 of glibc or musl will do, among the files of the inputs.

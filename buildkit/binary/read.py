@@ -1,4 +1,4 @@
-"""Finding the binaries in a wheel, a jar or another zip archive, a folder or a single file."""
+"""Find the binaries in a wheel, a jar or another zip archive, a folder or a single file."""
 
 import os
 import stat

@@ -1,4 +1,4 @@
-"""Reading each file of an input in one pass: its checksum, its kind, and its facts if it is ELF.
+"""Read each file of an input in one pass: its checksum, its kind, and its facts if it is ELF.
 
 A member of an archive can only be inflated forwards, so all that is wanted of it is taken at once.
 """
@@ -10,11 +10,12 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from buildkit.binary.ctypes_calls import may_load_libraries
 from buildkit.binary.elf import parse_elf
 from buildkit.binary.elf_layout import MAGIC, DamagedElfError, ElfFile, section_ranges
-from buildkit.binary.facts import ElfFacts, NumpyFinder
+from buildkit.binary.facts import ElfFacts, NumpyAbi
 from buildkit.binary.fatbins import FatbinFinder
 from buildkit.binary.wheel import record_digest
 from buildkit.binary.zips import CHUNK_BYTES, Chunks
@@ -29,6 +30,7 @@ _TEXT = re.compile(rb"[\s!-~]*")
 _MACH_O_AND_PE = (b"\xcf\xfa", b"\xce\xfa", b"\xfe\xed", b"\xca\xfe", b"MZ")
 _OTHER_FORMATS = (*_MACH_O_AND_PE, b"\x01", b"\x1f\x8b", b"PK")  # XCOFF, gzip and zip too
 _PYTHON_IMPORTERS = ("PyImport_ImportModule", "PyImport_Import", "PyImport_ImportModuleLevelObject")
+_READ_ONLY = 4  # PF_R
 _HEADER_BYTES = 1024
 _LARGEST_MODULE = 1 << 20  # its syntax tree takes a hundred times as much memory
 _LARGEST_SHORT_SOURCE = 4096  # room for a licence header
@@ -40,6 +42,21 @@ _WORTH_A_HASHING_THREAD = 32 << 20
 # It must end as text does: compilers also copy the first bytes of strings into instructions.
 _KERNEL_PATH = re.compile(rb"/(?<![\w./-]/)(?:proc|sys)/[\w%{}./-]{1,200}+(?=[\0\s'\":,)])")
 _LONGEST_KERNEL_PATH = 256
+
+# The strings that each binding to NumPy compiles in.
+_NUMPY_2_PACKAGE = b"numpy._core"
+_C_API_1, _C_API_2 = b"numpy.core._multiarray_umath\0", b"numpy._core._multiarray_umath\0"
+_C_API = b"but this version of numpy is"
+_CYTHON_1, _CYTHON_2 = b"numpy.core.umath failed", b"numpy._core.umath failed"
+_PYBIND11 = b"pybind11 numpy support"
+_RUST_NUMPY = b"src/npyffi/"
+_MULTIARRAY_1 = b"numpy.core.multiarray"
+_MARKERS = (
+    *(_NUMPY_2_PACKAGE, _C_API, _C_API_1, _C_API_2),
+    *(_CYTHON_1, _CYTHON_2, _PYBIND11, _RUST_NUMPY, _MULTIARRAY_1),
+)
+_OLDEST = re.compile(rb"\(NumPy (\d\.\d{1,3})\) but the running NumPy")
+_OVERLAP = 4096  # keeps the strings of one function together across chunks
 
 
 @dataclass(frozen=True)
@@ -132,7 +149,7 @@ def _scan(source: FileToScan, kernel_paths: bool) -> Scan:
 
 def _read_elf(stream: "Stream", source: FileToScan) -> ElfFacts:
     size = source.size
-    fatbins, numpy = FatbinFinder(size), NumpyFinder()
+    fatbins, numpy = FatbinFinder(size), _NumpyFinder()
     stream.add_observer(fatbins.feed)
     # Only the tables show whether it calls Python, and by then a large file's strings have gone
     # past. So a large file that is named like a module is searched on the way.
@@ -146,11 +163,23 @@ def _read_elf(stream: "Stream", source: FileToScan) -> ElfFacts:
     if facts.imports.isdisjoint(_PYTHON_IMPORTERS):
         return replace(facts, cuda=cuda)
     if not is_searched:
-        strings = section_ranges(elf, ".rodata").get(".rodata", range(size))
-        end = min(strings.stop, size)
-        for start in range(strings.start, end, CHUNK_BYTES):
-            numpy.feed(stream.read_at(start, min(CHUNK_BYTES, end - start)))
+        for strings in _string_ranges(elf, stream):
+            end = min(strings.stop, size)
+            for start in range(strings.start, end, CHUNK_BYTES):
+                numpy.feed(stream.read_at(start, min(CHUNK_BYTES, end - start)))
     return replace(facts, cuda=cuda, numpy=numpy.abi())
+
+
+def _string_ranges(elf: ElfFile, stream: "Stream") -> list[range]:
+    """Return where a binary's string constants lie: in .rodata, or else its read-only segments.
+
+    After patchelf the names of the sections may be far behind, and are not worth another pass.
+    """
+    if sections := section_ranges(elf, ".rodata", at_hand=stream.is_at_hand):
+        return list(sections.values())
+    # Older linkers put them into the segment of the code.
+    segments = [load for load in elf.loads if load.flags == _READ_ONLY] or elf.loads
+    return [range(load.offset, load.offset + load.file_size) for load in segments]
 
 
 def _should_be_elf(name: str, start: bytes) -> bool:
@@ -190,6 +219,42 @@ def _one_step_behind(work: Callable[[bytes], None], stack: ExitStack) -> Callabl
     return hand_over
 
 
+class _NumpyFinder:
+    """Tells which NumPy a binary was built for, from the strings in its consecutive chunks.
+
+    nanobind reaches arrays through DLPack and the buffer protocol, so it depends on no NumPy's ABI.
+    """
+
+    def __init__(self) -> None:
+        self._found: set[bytes] = set()
+        self._oldest: str | None = None
+        self._tail = b""
+
+    def feed(self, chunk: bytes) -> None:
+        for text in (self._tail + chunk[:_OVERLAP], chunk):
+            if (last := text.rfind(b"numpy")) < 0:  # nearly twice as fast as find
+                continue
+            near = text[max(text.find(b"numpy") - _OVERLAP, 0) : last + _OVERLAP]
+            self._found.update(marker for marker in _MARKERS if marker in near)
+            if match := _OLDEST.search(near):
+                self._oldest = match[1].decode()
+        self._tail = chunk[-_OVERLAP:]
+
+    def abi(self) -> NumpyAbi | None:
+        """Return what the evidence shows, or None for a binary that does not use the ABI."""
+        found = self._found
+        major: Literal[1, 2] = 2 if _NUMPY_2_PACKAGE in found else 1
+        if _C_API in found and found & {_C_API_1, _C_API_2, _MULTIARRAY_1}:
+            return NumpyAbi("C API", 2 if _C_API_2 in found else 1, self._oldest)
+        if found & {_CYTHON_1, _CYTHON_2}:  # it checks the size of numpy.dtype on import
+            return NumpyAbi("Cython", major)
+        if _PYBIND11 in found:
+            return NumpyAbi("pybind11", 1 if major == 1 and _MULTIARRAY_1 in found else 2)
+        if _RUST_NUMPY in found and found & {_MULTIARRAY_1, _NUMPY_2_PACKAGE}:
+            return NumpyAbi("rust-numpy", major)
+        return None
+
+
 class _KernelPathFinder:
     """Collects the paths under /proc and /sys from consecutive chunks of a file."""
 
@@ -217,6 +282,8 @@ class Stream:
         self._observers = list(observers)
         self._observed = 0
         self._rewind()
+        self._furthest = self._pass
+        """The pass that has come as far as `_observed`."""
 
     def add_observer(self, observe: Callable[[bytes], object]) -> None:
         """Add an observer late. Only the start of the file may have been read so far."""
@@ -246,6 +313,7 @@ class Stream:
         """Read to the end, where the checksum is. Nothing can be read after this."""
         self._first.clear()
         self._latest.clear()
+        self._pass, self._position = self._furthest, self._observed
         while self._advance():
             pass
 
@@ -273,7 +341,7 @@ class Stream:
         chunk = next(self._pass, b"")
         self._position += len(chunk)
         if self._position > self._observed:
-            self._observed = self._position
+            self._furthest, self._observed = self._pass, self._position
             for observe in self._observers:
                 observe(chunk)
         return chunk

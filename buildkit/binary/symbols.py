@@ -1,4 +1,4 @@
-"""Reading an ELF file's dynamic symbols and their versions, and demangling C++ names."""
+"""Read an ELF file's dynamic symbols and their versions, and demangle C++ names."""
 
 import ctypes
 import re

@@ -1,8 +1,6 @@
-"""Reading a wheel: its name, its metadata, its RECORD, and where its files are installed.
+"""Read a wheel: its name, metadata and RECORD, where its files go, and which ones wheels may share.
 
 The audit starts here, so the slow parts of `packaging` are imported only where they are used.
-
-Which files two wheels may both install with no harm, though their copies differ.
 """
 
 import ast

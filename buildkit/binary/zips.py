@@ -1,4 +1,4 @@
-"""Reading untrusted zip archives, with ISA-L, which inflates three times as fast as zlib."""
+"""Read untrusted zip archives, with ISA-L, which inflates three times as fast as zlib."""
 
 import io
 import os

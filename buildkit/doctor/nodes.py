@@ -161,11 +161,11 @@ def _background_loop() -> Iterator[asyncio.AbstractEventLoop]:
     """Run an event loop in a thread, since the caller may have one already, as a notebook has."""
     started: Future[tuple[asyncio.AbstractEventLoop, asyncio.Event]] = Future()
 
-    async def serve() -> None:
+    async def run_until_finished() -> None:
         started.set_result((asyncio.get_running_loop(), finished := asyncio.Event()))
         await finished.wait()
 
-    thread = threading.Thread(target=asyncio.run, args=(serve(),), daemon=True)
+    thread = threading.Thread(target=asyncio.run, args=(run_until_finished(),), daemon=True)
     thread.start()
     loop, finished = started.result()
     try:

@@ -103,8 +103,8 @@ def glibc_release(facts: Facts) -> Facts:
 
 def loaded_copy(facts: Facts) -> Facts:
     """Name the copy of a library that is too old, and the command that builds for this machine."""
-    is_nd4j = re.search(r"lib(jni)?nd4j[^/]*$", facts.get("file", ""))
-    command = "build libnd4j" if is_nd4j else "wheel SOURCE"
+    file, commands = facts.get("file", ""), _hints()["rebuild"]
+    command = next(command for names, command in commands.items() if re.search(names, file))
     return {
         "copy": facts["library"] or "the copy that loads",
         "rebuild": "run buildkit probe > target.toml on that machine, "

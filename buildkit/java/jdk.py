@@ -1,6 +1,6 @@
-"""A JDK from conda-forge or one that is installed, and the compiling of small Java programs.
+"""Get a JDK, compile small Java programs with it, and fetch jars with Maven.
 
-Jars from the user's Maven repositories. Maven itself fetches them, so settings.xml holds.
+The JDK comes from conda-forge or is installed. Maven runs as a program, so settings.xml applies.
 """
 
 import os

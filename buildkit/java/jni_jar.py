@@ -1,4 +1,4 @@
-"""Making the jar of native libraries for Java classes that JavaCPP generated and Maven has.
+"""Make the jar of native libraries for Java classes that JavaCPP generated and Maven has.
 
 Such a jar is published beside the classes under a classifier, such as linux-x86_64. It holds the
 library, and a JNI library that joins that to the classes.

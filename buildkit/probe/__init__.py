@@ -1,1 +1,1 @@
-"""Describing a machine, a root file system or a saved image as a profile."""
+"""Describe a machine, a root file system or a saved image as a profile."""

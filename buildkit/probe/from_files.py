@@ -1,4 +1,4 @@
-"""Describing a root file system or a saved image as a profile, from its files. Nothing is run."""
+"""Describe a root file system or a saved image as a profile, from its files. Nothing is run."""
 
 import posixpath
 import re

@@ -1,4 +1,4 @@
-"""Opening a container image that Docker, podman, buildah or skopeo has saved, and checking it."""
+"""Open and check a container image that Docker, podman, buildah or skopeo has saved."""
 
 import bz2
 import gzip

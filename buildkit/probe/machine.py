@@ -1,4 +1,4 @@
-"""Describing a running machine as a profile, and merging the profiles of several machines.
+"""Describe a running machine as a profile, and merge the profiles of several machines.
 
 The probe itself is the shell script probe.sh, so that it runs where buildkit is not installed.
 """

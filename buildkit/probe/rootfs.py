@@ -1,4 +1,4 @@
-"""Reading another system's files, from a folder or from an image's layers, never outside them."""
+"""Read another system's files, from a folder or from an image's layers, never outside them."""
 
 import os
 import posixpath

@@ -1,1 +1,1 @@
-"""Fixing a wheel or a jar without a rebuild: bundled libraries, rpaths and tags."""
+"""Fix a wheel or a jar without a rebuild: bundled libraries, rpaths and tags."""

@@ -1,9 +1,7 @@
-"""Repairing the binaries of a wheel or a jar: bundling what they lack, and editing their links.
+"""Repair the binaries of a wheel or a jar: bundle what they lack, and edit them with patchelf.
 
 One planner handles both kinds of archive. A `Placement` has the rules in which they differ, above
 all where a bundled copy goes. What cannot be repaired is left for the audit that follows to report.
-
-Changing an ELF file's dynamic linking, through patchelf.
 """
 
 import mmap
@@ -73,47 +71,6 @@ class Edit:
         return changes
 
 
-def apply(edit: Edit, file: Path, label: str) -> None:
-    """Make the edit to `file`, which errors call `label`."""
-    # One kind of change to a call: patchelf drops or garbles some combinations.
-    steps: list[list[str]] = []
-    if edit.removed:
-        steps.append([part for name in sorted(edit.removed) for part in ("--remove-needed", name)])
-    if edit.renamed:
-        steps.append(
-            [part for pair in edit.renamed.items() for part in ("--replace-needed", *pair)]
-        )
-    if edit.soname:
-        steps.append(["--set-soname", edit.soname])
-    if edit.interpreter:
-        steps.append(["--set-interpreter", edit.interpreter])
-    if edit.search_path is not None:
-        steps.append(["--remove-rpath"])
-    if edit.search_path:
-        kind = ["--force-rpath"] if edit.inheritable else []
-        steps.append([*kind, "--set-rpath", ":".join(edit.search_path)])
-    if edit.clear_stack:
-        steps.append(["--clear-execstack"])
-    for step in steps:
-        # patchelf reads an argument that starts with @ from the file of that name.
-        if any(argument.startswith("@") for argument in step):
-            raise CheckFailedError(f"{label} names a library that starts with '@'.", "Relink it.")
-        result = process.run([find_patchelf(), *step, file])
-        if not result.ok:
-            raise CheckFailedError(
-                f"patchelf cannot edit {label}: {result.tail(3)}",
-                "Rebuild it with the right rpath and libraries, and keep its section headers.",
-            )
-
-
-def may_execute_its_stack(file: Path, elf: ElfFacts) -> bool:
-    """Whether the file may need an executable stack: it has a trampoline, or we cannot tell."""
-    if not (trampoline := _TRAMPOLINES.get(elf.machine)):
-        return True
-    with file.open("rb") as opened, mmap.mmap(opened.fileno(), 0, prot=mmap.PROT_READ) as content:
-        return trampoline.search(content) is not None
-
-
 @dataclass(frozen=True)
 class Change:
     """One thing that a repair did to one file of the archive."""
@@ -161,7 +118,7 @@ def repair_binaries(
         shutil.copyfile(origin, placement.file(copy.path))
         changes.append(Change("bundled", copy.path, f"bundled from {origin}", origin))
     for binary, edit in edits.items():
-        apply(edit, placement.file(binary.path), binary.path)
+        _run_patchelf(edit, placement.file(binary.path), binary.path)
         changes += [Change("patched", binary.path, text) for text in edit.describe()]
     return changes
 
@@ -190,7 +147,7 @@ class _Planner:
             self._set_search_path(binary, edit)
             if binary.elf.kind == "library" and wants_executable_stack(binary.elf):
                 file = self.origins.get(binary) or self._placement.file(binary.path)
-                edit.clear_stack = not may_execute_its_stack(file, binary.elf)
+                edit.clear_stack = not _may_execute_its_stack(file, binary.elf)
             self._placement.adapt(binary, edit)
         return {binary: edit for binary, edit in self._edits.items() if edit != Edit()}
 
@@ -318,3 +275,44 @@ def host_library_dirs() -> list[Path]:
     chosen = [Path(entry) for entry in os.environ.get("LD_LIBRARY_PATH", "").split(":") if entry]
     roots = [Path(root, lib) for root in ("/usr/local", "/usr", "/") for lib in ("lib64", "lib")]
     return chosen + [each for root in roots for each in (*sorted(root.glob("*-linux-*")), root)]
+
+
+def _run_patchelf(edit: Edit, file: Path, label: str) -> None:
+    """Apply the edit to `file`, which errors call `label`."""
+    # One kind of change to a call: patchelf drops or garbles some combinations.
+    steps: list[list[str]] = []
+    if edit.removed:
+        steps.append([part for name in sorted(edit.removed) for part in ("--remove-needed", name)])
+    if edit.renamed:
+        steps.append(
+            [part for pair in edit.renamed.items() for part in ("--replace-needed", *pair)]
+        )
+    if edit.soname:
+        steps.append(["--set-soname", edit.soname])
+    if edit.interpreter:
+        steps.append(["--set-interpreter", edit.interpreter])
+    if edit.search_path is not None:
+        steps.append(["--remove-rpath"])
+    if edit.search_path:
+        kind = ["--force-rpath"] if edit.inheritable else []
+        steps.append([*kind, "--set-rpath", ":".join(edit.search_path)])
+    if edit.clear_stack:
+        steps.append(["--clear-execstack"])
+    for step in steps:
+        # patchelf reads an argument that starts with @ from the file of that name.
+        if any(argument.startswith("@") for argument in step):
+            raise CheckFailedError(f"{label} names a library that starts with '@'.", "Relink it.")
+        result = process.run([find_patchelf(), *step, file])
+        if not result.ok:
+            raise CheckFailedError(
+                f"patchelf cannot edit {label}: {result.tail(3)}",
+                "Rebuild it with the right rpath and libraries, and keep its section headers.",
+            )
+
+
+def _may_execute_its_stack(file: Path, elf: ElfFacts) -> bool:
+    """Whether the file may need an executable stack: it has a trampoline, or we cannot tell."""
+    if not (trampoline := _TRAMPOLINES.get(elf.machine)):
+        return True
+    with file.open("rb") as opened, mmap.mmap(opened.fileno(), 0, prot=mmap.PROT_READ) as content:
+        return trampoline.search(content) is not None

@@ -1,4 +1,4 @@
-"""Repairing a wheel: unpack it, fix its binaries, pack it with a compatible tag, and audit it.
+"""Repair a wheel: unpack it, fix its binaries, pack it with a compatible tag, and audit it.
 
 The new wheel appears only once it has passed the audit. Equal contents are packed into equal bytes.
 """
@@ -195,7 +195,7 @@ class Repair:
         return report
 
     def _compatible_tags(self) -> tuple[str, ...]:
-        """Return the platform tags. The tree is audited as it lies, to spare packing it twice."""
+        """Return the platform tags. The tree is audited as it lies, to pack it only once."""
         original, target = self._original, self._target
         if not (binaries := without_unused(original.binaries)):
             return self._facts.name.platforms

@@ -89,6 +89,24 @@ def test_a_stream_reads_like_the_whole_file(chunks, reads):
     assert b"".join(seen) == whole
 
 
+def test_a_stream_that_went_back_finishes_its_first_pass():
+    inflated = []
+
+    def chunks():
+        for number in range(100):
+            inflated.append(number)
+            yield bytes([number])
+        inflated.append("checksum")
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(scan, "KEPT_AT_START", 10)
+        patch.setattr(scan, "_KEPT_BEHIND", 10)
+        stream = scan.Stream(chunks)
+        assert stream.read_at(90, 1) + stream.read_at(20, 1) == bytes([90, 20])
+        stream.finish()
+    assert inflated == [*range(91), *range(21), *range(91, 100), "checksum"]
+
+
 @given(st.integers(1, 700))
 def test_kernel_paths_are_found_wherever_chunks_end(step):
     text = b"\0/proc/self/statm\0" + bytes(300) + b"/usr/proc/x\0 /sys/fs/cgroup: /proc/seL\x89" * 9

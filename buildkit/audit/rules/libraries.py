@@ -197,7 +197,8 @@ def _missing(subject: Subject, link: Link) -> Finding:
     name = link.name
     cuda = cuda_library(name)
     described = f"{name} ({cuda.describe(_cuda_major(link.requester))})" if cuda else name
-    message = f"needs {described}, which is not bundled and which {target.name} does not promise"
+    lacks = "does not have on the loader's path" if target.is_surveyed else "does not promise"
+    message = f"needs {described}, which is not bundled and which {target.name} {lacks}"
     if absolute := [entry for entry in search_entries(link.requester) if entry.startswith("/")]:
         message += f"; its rpath looks in {listing(absolute, 2)}"
     if name in SPLIT_OFF:

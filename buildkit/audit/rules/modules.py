@@ -1,7 +1,4 @@
-"""Check that Python finds each extension module and its init function, and has what it calls.
-
-Check that a wheel's binaries work with the NumPy that is installed beside them.
-"""
+"""Check that Python finds each extension module, and that the module suits its Python and NumPy."""
 
 import posixpath
 import re

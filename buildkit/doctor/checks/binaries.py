@@ -88,6 +88,7 @@ def _this_machine(survey: Survey) -> Target:
         libraries=frozenset(),
         cpu_level=level if survey.cpu_flags else None,
         includes_later_libcs=False,
+        is_surveyed=True,
     )
 
 
@@ -113,14 +114,13 @@ def _subject(survey: Survey, package: InstalledPackage, target: Target) -> Subje
 
 
 def _for_an_installation(each: Finding) -> Finding:
-    """Reword a finding for the user of a package.
+    """Return a finding with the rule and the fix that suit the user of a package.
 
     The audit advises a wheel's maker, and takes any library that it can see for bundled.
     """
     if each.rule == "missing-library":
-        message = each.message.replace("does not promise", "does not have on the loader's path")
         fix = "install that library, or put its folder on LD_LIBRARY_PATH"
-        return replace(each, message=message, fix=fix)
+        return replace(each, fix=fix)
     if each.rule != "bundled-too-old":
         return each
     if GLIBC_OWN_NAME.fullmatch(each.library):

@@ -43,7 +43,7 @@ def check_copies(survey: Survey, package: InstalledPackage, library: Library) ->
         yield finding(
             "stale-library", chosen.path, message, _fix_for_loaded(survey, package, chosen)
         )
-    # Parsing the package takes longer than all the other checks, so spare it where it is needless.
+    # Parsing the package takes longer than all the other checks, so skip it where it is needless.
     suspects = [c for c in package.copies if not (_is_own(c, package) and c.reported_version)]
     handles = python_facts(package).handles if suspects else []
     calls = max((set(handle.required_calls) for handle in handles), key=len, default=set())
