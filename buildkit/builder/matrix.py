@@ -7,7 +7,7 @@ side within one number of jobs, and their progress is shown as if they ran in tu
 import json
 import shutil
 import warnings
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -21,7 +21,7 @@ from buildkit.builder.cache.timing import Stopwatch, Timing
 from buildkit.builder.inputs import with_ledger
 from buildkit.builder.outputs import BuiltWheel, Output, Result
 from buildkit.builder.pipeline import check_pinned_contents, run_pipeline
-from buildkit.builder.plan import Plan, Workspace
+from buildkit.builder.plan import Plan
 from buildkit.builder.planning import run_on_usable_python
 from buildkit.builder.test import run_test
 from buildkit.core import process
@@ -86,14 +86,18 @@ def _build_target(
 ) -> Outcome[Result]:
     """Build one target, or test one of the run's earlier `wheels` if that supports it too."""
 
+    def check_name_is_free(built: BuiltWheel) -> None:
+        """Never replace a wheel that this run has tested on another Python."""
+        taken = {each.path.name: each for each in wheels if each.plan.variant == built.plan.variant}
+        earlier = taken.get(built.path.name)
+        if earlier and earlier.sha256 != built.sha256 and earlier.plan.python != built.plan.python:
+            raise _NameTakenError(earlier)
+
     def build_or_share(plan: Plan) -> Outcome[Result]:
         if earlier := next((each for each in wheels if _supports(each, plan)), None):
             return Outcome(plan, cast(Result, _test_again(context, plan, earlier)))
-        taken = {each.path.name: each for each in wheels if each.plan.variant == plan.variant}
         try:
-            return Outcome(
-                plan, run_pipeline(context, plan, _NoClobberOutput(output, taken), folder)
-            )
+            return Outcome(plan, run_pipeline(context, plan, output, folder, check_name_is_free))
         except _NameTakenError as error:
             context.warn(f"The new wheel would replace {error.earlier.path.name}, and is dropped.")
             return Outcome(plan, cast(Result, _test_again(context, plan, error.earlier)))
@@ -111,25 +115,6 @@ class _NameTakenError(Exception):
     """The new wheel has the name of one that this run has made for another Python."""
 
     earlier: BuiltWheel
-
-
-@dataclass(frozen=True)
-class _NoClobberOutput(Generic[Result]):
-    """An output that never replaces a wheel which this run has tested on another Python."""
-
-    output: Output[Result]
-    taken: Mapping[str, BuiltWheel]
-
-    def check(self, plan: Plan, folder: Path) -> None:
-        self.output.check(plan, folder)
-
-    def publish(
-        self, context: Context, built: BuiltWheel, workspace: Workspace, folder: Path
-    ) -> Result:
-        earlier = self.taken.get(built.path.name)
-        if earlier and earlier.sha256 != built.sha256 and earlier.plan.python != built.plan.python:
-            raise _NameTakenError(earlier)
-        return self.output.publish(context, built, workspace, folder)
 
 
 def _supports(built: BuiltWheel, plan: Plan) -> bool:

@@ -7,7 +7,7 @@ the second, for `lock` and `fetch`. A driver is one way to compile a project, an
 drivers/. An output is one kind of result, and one file in outputs/.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -61,7 +61,13 @@ class _AuditedWheel:
     """What the project left out, downloaded or compiled itself. Such a wheel is never reused."""
 
 
-def run_pipeline(context: Context, plan: Plan, output: Output[Result], folder: Path) -> Result:
+def run_pipeline(
+    context: Context,
+    plan: Plan,
+    output: Output[Result],
+    folder: Path,
+    before_publishing: Callable[[BuiltWheel], None] = lambda built: None,
+) -> Result:
     """Carry out a plan. Nothing reaches `folder` until the audit and the test have passed."""
     stopwatch = Stopwatch(without_repeats(context.listener))
     context = with_ledger(replace(context, listener=stopwatch), plan)
@@ -96,6 +102,7 @@ def run_pipeline(context: Context, plan: Plan, output: Output[Result], folder: P
             accepted=tuple(wheel.warnings),
             timing=replace(wheel.timing, steps=stopwatch.steps()),
         )
+        before_publishing(built)
         return output.publish(context, built, workspace, folder)
 
 

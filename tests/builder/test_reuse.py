@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 from textwrap import dedent
 from uuid import uuid4
@@ -139,8 +140,6 @@ def test_a_second_python_compiles_only_what_depends_on_it(cli, tmp_path):
         find_package(Python REQUIRED COMPONENTS Development.Module)
         add_library(minor OBJECT minor.c)
         target_link_libraries(minor Python::Module)
-        set(CACHED ${Python_VERSION_MINOR} CACHE STRING "")
-        target_compile_definitions(minor PRIVATE CACHED=${CACHED})
         add_subdirectory(core)
         target_link_libraries(tiny core $<TARGET_OBJECTS:minor>)
     """
@@ -148,8 +147,7 @@ def test_a_second_python_compiles_only_what_depends_on_it(cli, tmp_path):
         "CMakeLists.txt": C_PROJECT["CMakeLists.txt"] + module,
         "core/CMakeLists.txt": "add_library(core STATIC core.c)",
         "core/core.c": "int core;",
-        "minor.c": "#include <Python.h>\n"
-        "int python(void) { return CACHED == PY_MINOR_VERSION ? CACHED : -1; }",
+        "minor.c": "#include <Python.h>\nint python(void) { return PY_MINOR_VERSION; }",
         "tiny.c": "int python(void); int answer(void) { return python(); }",
     }
     write_tree(tmp_path, C_PROJECT | changes)
@@ -157,6 +155,26 @@ def test_a_second_python_compiles_only_what_depends_on_it(cli, tmp_path):
     second = build(cli, ".", *OLD_GLIBC, "--no-test", "--python", OTHER_PYTHON, cwd=tmp_path)
     assert second["timing"]["targets"].keys() & {"minor", "core"} == {"minor"}
     assert evaluate(cli, second, "tiny.answer()") == OTHER_PYTHON.removeprefix("3.")
+
+
+def test_a_second_python_gets_nothing_that_cmake_has_cached_for_the_first(cli, tmp_path):
+    """scikit-build-core drops that cache by itself, so here buildkit runs CMake."""
+    cmake = """cmake_minimum_required(VERSION 3.18)
+        project(tiny C)
+        set(CACHED "${Python_INCLUDE_DIR}" CACHE STRING "")
+        cmake_path(GET CACHED FILENAME name)
+        add_library(tiny SHARED tiny.c)
+        target_compile_definitions(tiny PRIVATE NAME="for-${name}")
+        install(TARGETS tiny)
+    """
+    files = {"CMakeLists.txt": cmake, "tiny.c": "const char *name(void) { return NAME; }"}
+    write_tree(tmp_path / "project", files)
+    write_tree(tmp_path, {"recipe/recipe.toml": 'name = "tiny"\nwheel = "library"'})
+    for python in ("{}.{}".format(*sys.version_info), OTHER_PYTHON):
+        options = ("--source", "project", "--no-test", "--python", python, "-o", python)
+        wheel = build(cli, "./recipe", *OLD_GLIBC, *options, cwd=tmp_path)
+        with zipfile.ZipFile(wheel["path"]) as archive:
+            assert f"for-python{python}".encode() in b"".join(map(archive.read, archive.namelist()))
 
 
 def test_one_failing_target_does_not_stop_the_rest(cli, tmp_path):
