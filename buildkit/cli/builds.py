@@ -17,13 +17,13 @@ from buildkit.builder.settings import ONE_BUILD_EACH, OPTIONS, RUN_OPTIONS, Sett
 from buildkit.cli import options
 from buildkit.cli.options import CommandFunction, Format, keyword_parameter, parameter_for
 from buildkit.cli.output import print_error, print_json, print_result, print_text, reporting_context
-from buildkit.core.context import Context
 from buildkit.core.errors import BuildkitError, InputError
 
 if TYPE_CHECKING:
     from buildkit.builder.matrix import Outcome
     from buildkit.builder.outputs import Output
     from buildkit.builder.plan import Plan
+    from buildkit.core.context import Context
 
 DEFAULT_LOCK = Path("buildkit.lock")
 _SOURCE_HELP = "NAME[==VERSION], git+URL[@REF], a project's or a recipe's folder, or an sdist."
@@ -45,7 +45,7 @@ class BuildRequest:
         return self.with_changes(compiler_cache=None, distcc=None)
 
     @contextmanager
-    def planned(self, *, fetch: bool = True) -> Iterator[tuple[Context, list["Plan"]]]:
+    def planned(self, *, fetch: bool = True) -> Iterator[tuple["Context", list["Plan"]]]:
         """Yield the context and every plan, so that any mistake is refused before the first build.
 
         Progress shows until the block ends.

@@ -12,7 +12,6 @@ from typing import Annotated, Any
 import typer
 
 from buildkit.builder.settings import OPTIONS, RUN_OPTIONS
-from buildkit.core.files import data_folder
 from buildkit.core.options import Option, options_of
 
 CommandFunction = Callable[..., None]
@@ -105,11 +104,15 @@ def _describe(name: str, setting: Option, *, repeatable: bool = False) -> Any:
 
 def complete_profile(incomplete: str) -> list[str]:
     """Return the names for a shell to offer. This runs at each Tab, so it parses no file."""
+    from buildkit.core.files import data_folder
+
     return _with_files(incomplete, (each.stem for each in data_folder("profiles").glob("*.toml")))
 
 
 def complete_source(incomplete: str) -> list[str]:
     """Return the recipes and files for a shell to offer."""
+    from buildkit.core.files import data_folder
+
     recipes = data_folder("recipes").glob("*/recipe.toml")
     return _with_files(incomplete, (each.parent.name for each in recipes))
 

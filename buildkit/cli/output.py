@@ -16,13 +16,13 @@ from typing import TYPE_CHECKING
 import typer
 
 from buildkit.cli.options import Format
-from buildkit.core.context import Context, Event
 from buildkit.core.errors import BuildkitError
 from buildkit.core.redaction import redact
-from buildkit.records.formats import to_json
 
 if TYPE_CHECKING:
     from rich.progress import Progress, TaskID
+
+    from buildkit.core.context import Context, Event
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -41,6 +41,8 @@ def print_text(text: str) -> None:
 
 def print_json(**fields: object) -> None:
     """Print a result as a JSON object that states its schema, without logins."""
+    from buildkit.records.formats import to_json
+
     typer.echo(redact(json.dumps(to_json({"schema": 1, **fields}), indent=2, default=str)))
 
 
@@ -68,35 +70,36 @@ def format_settings(table: Mapping[str, object], prefix: str = "") -> Iterator[s
 
 @contextmanager
 def reporting_context(
-    *, offline: bool = False, require_sandbox: bool = False, verbose: bool = False
-) -> Iterator[Context]:
-    """Yield a context whose events are shown until the block ends."""
+    *, offline: bool = False, require_sandbox: bool = False, verbose: bool = False, bar: bool = True
+) -> Iterator["Context"]:
+    """Yield a context whose events are shown until the block ends. `bar` allows a progress bar."""
+    from buildkit.core.context import Context
+
     context = Context(offline=offline, require_sandbox=require_sandbox, verbose=verbose)
     is_terminal = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
-    if verbose or not is_terminal or os.environ.get("CI"):
-        yield replace(context, listener=PlainLines())
+    if verbose or not (bar and is_terminal) or os.environ.get("CI"):
+        yield replace(context, listener=_PlainLines())
         return
-    bar = _Bar()
-    with bar.display:
-        yield replace(context, listener=bar)
+    with (listener := _Bar()).display:
+        yield replace(context, listener=listener)
 
 
-def _line(event: Event) -> str:
+def _line(event: "Event") -> str:
     prefix = {"step": "==> ", "output": ""}.get(event.kind, f"{event.kind}: ")
     return prefix + printable(event.message)
 
 
-def _amount(event: Event) -> str:
+def _amount(event: "Event") -> str:
     return f"{event.done}%" if event.is_percent else f"{event.done}/{event.total}"
 
 
-class PlainLines:
+class _PlainLines:
     """A listener that prints each event as a line, and progress only now and then."""
 
     def __init__(self) -> None:
         self._last_line = time.monotonic()
 
-    def __call__(self, event: Event) -> None:
+    def __call__(self, event: "Event") -> None:
         now = time.monotonic()
         if event.kind != "progress":
             typer.echo(_line(event), err=True)
@@ -128,7 +131,7 @@ class _Bar:
         )
         self._task: TaskID | None = None
 
-    def __call__(self, event: Event) -> None:
+    def __call__(self, event: "Event") -> None:
         if event.kind == "progress":
             if self._task is not None:
                 self.display.update(

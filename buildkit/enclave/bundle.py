@@ -23,6 +23,7 @@ from buildkit.enclave.simulate import RunOptions
 from buildkit.records.formats import BUNDLE, JsonModel
 from buildkit.records.lockfile import Pin
 from buildkit.records.output_folder import OutputFolder
+from buildkit.sandbox.test import SmokeResult
 
 # Each says that a file may not load, or may take a path that fails. Only a run can tell.
 _ANSWERED_BY_A_RUN = (
@@ -59,8 +60,7 @@ class Bundle(JsonModel):
     headroom: float
     resources: Resources
     audit: Report
-    test_output: str
-    test_summary: str
+    test_result: SmokeResult
     inputs: tuple[Input, ...]
     name: str
     cautions: tuple[str, ...]
@@ -69,8 +69,6 @@ class Bundle(JsonModel):
     resolved_as_wheelhouse: bool
     """Whether its wheels are a whole set, chosen as `wheelhouse` chooses."""
     run_options: RunOptions
-    sandbox_proved: bool = False
-    cpu_proved: bool = False
 
     @property
     def libos(self) -> str:
@@ -83,11 +81,11 @@ class Bundle(JsonModel):
     @property
     def test(self) -> dict[str, Any]:
         return {
-            "output": self.test_output,
-            "summary": self.test_summary,
+            "output": self.test_result.output,
+            "summary": self.test_result.summary,
             "command": self.run_options.test_command,
-            "sandbox_proved": self.sandbox_proved,
-            "cpu_proved": self.cpu_proved,
+            "sandbox_proved": self.test_result.sandbox_proved,
+            "cpu_proved": self.test_result.cpu_proved,
         }
 
     def describe(self, *, verbose: bool = False) -> str:
@@ -102,7 +100,7 @@ class Bundle(JsonModel):
         lines = [
             f"audit: passed{hidden}",
             *(f"  warning: {each.file}: {each.message} [{each.rule}]" for each in shown),
-            f"test: {self.test_summary}",
+            f"test: {self.test_result.summary}",
             f"debug: {'on, so the host can read its memory' if self.debug else ''}",
             f"peak: {peak.mapped_mb} MB mapped, {peak.threads} threads",
             f"memory: {peak.describe_parts(in_full=verbose)}",

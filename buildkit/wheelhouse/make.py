@@ -62,7 +62,7 @@ class WheelMaker:
         The record cannot tell that of a folder, a hidden --config-settings value, the user's own
         recipe, or a fault that an option has accepted. There the builder decides, by its own key.
         """
-        is_fixed = not package.is_unpinned or (self._is_locked and _is_remote(package))
+        is_fixed = bool(package.origin.sha256) or (self._is_locked and _is_remote(package))
         hidden_input = self._unrecorded_input(package)
         is_reusable = package.wheel and is_fixed and not (hidden_input or package.accepted)
         if is_reusable and self._store.find(package.wheel, package.sha256):

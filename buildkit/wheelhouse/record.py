@@ -64,11 +64,6 @@ class Package:
     bundled: tuple[str, ...] = ()
     """The libraries that a repair copied in, by their paths in the wheel."""
 
-    @property
-    def is_unpinned(self) -> bool:
-        """Whether its source has no checksum, and so may have changed since."""
-        return not self.origin.sha256
-
     def __str__(self) -> str:
         return f"{self.name} {self.version}".strip()
 

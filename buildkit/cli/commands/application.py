@@ -9,8 +9,7 @@ import typer
 
 from buildkit.cli import options
 from buildkit.cli.options import ClassPathOption, option
-from buildkit.cli.output import PlainLines, print_result, reporting_context
-from buildkit.core.context import Context
+from buildkit.cli.output import print_result, reporting_context
 from buildkit.core.errors import CheckFailedError
 from buildkit.enclave.settings import BundleSettings
 from buildkit.wheelhouse.settings import WheelhouseSettings
@@ -115,15 +114,15 @@ def run_command(
     from buildkit.sandbox.commands import run_in_sandbox
 
     # A progress bar would keep drawing over the command's own output.
-    context = Context(listener=PlainLines(), offline=offline, require_sandbox=require_sandbox)
-    wanted: Sequence[str | Path] = requirements or ()
-    if files and arguments:
-        from buildkit.wheelhouse.pipeline import wheels_for
+    with reporting_context(offline=offline, require_sandbox=require_sandbox, bar=False) as context:
+        wanted: Sequence[str | Path] = requirements or ()
+        if files and arguments:
+            from buildkit.wheelhouse.pipeline import wheels_for
 
-        wanted, python = wheels_for(files, profile, wanted, python=python, context=context)
-    exit_code = run_in_sandbox(
-        arguments or (), profile, requirements=wanted, python=python, context=context
-    )
+            wanted, python = wheels_for(files, profile, wanted, python=python, context=context)
+        exit_code = run_in_sandbox(
+            arguments or (), profile, requirements=wanted, python=python, context=context
+        )
     raise typer.Exit(exit_code)
 
 

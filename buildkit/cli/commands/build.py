@@ -10,11 +10,11 @@ from buildkit.builder.servers import DISTCC_PORT
 from buildkit.cli.builds import DEFAULT_LOCK, BuildRequest, run_builds, with_settings
 from buildkit.cli.options import DEFAULT_OUTPUT, Format, FormatOption, OutputOption, option
 from buildkit.cli.output import print_result
-from buildkit.core.ledger import Input
 
 if TYPE_CHECKING:
     from buildkit.builder.outputs import BuiltWheel
     from buildkit.builder.outputs.library import BuiltLibrary
+    from buildkit.core.ledger import Input
     from buildkit.java.jni_jar import BuiltJar
 
 EXAMPLES = """
@@ -136,7 +136,7 @@ def fetch_command(request: BuildRequest, output_format: FormatOption = Format.TE
     print_result(output_format, f"The cache has {_count(inputs)}", inputs=list(map(vars, inputs)))
 
 
-def _count(inputs: Sequence[Input]) -> str:
+def _count(inputs: Sequence["Input"]) -> str:
     kinds = Counter(each.kind for each in inputs)
     return f"{len(inputs)} inputs: {', '.join(f'{kind} {n}' for kind, n in kinds.items())}"
 

@@ -12,8 +12,7 @@ import typer
 
 from buildkit.cli import options
 from buildkit.cli.options import ComputeOption, Format, FormatOption, joined, option
-from buildkit.cli.output import PlainLines, print_json, print_result, print_text
-from buildkit.core.context import Context
+from buildkit.cli.output import print_json, print_result, print_text, reporting_context
 from buildkit.core.errors import CheckFailedError, InputError
 
 EXAMPLES = """
@@ -215,21 +214,21 @@ def probe_command(
     if script:
         typer.echo(probe_script(), nl=False)
         return
-    context = Context(listener=PlainLines())
     failed = {}
-    if dask is not None:
-        from buildkit.doctor import probe_cluster
+    with reporting_context(bar=False) as context:
+        if dask is not None:
+            from buildkit.doctor import probe_cluster
 
-        cluster = probe_cluster(dask, timeout=timeout, context=context)
-        profile, failed = cluster.profile, cluster.failed
-    elif place := root or image:
-        from buildkit.probe.from_files import probe_image, probe_root
+            cluster = probe_cluster(dask, timeout=timeout, context=context)
+            profile, failed = cluster.profile, cluster.failed
+        elif place := root or image:
+            from buildkit.probe.from_files import probe_image, probe_root
 
-        profile = (probe_root if root else probe_image)(place, python, context=context)
-    elif files:
-        profile = merge_profiles(files, context=context)
-    else:
-        profile = probe_machine(python, timeout=timeout, context=context)
+            profile = (probe_root if root else probe_image)(place, python, context=context)
+        elif files:
+            profile = merge_profiles(files, context=context)
+        else:
+            profile = probe_machine(python, timeout=timeout, context=context)
     text = format_profile(profile).rstrip()
     print_result(output_format, text, profile=profile.model_dump(mode="json"), failed=failed)
     if failed:
