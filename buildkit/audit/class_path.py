@@ -4,18 +4,15 @@ This takes knowing how ND4J's backends and JavaCPP's presets are laid out in the
 """
 
 import re
-import shlex
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 
-from buildkit.audit.findings import Finding, finding
+from buildkit.audit.findings import library_table
 from buildkit.audit.target import Target
 from buildkit.binary.artifact import Artifact, Binary
 from buildkit.binary.jar import parse_properties
 from buildkit.binary.loader import Link
-from buildkit.core.versions import version_key
-from buildkit.cuda.releases import cuda_library, runtime_release, runtime_soname
 
 API_CLASS = "org.nd4j.linalg.factory.Nd4j"
 LOADER_CLASS = "org.bytedeco.javacpp.Loader"
@@ -42,21 +39,6 @@ PRELOADED_BY_ND4J = ("libgomp.so.1",)
 """What its presets have JavaCPP unpack from the classifier jar, beyond libnd4j itself."""
 _EXTENDED_FOLDER = re.compile(r"(org/nd4j/.*/linux-[^/-]+)-[^/]+")
 
-CUDA_PRESETS = {
-    "1.5.2": "10.1-7.6",
-    "1.5.4": "11.0-8.0",
-    "1.5.5": "11.2-8.1",
-    "1.5.6": "11.4-8.2",
-    "1.5.7": "11.6-8.3",
-    "1.5.8": "11.8-8.6",
-    "1.5.9": "12.1-8.9",
-    "1.5.10": "12.3-8.9",
-    "1.5.11": "12.6-9.5",
-    "1.5.12": "12.9-9.10",
-}
-"""The versions of CUDA and cuDNN that go with each JavaCPP."""
-
-_CUDA_REDIST = "org.bytedeco:cuda-platform-redist"
 _POM = re.compile(r"META-INF/maven/([^/]+)/([^/]+)/pom\.properties")
 
 # A library that needs no libc looks like one for Linux, so its folder has to tell.
@@ -106,8 +88,8 @@ BACKENDS = (CPU, CUDA)
 
 def matching_preset(preset: str, javacpp: str) -> str:
     """Name the release of a preset that belongs to a release of JavaCPP."""
-    if preset.startswith("cuda") and javacpp in CUDA_PRESETS:
-        return f"org.bytedeco:{preset}:{CUDA_PRESETS[javacpp]}-{javacpp}"
+    if preset.startswith("cuda") and (versions := library_table("cuda_presets").get(javacpp)):
+        return f"org.bytedeco:{preset}:{versions}-{javacpp}"
     return f"a version of org.bytedeco:{preset} that ends in -{javacpp}"
 
 
@@ -120,12 +102,6 @@ def preset_spelling(soname: str) -> str:
     """Return a JavaCPP preset's name for a library: gomp@.1 for libgomp.so.1."""
     stem, _, version = soname.removeprefix("lib").partition(".so")
     return f"{stem}@{version}" if version else stem
-
-
-def without_extension(folder: str) -> str:
-    """Return a folder of ND4J's with linux-x86_64 in place of linux-x86_64-avx2."""
-    match = _EXTENDED_FOLDER.fullmatch(folder)
-    return match[1] if match else folder
 
 
 @dataclass(frozen=True)
@@ -259,21 +235,15 @@ def binaries_for(jar: Artifact, target: Target, others: Sequence[Artifact] = ())
 
 def _chosen_on(target: Target, jars: Sequence[Artifact]) -> set[Binary]:
     """Return the libraries in all the jars that a JVM on the target would choose."""
-    fitting = {
-        each
-        for jar in jars
-        if jar.kind == "jar"
-        for each in jar.binaries
-        if each.elf.machine == target.arch
-        if each.elf.libc in (None, target.libc) and is_for_linux(each)
-    }
+    binaries = (each for jar in jars if jar.kind == "jar" for each in jar.binaries)
+    folders = {b: _resource_folder(b) for b in binaries if target.fits(b) and is_for_linux(b)}
     # JavaCPP looks in linux-x86_64-compat and its like before it looks in linux-x86_64.
-    extended = {
-        (plain, each.name)
-        for each in fitting
-        if (plain := without_extension(_resource_folder(each))) != _resource_folder(each)
+    hidden = {
+        (extended[1], each.name)
+        for each, folder in folders.items()
+        if (extended := _EXTENDED_FOLDER.fullmatch(folder))
     }
-    return {each for each in fitting if (_resource_folder(each), each.name) not in extended}
+    return {each for each, folder in folders.items() if (folder, each.name) not in hidden}
 
 
 def _resource_folder(binary: Binary) -> str:
@@ -282,63 +252,3 @@ def _resource_folder(binary: Binary) -> str:
 
 def is_for_linux(binary: Binary) -> bool:
     return binary.elf.libc != "other" and not _OTHER_SYSTEM.search(_resource_folder(binary))
-
-
-def with_jar_provider(missing: Finding, jars: ClassPath, link: Link) -> Finding:
-    """Return a `missing-library` finding with the Maven artifact that has the library."""
-    name, requester = link.name, link.requester
-    if not UNPACKED_BY_JAVACPP.search(requester.path):
-        return missing
-    if name.startswith("libopenblas"):
-        classifier = platform_name(requester.elf.machine)
-        fix = f"depend on org.bytedeco:openblas with <classifier>{classifier}</classifier>"
-        severity = missing.severity if jars.is_assembled else "note"
-        return replace(missing, fix=fix, severity=severity, dependency="org.bytedeco:openblas")
-    if cuda_library(name):
-        missing = replace(missing, fix=_redistributable(jars, name), dependency=_CUDA_REDIST)
-    if jars.is_optional(requester):
-        message = f"{missing.message}; ND4J starts without it"
-        return replace(missing, message=message, severity="note")
-    return missing
-
-
-def opened_from_java(
-    jars: ClassPath, target: Target, binaries: Sequence[Binary], provided: Collection[str]
-) -> Iterator[Finding]:
-    """Report a missing shared CUDA runtime.
-
-    ND4J calls that from Java, even though libnd4j has its own linked in.
-    """
-    bindings = [each for each in binaries if each.name == f"lib{CUDA.jni}.so"]
-    if not (bindings and jars.is_assembled):
-        return
-    if any(runtime_release(n) for jar in jars.jars for b in jar.binaries for n in b.elf.needed):
-        return  # it is judged like any other needed library
-    preset = (jars.version_of("org.bytedeco", "cuda") or "").partition("-")[0]
-    built = (each.elf.cuda.toolkit for each in binaries if each.elf.cuda)
-    major, minor, *_ = (*version_key(preset or next(filter(None, built), "")), 0, 0)
-    name = runtime_soname(major, minor)
-    is_there = name in provided or target.has_library(name)
-    if major and not is_there and not jars.has_library(name, target.arch):
-        message = (
-            f"ND4J also opens {name} (the CUDA {major} runtime), which is in no jar and which "
-            f"{target.name} does not promise"
-        )
-        yield finding(
-            "missing-library",
-            bindings[0].path,
-            message,
-            _redistributable(jars, name),
-            library=name,
-            dependency=_CUDA_REDIST,
-        )
-
-
-def _redistributable(jars: ClassPath, name: str) -> str:
-    """Return the fix for a CUDA library that no jar has."""
-    version = jars.version_of("org.bytedeco", "cuda")
-    which = f":{version}" if version else ", at the version of org.bytedeco:cuda"
-    return (
-        f"depend on {_CUDA_REDIST}{which}; "
-        f"or, if the target has it, pass {shlex.join(['--provided', name])}"
-    )

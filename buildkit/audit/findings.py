@@ -59,12 +59,16 @@ class Rule:
     name: str
     severity: Severity
     cause: str
-    cure: str
-    """The usual fix. It is named like the attribute of buildkit's errors."""
+    fix: str
     is_audited: bool
     """False for a cause that only doctor and explain report."""
     details: str = ""
     loads: bool = False
+
+    @property
+    def cure(self) -> str:
+        """The fix, under the name that buildkit's errors have for theirs."""
+        return self.fix
 
 
 @cache
@@ -74,7 +78,7 @@ def all_rules() -> dict[str, Rule]:
     The file is read on first use, so an audit with no findings does without it.
     """
     return {
-        name: Rule(name, is_audited=table == "audit", cure=entry.pop("fix"), **entry)
+        name: Rule(name, is_audited=table == "audit", **entry)
         for table, entries in read_toml("buildkit.audit", "data/rules.toml").items()
         for name, entry in entries.items()
     }
@@ -95,7 +99,7 @@ def finding(
 ) -> Finding:
     """Return a finding, with the rule's usual fix and severity unless others are given."""
     usual = all_rules()[rule]
-    return Finding(rule, severity or usual.severity, file, message, fix or usual.cure, **fields)
+    return Finding(rule, severity or usual.severity, file, message, fix or usual.fix, **fields)
 
 
 def listing(names: Iterable[str], most: int = _NAMES_SHOWN) -> str:
@@ -105,12 +109,18 @@ def listing(names: Iterable[str], most: int = _NAMES_SHOWN) -> str:
     return ", ".join(ordered[:most]) + rest
 
 
+@cache
 def read_toml(package: str, file: str) -> dict[str, Any]:
-    """Return the contents of a TOML file in one of buildkit's packages."""
+    """Return the contents of a TOML file in one of buildkit's packages. Do not change them."""
     document = tomllib.loads(files(package).joinpath(file).read_text("utf-8"))
     if document.pop("format", None) != TOML_FORMAT:
         raise ValueError(f"{file} in {package} is not in format {TOML_FORMAT}")
     return document
+
+
+def library_table(name: str) -> Any:
+    """Return one of the tables in data/libraries.toml, which describes them."""
+    return read_toml("buildkit.audit", "data/libraries.toml")[name]
 
 
 def rows(file: str) -> list[list[str]]:

@@ -252,7 +252,7 @@ def _sarif_rule(rule: Rule) -> dict[str, Any]:
     return {
         "id": rule.name,
         "shortDescription": {"text": rule.cause},
-        "help": {"text": rule.cure},
+        "help": {"text": rule.fix},
         "defaultConfiguration": {"level": rule.severity},
     }
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,8 +13,8 @@ from buildkit.audit.pythons import Python
 from buildkit.audit.report import ArtifactReport, Report
 from buildkit.audit.rules import CHECKS, TAG_CHECKS
 from buildkit.audit.rules.clashes import file_clashes, openmp_runtimes, soname_clashes
-from buildkit.audit.rules.layout import MUSL_WITH_RELR
 from buildkit.audit.rules.libraries import unmet_links
+from buildkit.audit.rules.machine import MUSL_WITH_RELR
 from buildkit.audit.rules.modules import allowed_numpy, check_numpy
 from buildkit.audit.rules.nd4j import check_class_path, is_covered_by
 from buildkit.audit.rules.packaging import check_contents, check_packaging
@@ -90,25 +90,18 @@ def judge(
     `gpus` replace those of every target. The wheels `beside` the artifacts may supply libraries,
     and are not audited themselves.
     """
-    jars = ClassPath(artifacts)
-    subjects = [
-        [
-            Subject(
-                artifact,
-                replace(platform, gpus=gpus or platform.gpus),
-                binaries,
-                frozenset(provided) | artifact.on_library_path,
-                [*artifacts, *beside],
-                class_path=jars,
-            )
-            for platform, binaries in select(artifact, target, artifacts)
-        ]
-        for artifact in artifacts
-    ]
+    jars, inputs = ClassPath(artifacts), [*artifacts, *beside]
+
+    def subjects_of(artifact: Artifact) -> Iterator[Subject]:
+        known = frozenset(provided) | artifact.on_library_path
+        for platform, binaries in select(artifact, target, artifacts):
+            platform = replace(platform, gpus=gpus or platform.gpus)
+            yield Subject(artifact, platform, binaries, known, inputs, class_path=jars)
+
+    subjects = [list(subjects_of(artifact)) for artifact in artifacts]
     everything = [subject for group in subjects for subject in group]
-    openmp, clashes = openmp_runtimes(everything), soname_clashes(everything)
-    shared = file_clashes(artifacts)
     java = check_class_path(jars, target)
+    across = java, openmp_runtimes(everything), soname_clashes(everything), file_clashes(artifacts)
     reports = []
     for artifact, group in zip(artifacts, subjects, strict=True):
         contents = check_contents(artifact, artifacts, target)
@@ -117,10 +110,7 @@ def judge(
             *(each for each in contents if not is_covered_by(each, java)),
             *check_packaging(artifact, group, target, jars),
             *check_numpy(artifact, artifacts),
-            *java.get(artifact.path, ()),
-            *openmp.get(artifact.path, ()),
-            *clashes.get(artifact.path, ()),
-            *shared.get(artifact.path, ()),
+            *(each for by_path in across for each in by_path.get(artifact.path, ())),
         ]
         reports.append(_report(artifact, group, (f for f in findings if f.rule not in ignored)))
     return Report(tuple(reports))

@@ -39,12 +39,8 @@ def select(
     binaries = without_unused(artifact.binaries)
     if profile and artifact.kind == "jar":
         chosen = without_unused(binaries_for(artifact, profile, others))
-        return [
-            (
-                profile,
-                list(dict.fromkeys(chosen + _only_for_other_platforms(artifact, profile, others))),
-            )
-        ]
+        foreign = _only_for_other_platforms(artifact, profile, others)
+        return [(profile, list(dict.fromkeys(chosen + foreign)))]
     if profile:
         return [(profile, without_unused(binaries, profile))]
     if artifact.wheel and (claimed := _targets_of_tags(artifact.wheel.name.platforms, binaries)):
@@ -89,28 +85,6 @@ def _modules_lacking(archive: Artifact, target: Target) -> list[Binary]:
     ]
 
 
-def _libraries_lacking(
-    candidates: Iterable[Binary], target: Target, inputs: Sequence[Artifact], *, by_path: bool
-) -> list[Binary]:
-    """Return the candidates of which no input has a copy for the target.
-
-    The binaries of one folder go together: a copy of one excuses the helpers beside it. A copy
-    may lie anywhere, as on a class path, unless it is sought `by_path`, as in a Python package.
-    """
-
-    def names(binaries: Iterable[Binary]) -> set[str]:
-        paths = [each.path for each in binaries]
-        return (
-            {_without_platform(module_path(p)) for p in paths} if by_path else library_stems(paths)
-        )
-
-    available = names(b for each in inputs for b in each.binaries if target.fits(b))
-    folders: dict[str, list[Binary]] = defaultdict(list)
-    for binary in candidates:
-        folders[binary.folder].append(binary)
-    return [b for group in folders.values() if available.isdisjoint(names(group)) for b in group]
-
-
 def module_path(path: str) -> str:
     """Return a file's path without its suffixes: `a/core` for a/core.abi3.so."""
     folder, name = posixpath.split(path)
@@ -137,14 +111,24 @@ def _only_for_other_platforms(
     archive: Artifact, target: Target, others: Sequence[Artifact]
 ) -> list[Binary]:
     """Return what a zip or a jar has only for other processors, or for another libc."""
-    foreign = [
-        each
-        for each in without_unused(archive.binaries)
-        if is_for_linux(each) and not (target.fits(each) or each.elf.is_extension_module)
-    ]
     # Where a jar has some Python too, that does not load the libraries.
     is_python = archive.path.suffix.lower() == ".zip" and bool(archive.python_sources)
-    libraries = _libraries_lacking(foreign, target, [archive, *others], by_path=is_python)
+
+    def names(binaries: Iterable[Binary]) -> set[str]:
+        """A copy may lie anywhere on a class path, but a Python package seeks it by its path."""
+        if is_python:
+            return {_without_platform(module_path(each.path)) for each in binaries}
+        return library_stems(each.path for each in binaries)
+
+    available = names(b for each in (archive, *others) for b in each.binaries if target.fits(b))
+    # The binaries of one folder go together: a copy of one excuses the helpers beside it.
+    folders: dict[str, list[Binary]] = defaultdict(list)
+    for each in without_unused(archive.binaries):
+        if is_for_linux(each) and not (target.fits(each) or each.elf.is_extension_module):
+            folders[each.folder].append(each)
+    libraries = [
+        b for group in folders.values() if available.isdisjoint(names(group)) for b in group
+    ]
     # Of a library's many copies, one for the right processor shows best what is wrong.
     near = {each.name for each in libraries if each.elf.machine == target.arch}
     nearest = [b for b in libraries if b.elf.machine == target.arch or b.name not in near]

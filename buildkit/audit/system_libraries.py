@@ -4,23 +4,16 @@ import re
 from collections.abc import Set
 from functools import cache
 
-from buildkit.audit.findings import rows, versions_in
+from buildkit.audit.findings import library_table, rows, versions_in
 from buildkit.audit.target import GLIBC_OWN_NAME, LIBPYTHON, Target
 from buildkit.binary.loader import MUSL_OWN_NAME
 from buildkit.binary.symbols import identifiers
-from buildkit.core.versions import Numbers
+from buildkit.core.versions import Numbers, version_key
 
 LIBSTDCXX = "libstdc++.so.6"
 
 # The lists in data/ come from x86_64. These are the names that differ on other processors.
 _PER_PROCESSOR = re.compile(r"__aeabi_|__aarch64_|___?tls_get_|__\w*time64(_r)?$|__\w*ieee128|_ZGV")
-_MUSL_SINCE: dict[Numbers, str] = {
-    (1, 2, 2): "_Fork gettid reallocarray tcgetwinsize tcsetwinsize",
-    (1, 2, 3): "pthread_getname_np qsort_r",
-    (1, 2, 5): "preadv2 pwritev2 statx",
-    (1, 2, 6): "posix_getdents renameat2",
-}
-_ADDED_TO_MUSL = {name: since for since, names in _MUSL_SINCE.items() for name in names.split()}
 
 _LIBGCC = r"_Unwind_|__\w+[qhsdtxb][ifc]\d?$|__(de)?register_frame|__(gcc|emutls|cpu|clear)_"
 _STANDARD_CXX = (
@@ -32,46 +25,6 @@ _NAMES_IN = {
     "libgcc_s.so.1": re.compile(_LIBGCC),
     LIBSTDCXX: re.compile(_STANDARD_CXX),
     "libz.so.1": re.compile(r"adler32|crc32|(de|in)flate|(un)?compress|gz|z|get_crc_table|_tr_"),
-}
-
-# Debian's package for each that slim images, such as python:slim and AWS Lambda's, may lack.
-SELDOM_INSTALLED = {
-    "libGL.so.1": "libgl1",
-    "libICE.so.6": "libice6",
-    "libSM.so.6": "libsm6",
-    "libX11.so.6": "libx11-6",
-    "libXext.so.6": "libxext6",
-    "libXrender.so.1": "libxrender1",
-    "libatomic.so.1": "libatomic1",
-    "libexpat.so.1": "libexpat1",
-    "libglib-2.0.so.0": "libglib2.0-0",
-    "libgobject-2.0.so.0": "libglib2.0-0",
-    "libgthread-2.0.so.0": "libglib2.0-0",
-}
-
-# How to get each library that old systems all had, and recent ones have split off or dropped.
-SPLIT_OFF = {
-    "libnsl.so.1": "dnf install libnsl",
-    "libcrypt.so.1": "dnf install libxcrypt-compat",
-    **dict.fromkeys(
-        ("libncurses.so.5", "libncursesw.so.5", "libpanelw.so.5", "libtinfo.so.5"),
-        "dnf install ncurses-compat-libs",
-    ),
-    **dict.fromkeys(("libssl.so.1.1", "libcrypto.so.1.1"), "dnf install compat-openssl11"),
-}
-
-_X11 = ("libX11.so.6", "libXext.so.6", "libXrender.so.1", "libGL.so.1")
-_GLIB = ("libglib-2.0.so.0", "libgobject-2.0.so.0", "libgthread-2.0.so.0")
-# The allowed libraries that cannot be installed without each of these: they link to it, or
-# come in one package with it. Those whose soname varies, such as libffi, cannot be counted on.
-BROUGHT_BY = {
-    "libxcb.so.1": _X11,
-    "libXau.so.6": _X11,
-    "libGLX.so.0": ("libGL.so.1",),
-    "libGLdispatch.so.0": ("libGL.so.1",),
-    "libuuid.so.1": ("libSM.so.6",),
-    "libgio-2.0.so.0": _GLIB,
-    "libgmodule-2.0.so.0": _GLIB,
 }
 
 
@@ -100,7 +53,7 @@ def may_provide_beyond_libc(
 
 def musl_lacks(symbol: str, target: Target) -> bool:
     """Whether the target's musl does not export a symbol."""
-    if since := _ADDED_TO_MUSL.get(symbol):
+    if since := version_key(library_table("musl_since").get(symbol, "")):
         # "1.2" stands for the whole series, as in a musllinux tag.
         return target.is_older_than(since[: len(target.version)])
     return not _is_listed("musl", symbol)

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from buildkit.audit.findings import library_table
 from buildkit.audit.pythons import Python
 from buildkit.binary.artifact import Binary
 from buildkit.binary.facts import ZSTD_SINCE, ElfFacts
@@ -112,6 +113,10 @@ class Target:
         if name.startswith("libmvec.") and self.is_older_than(_MVEC_SINCE):
             return False
         return bool(GLIBC_OWN_NAME.fullmatch(name))
+
+    def libraries_bringing(self, name: str) -> frozenset[str]:
+        """Return those of its libraries that are never installed without the one of this soname."""
+        return self.libraries.intersection(library_table("brought_by").get(name, ()))
 
     def is_older_than(self, version: Numbers) -> bool:
         return bool(self.version) and self.version < version

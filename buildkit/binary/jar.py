@@ -1,10 +1,11 @@
 """Read what a jar puts on the class path: its classes, resources and settings files."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 
-from buildkit.binary.zips import Zip
+from buildkit.binary.zips import Zip, open_zip
 
 _CLASS_FOLDER = re.compile(r"^(?:(?:BOOT|WEB)-INF/classes/|META-INF/versions/\d+/)")
 # Service providers, settings at the root of the class path, and Maven's record of each artifact.
@@ -20,31 +21,21 @@ _PROPERTY = re.compile(r"([^=:\s]+)\s*[=:]?\s*(.*)")
 
 @dataclass(frozen=True)
 class JavaFacts:
-    """What a class loader would find in a jar."""
+    """What a class loader would find in a jar, and in those nested in it as for Spring Boot."""
 
-    resources: Mapping[str, str] = field(default_factory=dict)
+    resources: dict[str, str] = field(default_factory=dict)
     """The path in the input of each name that a class loader would find."""
-    texts: tuple[tuple[str, str, str], ...] = ()
+    texts: list[tuple[str, str, str]] = field(default_factory=list)
     """The name, path and text of each copy of a settings file."""
 
-
-class JavaReader:
-    """Gathers a jar and those nested in it, as Spring Boot and servlet containers do."""
-
-    def __init__(self) -> None:
-        self._resources: dict[str, str] = {}
-        self._texts: list[tuple[str, str, str]] = []
-
     def add(self, archive: Zip, prefix: str) -> None:
+        """Add the members of a jar, whose paths in the input start with `prefix`."""
         for member in archive.members:
             name = _CLASS_FOLDER.sub("", member)
-            self._resources.setdefault(name, prefix + member)
+            self.resources.setdefault(name, prefix + member)
             if _SETTINGS_FILE.fullmatch(name):
                 start = next(archive.chunks(member), b"")[:_LONGEST_TEXT]
-                self._texts.append((name, prefix + member, start.decode("latin-1")))
-
-    def facts(self) -> JavaFacts:
-        return JavaFacts(self._resources, tuple(self._texts))
+                self.texts.append((name, prefix + member, start.decode("latin-1")))
 
 
 def jni_classes(exports: Iterable[str]) -> Iterator[str]:
@@ -58,11 +49,12 @@ def jni_classes(exports: Iterable[str]) -> Iterator[str]:
             yield _JNI_ESCAPE.sub(unescaped, match[1]).partition("$")[0]
 
 
-def has_constant(archive: Zip, texts: Iterable[str]) -> bool:
+def has_constant(jar: Path, texts: Iterable[str]) -> bool:
     """Whether some class holds one of these as a whole string, in its code or an annotation."""
     entries = [b"\1" + len(raw).to_bytes(2, "big") + raw for raw in map(str.encode, texts)]
-    classes = (archive.read(name) for name in archive.members if name.endswith(".class"))
-    return any(entry in content for content in classes for entry in entries)
+    with open_zip(jar) as archive:
+        classes = (archive.read(name) for name in archive.members if name.endswith(".class"))
+        return any(entry in content for content in classes for entry in entries)
 
 
 def parse_properties(text: str) -> dict[str, str]:

@@ -12,9 +12,9 @@ from buildkit.binary.artifact import Artifact, Binary, Kind
 from buildkit.binary.ctypes_calls import PythonFacts, read_python_facts
 from buildkit.binary.elf_layout import MAGIC, DamagedElfError
 from buildkit.binary.facts import ElfFacts
-from buildkit.binary.jar import JavaReader
+from buildkit.binary.jar import JavaFacts
 from buildkit.binary.loader import load
-from buildkit.binary.scan import ANY_LIBRARY_NAME, FileToScan, Scan, is_lfs_pointer, scan_all
+from buildkit.binary.scan import ANY_LIBRARY_NAME, LFS_POINTER, FileToScan, Scan, scan_all
 from buildkit.binary.wheel import Checksum, installed_location, wheel_in
 from buildkit.binary.zips import CHUNK_BYTES, Zip, open_zip
 from buildkit.core.errors import InputError
@@ -22,7 +22,6 @@ from buildkit.core.errors import InputError
 _JAVA_ARCHIVES = (".jar", ".war", ".ear", ".aar", ".nar")
 ARCHIVES = (*_JAVA_ARCHIVES, ".zip", ".whl")
 _STRONG_HASHES = ("sha384", "sha512", "sha3_256", "sha3_384", "sha3_512", "blake2b", "blake2s")
-_FIRST_LINE_BYTES = 100
 _FIX = "Name a wheel, a jar, a folder or an ELF file."
 
 Locate = Callable[[str], str]
@@ -44,7 +43,7 @@ def read_artifact(path: Path, *, kernel_paths: bool = False, skip: Path | None =
         if status.st_size == 0:
             raise InputError(f"{path} is empty.", "Download or build it again.")
         with path.open("rb") as file:
-            if is_lfs_pointer(file.readline(_FIRST_LINE_BYTES)):
+            if file.read(len(LFS_POINTER)) == LFS_POINTER:
                 return Artifact(path, "file", (), lfs_pointers=(path.name,))
         if path.suffix.lower() == ".whl":
             return _read_wheel(path, kernel_paths)
@@ -84,7 +83,7 @@ def _read_wheel(path: Path, kernel_paths: bool) -> Artifact:
             recorded = (wheel.record or {}).get(name, Checksum("", "")).digest.partition("=")[0]
             algorithm = recorded if recorded in _STRONG_HASHES else "sha256"
             chunks = partial(archive.chunks, name)
-            sources.append(FileToScan(name, entry.file_size, chunks, algorithm, _may_run(entry)))
+            sources.append(FileToScan(name, entry.file_size, chunks, _may_run(entry), algorithm))
         scans = scan_all(sources, kernel_paths=kernel_paths)
         python = _python_facts(scans)
     contents = {scan.source.name: Checksum(scan.digest, str(scan.source.size)) for scan in scans}
@@ -94,24 +93,21 @@ def _read_wheel(path: Path, kernel_paths: bool) -> Artifact:
 
 
 def _read_jar(path: Path, kernel_paths: bool) -> Artifact:
-    java = JavaReader()
+    java = JavaFacts()
     with open_zip(path) as archive:
         scans = list(_scan_jar(archive, "", java, kernel_paths))
-    return replace(_artifact(path, "jar", scans), java=java.facts())
+    return replace(_artifact(path, "jar", scans), java=java)
 
 
-def _scan_jar(archive: Zip, prefix: str, java: JavaReader, kernel_paths: bool) -> Iterator[Scan]:
+def _scan_jar(archive: Zip, prefix: str, java: JavaFacts, kernel_paths: bool) -> Iterator[Scan]:
     java.add(archive, prefix)
     # Java has no use for a jar's modes: what unpacks a program from one also makes it executable.
     is_java = archive.label.lower().endswith(_JAVA_ARCHIVES)
     sources = (
         FileToScan(
-            prefix + name,
-            entry.file_size,
-            partial(archive.chunks, name),
-            is_executable=is_java or _may_run(entry),
+            prefix + name, it.file_size, partial(archive.chunks, name), is_java or _may_run(it)
         )
-        for name, entry in archive.members.items()
+        for name, it in archive.members.items()
     )
     for scan in scan_all(sources, kernel_paths=kernel_paths):
         name = scan.source.name

@@ -6,7 +6,7 @@ A member of an archive can only be inflated forwards, so all that is wanted of i
 import hashlib
 import re
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -22,10 +22,11 @@ from buildkit.binary.zips import CHUNK_BYTES, Chunks
 
 LIBRARY_NAME = re.compile(r"\.so(\.\d+)*$")
 ANY_LIBRARY_NAME = re.compile(rf"{LIBRARY_NAME.pattern}|\.(dll|dylib|jnilib|pyd)$")
+LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+"""The start of a file that is only Git LFS's pointer to the real one."""
 
 _LINUX_EXTENSION_MODULE = re.compile(r"-linux-(gnu|musl)\w*\.so$")
 _EXTENSION_MODULE = re.compile(r"\.(abi3t?|cpython-[^./]+)\.so$")
-_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _TEXT = re.compile(rb"[\s!-~]*")
 _MACH_O_AND_PE = (b"\xcf\xfa", b"\xce\xfa", b"\xfe\xed", b"\xca\xfe", b"MZ")
 _OTHER_FORMATS = (*_MACH_O_AND_PE, b"\x01", b"\x1f\x8b", b"PK")  # XCOFF, gzip and zip too
@@ -66,9 +67,9 @@ class FileToScan:
     name: str
     size: int
     chunks: Chunks
+    is_executable: bool = True
     algorithm: str | None = None
     """The hash to take of it, if any."""
-    is_executable: bool = True
 
     @property
     def is_python(self) -> bool:
@@ -128,7 +129,7 @@ def _scan(source: FileToScan, kernel_paths: bool) -> Scan:
                 scan.damage = error.cause
             if scan.elf and scan.elf.kind == "data" and _LINUX_EXTENSION_MODULE.search(source.name):
                 scan.damage = "it is named like an extension module, but is an object or debug file"
-        elif _LFS_POINTER.startswith(magic) and is_lfs_pointer(stream.read_at(0, _HEADER_BYTES)):
+        elif LFS_POINTER.startswith(magic) and stream.read_at(0, len(LFS_POINTER)) == LFS_POINTER:
             scan.is_lfs_pointer = True
         elif _should_be_elf(source.name, magic):
             scan.damage = "it is named like a library, but does not start like an ELF file"
@@ -191,11 +192,6 @@ def _should_be_elf(name: str, start: bytes) -> bool:
     is_text = len(start) == len(MAGIC) and _TEXT.fullmatch(start)
     is_error_page = start.startswith((b"<", b"{"))  # saved by a download that failed
     return not is_text or is_error_page or bool(_EXTENSION_MODULE.search(name))
-
-
-def is_lfs_pointer(start: bytes) -> bool:
-    """Whether a file that starts like this is only Git LFS's pointer to the real one."""
-    return start.startswith(_LFS_POINTER)
 
 
 def _is_dotnet(start: bytes) -> bool:
@@ -318,7 +314,7 @@ class Stream:
             pass
 
     def _rewind(self) -> None:
-        self._pass = self._restart()
+        self._pass: Iterator[bytes] = self._restart()
         self._position = 0
         self._first: list[tuple[int, bytes]] = []
         self._latest: deque[tuple[int, bytes]] = deque()

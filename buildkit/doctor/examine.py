@@ -22,7 +22,7 @@ from buildkit.doctor.report import Environment, Examination, NodeFinding
 from buildkit.doctor.survey import Survey
 
 _AGENT = "buildkit.doctor.agent"
-_MODULES = ("disk", "isolation", "installers", "loader", "copies", "survey")
+_MODULES = ("disk", "isolation", "installers", "loader", "survey")
 """Each after those that it imports."""
 _ALWAYS_WATCHED = ("dask", "distributed")
 _MARK = "buildkit survey: "

@@ -117,6 +117,12 @@ class InstalledPackage:
         return bool(self.folder) or any(install.has_module for install in self.installs)
 
     @property
+    def binaries(self) -> list[str]:
+        """The binaries that get opened, and the libraries that the loader takes for them."""
+        taken = (file for links in self.links.values() for _, _, file in links if file)
+        return list(dict.fromkeys([*self.links, *taken]))
+
+    @property
     def active(self) -> Install | None:
         """The install whose files are in place. Where several overlap, the last has won."""
         claimants = [each for each in self.installs if each.has_module]

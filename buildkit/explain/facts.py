@@ -7,12 +7,11 @@ counts, and a `derive` function returns more facts for the message and the fix.
 import re
 import shlex
 from collections.abc import Mapping
-from functools import cache
 from typing import Any
 
 from buildkit.audit.class_path import matching_preset
-from buildkit.audit.findings import read_toml
-from buildkit.audit.system_libraries import SPLIT_OFF, glibc_additions
+from buildkit.audit.findings import library_table, read_toml
+from buildkit.audit.system_libraries import glibc_additions
 from buildkit.core.versions import dotted, version_key
 from buildkit.cuda.releases import last_cuda_for
 
@@ -72,7 +71,7 @@ def system_package_hint(facts: Facts) -> Facts:
     """Say how to install a library that the loader cannot find."""
     library = facts["library"]
     known = (how for name, how in _hints()["libraries"].items() if re.match(name, library))
-    how = next(known, SPLIT_OFF.get(library))
+    how = next(known, library_table("split_off").get(library))
     or_else = "; if that file exists, it is for another processor" if "/" in library else ""
     return {"how": f" ({how})" if how else "", "or_else": or_else}
 
@@ -207,6 +206,5 @@ def _first_gcc(namespace: str, version: str) -> str | None:
     return releases.get(version)
 
 
-@cache
 def _hints() -> dict[str, Any]:
     return read_toml("buildkit.explain", "hints.toml")

@@ -30,7 +30,7 @@ from buildkit.binary.read import read_artifact
 from buildkit.binary.zips import open_zip
 from buildkit.core.context import Context
 from buildkit.core.errors import CheckFailedError, InputError
-from buildkit.core.files import decode_text, expand_home, output_folder, replacing
+from buildkit.core.files import decode_text, expand_home, replacing
 from buildkit.repair.plan import (
     NAME_ITS_FOLDER,
     Change,
@@ -39,7 +39,7 @@ from buildkit.repair.plan import (
     bundled_origins,
     repair_binaries,
 )
-from buildkit.repair.wheel import add_file, unpack
+from buildkit.repair.wheel import add_file, destination, unpack
 from buildkit.target.load import load_profile
 from buildkit.target.profile import ProfileRef
 
@@ -80,9 +80,7 @@ def repair_jar(
     `class_path` has the jars that it runs with. They may supply libraries, or hold its loader.
     """
     context, original = context or Context(), read_artifact(jar)
-    result = output_folder(output) / jar.name
-    if result.exists() and result.samefile(jar):
-        raise InputError(f"The repaired jar would replace {jar}.", "Name another folder with -o.")
+    result = destination(jar, output, jar.name)
     others = read_class_path(
         each for each in expand_class_path(class_path) if not each.samefile(jar)
     )
@@ -183,7 +181,7 @@ class _JarPlacement:
         spellings = [name, member, f"/{member}"]
         if self._subject.class_path.find_class(nd4j.LOADER_CLASS):
             spellings.append(nd4j.preset_spelling(name))
-        return any(_names_any(spellings, jar) for jar in self._loaders(requester))
+        return any(has_constant(jar, spellings) for jar in self._loaders(requester))
 
     def _loaders(self, library: Binary) -> list[Path]:
         """Return the jars that may load a library: its own, and those with its Java package."""
@@ -198,11 +196,6 @@ class _JarPlacement:
 
 def _beside_requester(link: Link) -> str:
     return posixpath.normpath(f"{link.requester.folder}/{link.name}")
-
-
-def _names_any(spellings: Sequence[str], jar: Path) -> bool:
-    with open_zip(jar) as archive:
-        return has_constant(archive, spellings)
 
 
 def _not_unpacked(name: str, jars: ClassPath) -> str:

@@ -18,8 +18,7 @@ from buildkit.core.context import Context
 from buildkit.core.errors import InputError, UnavailableError
 from buildkit.core.files import decode_text
 from buildkit.core.versions import newest_version, version_key
-from buildkit.probe.image import open_image
-from buildkit.probe.rootfs import Folder, Root
+from buildkit.probe.image import Folder, Root, open_image
 from buildkit.target.platforms import LibcKind, standard_loader, tag_policy
 from buildkit.target.profile import Arch, Profile
 

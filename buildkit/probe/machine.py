@@ -105,7 +105,7 @@ def merge_profiles(profiles: Iterable[ProfileRef], *, context: Context | None = 
     if toolkits := sorted({each.gpu.cuda for each in machines if each.gpu.cuda}):
         merged["gpu"]["cuda"] = toolkits[0] if len(toolkits) == 1 else None
     count = "1 machine" if len(machines) == 1 else f"{len(machines)} machines"
-    return Profile.model_validate({"format": 1, "description": f"Serves {count}", **merged})
+    return Profile.model_validate({"format": 1, "description": f"Suits {count}", **merged})
 
 
 def _common_keys(machines: Sequence[Profile]) -> dict[str, Any]:

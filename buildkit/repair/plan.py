@@ -16,8 +16,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Protocol
 
-from buildkit.audit.rules.layout import wants_executable_stack
 from buildkit.audit.rules.libraries import bundled_copy, origin_entry, sibling_copy, unmet_links
+from buildkit.audit.rules.machine import wants_executable_stack
 from buildkit.audit.rules.versions import has_version
 from buildkit.audit.subject import Subject
 from buildkit.audit.target import COMPILER_RUNTIME, GLIBC_OWN_NAME, LIBPYTHON, Target
@@ -181,7 +181,7 @@ class _Planner:
         if beside and beside.elf.kind == "library" and subject.target.fits(beside):
             return beside
         in_sibling = sibling_copy(subject, link)
-        return bundled_copy(subject, link) or (in_sibling[1] if in_sibling else None)
+        return bundled_copy(subject, link) or (in_sibling[0] if in_sibling else None)
 
     def _bundle(self, link: Link) -> Binary | None:
         """Return a copy of the needed library, or None if none may be made or can be found."""

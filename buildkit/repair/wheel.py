@@ -110,7 +110,8 @@ def repair_wheel(
         repair.fix_binaries(library_dirs, context)
         candidate = repair.pack(scratch)
         [audited] = repair.audit(candidate, compute).artifacts
-        result = _publish(candidate, wheel, output)
+        with replacing(result := destination(wheel, output, candidate.name)) as unfinished:
+            shutil.copyfile(candidate, unfinished)
     findings = tuple(_renamed(each, candidate, result) for each in audited.findings)
     report = Report((replace(audited, path=result, findings=findings),))
     return Repaired(result, report, tuple(repair.changes))
@@ -290,15 +291,14 @@ def _fix_for(fault: Finding, origins: Mapping[str, Path]) -> str:
     return _BEYOND_REPAIR.get(fault.rule, fault.fix)
 
 
-def _publish(candidate: Path, original: Path, output: Path) -> Path:
-    """Copy the repaired wheel into `output`, unless that would replace the original."""
-    result = output_folder(output) / candidate.name
+def destination(original: Path, output: Path, name: str) -> Path:
+    """Return the path of the repaired archive in `output`. Fail if that is the original."""
+    result = output_folder(output) / name
     if result.exists() and result.samefile(original):
+        kind = "wheel" if name.lower().endswith(".whl") else "jar"
         raise InputError(
-            f"The repaired wheel would replace {original}.", "Name another folder with -o."
+            f"The repaired {kind} would replace {original}.", "Name another folder with -o."
         )
-    with replacing(result) as unfinished:
-        shutil.copyfile(candidate, unfinished)
     return result
 
 

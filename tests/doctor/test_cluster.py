@@ -75,7 +75,7 @@ def test_one_profile_for_the_whole_cluster(site):
     probed = probe_cluster(site.address.upper())
     assert (len(probed.nodes), probed.failed) == (8, {})
     here = probe_machine(sys.executable)
-    assert probed.profile.description == "Serves 8 machines"
+    assert probed.profile.description == "Suits 8 machines"
     assert (probed.profile.libc, probed.profile.runtime) == (here.libc, here.runtime)
 
 

@@ -14,8 +14,7 @@ from hypothesis import strategies as st
 
 from buildkit.explain import explain_file, explain_text
 from buildkit.explain.log import BLOCK_BYTES
-from buildkit.explain.match import MOST_PER_PATTERN
-from buildkit.explain.pattern import error_patterns
+from buildkit.explain.match import MOST_PER_PATTERN, error_patterns
 from tests.support.environments import compile_library
 
 ERROR = "ImportError: /lib64/libc.so.6: version `GLIBC_2.34' not found (required by /é/a.so)"

@@ -9,7 +9,7 @@ import pytest
 from buildkit.audit.findings import read_toml
 from buildkit.explain import CAUSES, explain_text
 from buildkit.explain.log import plain_text
-from buildkit.explain.pattern import error_patterns
+from buildkit.explain.match import error_patterns
 
 NOT_OPENED = "cannot open shared object file: No such file or directory"
 PATTERNS = error_patterns()

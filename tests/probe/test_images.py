@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 from buildkit import InputError, probe_image, probe_root
-from buildkit.probe.rootfs import zstd
+from buildkit.probe.image import zstd
 from buildkit.target.host import host_glibc
 from tests.support.elf import AARCH64, MUSL, Tree
 

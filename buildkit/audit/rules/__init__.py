@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from buildkit.audit.findings import Finding
-from buildkit.audit.rules import layout, libraries, machine, modules, packaging, symbols, versions
+from buildkit.audit.rules import libraries, machine, modules, nd4j, packaging, symbols, versions
 from buildkit.audit.subject import Subject
 
 Check = Callable[[Subject], Iterator[Finding]]
@@ -18,8 +18,8 @@ TAG_CHECKS: tuple[Check, ...] = (
     machine.interpreter,
     libraries.needed_libraries,
     symbols.unreliable_symbols,
-    layout.executable_stack,
-    layout.alignment,
+    machine.executable_stack,
+    machine.alignment,
 )
 CHECKS: tuple[Check, ...] = (
     *TAG_CHECKS,
@@ -35,13 +35,13 @@ CHECKS: tuple[Check, ...] = (
     modules.module_suffixes,
     modules.python_symbols,
     packaging.run_bits,
-    layout.dlopen_flags,
-    layout.static_tls,
-    layout.relocations,
-    layout.floating_point_mode,
+    machine.dlopen_flags,
+    machine.static_tls,
+    machine.relocations,
+    machine.floating_point_mode,
     machine.programs,
     machine.kernel_interfaces,
     machine.gpu_code,
     machine.driver,
-    libraries.java_libraries,
+    nd4j.shared_cuda_runtime,
 )

@@ -8,9 +8,8 @@ from itertools import permutations
 from pathlib import Path
 from typing import NamedTuple
 
-from buildkit.audit.dependencies import share_an_environment
 from buildkit.audit.findings import Finding, Severity, finding, listing
-from buildkit.audit.subject import Subject
+from buildkit.audit.subject import Subject, share_an_environment
 from buildkit.binary.artifact import Artifact, Binary
 from buildkit.binary.symbols import demangle
 from buildkit.binary.wheel import (
@@ -116,12 +115,13 @@ def openmp_runtimes(subjects: Sequence[Subject]) -> dict[Path, list[Finding]]:
                 continue
             named = listing(f"{name} ({path.name})" for path, name in others)
             message = f"uses the OpenMP runtime {runtime}, beside {named}"
+            severity: Severity | None = None
             if any({_family(runtime), _family(name)} == _FATAL_PAIR for _, name in others):
                 message += "; Intel's and LLVM's runtimes abort or hang in one process"
-                findings[artifact].append(finding("openmp-runtimes", file, message, None, "error"))
+                severity = "error"
             else:
                 message += "; each starts its own threads"
-                findings[artifact].append(finding("openmp-runtimes", file, message))
+            findings[artifact].append(finding("openmp-runtimes", file, message, None, severity))
     return findings
 
 

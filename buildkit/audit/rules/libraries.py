@@ -7,11 +7,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
-from buildkit.audit.class_path import opened_from_java, with_jar_provider
-from buildkit.audit.dependencies import declared_by
-from buildkit.audit.findings import Finding, Severity, finding, listing
-from buildkit.audit.subject import Subject
-from buildkit.audit.system_libraries import BROUGHT_BY, SELDOM_INSTALLED, SPLIT_OFF
+from buildkit.audit.findings import Finding, Severity, finding, library_table, listing
+from buildkit.audit.rules.nd4j import with_jar_provider
+from buildkit.audit.subject import Subject, declared_by
 from buildkit.audit.target import COMPILER_RUNTIME, LIBPYTHON
 from buildkit.binary.artifact import Artifact, Binary
 from buildkit.binary.loader import ORIGIN, Link, search_entries
@@ -25,9 +23,9 @@ def needed_libraries(subject: Subject) -> Iterator[Finding]:
     for link in unmet_links(subject):
         file = link.requester.path
         if copy := bundled_copy(subject, link):
-            yield from _unreachable(subject, link, copy)
+            yield _unreachable(subject, link, copy, subject.artifact)
         elif in_sibling := sibling_copy(subject, link):
-            yield _unreachable_in_sibling(subject, link, *in_sibling)
+            yield _unreachable(subject, link, *in_sibling)
         elif LIBPYTHON.fullmatch(link.name):
             message = f"needs {link.name}, which a statically linked Python does not have"
             yield finding("libpython", file, message)
@@ -61,19 +59,20 @@ def seldom_installed(subject: Subject) -> Iterator[Finding]:
     """Report needed libraries that the tag allows, but that many systems lack."""
     target = subject.target
     known = target.named_libraries | subject.provided
-    unsure = SELDOM_INSTALLED.keys() & target.libraries - known
-    split_off = set(filter(target.has_library, SPLIT_OFF)) - known
+    package_of, how_to_get = library_table("seldom_installed"), library_table("split_off")
+    unsure = package_of.keys() & target.libraries - known
+    split_off = set(filter(target.has_library, how_to_get)) - known
     users: dict[Binary, set[str]] = defaultdict(set)
     for link in subject.links:
         if link.name in unsure and not link.provider:
             users[link.requester].add(link.name)
         elif link.name in split_off and not link.provider:
             message = f"needs {link.name}, which {target.name} allows but recent systems may lack"
-            fix = f"{SPLIT_OFF[link.name]}  # on RHEL, Fedora or Amazon Linux"
+            fix = f"{how_to_get[link.name]}  # on RHEL, Fedora or Amazon Linux"
             yield finding("seldom-installed", link.requester.path, message, fix)
     for binary, names in users.items():
         message = f"needs {listing(names)}, which {target.name} allows but slim images may lack"
-        packages = " ".join(sorted({SELDOM_INSTALLED[name] for name in names}))
+        packages = " ".join(sorted({package_of[name] for name in names}))
         fix = f"apt-get install {packages}  # in an image from Debian or Ubuntu"
         yield finding("seldom-installed", binary.path, message, fix)
 
@@ -96,11 +95,6 @@ def search_paths(subject: Subject) -> Iterator[Finding]:
             yield finding("absolute-rpath", binary.path, message, fix)
 
 
-def java_libraries(subject: Subject) -> Iterator[Finding]:
-    """Report missing libraries that Java code opens, though no binary needs them."""
-    return opened_from_java(subject.class_path, subject.target, subject.native, subject.provided)
-
-
 def unmet_links(subject: Subject) -> Iterator[Link]:
     """Yield the needs that no bundled library, the target, the user or a dependency meets."""
     for link in subject.links:
@@ -111,21 +105,13 @@ def unmet_links(subject: Subject) -> Iterator[Link]:
 
 def bundled_copy(subject: Subject, link: Link) -> Binary | None:
     """Return the artifact's own copy of a needed library: the nearest, if there are several."""
-    requester = link.requester
-    copies = [
-        copy
-        for copy in subject.artifact.named(posixpath.basename(link.name))
-        if copy.elf.machine == requester.elf.machine
-        and copy.elf.libc in (None, subject.target.libc)
-    ]
-    return max(
-        copies,
-        key=lambda c: (
-            c.name == link.name,
-            len(posixpath.commonprefix([c.folder, requester.folder])),
-        ),
-        default=None,
-    )
+
+    def nearness(copy: Binary) -> tuple[bool, int]:
+        shared = posixpath.commonprefix([copy.folder, link.requester.folder])
+        return copy.name == link.name, len(shared)
+
+    copies = subject.artifact.named(posixpath.basename(link.name))
+    return max(filter(subject.target.fits, copies), key=nearness, default=None)
 
 
 def origin_entry(binary_folder: str, library_folder: str) -> str:
@@ -135,60 +121,34 @@ def origin_entry(binary_folder: str, library_folder: str) -> str:
     return "$ORIGIN" if way == "." else f"$ORIGIN/{way}"
 
 
-def _unreachable(subject: Subject, link: Link, copy: Binary) -> Iterator[Finding]:
-    requester = link.requester
-    # glibc takes a library that is already loaded if its soname is right; musl does not.
-    can_be_preloaded = subject.target.libc == "glibc" and copy.elf.soname == link.name
-    message = f"needs {link.name}, which is bundled as {copy.path} but is not in its search path"
-    if requester.elf.kind == "library" and can_be_preloaded and _is_loaded_by_code(subject, copy):
-        message += "; it loads only if that is loaded first"
-        severity: Severity = "warning"
-    else:
-        severity = "error"
+def _unreachable(subject: Subject, link: Link, copy: Binary, holder: Artifact) -> Finding:
+    """Return the finding for a library that the artifact, or a sibling, has out of reach."""
+    requester, name = link.requester, link.name
     entry = shlex.quote(f"-Wl,-rpath,{origin_entry(requester.folder, copy.folder)}")
-    fix = subject.repair_or(f"relink with {entry}")
-    yield finding("unreachable-library", requester.path, message, fix, severity, library=link.name)
-
-
-def sibling_copy(subject: Subject, link: Link) -> tuple[Artifact, Binary] | None:
-    """Return a required wheel that has a needed library, and its copy."""
-    siblings = subject.siblings.wheels.values()
-    copies = ((each, copy) for each in siblings for copy in each.named(link.name))
-    return next((pair for pair in copies if subject.target.fits(pair[1])), None)
-
-
-def _unreachable_in_sibling(
-    subject: Subject, link: Link, sibling: Artifact, copy: Binary
-) -> Finding:
-    message = f"needs {link.name}, which {sibling.path.name} installs outside its search path"
-    entry = shlex.quote(f"-Wl,-rpath,{origin_entry(link.requester.folder, copy.folder)}")
-    is_loaded = (
-        _is_loaded_by_code(subject, copy)
-        or any(map(copy.is_named_by, sibling.python.strings))
-        or any(link.name in binary.elf.needed for binary in sibling.binaries)
-    )
+    fix = f"relink with {entry}"
+    # Java unpacks and loads a jar's libraries one by one, and Python may do so with ctypes.
+    strings = subject.artifact.python.strings | holder.python.strings
+    is_preloaded = holder.kind == "jar" or any(map(copy.is_named_by, strings))
+    if holder is subject.artifact:
+        message = f"needs {name}, which is bundled as {copy.path} but is not in its search path"
+        fix = subject.repair_or(fix)
+        # glibc takes a library that is already loaded if its soname is right; musl does not.
+        is_preloaded &= subject.target.libc == "glibc" and copy.elf.soname == name
+    else:
+        message = f"needs {name}, which {holder.path.name} installs outside its search path"
+        is_preloaded |= any(name in binary.elf.needed for binary in holder.binaries)
     severity: Severity = "error"
-    if is_loaded and link.requester.elf.kind == "library":
+    if is_preloaded and requester.elf.kind == "library":
         message += "; it loads only if that is loaded first"
         severity = "warning"
-    return finding(
-        "unreachable-library",
-        link.requester.path,
-        message,
-        f"relink with {entry}",
-        severity,
-        library=link.name,
-    )
+    return finding("unreachable-library", requester.path, message, fix, severity, library=name)
 
 
-def _is_loaded_by_code(subject: Subject, library: Binary) -> bool:
-    """Whether Java or Python code may load a library before the binary that needs it.
-
-    Java unpacks and loads a jar's libraries one by one, and Python may do so with ctypes.
-    """
-    if subject.artifact.kind == "jar":
-        return True
-    return any(library.is_named_by(text) for text in subject.artifact.python.strings)
+def sibling_copy(subject: Subject, link: Link) -> tuple[Binary, Artifact] | None:
+    """Return a required wheel's copy of a needed library, and that wheel."""
+    siblings = subject.siblings.wheels.values()
+    copies = ((copy, each) for each in siblings for copy in each.named(link.name))
+    return next((pair for pair in copies if subject.target.fits(pair[0])), None)
 
 
 def _missing(subject: Subject, link: Link) -> Finding:
@@ -201,13 +161,13 @@ def _missing(subject: Subject, link: Link) -> Finding:
     message = f"needs {described}, which is not bundled and which {target.name} {lacks}"
     if absolute := [entry for entry in search_entries(link.requester) if entry.startswith("/")]:
         message += f"; its rpath looks in {listing(absolute, 2)}"
-    if name in SPLIT_OFF:
+    if name in library_table("split_off"):
         message += "; recent distributions have split it off or dropped it"
     is_runtime = bool(COMPILER_RUNTIME.fullmatch(name))
     bundle = subject.repair_or(f"ship {name} with it", with_toolchain=is_runtime)
     fix = f"{bundle}  # or, if the target has it: {shlex.join(['--provided', name])}"
     severity: Severity = "error" if target.is_fully_known else "warning"
-    if bringers := target.libraries.intersection(BROUGHT_BY.get(name, ())):
+    if bringers := target.libraries_bringing(name):
         message += f"; it is there only where {min(bringers)} or the like is installed"
         severity = "warning"
     elif related := _related_requirements(subject, link):

@@ -1,46 +1,31 @@
-"""Check a binary against the target's machine: its processor, libc, loader, GPUs and kernel."""
+"""Check that the target's processor, loader, GPUs and kernel can map a binary and run it."""
 
 import re
 import shlex
 from collections.abc import Iterable, Iterator
 
-from buildkit.audit.findings import Finding, Severity, finding, listing
+from buildkit.audit.findings import Finding, Severity, finding, library_table, listing
 from buildkit.audit.subject import Subject
 from buildkit.audit.system_libraries import musl_lacks
 from buildkit.audit.target import Gpus, capability, driver_need
 from buildkit.binary.artifact import Binary
-from buildkit.binary.facts import CudaFacts, DeviceCode
+from buildkit.binary.facts import CudaFacts, DeviceCode, ElfFacts
 from buildkit.core.versions import dotted
 from buildkit.cuda.releases import crosses_jetson, driver_for_ptx, runs_on
+from buildkit.target.platforms import policies
 
 _MOST_SHOWN = 12
 _ANY_PROCESS = re.compile(r"^/proc/(%\w+|\{\w*\}|\d+|thread-self)(?=/|$)")
 _SYSFS = re.compile(r"/sys/(block|bus|class|dev|devices|firmware|fs|hypervisor|kernel|module)\b")
-# libc's functions that cannot work without the system call of the same name.
-_WRAPPERS = """
-    acct adjtimex alarm capget capset chroot clock_adjtime clock_settime close_range
-    copy_file_range epoll_pwait2 fallocate fanotify_init fgetxattr flistxattr flock fork
-    fremovexattr fsetxattr getitimer getpriority getrandom getresgid getresuid getrusage getsid
-    getxattr inotify_add_watch inotify_init inotify_init1 inotify_rm_watch lgetxattr listxattr
-    llistxattr lremovexattr lsetxattr madvise memfd_create mincore mknod mknodat mlock mlock2
-    mlockall mount mq_open mremap msgctl msgget msgrcv msgsnd munlock munlockall pause personality
-    pidfd_open pkey_alloc pkey_mprotect prctl process_vm_readv process_vm_writev ptrace readahead
-    recvmmsg removexattr sched_get_priority_max sched_get_priority_min sched_getaffinity
-    sched_getparam sched_getscheduler sched_rr_get_interval sched_setaffinity sched_setparam
-    sched_setscheduler semctl semget semop semtimedop sendfile setgid setgroups sethostname
-    setitimer setns setregid setresgid setresuid setreuid setsid settimeofday setuid setxattr shmat
-    shmctl shmdt shmget socket splice sync_file_range syncfs sysinfo tee timer_create timer_delete
-    timer_gettime timer_settime timerfd_create times unshare vfork vmsplice waitid
-"""
-_SYSCALL_OF = {name: name for name in _WRAPPERS.split()} | {
-    "daemon": "fork",
-    "forkpty": "fork",
-    "mkfifo": "mknod",
-    "posix_fadvise": "fadvise64",
-    "posix_fadvise64": "fadvise64",
-    "pthread_setschedparam": "sched_setscheduler",
-    "signalfd": "signalfd4",
-}
+
+_STACK_EXECUTABLE_BY_DEFAULT = ("x86_64", "i686")
+_REFUSES_EXECUTABLE_STACK = (2, 41)
+_STATIC_TLS_RESERVE = 1664
+_STATIC_TLS_SLACK = 64  # what rounding the reserve up can add
+_RESERVE = f"glibc keeps only about {_STATIC_TLS_RESERVE} for dlopen"
+_SMALL_PAGE, _LARGE_PAGE = 4096, 65536
+_IGNORES_SEGMENT_ALIGNMENT = (2, 35)
+MUSL_WITH_RELR = (1, 2, 4)
 
 
 def cpu_and_libc(subject: Subject) -> Iterator[Finding]:
@@ -195,14 +180,16 @@ def kernel_interfaces(subject: Subject) -> Iterator[Finding]:
     name, limits = subject.target.name, subject.target.limits
     if limits is None:
         return
+    syscall_of = {call: call for call in library_table("syscall_wrappers")}
+    syscall_of |= library_table("syscall_of")
     test = subject.command("test") if subject.artifact.wheel else None
     for binary in subject.native:
         if paths := [path for path in _path_prefixes(binary.kernel_paths) if limits.lacks(path)]:
             message = f"names paths that {name} lacks: {listing(paths, _MOST_SHOWN)}"
             yield finding("missing-path", binary.path, message, test)
-        wrappers = binary.elf.imports.intersection(_SYSCALL_OF)
-        if calls := [call for call in wrappers if limits.lacks(_SYSCALL_OF[call])]:
-            message = f"imports calls that {name} lacks: {listing(calls, len(_SYSCALL_OF))}"
+        wrappers = binary.elf.imports.intersection(syscall_of)
+        if calls := [call for call in wrappers if limits.lacks(syscall_of[call])]:
+            message = f"imports calls that {name} lacks: {listing(calls, len(syscall_of))}"
             yield finding("missing-syscall", binary.path, message, test)
 
 
@@ -212,3 +199,138 @@ def _path_prefixes(paths: Iterable[str]) -> Iterator[str]:
         if path.startswith("/proc/") or _SYSFS.match(path):  # and not a header, like /sys/types.h
             fixed = re.split(r"[%{]", _ANY_PROCESS.sub("/proc/self", path))[0]
             yield "/".join(fixed.split("/")[:4]).rstrip("/.")
+
+
+def wants_executable_stack(elf: ElfFacts) -> bool:
+    """Whether a binary asks for an executable stack, or gets one by default."""
+    by_default = elf.stack == "unstated" and elf.machine in _STACK_EXECUTABLE_BY_DEFAULT
+    return elf.stack == "executable" or by_default
+
+
+def executable_stack(subject: Subject) -> Iterator[Finding]:
+    """Report libraries that dlopen would have to make the stack executable for."""
+    target = subject.target
+    # Of a processor that has no manylinux, such as MIPS, the default is not known.
+    is_known_glibc = target.libc == "glibc" and policies("glibc", target.arch)
+    refused = is_known_glibc and (
+        target.includes_later_libcs or not target.is_older_than(_REFUSES_EXECUTABLE_STACK)
+    )
+    for binary in subject.native:
+        if binary not in subject.opened or not wants_executable_stack(binary.elf):
+            continue
+        why = "asks" if binary.elf.stack == "executable" else "has no PT_GNU_STACK, and so asks"
+        outcome = "musl never grants" if target.libc == "musl" else "glibc 2.41 and later refuse"
+        message = f"{why} for an executable stack, which {outcome}"
+        fix = subject.repair_or("relink with -Wl,-z,noexecstack")
+        yield finding(
+            "executable-stack", binary.path, message, fix, "error" if refused else "warning"
+        )
+
+
+def dlopen_flags(subject: Subject) -> Iterator[Finding]:
+    """Report libraries and modules that glibc's dlopen refuses."""
+    if subject.target.libc != "glibc":
+        return
+    for binary in subject.native:
+        is_module = binary.elf.is_extension_module and binary.name.endswith(".so")
+        if binary.elf.refuses_dlopen and (is_module or binary in subject.opened):
+            how = "as a program" if binary.elf.kind == "program" else "with -z nodlopen"
+            yield finding("dlopen-refused", binary.path, f"is linked {how}, so dlopen refuses it")
+
+
+def static_tls(subject: Subject) -> Iterator[Finding]:
+    """Report libraries that take room in the loader's reserve for static TLS."""
+    placed: dict[Binary, None] = {}
+    preloaded = {each.root for each in subject.loads if _is_allocator(each.root.elf)}
+    for load in subject.loads:
+        if load.root.elf.kind == "program":
+            continue  # what loads at start-up gets all the room it needs
+        borrowed = {name for member in load.members for name in member.elf.static_tls_imports}
+        owners = [
+            member
+            for member in load.members
+            if member.elf.tls_size and (member.elf.uses_static_tls or borrowed & member.elf.exports)
+        ]
+        placed.update(dict.fromkeys(owners))
+        sizes = [owner.elf.tls_size for owner in owners]
+        together = sum(sizes) > _STATIC_TLS_RESERVE + _STATIC_TLS_SLACK >= max(sizes, default=0)
+        if together and subject.target.libc == "glibc" and load.root not in preloaded:
+            message = (
+                f"needs {sum(sizes)} bytes of static (initial-exec) TLS in all, for "
+                f"{listing(owner.name for owner in owners)}; {_RESERVE}"
+            )
+            yield finding("static-tls", load.root.path, message)
+    for binary in filter(subject.owns, placed):
+        size = binary.elf.tls_size
+        message = f"needs {size} bytes of static (initial-exec) TLS"
+        if binary in preloaded:
+            message += ", which is safe only if this allocator is loaded by LD_PRELOAD"
+            yield finding("static-tls", binary.path, message, None, "warning")
+        elif subject.target.libc == "musl":
+            yield finding("static-tls", binary.path, f"{message}, which musl cannot dlopen")
+        elif size > _STATIC_TLS_RESERVE + _STATIC_TLS_SLACK:
+            yield finding("static-tls", binary.path, f"{message}; {_RESERVE}")
+        else:
+            message += f", out of about {_STATIC_TLS_RESERVE} that the whole process shares"
+            fix = "if loading fails for lack of static TLS, import this before other libraries"
+            yield finding("static-tls", binary.path, message, fix, "warning")
+
+
+def _is_allocator(elf: ElfFacts) -> bool:
+    return {"malloc", "free"} <= elf.exports and not elf.is_extension_module
+
+
+def alignment(subject: Subject) -> Iterator[Finding]:
+    """Report segments that are misaligned, too short, or aligned for too small a page."""
+    target = subject.target
+    strict = target.libc == "glibc" and target.is_older_than(_IGNORES_SEGMENT_ALIGNMENT)
+    for binary in subject.native:
+        segments = binary.elf.segments
+        for segment in segments:
+            skew = segment.address - segment.offset
+            unit = max(segment.align, _SMALL_PAGE)
+            if skew % unit:
+                # The kernel maps programs, and cares only about pages.
+                fatal = skew % _SMALL_PAGE or (strict and binary.elf.kind == "library")
+                message = (
+                    f"has a segment at address {segment.address:#x} and offset "
+                    f"{segment.offset:#x}, which differ modulo its alignment of {unit:#x}"
+                )
+                if not fatal:
+                    message += "; glibc before 2.35 refuses such a library"
+                severity: Severity = "error" if fatal else "warning"
+                yield finding("misaligned-segment", binary.path, message, None, severity)
+                break
+        if binary.elf.tables_beyond_segments:
+            message = (
+                "has tables past the end of their segment; it loads, as whole pages are mapped"
+            )
+            fix = "relink it, and do not strip or edit it again"
+            yield finding("damaged-elf", binary.path, message, fix, "warning")
+        smallest = min(segment.align for segment in segments)
+        if target.arch == "aarch64" and smallest < _LARGE_PAGE:
+            message = (
+                f"has segments aligned to {smallest} bytes; aarch64 pages can have {_LARGE_PAGE}"
+            )
+            yield finding("page-size", binary.path, message)
+
+
+def relocations(subject: Subject) -> Iterator[Finding]:
+    """Report text relocations, and DT_RELR on a musl that ignores it."""
+    target = subject.target
+    ignores_relr = target.libc == "musl" and target.version < MUSL_WITH_RELR
+    for binary in subject.native:
+        if binary.elf.text_relocations:
+            message = "has text relocations, so it will not load where writable code is forbidden"
+            yield finding("text-relocations", binary.path, message)
+        if ignores_relr and binary.elf.packed_relocations and not binary.elf.is_static:
+            message = "uses DT_RELR, and so crashes on musl before 1.2.4"
+            yield finding("packed-relocations", binary.path, message)
+
+
+def floating_point_mode(subject: Subject) -> Iterator[Finding]:
+    """Report libraries that were linked with -ffast-math's start-up code."""
+    for binary in subject.native:
+        if binary.elf.flushes_subnormals and binary in subject.opened:
+            message = "makes the process that loads it flush subnormal numbers to zero"
+            yield finding("fast-math", binary.path, message)

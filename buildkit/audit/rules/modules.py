@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence, Set
 from contextlib import suppress
 
-from buildkit.audit.dependencies import share_an_environment
 from buildkit.audit.findings import Finding, finding, listing
 from buildkit.audit.pythons import (
     STABLE_SUFFIXES,
@@ -16,7 +15,7 @@ from buildkit.audit.pythons import (
     pythons_installing,
 )
 from buildkit.audit.selection import is_sample
-from buildkit.audit.subject import Subject
+from buildkit.audit.subject import Subject, share_an_environment
 from buildkit.audit.system_libraries import may_provide_beyond_libc
 from buildkit.binary.artifact import Artifact, Binary
 from buildkit.binary.facts import NumpyAbi
@@ -238,12 +237,12 @@ def allowed_numpy(binaries: Sequence[Binary]) -> str | None:
 def check_numpy(artifact: Artifact, inputs: Sequence[Artifact]) -> Iterator[Finding]:
     """Check a wheel against the NumPy among the inputs, or else those that pip may choose."""
     users, wheel = _users(artifact.binaries), artifact.wheel
-    if not users or not wheel or _is_numpy(wheel):
+    if not users or not wheel or wheel.project == "numpy":
         return
     versions = [
         each.wheel.name.release
         for each in inputs
-        if each.wheel and _is_numpy(each.wheel) and share_an_environment(wheel, each.wheel)
+        if each.wheel and each.wheel.project == "numpy" and share_an_environment(wheel, each.wheel)
     ]
     certain = _need_numpy_1(users)
     for path, abi in users.items():
@@ -296,10 +295,6 @@ def _module_name(path: str) -> str:
 
 def _built_for(abi: NumpyAbi) -> str:
     return f"was built for NumPy 1 ({_OLD_BINDINGS.get(abi.binding, abi.binding)})"
-
-
-def _is_numpy(wheel: Wheel) -> bool:
-    return wheel.project == "numpy"
 
 
 def _numbers(version: str) -> tuple[int, ...]:

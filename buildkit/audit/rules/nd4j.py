@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -10,12 +11,17 @@ from pathlib import Path
 from buildkit.audit import class_path
 from buildkit.audit.class_path import ClassPath, Resource
 from buildkit.audit.findings import Finding, Severity, finding, listing
+from buildkit.audit.subject import Subject
 from buildkit.audit.target import Target
 from buildkit.binary.jar import parse_properties, parse_providers
+from buildkit.binary.loader import Link
+from buildkit.core.versions import version_key
+from buildkit.cuda.releases import cuda_library, runtime_release, runtime_soname
 
 Located = tuple[Resource, Finding]
 """A finding, with a file in the jar that it is reported for."""
 
+_CUDA_REDIST = "org.bytedeco:cuda-platform-redist"
 _MERGE = "add ServicesResourceTransformer to the <transformers> of maven-shade-plugin"
 _KEEP_CLASSES = "turn <minimizeJar> off in maven-shade-plugin, and do not relocate org.nd4j"
 
@@ -195,3 +201,53 @@ def _property_problems(jars: ClassPath, artifact: str, copy: Resource) -> Iterat
     if absent := [name for name in named if not jars.find_class(name)]:
         message = f"names classes that are not on the class path: {listing(absent, 3)}"
         yield message, f"{_KEEP_CLASSES}; if another jar has this file too, {keep}"
+
+
+def shared_cuda_runtime(subject: Subject) -> Iterator[Finding]:
+    """Report a missing shared CUDA runtime. ND4J opens it from Java, though libnd4j has its own."""
+    jars, target = subject.class_path, subject.target
+    bindings = [each for each in subject.native if each.name == f"lib{class_path.CUDA.jni}.so"]
+    if not (bindings and jars.is_assembled):
+        return
+    if any(runtime_release(n) for jar in jars.jars for b in jar.binaries for n in b.elf.needed):
+        return  # it is judged like any other needed library
+    preset = (jars.version_of("org.bytedeco", "cuda") or "").partition("-")[0]
+    built = (each.elf.cuda.toolkit for each in subject.native if each.elf.cuda)
+    major, minor, *_ = (*version_key(preset or next(filter(None, built), "")), 0, 0)
+    name = runtime_soname(major, minor)
+    is_there = name in subject.provided or target.has_library(name)
+    if major and not is_there and not jars.has_library(name, target.arch):
+        message = (
+            f"ND4J also opens {name} (the CUDA {major} runtime), which is in no jar and which "
+            f"{target.name} does not promise"
+        )
+        file, fix = bindings[0].path, _redistributable(jars, name)
+        yield finding("missing-library", file, message, fix, library=name, dependency=_CUDA_REDIST)
+
+
+def with_jar_provider(missing: Finding, jars: ClassPath, link: Link) -> Finding:
+    """Return a `missing-library` finding with the Maven artifact that has the library."""
+    name, requester = link.name, link.requester
+    if not class_path.UNPACKED_BY_JAVACPP.search(requester.path):
+        return missing
+    if name.startswith("libopenblas"):
+        classifier = class_path.platform_name(requester.elf.machine)
+        fix = f"depend on org.bytedeco:openblas with <classifier>{classifier}</classifier>"
+        severity = missing.severity if jars.is_assembled else "note"
+        return replace(missing, fix=fix, severity=severity, dependency="org.bytedeco:openblas")
+    if cuda_library(name):
+        missing = replace(missing, fix=_redistributable(jars, name), dependency=_CUDA_REDIST)
+    if jars.is_optional(requester):
+        message = f"{missing.message}; ND4J starts without it"
+        return replace(missing, message=message, severity="note")
+    return missing
+
+
+def _redistributable(jars: ClassPath, name: str) -> str:
+    """Return the fix for a CUDA library that no jar has."""
+    version = jars.version_of("org.bytedeco", "cuda")
+    which = f":{version}" if version else ", at the version of org.bytedeco:cuda"
+    return (
+        f"depend on {_CUDA_REDIST}{which}; "
+        f"or, if the target has it, pass {shlex.join(['--provided', name])}"
+    )

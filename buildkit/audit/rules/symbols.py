@@ -190,10 +190,6 @@ def _opened_by(handle: Handle, libraries: list[Binary]) -> list[Binary]:
     if named := [b for b in libraries if any(map(b.is_named_by, handle.strings))]:
         return named
 
-    def share(library: Binary) -> float:
-        return len(library.elf.exports.intersection(handle.required_calls)) / len(
-            handle.required_calls
-        )
-
-    best = max(libraries, key=share, default=None)
-    return [best] if best and share(best) >= 0.5 else []
+    calls = set(handle.required_calls)
+    best = max(libraries, key=lambda each: len(calls & each.elf.exports), default=None)
+    return [best] if best and len(calls & best.elf.exports) >= len(calls) / 2 else []

@@ -44,9 +44,8 @@ def target_versions(subject: Subject) -> Iterator[Finding]:
             namespace, _, number = need.version.partition("_")
             if not has_version(target, need.version):
                 # One finding covers a namespace's numbered versions; each other stands alone.
-                lacking[link.requester, namespace if version_key(number) else need.version].append(
-                    need
-                )
+                group = namespace if version_key(number) else need.version
+                lacking[link.requester, group].append(need)
     for (binary, _), needs in lacking.items():
         yield _lacking_version(subject, binary, needs)
 
@@ -162,13 +161,8 @@ def bundled_versions(subject: Subject) -> Iterator[Finding]:
             newest = newest_version(namespace, defined)
             has = f"stops at {namespace}_{newest}" if newest else f"has only {listing(defined)}"
             message = f"needs {_evidence(needs)}; the copy that loads, {link.provider.path}, {has}"
-            yield finding(
-                "bundled-too-old",
-                link.requester.path,
-                message,
-                library=link.name,
-                provider=link.provider.path,
-            )
+            file, copy = link.requester.path, link.provider.path
+            yield finding("bundled-too-old", file, message, library=link.name, provider=copy)
 
 
 def _needs(binary: Binary, library: str) -> list[VersionNeed]:
@@ -184,13 +178,10 @@ def has_version(target: Target, version: str) -> bool:
         return True
     if feature := _LOADER_FEATURES.get(version):
         return target.version >= feature[0]
-    if version_key(number) and namespace in target.ceilings:
-        return version_key(number) <= target.ceilings[namespace]
-    if (
-        version_key(number)
-        and namespace == "GLIBC"
-        and version_key(number)[:2] <= target.version[:2]
-    ):
+    numbers = version_key(number)
+    if numbers and namespace in target.ceilings:
+        return numbers <= target.ceilings[namespace]
+    if numbers and namespace == "GLIBC" and numbers[:2] <= target.version[:2]:
         return True
     return namespace not in target.policy.versions or number in target.policy.versions[namespace]
 

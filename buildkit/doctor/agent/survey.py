@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import ast
 import base64
+import ctypes
 import importlib.util
 import json
 import os
 import platform
 import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from buildkit.doctor.agent.copies import find_copies, load, search_order
 from buildkit.doctor.agent.disk import Disk, is_file, real
-from buildkit.doctor.agent.installers import Install, Installers, unique
-from buildkit.doctor.agent.isolation import Import
+from buildkit.doctor.agent.installers import Install, Installers, prefixes, unique
+from buildkit.doctor.agent.isolation import Import, isolated
 from buildkit.doctor.agent.loader import NEEDED, SONAME, Loader
 
 _SHARED_OBJECT = re.compile(r".+\.so(\.\d+)*")
+
+_DEFINITIONS = (ast.FunctionDef, ast.ClassDef)
 
 
 def answer(request: dict[str, Any]) -> str:
@@ -158,8 +162,8 @@ class PackageInspector:
         }
 
     def _describe_copies(self, library: dict[str, Any], seconds: float) -> list[dict[str, Any]]:
-        order = search_order(self._folder, library, seconds) if self._folder else []
-        places = find_copies(self._module, library["file"], self._disk, self._loader)
+        order = _search_order(self._folder, library, seconds) if self._folder else []
+        places = _find_copies(self._module, library["file"], self._disk, self._loader)
         copies = []
         for path in dict.fromkeys([*order, *places]):
             owner = self._installers.owner(path, self._installs)
@@ -172,7 +176,7 @@ class PackageInspector:
                     "intact": owner is not None and not owner.differs(path, self._disk),
                     "searched": path in order,
                     "chosen": False,
-                    **load(path, library["version_function"], seconds),
+                    **_load(path, library["version_function"], seconds),
                 }
             )
         if order:
@@ -245,3 +249,78 @@ def _driver(disk: Disk, loader: Loader) -> str | None:
         r"\b\d{3}\.\d+(\.\d+)?", f"{real(library).name if library else ''} {kernel}"
     )
     return version[0] if version else None
+
+
+def _search_order(folder: Path, library: dict[str, Any], seconds: float) -> list[Path]:
+    """Return the copies that the package would try. Its releases differ, so it is asked."""
+    paths = None
+    if library["finder"]:
+        file, functions = folder / library["finder"]["file"], library["finder"]["functions"]
+        paths, _ = isolated(lambda: _ask_finder(file, functions), seconds)
+    if paths is None:
+        paths = [folder / each / library["file"] for each in library["folders"]]
+    return unique(filter(is_file, map(Path, paths)))
+
+
+def _find_copies(module: str, name: str, disk: Disk, loader: Loader) -> dict[Path, str]:
+    """Return each copy, with the kind of place where it lies."""
+    is_copy = re.compile(re.escape(name) + r"(\.\d+)*").fullmatch
+    found: dict[Path, str] = {}
+    for place, files in _places(module, disk, loader):
+        for file in files:
+            if is_copy(file.name) and is_file(file):
+                found.setdefault(real(file), place)
+    return found
+
+
+def _load(copy: Path, version_function: str | None, seconds: float) -> dict[str, Any]:
+    """Load a copy in a child process, and return its version or how it failed."""
+
+    def attempt() -> str | None:
+        library = ctypes.CDLL(str(copy))
+        if not version_function or not hasattr(library, version_function):
+            return None
+        parts = [ctypes.c_int() for _ in range(3)]
+        library[version_function](*map(ctypes.byref, parts))
+        return ".".join(str(part.value) for part in parts)
+
+    version, failure = isolated(attempt, seconds)
+    return {"reported_version": version, "failure": failure}
+
+
+def _places(module: str, disk: Disk, loader: Loader) -> Iterator[tuple[str, list[Path]]]:
+    for folder in unique(map(Path, sys.path)):
+        yield "sys.path", disk.entries(folder)
+        if folder / module in disk.entries(folder):
+            yield "sys.path", disk.below(folder / module)
+    for prefix in prefixes():
+        if (prefix / "conda-meta") in disk.entries(prefix):
+            place = "the conda prefix"
+        else:
+            place = "sys.prefix" if prefix == real(Path(sys.prefix)) else "sys.base_prefix"
+        # Old releases installed their library as a data file, in a folder named after them.
+        for name in ("lib", "lib64", "bin", module):
+            yield place, disk.entries(prefix / name)
+    for folder in loader.library_path:
+        yield "LD_LIBRARY_PATH", disk.entries(folder)
+    yield "ld.so.cache", loader.cached
+
+
+def _ask_finder(file: Path, functions: list[str]) -> list[str]:
+    """Call the package's finder. Only its file's definitions are run: an import takes seconds."""
+    tree = ast.parse(file.read_bytes())
+    tree.body = [
+        statement
+        for statement in tree.body
+        if isinstance(statement, _DEFINITIONS)
+        or not any(isinstance(node, ast.Call) for node in ast.walk(statement))
+    ]
+    namespace: dict[str, Any] = {"__file__": str(file), "__name__": file.stem}
+    exec(compile(tree, str(file), "exec"), namespace)
+    finder = next(namespace[name] for name in functions if name in namespace)
+    try:
+        return [str(path) for path in finder()]
+    except NameError:
+        raise  # it needs something that was left out
+    except Exception:
+        return []  # its way of saying that there is no copy

@@ -33,15 +33,9 @@ def audit_installed(survey: Survey) -> Iterator[list[Finding]]:
     openmp = openmp_runtimes([subject for _, subject in subjects])
     for package, subject in subjects:
         own = {binary.path for binary in subject.binaries}
-        found = [
-            _for_an_installation(each)
-            for each in (
-                *(each for check in CHECKS for each in check(subject)),
-                *_damaged(survey, package),
-                *_driver(survey, subject),
-            )
-            if each.file in own or each.severity == "error"
-        ]
+        found = [each for check in CHECKS for each in check(subject)]
+        found += [*_damaged(survey, package), *_driver(survey, subject)]
+        found = [_for_an_installation(f) for f in found if f.file in own or f.severity == "error"]
         found = _with_shadows(survey, package, list(_weigh_against_load(package, found)))
         # They meet only if one program imports both packages.
         yield [*found, *map(_milder, openmp.get(subject.artifact.path, ()))]
@@ -94,7 +88,7 @@ def _this_machine(survey: Survey) -> Target:
 
 def _subject(survey: Survey, package: InstalledPackage, target: Target) -> Subject:
     """Describe an installed package to the audit, with the links that the agent has resolved."""
-    paths = [*package.links, *(k[2] for links in package.links.values() for k in links if k[2])]
+    paths = package.binaries
     binaries = {path: Binary(path, path, elf) for path in paths if (elf := survey.elf(path))}
     loads = []
     for root in package.links.keys() & binaries.keys():
@@ -130,8 +124,7 @@ def _for_an_installation(each: Finding) -> Finding:
 
 
 def _damaged(survey: Survey, package: InstalledPackage) -> Iterator[Finding]:
-    providers = (link[2] for links in package.links.values() for link in links if link[2])
-    for path in dict.fromkeys([*package.links, *providers]):
+    for path in package.binaries:
         facts = survey.extracts[path].facts
         if isinstance(facts, DamagedElfError) and path not in survey.unreadable:
             yield finding("damaged-elf", path, f"is damaged: {facts.cause}", "install it again")

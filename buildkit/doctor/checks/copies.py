@@ -19,13 +19,13 @@ _FUNCTIONS_SHOWN = 100
 # How the winner got there, and what removes it.
 _REASONS = {
     "LD_PRELOAD": ("is named in LD_PRELOAD", "take {winner} out of LD_PRELOAD"),
-    "LD_LIBRARY_PATH": ("is on LD_LIBRARY_PATH", "take {folder} off LD_LIBRARY_PATH"),
+    "LD_LIBRARY_PATH": ("is on LD_LIBRARY_PATH", "take {winner.parent} off LD_LIBRARY_PATH"),
     "python": ("was loaded with Python itself", "upgrade it, or name {own} in LD_PRELOAD"),
     "import": (
         "was loaded by an earlier import",
         "upgrade the package that brings it, or name {own} in LD_PRELOAD",
     ),
-    "system": ("is where the loader looks", "put {own_folder} on LD_LIBRARY_PATH"),
+    "system": ("is where the loader looks", "put {own.parent} on LD_LIBRARY_PATH"),
 }
 
 
@@ -70,11 +70,9 @@ def _check_copy(
     is_own, is_other_release = _is_own(copy, package), _is_other_release(copy, package)
     described = _describe(copy, package)
     if not copy.chosen:
-        if (
-            not is_own
-            and (is_other_release or lacking or not copy.owner)
-            and _matters(copy, package)
-        ):
+        # A library that has an owner, but no Python package, was installed on purpose.
+        matters = package.is_installed or not copy.owner
+        if matters and not is_own and (is_other_release or lacking or not copy.owner):
             yield _unused_copy(survey, package, copy)
     elif is_own:
         if lacking:  # as likely a build without some feature as a stale one
@@ -84,10 +82,8 @@ def _check_copy(
         message = f"{described} loads it{_lacks(lacking)}"
         yield finding("stale-library", copy.path, message, _fix_for_loaded(survey, package, copy))
     elif any(_is_own(other, package) for other in package.copies):
-        message, fix = (
-            f"{described} loads it in place of its own",
-            _fix_for_loaded(survey, package, copy),
-        )
+        message = f"{described} loads it in place of its own"
+        fix = _fix_for_loaded(survey, package, copy)
         yield finding("stale-library", copy.path, message, fix, "warning")
 
 
@@ -106,11 +102,6 @@ def _is_own(copy: Copy, package: InstalledPackage) -> bool:
 def _is_other_release(copy: Copy, package: InstalledPackage) -> bool:
     versions = _release(copy.version), _release(package.version)
     return all(versions) and versions[0] != versions[1]
-
-
-def _matters(copy: Copy, package: InstalledPackage) -> bool:
-    """Return False for a library that was installed on purpose, with no Python package."""
-    return package.is_installed or not copy.owner
 
 
 def _describe(copy: Copy, package: InstalledPackage) -> str:
@@ -186,12 +177,8 @@ def check_shadows(survey: Survey, package: InstalledPackage) -> Iterator[Finding
         if lacking := _lacking(survey, shadow):
             message += demangle(f"; it lacks {listing(lacking)}")
             severity = "error" if package.failure else "warning"
-        fix = fix.format(
-            winner=shadow.winner,
-            folder=PurePosixPath(shadow.winner).parent,
-            own=shadow.own,
-            own_folder=PurePosixPath(shadow.own).parent,
-        )
+        winner, own = PurePosixPath(shadow.winner), PurePosixPath(shadow.own)
+        fix = fix.format(winner=winner, own=own)
         yield finding("shadowed-library", shadow.winner, message, fix, severity)
 
 

@@ -35,9 +35,8 @@ def check_installs(survey: Survey, package: InstalledPackage) -> Iterator[Findin
         steps = [uninstall_command(survey, package, rival) for rival in rivals]
         if any(rival.is_imported for rival in rivals):
             message += ", which overwrite each other's files"
-            steps.append(
-                reinstall_command(survey, active)
-            )  # removing one takes files of the other along
+            # Removing one takes files of the other along.
+            steps.append(reinstall_command(survey, active))
         yield finding(cause, package.folder or active.record, message, " && ".join(steps))
     if active and package.folder and not active.is_imported:
         message = f"comes first on sys.path, and hides {active}"
@@ -139,7 +138,7 @@ def check_import(
         yield _in_this_environment(replace(each, file=each.file or file), survey, package)
     if explained:
         return
-    what = "loading it" if package.chosen and package.chosen.failure else _importing(package)
+    what = "loading it" if package.chosen and package.chosen.failure else f"import {package.module}"
     message = f"{what} failed: {_quoted(failure)}"
     if "SIGILL" in failure:
         yield finding("cpu-level", file, message, REBUILD)
@@ -148,10 +147,6 @@ def check_import(
     else:
         fix = f"install {package.name} again; if it stays so, {REBUILD}"
         yield finding("load-failed", file, message, fix)
-
-
-def _importing(package: InstalledPackage) -> str:
-    return f"import {package.module}"
 
 
 def _quoted(failure: str) -> str:
@@ -165,7 +160,7 @@ def _in_this_environment(each: Finding, survey: Survey, package: InstalledPackag
         return each
     owner = package.import_culprit or package.active
     where = f" in {owner.name} {owner.version}" if owner else ""
-    each = replace(each, message=f"{_importing(package)} fails{where}: {each.message}")
+    each = replace(each, message=f"import {package.module} fails{where}: {each.message}")
     numpy = package.dependencies.get("numpy")
     if each.rule != "numpy-abi" or not (numpy and numpy.version and owner):
         return each
