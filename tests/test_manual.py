@@ -102,3 +102,9 @@ def test_every_key_is_documented(model, page):
 
 def quoted_words(text):
     return set(re.findall(r"\w+", " ".join(re.findall(r"`([^`]+)`", text))))
+
+
+def test_the_architecture_page_names_only_files_that_exist():
+    paths = re.findall(r"`([\w/.]*(?:/|\.py|\.toml))`", manual("docs/architecture.md"))
+    assert len(paths) > 40
+    assert [each for each in paths if not any((ROOT / "buildkit").rglob(each))] == []
