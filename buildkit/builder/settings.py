@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from buildkit.core.options import Option, options_of, setting, split_pairs
-from buildkit.core.redaction import HIDDEN, conceal, redact  # noqa: F401
+from buildkit.core.redaction import conceal, redact
 
 if TYPE_CHECKING:
     from buildkit.target.profile import ProfileRef

@@ -11,7 +11,7 @@ from uuid import uuid4
 
 import pytest
 
-from buildkit import Context, build_wheel, load_profile
+from buildkit import Context, build_wheel, load_profile, plan_wheel, run_plans
 from buildkit.toolchain.sysroot import choose_sysroot, get_sysroot
 from tests.support.backends import by_command
 from tests.support.builds import OLD_GLIBC, build, evaluate
@@ -175,6 +175,18 @@ def test_a_second_python_gets_nothing_that_cmake_has_cached_for_the_first(cli, t
         wheel = build(cli, "./recipe", *OLD_GLIBC, *options, cwd=tmp_path)
         with zipfile.ZipFile(wheel["path"]) as archive:
             assert f"for-python{python}".encode() in b"".join(map(archive.read, archive.namelist()))
+
+
+def test_a_wheel_never_replaces_one_that_was_tested_on_another_python(tmp_path, context, events):
+    project = write_tree(tmp_path / "project", C_PROJECT)
+    options = {"test": False, "config_settings": {"wheel.py-api": "py3"}}
+    plans = [
+        plan_wheel(project, "manylinux_2_17", python=python, defines={"ANSWER": answer}, **options)
+        for python, answer in ((None, "1"), (OTHER_PYTHON, "2"))
+    ]
+    first, second = (each.result for each in run_plans(plans, tmp_path / "dist", context=context))
+    assert (second.path, second.sha256) == (first.path, first.sha256)
+    assert any("is dropped" in each.message for each in events)
 
 
 def test_one_failing_target_does_not_stop_the_rest(cli, tmp_path):
