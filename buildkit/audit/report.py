@@ -77,7 +77,7 @@ class ArtifactReport:
             "runs_on": list(self.runs_on),
             "driver": self.driver,
             "numpy": self.numpy,
-            "binaries": [_describe(binary) for binary in self.binaries],
+            "binaries": [_binary_json(binary) for binary in self.binaries],
             "findings": [each.to_json() for each in self.findings],
         }
 
@@ -102,8 +102,7 @@ class Report:
         return {"schema": SCHEMA, "artifacts": [each.to_json() for each in self.artifacts]}
 
 
-def _describe(binary: Binary) -> dict[str, Any]:
-    """Return the JSON entry for one binary."""
+def _binary_json(binary: Binary) -> dict[str, Any]:
     elf = binary.elf
     return {
         "path": binary.path,

@@ -156,7 +156,6 @@ def _is_data(elf: ElfFile, machine: str) -> bool:
 
 
 def _check_loadable(elf: ElfFile) -> None:
-    """Fail if a loader would refuse the file's headers."""
     if elf.type not in (_ET_EXEC, _ET_DYN):
         raise DamagedElfError(f"its type, {elf.type}, is neither a program nor a library")
     if not elf.is_standard:

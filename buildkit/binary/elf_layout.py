@@ -9,6 +9,8 @@ from array import array
 from collections import defaultdict
 from collections.abc import Callable
 from enum import IntEnum
+from itertools import starmap
+from operator import itemgetter
 
 from buildkit.binary.facts import Segment
 from buildkit.core.errors import InputError
@@ -125,7 +127,7 @@ class ElfFile:
         rows = entry.iter_unpack(self.read(offset, count * entry.size, "the program header table"))
         # The places of Segment's fields in a row: the flags moved in the 64-bit format.
         order = (0, 1, 2, 3, 5, 6, 7) if self.bits == 64 else (0, 6, 1, 2, 4, 5, 7)
-        return [Segment(*(row[place] for place in order)) for row in rows]
+        return list(starmap(Segment, map(itemgetter(*order), rows)))
 
 
 def section_ranges(
@@ -212,8 +214,7 @@ class Dynamic:
 
     def name_at(self, offset: int) -> str:
         """Return the string at an offset in the string table."""
-        end = self._strings.find(0, offset) if offset < len(self._strings) else -1
-        if end < 0:
+        if (end := self._strings.find(0, offset)) < 0:
             raise DamagedElfError("a name lies outside the string table")
         self._name_bytes_left -= end - offset
         if self._name_bytes_left < 0:

@@ -122,7 +122,9 @@ class FatbinFinder:
                 continue
             # Most chunks have none, and CPython sees that twice as fast from the end.
             while place < 0:
-                at = max(at, self._start + len(self._window) - len(_MAGIC) + 1)
+                # Keeping the end of a chunk means copying the next, so do it only if needed.
+                kept = len(_MAGIC) - 1 if _MAGIC[0] in self._window[-len(_MAGIC) :] else 0
+                at = max(at, self._start + len(self._window) - kept)
                 yield at
                 place = self._window.rfind(_MAGIC, at - self._start)
 
@@ -194,7 +196,6 @@ def _read_entry(start: bytes) -> _Entry | None:
 
 
 def _ptx_release(major: int, minor: int) -> Release:
-    """Return the CUDA release that introduced a version of PTX."""
     return _PTX_RELEASES.get((major, minor), (major + 4, minor) if major >= 7 else (0, 0))
 
 

@@ -8,7 +8,7 @@ import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -153,32 +153,40 @@ def _read_elf(stream: "Stream", source: FileToScan) -> ElfFacts:
     fatbins, numpy = FatbinFinder(size), _NumpyFinder()
     stream.add_observer(fatbins.feed)
     # Only the tables show whether it calls Python, and by then a large file's strings have gone
-    # past. So a large file that is named like a module is searched on the way.
-    is_searched = size > KEPT_AT_START and not source.name.rpartition("/")[2].startswith("lib")
-    if is_searched:
-        stream.add_observer(numpy.feed)
+    # past. So a large file is searched on the way if its name or its start suggests that.
+    searched = _worth_searching(source, stream) if size > KEPT_AT_START else 0
+    if searched:
+        stream.add_observer(lambda chunk: numpy.feed(chunk) if numpy.fed < searched else None)
     facts = parse_elf(stream.read_at, size, stream.is_at_hand)
     stream.read_at(size - 1, 1)  # shows the rest to the finder, and keeps the section headers
     elf = ElfFile(stream.read_at, size)
     cuda = fatbins.facts(elf)
     if facts.imports.isdisjoint(_PYTHON_IMPORTERS):
         return replace(facts, cuda=cuda)
-    if not is_searched:
-        for strings in _string_ranges(elf, stream):
+    if not searched:
+        # After patchelf the names of the sections may be far behind, and not worth another pass.
+        sections = section_ranges(elf, ".rodata", at_hand=stream.is_at_hand)
+        for strings in sections.values() or _read_only_ranges(elf):
             end = min(strings.stop, size)
             for start in range(strings.start, end, CHUNK_BYTES):
                 numpy.feed(stream.read_at(start, min(CHUNK_BYTES, end - start)))
     return replace(facts, cuda=cuda, numpy=numpy.abi())
 
 
-def _string_ranges(elf: ElfFile, stream: "Stream") -> list[range]:
-    """Return where a binary's string constants lie: in .rodata, or else its read-only segments.
+def _worth_searching(source: FileToScan, stream: "Stream") -> int:
+    """Return how many bytes of a large binary to search for NumPy's strings as they go past."""
+    if not source.name.rpartition("/")[2].startswith("lib"):
+        return source.size
+    start = stream.read_at(0, CHUNK_BYTES)
+    if b"PyImport_Import" in start:
+        with suppress(DamagedElfError):  # patchelf may have moved the program headers
+            elf = ElfFile(lambda offset, length: start[offset : offset + length], len(start))
+            return max((each.stop for each in _read_only_ranges(elf)), default=0)
+    return 0
 
-    After patchelf the names of the sections may be far behind, and are not worth another pass.
-    """
-    if sections := section_ranges(elf, ".rodata", at_hand=stream.is_at_hand):
-        return list(sections.values())
-    # Older linkers put them into the segment of the code.
+
+def _read_only_ranges(elf: ElfFile) -> list[range]:
+    """Return the segments that hold string constants. Older linkers put those among the code."""
     segments = [load for load in elf.loads if load.flags == _READ_ONLY] or elf.loads
     return [range(load.offset, load.offset + load.file_size) for load in segments]
 
@@ -222,6 +230,7 @@ class _NumpyFinder:
     """
 
     def __init__(self) -> None:
+        self.fed = 0
         self._found: set[bytes] = set()
         self._oldest: str | None = None
         self._tail = b""
@@ -234,7 +243,7 @@ class _NumpyFinder:
             self._found.update(marker for marker in _MARKERS if marker in near)
             if match := _OLDEST.search(near):
                 self._oldest = match[1].decode()
-        self._tail = chunk[-_OVERLAP:]
+        self._tail, self.fed = chunk[-_OVERLAP:], self.fed + len(chunk)
 
     def abi(self) -> NumpyAbi | None:
         """Return what the evidence shows, or None for a binary that does not use the ABI."""
@@ -277,6 +286,7 @@ class Stream:
         self._restart = chunks
         self._observers = list(observers)
         self._observed = 0
+        self._pass: Iterator[bytes]
         self._rewind()
         self._furthest = self._pass
         """The pass that has come as far as `_observed`."""
@@ -314,7 +324,7 @@ class Stream:
             pass
 
     def _rewind(self) -> None:
-        self._pass: Iterator[bytes] = self._restart()
+        self._pass = self._restart()
         self._position = 0
         self._first: list[tuple[int, bytes]] = []
         self._latest: deque[tuple[int, bytes]] = deque()

@@ -13,6 +13,7 @@ from buildkit.binary.facts import STATIC_TLS_RELOCATIONS, VersionNeed
 
 _STB_LOCAL, _STB_WEAK = 0, 2
 _MAX_VERSIONS = 0x7FFF  # a symbol refers to its version in 15 bits
+_UNVERSIONED = 1
 _EM_S390 = 22
 _MAX_CHAIN_BYTES = 1 << 18
 _MAX_VERSION_BYTES = 1 << 20
@@ -51,22 +52,23 @@ def read_symbols(elf: ElfFile, dynamic: Dynamic) -> Symbols:
         if DT.VERSYM in dynamic
         else bytes(count * 2),
     )
+    imports = set()
     for index, (name_offset, info, section) in enumerate(entry.iter_unpack(table)):
-        binding = info >> 4
-        if binding == _STB_LOCAL or not name_offset:
-            found.uses_static_tls |= index in static_tls
+        if info >> 4 == _STB_LOCAL or not name_offset:
             continue
         name = dynamic.name_at(name_offset)
-        found.by_version[versions[index] & _MAX_VERSIONS].append(name)
+        if (version := versions[index] & _MAX_VERSIONS) > _UNVERSIONED:
+            found.by_version[version].append(name)
         if section:
             found.exports.add(name)
-            found.uses_static_tls |= index in static_tls
             continue
+        imports.add(index)
         found.imports.add(name)
-        if binding != _STB_WEAK and index in relocated:
+        if info >> 4 != _STB_WEAK and index in relocated:
             found.required_imports.add(name)
         if index in static_tls:
             found.static_tls_imports.add(name)
+    found.uses_static_tls = bool(static_tls - imports)
     return found
 
 
@@ -99,16 +101,8 @@ def _relocated_symbols(elf: ElfFile, dynamic: Dynamic) -> tuple[set[int], set[in
     if tls_types is None:  # an unknown processor may lay its relocations out differently
         return set(), set()
     shift = 32 if elf.bits == 64 else 8
-    infos = set(_relocation_infos(elf, dynamic))
-    return (
-        {info >> shift for info in infos},
-        {info >> shift for info in infos if info & ((1 << shift) - 1) in tls_types},
-    )
-
-
-def _relocation_infos(elf: ElfFile, dynamic: Dynamic) -> Iterator[int]:
-    """Yield the r_info word, with the symbol and the type, of each relocation."""
     plt_words = 3 if dynamic[DT.PLTREL] == DT.RELA else 2
+    infos: set[int] = set()  # each relocation's r_info word, which has its symbol and its type
     for start, size, words, relative in (
         (DT.RELA, DT.RELASZ, 3, dynamic[DT.RELACOUNT]),
         (DT.REL, DT.RELSZ, 2, dynamic[DT.RELCOUNT]),
@@ -116,10 +110,13 @@ def _relocation_infos(elf: ElfFile, dynamic: Dynamic) -> Iterator[int]:
     ):
         # The leading relative relocations are most of the table, and name no symbol.
         skipped = min(relative * words * elf.bits // 8, dynamic[size])
-        raw = elf.read_mapped(
-            dynamic[start] + skipped, dynamic[size] - skipped, "a relocation table"
-        )
-        yield from elf.numbers(elf.word, raw)[1::words]
+        address, length = dynamic[start] + skipped, dynamic[size] - skipped
+        raw = elf.read_mapped(address, length, "a relocation table")
+        infos.update(elf.numbers(elf.word, raw)[1::words])
+    return (
+        {info >> shift for info in infos},
+        {info >> shift for info in infos if info & ((1 << shift) - 1) in tls_types},
+    )
 
 
 def read_version_needs(

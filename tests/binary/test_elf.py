@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from elftools.elf.elffile import ELFFile
 
+from buildkit.binary import scan
 from buildkit.binary.elf import read_elf
 from buildkit.binary.elf_layout import DamagedElfError
 from buildkit.binary.read import wheel_binaries
@@ -141,3 +142,28 @@ def test_absurd_counts_and_offsets(tree, spoil, cause):
         read_elf(library)
     with pytest.raises(DamagedElfError, match=cause):
         wheel_binaries(wheel(tree))
+
+
+USES_NUMPY = """
+void *PyImport_ImportModule(const char *);
+const char *why = "numpy._core.umath failed to import";
+void *start(void) { return PyImport_ImportModule("numpy"); }
+"""
+
+
+@pytest.mark.parametrize("layout", ["separate-code", "noseparate-code"])
+def test_numpy_is_found_in_a_large_library_in_one_pass(tree, monkeypatch, layout):
+    raw = tree.library("libbig.so", USES_NUMPY, f"-Wl,-z,{layout}").read_bytes()
+    # Its tables stay at hand, but its strings are dropped before the section headers come.
+    strings = raw.index(b"numpy._core")
+    monkeypatch.setattr(scan, "KEPT_AT_START", strings // 64 * 64)
+    monkeypatch.setattr(scan, "CHUNK_BYTES", strings // 64 * 64)
+    monkeypatch.setattr(scan, "_KEPT_BEHIND", len(raw) - strings - 1024)
+    passes = []
+
+    def chunks():
+        passes.append(None)
+        return (raw[start : start + 64] for start in range(0, len(raw), 64))
+
+    [found] = scan.scan_all([scan.FileToScan("libbig.so", len(raw), chunks)], kernel_paths=False)
+    assert (found.elf.numpy.binding, found.elf.numpy.major, len(passes)) == ("Cython", 2, 1)

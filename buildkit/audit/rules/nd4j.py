@@ -173,7 +173,6 @@ def _service(jars: ClassPath) -> Iterator[Located]:
 def _properties(
     jars: ClassPath, backend: class_path.Backend, main_class: Resource
 ) -> Iterator[Located]:
-    """Check each copy of a backend's properties file."""
     artifact = _coordinates(jars, backend)
     if not (copies := jars.texts(backend.properties)):
         message = "is not at the root of the class path, so the backend cannot start"
