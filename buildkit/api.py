@@ -17,6 +17,9 @@ from buildkit.builder.outputs import BuiltWheel
 from buildkit.builder.outputs.library import BuiltLibrary
 from buildkit.builder.plan import Plan
 from buildkit.builder.test import smoke_test
+from buildkit.bundle.instance import run_instance
+from buildkit.bundle.pipeline import bundle_wheels
+from buildkit.bundle.record import Bundle
 from buildkit.core.context import Context, Event
 from buildkit.core.errors import (
     BuildFailedError,
@@ -34,9 +37,6 @@ from buildkit.doctor import (
     examine_environment,
     probe_cluster,
 )
-from buildkit.enclave.bundle import Bundle
-from buildkit.enclave.instance import run_instance
-from buildkit.enclave.pipeline import bundle_wheels
 from buildkit.explain import explain_file, explain_text
 from buildkit.java.jni_jar import Bindings, BuiltJar
 from buildkit.java.repair import RepairedJar, repair_jar

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from buildkit.bundle.occlum import Occlum
 from buildkit.core.files import file_digest
-from buildkit.enclave.occlum import Occlum
 from tests.support import indexes
 from tests.support.projects import write_tree
 from tests.support.sdk import write_occlum_sdk

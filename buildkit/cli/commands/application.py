@@ -7,11 +7,11 @@ from typing import Annotated
 
 import typer
 
+from buildkit.bundle.settings import BundleSettings
 from buildkit.cli import options
 from buildkit.cli.options import ClassPathOption, option
 from buildkit.cli.output import print_result, reporting_context
 from buildkit.core.errors import CheckFailedError
-from buildkit.enclave.settings import BundleSettings
 from buildkit.wheelhouse.settings import WheelhouseSettings
 
 EXAMPLES = """
@@ -158,9 +158,9 @@ def bundle_command(
     output_format: options.FormatOption = options.Format.TEXT,
 ) -> None:
     """Make an Occlum or Gramine image of wheels and a script."""
-    from buildkit.enclave.checks import bundle_folder, check_runnable, is_installed, libos_for
-    from buildkit.enclave.instance import run_instance
-    from buildkit.enclave.pipeline import bundle_wheels
+    from buildkit.bundle.checks import bundle_folder, check_runnable, is_installed, libos_for
+    from buildkit.bundle.instance import run_instance
+    from buildkit.bundle.pipeline import bundle_wheels
     from buildkit.target.load import load_profile
 
     profile = load_profile(settings.profile)

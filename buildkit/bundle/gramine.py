@@ -6,12 +6,12 @@ import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from buildkit.bundle import libos
+from buildkit.bundle.libos import EnclaveImage, Program, Resources, ToolRunner, with_headroom
+from buildkit.bundle.measure import Accounting, Peak
+from buildkit.bundle.stage import add_libc
 from buildkit.core.errors import InputError
 from buildkit.core.files import file_digest
-from buildkit.enclave import libos
-from buildkit.enclave.libos import EnclaveImage, Program, Resources, ToolRunner, with_headroom
-from buildkit.enclave.measure import Accounting, Peak
-from buildkit.enclave.stage import add_libc
 from buildkit.target.profile import Profile
 from buildkit.toolchain.sysroot import choose_libc_to_run_on
 

@@ -5,17 +5,17 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+from buildkit.bundle import simulate
+from buildkit.bundle.checks import check_runnable
+from buildkit.bundle.libos import Program
+from buildkit.bundle.record import Bundle
+from buildkit.bundle.stage import APP, ROOT
+from buildkit.bundle.supervisor import NO_SERVICE
 from buildkit.core import process
 from buildkit.core.context import Context
 from buildkit.core.errors import BuildFailedError
 from buildkit.core.files import inside, link_file
 from buildkit.core.ledger import Ledger
-from buildkit.enclave import simulate
-from buildkit.enclave.bundle import Bundle
-from buildkit.enclave.checks import check_runnable
-from buildkit.enclave.libos import Program
-from buildkit.enclave.stage import APP, ROOT
-from buildkit.enclave.supervisor import NO_SERVICE
 from buildkit.sandbox.commands import COMMAND_TIMEOUT
 from buildkit.sandbox.sandbox import open_sandbox
 from buildkit.sandbox.system import PREFIX

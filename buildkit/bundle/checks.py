@@ -9,17 +9,17 @@ from pathlib import Path
 from packaging.specifiers import SpecifierSet
 
 from buildkit.audit.rules.modules import allowed_numpy
+from buildkit.bundle.gramine import Gramine
+from buildkit.bundle.libos import LibOs
+from buildkit.bundle.occlum import Occlum
+from buildkit.bundle.record import check_unmodified
+from buildkit.bundle.settings import BundleSettings
+from buildkit.bundle.simulate import RunOptions
+from buildkit.bundle.stage import ZONES, Staged
 from buildkit.core.context import Context
 from buildkit.core.errors import CheckFailedError, InputError, UnavailableError
 from buildkit.core.files import inside, output_folder
 from buildkit.core.redaction import HIDDEN
-from buildkit.enclave.bundle import check_unmodified
-from buildkit.enclave.gramine import Gramine
-from buildkit.enclave.libos import LibOs
-from buildkit.enclave.occlum import Occlum
-from buildkit.enclave.settings import BundleSettings
-from buildkit.enclave.simulate import RunOptions
-from buildkit.enclave.stage import ZONES, Staged
 from buildkit.sandbox.system import PREFIX, site_packages
 from buildkit.target.profile import LibOsName, Profile
 

@@ -10,15 +10,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
+from buildkit.bundle import supervisor
+from buildkit.bundle.libos import OPEN_FILES, STACK_MB, LibOs, Program
+from buildkit.bundle.measure import Monitor, Peak
+from buildkit.bundle.stage import APP, SCRIPT, ZONES, Staged, add_libc
+from buildkit.bundle.supervisor import BYSTANDER, CHECK_FAILED, NO_SERVICE
 from buildkit.core.context import Context
 from buildkit.core.files import inside, link_tree
 from buildkit.core.process import Completed
 from buildkit.core.redaction import conceal, mask
-from buildkit.enclave import supervisor
-from buildkit.enclave.libos import OPEN_FILES, STACK_MB, LibOs, Program
-from buildkit.enclave.measure import Monitor, Peak
-from buildkit.enclave.stage import APP, SCRIPT, ZONES, Staged, add_libc
-from buildkit.enclave.supervisor import BYSTANDER, CHECK_FAILED, NO_SERVICE
 from buildkit.sandbox import qemu
 from buildkit.sandbox.commands import COMMAND_TIMEOUT, PROJECT, resolve_command
 from buildkit.sandbox.limits import imitate_in_python

@@ -15,11 +15,11 @@ from typing import Any
 from buildkit.audit import Report
 from buildkit.audit.findings import Finding
 from buildkit.builder.source.tree import content_digest
+from buildkit.bundle.libos import Resources, absent_on
+from buildkit.bundle.measure import Peak
+from buildkit.bundle.simulate import RunOptions
 from buildkit.core.files import file_digest, parse_toml, read_text
 from buildkit.core.ledger import Input
-from buildkit.enclave.libos import Resources, absent_on
-from buildkit.enclave.measure import Peak
-from buildkit.enclave.simulate import RunOptions
 from buildkit.records.formats import BUNDLE, JsonModel
 from buildkit.records.lockfile import Pin
 from buildkit.records.output_folder import OutputFolder

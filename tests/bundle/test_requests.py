@@ -5,12 +5,12 @@ import os
 import pytest
 
 from buildkit import CheckFailedError, Context, InputError, bundle_wheels, load_profile
+from buildkit.bundle.checks import libos_for
+from buildkit.bundle.gramine import Gramine
+from buildkit.bundle.libos import Resources
+from buildkit.bundle.measure import Peak
+from buildkit.bundle.occlum import Occlum
 from buildkit.core import process
-from buildkit.enclave.checks import libos_for
-from buildkit.enclave.gramine import Gramine
-from buildkit.enclave.libos import Resources
-from buildkit.enclave.measure import Peak
-from buildkit.enclave.occlum import Occlum
 from buildkit.toolchain.sysroot import choose_libc_to_run_on, choose_sysroot
 from tests.support.projects import write_tree
 

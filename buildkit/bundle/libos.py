@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from buildkit.bundle.measure import Accounting, Peak
+from buildkit.bundle.stage import APP, Staged
 from buildkit.core.errors import CheckFailedError
 from buildkit.core.files import read_text
-from buildkit.enclave.measure import Accounting, Peak
-from buildkit.enclave.stage import APP, Staged
 from buildkit.sandbox.system import System
 from buildkit.target.profile import Limits, Profile
 

@@ -16,8 +16,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from buildkit.bundle.supervisor import BYSTANDER
 from buildkit.core.files import text_if_readable
-from buildkit.enclave.supervisor import BYSTANDER
 
 _SAMPLE_SECONDS, _SURVEY_SECONDS = 0.01, 0.2
 _IDLE_SECONDS, _IDLE_SHARE = 10, 0.05

@@ -11,11 +11,11 @@ from typing import Any
 
 import yaml
 
+from buildkit.bundle import libos
+from buildkit.bundle.libos import EnclaveImage, Program, Resources, ToolRunner, with_headroom
+from buildkit.bundle.measure import Accounting, Peak
 from buildkit.core.errors import InputError
 from buildkit.core.files import file_digest
-from buildkit.enclave import libos
-from buildkit.enclave.libos import EnclaveImage, Program, Resources, ToolRunner, with_headroom
-from buildkit.enclave.measure import Accounting, Peak
 from buildkit.sandbox.system import PREFIX
 from buildkit.target.load import list_profiles
 from buildkit.target.profile import Profile

@@ -8,16 +8,16 @@ from pathlib import Path
 
 from buildkit.audit import Report, audit_paths
 from buildkit.binary.wheel import GIVEN, Wheel
+from buildkit.bundle import checks, stage
+from buildkit.bundle.libos import EnclaveImage, cautions_for
+from buildkit.bundle.record import Bundle, check_unmodified, read_pins, write_record
+from buildkit.bundle.settings import BundleSettings
+from buildkit.bundle.simulate import RunOptions, simulate
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError, UnavailableError
 from buildkit.core.files import inside, work_in_progress
 from buildkit.core.ledger import Input, Ledger
 from buildkit.core.options import takes_fields_of
-from buildkit.enclave import checks, stage
-from buildkit.enclave.bundle import Bundle, check_unmodified, read_pins, write_record
-from buildkit.enclave.libos import EnclaveImage, cautions_for
-from buildkit.enclave.settings import BundleSettings
-from buildkit.enclave.simulate import RunOptions, simulate
 from buildkit.recipe import catalog
 from buildkit.sandbox.commands import Command
 from buildkit.sandbox.imports import import_script
