@@ -1,4 +1,4 @@
-"""The API's functions that plan, build, fetch and lock. They take the fields of `Settings`."""
+"""Plan, build, fetch and lock, from settings or from a `Plan`, for the API and the commands."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace

@@ -1,4 +1,4 @@
-"""List other people's code in a wheel, and add its SBOM (PEP 770) and licence texts to the wheel.
+"""Add a built wheel's SBOM (PEP 770) and licence texts, and take this machine's paths out of it.
 
 That code is linked statically, bundled as a shared library, or vendored in the source.
 """

@@ -1,4 +1,4 @@
-"""Test a wheel on the target, for `buildkit test` and as a step of a build."""
+"""Test a wheel or a jar on the target, and fetch a build's test packages before it compiles."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Measure where the time of a build goes: by phase, and by CMake target."""
+"""Time a build by phase and by CMake target, and report the compiler cache's hits."""
 
 import re
 import time

@@ -1,4 +1,4 @@
-"""Make the virtual environment that a project's build backend runs in.
+"""Make the build backend's virtual environment, which in a cross build describes the target.
 
 In a cross build, its Python runs on this machine but describes the target to the backend.
 """
