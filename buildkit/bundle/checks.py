@@ -66,7 +66,6 @@ def check_runnable(libos: LibOs, folder: Path) -> None:
 
 def check_settings(settings: BundleSettings, run: RunOptions, folder: Path) -> None:
     """Fail on a bad limit, variable or path, or if the user has edited the earlier bundle."""
-    run.libos.check(run.profile, settings.memory_mb)
     if not 1 <= settings.headroom <= 100:
         raise InputError("A bundle needs a headroom from 1 to 100.", "Correct that.")
     if run.timeout is not None and not 0 < run.timeout < 1e9:

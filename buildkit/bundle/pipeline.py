@@ -1,6 +1,5 @@
 """The steps from wheels to a bundle that Occlum or Gramine can take, in the order of running."""
 
-import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,29 +7,23 @@ from pathlib import Path
 
 from buildkit.audit import Report, audit_paths
 from buildkit.binary.wheel import GIVEN, Wheel
-from buildkit.bundle import checks, stage
-from buildkit.bundle.libos import EnclaveImage, cautions_for
+from buildkit.bundle import checks, enclave, stage
+from buildkit.bundle.application import Application
 from buildkit.bundle.record import Bundle, check_unmodified, read_pins, write_record
 from buildkit.bundle.settings import BundleSettings
-from buildkit.bundle.simulate import RunOptions, simulate
+from buildkit.bundle.simulate import RunOptions
 from buildkit.core.context import Context
-from buildkit.core.errors import InputError, UnavailableError
+from buildkit.core.errors import InputError
 from buildkit.core.files import inside, work_in_progress
 from buildkit.core.ledger import Input, Ledger
 from buildkit.core.options import takes_fields_of
 from buildkit.recipe import catalog
-from buildkit.sandbox.commands import Command
 from buildkit.sandbox.imports import import_script
 from buildkit.sandbox.install import choose_packages, split_requests
-from buildkit.sandbox.sandbox import Sandbox, open_sandbox
-from buildkit.sandbox.system import PREFIX, site_packages
+from buildkit.sandbox.sandbox import open_sandbox
 from buildkit.target.load import load_profile
 from buildkit.target.profile import Profile, ProfileRef
-from buildkit.toolchain.sysroot import choose_sysroot, get_sysroot
 from buildkit.wheelhouse.pipeline import wheels_for
-
-_MOST_THREADS = 4
-_THREAD_CAPS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +42,7 @@ def bundle_wheels(settings: _Arguments) -> Bundle:
     context = replace(context, recipes=(*settings.recipes, *context.recipes))
 
     # 1. Refuse all that can be refused before any work.
-    run = _run_options(settings)
+    run = enclave.run_options(settings, load_profile(settings.profile or "occlum"))
     if settings.upgrade and not settings.like:
         raise InputError("--upgrade keeps the pins of an earlier bundle.", "Name it with --like.")
     pins, was_wheelhouse = read_pins(settings.like)
@@ -57,8 +50,7 @@ def bundle_wheels(settings: _Arguments) -> Bundle:
     folder = checks.bundle_folder(settings.output)
     checks.check_settings(settings, run, folder)
     included = stage.list_included(context, settings.includes)
-    checks.check_names(run.libos, included)
-    checks.warn_of_settings(context, run, folder)
+    enclave.check_request(context, settings, run, included)
 
     # Wheels that are only named get the newest dependencies, as from pip. If that NumPy does not
     # suit them, the steps run again with the wheelhouse's resolver, which heeds NumPy's ABI.
@@ -82,7 +74,7 @@ def _make_bundle(
     as_wheelhouse: bool,
 ) -> Bundle:
     """Make the bundle under another name, and then put it in the place of any earlier one."""
-    profile, libos, folder = run.profile, run.libos, checks.bundle_folder(settings.output)
+    profile, folder = run.profile, checks.bundle_folder(settings.output)
     ledger = Ledger()
     if settings.like:
         fetched = frozenset(each for each in pins if each.group != GIVEN)
@@ -104,58 +96,31 @@ def _make_bundle(
         open_sandbox(context, profile, python, wheels, requirements) as sandbox,
         work_in_progress(folder.parent) as temporary,
     ):
-        if sandbox.weak_loader and settings.includes:
-            raise UnavailableError(
-                "This machine forbids namespaces, so the script could not find its files in /app.",
-                "Bundle on a machine that allows them, or leave out --include.",
-            )
-        _pin_fallback_glibc(context, profile)
-
         # 4. Stage the image's tree.
         context.step("Staging the image's files")
         new, root = temporary / "new", temporary / "new" / stage.ROOT
         file = settings.script or _smoke_test(context, wheels)
         script = file.read_bytes() if file else import_script(sandbox).encode()
         staged = stage.write_tree(context, sandbox, script, included, root)
-        variables = _environment(context, run, sandbox, settings.threads)
-        checks.check_names(libos, (path.relative_to(root) for path in sorted(root.rglob("*"))))
         checks.check_numpy(staged, python)
-        checks.check_time_zone(root, variables)
-        app = inside(root, stage.APP)
-        cautions = tuple(cautions_for(app, profile.limits)) if settings.script else ()
-        for caution in cautions:
-            context.warn(caution)
 
         # 5. Audit it, run it, and measure what it takes.
         context.step("Auditing them")
         audit = _audit(staged, profile)
-        context.step("Running them in the simulation")
-        test, peak = simulate(context, run, sandbox, staged, variables, is_import_test=not file)
-
-        # 6. Write the LibOS's configuration, and the record.
-        image = EnclaveImage(
-            name=_name(settings.script, wheels[0]),
-            profile=profile,
-            staged=staged,
-            system=sandbox.system,
-            command=(f"{PREFIX}/bin/python{python}", stage.SCRIPT, *run.arguments),
-            environment=variables,
-            resources=libos.resources(peak, settings.headroom, settings.memory_mb),
-            host_variables=run.host_variables,
-            debug=settings.debug,
-        )
-        libos.write(image, new)
+        name = _name(settings.script, wheels[0])
+        application = Application(name, settings, new, staged, sandbox, is_import_test=not file)
+        made = enclave.finish(context, application, run)
         bundle = Bundle(
             folder=folder,
-            name=image.name,
-            command=image.command,
+            name=name,
+            command=application.command,
             python=python,
-            peak=peak,
+            peak=made.peak,
             headroom=settings.headroom,
-            resources=image.resources,
+            resources=made.resources,
             audit=audit,
-            cautions=cautions,
-            test_result=test,
+            cautions=made.cautions,
+            test_result=made.test_result,
             inputs=tuple(sorted({*context.ledger.used, *(each.as_input() for each in wheels)})),
             debug=settings.debug,
             resolved_as_wheelhouse=as_wheelhouse,
@@ -169,21 +134,6 @@ def _make_bundle(
             folder.rename(temporary / "old")
         new.rename(folder)
     return bundle
-
-
-def _run_options(settings: BundleSettings) -> RunOptions:
-    profile, text = load_profile(settings.profile), settings.test_command
-    libos = checks.libos_for(profile)
-    return RunOptions(
-        profile=libos.as_shipped(profile),
-        libos=libos,
-        arguments=tuple(settings.arguments),
-        environment=dict(settings.environment or {}),
-        host_variables=tuple(dict.fromkeys(settings.host_variables)),
-        test_command=() if text is None else Command.parse(text).steps[0].words,
-        project=Path.cwd(),
-        timeout=settings.timeout,
-    )
 
 
 def _resolve_as_wheelhouse(
@@ -214,50 +164,10 @@ def _resolve_as_wheelhouse(
     return wheels, python
 
 
-def _pin_fallback_glibc(context: Context, profile: Profile) -> None:
-    """Record the ready-made glibc too, on which --like tests where the SDK is not installed."""
-    libc = profile.libc.model_copy(update={"sdk": None})
-    if profile.libc.sdk and libc.kind == "glibc" and not libc.sysroot:
-        get_sysroot(context, choose_sysroot(profile.model_copy(update={"libc": libc})))
-
-
 def _smoke_test(context: Context, wheels: Sequence[Wheel]) -> Path | None:
     """Return the smoke test of the first wheel that has a recipe."""
     recipes = (catalog.recipe_for_distribution(wheel.project, context.recipes) for wheel in wheels)
     return next((each.smoke_test for each in recipes if each), None)
-
-
-def _environment(
-    context: Context, run: RunOptions, sandbox: Sandbox, threads: int | None
-) -> dict[str, str]:
-    """Return the enclave's variables: the defaults, then the recipes', then the user's."""
-    packages = site_packages(sandbox.prefix, sandbox.python).glob("*.dist-info")
-    recipes = catalog.recipes_for_distributions(
-        (each.name.partition("-")[0] for each in packages), context.recipes
-    )
-    threads = threads or min(_MOST_THREADS, len(os.sched_getaffinity(0)))
-    variables = {
-        **run.libos.environment,
-        "PATH": f"{PREFIX}/bin",
-        "HOME": "/tmp",
-        "USER": "user",  # there is no /etc/passwd to look it up in
-        "TMPDIR": "/tmp",
-        "TZDIR": stage.ZONES,
-        "PYTHONTZPATH": stage.ZONES,
-        "SSL_CERT_FILE": stage.CERTIFICATES,
-        "LD_LIBRARY_PATH": f"{sandbox.system.libdir}:{stage.LIBRARIES}",
-        "PYTHONHOME": PREFIX,
-        "PYTHONDONTWRITEBYTECODE": "1",
-        "PYTHONUNBUFFERED": "1",
-        "PYTHONUTF8": "1",
-        # Each arena reserves 64 MB, which an enclave must really have.
-        "MALLOC_ARENA_MAX": "1",
-        # Libraries size their pools by the host's cores, whatever the enclave allows.
-        **dict.fromkeys(_THREAD_CAPS, str(threads)),
-        **{key: value for each in recipes for key, value in each.enclave.environment.items()},
-        **run.environment,
-    }
-    return {name: it for name, it in variables.items() if name not in run.host_variables}
 
 
 def _audit(staged: stage.Staged, profile: Profile) -> Report:

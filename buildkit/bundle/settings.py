@@ -20,26 +20,47 @@ _OF_WHEELHOUSE = options_of(WheelhouseSettings)
 
 @dataclass(frozen=True)
 class BundleSettings:
-    """What the user asks of an enclave's bundle."""
+    """What the user asks of a bundle."""
 
     wheels: Sequence[Path | str] = setting(
         (), "[WHEEL...]", "Wheels to install, or a wheelhouse.", kind=Path, collect=tuple
     )
-    profile: "ProfileRef" = setting_like(OPTIONS["profile"], "occlum")
+    profile: "ProfileRef | None" = setting_like(
+        OPTIONS["profile"], help="The target. Default: occlum, or what suits --as."
+    )
     _: KW_ONLY
     output: Path | str = setting_like(RUN_OPTIONS["output"], "dist")
+    archive: str | None = setting(None, "--as tar|oci|lambda", "Also write it as one file.")
+    base: Path | None = setting(
+        None, "--base FILE", "With --as oci: a saved image to build on.", kind=Path
+    )
     script: Path | None = setting(
         None, "--script FILE", "The application. Default: the recipe's smoke test.", kind=Path
+    )
+    module: str | None = setting(None, "--module NAME", "Start this module, as python -m does.")
+    console_script: str | None = setting(
+        None, "--console-script NAME", "Start this command of a package."
+    )
+    handler: str | None = setting(
+        None, "--handler MODULE.FUNCTION", "With --as lambda: the function to call."
     )
     arguments: Sequence[str] = setting(
         (), "--arg ARG", "An argument for the script.", collect=tuple
     )
     environment: Mapping[str, str] | None = setting_like(
-        OPTIONS["environment"], help="Set this in the enclave."
+        OPTIONS["environment"], help="Set this for the application."
     )
     host_variables: Sequence[str] = setting(
         (), "--host-env NAME", "Let the host pass this in.", collect=tuple
     )
+    encrypted: Sequence[str] = setting(
+        (), "--encrypted PATH", "In an enclave: mount this folder encrypted.", collect=tuple
+    )
+    attest: bool = setting(False, "--attest", "In an enclave: turn on remote attestation.")
+    overlay: Path | None = setting(
+        None, "--overlay FILE", "Merge this into the enclave's configuration.", kind=Path
+    )
+    test: bool = setting_like(OPTIONS["test"], True)
     test_command: str | None = setting(
         None, "--test-command CMD", "For a service: run this beside it, and then stop it."
     )
@@ -48,6 +69,9 @@ class BundleSettings:
     )
     includes: Sequence[Path] = setting(
         (), "--include PATH", "Copy this into /app.", kind=Path, collect=tuple
+    )
+    excludes: Sequence[str] = setting(
+        (), "--exclude GLOB", "Leave out the files and folders that match.", collect=tuple
     )
     requirements: Sequence[str] = setting(
         (), "--with WHEEL|REQ", "Install this too.", collect=tuple
@@ -71,3 +95,9 @@ class BundleSettings:
         False, "--upgrade", "With --like: keep every pin, and add what it lacks."
     )
     debug: bool = setting(False, "--debug", "Let a debugger, and so the host, read its memory.")
+    dry_run: bool = setting_like(_OF_WHEELHOUSE["dry_run"], False)
+
+    @property
+    def has_entry_point(self) -> bool:
+        """Whether the user has said what to start."""
+        return bool(self.script or self.module or self.console_script)

@@ -24,6 +24,8 @@ from buildkit.sandbox.system import PREFIX, System, site_packages, stand_in_fold
 from buildkit.toolchain.python import get_python, get_target_python
 
 ROOT = "root"
+LAUNCHER, SBOM, LICENCES = "run", "sbom.cdx.json", "licenses"
+"""These lie beside `ROOT` in a bundle's folder."""
 APP = "/app"
 SCRIPT = f"{APP}/main.py"
 LIBRARIES = f"{PREFIX}/lib"

@@ -163,7 +163,7 @@ def bundle_command(
     from buildkit.bundle.pipeline import bundle_wheels
     from buildkit.target.load import load_profile
 
-    profile = load_profile(settings.profile)
+    profile = load_profile(settings.profile or "occlum")
     libos = libos_for(profile)
     if run:
         check_runnable(libos, bundle_folder(settings.output))
