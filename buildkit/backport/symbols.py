@@ -1,0 +1,114 @@
+"""Say what stands in for a symbol on an older glibc, and compile the library of replacements."""
+
+import tomllib
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from buildkit.core import process
+from buildkit.core.context import Context, fingerprint
+from buildkit.core.errors import UnavailableError
+from buildkit.core.files import data_folder, read_text
+from buildkit.core.versions import version_key
+from buildkit.target.profile import Profile
+from buildkit.toolchain.compilers import choose_compilers, get_compilers
+from buildkit.toolchain.sysroot import SysrootChoice, get_sysroot
+
+OLDEST_GLIBC = "2.17"
+PREFIX = "buildkit_compat_"
+_FLAGS = (
+    *("-std=gnu11", "-O2", "-D_GNU_SOURCE", "-fPIC", "-fvisibility=hidden", "-fexceptions"),
+    *("-ffp-contract=off", "-fno-builtin", "-fno-strict-aliasing", "-shared", "-s"),
+    # Threads and exit() call back into the library, so it is never unloaded.
+    "-Wl,-z,nodelete,-z,defs,-z,relro,-z,now,-z,noexecstack,--hash-style=both,--build-id=none",
+)
+
+
+@dataclass(frozen=True)
+class Substitute:
+    """The symbol that a binary asks for in place of one that the target lacks."""
+
+    name: str
+    library: str | None = None
+    """The system library that has it, or None for the one of `replacement_library`."""
+    version: str | None = None
+    """Such as GLIBC_2.2.5. A replacement has no version."""
+
+
+def find_substitute(arch: str, glibc: str, symbol: str, version: str) -> Substitute | None:
+    """Return what is known to do the same as `symbol@version` on a target, or else None.
+
+    Ask only about a symbol whose version the target lacks, or one that `is_faulty`.
+    """
+    if arch not in ("x86_64", "aarch64") or version_key(glibc) < version_key(OLDEST_GLIBC):
+        return None
+    if older := _older_versions().get((symbol, version)):
+        name, library, number = older
+        if arch == "aarch64":
+            number = max(number, OLDEST_GLIBC, key=version_key)
+        if version_key(number) <= version_key(glibc):
+            return Substitute(name, library, f"GLIBC_{number}")
+    replaced = _table()["replaced"].get(version, "").split()
+    if symbol in replaced or is_faulty(glibc, symbol, version):
+        return Substitute(PREFIX + symbol)
+    return None
+
+
+def is_faulty(glibc: str, symbol: str, version: str) -> bool:
+    """Return whether a target has this symbol, but with a bug that a backport must not inherit."""
+    return version.startswith("GLIBC_") and any(
+        symbol in names and version_key(glibc) < version_key(fixed)
+        for fixed, names in _faulty_names().items()
+    )
+
+
+def replacement_library(context: Context, profile: Profile) -> Path:
+    """Return the library of replacements, and compile it on first use. Its name is its soname.
+
+    It is built for the oldest glibc and the plainest CPU, so that wheels for different profiles
+    share one copy in a process.
+    """
+    compilers = get_compilers(context, choose_compilers(profile))
+    sysroot = get_sysroot(context, SysrootChoice(OLDEST_GLIBC, None, arch=profile.arch))
+    folder = data_folder("toolchains") / "compat"
+    sources = {file.name: read_text(file) for file in sorted(folder.glob("*.[ch]"))}
+    key = fingerprint(compilers.identity, sysroot.identity, sources, _FLAGS)
+    soname = f"libbuildkit_compat-{key[:8]}.so"
+
+    def fill(entry: Path) -> None:
+        command: process.Argv = [
+            *(compilers.cc, *compilers.flags, f"--sysroot={sysroot.root}", *_FLAGS),
+            *(name for name in sources if name.endswith(".c")),
+            *(*compilers.link_flags, f"-Wl,-soname,{soname}", "-static-libgcc"),
+            *("-lm", "-ldl", "-lpthread", "-o", entry / soname),
+        ]
+        if not (result := process.run(command, cwd=folder)).ok:
+            raise UnavailableError(
+                f"{compilers.cc} cannot compile the replacements for glibc:\n{result.tail()}",
+                "Check the profile's toolchain.",
+            )
+
+    return context.cached("toolchains", f"compat-{key}", fill) / soname
+
+
+@cache
+def _table() -> dict[str, Any]:
+    return tomllib.loads(read_text(Path(__file__).with_suffix(".toml")))
+
+
+@cache
+def _faulty_names() -> dict[str, set[str]]:
+    return {fixed: set(names.split()) for fixed, names in _table()["faulty"].items()}
+
+
+@cache
+def _older_versions() -> dict[tuple[str, str], tuple[str, str, str]]:
+    """Map a symbol and its version to the older name, its library and its release."""
+    older = {}
+    for group in _table()["older"]:
+        for word in group["names"].split():
+            name, _, old_name = word.partition("=")
+            found = (old_name or name, group["library"], group["version"])
+            older[name, f"GLIBC_{group['since']}"] = found
+    return older
