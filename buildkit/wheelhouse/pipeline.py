@@ -111,6 +111,7 @@ def wheels_for(
     *,
     python: str | None = None,
     pins: Mapping[str, str] | None = None,
+    backport: bool = True,
     context: Context,
 ) -> tuple[list[Path], str]:
     """Return audited wheels, in the cache, of the files and `requirements`, and their Python.
@@ -124,6 +125,7 @@ def wheels_for(
         [*(each.path for each in given), *map(str, wanted)],
         profile,
         requirement_files=files,
+        backport=backport,
         take=names,
         provided=tuple(PYTHON_LIBRARIES),
     )

@@ -37,6 +37,7 @@ class WheelhouseSettings:
     python: str | None = setting_like(OPTIONS["python"])
     compute: str | None = setting_like(OPTIONS["compute"])
     newest: bool = setting(False, "--newest", "Build a release rather than take an older wheel.")
+    backport: bool = setting(True, "--no-backport", "Don't adapt wheels for a newer glibc.")
     build: Sequence[str] = setting(
         (), "--build NAME", "Build it, though it has a wheel.", collect=tuple
     )

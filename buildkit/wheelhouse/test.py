@@ -40,6 +40,11 @@ _TOP_EXTENSION = re.compile(r"\w+\.(cpython-[\w-]+|abi3)\.so")
 def parse_test_command(settings: WheelhouseSettings) -> Command | None:
     """Return the user's --test-command, which starts in a copy of the working folder."""
     if settings.test_command is None:
+        if settings.test_requirements:
+            raise InputError(
+                "--with installs packages for --test-command, which was not given.",
+                "Add --test-command. To have a package in the set, name it as a requirement.",
+            )
         return None
     if not settings.test:
         raise InputError(
