@@ -163,6 +163,7 @@ class DT(IntEnum):
     SYMTAB = 6
     RELA = 7
     RELASZ = 8
+    RELAENT = 9
     STRSZ = 10
     SONAME = 14
     RPATH = 15
@@ -176,14 +177,18 @@ class DT(IntEnum):
     INIT_ARRAYSZ = 27
     RUNPATH = 29
     FLAGS = 30
+    RELRSZ = 35
     RELR = 36
+    RELRENT = 37
     GNU_HASH = 0x6FFFFEF5
     VERSYM = 0x6FFFFFF0
     RELACOUNT = 0x6FFFFFF9
     RELCOUNT = 0x6FFFFFFA
     FLAGS_1 = 0x6FFFFFFB
     VERDEF = 0x6FFFFFFC
+    VERDEFNUM = 0x6FFFFFFD
     VERNEED = 0x6FFFFFFE
+    VERNEEDNUM = 0x6FFFFFFF
 
 
 class Dynamic:
@@ -191,6 +196,8 @@ class Dynamic:
 
     def __init__(self, elf: ElfFile, segment: Segment | None) -> None:
         self._values: dict[int, list[int]] = defaultdict(list)
+        self.entries: list[tuple[int, int]] = []
+        """Each tag and its value, in order."""
         self._strings = b""
         if segment:
             self._read_entries(elf, segment)
@@ -229,5 +236,6 @@ class Dynamic:
             if tag == 0:
                 break
             self._values[tag].append(value)
+            self.entries.append((tag, value))
         if DT.STRTAB not in self or DT.SYMTAB not in self:
             raise DamagedElfError("the dynamic segment names no symbol or string table")

@@ -42,8 +42,7 @@ def read_symbols(elf: ElfFile, dynamic: Dynamic) -> Symbols:
     if DT.SYMTAB not in dynamic:
         return found
     relocated, static_tls = _relocated_symbols(elf, dynamic)
-    # A GNU hash table with no exports says nothing of the imports, but the relocations do.
-    count = max(_hashed_count(elf, dynamic), max(relocated, default=0) + 1)
+    count = symbol_count(elf, dynamic, relocated)
     entry = elf.layout("IBxH16x" if elf.bits == 64 else "I8xBxH")
     table = elf.read_mapped(dynamic[DT.SYMTAB], count * entry.size, "the symbol table")
     versions = elf.numbers(
@@ -70,6 +69,14 @@ def read_symbols(elf: ElfFile, dynamic: Dynamic) -> Symbols:
             found.static_tls_imports.add(name)
     found.uses_static_tls = bool(static_tls - imports)
     return found
+
+
+def symbol_count(elf: ElfFile, dynamic: Dynamic, relocated: set[int] | None = None) -> int:
+    """Return the number of dynamic symbols. Pass the `relocated` ones if they are known."""
+    if relocated is None:
+        relocated, _ = _relocated_symbols(elf, dynamic)
+    # A GNU hash table with no exports says nothing of the imports, but the relocations do.
+    return max(_hashed_count(elf, dynamic), max(relocated, default=0) + 1)
 
 
 def _hashed_count(elf: ElfFile, dynamic: Dynamic) -> int:
@@ -123,24 +130,30 @@ def read_version_needs(
     elf: ElfFile, dynamic: Dynamic, symbols: Mapping[int, Sequence[str]]
 ) -> tuple[VersionNeed, ...]:
     """Return the versions asked of other libraries. `symbols` are the names by version index."""
-    if DT.VERNEED not in dynamic:
-        return ()
-    table = elf.read_up_to(dynamic[DT.VERNEED], _MAX_VERSION_BYTES, "the version needs")
     unclaimed = dict(symbols)
     needs = (
         VersionNeed(
-            library=dynamic.name_at(library),
-            version=dynamic.name_at(name),
+            library=library,
+            version=version,
             symbols=tuple(sorted(unclaimed.pop(index & _MAX_VERSIONS, ()))),
             weak=bool(flags & _FLAG_WEAK),
         )
-        for start, (library, first, _) in _linked(table, 0, elf.layout("4xIII"))
-        for _, (flags, index, name, _) in _linked(table, start + first, elf.layout("4xHHII"))
+        for library, version, index, flags in version_need_entries(elf, dynamic)
     )
     found = tuple(islice(needs, _MAX_VERSIONS))
     if next(needs, None):
         raise DamagedElfError("it needs more symbol versions than ELF can number")
     return found
+
+
+def version_need_entries(elf: ElfFile, dynamic: Dynamic) -> Iterator[tuple[str, str, int, int]]:
+    """Yield the library, the name, the index and the flags of each version that is needed."""
+    if DT.VERNEED not in dynamic:
+        return
+    table = elf.read_up_to(dynamic[DT.VERNEED], _MAX_VERSION_BYTES, "the version needs")
+    for start, (library, first, _) in _linked(table, 0, elf.layout("4xIII")):
+        for _, (flags, index, name, _) in _linked(table, start + first, elf.layout("4xHHII")):
+            yield dynamic.name_at(library), dynamic.name_at(name), index, flags
 
 
 def read_versions_defined(elf: ElfFile, dynamic: Dynamic) -> tuple[str, ...]:
