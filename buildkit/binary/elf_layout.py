@@ -189,6 +189,7 @@ class DT(IntEnum):
     VERDEFNUM = 0x6FFFFFFD
     VERNEED = 0x6FFFFFFE
     VERNEEDNUM = 0x6FFFFFFF
+    X86_64_PLT = 0x70000000
 
 
 class Dynamic:

@@ -95,6 +95,8 @@ class ElfFacts:
     static_tls_imports: frozenset[str] = frozenset()
     text_relocations: bool = False
     packed_relocations: bool = False
+    marks_plt: bool = False
+    """It was linked with -z mark-plt."""
     tables_beyond_segments: bool = False
     """Some of the loader's tables lie past a segment's end, though still in its last page."""
     flushes_subnormals: bool = False

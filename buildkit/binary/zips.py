@@ -109,6 +109,12 @@ class Zip:
             raise self._damaged(f"{name} does not match its recorded size and checksum")
 
     def _unpack(self, entry: zipfile.ZipInfo) -> Iterator[bytes]:
+        if entry.compress_type == zipfile.ZIP_STORED:
+            return self.as_stored(entry)
+        return _inflate(self.as_stored(entry), min(CHUNK_BYTES, entry.file_size + 1))
+
+    def as_stored(self, entry: zipfile.ZipInfo) -> Iterator[bytes]:
+        """Yield an entry's bytes as they lie in the archive, neither inflated nor checked."""
         header = self._read_at(entry.header_offset, _LOCAL_HEADER.size)
         magic, flags, name_length, extra_length = _LOCAL_HEADER.unpack(header)
         raw_name = self._read_at(entry.header_offset + _LOCAL_HEADER.size, name_length)
@@ -118,10 +124,7 @@ class Zip:
         start = entry.header_offset + _LOCAL_HEADER.size + name_length + extra_length
         end = start + entry.compress_size
         places = range(start, end, _INPUT_BYTES)
-        blocks = (self._read_at(place, min(_INPUT_BYTES, end - place)) for place in places)
-        if entry.compress_type == zipfile.ZIP_STORED:
-            return blocks
-        return _inflate(blocks, min(CHUNK_BYTES, entry.file_size + 1))
+        return (self._read_at(place, min(_INPUT_BYTES, end - place)) for place in places)
 
     def _declared_count(self) -> int:
         """Return the number of files in the ZIP64 end record. Archives without one have few."""

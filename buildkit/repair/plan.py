@@ -75,7 +75,7 @@ class Edit:
 class Change:
     """One thing that a repair did to one file of the archive."""
 
-    kind: Literal["bundled", "patched", "mode", "tag", "record", "signature"]
+    kind: Literal["bundled", "patched", "backported", "mode", "tag", "record", "signature"]
     file: str
     text: str
     origin: Path | None = None

@@ -1,0 +1,1 @@
+"""Make published binaries run on an older glibc, with nothing of theirs compiled again."""
