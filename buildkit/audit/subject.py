@@ -15,6 +15,7 @@ from pathlib import Path
 
 from buildkit.audit.class_path import ClassPath
 from buildkit.audit.findings import library_table
+from buildkit.audit.system_libraries import CXX_RUNTIME, CXX_RUNTIME_FOLDER, LIBSTDCXX
 from buildkit.audit.target import Target
 from buildkit.binary.artifact import Artifact, Binary
 from buildkit.binary.loader import Link, Load, load_all
@@ -84,17 +85,34 @@ class Subject:
         loads = (each for each in self.loads if each.root.elf.kind == "library")
         return {member for each in loads for member in each.members}
 
+    @cached_property
+    def on_cxx_runtime(self) -> set[Binary]:
+        """The binaries whose libstdc++ is that of a backport, if its wheel is not among the inputs.
+
+        The first binary of a load to ask for libstdc++ decides which copy they all get.
+        """
+        wheel = self.artifact.wheel
+        if not wheel or CXX_RUNTIME not in wheel.requires - self.siblings.wheels.keys():
+            return set()
+        users = set(self.native)
+        for load in self.loads:
+            first = next((link for link in load.links if link.name == LIBSTDCXX), None)
+            if first and CXX_RUNTIME_FOLDER not in first.searched:
+                users.difference_update(load.members)
+        return users
+
     def comes_from_elsewhere(self, link: Link) -> bool:
         """Whether the user, a dependency, an allowed library, the JVM or JavaCPP supplies it."""
         if self.artifact.kind == "jar" and self.class_path.preloads(link):
             return True
         if link.name in self.provided or self._comes_with_an_allowed_library(link):
             return True
+        if link.name == LIBSTDCXX and link.requester in self.on_cxx_runtime:
+            return True
         if not (wheel := self.artifact.wheel):
             return False
-        declared = (
-            p for p in wheel.requires | wheel.extras if not self.siblings.rule_out(p, link.name)
-        )
+        projects = wheel.requires | wheel.extras
+        declared = (p for p in projects if not self.siblings.rule_out(p, link.name))
         return declared_by(link, set(declared)) is not None
 
     def _comes_with_an_allowed_library(self, link: Link) -> bool:
@@ -168,7 +186,8 @@ def declared_by(link: Link, projects: Collection[str]) -> str | None:
     if "torch" in projects and link.name == "libgomp.so.1":
         extends_torch = any(name.startswith("libtorch") for name in link.requester.elf.needed)
         return "torch" if extends_torch else None
-    installing = (p for p in projects if _installs(p, link.name) or _is_searched(p, link))
+    unknown = (p for p in projects if p != CXX_RUNTIME)  # that one has libstdc++ alone
+    installing = (p for p in unknown if _installs(p, link.name) or _is_searched(p, link))
     return min(installing, default=None)
 
 

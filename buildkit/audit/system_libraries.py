@@ -8,9 +8,16 @@ from buildkit.audit.findings import library_table, rows, versions_in
 from buildkit.audit.target import GLIBC_OWN_NAME, LIBPYTHON, Target
 from buildkit.binary.loader import MUSL_OWN_NAME
 from buildkit.binary.symbols import identifiers
+from buildkit.binary.wheel import SITE_PACKAGES
 from buildkit.core.versions import Numbers, version_key
 
 LIBSTDCXX = "libstdc++.so.6"
+CXX_RUNTIME = "buildkit-cxx-runtime"
+"""The project whose wheel gives backported wheels a new libstdc++."""
+CXX_RUNTIME_PACKAGE = "buildkit_cxx_runtime"
+CXX_RUNTIME_FOLDER = f"{SITE_PACKAGES}/{CXX_RUNTIME_PACKAGE}"
+"""Where that library lies once it is installed."""
+_CXX_RUNTIME_VERSIONS: dict[str, Numbers] = {"GLIBCXX": (3, 4, 36), "CXXABI": (1, 3, 17)}
 
 # The lists in data/ come from x86_64. These are the names that differ on other processors.
 _PER_PROCESSOR = re.compile(r"__aeabi_|__aarch64_|___?tls_get_|__\w*time64(_r)?$|__\w*ieee128|_ZGV")
@@ -74,6 +81,13 @@ def libstdcxx_since(symbol: str) -> Numbers | None:
     known = versions_in("libstdcxx-identifiers.txt")
     words = identifiers(symbol)
     return max((known[w] for w in words), default=()) if known.keys() >= set(words) else None
+
+
+def cxx_runtime_has(version: str) -> bool:
+    """Whether the libstdc++ of a backport defines a symbol version, such as GLIBCXX_3.4.30."""
+    namespace, _, number = version.partition("_")
+    is_covered = () < version_key(number) <= _CXX_RUNTIME_VERSIONS.get(namespace, ())
+    return is_covered or version in ("CXXABI_TM_1", "CXXABI_FLOAT128")
 
 
 def _may_be_in(library: str, symbol: str) -> bool:

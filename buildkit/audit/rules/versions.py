@@ -1,13 +1,15 @@
-"""Check that each library has the symbol versions that binaries ask of it."""
+"""Check imports, with or without a symbol version, against the libraries that will load."""
 
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Set
+from functools import partial
 
 from buildkit.audit.findings import Finding, finding, listing
 from buildkit.audit.subject import Subject
 from buildkit.audit.system_libraries import (
     LIBSTDCXX,
+    cxx_runtime_has,
     glibc_additions,
     glibc_hidden,
     libstdcxx_since,
@@ -38,11 +40,15 @@ def target_versions(subject: Subject) -> Iterator[Finding]:
         return  # musl's loader ignores versions
     lacking: dict[tuple[Binary, str], list[VersionNeed]] = defaultdict(list)
     for link in subject.links:
-        if link.provider or link.name in subject.provided or not target.has_library(link.name):
+        if link.provider or link.name in subject.provided:
             continue
+        is_backported = link.name == LIBSTDCXX and link.requester in subject.on_cxx_runtime
+        if not (is_backported or target.has_library(link.name)):
+            continue
+        has = cxx_runtime_has if is_backported else partial(has_version, target)
         for need in _needs(link.requester, link.name):
             namespace, _, number = need.version.partition("_")
-            if not has_version(target, need.version):
+            if not has(need.version):
                 # One finding covers a namespace's numbered versions; each other stands alone.
                 group = namespace if version_key(number) else need.version
                 lacking[link.requester, group].append(need)
@@ -99,7 +105,8 @@ def unversioned_cxx_imports(subject: Subject) -> Iterator[Finding]:
     for link in subject.links:
         if link.name != LIBSTDCXX or link.provider or not target.has_library(LIBSTDCXX):
             continue
-        binary = link.requester
+        if (binary := link.requester) in subject.on_cxx_runtime:
+            continue
         standard = (name for name in binary.elf.unversioned_imports if name.startswith(_STD))
         newer = {name: since for name in standard if (since := libstdcxx_since(name) or ()) > has}
         if names := [n for n in newer if not _may_be_elsewhere(subject, binary, n, but=LIBSTDCXX)]:
