@@ -22,7 +22,7 @@ from buildkit.probe.image import Folder, Root, open_image
 from buildkit.target.platforms import LibcKind, standard_loader, tag_policy
 from buildkit.target.profile import Arch, Profile
 
-_USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _MUSL_FOLDERS = "/lib:/usr/local/lib:/usr/lib"
 _GLIBC_FOLDERS = ("/lib/{}-linux-gnu", "/usr/lib/{}-linux-gnu", "/lib64", "/usr/lib64", "/lib")
 _RELEASE: dict[LibcKind, re.Pattern[bytes]] = {
@@ -91,7 +91,7 @@ class _System:
 def _describe(
     context: Context, path: Path, root: Root, environment: Mapping[str, str], python: str | None
 ) -> Profile:
-    folders = environment.get("PATH", _USUAL_PATH).split(":")
+    folders = environment.get("PATH", USUAL_PATH).split(":")
     program = _find_python(path, root, folders, python)
     system = _find_system(path, root, [program or "", "/bin/sh"], environment)
     if not (version := system.version()):

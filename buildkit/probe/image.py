@@ -212,6 +212,7 @@ class _Manifest(BaseModel):
     variables: Sequence[str]
     layers: tuple[_Layer, ...]
     """The lowest first."""
+    config: dict[str, Any]
 
 
 @contextmanager
@@ -220,17 +221,7 @@ def open_image(context: Context, path: Path) -> Iterator[tuple[Root, Mapping[str
 
     It is a tar file or a folder in Docker's or OCI's layout, or a plain tar file of a root.
     """
-    if not path.exists():
-        raise InputError(
-            f"There is no file {path}.", f"Save the image first: docker save {path} -o image.tar"
-        )
-    if not (path.is_dir() or path.is_file()):
-        raise InputError(f"{path} is a pipe or a device, and not a file.", _SAVE_AGAIN)
-    with ExitStack() as stack:
-        saved: Root = Folder(path)
-        if path.is_file():
-            file = stack.enter_context(path.open("rb"))
-            saved = Layers([stack.enter_context(_open_tar(context, file, str(path)))])
+    with _open_saved(context, path) as saved, ExitStack() as stack:
         if not (manifest := _choose_manifest(context, path, saved)):
             yield saved, {}
             return
@@ -241,6 +232,37 @@ def open_image(context: Context, path: Path) -> Iterator[tuple[Root, Mapping[str
         layers = (_open_layer(context, path, saved, each) for each in manifest.layers)
         root = Layers(map(stack.enter_context, layers))
         yield root, dict(each.partition("=")[::2] for each in manifest.variables)
+
+
+@contextmanager
+def open_layer_files(
+    context: Context, path: Path
+) -> Iterator[tuple[dict[str, Any], list[IO[bytes]]]]:
+    """Yield a saved image's configuration, and its layers as stored. `open_image` checks those."""
+    with _open_saved(context, path) as saved, ExitStack() as stack:
+        if not (manifest := _choose_manifest(context, path, saved)):
+            raise InputError(f"{path} is a root file system, and not an image.", _SAVE_AGAIN)
+        names = [name for each in manifest.layers if (name := saved.find(each.name))]
+        digests = (manifest.config.get("rootfs") or {}).get("diff_ids") or ()
+        if not len(manifest.layers) == len(names) == len(digests) > 0:
+            raise InputError(f"{path} lacks a layer, or a layer's digest.", _SAVE_AGAIN)
+        yield manifest.config, [stack.enter_context(saved.open(name)) for name in names]
+
+
+@contextmanager
+def _open_saved(context: Context, path: Path) -> Iterator[Root]:
+    """Yield the files of the tar file or the folder that an image was saved as."""
+    if not path.exists():
+        raise InputError(
+            f"There is no file {path}.", f"Save the image first: docker save {path} -o image.tar"
+        )
+    if path.is_dir():
+        yield Folder(path)
+    elif path.is_file():
+        with path.open("rb") as file, _open_tar(context, file, str(path)) as archive:
+            yield Layers([archive])
+    else:
+        raise InputError(f"{path} is a pipe or a device, and not a file.", _SAVE_AGAIN)
 
 
 @contextmanager
@@ -332,6 +354,7 @@ def _manifest(config: Mapping[str, Any], layers: Sequence[_Layer]) -> _Manifest:
         architecture=config.get("architecture", _PREFERRED_ARCH),
         variables=(config.get("config") or {}).get("Env") or (),
         layers=tuple(layers),
+        config=dict(config),
     )
 
 

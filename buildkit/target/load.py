@@ -7,6 +7,7 @@ from pathlib import Path
 from buildkit.core import toml
 from buildkit.core.errors import InputError, suggest
 from buildkit.core.files import data_folder, expand_home
+from buildkit.core.versions import version_key
 from buildkit.cuda.gpus import parse_compute
 from buildkit.target.host import host_arch, host_glibc
 from buildkit.target.platforms import TAG_FAMILIES, libc_of_system
@@ -14,13 +15,20 @@ from buildkit.target.profile import PROFILE_FORMAT, Libc, Profile, ProfileRef
 
 
 def load_profile(
-    profile: ProfileRef, *, compute: str | None = None, cuda: str | Path | None = None
+    profile: ProfileRef,
+    *,
+    compute: str | None = None,
+    cuda: str | Path | None = None,
+    python: str | None = None,
 ) -> Profile:
     """Load a built-in profile by name, or a user's by file, with all that it extends merged in.
 
-    `compute` and `cuda` take the place of those keys under [gpu].
+    `compute` and `cuda` take the place of those keys under [gpu]. `python` chooses the libc of a
+    target where that follows the Python. Without it, the oldest holds, which suits them all.
     """
     loaded = profile if isinstance(profile, Profile) else _load_checked(str(profile))
+    if python:
+        loaded = _with_libc_for(python, loaded)
     changes: dict[str, object] = {}
     if cuda is not None:
         changes["cuda"] = _toolkit_version_or_path(cuda)
@@ -40,12 +48,22 @@ def is_built_in(profile: Profile) -> bool:
     """Return whether the profile is one that ships with buildkit, apart from its GPUs."""
     if profile.native or profile.name not in built_in_profiles():
         return False
-    return load_profile(profile.name).model_copy(update={"gpu": profile.gpu}) == profile
+    pythons = (None, *(python for python, _ in profile.libc.from_python))
+    forms = (load_profile(profile.name, python=each) for each in pythons)
+    return any(each.model_copy(update={"gpu": profile.gpu}) == profile for each in forms)
 
 
 def built_in_profiles() -> dict[str, Path]:
     """Return the file of each built-in profile, by name."""
     return {path.stem: path for path in data_folder("profiles").glob("*.toml")}
+
+
+def _with_libc_for(python: str, profile: Profile) -> Profile:
+    """Return the profile with the libc version that its target has with that Python."""
+    wanted = tuple(map(int, re.findall("[0-9]{1,9}", python)))
+    newer = (libc for first, libc in profile.libc.from_python if version_key(first) <= wanted)
+    version = max((profile.libc.version, *newer), key=version_key)
+    return profile.model_copy(update={"libc": profile.libc.model_copy(update={"version": version})})
 
 
 def _load_checked(reference: str) -> Profile:
@@ -110,6 +128,8 @@ def _load_with_bases(path: Path, children: tuple[Path, ...]) -> Profile:
         base = _load_with_bases(_find_file(own.extends, path.parent, named_at), (*children, path))
     if own.native:
         base = toml.overlay(base, Profile(arch=host_arch(), libc=Libc(version=host_glibc())))
+    if "version" in own.libc.model_fields_set:  # it holds for every Python
+        base = base.model_copy(update={"libc": base.libc.model_copy(update={"from_python": ()})})
     merged = toml.overlay(base, _with_anchored_paths(own, path.absolute().parent))
     return merged.model_copy(
         update={

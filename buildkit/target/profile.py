@@ -77,6 +77,8 @@ class Libc(Table):
 
     kind: Annotated[LibcKind, AnyCase] = "glibc"
     version: MinorVersion = ""
+    from_python: tuple[tuple[MinorVersion, MinorVersion], ...] = ()
+    """Pairs of a Python, and the newer libc that the target has with that Python and later ones."""
     build_version: MinorVersion | None = None
     """An older glibc to compile against, so that the result also runs on the build machine."""
     sysroot: LocalPath | None = None
