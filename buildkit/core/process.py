@@ -34,7 +34,9 @@ _GRACE_SECONDS = 10
 _POLL_SECONDS = 0.1
 _PIPE_BYTES = 1 << 20  # the most that a pipe holds
 # Leads the child's process group, and ends it when our pipe closes, even if we die by SIGKILL.
-_GUARD = ("/bin/sh", "-c", "read _; kill -TERM 0")
+# In that case no line comes first, and it keeps the output pipe open for a while. Otherwise SIGPIPE
+# could end Ninja before it has passed the signal on to its compilers.
+_GUARD = ("/bin/sh", "-c", f"read _ || trap '' TERM; kill -TERM 0; sleep {_GRACE_SECONDS}")
 _interrupted = threading.Event()
 _stops: ContextVar[tuple[threading.Event, ...]] = ContextVar("stops", default=(_interrupted,))
 
@@ -81,21 +83,25 @@ def run(
         log_file = stack.enter_context(log.open("a", 1, "utf-8", "replace")) if log else None
         if log_file:
             log_file.write(redact(f"$ {shlex.join(map(str, argv))}\n"))
-        guard = stack.enter_context(_start(_GUARD, env={}, stdin=subprocess.PIPE, process_group=0))
-        group = guard.pid
-        child = _start(
-            argv,
-            env=clean_environment() if env is None else env,
-            cwd=cwd,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            pass_fds=pass_fds,
-            process_group=group,
-        )
+        pipe, write_end = os.pipe()
+        stack.callback(os.close, pipe)
+        with os.fdopen(write_end, "wb") as output:
+            guard = _start(
+                _GUARD, env={}, stdin=subprocess.PIPE, stdout=pipe, stderr=pipe, process_group=0
+            )
+            stack.callback(guard.communicate, b"\n")
+            group = guard.pid
+            child = _start(
+                argv,
+                env=clean_environment() if env is None else env,
+                cwd=cwd,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                pass_fds=pass_fds,
+                process_group=group,
+            )
         stack.enter_context(child)
-        assert child.stdout is not None
-        pipe = child.stdout.fileno()
 
         def expire() -> None:
             expired.set()

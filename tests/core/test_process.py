@@ -71,3 +71,13 @@ def test_a_daemon_does_not_hold_up_an_interrupt(tmp_path, monkeypatch):
     with pytest.raises(KeyboardInterrupt) as raised:
         process.run(["sh", "-c", f"{DAEMON} wait"], cwd=tmp_path, on_line=interrupt)
     os.kill(raised.value.args[0], signal.SIGKILL)
+
+
+def test_a_program_can_still_print_while_it_cleans_up_after_our_kill(tmp_path):
+    """Ninja prints as it passes SIGTERM on to its compilers. SIGPIPE would leave them running."""
+    script = "trap 'echo stopping; touch cleaned; exit' TERM; touch ready; sleep 60 & wait"
+    code = f"from buildkit.core import process; process.run(['sh', '-c', {script!r}])"
+    with subprocess.Popen([sys.executable, "-c", code], cwd=tmp_path) as parent:
+        wait_until((tmp_path / "ready").exists)
+        parent.kill()
+    wait_until((tmp_path / "cleaned").exists, 30)
