@@ -16,9 +16,9 @@ from buildkit.binary.facts import Segment
 from buildkit.binary.symbols import symbol_count, version_need_entries
 from buildkit.core.errors import CheckFailedError
 
-RELATIVE_RELOCATIONS = {62: 8, 183: 1027}
-"""The type of a relative relocation, by e_machine: x86_64 and aarch64."""
+ARCHES = ("x86_64", "aarch64")
 
+_RELATIVE = {62: 8, 183: 1027}  # the type of a relative relocation, by their e_machine
 _PT_NULL, _PT_DYNAMIC, _PT_INTERP, _PT_NOTE, _PT_PHDR = 0, 2, 3, 4, 6
 _PT_GNU_STACK, _PT_GNU_PROPERTY = 0x6474E551, 0x6474E553
 _SHT_STRTAB, _SHT_RELA, _SHT_DYNAMIC, _SHT_NOBITS, _SHT_VERNEED = 3, 4, 6, 8, 0x6FFFFFFE
@@ -202,7 +202,7 @@ class _Rewriter:
         table = bytearray()
         for place in _relocated_places(packed):
             addend = int.from_bytes(elf.read_mapped(place, 8, "a relocated word"), "little")
-            table += _RELOCATION.pack(place, RELATIVE_RELOCATIONS[elf.machine], addend)
+            table += _RELOCATION.pack(place, _RELATIVE[elf.machine], addend)
         relative = len(table) // _RELOCATION.size + old[DT.RELACOUNT]
         size = old[DT.RELASZ]
         if old[DT.RELA] <= old[DT.JMPREL] < old[DT.RELA] + size:  # it may include the PLT's

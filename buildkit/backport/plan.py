@@ -12,7 +12,7 @@ from buildkit.audit.selection import without_unused
 from buildkit.audit.subject import Subject
 from buildkit.audit.system_libraries import LIBSTDCXX, glibc_additions
 from buildkit.audit.target import Target
-from buildkit.backport.elf import Import, Rewrite
+from buildkit.backport.elf import ARCHES, Import, Rewrite
 from buildkit.backport.symbols import OLDEST_GLIBC, find_substitute, is_faulty
 from buildkit.binary.artifact import Artifact, Binary
 from buildkit.binary.facts import ElfFacts, VersionNeed
@@ -23,7 +23,6 @@ from buildkit.target.platforms import parse_tag
 BACKPORTED_RULES = ("glibc-too-new", "runtime-too-new")
 """The rules of the audit whose errors a backport can remove."""
 
-_ARCHES = ("x86_64", "aarch64")
 _LIBC, _LIBPTHREAD = "libc.so.6", "libpthread.so.0"
 _THREADS_IN_LIBC = (2, 34)
 _NEW_LOADER = (2, 36)  # the first that knows DT_RELR, and that ignores the addends of -z mark-plt
@@ -59,7 +58,7 @@ def plan_for(artifact: Artifact, target: Target, provided: Collection[str] = ())
 def plan_backport(subject: Subject) -> Backport:
     """Return the subject's backport. It is empty if none is needed, or the target can have none."""
     plan, target = Backport(), subject.target
-    is_supported = target.libc == "glibc" and target.arch in _ARCHES
+    is_supported = target.libc == "glibc" and target.arch in ARCHES
     if not is_supported or target.version < version_key(OLDEST_GLIBC):
         return plan
     bundled = {(link.requester, link.name) for link in subject.links if link.provider}

@@ -21,6 +21,7 @@ from buildkit.audit.rules.machine import wants_executable_stack
 from buildkit.audit.rules.versions import has_version
 from buildkit.audit.subject import Subject
 from buildkit.audit.target import COMPILER_RUNTIME, GLIBC_OWN_NAME, LIBPYTHON, Target
+from buildkit.backport.elf import ARCHES, Rewrite, rewrite_elf
 from buildkit.binary.artifact import Binary
 from buildkit.binary.elf import read_elf
 from buildkit.binary.elf_layout import DamagedElfError
@@ -42,6 +43,7 @@ _TRAMPOLINES = {
 
 NAME_ITS_FOLDER = "name the folder that has it with -L, or pass --provided if the target does"
 """The fix for a library that was not found."""
+_LARGEST_FOR_PATCHELF = 128 << 20
 _ZLIB = "libz.so.1"  # the libgfortran in NumPy's and SciPy's wheels needs it
 
 
@@ -57,6 +59,17 @@ class Edit:
     inheritable: bool = True
     """Write DT_RPATH, which dependencies inherit and LD_LIBRARY_PATH cannot override."""
     clear_stack: bool = False
+
+    def as_rewrite(self, elf: ElfFacts) -> Rewrite:
+        """Return the same edit of a library, for `rewrite_elf`."""
+        return Rewrite(
+            [self.renamed.get(name, name) for name in elf.needed if name not in self.removed],
+            renamed=self.renamed,
+            soname=self.soname,
+            search_path=self.search_path,
+            inheritable=self.inheritable,
+            clear_stack=self.clear_stack,
+        )
 
     def describe(self) -> list[str]:
         """Return a phrase for each change that the user should know of."""
@@ -75,7 +88,9 @@ class Edit:
 class Change:
     """One thing that a repair did to one file of the archive."""
 
-    kind: Literal["bundled", "patched", "backported", "mode", "tag", "record", "signature"]
+    kind: Literal[
+        "bundled", "patched", "backported", "requirement", "mode", "tag", "record", "signature"
+    ]
     file: str
     text: str
     origin: Path | None = None
@@ -108,9 +123,12 @@ class Placement(Protocol):
 
 
 def repair_binaries(
-    subject: Subject, placement: Placement, finder: "LibraryFinder"
+    subject: Subject, placement: Placement, finder: "LibraryFinder", *, save_memory: bool = True
 ) -> list[Change]:
-    """Bundle the libraries that the subject lacks, and edit its binaries so that they find them."""
+    """Bundle the libraries that the subject lacks, and edit its binaries so that they find them.
+
+    patchelf holds a file in memory twice, so with `save_memory` it gets no large library.
+    """
     planner = _Planner(subject, placement, finder)
     edits = planner.plan()
     changes = []
@@ -118,7 +136,12 @@ def repair_binaries(
         shutil.copyfile(origin, placement.file(copy.path))
         changes.append(Change("bundled", copy.path, f"bundled from {origin}", origin))
     for binary, edit in edits.items():
-        _run_patchelf(edit, placement.file(binary.path), binary.path)
+        file = placement.file(binary.path)
+        is_large = binary.elf.kind == "library" and file.stat().st_size > _LARGEST_FOR_PATCHELF
+        if save_memory and is_large and binary.elf.machine in ARCHES:
+            rewrite_elf(file, edit.as_rewrite(binary.elf))
+        else:
+            _run_patchelf(edit, file, binary.path)
         changes += [Change("patched", binary.path, text) for text in edit.describe()]
     return changes
 

@@ -1,6 +1,6 @@
 """Repair a wheel: unpack it, fix its binaries, pack it with a compatible tag, and audit it.
 
-The new wheel appears only once it has passed the audit. Equal contents are packed into equal bytes.
+The new wheel appears only once it has passed the audit. The same input gives the same bytes.
 """
 
 import csv
@@ -13,9 +13,11 @@ import shutil
 import stat
 import time
 import zipfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import IO, cast
 
 from buildkit.audit import Finding, Report
 from buildkit.audit.rules.packaging import check_record, run_bits
@@ -23,19 +25,22 @@ from buildkit.audit.run import audit_for, judge, load_target
 from buildkit.audit.selection import by_platform, select, without_unused
 from buildkit.audit.subject import Subject
 from buildkit.audit.target import LIBPYTHON, Target
+from buildkit.backport.cxx_runtime import get_cxx_runtime
+from buildkit.backport.plan import plan_for
+from buildkit.backport.symbols import replacement_library
 from buildkit.binary.artifact import Artifact, Binary
 from buildkit.binary.facts import ElfFacts
 from buildkit.binary.loader import Link
 from buildkit.binary.read import read_artifact
 from buildkit.binary.wheel import (
-    SITE_PACKAGES,
     Wheel,
     WheelName,
     installed_location,
     normalised,
+    parse_metadata,
     record_digest,
 )
-from buildkit.binary.zips import CHUNK_BYTES, open_zip
+from buildkit.binary.zips import CHUNK_BYTES, Zip, open_zip
 from buildkit.core.context import Context
 from buildkit.core.errors import CheckFailedError, InputError
 from buildkit.core.files import (
@@ -45,6 +50,12 @@ from buildkit.core.files import (
     output_folder,
     replacing,
     source_date_epoch,
+)
+from buildkit.repair.backport import (
+    WheelBackport,
+    backport_sbom,
+    in_site_packages,
+    libraries_folder,
 )
 from buildkit.repair.plan import (
     NAME_ITS_FOLDER,
@@ -78,6 +89,8 @@ class Repaired:
     report: Report
     """The audit of the new wheel."""
     details: tuple[Change, ...] = ()
+    runtime: Path | None = None
+    """The wheel with a newer libstdc++, beside the new wheel, if a backport made it require one."""
 
     @property
     def changes(self) -> tuple[str, ...]:
@@ -94,7 +107,9 @@ def repair_wheel(
     provided: Sequence[str] = (),
     compute: str | None = None,
     python: str | None = None,
-    beside: Sequence[Path] = (),
+    beside: Sequence[Path | Artifact] = (),
+    backport: bool = True,
+    recompress: bool = False,
     context: Context | None = None,
 ) -> Repaired:
     """Bundle libraries, clean rpaths, and write a compatible tag, into a new wheel in `output`.
@@ -103,22 +118,38 @@ def repair_wheel(
     runtime, such as libgomp, that neither has for the target comes from `profile`'s toolchain.
     `compute` names the target's GPUs, and `python` its Python, in place of the profile's.
     What the wheel requires of the wheels `beside` it is not bundled.
+
+    A wheel for a newer glibc than the profile's is backported, unless `backport` is false. Files
+    that do not change keep their compressed form, unless `recompress` is true.
     """
     context = context or Context()
     with context.scratch() as scratch:
-        repair = Repair(wheel, scratch / "tree", profile, provided, python, beside)
+        tree = scratch / "tree"
+        repair = Repair(wheel, tree, profile, provided, python, beside, unpack_all=recompress)
         repair.fix_binaries(library_dirs, context)
+        runtime = repair.backport(context) if backport else None
         candidate = repair.pack(scratch)
         [audited] = repair.audit(candidate, compute).artifacts
-        with replacing(result := destination(wheel, output, candidate.name)) as unfinished:
-            shutil.copyfile(candidate, unfinished)
+        result = destination(wheel, output, candidate.name)
+        if runtime:
+            runtime = _publish(runtime, result.with_name(runtime.name))
+        _publish(candidate, result)
     findings = tuple(_renamed(each, candidate, result) for each in audited.findings)
     report = Report((replace(audited, path=result, findings=findings),))
-    return Repaired(result, report, tuple(repair.changes))
+    return Repaired(result, report, tuple(repair.changes), runtime)
+
+
+def _publish(wheel: Path, path: Path) -> Path:
+    with replacing(path) as unfinished:
+        shutil.copyfile(wheel, unfinished)
+    return path
 
 
 class Repair:
-    """A wheel, unpacked into `tree`, to be fixed, packed and audited in that order."""
+    """A wheel, unpacked into `tree`, to be fixed, backported, packed and audited in that order.
+
+    Without `unpack_all`, the tree gets only the files that change.
+    """
 
     def __init__(
         self,
@@ -127,9 +158,11 @@ class Repair:
         profile: ProfileRef | None,
         provided: Sequence[str],
         python: str | None = None,
-        beside: Sequence[Path] = (),
+        beside: Sequence[Path | Artifact] = (),
+        *,
+        unpack_all: bool = True,
     ) -> None:
-        self._tree, self._provided = tree, provided
+        self._tree, self._provided, self._is_unpacked = tree, provided, unpack_all
         self._target = None if profile is None else load_target(profile, python)
         self._profile = None if profile is None else load_profile(profile)
         self._original = artifact = read_artifact(wheel)
@@ -140,7 +173,9 @@ class Repair:
                 f"{wheel} is built for macOS or Windows.", "buildkit repairs only wheels for Linux."
             )
         self._beside = _required_wheels(facts, beside)
-        unpack(wheel, tree)
+        tree.mkdir(parents=True, exist_ok=True)
+        if unpack_all:
+            unpack(wheel, tree)
         self._facts, self.dist_info = facts, tree / facts.dist_info
         self.changes = [
             Change("record", fault.file, f"rewritten; the old one {fault.message}")
@@ -162,14 +197,41 @@ class Repair:
         binaries = without_unused(self._original.binaries, target)
         subject = Subject(self._original, target, binaries, frozenset(self._provided), self._beside)
         rpath = self._profile.libc.rpath if self._profile else ()
-        placement = _WheelPlacement(self._tree, self._facts, target, rpath)
+        placement = _WheelPlacement(self._file, self._facts, target, rpath)
         finder = LibraryFinder(target, library_dirs, context, self._profile)
-        self.changes += repair_binaries(subject, placement, finder)
+        self.changes += repair_binaries(
+            subject, placement, finder, save_memory=not self._is_unpacked
+        )
         for copy in self.bundled:
             (self._tree / copy).chmod(0o755)
         for fault in run_bits(subject):
-            (self._tree / fault.file).chmod(0o755)
+            self._file(fault.file).chmod(0o755)
             self.changes.append(Change("mode", fault.file, "is now executable"))
+
+    def backport(self, context: Context) -> Path | None:
+        """Adapt the binaries to the profile's glibc, or fail with all that prevents it.
+
+        Return the wheel of the C++ runtime, if this one then requires it.
+        """
+        if not ((target := self._target) and (profile := self._profile)):
+            return None
+        plan = plan_for(self._as_it_lies(), target, self._provided)
+        self._refuse(plan.refusals)
+        if not plan.rewrites:
+            return None
+        paths = (each.path for each in plan.rewrites if not (self._tree / each.path).exists())
+        unpack(self._original.path, self._tree, only=paths)
+        library = replacement_library(context, profile) if plan.uses_replacements else None
+        runtime = get_cxx_runtime(context, target.arch) if plan.uses_cxx_runtime else None
+        self.changes += WheelBackport(self._facts, self._file, plan, library, runtime).apply()
+        record = self._file(f"{self._facts.dist_info}/sboms/buildkit-{target.tag}.cdx.json")
+        record.write_text(backport_sbom(self._facts, self.changes), "utf-8")
+        if not runtime:
+            return None
+        metadata = parse_metadata((self.dist_info / "METADATA").read_bytes())
+        self._facts = replace(self._facts, metadata=metadata)
+        self._beside.append(read_artifact(runtime.wheel))
+        return runtime.wheel
 
     def pack(self, folder: Path) -> Path:
         """Write the tree into `folder`, as a wheel with the widest tag that it is fit for."""
@@ -179,7 +241,9 @@ class Repair:
             file = f"{facts.dist_info}/WHEEL"
             self.changes.append(Change("tag", file, f"tag is {new} in place of {old}"))
         name = replace(facts.name, platforms=tags)
-        pack(self._tree, facts.dist_info, name, packed := folder / str(name))
+        self._file(f"{facts.dist_info}/WHEEL")
+        rest = None if self._is_unpacked else facts
+        pack(self._tree, facts.dist_info, name, packed := folder / str(name), rest)
         return packed
 
     def audit(self, packed: Path, compute: str | None = None) -> Report:
@@ -189,11 +253,29 @@ class Repair:
         [audited] = report.artifacts
         # A plain linux tag excuses a missing library, but bundling it was the point.
         lacking = [each for each in audited.warnings if each.rule == "missing-library"]
-        faults = (_renamed(each, packed, original) for each in audited.errors + lacking)
-        if lines := [str(replace(each, fix=_fix_for(each, self.bundled))) for each in faults]:
-            cause = "\n".join([f"{original.name} cannot be repaired:", *lines])
-            raise CheckFailedError(cause, "No wheel was written.")
+        self._refuse(_renamed(each, packed, original) for each in audited.errors + lacking)
         return report
+
+    def _refuse(self, faults: Iterable[Finding]) -> None:
+        if lines := [str(replace(each, fix=_fix_for(each, self.bundled))) for each in faults]:
+            cause = "\n".join([f"{self._original.path.name} cannot be repaired:", *lines])
+            raise CheckFailedError(cause, "No wheel was written.")
+
+    def _file(self, member: str) -> Path:
+        """Return a member's file in the tree. It is unpacked first, if the wheel has it."""
+        (file := self._tree / member).parent.mkdir(parents=True, exist_ok=True)
+        if member in self._facts.contents and not file.exists():
+            unpack(self._original.path, self._tree, only=[member])
+        return file
+
+    def _as_it_lies(self) -> Artifact:
+        """Return the facts of the wheel with the changes so far, without packing it."""
+        original, folder = self._original, read_artifact(self._tree)
+        binaries = [each for each in original.binaries if not (self._tree / each.path).exists()]
+        binaries += (replace(b, location=installed_location(b.path)) for b in folder.binaries)
+        binaries.sort(key=lambda each: each.path)
+        damaged = original.damaged | folder.damaged
+        return replace(original, binaries=tuple(binaries), damaged=damaged, wheel=self._facts)
 
     def _compatible_tags(self) -> tuple[str, ...]:
         """Return the platform tags. The tree is audited as it lies, to pack it only once."""
@@ -204,18 +286,21 @@ class Repair:
         # Compilers seldom record the level that they used, so the profile is the only evidence.
         if self._profile and self._profile.cpu in _UNCOMMON_CPU_LEVELS:
             return (plain,)
-        folder = read_artifact(self._tree)
-        installed = tuple(replace(b, location=installed_location(b.path)) for b in folder.binaries)
-        repaired = replace(original, binaries=installed, damaged=folder.damaged)
-        tag = judge([repaired], target, self._provided, beside=self._beside).artifacts[0].tag
-        return (tag if tag and (target is None or target.accepts_tag(tag)) else plain,)
+        [report] = judge(
+            [self._as_it_lies()], target, self._provided, beside=self._beside
+        ).artifacts
+        if not report.tag or (target and not target.accepts_tag(report.tag)):
+            return (plain,)
+        # A backport avoids the bugs of the target's glibc, but not those of an older one.
+        is_backported = any(each.kind == "backported" for each in self.changes)
+        return (target.tag if target and is_backported and report.tag != plain else report.tag,)
 
 
 @dataclass
 class _WheelPlacement:
     """Puts copies into PROJECT.libs under names that follow from their contents, as auditwheel."""
 
-    tree: Path
+    unpacked: Callable[[str], Path]
     wheel: Wheel
     target: Target
     fixed_rpath: Sequence[str]
@@ -224,17 +309,14 @@ class _WheelPlacement:
         return not LIBPYTHON.fullmatch(link.name)
 
     def place(self, link: Link, origin: Path, elf: ElfFacts) -> Binary:
-        folder = f"{self.wheel.name.project}.libs"
-        # The way from bin/ to site-packages varies with the Python, so scripts get lib/.
-        if not _in_site_packages(link.requester):
-            folder = f"{self.wheel.dist_info.removesuffix('.dist-info')}.data/data/lib/{folder}"
+        folder = libraries_folder(self.wheel, link.requester)
         # A process holds one library of each soname, and another wheel may bring another build.
         stem, suffix, version = posixpath.basename(link.name).partition(".so")
         member = f"{folder}/{stem}-{file_digest(origin)[:8]}{suffix}{version}"
         return Binary(member, installed_location(member), elf)
 
     def can_reach(self, link: Link, library: Binary) -> bool:
-        return _in_site_packages(library) == _in_site_packages(link.requester)
+        return in_site_packages(library) == in_site_packages(link.requester)
 
     def adapt(self, binary: Binary, edit: Edit) -> None:
         elf, target = binary.elf, self.target
@@ -246,23 +328,19 @@ class _WheelPlacement:
             edit.renamed["libc.so"] = f"libc.musl-{arch}.so.1"
 
     def file(self, member: str) -> Path:
-        (self.tree / member).parent.mkdir(parents=True, exist_ok=True)
-        return self.tree / member
+        return self.unpacked(member)
 
 
-def _in_site_packages(binary: Binary) -> bool:
-    return binary.location.startswith(f"{SITE_PACKAGES}/")
-
-
-def _required_wheels(wheel: Wheel, offered: Sequence[Path]) -> list[Artifact]:
+def _required_wheels(wheel: Wheel, offered: Sequence[Path | Artifact]) -> list[Artifact]:
     """Read those of the `offered` wheels that this one requires, directly or not."""
     found: dict[Path, Artifact] = {}
     pending = [wheel]
     while pending:
         requires = pending.pop().requires
-        for path in offered:
+        for each in offered:
+            path = each.path if isinstance(each, Artifact) else each
             if path not in found and normalised(WheelName.of(path).project) in requires:
-                found[path] = read_artifact(path)
+                found[path] = each if isinstance(each, Artifact) else read_artifact(path)
                 pending += filter(None, [found[path].wheel])
     return list(found.values())
 
@@ -302,10 +380,10 @@ def destination(original: Path, output: Path, name: str) -> Path:
     return result
 
 
-def unpack(wheel: Path, tree: Path) -> None:
-    """Extract a wheel, or any zip archive, into `tree`."""
+def unpack(wheel: Path, tree: Path, only: Iterable[str] | None = None) -> None:
+    """Extract a wheel, or any zip archive, into `tree`: all of it, or `only` some members."""
     with open_zip(wheel) as archive:
-        for name, entry in archive.members.items():
+        for name in archive.members if only is None else only:
             file = tree / name
             try:
                 file.parent.mkdir(parents=True, exist_ok=True)
@@ -316,21 +394,35 @@ def unpack(wheel: Path, tree: Path) -> None:
                     f"{wheel} cannot be unpacked: {name!r} clashes with another name in it.",
                     "Pack it again.",
                 ) from error
-            file.chmod(_mode(entry.external_attr >> 16))
+            file.chmod(_mode(archive.members[name].external_attr >> 16))
 
 
-def pack(tree: Path, dist_info: str, name: WheelName, wheel: Path) -> None:
-    """Write the tree as a wheel with the tags of `name`, and a new RECORD."""
+def pack(
+    tree: Path, dist_info: str, name: WheelName, wheel: Path, rest: Wheel | None = None
+) -> None:
+    """Write the tree as a wheel with the tags of `name`, and a new RECORD.
+
+    The files of the wheel `rest` that the tree lacks are copied over, still compressed.
+    """
     _retag(tree / dist_info / "WHEEL", name)
-    record = f"{dist_info}/RECORD"
-    members = {path.relative_to(tree).as_posix() for path in tree.rglob("*") if path.is_file()}
-    members -= {record, f"{record}.jws", f"{record}.p7s"}  # a signature of the old one is void
+    record, checksums = f"{dist_info}/RECORD", rest.contents if rest else {}
+    files = {path.relative_to(tree).as_posix() for path in tree.rglob("*") if path.is_file()}
+    # A signature of the old RECORD is void.
+    members = {*files, *checksums} - {record, f"{record}.jws", f"{record}.p7s"}
     table = io.StringIO()
     rows = csv.writer(table, lineterminator="\n")
-    with zipfile.ZipFile(wheel, "w") as archive:
+    with (
+        zipfile.ZipFile(wheel, "w") as archive,
+        open_zip(rest.path) if rest else nullcontext() as source,
+    ):
         # The metadata comes last, as the format recommends.
         for member in sorted(members, key=lambda name: (name.startswith(f"{dist_info}/"), name)):
-            rows.writerow(add_file(archive, member, tree / member))
+            if source and member not in files:
+                old = source.members[member]
+                copy_entry(source, old, archive, _entry(member, old.external_attr >> 16))
+                rows.writerow((member, checksums[member].digest, checksums[member].size))
+            else:
+                rows.writerow(add_file(archive, member, tree / member))
         rows.writerow((record, "", ""))
         archive.writestr(_entry(record, 0), table.getvalue())
 
@@ -369,6 +461,22 @@ def add_file(archive: zipfile.ZipFile, member: str, file: Path) -> tuple[str, st
             hasher.update(chunk)
             packed.write(chunk)
     return member, record_digest("sha256", hasher.digest()), status.st_size
+
+
+def copy_entry(
+    source: Zip, old: zipfile.ZipInfo, archive: zipfile.ZipFile, new: zipfile.ZipInfo
+) -> None:
+    """Add an entry of another archive as `new`, without compressing it again.
+
+    zipfile has no method for that, so this does the bookkeeping of its `mkdir`.
+    """
+    file = cast("IO[bytes]", archive.fp)
+    new.compress_type, new.compress_size = old.compress_type, old.compress_size
+    new.CRC, new.file_size, new.header_offset = old.CRC, old.file_size, file.tell()
+    file.write(new.FileHeader())
+    file.writelines(source.as_stored(old))
+    archive.filelist.append(new)
+    archive.start_dir = file.tell()
 
 
 def _entry(member: str, mode: int) -> zipfile.ZipInfo:

@@ -2,6 +2,7 @@
 
 import gc
 import json
+import shlex
 import shutil
 import sys
 from enum import StrEnum
@@ -98,10 +99,13 @@ def repair_command(
     ] = None,
     provided: ProvidedOption = None,
     class_path: options.ClassPathOption = None,
+    no_backport: Annotated[
+        bool, option("--no-backport", "Refuse binaries for a newer glibc than the profile's.")
+    ] = False,
     output: options.OutputOption = options.DEFAULT_OUTPUT,
     output_format: FormatOption = Format.TEXT,
 ) -> None:
-    """Bundle a wheel's or jar's libraries, and fix its rpaths."""
+    """Backport a wheel or jar, bundle its libraries, fix rpaths."""
     from buildkit.audit.report import escape_unprintable, format_text
     from buildkit.java.repair import is_jar, repair_jar
     from buildkit.repair.plan import host_library_dirs
@@ -113,15 +117,23 @@ def repair_command(
         "provided": provided or (),
         "compute": joined(compute),
     }
+    notes: list[str] = []
     if is_jar(file):
         jar = repair_jar(file, output, class_path=class_path or (), **how)
         written, report, changes = {"jar": jar.jar}, jar.report, jar.changes
     elif class_path:
         raise InputError(f"{file} is no jar.", "Leave out --class-path.")
     else:
-        wheel = repair_wheel(file, output, **how)
+        wheel = repair_wheel(file, output, backport=not no_backport, **how)
         written, report, changes = {"wheel": wheel.wheel}, wheel.report, wheel.changes
+        if wheel.runtime:
+            written["runtime"] = wheel.runtime
+            folder = shlex.quote(str(wheel.runtime.parent))
+            notes = [
+                f"  Wrote {wheel.runtime}, which it requires: install with --find-links {folder}"
+            ]
     lines = [format_text(report), *(f"  Changed {escape_unprintable(it)}" for it in changes)]
+    lines += notes
     print_result(output_format, "\n".join(lines), **report.to_json(), **written, changes=changes)
 
 
