@@ -10,7 +10,7 @@ from buildkit.audit.findings import Finding, finding, listing
 from buildkit.audit.rules.versions import has_version, unversioned_cxx_imports
 from buildkit.audit.selection import without_unused
 from buildkit.audit.subject import Subject
-from buildkit.audit.system_libraries import LIBSTDCXX, glibc_additions
+from buildkit.audit.system_libraries import LIBSTDCXX, cxx_runtime_has, glibc_additions
 from buildkit.audit.target import Target
 from buildkit.backport.elf import ARCHES, Import, Rewrite
 from buildkit.backport.symbols import OLDEST_GLIBC, find_substitute, is_faulty
@@ -62,6 +62,7 @@ def plan_backport(subject: Subject) -> Backport:
     if not is_supported or target.version < version_key(OLDEST_GLIBC):
         return plan
     bundled = {(link.requester, link.name) for link in subject.links if link.provider}
+    bundled.update((binary, LIBSTDCXX) for binary in subject.on_cxx_runtime)
     of_system = {
         binary: [
             need
@@ -84,6 +85,13 @@ def plan_backport(subject: Subject) -> Backport:
     ):
         for binary, its_needs in of_system.items():
             _plan_binary(plan, subject, binary, its_needs)
+    if plan.uses_cxx_runtime:  # the first to ask for libstdc++ decides for the whole process
+        askers = (each for each in of_system if LIBSTDCXX in each.elf.needed)
+        plan.uses_cxx_runtime.update(each for each in askers if (each, LIBSTDCXX) not in bundled)
+    for binary in filter(plan.uses_cxx_runtime.__contains__, of_system):
+        plan.rewrites.setdefault(binary, Rewrite(list(binary.elf.needed)))
+    for binary, rewrite in plan.rewrites.items():
+        _add_system_libraries(rewrite, binary.elf, target)
     return plan
 
 
@@ -122,6 +130,7 @@ def _plan_binary(
         is_lacking = not has_version(target, need.version)
         if is_lacking and need.library == LIBSTDCXX:
             plan.uses_cxx_runtime.add(binary)
+            unknown += [] if cxx_runtime_has(need.version) else [need.version]
             continue
         if is_lacking:
             rewrite.dropped_versions.add(need.version)
@@ -138,8 +147,7 @@ def _plan_binary(
         names, rule = demangle(listing(unknown, len(unknown))), "glibc-too-new"
         message = f"uses {names}, for which no equivalent on {target.name} is known"
         plan.refusals.append(finding(rule, binary.path, message, subject.rebuild))
-    if rewrite != Rewrite(list(elf.needed)) or binary in plan.uses_cxx_runtime:
-        _add_system_libraries(rewrite, elf, target)
+    if rewrite != Rewrite(list(elf.needed)):
         plan.rewrites[binary] = rewrite
 
 

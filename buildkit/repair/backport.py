@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from buildkit.audit.rules.libraries import origin_entry
-from buildkit.audit.system_libraries import CXX_RUNTIME_PACKAGE, LIBSTDCXX
+from buildkit.audit.system_libraries import CXX_RUNTIME, CXX_RUNTIME_PACKAGE, LIBSTDCXX
 from buildkit.backport.cxx_runtime import CxxRuntime
 from buildkit.backport.elf import Rewrite, rewrite_elf
 from buildkit.backport.plan import Backport, describe
@@ -73,7 +73,7 @@ class WheelBackport:
             changes.append(Change("backported", binary.path, describe(binary.elf, rewrite)))
         for member in added:
             self.file(member).chmod(0o755)
-        if self.runtime:
+        if self.runtime and CXX_RUNTIME not in self.wheel.requires:
             changes.append(self._require(self.runtime.requirement))
         return [*added.values(), *changes]
 
@@ -85,10 +85,10 @@ class WheelBackport:
 
 
 def _search(binary: Binary, rewrite: Rewrite, folder: str) -> None:
-    """Add a folder to the binary's rpath, which keeps its kind."""
+    """Put a folder first in the binary's rpath, which keeps its kind."""
     entries = rewrite.search_path or list(search_entries(binary))
     if (entry := origin_entry(binary.folder, folder)) not in entries:
-        rewrite.search_path, rewrite.inheritable = [*entries, entry], not binary.elf.has_runpath
+        rewrite.search_path, rewrite.inheritable = [entry, *entries], not binary.elf.has_runpath
 
 
 def backport_sbom(wheel: Wheel, changes: Sequence[Change]) -> str:

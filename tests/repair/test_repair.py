@@ -206,12 +206,13 @@ def test_a_stack_that_is_executed_is_left_alone(tree, refusal, cc, level):
     assert "nested functions" in refusal(wheel(tree))
 
 
-def test_what_only_a_rebuild_can_fix(tree, outside, refusal):
+def test_what_only_a_rebuild_or_a_backport_can_fix(tree, outside, refusal):
+    as_it_is = {"profile": "manylinux_2_17", "backport": False}
     tree.library("p/a.so", NEEDS_GLIBC_2_34)
-    assert "GLIBC_2.34 (dlopen)" in refusal(wheel(tree), profile="manylinux_2_17")
+    assert "GLIBC_2.34 (dlopen)" in refusal(wheel(tree), **as_it_is)
     tree.library("p/a.so", "#include <string>\nstd::string s(9, 'x');", cc=GXX)
     newer = outside.library("libstdc++.so.6").parent
-    assert "GLIBCXX_3.4.21" in refusal(wheel(tree), profile="manylinux_2_17", library_dirs=[newer])
+    assert "GLIBCXX_3.4.21" in refusal(wheel(tree), library_dirs=[newer], **as_it_is)
     tree.library("p/b.so", cc=AARCH64)
     assert "mixes binaries" in refusal(wheel(tree))
     tree.write("p/b.so", b"\x7fELF")
@@ -265,7 +266,7 @@ def test_a_copy_that_is_too_new_is_named_with_its_origin(tree, outside, repair):
     needed = outside.library("libb.so", NEEDS_GLIBC_2_34)
     tree.library("p/a.so", PLAIN, needed)
     with pytest.raises(CheckFailedError) as refusal:
-        repair(wheel(tree), profile="manylinux_2_17", library_dirs=[outside.root])
+        repair(wheel(tree), profile="manylinux_2_17", library_dirs=[outside.root], backport=False)
     assert f"this is a copy of {needed}; name a folder with the target's" in str(refusal.value)
 
 
