@@ -78,7 +78,8 @@ def _run_service(
         sandbox = sandbox.with_mount(inside(root, APP), APP)
         bubblewrap = sandbox.bubblewrap.on_host_network()
         sandbox = replace(sandbox, bubblewrap=bubblewrap, seccomp_filter=None)
-        sandbox, client = simulate.prepare_test_command(sandbox, options, root)
+        words = options.test_command
+        sandbox, client = simulate.prepare_test_command(sandbox, words, options.project, root)
 
         def supervised(command: list[str]) -> list[str]:
             sandboxed = Program(command, str(options.project), options.host_variables)

@@ -6,7 +6,7 @@ for the real enclave.
 
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -103,10 +103,9 @@ def supervisor_command(
 
 
 def prepare_test_command(
-    sandbox: Sandbox, options: RunOptions, root: Path
+    sandbox: Sandbox, words: Sequence[str], project: Path, root: Path
 ) -> tuple[Sandbox, Program]:
     """Return the test command, and a sandbox that shows it the project and the files it names."""
-    words, project = options.test_command, options.project
     seen_as = str(project) if sandbox.weak_loader else f"{_USERS_FILES}{project}"
     fix = "The test command runs on the target. Write it like: python check.py"
     start = resolve_command(sandbox, words[0].replace(PROJECT, str(project)), project, fix)
@@ -181,8 +180,8 @@ class _Simulation(Test):
                 variables = {key: value for key, value in variables.items() if "/" not in value}
                 variables |= {"TZDIR": str(inside(root, ZONES)), **options.environment}
             client = None
-            if options.test_command:
-                sandbox, client = prepare_test_command(sandbox, options, root)
+            if words := options.test_command:
+                sandbox, client = prepare_test_command(sandbox, words, options.project, root)
             command = [sandbox.python_inside, script, *options.arguments]
             if sandbox.emulator:  # qemu does not follow the supervisor into a child
                 model = {qemu.MODEL_VARIABLE: sandbox.emulator.model}
