@@ -15,6 +15,7 @@ from buildkit.binary.jar import parse_properties
 from buildkit.binary.loader import Link
 
 API_CLASS = "org.nd4j.linalg.factory.Nd4j"
+BACKPORT_FOLDER = "META-INF/buildkit"
 LOADER_CLASS = "org.bytedeco.javacpp.Loader"
 SERVICE = "META-INF/services/org.nd4j.linalg.factory.Nd4jBackend"
 
@@ -215,6 +216,11 @@ class ClassPath:
             for name, path in jar.java.resources.items()
             if "jni" in name or name.startswith("org/bytedeco/")
         ]
+
+
+def is_from_backport(binary: Binary) -> bool:
+    """Whether a backport has added this library to its jar, for LD_LIBRARY_PATH to offer."""
+    return binary.path.rpartition("!/")[2].startswith(f"{BACKPORT_FOLDER}/")
 
 
 def binaries_for(jar: Artifact, target: Target, others: Sequence[Artifact] = ()) -> list[Binary]:

@@ -13,7 +13,7 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
 
-from buildkit.audit.class_path import ClassPath
+from buildkit.audit.class_path import ClassPath, is_from_backport
 from buildkit.audit.findings import library_table
 from buildkit.audit.system_libraries import CXX_RUNTIME, CXX_RUNTIME_FOLDER, LIBSTDCXX
 from buildkit.audit.target import Target
@@ -86,11 +86,19 @@ class Subject:
         return {member for each in loads for member in each.members}
 
     @cached_property
-    def on_cxx_runtime(self) -> set[Binary]:
-        """The binaries whose libstdc++ is that of a backport, if its wheel is not among the inputs.
+    def _from_backport(self) -> set[str]:
+        """The names of the libraries that a backported jar carries for LD_LIBRARY_PATH."""
+        is_jar = self.artifact.kind == "jar"
+        return {each.name for each in self.native if is_jar and is_from_backport(each)}
 
-        The first binary of a load to ask for libstdc++ decides which copy they all get.
+    @cached_property
+    def on_cxx_runtime(self) -> set[Binary]:
+        """The binaries whose libstdc++ is that of a backport, though no rpath shows the file.
+
+        In a wheel, the first binary of a load to ask for libstdc++ decides which copy they all get.
         """
+        if LIBSTDCXX in self._from_backport:
+            return set(self.native)
         wheel = self.artifact.wheel
         if not wheel or CXX_RUNTIME not in wheel.requires - self.siblings.wheels.keys():
             return set()
@@ -106,6 +114,8 @@ class Subject:
         if self.artifact.kind == "jar" and self.class_path.preloads(link):
             return True
         if link.name in self.provided or self._comes_with_an_allowed_library(link):
+            return True
+        if link.name in self._from_backport:
             return True
         if link.name == LIBSTDCXX and link.requester in self.on_cxx_runtime:
             return True
@@ -147,6 +157,16 @@ class Subject:
     def _profile_for(self, version: Numbers) -> str:
         suffix = "" if self.target.arch == "x86_64" else f"-{self.target.arch}"
         return tag_name(self.target.libc, version) + suffix
+
+    @property
+    def backport(self) -> str | None:
+        """The command that backports a wheel or a jar to this target, if a profile names that."""
+        profile = self.target.profile or self._profile_for(self.target.version)
+        if self.artifact.kind in ("wheel", "jar") and (
+            self.target.profile or _is_built_in(profile)
+        ):
+            return repair_command(self.artifact.path, profile, self.provided)
+        return None
 
     @property
     def rebuild(self) -> str:

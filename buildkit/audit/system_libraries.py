@@ -1,11 +1,14 @@
 """What system libraries export, and which systems have them, without reading those libraries."""
 
 import re
-from collections.abc import Set
+import tomllib
+from collections.abc import Iterable, Set
 from functools import cache
+from importlib.resources import files
 
 from buildkit.audit.findings import library_table, rows, versions_in
 from buildkit.audit.target import GLIBC_OWN_NAME, LIBPYTHON, Target
+from buildkit.binary.facts import ElfFacts, VersionNeed
 from buildkit.binary.loader import MUSL_OWN_NAME
 from buildkit.binary.symbols import identifiers
 from buildkit.binary.wheel import SITE_PACKAGES
@@ -88,6 +91,30 @@ def cxx_runtime_has(version: str) -> bool:
     namespace, _, number = version.partition("_")
     is_covered = () < version_key(number) <= _CXX_RUNTIME_VERSIONS.get(namespace, ())
     return is_covered or version in ("CXXABI_TM_1", "CXXABI_FLOAT128")
+
+
+def backport_supplies(lacking: Iterable[tuple[ElfFacts, VersionNeed]], target: Target) -> bool:
+    """Whether a backport has a substitute for all that binaries need of these versions."""
+
+    def is_supplied(elf: ElfFacts, need: VersionNeed) -> bool:
+        if need.library == LIBSTDCXX:
+            return cxx_runtime_has(need.version)
+        if need.version.startswith("GLIBC_ABI_"):
+            return need.version == "GLIBC_ABI_DT_RELR"
+        weak = elf.imports - elf.required_imports
+        return all((name, need.version) in _substituted() or name in weak for name in need.symbols)
+
+    is_supported = target.arch in ("x86_64", "aarch64") and target.version >= (2, 17)
+    return is_supported and all(is_supplied(elf, need) for elf, need in lacking)
+
+
+@cache
+def _substituted() -> set[tuple[str, str]]:
+    """Return each symbol and version in the backport's table."""
+    table = tomllib.loads((files("buildkit") / "backport/symbols.toml").read_text("utf-8"))
+    older = ((f"GLIBC_{group['since']}", group["names"]) for group in table["older"])
+    groups = (*table["replaced"].items(), *older)
+    return {(word.split("=")[0], version) for version, names in groups for word in names.split()}
 
 
 def _may_be_in(library: str, symbol: str) -> bool:

@@ -11,7 +11,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 from buildkit.binary.elf import read_elf_tables
-from buildkit.binary.loader import closure
+from buildkit.binary.loader import closure, find_library
 from buildkit.binary.wheel import Wheel
 from buildkit.core import process
 from buildkit.core.context import Context
@@ -24,6 +24,7 @@ from buildkit.target.profile import Profile
 from buildkit.toolchain.python import choose_python
 
 _CXX_RUNTIME = ("libstdc++.so.6", "libgcc_s.so.1")
+_LIBRARY_PATH = "library-path"
 _NOT_FOR_RUNNING = shutil.ignore_patterns("jmods", "legal", "man", "src.zip", "include", "docs")
 
 
@@ -64,7 +65,8 @@ class Jvm:
         argv += ["-cp", os.pathsep.join(class_path), *arguments]
         # NVIDIA's wheels stand for the toolkit that the target has installed.
         toolkit = sandbox.prefix.glob("lib/python*/site-packages/nvidia/*/lib")
-        folders = [sandbox.prefix_inside / each.relative_to(sandbox.prefix) for each in toolkit]
+        outside = (*sandbox.prefix.glob(_LIBRARY_PATH), *toolkit)
+        folders = [sandbox.prefix_inside / each.relative_to(sandbox.prefix) for each in outside]
         variables = {"LD_LIBRARY_PATH": os.pathsep.join(map(str, folders))} if folders else {}
         variables |= {"LD_BIND_NOW": "1"} if bind_now else {}
         return sandbox.run(argv, self.workdir, variables=variables, timeout=timeout)
@@ -96,12 +98,18 @@ def open_jvm(
     python: str | None = None,
     wheels: Sequence[Wheel] = (),
     requirements: Sequence[Requirement] = (),
+    library_path: Path | None = None,
 ) -> Iterator[Jvm]:
-    """Assemble a sandbox with `jdk`. `wheels` and `requirements` may bring NVIDIA's libraries."""
+    """Assemble a sandbox with `jdk`, and with the files in `library_path` on LD_LIBRARY_PATH.
+
+    `wheels` and `requirements` may bring NVIDIA's libraries.
+    """
     python = choose_python(profile, python)
     with open_empty_sandbox(context, profile) as sandbox, context.scratch() as workdir:
         if wheels or requirements:
             add_packages(context, sandbox, python, wheels, requirements)
+        if library_path and any(library_path.iterdir()):
+            link_tree(library_path, sandbox.prefix / _LIBRARY_PATH)
         _install_jdk(jdk, sandbox, sandbox.prefix / "jvm")
         jvm = Jvm(replace(sandbox, runtime=f"Java {jdk.version}"), jdk.version, workdir)
         if not (started := jvm.run(["."], ["-version"], timeout=120)).ok:
@@ -130,11 +138,11 @@ def _rename_cxx_runtime(jdk_libdir: Path, home: Path, sandbox: Sandbox) -> None:
 
     Under its usual name, that runtime would hide from the test all that the target's lacks.
     """
-    target_libdir = inside(sandbox.system.root, sandbox.system.libdir)
+    folders = sandbox.prefix / _LIBRARY_PATH, inside(sandbox.system.root, sandbox.system.libdir)
     target_versions = {
-        name: read_elf_tables(target_libdir / name).versions_defined
+        name: read_elf_tables(file).versions_defined
         for name in _CXX_RUNTIME
-        if (target_libdir / name).is_file()
+        if (file := find_library(name, folders))
     }
 
     def private_copy(name: str, library: Path) -> Path | None:

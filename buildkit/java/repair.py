@@ -17,12 +17,18 @@ from urllib.parse import unquote
 
 from buildkit.audit import Finding, Report
 from buildkit.audit import class_path as nd4j
-from buildkit.audit.class_path import ClassPath, binaries_for
+from buildkit.audit.class_path import BACKPORT_FOLDER, ClassPath, binaries_for, is_from_backport
 from buildkit.audit.run import judge, load_target
 from buildkit.audit.selection import by_platform
 from buildkit.audit.subject import Subject
+from buildkit.audit.system_libraries import LIBSTDCXX
 from buildkit.audit.target import Target
+from buildkit.backport.cxx_runtime import get_cxx_runtime
+from buildkit.backport.elf import Rewrite, rewrite_elf
+from buildkit.backport.plan import describe, plan_backport
+from buildkit.backport.symbols import replacement_library
 from buildkit.binary.artifact import Artifact, Binary
+from buildkit.binary.elf import read_elf
 from buildkit.binary.facts import ElfFacts
 from buildkit.binary.jar import JavaFacts, has_constant
 from buildkit.binary.loader import Link
@@ -30,7 +36,7 @@ from buildkit.binary.read import read_artifact
 from buildkit.binary.zips import open_zip
 from buildkit.core.context import Context
 from buildkit.core.errors import CheckFailedError, InputError
-from buildkit.core.files import decode_text, expand_home, replacing
+from buildkit.core.files import decode_text, expand_home, output_folder, replacing
 from buildkit.repair.plan import (
     NAME_ITS_FOLDER,
     Change,
@@ -41,7 +47,7 @@ from buildkit.repair.plan import (
 )
 from buildkit.repair.wheel import add_file, destination, unpack
 from buildkit.target.load import load_profile
-from buildkit.target.profile import ProfileRef
+from buildkit.target.profile import Profile, ProfileRef
 
 MANIFEST = "META-INF/MANIFEST.MF"
 SUFFIXES = (".jar", ".war")
@@ -57,6 +63,8 @@ class RepairedJar:
     report: Report
     """The audit of the new jar."""
     details: tuple[Change, ...] = ()
+    library_path: Path | None = None
+    """The folder that LD_LIBRARY_PATH must name when Java starts, if the jar is backported."""
 
     @property
     def changes(self) -> tuple[str, ...]:
@@ -73,9 +81,10 @@ def repair_jar(
     library_dirs: Sequence[Path] = (),
     provided: Sequence[str] = (),
     compute: str | None = None,
+    backport: bool = True,
     context: Context | None = None,
 ) -> RepairedJar:
-    """Bundle libraries and clean rpaths, into a jar of the same name in `output`.
+    """Bundle libraries, clean rpaths and backport, into a jar of the same name in `output`.
 
     `class_path` has the jars that it runs with. They may supply libraries, or hold its loader.
     """
@@ -94,6 +103,8 @@ def repair_jar(
     with context.scratch() as scratch:
         placement = _JarPlacement(subject, scratch / "tree")
         changes = repair_binaries(subject, placement, finder)
+        if backport and loaded:
+            changes += _backport(context, loaded, subject, placement)
         for signature in copy_jar(jar, candidate := scratch / jar.name, placement.files):
             text = "removed, since it signed the old contents"
             changes.append(Change("signature", signature, text))
@@ -106,7 +117,67 @@ def repair_jar(
         with replacing(result) as unfinished:
             shutil.copyfile(candidate, unfinished)
             unfinished.chmod(unfinished.stat().st_mode | jar.stat().st_mode & 0o111)
-    return RepairedJar(result, Report((audited,)), tuple(changes))
+    folder = result.absolute().with_name(f"buildkit-libs-{target.arch}")
+    if not unpack_backport_libraries([repaired], target, folder):
+        return RepairedJar(result, Report((audited,)), tuple(changes))
+    setting = f"start Java with LD_LIBRARY_PATH={shlex.quote(str(folder))}"
+    findings = (
+        replace(f, fix=setting) if f.rule == "library-path" else f for f in audited.findings
+    )
+    report = Report((replace(audited, findings=tuple(findings)),))
+    return RepairedJar(result, report, tuple(changes), folder)
+
+
+def _backport(
+    context: Context, profile: Profile, subject: Subject, placement: "_JarPlacement"
+) -> list[Change]:
+    """Rewrite the libraries that are too new for the target, and add those that they then need.
+
+    No jar's code unpacks the added ones, and a JVM may load the system's libstdc++ before any jar's
+    code runs. So they reach the JVM through LD_LIBRARY_PATH.
+    """
+    edited = {name: Binary(name, name, read_elf(file)) for name, file in placement.files.items()}
+    binaries = tuple(({each.path: each for each in subject.binaries} | edited).values())
+    artifact = replace(subject.artifact, binaries=binaries)
+    plan = plan_backport(replace(subject, artifact=artifact, binaries=binaries))
+    if plan.refusals:
+        cause = "\n".join([f"{artifact.path.name} cannot be repaired:", *map(str, plan.refusals)])
+        raise CheckFailedError(cause, "No jar was written.")
+    changes, added = [], {}
+    for binary, rewrite in plan.rewrites.items():
+        if binary in plan.uses_replacements:
+            library = replacement_library(context, profile)
+            rewrite.needed.append(library.name)
+            added[library.name] = library.read_bytes()
+        if rewrite != Rewrite(list(binary.elf.needed)):
+            rewrite_elf(placement.file(binary.path), rewrite)
+            changes.append(Change("backported", binary.path, describe(binary.elf, rewrite)))
+    if plan.uses_cxx_runtime:
+        with open_zip(get_cxx_runtime(context, profile.arch).wheel) as wheel:
+            members = (m for m in wheel.members if m.endswith(LIBSTDCXX) or "/licenses/" in m)
+            added |= {posixpath.basename(member): wheel.read(member) for member in members}
+    for name, content in added.items():
+        placement.file(member := f"{BACKPORT_FOLDER}/{profile.arch}/{name}").write_bytes(content)
+        changes.append(Change("backported", member, "added"))
+    return changes
+
+
+def unpack_backport_libraries(jars: Iterable[Artifact], target: Target, folder: Path) -> bool:
+    """Write what backports have added to the jars into `folder`. Return whether there was any."""
+    carried = {
+        each.name: (jar.path, each.path)
+        for jar in jars
+        for each in jar.binaries
+        if is_from_backport(each) and target.fits(each) and "!/" not in each.path
+    }
+    for name, (jar, member) in carried.items():
+        with replacing(output_folder(folder) / name) as file:
+            if jar.is_dir():
+                shutil.copyfile(jar / member, file)
+            else:
+                with open_zip(jar) as archive:
+                    file.write_bytes(archive.read(member))
+    return bool(carried)
 
 
 def _own_platform(jar: Artifact) -> Target:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from buildkit.audit import class_path as nd4j
-from buildkit.audit.class_path import ClassPath, binaries_for
+from buildkit.audit.class_path import ClassPath, binaries_for, is_from_backport
 from buildkit.audit.target import Target, profile_target
 from buildkit.binary.artifact import Artifact, Binary
 from buildkit.binary.jar import jni_classes
@@ -24,6 +24,7 @@ from buildkit.java.repair import (
     expand_class_path,
     read_class_path,
     unnested,
+    unpack_backport_libraries,
     with_manifests_class_paths,
 )
 from buildkit.recipe.catalog import known_recipes
@@ -73,7 +74,10 @@ def smoke_test_jar(
                 "Add the jars that have them with --class-path, or give a test with --script.",
             )
         jdk, loader = get_target_jdk(context, loaded, java), own_program(context, LOADER)
-        with open_jvm(context, loaded, jdk, python, *split_requests(packages)) as jvm:
+        (added := scratch / "library-path").mkdir()
+        unpack_backport_libraries(jars, target, added)
+        wheels, named_packages = split_requests(packages)
+        with open_jvm(context, loaded, jdk, python, wheels, named_packages, added) as jvm:
             context.step(f"Testing {Path(jar).name}", phase="testing")
             lines, remarks = _loading_plan(libraries, ClassPath(jars))
             (jvm.workdir / "libraries").write_text("".join(lines), "utf-8")
@@ -136,7 +140,7 @@ def _native_libraries(jars: Sequence[Artifact], target: Target) -> list[Binary]:
     found: dict[str, Binary] = {}
     for jar in jars:
         for each in binaries_for(jar, target, jars):
-            if each.elf.kind == "library" and "!/" not in each.path:
+            if each.elf.kind == "library" and "!/" not in each.path and not is_from_backport(each):
                 found.setdefault(each.path, each)
     return list(found.values())
 

@@ -27,6 +27,7 @@ CHECKS: tuple[Check, ...] = (
     versions.hidden_imports,
     versions.stale_needs,
     libraries.optional_dependencies,
+    libraries.backport_libraries,
     libraries.seldom_installed,
     libraries.search_paths,
     symbols.undefined_symbols,

@@ -6,7 +6,9 @@ import shlex
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from fnmatch import fnmatchcase
 
+from buildkit.audit.class_path import is_from_backport
 from buildkit.audit.findings import Finding, Severity, finding, library_table, listing
 from buildkit.audit.rules.nd4j import with_jar_provider
 from buildkit.audit.subject import Subject, declared_by
@@ -31,10 +33,31 @@ def needed_libraries(subject: Subject) -> Iterator[Finding]:
             yield finding("libpython", file, message)
         elif GPU_DRIVER.fullmatch(link.name):
             yield finding("driver-library", file, f"needs {link.name}, a part of NVIDIA's driver")
+        elif purpose := _plugin_purpose(link.requester):
+            message = f"needs {link.name}, without which this plugin for {purpose} does not load"
+            fix = f"install {link.name} on the target, if you use the plugin"
+            yield finding("optional-dependency", file, message, fix, library=link.name)
         elif subject.artifact.kind == "jar":
             yield with_jar_provider(_missing(subject, link), subject.class_path, link)
         else:
             yield _missing(subject, link)
+
+
+def _plugin_purpose(binary: Binary) -> str | None:
+    """Return what a binary is for, if it is a plugin that its package works without."""
+    plugins = library_table("optional_plugins").items()
+    return next((purpose for name, purpose in plugins if fnmatchcase(binary.name, name)), None)
+
+
+def backport_libraries(subject: Subject) -> Iterator[Finding]:
+    """Say how the libraries that a backport has added to a jar reach the JVM."""
+    carried = [each for each in subject.native if is_from_backport(each) and "!/" not in each.path]
+    if carried and subject.artifact.kind == "jar":
+        names, folder = listing(each.name for each in carried), posixpath.dirname(carried[0].path)
+        message = f"is backported, and loads only with its {names} on LD_LIBRARY_PATH"
+        unzip = shlex.join(["unzip", "-jo", str(subject.artifact.path), f"{folder}/*"])
+        fix = f'{unzip} -d buildkit-libs && export LD_LIBRARY_PATH="$PWD/buildkit-libs"'
+        yield finding("library-path", subject.artifact.path.name, message, fix)
 
 
 def optional_dependencies(subject: Subject) -> Iterator[Finding]:

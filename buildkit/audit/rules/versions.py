@@ -3,12 +3,14 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Set
+from dataclasses import replace
 from functools import partial
 
 from buildkit.audit.findings import Finding, finding, listing
 from buildkit.audit.subject import Subject
 from buildkit.audit.system_libraries import (
     LIBSTDCXX,
+    backport_supplies,
     cxx_runtime_has,
     glibc_additions,
     glibc_hidden,
@@ -52,8 +54,13 @@ def target_versions(subject: Subject) -> Iterator[Finding]:
                 # One finding covers a namespace's numbered versions; each other stands alone.
                 group = namespace if version_key(number) else need.version
                 lacking[link.requester, group].append(need)
+    everything = ((binary.elf, need) for (binary, _), needs in lacking.items() for need in needs)
+    backport = subject.backport if lacking and backport_supplies(everything, target) else None
     for (binary, _), needs in lacking.items():
-        yield _lacking_version(subject, binary, needs)
+        found = _lacking_version(subject, binary, needs)
+        is_reached = backport and "!/" not in binary.path  # a nested jar is repaired by itself
+        fix = f"{backport}  # backports it; or {found.fix}" if is_reached else found.fix
+        yield replace(found, fix=fix)
 
 
 def unversioned_imports(subject: Subject) -> Iterator[Finding]:
