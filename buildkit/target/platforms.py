@@ -23,6 +23,7 @@ _LEGACY_NAMES = {5: "manylinux1", 12: "manylinux2010", 17: "manylinux2014"}
 _ALIASES = {name: f"manylinux_2_{minor}" for minor, name in _LEGACY_NAMES.items()}
 _TAG = re.compile(r"(?:(many|musl)linux_(\d{1,4})_(\d{1,4})|linux)_(\w+)", re.ASCII)
 _MUSL_ARCHES = {"armv7l": "armhf", "i686": "i386", "ppc64": "powerpc64", "ppc64le": "powerpc64le"}
+_BACKPORT_ARCHES, _BACKPORT_MINORS = ("x86_64", "aarch64"), range(17, 42)  # glibc 2.17 to 2.41
 _TAG_ARCHES = {"armv6l": "armv7l", "armv8l": "armv7l", "i386": "i686"}
 
 _SYSTEMS = tomllib.loads(Path(__file__).with_name("distributions.toml").read_text("utf-8"))
@@ -70,6 +71,14 @@ def platform_tags(version: str, arch: str, libc: LibcKind = "glibc") -> list[str
         if minor in _LEGACY_NAMES:
             tags.append(f"{_LEGACY_NAMES[minor]}_{arch}")
     return [*tags, f"linux_{arch}"]
+
+
+def backport_tags(version: str, arch: str) -> tuple[str, ...]:
+    """Return the tags of the newer wheels that can be backported to this glibc, nearest first."""
+    minor = version_key(version)[1]
+    if arch not in _BACKPORT_ARCHES or minor not in _BACKPORT_MINORS:
+        return ()
+    return tuple(f"manylinux_2_{newer}_{arch}" for newer in _BACKPORT_MINORS if newer > minor)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
-"""Get each package's wheel: take the published one, repair it, or build one from source."""
+"""Get each package's wheel: take the published one, repair or backport it, or build one."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +11,8 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
+from buildkit.audit.system_libraries import CXX_RUNTIME
+from buildkit.backport.cxx_runtime import get_cxx_runtime
 from buildkit.binary.wheel import parse_metadata, read_metadata
 from buildkit.builder.api import run_plan
 from buildkit.builder.plan import Plan
@@ -34,8 +36,9 @@ from buildkit.wheelhouse.request import (
 from buildkit.wheelhouse.store import PackageFinder, WheelStore
 
 # The fields of a `Package` that each action decides.
-_FROM_REPAIR = ("wheel", "sha256", "changes", "bundled", "inputs")
+_FROM_REPAIR = ("wheel", "sha256", "changes", "bundled", "changed", "inputs")
 _FROM_BUILD = ("name", "version", "wheel", "sha256", "requires", "inputs", "accepted")
+_RUNTIME_ORIGIN = Origin("conda-forge::libstdcxx")
 
 
 class WheelMaker:
@@ -56,13 +59,15 @@ class WheelMaker:
         self.checkouts: list[Path] = []
         """The project folders of the repositories that have been built."""
 
-    def make(self, package: Package) -> Package:
+    def make(self, package: Package, others: Sequence[Package]) -> Package:
         """Return the package with its wheel. An earlier one is kept if nothing can have changed.
 
         The record cannot tell that of a folder, a hidden --config-settings value, the user's own
         recipe, or a fault that an option has accepted. There the builder decides, by its own key.
+        `others` is the whole set.
         """
-        is_fixed = bool(package.origin.sha256) or (self._is_locked and _is_remote(package))
+        is_runtime = package.origin == _RUNTIME_ORIGIN
+        is_fixed = is_runtime or package.origin.sha256 or (self._is_locked and _is_remote(package))
         hidden_input = self._unrecorded_input(package)
         is_reusable = package.wheel and is_fixed and not (hidden_input or package.accepted)
         if is_reusable and self._store.find(package.wheel, package.sha256):
@@ -70,7 +75,7 @@ class WheelMaker:
         if package.action == "take":
             self._finder.fetch_origin(package.name, package.origin)
             return with_published_wheel(package)
-        made = self.repair_or_build(package)
+        made = self.runtime(package) if is_runtime else self.repair_or_build(package, others)
         if self._is_locked and made.sha256 != package.sha256:
             suspects = ["buildkit", "" if is_fixed else package.origin.address, hidden_input]
             raise CheckFailedError(
@@ -80,35 +85,61 @@ class WheelMaker:
             )
         return made
 
-    def repair_or_build(self, package: Package) -> Package:
+    def repair_or_build(self, package: Package, others: Sequence[Package]) -> Package:
         """Return the package with the new wheel that its action gives, or fail."""
-        is_repair = package.action == "repair"
+        is_repair = package.action != "build"
         if package.origin not in self._made:
-            self._made[package.origin] = (self._repair if is_repair else self._build)(package)
+            new = self._repair(package, others) if is_repair else self._build(package)
+            self._made[package.origin] = new
         made, decided = self._made[package.origin], _FROM_REPAIR if is_repair else _FROM_BUILD
         return replace(package, **{name: getattr(made, name) for name in decided})
+
+    def runtime(self, earlier: Package | None = None) -> Package:
+        """Return the package of the C++ runtime, which backported wheels share."""
+        why = "it is the C++ runtime of the backported wheels"
+        package = earlier or Package(CXX_RUNTIME, "", "backport", why, _RUNTIME_ORIGIN)
+        context = self._recording(package)
+        wheel = self._store.add(get_cxx_runtime(context, self._request.profile.arch).wheel)
+        return replace(
+            package,
+            version=parse_metadata(read_metadata(wheel)).version,
+            wheel=wheel.name,
+            sha256=wheel.parent.name,
+            inputs=tuple(sorted(context.ledger.used)),
+        )
 
     def check_buildable(self, package: Package) -> None:
         """Fail if the package's build is known beforehand to be impossible."""
         self._plan_build(replace(self._context, listener=None), package, fetch=False)
 
-    def _repair(self, package: Package) -> Package:
-        self._context.step(f"Repairing {package}")
-        context = replace(self._context, ledger=Ledger(self._pins(package), RELOCK, RELOCK))
+    def _recording(self, package: Package) -> Context:
+        """Return a context with a ledger for the package alone, which a lock holds to its pins."""
+        return replace(self._context, ledger=Ledger(self._pins(package), RELOCK, RELOCK))
+
+    def _repair(self, package: Package, others: Sequence[Package]) -> Package:
+        is_backport, context = package.action == "backport", self._recording(package)
+        context.step(f"{'Backporting' if is_backport else 'Repairing'} {package}")
+        required = _published_requirements(package, others) if is_backport else []
         repaired = repair_wheel(
             self._finder.fetch_origin(package.name, package.origin),
             self._scratch / "repaired",
             profile=self._request.profile,
             provided=self._request.settings.provided,
+            beside=[self._finder.fetch_origin(each.name, each.origin) for each in required],
+            backport=is_backport,
             context=context,
         )
         wheel = self._store.add(repaired.wheel)
+        repaired.wheel.unlink()  # a set may have gigabytes of them
+        bundled = tuple(each.file for each in repaired.details if each.kind == "bundled")
+        rewritten = {it.file for it in repaired.details if it.kind in ("patched", "backported")}
         return replace(
             package,
             wheel=wheel.name,
             sha256=wheel.parent.name,
             changes=tuple(it.replace(f"{context.home}{os.sep}", "") for it in repaired.changes),
-            bundled=tuple(each.file for each in repaired.details if each.kind == "bundled"),
+            bundled=bundled,
+            changed=tuple(sorted(rewritten.difference(bundled))),
             inputs=tuple(sorted(context.ledger.used)),
         )
 
@@ -211,6 +242,14 @@ def normalised(requirements: Iterable[str]) -> tuple[str, ...]:
         return text
 
     return tuple(sorted({redact(one(each)) for each in requirements}))
+
+
+def _published_requirements(package: Package, others: Sequence[Package]) -> list[Package]:
+    """Return the packages with a published wheel that this one requires, directly or not."""
+    found = [package]
+    for parent in found:  # which grows meanwhile
+        found += [it for it in others if parent.name in it.required_by and it not in found]
+    return [it for it in found if it.name != package.name and it.origin.file.endswith(".whl")]
 
 
 def _servers_from_environment() -> dict[str, Any]:

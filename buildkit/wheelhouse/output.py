@@ -39,7 +39,12 @@ HEADER = "# Written by 'buildkit wheelhouse'"
 REQUIREMENTS_FILE, PYLOCK_FILE, SBOM_FILE = "requirements.txt", "pylock.toml", "sbom.cdx.json"
 EXPORTS = (SBOM_FILE, PYLOCK_FILE, REQUIREMENTS_FILE)
 
-_DONE: dict[Action, str] = {"take": "taken", "repair": "repaired", "build": "built"}
+_DONE: dict[Action, str] = {
+    "take": "taken",
+    "repair": "repaired",
+    "backport": "backported",
+    "build": "built",
+}
 _TO_INCLUDE_IT = "To have this wheel in the set, give its path as a requirement."
 _LICENCE = re.compile(r"(?im)^License(?:-Expression)?: *(?!UNKNOWN)(\S.{0,79})$(?!\n[ \t])")
 
@@ -218,12 +223,14 @@ def _purl(package: Package) -> str:
 
 
 def _component(package: Package, wheel: Path) -> sbom.Entry:
-    """Describe a package, with the libraries in its wheel and the file that it was made from."""
+    """Describe a package, with its libraries, its origin and the files that were changed."""
     licence = _LICENCE.search(decode_text(read_metadata(wheel)).partition("\n\n")[0])
     parts = [sbom.library(Path(file).name) for file in package.bundled]
     parts += {str(each): each for each in sbom.declared_components(wheel)}.values()
     origin = package.origin
     ancestor = {"type": "file", "name": origin.file, "hashes": sbom.hashes(origin.sha256)}
+    properties = [{"name": "buildkit:action", "value": package.action}]
+    properties += ({"name": "buildkit:changed-file", "value": file} for file in package.changed)
     return sbom.library(
         package.name,
         package.version,
@@ -231,7 +238,7 @@ def _component(package: Package, wheel: Path) -> sbom.Entry:
         purl=_purl(package),
         licenses=sbom.licenses(licence[1].strip() if licence else ""),
         hashes=sbom.hashes(package.sha256),
-        properties=[{"name": "buildkit:action", "value": package.action}],
+        properties=properties,
         components=parts,
         pedigree={"ancestors": [ancestor]} if package.action != "take" and origin.sha256 else {},
     )

@@ -23,7 +23,13 @@ from buildkit.wheelhouse.make import WheelMaker, normalised
 from buildkit.wheelhouse.output import REQUIREMENTS_FILE, WheelhouseFolder, table
 from buildkit.wheelhouse.plan import SetAuditor, plan_packages
 from buildkit.wheelhouse.record import Package, Wheelhouse, read_record
-from buildkit.wheelhouse.request import RELOCK, WheelhouseRequest, read_request, without_secrets
+from buildkit.wheelhouse.request import (
+    NO_BACKPORT,
+    RELOCK,
+    WheelhouseRequest,
+    read_request,
+    without_secrets,
+)
 from buildkit.wheelhouse.settings import WheelhouseSettings
 from buildkit.wheelhouse.store import PackageFinder, WheelStore
 from buildkit.wheelhouse.test import parse_test_command, run_wheelhouse_tests
@@ -63,7 +69,7 @@ def make_wheelhouse(settings: _Arguments) -> Wheelhouse:
         request = read_request(settings, profile, python, context.recipes)
 
         with _open_steps(context, request) as steps:
-            # 2. Choose each package's release, and whether to take, repair or build its wheel.
+            # 2. Choose each package's release, and how to get its wheel.
             if lock:
                 house = _check_lock(lock, request)
             else:
@@ -167,7 +173,7 @@ class _Steps:
                 records = [*records, read_record(self._cached_record)]
         terms, indexes = self._request.terms(), self._request.index_fingerprint()
         for record in filter(None, records):
-            is_same = set(map(without_secrets, record.request)) == set(terms)
+            is_same = _terms_met(record, terms) == set(terms)
             # A release that failed to build may have been fixed since.
             is_current = record.indexes == indexes and record.has_all_wheels
             if record.packages and is_same and (is_current or self.context.offline):
@@ -215,7 +221,8 @@ class _Steps:
                 number += 1
                 self.context.step(f"Building {package} ({number} of {len(builds)})")
             try:
-                new = package if unknown and package not in builds else self._maker.make(package)
+                must_wait = unknown and package not in builds
+                new = package if must_wait else self._maker.make(package, packages)
             except (BuildkitError, OSError) as raised:
                 error = from_os_error(raised) if isinstance(raised, OSError) else raised
                 self.context.warn(f"{package} failed. The other packages go on.")
@@ -265,7 +272,7 @@ def _read_lock(path: Path) -> Wheelhouse:
 
 def _check_lock(lock: Wheelhouse, request: WheelhouseRequest) -> Wheelhouse:
     """Return the locked set, or fail if it was made for another request."""
-    now, then = set(request.terms()), set(map(without_secrets, lock.request))
+    now, then = set(request.terms()), _terms_met(lock, request.terms())
     if now == then:
         request.check_uv_sources(lock.packages)
         return replace(lock, request=request.terms())
@@ -275,6 +282,12 @@ def _check_lock(lock: Wheelhouse, request: WheelhouseRequest) -> Wheelhouse:
         "The lock file does not match:\n" + indent("\n".join(lines), "    "),
         f"Undo the change, or accept it with {RELOCK}.",
     )
+
+
+def _terms_met(record: Wheelhouse, asked: Sequence[str]) -> set[str]:
+    """Return a record's terms. A set that has no backport meets --no-backport, if that is asked."""
+    terms = set(map(without_secrets, record.request))
+    return terms if record.actions["backport"] else terms | ({NO_BACKPORT} & set(asked))
 
 
 def _untested(house: Wheelhouse) -> Wheelhouse:

@@ -1,26 +1,31 @@
-"""Decide each package's release, and whether its wheel is taken, repaired or built.
+"""Decide each package's release, and whether its wheel is taken, repaired, backported or built.
 
-Nothing is compiled. But published wheels are downloaded, audited and repaired here, since one that
-cannot be repaired changes which releases can be chosen. The audit also tells which NumPy releases
-each wheel can work with.
+No package is compiled. But published wheels are downloaded, audited, repaired and backported here,
+since one that cannot be changes which releases can be chosen. The audit also tells which NumPy
+releases each wheel can work with.
 """
 
 import os
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 from buildkit.audit import Finding, Report, audit_paths
+from buildkit.audit.system_libraries import CXX_RUNTIME
+from buildkit.backport.plan import BACKPORTED_RULES
+from buildkit.binary.wheel import parse_metadata, read_metadata
 from buildkit.core.context import Context
 from buildkit.core.errors import CheckFailedError, InputError, NoWheelsError, suggest
 from buildkit.core.process import in_parallel
 from buildkit.index.client import DOWNLOADS_AT_ONCE, File, filename_of, hashes_of
 from buildkit.wheelhouse.make import WheelMaker, normalised, with_published_wheel
 from buildkit.wheelhouse.output import counted
-from buildkit.wheelhouse.record import Origin, Package, PassedOver
+from buildkit.wheelhouse.record import Action, Origin, Package, PassedOver
 from buildkit.wheelhouse.releases import Fix, Reason
 from buildkit.wheelhouse.request import RELOCK, WheelhouseRequest, name_of
 from buildkit.wheelhouse.resolve import Chosen, ReleaseResolver, open_resolver
@@ -37,14 +42,14 @@ class SetAuditor:
     """Audits sets of stored wheels. The same set is read only once."""
 
     def __init__(self, context: Context, request: WheelhouseRequest, store: WheelStore) -> None:
-        self._context, self._request, self._store = context, request, store
+        self._context, self._request, self.store = context, request, store
         self._reports: dict[tuple[Path, ...], Report] = {}
         self.numpy_limits: dict[Origin, SpecifierSet] = {}
         """The NumPy releases that each audited wheel can work with, by its origin."""
 
     def audit(self, packages: Sequence[Package]) -> dict[str, tuple[Finding, ...]]:
         """Return the findings by each package's name, with all the wheels judged together."""
-        if not (paths := tuple(map(self._store.path, packages))):
+        if not (paths := tuple(map(self.store.path, packages))):
             return {}
         if paths not in self._reports:
             self._context.step(f"Auditing {counted(len(paths), 'wheel')}")
@@ -112,9 +117,8 @@ def plan_packages(
         while True:  # until the audit rules out no more wheels
             chosen = resolver.resolve()
             in_parallel(finder.origin, [file.link for file in chosen.values()], DOWNLOADS_AT_ONCE)
-            packages, rejected = _repair_published(
-                maker, auditor, _packages(resolver, finder, chosen)
-            )
+            planned = _packages(resolver, finder, chosen)
+            packages, rejected = _adapt_published(request, maker, auditor, planned)
             for name, reason in rejected.items():
                 resolver.releases(name).reject(chosen[name], reason)
             conflicts = auditor.numpy_conflicts(packages)
@@ -131,22 +135,22 @@ def plan_packages(
     if problems:
         raise _no_wheels_error(request, problems)
     _check_names(request, packages)
-    published = [with_published_wheel(each) for each in packages if each.action != "build"]
-    auditor.check(published, only=_RULES_OF_THE_SET)  # before any build is paid for
+    auditor.check(_to_audit(packages), only=_RULES_OF_THE_SET)  # before any build is paid for
     return packages
 
 
 def _packages(
     resolver: ReleaseResolver, finder: PackageFinder, chosen: Chosen
 ) -> Iterator[Package]:
-    """Yield a package for each chosen file, to be taken if it is a wheel and else built."""
+    """Yield a package for each chosen file, with the action that the file's name suggests."""
     needs, limits = resolver.needs(chosen, resolver.roots), resolver.limits(chosen)
     for name, file in sorted(chosen.items()):
         parents = {by for by, wanted in needs if name_of(wanted) == name} - {"", name}
+        is_too_new = file in resolver.releases(name).too_new
         yield Package(
             name,
             str(file.version),
-            "take" if file.tags else "build",
+            "backport" if is_too_new else "take" if file.tags else "build",
             _reason_for_action(resolver, name, file, limits[name]),
             finder.origin(file.link),
             _passed_over(resolver, name, chosen, limits[name]),
@@ -159,6 +163,8 @@ def _reason_for_action(
     resolver: ReleaseResolver, name: str, file: File, limit: SpecifierSet
 ) -> str:
     releases = resolver.releases(name)
+    if file in releases.too_new:
+        return releases.why_no_compatible_tag([file])
     if file.tags:
         is_pure = all(tag.platform == "any" for tag in file.tags)
         return "it is pure Python" if is_pure else "its wheel passes the audit"
@@ -196,27 +202,74 @@ def _passed_over(
     return PassedOver(str(newest), reason)
 
 
-def _repair_published(
-    maker: WheelMaker, auditor: SetAuditor, planned: Iterable[Package]
+def _adapt_published(
+    request: WheelhouseRequest, maker: WheelMaker, auditor: SetAuditor, planned: Iterable[Package]
 ) -> tuple[list[Package], dict[str, Reason]]:
-    """Audit the published wheels, and repair those that fail.
+    """Backport the wheels whose tags are too new, audit the set, and adapt those that fail.
 
-    Returns the packages, and by its name why each wheel that could not be repaired is rejected.
+    Returns the packages, and by its name why each wheel that could not be adapted is rejected.
     """
     packages = {each.name: each for each in planned}
-    published = [with_published_wheel(it) for it in packages.values() if it.action == "take"]
-    faults: dict[str, str] = {}
-    for name, error in auditor.errors(published):
-        if error.rule not in _RULES_OF_THE_SET:
-            faults.setdefault(name, f"{Path(error.file).name} {error.message}")
-    rejected = {}
-    for name, fault in faults.items():
+    others, rejected = list(packages.values()), {}
+
+    def adapt(package: Package) -> None:
         try:
-            faulty = replace(packages[name], action="repair", reason=fault)
-            packages[name] = maker.repair_or_build(faulty)
-        except CheckFailedError:
-            rejected[name] = Reason(f"its wheel fails the audit: {fault}", Fix.FAILED_AUDIT)
-    return list(packages.values()), rejected
+            packages[package.name] = maker.repair_or_build(package, others)
+        except CheckFailedError as error:
+            why = f"its wheel fails the audit: {package.reason}"
+            if package.action == "backport":
+                refusal = " ".join(line.strip() for line in error.cause.splitlines()[:2])
+                why = f"{package.reason}, and the backport is refused: {refusal}"
+            rejected[package.name] = Reason(why, Fix.FAILED_AUDIT)
+
+    for package in (each for each in others if each.action == "backport"):
+        adapt(package)
+    if rejected:  # the set is going to change, so it is not worth an audit
+        return others, rejected
+    faults = defaultdict(list)
+    for name, error in auditor.errors(_to_audit(_with_runtime(maker, auditor.store, packages))):
+        if error.rule not in _RULES_OF_THE_SET and name in packages:
+            faults[name].append(error)
+    for name, errors in faults.items():
+        too_new = [it for it in errors if it.rule in BACKPORTED_RULES]
+        action: Action = "backport" if too_new and request.backport_platforms else "repair"
+        first = [*too_new, *errors][0]
+        fault = f"{Path(first.file).name} {first.message}"
+        if packages[name].action == "take":
+            adapt(replace(packages[name], action=action, reason=fault))
+        else:
+            rejected[name] = Reason(f"its backport fails the audit: {fault}", Fix.FAILED_AUDIT)
+    return _with_runtime(maker, auditor.store, packages), rejected
+
+
+def _to_audit(packages: Iterable[Package]) -> list[Package]:
+    """Return those that need no build, each with its backport or else its published wheel."""
+    ready = (each for each in packages if each.action != "build")
+    return [each if each.action == "backport" else with_published_wheel(each) for each in ready]
+
+
+def _with_runtime(
+    maker: WheelMaker, store: WheelStore, packages: Mapping[str, Package]
+) -> list[Package]:
+    """Return the packages in order, with the C++ runtime among them if any wheel requires it."""
+    pins = {
+        package.name: Requirement(text)
+        for package in _to_audit(packages.values())
+        for text in parse_metadata(read_metadata(store.path(package))).requirements
+        if canonicalize_name(text).startswith(f"{CXX_RUNTIME}==")
+    }
+    if not pins:
+        return list(packages.values())
+    runtime = packages.get(CXX_RUNTIME) or maker.runtime()
+    for name, pin in pins.items():
+        if not pin.specifier.contains(runtime.version, prereleases=True):
+            raise InputError(
+                f"{packages[name]} needs {pin}, but the set has {runtime}.",
+                "A process has one C++ runtime. Give the published wheels in place of those that "
+                "another buildkit has backported.",
+            )
+    whole = {**packages, runtime.name: replace(runtime, required_by=tuple(sorted(pins)))}
+    return [whole[name] for name in sorted(whole)]
 
 
 def _narrow_for_numpy(

@@ -13,7 +13,7 @@ from buildkit.core.ledger import Input
 from buildkit.records.formats import WHEELHOUSE, JsonModel, buildkit_version
 from buildkit.records.migrate import upgrade_wheelhouse
 
-Action = Literal["take", "repair", "build"]
+Action = Literal["take", "repair", "backport", "build"]
 # Files are sought and deleted by these, so neither may lead out of its folder.
 FileName = Annotated[str, StringConstraints(pattern=r"^(\w[^/\x00]*)?$")]
 Digest = Annotated[str, StringConstraints(pattern=r"^([0-9a-f]{64})?$")]
@@ -55,14 +55,16 @@ class Package:
     requires: tuple[str, ...] = ()
     """A built wheel's requirements, which its source may not have stated correctly."""
     changes: tuple[str, ...] = ()
-    """What a repair did, in words."""
+    """What a repair or a backport did, in words."""
     inputs: tuple[Input, ...] = ()
-    """All that went into a repair or a build."""
+    """All that went into a repair, a backport or a build."""
     error: str = ""
     accepted: tuple[str, ...] = ()
     """The faults of its build that an --allow option has let through."""
     bundled: tuple[str, ...] = ()
     """The libraries that a repair copied in, by their paths in the wheel."""
+    changed: tuple[str, ...] = ()
+    """The published wheel's binaries that were rewritten, by their paths in it."""
 
     def __str__(self) -> str:
         return f"{self.name} {self.version}".strip()

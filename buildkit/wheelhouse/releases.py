@@ -1,6 +1,6 @@
 """One project's releases as the target sees them: which have a wheel, and why others don't."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from datetime import datetime, timedelta
 from enum import Enum
@@ -10,7 +10,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from buildkit.core.versions import dotted
-from buildkit.index.client import File
+from buildkit.index.client import File, filename_of
 from buildkit.index.local_index import Candidates
 from buildkit.index.request import supported_tags
 from buildkit.recipe.model import Recipe
@@ -66,7 +66,8 @@ class ProjectReleases:
     """The wheels and sdists of one project that the resolver may choose from.
 
     At first only wheels are offered, unless none is recent. `allow_sdists` adds sources, and
-    `reject` withdraws a wheel. A project that `is_direct` was given by its URL or path.
+    `reject` withdraws a wheel. A wheel for a newer glibc is offered if `backports` admits it and
+    its release has no other. A project that `is_direct` was given by its URL or path.
     """
 
     def __init__(
@@ -75,6 +76,7 @@ class ProjectReleases:
         name: str,
         files: Sequence[File],
         candidates: Candidates,
+        backports: Candidates | None,
         has_hash: Callable[[File], bool],
         *,
         is_direct: bool = False,
@@ -85,8 +87,15 @@ class ProjectReleases:
         for file in files:
             self.files[file.version].append(file)
         self._compatible = candidates.usable(list(files), name)
+        # --take asks for a wheel as it is, which pip refuses if its tag is too new.
+        newer = (
+            backports.usable(list(files), name) if backports and name not in request.take else []
+        )
+        self.too_new = {each for each in newer if each not in self._compatible}
+        """The wheels that the target can have only by a backport."""
+        self._compatible += (each for each in newer if each in self.too_new)
         self._with_hash = list(filter(has_hash, self._compatible))
-        self._rejected: dict[str, tuple[Version, Reason]] = {}
+        self._rejected: dict[File, Reason] = {}
         self.must_build = "" if is_direct else self._why_must_build()
         """The reason, if no published wheel will do."""
         self._may_build = is_direct or candidates.format_option(name) != "only-binary"
@@ -110,7 +119,7 @@ class ProjectReleases:
 
     def reject(self, wheel: File, reason: Reason) -> None:
         """Withdraw a wheel that turned out to be unusable, and offer sdists if need be."""
-        self._rejected[wheel.link.url] = wheel.version, reason
+        self._rejected[wheel] = reason
         self.wheels = self._best_wheels()
         self.allow_sdists([self._request.specifier(self.name)])
 
@@ -155,15 +164,15 @@ class ProjectReleases:
         """Return why no published wheel of that version is taken."""
         if self.must_build:
             return Reason(self.must_build)
-        if rejected := [why for each, why in self._rejected.values() if each == version]:
+        if rejected := [why for each, why in self._rejected.items() if each.version == version]:
             return rejected[-1]
         if any(each.version == version for each in self._with_hash):
-            _, last_reason = list(self._rejected.values())[-1]
+            last_reason = list(self._rejected.values())[-1]
             return Reason(f"like {len(self._rejected)} others, ", last_reason)
         if any(each.version == version for each in self._compatible):
             text = "its wheel for this target has none of the given hashes"
             return Reason(text, Fix.OTHER_HASHES)
-        return Reason(self._why_no_compatible_tag([it for it in self.files[version] if it.tags]))
+        return Reason(self.why_no_compatible_tag([it for it in self.files[version] if it.tags]))
 
     def why_no_sdist(self, version: Version) -> Reason:
         """Return why that version cannot be built."""
@@ -193,18 +202,26 @@ class ProjectReleases:
         reason = Reason(which, self.why_no_wheel(version))
         if not self.is_direct:
             reason = Reason(reason, ", and ", self.why_no_sdist(version))
-        for older, why in self._rejected.values():
-            if older in allowed and older != version:
-                return Reason(reason, f"; as for {older}, ", why)
+        for older, why in self._rejected.items():
+            if older.version in allowed and older.version != version:
+                return Reason(reason, f"; as for {older.version}, ", why)
         return reason
 
     def _best_wheels(self) -> dict[Version, File]:
-        """Return each version's best wheel among those that have not been rejected."""
-        if self.must_build or len(self._rejected) >= _MOST_REJECTED:
+        """Return each version's best wheel among those that have not been rejected.
+
+        Refused backports are counted apart, so that they never rule out the wheels that fit.
+        """
+        if self.must_build:
             return {}
-        rejected = {each.rpartition("/")[2] for each in self._rejected}  # on any server
-        good = (it for it in self._with_hash if it.link.url.rpartition("/")[2] not in rejected)
-        return {each.version: each for each in reversed(list(good))}
+        rejected = {filename_of(each.link) for each in self._rejected}  # on any server
+        failures = Counter(each in self.too_new for each in self._rejected)
+        return {
+            each.version: each
+            for each in reversed(self._with_hash)
+            if filename_of(each.link) not in rejected
+            and failures[each in self.too_new] < _MOST_REJECTED
+        }
 
     def _why_must_build(self) -> str:
         """Return why no published wheel of any version will do, or nothing."""
@@ -224,7 +241,8 @@ class ProjectReleases:
             return f"its published wheels need {' and '.join(lacking)}, which {profile.name} lacks"
         return ""
 
-    def _why_no_compatible_tag(self, wheels: Sequence[File]) -> str:
+    def why_no_compatible_tag(self, wheels: Sequence[File]) -> str:
+        """Return why pip on the target would install none of these wheels."""
         profile, python = self._request.profile, self._request.target.python
         tags = {tag for each in wheels for tag in each.tags}
         if not tags:

@@ -27,13 +27,14 @@ from buildkit.recipe.catalog import known_recipes, load_recipe, recipe_for_distr
 from buildkit.recipe.model import Recipe
 from buildkit.records.lockfile import profile_digest, recipe_digest
 from buildkit.target.load import is_built_in
-from buildkit.target.platforms import platform_tags
+from buildkit.target.platforms import backport_tags, platform_tags
 from buildkit.target.profile import Profile
 from buildkit.wheelhouse.project_files import read_requirements_file
 from buildkit.wheelhouse.record import Package
 from buildkit.wheelhouse.settings import WheelhouseSettings
 
 RELOCK = "the same command without --locked"
+NO_BACKPORT = "--no-backport"
 _PIP_SETTINGS_IN_REQUEST = ("pre", "prefer-binary", "no-binary", "only-binary")
 _REQUIREMENT_FILE_SUFFIXES = (".txt", ".in", ".toml", ".lock")
 
@@ -57,6 +58,13 @@ class WheelhouseRequest:
     pip: dict[str, str]
     """pip's settings, with the options in the files laid over them."""
     needs_hashes: bool
+
+    @property
+    def backport_platforms(self) -> tuple[str, ...]:
+        """The platform tags of the wheels that may be backported, the nearest glibc first."""
+        libc, arch = self.profile.libc, self.profile.arch
+        is_allowed = self.settings.backport and libc.kind == "glibc"
+        return backport_tags(libc.version, arch) if is_allowed else ()
 
     @property
     def all_lines(self) -> tuple[Line, ...]:
@@ -146,6 +154,7 @@ class WheelhouseRequest:
         yield f"--python {self.target.python}"
         yield from [f"--compute {','.join(profile.gpu.compute)}"] if settings.compute else ()
         yield from ["--newest"] if settings.newest else ()
+        yield from () if settings.backport else [NO_BACKPORT]
         yield from (f"--build {each}" for each in self.build)
         yield from (f"--take {each}" for each in self.take)
         yield from (f"--provided {each}" for each in settings.provided)

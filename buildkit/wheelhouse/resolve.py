@@ -15,6 +15,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from copy import copy
+from dataclasses import replace
 from functools import cache
 from io import BytesIO
 from pathlib import Path
@@ -27,6 +28,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 from unearth import Link
 
+from buildkit.audit.system_libraries import CXX_RUNTIME
 from buildkit.binary.wheel import Metadata
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError, UnavailableError
@@ -78,6 +80,10 @@ class ReleaseResolver:
             scratch,
         )
         self._candidates = Candidates(finder.indexes, request.target, (), context.ledger)
+        newer = replace(request.target, platforms=request.backport_platforms)
+        self._backports = (
+            Candidates(finder.indexes, newer, (), context.ledger) if newer.platforms else None
+        )
         self._projects: dict[str, ProjectReleases] = {}
         self._locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
         self._demands: dict[str, set[tuple[str, SpecifierSet]]] = defaultdict(set)
@@ -92,6 +98,8 @@ class ReleaseResolver:
         """The limits that `constrain` has added, each with its reason."""
         self._constraints = [each.requirement for each in request.constraints]
         self.roots = [self._register_url(each.requirement, each.hashes) for each in request.wanted]
+        # No index has the C++ runtime, which a wheel that is already backported may require.
+        self._left_out |= {CXX_RUNTIME} - set(map(name_of, self.roots))
 
     def releases(self, name: str) -> ProjectReleases:
         """Return a project's releases. The index is asked only the first time."""
@@ -190,9 +198,9 @@ class ReleaseResolver:
             checks = (is_pinned and self._finder.has_hash(file.link, each) for each in lists)
             return is_tree(file.link) or all(checks)
 
-        is_direct = name in self._direct
+        candidates, is_direct = self._candidates, name in self._direct
         return ProjectReleases(
-            self._request, name, files, self._candidates, has_hash, is_direct=is_direct
+            self._request, name, files, candidates, self._backports, has_hash, is_direct=is_direct
         )
 
     def _register_url(self, wanted: Requirement, hashes: Collection[str] = ()) -> Requirement:

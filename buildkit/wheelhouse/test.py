@@ -87,10 +87,11 @@ def run_wheelhouse_tests(
     log = context.new_log("wheelhouse")
     for name, result in results.items():
         replace(result, output=f"{name}:\n{result.output}").log_to(context, log)
+    without = " --no-backport chooses older wheels or builds." if house.actions["backport"] else ""
     raise_if_failed(
         results,
         "If a published wheel is at fault, --build NAME builds it, and --take NAME leaves it "
-        f"untested. The full log is {log}",
+        f"untested.{without} The full log is {log}",
     )
     has_cpu = all(it.cpu_proved for it in results.values()) if results else sandbox.has_target_cpu
     parts = ["pip's install", "imports", *(f"{name}'s smoke test" for name in scripts)]
@@ -197,8 +198,8 @@ def _test_imports(
 def _files_to_import(package: Package, files: Sequence[Path]) -> list[Path]:
     """Return all the code of a wheel that was built or repaired, or a published wheel's modules.
 
-    A published wheel's other binaries are often for optional features, and the audit has judged
-    them.
+    The other binaries of a published wheel, backported or not, are often for optional features, and
+    the audit has judged them.
     """
 
     def top(file: Path) -> str:
@@ -206,7 +207,7 @@ def _files_to_import(package: Package, files: Sequence[Path]) -> list[Path]:
 
     code = [each for each in files if each.suffix == ".py" or ".so" in each.suffixes]
     code = [each for each in code if each.parts[0] != ".."]
-    if package.action != "take":
+    if package.action in ("build", "repair"):
         return code
     code = [each for each in code if top(each).isidentifier()]
     modules = [it for it in code if it.suffix == ".py" or _TOP_EXTENSION.fullmatch(str(it))]
