@@ -66,7 +66,9 @@ def make_wheelhouse(settings: _Arguments) -> Wheelhouse:
         records = [] if settings.upgrade else [incomplete.earlier, folder.earlier]
         lock = _read_lock(settings.lock or folder.record_file) if settings.is_locked else None
         python = choose_python(profile, settings.python or (lock.python if lock else None))
-        request = read_request(settings, profile, python, context.recipes)
+        request = read_request(
+            settings, load_profile(profile, python=python), python, context.recipes
+        )
 
         with _open_steps(context, request) as steps:
             # 2. Choose each package's release, and how to get its wheel.
@@ -135,6 +137,7 @@ def wheels_for(
         take=names,
         provided=tuple(PYTHON_LIBRARIES),
     )
+    target = load_profile(target, python=python)
     request = read_request(settings, target, python, context.recipes).pinned(pins or {})
     with _open_steps(context, request) as steps:
         house = steps.earlier_plan([], from_cache=True) or steps.plan()
