@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from packaging.version import Version
 
 from buildkit.audit.system_libraries import CXX_RUNTIME
 from buildkit.backport.cxx_runtime import get_cxx_runtime
+from buildkit.binary.read import read_artifact
 from buildkit.binary.wheel import parse_metadata, read_metadata
 from buildkit.builder.api import run_plan
 from buildkit.builder.plan import Plan
@@ -56,6 +58,7 @@ class WheelMaker:
         self._store, self._finder = store, finder
         self._is_locked = request.settings.is_locked
         self._made: dict[Origin, Package] = {}
+        self._published = cache(lambda *origin: read_artifact(finder.fetch_origin(*origin)))
         self.checkouts: list[Path] = []
         """The project folders of the repositories that have been built."""
 
@@ -125,8 +128,9 @@ class WheelMaker:
             self._scratch / "repaired",
             profile=self._request.profile,
             provided=self._request.settings.provided,
-            beside=[self._finder.fetch_origin(each.name, each.origin) for each in required],
+            beside=[self._published(each.name, each.origin) for each in required],
             backport=is_backport,
+            recompress=not is_backport,  # locks hold the checksums of such repairs
             context=context,
         )
         wheel = self._store.add(repaired.wheel)
