@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from packaging.version import Version
 
 from buildkit.audit.system_libraries import CXX_RUNTIME
 from buildkit.backport.cxx_runtime import get_cxx_runtime
+from buildkit.binary.artifact import Artifact
 from buildkit.binary.read import read_artifact
 from buildkit.binary.wheel import parse_metadata, read_metadata
 from buildkit.builder.api import run_plan
@@ -58,7 +58,7 @@ class WheelMaker:
         self._store, self._finder = store, finder
         self._is_locked = request.settings.is_locked
         self._made: dict[Origin, Package] = {}
-        self._published = cache(lambda *origin: read_artifact(finder.fetch_origin(*origin)))
+        self._artifacts: dict[Origin, Artifact] = {}
         self.checkouts: list[Path] = []
         """The project folders of the repositories that have been built."""
 
@@ -111,6 +111,12 @@ class WheelMaker:
             inputs=tuple(sorted(context.ledger.used)),
         )
 
+    def read_published(self, package: Package) -> Artifact:
+        """Return the facts of the package's published wheel, which is read only once."""
+        if (origin := package.origin) not in self._artifacts:
+            self._artifacts[origin] = read_artifact(self._finder.fetch_origin(package.name, origin))
+        return self._artifacts[origin]
+
     def check_buildable(self, package: Package) -> None:
         """Fail if the package's build is known beforehand to be impossible."""
         self._plan_build(replace(self._context, listener=None), package, fetch=False)
@@ -128,7 +134,7 @@ class WheelMaker:
             self._scratch / "repaired",
             profile=self._request.profile,
             provided=self._request.settings.provided,
-            beside=[self._published(each.name, each.origin) for each in required],
+            beside=list(map(self.read_published, required)),
             backport=is_backport,
             recompress=not is_backport,  # locks hold the checksums of such repairs
             context=context,

@@ -216,11 +216,7 @@ def _adapt_published(
         try:
             packages[package.name] = maker.repair_or_build(package, others)
         except CheckFailedError as error:
-            why = f"its wheel fails the audit: {package.reason}"
-            if package.action == "backport":
-                refusal = " ".join(line.strip() for line in error.cause.splitlines()[:2])
-                why = f"{package.reason}, and the backport is refused: {refusal}"
-            rejected[package.name] = Reason(why, Fix.FAILED_AUDIT)
+            rejected[package.name] = _why_rejected(maker, package, error)
 
     for package in (each for each in others if each.action == "backport"):
         adapt(package)
@@ -240,6 +236,16 @@ def _adapt_published(
         else:
             rejected[name] = Reason(f"its backport fails the audit: {fault}", Fix.FAILED_AUDIT)
     return _with_runtime(maker, auditor.store, packages), rejected
+
+
+def _why_rejected(maker: WheelMaker, package: Package, error: CheckFailedError) -> Reason:
+    """Return why a wheel whose repair or backport has failed cannot be used."""
+    if package.action == "repair":
+        return Reason(f"its wheel fails the audit: {package.reason}", Fix.FAILED_AUDIT)
+    if not maker.read_published(package).binaries:  # so nothing shows what its tag stands for
+        return Reason(package.reason)
+    first_fault = error.cause.splitlines()[:2][-1].strip()
+    return Reason(f"{package.reason}, and its backport is refused: {first_fault}", Fix.FAILED_AUDIT)
 
 
 def _to_audit(packages: Iterable[Package]) -> list[Package]:
