@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
 
-from buildkit.bundle import stage
+from buildkit.bundle import portable, stage
 from buildkit.bundle.settings import BundleSettings
 from buildkit.core.context import Context
 from buildkit.core.files import inside
@@ -33,7 +33,19 @@ class Application:
     @property
     def command(self) -> tuple[str, ...]:
         """What starts it, where the tree is the root folder."""
-        return (f"{PREFIX}/bin/python{self.sandbox.python}", stage.SCRIPT, *self.settings.arguments)
+        script = [stage.SCRIPT] if inside(self.staged.root, stage.SCRIPT).exists() else []
+        return (f"{PREFIX}/bin/python{self.sandbox.python}", *script, *self.settings.arguments)
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """Its variables on an ordinary system, where the tree is the root folder."""
+        usual = {"PATH": f"{PREFIX}/bin", "TZDIR": f"{PREFIX}/{portable.ZONES}"}
+        return {**usual, **(self.settings.environment or {})}
+
+    @property
+    def dependencies_key(self) -> str:
+        """Changes with any file of Python or the packages."""
+        return self.staged.key
 
     @property
     def packages(self) -> Path:

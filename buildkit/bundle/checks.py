@@ -1,35 +1,46 @@
-"""Choose the LibOS, and check a bundle's settings and its staged tree against what it can take."""
+"""Check a bundle's settings and its staged tree, and choose the LibOS of an enclave."""
 
 import re
 import shutil
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from packaging.specifiers import SpecifierSet
 
+from buildkit.audit import Report, audit_paths
 from buildkit.audit.rules.modules import allowed_numpy
 from buildkit.bundle.gramine import Gramine
 from buildkit.bundle.libos import LibOs
 from buildkit.bundle.occlum import Occlum
 from buildkit.bundle.record import check_unmodified
-from buildkit.bundle.settings import BundleSettings
+from buildkit.bundle.settings import ENTRY_POINTS, BundleSettings
 from buildkit.bundle.simulate import RunOptions
-from buildkit.bundle.stage import ZONES, Staged
+from buildkit.bundle.stage import LIBRARIES, ZONES, Staged
 from buildkit.core.context import Context
 from buildkit.core.errors import CheckFailedError, InputError, UnavailableError
 from buildkit.core.files import inside, output_folder
+from buildkit.core.options import options_of
 from buildkit.core.redaction import HIDDEN
 from buildkit.sandbox.system import PREFIX, site_packages
 from buildkit.target.profile import LibOsName, Profile
 
 _LIBOSES: Mapping[LibOsName, LibOs] = {"occlum": Occlum(), "gramine": Gramine()}
+_ONLY_WITH = {"oci": ("base",), "lambda": ("handler", "event")}
+_ONLY_FOR_ENCLAVES = (
+    *("host_variables", "encrypted", "attest", "overlay"),
+    *("threads", "headroom", "memory_mb", "debug"),
+)
 _UNDECODED = re.compile("[\ud800-\udfff\0]")
 _POSIX_ZONE = re.compile(r"(?:[A-Za-z]{3,}|<[\w+-]+>)[+-]?\d[\w<>+:,./-]*", re.ASCII)
 
 
 class NumpyMismatchError(CheckFailedError):
     """A package of the tree cannot work with the NumPy beside it."""
+
+
+def is_enclave(profile: Profile) -> bool:
+    return bool(profile.libos or profile.limits.pie_only)
 
 
 def libos_for(profile: Profile) -> LibOs:
@@ -64,14 +75,15 @@ def check_runnable(libos: LibOs, folder: Path) -> None:
         raise InputError(f"{fault}.", "Name a plainer folder with -o.")
 
 
-def check_settings(settings: BundleSettings, run: RunOptions, folder: Path) -> None:
+def check_settings(settings: BundleSettings, profile: Profile, folder: Path) -> None:
     """Fail on a bad limit, variable or path, or if the user has edited the earlier bundle."""
+    _check_combination(settings, profile)
     if not 1 <= settings.headroom <= 100:
         raise InputError("A bundle needs a headroom from 1 to 100.", "Correct that.")
-    if run.timeout is not None and not 0 < run.timeout < 1e9:
-        raise InputError(f"Nothing can run for {run.timeout:g} seconds.", "Correct --timeout.")
-    _check_variables(run)
-    for text in filter(_UNDECODED.search, run.arguments):
+    if settings.timeout is not None and not 0 < settings.timeout < 1e9:
+        raise InputError(f"Nothing can run for {settings.timeout:g} seconds.", "Correct --timeout.")
+    _check_variables(settings.environment or {}, settings.host_variables)
+    for text in filter(_UNDECODED.search, settings.arguments):
         raise InputError(f"{text!a} is not text in UTF-8.", "Pass it in a file instead.")
     for path in (*settings.includes, *filter(None, [settings.script])):
         if not path.exists():
@@ -81,20 +93,52 @@ def check_settings(settings: BundleSettings, run: RunOptions, folder: Path) -> N
     check_unmodified(folder)
 
 
-def _check_variables(run: RunOptions) -> None:
-    for name in (*run.environment, *run.host_variables):
+def _check_combination(settings: BundleSettings, profile: Profile) -> None:
+    """Fail on options that contradict each other, or that do not apply to the target."""
+    options = options_of(BundleSettings)
+
+    def given(*names: str) -> list[str]:
+        changed = (
+            it for it in names if getattr(settings, it) not in (getattr(BundleSettings, it), [])
+        )
+        return [options[name].usage.split()[0] for name in changed]
+
+    for names in (ENTRY_POINTS, ("test", "test_command")):
+        if len(flags := given(*names)) > 1:
+            raise InputError(f"{' and '.join(flags)} contradict each other.", "Keep one of them.")
+    for archive, names in _ONLY_WITH.items():
+        for flag in given(*names) if settings.archive != archive else ():
+            raise InputError(f"{flag} is only for --as {archive}.", "Add that, or leave it out.")
+    if not is_enclave(profile):
+        for flag in given(*_ONLY_FOR_ENCLAVES):
+            raise InputError(
+                f"{flag} is only for enclaves, and profile '{profile.name}' describes none.",
+                "Leave it out, or use --profile gramine or --profile occlum.",
+            )
+    elif not settings.test:
+        raise InputError("An enclave's limits are measured in its test.", "Leave out --no-test.")
+    elif settings.archive not in (None, "tar"):
+        raise InputError(f"An enclave cannot be written --as {settings.archive}.", "Use --as tar.")
+    if settings.module and not all(map(str.isidentifier, settings.module.split("."))):
+        raise InputError(f"'{settings.module}' is no module's name.", "Write it like app.server.")
+    if settings.upgrade and not settings.like:
+        raise InputError("--upgrade keeps the pins of an earlier bundle.", "Name it with --like.")
+
+
+def _check_variables(environment: Mapping[str, str], host_variables: Sequence[str]) -> None:
+    for name in (*environment, *host_variables):
         if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
             shown = re.sub("(?s)=.*", f"={HIDDEN}", name)
             raise InputError(
                 f"'{shown}' is not the name of a variable.",
                 "Write --env KEY=VALUE, or --host-env KEY.",
             )
-        if _UNDECODED.search(run.environment.get(name, "")):
+        if _UNDECODED.search(environment.get(name, "")):
             raise InputError(
                 f"The value of {name} is not text in UTF-8.", "Pass it in a file instead."
             )
-    for name in run.host_variables:
-        if name in run.environment:
+    for name in host_variables:
+        if name in environment:
             raise InputError(f"{name} is given with both --env and --host-env.", "Keep one.")
         if name.startswith(("LD_", "PYTHON", "GLIBC_", "GCONV_")) or name == "PATH":
             raise InputError(
@@ -130,6 +174,14 @@ def check_names(libos: LibOs, paths: Iterable[Path]) -> None:
             "\n".join([f"{libos.title} cannot take files of these names:", *faults]),
             "Rename them, or leave them out.",
         )
+
+
+def audit(root: Path, profile: Profile) -> Report:
+    """Audit a staged tree, and fail on any error."""
+    on_search_path = [path.name for path in inside(root, LIBRARIES).glob("*.so*")]
+    report = audit_paths([root], profile=profile, provided=on_search_path)
+    report.raise_errors(f"These files will not work on {profile.name}:", "No bundle was written.")
+    return report
 
 
 def check_numpy(staged: Staged, python: str) -> None:

@@ -13,7 +13,7 @@ from buildkit.bundle.stage import APP, ROOT
 from buildkit.bundle.supervisor import NO_SERVICE
 from buildkit.core import process
 from buildkit.core.context import Context
-from buildkit.core.errors import BuildFailedError
+from buildkit.core.errors import BuildFailedError, InputError
 from buildkit.core.files import inside, link_file
 from buildkit.core.ledger import Ledger
 from buildkit.sandbox.commands import COMMAND_TIMEOUT
@@ -28,6 +28,8 @@ def run_instance(bundle: Bundle, *, context: Context | None = None) -> int:
     A service runs until its test command ends, and raises if that fails.
     """
     context, options = context or Context(), bundle.run_options
+    if not options:
+        raise InputError(f"{bundle.folder} is no enclave.", f"Start {bundle.folder}/run.")
     check_runnable(options.libos, bundle.folder)
 
     def run(folder: Path, *command: str) -> None:
@@ -68,6 +70,7 @@ def _run_service(
     The enclave listens on this machine, so that sandbox shares this machine's network.
     """
     options, root = bundle.run_options, bundle.folder / ROOT
+    assert options
     pinned = Ledger(frozenset(bundle.inputs), upgrading=True)
     quiet = replace(context, ledger=pinned, listener=None)
     with open_sandbox(quiet, options.profile, bundle.python) as sandbox:

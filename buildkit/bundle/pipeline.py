@@ -1,29 +1,40 @@
-"""The steps from wheels to a bundle that Occlum or Gramine can take, in the order of running."""
+"""The steps from requirements and an application to a bundle, in the order in which they run."""
 
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from buildkit.audit import Report, audit_paths
+from buildkit.audit import Report
+from buildkit.binary.read import read_artifact
 from buildkit.binary.wheel import GIVEN, Wheel
-from buildkit.bundle import checks, enclave, stage
+from buildkit.bundle import checks, enclave, ordinary, portable, stage
 from buildkit.bundle.application import Application
-from buildkit.bundle.record import Bundle, check_unmodified, read_pins, write_record
+from buildkit.bundle.formats import FORMATS
+from buildkit.bundle.licences import write_sbom_and_licences
+from buildkit.bundle.record import (
+    Bundle,
+    Earlier,
+    archives_beside,
+    check_unmodified,
+    read_earlier,
+    write_record,
+)
 from buildkit.bundle.settings import BundleSettings
 from buildkit.bundle.simulate import RunOptions
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError
-from buildkit.core.files import inside, work_in_progress
+from buildkit.core.files import file_digest, inside, work_in_progress
 from buildkit.core.ledger import Input, Ledger
 from buildkit.core.options import takes_fields_of
 from buildkit.recipe import catalog
 from buildkit.sandbox.imports import import_script
-from buildkit.sandbox.install import choose_packages, split_requests
-from buildkit.sandbox.sandbox import open_sandbox
+from buildkit.sandbox.install import choose_packages, python_for, split_requests
+from buildkit.sandbox.sandbox import Sandbox, open_sandbox
+from buildkit.sandbox.system import PREFIX
 from buildkit.target.load import load_profile
 from buildkit.target.profile import Profile, ProfileRef
-from buildkit.wheelhouse.pipeline import wheels_for
+from buildkit.wheelhouse.pipeline import make_wheelhouse, wheels_for
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,50 +42,117 @@ class _Arguments(BundleSettings):
     context: Context | None = None
 
 
+@dataclass(frozen=True)
+class _Request:
+    """The settings, and what has been made of them before any work."""
+
+    settings: BundleSettings
+    profile: Profile
+    folder: Path
+    earlier: Earlier
+    included: Mapping[Path, Path]
+    used_excludes: set[str]
+    run: RunOptions | None
+    """Set for an enclave."""
+
+
 @takes_fields_of(_Arguments, ProfileRef=ProfileRef)
 def bundle_wheels(settings: _Arguments) -> Bundle:
-    """Write `output`/bundle, once its tree has passed the audit and run in the simulation.
+    """Write `output`/bundle, and the file that `archive` asks for, once they pass audit and test.
 
-    The host passes in the `host_variables` when it starts the enclave. With `debug`, it can read
-    the enclave's memory.
+    With `dry_run` the result is the plan, and nothing is written. For an enclave, the host passes
+    in the `host_variables` when it starts it, and with `debug` can read its memory.
     """
     context = (settings.context or Context()).writing_to(Path(settings.output))
     context = replace(context, recipes=(*settings.recipes, *context.recipes))
 
     # 1. Refuse all that can be refused before any work.
-    run = enclave.run_options(settings, load_profile(settings.profile or "occlum"))
-    if settings.upgrade and not settings.like:
-        raise InputError("--upgrade keeps the pins of an earlier bundle.", "Name it with --like.")
-    pins, was_wheelhouse = read_pins(settings.like)
-    catalog.known_recipes(context.recipes)
-    folder = checks.bundle_folder(settings.output)
-    checks.check_settings(settings, run, folder)
-    included = stage.list_included(context, settings.includes)
-    enclave.check_request(context, settings, run, included)
+    request = _read_request(context, settings)
+    if settings.dry_run:
+        return _plan(context, request)
 
-    # Wheels that are only named get the newest dependencies, as from pip. If that NumPy does not
-    # suit them, the steps run again with the wheelhouse's resolver, which heeds NumPy's ABI.
-    if not (settings.requirement_files or was_wheelhouse):
+    # An enclave's wheels that are only named get the newest dependencies, as from pip. If that
+    # NumPy does not suit them, the steps run again with the wheelhouse's resolver.
+    if request.run and not (settings.requirement_files or request.earlier.resolved_as_wheelhouse):
         try:
-            return _make_bundle(context, settings, run, included, pins, as_wheelhouse=False)
+            return _make_bundle(context, request, as_wheelhouse=False)
         except checks.NumpyMismatchError:
             if settings.like:
                 raise
         context.note("The newest NumPy does not suit every package, so they are resolved again.")
-    return _make_bundle(context, settings, run, included, pins, as_wheelhouse=True)
+    return _make_bundle(context, request, as_wheelhouse=True)
 
 
-def _make_bundle(
-    context: Context,
-    settings: BundleSettings,
-    run: RunOptions,
-    included: Mapping[Path, Path],
-    pins: Sequence[Input],
-    *,
-    as_wheelhouse: bool,
-) -> Bundle:
+def choose_profile(context: Context, settings: BundleSettings) -> Profile:
+    """Return the bundle's target, on which --as has a say."""
+    if settings.archive is None:
+        return load_profile(settings.profile or "occlum", python=settings.python)
+    if settings.archive not in FORMATS:
+        raise InputError(
+            f"There is no format '{settings.archive}'.", f"Give --as one of {', '.join(FORMATS)}."
+        )
+    return FORMATS[settings.archive].choose_profile(context, settings)
+
+
+def _read_request(context: Context, settings: BundleSettings) -> _Request:
+    settings = replace(settings, archive=settings.archive and settings.archive.lower())
+    profile, earlier = choose_profile(context, settings), read_earlier(settings.like)
+    run = enclave.run_options(settings, profile) if checks.is_enclave(profile) else None
+    catalog.known_recipes(context.recipes)
+    output = Path(settings.output)
+    folder = output.resolve() / "bundle" if settings.dry_run else checks.bundle_folder(output)
+    checks.check_settings(settings, profile, folder)
+    included, used_excludes = stage.list_included(context, settings.includes, settings.excludes)
+    if run:
+        enclave.check_request(context, settings, run, included)
+    else:
+        ordinary.check_request(context, settings, profile)
+    settings = replace(settings, backport=settings.backport and earlier.backport)
+    profile = run.profile if run else profile
+    return _Request(settings, profile, folder, earlier, included, used_excludes, run)
+
+
+def _plan(context: Context, request: _Request) -> Bundle:
+    """Return what would go into the bundle."""
+    settings, profile = request.settings, request.profile
+    given, wanted = split_requests(_requests(settings))
+    python = python_for(given, profile, settings.python)
+    versions = {it.name: it.version for it in request.earlier.inputs if it.kind == "python"}
+    if not settings.like and (given or wanted or settings.requirement_files):
+        with context.scratch() as scratch:
+            house = make_wheelhouse(
+                [*(each.path for each in given), *map(str, wanted)],
+                profile,
+                requirement_files=settings.requirement_files,
+                take=[each.project for each in given],
+                python=python,
+                backport=settings.backport,
+                output=scratch,
+                dry_run=True,
+                context=context,
+            )
+        versions = {each.name: each.version for each in house.packages}
+    name = _name(settings, given[0].project if given else next(iter(versions), ""))
+    return Bundle(
+        folder=request.folder,
+        name=name,
+        profile=profile.name,
+        python=python,
+        packages=tuple(f"{project}=={version}" for project, version in sorted(versions.items())),
+        included=tuple(path for path, source in request.included.items() if source.is_file()),
+        archive=_archive(request, name),
+        dry_run=True,
+    )
+
+
+def _make_bundle(context: Context, request: _Request, *, as_wheelhouse: bool) -> Bundle:
     """Make the bundle under another name, and then put it in the place of any earlier one."""
-    profile, folder = run.profile, checks.bundle_folder(settings.output)
+    settings, profile, run, pins = (
+        request.settings,
+        request.profile,
+        request.run,
+        request.earlier.inputs,
+    )
     ledger = Ledger()
     if settings.like:
         fetched = frozenset(each for each in pins if each.group != GIVEN)
@@ -83,57 +161,160 @@ def _make_bundle(
     context = replace(context, ledger=ledger)
 
     # 2. Choose the wheels and the Python.
-    requests: Sequence[str | Path] = [*map(Path, settings.wheels), *settings.requirements]
-    python = settings.python
-    if as_wheelhouse:
+    requests, python = _requests(settings), settings.python
+    if as_wheelhouse and (requests or settings.requirement_files):
         requests, python = _resolve_as_wheelhouse(context, settings, profile, requests, pins)
     python, wheels, requirements = choose_packages(requests, profile, python)
-    if not wheels:
+    if not wheels and (run or not (settings.has_entry_point or settings.includes)):
         raise InputError("A bundle needs a wheel.", "Name one, or a requirements file with -r.")
+    name = _name(settings, wheels[0].project if wheels else "")
+    if archive := _archive(request, name):
+        archives_beside(request.folder).check_replaceable(archive.name)
 
-    # 3. Install them on the target's libc.
+    # 3. Install them on the target's libc. A folder that is not tested may come from the cache.
     with (
-        open_sandbox(context, profile, python, wheels, requirements) as sandbox,
-        work_in_progress(folder.parent) as temporary,
+        open_sandbox(
+            context, profile, python, wheels if settings.test else (), requirements
+        ) as sandbox,
+        work_in_progress(request.folder.parent) as temporary,
     ):
-        # 4. Stage the image's tree.
-        context.step("Staging the image's files")
-        new, root = temporary / "new", temporary / "new" / stage.ROOT
-        file = settings.script or _smoke_test(context, wheels)
-        script = file.read_bytes() if file else import_script(sandbox).encode()
-        staged = stage.write_tree(context, sandbox, script, included, root)
-        checks.check_numpy(staged, python)
+        # 4. Stage the tree, and audit it.
+        context.step("Staging and auditing the files")
+        new = temporary / "new"
+        test_file = None if settings.has_entry_point else _smoke_test(context, wheels)
+        is_import_test = not (settings.has_entry_point or test_file)
+        script = _entry_script(settings)
+        if script is None and settings.test:
+            script = test_file.read_bytes() if test_file else import_script(sandbox).encode()
+        shipped = script if run or settings.has_entry_point else None
+        staged, audit = _stage(context, request, sandbox, wheels, shipped, new / stage.ROOT)
+        application = Application(name, settings, new, staged, sandbox, is_import_test)
+        _check_entry_point(application)
 
-        # 5. Audit it, run it, and measure what it takes.
-        context.step("Auditing them")
-        audit = _audit(staged, profile)
-        name = _name(settings.script, wheels[0])
-        application = Application(name, settings, new, staged, sandbox, is_import_test=not file)
-        made = enclave.finish(context, application, run)
+        # 5. Add what starts it, and run it.
         bundle = Bundle(
-            folder=folder,
+            folder=request.folder,
             name=name,
-            command=application.command,
+            profile=profile.name,
             python=python,
-            peak=made.peak,
-            headroom=settings.headroom,
-            resources=made.resources,
+            command=application.command,
             audit=audit,
-            cautions=made.cautions,
-            test_result=made.test_result,
-            inputs=tuple(sorted({*context.ledger.used, *(each.as_input() for each in wheels)})),
-            debug=settings.debug,
+            archive=archive,
             resolved_as_wheelhouse=as_wheelhouse,
-            run_options=run,
+            backport=settings.backport,
         )
-        write_record(new, bundle.to_json())
+        if run:
+            made = enclave.finish(context, application, run)
+            bundle = replace(
+                bundle,
+                **vars(made),
+                headroom=settings.headroom,
+                debug=settings.debug,
+                run_options=run,
+            )
+        else:
+            ordinary.finish(context, application)
+            if (
+                script is not None
+                and settings.test
+                and (not archive or FORMATS[str(settings.archive)].runs_launcher)
+            ):
+                bundle = replace(
+                    bundle, test_result=ordinary.run_moved(context, application, script)
+                )
 
-        # 7. Publish it.
-        check_unmodified(folder)  # again, since the test may have taken an hour
-        if folder.exists():
-            folder.rename(temporary / "old")
-        new.rename(folder)
+        # 6. List what it holds, and publish it.
+        inputs = tuple(sorted({*context.ledger.used, *(each.as_input() for each in wheels)}))
+        libc = profile.libc.version if run else sandbox.system.version
+        write_sbom_and_licences(context, application, inputs, libc)
+        installed = sorted(application.packages.glob("*.dist-info"))
+        packages = tuple(each.stem.replace("-", "==") for each in installed)
+        return _publish(context, application, replace(bundle, inputs=inputs, packages=packages))
+
+
+def _stage(
+    context: Context,
+    request: _Request,
+    sandbox: Sandbox,
+    wheels: Sequence[Wheel],
+    script: bytes | None,
+    root: Path,
+) -> tuple[stage.Staged, Report]:
+    """Write the whole tree into `root`, and return it with its audit."""
+    excludes, audit = request.settings.excludes, None
+    stage.write_application(script, request.included, root)
+    if request.run:
+        staged = stage.write_runtime(context, sandbox, root)
+        checks.check_numpy(staged, sandbox.python)
+        if matched := stage.remove_excluded(root, excludes):
+            stage.normalise_modes_and_times(root.rglob("*"))
+    else:
+        own_binaries = read_artifact(inside(root, stage.APP))
+        staged, audit, matched = ordinary.stage_runtime(context, sandbox, wheels, excludes, root)
+        if own_binaries.binaries or own_binaries.damaged or own_binaries.lfs_pointers:
+            audit = None  # the cached one knows nothing of them
+    for pattern in excludes:
+        if pattern not in (*matched, *request.used_excludes):
+            context.warn(f"--exclude {pattern} matches nothing.")
+    return staged, audit or checks.audit(root, request.profile)
+
+
+def _publish(context: Context, application: Application, bundle: Bundle) -> Bundle:
+    """Write the archive and the record, and move both results into the output folder."""
+    new, folder, archive = application.folder, bundle.folder, bundle.archive
+    partial = new.with_name("archive")
+    if archive:
+        context.step(f"Writing {archive.name}")
+        tested = FORMATS[str(application.settings.archive)].write(context, application, partial)
+        bundle = replace(bundle, test_result=tested or bundle.test_result)
+    check_unmodified(folder)  # again, since the test may have taken an hour
+    output = archives_beside(folder)
+    archives = {**output.written, **({archive.name: file_digest(partial)} if archive else {})}
+    write_record(new, bundle.to_json() | {"archives": archives})
+    if archive:
+        output.check_replaceable(archive.name)
+        partial.replace(archive)
+    if folder.exists():
+        folder.rename(new.with_name("old"))
+    new.rename(folder)
     return bundle
+
+
+def _requests(settings: BundleSettings) -> Sequence[str | Path]:
+    return [*map(Path, settings.wheels), *settings.requirements]
+
+
+def _archive(request: _Request, name: str) -> Path | None:
+    kind = request.settings.archive
+    return request.folder.with_name(name + FORMATS[kind].suffix) if kind else None
+
+
+def _entry_script(settings: BundleSettings) -> bytes | None:
+    """Return the text of /app/main.py, or None if the user has named no entry point."""
+    if settings.module:
+        start = f"runpy.run_module({settings.module!a}, run_name='__main__', alter_sys=True)"
+    elif settings.console_script:
+        path = f"os.path.join(sys.prefix, 'bin', {settings.console_script!a})"
+        start = f"runpy.run_path({path}, run_name='__main__')"
+    else:
+        return settings.script.read_bytes() if settings.script else None
+    return f"import os, runpy, sys\n\nif __name__ == '__main__':\n    {start}\n".encode()
+
+
+def _check_entry_point(application: Application) -> None:
+    """Fail if no package has the console script that is to start."""
+    name, folder = application.settings.console_script, application.packages.parents[2] / "bin"
+    scripts = sorted(it.name for it in folder.iterdir() if it.is_file() and _is_script(it))
+    if name and name not in scripts:
+        raise InputError(
+            f"No package of the bundle has the console script '{name}'.",
+            f"They have: {', '.join(scripts) or 'none'}.",
+        )
+
+
+def _is_script(file: Path) -> bool:
+    with file.open("rb") as opened:
+        return portable.without_trampoline(opened.read(1024)).startswith(f"#!{PREFIX}/".encode())
 
 
 def _resolve_as_wheelhouse(
@@ -142,7 +323,7 @@ def _resolve_as_wheelhouse(
     profile: Profile,
     requests: Sequence[str | Path],
     earlier: Sequence[Input],
-) -> tuple[list[Path], str]:
+) -> tuple[Sequence[str | Path], str]:
     """Return the whole set's wheels and their Python.
 
     With --like they are held to those of the earlier bundle, but for the user's own wheel files.
@@ -154,6 +335,7 @@ def _resolve_as_wheelhouse(
         profile,
         requests,
         python=settings.python,
+        backport=settings.backport,
         pins={each.name: each.version for each in pins},
         context=replace(context, ledger=Ledger()),
     )
@@ -170,14 +352,10 @@ def _smoke_test(context: Context, wheels: Sequence[Wheel]) -> Path | None:
     return next((each.smoke_test for each in recipes if each), None)
 
 
-def _audit(staged: stage.Staged, profile: Profile) -> Report:
-    """Audit the tree, and fail on any error."""
-    on_search_path = [path.name for path in inside(staged.root, stage.LIBRARIES).glob("*.so*")]
-    report = audit_paths([staged.root], profile=profile, provided=on_search_path)
-    report.raise_errors(f"These files will not work on {profile.name}:", "No bundle was written.")
-    return report
-
-
-def _name(script: Path | None, wheel: Wheel) -> str:
-    """Return a name for the image that is safe as a file's name and as an argument."""
-    return re.sub(r"[^\w.-]|^[.-]", "_", script.stem if script else wheel.project, flags=re.ASCII)
+def _name(settings: BundleSettings, project: str) -> str:
+    """Return a name for the bundle that is safe as a file's name and as an argument."""
+    started = (
+        settings.script.stem if settings.script else settings.console_script or settings.module
+    )
+    handler = (settings.handler or "").rpartition(".")[0]
+    return re.sub(r"[^\w.-]|^[.-]", "_", started or handler or project or "app", flags=re.ASCII)

@@ -7,7 +7,8 @@ import json
 import shlex
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import lru_cache
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,8 @@ from buildkit.builder.source.tree import content_digest
 from buildkit.bundle.libos import Resources, absent_on
 from buildkit.bundle.measure import Peak
 from buildkit.bundle.simulate import RunOptions
-from buildkit.core.files import file_digest, parse_toml, read_text
+from buildkit.bundle.stage import APP, LAUNCHER
+from buildkit.core.files import file_digest, parse_toml, read_text, walk_files
 from buildkit.core.ledger import Input
 from buildkit.records.formats import BUNDLE, JsonModel
 from buildkit.records.lockfile import Pin
@@ -43,64 +45,100 @@ _SET_BY_GRAMINE = ("loader.entrypoint", "sgx.trusted_files")
 _SGX_DEFAULTS = (False, "none", "unspecified", "disabled")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Bundle(JsonModel):
-    """An enclave's image that has passed its audit and its test."""
+    """A bundle that has passed its audit and any test, or with `dry_run` the plan of one.
+
+    Only an enclave has a `peak`, `resources` and `run_options`.
+    """
 
     JSON_FIELDS = (
-        *("folder", "libos", "name", "command", "debug", "run_options.host_variables"),
+        *("folder", "libos", "name", "command", "debug", "host_variables"),
         *("resolved_as_wheelhouse", "peak", "headroom", "resources", "findings"),
         *("cautions", "test", "inputs"),
+        *("profile", "python", "backport", "archive", "dry_run", "packages", "included"),
     )
 
     folder: Path
-    command: tuple[str, ...]
-    """What starts inside the enclave."""
-    peak: Peak
-    headroom: float
-    resources: Resources
-    audit: Report
-    test_result: SmokeResult
-    inputs: tuple[Input, ...]
     name: str
-    cautions: tuple[str, ...]
+    profile: str
     python: str
-    debug: bool
-    resolved_as_wheelhouse: bool
+    command: tuple[str, ...] = ()
+    """What starts, where the bundle's tree is the root folder."""
+    audit: Report = field(default_factory=lambda: Report(()))
+    test_result: SmokeResult | None = None
+    inputs: tuple[Input, ...] = ()
+    packages: tuple[str, ...] = ()
+    """Each as NAME==VERSION."""
+    included: tuple[Path, ...] = ()
+    """With `dry_run`, the files that would go into /app."""
+    archive: Path | None = None
+    """The file that --as has asked for."""
+    resolved_as_wheelhouse: bool = True
     """Whether its wheels are a whole set, chosen as `wheelhouse` chooses."""
-    run_options: RunOptions
+    backport: bool = True
+    dry_run: bool = False
+    peak: Peak | None = None
+    headroom: float | None = None
+    resources: Resources | None = None
+    cautions: tuple[str, ...] = ()
+    debug: bool = False
+    run_options: RunOptions | None = None
 
     @property
-    def libos(self) -> str:
-        return self.run_options.libos.title.lower()
+    def libos(self) -> str | None:
+        return self.run_options.libos.title.lower() if self.run_options else None
+
+    @property
+    def host_variables(self) -> tuple[str, ...]:
+        return self.run_options.host_variables if self.run_options else ()
 
     @property
     def findings(self) -> list[Finding]:
         return [each for artifact in self.audit.artifacts for each in artifact.findings]
 
     @property
-    def test(self) -> dict[str, Any]:
+    def test(self) -> dict[str, Any] | None:
+        if not self.test_result:
+            return None
         return {
             "output": self.test_result.output,
             "summary": self.test_result.summary,
-            "command": self.run_options.test_command,
+            "command": self.run_options.test_command if self.run_options else None,
             "sandbox_proved": self.test_result.sandbox_proved,
             "cpu_proved": self.test_result.cpu_proved,
         }
 
     def describe(self, *, verbose: bool = False) -> str:
         """Return the summary that the command prints."""
-        libos, peak, limits = self.run_options.libos, self.peak, self.resources
+        if self.dry_run:
+            heading = (
+                f"Plan: {self.archive or self.folder}, for {self.profile} and Python {self.python}"
+            )
+            files = (f"{APP}/{each}" for each in self.included)
+            return "\n  ".join([heading, *self.packages, *files])
         warnings = [each for artifact in self.audit.artifacts for each in artifact.warnings]
         kinds = Counter(filter(None, map(_why_only_counted, warnings)))
         counted = " and ".join(f"{count} {kind}" for kind, count in sorted(kinds.items()))
         hidden = f"; -v lists the warnings, {counted}" if kinds and not verbose else ""
         shown = (each for each in warnings if verbose or not _why_only_counted(each))
-        by_hand = libos.by_hand(self.name, self.command)
         lines = [
             f"audit: passed{hidden}",
             *(f"  warning: {each.file}: {each.message} [{each.rule}]" for each in shown),
-            f"test: {self.test_result.summary}",
+            f"test: {self.test_result.summary if self.test_result else 'skipped'}",
+            f"file: {self.archive or ''}",
+            *self._describe_start(verbose=verbose),
+        ]
+        return "\n  ".join([str(self.folder), *(it for it in lines if not it.endswith(": "))])
+
+    def _describe_start(self, *, verbose: bool) -> list[str]:
+        """Return how to start it, and for an enclave also its limits."""
+        peak, limits = self.peak, self.resources
+        if not (self.run_options and peak and limits):
+            return [f"start: {shlex.quote(str(self.folder / LAUNCHER))}"]
+        libos = self.run_options.libos
+        by_hand = libos.by_hand(self.name, self.command)
+        return [
             f"debug: {'on, so the host can read its memory' if self.debug else ''}",
             f"peak: {peak.mapped_mb} MB mapped, {peak.threads} threads",
             f"memory: {peak.describe_parts(in_full=verbose)}",
@@ -108,7 +146,6 @@ class Bundle(JsonModel):
             f"not in {libos.title}: {', '.join(absent_on(self.run_options.profile.limits))}",
             f"start: cd {shlex.quote(str(self.folder))} && {by_hand}",
         ]
-        return "\n  ".join([str(self.folder), *(it for it in lines if not it.endswith(": "))])
 
 
 def _why_only_counted(warning: Finding) -> str:
@@ -138,14 +175,29 @@ def check_unmodified(folder: Path) -> None:
     OutputFolder(folder, written, _digest).check_whole_replaceable(_recorded_names(folder), edited)
 
 
-def read_pins(record: Path | None) -> tuple[list[Input], bool]:
-    """Return an earlier bundle's inputs, and whether it was resolved as a wheelhouse."""
+@dataclass(frozen=True)
+class Earlier:
+    """What the record of an earlier bundle says for --like."""
 
-    def parse(stored: dict[str, Any]) -> tuple[list[Input], bool]:
-        inputs = [Pin(**each).as_input() for each in stored["inputs"]]
-        return inputs, bool(stored.get("resolved_as_wheelhouse"))
+    inputs: tuple[Input, ...] = ()
+    resolved_as_wheelhouse: bool = False
+    backport: bool = True
 
-    return BUNDLE.read(record, parse) if record else ([], False)
+
+def read_earlier(record: Path | None) -> Earlier:
+    def parse(stored: dict[str, Any]) -> Earlier:
+        inputs = tuple(Pin(**each).as_input() for each in stored["inputs"])
+        as_wheelhouse = bool(stored.get("resolved_as_wheelhouse"))
+        return Earlier(inputs, as_wheelhouse, bool(stored.get("backport")))
+
+    return BUNDLE.read(record, parse) if record else Earlier()
+
+
+def archives_beside(folder: Path) -> OutputFolder:
+    """Return the folder above a bundle's, with the files that --as has written there."""
+    record = folder / RECORD_FILE
+    written = BUNDLE.read(record, lambda it: {**it.get("archives", {})}) if record.exists() else {}
+    return OutputFolder(folder.parent, written)
 
 
 def _record_digest(record: Mapping[str, Any]) -> str:
@@ -188,4 +240,12 @@ def _recorded_names(folder: Path) -> list[str]:
 
 
 def _digest(path: Path) -> str:
-    return content_digest(path) if path.is_dir() else file_digest(path)
+    if not path.is_dir():
+        return file_digest(path)
+    return _tree_digest(path, hash(tuple((it, it.lstat().st_ctime_ns) for it in walk_files(path))))
+
+
+@lru_cache(maxsize=8)
+def _tree_digest(path: Path, _changes: int) -> str:
+    """Return a folder's digest. It is read again only if one of its files has changed since."""
+    return content_digest(path)

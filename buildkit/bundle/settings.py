@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from buildkit.target.profile import ProfileRef
 
 _OF_WHEELHOUSE = options_of(WheelhouseSettings)
+ENTRY_POINTS = ("script", "module", "console_script", "handler")
+"""The settings that say what starts. A bundle has at most one."""
 
 
 @dataclass(frozen=True)
@@ -34,15 +36,16 @@ class BundleSettings:
     base: Path | None = setting(
         None, "--base FILE", "With --as oci: a saved image to build on.", kind=Path
     )
-    script: Path | None = setting(
-        None, "--script FILE", "The application. Default: the recipe's smoke test.", kind=Path
-    )
+    script: Path | None = setting(None, "--script FILE", "The application.", kind=Path)
     module: str | None = setting(None, "--module NAME", "Start this module, as python -m does.")
     console_script: str | None = setting(
         None, "--console-script NAME", "Start this command of a package."
     )
     handler: str | None = setting(
         None, "--handler MODULE.FUNCTION", "With --as lambda: the function to call."
+    )
+    event: Path | None = setting(
+        None, "--event FILE", "With --as lambda: the JSON for the test's call.", kind=Path
     )
     arguments: Sequence[str] = setting(
         (), "--arg ARG", "An argument for the script.", collect=tuple
@@ -77,6 +80,7 @@ class BundleSettings:
         (), "--with WHEEL|REQ", "Install this too.", collect=tuple
     )
     requirement_files: Sequence[str | Path] = setting_like(_OF_WHEELHOUSE["requirement_files"], ())
+    backport: bool = setting_like(_OF_WHEELHOUSE["backport"], True)
     recipes: Sequence[Path] = setting_like(_OF_WHEELHOUSE["recipes"], ())
     python: str | None = setting(None, "--python VERSION", "Default: what the wheels allow.")
     threads: int | None = setting(

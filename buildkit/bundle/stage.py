@@ -3,12 +3,14 @@
 The image is not encrypted, so files of --include that look private are left out.
 """
 
+import glob
 import os
 import re
 import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from fnmatch import fnmatchcase
+from pathlib import Path, PurePath
 
 from buildkit.audit.target import GLIBC_OWN_NAME
 from buildkit.binary.artifact import Binary
@@ -74,24 +76,18 @@ class Staged:
     from_libc: tuple[str, ...]
     """The libraries of glibc that it needs, the loader aside."""
     binaries: tuple[Binary, ...]
+    key: str = ""
+    """Set if Python and the packages came from the cache. Their binaries are not listed then."""
 
 
-def write_tree(
-    context: Context, sandbox: Sandbox, script: bytes, included: Mapping[Path, Path], root: Path
-) -> Staged:
-    """Write the tree into `root`. Its bytes and times depend on neither machine nor clock."""
+def write_runtime(context: Context, sandbox: Sandbox, root: Path) -> Staged:
+    """Add Python and the packages to `root`. Their bytes depend on neither machine nor clock."""
     prefix = inside(root, PREFIX)
     shutil.copytree(sandbox.prefix, prefix, symlinks=True, ignore=_NOT_COPIED)
-    inside(root, ZONES).parent.mkdir(parents=True)
-    (prefix / "share/zoneinfo").rename(inside(root, ZONES))
+    inside(root, ZONES).mkdir(parents=True)
+    if (zones := prefix / "share/zoneinfo").is_dir():  # Python 3.8 has none
+        zones.rename(inside(root, ZONES))
     _relocate_python(context, sandbox, prefix)
-    inside(root, APP).mkdir()
-    inside(root, SCRIPT).write_bytes(script)
-    for path, source in included.items():
-        if source.is_dir():
-            (inside(root, APP) / path).mkdir()
-        else:
-            shutil.copy(source, inside(root, APP) / path)
     inside(root, CERTIFICATES).parent.mkdir(parents=True)
     authorities = get_python(context, sandbox.python).prefix / "ssl/cacert.pem"
     shutil.copyfile(authorities, inside(root, CERTIFICATES))
@@ -99,8 +95,52 @@ def write_tree(
         (root / "etc" / name).write_text(text)
     binaries = tuple(read_artifact(root).binaries)
     from_libc = _add_libraries(context, sandbox, binaries, root)
-    _normalise_modes_and_times([root, *root.rglob("*")])
+    normalise_modes_and_times([root, *root.rglob("*")])
     return Staged(root, from_libc, binaries)
+
+
+def write_application(script: bytes | None, included: Mapping[Path, Path], root: Path) -> None:
+    """Write /app: the script that starts, if there is one, and the files of --include."""
+    (app := inside(root, APP)).mkdir(parents=True)
+    if script is not None:
+        inside(root, SCRIPT).write_bytes(script)
+    for path, source in included.items():
+        if source.is_dir():
+            (app / path).mkdir()
+        else:
+            shutil.copy(source, app / path)
+
+
+def matching_patterns(path: PurePath, patterns: Iterable[str]) -> list[str]:
+    """Return the patterns of --exclude that match a path of the tree, as in a .gitignore.
+
+    One that starts with a slash starts at the tree's root, and any other at any folder.
+    """
+
+    def matches(parts: Sequence[str], wanted: Sequence[str]) -> bool:
+        if not (parts and wanted):
+            return not (parts or wanted)
+        if wanted[0] == "**":
+            return any(matches(parts[start:], wanted[1:]) for start in range(len(parts) + 1))
+        return fnmatchcase(parts[0], wanted[0]) and matches(parts[1:], wanted[1:])
+
+    return [each for each in patterns if matches(path.parts, PurePath("**", each).parts)]
+
+
+def remove_excluded(root: Path, patterns: Sequence[str]) -> list[str]:
+    """Remove what --exclude names from Python and the packages, and return the patterns used.
+
+    The packages' metadata stays, since it holds their licences.
+    """
+    matched: set[str] = set()
+    for path in sorted(inside(root, PREFIX).rglob("*")) if patterns else ():
+        name = "/" / path.relative_to(root)
+        if ".dist-info" not in str(name) and (found := matching_patterns(name, patterns)):
+            matched.update(found)
+            compiled = path.parent.glob(f"__pycache__/{glob.escape(path.stem)}.*.pyc")
+            for each in [path, *(compiled if path.suffix == ".py" else ())]:
+                remove_tree(each)
+    return sorted(matched)
 
 
 def add_libc(staged: Staged, system: System, root: Path) -> None:
@@ -109,7 +149,7 @@ def add_libc(staged: Staged, system: System, root: Path) -> None:
         if (source := inside(system.root, name)).exists():
             (copy := inside(root, name)).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(source, copy)
-            _normalise_modes_and_times(
+            normalise_modes_and_times(
                 [copy, *(root / each for each in copy.relative_to(root).parents)]
             )
 
@@ -130,7 +170,9 @@ def _add_libraries(
         from_libc = set()
     else:
         own = set(filter(GLIBC_OWN_NAME.fullmatch, needed))
-        others = with_dependencies(needed - own | {_UNWINDER}, [stand_in_folder(context)])
+        others = with_dependencies(
+            needed - own | {_UNWINDER}, [stand_in_folder(context, sandbox.profile.arch)]
+        )
         for_others = (name for path in others.values() for name in read_elf_tables(path).needed)
         own.update(filter(GLIBC_OWN_NAME.fullmatch, for_others))
         from_libc = {*with_dependencies(own, [libdir]), *_OPENED_BY_LIBC}
@@ -140,7 +182,7 @@ def _add_libraries(
     return tuple(sorted(from_libc - {Path(system.interpreter).name}))
 
 
-def _normalise_modes_and_times(paths: Iterable[Path]) -> None:
+def normalise_modes_and_times(paths: Iterable[Path]) -> None:
     for path in paths:
         if not path.is_symlink():
             path.chmod(0o755 if path.is_dir() or path.stat().st_mode & 0o100 else 0o644)
@@ -172,17 +214,21 @@ def _replace_prefix(path: Path, old: bytes) -> None:
         path.write_bytes(content.replace(old, new))
 
 
-def list_included(context: Context, paths: Sequence[Path]) -> dict[Path, Path]:
+def list_included(
+    context: Context, paths: Sequence[Path], excludes: Sequence[str] = ()
+) -> tuple[dict[Path, Path], set[str]]:
     """Map each file and folder of --include, by its path under /app, to its source.
 
     What looks private is left out of a folder, with a warning, unless it is named by itself too.
+    The `excludes` that have matched are returned as well.
     """
+    matched: set[str] = set()
     named = {Path(os.path.normpath(path.absolute())): path for path in paths}
     places = {path.resolve() for path in paths}
     included: dict[Path, Path] = {}
     left_out: list[Path] = []
 
-    def walk(source: Path, parents: frozenset[Path]) -> Iterator[Path]:
+    def walk(source: Path, place: Path, parents: frozenset[Path]) -> Iterator[Path]:
         if not (source.is_file() or source.is_dir()) or source.resolve() in parents:
             raise InputError(
                 f"{source} is neither a file nor a folder, or is a link that leads to none or "
@@ -193,15 +239,20 @@ def list_included(context: Context, paths: Sequence[Path]) -> dict[Path, Path]:
         for entry in sorted(source.iterdir()) if source.is_dir() else ():
             if entry.name == "__pycache__":
                 continue
-            if _is_left_out(entry, places):
+            if found := matching_patterns(APP / place / entry.name, excludes):
+                matched.update(found)
+            elif _is_left_out(entry, places):
                 left_out.append(entry)
             else:
-                yield from walk(entry, parents | {source.resolve()})
+                yield from walk(entry, place / entry.name, parents | {source.resolve()})
 
     for absolute, path in named.items():
         if (top := Path(absolute.name)) in included or top == Path("main.py"):
             raise InputError(f"Two things would be /app/{top} in the image.", "Rename one.")
-        included |= {top / each.relative_to(path): each for each in walk(path, frozenset())}
+        if found := matching_patterns(APP / top, excludes):
+            matched.update(found)
+            continue
+        included |= {top / each.relative_to(path): each for each in walk(path, top, frozenset())}
         if _PRIVATE_NAME.fullmatch(top.name) or _holds_private_key(path):
             context.warn(f"{path} looks private, and goes into the image, which is not encrypted.")
     if left_out:
@@ -209,7 +260,7 @@ def list_included(context: Context, paths: Sequence[Path]) -> dict[Path, Path]:
             "These are left out of the image, which is not encrypted, as they may hold secrets: "
             f"{', '.join(map(str, left_out))}.\nTo take one, name it with an --include of its own."
         )
-    return included
+    return included, matched
 
 
 def _is_left_out(entry: Path, places: set[Path]) -> bool:

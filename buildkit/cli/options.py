@@ -1,7 +1,7 @@
 """The options that commands share, and the making of options from a settings class."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import fields
 from enum import StrEnum
 from functools import wraps
@@ -22,19 +22,30 @@ class Format(StrEnum):
     JSON = "json"
 
 
-def with_options_of(settings_class: type[Any]) -> Callable[[CommandFunction], CommandFunction]:
-    """Put a settings class's options in the place of a command's first parameter, its instance."""
+def with_options_of(
+    settings_class: type[Any],
+    project_defaults: Callable[[Collection[str]], Mapping[str, Any]] = lambda given: {},
+) -> Callable[[CommandFunction], CommandFunction]:
+    """Put a settings class's options in the place of a command's first parameter, its instance.
+
+    `project_defaults` is told which options were given, and returns values for the others.
+    """
     options = options_of(settings_class)
     defaults = {each.name: each.default for each in fields(settings_class)}
     derived = [parameter_for(name, each, defaults[name]) for name, each in options.items()]
 
     def decorate(command: CommandFunction) -> CommandFunction:
         @wraps(command)
-        def run(**values: Any) -> None:
+        def run(invocation: typer.Context, **values: Any) -> None:
             parsed = {name: values.pop(name) for name in options}
-            command(settings_class(**given_settings(settings_class, parsed)), **values)
+            sources = {name: invocation.get_parameter_source(name) for name in options}
+            given = {
+                name: parsed[name] for name, it in sources.items() if it and it.name != "DEFAULT"
+            }
+            stated = {**project_defaults(given), **given}
+            command(settings_class(**given_settings(settings_class, stated)), **values)
 
-        return with_parameters(run, derived)
+        return with_parameters(run, [keyword_parameter("invocation", typer.Context), *derived])
 
     return decorate
 

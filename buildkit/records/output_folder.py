@@ -1,4 +1,4 @@
-"""Keep an output folder's contents safe: buildkit replaces only what it has written itself.
+"""Read and write an output folder's records, and replace only the files that they list.
 
 Each result has a record beside it (a report, wheelhouse.json or bundle.json) that lists the files
 with their digests. A file that is not listed, or has been edited since, is the user's.

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from buildkit.core.errors import InputError
 from buildkit.core.files import parse_json
 
 _SBOM_IN_WHEEL = re.compile(r"[^/]+\.dist-info/sboms/.+\.json")
+_LICENCE = re.compile(r"(?im)^License(?:-Expression)?: *(?!UNKNOWN)(\S.{0,79})$(?!\n[ \t])")
 
 Entry = dict[str, Any]
 """A CycloneDX component."""
@@ -61,17 +62,30 @@ def licenses(text: str) -> list[dict[str, Any]]:
         return [{"license": {"name": text}}]
 
 
+def stated_licence(metadata: str) -> str:
+    """Return the licence that a METADATA file names in one short line, or nothing."""
+    found = _LICENCE.search(metadata.partition("\n\n")[0])
+    return found[1].strip() if found else ""
+
+
 def declared_components(wheel: Path) -> Iterator[Entry]:
     """Yield what the wheel's own CycloneDX files (PEP 770) say is bundled or compiled into it."""
     with open_zip(wheel) as archive:
         documents = [archive.read(it) for it in archive.members if _SBOM_IN_WHEEL.fullmatch(it)]
+    return components_in(documents)
+
+
+def components_in(documents: Iterable[bytes]) -> Iterator[Entry]:
+    """Yield the components that some CycloneDX documents list."""
     for document in documents:
         # It may be in another format, such as SPDX.
         with suppress(ValueError, TypeError, KeyError, AttributeError, InputError):
-            for part in parse_json(document, wheel)["components"]:
-                kept = {key: str(part[key]) for key in ("version", "purl") if key in part}
+            for part in parse_json(document, "An SBOM")["components"]:
+                kept: Entry = {key: str(part[key]) for key in ("version", "purl") if key in part}
                 licence: dict[str, Any] = next(iter(part.get("licenses", ())), {})
                 named = licence.get("license", {})
                 text = licence.get("expression") or named.get("id") or named.get("name")
                 licensed = {"licenses": licenses(str(text))} if text else {}
+                if part.get("type") == "file":  # one that a backport has changed
+                    kept |= {"type": "file", "properties": part.get("properties", [])}
                 yield {"type": "library", "name": str(part["name"]), **kept, **licensed}

@@ -66,7 +66,7 @@ def foreign_emulator(context: Context, arch: Arch, *, self_contained: bool) -> E
     if self_contained:
         libc = get_sysroot(context, SysrootChoice(QEMU_GLIBC, None))
         key = fingerprint(qemu.parents[1].name, libc.identity, _UNWINDER)
-        qemu = _self_contained(context, qemu, [libc.libdir, qemu.parents[1] / "lib"], key)
+        qemu = with_own_libraries(context, qemu, [libc.libdir, qemu.parents[1] / "lib"], key)
     return Emulator(qemu, _ARM_MODEL)
 
 
@@ -77,7 +77,7 @@ def x86_emulator(
     qemu = find_x86_qemu(context)
     if self_contained:
         folders = [Path("/", each) for each in library_folders("x86_64")]
-        qemu = _self_contained(context, qemu, folders, fingerprint(file_digest(qemu)))
+        qemu = with_own_libraries(context, qemu, folders, fingerprint(file_digest(qemu)))
     (cpuinfo := scratch / "cpuinfo").write_text(_cpuinfo_of(level))
     return Emulator(qemu, _MODELS[level], level, cpuinfo)
 
@@ -141,8 +141,13 @@ def _cpuinfo_of(level: CpuLevel) -> str:
     return re.sub(r"(?m)^(flags\s*:).*", rf"\1 {flags}", Path("/proc/cpuinfo").read_text())
 
 
-def _self_contained(context: Context, qemu: Path, folders: Sequence[Path], key: str) -> Path:
-    """Return a copy of qemu beside its libraries and its loader, which the sandbox lacks."""
+def with_own_libraries(
+    context: Context, qemu: Path, folders: Sequence[Path], key: str, place: str = FOLDER
+) -> Path:
+    """Return a copy of qemu, or another program of this machine, beside its libraries and loader.
+
+    It runs in a sandbox that shows the copy's folder at `place`.
+    """
 
     def fill(entry: Path) -> None:
         shutil.copy(qemu, copy := entry / Path(PROGRAM).name)
@@ -150,8 +155,8 @@ def _self_contained(context: Context, qemu: Path, folders: Sequence[Path], key: 
             return
         for name, file in with_dependencies([*facts.needed, _LOADER, _UNWINDER], folders).items():
             link_file(file, entry / name)
-        patch_program(copy, "--force-rpath", "--set-rpath", FOLDER)
-        patch_program(copy, "--set-interpreter", f"{FOLDER}/{_LOADER}")
+        patch_program(copy, "--force-rpath", "--set-rpath", place)
+        patch_program(copy, "--set-interpreter", f"{place}/{_LOADER}")
 
     return context.cached("sandbox", f"emulator-{key}", fill) / Path(PROGRAM).name
 

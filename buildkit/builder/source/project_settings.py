@@ -26,12 +26,7 @@ BUILD_AND_TEST = frozenset(
 """All that a downloaded project may set. The rest says where things go and come from."""
 
 _OPTIONS = OPTIONS | RUN_OPTIONS
-_KEYS = {
-    flag.removeprefix("--"): name
-    for name, option in _OPTIONS.items()
-    for flag in option.usage.split()
-    if flag.startswith("--")
-}
+_COMMAND_TABLES = ("bundle",)
 _CIBUILDWHEEL_KEYS = {"test-requires": "with", "environment": "env"}
 _NAMES_A_SERVER = re.compile(
     r"(?i)(PIP|UV|CONDA|CONAN|S?CCACHE|DISTCC|BUILDKIT|RUSTUP|CARGO_(REGISTR\w+|SOURCE|HTTP|NET))_"
@@ -58,8 +53,22 @@ def project_options(folder: Path) -> dict[str, Any]:
     They count as if they were given on the command line.
     """
     pyproject = Pyproject.in_folder(folder)
-    stated = (_read_setting(pyproject, key) for key in pyproject.table("tool", "buildkit"))
+    stated = (_read_setting(pyproject, key) for key in _own_keys(pyproject))
     return {name: value for name, value in stated if name not in BUILD_AND_TEST}
+
+
+def command_options(folder: Path, command: str, options: Mapping[str, Option]) -> dict[str, Any]:
+    """Return the values in a project's [tool.buildkit.COMMAND], as parsed options would be."""
+    pyproject, options = (
+        Pyproject.in_folder(folder),
+        {n: it for n, it in options.items() if n != "dry_run"},
+    )
+    keys = pyproject.table("tool", "buildkit", command)
+    return dict(_read_setting(pyproject, key, options, command) for key in keys)
+
+
+def _own_keys(pyproject: Pyproject) -> list[str]:
+    return [key for key in pyproject.table("tool", "buildkit") if key not in _COMMAND_TABLES]
 
 
 def with_project_settings(context: Context, settings: Settings, pyproject: Pyproject) -> Settings:
@@ -68,7 +77,7 @@ def with_project_settings(context: Context, settings: Settings, pyproject: Pypro
     What the user has set wins: a list as a whole, and a table key by key.
     """
     changes: dict[str, Any] = {}
-    for key in pyproject.table("tool", "buildkit"):
+    for key in _own_keys(pyproject):
         try:
             name, value = _read_setting(pyproject, key)
         except InputError as error:
@@ -127,30 +136,46 @@ def _warn_if_downloaded(context: Context, pyproject: Pyproject, what: str) -> No
         )
 
 
-def _read_setting(pyproject: Pyproject, key: str) -> tuple[str, Any]:
-    """Return the name of the key's setting, and its value as the command line would give it."""
-    table, where = pyproject.table("tool", "buildkit"), ("tool", "buildkit", key)
-    if not (name := _KEYS.get(_normalize(key))):
-        nearest = get_close_matches(_normalize(key), [*_KEYS, *_CIBUILDWHEEL_KEYS], n=1)
+def _read_setting(
+    pyproject: Pyproject, key: str, options: Mapping[str, Option] = _OPTIONS, command: str = ""
+) -> tuple[str, Any]:
+    """Return the name of the key's setting, and its value as the command line would give it.
+
+    The key is in the table of `command`, which has those `options`, or else in [tool.buildkit].
+    """
+    heading = ("tool", "buildkit", command) if command else ("tool", "buildkit")
+    table, where = pyproject.table(*heading), (*heading, key)
+    flags = ((flag, name) for name, option in options.items() for flag in option.usage.split())
+    keys = {flag[2:]: name for flag, name in flags if flag.startswith("--")}
+    if not (name := keys.get(_normalize(key))):
+        nearest = get_close_matches(_normalize(key), [*keys, *_CIBUILDWHEEL_KEYS], n=1)
         fix = "Its keys are the long options of 'buildkit wheel', except --dry-run and --format."
+        if command:
+            fix = f"Its keys are: {', '.join(keys)}."
         if nearest:
             fix = f"Did you mean '{_CIBUILDWHEEL_KEYS.get(nearest[0], nearest[0])}'?"
-        raise pyproject.error(where, f"unknown key '{key}' in [tool.buildkit].", fix)
-    if sum(_KEYS.get(_normalize(each)) == name for each in table) > 1:
+        raise pyproject.error(where, f"unknown key '{key}' in [{'.'.join(heading)}].", fix)
+    if sum(keys.get(_normalize(each)) == name for each in table) > 1:
         raise pyproject.error(where, f"repeated key '{key}'.", "Keep one of the two.")
-    option, value = _OPTIONS[name], table[key]
-    repeatable = bool(option.collect) or name in ONE_BUILD_EACH
+    option, value = options[name], table[key]
+    repeatable = bool(option.collect) or (name in ONE_BUILD_EACH and not command)
     takes_pairs = option.usage.endswith("KEY=VALUE")
     if takes_pairs and isinstance(value, dict):
         value = list(key_value_pairs(value))
     values = value if repeatable and isinstance(value, list) else [value]
-    kind = bool if option.is_switch else int if option.kind is int else str
+    kind = bool if option.is_switch else option.kind if option.kind in (int, float) else str
+    values = [float(each) if (kind, type(each)) == (float, int) else each for each in values]
     if any(type(each) is not kind or (takes_pairs and "=" not in str(each)) for each in values):
-        expected = {bool: "true or false", int: "a whole number", str: "a string in quotes"}[kind]
+        expected = {
+            bool: "true or false",
+            int: "a whole number",
+            float: "a number",
+            str: "a string in quotes",
+        }[kind]
         expected = "a table, or a list of KEY=VALUE" if takes_pairs else expected
         more = ", or a list of them" if repeatable and not takes_pairs else ""
         raise pyproject.error(where, f"'{key}' must be {expected}{more}.")
-    if pyproject.path and not pyproject.downloaded_as:
+    if pyproject.path and not pyproject.downloaded_as and (option.kind is Path or not command):
         values = [_resolve_path(pyproject.path.parent, option, each) for each in values]
     return name, values if repeatable else values[0]
 

@@ -1,17 +1,18 @@
 """The commands that take finished wheels to the target: test, run, wheelhouse and bundle."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from buildkit.bundle.settings import BundleSettings
+from buildkit.bundle.settings import ENTRY_POINTS, BundleSettings
 from buildkit.cli import options
 from buildkit.cli.options import ClassPathOption, option
 from buildkit.cli.output import print_result, reporting_context
 from buildkit.core.errors import CheckFailedError
+from buildkit.core.options import options_of
 from buildkit.wheelhouse.settings import WheelhouseSettings
 
 EXAMPLES = """
@@ -20,6 +21,7 @@ EXAMPLES = """
     buildkit run --profile occlum --with numpy -- python train.py
     buildkit wheelhouse -r requirements.txt --profile manylinux_2_17 --python 3.11 -o wheels
     buildkit wheelhouse lightgbm pandas --profile musllinux_1_2 --dry-run
+    buildkit bundle -r requirements.txt --script serve.py --profile centos7 --as tar
     buildkit bundle -r requirements.txt --script train.py --include data
     buildkit bundle dist/catboost-*.whl --script train.py
     buildkit bundle -r requirements.txt --script serve.py --test-command "python ask.py"
@@ -35,6 +37,9 @@ RequirementsOption = Annotated[
         "-r --requirement FILE", "A requirements file, pylock.toml or pyproject.toml. Repeatable."
     ),
 ]
+NoBackportOption = Annotated[
+    bool, option("--no-backport", "With -r: don't adapt wheels for a newer glibc.")
+]
 VersionOption = Annotated[str | None, option("--python VERSION", "Default: what the wheels allow.")]
 
 
@@ -44,6 +49,7 @@ def test_command(
     python: VersionOption = None,
     requirements: WithOption = None,
     requirement_files: RequirementsOption = None,
+    no_backport: NoBackportOption = False,
     script: Annotated[
         Path | None, option("--script FILE", "Run this Python or Java file as the test.")
     ] = None,
@@ -75,7 +81,12 @@ def test_command(
 
             own = [] if is_jar(file) else [file]
             wheels, python = wheels_for(
-                requirement_files, profile, [*own, *wanted], python=python, context=context
+                requirement_files,
+                profile,
+                [*own, *wanted],
+                python=python,
+                backport=not no_backport,
+                context=context,
             )
             wanted = list(map(str, wheels[len(own) :]))
         result = smoke_test(
@@ -106,6 +117,7 @@ def run_command(
     profile: options.ProfileOption = options.DEFAULT_PROFILE,
     requirements: WithOption = None,
     files: RequirementsOption = None,
+    no_backport: NoBackportOption = False,
     python: VersionOption = None,
     offline: options.OfflineOption = False,
     require_sandbox: options.RequireSandboxOption = False,
@@ -119,7 +131,9 @@ def run_command(
         if files and arguments:
             from buildkit.wheelhouse.pipeline import wheels_for
 
-            wanted, python = wheels_for(files, profile, wanted, python=python, context=context)
+            wanted, python = wheels_for(
+                files, profile, wanted, python=python, backport=not no_backport, context=context
+            )
         exit_code = run_in_sandbox(
             arguments or (), profile, requirements=wanted, python=python, context=context
         )
@@ -144,7 +158,16 @@ def wheelhouse_command(
     print_result(output_format, describe(house, Path(settings.output)), **house.to_json())
 
 
-@options.with_options_of(BundleSettings)
+def _bundle_defaults(given: Collection[str]) -> dict[str, Any]:
+    """Return the values in [tool.buildkit.bundle], but for those that the options replace."""
+    from buildkit.builder.source.project_settings import command_options
+
+    stated = command_options(Path(), "bundle", options_of(BundleSettings))
+    rivals = [each for each in (ENTRY_POINTS, ("test", "test_command")) if {*each} & {*given}]
+    return {name: it for name, it in stated.items() if not any(name in each for each in rivals)}
+
+
+@options.with_options_of(BundleSettings, _bundle_defaults)
 def bundle_command(
     settings: BundleSettings,
     run: Annotated[
@@ -157,20 +180,19 @@ def bundle_command(
     require_sandbox: options.RequireSandboxOption = False,
     output_format: options.FormatOption = options.Format.TEXT,
 ) -> None:
-    """Make an Occlum or Gramine image of wheels and a script."""
+    """Make a runnable folder, an image or an enclave."""
     from buildkit.bundle.checks import bundle_folder, check_runnable, is_installed, libos_for
     from buildkit.bundle.instance import run_instance
     from buildkit.bundle.pipeline import bundle_wheels
     from buildkit.target.load import load_profile
 
-    profile = load_profile(settings.profile or "occlum")
-    libos = libos_for(profile)
-    if run:
+    if run := run and not settings.dry_run:
+        libos = libos_for(load_profile(settings.profile or "occlum"))
         check_runnable(libos, bundle_folder(settings.output))
     switches = {"offline": offline, "require_sandbox": require_sandbox, "verbose": verbose}
     with reporting_context(**switches) as context:
-        bundle = bundle_wheels(**vars(replace(settings, profile=profile)), context=context)
-        if is_installed(libos) and not run:
+        bundle = bundle_wheels(**vars(settings), context=context)
+        if bundle.run_options and is_installed(libos := bundle.run_options.libos) and not run:
             context.note(
                 f"{libos.title} is installed here: add --run to build and run the enclave."
             )

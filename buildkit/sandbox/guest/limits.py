@@ -1,4 +1,4 @@
-"""Make the sandbox's Python behave as on a target that lacks CPU clocks or folder renames.
+"""A start-up hook that makes CPU clocks tell the time of day, and folder renames fail.
 
 A .pth file runs this as Python starts.
 """

@@ -1,0 +1,198 @@
+"""The steps of a bundle for an ordinary system: stage it from the cache, and start it elsewhere."""
+
+import json
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from buildkit.audit import Report
+from buildkit.audit.findings import Finding
+from buildkit.audit.report import ArtifactReport
+from buildkit.binary.wheel import Wheel
+from buildkit.bundle import checks, portable, simulate, stage
+from buildkit.bundle.application import Application
+from buildkit.bundle.libos import Program
+from buildkit.bundle.measure import Accounting, Monitor
+from buildkit.bundle.settings import BundleSettings
+from buildkit.core.context import Context, fingerprint
+from buildkit.core.files import file_digest, inside, source_date_epoch
+from buildkit.core.process import Completed
+from buildkit.core.redaction import conceal, mask
+from buildkit.records.formats import buildkit_version
+from buildkit.sandbox import qemu
+from buildkit.sandbox.commands import COMMAND_TIMEOUT, Command
+from buildkit.sandbox.sandbox import Sandbox, add_packages
+from buildkit.sandbox.system import PREFIX, stand_in_folder
+from buildkit.sandbox.test import SmokeResult, Test
+from buildkit.target.profile import Profile
+from buildkit.toolchain.libc import library_folders
+
+_LAYOUT_FORMAT = 1
+_FACTS = "facts.json"
+_MOVED_TO = "/opt/moved bundle"
+_SHELL, _SHELL_FOLDER = Path("/bin/sh"), "/.shell"
+
+
+def check_request(context: Context, settings: BundleSettings, profile: Profile) -> None:
+    """Warn of secrets that would be stored, and of what the target's Python lacks."""
+    variables = settings.environment or {}
+    if stored := [name for name, it in variables.items() if conceal(it) != it and name != "TZ"]:
+        context.warn(
+            f"The values of {', '.join(stored)} are written into the bundle, which is not "
+            "encrypted.\nTo keep a secret out of it, set the variable when you start the bundle."
+        )
+    if profile.libc.kind == "musl":
+        context.warn("The Python for musl has no ssl, sqlite3, bz2 or lzma.")
+
+
+def stage_runtime(
+    context: Context, sandbox: Sandbox, wheels: Sequence[Wheel], excludes: Sequence[str], root: Path
+) -> tuple[stage.Staged, Report, list[str]]:
+    """Write Python and the packages into `root`. They are prepared and audited once, in the cache.
+
+    Returns the tree, its audit, and those of `excludes` that have matched.
+    """
+    profile = sandbox.profile
+    if profile.libc.kind == "glibc":
+        stand_in_folder(context, profile.arch)  # so that it is among the inputs
+
+    def fill(entry: Path) -> None:
+        if not sandbox.wheel_files:
+            add_packages(context, sandbox, sandbox.python, wheels, ())
+        staged = stage.write_runtime(context, sandbox, entry / stage.ROOT)
+        checks.check_numpy(staged, sandbox.python)
+        portable.make_portable(context, sandbox, staged)
+        matched = stage.remove_excluded(staged.root, excludes)
+        stage.normalise_modes_and_times([staged.root, *staged.root.rglob("*")])
+        findings = checks.audit(staged.root, profile).artifacts[0].findings
+        facts = {"from_libc": staged.from_libc, "findings": [*map(asdict, findings)]}
+        (entry / _FACTS).write_text(json.dumps(facts | {"matched": matched}))
+
+    key = fingerprint(
+        *(_LAYOUT_FORMAT, buildkit_version(), source_date_epoch(), profile.model_dump_json()),
+        *(sorted(context.ledger.used), [each.as_input() for each in wheels], excludes),
+    )
+    entry = context.cached("sandbox", f"bundle-{key}", fill)
+    shutil.copytree(
+        entry / stage.ROOT, root, symlinks=True, dirs_exist_ok=True
+    )  # no links: the user may edit it
+    facts = json.loads((entry / _FACTS).read_bytes())
+    findings = tuple(Finding(**each) for each in facts["findings"])
+    audit = Report((ArtifactReport(root, (profile.name,), None, (), (), findings, ()),))
+    return stage.Staged(root, tuple(facts["from_libc"]), (), key), audit, facts["matched"]
+
+
+def run_moved(context: Context, application: Application, fallback: bytes) -> SmokeResult:
+    """Start the folder, read-only and at another path, on the target's libc. Raise if it fails.
+
+    `fallback` is the script that tests a bundle with no entry point.
+    """
+    settings, test = application.settings, _MovedFolder(application, fallback)
+    context.step("Running it on the target's libc")
+    sandbox, timeout = application.sandbox, settings.timeout or COMMAND_TIMEOUT
+    result = test.run(context, sandbox, timeout, emulate=not sandbox.weak_loader)
+    simulate.raise_if_run_failed(result, test.exit_code, "No bundle was written.")
+    if test.port:
+        note = f"It only waited on port {test.port}: --test-command would send it requests."
+        return replace(result, summary=f"{result.summary} {note}")
+    return result
+
+
+@dataclass
+class _MovedFolder(Test):
+    """Runs a folder's application beside its test command, or until it only waits for requests."""
+
+    application: Application
+    fallback: bytes
+    exit_code: int = 0
+    """The supervisor's, in the latest run."""
+    port: int | None = None
+    """Where it listened, if it was stopped for only waiting."""
+
+    timeout_advice = simulate.TIMEOUT_ADVICE
+
+    def attempt(self, context: Context, sandbox: Sandbox, timeout: float) -> SmokeResult:
+        application, settings = self.application, self.application.settings
+        secrets = [it for it in (settings.environment or {}).values() if conceal(it) != it]
+        accounting = Accounting(one_pool=True, holds_tmp=False)
+        monitor = Monitor(accounting, sandbox.temporary, stops_idle=not settings.test_command)
+        with context.scratch() as scratch, monitor.sampling() as follow:
+            (workdir := scratch / "test").mkdir()
+            sandbox, command, variables = self._prepare(context, sandbox, scratch)
+            finished = sandbox.run(
+                command,
+                workdir,
+                variables=variables,
+                timeout=timeout,
+                on_line=lambda line: context.output(mask(line, secrets)),
+                on_start=follow,
+            )
+        self.exit_code, self.port = finished.returncode, self.port or monitor.idle_port
+        if monitor.idle_port:
+            finished = Completed(0, finished.output)
+        judge = self.judge_imports if application.is_import_test else self.judge
+        result = judge(finished, sandbox, timeout)
+        return replace(result, output=mask(result.output, secrets))
+
+    def _prepare(
+        self, context: Context, sandbox: Sandbox, scratch: Path
+    ) -> tuple[Sandbox, list[str], Mapping[str, str]]:
+        """Return a sandbox that has only the system and the folder, its command and variables."""
+        application, settings = self.application, self.application.settings
+        root, client = application.staged.root, None
+        if settings.test_command:
+            words = Command.parse(settings.test_command).steps[0].words
+            sandbox, client = simulate.prepare_test_command(sandbox, words, Path.cwd(), root)
+        python, workdir, variables = (
+            sandbox.python_inside,
+            "/test",
+            dict(settings.environment or {}),
+        )
+        if sandbox.weak_loader:  # nothing can be mounted, so the sandbox's own Python stands in
+            top, workdir = str(root), str(scratch / "test")
+        else:
+            top = f"{_MOVED_TO}/{stage.ROOT}"
+            python = top + python
+            (empty := scratch / "empty").mkdir()
+            sandbox = replace(sandbox, prefix=empty).with_mount(application.folder, _MOVED_TO)
+            sandbox = _with_shell(context, sandbox)
+            variables = {
+                "PATH": f"{top}{PREFIX}/bin",
+                "PYTHONTZPATH": f"{top}{PREFIX}/{portable.ZONES}",
+            } | variables
+            if client:
+                argv = [top + it if it.startswith(f"{PREFIX}/") else it for it in client.argv]
+                client = replace(client, argv=argv)
+        command = [python, top + stage.SCRIPT, *settings.arguments]
+        if not (sandbox.weak_loader or sandbox.emulator):  # qemu cannot run this machine's shell
+            command = [f"{_MOVED_TO}/{stage.LAUNCHER}"]
+        elif not settings.has_entry_point:
+            del command[1]
+        if not settings.has_entry_point:
+            (scratch / "test/test.py").write_bytes(self.fallback)
+            command.append("test.py")
+        if sandbox.emulator and not sandbox.profile.is_cross:  # it does not follow into a child
+            command = [qemu.PROGRAM, *command]
+        service = Program(command, workdir)
+        return sandbox, simulate.supervisor_command(python, service, client, {}), variables
+
+
+def _with_shell(context: Context, sandbox: Sandbox) -> Sandbox:
+    """Return a sandbox that also has this machine's /bin/sh, whose libraries lie out of the way."""
+    folders = [Path("/", each) for each in library_folders("x86_64")]
+    key = fingerprint(file_digest(_SHELL))
+    shell = qemu.with_own_libraries(context, _SHELL, folders, key, _SHELL_FOLDER)
+    return sandbox.with_mount(shell.parent, _SHELL_FOLDER).with_mount(shell, str(_SHELL))
+
+
+def finish(context: Context, application: Application) -> None:
+    """Compile the application's own modules, and write the launcher."""
+    root, folder = application.staged.root, application.folder
+    app = inside(root, stage.APP)
+    checks.check_time_zone(root, application.environment)
+    if any(each != inside(root, stage.SCRIPT) for each in app.rglob("*.py")):
+        portable.compile_bytecode(context, application.sandbox.python, root, app)
+    portable.write_launcher(folder, application.command, application.settings.environment or {})
+    (folder / stage.LAUNCHER).chmod(0o755)
+    stage.normalise_modes_and_times([root, app, *app.rglob("*"), folder / stage.LAUNCHER])
