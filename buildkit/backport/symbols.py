@@ -12,7 +12,7 @@ from buildkit.core.errors import UnavailableError
 from buildkit.core.files import data_folder, read_text
 from buildkit.core.versions import version_key
 from buildkit.target.profile import Profile
-from buildkit.toolchain.compilers import choose_compilers, get_compilers
+from buildkit.toolchain.compilers import DEFAULT_VERSIONS, CompilerChoice, get_compilers
 from buildkit.toolchain.sysroot import SysrootChoice, get_sysroot
 
 OLDEST_GLIBC = "2.17"
@@ -50,26 +50,31 @@ def find_substitute(arch: str, glibc: str, symbol: str, version: str) -> Substit
         if version_key(number) <= version_key(glibc):
             return Substitute(name, library, f"GLIBC_{number}")
     replaced = _table()["replaced"].get(version, "").split()
-    if symbol in replaced or is_faulty(glibc, symbol, version):
+    if symbol in replaced or symbol in _releases("faulty") | _releases("extended"):
         return Substitute(PREFIX + symbol)
     return None
 
 
-def is_faulty(glibc: str, symbol: str, version: str) -> bool:
-    """Return whether a target has this symbol, but with a bug that a backport must not inherit."""
-    return version.startswith("GLIBC_") and any(
-        symbol in names and version_key(glibc) < version_key(fixed)
-        for fixed, names in _faulty_names().items()
-    )
+def is_faulty(glibc: str, symbol: str, version: str, built_for: str = OLDEST_GLIBC) -> bool:
+    """Return whether a target has this symbol, but with a bug that a backport must not inherit.
+
+    `built_for` is the newest glibc that the binary needs, and so tells which headers it has seen.
+    """
+    fixed = _releases("faulty").get(symbol)
+    extended = _releases("extended").get(symbol)
+    if extended and version_key(extended) <= version_key(built_for):
+        fixed = extended
+    return version.startswith("GLIBC_") and version_key(glibc) < version_key(fixed or "0")
 
 
 def replacement_library(context: Context, profile: Profile) -> Path:
     """Return the library of replacements, and compile it on first use. Its name is its soname.
 
-    It is built for the oldest glibc and the plainest CPU, so that wheels for different profiles
-    share one copy in a process.
+    It is built with the default gcc for the oldest glibc and the plainest CPU, so that wheels for
+    different profiles share one copy in a process.
     """
-    compilers = get_compilers(context, choose_compilers(profile))
+    gcc = CompilerChoice("gcc", DEFAULT_VERSIONS["gcc"], arch=profile.arch)
+    compilers = get_compilers(context, gcc)
     sysroot = get_sysroot(context, SysrootChoice(OLDEST_GLIBC, None, arch=profile.arch))
     folder = data_folder("toolchains") / "compat"
     sources = {file.name: read_text(file) for file in sorted(folder.glob("*.[ch]"))}
@@ -98,8 +103,9 @@ def _table() -> dict[str, Any]:
 
 
 @cache
-def _faulty_names() -> dict[str, set[str]]:
-    return {fixed: set(names.split()) for fixed, names in _table()["faulty"].items()}
+def _releases(section: str) -> dict[str, str]:
+    """Map each symbol of a section to the release that it is listed under."""
+    return {name: key for key, names in _table()[section].items() for name in names.split()}
 
 
 @cache
