@@ -85,7 +85,7 @@ def run_in_sandbox(
     `requirements` are wheel files or requirements to install first.
     """
     context = context or Context()
-    target = load_profile(profile)
+    target = load_profile(profile, python=python)
     if not command:
         raise InputError("No command was given.", "Put it after --, as in: -- python train.py")
     workdir = Path.cwd()
@@ -110,7 +110,7 @@ def run_test_command(
     It starts in an empty folder. `{project}` is a copy of `project` without the wheels' source,
     so it imports what was installed. A test that fails is a result; bad input raises.
     """
-    context, target = context or Context(), load_profile(profile)
+    context, target = context or Context(), load_profile(profile, python=python)
     command = Command.parse(command) if isinstance(command, str) else command
     if command.needs_project and project is None:
         raise InputError(f"There is no project for {PROJECT} to stand for.", "Leave it out.")

@@ -9,8 +9,10 @@ from typing import Literal
 
 from packaging.requirements import Requirement
 
+from buildkit.audit.system_libraries import CXX_RUNTIME
+from buildkit.backport.cxx_runtime import get_cxx_runtime
 from buildkit.binary.elf import read_elf_tables
-from buildkit.binary.wheel import Wheel
+from buildkit.binary.wheel import Wheel, read_wheel
 from buildkit.core import process
 from buildkit.core.context import Context
 from buildkit.core.errors import CheckFailedError, UnavailableError
@@ -245,6 +247,9 @@ def add_packages(
     oldest = min(libc, profile.libc.version, key=version_key)
     platforms = platform_tags(oldest, profile.arch, profile.libc.kind)
     native = get_python(context, python)
+    required = {name for each in wheels for name in each.requires}
+    if CXX_RUNTIME in required - {each.project for each in wheels}:  # which no index has
+        wheels = [*wheels, read_wheel(get_cxx_runtime(context, profile.arch).wheel)]
     files = install_packages(context, sandbox.prefix, wheels, requirements, native, platforms)
     if profile.libc.kind == "musl" and not musl.loads_packed_relocations(libc):
         # It would crash on a dependency that has packed relocations, as NumPy does.

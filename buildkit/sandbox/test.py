@@ -103,7 +103,7 @@ def run_smoke_test(
     A test that fails is a result; bad input and a failed download raise.
     """
     context = context or Context()
-    target = load_profile(profile)
+    target = load_profile(profile, python=python)
     wheels, wanted = split_requests([Path(wheel), *requirements])
     if script and not script.is_file():
         raise InputError(f"There is no script {script}.", "Check the path.")
