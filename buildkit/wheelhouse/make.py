@@ -12,7 +12,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from buildkit.audit.system_libraries import CXX_RUNTIME
-from buildkit.backport.cxx_runtime import get_cxx_runtime
+from buildkit.backport.cxx_runtime import CxxRuntime, get_cxx_runtime
 from buildkit.binary.artifact import Artifact
 from buildkit.binary.read import read_artifact
 from buildkit.binary.wheel import parse_metadata, read_metadata
@@ -38,7 +38,7 @@ from buildkit.wheelhouse.request import (
 from buildkit.wheelhouse.store import PackageFinder, WheelStore
 
 # The fields of a `Package` that each action decides.
-_FROM_REPAIR = ("wheel", "sha256", "changes", "bundled", "changed", "inputs")
+_FROM_REPAIR = ("wheel", "sha256", "changes", "bundled", "changed", "requires", "inputs")
 _FROM_BUILD = ("name", "version", "wheel", "sha256", "requires", "inputs", "accepted")
 _RUNTIME_ORIGIN = Origin("conda-forge::libstdcxx")
 
@@ -148,6 +148,7 @@ class WheelMaker:
             wheel=wheel.name,
             sha256=wheel.parent.name,
             changes=tuple(it.replace(f"{context.home}{os.sep}", "") for it in repaired.changes),
+            requires=(CxxRuntime(repaired.runtime).requirement,) if repaired.runtime else (),
             bundled=bundled,
             changed=tuple(sorted(rewritten.difference(bundled))),
             inputs=tuple(sorted(context.ledger.used)),

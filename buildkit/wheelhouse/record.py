@@ -53,7 +53,7 @@ class Package:
     """Empty until there is one."""
     sha256: Digest = ""
     requires: tuple[str, ...] = ()
-    """A built wheel's requirements, which its source may not have stated correctly."""
+    """The requirements that no index can tell: all of a built wheel's, and what a backport adds."""
     changes: tuple[str, ...] = ()
     """What a repair or a backport did, in words."""
     inputs: tuple[Input, ...] = ()
