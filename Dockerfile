@@ -1,4 +1,5 @@
-# Stages: builder (buildkit itself), wheel, export (only the results) and runtime (an example).
+# Stages: builder (buildkit itself), wheel, export (only the results) and runtime (an example);
+# app, bundle and image turn a requirements file and a script into an application's image.
 # docs/how-to/ci.md has the arguments and the secrets.
 ARG BASE=debian:12-slim
 
@@ -32,6 +33,26 @@ RUN --mount=type=cache,id=buildkit,target=/var/cache/buildkit \
 
 FROM scratch AS export
 COPY --from=wheel /dist/ /
+
+# --build-context app=FOLDER takes the place of this stage.
+FROM scratch AS app
+
+FROM builder AS bundle
+ARG REQUIREMENTS=requirements.txt
+ARG SCRIPT=main.py
+ARG INCLUDE=
+ARG PROFILE=
+ARG PYTHON=
+ARG SOURCE_DATE_EPOCH=
+RUN --mount=type=bind,from=app,target=/work \
+    --mount=type=cache,id=buildkit,target=/var/cache/buildkit \
+    --mount=type=secret,id=ca --mount=type=secret,id=pip \
+    with-secrets buildkit bundle -r "$REQUIREMENTS" ${SCRIPT:+--script "$SCRIPT"} \
+        ${INCLUDE:+--include "$INCLUDE"} ${PROFILE:+--profile "$PROFILE"} \
+        ${PYTHON:+--python "$PYTHON"} --as oci -o /dist
+
+FROM scratch AS image
+COPY --from=bundle /dist/*.oci.tar /
 
 FROM system AS runtime
 ARG RECIPE=xgboost

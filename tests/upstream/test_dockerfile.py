@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[2]
 PASSWORD = "s3cret-word"
 
 
-def test_it_exports_a_real_wheel_and_the_runtime_stage_trains(tmp_path):
+def test_it_exports_a_real_wheel_and_an_image_and_the_runtime_stage_trains(tmp_path):
     def buildah(*arguments):
         storage = ["--storage-driver=vfs", f"--root={tmp_path}/images", f"--runroot={tmp_path}/run"]
         command = ["buildah", *storage, *map(str, arguments)]
@@ -46,5 +46,14 @@ def test_it_exports_a_real_wheel_and_the_runtime_stage_trains(tmp_path):
     assert report["test"]["passed"]
 
     assert "OpenMP" in buildah(*build, "--target=runtime", ".")
+    (app := tmp_path / "app").mkdir()
+    (app / "requirements.txt").write_text("markupsafe\n")
+    (app / "main.py").write_text("import markupsafe._speedups\nprint(markupsafe.escape('<'))\n")
+    output = f"--output=type=local,dest={tmp_path / 'image'}"
+    buildah(*build, "--target=image", f"--build-context=app={app}", output, ".")
+    container = buildah("from", f"oci-archive:{tmp_path / 'image/main.oci.tar'}")
+    command = ["/python/bin/python", "/app/main.py"]
+    assert buildah("run", "--isolation=chroot", container, *command) == "&lt;"
+
     search = ["grep", "-rlF", "-D", "skip", PASSWORD, tmp_path / "images", tmp_path / "dist"]
     assert subprocess.run(search, capture_output=True).stdout == b""

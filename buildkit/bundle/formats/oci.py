@@ -166,7 +166,8 @@ def _own_layers(
             dependencies[name] = python.pop(name)
         elif name.startswith("python/bin/") and _is_script(path):  # the image may have no shell
             dependencies[name] = stage.without_trampoline(python.pop(name).read_bytes())
-    for title, members in (("Python", python), ("dependencies", dependencies)):
+    fresh: Members = {**python, "python/.wh..wh..opq": b""}  # it hides any /python of the base
+    for title, members in (("Python", fresh), ("dependencies", dependencies)):
         key = application.dependencies_key
         yield title, _cached_layer(context, _with_parents(members, folder), key)
     own = members_of(inside(root, stage.APP), "app") | documents_of(application, "about")
