@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 from buildkit.target.load import load_profile
+from tests.support import indexes
 from tests.support.projects import write_tree
 
 pytestmark = pytest.mark.toolchain
@@ -111,14 +112,16 @@ def test_an_edit_changes_only_the_last_layer_and_the_image_serves_as_a_base(
     base = buildah("from", "scratch")
     buildah("add", base, "libc.tar.gz", "/")
     settings = ("--env=FROM_BASE=yes", "--env=PYTHONHOME=/gone", "--user=7", "--cmd=unwanted")
-    buildah("config", *settings, base)
+    buildah("config", *settings, "--env=PATH=/tools", base)
     buildah("commit", base, "docker-archive:base.tar")
     assert "has glibc 2.28 on x86_64" in bundle(
         *arguments, "--base=base.tar", "--profile=manylinux_2_28-aarch64", code=2
     )
     assert "not an image" in bundle(*arguments, "--base=libc.tar.gz", code=2)
     bundle(*arguments, "--base=base.tar")
-    assert "Cmd" not in read_image(tmp_path / "dist/serve.oci.tar").config["config"]
+    settings = read_image(tmp_path / "dist/serve.oci.tar").config["config"]
+    assert "Cmd" not in settings
+    assert "PATH=/python/bin:/tools" in settings["Env"]
     container = buildah("from", "docker-archive:dist/serve.oci.tar")  # as `docker load` reads it
     assert buildah("run", "--isolation=chroot", container, *start) == "edited 7 yes"
 
@@ -150,12 +153,12 @@ def test_a_function_has_no_python_and_its_handler_is_called(bundle, tmp_path):
         ("--handler=nodot", "MODULE.FUNCTION"),
         ("--event=app.py", "is not JSON"),
         ("--python=3.14t", "no runtime"),
-        ("--profile=manylinux_2_28", "on glibc 2.26"),
+        ("--profile=manylinux_2_28 --python=3.11", "on glibc 2.26"),
     ],
 )
 def test_what_lambda_cannot_run_is_refused(bundle, tmp_path, option, message):
     write_tree(tmp_path, {"app.py": HANDLER})
-    assert message in bundle("--script=app.py", "--as=lambda", "--python=3.11", option, code=2)
+    assert message in bundle("--script=app.py", "--as=lambda", *option.split(), code=2)
 
 
 def test_lambdas_glibc_follows_its_python(tmp_path):
@@ -164,3 +167,10 @@ def test_lambdas_glibc_follows_its_python(tmp_path):
     assert versions == ["2.26", "2.26", "2.34", "2.34"]
     (tmp_path / "own.toml").write_text('extends = "lambda"\nlibc.version = "2.17"')
     assert load_profile(tmp_path / "own.toml", python="3.13").libc.version == "2.17"
+
+
+def test_a_function_cannot_bring_its_own_cxx_runtime(bundle, tmp_path):
+    write_tree(tmp_path, {"app.py": HANDLER})
+    runtime = indexes.wheel(tmp_path, "buildkit_cxx_runtime")
+    arguments = (runtime, "--script=app.py", "--as=lambda", "--python=3.11", "--no-test")
+    assert "--no-backport" in bundle(*arguments, code=1)

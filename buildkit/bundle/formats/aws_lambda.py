@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 
+from buildkit.audit.system_libraries import CXX_RUNTIME_PACKAGE
 from buildkit.bundle import stage
 from buildkit.bundle.application import Application, Format
 from buildkit.bundle.formats.tar import documents_of, members_of, mode_of
@@ -123,6 +124,12 @@ def _event_of(settings: BundleSettings) -> str:
 def _function_files(application: Application) -> dict[str, Path]:
     """Return the zip's files by their names. The script has its own name there."""
     packages = _files_in(application.packages)
+    if CXX_RUNTIME_PACKAGE in map(_module_of, packages):
+        raise CheckFailedError(
+            "A backported wheel needs a newer C++ runtime than Lambda's. That must be loaded when "
+            "Python starts, which a function's zip cannot arrange.",
+            "Choose a newer Python, or pass --no-backport.",
+        )
     # Its bytecode is left out, since that has the name which the script has in /app.
     own = _without_bytecode(_files_in(inside(application.staged.root, stage.APP)))
     main = own.pop(Path(stage.SCRIPT).name, None)

@@ -24,6 +24,7 @@ from buildkit.bundle.formats.tar import (
     mode_of,
     write_members,
 )
+from buildkit.bundle.portable import without_trampoline
 from buildkit.bundle.settings import BundleSettings
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import InputError
@@ -47,6 +48,8 @@ _ETC = {
 _OLDEST_PYTHON = (3, 10)
 """An older Python in a base is there for the system's own tools."""
 _LARGE_BYTES = 1 << 20
+# Apptainer shows the user's home, with any packages in it. Logs are read from a pipe.
+_VARIABLES = {"PYTHONNOUSERSITE": "1", "PYTHONUNBUFFERED": "1"}
 _FOR_THE_BASES_PROGRAM = ("Cmd", "Healthcheck", "OnBuild", "StopSignal")
 _FOR_THE_BASES_PYTHON = ("PYTHONHOME", "PYTHONPATH", "VIRTUAL_ENV")
 
@@ -165,7 +168,7 @@ def _own_layers(
         if name.startswith(packages):
             dependencies[name] = python.pop(name)
         elif name.startswith("python/bin/") and _is_script(path):  # the image may have no shell
-            dependencies[name] = stage.without_trampoline(python.pop(name).read_bytes())
+            dependencies[name] = without_trampoline(python.pop(name).read_bytes())
     fresh: Members = {**python, "python/.wh..wh..opq": b""}  # it hides any /python of the base
     for title, members in (("Python", fresh), ("dependencies", dependencies)):
         key = application.dependencies_key
@@ -241,13 +244,13 @@ def _config(
     settings = {key: it for key, it in inherited.items() if key not in _FOR_THE_BASES_PROGRAM}
     variables = dict(each.partition("=")[::2] for each in inherited.get("Env") or ())
     variables = {name: it for name, it in variables.items() if name not in _FOR_THE_BASES_PYTHON}
-    variables["PATH"] = f"/python/bin:{variables.get('PATH', USUAL_PATH)}"
+    path = f"{application.environment['PATH']}:{variables.get('PATH', USUAL_PATH)}"
+    variables |= {**_VARIABLES, **application.environment, "PATH": path}
     if (settings.get("User") or "root").partition(":")[0] in ("root", "0"):
         settings["User"], variables["HOME"] = _USER, "/tmp"
+    variables |= application.settings.environment or {}
     settings |= {
-        "Env": [
-            f"{name}={it}" for name, it in sorted({**variables, **application.environment}.items())
-        ],
+        "Env": [f"{name}={it}" for name, it in sorted(variables.items())],
         "Entrypoint": list(application.command),
         "WorkingDir": "/app",
     }
