@@ -82,7 +82,7 @@ def check_settings(settings: BundleSettings, profile: Profile, folder: Path) -> 
         raise InputError("A bundle needs a headroom from 1 to 100.", "Correct that.")
     if settings.timeout is not None and not 0 < settings.timeout < 1e9:
         raise InputError(f"Nothing can run for {settings.timeout:g} seconds.", "Correct --timeout.")
-    _check_variables(settings.environment or {}, settings.host_variables)
+    check_variables(settings.environment or {}, settings.host_variables)
     for text in filter(_UNDECODED.search, settings.arguments):
         raise InputError(f"{text!a} is not text in UTF-8.", "Pass it in a file instead.")
     for path in (*settings.includes, *filter(None, [settings.script])):
@@ -106,8 +106,8 @@ def _check_combination(settings: BundleSettings, profile: Profile) -> None:
     for names in (ENTRY_POINTS, ("test", "test_command")):
         if len(flags := given(*names)) > 1:
             raise InputError(f"{' and '.join(flags)} contradict each other.", "Keep one of them.")
-    for archive, names in _ONLY_WITH.items():
-        for flag in given(*names) if settings.archive != archive else ():
+    for archive, own in _ONLY_WITH.items():
+        for flag in given(*own) if settings.archive != archive else ():
             raise InputError(f"{flag} is only for --as {archive}.", "Add that, or leave it out.")
     if not is_enclave(profile):
         for flag in given(*_ONLY_FOR_ENCLAVES):
@@ -125,7 +125,7 @@ def _check_combination(settings: BundleSettings, profile: Profile) -> None:
         raise InputError("--upgrade keeps the pins of an earlier bundle.", "Name it with --like.")
 
 
-def _check_variables(environment: Mapping[str, str], host_variables: Sequence[str]) -> None:
+def check_variables(environment: Mapping[str, str], host_variables: Sequence[str]) -> None:
     for name in (*environment, *host_variables):
         if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
             shown = re.sub("(?s)=.*", f"={HIDDEN}", name)

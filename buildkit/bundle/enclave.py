@@ -2,17 +2,18 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from buildkit.bundle import checks, stage
+from buildkit.bundle import checks, production, stage
 from buildkit.bundle.application import Application
 from buildkit.bundle.libos import EnclaveImage, Resources, cautions_for
 from buildkit.bundle.measure import Peak
+from buildkit.bundle.production import Overlay, Production
 from buildkit.bundle.settings import BundleSettings
 from buildkit.bundle.simulate import RunOptions, simulate
 from buildkit.core.context import Context
-from buildkit.core.errors import UnavailableError
+from buildkit.core.errors import CheckFailedError, InputError, UnavailableError
 from buildkit.core.files import inside
 from buildkit.recipe import catalog
 from buildkit.sandbox.commands import Command
@@ -37,36 +38,72 @@ class Enclave:
 
 
 def run_options(settings: BundleSettings, profile: Profile) -> RunOptions:
+    """Return how the enclave is run. An option wins over the overlay's setting for it."""
     libos, text = checks.libos_for(profile), settings.test_command
+    profile = libos.as_shipped(profile)
+    overlay = libos.read_overlay(Path(settings.overlay)) if settings.overlay else Overlay()
+    encrypted = production.encrypted_places(list(map(str, settings.encrypted)))
+    production.check_mounts(overlay, encrypted)
     return RunOptions(
-        profile=libos.as_shipped(profile),
+        profile=profile,
         libos=libos,
         arguments=tuple(settings.arguments),
-        environment=dict(settings.environment or {}),
-        host_variables=tuple(dict.fromkeys(settings.host_variables)),
+        environment={**overlay.environment, **(settings.environment or {})},
+        host_variables=tuple(dict.fromkeys((*settings.host_variables, *overlay.host_variables))),
         test_command=() if text is None else Command.parse(text).steps[0].words,
         project=Path.cwd(),
         timeout=settings.timeout,
+        production=Production(
+            encrypted,
+            attest=settings.attest or overlay.attest,
+            debug=settings.debug or bool(overlay.debug),
+            overlay=overlay,
+            libc=libos.installed_libc(profile),
+        ),
     )
 
 
 def check_request(
     context: Context, settings: BundleSettings, run: RunOptions, included: Mapping[Path, Path]
-) -> None:
-    """Fail, before any work, on what the LibOS cannot take."""
-    run.libos.check(run.profile, settings.memory_mb)
-    checks.check_names(run.libos, included)
+) -> tuple[RunOptions, dict[Path, Path]]:
+    """Fail, before any work, on what the LibOS cannot take.
+
+    Return the included files that go into the image, and options that hold those to be encrypted.
+    """
+    shipped, withheld = production.split_included(included, run.production.encrypted)
+    asked = replace(run.production, withheld=withheld)
+    for path in map(Path, settings.encrypted):
+        (place,) = production.encrypted_places([str(path)])
+        if place not in withheld and not path.is_absolute() and path.exists():
+            raise InputError(
+                f"--encrypted {path} names {place} in the enclave, and nothing is included there.",
+                f"Add --include {path.parts[0]}, or write {place} for a mount that starts empty.",
+            )
+    run.libos.check(run.profile, settings.memory_mb or asked.overlay.memory_mb)
+    checks.check_names(run.libos, [*shipped, *map(Path, asked.encrypted)])
+    checks.check_variables(run.environment, run.host_variables)  # with those of the overlay
+    for name in run.host_variables:
+        if name.startswith("SECRET_PROVISION_") and name != "SECRET_PROVISION_SERVERS":
+            raise InputError(
+                f"With {name} from the host, the host could choose the key.", "Set it with --env."
+            )
+    for warning in run.libos.check_production(asked, run.environment):
+        context.warn(warning)
+    if insecure := [*asked.overlay.insecure, *["debugging"] * bool(asked.overlay.debug)]:
+        context.warn(f"{settings.overlay} makes the enclave insecure, with {', '.join(insecure)}.")
     checks.warn_of_settings(context, run, checks.bundle_folder(settings.output))
+    return replace(run, production=asked), shipped
 
 
 def finish(context: Context, application: Application, run: RunOptions) -> Enclave:
     """Run the audited tree in the simulation, and write the LibOS's configuration beside it."""
     settings, sandbox, staged = application.settings, application.sandbox, application.staged
     libos, root = run.libos, staged.root
-    if sandbox.weak_loader and settings.includes:
+    asked = run.production
+    if sandbox.weak_loader and (settings.includes or asked.encrypted):
         raise UnavailableError(
             "This machine forbids namespaces, so the script could not find its files in /app.",
-            "Bundle on a machine that allows them, or leave out --include.",
+            "Bundle on a machine that allows them, or leave out --include and --encrypted.",
         )
     _pin_fallback_glibc(context, run.profile)
     variables = _environment(context, run, sandbox, settings.threads)
@@ -81,6 +118,16 @@ def finish(context: Context, application: Application, run: RunOptions) -> Encla
     test, peak = simulate(
         context, run, sandbox, staged, variables, is_import_test=application.is_import_test
     )
+    memory_mb = settings.memory_mb or asked.overlay.memory_mb
+    resources = libos.resources(peak, settings.headroom, memory_mb)
+    if (threads := asked.overlay.threads) is not None:
+        if threads <= peak.threads:
+            raise CheckFailedError(
+                f"The script used {peak.threads} threads, and the overlay's {threads} must also "
+                f"hold {libos.title}'s own.",
+                f"Raise it to {resources.threads}, or leave it out.",
+            )
+        resources = replace(resources, threads=threads)
     image = EnclaveImage(
         name=application.name,
         profile=run.profile,
@@ -88,9 +135,9 @@ def finish(context: Context, application: Application, run: RunOptions) -> Encla
         system=sandbox.system,
         command=application.command,
         environment=variables,
-        resources=libos.resources(peak, settings.headroom, settings.memory_mb),
+        resources=resources,
         host_variables=run.host_variables,
-        debug=settings.debug,
+        production=asked,
     )
     libos.write(image, application.folder)
     return Enclave(test, peak, image.resources, cautions)

@@ -39,7 +39,16 @@ def run_instance(bundle: Bundle, *, context: Context | None = None) -> int:
                 f"{' '.join(command)} failed:\n{options.mask(result.tail())}", f"It ran in {folder}"
             )
 
-    start = options.libos.build(run, bundle.folder, bundle.name, bundle.command)
+    libos, asked = options.libos, options.production
+    start = libos.build(run, bundle.folder, bundle.name, bundle.command, asked)
+    with context.scratch() as scratch:
+        return _run_enclave(context, bundle, options, libos.for_trial(run, start, asked, scratch))
+
+
+def _run_enclave(
+    context: Context, bundle: Bundle, options: simulate.RunOptions, start: Program
+) -> int:
+    """Run the built enclave, with the test command if it has one, and return its exit code."""
     context.step(f"Running {' '.join(start.argv[:2])}")
     timeout, where = options.timeout or COMMAND_TIMEOUT, f"under {start.argv[0]}"
     if options.test_command:
@@ -50,8 +59,8 @@ def run_instance(bundle: Bundle, *, context: Context | None = None) -> int:
             context.note(f"The test command passed {where}:\n{finished.tail()}".strip())
             return 0
     else:
-        folder = Path(start.folder)
-        finished = process.run_attached(start.argv, env=os.environ, cwd=folder, timeout=timeout)
+        folder, variables = Path(start.folder), {**os.environ, **start.environment}
+        finished = process.run_attached(start.argv, env=variables, cwd=folder, timeout=timeout)
         if not finished.timed_out:
             return finished.returncode
     output, summary = finished.output, f"{kind_of_failure(finished)} {where}."

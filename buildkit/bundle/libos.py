@@ -1,14 +1,15 @@
-"""What Occlum and Gramine have in common: the class `LibOs`, and warnings of missing calls."""
+"""The class `LibOs` for Occlum and Gramine, and warnings of Python calls that fail in them."""
 
 import math
 import re
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
 from buildkit.bundle.measure import Accounting, Peak
+from buildkit.bundle.production import Overlay, Production
 from buildkit.bundle.stage import APP, Staged
 from buildkit.core.errors import CheckFailedError
 from buildkit.core.files import read_text
@@ -42,8 +43,7 @@ class EnclaveImage:
     resources: Resources
     host_variables: tuple[str, ...]
     """The names of those that the host may pass in."""
-    debug: bool
-    """Whether the host may read and change the enclave's memory."""
+    production: Production
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,8 @@ class Program:
     folder: Path | str
     variables: Sequence[str] | None = None
     """The names of the variables that it inherits from the supervisor. None is for all."""
+    environment: Mapping[str, str] = field(default_factory=dict)
+    """What a real enclave gets besides this machine's variables."""
 
 
 class ToolRunner(Protocol):
@@ -75,6 +77,16 @@ class LibOs(Protocol):
     def check(self, profile: Profile, memory_mb: int | None) -> None:
         """Fail, before any work, on a profile or a memory limit that it does not support."""
 
+    def read_overlay(self, file: Path) -> Overlay:
+        """Return what the file adds to its configuration, or fail if that cannot be merged."""
+
+    def check_production(self, asked: Production, variables: Mapping[str, str]) -> list[str]:
+        """Fail on what it cannot do, and return warnings of what the user must still provide."""
+
+    def installed_libc(self, profile: Profile) -> tuple[Path, str] | None:
+        """Return the folder and version of a glibc that runs only under it, if that is here."""
+        return None
+
     def fault_in_name(self, name: str) -> str:
         """Return why its tools cannot take a file of this name, or nothing."""
         return ""
@@ -93,10 +105,18 @@ class LibOs(Protocol):
     def write(self, image: EnclaveImage, folder: Path) -> None:
         """Write its own files, beside the staged tree."""
 
-    def build(self, run: ToolRunner, folder: Path, name: str, command: Sequence[str]) -> Program:
+    def build(
+        self, run: ToolRunner, folder: Path, name: str, command: Sequence[str], asked: Production
+    ) -> Program:
         """Make an enclave of the bundle in `folder`, and return what starts it."""
 
-    def by_hand(self, name: str, command: Sequence[str]) -> str:
+    def for_trial(
+        self, run: ToolRunner, start: Program, asked: Production, scratch: Path
+    ) -> Program:
+        """Return what starts the built enclave for `--run`. Its files go in `scratch`."""
+        return start
+
+    def by_hand(self, name: str, command: Sequence[str], asked: Production) -> str:
         """Return a shell command that builds and starts the enclave from the bundle's folder."""
 
 

@@ -11,9 +11,10 @@ from typing import Any
 
 import yaml
 
-from buildkit.bundle import libos
+from buildkit.bundle import libos, production
 from buildkit.bundle.libos import EnclaveImage, Program, Resources, ToolRunner, with_headroom
 from buildkit.bundle.measure import Accounting, Peak
+from buildkit.bundle.production import ENCRYPTED, Overlay, Production, expect, find, take
 from buildkit.core.errors import InputError
 from buildkit.core.files import file_digest
 from buildkit.sandbox.system import PREFIX
@@ -24,6 +25,9 @@ from buildkit.toolchain.glibc import sdk_version
 from buildkit.toolchain.sysroot import choose_sysroot
 
 _BOM_FILE, _CONFIGURATION_FILE, _INSTANCE = "bom.yaml", "Occlum.json", "instance"
+# An overlay's table of this name becomes the settings of Occlum's client for a key server.
+_KEY_CLIENT = "init_ra_conf"
+_SECTIONS = ("resource_limits", "process", "entry_points", "env", "metadata", "feature", "mount")
 _MEMORY_STEP_MB, _THREAD_STEP = 256, 16
 _HEAP_MB = 32
 # The mount points and folders that the LibOS expects, as in its own template.
@@ -66,6 +70,53 @@ class Occlum(libos.LibOs):
                 next(fitting, own),
             )
 
+    def read_overlay(self, file: Path) -> Overlay:
+        table = production.read_overlay(file, (*_SECTIONS, "untrusted_unix_socks", _KEY_CLIENT))
+        pairs = [expect(each, str, "default") for each in take(table, "env.default", list) or ()]
+        if not all("=" in each for each in pairs):
+            raise InputError(f"An entry of env.default in {file} has no value.", "Write KEY=VALUE.")
+        from_host = [
+            expect(it, str, "untrusted") for it in take(table, "env.untrusted", list) or ()
+        ]
+        mounts = [expect(each, dict, "mount") for each in find(table, "mount", list) or ()]
+        places = {
+            expect(each.get("target"), str, "target"): expect(each.get("source"), str, "source")
+            if each.get("type") == "hostfs"
+            else ""
+            for each in mounts
+        }
+        insecure = [f"a hostfs mount at {place}" for place, source in places.items() if source]
+        insecure += [key for key in ("entry_points", "untrusted_unix_socks") if table.get(key)]
+        checks = find(table, f"{_KEY_CLIENT}.ra_config", dict) or {}
+        identity = (checks.get("verify_mr_enclave"), checks.get("verify_mr_signer"))
+        if _KEY_CLIENT in table and "on" not in identity:
+            insecure.append("a key server whose identity is not verified")
+        return Overlay(
+            table,
+            dict(each.split("=", 1) for each in pairs),
+            from_host,
+            debug=take(table, "metadata.debuggable", bool),
+            memory_mb=production.take_megabytes(table, "resource_limits.user_space_size"),
+            threads=take(table, "resource_limits.max_num_of_threads", int),
+            attest=_KEY_CLIENT in table,
+            mounts=places,
+            insecure=insecure,
+        )
+
+    def check_production(self, asked: Production, variables: Mapping[str, str]) -> list[str]:
+        for place in asked.withheld:
+            raise InputError(
+                f"Occlum cannot fill an encrypted mount beforehand, and --include fills {place}.",
+                "Have the enclave fetch those files, or encrypt the whole image with "
+                "'occlum build --image-key'.",
+            )
+        if asked.attest and _KEY_CLIENT not in asked.overlay.settings:
+            return [
+                "Occlum always offers quotes, through /dev/sgx, so --attest changes nothing.\n"
+                f"To fetch keys at the start, give the overlay a table {_KEY_CLIENT}."
+            ]
+        return []
+
     def fault_in_name(self, name: str) -> str:
         if "$" in name:
             return "copy_bom would read its '$' as a variable"
@@ -88,23 +139,38 @@ class Occlum(libos.LibOs):
     def write(self, image: EnclaveImage, folder: Path) -> None:
         (folder / _BOM_FILE).write_text(_bom(image), "utf-8")
         settings = _configuration(image)
+        if client := settings.pop(_KEY_CLIENT, None):
+            (folder / f"{_KEY_CLIENT}.json").write_text(json.dumps(client, indent=2) + "\n")
         (folder / _CONFIGURATION_FILE).write_text(json.dumps(settings, indent=2) + "\n")
 
-    def build(self, run: ToolRunner, folder: Path, name: str, command: Sequence[str]) -> Program:
-        instance = folder / _INSTANCE
-        run(folder, "occlum", "new", _INSTANCE)
+    def build(
+        self, run: ToolRunner, folder: Path, name: str, command: Sequence[str], asked: Production
+    ) -> Program:
+        instance, (options, files) = folder / _INSTANCE, _instance_parts(asked)
+        for place in asked.encrypted:
+            (folder / f"{ENCRYPTED}{place}").mkdir(parents=True, exist_ok=True)
+        run(folder, "occlum", "new", _INSTANCE, *options)
         shutil.rmtree(instance / "image")  # it starts with the host's libraries
-        shutil.copyfile(folder / _CONFIGURATION_FILE, instance / _CONFIGURATION_FILE)
+        for file in files:
+            shutil.copyfile(folder / file, instance / file)
         run(instance, "copy_bom", "-f", f"../{_BOM_FILE}", "--root", str(instance / "image"))
         run(instance, "occlum", "build")
         return Program(("occlum", "run", *command), instance)
 
-    def by_hand(self, name: str, command: Sequence[str]) -> str:
-        return (
-            f"occlum new {_INSTANCE} && cd {_INSTANCE} && rm -r image && "
-            f'cp ../{_CONFIGURATION_FILE} . && copy_bom -f ../{_BOM_FILE} --root "$PWD/image" && '
-            f"occlum build && occlum run {shlex.join(command)}"
-        )
+    def by_hand(self, name: str, command: Sequence[str], asked: Production) -> str:
+        options, files = _instance_parts(asked)
+        steps = [shlex.join(["mkdir", "-p", f"{ENCRYPTED}{place}"]) for place in asked.encrypted]
+        steps += [" ".join(["occlum new", _INSTANCE, *options]), f"cd {_INSTANCE}", "rm -r image"]
+        steps += [f"cp ../{file} ." for file in files]
+        steps += [f'copy_bom -f ../{_BOM_FILE} --root "$PWD/image"', "occlum build"]
+        return " && ".join([*steps, f"occlum run {shlex.join(command)}"])
+
+
+def _instance_parts(asked: Production) -> tuple[list[str], list[str]]:
+    """Return the options of `occlum new`, and the bundle's files that the instance needs."""
+    if asked.overlay.settings.get(_KEY_CLIENT):
+        return ["--init-ra", "grpc_ratls"], [_CONFIGURATION_FILE, f"{_KEY_CLIENT}.json"]
+    return [], [_CONFIGURATION_FILE]
 
 
 def _configuration(image: EnclaveImage) -> dict[str, Any]:
@@ -123,14 +189,20 @@ def _configuration(image: EnclaveImage) -> dict[str, Any]:
         "default": [f"{key}={value}" for key, value in image.environment.items()],
         "untrusted": list(image.host_variables),
     }
-    settings["metadata"]["debuggable"] = image.debug
+    settings["metadata"]["debuggable"] = image.production.debug
+    settings["mount"] += [  # a source starts at the instance
+        {"target": place, "type": "sefs", "source": f"../{ENCRYPTED}{place}"}
+        for place in image.production.encrypted
+    ]
+    production.merge(settings, image.production.overlay.settings, "target")
     return settings
 
 
 def _bom(image: EnclaveImage) -> str:
     """Return bom.yaml. It names every file with its hash, so copy_bom seeks nothing on its host."""
+    mounts = (*image.production.encrypted, *image.production.overlay.mounts)
     targets = [
-        {"target": "/", "mkdirs": list(_BASE_FOLDERS)},
+        {"target": "/", "mkdirs": [*_BASE_FOLDERS, *(place[1:] for place in mounts)]},
         *_libc_targets(image),
         *_staged_targets(image.staged.root),
     ]

@@ -104,7 +104,7 @@ def _read_request(context: Context, settings: BundleSettings) -> _Request:
     checks.check_settings(settings, profile, folder)
     included, used_excludes = stage.list_included(context, settings.includes, settings.excludes)
     if run:
-        enclave.check_request(context, settings, run, included)
+        run, included = enclave.check_request(context, settings, run, included)
     else:
         ordinary.check_request(context, settings, profile)
     settings = replace(settings, backport=settings.backport and earlier.backport)
@@ -209,7 +209,7 @@ def _make_bundle(context: Context, request: _Request, *, as_wheelhouse: bool) ->
                 bundle,
                 **vars(made),
                 headroom=settings.headroom,
-                debug=settings.debug,
+                debug=run.production.debug,
                 run_options=run,
             )
         else:
@@ -225,7 +225,7 @@ def _make_bundle(context: Context, request: _Request, *, as_wheelhouse: bool) ->
 
         # 6. List what it holds, and publish it.
         inputs = tuple(sorted({*context.ledger.used, *(each.as_input() for each in wheels)}))
-        libc = profile.libc.version if run else sandbox.system.version
+        libc = run.libc_version if run else sandbox.system.version
         write_sbom_and_licences(context, application, inputs, libc)
         installed = sorted(application.packages.glob("*.dist-info"))
         packages = tuple(each.stem.replace("-", "==") for each in installed)

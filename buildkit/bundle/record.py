@@ -55,7 +55,7 @@ class Bundle(JsonModel):
     JSON_FIELDS = (
         *("folder", "libos", "name", "command", "debug", "host_variables"),
         *("resolved_as_wheelhouse", "peak", "headroom", "resources", "findings"),
-        *("cautions", "test", "inputs"),
+        *("cautions", "test", "inputs", "production"),
         *("profile", "python", "backport", "archive", "dry_run", "packages", "included"),
     )
 
@@ -92,6 +92,11 @@ class Bundle(JsonModel):
     @property
     def host_variables(self) -> tuple[str, ...]:
         return self.run_options.host_variables if self.run_options else ()
+
+    @property
+    def production(self) -> dict[str, Any] | None:
+        """An enclave's encrypted mounts and attestation, and the keys that its overlay sets."""
+        return self.run_options.production.to_json() if self.run_options else None
 
     @property
     def findings(self) -> list[Finding]:
@@ -136,14 +141,15 @@ class Bundle(JsonModel):
         peak, limits = self.peak, self.resources
         if not (self.run_options and peak and limits):
             return [f"start: {shlex.quote(str(self.folder / LAUNCHER))}"]
-        libos = self.run_options.libos
-        by_hand = libos.by_hand(self.name, self.command)
+        libos, asked = self.run_options.libos, self.run_options.production
+        by_hand = libos.by_hand(self.name, self.command, asked)
         return [
             f"debug: {'on, so the host can read its memory' if self.debug else ''}",
             f"peak: {peak.mapped_mb} MB mapped, {peak.threads} threads",
             f"memory: {peak.describe_parts(in_full=verbose)}",
             f"limits: {limits.memory_mb} MB, {limits.threads} threads, headroom {self.headroom:g}",
             f"not in {libos.title}: {', '.join(absent_on(self.run_options.profile.limits))}",
+            *asked.describe(),
             f"start: cd {shlex.quote(str(self.folder))} && {by_hand}",
         ]
 

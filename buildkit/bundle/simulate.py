@@ -13,6 +13,7 @@ from pathlib import Path
 from buildkit.bundle import supervisor
 from buildkit.bundle.libos import OPEN_FILES, STACK_MB, LibOs, Program
 from buildkit.bundle.measure import Monitor, Peak
+from buildkit.bundle.production import Production
 from buildkit.bundle.stage import APP, SCRIPT, ZONES, Staged, add_libc
 from buildkit.bundle.supervisor import BYSTANDER, CHECK_FAILED, NO_SERVICE
 from buildkit.core.context import Context
@@ -52,6 +53,12 @@ class RunOptions:
     project: Path
     """The folder that the test command starts in."""
     timeout: float | None
+    production: Production
+
+    @property
+    def libc_version(self) -> str:
+        """The version of the libc in the image."""
+        return self.production.libc[1] if self.production.libc else self.profile.libc.version
 
     @property
     def host_values(self) -> dict[str, str]:
@@ -87,7 +94,8 @@ def simulate(
         if sandbox.weak_loader:  # where the supervisor cannot start a script under qemu
             result = test.run(context, sandbox, timeout, emulate=False)
         else:
-            result = test.run(context, _with_only_tree(sandbox, staged, scratch / "root"), timeout)
+            bare = _with_only_tree(sandbox, staged, scratch / "root", options.production)
+            result = test.run(context, bare, timeout)
     fixes = [_IDLE_ADVICE] if monitor.idle_port else []
     raise_if_run_failed(result, test.exit_code, *fixes, "No bundle was written.")
     return result, monitor.peak()
@@ -173,12 +181,14 @@ class _Simulation(Test):
         options, root, variables = self.options, self.staged.root, dict(self.variables)
         script, folder, secrets = SCRIPT, options.libos.workdir, options.host_values
         names = [*variables, *secrets]
-        with context.scratch() as scratch:
+        with context.scratch() as scratch, context.scratch() as mounted:
             workdir = sandbox.temporary if folder == "/tmp" else scratch
             if sandbox.weak_loader:  # nothing can be mounted, so the sandbox's own paths stand in
                 script, folder = str(inside(root, SCRIPT)), str(workdir)
                 variables = {key: value for key, value in variables.items() if "/" not in value}
                 variables |= {"TZDIR": str(inside(root, ZONES)), **options.environment}
+            else:
+                sandbox = _with_mounts(sandbox, options.production, mounted)
             client = None
             if words := options.test_command:
                 sandbox, client = prepare_test_command(sandbox, words, options.project, root)
@@ -200,13 +210,37 @@ class _Simulation(Test):
             )
 
 
-def _with_only_tree(sandbox: Sandbox, staged: Staged, root: Path) -> Sandbox:
+def _with_only_tree(sandbox: Sandbox, staged: Staged, root: Path, asked: Production) -> Sandbox:
     """Return a sandbox that holds only the staged tree and libc, which it lays out in `root`."""
     system, prefix = sandbox.system, inside(root, PREFIX)
     link_tree(staged.root, root)
     add_libc(staged, system, root)
     imitate_in_python(sandbox.profile.limits, site_packages(prefix, sandbox.python))
-    bare = replace(system, root=root, paths=(system.libdir, system.interpreter, APP, ZONES, "/etc"))
+    for place in (*asked.encrypted, *asked.overlay.mounts):
+        if not (point := inside(root, place)).exists():
+            point.parent.mkdir(parents=True, exist_ok=True)
+            source = Path(asked.overlay.mounts.get(place, ""))
+            (point.touch if source.is_absolute() and source.is_file() else point.mkdir)()
+    for place in (APP, ZONES, "/etc"):  # first, so that other mounts can lie inside them
+        sandbox = sandbox.with_mount(inside(root, place), place)
+    bare = replace(system, root=root, paths=(system.libdir, system.interpreter))
     # The supervisor is process 1, so that the script has the number that /proc is laid out for.
     bubblewrap = sandbox.bubblewrap.with_options("--as-pid-1")
     return replace(sandbox, system=bare, prefix=prefix, bubblewrap=bubblewrap)
+
+
+def _with_mounts(sandbox: Sandbox, asked: Production, scratch: Path) -> Sandbox:
+    """Return a sandbox with the encrypted mounts in clear, and with the overlay's mounts.
+
+    This machine's own files are read-only there. Every other mount is a new folder in `scratch`.
+    """
+    asked.copy_withheld(scratch)
+    for place in sorted({*asked.encrypted, *asked.overlay.mounts}):
+        source = Path(asked.overlay.mounts.get(place, ""))
+        if source.is_absolute() and source.exists() and (source.is_file() or any(source.iterdir())):
+            sandbox = sandbox.with_mount(source, place)
+        else:
+            (folder := inside(scratch, place)).mkdir(parents=True, exist_ok=True)
+            bubblewrap = sandbox.bubblewrap.with_options("--bind", str(folder), place)
+            sandbox = replace(sandbox, bubblewrap=bubblewrap)
+    return sandbox

@@ -52,12 +52,14 @@ def supervise(script: dict[str, Any], check: dict[str, Any] | None, limits: dict
     return 0
 
 
-def _spawn(argv: list[str], folder: str, variables: list[str] | None) -> int:
+def _spawn(
+    argv: list[str], folder: str, variables: list[str] | None, environment: dict[str, str]
+) -> int:
     os.chdir(folder)
     kept = os.environ if variables is None else variables
-    environment = {name: value for name, value in os.environ.items() if name in kept}
+    inherited = {name: value for name, value in os.environ.items() if name in kept}
     ignored_by_python = (signal.SIGPIPE, signal.SIGXFSZ)
-    return os.posix_spawnp(argv[0], argv, environment, setsigdef=ignored_by_python)
+    return os.posix_spawnp(argv[0], argv, {**inherited, **environment}, setsigdef=ignored_by_python)
 
 
 def _wait(condition: Callable[[], bool], seconds: float = float("inf")) -> bool:

@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -75,6 +77,55 @@ def test_odd_names_and_arguments_arrive_and_a_changed_file_is_refused(under_gram
     (tmp_path / "bundle/root/app/data" / odd).write_text("otherwise")
     again = subprocess.run(["gramine-direct", "odd"], cwd=tmp_path / "bundle", capture_output=True)
     assert (again.returncode, b"PermissionError" in again.stdout) == (1, True)
+
+
+@needs_gramine
+@installed("gramine-sgx-pf-crypt")
+def test_an_encrypted_folder_opens_only_with_its_key(under_gramine, tmp_path):
+    script = """
+        import subprocess, sys
+        child = "print(open('/app/model/deep/weights').read())"
+        subprocess.run([sys.executable, "-c", child], check=True)
+        open("/data/result", "w").write("a secret result")
+    """
+    files = {"model/deep/weights": "the weights", "job.py": script, "more.toml": "sgx.isvsvn = 3"}
+    given, bundle = write_tree(tmp_path / "in", files), tmp_path / "bundle"
+    options = ["--script", given / "job.py", "--include", given / "model", "--attest"]
+    options += ["--encrypted", "model", "--encrypted", "/data", "--overlay", given / "more.toml"]
+    result, _ = under_gramine(indexes.wheel(tmp_path, "demo"), *options)
+    assert result.stdout.endswith("the weights\n")
+
+    # Then as the summary says, with the user's own key.
+    (key := given / "key").write_bytes(os.urandom(16))
+    (tmp_path / "encrypted/app").mkdir(parents=True)
+    fill = re.search("in the bundle: (.*)", result.stdout)[1].replace("KEY_FILE", str(key))
+    subprocess.run(fill, shell=True, cwd=bundle, check=True)
+    start = re.search("start: (.*)", result.stdout)[1]
+    for trial_key, opens in (("", False), ("00" * 16, False), (key.read_bytes().hex(), True)):
+        variables = os.environ | {"BUILDKIT_TRIAL_KEY": trial_key}
+        ran = subprocess.run(start, shell=True, env=variables, capture_output=True, text=True)
+        assert (ran.returncode == 0, "the weights\n" in ran.stdout) == (opens, opens), ran.stdout
+    assert b"secret result" not in (tmp_path / "encrypted/data/result").read_bytes()
+
+    under_gramine(indexes.wheel(tmp_path, "demo"), *options)  # which keeps the enclave's data
+    assert (tmp_path / "encrypted/data/result").exists()
+
+
+@needs_gramine
+def test_the_host_passes_only_its_variables_to_a_debug_enclave(
+    under_gramine, tmp_path, monkeypatch
+):
+    script = """
+        import os, time
+        print(os.environ.get("SHOWN"), os.environ.get("HIDDEN"), time.strftime("%Z"))
+    """
+    monkeypatch.setenv("SHOWN", "1")
+    monkeypatch.setenv("HIDDEN", "2")
+    options = ("--script", write_tree(tmp_path / "in", {"job.py": script}) / "job.py", "--debug")
+    options += ("--host-env", "SHOWN", "--env", "TZ=Asia/Tokyo")
+    result, _ = under_gramine(indexes.wheel(tmp_path, "demo"), *options)
+    assert result.stdout.endswith("1 None JST\n")
+    assert tomllib.loads((tmp_path / "bundle/job.manifest").read_text())["sgx"]["debug"] is True
 
 
 @needs_gramine
