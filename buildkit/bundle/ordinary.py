@@ -35,7 +35,9 @@ _SHELL, _SHELL_FOLDER = Path("/bin/sh"), "/.shell"
 
 
 def check_request(context: Context, settings: BundleSettings, profile: Profile) -> None:
-    """Warn of secrets that would be stored, and of what the target's Python lacks."""
+    """Fail on a bad test command. Warn of stored secrets, and of what the target's Python lacks."""
+    if settings.test_command is not None:
+        Command.parse(settings.test_command)
     variables = settings.environment or {}
     if stored := [name for name, it in variables.items() if conceal(it) != it and name != "TZ"]:
         context.warn(

@@ -200,7 +200,7 @@ def test_a_library_that_would_not_load_is_refused(cli, folder, tmp_path):
 @pytest.mark.parametrize(
     ("options", "code", "expected"),
     [
-        (("--profile", "manylinux_2_17"), 2, "does not describe Occlum"),
+        (("--profile", "manylinux_2_17"), 2, "only for enclaves"),
         (("--include", "absent"), 2, "absent does not exist"),
         (("--include", "."), 2, "holds the output folder"),
         (("--headroom", "0.5"), 2, "headroom from 1"),

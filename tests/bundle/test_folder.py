@@ -1,7 +1,6 @@
 """Bundles for ordinary systems."""
 
 import json
-import os
 import shutil
 import subprocess
 
@@ -120,7 +119,7 @@ def test_nothing_is_written_by_a_failure_or_a_plan(cli, wheel, project, tmp_path
     write_tree(tmp_path, {"out/app.tar.gz": "mine"})
     result = cli("bundle", wheel, "--as=tar", *output, cwd=project)
     assert "buildkit did not write it" in result.stderr
-    assert os.listdir(tmp_path / "out") == ["app.tar.gz"]
+    assert [each.name for each in tmp_path.glob("out/*")] == ["app.tar.gz"]
 
 
 @pytest.mark.toolchain
