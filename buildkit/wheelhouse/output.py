@@ -4,7 +4,6 @@ The folder has the wheels, the files that pip and uv install from, and an SBOM. 
 or none.
 """
 
-import re
 import shlex
 import shutil
 import zipfile
@@ -46,7 +45,6 @@ _DONE: dict[Action, str] = {
     "build": "built",
 }
 _TO_INCLUDE_IT = "To have this wheel in the set, give its path as a requirement."
-_LICENCE = re.compile(r"(?im)^License(?:-Expression)?: *(?!UNKNOWN)(\S.{0,79})$(?!\n[ \t])")
 
 
 class WheelhouseFolder:
@@ -224,7 +222,6 @@ def _purl(package: Package) -> str:
 
 def _component(package: Package, wheel: Path) -> sbom.Entry:
     """Describe a package, with its libraries, its origin and the files that were changed."""
-    licence = _LICENCE.search(decode_text(read_metadata(wheel)).partition("\n\n")[0])
     parts = [sbom.library(Path(file).name) for file in package.bundled]
     parts += {str(each): each for each in sbom.declared_components(wheel)}.values()
     origin = package.origin
@@ -236,7 +233,7 @@ def _component(package: Package, wheel: Path) -> sbom.Entry:
         package.version,
         ref=_purl(package),
         purl=_purl(package),
-        licenses=sbom.licenses(licence[1].strip() if licence else ""),
+        licenses=sbom.licenses(sbom.stated_licence(decode_text(read_metadata(wheel)))),
         hashes=sbom.hashes(package.sha256),
         properties=properties,
         components=parts,
