@@ -28,10 +28,9 @@ from tests.support.elf import (
     tool,
 )
 from tests.support.pip import pip
-from tests.support.wheels import DIST_INFO, audit, wheel
+from tests.support.wheels import DIST_INFO, audit, wheel, write_profile
 
 ARCHES = {GCC: "x86_64", AARCH64: "aarch64"}
-PROFILES = {GCC: "manylinux_2_17", AARCH64: "manylinux_2_17-aarch64"}
 NEW = "manylinux_2_34_x86_64"
 
 # Each line of `check` uses something that glibc 2.17 lacks, or has in another library.
@@ -111,7 +110,8 @@ def on_glibc_2_17(*command, cc=GCC):
 def test_a_program_and_its_library_run_on_an_old_glibc(tree, backport, tmp_path, cc, flags):
     library = tree.library("p/lib/libb.so", LIBRARY, "-lm", *flags[-1:], cc=cc)
     tree.program("p/tool", PROGRAM, library, f"{RUNPATH}$ORIGIN/lib", *flags, cc=cc)
-    repaired = backport(wheel(tree, f"manylinux_2_36_{ARCHES[cc]}"), PROFILES[cc])
+    profile = write_profile(tmp_path, f'arch = "{ARCHES[cc]}"', "manylinux_2_17")
+    repaired = backport(wheel(tree, f"manylinux_2_36_{ARCHES[cc]}"), profile)
     assert repaired.wheel.name.endswith(f"-manylinux_2_17_{ARCHES[cc]}.whl")
     assert (audit(repaired.wheel).findings, repaired.runtime) == ((), None)
     assert not wheel_binaries(repaired.wheel)["p/tool"].headers_moved

@@ -116,15 +116,18 @@ def repair_command(
         "library_dirs": library_dirs or host_library_dirs(),
         "provided": provided or (),
         "compute": joined(compute),
+        "backport": not no_backport,
     }
     notes: list[str] = []
     if is_jar(file):
         jar = repair_jar(file, output, class_path=class_path or (), **how)
         written, report, changes = {"jar": jar.jar}, jar.report, jar.changes
+        if jar.library_path:
+            written["library_path"] = jar.library_path
     elif class_path:
         raise InputError(f"{file} is no jar.", "Leave out --class-path.")
     else:
-        wheel = repair_wheel(file, output, backport=not no_backport, **how)
+        wheel = repair_wheel(file, output, **how)
         written, report, changes = {"wheel": wheel.wheel}, wheel.report, wheel.changes
         if wheel.runtime:
             written["runtime"] = wheel.runtime
