@@ -62,8 +62,8 @@ class Rewrite:
     """The whole rpath, unless it stays."""
     inheritable: bool = True
     """Write that as DT_RPATH, and not as DT_RUNPATH."""
-    unpack_relocations: bool = False
-    """Turn DT_RELR, which a loader before glibc 2.36 ignores, into ordinary relocations."""
+    join_relocations: bool = False
+    """Write all relocations as one plain table, without DT_RELR and with the PLT's at its end."""
     clear_stack: bool = False
 
 
@@ -123,8 +123,8 @@ class _Rewriter:
         """Edit the file, and return the offset and the contents of the segment to add."""
         self._write_versions()
         self._write_libraries()
-        if self._rewrite.unpack_relocations:
-            self._unpack_relocations()
+        if self._rewrite.join_relocations:
+            self._join_relocations()
         strings = self._add(self._strings, _SHT_STRTAB, self._old[DT.STRTAB])
         self._set({DT.STRTAB: strings.address, DT.STRSZ: strings.file_size})
         table = b"".join(_DYNAMIC_ENTRY.pack(*entry) for entry in [*self._entries, (0, 0)])
@@ -195,8 +195,8 @@ class _Rewriter:
             tag = DT.RPATH if rewrite.inheritable else DT.RUNPATH
             self._set({tag: self._string(":".join(rewrite.search_path))})
 
-    def _unpack_relocations(self) -> None:
-        """Put an ordinary relocation for each packed one in front of the others."""
+    def _join_relocations(self) -> None:
+        """Write an ordinary relocation for each packed one, then the others, then the PLT's."""
         elf, old = self._elf, self._old
         packed = elf.numbers("Q", elf.read_mapped(old[DT.RELR], old[DT.RELRSZ], "DT_RELR"))
         table = bytearray()
@@ -209,6 +209,8 @@ class _Rewriter:
             size = old[DT.JMPREL] - old[DT.RELA]
         table += elf.read_mapped(old[DT.RELA], size, "the relocations")
         address = self._add(table, _SHT_RELA, old[DT.RELA] if size else 0).address
+        if plt := elf.read_mapped(old[DT.JMPREL], old[DT.PLTRELSZ], "the PLT's relocations"):
+            self._set({DT.JMPREL: self._add(plt, _SHT_RELA, old[DT.JMPREL]).address})
         self._remove(DT.RELR, DT.RELRSZ, DT.RELRENT)
         self._set({DT.RELA: address, DT.RELASZ: len(table)})
         self._set({DT.RELAENT: _RELOCATION.size, DT.RELACOUNT: relative})

@@ -17,7 +17,7 @@ from buildkit.backport.symbols import OLDEST_GLIBC, find_substitute, is_faulty
 from buildkit.binary.artifact import Artifact, Binary
 from buildkit.binary.facts import ElfFacts, VersionNeed
 from buildkit.binary.symbols import demangle
-from buildkit.core.versions import dotted, version_key
+from buildkit.core.versions import dotted, newest_version, version_key
 from buildkit.target.platforms import parse_tag
 
 BACKPORTED_RULES = ("glibc-too-new", "runtime-too-new")
@@ -26,6 +26,7 @@ BACKPORTED_RULES = ("glibc-too-new", "runtime-too-new")
 _LIBC, _LIBPTHREAD = "libc.so.6", "libpthread.so.0"
 _THREADS_IN_LIBC = (2, 34)
 _NEW_LOADER = (2, 36)  # the first that knows DT_RELR, and that ignores the addends of -z mark-plt
+_SEPARATE_RELOCATIONS = (2, 23)
 _RELR_MARK = "GLIBC_ABI_DT_RELR"
 # A program has its own copy of each variable that it imports, which a library no longer finds once
 # it is renamed. That is harmless only if the substitute never changes.
@@ -105,8 +106,8 @@ def describe(elf: ElfFacts, rewrite: Rewrite) -> str:
         parts.append(f"needs {listing(added)}")
     if rewrite.search_path is not None:
         parts.append(f"rpath is {':'.join(rewrite.search_path)}")
-    if rewrite.unpack_relocations:
-        parts.append("DT_RELR is unpacked")
+    if rewrite.join_relocations:
+        parts.append("DT_RELR is unpacked" if elf.packed_relocations else "relocations are joined")
     return f"backported: {'; '.join(parts or [f'drops {listing(rewrite.dropped_versions)}'])}"
 
 
@@ -117,14 +118,16 @@ def _is_tagged_newer(artifact: Artifact, target: Target) -> bool:
 
 
 def _has_unknown_relocations(elf: ElfFacts, target: Target) -> bool:
-    return elf.packed_relocations and target.is_older_than(_NEW_LOADER)
+    """Whether the target's loader would misread the binary's relocations, and crash."""
+    is_packed = elf.packed_relocations and target.is_older_than(_NEW_LOADER)
+    return is_packed or (elf.relocations_apart and target.is_older_than(_SEPARATE_RELOCATIONS))
 
 
 def _plan_binary(
     plan: Backport, subject: Subject, binary: Binary, needs: list[VersionNeed]
 ) -> None:
     elf, target = binary.elf, subject.target
-    rewrite = Rewrite(list(elf.needed), unpack_relocations=_has_unknown_relocations(elf, target))
+    rewrite = Rewrite(list(elf.needed), join_relocations=_has_unknown_relocations(elf, target))
     unknown = ["-z mark-plt"] if elf.marks_plt and target.is_older_than(_NEW_LOADER) else []
     for need in needs:
         is_lacking = not has_version(target, need.version)
@@ -156,8 +159,9 @@ def _substitutes(
 ) -> Iterator[tuple[str, Import | None]]:
     """Yield each symbol of this version that must go, with what is known to do the same."""
     glibc = dotted(target.version)
+    built_for = newest_version("GLIBC", (each.version for each in elf.version_needs)) or glibc
     for symbol in need.symbols:
-        if not (is_lacking or is_faulty(glibc, symbol, need.version)):
+        if not (is_lacking or is_faulty(glibc, symbol, need.version, built_for)):
             continue
         if found := find_substitute(target.arch, glibc, symbol, need.version):
             new = Import(found.name, found.library or "", found.version or "")

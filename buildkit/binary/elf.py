@@ -131,6 +131,9 @@ def parse_elf(read_at: ReadAt, size: int, at_hand: IsAtHand | None = None) -> El
         static_tls_imports=frozenset(symbols.static_tls_imports),
         text_relocations=DT.TEXTREL in dynamic or bool(dynamic[DT.FLAGS] & _DF_TEXTREL),
         packed_relocations=DT.RELR in dynamic,
+        relocations_apart=bool(dynamic[DT.RELASZ] and dynamic[DT.PLTRELSZ])
+        and dynamic[DT.RELA] + dynamic[DT.RELASZ] - dynamic[DT.JMPREL]
+        not in (0, dynamic[DT.PLTRELSZ]),
         marks_plt=machine == "x86_64" and DT.X86_64_PLT in dynamic,
         tables_beyond_segments=elf.reads_beyond_segments,
         flushes_subnormals=at_hand is not None

@@ -95,6 +95,8 @@ class ElfFacts:
     static_tls_imports: frozenset[str] = frozenset()
     text_relocations: bool = False
     packed_relocations: bool = False
+    relocations_apart: bool = False
+    """The PLT's relocations do not directly follow the others, as glibc before 2.23 assumes."""
     marks_plt: bool = False
     """It was linked with -z mark-plt."""
     tables_beyond_segments: bool = False

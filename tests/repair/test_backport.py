@@ -93,9 +93,9 @@ def installed(repaired, tmp_path):
 
 def on_glibc_2_17(*command, cc=GCC):
     root = get_sysroot(Context(), SysrootChoice("2.17", None, arch=ARCHES[cc])).root
-    [loader] = root.glob("lib64/ld-2.17.so")
-    emulator = [] if cc == GCC else ["qemu-aarch64-static"]
-    return tool(*emulator, loader, "--inhibit-cache", "--library-path", loader.parent, *command)
+    # As a command, that loader runs a PIE's constructors twice. qemu makes it the interpreter.
+    libraries = f"LD_LIBRARY_PATH={root}/lib64"
+    return tool(f"qemu-{ARCHES[cc]}-static", "-L", root, "-E", libraries, *command)
 
 
 @pytest.mark.toolchain
@@ -142,6 +142,14 @@ def test_a_library_that_loses_its_last_version(tree, backport, tmp_path):
     repaired = backport(wheel(tree, NEW))
     assert wheel_binaries(repaired.wheel)["p/libb.so"].version_needs == ()
     assert on_glibc_2_17(installed(repaired, tmp_path) / "p/tool") == ""
+
+
+@pytest.mark.toolchain
+def test_relocations_that_an_old_loader_would_misread(tree, backport, tmp_path):
+    library = tree.library("p/libb.so", PLAIN, "-Wl,-z,now,--section-start=.rela.plt=0x800")
+    source = "int greet(void); int main(void) { greet(); }"
+    tree.program("p/tool", source, library, f"{RPATH}$ORIGIN")
+    assert on_glibc_2_17(installed(backport(wheel(tree, NEW)), tmp_path) / "p/tool") == "hello\n"
 
 
 @pytest.mark.toolchain
