@@ -20,6 +20,7 @@ PREFIX = "buildkit_compat_"
 _FLAGS = (
     *("-std=gnu11", "-O2", "-D_GNU_SOURCE", "-fPIC", "-fvisibility=hidden", "-fexceptions"),
     *("-ffp-contract=off", "-fno-builtin", "-fno-strict-aliasing", "-shared", "-s"),
+    "-Wl,--version-script=exports.map",
     # Threads and exit() call back into the library, so it is never unloaded.
     "-Wl,-z,nodelete,-z,defs,-z,relro,-z,now,-z,noexecstack,--hash-style=both,--build-id=none",
 )
@@ -50,7 +51,9 @@ def find_substitute(arch: str, glibc: str, symbol: str, version: str) -> Substit
         if version_key(number) <= version_key(glibc):
             return Substitute(name, library, f"GLIBC_{number}")
     replaced = _table()["replaced"].get(version, "").split()
-    if symbol in replaced or symbol in _releases("faulty") | _releases("extended"):
+    is_first_version = version in ("GLIBC_2.2.5", "GLIBC_2.17")
+    is_listed = symbol in _releases("faulty") or symbol in _releases("extended")
+    if symbol in replaced or (is_first_version and is_listed):
         return Substitute(PREFIX + symbol)
     return None
 
@@ -77,7 +80,7 @@ def replacement_library(context: Context, profile: Profile) -> Path:
     compilers = get_compilers(context, gcc)
     sysroot = get_sysroot(context, SysrootChoice(OLDEST_GLIBC, None, arch=profile.arch))
     folder = data_folder("toolchains") / "compat"
-    sources = {file.name: read_text(file) for file in sorted(folder.glob("*.[ch]"))}
+    sources = {file.name: read_text(file) for file in sorted(folder.glob("*.*"))}
     key = fingerprint(compilers.identity, sysroot.identity, sources, _FLAGS)
     soname = f"libbuildkit_compat-{key[:8]}.so"
 

@@ -95,5 +95,5 @@ EXPORT long COMPAT(sysconf)(int name)
     errno = before;
     if (!least) /* A kernel that does not say has no signal frame larger than this. */
         least = PER_ARCH(4096, 5120);
-    return name == SC_MINSIGSTKSZ ? least : 4 * least;
+    return name == SC_MINSIGSTKSZ ? least : 4 * (least > MINSIGSTKSZ ? least : MINSIGSTKSZ);
 }

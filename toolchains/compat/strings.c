@@ -6,9 +6,11 @@
 #include <locale.h>
 #include <stdarg.h>
 #include <stdbool.h>
+#include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 #include <wchar.h>
 #include <wctype.h>
 
@@ -112,6 +114,78 @@ ALIAS(__isoc23_strtoll_l, __isoc23_strtol_l);
 ALIAS(__isoc23_strtoull_l, __isoc23_strtoul_l);
 ALIAS(__isoc23_wcstoll, __isoc23_wcstol);
 ALIAS(__isoc23_wcstoull, __isoc23_wcstoul);
+
+/* A stream on a buffer of `size` bytes, of which `used` have contents. */
+struct memory_file {
+    char *bytes;
+    size_t size, used, position;
+    bool appends;
+    char own_bytes[];
+};
+
+static ssize_t read_memory(void *cookie, char *to, size_t size)
+{
+    struct memory_file *file = cookie;
+    size = MIN(size, file->used - MIN(file->used, file->position));
+    memcpy(to, file->bytes + file->position, size);
+    file->position += size;
+    return size;
+}
+
+static ssize_t write_memory(void *cookie, const char *from, size_t size)
+{
+    struct memory_file *file = cookie;
+    size_t start = file->appends ? file->used : file->position;
+    bool needs_end = !size || from[size - 1];
+    if (size > file->size - start && file->position + needs_end >= file->size)
+        return fail(ENOSPC) + 1;
+    size = MIN(size, file->size - start);
+    memcpy(file->bytes + start, from, size);
+    file->position = start + size;
+    if (file->position > file->used) {
+        file->used = file->position;
+        if (needs_end && (file->used < file->size || !file->appends))
+            file->bytes[MIN(file->used, file->size - 1)] = 0;
+    }
+    return size;
+}
+
+static int seek_memory(void *cookie, off64_t *offset, int from)
+{
+    struct memory_file *file = cookie;
+    size_t base = from == SEEK_SET ? 0 : from == SEEK_CUR ? file->position : file->used;
+    size_t position = base + *offset;
+    if (position > file->size)
+        return fail(EINVAL);
+    *offset = file->position = position;
+    return 0;
+}
+
+static int close_memory(void *cookie)
+{
+    free(cookie);
+    return 0;
+}
+
+/* The old one refuses an empty buffer, and has other rules for its end. */
+EXPORT FILE *COMPAT(fmemopen)(void *bytes, size_t size, const char *mode)
+{
+    struct memory_file *file = calloc(1, sizeof *file + (bytes ? 0 : MIN(size, SIZE_MAX / 2)));
+    if (!file)
+        return NULL;
+    *file = (struct memory_file){bytes ?: file->own_bytes, size, .appends = *mode == 'a'};
+    if (size && mode[0] == 'w' && mode[1] == '+')
+        file->bytes[0] = 0;
+    if (bytes && *mode == 'r')
+        file->used = size;
+    if (file->appends)
+        file->position = file->used = strnlen(file->bytes, size);
+    cookie_io_functions_t functions = {read_memory, write_memory, seek_memory, close_memory};
+    FILE *stream = fopencookie(file, mode, functions);
+    if (!stream)
+        free(file);
+    return stream;
+}
 
 int __isoc99_fscanf(FILE *, const char *, ...);
 int __isoc99_vfscanf(FILE *, const char *, va_list);
@@ -267,9 +341,7 @@ EXPORT int COMPAT(__isoc23_vsscanf)(const char *text, const char *format, va_lis
 {
     if (!needs_c23(format))
         return __isoc99_vsscanf(text, format, arguments);
-    /* The old fmemopen refuses an empty text. */
-    FILE *stream = *text ? fmemopen((void *)text, strlen(text), "r")
-                         : fopencookie(NULL, "r", (cookie_io_functions_t){0});
+    FILE *stream = COMPAT(fmemopen)((void *)text, strlen(text), "r");
     if (!stream)
         return EOF;
     int result = COMPAT(__isoc23_vfscanf)(stream, format, arguments);

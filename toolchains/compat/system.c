@@ -268,8 +268,9 @@ EXPORT void COMPAT(closefrom)(int first)
             close(first);
 }
 
-/* The functions with which the running call of glob reads files. */
-static __thread const glob_t *glob_functions;
+/* The functions with which the running call of glob reads files. It is volatile because the
+   header tells the compiler that glob never calls back. */
+static __thread const glob_t *volatile glob_functions;
 
 static int stat_or_lstat(const char *path, struct stat *status)
 {
