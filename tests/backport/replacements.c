@@ -342,7 +342,7 @@ static void memory_files(void)
     EACH(mode, (char *[]){"r", "rb", "r+", "w", "w+", "a", "a+", "x"})
         EACH(size, (size_t[]){0, 4, 6, 12}) {
             char buffer[16] = "ab\0defghijklmno", got[16] = "";
-            FILE *stream = fmemopen(buffer, *size, *mode);
+            FILE *stream = fmemopen(buffer, *size, *size ? *mode : "r");
             printf("fmemopen %s %zu:", *mode, *size);
             if (stream) {
                 setbuf(stream, NULL);

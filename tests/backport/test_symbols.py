@@ -181,7 +181,7 @@ def comparison(tmp_path_factory):
 
 def agree(expected, actual):
     """Compare two lines. A complex result may be off by 8 in the last place, but not in sign."""
-    if not expected.startswith("complex"):
+    if expected == actual or not (expected.startswith("complex") and actual.startswith("complex")):
         return expected == actual
     (*call, digits, x, y), (*other_call, _, other_x, other_y) = expected.split(), actual.split()
 

@@ -80,8 +80,10 @@ static real asin_and_acos(real x, real y, real *asin, real *acos)
 {
     y = fabsl(y);
     if (is_huge(x, y) || isnan(x) || isnan(y)) {
+        int before = errno; /* atan2l would report an underflow. */
         *asin = x == 0 ? x : atan2l(x, y);
         *acos = x == 0 ? M_PI_2l : atan2l(y, x);
+        errno = before;
         return logl(half_modulus(x, y)) + 2 * M_LN2l;
     }
     number below = csqrtl(NUMBER(1 - x, y)), above = csqrtl(NUMBER(1 + x, y));
@@ -120,7 +122,7 @@ static number of_catanh(number z)
         size = x / half_modulus(x, y) / 4 / half_modulus(x, y);
         angle = M_PI_2l;
     } else if (x == 1 && y < 0x1p-128L) {
-        size = y == 0 ? 1 / y : (M_LN2l - logl(y)) / 2;
+        size = (M_LN2l - logl(y)) / 2;
         angle = y == 0 ? 0 : M_PI_4l;
     } else {
         real y_squared = y < 0x1p-256L ? 0 : y * y; /* It would only underflow. */

@@ -272,8 +272,8 @@ static int scan_conversion(FILE *stream, const struct conversion *c, void *targe
     bool is_integer = strchr("ibdouxX", *c->letter);
     if (*c->letter == 'i' || *c->letter == 'b') {
         __isoc99_fscanf(stream, " %n", &spaces);
+        *result = feof(stream) ? EOF : 0;
         count = scan_binary(stream, c, &value) ?: -1;
-        *result = count < 0 && feof(stream) ? EOF : 0;
     }
     if (count < 0 && *c->letter != 'b') {
         const char *rest = is_integer ? c->letter : c->modifier;
