@@ -24,6 +24,7 @@ both_cpus = pytest.mark.parametrize("arch", ["x86_64", "aarch64"])
 NEW = "2.39"
 TABLE = tomllib.loads(Path(symbols.__file__).with_suffix(".toml").read_text())
 PROFILES = {"x86_64": "manylinux_2_17", "aarch64": "manylinux_2_28-aarch64"}
+LOADER = ".loader"  # Programs find it in the current folder, so one runs on any glibc.
 LIBRARIES = re.compile(r"lib(c|m|pthread|dl|rt|util|resolv|anl)\.so\.\d")
 
 
@@ -98,7 +99,7 @@ def test_a_moved_or_renamed_symbol_is_the_same_code_in_a_new_glibc(arch):
 
 
 def test_the_table_names_only_real_symbols_and_the_library_only_those():
-    real = everything_new("x86_64")
+    real = everything_new("x86_64") | everything_new("aarch64")
     replaced = {(n, v) for v, names in TABLE["replaced"].items() for n in names.split()}
     older = {
         (word.partition("=")[0], f"GLIBC_{group['since']}")
@@ -140,10 +141,11 @@ def test_the_lookup_prefers_the_targets_own_and_never_guesses():
 def run_on(arch, glibc, program, *arguments, cwd):
     libdir = sysroot(arch, glibc).libdir
     folders = (libdir, replacements(arch).parent, gcc(arch).find_library("libgcc_s.so.1").parent)
-    emulator = [get_emulator(Context(), arch)] if arch != "x86_64" else []
-    loader = (next(libdir.glob("ld-linux-*")), "--library-path", ":".join(map(str, folders)))
+    setting = "LD_LIBRARY_PATH=" + ":".join(map(str, folders))
+    start = ["env"] if arch == "x86_64" else [get_emulator(Context(), arch), "-E"]
     cwd.mkdir()
-    return run(*emulator, *loader, program, *arguments, cwd=cwd, input="0b110").splitlines()
+    (cwd / LOADER).symlink_to(next(libdir.glob("ld-linux-*")))
+    return run(*start, setting, program, *arguments, cwd=cwd, input="0b110").splitlines()
 
 
 def link(arch, source, folder):
@@ -151,7 +153,8 @@ def link(arch, source, folder):
     cc, new, old = gcc(arch).cc, sysroot(arch, NEW), sysroot(arch, "2.17")
     flags = ("-w", "-fno-builtin", "-fPIC", f"--sysroot={new.root}")
     run(cc, *flags, "-c", source, "-o", "main.o", cwd=folder)
-    run(cc, *flags, "-pie", "main.o", "-lm", "-shared-libgcc", "-o", "new", cwd=folder)
+    program = ("-pie", f"-Wl,--dynamic-linker={LOADER}", "main.o")
+    run(cc, *flags, *program, "-lm", "-shared-libgcc", "-o", "new", cwd=folder)
     renames = set()
     for name, version in re.findall(r"(\w+)@+(\S+)", run("nm", "-D", folder / "new")):
         is_new = (name, version) not in exports(arch, "2.17")["libm.so.6"]
@@ -163,7 +166,7 @@ def link(arch, source, folder):
     run(objcopy, *options, "main.o", cwd=folder)
     run(objcopy, *options, next(new.root.glob("usr/lib*/Scrt1.o")), "Scrt1.o", cwd=folder)
     libraries = (replacements(arch), "-lm", "-ldl", "-lpthread")
-    run(cc, f"--sysroot={old.root}", "-B.", "-pie", "main.o", *libraries, "-o", "old", cwd=folder)
+    run(cc, f"--sysroot={old.root}", "-B.", *program, *libraries, "-o", "old", cwd=folder)
     return {other for _, other in renames}
 
 
@@ -187,7 +190,7 @@ def agree(expected, actual):
 
     def close(a, b):
         if not (a.is_finite() and b.is_finite()):
-            return a.is_nan() and b.is_nan() or a == b
+            return (a.is_nan() and b.is_nan()) or a == b
         return a.is_signed() == b.is_signed() and abs(a - b) * 2 ** (int(digits) - 4) <= abs(a)
 
     parts = ((x, other_x), (y, other_y))

@@ -30,9 +30,9 @@ enum {
 #define RETURN_IF_KERNEL_HAS(...) \
     do { \
         int before = errno; \
-        long result = syscall(__VA_ARGS__); \
-        if (result != -1 || errno != ENOSYS) \
-            return result; \
+        long answer = syscall(__VA_ARGS__); \
+        if (answer != -1 || errno != ENOSYS) \
+            return answer; \
         errno = before; \
     } while (0)
 
