@@ -69,6 +69,7 @@ class WheelBackport:
                     text = "added, for the programs outside site-packages"
                     added[member] = Change("bundled", member, text)
                 _search(binary, rewrite, posixpath.dirname(installed_location(member)))
+                rewrite.inheritable = True  # or an old copy on LD_LIBRARY_PATH would come first
             rewrite_elf(self.file(binary.path), rewrite)
             changes.append(Change("backported", binary.path, describe(binary.elf, rewrite)))
         for member in added:

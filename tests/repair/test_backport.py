@@ -166,7 +166,7 @@ def test_the_command_writes_the_cxx_runtime_and_pip_installs_both(cli, tree, tmp
         #include <iostream>
         int main() { std::cout << std::filesystem::path("/a/b.c").stem(); }"""
     tree.program("p-1.0.data/scripts/tool", source, cc=GXX)
-    tree.program("p/tool", source, cc=GXX)
+    tree.program("p/tool", source, f"{RUNPATH}$ORIGIN", cc=GXX)
     tree.library("p/old.so", "int *make() { return new int; }", cc=GXX)
     arguments = ["repair", wheel(tree, NEW), "--profile", "manylinux_2_17", "-o", tmp_path / "out"]
     refused = cli(*arguments, "--no-backport")
@@ -178,8 +178,9 @@ def test_the_command_writes_the_cxx_runtime_and_pip_installs_both(cli, tree, tmp
     options = ["--no-index", "--find-links", tmp_path / "out", "--prefix", tmp_path / "env"]
     pip("install", "-q", "--ignore-installed", *options, "p")
     [package] = tmp_path.glob("env/lib/*/site-packages/p")
+    system_first = "LD_LIBRARY_PATH=/usr/lib/x86_64-linux-gnu"
     for binary in (tmp_path / "env/bin/tool", package / "tool", package / "old.so"):
-        assert f"libstdc++.so.6 => {tmp_path / 'env'}" in tool("ldd", binary)
+        assert f"libstdc++.so.6 => {tmp_path / 'env'}" in tool("env", system_first, "ldd", binary)
     assert tool(tmp_path / "env/bin/tool") == tool(package / "tool") == '"b"'
 
     again = repair_wheel(next(tmp_path.glob("out/p-*")), tmp_path, profile="manylinux_2_17")
