@@ -30,11 +30,6 @@ EXPORT int COMPAT(strfroml)(char *text, size_t size, const char *format, long do
     return snprintf(text, size, long_format, precision_of(format), x);
 }
 
-#ifndef __x86_64__
-ALIAS(strfromf128, strfroml);
-EXPORT long double COMPAT(strtof128)(const char *text, char **end) { return strtold(text, end); }
-#else
-
 /* No binary128 number, nor the middle between two, has more significant digits. */
 #define MOST_DIGITS 11600
 #define ONE ((unsigned __int128)1 << 112)
@@ -163,7 +158,7 @@ static void put_finite(struct output *out, char style, long precision, unsigned 
     put(out, suffix);
 }
 
-EXPORT int COMPAT(strfromf128)(char *text, size_t size, const char *format, __float128 x)
+EXPORT int COMPAT(strfromf128)(char *text, size_t size, const char *format, _Float128 x)
 {
     unsigned __int128 bits;
     memcpy(&bits, &x, sizeof bits);
@@ -182,7 +177,7 @@ EXPORT int COMPAT(strfromf128)(char *text, size_t size, const char *format, __fl
 }
 
 /* Round mantissa * 2^exponent. The lowest bit is set if any further ones were dropped. */
-static __float128 to_binary128(unsigned __int128 mantissa, long exponent, bool negative)
+static _Float128 to_binary128(unsigned __int128 mantissa, long exponent, bool negative)
 {
     for (; mantissa < ONE << 13; exponent--)
         mantissa *= 2;
@@ -198,7 +193,7 @@ static __float128 to_binary128(unsigned __int128 mantissa, long exponent, bool n
     if (bits >= 0x7fff * ONE)
         bits = 0x7fff * ONE - !rounds_up(true, negative);
     bits |= (unsigned __int128)negative << 127;
-    __float128 result;
+    _Float128 result;
     memcpy(&result, &bits, sizeof result);
     return result;
 }
@@ -228,7 +223,7 @@ static long read_digits(struct digits *d, const char *next, const char *end)
 }
 
 /* strtold knows the syntax, and says where the number ends. Its digits are then read exactly. */
-EXPORT __float128 COMPAT(strtof128)(const char *text, char **end)
+EXPORT _Float128 COMPAT(strtof128)(const char *text, char **end)
 {
     char *after;
     int before = errno;
@@ -262,4 +257,3 @@ EXPORT __float128 COMPAT(strtof128)(const char *text, char **end)
     drop_trailing_zeros(&d);
     return to_binary128(2 * mantissa + (d.count > whole), exponent - 1, signbit(rough));
 }
-#endif

@@ -35,10 +35,13 @@ EXPORT float COMPAT(lgammaf)(float x) { return lgammaf_r(x, sign_of_gamma); }
 EXPORT double COMPAT(lgamma)(double x) { return lgamma_r(x, sign_of_gamma); }
 EXPORT long double COMPAT(lgammal)(long double x) { return lgammal_r(x, sign_of_gamma); }
 
-/* remainder() is exact, and takes a tie to the even side in every rounding mode. */
+/* Each step is exact, so the rounding mode does not matter. */
 EXPORT double COMPAT(roundeven)(double x)
 {
-    return isfinite(x) ? copysign(x - remainder(x, 1), x) : x + x;
+    if (!isfinite(x))
+        return x + x;
+    double whole = trunc(x), rest = fabs(x - whole);
+    return rest > 0.5 || (rest == 0.5 && fmod(whole, 2)) ? whole + copysign(1, x) : whole;
 }
 
 EXPORT float COMPAT(roundevenf)(float x) { return COMPAT(roundeven)(x); }
