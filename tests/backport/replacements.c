@@ -498,7 +498,7 @@ static void numbers(void)
     }
 }
 
-/* The test compares these lines within a few units in the last place. With x87's long double,
+/* The test compares these lines within a few units in the last place. With long double,
    glibc itself forgets errno. */
 #define SHOW_COMPLEX(function, type, digits, large, small) \
     EACH(x, (type[]){VALUES(large, small)}) \
@@ -508,7 +508,7 @@ static void numbers(void)
             type complex z = function(__builtin_complex(*x, *y)); \
             int flags = fetestexcept(FE_INVALID | FE_DIVBYZERO | FE_OVERFLOW); \
             printf("complex %s(%Lg,%Lg) flags=%d,errno=%d %d %.40Lg %.40Lg\n", #function, \
-                   (long double)*x, (long double)*y, flags, digits == 64 ? 0 : errno, digits, \
+                   (long double)*x, (long double)*y, flags, digits > 53 ? 0 : errno, digits, \
                    (long double)__real__ z, (long double)__imag__ z); \
         }
 #define VALUES(large, small) \

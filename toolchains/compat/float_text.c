@@ -186,9 +186,10 @@ static _Float128 to_binary128(unsigned __int128 mantissa, long exponent, bool ne
         mantissa = mantissa / 2 | mantissa % 2;
     int rest = mantissa % 8192;
     unsigned __int128 bits = mantissa / 8192;
+    bool was_tiny = bits < ONE;
     bits += rest && rounds_up(rest + bits % 2 > 4096, negative);
     bits += (biased < 1 ? 0 : biased > 0x7fff ? 0x7ffe : biased - 1) * ONE;
-    if (bits >= 0x7fff * ONE || (rest && bits < ONE))
+    if (bits >= 0x7fff * ONE || (rest && PER_ARCH(bits < ONE, was_tiny)))
         errno = ERANGE;
     if (bits >= 0x7fff * ONE)
         bits = 0x7fff * ONE - !rounds_up(true, negative);

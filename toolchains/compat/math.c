@@ -73,7 +73,7 @@ typedef long double complex number;
 /* Return whether 1 is nothing beside this number, whose square might overflow. */
 static int is_huge(real x, real y)
 {
-    return isgreater(fabsl(x), 0x1p64L) || isgreater(fabsl(y), 0x1p64L);
+    return isgreater(fabsl(x), 0x1p128L) || isgreater(fabsl(y), 0x1p128L);
 }
 
 static real half_modulus(real x, real y) { return hypotl(x / 2, y / 2); }
