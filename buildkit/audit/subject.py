@@ -6,19 +6,24 @@ wheel is among the audit's inputs, its contents tell which those are. Otherwise 
 
 import re
 import shlex
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
 
 from buildkit.audit.class_path import ClassPath, is_from_backport
 from buildkit.audit.findings import library_table
-from buildkit.audit.system_libraries import CXX_RUNTIME, CXX_RUNTIME_FOLDER, LIBSTDCXX
+from buildkit.audit.system_libraries import (
+    CXX_RUNTIME,
+    CXX_RUNTIME_FOLDER,
+    CXX_RUNTIME_PACKAGE,
+    LIBSTDCXX,
+)
 from buildkit.audit.target import Target
 from buildkit.binary.artifact import Artifact, Binary
-from buildkit.binary.loader import Link, Load, load_all
+from buildkit.binary.loader import Link, Load, load, load_all
 from buildkit.binary.wheel import SITE_PACKAGES, Wheel, normalised
 from buildkit.core.files import data_folder
 from buildkit.core.versions import Numbers
@@ -71,7 +76,18 @@ class Subject:
         if self.known_loads is not None:
             return self.known_loads
         at = self.at if self.siblings.wheels else self.artifact.at
-        return load_all(self.native, at, musl=self.target.libc == "musl")
+        loads = load_all(self.native, at, musl=self.target.libc == "musl")
+        # A backport's libraries need no rpath: LD_LIBRARY_PATH offers a jar's, and Python has
+        # loaded the C++ runtime that is installed in a folder.
+        offered = {
+            each.name: load(each, at, musl=False)
+            for each in self.native
+            if is_from_backport(each) or each.folder.endswith(f"/{CXX_RUNTIME_PACKAGE}")
+        }
+        return [
+            _with_offered(each, offered) if offered and each.root.elf.kind == "library" else each
+            for each in loads
+        ]
 
     @cached_property
     def links(self) -> list[Link]:
@@ -86,27 +102,19 @@ class Subject:
         return {member for each in loads for member in each.members}
 
     @cached_property
-    def _from_backport(self) -> set[str]:
-        """The names of the libraries that a backported jar carries for LD_LIBRARY_PATH."""
-        is_jar = self.artifact.kind == "jar"
-        return {each.name for each in self.native if is_jar and is_from_backport(each)}
-
-    @cached_property
     def on_cxx_runtime(self) -> set[Binary]:
-        """The binaries whose libstdc++ is that of a backport, though no rpath shows the file.
+        """The binaries whose libstdc++ is that of a backport, if its wheel is not among the inputs.
 
-        In a wheel, the first binary of a load to ask for libstdc++ decides which copy they all get.
+        The first binary of a load to ask for libstdc++ decides which copy they all get.
         """
-        if LIBSTDCXX in self._from_backport:
-            return set(self.native)
         wheel = self.artifact.wheel
         if not wheel or CXX_RUNTIME not in wheel.requires - self.siblings.wheels.keys():
             return set()
         users = set(self.native)
-        for load in self.loads:
-            first = next((link for link in load.links if link.name == LIBSTDCXX), None)
+        for each in self.loads:
+            first = next((link for link in each.links if link.name == LIBSTDCXX), None)
             if first and CXX_RUNTIME_FOLDER not in first.searched:
-                users.difference_update(load.members)
+                users.difference_update(each.members)
         return users
 
     def comes_from_elsewhere(self, link: Link) -> bool:
@@ -114,8 +122,6 @@ class Subject:
         if self.artifact.kind == "jar" and self.class_path.preloads(link):
             return True
         if link.name in self.provided or self._comes_with_an_allowed_library(link):
-            return True
-        if link.name in self._from_backport:
             return True
         if link.name == LIBSTDCXX and link.requester in self.on_cxx_runtime:
             return True
@@ -178,6 +184,18 @@ class Subject:
             profile = target.profile or self._profile_for(target.version)
             return f"rebuild with --profile {shlex.quote(profile)}"
         return f"rebuild with a --profile for {target.tag}"
+
+
+def _with_offered(original: Load, offered: Mapping[str, Load]) -> Load:
+    """Return a load whose open needs are met by the `offered` libraries of those names."""
+    members, links = list(original.members), []
+    for link in original.links:
+        if not link.provider and (library := offered.get(link.name)):
+            members += library.members
+            links += [replace(link, provider=library.root), *library.links]
+        else:
+            links.append(link)
+    return Load(original.root, tuple(dict.fromkeys(members)), tuple(dict.fromkeys(links)))
 
 
 def repair_command(wheel: Path, profile: str | None, provided: Iterable[str] = ()) -> str:

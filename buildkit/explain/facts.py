@@ -11,7 +11,7 @@ from typing import Any
 
 from buildkit.audit.class_path import matching_preset
 from buildkit.audit.findings import library_table, read_toml
-from buildkit.audit.system_libraries import glibc_additions
+from buildkit.audit.system_libraries import CXX_RUNTIME_PACKAGE, glibc_additions
 from buildkit.core.versions import dotted, version_key
 from buildkit.cuda.releases import last_cuda_for
 
@@ -101,13 +101,13 @@ def glibc_release(facts: Facts) -> Facts:
 
 
 def loaded_copy(facts: Facts) -> Facts:
-    """Name the copy of a library that is too old, and the command that builds for this machine."""
+    """Name the copy of a library that is too old, and the command that backports or rebuilds."""
     file, commands = facts.get("file", ""), _hints()["rebuild"]
     command = next(command for names, command in commands.items() if re.search(names, file))
     return {
         "copy": facts["library"] or "the copy that loads",
         "rebuild": "run buildkit probe > target.toml on that machine, "
-        f"then buildkit {command} --profile target.toml",
+        f"then buildkit {command.format(target='--profile target.toml')}",
     }
 
 
@@ -118,11 +118,14 @@ def compiler_runtime(facts: Facts) -> Facts:
     from_conda = re.search(r"conda|mamba|miniforge|/envs/", facts["library"])
     package = {"GCC": "libgcc", "GOMP": "libgomp"}.get(namespace, "libstdcxx")
     newer = f"GCC {gcc} or later" if gcc else "a newer GCC"
+    upgrade = f"put the runtime libraries of {newer} on LD_LIBRARY_PATH"
+    if from_conda:
+        upgrade = f"run conda install -c conda-forge {package} in that environment"
+    elif package == "libstdcxx":
+        upgrade += f" (if it is backported already, import {CXX_RUNTIME_PACKAGE} first)"
     return loaded_copy(facts) | {
         "needed": f"{namespace}_{facts['version']}" + (f", first in GCC {gcc}" if gcc else ""),
-        "upgrade": f"run conda install -c conda-forge {package} in that environment"
-        if from_conda
-        else f"put the runtime libraries of {newer} on LD_LIBRARY_PATH",
+        "upgrade": upgrade,
     }
 
 

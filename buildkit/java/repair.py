@@ -45,7 +45,7 @@ from buildkit.repair.plan import (
     bundled_origins,
     repair_binaries,
 )
-from buildkit.repair.wheel import add_file, destination, unpack
+from buildkit.repair.wheel import add_file, copy_entry, destination, unpack
 from buildkit.target.load import load_profile
 from buildkit.target.profile import Profile, ProfileRef
 
@@ -363,14 +363,14 @@ def copy_jar(original: Path, jar: Path, changed: Mapping[str, Path]) -> Sequence
         jar.write_bytes(file.read(min((each.header_offset for each in old.infolist()), default=0)))
     with (
         zipfile.ZipFile(original) as old,
+        open_zip(original) as source,
         zipfile.ZipFile(jar, "a") as new,
         warnings.catch_warnings(action="ignore"),  # of a repeated name, whose copies are all kept
     ):
         signatures = list(filter(_SIGNATURE.fullmatch, old.namelist())) if changed else []
         for entry in old.infolist():
             if entry.filename not in (*changed, *signatures):
-                with old.open(entry) as source, new.open(_like(entry), "w") as copy:
-                    shutil.copyfileobj(source, copy)
+                copy_entry(source, entry, new, _like(entry))
         for name in sorted(changed):
             add_file(new, name, changed[name])
     return signatures

@@ -215,3 +215,19 @@ def test_openmp_runtimes_across_the_inputs(tmp_path, one, other, severities):
     findings = [each for artifact in audit_paths(wheels).artifacts for each in artifact.findings]
     assert [(f.rule, f.severity) for f in findings] == [("openmp-runtimes", s) for s in severities]
     assert verdict(wheels[0]) == []
+
+
+def test_a_known_plugin_may_lack_a_library(tree, outside):
+    absent = outside.library("libibverbs.so.1")
+    tree.library("p/libcufile_rdma.so.1", PLAIN, absent)
+    assert verdict(wheel(tree)) == [("warning", "optional-dependency")]
+    tree.library("p/libcufile.so.0", PLAIN, absent)
+    assert ("error", "missing-library") in verdict(wheel(tree))
+
+
+def test_what_a_backport_adds_to_a_jar_needs_a_setting_and_is_checked(tree):
+    added = tree.library("META-INF/buildkit/x86_64/libadded.so", "void f(void) {}")
+    tree.library("p/libp.so", "void f(void); void g(void) { f(); }", added)
+    assert "LD_LIBRARY_PATH" in only_finding(jar(tree), "warning", "library-path").fix
+    tree.library("META-INF/buildkit/x86_64/libadded.so", "void other(void) {}")
+    assert ("error", "undefined-symbol") in verdict(jar(tree))

@@ -35,7 +35,8 @@ def test_text_gives_the_verdict_first(cli, false_tag):
         "",
         "  error [glibc-too-new] p/libb.so",
         "    needs GLIBC_2.34 (dlopen); manylinux_2_17 has 2.17",
-        "    fix: rebuild with --profile manylinux_2_17",
+        "    fix: buildkit repair p-1.0-py3-none-manylinux_2_17_x86_64.whl --profile manylinux_2_17"
+        "  # backports it; or rebuild with --profile manylinux_2_17",
         "",
         "  warning [absolute-rpath] p/a.so",
         "    RPATH keeps /build/lib from the build machine",

@@ -66,3 +66,11 @@ def test_a_version_table_that_names_a_library_no_longer_needed(tree, outside, dl
     overwrite(library, dynamic["offset"], DT_DEBUG.to_bytes(8, "little"))  # the first DT_NEEDED
     assert dlopen(library)
     assert "asks libt.so.1" in only_finding(wheel(tree), "error", "stale-version-need").message
+
+
+def test_packed_relocations_need_a_new_loader_even_if_no_version_says_so(tree):
+    source = "static int x; int *pointer = &x;"  # with no version of libc's, ld adds none for them
+    library = tree.library("libp.so", source, "-nostartfiles", "-Wl,-z,pack-relative-relocs")
+    assert b"GLIBC_ABI_DT_RELR" not in library.read_bytes()
+    found = only_finding(library, "error", "glibc-too-new", profile="manylinux_2_28")
+    assert "2.36" in found.message

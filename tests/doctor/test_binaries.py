@@ -37,6 +37,7 @@ def test_a_glibc_version_that_this_machine_lacks(env, tmp_path):
     (found,) = env.problems()
     assert (found.severity, found.rule) == ("error", "glibc-too-new")
     assert "GLIBC_2.99 (f)" in found.message
+    assert "backport" not in found.fix
 
 
 def test_the_old_libstdcxx_that_wins_is_named(env, tmp_path, monkeypatch):
@@ -51,6 +52,15 @@ def test_the_old_libstdcxx_that_wins_is_named(env, tmp_path, monkeypatch):
     (found,) = env.problems()
     assert (found.severity, found.rule) == ("error", "runtime-too-new")
     assert f"{old}, stops at GLIBCXX_3.4.19" in found.message
+
+
+def test_a_backport_is_advised_for_a_libstdcxx_that_is_too_old(env, tmp_path, monkeypatch):
+    new = versioned(tmp_path / "new", "libstdc++.so.6", "GLIBCXX_3.4.20")
+    old = versioned(tmp_path / "old", "libstdc++.so.6", "GLIBCXX_3.4.19")
+    env.install_xgboost(source=CALLS_F, options=[new])
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(old.parent))
+    (found,) = env.problems()
+    assert "buildkit wheelhouse xgboost --profile target.toml" in found.fix
 
 
 def test_the_cuda_runtime_and_the_driver(env, tmp_path, monkeypatch):

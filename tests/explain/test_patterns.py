@@ -157,7 +157,7 @@ def test_the_root_cause_comes_before_its_consequences_and_before_warnings():
         ("broken-jar", "note"),
     ]
     assert "consequence of [glibc-too-new]" in findings[-1].message
-    assert "buildkit build libnd4j --profile target.toml" in findings[0].fix
+    assert "buildkit repair JAR --profile target.toml" in findings[0].fix
 
 
 def test_a_library_that_the_linker_passed_over_matters_only_if_it_found_no_other():

@@ -9,10 +9,10 @@ import pytest
 from buildkit import CheckFailedError, InputError, UnavailableError, repair_jar, smoke_test_jar
 from buildkit.java.repair import expand_class_path, with_manifests_class_paths
 from tests.support.builds import OLD_GLIBC, contents
-from tests.support.elf import AARCH64, NEEDS_GLIBC_2_34, RUNPATH, Tree
+from tests.support.elf import AARCH64, GXX, NEEDS_GLIBC_2_34, RUNPATH, Tree
 from tests.support.java import javac, write_jar
 from tests.support.projects import write_tree
-from tests.support.wheels import verdict, write_zip
+from tests.support.wheels import audit, files_of, verdict, write_zip
 
 pytestmark = pytest.mark.toolchain
 
@@ -37,6 +37,16 @@ LOADER = """
             }
         }
         public static native int answer();
+    }
+"""
+# It needs a replacement for glibc 2.26's reallocarray, and a new libstdc++.
+TOO_NEW = """
+    #include <cstdlib>
+    #include <stdexcept>
+    #include <string>
+    extern "C" int Java_demo_Native_answer() {
+        try { throw std::runtime_error(reallocarray(nullptr, 2, 2) ? "42" : "0"); }
+        catch (const std::exception &error) { return std::stoi(error.what()); }
     }
 """
 PROGRAM = """
@@ -86,6 +96,38 @@ def test_the_audit_and_the_jvm_agree_before_and_after_a_repair(cli, jar_needing,
     assert f"through demo.Native\nis 42\n{summary}" in result.stdout
 
 
+def test_a_backported_jar_runs_with_the_setting_that_repair_prints(classes, tree, tmp_path):
+    tree.library(LIBRARY, TOO_NEW, cc=GXX)
+    jar = write_jar(tmp_path / "demo.jar", classes | files_of(tree))
+    fixes = [each.fix for each in audit(jar, profile="manylinux_2_17").errors]
+    assert fixes and all(each.startswith(f"buildkit repair {jar} --profile") for each in fixes)
+    with pytest.raises(CheckFailedError, match="GLIBC_2"):
+        repair_jar(jar, tmp_path / "out", profile="manylinux_2_17", backport=False)
+
+    repaired = repair_jar(jar, tmp_path / "out", profile="manylinux_2_17")
+    [warning] = repaired.report.artifacts[0].findings
+    assert warning.rule == "library-path"
+    assert warning.fix == f"start Java with LD_LIBRARY_PATH={repaired.library_path}"
+    names = sorted(each.name.partition("-")[0] for each in repaired.library_path.iterdir())
+    assert names == ["libbuildkit_compat", "libstdc++.so.6"]
+    assert "META-INF/buildkit/x86_64/COPYING" in contents(repaired.jar)
+    script = write_tree(tmp_path, {"Main.java": PROGRAM}) / "Main.java"
+    result = smoke_test_jar(repaired.jar, "manylinux_2_17", script=script)
+    assert (result.passed, "is 42" in result.output) == (True, True), result.output
+
+    again = repair_jar(repaired.jar, tmp_path / "again", profile="manylinux_2_17")
+    assert (again.changes, contents(again.jar)) == ((), contents(repaired.jar))
+
+
+def test_a_jar_with_an_unknown_symbol_is_refused(classes, tree, tmp_path):
+    tree.library(LIBRARY, "#include <malloc.h>\nlong used(void) { return mallinfo2().arena; }")
+    jar = write_jar(tmp_path / "demo.jar", classes | files_of(tree))
+    assert audit(jar, profile="manylinux_2_17").errors[0].fix.startswith("rebuild")
+    with pytest.raises(CheckFailedError, match="mallinfo2"):
+        repair_jar(jar, tmp_path / "out", profile="manylinux_2_17")
+    assert not list(tmp_path.glob("out/*"))
+
+
 def test_a_fat_jar_keeps_its_repeated_names_and_the_jvm_reads_the_last(
     jar_needing, outside, tmp_path
 ):
@@ -102,14 +144,14 @@ def test_a_fat_jar_keeps_its_repeated_names_and_the_jvm_reads_the_last(
     assert "is 42" in smoke_test_jar(repaired, "manylinux_2_17", script=script).output
 
 
-def test_a_library_for_a_newer_glibc_fails_in_the_jvm_and_cannot_be_repaired(
+def test_a_library_for_a_newer_glibc_fails_in_the_jvm_and_needs_a_backport(
     jar_needing, outside, tmp_path
 ):
     helper = outside.library("libhelp.so", "int help(void) { return 42; }").read_bytes()
     source = f"{NEEDS_GLIBC_2_34}\n{JNI}"
     jar = jar_needing("libhelp.so", source, **{"demo/linux-x86_64/libhelp.so": helper})
     with pytest.raises(CheckFailedError, match=r"(?s)cannot be repaired.*GLIBC_2\.34"):
-        repair_jar(jar, tmp_path / "out", profile="manylinux_2_17")
+        repair_jar(jar, tmp_path / "out", profile="manylinux_2_17", backport=False)
     assert not list(tmp_path.glob("out/*"))
     repaired = repair_jar(jar, tmp_path / "out").jar
     assert "GLIBC_2.34' not found" in smoke_test_jar(repaired, "manylinux_2_17").output

@@ -316,7 +316,7 @@ def alignment(subject: Subject) -> Iterator[Finding]:
 
 
 def relocations(subject: Subject) -> Iterator[Finding]:
-    """Report text relocations, and DT_RELR on a musl that ignores it."""
+    """Report text relocations, and DT_RELR where the loader ignores it."""
     target = subject.target
     ignores_relr = target.libc == "musl" and target.version < MUSL_WITH_RELR
     for binary in subject.native:

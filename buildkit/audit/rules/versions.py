@@ -29,6 +29,7 @@ _LOADER_FEATURES: dict[str, tuple[Numbers, str]] = {
     "GLIBC_ABI_DT_X86_64_PLT": ((2, 43), "relink with -Wl,-z,nomark-plt"),
     "GLIBC_ABI_GNU2_TLS": ((2, 43), "recompile with -mtls-dialect=gnu"),
 }
+_RELR = "GLIBC_ABI_DT_RELR"
 _CXX_NAMESPACES = ("GLIBCXX", "CXXABI", "GCC")
 _STD = ("_ZSt", "_ZNSt", "_ZNKSt", "_ZTVNSt", "_ZTINSt")
 _IN_EVERY_PROCESS = re.compile(r"libc\.so\.6|ld-linux.*|ld(64)?\.so\.[12]")
@@ -54,6 +55,9 @@ def target_versions(subject: Subject) -> Iterator[Finding]:
                 # One finding covers a namespace's numbered versions; each other stands alone.
                 group = namespace if version_key(number) else need.version
                 lacking[link.requester, group].append(need)
+    for binary in subject.native:  # lld packs relocations without asking for this version
+        if binary.elf.packed_relocations and binary.elf.needed and not has_version(target, _RELR):
+            lacking[binary, _RELR] = lacking[binary, _RELR] or [VersionNeed("libc.so.6", _RELR, ())]
     everything = ((binary.elf, need) for (binary, _), needs in lacking.items() for need in needs)
     backport = subject.backport if lacking and backport_supplies(everything, target) else None
     for (binary, _), needs in lacking.items():

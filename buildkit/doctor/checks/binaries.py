@@ -8,6 +8,7 @@ from buildkit.audit.findings import Finding, Severity, finding
 from buildkit.audit.rules import CHECKS
 from buildkit.audit.rules.clashes import openmp_runtimes
 from buildkit.audit.subject import Subject
+from buildkit.audit.system_libraries import backport_supplies
 from buildkit.audit.target import GLIBC_OWN_NAME, Target, standard_target
 from buildkit.binary.artifact import Artifact, Binary
 from buildkit.binary.ctypes_calls import PythonFacts
@@ -35,7 +36,8 @@ def audit_installed(survey: Survey) -> Iterator[list[Finding]]:
         own = {binary.path for binary in subject.binaries}
         found = [each for check in CHECKS for each in check(subject)]
         found += [*_damaged(survey, package), *_driver(survey, subject)]
-        found = [_for_an_installation(f) for f in found if f.file in own or f.severity == "error"]
+        found = [f for f in found if f.file in own or f.severity == "error"]
+        found = [_for_an_installation(f, _backport_or_rebuild(package, subject)) for f in found]
         found = _with_shadows(survey, package, list(_weigh_against_load(package, found)))
         # They meet only if one program imports both packages.
         yield [*found, *map(_milder, openmp.get(subject.artifact.path, ()))]
@@ -107,7 +109,23 @@ def _subject(survey: Survey, package: InstalledPackage, target: Target) -> Subje
     return Subject(artifact, target, own, known_loads=sorted(loads, key=lambda k: k.root.path))
 
 
-def _for_an_installation(each: Finding) -> Finding:
+def _backport_or_rebuild(package: InstalledPackage, subject: Subject) -> str:
+    """Return how to get the package for this machine's glibc and C++ runtime."""
+    lacking = (
+        (link.requester.elf, need)
+        for link in subject.links
+        for need in link.requester.elf.needs_by_library.get(link.name, ())
+        if link.provider and not (need.weak or need.version in link.provider.elf.versions_defined)
+    )
+    if not backport_supplies(lacking, subject.target):
+        return REBUILD
+    return (
+        "backport its wheel, with nothing to compile: buildkit probe > target.toml, then "
+        f"buildkit wheelhouse {package.name} --profile target.toml, and install from that folder"
+    )
+
+
+def _for_an_installation(each: Finding, replacement: str) -> Finding:
     """Return a finding with the rule and the fix that suit the user of a package.
 
     The audit advises a wheel's maker, and takes any library that it can see for bundled.
@@ -118,8 +136,8 @@ def _for_an_installation(each: Finding) -> Finding:
     if each.rule != "bundled-too-old":
         return each
     if GLIBC_OWN_NAME.fullmatch(each.library):
-        return replace(each, rule="glibc-too-new", fix=REBUILD)
-    fix = f"upgrade that copy, or take it off the loader's path; or {REBUILD}"
+        return replace(each, rule="glibc-too-new", fix=replacement)
+    fix = f"upgrade that copy, or take it off the loader's path; or {replacement}"
     return replace(each, rule="runtime-too-new", fix=fix)
 
 
