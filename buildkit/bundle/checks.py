@@ -13,7 +13,6 @@ from buildkit.audit.rules.modules import allowed_numpy
 from buildkit.bundle.gramine import Gramine
 from buildkit.bundle.libos import LibOs
 from buildkit.bundle.occlum import Occlum
-from buildkit.bundle.record import check_unmodified
 from buildkit.bundle.settings import ENTRY_POINTS, BundleSettings
 from buildkit.bundle.simulate import RunOptions
 from buildkit.bundle.stage import LIBRARIES, ZONES, Staged
@@ -76,7 +75,7 @@ def check_runnable(libos: LibOs, folder: Path) -> None:
 
 
 def check_settings(settings: BundleSettings, profile: Profile, folder: Path) -> None:
-    """Fail on a bad limit, variable or path, or if the user has edited the earlier bundle."""
+    """Fail on a bad limit, variable or path."""
     _check_combination(settings, profile)
     if not 1 <= settings.headroom <= 100:
         raise InputError("A bundle needs a headroom from 1 to 100.", "Correct that.")
@@ -90,7 +89,6 @@ def check_settings(settings: BundleSettings, profile: Profile, folder: Path) -> 
             raise InputError(f"{path} does not exist.", "Check the path.")
         if folder.is_relative_to(path.resolve()):
             raise InputError(f"{path} holds the output folder.", "Name another with -o.")
-    check_unmodified(folder)
 
 
 def _check_combination(settings: BundleSettings, profile: Profile) -> None:

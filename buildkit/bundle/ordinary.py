@@ -1,8 +1,10 @@
 """The steps of a bundle for an ordinary system: stage it from the cache, and start it elsewhere."""
 
 import json
+import os
 import shutil
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -14,6 +16,7 @@ from buildkit.bundle import checks, portable, simulate, stage
 from buildkit.bundle.application import Application
 from buildkit.bundle.libos import Program
 from buildkit.bundle.measure import Accounting, Monitor
+from buildkit.bundle.record import BundleFolder
 from buildkit.bundle.settings import BundleSettings
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.files import file_digest, inside, source_date_epoch
@@ -28,7 +31,7 @@ from buildkit.sandbox.test import SmokeResult, Test
 from buildkit.target.profile import Profile
 from buildkit.toolchain.libc import library_folders
 
-_LAYOUT_FORMAT = 1
+_LAYOUT_FORMAT = 2
 _FACTS = "facts.json"
 _MOVED_TO = "/opt/moved bundle"
 _SHELL, _SHELL_FOLDER = Path("/bin/sh"), "/.shell"
@@ -49,11 +52,17 @@ def check_request(context: Context, settings: BundleSettings, profile: Profile) 
 
 
 def stage_runtime(
-    context: Context, sandbox: Sandbox, wheels: Sequence[Wheel], excludes: Sequence[str], root: Path
+    context: Context,
+    sandbox: Sandbox,
+    wheels: Sequence[Wheel],
+    excludes: Sequence[str],
+    root: Path,
+    earlier: BundleFolder,
 ) -> tuple[stage.Staged, Report, list[str]]:
     """Write Python and the packages into `root`. They are prepared and audited once, in the cache.
 
-    Returns the tree, its audit, and those of `excludes` that have matched.
+    `earlier` is the bundle that this one will replace, whose files it takes over if they are the
+    same. Returns the tree, its audit, and those of `excludes` that have matched.
     """
     profile = sandbox.profile
     if profile.libc.kind == "glibc":
@@ -76,13 +85,26 @@ def stage_runtime(
         *(sorted(context.ledger.used), [each.as_input() for each in wheels], excludes),
     )
     entry = context.cached("sandbox", f"bundle-{key}", fill)
-    shutil.copytree(
-        entry / stage.ROOT, root, symlinks=True, dirs_exist_ok=True
-    )  # no links: the user may edit it
+    is_same = earlier.stored("dependencies_key", str) == key
+
+    def take(source: str, copy: str) -> None:  # never a link to the cache: the user may edit it
+        old = str(earlier.path / stage.ROOT) + copy.removeprefix(str(root))
+        with suppress(OSError):
+            if is_same and _signature(old) == _signature(source):
+                os.link(old, copy)
+                return
+        shutil.copy2(source, copy)
+
+    shutil.copytree(entry / stage.ROOT, root, symlinks=True, copy_function=take, dirs_exist_ok=True)
     facts = json.loads((entry / _FACTS).read_bytes())
     findings = tuple(Finding(**each) for each in facts["findings"])
     audit = Report((ArtifactReport(root, (profile.name,), None, (), (), findings, ()),))
     return stage.Staged(root, tuple(facts["from_libc"]), (), key), audit, facts["matched"]
+
+
+def _signature(file: str) -> tuple[int, ...]:
+    status = os.lstat(file)
+    return status.st_mode, status.st_size, status.st_mtime_ns
 
 
 def run_moved(context: Context, application: Application, fallback: bytes) -> SmokeResult:

@@ -12,14 +12,7 @@ from buildkit.bundle import checks, enclave, ordinary, portable, stage
 from buildkit.bundle.application import Application
 from buildkit.bundle.formats import FORMATS
 from buildkit.bundle.licences import write_sbom_and_licences
-from buildkit.bundle.record import (
-    Bundle,
-    Earlier,
-    archives_beside,
-    check_unmodified,
-    read_earlier,
-    write_record,
-)
+from buildkit.bundle.record import Bundle, BundleFolder, Earlier, read_earlier
 from buildkit.bundle.settings import BundleSettings
 from buildkit.bundle.simulate import RunOptions
 from buildkit.core.context import Context
@@ -48,7 +41,7 @@ class _Request:
 
     settings: BundleSettings
     profile: Profile
-    folder: Path
+    place: BundleFolder
     earlier: Earlier
     included: Mapping[Path, Path]
     used_excludes: set[str]
@@ -102,6 +95,7 @@ def _read_request(context: Context, settings: BundleSettings) -> _Request:
     output = Path(settings.output)
     folder = output.resolve() / "bundle" if settings.dry_run else checks.bundle_folder(output)
     checks.check_settings(settings, profile, folder)
+    (place := BundleFolder(folder)).check_unmodified()
     included, used_excludes = stage.list_included(context, settings.includes, settings.excludes)
     if run:
         run, included = enclave.check_request(context, settings, run, included)
@@ -109,7 +103,7 @@ def _read_request(context: Context, settings: BundleSettings) -> _Request:
         ordinary.check_request(context, settings, profile)
     settings = replace(settings, backport=settings.backport and earlier.backport)
     profile = run.profile if run else profile
-    return _Request(settings, profile, folder, earlier, included, used_excludes, run)
+    return _Request(settings, profile, place, earlier, included, used_excludes, run)
 
 
 def _plan(context: Context, request: _Request) -> Bundle:
@@ -134,7 +128,7 @@ def _plan(context: Context, request: _Request) -> Bundle:
         versions = {each.name: each.version for each in house.packages}
     name = _name(settings, given[0].project if given else next(iter(versions), ""))
     return Bundle(
-        folder=request.folder,
+        folder=request.place.path,
         name=name,
         profile=profile.name,
         python=python,
@@ -169,14 +163,14 @@ def _make_bundle(context: Context, request: _Request, *, as_wheelhouse: bool) ->
         raise InputError("A bundle needs a wheel.", "Name one, or a requirements file with -r.")
     name = _name(settings, wheels[0].project if wheels else "")
     if archive := _archive(request, name):
-        archives_beside(request.folder).check_replaceable(archive.name)
+        request.place.archives().check_replaceable(archive.name)
 
     # 3. Install them on the target's libc. A folder that is not tested may come from the cache.
     with (
         open_sandbox(
             context, profile, python, wheels if settings.test else (), requirements
         ) as sandbox,
-        work_in_progress(request.folder.parent) as temporary,
+        work_in_progress(request.place.path.parent) as temporary,
     ):
         # 4. Stage the tree, and audit it.
         context.step("Staging and auditing the files")
@@ -193,7 +187,7 @@ def _make_bundle(context: Context, request: _Request, *, as_wheelhouse: bool) ->
 
         # 5. Add what starts it, and run it.
         bundle = Bundle(
-            folder=request.folder,
+            folder=request.place.path,
             name=name,
             profile=profile.name,
             python=python,
@@ -229,7 +223,9 @@ def _make_bundle(context: Context, request: _Request, *, as_wheelhouse: bool) ->
         write_sbom_and_licences(context, application, inputs, libc)
         installed = sorted(application.packages.glob("*.dist-info"))
         packages = tuple(each.stem.replace("-", "==") for each in installed)
-        return _publish(context, application, replace(bundle, inputs=inputs, packages=packages))
+        return _publish(
+            context, request.place, application, replace(bundle, inputs=inputs, packages=packages)
+        )
 
 
 def _stage(
@@ -250,7 +246,9 @@ def _stage(
             stage.normalise_modes_and_times(root.rglob("*"))
     else:
         own_binaries = read_artifact(inside(root, stage.APP))
-        staged, audit, matched = ordinary.stage_runtime(context, sandbox, wheels, excludes, root)
+        staged, audit, matched = ordinary.stage_runtime(
+            context, sandbox, wheels, excludes, root, request.place
+        )
         if own_binaries.binaries or own_binaries.damaged or own_binaries.lfs_pointers:
             audit = None  # the cached one knows nothing of them
     for pattern in excludes:
@@ -259,7 +257,9 @@ def _stage(
     return staged, audit or checks.audit(root, request.profile)
 
 
-def _publish(context: Context, application: Application, bundle: Bundle) -> Bundle:
+def _publish(
+    context: Context, place: BundleFolder, application: Application, bundle: Bundle
+) -> Bundle:
     """Write the archive and the record, and move both results into the output folder."""
     new, folder, archive = application.folder, bundle.folder, bundle.archive
     partial = new.with_name("archive")
@@ -267,10 +267,11 @@ def _publish(context: Context, application: Application, bundle: Bundle) -> Bund
         context.step(f"Writing {archive.name}")
         tested = FORMATS[str(application.settings.archive)].write(context, application, partial)
         bundle = replace(bundle, test_result=tested or bundle.test_result)
-    check_unmodified(folder)  # again, since the test may have taken an hour
-    output = archives_beside(folder)
+    place.check_unmodified()  # again, since the test may have taken an hour
+    output = place.archives()
     archives = {**output.written, **({archive.name: file_digest(partial)} if archive else {})}
-    write_record(new, bundle.to_json() | {"archives": archives})
+    for_next = {"archives": archives, "dependencies_key": application.dependencies_key}
+    place.write_record(new, bundle.to_json() | for_next)
     if archive:
         output.check_replaceable(archive.name)
         partial.replace(archive)
@@ -286,7 +287,7 @@ def _requests(settings: BundleSettings) -> Sequence[str | Path]:
 
 def _archive(request: _Request, name: str) -> Path | None:
     kind = request.settings.archive
-    return request.folder.with_name(name + FORMATS[kind].suffix) if kind else None
+    return request.place.path.with_name(name + FORMATS[kind].suffix) if kind else None
 
 
 def _entry_script(settings: BundleSettings) -> bytes | None:

@@ -3,6 +3,7 @@
 import re
 import shlex
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from buildkit.bundle import stage
@@ -47,6 +48,18 @@ if not (os.environ.get("SSL_CERT_FILE") or os.environ.get("SSL_CERT_DIR")):
 """
 _ADDITIONS = {"_sysconfigdata*.py": _FIND_PREFIX, "ssl.py": _FIND_CERTIFICATES}
 _UNNEEDED = ("*.orig", "turtledemo", "lib2to3/tests", "lib-dynload/_test*", "lib-dynload/*xx[lst]*")
+_SHARES = 4  # fixed, since bytecode can depend on what its process has compiled before
+_COMPILE = f"""
+import sys
+del sys.path[0]  # the folder's own modules would hide the standard library's
+import contextlib, os, py_compile
+paths = [os.path.join(top, name)[2:] for top, _, names in os.walk(".") for name in names]
+paths = [each for each in paths if each.endswith(".py") and not each.startswith("site-packages/")]
+for path in sorted(paths)[int(sys.argv[2])::{_SHARES}]:
+    with contextlib.suppress(py_compile.PyCompileError):  # such as a template
+        py_compile.compile(path, dfile=sys.argv[1] + "/" + path, doraise=True,
+            invalidation_mode=py_compile.PycInvalidationMode.CHECKED_HASH)
+"""
 _SHEBANG = f"#!{PREFIX}/bin/python\n".encode()
 # To Python, the shell's lines are comments. To the shell, a form feed is no space, so its line
 # starts with a command that fails quietly. A string here would displace the script's docstring.
@@ -80,12 +93,12 @@ def make_portable(context: Context, sandbox: Sandbox, staged: stage.Staged) -> N
     _link_system_libraries(sandbox, staged)
 
     def compile_library(entry: Path) -> None:
-        compile_bytecode(context, sandbox.python, staged.root, library, skip="/site-packages/")
+        compile_bytecode(context, sandbox.python, staged.root, library)
         for folder in list(library.rglob("__pycache__")):
             link_tree(folder, entry / "library" / folder.relative_to(library))
 
     python = get_target_python(context, sandbox.python, sandbox.profile)
-    key = fingerprint(python.prefix.name, _ADDITIONS, _UNNEEDED)
+    key = fingerprint(python.prefix.name, _ADDITIONS, _UNNEEDED, _COMPILE)
     link_tree(context.cached("sandbox", f"bytecode-{key}", compile_library) / "library", library)
     compile_bytecode(context, sandbox.python, staged.root, library / "site-packages")
 
@@ -124,26 +137,22 @@ def _link_system_libraries(sandbox: Sandbox, staged: stage.Staged) -> None:
         patch_program(executable, "--set-interpreter", sandbox.profile.interpreter)
 
 
-def compile_bytecode(
-    context: Context, python: str, root: Path, folder: Path, *, skip: str = ""
-) -> None:
-    """Compile a folder of the tree with this machine's Python. Bytecode suits every processor.
+def compile_bytecode(context: Context, python: str, root: Path, folder: Path) -> None:
+    """Compile a folder of the tree, but for any site-packages below it.
 
-    It is checked against its source's hash, so it outlasts a copy, and yields to an edit.
+    This machine's Python does it, since bytecode suits every processor. The result is checked
+    against its source's hash, so it outlasts a copy, and yields to an edit.
     """
-    if not any(folder.rglob("*.py")):
-        return
-    options = ["-q", "--invalidation-mode=checked-hash", "-d", f"/{folder.relative_to(root)}"]
-    options += ["-x", f"^\\.{skip}"] if skip else []
-    # -P is too new, and without it the folder's own modules would hide the standard library's.
-    run = "import sys; del sys.path[0]; import compileall; compileall.main()"
-    result = process.run(
-        [get_python(context, python).executable, "-B", "-S", "-c", run, *options, "."],
-        env=process.clean_environment(PYTHONHASHSEED="0", PYTHONUTF8="1"),
-        cwd=folder,
-    )
-    if not result.ok:  # a file that is no valid Python is only skipped
-        raise BuildFailedError(f"Cannot compile bytecode:\n{result.tail(5)}", "Check the disk.")
+    command: list[str | Path] = [get_python(context, python).executable, "-B", "-S", "-c", _COMPILE]
+    command.append(f"/{folder.relative_to(root)}")
+    env = process.clean_environment(PYTHONHASHSEED="0", PYTHONUTF8="1")
+    with ThreadPoolExecutor() as threads:
+        for result in threads.map(
+            lambda share: process.run([*command, str(share)], env=env, cwd=folder), range(_SHARES)
+        ):
+            if not result.ok:
+                cause = f"Cannot compile bytecode:\n{result.tail(5)}"
+                raise BuildFailedError(cause, "Check the free space on the disk.")
 
 
 def write_launcher(folder: Path, command: tuple[str, ...], variables: Mapping[str, str]) -> None:

@@ -4,23 +4,23 @@ The record, bundle.json, pins the bundle's inputs for --like and tells whether i
 """
 
 import json
+import os
 import shlex
+import stat
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import lru_cache
 from hashlib import sha256
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from buildkit.audit import Report
 from buildkit.audit.findings import Finding
-from buildkit.builder.source.tree import content_digest
 from buildkit.bundle.libos import Resources, absent_on
 from buildkit.bundle.measure import Peak
 from buildkit.bundle.simulate import RunOptions
 from buildkit.bundle.stage import APP, LAUNCHER
-from buildkit.core.files import file_digest, parse_toml, read_text, walk_files
+from buildkit.core.files import file_digest, parse_toml, read_text
 from buildkit.core.ledger import Input
 from buildkit.records.formats import BUNDLE, JsonModel
 from buildkit.records.lockfile import Pin
@@ -35,6 +35,8 @@ _ANSWERED_BY_A_RUN = (
     "static-tls",
     "text-relocations",
 )
+
+T = TypeVar("T")
 
 RECORD_FILE = "bundle.json"
 _TEMPLATE = ".manifest.template"
@@ -161,24 +163,62 @@ def _why_only_counted(warning: Finding) -> str:
     return "that the test has answered" if warning.rule in _ANSWERED_BY_A_RUN else ""
 
 
-def write_record(folder: Path, fields: dict[str, Any]) -> None:
-    """Write bundle.json, with a digest of each entry in the folder and one of the record itself."""
-    digests = {name: _digest(folder / name) for name in _recorded_names(folder)}
-    record = json.loads(BUNDLE.dumps({**fields, "digests": digests}))  # hashed once it is redacted
-    record[_OWN_DIGEST] = _record_digest(record)
-    (folder / RECORD_FILE).write_text(BUNDLE.dumps(record), "utf-8")
+class BundleFolder:
+    """The place of a bundle in the output folder, and the bundle that may lie there already."""
 
+    def __init__(self, path: Path) -> None:
+        self.path, self._record = path, path / RECORD_FILE
+        # By inode, size and time: a bundle shares most of its files with the one that it replaces.
+        self._known_digests: dict[tuple[int, ...], str] = {}
 
-def check_unmodified(folder: Path) -> None:
-    """Fail if somebody has edited or added to the bundle in the folder, which would be lost."""
-    if not folder.exists():
-        return
-    file, written, edited = folder / RECORD_FILE, dict[str, str](), list(_edited_manifests(folder))
-    if file.exists():
-        written, record = BUNDLE.read(file, lambda stored: ({**stored.get("digests", {})}, stored))
+    def stored(self, key: str, kind: Callable[..., T]) -> T:
+        """Return a value of the record that lies there, or an empty one of that kind."""
+        if not self._record.exists():
+            return kind()
+        return BUNDLE.read(self._record, lambda stored: kind(stored.get(key, kind())))
+
+    def archives(self) -> OutputFolder:
+        """Return the output folder, with the files that --as has written there."""
+        return OutputFolder(self.path.parent, self.stored("archives", dict))
+
+    def check_unmodified(self) -> None:
+        """Fail if somebody has edited or added to the bundle there, which would be lost."""
+        if not self.path.exists():
+            return
+        edited = list(_edited_manifests(self.path))
+        record = BUNDLE.read(self._record, dict) if self._record.exists() else {}
         if record.get(_OWN_DIGEST) not in (None, _record_digest(record)):
             edited.append(RECORD_FILE)
-    OutputFolder(folder, written, _digest).check_whole_replaceable(_recorded_names(folder), edited)
+        folder = OutputFolder(self.path, self.stored("digests", dict), self._digest)
+        hint = (
+            "A file for --overlay keeps an enclave's own settings." if record.get("libos") else ""
+        )
+        folder.check_whole_replaceable(_recorded_names(self.path), edited, hint)
+
+    def write_record(self, new: Path, fields: dict[str, Any]) -> None:
+        """Write bundle.json into the new bundle, with a digest of each entry and one of itself."""
+        digests = {name: self._digest(new / name) for name in _recorded_names(new)}
+        record = json.loads(BUNDLE.dumps({**fields, "digests": digests}))  # hashed once redacted
+        record[_OWN_DIGEST] = _record_digest(record)
+        (new / RECORD_FILE).write_text(BUNDLE.dumps(record), "utf-8")
+
+    def _digest(self, path: Path) -> str:
+        """Return a digest that changes with any name, contents or execute bit, bytecode aside."""
+        if not path.is_dir():
+            return file_digest(path)
+        digest = sha256()
+        for parent, folders, names in os.walk(path):
+            links = [each for each in folders if Path(parent, each).is_symlink()]
+            folders[:] = sorted({*folders} - {"__pycache__"})
+            for file in (f"{parent}/{name}" for name in sorted([*names, *links])):
+                status = os.lstat(file)
+                identity = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns)
+                if not (content := self._known_digests.get(identity)):
+                    read = Path.readlink if stat.S_ISLNK(status.st_mode) else file_digest
+                    content = self._known_digests[identity] = str(read(Path(file)))
+                name = file.removeprefix(f"{path}/")
+                digest.update(os.fsencode(f"{name}\0{content}\0{status.st_mode & 0o100}\0"))
+        return digest.hexdigest()
 
 
 @dataclass(frozen=True)
@@ -197,13 +237,6 @@ def read_earlier(record: Path | None) -> Earlier:
         return Earlier(inputs, as_wheelhouse, bool(stored.get("backport")))
 
     return BUNDLE.read(record, parse) if record else Earlier()
-
-
-def archives_beside(folder: Path) -> OutputFolder:
-    """Return the folder above a bundle's, with the files that --as has written there."""
-    record = folder / RECORD_FILE
-    written = BUNDLE.read(record, lambda it: {**it.get("archives", {})}) if record.exists() else {}
-    return OutputFolder(folder.parent, written)
 
 
 def _record_digest(record: Mapping[str, Any]) -> str:
@@ -243,15 +276,3 @@ def _recorded_names(folder: Path) -> list[str]:
     names = [each.name.removesuffix(_TEMPLATE) for each in folder.glob(f"*{_TEMPLATE}")]
     derived = {name + suffix for name in names for suffix in (".manifest", ".manifest.sgx", ".sig")}
     return sorted({path.name for path in folder.iterdir()} - {RECORD_FILE, *derived})
-
-
-def _digest(path: Path) -> str:
-    if not path.is_dir():
-        return file_digest(path)
-    return _tree_digest(path, hash(tuple((it, it.lstat().st_ctime_ns) for it in walk_files(path))))
-
-
-@lru_cache(maxsize=8)
-def _tree_digest(path: Path, _changes: int) -> str:
-    """Return a folder's digest. It is read again only if one of its files has changed since."""
-    return content_digest(path)

@@ -53,7 +53,9 @@ class OutputFolder:
                 f"{_MOVE_IT_AWAY} {hint}".strip(),
             )
 
-    def check_whole_replaceable(self, names: Iterable[str], edited: Iterable[str] = ()) -> None:
+    def check_whole_replaceable(
+        self, names: Iterable[str], edited: Iterable[str] = (), hint: str = ""
+    ) -> None:
         """Fail if replacing the whole folder would lose a user's file among `names`.
 
         `edited` has the files whose changes the caller has found by other means.
@@ -61,7 +63,7 @@ class OutputFolder:
         if changed := [*filter(self.is_users, names), *edited]:
             raise InputError(
                 f"{self.path} would be replaced, and with it your changes in {', '.join(changed)}.",
-                _MOVE_IT_AWAY,
+                f"{_MOVE_IT_AWAY} {hint}".strip(),
             )
 
     def remove(self, names: Iterable[str]) -> None:

@@ -123,6 +123,20 @@ def test_nothing_is_written_by_a_failure_or_a_plan(cli, wheel, project, tmp_path
 
 
 @pytest.mark.toolchain
+def test_a_second_bundle_has_the_edit_and_spares_the_users_changes(cli, wheel, project, tmp_path):
+    command = ("bundle", wheel, "--script", tmp_path / "a.py", "--no-test", "-o", tmp_path / "out")
+    for text in "12":
+        write_tree(tmp_path, {"a.py": f"print({text})"})
+        assert cli(*command, cwd=project).returncode == 0
+    assert output_of(tmp_path / "out/bundle/run") == "2\n"
+    next(tmp_path.glob("out/bundle/root/python/lib/*/site-packages/demo.py")).write_text(
+        "main = int"
+    )
+    assert output_of(tmp_path / "out/bundle/root/python/bin/demo") == ""  # not its old bytecode
+    assert "your changes in root" in cli(*command, cwd=project).stderr
+
+
+@pytest.mark.toolchain
 def test_a_service_is_tested_by_its_client(cli, wheel, project, tmp_path):
     client = "import time, urllib.request as u; time.sleep(2); u.urlopen('http://127.0.0.1:8000/')"
     script = write_tree(tmp_path, {"serve.py": SERVICE}) / "serve.py"
