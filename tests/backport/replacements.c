@@ -1,5 +1,5 @@
 /* Calls every function that has a replacement, and prints what it did. The test runs it on a new
-   glibc, and again with the replacements. With an argument, it first hides the newer system calls. */
+   glibc, and again with the replacements. An argument hides the newer system calls. */
 #define _GNU_SOURCE
 #include <complex.h>
 #include <dirent.h>
@@ -408,7 +408,8 @@ static void strings(void)
     SHOW_DEATH(__strlcat_chk(buffer, "", 2, 1));
     locale_t c = newlocale(LC_ALL_MASK, "C", NULL);
     EACH(text, (char *[]){"0b101", " -0B11x", "+0b1 0b10", "0b", "0b2", "0x1f", "017", "101 7", "",
-                          " ", "-", "x", "0", "-0", "0b" ONES, "-0b" ONES, "0b1" ONES, "12,0b1%a"}) {
+                          " ", "-", "x", "0", "-0", "0b" ONES, "-0b" ONES, "0b1" ONES,
+                          "12,0b1%a"}) {
         EACH(base, (int[]){0, 2, 10, 16}) {
             char *end;
             wchar_t wide[80], *wide_end;
@@ -469,6 +470,7 @@ static void numbers(void)
     EACH(text, (char *[]){"", " x", "-.", "0x", "1e", " +.5e+1x", "-0e99", "1e4933", "1e-4966",
                           "3.3e-4966", "1e99999999999999999999", "0x.8p-16493", "0x1p-99999",
                           "0x1p16384", "000.00123E5", "-Infinity", "1.5.5", "0xa.bcp", "nan",
+                          "nan(0x12)", "nan(1x)", "NAN(",
                           "10384593717069655257060992658440193", "1e-99999999999999999999",
                           "10384593717069655257060992658440193.00000000000000000000000001",
                           "0x1.000000000000000000000000000080000001"})

@@ -87,15 +87,12 @@ def test_a_moved_or_renamed_symbol_is_the_same_code_in_a_new_glibc(arch):
     new = {s: at for each in exports(arch, NEW).values() for s, (at, _) in each.items()}
     different = set()
     for name, version in new:
-        found = find_substitute(arch, "2.22" if version == "GLIBC_2.23" else "2.17", name, version)
-        found = found if found and found.library else None
-        if version in ("GLIBC_2.32", "GLIBC_2.34"):
-            found = find_substitute(arch, "2.31", name, version)
+        found = find_substitute(arch, "2.31", name, version)
         if found and found.library and new[name, version] != new[found.name, found.version]:
             different.add(name)
     only_svid_errors = "exp expf exp2 exp2f exp10 exp10f log logf log2 log2f pow powf"
     only_svid_errors += " hypot hypotf fmod fmodf"
-    assert {name for name in different if "fts64" not in name} <= set(only_svid_errors.split())
+    assert different == set(only_svid_errors.split())
 
 
 def test_the_table_names_only_real_symbols_and_the_library_only_those():
@@ -222,3 +219,20 @@ def test_lgamma_leaves_a_programs_own_signgam_alone(tmp_path):
     )
     link("x86_64", source, tmp_path)
     assert run_on("x86_64", "2.17", tmp_path / "old", cwd=tmp_path / "work") == ["7"]
+
+
+def test_a_library_stays_loaded_for_its_thread_local_destructors(tmp_path):
+    (tmp_path / "plugin.c").write_text(
+        f"int puts(const char *), {PREFIX}__cxa_thread_atexit_impl(); extern void *__dso_handle;\n"
+        'static void end(void *unused) { puts("destroyed"); }\n'
+        f"void use(void) {{ {PREFIX}__cxa_thread_atexit_impl(end, 0L, &__dso_handle); }}\n"
+    )
+    (tmp_path / "host.c").write_text(
+        "#include <dlfcn.h>\n"
+        'int main(void) { void *plugin = dlopen("../plugin.so", RTLD_NOW);\n'
+        '  ((void (*)(void))dlsym(plugin, "use"))(); return dlclose(plugin); }\n'
+    )
+    flags = (f"--sysroot={sysroot('x86_64', '2.17').root}", "-shared", "-fPIC", "-o", "plugin.so")
+    run(gcc("x86_64").cc, *flags, "plugin.c", replacements("x86_64"), cwd=tmp_path)
+    link("x86_64", tmp_path / "host.c", tmp_path)
+    assert run_on("x86_64", "2.17", tmp_path / "old", cwd=tmp_path / "work") == ["destroyed"]

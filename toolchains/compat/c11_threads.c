@@ -63,7 +63,7 @@ EXPORT int COMPAT(mtx_init)(pthread_mutex_t *mutex, int kind)
     return outcome(pthread_mutex_init(mutex, &attributes));
 }
 
-/* On these CPUs an int comes back in the register of a pointer, and thrd_join reads its low half. */
+/* An int comes back in the same register as a pointer, and thrd_join reads its low half. */
 FORWARD(thrd_create, (pthread_t *thread, void *(*start)(void *), void *argument),
         pthread_create(thread, NULL, start, argument))
 

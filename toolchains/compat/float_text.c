@@ -1,4 +1,4 @@
-/* Floating-point numbers to and from text. A format is %, an optional precision, and one of aefgAEFG. */
+/* Floating-point numbers to and from text. A format is %, an optional precision, and a letter. */
 #include "compat.h"
 
 #include <ctype.h>
@@ -176,6 +176,13 @@ EXPORT int COMPAT(strfromf128)(char *text, size_t size, const char *format, _Flo
     return out.length;
 }
 
+static _Float128 from_bits(unsigned __int128 bits, bool negative)
+{
+    _Float128 result;
+    memcpy(&result, &bits, sizeof result);
+    return negative ? -result : result;
+}
+
 /* Round mantissa * 2^exponent. The lowest bit is set if any further ones were dropped. */
 static _Float128 to_binary128(unsigned __int128 mantissa, long exponent, bool negative)
 {
@@ -193,10 +200,7 @@ static _Float128 to_binary128(unsigned __int128 mantissa, long exponent, bool ne
         errno = ERANGE;
     if (bits >= 0x7fff * ONE)
         bits = 0x7fff * ONE - !rounds_up(true, negative);
-    bits |= (unsigned __int128)negative << 127;
-    _Float128 result;
-    memcpy(&result, &bits, sizeof result);
-    return result;
+    return from_bits(bits, negative);
 }
 
 /* Read the digits of a number, and return its exponent. */
@@ -234,8 +238,14 @@ EXPORT _Float128 COMPAT(strtof128)(const char *text, char **end)
         *end = after;
     while (text < after && (isspace((unsigned char)*text) || *text == '-' || *text == '+'))
         text++;
-    if (text == after || (*text | 32) == 'i' || (*text | 32) == 'n')
+    if (text == after || (*text | 32) == 'i')
         return rough;
+    if ((*text | 32) == 'n') { /* nan(123) has a payload. */
+        char *close = NULL;
+        unsigned long payload = after - text > 3 ? strtoul(text + 4, &close, 0) : 0;
+        payload = close == after - 1 ? payload : 0;
+        return from_bits(0x7fff * ONE | ONE / 2 | payload, signbit(rough));
+    }
     struct digits d;
     d.count = d.point = 0;
     d.base = after - text > 2 && (text[1] | 32) == 'x' ? 16 : 10;
