@@ -110,6 +110,13 @@ class Gramine(libos.LibOs):
     def check_production(self, asked: Production, variables: Mapping[str, str]) -> list[str]:
         if not asked.encrypted:
             return []
+        for mount in find(asked.overlay.settings, "fs.mounts", list) or ():
+            is_elsewhere = mount.get("type") == "encrypted" and "uri" in mount
+            if is_elsewhere and mount.get("key_name", "default") == "default":
+                raise InputError(
+                    f"A trial would write to your files at {mount['path']} with a throwaway key.",
+                    f"Give that mount a key_name, or use --encrypted and make {ENCRYPTED} a link.",
+                )
         if gramine_key.AUTHORITY not in variables:
             return [
                 "On SGX, the encrypted mounts stay locked until they get a key.\nName a key server "

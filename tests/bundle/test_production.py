@@ -2,6 +2,9 @@
 
 import json
 import os
+import shutil
+import subprocess
+import sys
 import tomllib
 from types import SimpleNamespace
 
@@ -172,6 +175,11 @@ def test_an_overlay_that_weakens_the_enclave_is_never_silent(tmp_path, profile, 
         ("loader.env.LD_PRELOAD.passthrough = true", {}, "could choose the code"),
         ("fs.mounts = [{path='/python/lib', uri='file:/usr/lib'}]", {}, "overlaps /python"),
         ("fs.mounts = [{path='/d', type='chroot', uri='file:d'}]", {"encrypted": ["/d"]}, "overl"),
+        (
+            "fs.mounts = [{path='/d', type='encrypted', uri='file:/d'}]",
+            {"encrypted": ["/d"]},
+            "trial",
+        ),
         ("", {"encrypted": ["/app"]}, "overlaps /app/main.py"),
         ("", {"encrypted": ["/d", "/d/e"]}, "overlaps /d/e"),
         ("", {"encrypted": ["model"]}, "nothing is included"),
@@ -209,3 +217,28 @@ def test_the_hosts_trial_key_is_ignored_on_sgx(tmp_path, monkeypatch, files, exp
     gramine_key.install()
     assert (tmp_path / "keys/default").read_bytes().hex() == expected
     assert gramine_key.TRIAL_KEY not in os.environ
+
+
+@pytest.mark.toolchain
+def test_on_sgx_the_key_client_is_loaded_unless_the_key_is_there(tmp_path, monkeypatch):
+    """A stand-in for Gramine's client writes the settings that it sees as the key."""
+    source = """
+        #include <stdio.h>
+        #include <stdlib.h>
+        __attribute__((constructor)) static void provision(void) {
+            FILE *key = fopen("keys/default", "w");
+            fputs(getenv("SECRET_PROVISION_CONSTRUCTOR"), key);
+            fputs(getenv("SECRET_PROVISION_SET_KEY"), key);
+            fclose(key);
+        }
+    """
+    write_tree(tmp_path, {"client.c": source, "keys/default": "", "attestation_type": "dcap"})
+    monkeypatch.chdir(tmp_path)
+    subprocess.run(["cc", "-shared", "-fPIC", "client.c", "-o", gramine_key.LIBRARY], check=True)
+    start = "import gramine_key as it, pathlib; it._ATTESTATION = pathlib.Path(); it.install()"
+    shutil.copy(gramine_key.__file__, tmp_path)
+    variables = {"LD_LIBRARY_PATH": ".", gramine_key.AUTHORITY: "ca.crt"}
+    for before, after in (("", "1default"), ("inherited", "inherited")):
+        (tmp_path / "keys/default").write_text(before)
+        subprocess.run([sys.executable, "-c", start], env=variables, check=True)
+        assert (tmp_path / "keys/default").read_text() == after
