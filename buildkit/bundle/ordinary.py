@@ -11,6 +11,7 @@ from pathlib import Path
 from buildkit.audit import Report
 from buildkit.audit.findings import Finding
 from buildkit.audit.report import ArtifactReport
+from buildkit.binary.read import read_artifact
 from buildkit.binary.wheel import Wheel
 from buildkit.bundle import checks, portable, simulate, stage
 from buildkit.bundle.application import Application
@@ -64,14 +65,14 @@ def stage_runtime(
     `earlier` is the bundle that this one will replace, whose files it takes over if they are the
     same. Returns the tree, its audit, and those of `excludes` that have matched.
     """
-    profile = sandbox.profile
+    profile, own = sandbox.profile, read_artifact(root)  # so far, it holds only the application
     if profile.libc.kind == "glibc":
         stand_in_folder(context, profile.arch)  # so that it is among the inputs
 
     def fill(entry: Path) -> None:
         if not sandbox.wheel_files:
             add_packages(context, sandbox, sandbox.python, wheels, ())
-        staged = stage.write_runtime(context, sandbox, entry / stage.ROOT)
+        staged = stage.write_runtime(context, sandbox, entry / stage.ROOT, own.binaries)
         checks.check_numpy(staged, sandbox.python)
         portable.make_portable(context, sandbox, staged)
         matched = stage.remove_excluded(staged.root, excludes)
@@ -83,6 +84,7 @@ def stage_runtime(
     key = fingerprint(
         *(_LAYOUT_FORMAT, buildkit_version(), source_date_epoch(), profile.model_dump_json()),
         *(sorted(context.ledger.used), [each.as_input() for each in wheels], excludes),
+        [(each.name, each.elf.needed, each.elf.runpath) for each in own.binaries],
     )
     entry = context.cached("sandbox", f"bundle-{key}", fill)
     is_same = earlier.stored("dependencies_key", str) == key
@@ -99,6 +101,8 @@ def stage_runtime(
     facts = json.loads((entry / _FACTS).read_bytes())
     findings = tuple(Finding(**each) for each in facts["findings"])
     audit = Report((ArtifactReport(root, (profile.name,), None, (), (), findings, ()),))
+    if own.binaries or own.damaged or own.lfs_pointers:  # of which the cached audit knows nothing
+        audit = checks.audit(root, profile)
     return stage.Staged(root, tuple(facts["from_libc"]), (), key), audit, facts["matched"]
 
 

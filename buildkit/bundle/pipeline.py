@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from buildkit.audit import Report
-from buildkit.binary.read import read_artifact
 from buildkit.binary.wheel import GIVEN, Wheel
 from buildkit.bundle import checks, enclave, ordinary, portable, stage
 from buildkit.bundle.application import Application
@@ -17,7 +16,7 @@ from buildkit.bundle.settings import BundleSettings
 from buildkit.bundle.simulate import RunOptions
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError
-from buildkit.core.files import file_digest, inside, work_in_progress
+from buildkit.core.files import file_digest, work_in_progress
 from buildkit.core.ledger import Input, Ledger
 from buildkit.core.options import takes_fields_of
 from buildkit.recipe import catalog
@@ -237,24 +236,22 @@ def _stage(
     root: Path,
 ) -> tuple[stage.Staged, Report]:
     """Write the whole tree into `root`, and return it with its audit."""
-    excludes, audit = request.settings.excludes, None
+    excludes = request.settings.excludes
     stage.write_application(script, request.included, root)
     if request.run:
         staged = stage.write_runtime(context, sandbox, root)
         checks.check_numpy(staged, sandbox.python)
         if matched := stage.remove_excluded(root, excludes):
             stage.normalise_modes_and_times(root.rglob("*"))
+        audit = checks.audit(root, request.profile)
     else:
-        own_binaries = read_artifact(inside(root, stage.APP))
         staged, audit, matched = ordinary.stage_runtime(
             context, sandbox, wheels, excludes, root, request.place
         )
-        if own_binaries.binaries or own_binaries.damaged or own_binaries.lfs_pointers:
-            audit = None  # the cached one knows nothing of them
     for pattern in excludes:
         if pattern not in (*matched, *request.used_excludes):
             context.warn(f"--exclude {pattern} matches nothing.")
-    return staged, audit or checks.audit(root, request.profile)
+    return staged, audit
 
 
 def _publish(

@@ -48,6 +48,7 @@ if not (os.environ.get("SSL_CERT_FILE") or os.environ.get("SSL_CERT_DIR")):
 """
 _ADDITIONS = {"_sysconfigdata*.py": _FIND_PREFIX, "ssl.py": _FIND_CERTIFICATES}
 _UNNEEDED = ("*.orig", "turtledemo", "lib2to3/tests", "lib-dynload/_test*", "lib-dynload/*xx[lst]*")
+_NOT_PYTHONS_OWN = re.compile(r"^app/|/site-packages/")
 _SHARES = 4  # fixed, since bytecode can depend on what its process has compiled before
 _COMPILE = f"""
 import sys
@@ -127,9 +128,9 @@ def _link_system_libraries(sandbox: Sandbox, staged: stage.Staged) -> None:
     if sandbox.profile.libc.kind == "musl":  # whose loader always uses the executable's
         patch_program(executable, "--set-rpath", "$ORIGIN/../lib")
         return
-    in_packages = [each for each in staged.binaries if "/site-packages/" in each.path]
-    needed = {name for each in in_packages if each.elf.runpath for name in each.elf.needed}
-    needed -= {each.name for each in in_packages}
+    added = [each for each in staged.binaries if _NOT_PYTHONS_OWN.search(each.path)]
+    needed = {name for each in added if each.elf.runpath for name in each.elf.needed}
+    needed -= {each.name for each in added}
     for name in sorted(needed):
         if (inside(staged.root, stage.LIBRARIES) / name).exists():
             patch_program(executable, "--add-needed", name)

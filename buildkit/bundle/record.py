@@ -179,7 +179,7 @@ class BundleFolder:
 
     def archives(self) -> OutputFolder:
         """Return the output folder, with the files that --as has written there."""
-        return OutputFolder(self.path.parent, self.stored("archives", dict))
+        return OutputFolder(self.path.parent, self.stored("archives", dict), self._digest)
 
     def check_unmodified(self) -> None:
         """Fail if somebody has edited or added to the bundle there, which would be lost."""
@@ -205,20 +205,24 @@ class BundleFolder:
     def _digest(self, path: Path) -> str:
         """Return a digest that changes with any name, contents or execute bit, bytecode aside."""
         if not path.is_dir():
-            return file_digest(path)
+            return self._content(str(path), path.lstat())
         digest = sha256()
         for parent, folders, names in os.walk(path):
             links = [each for each in folders if Path(parent, each).is_symlink()]
             folders[:] = sorted({*folders} - {"__pycache__"})
             for file in (f"{parent}/{name}" for name in sorted([*names, *links])):
-                status = os.lstat(file)
-                identity = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns)
-                if not (content := self._known_digests.get(identity)):
-                    read = Path.readlink if stat.S_ISLNK(status.st_mode) else file_digest
-                    content = self._known_digests[identity] = str(read(Path(file)))
-                name = file.removeprefix(f"{path}/")
+                status, name = os.lstat(file), file.removeprefix(f"{path}/")
+                content = self._content(file, status)
                 digest.update(os.fsencode(f"{name}\0{content}\0{status.st_mode & 0o100}\0"))
         return digest.hexdigest()
+
+    def _content(self, file: str, status: os.stat_result) -> str:
+        """Return a file's digest, or a link's target."""
+        identity = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns)
+        if identity not in self._known_digests:
+            read = Path.readlink if stat.S_ISLNK(status.st_mode) else file_digest
+            self._known_digests[identity] = str(read(Path(file)))
+        return self._known_digests[identity]
 
 
 @dataclass(frozen=True)

@@ -80,8 +80,13 @@ class Staged:
     """Set if Python and the packages came from the cache. Their binaries are not listed then."""
 
 
-def write_runtime(context: Context, sandbox: Sandbox, root: Path) -> Staged:
-    """Add Python and the packages to `root`. Their bytes depend on neither machine nor clock."""
+def write_runtime(
+    context: Context, sandbox: Sandbox, root: Path, others: Iterable[Binary] = ()
+) -> Staged:
+    """Add Python and the packages to `root`. Their bytes depend on neither machine nor clock.
+
+    `others` are binaries that will join the tree, and get their system libraries too.
+    """
     prefix = inside(root, PREFIX)
     shutil.copytree(sandbox.prefix, prefix, symlinks=True, ignore=_NOT_COPIED)
     inside(root, ZONES).mkdir(parents=True)
@@ -93,7 +98,7 @@ def write_runtime(context: Context, sandbox: Sandbox, root: Path) -> Staged:
     shutil.copyfile(authorities, inside(root, CERTIFICATES))
     for name, text in _ETC.items():
         (root / "etc" / name).write_text(text)
-    binaries = tuple(read_artifact(root).binaries)
+    binaries = (*read_artifact(root).binaries, *others)
     from_libc = _add_libraries(context, sandbox, binaries, root)
     normalise_modes_and_times([root, *root.rglob("*")])
     return Staged(root, from_libc, binaries)

@@ -185,3 +185,15 @@ def test_the_bundles_table_is_checked_by_bundle_alone(cli, tmp_path):
     write_tree(tmp_path, C_PROJECT | {"pyproject.toml": C_PROJECT["pyproject.toml"] + table})
     assert cli("wheel", tmp_path, *TARGET, "--dry-run").returncode == 0
     assert "Did you mean 'script'?" in cli("bundle", cwd=tmp_path).stderr
+
+
+@pytest.mark.toolchain
+def test_a_library_with_a_runpath_gets_the_bundles_own_cxx_runtime(tmp_path):
+    write_tree(tmp_path, {"a.c": "int answer;"})
+    linking = ["-nostdlib", "-Wl,--no-as-needed,--enable-new-dtags,-rpath,$ORIGIN", "-lstdc++"]
+    output_of("cc", "-shared", "a.c", *linking, "-o", "liba.so", cwd=tmp_path)
+    code = "import ctypes, sys; ctypes.CDLL(sys.path[0] + '/liba.so')\n"
+    write_tree(tmp_path, {"a.py": code + "print(open('/proc/self/maps').read())"})
+    files = {"script": tmp_path / "a.py", "includes": [tmp_path / "liba.so"]}
+    made = bundle_wheels([], "manylinux_2_17", output=tmp_path / "out", test=False, **files)
+    assert "bundle/root/python/lib/libstdc++.so.6" in output_of(made.folder / "run")

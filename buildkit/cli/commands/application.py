@@ -160,6 +160,10 @@ def wheelhouse_command(
 
 def _bundle_defaults(given: Collection[str]) -> dict[str, Any]:
     """Return the values in [tool.buildkit.bundle], but for those that the options replace."""
+    from buildkit.core.pyproject import Pyproject
+
+    if not Pyproject.in_folder(Path()).table("tool", "buildkit", "bundle"):
+        return {}
     from buildkit.builder.source.project_settings import command_options
 
     stated = command_options(Path(), "bundle", options_of(BundleSettings))
