@@ -85,16 +85,13 @@ def replacement_library(context: Context, profile: Profile) -> Path:
     soname = f"libbuildkit_compat-{key[:8]}.so"
 
     def fill(entry: Path) -> None:
-        command: process.Argv = [
-            *(compilers.cc, *compilers.flags, f"--sysroot={sysroot.root}", *_FLAGS),
-            *(name for name in sources if name.endswith(".c")),
-            *(*compilers.link_flags, f"-Wl,-soname,{soname}", "-static-libgcc"),
-            *("-lm", "-ldl", "-lpthread", "-o", entry / soname),
-        ]
+        flags = [*_FLAGS, f"--sysroot={sysroot.root}", f"-Wl,-soname,{soname}", "-static-libgcc"]
+        inputs = [*(name for name in sources if name.endswith(".c")), "-lm", "-ldl", "-lpthread"]
+        command: process.Argv = [compilers.cc, *flags, *inputs, "-o", entry / soname]
         if not (result := process.run(command, cwd=folder)).ok:
             raise UnavailableError(
                 f"{compilers.cc} cannot compile the replacements for glibc:\n{result.tail()}",
-                "Check the profile's toolchain.",
+                "Check the toolchain with 'buildkit cache verify'.",
             )
 
     return context.cached("toolchains", f"compat-{key}", fill) / soname
