@@ -73,7 +73,7 @@ def rewrite_elf(file: Path, rewrite: Rewrite) -> None:
         rewriter = _Rewriter(content, rewrite)
         if rewriter.has_payload():
             raise CheckFailedError(
-                f"{file.name} cannot be backported: the program reads data from its own end.",
+                f"{file.name} cannot be changed: the program has data appended to its own end.",
                 "Rebuild it for the target.",
             )
         offset, segment = rewriter.run()

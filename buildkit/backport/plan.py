@@ -13,7 +13,7 @@ from buildkit.audit.subject import Subject
 from buildkit.audit.system_libraries import LIBSTDCXX, cxx_runtime_has, glibc_additions
 from buildkit.audit.target import Target
 from buildkit.backport.elf import ARCHES, Import, Rewrite
-from buildkit.backport.symbols import OLDEST_GLIBC, find_substitute, is_faulty
+from buildkit.backport.symbols import OLDEST_GLIBC, PREFIX, find_substitute, is_faulty
 from buildkit.binary.artifact import Artifact, Binary
 from buildkit.binary.facts import ElfFacts, VersionNeed
 from buildkit.binary.symbols import demangle
@@ -73,7 +73,8 @@ def plan_backport(subject: Subject) -> Backport:
             and (binary, need.library) not in bundled
         ]
         for binary in subject.native
-        if not binary.elf.is_static
+        # The replacements of an earlier backport must go on calling the real functions.
+        if not (binary.elf.is_static or binary.name.startswith(f"lib{PREFIX.rstrip('_')}-"))
     }
     unversioned = {each.file for each in unversioned_cxx_imports(subject)}
     plan.uses_cxx_runtime = {binary for binary in of_system if binary.path in unversioned}

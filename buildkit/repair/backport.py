@@ -59,7 +59,7 @@ class WheelBackport:
                     shutil.copyfile(self.replacements, self.file(member))
                     text = "added, with the functions that the target lacks"
                     added[member] = Change("bundled", member, text)
-                rewrite.needed.append(self.replacements.name)
+                rewrite.needed = list(dict.fromkeys([*rewrite.needed, self.replacements.name]))
                 _search(binary, rewrite, posixpath.dirname(installed_location(member)))
             if self.runtime and binary in self.plan.uses_cxx_runtime:
                 member = shared = f"{CXX_RUNTIME_PACKAGE}/{LIBSTDCXX}"

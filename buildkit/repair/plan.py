@@ -4,7 +4,6 @@ One planner handles both kinds of archive. A `Placement` has the rules in which 
 all where a bundled copy goes. What cannot be repaired is left for the audit that follows to report.
 """
 
-import mmap
 import os
 import posixpath
 import re
@@ -27,6 +26,7 @@ from buildkit.binary.elf import read_elf
 from buildkit.binary.elf_layout import DamagedElfError
 from buildkit.binary.facts import ElfFacts
 from buildkit.binary.loader import ORIGIN, Link, closure, search_entries
+from buildkit.binary.zips import CHUNK_BYTES, file_reader
 from buildkit.core import process
 from buildkit.core.context import Context
 from buildkit.core.errors import CheckFailedError
@@ -40,6 +40,7 @@ _TRAMPOLINES = {
     "x86_64": re.compile(rb"\x49\xba.{0,96}?\x49\xff\xe3\x90", re.DOTALL),
     "aarch64": re.compile(rb"\x20\x02\x1f\xd6(\x9f\x3f\x03\xd5|\x00{4})"),
 }
+_TRAMPOLINE_BYTES = 128
 
 NAME_ITS_FOLDER = "name the folder that has it with -L, or pass --provided if the target does"
 """The fix for a library that was not found."""
@@ -61,7 +62,7 @@ class Edit:
     clear_stack: bool = False
 
     def as_rewrite(self, elf: ElfFacts) -> Rewrite:
-        """Return the same edit of a library, for `rewrite_elf`."""
+        """Return the same edit for `rewrite_elf`, which cannot change an interpreter."""
         return Rewrite(
             [self.renamed.get(name, name) for name in elf.needed if name not in self.removed],
             renamed=self.renamed,
@@ -127,7 +128,7 @@ def repair_binaries(
 ) -> list[Change]:
     """Bundle the libraries that the subject lacks, and edit its binaries so that they find them.
 
-    patchelf holds a file in memory twice, so with `save_memory` it gets no large library.
+    patchelf holds a file in memory twice, so with `save_memory` it gets no large one.
     """
     planner = _Planner(subject, placement, finder)
     edits = planner.plan()
@@ -137,8 +138,8 @@ def repair_binaries(
         changes.append(Change("bundled", copy.path, f"bundled from {origin}", origin))
     for binary, edit in edits.items():
         file = placement.file(binary.path)
-        is_large = binary.elf.kind == "library" and file.stat().st_size > _LARGEST_FOR_PATCHELF
-        if save_memory and is_large and binary.elf.machine in ARCHES:
+        is_large = save_memory and file.stat().st_size > _LARGEST_FOR_PATCHELF
+        if is_large and binary.elf.machine in ARCHES and not edit.interpreter:
             rewrite_elf(file, edit.as_rewrite(binary.elf))
         else:
             _run_patchelf(edit, file, binary.path)
@@ -337,5 +338,6 @@ def _may_execute_its_stack(file: Path, elf: ElfFacts) -> bool:
     """Whether the file may need an executable stack: it has a trampoline, or we cannot tell."""
     if not (trampoline := _TRAMPOLINES.get(elf.machine)):
         return True
-    with file.open("rb") as opened, mmap.mmap(opened.fileno(), 0, prot=mmap.PROT_READ) as content:
-        return trampoline.search(content) is not None
+    with file.open("rb") as opened:
+        read_at, starts = file_reader(opened), range(0, file.stat().st_size, CHUNK_BYTES)
+        return any(trampoline.search(read_at(at, CHUNK_BYTES + _TRAMPOLINE_BYTES)) for at in starts)

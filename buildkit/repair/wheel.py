@@ -69,6 +69,7 @@ from buildkit.target.load import load_profile
 from buildkit.target.profile import ProfileRef
 
 _UNIX = 3
+_QUICK = 4  # the level of zlib that takes half the usual time, for 3% more bytes
 _REPLACED_HEADER = re.compile(r"(tag|root-is-purelib)\s*:", re.IGNORECASE)
 _ALPINE_ARCHES = {"armv7l": "armv7", "i686": "x86"}
 _UNCOMMON_CPU_LEVELS = ("x86-64-v3", "x86-64-v4")
@@ -422,7 +423,7 @@ def pack(
                 copy_entry(source, old, archive, _entry(member, old.external_attr >> 16))
                 rows.writerow((member, checksums[member].digest, checksums[member].size))
             else:
-                rows.writerow(add_file(archive, member, tree / member))
+                rows.writerow(add_file(archive, member, tree / member, _QUICK if rest else None))
         rows.writerow((record, "", ""))
         archive.writestr(_entry(record, 0), table.getvalue())
 
@@ -450,11 +451,14 @@ def _retag(file: Path, name: WheelName) -> None:
     file.write_bytes("".join(f"{line}\n" for line in kept).encode())
 
 
-def add_file(archive: zipfile.ZipFile, member: str, file: Path) -> tuple[str, str, int]:
+def add_file(
+    archive: zipfile.ZipFile, member: str, file: Path, level: int | None = None
+) -> tuple[str, str, int]:
     """Add a file with a fixed time and mode, and return its row for RECORD."""
     status = file.stat()
     entry = _entry(member, status.st_mode)
     entry.file_size = status.st_size  # tells zipfile whether it needs ZIP64
+    entry._compresslevel = level  # type: ignore[attr-defined]  # public from Python 3.13 on
     hasher = hashlib.sha256()
     with file.open("rb") as source, archive.open(entry, "w") as packed:
         while chunk := source.read(CHUNK_BYTES):

@@ -24,6 +24,7 @@ from tests.support.elf import (
     RPATH,
     RUNPATH,
     edit_segment,
+    overwrite,
     segments,
     tool,
 )
@@ -122,6 +123,16 @@ def test_a_program_and_its_library_run_on_an_old_glibc(tree, backport, tmp_path,
 
 
 @pytest.mark.toolchain
+def test_a_backport_can_be_backported_further(tree, backport, tmp_path):
+    library = tree.library("p/libb.so", LIBRARY, "-lm")
+    tree.program("p/tool", PROGRAM, library, f"{RPATH}$ORIGIN")
+    first = backport(wheel(tree, NEW), "manylinux_2_28", "first")
+    repaired = backport(first.wheel)
+    assert not [each for each in repaired.details if each.file.startswith("p.libs/")]
+    assert on_glibc_2_17(installed(repaired, tmp_path) / "p/tool") == PRINTED.format(weak=0)
+
+
+@pytest.mark.toolchain
 def test_a_program_with_no_header_to_spare(tree, backport, tmp_path):
     program = tree.program("p/tool", f"char large[1 << 20];\n{MAIN}")
     while any(each["type"] == PT_NOTE for each in segments(program).values()):
@@ -216,10 +227,13 @@ def test_what_is_not_known_is_refused_by_name(tree, outside, backport, tmp_path)
     tree.library("p/a.so", source, "-nostdlib", "-w", libc)
     source = "extern int __signgam; int main(void) { return __signgam; }"
     tree.program("p/copies", source, "-lm")
+    marked = tree.library("p/marked.so")  # its DT_RELACOUNT becomes DT_X86_64_PLT
+    overwrite(marked, marked.read_bytes().index(b"\xf9\xff\xff\x6f\0"), b"\0\0\0\x70")
     with pytest.raises(CheckFailedError) as refusal:
         backport(wheel(tree, NEW))
     for name in ("future@GLIBC_2.99", "puts@GLIBC_2.99", "GLIBC_ABI_NEW", "__signgam@GLIBC_2.23"):
         assert name in str(refusal.value)
+    assert "p/marked.so: uses -z mark-plt" in str(refusal.value)
     assert not (tmp_path / "out").exists()
 
 
@@ -227,7 +241,7 @@ def test_what_is_not_known_is_refused_by_name(tree, outside, backport, tmp_path)
 def test_a_program_that_reads_its_own_end_is_refused(tree, backport):
     with tree.program("p/tool").open("ab") as program:
         program.write(b"an archive, and then its length")
-    with pytest.raises(CheckFailedError, match=r"tool cannot be backported: .* its own end"):
+    with pytest.raises(CheckFailedError, match=r"tool cannot be changed: .* its own end"):
         backport(wheel(tree, NEW))
 
 
@@ -252,7 +266,8 @@ def test_unchanged_files_are_not_compressed_again(tree, backport, tmp_path, sour
 
 def test_a_large_library_is_repaired_without_being_held_in_memory(tree, outside, dlopen, tmp_path):
     needed = outside.library("libb.so")
-    library = tree.library("p/a.so", NEEDS_GLIBC_2_34, needed, f"{RUNPATH}{outside.root}")
+    flags = [needed, f"{RUNPATH}{outside.root}", "-Wl,-z,execstack"]
+    library = tree.library("p/a.so", NEEDS_GLIBC_2_34, *flags)
     with library.open("r+b") as file:
         file.truncate(200 << 20)
     built = wheel(tree, NEW)
