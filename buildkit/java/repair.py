@@ -108,7 +108,7 @@ def repair_jar(
         for signature in copy_jar(jar, candidate := scratch / jar.name, placement.files):
             text = "removed, since it signed the old contents"
             changes.append(Change("signature", signature, text))
-        repaired = replace(read_artifact(candidate), path=result)
+        repaired = replace(read_artifact(candidate), path=jar)  # a fault's fix names the original
         [audited, *_] = judge([repaired, *others], target, provided).artifacts
         fixes, copies = placement.fixes, bundled_origins(changes)
         if faults := [str(replace(it, fix=_fix_for(it, fixes, copies))) for it in audited.errors]:
@@ -117,6 +117,7 @@ def repair_jar(
         with replacing(result) as unfinished:
             shutil.copyfile(candidate, unfinished)
             unfinished.chmod(unfinished.stat().st_mode | jar.stat().st_mode & 0o111)
+    repaired, audited = replace(repaired, path=result), replace(audited, path=result)
     folder = result.absolute().with_name(f"buildkit-libs-{target.arch}")
     if not unpack_backport_libraries([repaired], target, folder):
         return RepairedJar(result, Report((audited,)), tuple(changes))

@@ -76,7 +76,7 @@ def test_a_profile_replaces_the_tags(tree):
     tree.library("p/a.so", NEEDS_GLIBC_2_34)
     built = wheel(tree, "linux_x86_64")
     found = only_finding(built, "error", "glibc-too-new", profile="manylinux_2_17")
-    assert found.fix == "rebuild with --profile manylinux_2_17"
+    assert found.fix.endswith("# backports it; or rebuild with --profile manylinux_2_17")
     assert verdict(built, profile="occlum-2.35") == []
 
 

@@ -101,8 +101,9 @@ def test_a_backported_jar_runs_with_the_setting_that_repair_prints(classes, tree
     jar = write_jar(tmp_path / "demo.jar", classes | files_of(tree))
     fixes = [each.fix for each in audit(jar, profile="manylinux_2_17").errors]
     assert fixes and all(each.startswith(f"buildkit repair {jar} --profile") for each in fixes)
-    with pytest.raises(CheckFailedError, match="GLIBC_2"):
+    with pytest.raises(CheckFailedError, match="GLIBC_2") as refusal:
         repair_jar(jar, tmp_path / "out", profile="manylinux_2_17", backport=False)
+    assert f"buildkit repair {jar} " in str(refusal.value)
 
     repaired = repair_jar(jar, tmp_path / "out", profile="manylinux_2_17")
     [warning] = repaired.report.artifacts[0].findings
