@@ -65,7 +65,9 @@ def make_plan(
     file. `upgrading` allows a build that the lock file does not have yet.
     """
     settings = _validated(settings)
-    stated_profile = load_profile(settings.profile, compute=settings.compute, cuda=settings.cuda)
+    stated_profile = load_profile(
+        settings.profile, compute=settings.compute, cuda=settings.cuda, python=settings.python
+    )
     python, libc = choose_python(stated_profile, settings.python), choose_sysroot(stated_profile)
     servers = parse_servers(settings.compiler_cache, settings.conan_remote, settings.distcc)
     if servers.workers and not context.offline:
