@@ -1,11 +1,12 @@
 """Time a bundle's folder against a venv that pip makes and tar packs, and how fast each starts.
 
-python benchmarks/bundle_speed.py [--runs 3] [REQUIREMENT...]
+python benchmarks/bundle_speed.py [--runs 3] [--cpu] [REQUIREMENT...]
 
 The runs take turns, with the wheels at hand for both. The venv has the bundle's build of Python.
 """
 
 import argparse
+import resource
 import shutil
 import statistics
 import subprocess
@@ -24,11 +25,17 @@ BUNDLE = [*BUILDKIT, "bundle", *TARGET, "--script=app.py"]
 STARTS = 100
 
 
+def clock() -> float:
+    """Return the time, or with --cpu the commands' CPU time, which a busy machine spoils less."""
+    used = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return used.ru_utime + used.ru_stime if "--cpu" in sys.argv else time.perf_counter()
+
+
 def seconds(folder: Path, *commands: list[str]) -> float:
-    started = time.perf_counter()
+    started = clock()
     for command in commands:
         subprocess.run(command, cwd=folder, check=True, capture_output=True)
-    return time.perf_counter() - started
+    return clock() - started
 
 
 def one_round(folder: Path, number: int) -> dict[str, float]:
@@ -58,6 +65,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("requirements", nargs="*", default=USUAL)
     parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--cpu", action="store_true", help="count CPU time")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)

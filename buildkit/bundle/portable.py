@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import shutil
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -10,7 +11,7 @@ from buildkit.bundle import stage
 from buildkit.core import process
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import BuildFailedError
-from buildkit.core.files import data_folder, inside, link_tree, read_text, remove_tree
+from buildkit.core.files import data_folder, inside, read_text, remove_tree
 from buildkit.sandbox.sandbox import Sandbox
 from buildkit.sandbox.system import PREFIX, patch_program, site_packages
 from buildkit.toolchain.python import get_python, get_target_python
@@ -96,11 +97,12 @@ def make_portable(context: Context, sandbox: Sandbox, staged: stage.Staged) -> N
     def compile_library(entry: Path) -> None:
         compile_bytecode(context, sandbox.python, staged.root, library)
         for folder in list(library.rglob("__pycache__")):
-            link_tree(folder, entry / "library" / folder.relative_to(library))
+            shutil.copytree(folder, entry / "library" / folder.relative_to(library))
 
     python = get_target_python(context, sandbox.python, sandbox.profile)
     key = fingerprint(python.prefix.name, _ADDITIONS, _UNNEEDED, _COMPILE)
-    link_tree(context.cached("sandbox", f"bytecode-{key}", compile_library) / "library", library)
+    compiled = context.cached("sandbox", f"bytecode-{key}", compile_library) / "library"
+    shutil.copytree(compiled, library, dirs_exist_ok=True)
     compile_bytecode(context, sandbox.python, staged.root, library / "site-packages")
 
 

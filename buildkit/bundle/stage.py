@@ -129,7 +129,8 @@ def matching_patterns(path: PurePath, patterns: Iterable[str]) -> list[str]:
             return any(matches(parts[start:], wanted[1:]) for start in range(len(parts) + 1))
         return fnmatchcase(parts[0], wanted[0]) and matches(parts[1:], wanted[1:])
 
-    return [each for each in patterns if matches(path.parts, PurePath("**", each).parts)]
+    likely = (it for it in patterns if fnmatchcase(path.name, it.rstrip("/").rpartition("/")[2]))
+    return [each for each in likely if matches(path.parts, PurePath("**", each).parts)]
 
 
 def remove_excluded(root: Path, patterns: Sequence[str]) -> list[str]:

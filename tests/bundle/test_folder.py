@@ -32,7 +32,7 @@ SETTINGS = """
 profile = "manylinux_2_17"
 script = "app.py"
 include = ["parts"]
-exclude = ["*.log", "pydoc_data"]
+exclude = ["parts/**/*.log", "pydoc_data/"]
 arg = ["it's $first"]
 env = { MOTTO = "a `b` $c" }
 timeout = 300
