@@ -367,7 +367,8 @@ def _fix_for(fault: Finding, origins: Mapping[str, Path]) -> str:
     """Return what to do about a fault that the repair has left."""
     if fault.file in origins and fault.rule != "missing-library":
         return f"this is a copy of {origins[fault.file]}; name a folder with the target's, with -L"
-    return _BEYOND_REPAIR.get(fault.rule, fault.fix)
+    # The audit may put this very repair first. Its alternative is what is left to do.
+    return _BEYOND_REPAIR.get(fault.rule, fault.fix.rpartition("# backports it; or ")[2])
 
 
 def destination(original: Path, output: Path, name: str) -> Path:

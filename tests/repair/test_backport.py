@@ -182,6 +182,7 @@ def test_the_command_writes_the_cxx_runtime_and_pip_installs_both(cli, tree, tmp
     arguments = ["repair", wheel(tree, NEW), "--profile", "manylinux_2_17", "-o", tmp_path / "out"]
     refused = cli(*arguments, "--no-backport")
     assert (refused.returncode, "GLIBCXX_3.4.26" in refused.stderr) == (1, True)
+    assert "fix: rebuild with --profile manylinux_2_17" in refused.stderr
     assert not (tmp_path / "out").exists()
 
     report = json.loads(cli(*arguments, "--format", "json").stdout)
