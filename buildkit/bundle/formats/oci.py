@@ -123,7 +123,8 @@ def _write_image(context: Context, application: Application, file: Path) -> str:
             "RepoTags": [tag],
             "Layers": [f"blobs/sha256/{each.digest}" for each in layers],
         }
-        members = {f"blobs/sha256/{digest}": blob for digest, blob in blobs.items()} | {
+        members: Members = {
+            **{f"blobs/sha256/{digest}": blob for digest, blob in blobs.items()},
             **dict.fromkeys(("blobs", "blobs/sha256"), scratch),
             "oci-layout": _json({"imageLayoutVersion": "1.0.0"}),
             "index.json": _json(index),
