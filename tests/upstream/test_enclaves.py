@@ -20,6 +20,7 @@ from tests.support.sdk import write_occlum_sdk
 pytestmark = pytest.mark.upstream
 
 SCRIPTS = Path(__file__).with_name("enclave")
+OWN_GLIBC = "not simulated: Gramine's own glibc"
 RELEASES = {
     "catboost": "catboost==1.2.10",
     "xgboost": "xgboost==3.2.0",
@@ -63,7 +64,9 @@ def test_the_simulation_answers_as_gramine_does(under_gramine, tmp_path):
         json.loads(record["test"]["output"]),
     )
     differences = {name: (real[name], it) for name, it in simulated.items() if real[name] != it}
-    assert differences == KNOWN_DIFFERENCES
+    # Gramine's own glibc asks sysinfo for the load, where the simulation's older one reads /proc.
+    by_libc = {"getloadavg": (True, "OSError")} if OWN_GLIBC in result.stdout else {}
+    assert differences == KNOWN_DIFFERENCES | by_libc
 
 
 @needs_gramine
@@ -125,6 +128,8 @@ def test_the_host_passes_only_its_variables_to_a_debug_enclave(
     options += ("--host-env", "SHOWN", "--env", "TZ=Asia/Tokyo")
     result, _ = under_gramine(indexes.wheel(tmp_path, "demo"), *options)
     assert result.stdout.endswith("1 None JST\n")
+    is_slow = "Emulating a raw system" in result.stdout + result.stderr
+    assert is_slow == (OWN_GLIBC not in result.stdout)
     assert tomllib.loads((tmp_path / "bundle/job.manifest").read_text())["sgx"]["debug"] is True
 
 
