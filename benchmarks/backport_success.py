@@ -27,6 +27,7 @@ from buildkit.target.platforms import backport_tags, platform_tags
 from buildkit.wheelhouse.pipeline import wheels_for
 
 PROFILE, PYTHON = "manylinux_2_17", "3.11"
+NEEDED = {"jaxlib": "jax"}  # which its modules import, though it does not require it
 _LINES = Path(__file__).with_suffix(".txt").read_text().splitlines()
 JOBS = dict(line.split(": ", 1) for line in _LINES if not line.startswith("#"))
 
@@ -69,7 +70,7 @@ def outcomes(context: Context, published: Mapping[str, Path]) -> Iterator[tuple[
                 backported[name] = repair_wheel(wheel, folder, profile=PROFILE).wheel
             except CheckFailedError as error:
                 yield name, "refused", error.cause
-        given = list(backported.values())
+        given = [*backported.values(), *(NEEDED[it] for it in backported if it in NEEDED)]
         wheels, _ = wheels_for([], PROFILE, given, python=PYTHON, context=context)
         installed = list(map(read_wheel, wheels))
         with open_sandbox(context, load_profile(PROFILE), PYTHON, installed) as sandbox:
