@@ -44,6 +44,8 @@ class Finding:
     """The PyPI project or Maven artifact that would supply `library`."""
     built_for: str = ""
     """The NumPy that a module was compiled for, such as "NumPy 1", if an error's text shows it."""
+    fallback: str = ""
+    """What is left to do, where `fix` advises a backport first."""
 
     def __str__(self) -> str:
         return f"{self.file}: {self.message} [{self.rule}]\n  fix: {self.fix}"

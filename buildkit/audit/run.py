@@ -18,6 +18,7 @@ from buildkit.audit.rules.machine import MUSL_WITH_RELR
 from buildkit.audit.rules.modules import allowed_numpy, check_numpy
 from buildkit.audit.rules.nd4j import check_class_path, is_covered_by
 from buildkit.audit.rules.packaging import check_contents, check_packaging
+from buildkit.audit.rules.versions import fixes_counted_on
 from buildkit.audit.selection import by_platform, select
 from buildkit.audit.subject import Subject
 from buildkit.audit.target import Gpus, Target, profile_target, standard_target
@@ -232,4 +233,7 @@ def _versions_to_try(
         return [version for version in known if version >= floor]
     needs = (need.version for binary in binaries for need in binary.elf.version_needs)
     needed = version_key(newest_version("GLIBC", needs) or "")[:2]
-    return [*known, needed] if known and needed > known[-1] else known
+    versions = [*known, needed] if known and needed > known[-1] else known
+    fixes = (fixes_counted_on(judged[0].artifact, binary).values() for binary in binaries)
+    floor = max((release for releases in fixes for release in releases), default=())
+    return sorted({max(version, floor) for version in versions})

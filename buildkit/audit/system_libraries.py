@@ -5,6 +5,7 @@ import tomllib
 from collections.abc import Iterable, Set
 from functools import cache
 from importlib.resources import files
+from typing import Any
 
 from buildkit.audit.findings import library_table, rows, versions_in
 from buildkit.audit.target import GLIBC_OWN_NAME, LIBPYTHON, Target
@@ -109,9 +110,21 @@ def backport_supplies(lacking: Iterable[tuple[ElfFacts, VersionNeed]], target: T
 
 
 @cache
+def glibc_fixes() -> dict[str, Numbers]:
+    """Return the release that fixed each function that an older glibc gets wrong."""
+    groups = _backport_table()["faulty"].items()
+    return {name: version_key(release) for release, names in groups for name in names.split()}
+
+
+@cache
+def _backport_table() -> dict[str, Any]:
+    return tomllib.loads((files("buildkit") / "backport/symbols.toml").read_text("utf-8"))
+
+
+@cache
 def _substituted() -> set[tuple[str, str]]:
     """Return each symbol and version in the backport's table."""
-    table = tomllib.loads((files("buildkit") / "backport/symbols.toml").read_text("utf-8"))
+    table = _backport_table()
     older = ((f"GLIBC_{group['since']}", group["names"]) for group in table["older"])
     groups = (*table["replaced"].items(), *older)
     return {(word.split("=")[0], version) for version, names in groups for word in names.split()}

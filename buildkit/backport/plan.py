@@ -7,7 +7,12 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
 from buildkit.audit.findings import Finding, finding, listing
-from buildkit.audit.rules.versions import has_version, unversioned_cxx_imports
+from buildkit.audit.rules.versions import (
+    SEPARATE_RELOCATIONS,
+    has_version,
+    tagged_glibc,
+    unversioned_cxx_imports,
+)
 from buildkit.audit.selection import without_unused
 from buildkit.audit.subject import Subject
 from buildkit.audit.system_libraries import LIBSTDCXX, cxx_runtime_has, glibc_additions
@@ -18,7 +23,6 @@ from buildkit.binary.artifact import Artifact, Binary
 from buildkit.binary.facts import ElfFacts, VersionNeed
 from buildkit.binary.symbols import demangle
 from buildkit.core.versions import dotted, newest_version, version_key
-from buildkit.target.platforms import parse_tag
 
 BACKPORTED_RULES = ("glibc-too-new", "runtime-too-new")
 """The rules of the audit whose errors a backport can remove."""
@@ -26,7 +30,6 @@ BACKPORTED_RULES = ("glibc-too-new", "runtime-too-new")
 _LIBC, _LIBPTHREAD = "libc.so.6", "libpthread.so.0"
 _THREADS_IN_LIBC = (2, 34)
 _NEW_LOADER = (2, 36)  # the first that knows DT_RELR, and that ignores the addends of -z mark-plt
-_SEPARATE_RELOCATIONS = (2, 23)
 _RELR_MARK = "GLIBC_ABI_DT_RELR"
 # A program has its own copy of each variable that it imports, which a library no longer finds once
 # it is renamed. That is harmless only if the substitute never changes.
@@ -81,7 +84,7 @@ def plan_backport(subject: Subject) -> Backport:
     needs = (need for each in of_system.values() for need in each if not need.weak)
     if (
         unversioned
-        or _is_tagged_newer(subject.artifact, target)
+        or tagged_glibc(subject.artifact) > target.version
         or any(not has_version(target, need.version) for need in needs)
         or any(_has_unknown_relocations(binary.elf, target) for binary in of_system)
     ):
@@ -112,16 +115,10 @@ def describe(elf: ElfFacts, rewrite: Rewrite) -> str:
     return f"backported: {'; '.join(parts or [f'drops {listing(rewrite.dropped_versions)}'])}"
 
 
-def _is_tagged_newer(artifact: Artifact, target: Target) -> bool:
-    """Whether a wheel was built for a later glibc, and so may count on fixes to old functions."""
-    tags = filter(None, map(parse_tag, artifact.wheel.name.platforms if artifact.wheel else ()))
-    return min((v for libc, _, v in tags if libc == "glibc"), default=()) > target.version
-
-
 def _has_unknown_relocations(elf: ElfFacts, target: Target) -> bool:
     """Whether the target's loader would misread the binary's relocations, and crash."""
     is_packed = elf.packed_relocations and target.is_older_than(_NEW_LOADER)
-    return is_packed or (elf.relocations_apart and target.is_older_than(_SEPARATE_RELOCATIONS))
+    return is_packed or (elf.relocations_apart and target.is_older_than(SEPARATE_RELOCATIONS))
 
 
 def _plan_binary(

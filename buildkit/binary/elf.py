@@ -31,6 +31,7 @@ _PT_DYNAMIC, _PT_INTERP, _PT_TLS = 2, 3, 7
 _PT_GNU_STACK = 0x6474E551
 _PF_X = 1
 _DF_TEXTREL, _DF_1_NOOPEN, _DF_1_PIE = 4, 0x40, 0x08000000
+_DF_NOW, _DF_1_NOW = 8, 1
 _USUAL_MACHINES = ("x86_64", "aarch64")
 _LINUX_ABIS = (0, 3)
 _MAX_SEARCH_ITEMS = 2000
@@ -132,6 +133,7 @@ def parse_elf(read_at: ReadAt, size: int, at_hand: IsAtHand | None = None) -> El
         text_relocations=DT.TEXTREL in dynamic or bool(dynamic[DT.FLAGS] & _DF_TEXTREL),
         packed_relocations=DT.RELR in dynamic,
         relocations_apart=bool(dynamic[DT.RELASZ] and dynamic[DT.PLTRELSZ])
+        and bool(not is_program or dynamic[DT.FLAGS] & _DF_NOW or dynamic[DT.FLAGS_1] & _DF_1_NOW)
         and dynamic[DT.RELA] + dynamic[DT.RELASZ] - dynamic[DT.JMPREL]
         not in (0, dynamic[DT.PLTRELSZ]),
         marks_plt=machine == "x86_64" and DT.X86_64_PLT in dynamic,

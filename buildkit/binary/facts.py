@@ -96,7 +96,10 @@ class ElfFacts:
     text_relocations: bool = False
     packed_relocations: bool = False
     relocations_apart: bool = False
-    """The PLT's relocations do not directly follow the others, as glibc before 2.23 assumes."""
+    """The PLT's relocations do not directly follow the others, as glibc before 2.23 assumes.
+
+    It does so only when it binds symbols at once, so this is false for a program that binds lazily.
+    """
     marks_plt: bool = False
     """It was linked with -z mark-plt."""
     tables_beyond_segments: bool = False

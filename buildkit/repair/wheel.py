@@ -20,7 +20,9 @@ from pathlib import Path
 from typing import IO, cast
 
 from buildkit.audit import Finding, Report
+from buildkit.audit.findings import finding, listing
 from buildkit.audit.rules.packaging import check_record, run_bits
+from buildkit.audit.rules.versions import fixes_counted_on
 from buildkit.audit.run import audit_for, judge, load_target
 from buildkit.audit.selection import by_platform, select, without_unused
 from buildkit.audit.subject import Subject
@@ -131,6 +133,7 @@ def repair_wheel(
         runtime = repair.backport(context) if backport else None
         candidate = repair.pack(scratch)
         [audited] = repair.audit(candidate, compute).artifacts
+        repair.refuse_inherited_bugs()
         result = destination(wheel, output, candidate.name)
         if runtime:
             runtime = _publish(runtime, result.with_name(runtime.name))
@@ -187,6 +190,10 @@ class Repair:
     def bundled(self) -> dict[str, Path]:
         """Each library that was copied in, and where it came from."""
         return bundled_origins(self.changes)
+
+    @property
+    def _is_backported(self) -> bool:
+        return any(each.kind == "backported" for each in self.changes)
 
     def fix_binaries(self, library_dirs: Sequence[Path], context: Context | None = None) -> None:
         """Bundle what the binaries lack, and correct their rpaths, interpreters and modes.
@@ -257,6 +264,18 @@ class Repair:
         self._refuse(_renamed(each, packed, original) for each in audited.errors + lacking)
         return report
 
+    def refuse_inherited_bugs(self) -> None:
+        """Fail if the wheel counts on fixes to functions that the target's glibc lacks."""
+        if self._is_backported or not (target := self._target):
+            return
+        faults = []
+        for binary in without_unused(self._original.binaries, target):
+            fixes = fixes_counted_on(self._original, binary)
+            if names := [name for name, release in fixes.items() if target.is_older_than(release)]:
+                message = f"calls {listing(names)}, which the glibc of {target.name} gets wrong"
+                faults.append(finding("glibc-too-new", binary.path, message))
+        self._refuse(faults)
+
     def _refuse(self, faults: Iterable[Finding]) -> None:
         if lines := [str(replace(each, fix=_fix_for(each, self.bundled))) for each in faults]:
             cause = "\n".join([f"{self._original.path.name} cannot be repaired:", *lines])
@@ -293,8 +312,8 @@ class Repair:
         if not report.tag or (target and not target.accepts_tag(report.tag)):
             return (plain,)
         # A backport avoids the bugs of the target's glibc, but not those of an older one.
-        is_backported = any(each.kind == "backported" for each in self.changes)
-        return (target.tag if target and is_backported and report.tag != plain else report.tag,)
+        is_backported = self._is_backported and report.tag != plain
+        return (target.tag if target and is_backported else report.tag,)
 
 
 @dataclass
@@ -367,8 +386,7 @@ def _fix_for(fault: Finding, origins: Mapping[str, Path]) -> str:
     """Return what to do about a fault that the repair has left."""
     if fault.file in origins and fault.rule != "missing-library":
         return f"this is a copy of {origins[fault.file]}; name a folder with the target's, with -L"
-    # The audit may put this very repair first. Its alternative is what is left to do.
-    return _BEYOND_REPAIR.get(fault.rule, fault.fix.rpartition("# backports it; or ")[2])
+    return _BEYOND_REPAIR.get(fault.rule, fault.fallback or fault.fix)
 
 
 def destination(original: Path, output: Path, name: str) -> Path:

@@ -163,6 +163,31 @@ def test_relocations_that_an_old_loader_would_misread(tree, backport, tmp_path):
     assert on_glibc_2_17(installed(backport(wheel(tree, NEW)), tmp_path) / "p/tool") == "hello\n"
 
 
+@pytest.mark.parametrize(("binding", "is_reported"), [("now", True), ("lazy", False)])
+def test_the_audit_reports_such_relocations(tree, binding, is_reported):
+    apart = f"-Wl,-z,{binding},--section-start=.rela.plt=0x800"
+    tree.library("p/libb.so", PLAIN, apart)  # Python binds at once, whatever the file says
+    source = "int puts(); void *p = &p; void _start(void) { puts(p); }"
+    tree.program("p/tool", source, apart, "-nostartfiles")
+    errors = audit(wheel(tree, "manylinux_2_17_x86_64")).errors
+    assert {each.file for each in errors} == {"p/libb.so", *["p/tool"] * is_reported}
+    assert all("2.23" in each.message and "buildkit repair" in each.fix for each in errors)
+    assert not audit(wheel(tree, "manylinux_2_24_x86_64")).errors
+
+
+def test_a_tag_does_not_reach_a_glibc_whose_functions_are_wrong(tree, backport, tmp_path):
+    older = write_profile(tmp_path, 'libc.version = "2.24"', "manylinux_2_17")
+    tree.library("p/a.so", "double _Complex catanh(); void *f = catanh;", "-lm", "-w")
+    built = wheel(tree, "manylinux_2_28_x86_64")
+    assert "CentOS 7" not in audit(built).runs_on
+    for profile, adapt in (("manylinux_2_28", True), (older, True), (None, False)):
+        assert backport(built, profile, backport=adapt).wheel.name.endswith("_2_18_x86_64.whl")
+    with pytest.raises(CheckFailedError, match=r"p/a.so: calls catanh"):
+        backport(built, backport=False)
+    tree.library("p/a.so")
+    assert "_2_5_" in backport(wheel(tree, "manylinux_2_28_x86_64"), None).wheel.name
+
+
 @pytest.mark.toolchain
 def test_a_newer_tag_alone_brings_the_fixed_functions(tree, backport):
     tree.library("p/a.so", "double _Complex catanh(); void *f = catanh;", "-lm", "-w")
@@ -183,6 +208,7 @@ def test_the_command_writes_the_cxx_runtime_and_pip_installs_both(cli, tree, tmp
     refused = cli(*arguments, "--no-backport")
     assert (refused.returncode, "GLIBCXX_3.4.26" in refused.stderr) == (1, True)
     assert "fix: rebuild with --profile manylinux_2_17" in refused.stderr
+    assert ".whl --profile" not in refused.stderr
     assert not (tmp_path / "out").exists()
 
     report = json.loads(cli(*arguments, "--format", "json").stdout)

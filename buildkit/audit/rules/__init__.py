@@ -11,6 +11,7 @@ Check = Callable[[Subject], Iterator[Finding]]
 # An error from one of these means that the binaries do not load on every system of a tag.
 TAG_CHECKS: tuple[Check, ...] = (
     versions.target_versions,
+    versions.separate_relocations,
     versions.unversioned_imports,
     versions.unversioned_cxx_imports,
     machine.cpu_and_libc,

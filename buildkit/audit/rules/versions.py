@@ -13,15 +13,17 @@ from buildkit.audit.system_libraries import (
     backport_supplies,
     cxx_runtime_has,
     glibc_additions,
+    glibc_fixes,
     glibc_hidden,
     libstdcxx_since,
     may_provide_beyond_libc,
 )
 from buildkit.audit.target import Target
-from buildkit.binary.artifact import Binary
+from buildkit.binary.artifact import Artifact, Binary
 from buildkit.binary.facts import VersionNeed
 from buildkit.binary.symbols import demangle
 from buildkit.core.versions import Numbers, dotted, newest_version, version_key
+from buildkit.target.platforms import parse_tag
 
 # Versions that mark a feature of the loader: the first glibc with each, and how to do without.
 _LOADER_FEATURES: dict[str, tuple[Numbers, str]] = {
@@ -29,6 +31,8 @@ _LOADER_FEATURES: dict[str, tuple[Numbers, str]] = {
     "GLIBC_ABI_DT_X86_64_PLT": ((2, 43), "relink with -Wl,-z,nomark-plt"),
     "GLIBC_ABI_GNU2_TLS": ((2, 43), "recompile with -mtls-dialect=gnu"),
 }
+SEPARATE_RELOCATIONS = (2, 23)
+"""The first glibc whose loader allows a gap before the PLT's relocations."""
 _RELR = "GLIBC_ABI_DT_RELR"
 _CXX_NAMESPACES = ("GLIBCXX", "CXXABI", "GCC")
 _STD = ("_ZSt", "_ZNSt", "_ZNKSt", "_ZTVNSt", "_ZTINSt")
@@ -61,10 +65,28 @@ def target_versions(subject: Subject) -> Iterator[Finding]:
     everything = ((binary.elf, need) for (binary, _), needs in lacking.items() for need in needs)
     backport = subject.backport if lacking and backport_supplies(everything, target) else None
     for (binary, _), needs in lacking.items():
-        found = _lacking_version(subject, binary, needs)
-        is_reached = backport and "!/" not in binary.path  # a nested jar is repaired by itself
-        fix = f"{backport}  # backports it; or {found.fix}" if is_reached else found.fix
-        yield replace(found, fix=fix)
+        yield _advising(backport, _lacking_version(subject, binary, needs))
+
+
+def separate_relocations(subject: Subject) -> Iterator[Finding]:
+    """Report a gap before the PLT's relocations, where the loader takes all for one table."""
+    target = subject.target
+    if target.libc != "glibc" or not target.is_older_than(SEPARATE_RELOCATIONS):
+        return
+    backport = subject.backport if backport_supplies((), target) else None
+    for binary in subject.native:
+        elf = binary.elf  # DT_RELR may be the gap, and has a finding of its own
+        if elf.relocations_apart and not (elf.is_static or elf.packed_relocations):
+            message = "has .rela.plt apart from .rela.dyn, and so crashes on glibc before 2.23"
+            fix = "relink it so that .rela.plt directly follows .rela.dyn"
+            yield _advising(backport, finding("glibc-too-new", binary.path, message, fix))
+
+
+def _advising(backport: str | None, found: Finding) -> Finding:
+    """Return the finding with the command that backports its file as the first fix."""
+    if not backport or "!/" in found.file:  # a nested jar is repaired by itself
+        return found
+    return replace(found, fix=f"{backport}  # backports it; or {found.fix}", fallback=found.fix)
 
 
 def unversioned_imports(subject: Subject) -> Iterator[Finding]:
@@ -181,6 +203,22 @@ def bundled_versions(subject: Subject) -> Iterator[Finding]:
             message = f"needs {_evidence(needs)}; the copy that loads, {link.provider.path}, {has}"
             file, copy = link.requester.path, link.provider.path
             yield finding("bundled-too-old", file, message, library=link.name, provider=copy)
+
+
+def tagged_glibc(artifact: Artifact) -> Numbers:
+    """Return the oldest glibc that a wheel's tags promise, if they promise any."""
+    tags = filter(None, map(parse_tag, artifact.wheel.name.platforms if artifact.wheel else ()))
+    return min((version for libc, _, version in tags if libc == "glibc"), default=())
+
+
+def fixes_counted_on(artifact: Artifact, binary: Binary) -> dict[str, Numbers]:
+    """Return the release that fixed each function that it calls, up to its wheel's glibc.
+
+    Symbol versions do not show these. A build for an older glibc would have avoided them.
+    """
+    glibc, fixed = tagged_glibc(artifact), glibc_fixes()
+    called = (name for need in binary.elf.version_needs for name in need.symbols if name in fixed)
+    return {name: fixed[name] for name in called if fixed[name] <= glibc}
 
 
 def _needs(binary: Binary, library: str) -> list[VersionNeed]:
