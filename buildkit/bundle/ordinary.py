@@ -1,5 +1,6 @@
 """The steps of a bundle for an ordinary system: stage it from the cache, and start it elsewhere."""
 
+import filecmp
 import json
 import os
 import shutil
@@ -92,7 +93,7 @@ def stage_runtime(
     def take(source: str, copy: str) -> None:  # never a link to the cache: the user may edit it
         old = str(earlier.path / stage.ROOT) + copy.removeprefix(str(root))
         with suppress(OSError):
-            if is_same and _signature(old) == _signature(source):
+            if is_same and _is_unchanged(old, source):
                 os.link(old, copy)
                 return
         shutil.copy2(source, copy)
@@ -104,6 +105,13 @@ def stage_runtime(
     if own.binaries or own.damaged or own.lfs_pointers:  # of which the cached audit knows nothing
         audit = checks.audit(root, profile)
     return stage.Staged(root, tuple(facts["from_libc"]), (), key), audit, facts["matched"]
+
+
+def _is_unchanged(old: str, source: str) -> bool:
+    """Return whether an earlier bundle's file is as cached. Its record covers all but bytecode."""
+    return _signature(old) == _signature(source) and (
+        "/__pycache__/" not in source or filecmp.cmp(old, source, shallow=False)
+    )
 
 
 def _signature(file: str) -> tuple[int, ...]:
@@ -169,6 +177,8 @@ class _MovedFolder(Test):
         """Return a sandbox that has only the system and the folder, its command and variables."""
         application, settings = self.application, self.application.settings
         root, client = application.staged.root, None
+        if sandbox.weak_loader:
+            root = stage.copy_for_test(root, scratch)
         if settings.test_command:
             words = Command.parse(settings.test_command).steps[0].words
             sandbox, client = simulate.prepare_test_command(sandbox, words, Path.cwd(), root)

@@ -16,7 +16,7 @@ from buildkit.bundle.settings import BundleSettings
 from buildkit.bundle.simulate import RunOptions
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError
-from buildkit.core.files import file_digest, work_in_progress
+from buildkit.core.files import file_digest, make_writable, work_in_progress
 from buildkit.core.ledger import Input, Ledger
 from buildkit.core.options import takes_fields_of
 from buildkit.recipe import catalog
@@ -271,9 +271,11 @@ def _publish(
     place.write_record(new, bundle.to_json() | for_next)
     if archive:
         output.check_replaceable(archive.name)
-        partial.replace(archive)
-    if folder.exists():
+    if folder.exists():  # first, so that a failure leaves the earlier file with its record
+        make_writable(folder)
         folder.rename(new.with_name("old"))
+    if archive:
+        partial.replace(archive)
     new.rename(folder)
     return bundle
 

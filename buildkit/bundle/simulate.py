@@ -14,7 +14,7 @@ from buildkit.bundle import supervisor
 from buildkit.bundle.libos import OPEN_FILES, STACK_MB, LibOs, Program
 from buildkit.bundle.measure import Monitor, Peak
 from buildkit.bundle.production import Production
-from buildkit.bundle.stage import APP, SCRIPT, ZONES, Staged, add_libc
+from buildkit.bundle.stage import APP, SCRIPT, ZONES, Staged, add_libc, copy_for_test
 from buildkit.bundle.supervisor import BYSTANDER, CHECK_FAILED, NO_SERVICE
 from buildkit.core.context import Context
 from buildkit.core.files import inside, link_tree
@@ -184,6 +184,7 @@ class _Simulation(Test):
         with context.scratch() as scratch, context.scratch() as mounted:
             workdir = sandbox.temporary if folder == "/tmp" else scratch
             if sandbox.weak_loader:  # nothing can be mounted, so the sandbox's own paths stand in
+                root = copy_for_test(root, mounted)
                 script, folder = str(inside(root, SCRIPT)), str(workdir)
                 variables = {key: value for key, value in variables.items() if "/" not in value}
                 variables |= {"TZDIR": str(inside(root, ZONES)), **options.environment}

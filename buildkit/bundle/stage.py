@@ -116,6 +116,18 @@ def write_application(script: bytes | None, included: Mapping[Path, Path], root:
             shutil.copy(source, app / path)
 
 
+def copy_for_test(root: Path, scratch: Path) -> Path:
+    """Return a tree with a copy of /app, and links to the rest.
+
+    Without namespaces nothing is read-only, and what a test writes there must not be shipped.
+    """
+    shutil.copytree(inside(root, APP), app := inside(copy := scratch / ROOT, APP))
+    for entry in root.iterdir():
+        if entry.name != app.name:
+            (copy / entry.name).symlink_to(entry)
+    return copy
+
+
 def matching_patterns(path: PurePath, patterns: Iterable[str]) -> list[str]:
     """Return the patterns of --exclude that match a path of the tree, as in a .gitignore.
 

@@ -1,8 +1,10 @@
 """Bundles for ordinary systems."""
 
 import json
+import os
 import shutil
 import subprocess
+import sys
 
 import pytest
 
@@ -197,3 +199,34 @@ def test_a_library_with_a_runpath_gets_the_bundles_own_cxx_runtime(tmp_path):
     files = {"script": tmp_path / "a.py", "includes": [tmp_path / "liba.so"]}
     made = bundle_wheels([], "manylinux_2_17", output=tmp_path / "out", test=False, **files)
     assert "bundle/root/python/lib/libstdc++.so.6" in output_of(made.folder / "run")
+
+
+@pytest.mark.toolchain
+@pytest.mark.parametrize("profile", ["manylinux_2_17", "gramine"])
+def test_what_the_test_writes_is_not_shipped_without_namespaces(wheel, tmp_path, profile):
+    write_tree(tmp_path, {"a.py": "open(__file__ + '.token', 'w').write('private')"})
+    result = confined_cli("bundle", wheel, "--script=a.py", "--profile", profile, cwd=tmp_path)
+    assert "weaker check" in result.stdout, result.stderr
+    assert [each.name for each in tmp_path.glob("dist/bundle/root/app/*")] == ["main.py"]
+
+
+@pytest.mark.toolchain
+def test_changed_bytecode_does_not_reach_the_next_bundle(cli, wheel, project, tmp_path):
+    command = ("bundle", wheel, "--no-test", "-o", tmp_path)
+    assert cli(*command, cwd=project).returncode == 0
+    compiled = next(tmp_path.glob("bundle/root/python/lib/*/site-packages/__pycache__/demo.*"))
+    original, status = compiled.read_bytes(), compiled.stat()
+    compiled.write_bytes(original[::-1])
+    os.utime(compiled, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert cli(*command, cwd=project).returncode == 0
+    assert compiled.read_bytes() == original
+
+
+@pytest.mark.toolchain
+def test_a_read_only_bundle_is_replaced(cli, wheel, project, tmp_path):
+    command = ("bundle", wheel, "--no-test", "-o", tmp_path)
+    assert cli(*command, cwd=project).returncode == 0
+    output_of("chmod", "-R", "a-w", tmp_path / "bundle")
+    as_a_user = ["setpriv", "--bounding-set=-dac_override"] if os.geteuid() == 0 else []
+    output_of(*as_a_user, sys.executable, "-m", "buildkit", *command, "--env=A=new", cwd=project)
+    assert "A=new" in (tmp_path / "bundle/run").read_text()

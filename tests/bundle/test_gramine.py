@@ -181,6 +181,6 @@ def test_an_edit_of_the_record_or_the_manifest_is_kept(made, tmp_path, name, old
     assert old in text
     file.unlink()  # a hard link
     file.write_text(text.replace(old, new))
-    expected = f"your changes in {name}" if is_edit else "A bundle needs a wheel"
+    expected = f"(?s)your changes in {name}.*--overlay" if is_edit else "A bundle needs a wheel"
     with pytest.raises(InputError, match=expected):
         bundle_wheels([], "gramine", output=tmp_path)
