@@ -30,6 +30,8 @@ from buildkit.core.versions import Numbers
 from buildkit.cuda.releases import TOOLKIT_LIBRARIES, cuda_library
 from buildkit.target.platforms import policies, tag_name
 
+_EXTRA_MARKER = re.compile(r"""\bextra *== *['"]([^'"]+)""")
+_NAME_AND_EXTRAS = re.compile(r"([\w.-]+) *(?:\[(.*?)\])?")
 _CUDA_SUFFIX = re.compile(r"-cu\d+$")
 
 
@@ -266,13 +268,15 @@ class Siblings:
     def of(cls, artifact: Artifact, inputs: Sequence[Artifact], target: Target) -> "Siblings":
         offered = [(e.wheel.project, e) for e in inputs if e.wheel and e is not artifact]
         found: dict[str, Artifact] = {}
-        pending = [artifact]
-        while pending and (wheel := pending.pop().wheel):
+        installed = [(artifact.wheel, "")] if artifact.wheel else []
+        for wheel, extra in installed:  # which grow meanwhile
+            wanted = _requirements_of(wheel, extra)
             for project, other in offered:
-                is_wanted = project in wheel.requires and project not in found
-                if is_wanted and _satisfies(other, wheel, target):
+                is_wanted = project in wanted and found.get(project, other) is other
+                if is_wanted and other.wheel and _satisfies(other, wheel, target):
                     found[project] = other
-                    pending.append(other)
+                    parts = [(other.wheel, each) for each in ("", *wanted[project])]
+                    installed += [each for each in parts if each not in installed]
         return cls(found)
 
     def rule_out(self, project: str, library: str) -> bool:
@@ -287,6 +291,18 @@ class Siblings:
                 return False
             pending += sibling.wheel.requires
         return True
+
+
+def _requirements_of(wheel: Wheel, extra: str) -> dict[str, list[str]]:
+    """Return the projects that a wheel or its extra requires, each with the extras asked of it."""
+    wanted: dict[str, list[str]] = {}
+    for line in wheel.metadata.requirements:
+        is_for = set(map(normalised, _EXTRA_MARKER.findall(line))) or {""}
+        if extra in is_for and (named := _NAME_AND_EXTRAS.match(line)):
+            extras = map(normalised, (named[2] or "").replace(",", " ").split())
+            wanted.setdefault(normalised(named[1]), []).extend(extras)
+    wanted.pop(wheel.project, None)
+    return wanted
 
 
 def share_an_environment(one: Wheel, other: Wheel) -> bool:

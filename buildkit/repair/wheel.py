@@ -356,7 +356,9 @@ def _required_wheels(wheel: Wheel, offered: Sequence[Path | Artifact]) -> list[A
     found: dict[Path, Artifact] = {}
     pending = [wheel]
     while pending:
-        requires = pending.pop().requires
+        parent = pending.pop()
+        # A requirement may name extras, as torch does of cuda-toolkit. The audit tells which.
+        requires = parent.requires if parent is wheel else parent.requires | parent.extras
         for each in offered:
             path = each.path if isinstance(each, Artifact) else each
             if path not in found and normalised(WheelName.of(path).project) in requires:

@@ -148,6 +148,19 @@ def test_a_set_carries_the_runtime_once_and_comes_out_the_same(publish, gather, 
     assert [it.sha256 for it in taken.packages] == [it.sha256 for it in house.packages]
 
 
+def test_a_library_may_come_from_an_extra_of_a_required_project(folder, gather, tmp_path):
+    tools, user = Tree(tmp_path / "tools"), Tree(tmp_path / "user")
+    library = tools.library("tools/libhammer.so.1")
+    user.library("user.abi3.so", module("user", KNOWN), library, "-Wl,-rpath,$ORIGIN/tools")
+    for each in (
+        wheels.wheel(tools, "manylinux_2_17_x86_64", project="part"),
+        wheels.wheel(user, "manylinux_2_28_x86_64", project="user", requires=["kit[Two_Parts]"]),
+    ):
+        each.rename(folder / each.name)
+    wheel(folder, "kit", "1", "part ; extra == 'two-parts'", "absent ; extra == 'other'")
+    assert actions(gather("user")) == ["kit 1 take", "part 1.0 take", "user 1.0 backport"]
+
+
 def test_with_needs_a_test_command(gather):
     with pytest.raises(InputError, match="--with installs packages for --test-command"):
         gather("a", test_requirements=["pytest"])
