@@ -24,8 +24,8 @@ ATTRIBUTES = {
     "Examination": "ok findings environments",
     "Finding": "rule severity file message fix",
     "Plan": "recipe profile python compiler cuda features defines jobs",
-    "Repaired": "wheel report changes details",
-    "RepairedJar": "jar report changes details",
+    "Repaired": "wheel report changes details runtime",
+    "RepairedJar": "jar report changes details library_path",
     "Report": "ok artifacts to_json",
     "Wheelhouse": "folder wheels packages findings test",
 }
