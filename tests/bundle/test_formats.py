@@ -174,3 +174,14 @@ def test_a_function_cannot_bring_its_own_cxx_runtime(bundle, tmp_path):
     runtime = indexes.wheel(tmp_path, "buildkit_cxx_runtime")
     arguments = (runtime, "--script=app.py", "--as=lambda", "--python=3.11", "--no-test")
     assert "--no-backport" in bundle(*arguments, code=1)
+
+
+def test_a_handlers_output_does_not_show_its_variables(bundle, tmp_path):
+    event = json.dumps({"code": "os.environ['TOKEN']"})
+    write_tree(tmp_path, {"app.py": HANDLER, "event.json": event})
+    arguments = ("--script=app.py", "--as=lambda", "--python=3.11", "--event=event.json")
+    bundle(*arguments, "--env=TOKEN=open-sesame")
+    assert "open-sesame" not in (tmp_path / "dist/bundle/bundle.json").read_text()
+    write_tree(tmp_path, {"event.json": json.dumps({"code": "int(os.environ['TOKEN'])"})})
+    failure = bundle(*arguments, "--env=TOKEN=open-sesame", code=1)
+    assert ("ValueError" in failure, "open-sesame" in failure) == (True, False)

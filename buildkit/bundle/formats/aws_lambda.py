@@ -8,6 +8,7 @@ import time
 import zipfile
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from buildkit.audit.system_libraries import CXX_RUNTIME_PACKAGE
@@ -18,6 +19,7 @@ from buildkit.bundle.settings import BundleSettings
 from buildkit.core.context import Context
 from buildkit.core.errors import CheckFailedError, InputError
 from buildkit.core.files import DEFAULT_EPOCH, inside, parse_json, read_text, source_date_epoch
+from buildkit.core.redaction import conceal, mask
 from buildkit.core.versions import is_free_threaded, version_key
 from buildkit.sandbox.test import SmokeResult
 from buildkit.target.load import load_profile
@@ -175,6 +177,8 @@ def _call(context: Context, application: Application, file: Path, handler: str) 
             secrets=settings.environment,
             timeout=timeout,
         )
+        secrets = [it for it in (settings.environment or {}).values() if conceal(it) != it]
+        result = replace(result, output=mask(result.output, secrets))
         if not (result.ok and (work / "returned").exists()):
             fault = f"took over {timeout:g} seconds" if result.timed_out else "failed"
             raise CheckFailedError(
