@@ -28,7 +28,7 @@ from buildkit.records.output_folder import OutputFolder
 from buildkit.sandbox.test import SmokeResult
 
 # Each says that a file may not load, or may take a path that fails. Only a run can tell.
-_ANSWERED_BY_A_RUN = (
+_SETTLED_BY_A_RUN = (
     "absolute-rpath",
     "missing-path",
     "missing-syscall",
@@ -160,7 +160,7 @@ def _why_only_counted(warning: Finding) -> str:
     """Return why the summary counts a warning without listing it, or "" if it lists it."""
     if warning.file.startswith("python/") and "/site-packages/" not in warning.file:
         return "about Python itself"
-    return "that the test has answered" if warning.rule in _ANSWERED_BY_A_RUN else ""
+    return "that did not stop the test" if warning.rule in _SETTLED_BY_A_RUN else ""
 
 
 class BundleFolder:
