@@ -1,1 +1,1 @@
-"""Make an enclave's image, for Occlum or Gramine. `pipeline.py` has the steps in order."""
+"""Bundle an application with its Python, for any target. `pipeline.py` has the steps in order."""
