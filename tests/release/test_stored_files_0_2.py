@@ -51,6 +51,7 @@ def test_a_gramine_bundle_is_made_like_the_stored_one(cli, stored):
     result = cli("bundle", *options, "--profile", "gramine", "--python", "3.11", cwd=stored)
     assert result.returncode == 0, result.stderr
     new = json.loads((stored / "dist/bundle/bundle.json").read_bytes())
+    old["peak"]["parts"].clear()  # these keys are measured, and a small part may be absent
     assert missing_fields(old, new) == []
     assert [each for each in old["inputs"] if each not in new["inputs"]] == []
 
