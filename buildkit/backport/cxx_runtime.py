@@ -10,14 +10,11 @@ import io
 import struct
 import time
 import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from buildkit.audit.rules.versions import has_version
 from buildkit.audit.system_libraries import CXX_RUNTIME, CXX_RUNTIME_PACKAGE, LIBSTDCXX
-from buildkit.audit.target import Target
-from buildkit.binary.facts import ElfFacts
 from buildkit.binary.wheel import WheelName, record_digest
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.files import DEFAULT_EPOCH, data_folder
@@ -42,12 +39,6 @@ class CxxRuntime:
     def requirement(self) -> str:
         """What a backported wheel requires. No public index can offer a local version."""
         return f"{CXX_RUNTIME}=={WheelName.of(self.wheel).version}"
-
-
-def needs_cxx_runtime(binaries: Iterable[ElfFacts], target: Target) -> bool:
-    """Whether any of the binaries asks for a newer libstdc++ than the target's."""
-    needs = (need for elf in binaries for need in elf.needs_by_library.get(LIBSTDCXX, ()))
-    return any(not (need.weak or has_version(target, need.version)) for need in needs)
 
 
 def get_cxx_runtime(context: Context, arch: str) -> CxxRuntime:

@@ -47,12 +47,6 @@ class Backport:
     refusals: list[Finding] = field(default_factory=list)
 
 
-def can_backport(artifact: Artifact, target: Target, provided: Collection[str] = ()) -> bool:
-    """Return whether a wheel or a folder needs a backport, and nothing is known to prevent it."""
-    plan = plan_for(artifact, target, provided)
-    return bool(plan.rewrites) and not plan.refusals
-
-
 def plan_for(artifact: Artifact, target: Target, provided: Collection[str] = ()) -> Backport:
     """Return the backport of a wheel or a folder."""
     binaries = without_unused(artifact.binaries, target)
