@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from buildkit.core.options import Option, options_of, setting, split_pairs
-from buildkit.core.redaction import conceal, redact
+from buildkit.core.redaction import conceal, may_be_secret, redact
 
 if TYPE_CHECKING:
     from buildkit.target.profile import ProfileRef
@@ -142,7 +142,7 @@ class Settings:
         tables = (self.defines or {}, self.config_settings or {}, self.environment or {})
         values = (value for table in tables for value in table.values())
         texts = (it for each in values for it in ([each] if isinstance(each, str) else each))
-        return {text for text in texts if conceal(text) != text}
+        return {text for text in texts if may_be_secret(text)}
 
     def for_reuse_key(self) -> dict[str, object]:
         """Return the settings that must be unchanged for an earlier wheel to be reused."""

@@ -23,7 +23,7 @@ from buildkit.bundle.settings import BundleSettings
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.files import file_digest, inside, source_date_epoch
 from buildkit.core.process import Completed
-from buildkit.core.redaction import conceal, mask
+from buildkit.core.redaction import mask, may_be_secret
 from buildkit.records.formats import buildkit_version
 from buildkit.sandbox import qemu
 from buildkit.sandbox.commands import COMMAND_TIMEOUT, Command
@@ -44,7 +44,7 @@ def check_request(context: Context, settings: BundleSettings, profile: Profile) 
     if settings.test_command is not None:
         Command.parse(settings.test_command)
     variables = settings.environment or {}
-    if stored := [name for name, it in variables.items() if conceal(it) != it and name != "TZ"]:
+    if stored := [name for name, it in variables.items() if may_be_secret(it) and name != "TZ"]:
         context.warn(
             f"The values of {', '.join(stored)} are written into the bundle, which is not "
             "encrypted.\nTo keep a secret out of it, set the variable when you start the bundle."
@@ -150,7 +150,7 @@ class _MovedFolder(Test):
 
     def attempt(self, context: Context, sandbox: Sandbox, timeout: float) -> SmokeResult:
         application, settings = self.application, self.application.settings
-        secrets = [it for it in (settings.environment or {}).values() if conceal(it) != it]
+        secrets = [it for it in (settings.environment or {}).values() if may_be_secret(it)]
         accounting = Accounting(one_pool=True, holds_tmp=False)
         monitor = Monitor(accounting, sandbox.temporary, stops_idle=not settings.test_command)
         with context.scratch() as scratch, monitor.sampling() as follow:

@@ -19,7 +19,7 @@ from buildkit.bundle.supervisor import BYSTANDER, CHECK_FAILED, NO_SERVICE
 from buildkit.core.context import Context
 from buildkit.core.files import inside, link_tree
 from buildkit.core.process import Completed
-from buildkit.core.redaction import conceal, mask
+from buildkit.core.redaction import mask, may_be_secret
 from buildkit.sandbox import qemu
 from buildkit.sandbox.commands import COMMAND_TIMEOUT, PROJECT, resolve_command
 from buildkit.sandbox.limits import imitate_in_python
@@ -69,7 +69,7 @@ class RunOptions:
     def possible_secrets(self) -> dict[str, str]:
         """The variables whose values are not plainly harmless. TZ is checked to be a time zone."""
         given = {**self.environment, **self.host_values}
-        return {name: it for name, it in given.items() if conceal(it) != it and name != "TZ"}
+        return {name: it for name, it in given.items() if may_be_secret(it) and name != "TZ"}
 
     def mask(self, output: str) -> str:
         """Hide each possible secret in a program's output."""

@@ -36,6 +36,11 @@ def conceal(value: str) -> str:
     return value if all(map(_HARMLESS_WORD.fullmatch, re.split(r"[\s,;]", value))) else HIDDEN
 
 
+def may_be_secret(value: str) -> bool:
+    """Return whether `conceal` hides this value of a setting."""
+    return conceal(value) != value
+
+
 def mask(text: str, secrets: Collection[str]) -> str:
     """Replace each secret in a program's output, also where it is quoted or split into lines.
 

@@ -19,7 +19,7 @@ from buildkit.bundle.settings import BundleSettings
 from buildkit.core.context import Context
 from buildkit.core.errors import CheckFailedError, InputError
 from buildkit.core.files import DEFAULT_EPOCH, inside, parse_json, read_text, source_date_epoch
-from buildkit.core.redaction import conceal, mask
+from buildkit.core.redaction import mask, may_be_secret
 from buildkit.core.versions import is_free_threaded, version_key
 from buildkit.sandbox.test import SmokeResult
 from buildkit.target.load import load_profile
@@ -177,7 +177,7 @@ def _call(context: Context, application: Application, file: Path, handler: str) 
             secrets=settings.environment,
             timeout=timeout,
         )
-        secrets = [it for it in (settings.environment or {}).values() if conceal(it) != it]
+        secrets = [it for it in (settings.environment or {}).values() if may_be_secret(it)]
         result = replace(result, output=mask(result.output, secrets))
         if not (result.ok and (work / "returned").exists()):
             fault = f"took over {timeout:g} seconds" if result.timed_out else "failed"
