@@ -4,12 +4,15 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 from filelock import FileLock
 from hypothesis import settings
 
 from buildkit.core.context import Context
+from buildkit.core.files import remove_tree
 from tests.support.builds import forget_compiled, new_home
 
 # A shell's background job ignores SIGINT, and so would every child that a test interrupts.
@@ -20,6 +23,18 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=100
 )
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config):
+    """Give the run a temporary folder that no earlier run has had, and remove it afterwards.
+
+    pytest's own names come back once its folder is gone, while BUILDKIT_HOME remembers projects by
+    their paths. A whole run also leaves gigabytes. To keep the files, name a new --basetemp.
+    """
+    if config.option.basetemp is None:
+        folder = config.option.basetemp = tempfile.mkdtemp(prefix="pytest-")
+        config.add_cleanup(lambda: remove_tree(Path(folder)))
 
 
 def pytest_collection_modifyitems(items):

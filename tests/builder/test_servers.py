@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from uuid import uuid4
 
 import pytest
 
@@ -29,7 +30,8 @@ def worker(cli, folder, *options, env=None):
 
 
 def test_binaries_come_from_a_conan_remote_and_its_password_stays_out(cli, tmp_path, other_home):
-    project = write_tree(tmp_path / "project", WITH_DEPENDENCY)
+    # Conan's packages are cached for each project's folder, so this is one that no run has had.
+    project = write_tree(tmp_path / str(uuid4()), WITH_DEPENDENCY)
     with servers.conan(tmp_path / "conan") as conan, servers.redis(tmp_path / "redis") as redis:
         shared = {"BUILDKIT_CONAN_REMOTE": conan.address, "BUILDKIT_COMPILER_CACHE": redis.address}
         arguments = (project, *OLD_GLIBC, "--no-test", "-o", tmp_path)
@@ -49,7 +51,7 @@ def test_binaries_come_from_a_conan_remote_and_its_password_stays_out(cli, tmp_p
 @pytest.mark.parametrize("family", ["gcc", "clang"])
 def test_a_distcc_worker_gives_the_same_wheel(cli, tmp_path, family):
     # A text that no cache has seen, and an assertion, which records its file's name.
-    source = f'#include <assert.h>\nint answer(int a) {{ assert(a); return *"{tmp_path}"; }}'
+    source = f'#include <assert.h>\nint answer(int a) {{ assert(a); return *"{uuid4()}"; }}'
     write_tree(tmp_path, {"p.toml": f'extends = "manylinux_2_17"\ncompiler.family = "{family}"'})
     project = write_tree(tmp_path / "project", C_PROJECT | {"tiny.c": f"#undef NDEBUG\n{source}"})
     target = (project, "--profile", tmp_path / "p.toml")
@@ -70,7 +72,7 @@ def test_a_worker_and_a_precompiled_header(cli, tmp_path, family, leaves):
         "CMakeLists.txt": cmake + "target_include_directories(tiny PRIVATE include)\n",
         "include/outer.h": '#include "./inner.h"',  # gcc may shorten that path
         "include/inner.h": "#pragma once\nstatic const char place[] = __FILE__;",
-        "tiny.cpp": f'extern "C" int answer() {{ return std::string("{tmp_path}").find(place); }}',
+        "tiny.cpp": f'extern "C" int answer() {{ return std::string("{uuid4()}").find(place); }}',
     }
     group = '{ targets = ["tiny"], like = "tiny", headers = ["string", "outer.h"] }'
     tuning = {"tuning.toml": f'versions = ["@VERSION@"]\nprecompiled = [{group}]'}
@@ -100,7 +102,7 @@ def test_a_worker_that_dies_during_the_build(cli, tmp_path):
     project = write_tree(tmp_path / "project", C_PROJECT)
     with worker(cli, tmp_path / "worker", project, *OLD_GLIBC) as distccd:
         dying = f'execute_process(COMMAND bash -c "kill -KILL -- -{distccd.process.pid}")\n'
-        source = f'int answer(void) {{ return *"{tmp_path}"; }}'
+        source = f'int answer(void) {{ return *"{uuid4()}"; }}'
         write_tree(
             project, {"CMakeLists.txt": C_PROJECT["CMakeLists.txt"] + dying, "tiny.c": source}
         )

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 from pathlib import Path
+from uuid import uuid4
 
 import pytest
 
@@ -128,7 +129,7 @@ def test_a_variable_that_breaks_a_batch_is_told_of_no_tuning(cli, tmp_path):
 
 
 def test_profiles_side_by_side_build_the_tools_once(cli, tmp_path):
-    project = PROJECT | {"plain.c": f'const char* unseen = "{tmp_path}";'}
+    project = PROJECT | {"plain.c": f'const char* unseen = "{uuid4()}";'}
     options = {"env": write_recipe(tmp_path, project, {"tuning.toml": TUNING}), "cwd": tmp_path}
     targets = (*OLD_GLIBC, "--profile", "manylinux_2_28", "-j2")
     result = cli("wheel", "recipe", *targets, "--no-test", "--format", "json", **options)
