@@ -3,10 +3,12 @@
 This is the drift check for buildkit.lock, wheelhouse.json and bundle.json alike.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
+
+from packaging.utils import canonicalize_name
 
 from buildkit.core.errors import InputError
 
@@ -29,6 +31,21 @@ class Input:
         return " ".join(filter(None, (self.name, self.version, f"({self.digest[:12]})")))
 
 
+@dataclass(frozen=True)
+class Upgrade:
+    """The pins that --upgrade and --upgrade-package give up. It is false if there are none."""
+
+    everything: bool = False
+    packages: Collection[str] = ()
+
+    def covers(self, name: str) -> bool:
+        """Return whether the package of that name is to get its newest release."""
+        return self.everything or canonicalize_name(name) in map(canonicalize_name, self.packages)
+
+    def __bool__(self) -> bool:
+        return self.everything or bool(self.packages)
+
+
 @dataclass
 class Ledger:
     """The inputs that a run has used, and the pins that it is held to."""
@@ -47,6 +64,8 @@ class Ledger:
     """The cache entries that were handed out."""
     pyproject: Path | None = None
     """That of the user's own project, whose [tool.uv.sources] limits what an index may supply."""
+    newer: Upgrade = Upgrade()
+    """The inputs that get their newest releases, whatever the pins and the cache hold."""
 
     @property
     def is_frozen(self) -> bool:
@@ -61,17 +80,21 @@ class Ledger:
         """Return an empty ledger with the same pins, for work that the report must not list."""
         return replace(self, used=set(), entries=set())
 
+    def wants_newer(self, kind: Kind, group: str) -> bool:
+        """Return whether the group must be resolved again, since an upgrade concerns it."""
+        pins = self._in_group(kind, group) or self._for_same_purpose(group)
+        return self.newer.everything or any(self.newer.covers(pin.name) for pin in pins)
+
     def has_pins(self, kind: Kind, group: str) -> bool:
         return bool(self._in_group(kind, group))
 
     def pins(self, kind: Kind, group: str) -> list[Input]:
         """Return the group's pins, which are none without a lock. Fail if a lock lacks them."""
-        pins = self._in_group(kind, group)
-        if pins or self.pinned is None:
-            return pins
-        if not self.upgrading:
+        if not (pins := self._in_group(kind, group)) and self.is_frozen:
             raise self.lack(f"the {kind} input '{group}'")
-        return self._for_same_purpose(group) if kind == "python" else []
+        if not pins and kind == "python":
+            pins = self._for_same_purpose(group)
+        return [pin for pin in pins if not self.newer.covers(pin.name)]
 
     def record(self, inputs: Iterable[Input]) -> None:
         """Note that the inputs are used, or fail if the lock pins others."""

@@ -65,6 +65,14 @@ class Package:
     """The libraries that a repair copied in, by their paths in the wheel."""
     changed: tuple[str, ...] = ()
     """The published wheel's binaries that were rewritten, by their paths in it."""
+    released: str = ""
+    """The day on which its file was published, as 2024-01-31, if the index says."""
+    size: int = 0
+    """The bytes of the published file, if known."""
+    downloaded: bool = True
+    """False in a plan if its file is not on this machine yet."""
+    audited: bool = True
+    """False in a plan if its published wheel could not be audited without a download."""
 
     def __str__(self) -> str:
         return f"{self.name} {self.version}".strip()

@@ -60,7 +60,10 @@ class WheelhouseSettings:
         (), "--with WHEEL|REQ", "Install this for that command.", collect=tuple
     )
     jobs: int | None = setting_like(OPTIONS["jobs"])
-    upgrade: bool = setting(False, "--upgrade", "Choose the releases afresh.")
+    upgrade: bool = setting(False, "--upgrade", "Choose the newest releases, whatever is pinned.")
+    upgrade_packages: Sequence[str] = setting(
+        (), "-P --upgrade-package NAME", "Do so for this package only.", collect=tuple
+    )
     locked: bool = setting(False, "--locked", "Make exactly what DIR/wheelhouse.json records.")
     lock: Path | None = setting(
         None, "--lock-file FILE", "Follow this wheelhouse.json instead.", kind=Path
