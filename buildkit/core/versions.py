@@ -7,6 +7,7 @@ from functools import lru_cache
 Numbers = tuple[int, ...]
 
 _DOTTED = re.compile(r"\d{1,4000}(\.\d{1,4000})*", re.ASCII)  # int() has a limit
+_PATCHES = (*range(40), 99)  # no CPython has had more than 25
 
 
 @lru_cache(maxsize=1024)
@@ -47,17 +48,35 @@ def late_release(python: str) -> str:
     return f"{python_number(python)}.99"
 
 
-def allows_python(requires_python: str | None, python: str, *, any_patch: bool = False) -> bool:
-    """Return whether a Requires-Python specifier accepts a version such as 3.12.
+def without_patch(python: str) -> str:
+    """Return "3.11" for 3.11.2, and "3.14t" for 3.14.1t."""
+    return re.sub(r"^(\d+\.\d+)\.\d+", r"\1", python)
 
-    That means a late patch release, as buildkit runs; with `any_patch`, 3.12.0 is enough too. As in
-    pip, a malformed specifier accepts every version.
+
+def patch_releases(python: str) -> tuple[str, ...]:
+    """Return the releases that a version may stand for: 3.11.2 alone, or for 3.11 each 3.11.N."""
+    number = python_number(python)
+    return (number,) if number.count(".") > 1 else tuple(f"{number}.{each}" for each in _PATCHES)
+
+
+@lru_cache(maxsize=1024)
+def allowed_releases(requires_python: str | None, releases: tuple[str, ...]) -> tuple[str, ...]:
+    """Return those of Python's releases that a Requires-Python specifier accepts.
+
+    As in pip, a malformed specifier accepts them all.
     """
     from packaging.specifiers import InvalidSpecifier, SpecifierSet  # slow, and seldom needed
 
     try:
-        allowed = SpecifierSet(requires_python or "")
+        return tuple(SpecifierSet(requires_python or "").filter(releases))
     except InvalidSpecifier:
-        return True
-    first_release = f"{python_number(python)}.0"
-    return late_release(python) in allowed or (any_patch and first_release in allowed)
+        return releases
+
+
+def allows_python(requires_python: str | None, python: str, *, any_patch: bool = False) -> bool:
+    """Return whether a Requires-Python specifier accepts a version such as 3.12.
+
+    That means a late patch release, as buildkit runs; with `any_patch`, any one is enough.
+    """
+    releases = patch_releases(python) if any_patch else (late_release(python),)
+    return bool(allowed_releases(requires_python, releases))

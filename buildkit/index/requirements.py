@@ -12,6 +12,7 @@ from typing import NoReturn
 from urllib.parse import parse_qs, urljoin
 
 from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
 from unearth import Link
 from unearth.utils import is_archive_file
 
@@ -22,14 +23,23 @@ from buildkit.core.redaction import RELEASE, hide, hide_tokens
 from buildkit.index.client import VARIABLE, as_url
 from buildkit.network import settings as network
 from buildkit.network.download import Downloader
-from buildkit.network.settings import user_path
+from buildkit.network.settings import (
+    BUILD_LIMITS,
+    FIRST_INDEXES,
+    PACKAGE_DATES,
+    PACKAGE_INDEXES,
+    user_path,
+)
 
 UNNAMED = "unnamed.project"
 """Stands for the name of a project that is given only by its path or address."""
 SOURCE_OPTIONS = ("index-url", "extra-index-url", "find-links", "no-index")
 
-_LISTS = ("extra-index-url", "find-links", "trusted-host", "no-binary", "only-binary")
-_SWITCHES = ("no-index", "pre", "prefer-binary", "require-hashes")
+_RIVALS = {"no-binary": "only-binary", "all-releases": "only-final"}
+_RIVALS |= {second: first for first, second in _RIVALS.items()}
+_LISTS = ("extra-index-url", "find-links", "trusted-host", *_RIVALS)
+_ADDED_UP = (*_LISTS, FIRST_INDEXES, PACKAGE_INDEXES, PACKAGE_DATES)
+_SWITCHES = ("no-index", "pre", "prefer-binary", "require-hashes", "no-require-hashes")
 _OTHER_LISTS = (
     *("-r --requirement", "-c --constraint"),
     *("-C --config-settings", "--hash", "--use-feature"),
@@ -56,6 +66,10 @@ class Line:
     config_settings: tuple[str, ...] = ()
     links: tuple[Link, ...] = ()
     """Files that a lock names, beside those of the indexes."""
+    is_locked: bool = False
+    """Whether a lock lists it. It is then taken as it stands, and its dependencies are not read."""
+    version: str = ""
+    """What a lock says of a folder's or a repository's version."""
     pyproject: Path | None = None
     """The file that it is from, if that is a pyproject.toml."""
     chosen: frozenset[str] = frozenset()
@@ -79,6 +93,10 @@ class Requirements:
 
     wanted: list[Line] = field(default_factory=list)
     constraints: list[Line] = field(default_factory=list)
+    overrides: list[Line] = field(default_factory=list)
+    """Each takes the place of every requirement that names its project."""
+    excluded: set[str] = field(default_factory=set)
+    """The projects that are left out, whoever requires them."""
     options: list[Option] = field(default_factory=list)
     _read: set[tuple[str, bool]] = field(default_factory=set)
 
@@ -124,7 +142,11 @@ class Requirements:
         for each in self.options:
             if each.name == "index-url":
                 settings["extra-index-url"] = ""
-            is_added = each.name in _LISTS and each.value != ":none:"
+            if (rival := _RIVALS.get(each.name)) in settings:  # the later of the two wins
+                named = set(map(canonicalize_name, each.value.split(",")))
+                others = map(canonicalize_name, re.findall(r"[^\s,]+", settings[rival]))
+                settings[rival] = " ".join(it for it in others if not named & {it, ":all:"})
+            is_added = each.name in _ADDED_UP and each.value != ":none:"
             earlier = settings.get(each.name, "") if is_added else ""
             settings[each.name] = f"{earlier} {each.value}".strip()
         return settings
@@ -162,11 +184,17 @@ def _hide_variables(address: str) -> None:
             hide(RELEASE.sub("", re.sub(r"^[\w+]+://([^/]*@)?|\?.*", "", value)), part)
 
 
-def pip_constraints(settings: network.NetworkSettings) -> Requirements:
-    """Return the constraints that the user has set for every run of pip."""
+def pip_constraints(settings: network.NetworkSettings, *, for_build: bool = False) -> Requirements:
+    """Return the constraints that the user has set for every run of pip.
+
+    Those `for_build` are the build constraints, which take the place of the others if set.
+    """
     found = Requirements()
-    for place in settings.pip_list("constraint"):
+    for_builds = settings.pip_list("build-constraint") if for_build else []
+    for place in for_builds or settings.pip_list("constraint"):
         found.read(as_url(place), as_constraints=True)
+    for text in settings.pip.get(BUILD_LIMITS, "").splitlines() if for_build else ():
+        found.constraints.append(Line(Requirement(text), "the build constraints"))
     found.constraints[:] = (replace(each, hashes=frozenset()) for each in found.constraints)
     return found
 
@@ -280,6 +308,8 @@ _OPTION_PARSER = _OptionParser()
 
 def _split(text: str, where: str) -> tuple[str, Namespace]:
     """Split a line into its requirement, which may be empty, and its options."""
+    # A marker may follow -e PATH, and its quotes are not the shell's.
+    text = re.sub(r"""^(?:-e|--editable)[ =](?=[^"'].*;)""", "", text)
     start, rest = re.findall(r"^(.*?)((?:^|\s)-.*)?$", text)[0]
     try:
         return start, _OPTION_PARSER.parse_args(shlex.split(rest))

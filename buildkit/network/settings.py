@@ -14,12 +14,15 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
 from ipaddress import ip_address
+from itertools import product
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
 import certifi
+from packaging.utils import canonicalize_name
 
 from buildkit.core import process
 from buildkit.core.context import Context, fingerprint
@@ -28,6 +31,18 @@ from buildkit.core.files import decode_text, read_text, write_if_changed
 from buildkit.core.redaction import hide_tokens
 
 Login = tuple[str, str]
+
+# What a project's own files say of its indexes and builds, kept among pip's settings.
+FIRST_INDEXES = "first-index-url"
+"""Indexes that are asked in order before pip's. The first that has a project supplies it alone."""
+PACKAGE_INDEXES = "package-index-url"
+"""NAME=URL for each project that only one index may supply."""
+PACKAGE_DATES = "package-uploaded-prior-to"
+"""NAME=DATE for each project with a cut-off of its own, or NAME= for one with none."""
+BUILD_LIMITS = "build-limits"
+"""Constraints on build requirements, one on each line."""
+SHIPPED = "shipped-releases"
+"""The releases that the package being built will run with, one requirement on each line."""
 
 _PEM = re.compile(r"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----")
 # A Python from conda or uv does not know where the distribution keeps its own.
@@ -70,6 +85,39 @@ class NetworkSettings:
         """Return whether one of pip's options is switched on."""
         return self.pip.get(option, "").lower() in _YES
 
+    def pip_choice(self, name: str, *options: str) -> str:
+        """Return which of some rival options, such as only-binary and no-binary, covers a project.
+
+        As in pip, its name wins over :all:. The result is empty if none does.
+        """
+        for key, option in product((name, ":all:"), options):
+            if key in map(canonicalize_name, ",".join(self.pip_list(option)).split(",")):
+                return option
+        return ""
+
+    def allows_prereleases(self, name: str) -> bool | None:
+        """Return whether a project's pre-releases may be taken, or None for the usual rule."""
+        if option := self.pip_choice(name, "only-final", "all-releases"):
+            return option == "all-releases"
+        return self.pip_flag("pre") or None
+
+    def by_package(self, option: str) -> dict[str, str]:
+        """Return the NAME=VALUE pairs of a setting such as PACKAGE_INDEXES."""
+        return dict(each.partition("=")[::2] for each in self.pip_list(option))
+
+    def uploaded_prior_to(self, name: str) -> datetime | None:
+        """Return the time from which on a project's files must not be taken, if there is one."""
+        text = self.by_package(PACKAGE_DATES).get(name, self.pip.get("uploaded-prior-to"))
+        try:
+            if days := re.fullmatch(r"P([0-9.]+)D", text or ""):
+                return datetime.now(UTC) - timedelta(days=float(days[1]))
+            return datetime.fromisoformat(text).astimezone() if text else None
+        except (OverflowError, ValueError):
+            raise InputError(
+                f"pip's setting 'uploaded-prior-to' is '{text}', which is not a time.",
+                "Write it like 2026-01-31T00:00:00Z, or like P7D for seven days ago.",
+            ) from None
+
     def trusts(self, url: str) -> bool:
         """Return whether the user has turned off the certificate check for this host."""
         parts = urlsplit(url)
@@ -90,7 +138,7 @@ class NetworkSettings:
 def read_settings() -> NetworkSettings:
     """Read the settings from pip's and conda's files and from the environment."""
     pip = {**_pip_config(), **_overrides.get({})}
-    for option in ("index-url", "extra-index-url", "find-links"):
+    for option in ("index-url", "extra-index-url", "find-links", FIRST_INDEXES):
         for address in pip.get(option, "").split():
             hide_tokens(address)
     named = [os.environ.get(name, "") for name in (*_CA_FILES, *_CA_FOLDERS)]
@@ -114,7 +162,7 @@ def read_settings() -> NetworkSettings:
 @contextmanager
 def overriding(pip: Mapping[str, str]) -> Iterator[None]:
     """Replace pip's settings of these names within the block."""
-    token = _overrides.set(pip)
+    token = _overrides.set({**_overrides.get({}), **pip})
     try:
         yield
     finally:

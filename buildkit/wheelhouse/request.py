@@ -58,6 +58,10 @@ class WheelhouseRequest:
     pip: dict[str, str]
     """pip's settings, with the options in the files laid over them."""
     needs_hashes: bool
+    overrides: tuple[Line, ...] = ()
+    """Each takes the place of every requirement that names its project, the user's own too."""
+    excluded: frozenset[str] = frozenset()
+    """The projects that are left out, whoever requires them."""
 
     @property
     def backport_platforms(self) -> tuple[str, ...]:
