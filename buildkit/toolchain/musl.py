@@ -31,7 +31,7 @@ from buildkit.network import conda, settings
 from buildkit.network.download import diagnose
 from buildkit.network.settings import apt_mirrors
 from buildkit.target.host import default_jobs
-from buildkit.target.profile import Profile
+from buildkit.target.profile import Arch, Profile
 from buildkit.toolchain.compilers import Compilers, default_compilers, find_installed_musl
 from buildkit.toolchain.glibc import add_kernel_headers, kernel_headers
 from buildkit.toolchain.libc import Sysroot, SysrootChoice, find_libc, identity_of
@@ -68,12 +68,22 @@ def choose(profile: Profile) -> SysrootChoice:
     if installed := find_installed_musl(profile):
         version = _version_of(installed.libdir / "libc.so")
         return SysrootChoice(version, installed.libdir, kind="musl", headers=installed.headers)
-    return from_source()
+    return from_source(profile.arch)
 
 
-def from_source() -> SysrootChoice:
+def from_source(arch: Arch = "x86_64") -> SysrootChoice:
     """Return the choice of the newest musl that buildkit builds itself."""
-    return SysrootChoice(runtime_versions("musl")[-1], None, kind="musl")
+    return SysrootChoice(runtime_versions("musl")[-1], None, kind="musl", arch=arch)
+
+
+def soname(arch: Arch) -> str:
+    """Return the name by which binaries ask for musl on Alpine."""
+    return f"libc.musl-{arch}.so.1"
+
+
+def loader_name(arch: Arch) -> str:
+    """Return the file name of musl's dynamic loader."""
+    return f"ld-musl-{arch}.so.1"
 
 
 def get(context: Context, choice: SysrootChoice) -> Sysroot:

@@ -28,6 +28,7 @@ from buildkit.network import conda, settings
 from buildkit.network.download import diagnose
 from buildkit.recipe.model import Conan
 from buildkit.records.migrate import CONAN_WITHOUT_NAMESPACE, conan_pins_without_namespace
+from buildkit.target.profile import Profile
 from buildkit.toolchain.render import Rendered
 
 NAMESPACE = "@buildkit"
@@ -107,6 +108,7 @@ def install(
     path_flags: Sequence[str] = (),
     remote: str | None = None,
     afresh: bool = False,
+    target: Profile | None = None,
 ) -> Dependencies:
     """Build what `wanted` names, from the recipes in each folder's conan/ or from a remote."""
     context = runner.context
