@@ -75,6 +75,9 @@ class Settings:
     native_libraries: Sequence[str] = setting(
         (), "--native-library NAME", "Link against this, such as libyaml.", collect=tuple
     )
+    find_libraries: bool = setting(
+        True, "--no-find-libraries", "Supply no native library that was not named."
+    )
     library_dirs: Sequence[Path] = setting(
         (), "-L --library-dir DIR", "Find libraries to bundle here too.", kind=Path, collect=tuple
     )

@@ -18,6 +18,7 @@ from buildkit.cli import options
 from buildkit.cli.options import CommandFunction, Format, keyword_parameter, parameter_for
 from buildkit.cli.output import print_error, print_json, print_result, print_text, reporting_context
 from buildkit.core.errors import BuildkitError, InputError
+from buildkit.core.options import given_settings
 
 if TYPE_CHECKING:
     from buildkit.builder.matrix import Outcome
@@ -106,7 +107,7 @@ def _parse_request(values: dict[str, Any]) -> BuildRequest:
         values["lock"] = values["lock"] or DEFAULT_LOCK
     targets = [values.pop(name) or [getattr(Settings, name)] for name in ONE_BUILD_EACH]
     source = values.pop("source")
-    given = options.given_settings(Settings, values)
+    given = given_settings(Settings, values)
     settings = [
         Settings(source, profile, python=python, **given) for profile, python in product(*targets)
     ]
@@ -159,6 +160,7 @@ def _describe_plan(plan: "Plan") -> str:
     fields["backend"] = [f"{key}={value}" for key, value in fields.pop("config_settings").items()]
     fields["env"] = [f"{key}={value}" for key, value in fields.pop("environment").items()]
     fields["links"] = fields.pop("native_libraries")
+    fields["added"] = fields.pop("added_libraries", None)
     command = f": {text}" if (text := fields.pop("test_command")) else ""
     fields["test"] = f"in the target's sandbox{command}" if plan.test else "skipped"
     fields["tuned"], fields["untuned"] = plan.describe_tuning(), None

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import typer
 
 from buildkit.builder.settings import OPTIONS, RUN_OPTIONS
-from buildkit.core.options import Option, options_of
+from buildkit.core.options import Option, given_settings, options_of
 
 CommandFunction = Callable[..., None]
 
@@ -79,18 +79,6 @@ def with_parameters(
     vars(wrapper)["__signature__"] = inspect.Signature(parameters)
     wrapper.__annotations__ = {each.name: each.annotation for each in parameters}
     return wrapper
-
-
-def given_settings(settings_class: type[Any], parsed: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the values for a settings class's fields, from those that Typer has parsed."""
-    options = options_of(settings_class)
-    given: dict[str, Any] = {}
-    for name, value in parsed.items():
-        if value is True:  # a switch turns its setting from the default
-            given[name] = not getattr(settings_class, name)
-        elif value is not None and value is not False and value != []:
-            given[name] = collect(value) if (collect := options[name].collect) else value
-    return given
 
 
 def option(usage: str, help: str, **details: Any) -> Any:

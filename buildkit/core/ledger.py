@@ -8,11 +8,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
-from packaging.utils import canonicalize_name
-
 from buildkit.core.errors import InputError
 
-Kind = Literal["source", "recipe", "patch", "profile", "conda", "conan", "maven", "python", "crate"]
+Kind = Literal[
+    "source", "recipe", "patch", "profile", "conda", "conan", "maven", "python", "crate", "library"
+]
 
 
 @dataclass(frozen=True, order=True)
@@ -40,6 +40,8 @@ class Upgrade:
 
     def covers(self, name: str) -> bool:
         """Return whether the package of that name is to get its newest release."""
+        from packaging.utils import canonicalize_name  # slow to import
+
         return self.everything or canonicalize_name(name) in map(canonicalize_name, self.packages)
 
     def __bool__(self) -> bool:

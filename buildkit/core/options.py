@@ -5,7 +5,7 @@ arguments of the API's function. `--help` reads this module, so it imports nothi
 """
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar, get_type_hints
@@ -56,6 +56,18 @@ def setting_like(option: Option, default: object = None, **changes: Any) -> Any:
 def options_of(settings_class: type[Any]) -> dict[str, Option]:
     """Return the options of a settings class, by the names of their fields."""
     return {each.name: each.metadata["option"] for each in fields(settings_class) if each.metadata}
+
+
+def given_settings(settings_class: type[Any], parsed: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the values for a settings class's fields, from its options' parsed values."""
+    options = options_of(settings_class)
+    given: dict[str, Any] = {}
+    for name, value in parsed.items():
+        if value is True:  # a switch turns its setting from the default
+            given[name] = not getattr(settings_class, name)
+        elif value is not None and value is not False and value != []:
+            given[name] = collect(value) if (collect := options[name].collect) else value
+    return given
 
 
 def split_pairs(option: str, texts: Sequence[str]) -> Iterator[tuple[str, str]]:

@@ -3,12 +3,14 @@
 `--help` reads this module, so it imports nothing heavy.
 """
 
-from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from buildkit.builder.settings import OPTIONS, RUN_OPTIONS
+from buildkit.builder.settings import OPTIONS, RUN_OPTIONS, as_json
 from buildkit.core.options import setting, setting_like
 
 if TYPE_CHECKING:
@@ -69,8 +71,20 @@ class WheelhouseSettings:
         None, "--lock-file FILE", "Follow this wheelhouse.json instead.", kind=Path
     )
     dry_run: bool = setting(False, "--dry-run", "Print the plan and stop.")
+    package_settings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, repr=False)
+    """`build_wheel`'s arguments for single packages, beyond [tool.buildkit.package.NAME]."""
 
     @property
     def is_locked(self) -> bool:
         """Whether a record is followed. Naming a lock file means using it too."""
         return self.locked or self.lock is not None
+
+    def package_terms(self) -> Iterator[str]:
+        """Yield each setting of a single package as a record lists it, without secrets."""
+        for package, settings in self.package_settings.items():
+            for name, value in settings.items():
+                if name != "jobs" and not OPTIONS[name].variable:  # those only change the speed
+                    flag = next(it for it in OPTIONS[name].usage.split() if it.startswith("--"))
+                    stated = list(map(os.path.relpath, value)) if name == "library_dirs" else value
+                    shown = json.dumps(as_json(stated), sort_keys=True)
+                    yield f"{flag}{'' if OPTIONS[name].is_switch else f' {shown}'} for {package}"

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
 
 from buildkit.builder.settings import ONE_BUILD_EACH, OPTIONS, RUN_OPTIONS, Settings
 from buildkit.builder.source.archives import read_top_file
@@ -16,7 +17,7 @@ from buildkit.builder.source.resolve import Source
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError
 from buildkit.core.files import decode_text, expand_home, parse_toml
-from buildkit.core.options import Option
+from buildkit.core.options import Option, given_settings
 from buildkit.core.pyproject import Pyproject
 
 BUILD_AND_TEST = frozenset(
@@ -26,7 +27,14 @@ BUILD_AND_TEST = frozenset(
 """All that a downloaded project may set. The rest says where things go and come from."""
 
 _OPTIONS = OPTIONS | RUN_OPTIONS
-_COMMAND_TABLES = ("bundle",)
+_COMMAND_TABLES = ("bundle", "wheelhouse", "package")
+_NOT_IN_TABLES = ("dry_run", "why")
+_OF_THE_WHOLE_SET = (
+    *("profile", "python", "lock", "as_library", "jar", "tree"),
+    *("test", "test_command", "requirements"),
+)
+PACKAGE_OPTIONS = {name: it for name, it in OPTIONS.items() if name not in _OF_THE_WHOLE_SET}
+"""The options of `wheel` that one package of a set may have."""
 _CIBUILDWHEEL_KEYS = {"test-requires": "with", "environment": "env"}
 _NAMES_A_SERVER = re.compile(
     r"(?i)(PIP|UV|CONDA|CONAN|S?CCACHE|DISTCC|BUILDKIT|RUSTUP|CARGO_(REGISTR\w+|SOURCE|HTTP|NET))_"
@@ -59,12 +67,23 @@ def project_options(folder: Path) -> dict[str, Any]:
 
 def command_options(folder: Path, command: str, options: Mapping[str, Option]) -> dict[str, Any]:
     """Return the values in a project's [tool.buildkit.COMMAND], as parsed options would be."""
-    pyproject, options = (
-        Pyproject.in_folder(folder),
-        {n: it for n, it in options.items() if n != "dry_run"},
-    )
+    pyproject = Pyproject.in_folder(folder)
+    options = {name: option for name, option in options.items() if name not in _NOT_IN_TABLES}
     keys = pyproject.table("tool", "buildkit", command)
     return dict(_read_setting(pyproject, key, options, command) for key in keys)
+
+
+def package_settings(folder: Path) -> dict[str, dict[str, Any]]:
+    """Return the `Settings` fields in each [tool.buildkit.package.NAME], by the normalised name."""
+    pyproject, found = Pyproject.in_folder(folder), dict[str, dict[str, Any]]()
+    for package in pyproject.table("tool", "buildkit", "package"):
+        where, normalised = ("tool", "buildkit", "package", package), canonicalize_name(package)
+        if normalised in found:
+            raise pyproject.error(where, f"a second table for {normalised}.", "Merge the two.")
+        keys = pyproject.table(*where)
+        parsed = dict(_read_setting(pyproject, key, PACKAGE_OPTIONS, *where[2:]) for key in keys)
+        found[normalised] = given_settings(Settings, parsed)
+    return found
 
 
 def _own_keys(pyproject: Pyproject) -> list[str]:
@@ -137,28 +156,29 @@ def _warn_if_downloaded(context: Context, pyproject: Pyproject, what: str) -> No
 
 
 def _read_setting(
-    pyproject: Pyproject, key: str, options: Mapping[str, Option] = _OPTIONS, command: str = ""
+    pyproject: Pyproject, key: str, options: Mapping[str, Option] = _OPTIONS, *subtable: str
 ) -> tuple[str, Any]:
     """Return the name of the key's setting, and its value as the command line would give it.
 
-    The key is in the table of `command`, which has those `options`, or else in [tool.buildkit].
+    The key is in [tool.buildkit] or in its `subtable`, whose keys are those `options`.
     """
-    heading = ("tool", "buildkit", command) if command else ("tool", "buildkit")
+    heading = ("tool", "buildkit", *subtable)
     table, where = pyproject.table(*heading), (*heading, key)
     flags = ((flag, name) for name, option in options.items() for flag in option.usage.split())
     keys = {flag[2:]: name for flag, name in flags if flag.startswith("--")}
     if not (name := keys.get(_normalize(key))):
         nearest = get_close_matches(_normalize(key), [*keys, *_CIBUILDWHEEL_KEYS], n=1)
         fix = "Its keys are the long options of 'buildkit wheel', except --dry-run and --format."
-        if command:
+        if subtable:
             fix = f"Its keys are: {', '.join(keys)}."
-        if nearest:
+        is_elsewhere = subtable and any(f"--{key}" in it.usage.split() for it in _OPTIONS.values())
+        if nearest and not is_elsewhere:
             fix = f"Did you mean '{_CIBUILDWHEEL_KEYS.get(nearest[0], nearest[0])}'?"
         raise pyproject.error(where, f"unknown key '{key}' in [{'.'.join(heading)}].", fix)
     if sum(keys.get(_normalize(each)) == name for each in table) > 1:
         raise pyproject.error(where, f"repeated key '{key}'.", "Keep one of the two.")
     option, value = options[name], table[key]
-    repeatable = bool(option.collect) or (name in ONE_BUILD_EACH and not command)
+    repeatable = bool(option.collect) or (name in ONE_BUILD_EACH and not subtable)
     takes_pairs = option.usage.endswith("KEY=VALUE")
     if takes_pairs and isinstance(value, dict):
         value = list(key_value_pairs(value))
@@ -175,7 +195,7 @@ def _read_setting(
         expected = "a table, or a list of KEY=VALUE" if takes_pairs else expected
         more = ", or a list of them" if repeatable and not takes_pairs else ""
         raise pyproject.error(where, f"'{key}' must be {expected}{more}.")
-    if pyproject.path and not pyproject.downloaded_as and (option.kind is Path or not command):
+    if pyproject.path and not pyproject.downloaded_as and (option.kind is Path or not subtable):
         values = [_resolve_path(pyproject.path.parent, option, each) for each in values]
     return name, values if repeatable else values[0]
 
