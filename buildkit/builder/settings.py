@@ -81,6 +81,9 @@ class Settings:
     library_dirs: Sequence[Path] = setting(
         (), "-L --library-dir DIR", "Find libraries to bundle here too.", kind=Path, collect=tuple
     )
+    allowed_paths: Sequence[Path] = setting(
+        (), "--allow-path PATH", "Let the build use this path here.", kind=Path, collect=tuple
+    )
     provided: Sequence[str] = setting(
         (), "--provided SONAME", "A library that the target has.", collect=tuple
     )

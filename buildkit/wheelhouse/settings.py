@@ -29,7 +29,7 @@ class WheelhouseSettings:
     requirement_files: Sequence[str | Path] = setting(
         (),
         "-r --requirement FILE",
-        "A requirements file, pylock.toml or pyproject.toml.",
+        "A requirements file, a lock, pyproject.toml or environment.yml.",
         collect=tuple,
     )
     constraint_files: Sequence[str | Path] = setting(
@@ -56,6 +56,7 @@ class WheelhouseSettings:
     allow_missing_extensions: bool = setting_like(OPTIONS["allow_missing_extensions"], False)
     allow_host_compiler: bool = setting_like(OPTIONS["allow_host_compiler"], False)
     allow_unpinned_downloads: bool = setting_like(OPTIONS["allow_unpinned_downloads"], False)
+    allowed_paths: Sequence[Path] = setting_like(OPTIONS["allowed_paths"], ())
     test: bool = setting_like(OPTIONS["test"], True)
     test_command: str | None = setting(None, "--test-command CMD", "Run this on the target too.")
     test_requirements: Sequence[str] = setting(
@@ -85,6 +86,7 @@ class WheelhouseSettings:
             for name, value in settings.items():
                 if name != "jobs" and not OPTIONS[name].variable:  # those only change the speed
                     flag = next(it for it in OPTIONS[name].usage.split() if it.startswith("--"))
-                    stated = list(map(os.path.relpath, value)) if name == "library_dirs" else value
+                    is_paths = OPTIONS[name].kind is Path
+                    stated = list(map(os.path.relpath, value)) if is_paths else value
                     shown = json.dumps(as_json(stated), sort_keys=True)
                     yield f"{flag}{'' if OPTIONS[name].is_switch else f' {shown}'} for {package}"

@@ -33,9 +33,7 @@ WithOption = Annotated[
 ]
 RequirementsOption = Annotated[
     list[str] | None,
-    option(
-        "-r --requirement FILE", "A requirements file, pylock.toml or pyproject.toml. Repeatable."
-    ),
+    option("-r --requirement FILE", "A requirements file, a lock or pyproject.toml. Repeatable."),
 ]
 NoBackportOption = Annotated[
     bool, option("--no-backport", "With -r: don't adapt wheels for a newer glibc.")
