@@ -1,26 +1,30 @@
 """List and download the files that pip's indexes and find-links offer."""
 
+import json
 import re
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import datetime
+from functools import lru_cache
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote, urljoin, urlsplit
 
 from packaging.tags import Tag
 from packaging.utils import BuildTag, canonicalize_name, canonicalize_version, parse_wheel_filename
 from packaging.version import Version
 from unearth import Link, PackageFinder
 from unearth.auth import get_keyring_auth
-from unearth.collector import IndexPage, parse_html_page, parse_json_response
+from unearth.collector import IndexPage, parse_html_page
 from unearth.utils import is_archive_file, splitext
 
 from buildkit.core import cache, process
 from buildkit.core.context import Context
 from buildkit.core.errors import UnavailableError
 from buildkit.core.files import INDEX_PAGE_BYTES, decode_text, file_digest, remove_leftovers
+from buildkit.index.request import ResolveRequest
 from buildkit.network.download import Downloader, DownloadError
 from buildkit.network.settings import NetworkSettings, user_path, without_login
 
@@ -38,6 +42,13 @@ _NO_OTHER_INDEX = (
 _MARKUP = re.compile(rb"(?is)<a\s.*?</a>|<.*?>|\s")
 
 
+@dataclass(eq=False, repr=False)
+class SizedLink(Link):
+    """A link with its file's size, which unearth's parser drops."""
+
+    size: int | None = None
+
+
 @dataclass(frozen=True)
 class File:
     """A wheel or an sdist that an index offers."""
@@ -48,13 +59,28 @@ class File:
     """An sdist has none."""
     build: BuildTag = ()
 
+    @property
+    def name(self) -> str:
+        return filename_of(self.link)
+
+    @property
+    def size(self) -> int | None:
+        """Its length in bytes, if the index tells it or the file is local."""
+        if self.link.is_file and self.link.file_path.is_file():
+            return self.link.file_path.stat().st_size
+        return self.link.size if isinstance(self.link, SizedLink) else None
+
+    @property
+    def uploaded(self) -> datetime | None:
+        return self.link.upload_time
+
     def has_version(self, text: str) -> bool:
         return canonicalize_version(self.version) == canonicalize_version(text)
 
 
 def filename_of(link: Link) -> str:
     """Return a link's file name. `Link.filename` stops at an "@", as in an Azure feed's URL."""
-    return unquote(link.parsed.path).rpartition("/")[2]
+    return unquote(link.url.partition("#")[0].partition("?")[0]).rpartition("/")[2]
 
 
 def hashes_of(link: Link) -> dict[str, str]:
@@ -75,12 +101,21 @@ def index_urls(settings: NetworkSettings) -> list[str]:
 
 
 class Indexes:
-    """A client for all of pip's indexes and find-links. Several threads may use it at once."""
+    """A client for pip's indexes and find-links, and a request's own. Threads may share it."""
 
-    def __init__(self, context: Context, settings: NetworkSettings, scratch: Path) -> None:
+    def __init__(
+        self,
+        context: Context,
+        settings: NetworkSettings,
+        scratch: Path,
+        request: ResolveRequest | None = None,
+    ) -> None:
+        tied = request.package_indexes if request else {}
+        self._tied = {name: as_url(url) for name, url in tied.items()}
+        self._first = list(map(as_url, request.first_indexes if request else ()))
         self._indexes = index_urls(settings)
         self._find_links = list(map(as_url, settings.pip_list("find-links")))
-        sources = [*self._indexes, *self._find_links]
+        sources = [*self._indexes, *self._find_links, *self._first, *self._tied.values()]
         self.downloader = Downloader(settings, sources)  # which refuses a malformed address
         self.is_local = all(Link(each).is_file for each in sources)
         self._unreachable: dict[str, DownloadError] = {}
@@ -96,17 +131,21 @@ class Indexes:
         `is_enough` may excuse it if a checksum vouches for one of the other files.
         """
         name = canonicalize_name(name)
-        pages = [(url, url) for url in self._find_links]
-        pages += [(url, f"{url.rstrip('/')}/{name}/") for url in self._indexes]
+        if name in self._tied:
+            return self._files_at(self._tied[name], name)
+        for index in self._first:
+            if first := self._files_at(index, name):
+                return first
+        sources = [*self._find_links, *self._indexes]
         files: list[File] = []
         failures = []
-        for source, page in pages:
+        for source in sources:
             try:
-                files += files_among(self._links(source, page, name), name)
+                files += self._files_at(source, name)
             except UnavailableError as error:
                 failures.append(error)
         if failures and not (is_enough and is_enough(files)):
-            if len(pages) == 1:
+            if len(sources) == 1:
                 raise failures[0]
             raise UnavailableError(failures[0].cause, f"{failures[0].cure}\n{_NO_OTHER_INDEX}")
         return files
@@ -132,6 +171,10 @@ class Indexes:
                 self.downloader.save_archive(filename_of(link), link.url, path, hashes_of(link))
         return path
 
+    def _files_at(self, source: str, name: str) -> list[File]:
+        page = source if source in self._find_links else f"{source.rstrip('/')}/{name}/"
+        return list(files_among(self._links(source, page, name), name))
+
     def _links(self, source: str, page: str, name: str) -> list[Link]:
         with self._locks[page]:
             if page not in self._pages:
@@ -141,7 +184,7 @@ class Indexes:
                 except DownloadError as error:
                     if error.unreachable:
                         self._unreachable[source] = error
-                    is_index = source in self._indexes
+                    is_index = source not in self._find_links
                     if not (is_index and self._means_no_project(error, source, name)):
                         raise
                     self._pages[page] = []
@@ -205,7 +248,7 @@ class Indexes:
         what = f"the list of {name}'s files"
         response, body = self.downloader.read(what, page, _ACCEPT, INDEX_PAGE_BYTES)
         kind = response.headers.get("Content-Type", "")
-        parse = parse_json_response if kind.startswith(_JSON) else parse_html_page
+        parse = _parse_json_page if kind.startswith(_JSON) else parse_html_page
         try:
             links = list(parse(_page(Link(response.url), body)))
             has_files = is_front or any(map(_is_archive, links))
@@ -232,6 +275,24 @@ def _page(link: Link, body: bytes) -> IndexPage:
     return IndexPage(link, decode_text(body).encode(), "utf-8", "")
 
 
+def _parse_json_page(page: IndexPage) -> Iterator[Link]:
+    """Yield the files on a project's page in the JSON form of the Simple API."""
+    base = page.link.url_without_fragment
+    for file in json.loads(page.content).get("files", []):
+        if url := file.get("url"):
+            uploaded, size = file.get("upload-time"), file.get("size")
+            yield SizedLink(
+                url if url.startswith("https://") else urljoin(base, url),  # which is slow
+                base,
+                yank_reason=file.get("yanked") or None,
+                requires_python=file.get("requires-python"),
+                dist_info_metadata=file.get("core-metadata", file.get("dist-info-metadata")),
+                hashes=file.get("hashes"),
+                upload_time=datetime.fromisoformat(uploaded) if uploaded else None,
+                size=size if isinstance(size, int) else None,
+            )
+
+
 def _links_in(path: Path, *, as_index: bool = False) -> list[Link]:
     if as_index and (path / "index.html").is_file():
         path /= "index.html"
@@ -247,11 +308,21 @@ def files_among(links: Iterable[Link], name: str) -> Iterator[File]:
     """Yield the links that are wheels or sdists of the project `name`."""
     for link in links:
         with suppress(ValueError):  # not named like a distribution
-            if filename_of(link).endswith(".whl"):
-                project, version, build, tags = parse_wheel_filename(filename_of(link))
-                if project == name:
-                    yield File(version, link, tags, build)
+            if (filename := filename_of(link)).endswith(".whl"):
+                project, version, rest = filename.split("-", 2)
+                if canonicalize_name(project) == name:
+                    yield File(_version(version), link, *_tags_and_build(rest))
             elif _is_archive(link):
-                stem = splitext(filename_of(link))[0]
+                stem = splitext(filename)[0]
                 if canonicalize_name(stem[: len(name) + 1]) == f"{name}-":
-                    yield File(Version(stem[len(name) + 1 :]), link)
+                    yield File(_version(stem[len(name) + 1 :]), link)
+
+
+# A project may have thousands of wheels, which share a few versions and endings.
+_version = lru_cache(maxsize=4096)(Version)
+
+
+@lru_cache(maxsize=4096)
+def _tags_and_build(ending: str) -> tuple[frozenset[Tag], BuildTag]:
+    _, _, build, tags = parse_wheel_filename(f"any-0-{ending}")
+    return tags, build

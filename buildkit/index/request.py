@@ -1,16 +1,28 @@
 """Describe what is asked of the resolver: the requirements, the Python and the platform."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from copy import copy
+from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
 from packaging.requirements import Requirement
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.tags import Tag, compatible_tags, cpython_tags
+from packaging.utils import canonicalize_name
 
 from buildkit.binary.wheel import Wheel
+from buildkit.core.errors import InputError
 from buildkit.core.redaction import redact
 from buildkit.core.versions import abi_tag, late_release, python_number, version_key
+
+Need = tuple[str, Requirement]
+"""The name of a project, or "" for the user, and one of its requirements."""
+
+_PATCH_MARKERS = ("python_full_version", "implementation_version")
+_PATCHES = (*range(30), 99)
+_EXTRA = re.compile(r'extra == "([^"]*)"')
 
 
 @dataclass(frozen=True)
@@ -27,6 +39,19 @@ class ResolveRequest:
     """The target's tags, best first. With none it is this machine, where sdists will do too."""
     given: tuple[Wheel, ...] = ()
     """Wheels that the user has. Each takes the place of every release of its project."""
+    python_release: str = ""
+    """The patch release, such as 3.12.2. With none, the set must install on every one."""
+    constraints: tuple[str, ...] = ()
+    overrides: tuple[Requirement, ...] = ()
+    """As in uv, these replace every requirement on their projects."""
+    excluded: frozenset[str] = frozenset()
+    """Projects that are left out, whoever requires them. All names here are normalised."""
+    locked: frozenset[str] = frozenset()
+    """Projects from a lock file. Their dependencies are not followed."""
+    package_indexes: Mapping[str, str] = field(default_factory=dict, hash=False)
+    """By a project's name, the URL of the only index that may supply it."""
+    first_indexes: tuple[str, ...] = ()
+    """Indexes to ask before pip's. As in uv, the first that has a project supplies it alone."""
 
     @property
     def group(self) -> str:
@@ -41,21 +66,87 @@ class ResolveRequest:
         """The environment markers in which the target may differ from this machine."""
         return {
             "python_version": python_number(self.python),
-            "python_full_version": late_release(self.python),
+            **dict.fromkeys(_PATCH_MARKERS, self.python_release or late_release(self.python)),
             "implementation_name": "cpython",
-            "implementation_version": late_release(self.python),
             "platform_python_implementation": "CPython",
-            "platform_machine": self.arch,
+            **({"platform_machine": self.arch} if self.platforms else {}),
         }
 
     def applies(self, requirement: Requirement, extra: str = "") -> bool:
-        """Tell whether the requirement's marker holds on the target."""
+        """Tell whether the requirement's marker holds on any patch release of the target."""
+        if (marker := requirement.marker) is None:
+            return True
         target = self.markers | {"extra": extra}
-        return requirement.marker is None or requirement.marker.evaluate(target)
+        if not any(each in str(marker) for each in _PATCH_MARKERS):
+            return marker.evaluate(target)
+        releases = _releases(self.python_release, self.python)
+        return any(marker.evaluate(target | dict.fromkeys(_PATCH_MARKERS, it)) for it in releases)
+
+    def allows_python(self, requires_python: str | None) -> bool:
+        """Tell whether a Requires-Python accepts every patch release of the target."""
+        return _allows(requires_python or "", self.python_release, self.python)
+
+    def in_effect(self, stated: Iterable[Requirement], extra: str = "") -> Iterator[Requirement]:
+        """Yield the requirements that hold on the target, after overrides and exclusions."""
+        for each in stated:
+            if (name := canonicalize_name(each.name)) in self.excluded:
+                continue
+            if overrides := [it for it in self.overrides if canonicalize_name(it.name) == name]:
+                # As in uv, only an extra is left of the marker that is overridden.
+                extras = _EXTRA.findall(str(each.marker))
+                if not extras or canonicalize_name(extra) in extras:
+                    yield from filter(self.applies, overrides)
+            elif self.applies(each, extra):
+                yield each
+
+    def beyond_given(self, requirements: Sequence[Requirement]) -> tuple[str, ...]:
+        """Return what they and the given wheels need from an index, as lock files spell it."""
+        given = {each.project: each for each in self.given}
+        roots = [*self.in_effect(requirements), *map(Requirement, given)]
+        remote = set()
+        for _, wanted in follow(
+            roots, lambda it, x: self.in_effect(given[it].dependencies if it in given else (), x)
+        ):
+            bare = copy(wanted)
+            bare.marker, bare.name = None, canonicalize_name(bare.name)
+            if not (wheel := given.get(bare.name)):
+                remote.add(str(bare))
+            elif not bare.specifier.contains(wheel.version, prereleases=True):
+                raise InputError(
+                    f"{wheel.path.name} does not satisfy the requirement {bare}.",
+                    "Give a wheel of that version, or leave it out.",
+                )
+        return tuple(sorted(remote))
 
     def __str__(self) -> str:
         where = f" on {self.platforms[0]}" if self.platforms else ""
         return f"{', '.join(self.requirements)} for Python {self.python}{where}"
+
+
+def follow(
+    roots: Iterable[Requirement], requirements_of: Callable[[str, str], Iterable[Requirement]]
+) -> list[Need]:
+    """Return every requirement that `roots` lead to. The function takes a name and an extra."""
+    needs, seen = [("", each) for each in roots], set()
+    for _, wanted in needs:  # which grow meanwhile
+        name = canonicalize_name(wanted.name)
+        for extra in ("", *sorted(wanted.extras)):
+            if (name, extra) not in seen:
+                seen.add((name, extra))
+                needs += ((name, each) for each in requirements_of(name, extra))
+    return needs
+
+
+def _releases(release: str, python: str) -> list[str]:
+    return [release] if release else [f"{python_number(python)}.{each}" for each in _PATCHES]
+
+
+@cache
+def _allows(requires_python: str, release: str, python: str) -> bool:
+    try:
+        return all(map(SpecifierSet(requires_python).contains, _releases(release, python)))
+    except InvalidSpecifier:  # which pip ignores too
+        return True
 
 
 def group_name(purpose: str, requirements: Sequence[str]) -> str:
