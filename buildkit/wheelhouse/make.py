@@ -14,7 +14,6 @@ from packaging.version import Version
 from buildkit.audit.system_libraries import CXX_RUNTIME
 from buildkit.backport.cxx_runtime import CxxRuntime, get_cxx_runtime
 from buildkit.binary.artifact import Artifact
-from buildkit.binary.read import read_artifact
 from buildkit.binary.wheel import parse_metadata, read_metadata
 from buildkit.builder.api import run_plan
 from buildkit.builder.plan import Plan
@@ -22,6 +21,7 @@ from buildkit.builder.planning import make_plan
 from buildkit.builder.settings import OPTIONS, Settings, parse_config_settings
 from buildkit.core.context import Context
 from buildkit.core.errors import BuildFailedError, CheckFailedError
+from buildkit.core.files import source_date_epoch
 from buildkit.core.ledger import Input, Ledger
 from buildkit.core.redaction import redact
 from buildkit.index.requirements import Line
@@ -58,7 +58,6 @@ class WheelMaker:
         self._store, self._finder = store, finder
         self._is_locked = request.settings.is_locked
         self._made: dict[Origin, Package] = {}
-        self._artifacts: dict[Origin, Artifact] = {}
         self.checkouts: list[Path] = []
         """The project folders of the repositories that have been built."""
 
@@ -112,10 +111,8 @@ class WheelMaker:
         )
 
     def read_published(self, package: Package) -> Artifact:
-        """Return the facts of the package's published wheel, which is read only once."""
-        if (origin := package.origin) not in self._artifacts:
-            self._artifacts[origin] = read_artifact(self._finder.fetch_origin(package.name, origin))
-        return self._artifacts[origin]
+        """Return the facts of the package's published wheel."""
+        return self._store.read(self._finder.fetch_origin(package.name, package.origin))
 
     def check_buildable(self, package: Package) -> None:
         """Fail if the package's build is known beforehand to be impossible."""
@@ -126,9 +123,20 @@ class WheelMaker:
         return replace(self._context, ledger=Ledger(self._pins(package), RELOCK, RELOCK))
 
     def _repair(self, package: Package, others: Sequence[Package]) -> Package:
+        """Repair or backport the published wheel, unless the cache has the result."""
+        required = published_requirements(package, others) if package.action == "backport" else []
+        wheels = [(each.origin.file, each.origin.sha256) for each in (package, *required)]
+        target = (self._request.profile, sorted(self._request.settings.provided))
+        pins = sorted(package.inputs) if self._is_locked else None
+        return self._store.remembered(
+            (package.action, wheels, target, pins, source_date_epoch()),
+            lambda: self._run_repair(package, required),
+            lambda known: self._store.find(known.wheel, known.sha256),
+        )
+
+    def _run_repair(self, package: Package, required: Sequence[Package]) -> Package:
         is_backport, context = package.action == "backport", self._recording(package)
         context.step(f"{'Backporting' if is_backport else 'Repairing'} {package}")
-        required = _published_requirements(package, others) if is_backport else []
         repaired = repair_wheel(
             self._finder.fetch_origin(package.name, package.origin),
             self._scratch / "repaired",
@@ -255,7 +263,7 @@ def normalised(requirements: Iterable[str]) -> tuple[str, ...]:
     return tuple(sorted({redact(one(each)) for each in requirements}))
 
 
-def _published_requirements(package: Package, others: Sequence[Package]) -> list[Package]:
+def published_requirements(package: Package, others: Sequence[Package]) -> list[Package]:
     """Return the packages with a published wheel that this one requires, directly or not."""
     found = [package]
     for parent in found:  # which grows meanwhile

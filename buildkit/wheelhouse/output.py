@@ -117,7 +117,7 @@ class WheelhouseFolder:
         made = [each for each in house.packages if each.wheel]
         self.check({each.wheel: each.sha256 for each in made})
         folder = output_folder(self.path)
-        texts = _exports(house, wheels) if house.complete else {}
+        texts = exports(house, wheels) if house.complete else {}
         ours = [each for each in made if self._may_replace(each.wheel)]
         files = {each.wheel: each.sha256 for each in ours}
         files |= {name: sha256(text.encode()).hexdigest() for name, text in texts.items()}
@@ -175,7 +175,7 @@ def pinned_requirements(packages: Iterable[Package]) -> str:
     return text
 
 
-def _exports(house: Wheelhouse, wheels: Mapping[str, Path]) -> dict[str, str]:
+def exports(house: Wheelhouse, wheels: Mapping[str, Path]) -> dict[str, str]:
     """Return the text of each of the `EXPORTS`. `wheels` has each package's wheel."""
     heading = f"{HEADER} for {house.profile} and Python {house.python}.\n"
     usage = f"# In this folder: pip {' '.join(pip_arguments(Path()))}\n"

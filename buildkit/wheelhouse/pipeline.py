@@ -19,9 +19,10 @@ from buildkit.target.load import load_profile
 from buildkit.target.policy import PYTHON_LIBRARIES
 from buildkit.target.profile import ProfileRef
 from buildkit.toolchain.python import choose_python
+from buildkit.wheelhouse.audit import SetAuditor
 from buildkit.wheelhouse.make import WheelMaker, normalised
 from buildkit.wheelhouse.output import REQUIREMENTS_FILE, WheelhouseFolder, table
-from buildkit.wheelhouse.plan import SetAuditor, plan_packages
+from buildkit.wheelhouse.plan import plan_packages
 from buildkit.wheelhouse.record import Package, Wheelhouse, read_record
 from buildkit.wheelhouse.request import (
     NO_BACKPORT,

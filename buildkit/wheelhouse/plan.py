@@ -2,101 +2,24 @@
 
 No package is compiled. But published wheels are downloaded, audited, repaired and backported here,
 since one that cannot be changes which releases can be chosen. The audit also tells which NumPy
-releases each wheel can work with.
+releases each wheel can work with. A dry run audits only the wheels that this machine has already.
 """
 
-import os
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 
-from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
-from buildkit.audit import Finding, Report, audit_paths
-from buildkit.audit.system_libraries import CXX_RUNTIME
-from buildkit.backport.plan import BACKPORTED_RULES
-from buildkit.binary.wheel import parse_metadata, read_metadata
 from buildkit.core.context import Context
-from buildkit.core.errors import CheckFailedError, InputError, NoWheelsError, suggest
-from buildkit.core.process import in_parallel
-from buildkit.index.client import DOWNLOADS_AT_ONCE, File, filename_of, hashes_of
-from buildkit.wheelhouse.make import WheelMaker, normalised, with_published_wheel
-from buildkit.wheelhouse.output import counted
-from buildkit.wheelhouse.record import Action, Origin, Package, PassedOver
+from buildkit.core.errors import InputError, NoWheelsError, suggest
+from buildkit.index.client import File, filename_of, hashes_of
+from buildkit.wheelhouse.audit import NUMPY, SetAuditor, adapt_published
+from buildkit.wheelhouse.make import WheelMaker, normalised
+from buildkit.wheelhouse.record import Package, PassedOver
 from buildkit.wheelhouse.releases import Fix, Reason
-from buildkit.wheelhouse.request import RELOCK, WheelhouseRequest, name_of
+from buildkit.wheelhouse.request import WheelhouseRequest, name_of
 from buildkit.wheelhouse.resolve import Chosen, ReleaseResolver, open_resolver
-from buildkit.wheelhouse.store import PackageFinder, WheelStore, is_tree
-
-NUMPY = "numpy"
-"""The one project whose ABI the audit reads from other projects' binaries."""
-
-# The audit's rules that judge a wheel by the others of its set. No repair of it would help.
-_RULES_OF_THE_SET = ("numpy-abi", "file-clash")
-
-
-class SetAuditor:
-    """Audits sets of stored wheels. The same set is read only once."""
-
-    def __init__(self, context: Context, request: WheelhouseRequest, store: WheelStore) -> None:
-        self._context, self._request, self.store = context, request, store
-        self._reports: dict[tuple[Path, ...], Report] = {}
-        self.numpy_limits: dict[Origin, SpecifierSet] = {}
-        """The NumPy releases that each audited wheel can work with, by its origin."""
-
-    def audit(self, packages: Sequence[Package]) -> dict[str, tuple[Finding, ...]]:
-        """Return the findings by each package's name, with all the wheels judged together."""
-        if not (paths := tuple(map(self.store.path, packages))):
-            return {}
-        if paths not in self._reports:
-            self._context.step(f"Auditing {counted(len(paths), 'wheel')}")
-            profile, provided = self._request.profile, self._request.settings.provided
-            self._reports[paths] = audit_paths(paths, profile=profile, provided=provided)
-        findings = {}
-        for package, artifact in zip(packages, self._reports[paths].artifacts, strict=True):
-            self.numpy_limits[package.origin] = SpecifierSet(artifact.numpy or "")
-            if artifact.findings:  # a record must not depend on where the cache lies
-                findings[package.name] = tuple(
-                    replace(each, fix=each.fix.replace(f"{artifact.path.parent}{os.sep}", ""))
-                    for each in artifact.findings
-                )
-        return findings
-
-    def errors(self, packages: Sequence[Package]) -> list[tuple[str, Finding]]:
-        """Return each error with its package's name, but for the wheels that --take accepts."""
-        accepted = {each.name for each in packages if self._request.accepts_unchecked(each)}
-        return [
-            (name, each)
-            for name, findings in self.audit(packages).items()
-            for each in findings
-            if each.severity == "error" and name not in accepted
-        ]
-
-    def check(self, packages: Sequence[Package], only: Collection[str] = ()) -> None:
-        """Fail if the audit finds an error among them, by any rule or `only` by some."""
-        errors = [(name, it) for name, it in self.errors(packages) if it.rule in only or not only]
-        if errors:
-            heading = f"These wheels will not work together on {self._request.profile.name}:"
-            is_locked = self._request.settings.is_locked
-            relock = f"Choose the releases again with {RELOCK}. " if is_locked else ""
-            raise CheckFailedError(
-                "\n".join([heading, *(f"{name}: {each}" for name, each in errors)]),
-                f"{relock}--take NAME accepts a wheel whatever the audit finds.",
-            )
-
-    def numpy_conflicts(self, packages: Sequence[Package]) -> list[tuple[Package, SpecifierSet]]:
-        """Return each audited package that cannot use the set's NumPy, with those that it can."""
-        return [
-            (package, allowed)
-            for numpy in packages
-            if numpy.name == NUMPY and numpy.version
-            for package in packages
-            if (allowed := self.numpy_limits.get(package.origin))
-            if package is not numpy and not allowed.contains(numpy.version, prereleases=True)
-        ]
+from buildkit.wheelhouse.store import PackageFinder, is_tree
 
 
 def plan_packages(
@@ -112,13 +35,14 @@ def plan_packages(
     Raises one error that names all that stands in the way.
     """
     preferred = {each.name: each.version for each in earlier}
+    is_dry_run = request.settings.dry_run
     context.step(f"Resolving for {request.profile.name} and Python {request.target.python}")
     with open_resolver(context, request, finder, preferred) as resolver:
         while True:  # until the audit rules out no more wheels
             chosen = resolver.resolve()
-            in_parallel(finder.origin, [file.link for file in chosen.values()], DOWNLOADS_AT_ONCE)
+            finder.download(it for it in chosen.values() if not (it.tags and is_dry_run))
             planned = _packages(resolver, finder, chosen)
-            packages, rejected = _adapt_published(request, maker, auditor, planned)
+            packages, rejected = adapt_published(request, maker, auditor, planned)
             for name, reason in rejected.items():
                 resolver.releases(name).reject(chosen[name], reason)
             conflicts = auditor.numpy_conflicts(packages)
@@ -135,7 +59,7 @@ def plan_packages(
     if problems:
         raise _no_wheels_error(request, problems)
     _check_names(request, packages)
-    auditor.check(_to_audit(packages), only=_RULES_OF_THE_SET)  # before any build is paid for
+    auditor.check_before_building(packages)
     return packages
 
 
@@ -156,6 +80,9 @@ def _packages(
             _passed_over(resolver, name, chosen, limits[name]),
             tuple(sorted(parents)),
             requires=() if file.tags else normalised(resolver.metadata(name, file).requirements),
+            released=f"{time:%Y-%m-%d}" if (time := file.link.upload_time) else "",
+            size=finder.size(file),
+            downloaded=is_tree(file.link) or bool(finder.stored(file.link)),
         )
 
 
@@ -167,7 +94,7 @@ def _reason_for_action(
         return releases.why_no_compatible_tag([file])
     if file.tags:
         is_pure = all(tag.platform == "any" for tag in file.tags)
-        return "it is pure Python" if is_pure else "its wheel passes the audit"
+        return "it is pure Python" if is_pure else "it has a wheel for this target"
     if releases.is_direct:
         return "it is given as source"
     lack, older = releases.why_no_wheel(file.version).text, releases.newest_wheel(limit)
@@ -200,82 +127,6 @@ def _passed_over(
     elif releases.recipe:
         reason = "the recipe does not know it"
     return PassedOver(str(newest), reason)
-
-
-def _adapt_published(
-    request: WheelhouseRequest, maker: WheelMaker, auditor: SetAuditor, planned: Iterable[Package]
-) -> tuple[list[Package], dict[str, Reason]]:
-    """Backport the wheels whose tags are too new, audit the set, and adapt those that fail.
-
-    Returns the packages, and by its name why each wheel that could not be adapted is rejected.
-    """
-    packages = {each.name: each for each in planned}
-    others, rejected = list(packages.values()), {}
-
-    def adapt(package: Package) -> None:
-        try:
-            packages[package.name] = maker.repair_or_build(package, others)
-        except CheckFailedError as error:
-            rejected[package.name] = _why_rejected(maker, package, error)
-
-    for package in (each for each in others if each.action == "backport"):
-        adapt(package)
-    if rejected:  # the set is going to change, so it is not worth an audit
-        return others, rejected
-    faults = defaultdict(list)
-    for name, error in auditor.errors(_to_audit(_with_runtime(maker, auditor.store, packages))):
-        if error.rule not in _RULES_OF_THE_SET and name in packages:
-            faults[name].append(error)
-    for name, errors in faults.items():
-        too_new = [it for it in errors if it.rule in BACKPORTED_RULES]
-        action: Action = "backport" if too_new and request.backport_platforms else "repair"
-        first = [*too_new, *errors][0]
-        fault = f"{Path(first.file).name} {first.message}"
-        if packages[name].action == "take":
-            adapt(replace(packages[name], action=action, reason=fault))
-        else:
-            rejected[name] = Reason(f"its backport fails the audit: {fault}", Fix.FAILED_AUDIT)
-    return _with_runtime(maker, auditor.store, packages), rejected
-
-
-def _why_rejected(maker: WheelMaker, package: Package, error: CheckFailedError) -> Reason:
-    """Return why a wheel whose repair or backport has failed cannot be used."""
-    if package.action == "repair":
-        return Reason(f"its wheel fails the audit: {package.reason}", Fix.FAILED_AUDIT)
-    if not maker.read_published(package).binaries:  # so nothing shows what its tag stands for
-        return Reason(package.reason)
-    first_fault = error.cause.splitlines()[:2][-1].strip()
-    return Reason(f"{package.reason}, and its backport is refused: {first_fault}", Fix.FAILED_AUDIT)
-
-
-def _to_audit(packages: Iterable[Package]) -> list[Package]:
-    """Return those that need no build, each with its backport or else its published wheel."""
-    ready = (each for each in packages if each.action != "build")
-    return [each if each.action == "backport" else with_published_wheel(each) for each in ready]
-
-
-def _with_runtime(
-    maker: WheelMaker, store: WheelStore, packages: Mapping[str, Package]
-) -> list[Package]:
-    """Return the packages in order, with the C++ runtime among them if any wheel requires it."""
-    pins = {
-        package.name: Requirement(text)
-        for package in _to_audit(packages.values())
-        for text in parse_metadata(read_metadata(store.path(package))).requirements
-        if canonicalize_name(text).startswith(f"{CXX_RUNTIME}==")
-    }
-    if not pins:
-        return list(packages.values())
-    runtime = packages.get(CXX_RUNTIME) or maker.runtime()
-    for name, pin in pins.items():
-        if not pin.specifier.contains(runtime.version, prereleases=True):
-            raise InputError(
-                f"{packages[name]} needs {pin}, but the set has {runtime}.",
-                "A process has one C++ runtime. Give the published wheels in place of those that "
-                "another buildkit has backported.",
-            )
-    whole = {**packages, runtime.name: replace(runtime, required_by=tuple(sorted(pins)))}
-    return [whole[name] for name in sorted(whole)]
 
 
 def _narrow_for_numpy(

@@ -1,39 +1,62 @@
 """Find and download the files of a set, and keep them in the cache by their checksums."""
 
 import hashlib
+import pickle
 import shutil
-from collections.abc import Collection, Iterable, Iterator
+import zlib
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, cached_property
+from importlib import resources
 from importlib.metadata import Distribution
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, TypeVar, cast
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 from packaging.version import InvalidVersion, Version
 from unearth import Link
 
+from buildkit.audit.target import Target
+from buildkit.binary.artifact import Artifact
+from buildkit.binary.read import read_artifact
 from buildkit.binary.wheel import Metadata, parse_metadata, read_metadata
 from buildkit.builder.source.archives import read_top_file
+from buildkit.builder.source.tree import content_digest
 from buildkit.core import cache as home
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError, UnavailableError
 from buildkit.core.files import decode_text, file_digest, remove_leftovers, replacing
+from buildkit.core.process import in_parallel
 from buildkit.core.pyproject import Pyproject
 from buildkit.core.redaction import redact
-from buildkit.index.client import File, Indexes, filename_of, files_among, hashes_of
+from buildkit.index.client import (
+    DOWNLOADS_AT_ONCE,
+    File,
+    Indexes,
+    filename_of,
+    files_among,
+    hashes_of,
+)
 from buildkit.index.local_index import announced_metadata, wheel_metadata
 from buildkit.network import settings as network
+from buildkit.network.download import Progress
+from buildkit.wheelhouse.output import counted
 from buildkit.wheelhouse.record import Origin, Package, Wheelhouse
 from buildkit.wheelhouse.request import WheelhouseRequest, recorded_address
 
 _UNKNOWN = Metadata("", "", "", ())
+_MEGABYTE = 1_000_000
+
+T = TypeVar("T")
 
 
 class WheelStore:
-    """The cache's folder of wheels and sdists. Each lies in a folder named by its SHA-256."""
+    """The cache's folder of wheels and sdists. Each lies in a folder named by its SHA-256.
+
+    What has been worked out from them, such as an audit, is kept beside them.
+    """
 
     def __init__(self, context: Context) -> None:
         self.folder = context.folder("downloads", "wheels")
@@ -62,6 +85,50 @@ class WheelStore:
             if (house.folder / package.wheel).is_file() and not self.path(package).exists():
                 self.add(house.folder / package.wheel)
 
+    def with_downloads(self, house: Wheelhouse) -> Wheelhouse:
+        """Return a recorded set as a plan, which says what this machine has yet to download."""
+
+        def is_here(package: Package) -> bool:
+            origin = package.origin
+            wheels = (self.path(package), house.folder / package.wheel)
+            files = (*wheels, self.folder / origin.sha256 / origin.file)
+            return not (origin.file and "://" in origin.address) or any(map(Path.is_file, files))
+
+        packages = (replace(each, downloaded=is_here(each)) for each in house.packages)
+        return replace(house, packages=tuple(packages))
+
+    def read(self, wheel: Path, target: Target | None = None) -> Artifact:
+        """Return the facts of a stored wheel, with all that an audit for `target` needs."""
+        limits = target.limits if target else None
+        # Searching for /proc and /sys paths is slow, and matters only where some are lacking.
+        paths = bool(limits and not (limits.proc is None and limits.sys is None and limits.sysfs))
+
+        def read() -> Artifact:
+            if not self.find(wheel.name, wheel.parent.name):  # or its facts would outlive a fix
+                raise UnavailableError(f"{wheel} is damaged.", "Run the same command again.")
+            return read_artifact(wheel, kernel_paths=paths)
+
+        return self.remembered(("facts", wheel, paths), read)
+
+    def remembered(
+        self, key: object, compute: Callable[[], T], is_valid: Callable[[T], object] = bool
+    ) -> T:
+        """Return what `compute` gave in an earlier run of the same buildkit, or else call it.
+
+        The `repr` of `key` must hold all that the result depends on. A result that is damaged, or
+        that `is_valid` refuses, is computed again.
+        """
+        name = hashlib.sha256(ascii((_own_code_digest(), key)).encode()).hexdigest()
+        file = self.folder / "results" / name
+        with suppress(OSError, zlib.error):  # zlib is there for its checksum, too
+            if is_valid(known := cast("T", pickle.loads(zlib.decompress(file.read_bytes())))):
+                return known
+        result = compute()
+        file.parent.mkdir(exist_ok=True)
+        with replacing(file) as partial:
+            partial.write_bytes(zlib.compress(pickle.dumps(result), 1))
+        return result
+
 
 class PackageFinder:
     """Lists a project's files, downloads them into the store, and reads their metadata.
@@ -78,7 +145,8 @@ class PackageFinder:
         self.requirers: list[Path] = []
         """The set's wheels so far. One of them may require another package by its address."""
         self._urls: dict[str, str] = {}
-        self.files, self.fetch = cache(self._files), cache(self._fetch)
+        self._fetched: dict[Link, Path] = {}
+        self.files = cache(self._files)
         self._stated = cache(self._read_metadata)
 
     @cached_property
@@ -87,12 +155,64 @@ class PackageFinder:
         return Indexes(self._context, settings, self._scratch)
 
     def origin(self, link: Link) -> Origin:
-        """Return where a link leads, as a record states it. A file is downloaded for its hash."""
+        """Return where a link leads, as a record states it.
+
+        A file that has not been fetched has the hash that its index states, if any.
+        """
         if is_tree(link):
             self._urls[self.address(link)] = link.url
             return Origin(self.address(link))
-        file = self.fetch(link)
-        return Origin(self.address(link), file.name, file.parent.name)
+        file = self.stored(link)
+        digest = file.parent.name if file else hashes_of(link).get("sha256", "")
+        return Origin(self.address(link), filename_of(link), digest)
+
+    def stored(self, link: Link) -> Path | None:
+        """Return the link's file in the store, if it can be had without a download."""
+        if link.is_file:
+            return self.fetch(link)
+        if link not in self._fetched:
+            if not (file := self._store.find(filename_of(link), hashes_of(link).get("sha256", ""))):
+                return None
+            self._fetched[link] = file
+        return self._fetched[link]
+
+    def size(self, file: File) -> int:
+        """Return the bytes of a published file, or 0 if only a download would tell."""
+        stored = None if is_tree(file.link) else self.stored(file.link)
+        return stored.stat().st_size if stored else 0
+
+    def fetch(self, link: Link, progress: Progress = lambda done, total: None) -> Path:
+        """Return the link's file in the store. It is downloaded if need be."""
+        if link in self._fetched or (not link.is_file and self.stored(link)):
+            return self._fetched[link]
+        if not link.is_file:
+            self._require_network(filename_of(link))
+        elif not link.file_path.is_file():
+            raise InputError(f"{recorded_address(link.url)} does not exist.", "Check the path.")
+        file = self.indexes.fetch(link)
+        progress(size := file.stat().st_size, size)
+        is_stored = file.parent.parent == self._store.folder
+        return self._fetched.setdefault(link, file if is_stored else self._store.add(file))
+
+    def download(self, files: Iterable[File]) -> None:
+        """Fetch the files that the store lacks, several at once, and report the progress."""
+        sizes = {each.link: 0 for each in files if not is_tree(each.link)}
+        stored = in_parallel(self.stored, sizes, DOWNLOADS_AT_ONCE)
+        sizes = {link: sizes[link] for link, file in zip(sizes, stored, strict=True) if not file}
+        received = dict.fromkeys(sizes, 0)
+
+        def fetch(link: Link) -> None:
+            def report(done: int, total: int) -> None:
+                received[link], sizes[link] = done, max(total, sizes[link])
+                if megabytes := sum(sizes.values()) // _MEGABYTE:
+                    so_far = sum(received.values()) // _MEGABYTE
+                    self._context.progress(so_far, megabytes, "MB downloaded")
+
+            self.fetch(link, report)
+
+        if sizes and not self._context.offline:
+            self._context.step(f"Downloading {counted(len(sizes), 'file')}")
+        in_parallel(fetch, sizes, DOWNLOADS_AT_ONCE)
 
     def required_url(self, origin: Origin) -> str | None:
         """Return the URL by which a package of the set requires `origin`, if one does.
@@ -114,6 +234,7 @@ class PackageFinder:
         checksum = f"sha256:{origin.sha256}"
         for link in links or (each.link for each in self.files(name)):
             if filename_of(link) == origin.file and self.has_hash(link, [checksum]):
+                self.download([File(Version("0"), link)])
                 return self.fetch(link)
         raise UnavailableError(
             f"No index has {origin.file} with the checksum that the wheelhouse's record holds.",
@@ -181,16 +302,6 @@ class PackageFinder:
             self._require_network(f"The list of {name}'s releases")
         return self.indexes.files(name, lambda _: bool(locked)) + locked
 
-    def _fetch(self, link: Link) -> Path:
-        if not link.is_file:
-            if stored := self._store.find(filename_of(link), hashes_of(link).get("sha256", "")):
-                return stored
-            self._require_network(filename_of(link))
-        elif not link.file_path.is_file():
-            raise InputError(f"{recorded_address(link.url)} does not exist.", "Check the path.")
-        file = self.indexes.fetch(link)
-        return file if file.parent.parent == self._store.folder else self._store.add(file)
-
     def _require_network(self, what: str) -> None:
         if self._context.offline:
             raise UnavailableError(
@@ -225,6 +336,12 @@ class _EggInfo(Distribution):
 
     def locate_file(self, path: object) -> NoReturn:
         raise NotImplementedError
+
+
+@cache
+def _own_code_digest() -> str:
+    """Return a hash of buildkit's code and tables, which may change while its version stays."""
+    return content_digest(Path(str(resources.files("buildkit"))))
 
 
 def is_tree(link: Link) -> bool:
