@@ -24,9 +24,14 @@ from buildkit.core import cache, process
 from buildkit.core.context import Context
 from buildkit.core.errors import UnavailableError
 from buildkit.core.files import INDEX_PAGE_BYTES, decode_text, file_digest, remove_leftovers
-from buildkit.index.request import ResolveRequest
-from buildkit.network.download import Downloader, DownloadError
-from buildkit.network.settings import NetworkSettings, user_path, without_login
+from buildkit.network.download import Downloader, DownloadError, Progress
+from buildkit.network.settings import (
+    FIRST_INDEXES,
+    PACKAGE_INDEXES,
+    NetworkSettings,
+    user_path,
+    without_login,
+)
 
 DOWNLOADS_AT_ONCE = 6
 VARIABLE = re.compile(r"\$\{([A-Z0-9_]+)\}")
@@ -46,7 +51,7 @@ _MARKUP = re.compile(rb"(?is)<a\s.*?</a>|<.*?>|\s")
 class SizedLink(Link):
     """A link with its file's size, which unearth's parser drops."""
 
-    size: int | None = None
+    size: int = 0
 
 
 @dataclass(frozen=True)
@@ -64,11 +69,11 @@ class File:
         return filename_of(self.link)
 
     @property
-    def size(self) -> int | None:
-        """Its length in bytes, if the index tells it or the file is local."""
+    def size(self) -> int:
+        """Its length in bytes, or 0 if the index does not tell it."""
         if self.link.is_file and self.link.file_path.is_file():
             return self.link.file_path.stat().st_size
-        return self.link.size if isinstance(self.link, SizedLink) else None
+        return self.link.size if isinstance(self.link, SizedLink) else 0
 
     @property
     def uploaded(self) -> datetime | None:
@@ -101,18 +106,11 @@ def index_urls(settings: NetworkSettings) -> list[str]:
 
 
 class Indexes:
-    """A client for pip's indexes and find-links, and a request's own. Threads may share it."""
+    """A client for all of pip's indexes and find-links. Several threads may use it at once."""
 
-    def __init__(
-        self,
-        context: Context,
-        settings: NetworkSettings,
-        scratch: Path,
-        request: ResolveRequest | None = None,
-    ) -> None:
-        tied = request.package_indexes if request else {}
-        self._tied = {name: as_url(url) for name, url in tied.items()}
-        self._first = list(map(as_url, request.first_indexes if request else ()))
+    def __init__(self, context: Context, settings: NetworkSettings, scratch: Path) -> None:
+        self._tied = {it: as_url(url) for it, url in settings.by_package(PACKAGE_INDEXES).items()}
+        self._first = list(map(as_url, settings.pip_list(FIRST_INDEXES)))
         self._indexes = index_urls(settings)
         self._find_links = list(map(as_url, settings.pip_list("find-links")))
         sources = [*self._indexes, *self._find_links, *self._first, *self._tied.values()]
@@ -150,7 +148,7 @@ class Indexes:
             raise UnavailableError(failures[0].cause, f"{failures[0].cure}\n{_NO_OTHER_INDEX}")
         return files
 
-    def fetch(self, link: Link) -> Path:
+    def fetch(self, link: Link, progress: Progress = lambda done, total: None) -> Path:
         """Return the link's file, downloaded under its own name.
 
         It is kept in the cache only if its hash is known, and otherwise in the scratch folder.
@@ -168,7 +166,7 @@ class Indexes:
             remove_leftovers(folder)
             path = folder / filename_of(link)
             if not path.is_file() or digest not in ("", file_digest(path)):
-                self.downloader.save_archive(filename_of(link), link.url, path, hashes_of(link))
+                self.downloader.save_archive(path.name, link.url, path, hashes_of(link), progress)
         return path
 
     def _files_at(self, source: str, name: str) -> list[File]:
@@ -289,7 +287,7 @@ def _parse_json_page(page: IndexPage) -> Iterator[Link]:
                 dist_info_metadata=file.get("core-metadata", file.get("dist-info-metadata")),
                 hashes=file.get("hashes"),
                 upload_time=datetime.fromisoformat(uploaded) if uploaded else None,
-                size=size if isinstance(size, int) else None,
+                size=size if isinstance(size, int) else 0,
             )
 
 

@@ -1,27 +1,30 @@
 """Describe what is asked of the resolver: the requirements, the Python and the platform."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
-from dataclasses import dataclass, field
-from functools import cache
+from dataclasses import dataclass
 from pathlib import Path
 
 from packaging.requirements import Requirement
-from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.tags import Tag, compatible_tags, cpython_tags
 from packaging.utils import canonicalize_name
 
 from buildkit.binary.wheel import Wheel
 from buildkit.core.errors import InputError
 from buildkit.core.redaction import redact
-from buildkit.core.versions import abi_tag, late_release, python_number, version_key
+from buildkit.core.versions import (
+    abi_tag,
+    allowed_releases,
+    late_release,
+    python_number,
+    version_key,
+)
 
 Need = tuple[str, Requirement]
 """The name of a project, or "" for the user, and one of its requirements."""
 
 _PATCH_MARKERS = ("python_full_version", "implementation_version")
-_PATCHES = (*range(30), 99)
 _EXTRA = re.compile(r'extra == "([^"]*)"')
 
 
@@ -39,19 +42,14 @@ class ResolveRequest:
     """The target's tags, best first. With none it is this machine, where sdists will do too."""
     given: tuple[Wheel, ...] = ()
     """Wheels that the user has. Each takes the place of every release of its project."""
-    python_release: str = ""
-    """The patch release, such as 3.12.2. With none, the set must install on every one."""
-    constraints: tuple[str, ...] = ()
+    releases: tuple[str, ...] = ()
+    """The patch releases that the target may have. With none, it is a late one."""
     overrides: tuple[Requirement, ...] = ()
     """As in uv, these replace every requirement on their projects."""
     excluded: frozenset[str] = frozenset()
     """Projects that are left out, whoever requires them. All names here are normalised."""
     locked: frozenset[str] = frozenset()
     """Projects from a lock file. Their dependencies are not followed."""
-    package_indexes: Mapping[str, str] = field(default_factory=dict, hash=False)
-    """By a project's name, the URL of the only index that may supply it."""
-    first_indexes: tuple[str, ...] = ()
-    """Indexes to ask before pip's. As in uv, the first that has a project supplies it alone."""
 
     @property
     def group(self) -> str:
@@ -66,7 +64,7 @@ class ResolveRequest:
         """The environment markers in which the target may differ from this machine."""
         return {
             "python_version": python_number(self.python),
-            **dict.fromkeys(_PATCH_MARKERS, self.python_release or late_release(self.python)),
+            **dict.fromkeys(_PATCH_MARKERS, self._releases[-1]),
             "implementation_name": "cpython",
             "platform_python_implementation": "CPython",
             **({"platform_machine": self.arch} if self.platforms else {}),
@@ -79,12 +77,12 @@ class ResolveRequest:
         target = self.markers | {"extra": extra}
         if not any(each in str(marker) for each in _PATCH_MARKERS):
             return marker.evaluate(target)
-        releases = _releases(self.python_release, self.python)
-        return any(marker.evaluate(target | dict.fromkeys(_PATCH_MARKERS, it)) for it in releases)
+        patches = (dict.fromkeys(_PATCH_MARKERS, each) for each in self._releases)
+        return any(marker.evaluate(target | each) for each in patches)
 
     def allows_python(self, requires_python: str | None) -> bool:
         """Tell whether a Requires-Python accepts every patch release of the target."""
-        return _allows(requires_python or "", self.python_release, self.python)
+        return allowed_releases(requires_python, self._releases) == self._releases
 
     def in_effect(self, stated: Iterable[Requirement], extra: str = "") -> Iterator[Requirement]:
         """Yield the requirements that hold on the target, after overrides and exclusions."""
@@ -118,6 +116,10 @@ class ResolveRequest:
                 )
         return tuple(sorted(remote))
 
+    @property
+    def _releases(self) -> tuple[str, ...]:
+        return self.releases or (late_release(self.python),)
+
     def __str__(self) -> str:
         where = f" on {self.platforms[0]}" if self.platforms else ""
         return f"{', '.join(self.requirements)} for Python {self.python}{where}"
@@ -135,18 +137,6 @@ def follow(
                 seen.add((name, extra))
                 needs += ((name, each) for each in requirements_of(name, extra))
     return needs
-
-
-def _releases(release: str, python: str) -> list[str]:
-    return [release] if release else [f"{python_number(python)}.{each}" for each in _PATCHES]
-
-
-@cache
-def _allows(requires_python: str, release: str, python: str) -> bool:
-    try:
-        return all(map(SpecifierSet(requires_python).contains, _releases(release, python)))
-    except InvalidSpecifier:  # which pip ignores too
-        return True
 
 
 def group_name(purpose: str, requirements: Sequence[str]) -> str:
