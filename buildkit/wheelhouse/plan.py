@@ -80,7 +80,7 @@ def _packages(
             _passed_over(resolver, name, chosen, limits[name]),
             tuple(sorted(parents)),
             requires=() if file.tags else normalised(resolver.metadata(name, file).requirements),
-            released=f"{time:%Y-%m-%d}" if (time := file.link.upload_time) else "",
+            released=f"{time:%Y-%m-%d}" if (time := file.uploaded) else "",
             size=finder.size(file),
             downloaded=is_tree(file.link) or bool(finder.stored(file.link)),
         )

@@ -152,7 +152,7 @@ class PackageFinder:
     @cached_property
     def indexes(self) -> Indexes:
         settings = replace(network.read_settings(), pip=self._request.pip)
-        return Indexes(self._context, settings, self._scratch)
+        return Indexes(self._context, settings, self._scratch, self._request.target)
 
     def origin(self, link: Link) -> Origin:
         """Return where a link leads, as a record states it.
@@ -179,7 +179,7 @@ class PackageFinder:
     def size(self, file: File) -> int:
         """Return the bytes of a published file, or 0 if only a download would tell."""
         stored = None if is_tree(file.link) else self.stored(file.link)
-        return stored.stat().st_size if stored else 0
+        return stored.stat().st_size if stored else file.size or 0
 
     def fetch(self, link: Link, progress: Progress = lambda done, total: None) -> Path:
         """Return the link's file in the store. It is downloaded if need be."""
@@ -196,7 +196,7 @@ class PackageFinder:
 
     def download(self, files: Iterable[File]) -> None:
         """Fetch the files that the store lacks, several at once, and report the progress."""
-        sizes = {each.link: 0 for each in files if not is_tree(each.link)}
+        sizes = {each.link: each.size or 0 for each in files if not is_tree(each.link)}
         stored = in_parallel(self.stored, sizes, DOWNLOADS_AT_ONCE)
         sizes = {link: sizes[link] for link, file in zip(sizes, stored, strict=True) if not file}
         received = dict.fromkeys(sizes, 0)
