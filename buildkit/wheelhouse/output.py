@@ -20,10 +20,9 @@ from packaging.specifiers import Specifier
 from packaging.tags import Tag
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 
-from buildkit.binary.wheel import read_metadata
+from buildkit.binary.zips import open_zip
 from buildkit.core.errors import InputError
 from buildkit.core.files import (
-    decode_text,
     output_folder,
     remove_leftovers,
     replacing,
@@ -36,7 +35,8 @@ from buildkit.wheelhouse.record import Action, Package, Wheelhouse, read_record
 
 HEADER = "# Written by 'buildkit wheelhouse'"
 REQUIREMENTS_FILE, PYLOCK_FILE, SBOM_FILE = "requirements.txt", "pylock.toml", "sbom.cdx.json"
-EXPORTS = (SBOM_FILE, PYLOCK_FILE, REQUIREMENTS_FILE)
+LICENCES_FILE = "licenses.md"
+EXPORTS = (LICENCES_FILE, SBOM_FILE, PYLOCK_FILE, REQUIREMENTS_FILE)
 
 _DONE: dict[Action, str] = {
     "take": "taken",
@@ -179,8 +179,10 @@ def exports(house: Wheelhouse, wheels: Mapping[str, Path]) -> dict[str, str]:
     """Return the text of each of the `EXPORTS`. `wheels` has each package's wheel."""
     heading = f"{HEADER} for {house.profile} and Python {house.python}.\n"
     usage = f"# In this folder: pip {' '.join(pip_arguments(Path()))}\n"
+    components = [_component(each, wheels[each.name]) for each in house.packages]
     return {
-        SBOM_FILE: _sbom(house, wheels),
+        LICENCES_FILE: sbom.licence_table(components),
+        SBOM_FILE: _sbom(house, components),
         PYLOCK_FILE: heading + _pylock(house),
         REQUIREMENTS_FILE: heading + usage + pinned_requirements(house.packages),
     }
@@ -204,7 +206,7 @@ def _pylock(house: Wheelhouse) -> str:
     return tomli_w.dumps(lock)
 
 
-def _sbom(house: Wheelhouse, wheels: Mapping[str, Path]) -> str:
+def _sbom(house: Wheelhouse, components: Sequence[sbom.Entry]) -> str:
     needs = {
         _purl(parent): [_purl(each) for each in house.packages if parent.name in each.required_by]
         for parent in house.packages
@@ -212,7 +214,6 @@ def _sbom(house: Wheelhouse, wheels: Mapping[str, Path]) -> str:
     needs["wheelhouse"] = [_purl(each) for each in house.packages if not each.required_by]
     subject = {"type": "application", "name": "wheelhouse", "bom-ref": "wheelhouse"}
     subject["description"] = f"For {house.profile} and Python {house.python}"
-    components = [_component(each, wheels[each.name]) for each in house.packages]
     return sbom.sbom_text(subject, components, needs)
 
 
@@ -222,23 +223,21 @@ def _purl(package: Package) -> str:
 
 def _component(package: Package, wheel: Path) -> sbom.Entry:
     """Describe a package, with its libraries, its origin and the files that were changed."""
-    parts = [sbom.library(Path(file).name) for file in package.bundled]
-    parts += {str(each): each for each in sbom.declared_components(wheel)}.values()
     origin = package.origin
     ancestor = {"type": "file", "name": origin.file, "hashes": sbom.hashes(origin.sha256)}
     properties = [{"name": "buildkit:action", "value": package.action}]
     properties += ({"name": "buildkit:changed-file", "value": file} for file in package.changed)
-    return sbom.library(
-        package.name,
-        package.version,
-        ref=_purl(package),
-        purl=_purl(package),
-        licenses=sbom.licenses(sbom.stated_licence(decode_text(read_metadata(wheel)))),
-        hashes=sbom.hashes(package.sha256),
-        properties=properties,
-        components=parts,
-        pedigree={"ancestors": [ancestor]} if package.action != "take" and origin.sha256 else {},
-    )
+    is_remade = package.action != "take" and origin.sha256
+    with open_zip(wheel) as archive:
+        return sbom.distribution(
+            package.name,
+            package.version,
+            archive.members,
+            archive.read,
+            hashes=sbom.hashes(package.sha256),
+            properties=properties,
+            pedigree={"ancestors": [ancestor]} if is_remade else {},
+        )
 
 
 def _is_damaged(wheel: Path) -> bool:
