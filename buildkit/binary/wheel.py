@@ -149,6 +149,10 @@ class Wheel:
         return Version(self.name.release)
 
     @cached_property
+    def sha256(self) -> str:
+        return file_digest(self.path)
+
+    @cached_property
     def dependencies(self) -> "tuple[Requirement, ...]":
         """Its requirements, parsed."""
         from packaging.requirements import Requirement
@@ -173,12 +177,14 @@ class Wheel:
 
     def without(self, unwanted: "Collection[Requirement]") -> "Wheel":
         """Return the same wheel, as if it lacked some of its `dependencies`."""
+        if not unwanted:
+            return self
         kept = tuple(str(each) for each in self.dependencies if each not in unwanted)
         return replace(self, metadata=replace(self.metadata, requirements=kept))
 
     def as_input(self) -> Input:
         """Return how a lock file pins this wheel when the user has named it."""
-        return Input("python", GIVEN, self.project, str(self.version), file_digest(self.path))
+        return Input("python", GIVEN, self.project, str(self.version), self.sha256)
 
     def _required_projects(self, *, by_extra: bool) -> frozenset[str]:
         projects = frozenset(
@@ -191,7 +197,6 @@ class Wheel:
 
 def read_wheel(path: Path) -> Wheel:
     """Read a wheel that is to be installed. Fail if pip would refuse its name or its metadata."""
-    from packaging.requirements import Requirement
     from packaging.specifiers import SpecifierSet
     from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 
@@ -204,18 +209,18 @@ def read_wheel(path: Path) -> Wheel:
             f"{path} is not named like a wheel.",
             "Give a file with its original name, such as demo-1.0-py3-none-any.whl.",
         ) from error
-    metadata = parse_metadata(read_metadata(path))
+    with open_zip(path) as archive:
+        _metadata_in(archive)
+        wheel = wheel_in(path, archive)
     try:
-        SpecifierSet(metadata.requires_python)
-        for each in metadata.requirements:
-            Requirement(each)
+        SpecifierSet(wheel.metadata.requires_python)
+        wheel.dependencies  # noqa: B018  # which parses them
     except (ValueError, RecursionError) as error:
         reason = str(error).partition("\n")[0].rstrip(".")
         raise InputError(
             f"{path} is not a valid wheel: {reason}.", "Download or build it again."
         ) from error
-    with open_zip(path) as archive:
-        return wheel_in(path, archive)
+    return wheel
 
 
 def wheel_in(path: Path, archive: Zip) -> Wheel:
@@ -230,9 +235,13 @@ def wheel_in(path: Path, archive: Zip) -> Wheel:
 def read_metadata(wheel: Path) -> bytes:
     """Return a wheel's METADATA file. Fail if the archive is damaged or cannot be installed."""
     with open_zip(wheel) as archive:
-        if raw := _read(archive, f"{_dist_info(archive)}/METADATA"):
-            return raw
-    raise InputError(f"{wheel} is not a wheel: it has no METADATA.", _REBUILD)
+        return _metadata_in(archive)
+
+
+def _metadata_in(archive: Zip) -> bytes:
+    if raw := _read(archive, f"{_dist_info(archive)}/METADATA"):
+        return raw
+    raise InputError(f"{archive.label} is not a wheel: it has no METADATA.", _REBUILD)
 
 
 def parse_metadata(raw: bytes) -> Metadata:

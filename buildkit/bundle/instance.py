@@ -82,7 +82,7 @@ def _run_service(
     assert options
     pinned = Ledger(frozenset(bundle.inputs), upgrading=True)
     quiet = replace(context, ledger=pinned, listener=None)
-    with open_sandbox(quiet, options.profile, bundle.python) as sandbox:
+    with open_sandbox(quiet, options.profile, bundle.python, own_prefix=True) as sandbox:
         for file in filter(Path.is_file, (prefix := inside(root, PREFIX)).rglob("*")):
             if not (place := sandbox.prefix / file.relative_to(prefix)).exists():
                 place.parent.mkdir(parents=True, exist_ok=True)

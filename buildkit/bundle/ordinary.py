@@ -27,7 +27,7 @@ from buildkit.core.redaction import mask, may_be_secret
 from buildkit.records.formats import buildkit_version
 from buildkit.sandbox import qemu
 from buildkit.sandbox.commands import COMMAND_TIMEOUT, Command
-from buildkit.sandbox.sandbox import Sandbox, add_packages
+from buildkit.sandbox.sandbox import Sandbox
 from buildkit.sandbox.system import PREFIX, stand_in_folder
 from buildkit.sandbox.test import SmokeResult, Test
 from buildkit.target.profile import Profile
@@ -71,8 +71,6 @@ def stage_runtime(
         stand_in_folder(context, profile.arch)  # so that it is among the inputs
 
     def fill(entry: Path) -> None:
-        if not sandbox.wheel_files:
-            add_packages(context, sandbox, sandbox.python, wheels, ())
         staged = stage.write_runtime(context, sandbox, entry / stage.ROOT, own.binaries)
         checks.check_numpy(staged, sandbox.python)
         portable.make_portable(context, sandbox, staged)

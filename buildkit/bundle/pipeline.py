@@ -164,11 +164,9 @@ def _make_bundle(context: Context, request: _Request, *, as_wheelhouse: bool) ->
     if archive := _archive(request, name):
         request.place.archives().check_replaceable(archive.name)
 
-    # 3. Install them on the target's libc. A folder that is not tested may come from the cache.
+    # 3. Install them on the target's libc.
     with (
-        open_sandbox(
-            context, profile, python, wheels if settings.test else (), requirements
-        ) as sandbox,
+        open_sandbox(context, profile, python, wheels, requirements) as sandbox,
         work_in_progress(request.place.path.parent) as temporary,
     ):
         # 4. Stage the tree, and audit it.

@@ -14,10 +14,12 @@ from dataclasses import astuple
 from pathlib import Path
 from typing import BinaryIO
 
-from buildkit.core.files import file_digest, replacing, write_if_changed
+from buildkit.core.files import file_digest, replacing, scan_tree, write_if_changed
 from buildkit.core.ledger import Input
 
 CONDA_DOWNLOADS_LOCK = "downloads-conda"
+INSTALLED = "installed"
+"""The folder of installed wheels and sets. Its entries are held only while they are borrowed."""
 _COMPLETE, _INPUTS, _FILES = ".complete", ".inputs.json", ".files.json"
 _held: dict[Path, BinaryIO] = {}
 
@@ -41,10 +43,12 @@ def is_complete(entry: Path) -> bool:
 
 def seal(entry: Path, inputs: Iterable[Input]) -> None:
     """Record what a newly filled entry holds. The marker comes last, and alone makes it trusted."""
+    has_fixed_bytecode = entry.parent.name == INSTALLED  # elsewhere a Python may write it anew
     files = {
-        str(path.relative_to(entry)): (path.stat().st_size, file_digest(path))
-        for path in entry.rglob("*")
-        if path.is_file() and not path.is_symlink() and path.suffix != ".pyc"
+        file.path.removeprefix(f"{entry}/"): (file.stat().st_size, file_digest(file))
+        for file in scan_tree(entry)
+        if file.is_file(follow_symlinks=False)
+        and (has_fixed_bytecode or not file.name.endswith(".pyc"))
     }
     (entry / _FILES).write_text(json.dumps(files))
     (entry / _INPUTS).write_text(json.dumps(sorted(map(astuple, inputs))))
@@ -72,23 +76,31 @@ def find_damaged_file(entry: Path, *, contents: bool) -> Path | None:
     except (OSError, ValueError):
         return entry / _FILES
     for name, (size, digest) in files.items():
-        path: Path = entry / name
+        path = f"{entry}/{name}"  # a Path for each would take longer than the check
         try:
-            if path.stat().st_size != size or (contents and file_digest(path) != digest):
-                return path
+            if os.lstat(path).st_size != size or (contents and file_digest(path) != digest):
+                return Path(path)
         except OSError:
-            return path
+            return Path(path)
     return None
 
 
 def hold(entry: Path) -> None:
     """Keep the entry from being pruned for as long as this process lives."""
     lock = _use_lock(entry)
-    if lock not in _held or not lock.exists():
+    if entry.parent.name != INSTALLED and (lock not in _held or not lock.exists()):
         _held[lock] = lock.open("ab")
         fcntl.flock(_held[lock], fcntl.LOCK_SH)
     if entry.is_dir():
         os.utime(entry)  # for pruning by age
+
+
+@contextmanager
+def borrowing(entry: Path) -> Iterator[None]:
+    """Keep the entry from being pruned until the block ends."""
+    with _use_lock(entry).open("ab") as lock:
+        fcntl.flock(lock, fcntl.LOCK_SH)
+        yield
 
 
 @contextmanager

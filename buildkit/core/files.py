@@ -124,10 +124,13 @@ def expand_home(path: str | Path) -> Path:
     )
 
 
-def file_digest(path: Path) -> str:
+def file_digest(path: str | os.PathLike[str]) -> str:
     """Return the SHA-256 of a file's bytes."""
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    digest = hashlib.sha256()
+    with open(path, "rb", buffering=0) as file:  # noqa: PTH123
+        while chunk := file.read(1 << 18):  # hashlib.file_digest is slow for small files
+            digest.update(chunk)
+    return digest.hexdigest()
 
 
 def output_folder(path: Path) -> Path:
@@ -209,6 +212,17 @@ def walk_files(tree: Path, skip: Sequence[str] = ()) -> Iterator[Path]:
         yield from (Path(parent, name) for name in sorted([*names, *links]))
 
 
+def scan_tree(tree: str | Path) -> Iterator[os.DirEntry[str]]:
+    """Yield all that lies below `tree`, each folder before its contents, without following links.
+
+    This is several times as fast as `rglob`, but in no fixed order.
+    """
+    for entry in list(os.scandir(tree)):
+        yield entry
+        if entry.is_dir(follow_symlinks=False):
+            yield from scan_tree(entry.path)
+
+
 def link_file(source: Path, destination: Path) -> None:
     """Give `source` a second name, in place of any file of that name. Never write into it."""
     destination.unlink(missing_ok=True)
@@ -221,11 +235,16 @@ def link_file(source: Path, destination: Path) -> None:
 def link_tree(source: Path, destination: Path) -> None:
     """Merge `source` into `destination`, with hard links where possible."""
     destination.mkdir(parents=True, exist_ok=True)
-    for entry in source.iterdir():
+    for entry in list(os.scandir(source)):
         if entry.is_dir():
-            link_tree(entry, destination / entry.name)
-        elif entry.exists():
-            link_file(entry, destination / entry.name)
+            link_tree(source / entry.name, destination / entry.name)
+        elif not entry.is_symlink():
+            try:
+                os.link(entry, f"{destination}/{entry.name}")
+            except OSError:
+                link_file(source / entry.name, destination / entry.name)
+        elif (source / entry.name).exists():
+            link_file(source / entry.name, destination / entry.name)
 
 
 def make_writable(tree: Path) -> None:

@@ -19,7 +19,8 @@ _SEALED = tuple(
     f"{kind}/{KEYED}" for kind in ("toolchains", "environments", "sandbox", "downloads")
 )
 _TOOLS = f"tools/{KEYED}"
-_WORK = (f"builds/{KEYED}", _TOOLS, LOGS, f"tmp/{SCRATCH_PREFIX}*")
+_INSTALLED = f"{cache.INSTALLED}/{KEYED}"
+_WORK = (f"builds/{KEYED}", _TOOLS, _INSTALLED, LOGS, f"tmp/{SCRATCH_PREFIX}*")
 # What --offline needs, what rendered files point at, and what takes long to compile again.
 _COSTLY = (*_SEALED, f"conan-projects/{KEYED}", "downloads/sdists/*.sdist")
 _DOWNLOADS = ("cargo", "conda", "pip", "runtimes", "wheels")
@@ -51,9 +52,9 @@ def prune_cache(
 ) -> list[CacheEntry]:
     """Delete what no process is using and was last used that long ago, the oldest first.
 
-    That means build trees and logs, and with `everything` then toolchains, downloads and compiled
-    files too. With `max_bytes` it stops once the cache is that small, and trims the compiler cache
-    to get there.
+    That means build trees, installed packages and logs, and with `everything` then toolchains,
+    downloads and compiled files too. With `max_bytes` it stops once the cache is that small, and
+    trims the compiler cache to get there.
     """
     context = context or Context()
     compiled, costly = context.home / "ccache", []
@@ -79,11 +80,20 @@ def prune_cache(
     return [CacheEntry(*each) for each in removed.items()]
 
 
+def keep_latest(context: Context, pattern: str, count: int) -> None:
+    """Delete the entries that match a glob, but for the `count` latest and those in use."""
+    for entry in sorted(_find(context, pattern), key=_idle_days)[count:]:
+        with cache.unused(entry) as free:
+            if free:
+                cache.unseal(entry)
+                remove_tree(entry)
+
+
 def verify_cache(context: Context | None = None) -> list[CacheEntry]:
     """Read every fetched file, and delete the damaged entries so that they are fetched again."""
     context = context or Context()
     removed = []
-    for entry in _find(context, *_SEALED, _TOOLS):
+    for entry in _find(context, *_SEALED, _TOOLS, _INSTALLED):
         if cache.is_complete(entry) and cache.find_damaged_file(entry, contents=True):
             with cache.unused(entry) as free:
                 if not free:
@@ -95,6 +105,7 @@ def verify_cache(context: Context | None = None) -> list[CacheEntry]:
     if removed:  # toolchains are hard links into these, so they have the same damage
         with context.lock(cache.CONDA_DOWNLOADS_LOCK):
             remove_tree(context.home / "downloads/conda/packages")
+        keep_latest(context, _INSTALLED, 0)  # these may have been made of a damaged entry
     return removed
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from buildkit.binary.elf import read_elf_tables
+from buildkit.binary.wheel import Wheel
 from buildkit.core.context import Context
 from buildkit.core.errors import CheckFailedError, InputError
 from buildkit.core.process import Completed
@@ -76,7 +77,7 @@ def run_in_sandbox(
     command: Sequence[str],
     profile: ProfileRef,
     *,
-    requirements: Sequence[str | Path] = (),
+    requirements: Sequence[str | Path | Wheel] = (),
     python: str | None = None,
     context: Context | None = None,
 ) -> int:
@@ -99,7 +100,7 @@ def run_test_command(
     command: str | Command,
     profile: ProfileRef,
     *,
-    requirements: Sequence[str | Path],
+    requirements: Sequence[str | Path | Wheel],
     project: Path | None = None,
     python: str | None = None,
     context: Context | None = None,

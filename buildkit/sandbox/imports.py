@@ -6,7 +6,6 @@ package's check from recipes/checks.
 
 import ast
 import json
-import os
 import re
 import tomllib
 import warnings
@@ -67,11 +66,11 @@ def import_script(sandbox: Sandbox, files: Sequence[Path] | None = None) -> str:
     They are relative to the prefix, and include the METADATA of each wheel that they come from.
     """
     files = sandbox.wheel_files if files is None else files
-    site, wheels = site_packages(Path(), sandbox.python), []
+    site, wanted, wheels = site_packages(Path(), sandbox.python), set(files), []
     for folder in (it.parent for it in files if it.name == "METADATA" and it.parents[1] == site):
         distribution = PathDistribution(sandbox.prefix / folder)
-        listed = {Path(os.path.normpath(site / each)) for each in distribution.files or ()}
-        wheels.append(_plan_imports(sandbox, distribution, sorted(listed.intersection(files))))
+        listed = sorted(wanted.intersection(sandbox.files_of(folder.name)))
+        wheels.append(_plan_imports(sandbox, distribution, listed))
     worker = read_text(Path(__file__).parent / "guest/imports.py")
     return f"{worker}\n\nmain({wheels!a})\n"
 

@@ -1,30 +1,21 @@
-"""Check that wheels suit the target, and install them in a sandbox with their dependencies."""
+"""Choose what a sandbox installs: wheels that suit the target, and their dependencies."""
 
-import configparser
-import filecmp
 import os
 import re
-import warnings
-import zipfile
-import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
-import installer
-from installer.destinations import SchemeDictionaryDestination
-from installer.exceptions import InstallerError
-from installer.records import InvalidRecordEntry
-from installer.sources import WheelFile
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name, parse_wheel_filename
 
 from buildkit.binary.elf import read_elf_tables
-from buildkit.binary.wheel import Wheel, is_inert, is_stray, read_metadata, read_wheel, statements
-from buildkit.core import cache
+from buildkit.binary.wheel import Wheel, read_wheel
+from buildkit.core import cache, process
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import CheckFailedError, InputError
 from buildkit.core.files import file_digest, link_tree, read_text
@@ -34,7 +25,8 @@ from buildkit.cuda.releases import NVIDIA_LIBRARY
 from buildkit.index.cache import cached_packages
 from buildkit.index.request import ResolveRequest, supported_tags
 from buildkit.records.output_folder import WHEELHOUSE_RECORD, wheels_of_wheelhouse
-from buildkit.sandbox.system import PREFIX, is_library, site_packages
+from buildkit.sandbox.installed import Distribution, install_into, installed_files, unpack
+from buildkit.sandbox.system import is_library
 from buildkit.target.platforms import platform_tags
 from buildkit.target.profile import Profile
 from buildkit.toolchain.python import FIRST_FREE_THREADED, TargetPython, choose_python
@@ -42,22 +34,8 @@ from buildkit.toolchain.python import FIRST_FREE_THREADED, TargetPython, choose_
 if TYPE_CHECKING:
     from buildkit.index.uv import Resolution
 
-# installer asserts on some malformed metadata, and zipfile has no common base for its errors.
-_DAMAGE = (
-    AssertionError,
-    EOFError,
-    FileExistsError,
-    InstallerError,
-    InvalidRecordEntry,
-    KeyError,
-    NotADirectoryError,
-    RuntimeError,
-    ValueError,
-    configparser.Error,
-    zipfile.BadZipFile,
-    zlib.error,
-)
 _PYTHON_MINORS = range(8, 21)
+_HASHED_AT_ONCE = 4
 
 _WHEEL_FILE = re.compile(r"((?!.*://).*\.whl)(\[[\w\s,.-]*\])?", re.IGNORECASE)
 _OTHER_FILE = re.compile(r"[^@;]*\.(txt|in|tar\.gz)", re.IGNORECASE)
@@ -67,7 +45,7 @@ _HELD_BACK = ".held-back.txt"
 
 
 def choose_packages(
-    requests: Iterable[str | Path], profile: Profile, python: str | None
+    requests: Iterable[str | Path | Wheel], profile: Profile, python: str | None
 ) -> tuple[str, list[Wheel], list[Requirement]]:
     """Return the Python, the wheels and the requirements to install for a user's `requests`.
 
@@ -80,7 +58,7 @@ def choose_packages(
     return version, wheels, requirements
 
 
-def split_requests(requests: Iterable[str | Path]) -> tuple[list[Wheel], list[Requirement]]:
+def split_requests(requests: Iterable[str | Path | Wheel]) -> tuple[list[Wheel], list[Requirement]]:
     """Split what a user asks to install into wheel files and requirements.
 
     A wheelhouse stands for all of its wheels, except those of a project that is given separately.
@@ -88,8 +66,10 @@ def split_requests(requests: Iterable[str | Path]) -> tuple[list[Wheel], list[Re
     wheels, requirements, from_wheelhouses = [], [], list[Wheel]()
     for request in requests:
         is_path = "/" in str(request)  # a bare name means the project, even beside its source
-        if (gathered := wheels_of_wheelhouse(Path(request))) is not None:
-            from_wheelhouses += map(read_wheel, gathered)
+        if isinstance(request, Wheel):
+            wheels.append(request)
+        elif (gathered := wheels_of_wheelhouse(Path(request))) is not None:
+            from_wheelhouses += as_whole_set(gathered)
         elif isinstance(request, Path):
             wheels.append(read_wheel(request))
         elif file := _WHEEL_FILE.fullmatch(request):
@@ -112,6 +92,25 @@ def split_requests(requests: Iterable[str | Path]) -> tuple[list[Wheel], list[Re
     named = {each.project for each in wheels}
     by_name = {each.project: each for each in from_wheelhouses if each.project not in named}
     return [*wheels, *by_name.values()], requirements
+
+
+def as_whole_set(files: Iterable[str | Path]) -> list[Wheel]:
+    """Read the wheels of a finished set, without the requirements that the set does not meet.
+
+    A lock file may have overridden or excluded those. Extras that no wheel asks for stay whole.
+    """
+    wheels = [read_wheel(Path(each)) for each in files]
+    versions = {each.project: each.version for each in wheels}
+    always = [it for each in wheels for it in each.dependencies if "extra" not in str(it.marker)]
+    asked = {(canonicalize_name(each.name), extra) for each in always for extra in each.extras}
+
+    def is_set_aside(wheel: Wheel, requirement: Requirement) -> bool:
+        if version := versions.get(canonicalize_name(requirement.name)):
+            return not requirement.specifier.contains(version, prereleases=True)
+        extras = re.findall(r'extra == "(.*?)"', str(requirement.marker))
+        return not extras or any((wheel.project, each) in asked for each in extras)
+
+    return [it.without([*filter(partial(is_set_aside, it), it.dependencies)]) for it in wheels]
 
 
 def _looks_like_wheelhouse(folder: Path) -> bool:
@@ -179,6 +178,33 @@ def dependencies_to_fetch(
     return [without_gpu, declared] if may_link_cuda and without_gpu != declared else [without_gpu]
 
 
+def choose_distributions(
+    context: Context,
+    wheels: Sequence[Wheel],
+    requirements: Sequence[Requirement],
+    python: TargetPython,
+    platforms: Sequence[str],
+) -> list[Distribution]:
+    """Return the wheels with all that they and the requirements need, the first wheel last."""
+    target = ResolveRequest("test", (), python.version, python.executable, tuple(platforms))
+    given: dict[str, Wheel] = {}
+    for wheel in wheels:
+        if wheel.project in given:
+            raise InputError(f"Two of the wheels are {wheel.project}.", "Give only one of them.")
+        given[wheel.project] = _without_unlinked_nvidia(context, wheel, target, python)
+    describe = partial(Distribution.of, context, python=python.version)
+    distributions = process.in_parallel(describe, reversed(wheels), _HASHED_AT_ONCE)
+    if remote := sorted(set(_left_to_resolve(given, requirements, target))):
+        request = replace(target, requirements=tuple(remote), given=tuple(given.values()))
+        entry = _fetch(context, request)
+        distributions[:0] = (
+            Distribution(each.name, each.digest, partial(link_tree, entry / each.name))
+            for each in cache.inputs_of(entry) or ()
+            if each.name not in given
+        )
+    return distributions
+
+
 def install_packages(
     context: Context,
     prefix: Path,
@@ -186,85 +212,10 @@ def install_packages(
     requirements: Sequence[Requirement],
     python: TargetPython,
     platforms: Sequence[str],
-) -> list[Path]:
-    """Install everything in `prefix`, and return the first wheel's files, relative to it."""
-    target = ResolveRequest("test", (), python.version, python.executable, tuple(platforms))
-    with context.scratch() as scratch:
-        given: dict[str, Wheel] = {}
-        for wheel in wheels:
-            if wheel.project in given:
-                raise InputError(
-                    f"Two of the wheels are {wheel.project}.", "Give only one of them."
-                )
-            unpack(wheel.path, scratch / wheel.project, python.version)
-            given[wheel.project] = _without_unlinked_nvidia(
-                context, wheel, scratch / wheel.project, target
-            )
-        trees = [scratch / wheel.project for wheel in reversed(wheels)]
-        if remote := sorted(set(_left_to_resolve(given, requirements, target))):
-            request = replace(target, requirements=tuple(remote), given=tuple(given.values()))
-            fetched = sorted(_fetch(context, request).iterdir())
-            trees[:0] = (each for each in fetched if each.is_dir() and each.name not in given)
-        _check_shared_files(trees, python.version)
-        for tree in trees:
-            link_tree(tree, prefix)
-        first = [scratch / wheel.project for wheel in wheels[:1]]
-        return sorted(f.relative_to(top) for top in first for f in top.rglob("*") if f.is_file())
-
-
-def unpack(wheel: Path, prefix: Path, python: str) -> None:
-    """Lay the wheel's files out under `prefix` as pip would in that Python's own."""
-    packages = str(site_packages(prefix, python))
-    schemes = {
-        "purelib": packages,
-        "platlib": packages,
-        "scripts": str(prefix / "bin"),
-        "headers": str(prefix / "include"),
-        "data": str(prefix),
-    }
-    destination = SchemeDictionaryDestination(schemes, f"{PREFIX}/bin/python", "posix")
-    read_metadata(wheel)  # for its checks, which installer lacks
-    try:
-        # installer warns of the files that it skips.
-        with warnings.catch_warnings(action="ignore"), WheelFile.open(wheel) as source:
-            installer.install(source, destination, {"INSTALLER": b"buildkit\n"})
-    except _DAMAGE as error:
-        reason = str(error).partition("\n")[0].rstrip(".") or "its metadata is malformed"
-        raise InputError(
-            f"{wheel} is not a valid wheel: {reason}.", "Download or build it again."
-        ) from error
-
-
-def _check_shared_files(trees: Sequence[Path], python: str) -> None:
-    """Refuse unpacked wheels that put different code or package data at one path.
-
-    pip overwrites such a file in silence, and its order depends on how the set was asked for.
-    """
-    owners: dict[Path, Path] = {}
-    for tree in trees:
-        site = site_packages(tree, python)
-        for file in sorted(each for each in site.rglob("*") if each.is_file()):
-            name = file.relative_to(site)
-            other = owners.setdefault(name, tree)
-            if other == tree or is_stray(str(name), (other.name, tree.name)):
-                continue
-            if _conflict(file, site_packages(other, python) / name):
-                raise CheckFailedError(
-                    f"{other.name} and {tree.name} both install {name}, with different contents, "
-                    "so what works depends on the order in which pip installs them.",
-                    "Leave one of the two out.",
-                )
-
-
-def _conflict(one: Path, other: Path) -> bool:
-    """Whether it matters which of two copies of a file is installed."""
-    if filecmp.cmp(one, other, shallow=False):
-        return False
-    if one.suffix != ".py":
-        return not is_inert(one.name, b"")
-    sources = (one.read_bytes(), other.read_bytes())
-    is_same_code = statements(sources[0]) == statements(sources[1])
-    return not (is_same_code or all(is_inert(one.name, each) for each in sources))
+) -> None:
+    """Install the wheels and the requirements in `prefix`, with their dependencies."""
+    distributions = choose_distributions(context, wheels, requirements, python, platforms)
+    install_into(context, prefix, distributions, python)
 
 
 def _requirement(text: str) -> Requirement:
@@ -280,19 +231,19 @@ def _is_for_gpu(package: Requirement | Input) -> bool:
 
 
 def _without_unlinked_nvidia(
-    context: Context, wheel: Wheel, files: Path, target: ResolveRequest
+    context: Context, wheel: Wheel, target: ResolveRequest, python: TargetPython
 ) -> Wheel:
-    """Drop a wheel's dependencies on NVIDIA's huge packages, unless its `files` link them.
+    """Drop a wheel's dependencies on NVIDIA's huge packages, unless it links them.
 
     The sandbox has no GPU, so nothing else could use them.
     """
     nvidia = [each for each in wheel.dependencies if _is_for_gpu(each) and target.applies(each)]
-    if not nvidia or any(
-        NVIDIA_LIBRARY.match(soname)
-        for library in filter(is_library, files.rglob("*"))
-        for soname in read_elf_tables(library).needed
-    ):
+    if not nvidia:
         return wheel
+    with installed_files(context, Distribution.of(context, wheel, python.version), python) as files:
+        libraries = map(read_elf_tables, filter(is_library, files.rglob("*.so*")))
+        if any(NVIDIA_LIBRARY.match(soname) for each in libraries for soname in each.needed):
+            return wheel
     context.note(f"Leaving out {', '.join(each.name for each in nvidia)}: the sandbox has no GPU.")
     return wheel.without(nvidia)
 

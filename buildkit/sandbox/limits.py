@@ -6,7 +6,6 @@ filter can, and cut-down copies stand for the files of /sys and /proc.
 
 import ctypes.util
 import errno
-import shutil
 import socket
 from collections.abc import Iterator
 from contextlib import suppress
@@ -14,7 +13,6 @@ from importlib import import_module
 from itertools import product
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError, suggest
@@ -138,6 +136,8 @@ def _import_seccomp(context: Context) -> Any:
     find_library = ctypes.util.find_library
     if find_library("seccomp"):
         return import_module("pyseccomp")
+    from unittest.mock import patch  # slow to import
+
     fetched = fetch_libseccomp(context)
 
     def find_fetched(name: str) -> str | None:
@@ -148,13 +148,21 @@ def _import_seccomp(context: Context) -> Any:
         return import_module("pyseccomp")
 
 
+def python_hook(limits: Limits) -> dict[str, str]:
+    """Return the files for site-packages that make Python behave as it does on the target."""
+    if not (lacking := [each for each in _IMITATED_IN_PYTHON if limits.lacks(each)]):
+        return {}
+    return {
+        f"{PYTHON_HOOK}.py": (Path(__file__).parent / "guest/limits.py").read_text("utf-8"),
+        f"{PYTHON_HOOK}.pth": f"import {PYTHON_HOOK}; {PYTHON_HOOK}.imitate({lacking})\n",
+    }
+
+
 def imitate_in_python(limits: Limits, packages: Path) -> None:
-    """Have every Python that starts with these site-packages behave as it does on the target."""
-    if lacking := [each for each in _IMITATED_IN_PYTHON if limits.lacks(each)]:
-        worker = Path(__file__).parent / "guest/limits.py"
-        shutil.copyfile(worker, packages / f"{PYTHON_HOOK}.py")
-        start = f"import {PYTHON_HOOK}; {PYTHON_HOOK}.imitate({lacking})\n"
-        (packages / f"{PYTHON_HOOK}.pth").write_text(start)
+    """Write the `python_hook` into these site-packages."""
+    for name, text in python_hook(limits).items():
+        (packages / name).unlink(missing_ok=True)  # it might be a link to a file of the cache
+        (packages / name).write_text(text, "utf-8")
 
 
 def copy_kernel_files(limits: Limits, folder: Path) -> Path:

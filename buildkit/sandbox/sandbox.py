@@ -1,24 +1,30 @@
 """Assemble a sandbox that has only the target's libc and libraries, and run programs in it."""
 
+import csv
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
 from packaging.requirements import Requirement
 
 from buildkit.audit.system_libraries import CXX_RUNTIME
-from buildkit.backport.cxx_runtime import get_cxx_runtime
 from buildkit.binary.elf import read_elf_tables
 from buildkit.binary.wheel import Wheel, read_wheel
 from buildkit.core import process
 from buildkit.core.context import Context
 from buildkit.core.errors import CheckFailedError, UnavailableError
 from buildkit.core.versions import version_key
-from buildkit.sandbox import limits, qemu, system
-from buildkit.sandbox.install import dependencies_to_fetch, install_packages, split_requests
+from buildkit.sandbox import installed, limits, qemu, system
+from buildkit.sandbox.install import (
+    choose_distributions,
+    dependencies_to_fetch,
+    install_packages,
+    split_requests,
+)
 from buildkit.sandbox.isolation import (
     Bubblewrap,
     Contents,
@@ -55,8 +61,20 @@ class Sandbox(Contents):
     """The version of the Python in `prefix`, if it has one."""
     runtime: str = ""
     """What runs the tests, for their summary: "Python 3.12" or "Java 21"."""
-    wheel_files: Sequence[Path] = ()
-    """What the first wheel installed, relative to the prefix."""
+    wheels: Sequence[Wheel] = ()
+    """Those that were given as files."""
+
+    @cached_property
+    def wheel_files(self) -> list[Path]:
+        """What the first wheel installed, relative to the prefix."""
+        return self.files_of(self.wheels[0].dist_info) if self.wheels else []
+
+    def files_of(self, dist_info: str) -> list[Path]:
+        """Return what the wheel with that .dist-info folder installed, relative to the prefix."""
+        site = system.site_packages(Path(), self.python)
+        with (self.prefix / site / dist_info / "RECORD").open(newline="", encoding="utf-8") as rows:
+            names = [os.path.normpath(f"{site}/{row[0]}") for row in csv.reader(rows)]
+        return [Path(each) for each in sorted(names)]
 
     def run(
         self,
@@ -192,14 +210,37 @@ def open_sandbox(
     python: str,
     wheels: Sequence[Wheel] = (),
     requirements: Sequence[Requirement] = (),
+    *,
+    own_prefix: bool = False,
 ) -> Iterator[Sandbox]:
-    """Assemble a sandbox with a Python and some packages. It is gone when the block ends."""
-    with open_empty_sandbox(context, profile) as sandbox:
-        target_python = get_target_python(context, python, profile)
-        system.install_python(context, target_python, sandbox.loader, sandbox.prefix)
-        files = add_packages(context, sandbox, python, wheels, requirements)
-        limits.imitate_in_python(profile.limits, system.site_packages(sandbox.prefix, python))
-        yield replace(sandbox, python=python, runtime=f"Python {python}", wheel_files=files)
+    """Assemble a sandbox with a Python and some packages, for use within the block.
+
+    Its prefix is shared through the cache. A caller that adds files to it asks for an `own_prefix`.
+    """
+    with open_empty_sandbox(context, profile) as sandbox, ExitStack() as stack:
+        target, native = get_target_python(context, python, profile), get_python(context, python)
+        chosen = (_with_cxx_runtime(context, profile, wheels), requirements, native)
+        distributions = choose_distributions(context, *chosen, _platforms(sandbox))
+
+        def assemble(prefix: Path) -> None:
+            system.install_python(context, target, sandbox.loader, prefix)
+            installed.add_library_bytecode(context, native, target.prefix.name, prefix)
+            installed.install_into(context, prefix, distributions, native)
+            limits.imitate_in_python(profile.limits, system.site_packages(prefix, python))
+
+        if own_prefix or sandbox.weak_loader or not all(each.is_kept for each in distributions):
+            assemble(prefix := sandbox.prefix)
+        else:
+            key = [target.prefix.name, sandbox.loader, limits.python_hook(profile.limits)]
+            digests = [each.sha256 for each in distributions]
+            prefix = stack.enter_context(installed.cached_set(context, [*key, *digests], assemble))
+        if sandbox.weak_loader:  # where nothing is read-only
+            installed.unshare_files(prefix)
+        sandbox = replace(
+            sandbox, prefix=prefix, python=python, runtime=f"Python {python}", wheels=wheels
+        )
+        _check_musl_loads_dependencies(sandbox)
+        yield sandbox
 
 
 @contextmanager
@@ -241,27 +282,46 @@ def add_packages(
     python: str,
     wheels: Sequence[Wheel],
     requirements: Sequence[Requirement],
-) -> list[Path]:
-    """Install packages that suit the sandbox's libc, and return the first wheel's files."""
-    profile, libc = sandbox.profile, sandbox.system.version
-    oldest = min(libc, profile.libc.version, key=version_key)
-    platforms = platform_tags(oldest, profile.arch, profile.libc.kind)
+) -> None:
+    """Install packages that suit its libc in a sandbox from `open_empty_sandbox`."""
+    chosen = _with_cxx_runtime(context, sandbox.profile, wheels), requirements
     native = get_python(context, python)
+    install_packages(context, sandbox.prefix, *chosen, native, _platforms(sandbox))
+    if sandbox.weak_loader:
+        installed.unshare_files(sandbox.prefix)
+    _check_musl_loads_dependencies(replace(sandbox, python=python, wheels=wheels))
+
+
+def _platforms(sandbox: Sandbox) -> list[str]:
+    """Return the tags of the wheels that suit both the target and the libc that really runs."""
+    profile = sandbox.profile
+    oldest = min(sandbox.system.version, profile.libc.version, key=version_key)
+    return list(platform_tags(oldest, profile.arch, profile.libc.kind))
+
+
+def _with_cxx_runtime(context: Context, profile: Profile, wheels: Sequence[Wheel]) -> list[Wheel]:
+    """Return the wheels, and the C++ runtime if a backported one needs it. No index has that."""
     required = {name for each in wheels for name in each.requires}
-    if CXX_RUNTIME in required - {each.project for each in wheels}:  # which no index has
-        wheels = [*wheels, read_wheel(get_cxx_runtime(context, profile.arch).wheel)]
-    files = install_packages(context, sandbox.prefix, wheels, requirements, native, platforms)
-    if profile.libc.kind == "musl" and not musl.loads_packed_relocations(libc):
-        # It would crash on a dependency that has packed relocations, as NumPy does.
-        for library in filter(system.is_library, sorted(sandbox.prefix.rglob("*.so*"))):
-            is_dependency = library.relative_to(sandbox.prefix) not in files
-            if is_dependency and read_elf_tables(library).packed_relocations:
-                raise OldMuslError(
-                    f"Some of the packages need a newer musl than the target's {libc}, "
-                    f"which cannot load {library.parent.name}/{library.name}.",
-                    "Name older releases of them with --with, or build them with 'buildkit wheel'.",
-                )
-    return files
+    if CXX_RUNTIME in required - {each.project for each in wheels}:
+        from buildkit.backport.cxx_runtime import get_cxx_runtime
+
+        return [*wheels, read_wheel(get_cxx_runtime(context, profile.arch).wheel)]
+    return list(wheels)
+
+
+def _check_musl_loads_dependencies(sandbox: Sandbox) -> None:
+    """Fail if an old musl would crash on a dependency with packed relocations, as NumPy has."""
+    libc = sandbox.system.version
+    if sandbox.profile.libc.kind != "musl" or musl.loads_packed_relocations(libc):
+        return
+    for library in filter(system.is_library, sorted(sandbox.prefix.rglob("*.so*"))):
+        is_dependency = library.relative_to(sandbox.prefix) not in sandbox.wheel_files
+        if is_dependency and read_elf_tables(library).packed_relocations:
+            raise OldMuslError(
+                f"Some of the packages need a newer musl than the target's {libc}, "
+                f"which cannot load {library.parent.name}/{library.name}.",
+                "Name older releases of them with --with, or build them with 'buildkit wheel'.",
+            )
 
 
 def on_emulated_cpu(context: Context, sandbox: Sandbox, scratch: Path) -> Sandbox:

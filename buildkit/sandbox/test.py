@@ -6,18 +6,23 @@ the test command is in commands.py.
 
 import re
 import signal
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from contextvars import copy_context
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from textwrap import indent
-from typing import Literal
+from typing import Literal, TypeVar
 
 from buildkit.binary.symbols import demangle
 from buildkit.core.context import Context
 from buildkit.core.errors import CheckFailedError, InputError, UnavailableError
 from buildkit.core.files import read_limited
-from buildkit.core.process import Completed
+from buildkit.core.process import Completed, stopped_by
 from buildkit.core.redaction import redact
 from buildkit.records.formats import JsonModel
 from buildkit.sandbox.imports import PackageResult, describe_results, import_script, read_outcome
@@ -26,6 +31,8 @@ from buildkit.sandbox.qemu import ARM_LEVEL
 from buildkit.sandbox.sandbox import Isolation, OldMuslError, Sandbox, on_emulated_cpu, open_sandbox
 from buildkit.target.load import load_profile
 from buildkit.target.profile import ProfileRef
+
+T = TypeVar("T")
 
 DEFAULT_TIMEOUT = 600.0
 # No imports from beside the script, no lost output, and a traceback even after an abort.
@@ -159,6 +166,9 @@ class Test(ABC):
         "Look for a deadlock after its last line of output; 'buildkit run' has no limit."
     )
 
+    runs_side_by_side = False
+    """Whether the emulated run may start together with the native one."""
+
     @abstractmethod
     def attempt(self, context: Context, sandbox: Sandbox, timeout: float) -> SmokeResult:
         """Run the test once, and return what `judge` makes of that."""
@@ -171,25 +181,35 @@ class Test(ABC):
         *,
         emulate: bool = True,
     ) -> SmokeResult:
-        """Run the test, and if it passes, once more on an emulated CPU of the target's level."""
-        result = self.attempt(context, sandbox, timeout)
-        if emulate and result.passed and not result.cpu_proved:
-            result = self._repeat_on_target_cpu(context, sandbox, result, timeout)
+        """Run the test, and once more on an emulated CPU of the target's level.
+
+        The second run counts only if the first passes.
+        """
+        if emulate and not sandbox.has_target_cpu:
+            result = self._run_on_both_cpus(context, sandbox, timeout)
+        else:
+            result = self.attempt(context, sandbox, timeout)
         if result.passed and (packages := describe_results(result.packages)):
             return replace(result, summary=f"{result.summary} {packages}")
         return result
 
-    def _repeat_on_target_cpu(
-        self, context: Context, sandbox: Sandbox, result: SmokeResult, timeout: float
-    ) -> SmokeResult:
-        with context.scratch() as scratch:
+    def _run_on_both_cpus(self, context: Context, sandbox: Sandbox, timeout: float) -> SmokeResult:
+        with context.scratch() as scratch, ExitStack() as stack:
             try:
                 emulated = on_emulated_cpu(context, sandbox, scratch)
             except UnavailableError as error:
-                return replace(result, summary=f"{result.summary} {error.cause} {error.cure}")
+                result = self.attempt(context, sandbox, timeout)
+                summary = f"{result.summary} {error.cause} {error.cure}"
+                return replace(result, summary=summary) if result.passed else result
+            again: Callable[[], SmokeResult]
+            again = partial(self.attempt, context, emulated, min(timeout, _EMULATED_TIMEOUT))
+            # Without namespaces, the two would compete for ports and files.
+            if self.runs_side_by_side and not sandbox.weak_loader:
+                again = stack.enter_context(in_background(again))
+            if not (result := self.attempt(context, sandbox, timeout)).passed:
+                return result
             context.step(f"Testing on an emulated {emulated.cpu_level} CPU", phase="testing")
-            again = self.attempt(context, emulated, min(timeout, _EMULATED_TIMEOUT))
-        return _with_emulated_result(context, result, again, sandbox.describe())
+            return _with_emulated_result(context, result, again(), sandbox.describe())
 
     def judge(self, finished: Completed, sandbox: Sandbox, timeout: float) -> SmokeResult:
         """Judge one run by its exit code and its output."""
@@ -231,6 +251,7 @@ class ScriptTest(Test):
     """Runs a Python script, which cannot see the files beside it."""
 
     script: Path
+    runs_side_by_side = True
 
     def attempt(self, context: Context, sandbox: Sandbox, timeout: float) -> SmokeResult:
         source = read_limited(self.script)
@@ -244,11 +265,28 @@ class ImportTest(Test):
 
     files: Sequence[Path]
     """Relative to the sandbox's prefix."""
+    runs_side_by_side = True
 
     def attempt(self, context: Context, sandbox: Sandbox, timeout: float) -> SmokeResult:
         source = import_script(sandbox, self.files).encode()
         finished = _run_python(context, sandbox, "imports.py", source, timeout)
         return self.judge_imports(finished, sandbox, timeout)
+
+
+@contextmanager
+def in_background(function: Callable[[], T]) -> Iterator[Callable[[], T]]:
+    """Start `function` in a thread, and yield one that waits for its result.
+
+    If it is still running when the block ends, its programs are stopped.
+    """
+    stop = threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        with stopped_by(stop):
+            future = pool.submit(copy_context().run, function)
+        try:
+            yield future.result
+        finally:
+            stop.set()
 
 
 def _run_python(

@@ -2,25 +2,33 @@
 
 import re
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
-from importlib.metadata import distributions
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from textwrap import indent
 
 from packaging.utils import canonicalize_name
 
-from buildkit.binary.wheel import read_wheel
+from buildkit.binary.wheel import Wheel
 from buildkit.core import process
-from buildkit.core.context import Context
+from buildkit.core.context import Context, Listener
 from buildkit.core.errors import CheckFailedError, InputError
 from buildkit.core.files import link_file, link_tree
-from buildkit.core.versions import late_release
 from buildkit.sandbox.commands import PROJECT, Command, run_test_command
 from buildkit.sandbox.imports import STRAY, describe_results
+from buildkit.sandbox.install import as_whole_set
 from buildkit.sandbox.sandbox import Sandbox, open_sandbox
 from buildkit.sandbox.system import site_packages
-from buildkit.sandbox.test import ImportTest, ScriptTest, SmokeResult, raise_if_failed, verdict
+from buildkit.sandbox.test import (
+    ImportTest,
+    ScriptTest,
+    SmokeResult,
+    in_background,
+    raise_if_failed,
+    verdict,
+)
 from buildkit.target.platforms import platform_tags
 from buildkit.toolchain.python import get_python
 from buildkit.wheelhouse.output import (
@@ -35,6 +43,26 @@ from buildkit.wheelhouse.settings import WheelhouseSettings
 
 _PIP_SECONDS = 600.0
 _TOP_EXTENSION = re.compile(r"\w+\.(cpython-[\w-]+|abi3)\.so")
+
+_Run = Callable[[Sequence[str]], SmokeResult]
+"""Imports and checks the packages of these names in one process."""
+
+
+class PackagesFailedError(CheckFailedError):
+    """A set has failed its tests."""
+
+    reasons: Mapping[str, str] = {}
+    """Each package whose own import, check or smoke test failed, with its output's last line."""
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    """The result of one of a set's tests."""
+
+    title: str
+    result: SmokeResult
+    package: str = ""
+    """The one package that is at fault if it has failed."""
 
 
 def parse_test_command(settings: WheelhouseSettings) -> Command | None:
@@ -65,21 +93,33 @@ def run_wheelhouse_tests(
     profile, python, packages = request.profile, request.target.python, house.packages
     context.step(f"Installing {counted(len(wheels), 'wheel')} on the target")
     # Of two wheels with one file, the sandbox keeps the first one's, and pip the first name's.
-    installed = [read_wheel(wheels[name]) for name in sorted(wheels)]
+    installed = as_whole_set(wheels[name] for name in sorted(wheels))
+    tested = [each for each in packages if not request.accepts_unchecked(each)]
+    scripts = _smoke_tests(request, tested)
     with open_sandbox(context, profile, python, installed) as sandbox:
-        _check_with_pip(context, sandbox, packages, wheels)
-        tested = [each for each in packages if not request.accepts_unchecked(each)]
-        results = dict(_test_imports(context, sandbox, tested))
-        scripts = _smoke_tests(request, tested) if all(it.passed for it in results.values()) else {}
-        for name, script in scripts.items():
-            context.step(f"Running {name}'s smoke test")
-            results[f"The smoke test of {name}"] = ScriptTest(script).run(context, sandbox)
+
+        def run_smoke_tests() -> dict[str, SmokeResult]:
+            quiet = replace(context, listener=_only_warnings(context))
+            return {name: ScriptTest(it).run(quiet, sandbox) for name, it in scripts.items()}
+
+        _check_with_pip(context, request, sandbox, packages, wheels)
+        # Without namespaces, tests that run side by side would compete for ports and files.
+        start = nullcontext if sandbox.weak_loader else in_background
+        with start(run_smoke_tests) as smoke_results:
+            outcomes = list(_test_imports(context, sandbox, tested))
+            if scripts and all(each.result.passed for each in outcomes):
+                context.step(f"Running the smoke tests of {', '.join(scripts)}")
+                outcomes += [
+                    _Outcome(f"The smoke test of {name}", result, name)
+                    for name, result in smoke_results().items()
+                ]
         where, has_sandbox = sandbox.describe(), not sandbox.weak_loader
+    results = {each.title: each.result for each in outcomes}
     if own and all(each.passed for each in results.values()):
         results["The test command"] = run_test_command(
             own,
             profile,
-            requirements=[*(each.path for each in installed), *request.settings.test_requirements],
+            requirements=[*installed, *request.settings.test_requirements],
             project=Path.cwd(),
             python=python,
             context=context,
@@ -88,11 +128,20 @@ def run_wheelhouse_tests(
     for name, result in results.items():
         replace(result, output=f"{name}:\n{result.output}").log_to(context, log)
     without = " --no-backport chooses older wheels or builds." if house.actions["backport"] else ""
-    raise_if_failed(
-        results,
-        "If a published wheel is at fault, --build NAME builds it, and --take NAME leaves it "
-        f"untested.{without} The full log is {log}",
-    )
+    try:
+        raise_if_failed(
+            results,
+            "If a published wheel is at fault, --build NAME builds it, and --take NAME leaves it "
+            f"untested.{without} The full log is {log}",
+        )
+    except CheckFailedError as error:
+        failure = PackagesFailedError(error.cause, error.cure)
+        failure.reasons = {
+            each.package: each.result.output.strip().rpartition("\n")[2]
+            for each in outcomes
+            if each.package and not each.result.passed
+        }
+        raise failure from None
     has_cpu = all(it.cpu_proved for it in results.values()) if results else sandbox.has_target_cpu
     parts = ["pip's install", "imports", *(f"{name}'s smoke test" for name in scripts)]
     parts += [str(own)] if own else []
@@ -110,7 +159,11 @@ def run_wheelhouse_tests(
 
 
 def _check_with_pip(
-    context: Context, sandbox: Sandbox, packages: Sequence[Package], wheels: Mapping[str, Path]
+    context: Context,
+    request: WheelhouseRequest,
+    sandbox: Sandbox,
+    packages: Sequence[Package],
+    wheels: Mapping[str, Path],
 ) -> None:
     """Fail unless pip accepts the set, with the command that users are given.
 
@@ -124,7 +177,7 @@ def _check_with_pip(
         "PIP_PLATFORM": " ".join(
             platform_tags(profile.libc.version, profile.arch, profile.libc.kind)
         ),
-        "PIP_PYTHON_VERSION": late_release(sandbox.python),
+        "PIP_PYTHON_VERSION": request.target.markers["python_full_version"],
         "PIP_CONFIG_FILE": "/dev/null",
         "PIP_NO_CACHE_DIR": "1",
         "PIP_QUIET": "1",
@@ -161,38 +214,76 @@ def _get_pip(context: Context, version: str) -> Path:
     return context.cached("sandbox", f"{wheel.stem}-{version}", fill)
 
 
+def _only_warnings(context: Context) -> Listener:
+    """Return a listener for work in the background, whose steps would displace the current one."""
+    return lambda event: context.emit(event) if event.kind == "warning" else None
+
+
 def _test_imports(
     context: Context, sandbox: Sandbox, packages: Sequence[Package]
-) -> Iterator[tuple[str, SmokeResult]]:
+) -> Iterator[_Outcome]:
     """Import and check all the packages in one process, since they must work together.
 
-    If that fails, each suspect runs alone. Those that a crash kept from running are tried next.
+    If that fails, the culprits are sought. Those that a crash kept from running are tried next.
     """
     site = site_packages(Path(), sandbox.python)
-    listed = {
-        canonicalize_name(each.name): [Path(file) for file in each.files or ()]
-        for each in distributions(path=[str(sandbox.prefix / site)])
-    }
+    wheels = {each.project: each for each in sandbox.wheels}
     files: dict[str, list[Path]] = {}
     for package in packages:
-        own = listed.get(canonicalize_name(package.name), [])
+        folder = wheels[canonicalize_name(package.name)].dist_info
+        own = [it.relative_to(site) for it in sandbox.files_of(folder) if it.is_relative_to(site)]
         if code := _files_to_import(package, own):
-            metadata = (each for each in own if each.match("*.dist-info/METADATA"))
-            files[package.name] = [site / each for each in (*code, *metadata)]
-    if files:
+            files[package.name] = [site / each for each in (*code, f"{folder}/METADATA")]
+
+    def run(names: Iterable[str], *, emulate: bool = True) -> SmokeResult:
+        test = ImportTest([file for name in names for file in files[name]])
+        return test.run(context, sandbox, emulate=emulate)
+
+    if pending := list(files):
         context.step("Importing and checking them")
-    while files:
-        together = ImportTest([it for each in files.values() for it in each]).run(context, sandbox)
-        if together.passed or len(files) == 1:
-            yield f"Importing {', '.join(files)}", together
+    while pending:
+        together = run(pending)
+        if together.passed or len(pending) == 1:
+            only = pending[0] if len(pending) == 1 else ""
+            yield _Outcome(f"Importing {', '.join(pending)}", together, only)
             return
-        failed = {each.name for each in together.packages if each.status == "failed"}
-        suspects = [name for name in files if name in failed] or list(files)
-        alone = {name: ImportTest(files[name]).run(context, sandbox) for name in suspects}
-        culprits = [(f"Importing {name}", each) for name, each in alone.items() if not each.passed]
-        yield from culprits or [("Importing them all in one process", together)]
-        reached = {*suspects, *(each.name for each in together.packages)}
-        files = {name: each for name, each in files.items() if name not in reached}
+        again = partial(run, emulate=together.emulated)  # qemu only if the failure was there
+        failed = [each.name for each in together.packages if each.status == "failed"]
+        culprits = list(_alone(again, failed, wheels) if failed else _by_halves(again, pending))
+        yield from culprits or [_Outcome("Importing them all in one process", together)]
+        reached = {each.name for each in together.packages} if failed else set(pending)
+        pending = [name for name in pending if name not in reached]
+
+
+def _alone(run: _Run, names: Sequence[str], wheels: Mapping[str, Wheel]) -> Iterator[_Outcome]:
+    """Yield those of the packages that fail alone. One that requires a culprit is not run."""
+    needs = {name: _all_required(name, wheels) for name in names}
+    culprits: dict[str, SmokeResult] = {}
+    for name in sorted(names, key=lambda each: len(needs[each])):  # each after those it needs
+        if broken := next((each for each in culprits if each in needs[name]), None):
+            yield _Outcome(f"Importing {name}, which needs {broken},", culprits[broken])
+        elif not (result := run([name])).passed:
+            culprits[name] = result
+            yield _Outcome(f"Importing {name}", result, name)
+
+
+def _all_required(name: str, wheels: Mapping[str, Wheel]) -> set[str]:
+    """Return a package's name, and those of the `wheels` that it requires at any depth."""
+    found = [name]
+    for each in found:  # which grows meanwhile
+        found += (wheels[each].requires & wheels.keys()) - set(found)
+    return set(found)
+
+
+def _by_halves(run: _Run, names: Sequence[str]) -> Iterator[_Outcome]:
+    """Bisect a failure that names no package, such as a crash at exit, and yield its culprits."""
+    for half in (names[: len(names) // 2], names[len(names) // 2 :]):
+        if (result := run(half)).passed:
+            continue
+        if len(half) == 1:
+            yield _Outcome(f"Importing {half[0]}", result, half[0])
+        else:
+            yield from _by_halves(run, half)
 
 
 def _files_to_import(package: Package, files: Sequence[Path]) -> list[Path]:
@@ -206,7 +297,6 @@ def _files_to_import(package: Package, files: Sequence[Path]) -> list[Path]:
         return file.parts[0].partition(".")[0]
 
     code = [each for each in files if each.suffix == ".py" or ".so" in each.suffixes]
-    code = [each for each in code if each.parts[0] != ".."]
     if package.action in ("build", "repair"):
         return code
     code = [each for each in code if top(each).isidentifier()]

@@ -8,7 +8,8 @@ from buildkit import run_in_sandbox
 from buildkit.binary.wheel import read_wheel
 from buildkit.core.context import Context
 from buildkit.core.errors import CheckFailedError, InputError
-from buildkit.sandbox.install import platform_refusal, python_for, unpack
+from buildkit.sandbox.install import platform_refusal, python_for
+from buildkit.sandbox.installed import unpack
 from buildkit.sandbox.test import run_smoke_test
 from buildkit.target.load import load_profile
 from buildkit.target.profile import Python

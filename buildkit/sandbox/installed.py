@@ -1,0 +1,256 @@
+"""Install wheels with their bytecode, once each, in the cache, and link them into one prefix.
+
+`run`, `test`, `wheelhouse` and `bundle` all get their packages here. No code of a wheel runs on the
+way, and the sandbox shows the result read-only or as a copy, so a test cannot change the cache.
+"""
+
+import configparser
+import filecmp
+import os
+import shutil
+import warnings
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from buildkit.binary.wheel import Wheel, is_inert, is_stray, read_metadata, statements
+from buildkit.core import cache, process
+from buildkit.core.context import Context, fingerprint
+from buildkit.core.errors import BuildFailedError, CheckFailedError, InputError
+from buildkit.core.files import link_tree, scan_tree
+from buildkit.core.ledger import Ledger
+from buildkit.core.prune import keep_latest
+from buildkit.sandbox.system import PREFIX, site_packages
+from buildkit.toolchain.python import TargetPython
+
+_LAYOUT_FORMAT = 1
+_SETS_KEPT, _WHEELS_KEPT_OF_A_PROJECT = 10, 4
+_MOST_THREADS = 8
+# Bytecode can depend on what its process has compiled before, so the files alone decide how they
+# are shared out among processes.
+_BYTES_FOR_A_PROCESS, _MOST_PROCESSES = 1 << 20, 4
+_NOT_COMPILED = frozenset({"site-packages", "tests"})
+_COMPILE = """
+import sys
+del sys.path[0]  # the working folder's modules would hide the standard library's
+import gc, importlib.util, os, py_compile
+gc.disable()
+listing, seen_as, output = sys.argv[1:]
+for path in os.fsdecode(open(listing, "rb").read()).split("\\0"):
+    try:
+        py_compile.compile(
+            path, f"{output}/{importlib.util.cache_from_source(path)}", f"{seen_as}/{path}",
+            doraise=True, invalidation_mode=py_compile.PycInvalidationMode.CHECKED_HASH)
+    except (py_compile.PyCompileError, NotADirectoryError):
+        pass  # a template, say, or a file named __pycache__ is in the way
+"""
+
+
+@dataclass(frozen=True)
+class Distribution:
+    """One wheel to install."""
+
+    project: str
+    sha256: str
+    lay_out: Callable[[Path], None]
+    """Puts its files into an empty prefix."""
+    is_kept: bool = True
+    """Whether it may stay in the cache."""
+
+    @classmethod
+    def of(cls, context: Context, wheel: Wheel, python: str) -> "Distribution":
+        """Describe a wheel file. One that a build has just made is tested once, and not kept."""
+        place = wheel.path.resolve()
+        is_kept = not any(place.is_relative_to(context.home / it) for it in ("builds", "tmp"))
+        return cls(wheel.project, wheel.sha256, partial(unpack, wheel.path, python=python), is_kept)
+
+
+def unpack(wheel: Path, prefix: Path, python: str) -> None:
+    """Lay the wheel's files out under `prefix` as pip would in that Python's own."""
+    import installer  # a warm cache needs none of it
+    from installer.destinations import SchemeDictionaryDestination
+    from installer.exceptions import InstallerError
+    from installer.records import InvalidRecordEntry
+    from installer.sources import WheelFile
+
+    # installer asserts on some malformed metadata, and zipfile has no common base for its errors.
+    damage = (
+        *(AssertionError, EOFError, FileExistsError, KeyError, NotADirectoryError, RuntimeError),
+        *(ValueError, InstallerError, InvalidRecordEntry),
+        *(configparser.Error, zipfile.BadZipFile, zlib.error),
+    )
+    packages = str(site_packages(prefix, python))
+    schemes = {
+        "purelib": packages,
+        "platlib": packages,
+        "scripts": str(prefix / "bin"),
+        "headers": str(prefix / "include"),
+        "data": str(prefix),
+    }
+    destination = SchemeDictionaryDestination(schemes, f"{PREFIX}/bin/python", "posix")
+    read_metadata(wheel)  # for its checks, which installer lacks
+    warnings.filterwarnings("ignore", "Skip installing", RuntimeWarning)  # a wheel's own bytecode
+    try:
+        with WheelFile.open(wheel) as source:
+            installer.install(source, destination, {"INSTALLER": b"buildkit\n"})
+    except damage as error:
+        reason = str(error).partition("\n")[0].rstrip(".") or "its metadata is malformed"
+        raise InputError(
+            f"{wheel} is not a valid wheel: {reason}.", "Download or build it again."
+        ) from error
+
+
+def compile_bytecode(
+    context: Context, python: TargetPython, folder: Path, seen_as: str, output: Path | None = None
+) -> None:
+    """Compile the modules below `folder`, but for those in a site-packages or a folder `tests`.
+
+    `python` is this machine's, since bytecode suits every processor. `seen_as` is the folder's path
+    on the target. The result goes beside the source, or into `output`. It is checked against its
+    source's hash, so it outlasts a copy, and yields to an edit.
+    """
+    sizes: dict[str, int] = {}
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [each for each in folders if each not in _NOT_COMPILED]
+        for file in (Path(parent, each) for each in names if each.endswith(".py")):
+            sizes[str(file.relative_to(folder))] = file.stat().st_size
+    if not sizes:
+        return
+    count = min(_MOST_PROCESSES, len(sizes), sum(sizes.values()) // _BYTES_FOR_A_PROCESS + 1)
+    env = process.clean_environment(PYTHONHASHSEED="0")
+
+    def compile_share(number: int) -> None:
+        with context.scratch() as scratch:
+            share = os.fsencode("\0".join(sorted(sizes)[number::count]))
+            (listing := scratch / "modules").write_bytes(share)
+            command = (python.executable, "-B", "-S", "-c", _COMPILE, listing, seen_as)
+            result = process.run([*command, output or folder], env=env, cwd=folder)
+        if not result.ok:
+            cause = f"Cannot compile bytecode:\n{result.tail(5)}"
+            raise BuildFailedError(cause, "Check the free space on the disk.")
+
+    process.in_parallel(compile_share, range(count), count)
+
+
+def add_library_bytecode(context: Context, python: TargetPython, of: str, prefix: Path) -> None:
+    """Give the standard library in `prefix` its bytecode. `of` names the build that it is from.
+
+    conda-forge's own is checked by date, and most of it is out of date once it is installed.
+    """
+    library, seen_as = (site_packages(top, python.version).parent for top in (prefix, Path(PREFIX)))
+
+    def fill(entry: Path) -> None:
+        compile_bytecode(context, python, library, str(seen_as), entry / "library")
+
+    key = fingerprint(_LAYOUT_FORMAT, of, python.prefix.name)
+    link_tree(context.cached("sandbox", f"library-bytecode-{key}", fill) / "library", library)
+
+
+@contextmanager
+def installed_files(
+    context: Context, distribution: Distribution, python: TargetPython
+) -> Iterator[Path]:
+    """Yield a prefix with only this wheel's files and bytecode, for use within the block."""
+
+    def install(prefix: Path) -> None:
+        distribution.lay_out(prefix)
+        folder, seen_as = (site_packages(top, python.version) for top in (prefix, Path(PREFIX)))
+        compile_bytecode(context, python, folder, str(seen_as))
+
+    if not distribution.is_kept:
+        with context.scratch() as scratch:
+            install(scratch)
+            yield scratch
+        return
+    key = fingerprint(_LAYOUT_FORMAT, distribution.sha256, python.version, python.prefix.name)
+    kind = f"wheel-{distribution.project}"
+    with _cached_prefix(context, kind, key, install, _WHEELS_KEPT_OF_A_PROJECT) as prefix:
+        yield prefix
+
+
+def install_into(
+    context: Context, prefix: Path, distributions: Sequence[Distribution], python: TargetPython
+) -> None:
+    """Link the files of the distributions into `prefix`. Of two with one file, the later wins.
+
+    This fails if two of them put different code or package data at one path: pip overwrites such a
+    file in silence, and its order depends on how the set was asked for.
+    """
+
+    def prepare(distribution: Distribution) -> None:
+        with installed_files(context, distribution, python):
+            pass
+
+    threads = min(_MOST_THREADS, len(os.sched_getaffinity(0)) + 1)
+    process.in_parallel(prepare, [each for each in distributions if each.is_kept], threads)
+    site, owners = site_packages(prefix, python.version), dict[str, str]()
+    for each in distributions:
+        with installed_files(context, each, python) as files:
+            _check_shared_files(each.project, site_packages(files, python.version), site, owners)
+            link_tree(files, prefix)
+
+
+def unshare_files(prefix: Path) -> None:
+    """Replace each hard link with a copy, so that writing to it cannot change the cache."""
+    for file in scan_tree(prefix):
+        if file.is_file(follow_symlinks=False) and file.stat().st_nlink > 1:
+            Path(shutil.copy2(file, prefix / ".copy")).replace(file)
+
+
+def cached_set(
+    context: Context, key: Sequence[object], assemble: Callable[[Path], None]
+) -> AbstractContextManager[Path]:
+    """Yield the prefix that `assemble` makes once for `key`. Nothing may write to it."""
+    return _cached_prefix(context, "set", fingerprint(_LAYOUT_FORMAT, *key), assemble, _SETS_KEPT)
+
+
+@contextmanager
+def _cached_prefix(
+    context: Context, kind: str, key: str, make: Callable[[Path], None], most: int
+) -> Iterator[Path]:
+    """Yield a prefix in the cache. Only the `most` latest of its kind stay there."""
+
+    def fill(entry: Path) -> None:
+        keep_latest(context, f"{cache.INSTALLED}/{kind}-{'[0-9a-f]' * len(key)}", most)
+        (entry / "python").mkdir()
+        make(entry / "python")
+
+    entry = context.folder(cache.INSTALLED) / f"{kind}-{key}"
+    with cache.borrowing(entry):
+        if cache.is_complete(entry) and cache.find_damaged_file(entry, contents=False):
+            cache.unseal(entry)  # so that it is made again
+        aside = replace(context, ledger=Ledger())  # it may be gone when the command ends
+        yield aside.cached(cache.INSTALLED, entry.name, fill) / "python"
+
+
+def _check_shared_files(project: str, new: Path, site: Path, owners: dict[str, str]) -> None:
+    """Fail if a file in `new` conflicts with one in `site`. Note in `owners` whose each file is."""
+    for parent, folders, names in os.walk(new):
+        folders[:] = sorted({*folders} - {"__pycache__"})
+        for name in (f"{parent}/{each}".removeprefix(f"{new}/") for each in sorted(names)):
+            other, owners[name] = owners.get(name), project
+            if (
+                other
+                and not is_stray(name, (other, project))
+                and _conflict(new / name, site / name)
+            ):
+                raise CheckFailedError(
+                    f"{other} and {project} both install {name}, with different contents, "
+                    "so what works depends on the order in which pip installs them.",
+                    "Leave one of the two out.",
+                )
+
+
+def _conflict(one: Path, other: Path) -> bool:
+    """Whether it matters which of two copies of a file is installed."""
+    if filecmp.cmp(one, other, shallow=False):
+        return False
+    if one.suffix != ".py":
+        return not is_inert(one.name, b"")
+    sources = (one.read_bytes(), other.read_bytes())
+    is_same_code = statements(sources[0]) == statements(sources[1])
+    return not (is_same_code or all(is_inert(one.name, each) for each in sources))
