@@ -53,8 +53,8 @@ class Rewrite:
     """All the libraries that it is to need, in order."""
     imports: dict[tuple[str, str], Import] = field(default_factory=dict)
     """What to ask for in place of each symbol and version."""
-    dropped_versions: set[str] = field(default_factory=set)
-    """The versions to ask for no more. None of their symbols may remain."""
+    dropped_versions: set[tuple[str, str]] = field(default_factory=set)
+    """Each library and version to ask for no more. None of their symbols may remain."""
     renamed: dict[str, str] = field(default_factory=dict)
     """The new name of each library of which it asks versions."""
     soname: str | None = None
@@ -139,7 +139,7 @@ class _Rewriter:
         kept = {
             index: (rewrite.renamed.get(library, library), version, flags)
             for library, version, index, flags in needs
-            if version not in rewrite.dropped_versions
+            if (library, version) not in rewrite.dropped_versions
         }
         if rewrite.imports:
             self._redirect_imports({i & _VERSION_INDEX: name for _, name, i, _ in needs}, kept)

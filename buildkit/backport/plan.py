@@ -106,7 +106,8 @@ def describe(elf: ElfFacts, rewrite: Rewrite) -> str:
         parts.append(f"rpath is {':'.join(rewrite.search_path)}")
     if rewrite.join_relocations:
         parts.append("DT_RELR is unpacked" if elf.packed_relocations else "relocations are joined")
-    return f"backported: {'; '.join(parts or [f'drops {listing(rewrite.dropped_versions)}'])}"
+    dropped = listing({version for _, version in rewrite.dropped_versions})
+    return f"backported: {'; '.join(parts or [f'drops {dropped}'])}"
 
 
 def _has_unknown_relocations(elf: ElfFacts, target: Target) -> bool:
@@ -128,7 +129,7 @@ def _plan_binary(
             unknown += [] if cxx_runtime_has(need.version) else [need.version]
             continue
         if is_lacking:
-            rewrite.dropped_versions.add(need.version)
+            rewrite.dropped_versions.add((need.library, need.version))
             if need.version.startswith("GLIBC_ABI_") and need.version != _RELR_MARK:
                 unknown.append(need.version)
         for symbol, substitute in _substitutes(elf, need, target, is_lacking):

@@ -7,8 +7,9 @@ from dataclasses import replace
 import pytest
 
 from buildkit import InputError, UnavailableError, make_wheelhouse
+from buildkit.binary.read import wheel_binaries
 from tests.support import wheels
-from tests.support.elf import GXX, Tree, module
+from tests.support.elf import GXX, RPATH, Tree, module
 from tests.support.indexes import sdist, wheel
 from tests.support.pip import pip
 
@@ -164,3 +165,17 @@ def test_a_library_may_come_from_an_extra_of_a_required_project(folder, gather, 
 def test_with_needs_a_test_command(gather):
     with pytest.raises(InputError, match="--with installs packages for --test-command"):
         gather("a", test_requirements=["pytest"])
+
+
+def test_a_bundled_library_keeps_a_version_that_glibc_has_too(folder, gather, tree):
+    script = tree.write("../own.map", "GLIBC_2.25 { own; };")
+    own = tree.library(
+        "a.libs/libown.so", "int own() { return 7; }", f"-Wl,--version-script={script}"
+    )
+    source = module("a", f"{KNOWN} int own(); int use_own() {{ return own(); }}")
+    tree.library("a.abi3.so", source, "-fno-stack-protector", own, f"{RPATH}$ORIGIN/a.libs")
+    built = wheels.wheel(tree, "manylinux_2_28_x86_64", project="a", abi="cp39-abi3")
+    built.rename(folder / built.name)
+    (backported,) = gather("a").wheels
+    needs = wheel_binaries(backported)["a.abi3.so"].version_needs
+    assert [it.library for it in needs if it.version == "GLIBC_2.25"] == ["libown.so"]
