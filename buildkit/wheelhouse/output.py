@@ -1,14 +1,13 @@
-"""Write a wheelhouse's folder, and describe the set or its plan for people to read.
+"""Write a wheelhouse's folder.
 
 The folder has the wheels, the files that pip and uv install from, and an SBOM. It holds a whole set
 or none.
 """
 
-import shlex
 import shutil
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from hashlib import sha256
@@ -31,19 +30,13 @@ from buildkit.core.files import (
 from buildkit.core.versions import python_number
 from buildkit.records import sbom
 from buildkit.records.output_folder import WHEELHOUSE_RECORD, OutputFolder
-from buildkit.wheelhouse.record import Action, Package, Wheelhouse, read_record
+from buildkit.wheelhouse.record import Package, Wheelhouse, read_record
 
 HEADER = "# Written by 'buildkit wheelhouse'"
 REQUIREMENTS_FILE, PYLOCK_FILE, SBOM_FILE = "requirements.txt", "pylock.toml", "sbom.cdx.json"
 LICENCES_FILE = "licenses.md"
 EXPORTS = (LICENCES_FILE, SBOM_FILE, PYLOCK_FILE, REQUIREMENTS_FILE)
 
-_DONE: dict[Action, str] = {
-    "take": "taken",
-    "repair": "repaired",
-    "backport": "backported",
-    "build": "built",
-}
 _TO_INCLUDE_IT = "To have this wheel in the set, give its path as a requirement."
 
 
@@ -254,45 +247,3 @@ def _is_damaged(wheel: Path) -> bool:
 def counted(number: int, noun: str) -> str:
     """Return the number with its noun, in the plural if need be."""
     return f"{number} {noun}{'' if number == 1 else 's'}"
-
-
-def table(packages: Sequence[Package]) -> str:
-    """Return a table of the packages. Those that cost time or deserve a look come last."""
-    rows = [("Package", "Version", "Action", "Why")]
-    actions = list(_DONE)
-    for each in sorted(packages, key=lambda it: (actions.index(it.action), bool(it.passed_over))):
-        reasons = [] if each.action == "take" and each.passed_over else [each.reason]
-        if newer := each.passed_over:
-            reasons.append(f"passed over {newer.version}: {newer.reason}")
-        rows.append((each.name, each.version or "?", each.action, "; ".join(reasons)))
-    widths = [max(len(row[column]) for row in rows) for column in range(3)]
-    return "\n".join("  ".join([*map(str.ljust, row, widths), row[-1]]) for row in rows)
-
-
-def describe(house: Wheelhouse, shown_as: Path) -> str:
-    """Return the table and a summary. A set that is not complete is shown as a plan."""
-    counts = ", ".join(
-        f"{house.actions[action]} {done if house.complete else f'to {action}'}"
-        for action, done in _DONE.items()
-        if house.actions[action]
-    )
-    what = f"{counted(len(house.packages), 'wheel')} for {house.profile} and Python {house.python}"
-    heading = f"{shown_as if house.complete else 'Plan'}: {what}{counts and f' ({counts})'}"
-    lines = [heading]
-    if count := sum(bool(each.passed_over) for each in house.packages):
-        could = "--newest" not in house.request
-        advice = "; pin one, or pass --newest, to build what has a source" if could else ""
-        lines.append(f"newer: {counted(count, 'release')} passed over{advice}")
-    lines += _checks(house, shown_as) if house.complete else ()
-    return f"{table(house.packages)}\n\n" + "\n  ".join(lines)
-
-
-def _checks(house: Wheelhouse, folder: Path) -> Iterator[str]:
-    severities = [each.severity for findings in house.findings.values() for each in findings]
-    kinds = [counted(severities.count(it), it) for it in ("error", "warning") if it in severities]
-    outcome = "overruled by --take" if "error" in severities else "passed"
-    listed = f", with {' and '.join(kinds)} in {WHEELHOUSE_RECORD}" if kinds else ""
-    yield f"audit: {outcome}{listed}"
-    yield from (f"accepted: {it}: {fault}" for it in house.packages for fault in it.accepted)
-    yield f"test: {house.test or 'not run (--no-test)'}"
-    yield f"install: pip {shlex.join(pip_arguments(folder))}"

@@ -21,7 +21,7 @@ from buildkit.target.profile import ProfileRef
 from buildkit.toolchain.python import choose_python
 from buildkit.wheelhouse.audit import SetAuditor
 from buildkit.wheelhouse.make import WheelMaker, normalised
-from buildkit.wheelhouse.output import REQUIREMENTS_FILE, WheelhouseFolder, table
+from buildkit.wheelhouse.output import REQUIREMENTS_FILE, WheelhouseFolder
 from buildkit.wheelhouse.plan import plan_packages
 from buildkit.wheelhouse.record import Package, Wheelhouse, read_record
 from buildkit.wheelhouse.request import (
@@ -33,6 +33,7 @@ from buildkit.wheelhouse.request import (
 )
 from buildkit.wheelhouse.settings import WheelhouseSettings
 from buildkit.wheelhouse.store import PackageFinder, WheelStore
+from buildkit.wheelhouse.summary import table
 from buildkit.wheelhouse.test import parse_test_command, run_wheelhouse_tests
 
 INCOMPLETE = "incomplete"

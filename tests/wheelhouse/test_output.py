@@ -16,7 +16,7 @@ from uv import find_uv_bin
 
 from buildkit import CheckFailedError, InputError, UnavailableError
 from buildkit.sandbox.install import split_requests
-from buildkit.wheelhouse.output import describe
+from buildkit.wheelhouse.summary import describe
 from tests.support import wheels
 from tests.support.indexes import sdist, wheel
 from tests.support.web import SECRET, files_with_secret, serving
@@ -63,8 +63,8 @@ def test_the_report_the_sbom_and_the_text(make, index, tmp_path):
     assert edge in json.loads(sbom)["dependencies"]
     assert describe(house, house.folder.relative_to(tmp_path)).splitlines()[:5] == [
         "Package  Version  Action  Why",
-        "top      1        take    it is pure Python",
         "leaf     1        take    passed over 2: it is published only as source",
+        "1 more is taken as published: top 1",
         "",
         "wheels: 2 wheels for manylinux_2_17 and Python 3.11 (2 taken)",
     ]

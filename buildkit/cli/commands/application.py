@@ -147,8 +147,8 @@ def wheelhouse_command(
     output_format: options.FormatOption = options.Format.TEXT,
 ) -> None:
     """Gather an application's wheels, and test them together."""
-    from buildkit.wheelhouse.output import describe
     from buildkit.wheelhouse.pipeline import make_wheelhouse
+    from buildkit.wheelhouse.summary import describe
 
     switches = {"offline": offline, "require_sandbox": require_sandbox, "verbose": verbose}
     with reporting_context(**switches) as context:
