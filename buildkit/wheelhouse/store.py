@@ -152,7 +152,7 @@ class PackageFinder:
     @cached_property
     def indexes(self) -> Indexes:
         settings = replace(network.read_settings(), pip=self._request.pip)
-        return Indexes(self._context, settings, self._scratch, self._request.target)
+        return Indexes(self._context, settings, self._scratch)
 
     def origin(self, link: Link) -> Origin:
         """Return where a link leads, as a record states it.
@@ -189,8 +189,7 @@ class PackageFinder:
             self._require_network(filename_of(link))
         elif not link.file_path.is_file():
             raise InputError(f"{recorded_address(link.url)} does not exist.", "Check the path.")
-        file = self.indexes.fetch(link)
-        progress(size := file.stat().st_size, size)
+        file = self.indexes.fetch(link, progress)
         is_stored = file.parent.parent == self._store.folder
         return self._fetched.setdefault(link, file if is_stored else self._store.add(file))
 
