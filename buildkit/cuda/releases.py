@@ -93,6 +93,11 @@ def last_cuda_for(architecture: int) -> int | None:
     return next((int(major) for major in dropped if architecture in dropped[major]), None)
 
 
+def projects_numbered_as_cuda() -> list[str]:
+    """Return the Python projects whose major version is that of the CUDA that they are for."""
+    return list(_tables("releases")["numbered_as_cuda"])
+
+
 class GpuCode(Protocol):
     """A piece of compiled GPU code, such as `binary/` finds in a library."""
 

@@ -1,9 +1,13 @@
 """Find a recipe by name or path, choose one of its releases, and read its test suites."""
 
+import os
+import tomllib
 from collections.abc import Iterable
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import cache
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
@@ -11,7 +15,7 @@ from packaging.version import Version
 
 from buildkit.core import toml
 from buildkit.core.errors import InputError, suggest
-from buildkit.core.files import data_folder, expand_home
+from buildkit.core.files import data_folder, expand_home, read_text
 from buildkit.core.toml import Line, Table
 from buildkit.core.versions import python_number
 from buildkit.recipe.model import RECIPE_FORMAT, Recipe, RecipeFile
@@ -176,3 +180,23 @@ def suites_of(recipe: Recipe | None) -> dict[str, Suite]:
         return {}
     listed = toml.load(Suites, file, newest_format=SUITES_FORMAT).suites
     return {name.lower(): suite for name, suite in listed.items()}
+
+
+def known_about(table: str, distribution: str) -> list[Any]:
+    """Return each entry of a table in checks/packages.toml whose key matches a normalised name."""
+    entries = _package_tables()[table].items()
+    return [value for key, value in entries if fnmatchcase(distribution, key)]
+
+
+def check_not_known_to_fail(distribution: str, version: str, libc: str) -> None:
+    """Fail if the published source of this release is known not to build for that kind of libc."""
+    for fault in known_about("cannot_build", distribution):
+        is_affected = SpecifierSet(fault.get("versions", "")).contains(version, prereleases=True)
+        is_excused = "unless_set" in fault and os.environ.get(fault["unless_set"])
+        if is_affected and fault.get("libc", libc) == libc and not is_excused:
+            raise InputError(f"Its build is known to fail: {fault['cause']}.", fault["fix"])
+
+
+@cache
+def _package_tables() -> dict[str, Any]:
+    return tomllib.loads(read_text(data_folder("recipes") / "checks/packages.toml"))

@@ -55,7 +55,8 @@ class SetAuditor:
         """Return the findings by each package's name, with all the wheels judged together."""
         if not (paths := tuple(map(self.store.path, packages))):
             return {}
-        key = ("audit", paths, self._request.profile, sorted(self._request.settings.provided))
+        asked = self._request.settings
+        key = ("audit", paths, self._request.profile, sorted(asked.provided), asked.compute)
         findings = {}
         verdicts = self.store.remembered(key, lambda: self._judge(paths))
         for package, verdict in zip(packages, verdicts, strict=True):
@@ -68,8 +69,9 @@ class SetAuditor:
         self._context.step(f"Auditing {counted(len(paths), 'wheel')}")
         target = load_target(self._request.profile)
         artifacts = [self.store.read(each, target) for each in paths]
-        verdicts = []
-        for report in judge(artifacts, target, self._request.settings.provided).artifacts:
+        asked, verdicts = self._request.settings, []
+        gpus = target.gpus.replaced_by(asked.compute) if asked.compute else None
+        for report in judge(artifacts, target, asked.provided, gpus=gpus).artifacts:
             folder = f"{report.path.parent}{os.sep}"  # a record must not say where the cache lies
             findings = (replace(it, fix=it.fix.replace(folder, "")) for it in report.findings)
             verdicts.append(_Verdict(tuple(findings), report.numpy or ""))
