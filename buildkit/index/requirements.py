@@ -4,7 +4,7 @@ import os
 import re
 import shlex
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -70,10 +70,6 @@ class Line:
     """Whether a lock lists it. It is then taken as it stands, and its dependencies are not read."""
     version: str = ""
     """What a lock says of a folder's or a repository's version."""
-    pyproject: Path | None = None
-    """The file that it is from, if that is a pyproject.toml."""
-    chosen: frozenset[str] = frozenset()
-    """The extras and dependency groups that were read from that file."""
 
 
 @dataclass(frozen=True)
@@ -107,7 +103,19 @@ class Requirements:
         self._read.add((url, as_constraints))
         if depth > files.NESTING:
             raise files.too_deep(f"The chain of -r and -c that leads to {display_url(url)}")
-        for where, text in _logical_lines(_read_url(url), display_url(url)):
+        lines = logical_lines(_read_url(url), display_url(url))
+        self.read_lines(lines, url, as_constraints=as_constraints, depth=depth)
+
+    def read_lines(
+        self,
+        lines: Iterable[tuple[str, str]],
+        url: str,
+        *,
+        as_constraints: bool = False,
+        depth: int = 0,
+    ) -> None:
+        """Add lines, each given as its place and its text, of the file at `url`."""
+        for where, text in lines:
             with expanding_variables(text) as filled:
                 options = self._add(filled, text, where, url, as_constraints=as_constraints)
                 included = [
@@ -267,7 +275,7 @@ def _read_url(url: str) -> str:
     return decode_text(Downloader(network.read_settings()).read("requirements", url)[1])
 
 
-def _logical_lines(text: str, file: str) -> Iterator[tuple[str, str]]:
+def logical_lines(text: str, file: str) -> Iterator[tuple[str, str]]:
     """Yield each line's place and text, without comments and joined at a final backslash."""
     if text.count("\n") > files.REQUIREMENTS_FILE_LINES:
         raise files.exceeded(file, f"{files.REQUIREMENTS_FILE_LINES:,} lines")

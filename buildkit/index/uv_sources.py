@@ -1,10 +1,15 @@
-"""Refuse to take a package from an index if a project's [tool.uv] gives it another source.
+"""Read where a project's [tool.uv] table places its packages.
 
-buildkit does not follow that table, and anyone may publish a package of the same name.
+A set follows that table. Where it cannot be followed, as in the test of one wheel, no index may
+supply such a package, since anyone may publish one of the same name.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+import os
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,120 +18,159 @@ from packaging.utils import canonicalize_name
 
 from buildkit.core.errors import InputError
 from buildkit.core.pyproject import Pyproject
+from buildkit.core.toml import read_toml
 from buildkit.index.request import ResolveRequest
-from buildkit.network.settings import read_settings, without_login
+from buildkit.network.settings import BUILD_LIMITS, PACKAGE_INDEXES, read_settings, without_login
 
-_KINDS = ("path", "git", "url", "index")
-_EXPORT = "uv export --format pylock.toml -o pylock.toml"
+
+@dataclass(frozen=True)
+class Source:
+    """Where one package comes from: an address as pip writes it, or an entry of `index`."""
+
+    stated_in: Pyproject
+    url: str = ""
+    index: Mapping[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class UvProject:
+    """A project as uv sees it, with the workspace that it may belong to."""
+
+    pyproject: Pyproject
+    folder: Path
+
+    @classmethod
+    def in_folder(cls, folder: Path) -> "UvProject":
+        return cls(Pyproject.in_folder(folder), folder.resolve())
+
+    @cached_property
+    def table(self) -> Mapping[str, Any]:
+        """Its [tool.uv] table, over which the settings of a uv.toml beside it win."""
+        own = read_toml(file) if (file := self.folder / "uv.toml").is_file() else {}
+        return {**self.pyproject.table("tool", "uv"), **own}
+
+    @cached_property
+    def members(self) -> list["UvProject"]:
+        """The other projects of the workspace whose root this is."""
+        return list(map(UvProject.in_folder, sorted(self._member_folders())))
+
+    @cached_property
+    def root(self) -> "UvProject":
+        """The root of its workspace, or else the project itself."""
+        for parent in self.folder.parents:
+            with suppress(InputError, OSError):  # another project's file need not be readable
+                if self.folder in (other := UvProject.in_folder(parent))._member_folders():
+                    return other
+        return self
+
+    @property
+    def indexes(self) -> list[dict[str, Any]]:
+        """The entries of `index`, its own before its workspace's, each with an absolute URL."""
+        return [
+            {**entry, "url": each.address(entry["url"])}
+            for each in ([self] if self.root is self else [self, self.root])
+            for entry in each.table.get("index", ())
+        ]
+
+    def address(self, place: str) -> str:
+        """Return a URL as it is, and a path, which starts at the project, as a file: URL."""
+        return place if "://" in place else Path(os.path.normpath(self.folder / place)).as_uri()
+
+    def sources(
+        self, holds: Callable[[str], bool], chosen: Collection[str] | None
+    ) -> dict[str, Source]:
+        """Return each package's source by its name, as far as its marker `holds`.
+
+        `chosen` are the extras and dependency groups in use. If they are not known, all count.
+        """
+        found = {}
+        for project in (self.root, self):  # its own win
+            for name, listed in project.table.get("sources", {}).items():
+                for entry in listed if isinstance(listed, list) else [listed]:
+                    only_for = canonicalize_name(entry.get("extra") or entry.get("group") or "")
+                    is_chosen = not only_for or chosen is None or only_for in chosen
+                    if is_chosen and ("marker" not in entry or holds(entry["marker"])):
+                        found[str(canonicalize_name(name))] = project._source(name, entry)
+        return {} if self.root.table.get("no-sources") else found
+
+    def _source(self, name: str, entry: Mapping[str, Any]) -> Source:
+        if "index" in entry:
+            if index := next((it for it in self.indexes if it.get("name") == entry["index"]), None):
+                return Source(self.pyproject, index=index)
+            cause = f"{name} is to come from the index '{entry['index']}', which is not defined."
+        elif entry.get("workspace"):
+            for member in (self.root, *self.root.members):
+                if canonicalize_name(member.pyproject.name) == canonicalize_name(name):
+                    return Source(self.pyproject, member.folder.as_uri())
+            cause = f"{name} is to come from the workspace, which has no such member."
+        elif "path" in entry:
+            return Source(self.pyproject, self.address(entry["path"]))
+        else:
+            ref = entry.get("rev") or entry.get("tag") or entry.get("branch")
+            url = git_url(entry["git"], ref) if "git" in entry else entry["url"]
+            return Source(self.pyproject, with_subdirectory(url, entry.get("subdirectory")))
+        raise self.pyproject.error(["tool", "uv", "sources", name], cause)
+
+    def _member_folders(self) -> set[Path]:
+        def matching(pattern: str) -> Iterable[Path]:
+            is_glob = any(sign in pattern for sign in "*?[") and not pattern.startswith("/")
+            return self.folder.glob(pattern) if is_glob else [self.folder / pattern]
+
+        workspace = self.pyproject.table("tool", "uv", "workspace")
+        members, excluded = (
+            {each.resolve() for pattern in workspace.get(key, ()) for each in matching(pattern)}
+            for key in ("members", "exclude")
+        )
+        return {
+            it for it in members - excluded - {self.folder} if (it / "pyproject.toml").is_file()
+        }
+
+
+def git_url(repository: str, ref: str | None) -> str:
+    """Return a repository's address as a requirement has it. It may be given as user@host:path."""
+    repository = re.sub(r"^([\w.-]+@[\w.-]+):/?", r"ssh://\1/", repository.removeprefix("git+"))
+    return f"git+{repository.replace(' ', '%20')}{f'@{ref}' if ref else ''}"
+
+
+def with_subdirectory(url: str, subdirectory: str | None) -> str:
+    return f"{url}#subdirectory={subdirectory}" if subdirectory else url
 
 
 def check_from_index(
-    names: Iterable[str],
-    pyprojects: Iterable[Path],
-    target: ResolveRequest,
-    chosen: Collection[str] | None = None,
+    names: Iterable[str], pyprojects: Iterable[Path], target: ResolveRequest
 ) -> None:
-    """Fail if one of the projects places one of the packages `names` elsewhere for the target.
-
-    `chosen` are the extras and dependency groups in use. If they are not known, all count.
-    """
-    wanted, found = set(names), list[str]()
-    for pyproject in dict.fromkeys(pyprojects):
-        with _reporting_malformed(pyproject):
-            sources = dict(_sources(pyproject, target, chosen))
-        found += (f"{name}: {sources[name]}" for name in sorted(wanted & sources.keys()))
-    if found:
+    """Fail if one of the projects places one of the packages `names`, from an index, elsewhere."""
+    wanted = set(names)
+    if found := [each for file in pyprojects for each in _misplaced(wanted, file, target)]:
         raise InputError(
-            "buildkit does not follow [tool.uv.sources], and does not take a package of the same "
-            "name from an index:" + "".join(f"\n- {each}" for each in dict.fromkeys(found)),
-            f"For a set, give the lock from: {_EXPORT}\n"
-            "Or add each package by its place, as ./folder or 'NAME @ URL'. For the test of one "
-            "wheel, give the package's wheel with --with.",
+            "[tool.uv.sources] cannot be followed here, and a package of the same name is not "
+            "taken from an index:" + "".join(f"\n- {each}" for each in dict.fromkeys(found)),
+            "For a set, add each package by its place, as ./folder or 'NAME @ URL', or give a "
+            "uv.lock. For the test of one wheel, give the package's wheel with --with.",
         )
 
 
-def check_indexes_known(pyprojects: Iterable[Path]) -> None:
-    """Fail if a project gets its packages from an index that pip's settings do not name."""
-    from buildkit.index.client import public_index
-
-    known = _pips_indexes()
-    for pyproject in dict.fromkeys(pyprojects) if known else ():
-        with _reporting_malformed(pyproject):
-            urls = list[str]()
-            for table in map(_uv_table, (*_workspace_root(pyproject), pyproject)):
-                urls += (it["url"] for it in table.get("index", ()) if not it.get("explicit"))
-                urls += filter(None, [table.get("index-url"), *table.get("extra-index-url", ())])
-            usable = {*known, _normalize_url(public_index())}
-            unknown = [each for each in urls if _normalize_url(each) not in usable]
-        if unknown:
-            raise InputError(
-                f"{pyproject} uses the index {unknown[0]} of [tool.uv], which buildkit does not "
-                "follow. Another index may have a stranger's package of the same name.",
-                f"Name it in PIP_INDEX_URL or PIP_EXTRA_INDEX_URL, or use the lock of: {_EXPORT}",
-            )
-
-
-@contextmanager
-def _reporting_malformed(pyproject: Path) -> Iterator[None]:
+def _misplaced(names: Collection[str], pyproject: Path, target: ResolveRequest) -> Iterator[str]:
+    """Yield those of the packages whose source the settings in force do not lead to."""
+    markers = target.markers if target.platforms else {"python_version": target.python.rstrip("t")}
     try:
-        yield
+        project = UvProject.in_folder(pyproject.parent)
+        sources = project.sources(lambda text: Marker(text).evaluate(markers), None)
     except (AttributeError, LookupError, RecursionError, TypeError, ValueError):
         raise InputError(f"{pyproject} has a malformed [tool.uv] table.", "Correct it.") from None
+    for name in sorted(sources.keys() & names):
+        if not _is_followed(name, source := sources[name]):
+            place = source.index["url"] if source.index else source.url
+            yield f"{name}: {without_login(place)}, in {source.stated_in}"
 
 
-def _sources(
-    pyproject: Path, target: ResolveRequest, chosen: Collection[str] | None
-) -> Iterator[tuple[str, str]]:
-    """Yield each package's name and source. A project's own come last, and so win."""
-    markers = target.markers if target.platforms else {"python_version": target.python.rstrip("t")}
-    files = [*_workspace_root(pyproject), pyproject]
-    tables = {file: _uv_table(file) for file in files}
-    indexes = {it.get("name"): it["url"] for uv in tables.values() for it in uv.get("index", ())}
-    for file, table in tables.items():
-        for name, listed in table.get("sources", {}).items():
-            for source in listed if isinstance(listed, list) else [listed]:
-                if "marker" in source and not Marker(source["marker"]).evaluate(markers):
-                    continue
-                only_for = source.get("extra") or source.get("group")
-                if only_for and chosen is not None and canonicalize_name(only_for) not in chosen:
-                    continue
-                index = indexes.get(source["index"]) if "index" in source else None
-                is_only_index = index and _pips_indexes() == {_normalize_url(index)}
-                if not is_only_index:
-                    stated = (f"{kind} = {source[kind]}" for kind in _KINDS if kind in source)
-                    yield canonicalize_name(name), f"{next(stated, 'workspace')}, in {file}"
-
-
-def _uv_table(pyproject: Path) -> Mapping[str, Any]:
-    return Pyproject.read(pyproject).table("tool", "uv")
-
-
-def _workspace_root(pyproject: Path) -> Iterator[Path]:
-    """Yield the pyproject.toml of the project's workspace, if it is a member of one."""
-    folder = pyproject.parent.resolve()
-    for parent in folder.parents:
-        with suppress(InputError, OSError):  # another project's file, which need not be readable
-            workspace = _uv_table(root := parent / "pyproject.toml").get("workspace", {})
-            members, excluded = (
-                {it.resolve() for glob in workspace.get(key, ()) for it in _matching(parent, glob)}
-                for key in ("members", "exclude")
-            )
-            if folder in members - excluded:
-                yield root
-                return
-
-
-def _matching(folder: Path, pattern: str) -> Iterable[Path]:
-    is_glob = any(sign in pattern for sign in "*?[") and not pattern.startswith("/")
-    return folder.glob(pattern) if is_glob else [folder / pattern]
-
-
-def _pips_indexes() -> set[str]:
+def _is_followed(name: str, source: Source) -> bool:
     # Only here, since a build with a warm cache should not wait for the HTTP client to load.
     from buildkit.index.client import index_urls
 
-    return set(map(_normalize_url, index_urls(read_settings())))
-
-
-def _normalize_url(url: str) -> str:
-    return without_login(url).rstrip("/")
+    settings = read_settings()
+    if not source.index:
+        return f"\n{name} @ " in f"\n{settings.pip.get(BUILD_LIMITS, '')}"
+    asked = {without_login(each).rstrip("/") for each in index_urls(settings)}
+    is_only_index = asked == {without_login(source.index["url"]).rstrip("/")}
+    return is_only_index or name in settings.by_package(PACKAGE_INDEXES)

@@ -42,7 +42,7 @@ PACKAGE_DATES = "package-uploaded-prior-to"
 BUILD_LIMITS = "build-limits"
 """Constraints on build requirements, one on each line."""
 SHIPPED = "shipped-releases"
-"""The releases that the package being built will run with, one requirement on each line."""
+"""What the package being built will run with, as NAME==VERSION or NAME @ URL on each line."""
 
 _PEM = re.compile(r"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----")
 # A Python from conda or uv does not know where the distribution keeps its own.

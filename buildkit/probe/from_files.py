@@ -132,7 +132,19 @@ def _python_version(context: Context, root: Root, program: str) -> str | None:
         return None
     if found[2]:
         context.warn(f"{program} is free-threaded. Build with --python {found[1]}t.")
-    return found[1]
+    return _patch_release(root, program, found[1], found[2]) or found[1]
+
+
+def _patch_release(root: Root, program: str, version: str, abi_flags: str) -> str | None:
+    """Return a release such as 3.11.2, from the first of the Python's files that names just one."""
+    prefix, name = f"{posixpath.dirname(program)}/..", f"python{version}{abi_flags}"
+    libraries = (f"{prefix}/{each}/lib{name}.so.1.0" for each in ("lib64", "lib"))
+    header = f"{prefix}/include/{name}/patchlevel.h"
+    release = rb'(?m)(?<![\d.])(%b\.\d+)(?:["\0]|$)' % re.escape(version).encode()
+    for file in (f"{prefix}/pyvenv.cfg", header, program, *libraries):
+        if len(found := set(re.findall(release, root.read(file)))) == 1:
+            return str(found.pop().decode())
+    return None
 
 
 def _find_system(

@@ -14,7 +14,7 @@ from typing import Any
 from buildkit.core import process
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError, UnavailableError
-from buildkit.core.versions import version_key
+from buildkit.core.versions import version_key, without_patch
 from buildkit.target.load import load_profile
 from buildkit.target.profile import CPU_LEVELS, Profile, ProfileRef, Runtime
 
@@ -137,6 +137,8 @@ def _oldest(versions: Iterable[str | None]) -> str | None:
 
 def _python(machines: Sequence[Profile], context: Context) -> str | None:
     versions = sorted({v for each in machines if (v := each.python.version)}, key=version_key)
+    if len(versions) > 1:  # without a patch release, a set suits them all
+        versions = list(dict.fromkeys(map(without_patch, versions)))
     if len(versions) > 1:
         options = " ".join(f"--python {version}" for version in versions)
         context.warn(f"The Pythons differ, so the profile names none. Build with {options}.")

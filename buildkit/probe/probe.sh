@@ -107,8 +107,8 @@ within_limit() {
 }
 
 python_version() {
-    within_limit "$1" -BSc 'import sys; print("python %d.%d" % sys.version_info[:2])' 2>/dev/null |
-        sed -n 's/^python \(3\.[0-9]*\)$/\1/p'
+    within_limit "$1" -BSc 'import sys; print("python %d.%d.%d" % sys.version_info[:3])' 2>/dev/null |
+        sed -n 's/^python \(3\.[0-9.]*\)$/\1/p'
 }
 
 # A broken driver can hang nvidia-smi, and its errors go to standard output.

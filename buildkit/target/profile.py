@@ -111,6 +111,7 @@ class Python(Table):
     """The [python] table: the target's Python."""
 
     version: MinorVersion | None = None
+    """Such as 3.11, or 3.11.2 if every machine has that patch release."""
 
 
 class Flags(Table):

@@ -1,9 +1,10 @@
-"""Read an application's requirements from a requirements file, pylock.toml or pyproject.toml."""
+"""Read an application's requirements from whichever file it keeps them in."""
 
 import os
 import re
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,39 +13,44 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 from unearth import Link
 
-from buildkit.core.errors import InputError, suggest
+from buildkit.core.errors import InputError
 from buildkit.core.files import expand_home, read_text
 from buildkit.core.pyproject import Pyproject
 from buildkit.core.toml import read_toml
-from buildkit.core.versions import allows_python
-from buildkit.index.request import ResolveRequest
-from buildkit.index.requirements import (
-    Line,
-    Option,
-    Requirements,
-    display_url,
-    expanding_variables,
-    parse_requirement,
-)
+from buildkit.index.requirements import Line, expanding_variables, parse_requirement
+from buildkit.index.uv_sources import UvProject, with_subdirectory
+from buildkit.wheelhouse import uv_project
+from buildkit.wheelhouse.conda_environment import EnvironmentFile
 from buildkit.wheelhouse.output import HEADER
+from buildkit.wheelhouse.reading import Reading, check_known, reporting_malformed, shown
+from buildkit.wheelhouse.uv_lock import read_uv_lock
 
 if TYPE_CHECKING:
     from packaging import pylock
 
+    from buildkit.wheelhouse.poetry import PoetryProject
+
+_LOCKS = ("uv.lock", "poetry.lock")
+_YAML = (".yml", ".yaml")
 _EXPORT_COMMANDS = {
-    "uv.lock": "uv export --format pylock.toml -o pylock.toml",
     "pdm.lock": "pdm export -o requirements.txt",
-    "poetry.lock": "poetry export -o requirements.txt",
     "pipfile": "pipenv requirements > requirements.txt",
     "pipfile.lock": "pipenv requirements > requirements.txt",
 }
 
 
-def read_requirements_file(found: Requirements, place: str | Path, target: ResolveRequest) -> None:
-    """Add to `found` what a requirements file, a pylock.toml or a pyproject.toml[EXTRAS] holds."""
-    before = len(found.wanted)
-    _read_any(found, place, target)
-    lines = [each for each in found.wanted[before:] if target.applies(each.requirement)]
+def stated_python(places: Iterable[str | Path]) -> str | None:
+    """Return the Python that an environment.yml among the files pins, if one does."""
+    paths = (expand_home(str(each)).absolute() for each in places if "://" not in str(each))
+    pinned = (EnvironmentFile(each).python for each in paths if each.suffix.lower() in _YAML)
+    return next(filter(None, pinned), None)
+
+
+def read_requirements_file(reading: Reading, place: str | Path) -> None:
+    """Add what a file holds. Extras and dependency groups follow its name, in brackets."""
+    before = len(reading.wanted)
+    _read_any(reading, place)
+    lines = [each for each in reading.wanted[before:] if reading.target.applies(each.requirement)]
     missing = [
         f"{each.where}: {each.requirement.name} @ {link.file_path}"
         for each in lines
@@ -59,97 +65,196 @@ def read_requirements_file(found: Requirements, place: str | Path, target: Resol
         )
 
 
-def _read_any(found: Requirements, place: str | Path, target: ResolveRequest) -> None:
+def follow_local_projects(reading: Reading) -> None:
+    """Follow the sources of each project in a folder that is required, directly or by another."""
+    pending = [each.requirement for each in reading.wanted if not each.is_locked]
+    for wanted in filter(reading.target.applies, pending):  # which grows meanwhile
+        source = reading.sources.get(canonicalize_name(wanted.name))
+        link = Link(wanted.url or (source.requirement.url if source else None) or "")
+        if not link.is_file or link.is_vcs:
+            continue
+        file = link.file_path / (link.subdirectory or "") / "pyproject.toml"
+        extras = set(map(canonicalize_name, wanted.extras))
+        if file.is_file() and not (file in reading.projects and extras <= reading.projects[file]):
+            with suppress(_UnreadableError):  # its backend says better what is wrong with it
+                pending += _Project(reading, file).follow_as_dependency(extras)
+
+
+def _read_any(reading: Reading, place: str | Path) -> None:
     if "://" in str(place):
-        return found.read(str(place))
+        return reading.read(str(place))
     name, extras = re.findall(r"(?s)^(.*?)(?:\[([\w\s,.-]*)\])?\Z", str(place))[0]
     path = expand_home(name).absolute()
     path = path / "pyproject.toml" if path.is_dir() else path
     if export := _EXPORT_COMMANDS.get(path.name.lower()):
-        fix = f"Write one with: {export}"
-        raise InputError(f"{place} is neither a requirements file nor a pylock.toml.", fix)
+        raise InputError(f"buildkit does not read {place}.", f"Export it with: {export}")
     chosen: list[str] = list(map(canonicalize_name, re.findall(r"[\w.-]+", extras)))
-    if path.suffix.lower() == ".toml":
+    if path.name in _LOCKS:
+        read_toml(path)  # fails if it is not there
+        _Project(reading, path.with_name("pyproject.toml")).read(chosen, path.name)
+    elif path.suffix.lower() == ".toml":
         if "lock-version" in (table := read_toml(path)):
-            found.wanted += _read_pylock(path, table, chosen, target)
+            reading.wanted += _read_pylock(reading, path, table, chosen)
         else:
-            found.wanted += _read_pyproject(path, table, chosen, target)
+            _Project(reading, path).read(chosen)
     elif chosen:
         raise InputError(f"{name} has no extras to choose from.", "Leave out the brackets.")
-    elif path.is_file() and read_text(path).startswith(HEADER):
-        found.read(path.as_uri())  # a wheelhouse's own, whose hashes are of the wheels beside it
-        for option, value in (("no-index", "1"), ("find-links", path.parent.as_uri())):
-            found.options.append(Option(option, value, "", name))
+    elif path.suffix.lower() in _YAML:
+        EnvironmentFile(path).add_to(reading)
     else:
-        found.read(path.as_uri())
+        reading.read(path.as_uri())
+        if read_text(path).startswith(HEADER):  # a wheelhouse's, with the wheels beside it
+            reading.set_option("no-index", "1")
+            reading.set_option("find-links", path.parent.as_uri())
     return None
 
 
-def _read_pyproject(
-    path: Path, table: Mapping[str, Any], chosen: Sequence[str], target: ResolveRequest
-) -> list[Line]:
-    """Return a project's dependencies, and those of the `chosen` extras and dependency groups."""
-    where, pyproject = display_url(path.as_uri()), Pyproject(table, path)
-    try:
-        _check_python(where, SpecifierSet(pyproject.requires_python), target)
-    except InvalidSpecifier as error:
-        raise pyproject.error(["project", "requires-python"], f"{error}.") from None
-    if pyproject.dependencies is None and (pyproject.table("project") or not chosen):
-        raise InputError(
-            f"{where} does not list its dependencies under [project].",
-            "Give the project's folder as a requirement, without -r. It is then built, and joins "
-            "the set.",
-        )
-    extras, groups = pyproject.extras, pyproject.group_names
-    extras_read, groups_read = set[str](), set[str]()
+class _UnreadableError(InputError):
+    """A dependency's pyproject.toml is malformed."""
 
-    def selected(names: Iterable[str]) -> Iterator[str]:
-        for name in map(canonicalize_name, names):
-            _check_known(where, name, extras.keys() | groups)
-            if name in groups:
-                yield from pyproject.group_requirements(name, groups_read)
-            if name in extras and name not in extras_read:
-                extras_read.add(name)
-                yield from extras[name]
 
-    pending, requirements = deque([*(pyproject.dependencies or ()), *selected(chosen)]), []
-    while pending:
-        with expanding_variables(pending.popleft()) as text:
-            wanted = parse_requirement(text, where)
-        if canonicalize_name(wanted.name) != canonicalize_name(pyproject.name):
-            requirements.append(wanted)
-        elif target.applies(wanted):  # one extra names others
-            pending += selected(sorted(wanted.extras))
-    read = frozenset(extras_read | groups_read)
-    return [Line(each, where, pyproject=path, chosen=read) for each in requirements]
+class _Project:
+    """A pyproject.toml, with what uv and Poetry add to it."""
+
+    def __init__(self, reading: Reading, file: Path) -> None:
+        self._reading, self._file, self._where = reading, file, shown(file)
+        self._pyproject = Pyproject.read(file)
+        self._uv = UvProject(self._pyproject, file.parent.resolve())
+
+    def read(self, chosen: Sequence[str], named_lock: str = "") -> None:
+        """Add the project's dependencies, at the releases of its lock if it has one."""
+        reading, pyproject = self._reading, self._pyproject
+        with reporting_malformed(self._where):
+            lock = named_lock or self._lock_name()
+            poetry = self._poetry(is_sure=lock == "poetry.lock") if lock != "uv.lock" else None
+            self._limit_python(poetry)
+            if pyproject.data and lock != "uv.lock":
+                known = {*pyproject.extras, *pyproject.group_names, *self._legacy_groups()}
+                check_known(self._where, chosen, known.union(poetry.choices if poetry else ()))
+            wanted, in_use = self._requirements(chosen, poetry)
+            self._follow(in_use, poetry)
+            uv_project.follow_settings(reading, self._uv)
+            if poetry:
+                poetry.follow_indexes()
+            if lock == "uv.lock":
+                read_uv_lock(reading, self._uv, chosen, with_project=bool(named_lock))
+            elif lock and poetry:
+                poetry.read_lock(sorted(in_use), wanted)
+            else:
+                reading.wanted += (Line(each, self._where) for each in wanted)
+                if pyproject.dependencies is None and not (poetry and poetry.lists_dependencies):
+                    self._read_members(is_optional=bool(chosen) and not pyproject.table("project"))
+
+    def follow_as_dependency(self, extras: Collection[str]) -> list[Requirement]:
+        """Follow the project's sources, and return what it is known to require."""
+        with reporting_malformed(self._where):
+            poetry = self._poetry()
+            try:
+                wanted, in_use = self._requirements(extras, poetry)
+            except InputError as error:
+                raise _UnreadableError(error.cause) from None
+            self._follow({*in_use, *extras}, poetry)
+            return wanted
+
+    def _lock_name(self) -> str:
+        """Return the name of the project's lock, or nothing. With two, its tables decide."""
+        if self._file.name != "pyproject.toml":
+            return ""
+        has_uv = (self._uv.root.folder / "uv.lock").is_file()
+        is_poetrys = self._pyproject.table("tool", "poetry") and not self._uv.root.table
+        if self._file.with_name("poetry.lock").is_file() and (is_poetrys or not has_uv):
+            return "poetry.lock"
+        return "uv.lock" if has_uv else ""
+
+    def _poetry(self, *, is_sure: bool = False) -> "PoetryProject | None":
+        if not (is_sure or self._pyproject.table("tool", "poetry")):
+            return None
+        from buildkit.wheelhouse.poetry import PoetryProject  # slow to import
+
+        return PoetryProject(self._reading, self._pyproject, self._file.parent)
+
+    def _limit_python(self, poetry: "PoetryProject | None") -> None:
+        try:
+            allowed = SpecifierSet(self._pyproject.requires_python)
+        except InvalidSpecifier as error:
+            raise self._pyproject.error(["project", "requires-python"], f"{error}.") from None
+        self._reading.limit_python(self._where, str(allowed))
+        if poetry:
+            poetry.limit_python()
+
+    def _legacy_groups(self) -> dict[str, list[str]]:
+        texts = uv_project.listed_requirements(self._pyproject, "dev-dependencies")
+        return {"dev": texts} if texts else {}
+
+    def _requirements(
+        self, chosen: Collection[str], poetry: "PoetryProject | None"
+    ) -> tuple[list[Requirement], set[str]]:
+        """Return the project's requirements, and the extras and groups that `chosen` leads to."""
+        pyproject, extras = self._pyproject, self._pyproject.extras
+        in_use, groups_read = set[str](), set[str]()
+
+        def selected(names: Iterable[str]) -> Iterator[str]:
+            for name in sorted(set(map(canonicalize_name, names)) - in_use):
+                in_use.add(name)
+                if name in pyproject.group_names:
+                    yield from pyproject.group_requirements(name, groups_read)
+                yield from (*extras.get(name, ()), *self._legacy_groups().get(name, ()))
+
+        pending, requirements = deque([*(pyproject.dependencies or ()), *selected(chosen)]), []
+        while pending:
+            text = pending.popleft().replace("${PROJECT_ROOT}", self._uv.folder.as_uri()[8:])
+            with expanding_variables(text) as filled:
+                wanted = parse_requirement(filled, self._where, beside=self._file.as_uri())
+            if canonicalize_name(wanted.name) != canonicalize_name(pyproject.name):
+                requirements.append(wanted)
+            elif self._reading.target.applies(wanted):  # one extra names others
+                pending += selected(wanted.extras)
+        in_use |= groups_read
+        return [*requirements, *(poetry.requirements(in_use) if poetry else ())], in_use
+
+    def _follow(self, in_use: Collection[str], poetry: "PoetryProject | None") -> None:
+        self._reading.projects.setdefault(self._file, set()).update(in_use)
+        uv_project.follow_sources(self._reading, self._uv, in_use)
+        if poetry:
+            poetry.follow_sources(in_use)
+
+    def _read_members(self, *, is_optional: bool) -> None:
+        """Add the members of a workspace whose root is no project, and fail for any other file."""
+        members = [] if self._pyproject.table("project") else self._uv.members
+        if not (members or is_optional):
+            raise InputError(
+                f"{self._where} does not list its dependencies under [project].",
+                "Give the project's folder as a requirement, without -r. It is then built, and "
+                "joins the set.",
+            )
+        for member in members:
+            name, has_backend = member.pyproject.name, member.pyproject.table("build-system")
+            if member.table.get("package", has_backend):
+                wanted = [Requirement(name)]
+            else:  # uv installs only its dependencies
+                project = _Project(self._reading, member.folder / "pyproject.toml")
+                wanted = project.follow_as_dependency(())
+            self._reading.wanted += (Line(each, self._where) for each in wanted)
 
 
 def _read_pylock(
-    path: Path, table: Mapping[str, Any], chosen: Sequence[str], target: ResolveRequest
+    reading: Reading, path: Path, table: Mapping[str, Any], chosen: Sequence[str]
 ) -> Iterator[Line]:
     """Yield the packages of a pylock.toml whose markers hold on the target."""
     from packaging import pylock
 
-    where = display_url(path.as_uri())
+    where = shown(path)
     try:
         lock = pylock.Pylock.from_dict(table)
     except pylock.PylockValidationError as error:
         raise InputError(f"{where} is not a valid pylock.toml: {error}.", "Lock again.") from None
-    _check_python(where, lock.requires_python, target)
+    reading.limit_python(where, str(lock.requires_python or ""))
     extras, groups = (set(map(str, each or ())) for each in (lock.extras, lock.dependency_groups))
-    for name in chosen:
-        _check_known(where, name, extras | groups)
-    markers: dict[str, Any] = target.markers | {
-        "extras": extras.intersection(chosen),
-        "dependency_groups": groups.intersection(chosen).union(lock.default_groups or ()),
-    }
-    if lock.environments and not any(it.evaluate(markers, "lock_file") for it in lock.environments):
-        raise InputError(
-            f"{where} is only for: {', or '.join(map(str, lock.environments))}.",
-            f"Lock again for Linux on {target.arch} with Python {target.python}.",
-        )
+    check_known(where, chosen, extras | groups)
+    reading.check_environments(where, lock.environments or ())
+    groups = groups.intersection(chosen).union(lock.default_groups or ())
     for package in lock.packages:
-        if not package.marker or package.marker.evaluate(markers, "lock_file"):
+        if reading.holds(package.marker, extras.intersection(chosen), groups):
             yield _pylock_line(package, path.parent, where)
 
 
@@ -166,22 +271,8 @@ def _pylock_line(package: "pylock.Package", folder: Path, where: str) -> Line:
         url = address(direct)
         if vcs := package.vcs:
             url = f"{vcs.type}+{url.removeprefix(f'{vcs.type}+')}@{vcs.commit_id}"
-        url += f"#subdirectory={direct.subdirectory}" if direct.subdirectory else ""
-        return Line(Requirement(f"{package.name} @ {url}"), where, hashes)
+        wanted = Requirement(f"{package.name} @ {with_subdirectory(url, direct.subdirectory)}")
+        return Line(wanted, where, hashes, is_locked=True, version=str(package.version or ""))
     links = tuple(Link(address(each), hashes=dict(each.hashes)) for each in files)
     pin = f"=={package.version}" if package.version else ""
-    return Line(Requirement(package.name + pin), where, hashes, links=links)
-
-
-def _check_known(where: str, name: str, known: Collection[str]) -> None:
-    if name not in known:
-        fix = suggest(name, known) if known else "Leave out the brackets."
-        raise InputError(f"{where} has no extra or dependency group '{name}'.", fix)
-
-
-def _check_python(where: str, allowed: SpecifierSet | None, target: ResolveRequest) -> None:
-    if not allows_python(str(allowed or ""), target.python):
-        raise InputError(
-            f"{where} needs Python {allowed}, not {target.python}.",
-            "Choose such a version with --python.",
-        )
+    return Line(Requirement(package.name + pin), where, hashes, links=links, is_locked=True)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import platform
 import re
 import shutil
 import subprocess
@@ -16,7 +17,6 @@ from buildkit.network import conda
 from buildkit.probe.machine import probe_machine, probe_script
 from buildkit.target.host import host_cpu_level, host_glibc
 from tests.support.environments import compile_library, write_program
-from tests.support.projects import THIS_PYTHON
 
 
 def with_programs(monkeypatch, folder, **programs):
@@ -29,7 +29,7 @@ def test_the_probe_agrees_with_what_this_machine_says_in_other_ways():
     profile = probe_machine(sys.executable)
     assert (profile.libc.kind, profile.libc.version) == ("glibc", host_glibc())
     assert (profile.arch, profile.cpu) == ("x86_64", host_cpu_level())
-    assert profile.python.version == THIS_PYTHON
+    assert profile.python.version == platform.python_version()
     library = subprocess.check_output(["gcc", "-print-file-name=libstdc++.so.6"], text=True)
     versions = read_elf(Path(library.strip())).versions_defined
     newest = max(int(name.rpartition(".")[2]) for name in versions if "GLIBCXX_3.4." in name)
@@ -67,7 +67,7 @@ def test_an_older_libstdcxx_that_the_python_brings_along_counts(tmp_path):
 def test_the_probe_leaves_no_bytecode(monkeypatch, tmp_path):
     monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
     monkeypatch.setenv("PYTHONPYCACHEPREFIX", str(tmp_path))
-    assert probe_machine(sys.executable).python.version == THIS_PYTHON
+    assert probe_machine(sys.executable).python.version == platform.python_version()
     assert list(tmp_path.iterdir()) == []
 
 

@@ -4,13 +4,14 @@ In a cross build, its Python runs on this machine but describes the target to th
 """
 
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from importlib.metadata import Distribution, distributions
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from buildkit.core import cache, process
@@ -20,6 +21,8 @@ from buildkit.core.files import data_folder, file_digest, link_file, link_tree, 
 from buildkit.core.ledger import Input
 from buildkit.index.cache import cached_packages
 from buildkit.index.request import ResolveRequest
+from buildkit.network import settings as network
+from buildkit.network.settings import BUILD_LIMITS, SHIPPED
 from buildkit.sandbox.install import unpack
 from buildkit.target.platforms import platform_tags
 from buildkit.target.profile import Profile
@@ -80,7 +83,62 @@ class Venv:
 
 
 def get_venv(context: Context, base: TargetPython, requirements: Collection[str]) -> Venv:
-    """Return an environment with the build requirements, and install them on first use."""
+    """Return an environment with the build requirements, and install them on first use.
+
+    In a set, what is also needed at run time, such as NumPy or torch, comes in the release that
+    the set ships, unless the build requirements rule that out.
+    """
+    pip = network.read_settings().pip
+    if not (shipped := _by_name(pip.get(SHIPPED, "").splitlines())):
+        return _get_venv(context, base, requirements)
+    if context.ledger.pinned is not None:  # which has the versions, but not the addresses
+        shipped = {name: each for name, each in shipped.items() if each.url}
+    limits = {name: shipped.pop(name) for name in shipped.keys() & _by_name(requirements)}
+
+    def with_limits(context: Context) -> Venv:
+        lines = [*pip.get(BUILD_LIMITS, "").splitlines(), *sorted(map(str, limits.values()))]
+        with network.overriding({BUILD_LIMITS: "\n".join(lines)}):
+            return _get_venv(context, base, requirements)
+
+    while True:  # until the requirements' own dependencies are the set's too
+        try:
+            trial = with_limits(replace(context, ledger=context.ledger.aside()))
+        except UnavailableError as error:
+            unmet = [name for name in error.projects if name in limits and not limits[name].url]
+            if not unmet:
+                raise
+            context.warn(
+                f"The set has {limits.pop(unmet[0])}, but the build needs another release."
+            )
+            continue
+        others = [
+            each.name
+            for each in cache.inputs_of(trial.prefix) or ()
+            if (own := shipped.get(each.name)) and (own.url or each.version not in own.specifier)
+        ]
+        if not others:
+            return with_limits(context)
+        limits |= {name: shipped.pop(name) for name in others}
+
+
+def build_limits_key() -> str:
+    """Return a key for the settings that limit which releases a build's environment gets."""
+    settings = network.read_settings()
+    files = network.readable_files(settings.pip_list("build-constraint", "constraint"))
+    keys = ("build-constraint", "uploaded-prior-to", BUILD_LIMITS, SHIPPED)
+    return fingerprint([settings.pip.get(key) or "" for key in keys], list(map(read_text, files)))
+
+
+def _by_name(texts: Iterable[str]) -> dict[str, Requirement]:
+    found: dict[str, Requirement] = {}
+    for text in texts:
+        with suppress(InvalidRequirement):  # the resolver reports it
+            wanted = Requirement(text)
+            found[canonicalize_name(wanted.name)] = wanted
+    return found
+
+
+def _get_venv(context: Context, base: TargetPython, requirements: Collection[str]) -> Venv:
     wanted = sorted(requirements)
     request = ResolveRequest("build", tuple(wanted), base.version, base.executable)
     # From 3.15 on, conda-forge's Python comes without its library.

@@ -1,0 +1,272 @@
+"""Read a Poetry project: its poetry.lock, or else its own tables of dependencies and sources."""
+
+import hashlib
+import json
+import os
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+from poetry.core.constraints.version import Version, parse_constraint
+from poetry.core.factory import Factory
+
+from buildkit.core.errors import InputError
+from buildkit.core.pyproject import Pyproject
+from buildkit.core.toml import read_toml
+from buildkit.index.requirements import Line
+from buildkit.index.uv_sources import git_url, with_subdirectory
+from buildkit.network.settings import FIRST_INDEXES, PACKAGE_INDEXES
+from buildkit.wheelhouse.reading import (
+    Reading,
+    check_known,
+    index_address,
+    reporting_malformed,
+    shown,
+    stale_lock,
+)
+
+Table = Mapping[str, Any]
+
+_NEWEST_LOCK = 2
+_OLD_HASHED_KEYS = ("dependencies", "dev-dependencies", "source", "extras")
+_HASHED_PROJECT_KEYS = ("requires-python", "dependencies", "optional-dependencies")
+
+
+class PoetryProject:
+    """The [tool.poetry] table of a pyproject.toml, as it applies to the target."""
+
+    def __init__(self, reading: Reading, pyproject: Pyproject, folder: Path) -> None:
+        self._reading, self._pyproject, self._folder = reading, pyproject, folder
+        self._table = pyproject.table("tool", "poetry")
+        self._where = shown(folder / "pyproject.toml")
+        groups = {name: it.get("dependencies", {}) for name, it in self._tables("group").items()}
+        if legacy := self._table.get("dev-dependencies"):
+            groups["dev"] = {**legacy, **groups.get("dev", {})}
+        self._groups = groups
+
+    @property
+    def choices(self) -> set[str]:
+        """The names of its extras and dependency groups."""
+        return {*self._tables("extras"), *self._groups}
+
+    @property
+    def lists_dependencies(self) -> bool:
+        return "dependencies" in self._table
+
+    def limit_python(self) -> None:
+        if python := self._table.get("dependencies", {}).get("python"):
+            self._reading.limit_python(self._where, *_specifiers(python))
+
+    def requirements(self, chosen: Collection[str]) -> Iterator[Requirement]:
+        """Yield what its own tables require, with the `chosen` extras and groups."""
+        for name, entry in self._entries(chosen, with_main=self._pyproject.dependencies is None):
+            extras, versions = ",".join(entry.get("extras", ())), entry.get("version", "*")
+            yield Requirement(f"{name}[{extras}]{_specifiers(versions)[-1]}")
+
+    def follow_sources(self, chosen: Collection[str]) -> None:
+        """Note the folder, repository or index that each dependency comes from."""
+        reading = self._reading
+        for name, entry in self._entries(chosen, with_main=True, with_optional=True):
+            if url := self._address(entry):
+                reading.add_source(name, url, self._where)
+            elif source := entry.get("source"):
+                reading.set_option(PACKAGE_INDEXES, f"{name}={self._index(source)}")
+            if entry.get("allow-prereleases"):
+                reading.set_option("all-releases", name)
+
+    def follow_indexes(self) -> None:
+        """Note the indexes for any package. A primary one takes the place of the default index."""
+        primary, supplemental = list[str](), list[str]()
+        for source in self._table.get("source", ()):
+            priority = source.get("priority", "secondary" if source.get("secondary") else "primary")
+            if priority != "explicit":
+                is_last = priority in ("supplemental", "secondary")
+                (supplemental if is_last else primary).append(self._index(source["name"]))
+        if supplemental:
+            self._reading.set_option(FIRST_INDEXES, *(primary or [index_address(None)]))
+        if last := supplemental or primary:
+            self._reading.set_option("index-url", last[0])
+            self._reading.set_option("extra-index-url", *last[1:])
+
+    def read_lock(self, chosen: Sequence[str], roots: Iterable[Requirement]) -> None:
+        """Add the locked packages that the target needs, with the `chosen` extras and groups.
+
+        `roots` are the project's requirements, from which an older lock must be walked.
+        """
+        file = self._folder / "poetry.lock"
+        where, lock = shown(file), read_toml(file)
+        with reporting_malformed(where, "Write it again with: poetry lock"):
+            metadata, packages = lock["metadata"], lock.get("package", [])
+            if int(str(metadata.get("lock-version", "1")).partition(".")[0]) > _NEWEST_LOCK:
+                raise InputError(f"{where} has a newer format than buildkit reads.", "Export it.")
+            if self._pyproject.data and metadata["content-hash"] not in self._content_hashes():
+                raise stale_lock(
+                    file, f"the dependencies in {self._where} have changed", "poetry lock"
+                )
+            self._reading.limit_python(where, *_specifiers(metadata["python-versions"]))
+            if all("groups" in each for each in packages):
+                groups = {canonicalize_name(it) for each in packages for it in each["groups"]}
+                known = {*groups, *map(canonicalize_name, lock.get("extras", ()))}
+                check_known(where, () if self._pyproject.data else chosen, known)
+                needed = [each for each in packages if self._is_needed(each, chosen)]
+            elif self._pyproject.data:
+                needed = self._walk(file, packages, roots)
+            else:
+                fix = "Put that beside it, or lock again with Poetry 2."
+                raise InputError(f"{where} cannot be read without its pyproject.toml.", fix)
+            hashes = {canonicalize_name(k): it for k, it in metadata.get("files", {}).items()}
+            self._reading.wanted += (self._line(where, each, hashes) for each in needed)
+
+    def _tables(self, key: str) -> dict[str, Any]:
+        return {canonicalize_name(name): it for name, it in self._table.get(key, {}).items()}
+
+    def _entries(
+        self, chosen: Collection[str], *, with_main: bool, with_optional: bool = False
+    ) -> Iterator[tuple[str, Table]]:
+        """Yield the name and the table of each dependency in use."""
+        extras = (it for name, it in self._tables("extras").items() if name in chosen)
+        optional = {canonicalize_name(Requirement(it).name) for each in extras for it in each}
+        tables = [self._table.get("dependencies", {})] if with_main else []
+        for table in (*tables, *(it for name, it in self._groups.items() if name in chosen)):
+            for name, entry in self._applying(table, chosen):
+                if with_optional or not entry.get("optional") or name in optional:
+                    yield name, entry
+
+    def _applying(self, table: Table, extras: Collection[str]) -> Iterator[tuple[str, Table]]:
+        """Yield those entries of a table of dependencies that are for the target."""
+        for name, listed in table.items():
+            for stated in listed if isinstance(listed, list) else [listed]:
+                entry = stated if isinstance(stated, dict) else {"version": stated}
+                limits = {
+                    key: entry[key] for key in ("python", "platform", "markers") if key in entry
+                }
+                marker = Factory.create_dependency(name, limits).marker
+                applies = not marker.is_empty() and self._reading.holds(str(marker), extras)
+                if applies and name.lower() != "python":
+                    yield canonicalize_name(name), entry
+
+    def _address(self, entry: Table) -> str:
+        """Return the URL of a dependency that comes from no index, or else nothing."""
+        if "git" in entry:
+            url = git_url(entry["git"], entry.get("rev") or entry.get("tag") or entry.get("branch"))
+        elif path := entry.get("path") or entry.get("file"):
+            url = Path(os.path.normpath(self._folder / path)).as_uri()
+        else:
+            url = entry.get("url", "")
+        return url and with_subdirectory(url, entry.get("subdirectory"))
+
+    def _index(self, name: str) -> str:
+        """Return the address of one of the project's named sources."""
+        urls = {"pypi": None} | {
+            it["name"].lower(): it.get("url") for it in self._table.get("source", ())
+        }
+        if name.lower() not in urls:
+            raise InputError(
+                f"{self._where} names the source '{name}', and does not define it.", "Add it."
+            )
+        return index_address(urls[name.lower()], f"POETRY_HTTP_BASIC_{name}")
+
+    def _content_hashes(self) -> Iterator[str]:
+        """Yield the content-hash that a current lock has, as each version of Poetry computes it."""
+        stated, table = self._pyproject.table("project"), self._table
+        project = {key: stated[key] for key in _HASHED_PROJECT_KEYS if key in stated}
+        groups = self._pyproject.table("dependency-groups")
+        own = {key: table[key] for key in (*_OLD_HASHED_KEYS, "group") if key in table}
+        # Poetry 2.3 and later, 2.0 to 2.2, and 1, which knows neither standard table.
+        for standard in (
+            {"project": project, "dependency-groups": groups},
+            {"project": project},
+            {},
+        ):
+            content: Table = dict.fromkeys(_OLD_HASHED_KEYS) | own
+            if present := {key: value for key, value in standard.items() if value}:
+                content = present | {"tool": {"poetry": own}}
+            yield hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+    def _is_needed(self, package: Table, chosen: Collection[str]) -> bool:
+        """Return whether the target needs a package of a lock that has groups and markers."""
+        markers = package.get("markers")
+        return any(
+            self._reading.holds(
+                markers.get(group) if isinstance(markers, dict) else markers, chosen
+            )
+            for group in package["groups"]
+            if group == "main" or canonicalize_name(group) in chosen
+        )
+
+    def _walk(
+        self, file: Path, packages: Sequence[Table], roots: Iterable[Requirement]
+    ) -> list[Table]:
+        """Return the packages that `roots` lead to in a lock of Poetry 1, which has no markers."""
+        pending = [
+            (canonicalize_name(it.name), {"version": str(it.specifier), "extras": it.extras})
+            for it in roots
+            if self._reading.holds(it.marker)
+        ]
+        limits: dict[str, list[Any]] = {}
+        needed: dict[str, Table] = {}
+        seen = set()
+        for name, entry in pending:  # which grows meanwhile
+            limits.setdefault(name, []).append(parse_constraint(entry.get("version") or "*"))
+            named = [each for each in packages if canonicalize_name(each["name"]) == name]
+            if not (package := self._best(named, limits[name])):
+                raise stale_lock(
+                    file, f"it has no release of {name} for this target", "poetry lock"
+                )
+            needed[name], extras = (
+                package,
+                frozenset(map(canonicalize_name, entry.get("extras", ()))),
+            )
+            if (key := (name, package["version"], extras)) not in seen:
+                seen.add(key)
+                pending += self._dependencies(package, extras)  # type: ignore[arg-type]
+        return list(needed.values())
+
+    def _best(self, forks: Sequence[Table], limits: Sequence[Any]) -> Table | None:
+        """Return the newest of a project's locked releases that suits the limits and the Python."""
+        python = Version.parse(self._reading.target.releases[-1])
+        fitting = (
+            each
+            for each in forks
+            if all(limit.allows(Version.parse(each["version"])) for limit in limits)
+            and (not forks[1:] or parse_constraint(each["python-versions"]).allows(python))
+        )
+        return max(fitting, key=lambda each: Version.parse(each["version"]), default=None)
+
+    def _dependencies(self, package: Table, extras: Collection[str]) -> Iterator[tuple[str, Table]]:
+        listed = (
+            it
+            for name, it in package.get("extras", {}).items()
+            if canonicalize_name(name) in extras
+        )
+        optional = {
+            canonicalize_name(it.replace("[", " ").split()[0]) for each in listed for it in each
+        }
+        for name, entry in self._applying(package.get("dependencies", {}), extras):
+            if not entry.get("optional") or name in optional:
+                yield name, entry
+
+    def _line(self, where: str, package: Table, old_hashes: Table) -> Line:
+        name, version = canonicalize_name(package["name"]), package["version"]
+        files, source = package.get("files") or old_hashes.get(name, ()), package.get("source", {})
+        hashes = frozenset(each["hash"].lower() for each in files)
+        if (kind := source.get("type", "legacy")) == "legacy":
+            if source:
+                url = index_address(source["url"], f"POETRY_HTTP_BASIC_{source.get('reference')}")
+                self._reading.set_option(PACKAGE_INDEXES, f"{name}={url}")
+            return Line(Requirement(f"{name}=={version}"), where, hashes, is_locked=True)
+        key = {"directory": "path"}.get(kind, kind)
+        ref = source.get("resolved_reference") or source.get("reference")
+        url = self._address(
+            {key: source["url"], "rev": ref, "subdirectory": source.get("subdirectory")}
+        )
+        return Line(Requirement(f"{name} @ {url}"), where, hashes, is_locked=True, version=version)
+
+
+def _specifiers(constraint: str) -> list[str]:
+    """Return a constraint such as "^1.2 || ^3" as standard specifiers, the lowest first."""
+    alternatives = parse_constraint(constraint).flatten() if "|" in constraint else [constraint]
+    dependencies = (Factory.create_dependency("any", str(each)) for each in alternatives)
+    return [str(Requirement(each.base_pep_508_name).specifier) for each in dependencies]

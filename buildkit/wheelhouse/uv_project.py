@@ -1,0 +1,114 @@
+"""Follow a project's [tool.uv] table: its sources, indexes, overrides, constraints and cut-off."""
+
+import re
+from collections.abc import Collection, Mapping
+from datetime import date, timedelta
+from typing import Any
+
+from packaging.utils import canonicalize_name
+
+from buildkit.core.pyproject import Pyproject
+from buildkit.index.requirements import Line, parse_requirement
+from buildkit.index.uv_sources import UvProject
+from buildkit.network.settings import FIRST_INDEXES, PACKAGE_DATES, PACKAGE_INDEXES
+from buildkit.wheelhouse.reading import Reading, index_address, shown
+
+_SWITCHES = {  # uv's key and value, and the same as pip's option and value
+    ("no-index", True): ("no-index", "1"),
+    ("no-build", True): ("only-binary", ":all:"),
+    ("no-binary", True): ("no-binary", ":all:"),
+    ("prerelease", "allow"): ("pre", "1"),
+    ("prerelease", "disallow"): ("only-final", ":all:"),
+}
+_NOT_FOLLOWED = (
+    *("config-settings", "config-settings-package", "dependency-metadata"),
+    *("extra-build-dependencies", "extra-build-variables", "resolution"),
+)
+_DAYS = {"w": 7, "d": 1, "h": 1 / 24, "m": 1 / 1440, "s": 1 / 86400}
+
+
+def follow_sources(reading: Reading, project: UvProject, chosen: Collection[str]) -> None:
+    """Note where the project's packages come from, with those extras and groups in use."""
+    where = shown(project.folder / "pyproject.toml")
+    for name, source in project.sources(reading.holds, chosen).items():
+        if source.index:
+            reading.set_option(PACKAGE_INDEXES, f"{name}={_address(source.index)}")
+        else:
+            reading.add_source(name, source.url, where)
+    for member in project.root.members:  # also one that only another package requires
+        if member.pyproject.name and member.folder != project.folder:
+            reading.add_source(member.pyproject.name, member.folder.as_uri(), where)
+    _follow_indexes(reading, project)
+
+
+def follow_settings(reading: Reading, project: UvProject) -> None:
+    """Note the settings for the whole resolution, which uv reads from a workspace's root alone."""
+    root, table = project.root, project.root.table
+    where = shown(root.folder / "pyproject.toml")
+
+    def lines(key: str) -> list[Line]:
+        texts = listed_requirements(root.pyproject, key)
+        return [Line(parse_requirement(each, where), where) for each in texts]
+
+    reading.overrides += lines("override-dependencies")
+    reading.constraints += lines("constraint-dependencies")
+    reading.build_constraints += (it.requirement for it in lines("build-constraint-dependencies"))
+    reading.excluded |= {
+        canonicalize_name(it.requirement.name) for it in lines("exclude-dependencies")
+    }
+    for (key, value), option in _SWITCHES.items():
+        if table.get(key) == value:
+            reading.set_option(*option)
+    reading.set_option("only-binary", *table.get("no-build-package", ()))
+    reading.set_option("no-binary", *table.get("no-binary-package", ()))
+    if newest := table.get("exclude-newer"):
+        reading.set_option("uploaded-prior-to", _cut_off(newest))
+    for name, newest in table.get("exclude-newer-package", {}).items():
+        reading.set_option(PACKAGE_DATES, f"{canonicalize_name(name)}={_cut_off(newest)}")
+    if ignored := ", ".join(key for key in _NOT_FOLLOWED if table.get(key)):
+        reading.context.warn(
+            f"buildkit does not follow these keys of [tool.uv] in {where}: {ignored}."
+        )
+
+
+def listed_requirements(pyproject: Pyproject, key: str) -> list[str]:
+    """Return the requirements in one of [tool.uv]'s lists. One with hashes is a table."""
+    pyproject.strings("tool", "uv", key)  # fails unless it is a list
+    items = pyproject.table("tool", "uv").get(key, ())
+    return [each["requirement"] if isinstance(each, dict) else each for each in items]
+
+
+def _follow_indexes(reading: Reading, project: UvProject) -> None:
+    """Note the indexes for any package. As in uv, the first that has a project supplies it."""
+    root, table = project.root, project.root.table
+    entries = [each for each in project.indexes if not each.get("explicit")]
+    entries += ({"url": root.address(each)} for each in table.get("extra-index-url", ()))
+    if url := table.get("index-url"):
+        entries.append({"url": root.address(url), "default": True})
+    takes_best = table.get("index-strategy", "first-index") != "first-index"
+    default = next((each for each in entries if each.get("default")), None)
+    for entry in sorted(entries, key=lambda each: each is not default):
+        url, is_flat = _address(entry), entry.get("format") == "flat"
+        if entry is not default and not takes_best:
+            reading.set_option(FIRST_INDEXES, url)
+        elif is_flat:
+            reading.set_option("find-links", url.removesuffix("#flat"))
+            reading.set_option("no-index", *["1"] * (entry is default))
+        else:
+            reading.set_option("index-url" if entry is default else "extra-index-url", url)
+    reading.set_option("find-links", *map(root.address, table.get("find-links", ())))
+
+
+def _address(index: Mapping[str, Any]) -> str:
+    url = index_address(index["url"], f"UV_INDEX_{index['name']}" if "name" in index else "")
+    return f"{url}#flat" if index.get("format") == "flat" else url
+
+
+def _cut_off(value: object) -> str:
+    """Return uv's exclude-newer as pip's uploaded-prior-to. A date includes its whole day."""
+    text = str(value or "").strip()
+    if re.fullmatch(r"\d{4}-\d\d-\d\d", text):
+        return str(date.fromisoformat(text) + timedelta(days=1))
+    if parts := re.findall(r"(\d+) *([wdhms])(?!o)", text.lower()):  # as "7 days" or PT12H
+        return f"P{sum(int(count) * _DAYS[unit] for count, unit in parts):f}D"
+    return text.replace(" ", "T")
