@@ -34,6 +34,8 @@ NUMPY = "numpy"
 # The audit's rules that judge a wheel by the others of its set. No repair of it would help.
 _RULES_OF_THE_SET = ("numpy-abi", "file-clash")
 
+Findings = dict[str, tuple[Finding, ...]]
+
 
 class _Verdict(NamedTuple):
     """What the audit says of one wheel of a set."""
@@ -51,7 +53,7 @@ class SetAuditor:
         self.numpy_limits: dict[Origin, SpecifierSet] = {}
         """The NumPy releases that each audited wheel can work with, by its origin."""
 
-    def audit(self, packages: Sequence[Package]) -> dict[str, tuple[Finding, ...]]:
+    def audit(self, packages: Sequence[Package]) -> Findings:
         """Return the findings by each package's name, with all the wheels judged together."""
         if not (paths := tuple(map(self.store.path, packages))):
             return {}
@@ -98,6 +100,10 @@ class SetAuditor:
                 "\n".join([heading, *(f"{name}: {each}" for name, each in errors)]),
                 f"{relock}--take NAME accepts a wheel whatever the audit finds.",
             )
+
+    def findings_before_building(self, packages: Iterable[Package]) -> Findings:
+        """Return the findings of those wheels of a plan that can be audited already."""
+        return self.audit(_to_audit(packages))
 
     def check_before_building(self, packages: Iterable[Package]) -> None:
         """Fail if the published wheels cannot work together, before any build is paid for."""
@@ -177,10 +183,15 @@ def _with_runtime(
     maker: WheelMaker, store: WheelStore, packages: Mapping[str, Package]
 ) -> list[Package]:
     """Return the packages in order, with the C++ runtime among them if any wheel requires it."""
+    wheels = {each.name: store.path(each) for each in _to_audit(packages.values())}
+    stated = store.remembered(  # a large wheel takes long to open
+        ("metadata", wheels),
+        lambda: {name: parse_metadata(read_metadata(path)) for name, path in wheels.items()},
+    )
     pins = {
-        package.name: Requirement(text)
-        for package in _to_audit(packages.values())
-        for text in parse_metadata(read_metadata(store.path(package))).requirements
+        name: Requirement(text)
+        for name, metadata in stated.items()
+        for text in metadata.requirements
         if canonicalize_name(text).startswith(f"{CXX_RUNTIME}==")
     }
     if not pins:

@@ -20,7 +20,9 @@ _DONE: dict[Action, str] = {
     "take": "taken",
 }
 _OLD_YEARS = 3
-_LIST_WIDTH, _LIST_LINES = 100, 6
+_LIST_WIDTH, _LIST_LINES = 100, 8
+# The warnings that ask something of the target. The others are only counted.
+_RULES_SHOWN = ("missing-library", "target-library", "libpython", "driver-too-old", "ptx-only")
 
 
 def describe(house: Wheelhouse, shown_as: Path) -> str:
@@ -73,7 +75,7 @@ def _remarks(package: Package, findings: Sequence[Finding]) -> Iterator[str]:
         yield f"passed over {newer.version}: {newer.reason}"
     if (years := _age_in_years(package)) >= _OLD_YEARS:
         yield f"it is {years} years old, from {package.released}"
-    if serious := [each for each in findings if each.severity != "note"]:
+    if serious := [it for it in findings if it.severity == "error" or it.rule in _RULES_SHOWN]:
         first, more = serious[0], f" (and {len(serious) - 1} more)" if serious[1:] else ""
         yield f"{first.severity}: {Path(first.file).name} {first.message}{more}"
 
