@@ -13,18 +13,23 @@ from buildkit.core import cache
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.files import read_text
 from buildkit.core.ledger import Input
+from buildkit.core.redaction import redact
 from buildkit.index.request import ResolveRequest
 from buildkit.index.uv_sources import check_from_index
 from buildkit.network import settings as network
 from buildkit.network.settings import user_path
 
 if TYPE_CHECKING:
-    from buildkit.index.uv import Resolution
+    from buildkit.index.install import Resolution
 
 _GIVEN = "-with-"
 """In the name of an entry that a given wheel has shaped."""
 PARTIAL = "-partial"
 """In the name of an entry that an earlier release made without some index. It is not trusted."""
+_CHOOSING = (
+    *("uploaded-prior-to", "only-final", "all-releases"),
+    *(network.FIRST_INDEXES, network.PACKAGE_INDEXES, network.PACKAGE_DATES),
+)
 
 
 def cached_packages(
@@ -44,7 +49,7 @@ def cached_packages(
 
         @lru_cache
         def resolved() -> "Resolution":
-            from buildkit.index.uv import resolve  # slow to import, and a warm cache needs none
+            from buildkit.index.install import resolve  # slow, and a warm cache needs none of it
 
             context.require_network(str(request))
             if request.platforms:
@@ -54,7 +59,7 @@ def cached_packages(
                 context.step("Installing the build requirements", "installing")
             return stack.enter_context(resolve(context, request, pins))
 
-        preferences = pins or _pip_preferences()
+        preferences = pins or _pip_preferences(request)
         shared = f"{name}-{fingerprint(preferences)}" if preferences else name
         suffix = _GIVEN + fingerprint(*(each.resolver_metadata for each in request.given))
         usable = dict(_usable_entries(context.folder(kind).glob(f"{name}*"), request, suffix, pins))
@@ -67,6 +72,9 @@ def cached_packages(
             direct = {it.name for it in map(Requirement, request.requirements) if it.url}
             names = {each.name for each in usable[context.home / kind / found[0]]}
             check_from_index(names - set(map(canonicalize_name, direct)), [pyproject], request)
+        if context.ledger.wants_newer("python", request.group) and not context.offline:
+            shared = f"{name}-{fingerprint([it.link.url for it in resolved().files.values()])}"
+            found = []
         if not found:
             found = [shared + suffix if resolved().uses_given else shared]
         return context.cached(kind, found[0], lambda folder: fill(folder, resolved()))
@@ -96,11 +104,11 @@ def offline_fallback(context: Context, what: str, copies: Iterable[Path]) -> Pat
     return copy
 
 
-def _pip_preferences() -> list[str]:
+def _pip_preferences(request: ResolveRequest) -> list[str]:
     """Return those of pip's settings that change which releases are chosen."""
-    settings = network.read_settings()
-    constraints = [
-        read_text(path) if (path := user_path(each)).is_file() else each
-        for each in settings.pip_list("constraint")
-    ]
-    return [*constraints, *filter(settings.pip_flag, ("pre", "prefer-binary"))]
+    settings, is_build = network.read_settings(), not request.platforms
+    places = (is_build and settings.pip_list("build-constraint")) or settings.pip_list("constraint")
+    constraints = [read_text(path) if (path := user_path(it)).is_file() else it for it in places]
+    options = [*_CHOOSING, *([network.BUILD_LIMITS] if is_build else [])]
+    values = [f"{each}={redact(settings.pip[each])}" for each in options if settings.pip.get(each)]
+    return [*constraints, *filter(settings.pip_flag, ("pre", "prefer-binary")), *values]

@@ -36,6 +36,7 @@ from buildkit.network.settings import (
 DOWNLOADS_AT_ONCE = 6
 VARIABLE = re.compile(r"\$\{([A-Z0-9_]+)\}")
 
+_FLAT = "#flat"  # ends the URL of an index that lists all its files on one page, as find-links do
 _JSON = "application/vnd.pypi.simple.v1+json"
 _ACCEPT = {"Accept": f"{_JSON}, application/vnd.pypi.simple.v1+html; q=0.1, text/html; q=0.01"}
 # A list without files has such a heading, or no words but those of its links.
@@ -114,6 +115,7 @@ class Indexes:
         self._indexes = index_urls(settings)
         self._find_links = list(map(as_url, settings.pip_list("find-links")))
         sources = [*self._indexes, *self._find_links, *self._first, *self._tied.values()]
+        self._flat = {*self._find_links, *(it.removesuffix(_FLAT) for it in sources if _FLAT in it)}
         self.downloader = Downloader(settings, sources)  # which refuses a malformed address
         self.is_local = all(Link(each).is_file for each in sources)
         self._unreachable: dict[str, DownloadError] = {}
@@ -170,7 +172,8 @@ class Indexes:
         return path
 
     def _files_at(self, source: str, name: str) -> list[File]:
-        page = source if source in self._find_links else f"{source.rstrip('/')}/{name}/"
+        source = source.removesuffix(_FLAT)
+        page = source if source in self._flat else f"{source.rstrip('/')}/{name}/"
         return list(files_among(self._links(source, page, name), name))
 
     def _links(self, source: str, page: str, name: str) -> list[Link]:
@@ -182,7 +185,7 @@ class Indexes:
                 except DownloadError as error:
                     if error.unreachable:
                         self._unreachable[source] = error
-                    is_index = source not in self._find_links
+                    is_index = page != source
                     if not (is_index and self._means_no_project(error, source, name)):
                         raise
                     self._pages[page] = []
@@ -240,7 +243,7 @@ class Indexes:
 
     def _read(self, page: str, name: str, *, is_front: bool = False) -> list[Link]:
         if (link := Link(page)).is_file:
-            return _links_in(link.file_path, as_index=page not in self._find_links)
+            return _links_in(link.file_path, as_index=page not in self._flat)
         if _is_archive(link):
             return [link]
         what = f"the list of {name}'s files"

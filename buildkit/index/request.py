@@ -47,9 +47,7 @@ class ResolveRequest:
     overrides: tuple[Requirement, ...] = ()
     """As in uv, these replace every requirement on their projects."""
     excluded: frozenset[str] = frozenset()
-    """Projects that are left out, whoever requires them. All names here are normalised."""
-    locked: frozenset[str] = frozenset()
-    """Projects from a lock file. Their dependencies are not followed."""
+    """Projects that are left out, whoever requires them. Their names are normalised."""
 
     @property
     def group(self) -> str:

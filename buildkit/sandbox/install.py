@@ -3,12 +3,10 @@
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from copy import copy
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
-from urllib.parse import urlsplit
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name, parse_wheel_filename
@@ -32,7 +30,7 @@ from buildkit.target.profile import Profile
 from buildkit.toolchain.python import FIRST_FREE_THREADED, TargetPython, choose_python
 
 if TYPE_CHECKING:
-    from buildkit.index.uv import Resolution
+    from buildkit.index.install import Resolution
 
 _PYTHON_MINORS = range(8, 21)
 _HASHED_AT_ONCE = 4
@@ -194,9 +192,9 @@ def choose_distributions(
         given[wheel.project] = _without_unlinked_nvidia(context, wheel, target, python)
     describe = partial(Distribution.of, context, python=python.version)
     distributions = process.in_parallel(describe, reversed(wheels), _HASHED_AT_ONCE)
-    if remote := sorted(set(_left_to_resolve(given, requirements, target))):
-        request = replace(target, requirements=tuple(remote), given=tuple(given.values()))
-        entry = _fetch(context, request)
+    target = replace(target, given=tuple(given.values()))
+    if remote := target.beyond_given(requirements):
+        entry = _fetch(context, replace(target, requirements=remote))
         distributions[:0] = (
             Distribution(each.name, each.digest, partial(link_tree, entry / each.name))
             for each in cache.inputs_of(entry) or ()
@@ -248,43 +246,18 @@ def _without_unlinked_nvidia(
     return wheel.without(nvidia)
 
 
-def _left_to_resolve(
-    given: dict[str, Wheel], requirements: Sequence[Requirement], target: ResolveRequest
-) -> Iterator[str]:
-    """Yield the requirements that no given wheel satisfies, spelt as lock files have them."""
-    wanted = [each for each in requirements if target.applies(each)]
-    wanted += [it for wheel in given.values() for it in wheel.dependencies if target.applies(it)]
-    for requirement in wanted:  # which grows meanwhile
-        bare = copy(requirement)
-        bare.marker, bare.name = None, canonicalize_name(bare.name)
-        if not (wheel := given.get(bare.name)):
-            yield str(bare)
-        elif not bare.specifier.contains(wheel.version, prereleases=True):
-            raise InputError(
-                f"{wheel.path.name} does not satisfy the requirement {bare}.",
-                "Give a wheel of that version, or leave it out.",
-            )
-        else:
-            more = (it for x in bare.extras for it in wheel.dependencies if target.applies(it, x))
-            wanted += [each for each in more if each not in wanted]
-
-
 def _fetch(context: Context, request: ResolveRequest) -> Path:
     """Return a cache folder with one unpacked prefix for each distribution of the request."""
 
     def fill(entry: Path, resolution: "Resolution") -> Iterator[Input]:
         for name, archive in resolution.fetch().items():
-            if not archive or archive.suffix != ".whl":
-                raise InputError(f"{name} is not given as a wheel.", "Build it into one first.")
+            assert archive  # only wheels are resolved for a target
             unpack(archive, entry / name, request.python)
             version = str(parse_wheel_filename(archive.name)[1])
             yield Input("python", request.group, name, version, file_digest(archive))
         if warning := resolution.held_back():
             (entry / _HELD_BACK).write_text(warning, "utf-8")
 
-    for each in map(Requirement, request.requirements):
-        if each.url and not urlsplit(each.url).path.endswith(".whl"):
-            raise InputError(f"{each.url} is not a wheel.", "Build it into one first.")
     key = fingerprint(list(request.requirements), list(request.platforms))
     entry = cached_packages(context, "sandbox", f"packages-{request.python}-{key}", request, fill)
     taken = ", ".join(f"{each.name} {each.version}" for each in cache.inputs_of(entry) or ())

@@ -21,10 +21,10 @@ from buildkit.backport.plan import BACKPORTED_RULES
 from buildkit.binary.wheel import parse_metadata, read_metadata
 from buildkit.core.context import Context
 from buildkit.core.errors import CheckFailedError, InputError
+from buildkit.index.releases import Fix, Reason
 from buildkit.wheelhouse.make import WheelMaker, published_requirements, with_published_wheel
 from buildkit.wheelhouse.output import counted
 from buildkit.wheelhouse.record import Action, Origin, Package
-from buildkit.wheelhouse.releases import Fix, Reason
 from buildkit.wheelhouse.request import RELOCK, WheelhouseRequest
 from buildkit.wheelhouse.store import WheelStore
 

@@ -5,7 +5,7 @@ since one that cannot be changes which releases can be chosen. The audit also te
 releases each wheel can work with. A dry run audits only the wheels that this machine has already.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
@@ -13,13 +13,15 @@ from packaging.utils import canonicalize_name
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError, NoWheelsError, suggest
 from buildkit.index.client import File, filename_of, hashes_of
+from buildkit.index.finder import is_tree
+from buildkit.index.releases import Fix, Reason
+from buildkit.index.resolve import Chosen, Resolver
 from buildkit.wheelhouse.audit import NUMPY, SetAuditor, adapt_published
 from buildkit.wheelhouse.make import WheelMaker, normalised
 from buildkit.wheelhouse.record import Package, PassedOver
-from buildkit.wheelhouse.releases import Fix, Reason
 from buildkit.wheelhouse.request import WheelhouseRequest, name_of
-from buildkit.wheelhouse.resolve import Chosen, ReleaseResolver, open_resolver
-from buildkit.wheelhouse.store import PackageFinder, is_tree
+from buildkit.wheelhouse.resolve import open_resolver
+from buildkit.wheelhouse.store import PackageFinder
 
 
 def plan_packages(
@@ -29,15 +31,23 @@ def plan_packages(
     maker: WheelMaker,
     auditor: SetAuditor,
     earlier: Sequence[Package] = (),
+    *,
+    preferred: Mapping[str, str] | None = None,
+    files: Collection[str] = (),
+    upgraded: Collection[str] = (),
+    ruled_out: Mapping[tuple[str, str], str] | None = None,
+    explain: Callable[[Resolver, Chosen], None] | None = None,
 ) -> list[Package]:
-    """Choose each package's release and action, keeping the `earlier` releases where they fit.
+    """Choose each package's release and action. One error names all that stands in the way.
 
-    Raises one error that names all that stands in the way.
+    The `preferred` versions are kept unless a requirement forces a change, each with the file that
+    is named in `files`. The `upgraded` projects get their newest releases. `ruled_out` says, by
+    name and version, why a release must not be chosen. `explain` may question the resolver.
     """
-    preferred = {each.name: each.version for each in earlier}
+    preferred = preferred or {each.name: each.version for each in earlier}
     is_dry_run = request.settings.dry_run
     context.step(f"Resolving for {request.profile.name} and Python {request.target.python}")
-    with open_resolver(context, request, finder, preferred) as resolver:
+    with open_resolver(request, finder, preferred, files, upgraded, ruled_out or {}) as resolver:
         while True:  # until the audit rules out no more wheels
             chosen = resolver.resolve()
             finder.download(it for it in chosen.values() if not (it.tags and is_dry_run))
@@ -56,6 +66,8 @@ def plan_packages(
             packages.append(Package(name or origin.address, "", "build", why, origin))
         request.check_uv_sources(packages, maker.checkouts)
         problems += _impossible_builds(maker, resolver, chosen, packages)
+        if explain and not problems:
+            explain(resolver, chosen)
     if problems:
         raise _no_wheels_error(request, problems)
     _check_names(request, packages)
@@ -63,9 +75,7 @@ def plan_packages(
     return packages
 
 
-def _packages(
-    resolver: ReleaseResolver, finder: PackageFinder, chosen: Chosen
-) -> Iterator[Package]:
+def _packages(resolver: Resolver, finder: PackageFinder, chosen: Chosen) -> Iterator[Package]:
     """Yield a package for each chosen file, with the action that the file's name suggests."""
     needs, limits = resolver.needs(chosen, resolver.roots), resolver.limits(chosen)
     for name, file in sorted(chosen.items()):
@@ -86,9 +96,7 @@ def _packages(
         )
 
 
-def _reason_for_action(
-    resolver: ReleaseResolver, name: str, file: File, limit: SpecifierSet
-) -> str:
+def _reason_for_action(resolver: Resolver, name: str, file: File, limit: SpecifierSet) -> str:
     releases = resolver.releases(name)
     if file in releases.too_new:
         return releases.why_no_compatible_tag([file])
@@ -103,35 +111,17 @@ def _reason_for_action(
 
 
 def _passed_over(
-    resolver: ReleaseResolver, name: str, chosen: Chosen, limit: SpecifierSet
+    resolver: Resolver, name: str, chosen: Chosen, limit: SpecifierSet
 ) -> PassedOver | None:
     """Return the newest release within `limit` and why it was not chosen, unless it was."""
-    releases, taken = resolver.releases(name), chosen[name]
-    if not (newest := releases.newest(limit)) or newest <= taken.version:
-        return None
-    for added, why in resolver.added_constraints.items():
-        if added.name == name and not added.specifier.contains(newest, prereleases=True):
-            return PassedOver(str(newest), why)
-    is_kept = resolver.preferred.get(name) == str(taken.version)
-    reason = "the earlier release is kept" if is_kept else "it does not fit the rest of the set"
-    if file := releases.offered.get(newest):
-        for wanted in resolver.requirements(name, file):
-            other = chosen.get(name_of(wanted))
-            is_unmet = other and not wanted.specifier.contains(other.version, prereleases=True)
-            if is_unmet or resolver.is_unavailable(wanted):
-                reason = f"it needs {wanted.name}{wanted.specifier}"
-    elif newest not in releases.sdists:
-        reason = f"{releases.why_no_wheel(newest)}, and {releases.why_no_sdist(newest)}"
-    elif taken.tags:
-        reason = releases.why_no_wheel(newest).text
-    elif releases.recipe:
-        reason = "the recipe does not know it"
-    return PassedOver(str(newest), reason)
+    if (newest := resolver.releases(name).newest(limit)) and newest > chosen[name].version:
+        return PassedOver(str(newest), resolver.why_not(name, newest, chosen))
+    return None
 
 
 def _narrow_for_numpy(
     request: WheelhouseRequest,
-    resolver: ReleaseResolver,
+    resolver: Resolver,
     chosen: Chosen,
     conflicts: Sequence[tuple[Package, SpecifierSet]],
 ) -> bool:
@@ -154,7 +144,7 @@ def _narrow_for_numpy(
 
 
 def _impossible_builds(
-    maker: WheelMaker, resolver: ReleaseResolver, chosen: Chosen, packages: Sequence[Package]
+    maker: WheelMaker, resolver: Resolver, chosen: Chosen, packages: Sequence[Package]
 ) -> Iterator[Reason]:
     """Yield a problem for each build that the builder refuses to plan."""
     for package in (each for each in packages if each.action == "build"):
@@ -167,15 +157,15 @@ def _impossible_builds(
 
 
 def _missing_hashes(
-    request: WheelhouseRequest, resolver: ReleaseResolver, chosen: Chosen
+    request: WheelhouseRequest, resolver: Resolver, chosen: Chosen
 ) -> Iterator[Reason]:
     """Yield a problem for each package without a hash. As in pip, one hash asks for all."""
     if not request.needs_hashes:
         return
-    lines = list(zip(request.wanted, resolver.roots, strict=True))
-    hashed = {name_of(root) for line, root in lines if line.hashes}
-    hashed |= {name_of(line) for line in request.constraints if line.hashes}
-    for by, wanted in resolver.needs(chosen, (root for line, root in lines if line.where)):
+    lines = [*resolver.wanted, *request.constraints]
+    hashed = {name_of(each) for each in lines if each.hashes or each.is_locked}
+    in_files = (each.requirement for each in resolver.wanted if each.where)
+    for by, wanted in resolver.needs(chosen, in_files):
         if (name := name_of(wanted)) in chosen and name not in hashed:
             hashed.add(name)
             link, is_direct = chosen[name].link, resolver.releases(name).is_direct
@@ -184,22 +174,20 @@ def _missing_hashes(
                 yield Reason(f"{name} {chosen[name].version}{needed} has no hash", Fix.MISSING_HASH)
 
 
-def _warn(
-    context: Context, request: WheelhouseRequest, resolver: ReleaseResolver, chosen: Chosen
-) -> None:
+def _warn(context: Context, request: WheelhouseRequest, resolver: Resolver, chosen: Chosen) -> None:
     """Warn of yanked files, and of options and extras that have no effect."""
     for name, file in chosen.items():
         if name in request.take and not file.tags:
             context.warn(f"--take names {name}, but {file.version} has no wheel for this target.")
         if file.link.is_yanked:
             context.warn(f"{filename_of(file.link)} is used, though it has been yanked.")
-    for root in (each for each in resolver.roots if name_of(each) in chosen):
+    for root in (each for each in resolver.roots if each.extras and name_of(each) in chosen):
         file = chosen[name := name_of(root)]
         stated = canonicalize_name(" ".join(resolver.metadata(name, file).requirements))
         for extra in sorted(root.extras):
             if not any(f"{q}{canonicalize_name(extra)}{q}" in stated for q in "'\""):
                 context.warn(f"{name} {file.version} requires nothing for an extra '{extra}'.")
-    recipes = (resolver.releases(name).recipe for name in chosen)
+    recipes = (request.recipe_for(name) for name in chosen)
     is_used = request.build or any(each and each.cuda for each in recipes)
     if request.settings.compute and request.profile.gpu.compute and not is_used:
         context.note("No recipe here builds for CUDA. To build a package for it, add --build NAME.")

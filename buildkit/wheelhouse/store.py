@@ -4,7 +4,7 @@ import hashlib
 import pickle
 import shutil
 import zlib
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, cached_property
@@ -14,8 +14,7 @@ from pathlib import Path
 from typing import NoReturn, TypeVar, cast
 
 from packaging.requirements import InvalidRequirement, Requirement
-from packaging.utils import InvalidWheelFilename, parse_wheel_filename
-from packaging.version import InvalidVersion, Version
+from packaging.version import Version
 from unearth import Link
 
 from buildkit.audit.target import Target
@@ -39,7 +38,7 @@ from buildkit.index.client import (
     files_among,
     hashes_of,
 )
-from buildkit.index.local_index import announced_metadata, wheel_metadata
+from buildkit.index.finder import Finder, is_tree
 from buildkit.network import settings as network
 from buildkit.network.download import Progress
 from buildkit.wheelhouse.output import counted
@@ -130,7 +129,7 @@ class WheelStore:
         return result
 
 
-class PackageFinder:
+class PackageFinder(Finder):
     """Lists a project's files, downloads them into the store, and reads their metadata.
 
     It runs none of a project's code.
@@ -146,7 +145,6 @@ class PackageFinder:
         """The set's wheels so far. One of them may require another package by its address."""
         self._urls: dict[str, str] = {}
         self._fetched: dict[Link, Path] = {}
-        self.files = cache(self._files)
         self._stated = cache(self._read_metadata)
 
     @cached_property
@@ -240,33 +238,6 @@ class PackageFinder:
             "Check pip's index settings (pip config list), or choose afresh with --upgrade.",
         )
 
-    def has_hash(self, link: Link, allowed: Collection[str]) -> bool:
-        """Return whether the file has one of the hashes, each given as ALGORITHM:DIGEST.
-
-        An index's own SHA-256 is believed here, since the download is checked against it.
-        """
-        kinds = {each.partition(":")[0] for each in allowed} & hashlib.algorithms_guaranteed
-        if "sha256" in kinds and (listed := hashes_of(link).get("sha256")):
-            return f"sha256:{listed}" in allowed
-        content = self.fetch(link).read_bytes()
-        return any(f"{kind}:{hashlib.new(kind, content).hexdigest()}" in allowed for kind in kinds)
-
-    def identify(self, link: Link) -> tuple[str, File | None]:
-        """Return the name and the release behind a link, as far as no build is needed to tell."""
-        if filename_of(link).endswith(".whl"):
-            try:
-                name, version, build, tags = parse_wheel_filename(filename_of(link))
-            except InvalidWheelFilename:
-                fix = "Give it its original name, such as demo-1.0-py3-none-any.whl."
-                raise InputError(
-                    f"{recorded_address(link.url)} is not named like a wheel.", fix
-                ) from None
-            return name, File(version, link, tags, build)
-        stated = self.metadata(File(Version("0"), link))
-        with suppress(InvalidVersion):
-            return stated.name, File(Version(stated.version), link)
-        return stated.name, None
-
     def metadata(self, file: File, siblings: Iterable[File] = ()) -> Metadata:
         """Return a file's metadata.
 
@@ -279,8 +250,8 @@ class PackageFinder:
             return built
         wheels = [each.link for each in siblings if each.tags]
         wheels.sort(key=lambda link: "linux" not in filename_of(link))
-        if wheels and (announced := announced_metadata(self.indexes, wheels[0])):
-            return parse_metadata(announced)
+        if wheels and (remote := self.remote_metadata(wheels[0])):
+            return remote
         stated = self._stated(file.link)
         return self._stated(wheels[0]) if wheels and not stated.requirements else stated
 
@@ -288,14 +259,15 @@ class PackageFinder:
     def address(link: Link) -> str:
         return recorded_address(link.url if is_tree(link) else link.url_without_fragment)
 
-    def _files(self, name: str) -> list[File]:
+    def files(self, name: str) -> list[File]:
         """Return a project's files on the indexes, and then those that a pylock.toml lists.
 
         The lock's come last, since its server may be out of this machine's reach.
         """
-        links = [link for line in self._request.lines(name) for link in line.links]
-        locked = list(files_among(links, name))
-        if locked and all(each.link.is_file for each in locked):
+        lines = [each for each in self._request.lines(name) if each.links]
+        locked = list(files_among((link for each in lines for link in each.links), name))
+        has_hashes = all(each.hashes for each in lines)  # or a namesake could pass for the file
+        if locked and (not has_hashes or all(each.link.is_file for each in locked)):
             return locked
         if not self.indexes.is_local:
             self._require_network(f"The list of {name}'s releases")
@@ -310,7 +282,7 @@ class PackageFinder:
 
     def _read_metadata(self, link: Link) -> Metadata:
         if filename_of(link).endswith(".whl"):
-            return parse_metadata(wheel_metadata(self.indexes, self.fetch, link))
+            return self.wheel_metadata(link)
         if link.is_vcs:
             return _UNKNOWN
         if is_tree(link):
@@ -341,11 +313,6 @@ class _EggInfo(Distribution):
 def _own_code_digest() -> str:
     """Return a hash of buildkit's code and tables, which may change while its version stays."""
     return content_digest(Path(str(resources.files("buildkit"))))
-
-
-def is_tree(link: Link) -> bool:
-    """Return whether it is a repository or a folder, which has no checksum."""
-    return link.is_vcs or (link.is_file and link.file_path.is_dir())
 
 
 def _urls_required_by(wheel: Path) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""The packages for a test: real uv, on indexes on loopback."""
+"""The packages for a test, from indexes on loopback."""
 
 import sys
 from dataclasses import replace

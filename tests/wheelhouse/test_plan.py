@@ -1,4 +1,4 @@
-"""Which release each package gets, and how: real uv, on an index on loopback."""
+"""Which release each package gets, and how, on an index on loopback."""
 
 import json
 import shutil
@@ -135,8 +135,8 @@ def test_every_obstacle_is_told_at_once(index, plan):
         f"- closed (requirements.txt:2): {TOO_NEW}, and no source is published",
         "- other-python, which top needs: it has no wheel for Python 3.11",
         "- alpine, which top needs: it has no wheel for glibc on x86_64",
-        "- no set of releases satisfies wants1, wants2:",
-        "shared==2",
+        "- the requirements on shared conflict:\n",
+        "    wants1 1 needs shared==1\n    wants2 1 needs shared==2",
     ):
         assert words in raised.value.cause
 

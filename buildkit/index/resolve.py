@@ -1,0 +1,499 @@
+"""Choose one release of each project, for a build, a test, a wheelhouse or a bundle.
+
+`ProjectReleases` orders each project's files by the caller's `Policy`, and `Search` finds a set.
+This module feeds the search, spares builds where it can, and explains the outcome.
+"""
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from contextvars import copy_context
+from copy import copy
+from dataclasses import replace
+from functools import cache, partial
+from itertools import groupby
+from typing import Any, Self, TypeVar, cast
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name
+from packaging.version import Version
+from unearth import Link
+
+from buildkit.binary.wheel import Metadata
+from buildkit.core import process
+from buildkit.core.errors import InputError, UnavailableError
+from buildkit.index.client import File
+from buildkit.index.finder import Finder, is_tree
+from buildkit.index.releases import Fix, Policy, ProjectReleases, Reason, needs_python
+from buildkit.index.request import Need, ResolveRequest, follow
+from buildkit.index.requirements import UNNAMED, Line, display_url
+from buildkit.index.search import Candidate, NoSolutionError, Search
+
+Chosen = dict[str, File]
+"""The wheel or sdist of each project, by its name."""
+T = TypeVar("T")
+
+_REQUESTS_AT_ONCE = 8
+_POLL_SECONDS = 0.1
+_parse = cache(Requirement)
+
+
+class Conflict(Reason):
+    """Requirements on one project that no release meets. There may be just one."""
+
+    def __init__(self, project: str, needs: Sequence[Need], *parts: str | Fix | Reason) -> None:
+        super().__init__(*parts)
+        self.project, self.needs = project, tuple(needs)
+
+
+class Resolver:
+    """Resolves the `wanted` lines for a target. What cannot be met is collected in `problems`.
+
+    Use it in a `with` block, during which it fetches in threads what it is likely to need.
+    """
+
+    def __init__(
+        self,
+        target: ResolveRequest,
+        finder: Finder,
+        policy: Callable[[str], Policy],
+        wanted: Sequence[Line],
+        constraints: Sequence[Line] = (),
+    ) -> None:
+        self._target, self._finder, self._policy = target, finder, policy
+        self._work = _Prefetcher()
+        self._lines: dict[str, list[Line]] = defaultdict(list)
+        self._urls: dict[str, str] = {}
+        """The addresses that take the place of the index, whoever requires their projects."""
+        self._in_use: dict[str, ProjectReleases] = {}
+        self._left_out: set[str] = set()
+        self.problems: list[Conflict] = []
+        """The requirements that cannot be met. Each is left out, so that the next is found."""
+        self.unbuilt: dict[Link, str] = {}
+        """The sources that only a build can identify, and their names if those are known."""
+        self.wanted = [
+            self._by_name(replace(line, requirement=each))
+            for line in wanted
+            for each in (
+                [line.requirement] if line.is_locked else target.in_effect([line.requirement])
+            )
+        ]
+        self.roots = [each.requirement for each in self.wanted]
+        self._locked = {_name(each.requirement) for each in self.wanted if each.is_locked}
+        for line in (it for it in (*self.wanted, *constraints) if target.applies(it.requirement)):
+            self._lines[name := _name(line.requirement)].append(line)
+            if line.requirement.url:
+                self._urls.setdefault(name, line.requirement.url)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._work.close()
+
+    def resolve(self) -> Chosen:
+        """Return the file to use for each project of the set."""
+        follow(self.roots, self._note_required_urls)
+        while True:
+            try:
+                found = self._search()
+            except NoSolutionError as error:
+                self._record(self._describe(error))
+                continue
+            for name in sorted(_to_build(found)):
+                found = self._avoid_build(name, found)
+            chosen = self._adopt(found)
+            if not self._note_unbuilt(chosen):
+                return chosen
+
+    def leave_out(self, name: str) -> None:
+        """Ignore every requirement on the project, which the caller supplies."""
+        self._left_out.add(name)
+
+    def rule_out(self, name: str, reasons: Mapping[Version, str]) -> bool:
+        """Withdraw these releases and return True, if any is new and some set still resolves."""
+        releases = self.releases(name)
+        if reasons.keys() <= (before := releases.ruled_out).keys():
+            return False
+        releases.set_ruled_out({it: Reason(why) for it, why in reasons.items()} | before)
+        try:
+            self._search()
+        except NoSolutionError:
+            releases.set_ruled_out(before)
+            return False
+        return True
+
+    def constrain(self, name: str, allowed: SpecifierSet, reason: str) -> bool:
+        """Rule out the project's releases that are not `allowed`."""
+        others = (it for it in self.releases(name).files if not allowed.contains(it, True))
+        return self.rule_out(name, dict.fromkeys(others, reason))
+
+    def releases(self, name: str) -> ProjectReleases:
+        """Return the releases among which the project's was chosen."""
+        return self._in_use.get(name) or self.lookup(name)
+
+    def metadata(self, name: str, file: File) -> Metadata:
+        """Return the metadata of one of the project's files."""
+        return self._metadata(self.releases(name), file)
+
+    def requirements(self, name: str, file: File, extra: str = "") -> list[Requirement]:
+        """Return the file's requirements that apply on the target."""
+        return self._requirements(self.releases(name), file, extra)
+
+    def needs(self, chosen: Chosen, roots: Iterable[Requirement]) -> list[Need]:
+        """Return every requirement that `roots` lead to, with the project that has it.
+
+        A locked project's are given by name alone, and only as far as the set has them.
+        """
+
+        def requirements_of(name: str, extra: str) -> list[Requirement]:
+            found = self.requirements(name, chosen[name], extra) if name in chosen else []
+            if name not in self._locked:
+                return found
+            return [_without_limit(each) for each in found if _name(each) in chosen]
+
+        return follow(roots, requirements_of)
+
+    def limits(self, chosen: Chosen) -> dict[str, SpecifierSet]:
+        """Return for each project the versions that the user and the rest of the set allow."""
+        limits = {name: self.releases(name).specifier for name in chosen}
+        for _, wanted in self.needs(chosen, self.roots):
+            if (name := _name(wanted)) in limits:
+                limits[name] &= wanted.specifier
+        return limits
+
+    def why_not(self, name: str, version: Version, chosen: Chosen) -> str:
+        """Return why a newer release, which the requirements allow, was not chosen."""
+        releases, taken = self.releases(name), chosen[name]
+        if withheld := releases.why_withheld(version):
+            return withheld.text
+        if taken.version == releases.preferred:
+            return "the earlier release is kept"
+        if not (file := releases.offered[version]).tags:
+            if taken.tags:
+                return releases.why_no_wheel(version).text
+            if str(taken.version) in releases.policy.known_versions:
+                return "the recipe does not know it"
+        wanted = self.dependencies(releases, file, "")
+        if version in releases.ruled_out:  # by its metadata, which has only just been read
+            return releases.ruled_out[version].text
+        for each in wanted:
+            if other := chosen.get(_name(each)):
+                is_met = each.specifier.contains(other.version, prereleases=True)
+            else:
+                is_met = bool(each.url or self.lookup(_name(each)).newest_wheel(each.specifier))
+            if not is_met:
+                return f"it needs {each.name}{each.specifier}"
+        return "it does not fit the rest of the set"
+
+    def why(self, name: str, chosen: Chosen) -> list[str]:
+        """Return lines that say who needs the project, and why no newer release was chosen."""
+        releases = self.releases(name)
+        demands = [(self._describe_line(it), it.requirement) for it in self._lines[name]]
+        for by, wanted in dict.fromkeys(self.needs(chosen, self.roots)):
+            if by not in ("", name) and _name(wanted) == name:
+                demands.append((f"{by} {chosen[by].version} needs {_spelt(wanted)}", wanted))
+
+        def reason(version: Version) -> str:
+            limits = (text for text, it in demands if not it.specifier.contains(version, True))
+            return next(limits, "") or self.why_not(name, version, chosen)
+
+        lines = list(dict.fromkeys(text for text, _ in demands))
+        newer = sorted((it for it in releases.files if it > chosen[name].version), reverse=True)
+        newer = [it for it in newer if not it.is_prerelease or it == newer[0]]
+        for text, group in groupby(newer, reason):
+            first, *rest = group
+            lines.append(f"not {f'{rest[-1]} to ' if rest else ''}{first}: {text}")
+        return lines if newer else [*lines, "there is no newer release"]
+
+    # What the search asks.
+
+    def lookup(self, name: str, url: str | None = None) -> ProjectReleases:
+        """Return the project's releases, or the one at `url`. The user's own address wins."""
+        url = self._urls.get(name, url)
+
+        def has_hash(file: File, hashes: Iterable[str]) -> bool:
+            return is_tree(file.link) or self._finder.has_hash(file.link, set(hashes))
+
+        def read() -> ProjectReleases:
+            files = (
+                filter(None, [self._identify(name, url)[1]]) if url else self._finder.files(name)
+            )
+            settings, lines = self._finder.indexes.downloader.settings, self._lines[name]
+            return ProjectReleases(
+                name,
+                list(files),
+                self._target,
+                settings,
+                self._policy(name),
+                lines,
+                has_hash,
+                is_direct=bool(url),
+            )
+
+        return self._work.result(("releases", name, url), read)
+
+    def dependencies(self, releases: ProjectReleases, file: File, extra: str) -> list[Requirement]:
+        """Return the requirements to follow. A release that pip would refuse gets ruled out."""
+        if releases.name in self._locked:
+            return []
+        if fault := self._fault(self._metadata(releases, file)):
+            releases.set_ruled_out(releases.ruled_out | {file.version: fault})
+            return []
+        wanted = self._requirements(releases, file, extra)
+        if extra:
+            wanted = [it for it in wanted if it not in self._requirements(releases, file, "")]
+        self._look_ahead(wanted)
+        return list(filter(self._is_searched, wanted))
+
+    def prefetch(self, releases: ProjectReleases, files: Iterable[File]) -> None:
+        """Start fetching the metadata of these wheels."""
+        for file in files:
+            self._work.soon(file, partial(self._metadata, releases, file))
+
+    # The rest.
+
+    def _search(
+        self, admits: Callable[[str, File], bool] = lambda name, file: True
+    ) -> dict[str, Candidate]:
+        self._look_ahead(self.roots)
+        return Search(self, admits).run(list(filter(self._is_searched, self.roots)))
+
+    def _adopt(self, found: Mapping[str, Candidate]) -> Chosen:
+        self._in_use = {name: each.releases for name, each in found.items()}
+        return {name: found[name].file for name in sorted(found)}
+
+    def _avoid_build(self, name: str, found: dict[str, Candidate]) -> dict[str, Candidate]:
+        """Return a set without the project's build, if no pin moves and nothing gets too old."""
+        if name not in (builds := _to_build(found)):
+            return found
+        releases = found[name].releases
+        wheel = releases.newest_wheel(releases.specifier)
+        if not (wheel and releases.is_recent(wheel, releases.specifier)) or releases.policy.newest:
+            return found
+
+        def admits(project: str, file: File) -> bool:
+            if not file.tags and project not in builds - {name}:
+                return False
+            if not (now := found.get(project)):
+                return True
+            if now.version == now.releases.preferred or now.releases.policy.upgrade:
+                return file.version == now.version
+            return file.version in now.releases.files and now.releases.is_near(
+                file.version, now.version
+            )
+
+        with suppress(NoSolutionError):
+            if self._too_old(other := self._search(admits)) <= self._too_old(found):
+                return other
+        return found
+
+    def _too_old(self, found: Mapping[str, Candidate]) -> set[str]:
+        """Return the projects whose release lags too far behind the newest that is allowed."""
+        limits = self.limits(self._adopt(found))
+        return {n for n, it in found.items() if not it.releases.is_recent(it.version, limits[n])}
+
+    def _metadata(self, releases: ProjectReleases, file: File) -> Metadata:
+        read = partial(self._finder.metadata, file, releases.files.get(file.version, ()))
+        return self._work.result(("metadata", file), read)
+
+    def _requirements(self, releases: ProjectReleases, file: File, extra: str) -> list[Requirement]:
+        def read() -> list[Requirement]:
+            stated = []
+            for text in self._metadata(releases, file).requirements:
+                with suppress(InvalidRequirement):  # which `dependencies` reports
+                    stated.append(_parse(text))
+            return list(self._target.in_effect(stated, extra))
+
+        return self._work.result(("requirements", file, extra), read)
+
+    def _fault(self, metadata: Metadata) -> Reason | None:
+        """Return why pip on the target would refuse a release with this metadata, if it would."""
+        if not self._target.allows_python(metadata.requires_python):
+            return Reason("it ", needs_python(self._target, metadata.requires_python))
+        for text in metadata.requirements:
+            try:
+                _parse(text)
+            except InvalidRequirement:
+                return Reason(f"pip refuses its malformed requirement '{text}'")
+        return None
+
+    def _look_ahead(self, requirements: Iterable[Requirement]) -> None:
+        """Start fetching the likeliest release of each project, and of all that those need."""
+
+        def fetch(wanted: Requirement) -> None:
+            releases = self.lookup(name := _name(wanted))
+            for file in releases.candidates(releases.specifier & wanted.specifier)[:1]:
+                for extra in ("", *wanted.extras) if file.tags else ():
+                    needed = self._requirements(releases, file, extra)
+                    self._look_ahead(() if name in self._locked else needed)
+
+        for each in requirements:
+            if not (each.url or (name := _name(each)) in self._urls or name in self._left_out):
+                self._work.soon((name, *sorted(each.extras)), partial(fetch, each))
+
+    def _is_searched(self, wanted: Requirement) -> bool:
+        """Return whether the project takes part, as it does unless only a build can identify it."""
+        url = self._urls.get(name := _name(wanted), wanted.url)
+        return name not in self._left_out and not (url and not self._identify(name, url)[1])
+
+    def _identify(self, name: str, url: str) -> tuple[str, File | None]:
+        """Return the name and the release at the address, or fail if it is not the project's."""
+        stated, file = self._work.result(url, partial(self._finder.identify, Link(url)))
+        if stated and name not in (canonicalize_name(UNNAMED), canonicalize_name(stated)):
+            cause = f"{display_url(url)} holds {stated}, and not {name}."
+            raise InputError(cause, "Correct the name or the address.")
+        return canonicalize_name(stated or name), file
+
+    def _by_name(self, line: Line) -> Line:
+        """Make a line's address its project's only release, and return the line without it."""
+        if not (url := line.requirement.url):
+            return line
+        name, file = self._identify(_name(line.requirement), url)
+        if file and (other := self._urls.setdefault(name, url)) != url:
+            both = f"{display_url(other)} and {display_url(url)}"
+            raise InputError(f"Both {both} are {name}.", "Give only one of them.")
+        if not file:
+            self._add_unbuilt(name, Link(url), line)
+        named = copy(line.requirement)
+        named.name, named.url = name, None
+        return replace(line, requirement=named)
+
+    def _note_required_urls(self, name: str, extra: str) -> list[Requirement]:
+        """Adopt the addresses that a project with an address requires, since it has no choice."""
+        if name not in self._urls or name in self._locked:
+            return []
+        releases = self.lookup(name)
+        wanted = [
+            it
+            for each in releases.files.values()
+            for it in self._requirements(releases, each[0], extra)
+        ]
+        for each in wanted:
+            if each.url:
+                self._urls.setdefault(_name(each), each.url)
+        return wanted
+
+    def _note_unbuilt(self, chosen: Chosen) -> bool:
+        """Note the required sources that only a build can identify. Return whether any is new."""
+        before = len(self._left_out)
+        for _, wanted in self.needs(chosen, self.roots):
+            url = self._urls.get(name := _name(wanted), wanted.url)
+            if url and name not in self._left_out and not self._is_searched(wanted):
+                self._add_unbuilt(name, Link(url), Line(wanted, ""))
+        return len(self._left_out) > before
+
+    def _add_unbuilt(self, name: str, link: Link, line: Line) -> None:
+        if line.hashes and not is_tree(link) and not self._finder.has_hash(link, line.hashes):
+            text = f"{display_url(link.url)} has none of the given hashes"
+            self._record(Conflict(name, [("", line.requirement)], text, Fix.OTHER_HASHES))
+        else:
+            self.unbuilt[link] = "" if name == canonicalize_name(UNNAMED) else name
+            self._left_out.add(name)
+
+    def _record(self, conflict: Conflict) -> None:
+        self.problems.append(conflict)
+        self._left_out.add(conflict.project)
+
+    def _describe(self, error: NoSolutionError) -> Conflict:
+        """Return a conflict in words: one requirement that fails by itself, or those that clash."""
+        if not error.causes:
+            raise UnavailableError("There are too many packages to resolve.", "Split the set.")
+        name = error.causes[0].requirement.name
+        stated = [(by, it.requirement) for it, by in error.causes if it.requirement]
+        urls = (wanted.url for _, wanted in stated)
+        releases = self.lookup(name, next(filter(None, urls), None))
+        for by, wanted in stated:
+            # A version that does not exist beside the user's own limits is a clash, worded below.
+            whole = wanted.specifier & releases.specifier
+            is_clash = not any(whole.filter(releases.files, prereleases=True))
+            if why := releases.why_unavailable(wanted.specifier if is_clash else whole):
+                places = ", ".join(it.where for it in self._lines[name] if it.where)
+                who = f", which {by.name} needs" if by else places and f" ({places})"
+                needs = [(by.name if by else "", wanted)]
+                return Conflict(name, needs, f"{_spelt(wanted)}{who}: ", why)
+        limiting = [(by, it) for by, it in stated if by and (it.specifier or it.url)]
+        lines = [it for it in self._lines[name] if it.requirement.specifier]
+        texts = [*map(self._describe_line, lines)]
+        texts += (f"{by.name} {by.version} needs {_spelt(it)}" for by, it in limiting)
+        whole = releases.specifier & ",".join(str(it.specifier) for _, it in stated)
+        decided = [it.exactly for it, _ in error.causes if it.exactly]
+        texts += (f"the rest of the set needs {name} {each.version}" for each in decided[:1])
+        why = releases.why_unavailable(whole)
+        if why and (releases.is_direct or any(whole.filter(releases.files, prereleases=True))):
+            texts.append(f"{name}{whole}: {why}")
+        else:
+            why = None
+        if parents := ", ".join(
+            dict.fromkeys(
+                it.name for it, _ in limiting if it.releases.offered.keys() - {it.version}
+            )
+        ):
+            outcome = "The search gave up on" if error.gave_up else "It is no better with the"
+            texts.append(f"{outcome} other usable releases of {parents}.")
+        needs = [("", it.requirement) for it in lines] + [(by.name, it) for by, it in limiting]
+        detail = "".join(f"\n    {each}" for each in dict.fromkeys(texts))
+        fixes = (Fix.CONFLICT, *(why.fixes if why else ()))
+        return Conflict(name, needs, f"the requirements on {name} conflict:{detail}", *fixes)
+
+    def _describe_line(self, line: Line) -> str:
+        verb = "asks for" if line in self.wanted else "allows only"
+        return f"{line.where or 'the request'} {verb} {_spelt(line.requirement)}"
+
+
+class _Prefetcher:
+    """Computes each result once, and some ahead of time in threads.
+
+    An error is raised only in those who ask for the result.
+    """
+
+    def __init__(self) -> None:
+        self._pool, self._stop = ThreadPoolExecutor(_REQUESTS_AT_ONCE), threading.Event()
+        self._results: dict[Hashable, Future[Any]] = {}
+        self._started: set[Hashable] = set()
+
+    def result(self, key: Hashable, compute: Callable[[], T]) -> T:
+        if (future := self._results.setdefault(key, own := Future[T]())) is own:
+            try:
+                future.set_result(compute())
+            except BaseException as error:
+                future.set_exception(error)
+        while not (future.done() or wait([future], _POLL_SECONDS).done):
+            process.check_interrupt()
+        return cast("T", future.result())
+
+    def soon(self, key: Hashable, work: Callable[[], object]) -> None:
+        def run() -> None:
+            with process.stopped_by(self._stop):
+                work()
+
+        if key not in self._started and not self._stop.is_set():
+            self._started.add(key)
+            self._pool.submit(copy_context().run, run)
+
+    def close(self) -> None:
+        self._stop.set()
+        self._pool.shutdown(cancel_futures=True)
+
+
+def _to_build(found: Mapping[str, Candidate]) -> set[str]:
+    return {name for name, each in found.items() if not each.file.tags}
+
+
+def _name(wanted: Requirement) -> str:
+    return canonicalize_name(wanted.name)
+
+
+def _spelt(wanted: Requirement) -> str:
+    """Return a requirement without its marker."""
+    (bare := copy(wanted)).marker = None
+    return str(bare)
+
+
+def _without_limit(wanted: Requirement) -> Requirement:
+    bare = copy(wanted)
+    bare.specifier, bare.url = SpecifierSet(), None
+    return bare
