@@ -30,6 +30,7 @@ from buildkit.wheelhouse.reading import (
 Table = Mapping[str, Any]
 
 _NEWEST_LOCK = 2
+_NEVER_LOCKED = ("pip", "setuptools", "wheel")  # before Poetry 1.2
 _OLD_HASHED_KEYS = ("dependencies", "dev-dependencies", "source", "extras")
 _HASHED_PROJECT_KEYS = ("requires-python", "dependencies", "optional-dependencies")
 
@@ -207,10 +208,12 @@ class PoetryProject:
         ]
         limits: dict[str, list[Any]] = {}
         needed: dict[str, Table] = {}
-        seen = set()
+        seen, own = set(), self._table.get("name") or self._pyproject.name
         for name, entry in pending:  # which grows meanwhile
             limits.setdefault(name, []).append(parse_constraint(entry.get("version") or "*"))
             named = [each for each in packages if canonicalize_name(each["name"]) == name]
+            if not named and name in (*_NEVER_LOCKED, canonicalize_name(own)):
+                continue
             if not (package := self._best(named, limits[name])):
                 raise stale_lock(
                     file, f"it has no release of {name} for this target", "poetry lock"
