@@ -266,8 +266,9 @@ class PackageFinder(Finder):
         """
         lines = [each for each in self._request.lines(name) if each.links]
         locked = list(files_among((link for each in lines for link in each.links), name))
-        has_hashes = all(each.hashes for each in lines)  # or a namesake could pass for the file
-        if locked and (not has_hashes or all(each.link.is_file for each in locked)):
+        # Without hashes, a namesake on an index could pass for the lock's file.
+        may_differ = self._request.settings.ignore_hashes or all(each.hashes for each in lines)
+        if locked and (not may_differ or all(each.link.is_file for each in locked)):
             return locked
         if not self.indexes.is_local:
             self._require_network(f"The list of {name}'s releases")

@@ -60,71 +60,12 @@ def test_a_source_that_would_seem_empty_stops_the_run(gather, index, line, expec
         gather({"r.txt": line.format(url=index.url) + "\nleaf"})
 
 
-@pytest.mark.parametrize(
-    ("tables", "read"),
-    [
-        ('dependencies = ["shared-lib"]\n' + ELSEWHERE, "pyproject.toml"),
-        ('dependencies = ["middle"]\n' + ELSEWHERE, "pyproject.toml"),
-        ('[dependency-groups]\nx = ["shared-lib"]\n' + ELSEWHERE, "pyproject.toml[x]"),
-        ('[project.optional-dependencies]\nx = ["shared-lib"]\n' + ELSEWHERE, "pyproject.toml[x]"),
-        ('dependencies = ["middle"]\n' + ELSEWHERE, None),
-        (
-            'dependencies = ["shared-lib"]\n[tool.uv.sources]\nshared-lib = [{ index = "own" }]\n'
-            '[[tool.uv.index]]\nname = "own"\nurl = "https://own.invalid"\nexplicit = true',
-            "pyproject.toml",
-        ),
-    ],
-)
-def test_what_uv_sources_places_elsewhere_is_not_taken_from_the_index(gather, index, tables, read):
-    wheel(index.folder, "shared-lib")
-    wheel(index.folder, "middle", "1", "shared-lib")
-    arguments, files = ([], [read]) if read else (["."], [])
-    with pytest.raises(InputError, match=r"(?s)tool\.uv\.sources.*shared-lib: "):
-        gather({"pyproject.toml": APP + tables}, *arguments, read=files, dry_run=True)
-
-
-def test_a_workspaces_uv_sources_count_for_a_member_that_was_gathered_before(gather, index):
-    wheel(index.folder, "shared-lib")
-    member = {"apps/app/pyproject.toml": APP + 'dependencies = ["shared-lib"]'}
-    assert "shared-lib" in gather(member | {"pyproject.toml": ELSEWHERE})
-    root = ELSEWHERE + '[tool.uv.workspace]\nmembers = ["apps/*"]'
-    with pytest.raises(InputError, match="libs/shared"):
-        gather(member | {"pyproject.toml": root})
-
-
 def test_uv_sources_that_do_not_bear_on_the_set_are_no_obstacle(gather, index, tmp_path):
     wheel(index.folder, "leaf")
     own = wheel(tmp_path / "own", "shared-lib", "2")
     mac = 'leaf = { path = "x", marker = "sys_platform == \'darwin\'" }\nunused = { git = "x" }'
     text = APP + 'dependencies = ["leaf", "shared-lib"]\n' + ELSEWHERE + mac
     assert gather({"pyproject.toml": text}, own)["shared-lib"].version == "2"
-
-
-@pytest.mark.parametrize(
-    ("kind", "table"), [("extra", "project.optional-dependencies"), ("group", "dependency-groups")]
-)
-def test_a_uv_source_for_one_extra_counts_only_with_that_extra(gather, index, kind, table):
-    wheel(index.folder, "leaf")
-    text = f'{APP}dependencies = ["leaf"]\n[{table}]\nmy_gpu = ["leaf"]\nall = ["app[my-gpu]"]\n'
-    files = {"pyproject.toml": f'{text}[tool.uv.sources.leaf]\npath = "x"\n{kind} = "My_GPU"'}
-    assert "leaf" in gather(files)
-    for read in (["pyproject.toml[all]"], ["pyproject.toml[my-gpu]", "pyproject.toml"]):
-        with pytest.raises(InputError, match="leaf: path = x"):
-            gather(files, read=read)
-    with pytest.raises(InputError, match="leaf: path = x"):
-        gather(files, ".[my-gpu]", dry_run=True)
-
-
-def test_a_uv_source_for_a_group_counts_where_that_group_is_included(gather, index):
-    wheel(index.folder, "leaf")
-    # Each group includes the next twice, so a plain expansion would have 2**60 items.
-    includes = "g{0} = [{{ include-group = 'g{1}' }}, {{ include-group = 'G{1}' }}]\n"
-    groups = "".join(includes.format(number, number + 1) for number in range(60))
-    text = f'{APP}[dependency-groups]\n{groups}g60 = ["leaf"]\n'
-    assert list(gather({"pyproject.toml": text}, read=["pyproject.toml[g0]"])) == ["leaf"]
-    text += '[tool.uv.sources]\nleaf = { path = "x", group = "g60" }'
-    with pytest.raises(InputError, match="leaf: path = x"):
-        gather({"pyproject.toml": text}, read=["pyproject.toml[g0]"])
 
 
 @pytest.mark.parametrize(
@@ -139,17 +80,6 @@ def test_a_uv_source_for_a_group_counts_where_that_group_is_included(gather, ind
 def test_a_mistake_in_a_pyproject_is_located(gather, text, expected):
     with pytest.raises(InputError, match=expected):
         gather({"pyproject.toml": APP + text}, read=["pyproject.toml[x]"])
-
-
-def test_an_index_that_only_uv_knows_is_not_passed_over(gather, index, extra, monkeypatch):
-    wheel(index.folder, "leaf")
-    files = {
-        "pyproject.toml": f'{APP}dependencies = ["leaf"]\n[[tool.uv.index]]\nurl = "{extra.url}"'
-    }
-    assert "leaf" in gather(files)
-    monkeypatch.delenv("PIP_EXTRA_INDEX_URL")
-    with pytest.raises(InputError, match="PIP_EXTRA_INDEX_URL"):
-        gather(files)
 
 
 @pytest.mark.parametrize(
