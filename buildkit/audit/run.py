@@ -69,13 +69,17 @@ def audit_for(
     gpus = target.gpus if target else Gpus()
     if compute is not None:
         gpus = gpus.replaced_by(compute)
-    limits = target.limits if target else None
-    # Searching for /proc and /sys paths is slow, so it is done only for a target that lacks some.
-    kernel_paths = limits is not None and (
-        limits.proc is not None or limits.sys is not None or not limits.sysfs
-    )
+    kernel_paths = needs_kernel_paths(target)
     artifacts = [a for path in dict.fromkeys(map(Path, paths)) for a in _read(path, kernel_paths)]
     return judge(artifacts, target, provided, ignored, gpus, beside)
+
+
+def needs_kernel_paths(target: Target | None) -> bool:
+    """Return whether the target lacks paths of /proc or /sys. Searching for those is slow."""
+    limits = target.limits if target else None
+    return limits is not None and (
+        limits.proc is not None or limits.sys is not None or not limits.sysfs
+    )
 
 
 def judge(

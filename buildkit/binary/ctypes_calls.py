@@ -91,12 +91,13 @@ def read_python_facts(modules: Mapping[str, Chunks], loaders: Sequence[str]) -> 
 def _add_imported_calls(path: str, source: bytes, shared: SharedHandles) -> None:
     """Add to the `shared` handles what a module that imports them looks up."""
     # Parsing is slow, so first look for the names as text.
+    own = _module_name(path)
     names = [
         name.encode()
         for home, name in shared
-        if home != _module_name(path)
+        if home != own
+        and (f"{home}/" in path or home.encode(errors="replace") in source)
         and f"{name}.".encode() in source
-        and (home.encode(errors="replace") in source or f"{home}/" in path)
     ]
     if names:
         module = _Module(path, source, only_functions_with=names)

@@ -4,6 +4,7 @@ import os
 import stat
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,11 +19,13 @@ from buildkit.binary.scan import ANY_LIBRARY_NAME, LFS_POINTER, FileToScan, Scan
 from buildkit.binary.wheel import Checksum, installed_location, wheel_in
 from buildkit.binary.zips import CHUNK_BYTES, Zip, open_zip
 from buildkit.core.errors import InputError
+from buildkit.core.files import scan_tree
 
 _JAVA_ARCHIVES = (".jar", ".war", ".ear", ".aar", ".nar")
 ARCHIVES = (*_JAVA_ARCHIVES, ".zip", ".whl")
 _STRONG_HASHES = ("sha384", "sha512", "sha3_256", "sha3_384", "sha3_512", "blake2b", "blake2s")
 _FIX = "Name a wheel, a jar, a folder or an ELF file."
+_read_ahead: dict[Path, Future[Artifact]] = {}
 
 Locate = Callable[[str], str]
 """Returns the place where a member is installed."""
@@ -34,6 +37,19 @@ def read_artifact(path: Path, *, kernel_paths: bool = False, skip: Path | None =
     `kernel_paths` also searches every byte for paths under /proc and /sys. In a folder, the files
     that lie directly in the resolved folder `skip` are left out.
     """
+    early = _read_ahead.pop(path, None)
+    return early.result() if early and not kernel_paths else _read(path, kernel_paths, skip)
+
+
+def read_ahead(wheel: Path) -> None:
+    """Start reading a wheel in a thread. The next `read_artifact` of it takes over the result.
+
+    A large wheel takes as long to inflate as the audit's rules take to import, or longer.
+    """
+    _read_ahead[wheel] = ThreadPoolExecutor(1).submit(_read, wheel, False, None)
+
+
+def _read(path: Path, kernel_paths: bool, skip: Path | None) -> Artifact:
     try:
         status = path.stat()
         if stat.S_ISDIR(status.st_mode):
@@ -71,8 +87,19 @@ def wheel_binaries(path: Path) -> Mapping[str, ElfFacts]:
 
 def archives_in(folder: Path) -> list[Path]:
     """Return the wheels and jars below a folder, each of which is an artifact of its own."""
-    named = (path for path in _entries(folder) if path.suffix.lower() in (".whl", *_JAVA_ARCHIVES))
-    return [path for path in named if path.is_file()]
+    named = (it for it in scan_tree(folder) if it.name.lower().endswith((".whl", *_JAVA_ARCHIVES)))
+    return sorted(path for path in map(Path, named) if path.is_file())
+
+
+def binaries_in(folder: Path) -> tuple[Binary, ...]:
+    """Return the programs and libraries below a folder. This is quicker than reading all of it."""
+    files = (each for each in scan_tree(folder) if each.is_file(follow_symlinks=False))
+    sources = (
+        _file_source(each.path, each.path.removeprefix(f"{folder}/"))
+        for each in files
+        if not each.name.endswith((".py", ".pyc")) and _is_elf(each.path)
+    )
+    return _binaries(scan_all(sources, kernel_paths=False))
 
 
 def _read_wheel(path: Path, kernel_paths: bool) -> Artifact:
@@ -125,16 +152,20 @@ def _may_run(entry: zipfile.ZipInfo) -> bool:
 def _read_folder(folder: Path, kernel_paths: bool, skip: Path | None) -> Artifact:
     root = folder.resolve()
     sources, links = [], {}
-    for path in _entries(root):
-        if path.parent == skip:
+    for entry in scan_tree(root):  # by strings, since a Path for each file would take most time
+        name = entry.path.removeprefix(os.path.join(root, ""))  # noqa: PTH118
+        if skip and Path(entry).parent == skip:
             continue
-        name = str(path.relative_to(root))
-        if path.is_symlink() and path.resolve().is_relative_to(root):
-            links[name] = str(path.resolve().relative_to(root))
-        elif path.is_file() and (
-            name.endswith(".py") or ANY_LIBRARY_NAME.search(name) or _is_elf(path)
+        if entry.is_symlink():
+            if not (path := Path(entry)).exists():
+                continue
+            if path.resolve().is_relative_to(root):
+                links[name] = str(path.resolve().relative_to(root))
+                continue
+        if entry.is_file() and (
+            name.endswith(".py") or ANY_LIBRARY_NAME.search(entry.name) or _is_elf(entry.path)
         ):
-            sources.append(_file_source(path, name))
+            sources.append(_file_source(entry.path, name))
     scans = scan_all(sources, kernel_paths=kernel_paths)
     return replace(_artifact(folder, "folder", scans), links=links, python=_python_facts(scans))
 
@@ -187,27 +218,15 @@ def _python_facts(scans: list[Scan]) -> PythonFacts:
     return read_python_facts(modules, [s.source.name for s in scans if s.may_load_libraries])
 
 
-def _entries(folder: Path) -> Iterator[Path]:
-    """Yield everything below a folder, but for links that lead nowhere."""
-
-    def refuse(error: OSError) -> None:
-        raise error
-
-    for parent, folders, names in os.walk(folder, onerror=refuse):
-        folders.sort()
-        paths = (Path(parent, name) for name in (*sorted(names), *folders))
-        yield from (path for path in paths if path.exists())
-
-
-def _is_elf(path: Path) -> bool:
-    with path.open("rb") as file:
+def _is_elf(path: str | Path) -> bool:
+    with open(path, "rb", buffering=0) as file:  # noqa: PTH123
         return file.read(len(MAGIC)) == MAGIC
 
 
-def _file_source(path: Path, name: str) -> FileToScan:
+def _file_source(path: str | Path, name: str) -> FileToScan:
     def chunks() -> Iterator[bytes]:
-        with path.open("rb") as file:
-            yield from iter(partial(file.read, CHUNK_BYTES), b"")
+        with open(path, "rb") as file:  # noqa: PTH123
+            yield from iter(partial(file.read, min(CHUNK_BYTES, status.st_size + 1)), b"")
 
-    status = path.stat()
+    status = os.stat(path)  # noqa: PTH116
     return FileToScan(name, status.st_size, chunks, is_executable=bool(status.st_mode & 0o111))

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal
 
 from buildkit.binary.ctypes_calls import may_load_libraries
@@ -39,7 +40,8 @@ KEPT_AT_START = 24 << 20
 _KEPT_BEHIND = 16 << 20
 _MAX_THREADS = 4
 _WORTH_A_THREAD = 1 << 18
-_WORTH_A_HASHING_THREAD = 32 << 20
+_WORTH_MORE_THREADS = 32 << 20
+_CHUNKS_AHEAD = 16
 # It must end as text does: compilers also copy the first bytes of strings into instructions.
 _KERNEL_PATH = re.compile(rb"/(?<![\w./-]/)(?:proc|sys)/[\w%{}./-]{1,200}+(?=[\0\s'\":,)])")
 _LONGEST_KERNEL_PATH = 256
@@ -115,11 +117,14 @@ def _scan(source: FileToScan, kernel_paths: bool) -> Scan:
     finder = _KernelPathFinder()
     observers: list[Callable[[bytes], object]] = [finder.feed] if kernel_paths else []
     with ExitStack() as stack:
-        if hasher and source.size >= _WORTH_A_HASHING_THREAD:
+        is_huge = source.size >= _WORTH_MORE_THREADS
+        if hasher and is_huge:
             observers.append(_one_step_behind(hasher.update, stack))
         elif hasher:
             observers.append(hasher.update)
-        stream = Stream(source.chunks, observers)
+        stream = Stream(
+            _inflated_ahead(source.chunks, stack) if is_huge else source.chunks, observers
+        )
         magic = stream.read_at(0, len(MAGIC))
         scan.is_zip = magic == b"PK\3\4"
         if magic == MAGIC:
@@ -207,6 +212,20 @@ def _is_dotnet(start: bytes) -> bool:
     optional = int.from_bytes(start[0x3C:0x40], "little") + 24
     entry = optional + (112 if start[optional : optional + 2] == b"\x0b\2" else 96) + 14 * 8
     return start[optional - 24 : optional - 20] == b"PE\0\0" and any(start[entry : entry + 8])
+
+
+def _inflated_ahead(chunks: Chunks, stack: ExitStack) -> Chunks:
+    """Return the same chunks, from a thread that only inflates, since that takes longest."""
+    worker = stack.enter_context(ThreadPoolExecutor(1))
+
+    def one_pass() -> Iterator[bytes]:
+        take = partial(next, chunks(), b"")
+        pending = deque(worker.submit(take) for _ in range(_CHUNKS_AHEAD))
+        while chunk := pending.popleft().result():
+            pending.append(worker.submit(take))
+            yield chunk
+
+    return one_pass
 
 
 def _one_step_behind(work: Callable[[bytes], None], stack: ExitStack) -> Callable[[bytes], None]:

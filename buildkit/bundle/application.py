@@ -29,23 +29,24 @@ class Application:
     """Has the same Python and packages, on the target's libc."""
     is_import_test: bool
     """Whether the script only imports the packages, for want of an entry point."""
+    script: str | None
+    """The path in the tree of the script that starts, if any does."""
+
+    @property
+    def start(self) -> tuple[str, ...]:
+        """Python and the script, by their paths in the tree."""
+        return (f"{PREFIX}/bin/python{self.sandbox.python}", *filter(None, [self.script]))
 
     @property
     def command(self) -> tuple[str, ...]:
         """What starts it, where the tree is the root folder."""
-        script = [stage.SCRIPT] if inside(self.staged.root, stage.SCRIPT).exists() else []
-        return (f"{PREFIX}/bin/python{self.sandbox.python}", *script, *self.settings.arguments)
+        return (*self.start, *self.settings.arguments)
 
     @property
     def environment(self) -> dict[str, str]:
         """Its variables on an ordinary system, where the tree is the root folder."""
         usual = {"PATH": f"{PREFIX}/bin", "TZDIR": f"{PREFIX}/{portable.ZONES}"}
         return {**usual, **(self.settings.environment or {})}
-
-    @property
-    def dependencies_key(self) -> str:
-        """Changes with any file of Python or the packages."""
-        return self.staged.key
 
     @property
     def packages(self) -> Path:

@@ -115,9 +115,7 @@ def finish(context: Context, application: Application, run: RunOptions) -> Encla
         context.warn(caution)
 
     context.step("Running them in the simulation")
-    test, peak = simulate(
-        context, run, sandbox, staged, variables, is_import_test=application.is_import_test
-    )
+    test, peak = simulate(context, run, application, variables)
     memory_mb = settings.memory_mb or asked.overlay.memory_mb
     resources = libos.resources(peak, settings.headroom, memory_mb)
     if (threads := asked.overlay.threads) is not None:

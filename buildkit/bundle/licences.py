@@ -1,5 +1,7 @@
 """Write a bundle's SBOM and its licence texts: of the packages, Python, its libraries and libc."""
 
+import csv
+import os
 import re
 import shutil
 from collections.abc import Iterable, Iterator
@@ -11,17 +13,22 @@ from packaging.utils import canonicalize_name
 from buildkit.bundle import stage
 from buildkit.bundle.application import Application
 from buildkit.core.context import Context
-from buildkit.core.files import inside, read_text
+from buildkit.core.files import inside
 from buildkit.core.ledger import Input, Ledger
 from buildkit.network import conda
 from buildkit.records import sbom
 from buildkit.sandbox.system import stand_in_folder
+from buildkit.target.profile import Profile
 from buildkit.toolchain import musl
 from buildkit.toolchain.python import get_python, musl_release
-from buildkit.toolchain.sysroot import SysrootChoice, get_sysroot
+from buildkit.toolchain.sysroot import SysrootChoice, choose_libc_to_run_on, get_sysroot
 
 _LICENCE_NAME = re.compile(r"(?i)licen[cs]e|copying|copyright|notice")
-_GLIBC_WITH_TEXTS = "2.28"  # conda-forge's 2.17 lacks the LGPL
+_GLIBC_TEXTS = (  # as Red Hat has them from 8 on, as it had before, and as Debian has
+    "licenses/glibc/*",
+    *("doc/glibc-2*/COPYING*", "doc/glibc-2*/LICENSES"),
+    *("doc/libc6/copyright", "common-licenses/LGPL-2.1"),
+)
 _DATA_PACKAGES = ("python", "tzdata", "ca-certificates")
 _IN_PYTHON_FOR_MUSL = ("libffi", "libzlib")
 
@@ -36,7 +43,7 @@ def write_sbom_and_licences(
     parts = [
         *_packages(application.packages, inputs),
         *_python_and_libraries(context, application),
-        _libc(context, application.sandbox.profile.libc.kind, libc_version),
+        _libc(context, application.sandbox.profile, libc_version),
     ]
     texts = application.folder / stage.LICENCES
     for entry, files in parts:
@@ -48,6 +55,7 @@ def write_sbom_and_licences(
             shutil.copyfile(file, copy)
     subject = {"type": "application", "name": application.name, "bom-ref": "bundle"}
     entries = [entry for entry, _ in parts]
+    (texts / "README.md").write_text(sbom.licence_table(entries), "utf-8")
     text = sbom.sbom_text(subject, entries, {"bundle": [each["bom-ref"] for each in entries]})
     (document := application.folder / stage.SBOM).write_text(text, "utf-8")
     stage.normalise_modes_and_times([document, texts, *texts.rglob("*")])
@@ -64,23 +72,19 @@ def _packages(site: Path, inputs: Iterable[Input]) -> Iterator[Part]:
     for folder in sorted(site.glob("*.dist-info")):
         project, _, version = folder.stem.partition("-")
         name = canonicalize_name(project)
-        documents = (each.read_bytes() for each in sorted(folder.glob("sboms/*.json")))
-        entry = _component(
-            *(name, version, sbom.pypi_purl(name, version)),
-            sbom.stated_licence(read_text(folder / "METADATA")),
-            hashes=sbom.hashes(digests.get(name, "")),
-            components=list({str(it): it for it in sbom.components_in(documents)}.values()),
+        with (folder / "RECORD").open(newline="", encoding="utf-8") as record:
+            files = [row[0] for row in csv.reader(record) if os.path.isfile(f"{site}/{row[0]}")]  # noqa: PTH113
+        hashes = sbom.hashes(digests.get(name, ""))
+        entry = sbom.distribution(
+            name, version, files, lambda it: (site / it).read_bytes(), hashes=hashes
         )
-        listed = (
-            site / line.partition(",")[0] for line in read_text(folder / "RECORD").split("\n")
-        )
-        yield entry, [each for each in listed if _is_licence(each, site)]
+        yield entry, [site / each for each in files if _is_licence(each, site)]
 
 
-def _is_licence(file: Path, site: Path) -> bool:
-    is_named = _LICENCE_NAME.match(file.name) or ".dist-info/licenses/" in str(file)
-    is_text = is_named and file.suffix not in (".py", ".pyi", ".so")
-    return bool(is_text) and file.is_file() and file.resolve().is_relative_to(site.resolve())
+def _is_licence(name: str, site: Path) -> bool:
+    is_named = _LICENCE_NAME.match(name.rpartition("/")[2]) or ".dist-info/licenses/" in name
+    is_text = is_named and not name.endswith((".py", ".pyi", ".so"))
+    return bool(is_text) and (site / name).resolve().is_relative_to(site.resolve())
 
 
 def _python_and_libraries(context: Context, application: Application) -> Iterator[Part]:
@@ -117,13 +121,24 @@ def _python_and_libraries(context: Context, application: Application) -> Iterato
             )
 
 
-def _libc(context: Context, kind: str, version: str) -> Part:
+def _libc(context: Context, profile: Profile, version: str) -> Part:
     context = replace(context, ledger=Ledger())  # only texts are taken, so --like need not pin it
-    if kind == "musl":
-        licence, texts = "MIT", musl.get(context, musl.from_source()).root / "licenses"
+    if (kind := profile.libc.kind) == "musl":
+        licence, texts = (
+            "MIT",
+            sorted(musl.get(context, musl.from_source()).root.glob("licenses/*")),
+        )
     else:
-        root = get_sysroot(context, SysrootChoice(_GLIBC_WITH_TEXTS, None)).root
-        licence, texts = "LGPL-2.1-or-later", root / "usr/share/licenses/glibc"
-    return _component(kind, version, f"pkg:generic/{kind}@{version}", licence), sorted(
-        texts.iterdir()
-    )
+        licence, texts = "LGPL-2.1-or-later", _glibc_texts(context, profile)
+    return _component(kind, version, f"pkg:generic/{kind}@{version}", licence), texts
+
+
+def _glibc_texts(context: Context, profile: Profile) -> list[Path]:
+    """Return the licence texts of the glibc that the test ran on, or if it has none, a stock one's."""
+
+    def texts_in(root: Path) -> list[Path]:
+        return sorted(it for pattern in _GLIBC_TEXTS for it in root.glob(f"usr/share/{pattern}"))
+
+    choice = choose_libc_to_run_on(profile)
+    root = choice.folder or (Path("/") if profile.native else get_sysroot(context, choice).root)
+    return texts_in(root) or texts_in(get_sysroot(context, SysrootChoice("2.17", None)).root)

@@ -4,6 +4,7 @@ import filecmp
 import json
 import os
 import shutil
+import stat
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
@@ -21,21 +22,28 @@ from buildkit.bundle.measure import Accounting, Monitor
 from buildkit.bundle.record import BundleFolder
 from buildkit.bundle.settings import BundleSettings
 from buildkit.core.context import Context, fingerprint
-from buildkit.core.files import file_digest, inside, source_date_epoch
+from buildkit.core.files import file_digest, inside, scan_tree, source_date_epoch
 from buildkit.core.process import Completed
-from buildkit.core.redaction import mask, may_be_secret
+from buildkit.core.redaction import mask
 from buildkit.records.formats import buildkit_version
 from buildkit.sandbox import qemu
 from buildkit.sandbox.commands import COMMAND_TIMEOUT, Command
+from buildkit.sandbox.installed import cached_tree, compile_bytecode
 from buildkit.sandbox.sandbox import Sandbox
 from buildkit.sandbox.system import PREFIX, stand_in_folder
 from buildkit.sandbox.test import SmokeResult, Test
 from buildkit.target.profile import Profile
 from buildkit.toolchain.libc import library_folders
+from buildkit.toolchain.python import get_python
 
-_LAYOUT_FORMAT = 2
+_LAYOUT_FORMAT = 3
 _FACTS = "facts.json"
 _MOVED_TO = "/opt/moved bundle"
+_MOVED_ROOT = f"{_MOVED_TO}/{stage.ROOT}"
+_MOVED_VARIABLES = {
+    "PATH": f"{_MOVED_ROOT}{PREFIX}/bin",
+    "PYTHONTZPATH": f"{_MOVED_ROOT}{PREFIX}/{portable.ZONES}",
+}
 _SHELL, _SHELL_FOLDER = Path("/bin/sh"), "/.shell"
 
 
@@ -43,8 +51,7 @@ def check_request(context: Context, settings: BundleSettings, profile: Profile) 
     """Fail on a bad test command. Warn of stored secrets, and of what the target's Python lacks."""
     if settings.test_command is not None:
         Command.parse(settings.test_command)
-    variables = settings.environment or {}
-    if stored := [name for name, it in variables.items() if may_be_secret(it) and name != "TZ"]:
+    if stored := simulate.possible_secrets(settings.environment or {}):
         context.warn(
             f"The values of {', '.join(stored)} are written into the bundle, which is not "
             "encrypted.\nTo keep a secret out of it, set the variable when you start the bundle."
@@ -71,11 +78,12 @@ def stage_runtime(
         stand_in_folder(context, profile.arch)  # so that it is among the inputs
 
     def fill(entry: Path) -> None:
-        staged = stage.write_runtime(context, sandbox, entry / stage.ROOT, own.binaries)
+        staged = stage.write_runtime(
+            context, sandbox, entry / stage.ROOT, own.binaries, in_cache=True
+        )
         checks.check_numpy(staged, sandbox.python)
         portable.make_portable(context, sandbox, staged)
         matched = stage.remove_excluded(staged.root, excludes)
-        stage.normalise_modes_and_times([staged.root, *staged.root.rglob("*")])
         findings = checks.audit(staged.root, profile).artifacts[0].findings
         facts = {"from_libc": staged.from_libc, "findings": [*map(asdict, findings)]}
         (entry / _FACTS).write_text(json.dumps(facts | {"matched": matched}))
@@ -85,19 +93,11 @@ def stage_runtime(
         *(sorted(context.ledger.used), [each.as_input() for each in wheels], excludes),
         [(each.name, each.elf.needed, each.elf.runpath) for each in own.binaries],
     )
-    entry = context.cached("sandbox", f"bundle-{key}", fill)
+    kind = f"bundle-{fingerprint(profile.name, sandbox.python, [each.project for each in wheels])}"
     is_same = earlier.stored("dependencies_key", str) == key
-
-    def take(source: str, copy: str) -> None:  # never a link to the cache: the user may edit it
-        old = str(earlier.path / stage.ROOT) + copy.removeprefix(str(root))
-        with suppress(OSError):
-            if is_same and _is_unchanged(old, source):
-                os.link(old, copy)
-                return
-        shutil.copy2(source, copy)
-
-    shutil.copytree(entry / stage.ROOT, root, symlinks=True, copy_function=take, dirs_exist_ok=True)
-    facts = json.loads((entry / _FACTS).read_bytes())
+    with cached_tree(context, kind, [key], fill) as entry:
+        _copy_out(entry / stage.ROOT, root, earlier.path / stage.ROOT if is_same else None)
+        facts = json.loads((entry / _FACTS).read_bytes())
     findings = tuple(Finding(**each) for each in facts["findings"])
     audit = Report((ArtifactReport(root, (profile.name,), None, (), (), findings, ()),))
     if own.binaries or own.damaged or own.lfs_pointers:  # of which the cached audit knows nothing
@@ -105,16 +105,40 @@ def stage_runtime(
     return stage.Staged(root, tuple(facts["from_libc"]), (), key), audit, facts["matched"]
 
 
-def _is_unchanged(old: str, source: str) -> bool:
-    """Return whether an earlier bundle's file is as cached. Its record covers all but bytecode."""
-    return _signature(old) == _signature(source) and (
-        "/__pycache__/" not in source or filecmp.cmp(old, source, shallow=False)
-    )
+def _copy_out(cached: Path, root: Path, earlier: Path | None) -> None:
+    """Copy a tree out of the cache, with normal modes and times. The user may edit the copy.
+
+    A file that is unchanged in the `earlier` copy of the same tree is linked from there instead.
+    """
+    moment, folders_and_links = source_date_epoch(), []
+    for entry in scan_tree(cached):
+        name = entry.path.removeprefix(str(cached))
+        copy = f"{root}{name}"
+        if entry.is_symlink():
+            Path(copy).symlink_to(Path(entry).readlink())
+        elif entry.is_dir():
+            Path(copy).mkdir()
+        else:
+            if not (earlier and _link_if_unchanged(f"{earlier}{name}", entry, copy, moment)):
+                shutil.copyfile(entry, copy)
+                os.chmod(copy, stage.normal_mode(entry.stat().st_mode))  # noqa: PTH101
+                os.utime(copy, (moment, moment))
+            continue
+        folders_and_links.append(Path(copy))
+    stage.normalise_modes_and_times(folders_and_links)
 
 
-def _signature(file: str) -> tuple[int, ...]:
-    status = os.lstat(file)
-    return status.st_mode, status.st_size, status.st_mtime_ns
+def _link_if_unchanged(old: str, cached: os.DirEntry[str], copy: str, moment: int) -> bool:
+    """Link an earlier bundle's file if it is as cached. Its record covers all but bytecode."""
+    with suppress(OSError):
+        found, wanted = os.lstat(old), cached.stat()
+        normal = (stat.S_IFREG | stage.normal_mode(wanted.st_mode), wanted.st_size, moment)
+        if (found.st_mode, found.st_size, found.st_mtime) == normal and (
+            "/__pycache__/" not in cached.path or filecmp.cmp(old, cached, shallow=False)
+        ):
+            os.link(old, copy)
+            return True
+    return False
 
 
 def run_moved(context: Context, application: Application, fallback: bytes) -> SmokeResult:
@@ -148,7 +172,7 @@ class _MovedFolder(Test):
 
     def attempt(self, context: Context, sandbox: Sandbox, timeout: float) -> SmokeResult:
         application, settings = self.application, self.application.settings
-        secrets = [it for it in (settings.environment or {}).values() if may_be_secret(it)]
+        secrets = simulate.possible_secrets(settings.environment or {}).values()
         accounting = Accounting(one_pool=True, holds_tmp=False)
         monitor = Monitor(accounting, sandbox.temporary, stops_idle=not settings.test_command)
         with context.scratch() as scratch, monitor.sampling() as follow:
@@ -173,45 +197,40 @@ class _MovedFolder(Test):
         self, context: Context, sandbox: Sandbox, scratch: Path
     ) -> tuple[Sandbox, list[str], Mapping[str, str]]:
         """Return a sandbox that has only the system and the folder, its command and variables."""
-        application, settings = self.application, self.application.settings
-        root, client = application.staged.root, None
+        settings, root, client = self.application.settings, self.application.staged.root, None
+        variables = dict(settings.environment or {})
         if sandbox.weak_loader:
             root = stage.copy_for_test(root, scratch)
         if settings.test_command:
             words = Command.parse(settings.test_command).steps[0].words
             sandbox, client = simulate.prepare_test_command(sandbox, words, Path.cwd(), root)
-        python, workdir, variables = (
-            sandbox.python_inside,
-            "/test",
-            dict(settings.environment or {}),
-        )
         if sandbox.weak_loader:  # nothing can be mounted, so the sandbox's own Python stands in
-            top, workdir = str(root), str(scratch / "test")
+            top, python, workdir = str(root), sandbox.python_inside, str(scratch / "test")
         else:
-            top = f"{_MOVED_TO}/{stage.ROOT}"
-            python = top + python
+            top, python, workdir = _MOVED_ROOT, _MOVED_ROOT + sandbox.python_inside, "/test"
             (empty := scratch / "empty").mkdir()
-            sandbox = replace(sandbox, prefix=empty).with_mount(application.folder, _MOVED_TO)
-            sandbox = _with_shell(context, sandbox)
-            variables = {
-                "PATH": f"{top}{PREFIX}/bin",
-                "PYTHONTZPATH": f"{top}{PREFIX}/{portable.ZONES}",
-            } | variables
-            if client:
-                argv = [top + it if it.startswith(f"{PREFIX}/") else it for it in client.argv]
-                client = replace(client, argv=argv)
-        command = [python, top + stage.SCRIPT, *settings.arguments]
-        if not (sandbox.weak_loader or sandbox.emulator):  # qemu cannot run this machine's shell
-            command = [f"{_MOVED_TO}/{stage.LAUNCHER}"]
-        elif not settings.has_entry_point:
-            del command[1]
-        if not settings.has_entry_point:
-            (scratch / "test/test.py").write_bytes(self.fallback)
-            command.append("test.py")
-        if sandbox.emulator and not sandbox.profile.is_cross:  # it does not follow into a child
-            command = [qemu.PROGRAM, *command]
-        service = Program(command, workdir)
+            sandbox = replace(sandbox, prefix=empty).with_mount(self.application.folder, _MOVED_TO)
+            sandbox, variables = _with_shell(context, sandbox), _MOVED_VARIABLES | variables
+            client = client and replace(client, argv=[*map(_in_moved_folder, client.argv)])
+        service = Program(self._command(sandbox, python, top, scratch / "test"), workdir)
         return sandbox, simulate.supervisor_command(python, service, client, {}), variables
+
+    def _command(self, sandbox: Sandbox, python: str, top: str, workdir: Path) -> list[str]:
+        """Return what starts the application, whose tree the sandbox shows at `top`."""
+        application, command = self.application, [f"{_MOVED_TO}/{stage.LAUNCHER}"]
+        if sandbox.weak_loader or sandbox.emulator:  # qemu cannot run this machine's shell
+            script = [top + application.script] if application.script else []
+            command = [python, *script, *application.settings.arguments]
+        if not application.script:
+            (workdir / "test.py").write_bytes(self.fallback)
+            command.append("test.py")
+        needs_qemu = sandbox.emulator and not sandbox.profile.is_cross  # it follows no child
+        return [qemu.PROGRAM, *command] if needs_qemu else command
+
+
+def _in_moved_folder(word: str) -> str:
+    """Return a word of a command, with a path into Python's prefix led to the moved folder."""
+    return _MOVED_ROOT + word if word.startswith(f"{PREFIX}/") else word
 
 
 def _with_shell(context: Context, sandbox: Sandbox) -> Sandbox:
@@ -227,8 +246,11 @@ def finish(context: Context, application: Application) -> None:
     root, folder = application.staged.root, application.folder
     app = inside(root, stage.APP)
     checks.check_time_zone(root, application.environment)
-    if any(each != inside(root, stage.SCRIPT) for each in app.rglob("*.py")):
-        portable.compile_bytecode(context, application.sandbox.python, root, app)
-    portable.write_launcher(folder, application.command, application.settings.environment or {})
+    settings = application.settings
+    if any(each != inside(root, application.script or "") for each in app.rglob("*.py")):
+        compile_bytecode(context, get_python(context, application.sandbox.python), app, stage.APP)
+    portable.write_launcher(
+        folder, application.start, settings.arguments, settings.environment or {}
+    )
     (folder / stage.LAUNCHER).chmod(0o755)
     stage.normalise_modes_and_times([root, app, *app.rglob("*"), folder / stage.LAUNCHER])

@@ -16,7 +16,7 @@ from buildkit.bundle.settings import BundleSettings
 from buildkit.bundle.simulate import RunOptions
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError
-from buildkit.core.files import file_digest, make_writable, work_in_progress
+from buildkit.core.files import file_digest, inside, make_writable, work_in_progress
 from buildkit.core.ledger import Input, Ledger
 from buildkit.core.options import takes_fields_of
 from buildkit.recipe import catalog
@@ -44,6 +44,8 @@ class _Request:
     earlier: Earlier
     included: Mapping[Path, Path]
     used_excludes: set[str]
+    script: str | None
+    """The path in the tree of the script that starts, if any does."""
     run: RunOptions | None
     """Set for an enclave."""
 
@@ -101,8 +103,10 @@ def _read_request(context: Context, settings: BundleSettings) -> _Request:
     else:
         ordinary.check_request(context, settings, profile)
     settings = replace(settings, backport=settings.backport and earlier.backport)
-    profile = run.profile if run else profile
-    return _Request(settings, profile, place, earlier, included, used_excludes, run)
+    profile, script = run.profile if run else profile, None
+    if run or settings.has_entry_point:  # an enclave with no entry point runs its test
+        script = stage.place_of_script(settings, included, in_enclave=bool(run))
+    return _Request(settings, profile, place, earlier, included, used_excludes, script, run)
 
 
 def _plan(context: Context, request: _Request) -> Bundle:
@@ -177,18 +181,24 @@ def _make_bundle(context: Context, request: _Request, *, as_wheelhouse: bool) ->
         script = _entry_script(settings)
         if script is None and settings.test:
             script = test_file.read_bytes() if test_file else import_script(sandbox).encode()
-        shipped = script if run or settings.has_entry_point else None
-        staged, audit = _stage(context, request, sandbox, wheels, shipped, new / stage.ROOT)
-        application = Application(name, settings, new, staged, sandbox, is_import_test)
+        stage.write_application(request.included, root := new / stage.ROOT)
+        if request.script and script is not None:
+            inside(root, request.script).unlink(missing_ok=True)  # it may be included, read-only
+            inside(root, request.script).write_bytes(script)
+        staged, audit = _stage(context, request, sandbox, wheels, root)
+        application = Application(
+            name, settings, new, staged, sandbox, is_import_test, request.script
+        )
         _check_entry_point(application)
 
         # 5. Add what starts it, and run it.
+        runs_launcher = not settings.archive or FORMATS[settings.archive].runs_launcher
         bundle = Bundle(
             folder=request.place.path,
             name=name,
             profile=profile.name,
             python=python,
-            command=application.command,
+            command=application.command if runs_launcher else (),
             audit=audit,
             archive=archive,
             resolved_as_wheelhouse=as_wheelhouse,
@@ -205,11 +215,7 @@ def _make_bundle(context: Context, request: _Request, *, as_wheelhouse: bool) ->
             )
         else:
             ordinary.finish(context, application)
-            if (
-                script is not None
-                and settings.test
-                and (not archive or FORMATS[str(settings.archive)].runs_launcher)
-            ):
+            if script is not None and settings.test and runs_launcher:
                 bundle = replace(
                     bundle, test_result=ordinary.run_moved(context, application, script)
                 )
@@ -226,21 +232,15 @@ def _make_bundle(context: Context, request: _Request, *, as_wheelhouse: bool) ->
 
 
 def _stage(
-    context: Context,
-    request: _Request,
-    sandbox: Sandbox,
-    wheels: Sequence[Wheel],
-    script: bytes | None,
-    root: Path,
+    context: Context, request: _Request, sandbox: Sandbox, wheels: Sequence[Wheel], root: Path
 ) -> tuple[stage.Staged, Report]:
-    """Write the whole tree into `root`, and return it with its audit."""
+    """Add Python and the packages to `root`, and return the tree with its audit."""
     excludes = request.settings.excludes
-    stage.write_application(script, request.included, root)
     if request.run:
         staged = stage.write_runtime(context, sandbox, root)
         checks.check_numpy(staged, sandbox.python)
-        if matched := stage.remove_excluded(root, excludes):
-            stage.normalise_modes_and_times(root.rglob("*"))
+        matched = stage.remove_excluded(root, excludes)
+        stage.normalise_modes_and_times([root, *root.rglob("*")])
         audit = checks.audit(root, request.profile)
     else:
         staged, audit, matched = ordinary.stage_runtime(
@@ -265,7 +265,7 @@ def _publish(
     place.check_unmodified()  # again, since the test may have taken an hour
     output = place.archives()
     archives = {**output.written, **({archive.name: file_digest(partial)} if archive else {})}
-    for_next = {"archives": archives, "dependencies_key": application.dependencies_key}
+    for_next = {"archives": archives, "dependencies_key": application.staged.key}
     place.write_record(new, bundle.to_json() | for_next)
     if archive:
         output.check_replaceable(archive.name)
@@ -288,7 +288,7 @@ def _archive(request: _Request, name: str) -> Path | None:
 
 
 def _entry_script(settings: BundleSettings) -> bytes | None:
-    """Return the text of /app/main.py, or None if the user has named no entry point."""
+    """Return the text of the script that starts, or None if the user has named no entry point."""
     if settings.module:
         start = f"runpy.run_module({settings.module!a}, run_name='__main__', alter_sys=True)"
     elif settings.console_script:

@@ -2,16 +2,13 @@
 
 import re
 import shlex
-import shutil
-from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from buildkit.bundle import stage
-from buildkit.core import process
 from buildkit.core.context import Context, fingerprint
-from buildkit.core.errors import BuildFailedError
-from buildkit.core.files import data_folder, inside, read_text, remove_tree
+from buildkit.core.files import data_folder, inside, link_tree, read_text, remove_tree
+from buildkit.sandbox.installed import compile_bytecode
 from buildkit.sandbox.sandbox import Sandbox
 from buildkit.sandbox.system import PREFIX, patch_program, site_packages
 from buildkit.toolchain.python import get_python, get_target_python
@@ -50,18 +47,6 @@ if not (os.environ.get("SSL_CERT_FILE") or os.environ.get("SSL_CERT_DIR")):
 _ADDITIONS = {"_sysconfigdata*.py": _FIND_PREFIX, "ssl.py": _FIND_CERTIFICATES}
 _UNNEEDED = ("*.orig", "turtledemo", "lib2to3/tests", "lib-dynload/_test*", "lib-dynload/*xx[lst]*")
 _NOT_PYTHONS_OWN = re.compile(r"^app/|/site-packages/")
-_SHARES = 4  # fixed, since bytecode can depend on what its process has compiled before
-_COMPILE = f"""
-import sys
-del sys.path[0]  # the folder's own modules would hide the standard library's
-import contextlib, os, py_compile
-paths = [os.path.join(top, name)[2:] for top, _, names in os.walk(".") for name in names]
-paths = [each for each in paths if each.endswith(".py") and not each.startswith("site-packages/")]
-for path in sorted(paths)[int(sys.argv[2])::{_SHARES}]:
-    with contextlib.suppress(py_compile.PyCompileError):  # such as a template
-        py_compile.compile(path, dfile=sys.argv[1] + "/" + path, doraise=True,
-            invalidation_mode=py_compile.PycInvalidationMode.CHECKED_HASH)
-"""
 _SHEBANG = f"#!{PREFIX}/bin/python\n".encode()
 # To Python, the shell's lines are comments. To the shell, a form feed is no space, so its line
 # starts with a command that fails quietly. A string here would displace the script's docstring.
@@ -95,15 +80,14 @@ def make_portable(context: Context, sandbox: Sandbox, staged: stage.Staged) -> N
     _link_system_libraries(sandbox, staged)
 
     def compile_library(entry: Path) -> None:
-        compile_bytecode(context, sandbox.python, staged.root, library)
-        for folder in list(library.rglob("__pycache__")):
-            shutil.copytree(folder, entry / "library" / folder.relative_to(library))
+        seen_as = f"/{library.relative_to(staged.root)}"
+        compile_bytecode(
+            context, get_python(context, sandbox.python), library, seen_as, entry / "library"
+        )
 
     python = get_target_python(context, sandbox.python, sandbox.profile)
-    key = fingerprint(python.prefix.name, _ADDITIONS, _UNNEEDED, _COMPILE)
-    compiled = context.cached("sandbox", f"bytecode-{key}", compile_library) / "library"
-    shutil.copytree(compiled, library, dirs_exist_ok=True)
-    compile_bytecode(context, sandbox.python, staged.root, library / "site-packages")
+    key = fingerprint(python.prefix.name, _ADDITIONS, _UNNEEDED)
+    link_tree(context.cached("sandbox", f"bytecode-{key}", compile_library) / "library", library)
 
 
 def _with_trampoline(script: bytes) -> bytes:
@@ -140,31 +124,14 @@ def _link_system_libraries(sandbox: Sandbox, staged: stage.Staged) -> None:
         patch_program(executable, "--set-interpreter", sandbox.profile.interpreter)
 
 
-def compile_bytecode(context: Context, python: str, root: Path, folder: Path) -> None:
-    """Compile a folder of the tree, but for any site-packages below it.
-
-    This machine's Python does it, since bytecode suits every processor. The result is checked
-    against its source's hash, so it outlasts a copy, and yields to an edit.
-    """
-    command: list[str | Path] = [get_python(context, python).executable, "-B", "-S", "-c", _COMPILE]
-    command.append(f"/{folder.relative_to(root)}")
-    env = process.clean_environment(PYTHONHASHSEED="0", PYTHONUTF8="1")
-    with ThreadPoolExecutor() as threads:
-        for result in threads.map(
-            lambda share: process.run([*command, str(share)], env=env, cwd=folder), range(_SHARES)
-        ):
-            if not result.ok:
-                cause = f"Cannot compile bytecode:\n{result.tail(5)}"
-                raise BuildFailedError(cause, "Check the free space on the disk.")
-
-
-def write_launcher(folder: Path, command: tuple[str, ...], variables: Mapping[str, str]) -> None:
-    """Write the script that starts `command`, which is as the tree's root folder names it."""
-    count = 2 if command[1:2] == (stage.SCRIPT,) else 1
-    python, *script = (f'"$buildkit_root"{path}' for path in command[:count])
+def write_launcher(
+    folder: Path, start: Sequence[str], arguments: Sequence[str], variables: Mapping[str, str]
+) -> None:
+    """Write the launcher. `start` is Python and any script, by their paths in the tree."""
+    python, *script = (f'"$buildkit_root"{shlex.quote(path)}' for path in start)
     lines = [
         read_text(data_folder("toolchains") / "launcher.sh").replace("@ROOT@", stage.ROOT).strip(),
         *(f"export {name}={shlex.quote(value)}" for name, value in variables.items()),
-        " ".join(["exec", python, "-s", *script, *map(shlex.quote, command[count:]), '"$@"\n']),
+        " ".join(["exec", python, "-s", *script, *map(shlex.quote, arguments), '"$@"\n']),
     ]
     (folder / stage.LAUNCHER).write_text("\n".join(lines), "utf-8")

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
-from buildkit.bundle.stage import APP, SCRIPT
+from buildkit.bundle.stage import APP, ENCLAVE_SCRIPT, SPARE_SCRIPT
 from buildkit.core.errors import InputError
 from buildkit.core.files import inside, make_writable, parse_json, read_text
 from buildkit.core.toml import read_toml
@@ -21,7 +21,7 @@ from buildkit.sandbox.system import PREFIX
 ENCRYPTED = "../encrypted"
 """The host's side of the encrypted mounts. It lies beside the bundle, and so outlives it."""
 ENCRYPT_TOOL = "gramine-sgx-pf-crypt"
-_CODE = (SCRIPT, PREFIX, "/lib", "/lib64", "/opt/occlum")
+_CODE = (ENCLAVE_SCRIPT, SPARE_SCRIPT, PREFIX, "/lib", "/lib64", "/opt/occlum")
 _SYSTEM = ("/dev", "/etc", "/host", "/proc", "/sys", "/tmp", "/usr/share/zoneinfo")
 
 T = TypeVar("T")

@@ -66,7 +66,7 @@ class Bundle(JsonModel):
     profile: str
     python: str
     command: tuple[str, ...] = ()
-    """What starts, where the bundle's tree is the root folder."""
+    """What starts, where the bundle's tree is the root folder. A Lambda function has none."""
     audit: Report = field(default_factory=lambda: Report(()))
     test_result: SmokeResult | None = None
     inputs: tuple[Input, ...] = ()
@@ -142,7 +142,7 @@ class Bundle(JsonModel):
         """Return how to start it, and for an enclave also its limits."""
         peak, limits = self.peak, self.resources
         if not (self.run_options and peak and limits):
-            return [f"start: {shlex.quote(str(self.folder / LAUNCHER))}"]
+            return [f"start: {shlex.quote(str(self.folder / LAUNCHER))}"] if self.command else []
         libos, asked = self.run_options.libos, self.run_options.production
         by_hand = libos.by_hand(self.name, self.command, asked)
         return [

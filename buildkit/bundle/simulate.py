@@ -11,10 +11,11 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from buildkit.bundle import supervisor
+from buildkit.bundle.application import Application
 from buildkit.bundle.libos import OPEN_FILES, STACK_MB, LibOs, Program
 from buildkit.bundle.measure import Monitor, Peak
 from buildkit.bundle.production import Production
-from buildkit.bundle.stage import APP, SCRIPT, ZONES, Staged, add_libc, copy_for_test
+from buildkit.bundle.stage import APP, ZONES, Staged, add_libc, copy_for_test
 from buildkit.bundle.supervisor import BYSTANDER, CHECK_FAILED, NO_SERVICE
 from buildkit.core.context import Context
 from buildkit.core.files import inside, link_tree
@@ -67,29 +68,30 @@ class RunOptions:
 
     @property
     def possible_secrets(self) -> dict[str, str]:
-        """The variables whose values are not plainly harmless. TZ is checked to be a time zone."""
-        given = {**self.environment, **self.host_values}
-        return {name: it for name, it in given.items() if may_be_secret(it) and name != "TZ"}
+        return possible_secrets({**self.environment, **self.host_values})
 
     def mask(self, output: str) -> str:
         """Hide each possible secret in a program's output."""
         return mask(output, self.possible_secrets.values())
 
 
+def possible_secrets(variables: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables whose values are not plainly harmless. TZ is checked to name a zone."""
+    return {name: it for name, it in variables.items() if may_be_secret(it) and name != "TZ"}
+
+
 def simulate(
     context: Context,
     options: RunOptions,
-    sandbox: Sandbox,
-    staged: Staged,
+    application: Application,
     variables: Mapping[str, str],
-    *,
-    is_import_test: bool,
 ) -> tuple[SmokeResult, Peak]:
     """Run the script and measure its peak, then run it on the target's CPU. Raise if it fails."""
+    sandbox, staged = application.sandbox, application.staged
     timeout = options.timeout or COMMAND_TIMEOUT
     stops_idle = not (options.test_command or options.timeout)
     monitor = Monitor(options.libos.accounting, sandbox.temporary, stops_idle=stops_idle)
-    test = _Simulation(options, staged, variables, is_import_test, monitor)
+    test = _Simulation(options, application, variables, monitor)
     with context.scratch() as scratch:
         if sandbox.weak_loader:  # where the supervisor cannot start a script under qemu
             result = test.run(context, sandbox, timeout, emulate=False)
@@ -150,9 +152,8 @@ class _Simulation(Test):
     """Runs a staged tree's script beside its test command, and measures the first run."""
 
     options: RunOptions
-    staged: Staged
+    application: Application
     variables: Mapping[str, str]
-    is_import_test: bool
     monitor: Monitor
     exit_code: int = 0
     """The supervisor's, in the latest run."""
@@ -160,13 +161,15 @@ class _Simulation(Test):
     timeout_advice = TIMEOUT_ADVICE
 
     def attempt(self, context: Context, sandbox: Sandbox, timeout: float) -> SmokeResult:
+        if sandbox.emulator:  # the image has no bytecode, and compiling under qemu is slow
+            _link_bytecode(self.application.sandbox.prefix, sandbox.prefix)
         with self.monitor.sampling() as follow:
             finished = self._run(context, sandbox, timeout, None if sandbox.emulator else follow)
         self.exit_code = finished.returncode
         if port := self.monitor.idle_port:
             stopped = f"It only waits for requests on port {port}, so it was stopped."
             finished = Completed(1, f"{finished.output}{stopped}\n")
-        judge = self.judge_imports if self.is_import_test else self.judge
+        judge = self.judge_imports if self.application.is_import_test else self.judge
         result = judge(finished, sandbox, timeout)
         return replace(result, output=self.options.mask(result.output))
 
@@ -178,14 +181,18 @@ class _Simulation(Test):
         on_start: Callable[[int], None] | None,
     ) -> Completed:
         """Run the script once, with exactly the enclave's variables."""
-        options, root, variables = self.options, self.staged.root, dict(self.variables)
-        script, folder, secrets = SCRIPT, options.libos.workdir, options.host_values
+        options, root, variables = self.options, self.application.staged.root, dict(self.variables)
+        script, folder, secrets = (
+            str(self.application.script),
+            options.libos.workdir,
+            options.host_values,
+        )
         names = [*variables, *secrets]
         with context.scratch() as scratch, context.scratch() as mounted:
             workdir = sandbox.temporary if folder == "/tmp" else scratch
             if sandbox.weak_loader:  # nothing can be mounted, so the sandbox's own paths stand in
                 root = copy_for_test(root, mounted)
-                script, folder = str(inside(root, SCRIPT)), str(workdir)
+                script, folder = str(inside(root, script)), str(workdir)
                 variables = {key: value for key, value in variables.items() if "/" not in value}
                 variables |= {"TZDIR": str(inside(root, ZONES)), **options.environment}
             else:
@@ -228,6 +235,13 @@ def _with_only_tree(sandbox: Sandbox, staged: Staged, root: Path, asked: Product
     # The supervisor is process 1, so that the script has the number that /proc is laid out for.
     bubblewrap = sandbox.bubblewrap.with_options("--as-pid-1")
     return replace(sandbox, system=bare, prefix=prefix, bubblewrap=bubblewrap)
+
+
+def _link_bytecode(installed: Path, prefix: Path) -> None:
+    """Give each folder of `prefix` the bytecode that it has in the prefix `installed`."""
+    for folder in installed.rglob("__pycache__"):
+        if (place := prefix / folder.relative_to(installed)).parent.is_dir():
+            link_tree(folder, place)
 
 
 def _with_mounts(sandbox: Sandbox, asked: Production, scratch: Path) -> Sandbox:

@@ -7,6 +7,7 @@ import glob
 import os
 import re
 import shutil
+import stat
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -16,10 +17,11 @@ from buildkit.audit.target import GLIBC_OWN_NAME
 from buildkit.binary.artifact import Binary
 from buildkit.binary.elf import read_elf_tables
 from buildkit.binary.loader import with_dependencies
-from buildkit.binary.read import read_artifact
+from buildkit.binary.read import binaries_in
+from buildkit.bundle.settings import BundleSettings
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError
-from buildkit.core.files import inside, remove_tree, source_date_epoch
+from buildkit.core.files import inside, link_file, remove_tree, scan_tree, source_date_epoch
 from buildkit.sandbox.limits import PYTHON_HOOK
 from buildkit.sandbox.sandbox import Sandbox
 from buildkit.sandbox.system import PREFIX, System, site_packages, stand_in_folder
@@ -29,7 +31,8 @@ ROOT = "root"
 LAUNCHER, SBOM, LICENCES = "run", "sbom.cdx.json", "licenses"
 """These lie beside `ROOT` in a bundle's folder."""
 APP = "/app"
-SCRIPT = f"{APP}/main.py"
+ENCLAVE_SCRIPT, SPARE_SCRIPT = f"{APP}/main.py", f"{APP}/buildkit_main.py"
+"""Where an enclave has its entry point, and where any bundle has one that must make way."""
 LIBRARIES = f"{PREFIX}/lib"
 CERTIFICATES = "/etc/ssl/certs/ca-certificates.crt"
 ZONES = "/usr/share/zoneinfo"
@@ -39,8 +42,8 @@ _ETC = {"hosts": "127.0.0.1 localhost\n::1 localhost\n", "nsswitch.conf": "hosts
 _OPENED_BY_LIBC = ("libnss_files.so.2", "libnss_dns.so.2", "libresolv.so.2")
 _UNWINDER = "libgcc_s.so.1"
 _MUSL_OWN_NAME = re.compile(r"libc\.|ld-musl-")
-_NOT_COPIED = shutil.ignore_patterns(
-    "__pycache__", ".complete", ".files.json", ".inputs.json", f"{PYTHON_HOOK}.*"
+_NOT_COPIED = frozenset(
+    {".complete", ".files.json", ".inputs.json", f"{PYTHON_HOOK}.py", f"{PYTHON_HOOK}.pth"}
 )
 # For developers, or for a screen. Relative to the standard library.
 _UNUSABLE = ("test", "ensurepip", "config-*", "idlelib", "tkinter", "*/_tkinter.*", "../libt[ck]*")
@@ -81,14 +84,29 @@ class Staged:
 
 
 def write_runtime(
-    context: Context, sandbox: Sandbox, root: Path, others: Iterable[Binary] = ()
+    context: Context,
+    sandbox: Sandbox,
+    root: Path,
+    others: Iterable[Binary] = (),
+    *,
+    in_cache: bool = False,
 ) -> Staged:
     """Add Python and the packages to `root`. Their bytes depend on neither machine nor clock.
 
-    `others` are binaries that will join the tree, and get their system libraries too.
+    `others` are binaries that will join the tree, and get their system libraries too. A tree
+    `in_cache` shares the files of site-packages with the sandbox, their bytecode included, so
+    nothing may write to those.
     """
     prefix = inside(root, PREFIX)
-    shutil.copytree(sandbox.prefix, prefix, symlinks=True, ignore=_NOT_COPIED)
+    shared = f"{site_packages(sandbox.prefix, sandbox.python)}/" if in_cache else ()
+
+    def ignored(folder: str, names: Sequence[str]) -> frozenset[str]:
+        return _NOT_COPIED if f"{folder}/".startswith(shared) else _NOT_COPIED | {"__pycache__"}
+
+    def place(source: str, copy: str) -> None:
+        (link_file if source.startswith(shared) else shutil.copy)(Path(source), Path(copy))
+
+    shutil.copytree(sandbox.prefix, prefix, symlinks=True, ignore=ignored, copy_function=place)
     inside(root, ZONES).mkdir(parents=True)
     if (zones := prefix / "share/zoneinfo").is_dir():  # Python 3.8 has none
         zones.rename(inside(root, ZONES))
@@ -98,17 +116,44 @@ def write_runtime(
     shutil.copyfile(authorities, inside(root, CERTIFICATES))
     for name, text in _ETC.items():
         (root / "etc" / name).write_text(text)
-    binaries = (*read_artifact(root).binaries, *others)
+    binaries = (*binaries_in(root), *others)
     from_libc = _add_libraries(context, sandbox, binaries, root)
-    normalise_modes_and_times([root, *root.rglob("*")])
     return Staged(root, from_libc, binaries)
 
 
-def write_application(script: bytes | None, included: Mapping[Path, Path], root: Path) -> None:
-    """Write /app: the script that starts, if there is one, and the files of --include."""
+def place_of_script(
+    settings: BundleSettings, included: Mapping[Path, Path], *, in_enclave: bool
+) -> str:
+    """Return where the script that starts lies in the tree. It never displaces an included file.
+
+    On an ordinary system the user's script keeps its name, and its place in an included folder, so
+    that it imports and is imported as it is in the project.
+    """
+    script, usual = settings.script, SPARE_SCRIPT
+    same = [
+        f"{APP}/{path}"
+        for path, source in included.items()
+        if script
+        and path.name == script.name
+        and source.samefile(script)
+        and str(path).isprintable()
+    ]
+    if in_enclave:
+        is_hidden = (settings.module or "").partition(".")[0] == "main"
+        usual = SPARE_SCRIPT if is_hidden else ENCLAVE_SCRIPT
+    elif script and settings.archive == "lambda":  # where the handler's name is the module's
+        usual = f"{APP}/{script.stem}.py"
+    elif script and script.name.isprintable():
+        usual = min(same, key=len, default=f"{APP}/{script.name}")
+    for place in (usual,) if settings.archive == "lambda" else (usual, SPARE_SCRIPT):
+        if place in same or Path(place).relative_to(APP) not in included:
+            return place
+    raise InputError(f"Two things would be {place} in the image.", "Rename one.")
+
+
+def write_application(included: Mapping[Path, Path], root: Path) -> None:
+    """Write /app, with the files of --include."""
     (app := inside(root, APP)).mkdir(parents=True)
-    if script is not None:
-        inside(root, SCRIPT).write_bytes(script)
     for path, source in included.items():
         if source.is_dir():
             (app / path).mkdir()
@@ -128,7 +173,7 @@ def copy_for_test(root: Path, scratch: Path) -> Path:
     return copy
 
 
-def matching_patterns(path: PurePath, patterns: Iterable[str]) -> list[str]:
+def matching_patterns(path: str | PurePath, patterns: Iterable[str]) -> list[str]:
     """Return the patterns of --exclude that match a path of the tree, as in a .gitignore.
 
     One that starts with a slash starts at the tree's root, and any other at any folder.
@@ -141,8 +186,9 @@ def matching_patterns(path: PurePath, patterns: Iterable[str]) -> list[str]:
             return any(matches(parts[start:], wanted[1:]) for start in range(len(parts) + 1))
         return fnmatchcase(parts[0], wanted[0]) and matches(parts[1:], wanted[1:])
 
-    likely = (it for it in patterns if fnmatchcase(path.name, it.rstrip("/").rpartition("/")[2]))
-    return [each for each in likely if matches(path.parts, PurePath("**", each).parts)]
+    name = str(path).rpartition("/")[2]
+    likely = (it for it in patterns if fnmatchcase(name, it.rstrip("/").rpartition("/")[2]))
+    return [each for each in likely if matches(PurePath(path).parts, PurePath("**", each).parts)]
 
 
 def remove_excluded(root: Path, patterns: Sequence[str]) -> list[str]:
@@ -151,10 +197,11 @@ def remove_excluded(root: Path, patterns: Sequence[str]) -> list[str]:
     The packages' metadata stays, since it holds their licences.
     """
     matched: set[str] = set()
-    for path in sorted(inside(root, PREFIX).rglob("*")) if patterns else ():
-        name = "/" / path.relative_to(root)
-        if ".dist-info" not in str(name) and (found := matching_patterns(name, patterns)):
+    for entry in list(scan_tree(inside(root, PREFIX))) if patterns else ():
+        name = entry.path.removeprefix(str(root))
+        if ".dist-info" not in name and (found := matching_patterns(name, patterns)):
             matched.update(found)
+            path = Path(entry)
             compiled = path.parent.glob(f"__pycache__/{glob.escape(path.stem)}.*.pyc")
             for each in [path, *(compiled if path.suffix == ".py" else ())]:
                 remove_tree(each)
@@ -201,10 +248,17 @@ def _add_libraries(
 
 
 def normalise_modes_and_times(paths: Iterable[Path]) -> None:
+    """Give each path the `normal_mode`, and the time that built files record."""
+    moment = source_date_epoch()
     for path in paths:
-        if not path.is_symlink():
-            path.chmod(0o755 if path.is_dir() or path.stat().st_mode & 0o100 else 0o644)
-        os.utime(path, (source_date_epoch(),) * 2, follow_symlinks=False)
+        if not stat.S_ISLNK(mode := path.lstat().st_mode):
+            path.chmod(normal_mode(mode))
+        os.utime(path, (moment, moment), follow_symlinks=False)
+
+
+def normal_mode(mode: int) -> int:
+    """Return the permissions in a bundle, for a file or folder of this mode."""
+    return 0o755 if stat.S_ISDIR(mode) or mode & stat.S_IXUSR else 0o644
 
 
 def _relocate_python(context: Context, sandbox: Sandbox, prefix: Path) -> None:
@@ -215,9 +269,9 @@ def _relocate_python(context: Context, sandbox: Sandbox, prefix: Path) -> None:
     packages = site_packages(prefix, python.version)
     for path in [path for pattern in _UNUSABLE for path in packages.parent.glob(pattern)]:
         remove_tree(path)
-    for path in prefix.rglob("*"):
-        if path.is_file() and not path.is_symlink() and not path.is_relative_to(packages):
-            _replace_prefix(path, os.fsencode(python.prefix))
+    for file in scan_tree(prefix):
+        if file.is_file(follow_symlinks=False) and not file.path.startswith(f"{packages}/"):
+            _replace_prefix(Path(file), os.fsencode(python.prefix))
 
 
 def _replace_prefix(path: Path, old: bytes) -> None:
@@ -265,7 +319,7 @@ def list_included(
                 yield from walk(entry, place / entry.name, parents | {source.resolve()})
 
     for absolute, path in named.items():
-        if (top := Path(absolute.name)) in included or top == Path("main.py"):
+        if (top := Path(absolute.name)) in included:
             raise InputError(f"Two things would be /app/{top} in the image.", "Rename one.")
         if found := matching_patterns(APP / top, excludes):
             matched.update(found)

@@ -19,7 +19,7 @@ from buildkit.core.ledger import Input
 
 CONDA_DOWNLOADS_LOCK = "downloads-conda"
 INSTALLED = "installed"
-"""The folder of installed wheels and sets. Its entries are held only while they are borrowed."""
+"""The folder of installed wheels and of trees made of them. Each is held only while borrowed."""
 _COMPLETE, _INPUTS, _FILES = ".complete", ".inputs.json", ".files.json"
 _held: dict[Path, BinaryIO] = {}
 
@@ -43,12 +43,15 @@ def is_complete(entry: Path) -> bool:
 
 def seal(entry: Path, inputs: Iterable[Input]) -> None:
     """Record what a newly filled entry holds. The marker comes last, and alone makes it trusted."""
-    has_fixed_bytecode = entry.parent.name == INSTALLED  # elsewhere a Python may write it anew
+    # What is installed is quick to make again, so `cache verify` drops it and needs no hashes.
+    is_installed = entry.parent.name == INSTALLED
     files = {
-        file.path.removeprefix(f"{entry}/"): (file.stat().st_size, file_digest(file))
+        file.path.removeprefix(f"{entry}/"): (
+            file.stat().st_size,
+            "" if is_installed else file_digest(file),
+        )
         for file in scan_tree(entry)
-        if file.is_file(follow_symlinks=False)
-        and (has_fixed_bytecode or not file.name.endswith(".pyc"))
+        if file.is_file(follow_symlinks=False) and (is_installed or not file.name.endswith(".pyc"))
     }
     (entry / _FILES).write_text(json.dumps(files))
     (entry / _INPUTS).write_text(json.dumps(sorted(map(astuple, inputs))))
@@ -78,7 +81,9 @@ def find_damaged_file(entry: Path, *, contents: bool) -> Path | None:
     for name, (size, digest) in files.items():
         path = f"{entry}/{name}"  # a Path for each would take longer than the check
         try:
-            if os.lstat(path).st_size != size or (contents and file_digest(path) != digest):
+            if os.lstat(path).st_size != size or (
+                contents and digest and file_digest(path) != digest
+            ):
                 return Path(path)
         except OSError:
             return Path(path)

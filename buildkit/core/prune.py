@@ -90,10 +90,13 @@ def keep_latest(context: Context, pattern: str, count: int) -> None:
 
 
 def verify_cache(context: Context | None = None) -> list[CacheEntry]:
-    """Read every fetched file, and delete the damaged entries so that they are fetched again."""
+    """Read every fetched file, and delete the damaged entries so that they are fetched again.
+
+    Installed packages are dropped unread, and are installed again from the files that were checked.
+    """
     context = context or Context()
     removed = []
-    for entry in _find(context, *_SEALED, _TOOLS, _INSTALLED):
+    for entry in _find(context, *_SEALED, _TOOLS):
         if cache.is_complete(entry) and cache.find_damaged_file(entry, contents=True):
             with cache.unused(entry) as free:
                 if not free:
@@ -105,7 +108,7 @@ def verify_cache(context: Context | None = None) -> list[CacheEntry]:
     if removed:  # toolchains are hard links into these, so they have the same damage
         with context.lock(cache.CONDA_DOWNLOADS_LOCK):
             remove_tree(context.home / "downloads/conda/packages")
-        keep_latest(context, _INSTALLED, 0)  # these may have been made of a damaged entry
+    keep_latest(context, _INSTALLED, 0)
     return removed
 
 

@@ -12,7 +12,7 @@ import warnings
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -27,13 +27,13 @@ from buildkit.core.prune import keep_latest
 from buildkit.sandbox.system import PREFIX, site_packages
 from buildkit.toolchain.python import TargetPython
 
-_LAYOUT_FORMAT = 1
-_SETS_KEPT, _WHEELS_KEPT_OF_A_PROJECT = 10, 4
+_LAYOUT_FORMAT = 2
+_KEPT_OF_A_KIND = 4
 _MOST_THREADS = 8
 # Bytecode can depend on what its process has compiled before, so the files alone decide how they
 # are shared out among processes.
 _BYTES_FOR_A_PROCESS, _MOST_PROCESSES = 1 << 20, 4
-_NOT_COMPILED = frozenset({"site-packages", "tests"})
+_NOT_COMPILED = frozenset({"site-packages", "tests", "idlelib", "turtledemo"})
 _COMPILE = """
 import sys
 del sys.path[0]  # the working folder's modules would hide the standard library's
@@ -107,7 +107,7 @@ def unpack(wheel: Path, prefix: Path, python: str) -> None:
 def compile_bytecode(
     context: Context, python: TargetPython, folder: Path, seen_as: str, output: Path | None = None
 ) -> None:
-    """Compile the modules below `folder`, but for those in a site-packages or a folder `tests`.
+    """Compile the modules below `folder`, but for those in folders such as `tests`.
 
     `python` is this machine's, since bytecode suits every processor. `seen_as` is the folder's path
     on the target. The result goes beside the source, or into `output`. It is checked against its
@@ -116,8 +116,8 @@ def compile_bytecode(
     sizes: dict[str, int] = {}
     for parent, folders, names in os.walk(folder):
         folders[:] = [each for each in folders if each not in _NOT_COMPILED]
-        for file in (Path(parent, each) for each in names if each.endswith(".py")):
-            sizes[str(file.relative_to(folder))] = file.stat().st_size
+        for file in (f"{parent}/{each}" for each in names if each.endswith(".py")):
+            sizes[file.removeprefix(f"{folder}/")] = os.lstat(file).st_size
     if not sizes:
         return
     count = min(_MOST_PROCESSES, len(sizes), sum(sizes.values()) // _BYTES_FOR_A_PROCESS + 1)
@@ -166,9 +166,8 @@ def installed_files(
             install(scratch)
             yield scratch
         return
-    key = fingerprint(_LAYOUT_FORMAT, distribution.sha256, python.version, python.prefix.name)
-    kind = f"wheel-{distribution.project}"
-    with _cached_prefix(context, kind, key, install, _WHEELS_KEPT_OF_A_PROJECT) as prefix:
+    kind = f"wheel-{distribution.project}-{python.version}"
+    with cached_tree(context, kind, [distribution.sha256, python.prefix.name], install) as prefix:
         yield prefix
 
 
@@ -201,30 +200,26 @@ def unshare_files(prefix: Path) -> None:
             Path(shutil.copy2(file, prefix / ".copy")).replace(file)
 
 
-def cached_set(
-    context: Context, key: Sequence[object], assemble: Callable[[Path], None]
-) -> AbstractContextManager[Path]:
-    """Yield the prefix that `assemble` makes once for `key`. Nothing may write to it."""
-    return _cached_prefix(context, "set", fingerprint(_LAYOUT_FORMAT, *key), assemble, _SETS_KEPT)
-
-
 @contextmanager
-def _cached_prefix(
-    context: Context, kind: str, key: str, make: Callable[[Path], None], most: int
+def cached_tree(
+    context: Context, kind: str, key: Sequence[object], make: Callable[[Path], None]
 ) -> Iterator[Path]:
-    """Yield a prefix in the cache. Only the `most` latest of its kind stay there."""
+    """Yield the folder that `make` fills once for `key`. Nothing else may write to it.
+
+    Only the latest few of each `kind` stay in the cache, so that rebuilt wheels do not pile up.
+    """
 
     def fill(entry: Path) -> None:
-        keep_latest(context, f"{cache.INSTALLED}/{kind}-{'[0-9a-f]' * len(key)}", most)
-        (entry / "python").mkdir()
-        make(entry / "python")
+        keep_latest(context, f"{cache.INSTALLED}/{kind}-{'[0-9a-f]' * 12}", _KEPT_OF_A_KIND)
+        (entry / "tree").mkdir()
+        make(entry / "tree")
 
-    entry = context.folder(cache.INSTALLED) / f"{kind}-{key}"
+    entry = context.folder(cache.INSTALLED) / f"{kind}-{fingerprint(_LAYOUT_FORMAT, *key)}"
     with cache.borrowing(entry):
         if cache.is_complete(entry) and cache.find_damaged_file(entry, contents=False):
             cache.unseal(entry)  # so that it is made again
         aside = replace(context, ledger=Ledger())  # it may be gone when the command ends
-        yield aside.cached(cache.INSTALLED, entry.name, fill) / "python"
+        yield aside.cached(cache.INSTALLED, entry.name, fill) / "tree"
 
 
 def _check_shared_files(project: str, new: Path, site: Path, owners: dict[str, str]) -> None:

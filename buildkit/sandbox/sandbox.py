@@ -15,7 +15,7 @@ from buildkit.audit.system_libraries import CXX_RUNTIME
 from buildkit.binary.elf import read_elf_tables
 from buildkit.binary.wheel import Wheel, read_wheel
 from buildkit.core import process
-from buildkit.core.context import Context
+from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import CheckFailedError, UnavailableError
 from buildkit.core.versions import version_key
 from buildkit.sandbox import installed, limits, qemu, system
@@ -231,9 +231,10 @@ def open_sandbox(
         if own_prefix or sandbox.weak_loader or not all(each.is_kept for each in distributions):
             assemble(prefix := sandbox.prefix)
         else:
-            key = [target.prefix.name, sandbox.loader, limits.python_hook(profile.limits)]
+            base = (target.prefix.name, sandbox.loader, limits.python_hook(profile.limits))
+            kind = f"set-{fingerprint(base, [each.project for each in distributions])}"
             digests = [each.sha256 for each in distributions]
-            prefix = stack.enter_context(installed.cached_set(context, [*key, *digests], assemble))
+            prefix = stack.enter_context(installed.cached_tree(context, kind, digests, assemble))
         if sandbox.weak_loader:  # where nothing is read-only
             installed.unshare_files(prefix)
         sandbox = replace(

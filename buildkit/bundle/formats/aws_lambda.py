@@ -16,10 +16,11 @@ from buildkit.bundle import stage
 from buildkit.bundle.application import Application, Format
 from buildkit.bundle.formats.tar import documents_of, members_of, mode_of
 from buildkit.bundle.settings import BundleSettings
+from buildkit.bundle.simulate import possible_secrets
 from buildkit.core.context import Context
 from buildkit.core.errors import CheckFailedError, InputError
 from buildkit.core.files import DEFAULT_EPOCH, inside, parse_json, read_text, source_date_epoch
-from buildkit.core.redaction import mask, may_be_secret
+from buildkit.core.redaction import mask
 from buildkit.core.versions import is_free_threaded, version_key
 from buildkit.sandbox.test import SmokeResult
 from buildkit.target.load import load_profile
@@ -124,7 +125,7 @@ def _event_of(settings: BundleSettings) -> str:
 
 
 def _function_files(application: Application) -> dict[str, Path]:
-    """Return the zip's files by their names. The script has its own name there."""
+    """Return the zip's files by their names."""
     packages = _files_in(application.packages)
     if CXX_RUNTIME_PACKAGE in map(_module_of, packages):
         raise CheckFailedError(
@@ -132,12 +133,8 @@ def _function_files(application: Application) -> dict[str, Path]:
             "Python starts, which a function's zip cannot arrange.",
             "Choose a newer Python, or pass --no-backport.",
         )
-    # Its bytecode is left out, since that has the name which the script has in /app.
-    own = _without_bytecode(_files_in(inside(application.staged.root, stage.APP)))
-    main = own.pop(Path(stage.SCRIPT).name, None)
-    if main and (script := application.settings.script):
-        own[f"{script.stem}.py"] = main
-    if shared := sorted({*map(_module_of, packages)} & {*map(_module_of, own)}):
+    own = _files_in(inside(application.staged.root, stage.APP))
+    if shared := sorted({*map(_module_of, packages)} & {*map(_module_of, own)} - {"__pycache__"}):
         raise InputError(
             f"Both the application and a package have {', '.join(shared)}, and in a function's zip "
             "they share one folder.",
@@ -177,7 +174,7 @@ def _call(context: Context, application: Application, file: Path, handler: str) 
             secrets=settings.environment,
             timeout=timeout,
         )
-        secrets = [it for it in (settings.environment or {}).values() if may_be_secret(it)]
+        secrets = possible_secrets(settings.environment or {}).values()
         result = replace(result, output=mask(result.output, secrets))
         if not (result.ok and (work / "returned").exists()):
             fault = f"took over {timeout:g} seconds" if result.timed_out else "failed"

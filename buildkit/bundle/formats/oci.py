@@ -172,7 +172,7 @@ def _own_layers(
             dependencies[name] = without_trampoline(python.pop(name).read_bytes())
     fresh: Members = {**python, "python/.wh..wh..opq": b""}  # it hides any /python of the base
     for title, members in (("Python", fresh), ("dependencies", dependencies)):
-        key = application.dependencies_key
+        key = application.staged.key
         yield title, _cached_layer(context, _with_parents(members, folder), key)
     own = members_of(inside(root, stage.APP), "app") | documents_of(application, "about")
     large = {name: own.pop(name) for name in list(own) if own[name].lstat().st_size > _LARGE_BYTES}
