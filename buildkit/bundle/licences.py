@@ -134,7 +134,7 @@ def _libc(context: Context, profile: Profile, version: str) -> Part:
 
 
 def _glibc_texts(context: Context, profile: Profile) -> list[Path]:
-    """Return the licence texts of the glibc that the test ran on, or if it has none, a stock one's."""
+    """Return the licence texts of the glibc that was tested on, or failing that a stock one's."""
 
     def texts_in(root: Path) -> list[Path]:
         return sorted(it for pattern in _GLIBC_TEXTS for it in root.glob(f"usr/share/{pattern}"))

@@ -21,7 +21,7 @@ from buildkit.core.ledger import Input, Ledger
 from buildkit.core.options import takes_fields_of
 from buildkit.recipe import catalog
 from buildkit.sandbox.imports import import_script
-from buildkit.sandbox.install import choose_packages, python_for, split_requests
+from buildkit.sandbox.install import as_whole_set, choose_packages, python_for, split_requests
 from buildkit.sandbox.sandbox import Sandbox, open_sandbox
 from buildkit.sandbox.system import PREFIX
 from buildkit.target.load import load_profile
@@ -122,13 +122,13 @@ def _plan(context: Context, request: _Request) -> Bundle:
                 profile,
                 requirement_files=settings.requirement_files,
                 take=[each.project for each in given],
-                python=python,
+                python=python if given else settings.python,  # which a file may state
                 backport=settings.backport,
                 output=scratch,
                 dry_run=True,
                 context=context,
             )
-        versions = {each.name: each.version for each in house.packages}
+        python, versions = house.python, {each.name: each.version for each in house.packages}
     name = _name(settings, given[0].project if given else next(iter(versions), ""))
     return Bundle(
         folder=request.place.path,
@@ -158,10 +158,11 @@ def _make_bundle(context: Context, request: _Request, *, as_wheelhouse: bool) ->
     context = replace(context, ledger=ledger)
 
     # 2. Choose the wheels and the Python.
-    requests, python = _requests(settings), settings.python
+    requests, python, resolved = _requests(settings), settings.python, None
     if as_wheelhouse and (requests or settings.requirement_files):
-        requests, python = _resolve_as_wheelhouse(context, settings, profile, requests, pins)
-    python, wheels, requirements = choose_packages(requests, profile, python)
+        files, python = _resolve_as_wheelhouse(context, settings, profile, requests, pins)
+        resolved = as_whole_set(files)
+    python, wheels, requirements = choose_packages(resolved or requests, profile, python)
     if not wheels and (run or not (settings.has_entry_point or settings.includes)):
         raise InputError("A bundle needs a wheel.", "Name one, or a requirements file with -r.")
     name = _name(settings, wheels[0].project if wheels else "")

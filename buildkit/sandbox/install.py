@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name, parse_wheel_filename
 
+from buildkit.audit.system_libraries import CXX_RUNTIME
 from buildkit.binary.elf import read_elf_tables
 from buildkit.binary.wheel import Wheel, read_wheel
 from buildkit.core import cache, process
@@ -105,6 +106,8 @@ def as_whole_set(files: Iterable[str | Path]) -> list[Wheel]:
     def is_set_aside(wheel: Wheel, requirement: Requirement) -> bool:
         if version := versions.get(canonicalize_name(requirement.name)):
             return not requirement.specifier.contains(version, prereleases=True)
+        if canonicalize_name(requirement.name) == CXX_RUNTIME:  # which the sandbox supplies
+            return False
         extras = re.findall(r'extra == "(.*?)"', str(requirement.marker))
         return not extras or any((wheel.project, each) in asked for each in extras)
 

@@ -111,7 +111,7 @@ def test_other_entry_points_replace_the_projects(cli, wheel, project, tmp_path, 
 
 @pytest.mark.toolchain
 def test_nothing_is_written_by_a_failure_or_a_plan(cli, wheel, project, tmp_path):
-    script = write_tree(tmp_path, {"fixed.py": "open('/app/main.py')"}) / "fixed.py"
+    script = write_tree(tmp_path, {"fixed.py": "open('/app/fixed.py')"}) / "fixed.py"
     output = ("-o", tmp_path / "out")
     plan = cli("bundle", wheel, "--dry-run", *output, cwd=project).stdout
     assert plan.splitlines()[1:] == ["  demo==1.0", "  /app/parts/greeting.py"]
@@ -202,12 +202,16 @@ def test_a_library_with_a_runpath_gets_the_bundles_own_cxx_runtime(tmp_path):
 
 
 @pytest.mark.toolchain
-@pytest.mark.parametrize("profile", ["manylinux_2_17", "gramine"])
-def test_what_the_test_writes_is_not_shipped_without_namespaces(wheel, tmp_path, profile):
+@pytest.mark.parametrize(
+    ("profile", "stored_as"), [("manylinux_2_17", "a.py"), ("gramine", "main.py")]
+)
+def test_what_the_test_writes_is_not_shipped_without_namespaces(
+    wheel, tmp_path, profile, stored_as
+):
     write_tree(tmp_path, {"a.py": "open(__file__ + '.token', 'w').write('private')"})
     result = confined_cli("bundle", wheel, "--script=a.py", "--profile", profile, cwd=tmp_path)
     assert "weaker check" in result.stdout, result.stderr
-    assert [each.name for each in tmp_path.glob("dist/bundle/root/app/*")] == ["main.py"]
+    assert [each.name for each in tmp_path.glob("dist/bundle/root/app/*")] == [stored_as]
 
 
 @pytest.mark.toolchain
