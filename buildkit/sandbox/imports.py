@@ -7,15 +7,12 @@ package's check from recipes/checks.
 import ast
 import json
 import re
-import tomllib
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
-from functools import cache
 from importlib.metadata import PathDistribution
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from packaging.utils import canonicalize_name
 
@@ -24,6 +21,7 @@ from buildkit.binary.facts import ElfFacts
 from buildkit.core.files import data_folder, inside, read_text
 from buildkit.core.process import Completed
 from buildkit.cuda.releases import NVIDIA_LIBRARY
+from buildkit.recipe.catalog import known_about
 from buildkit.sandbox.guest.imports import RECORD, ImportPlan
 from buildkit.sandbox.sandbox import Sandbox
 from buildkit.sandbox.system import is_library, site_packages
@@ -146,19 +144,9 @@ def _is_stray(parts: Sequence[str], distribution: str) -> bool:
     return any(STRAY.fullmatch(each.lstrip("_")) and each not in own for each in parts)
 
 
-@cache
-def _tables() -> dict[str, Any]:
-    return tomllib.loads(read_text(data_folder("recipes") / "checks/packages.toml"))
-
-
-def _look_up(table: str, distribution: str) -> list[Any]:
-    """Return each entry of a table in packages.toml whose key matches a distribution's name."""
-    return [value for key, value in _tables()[table].items() if fnmatchcase(distribution, key)]
-
-
 def _check_for(distribution: str) -> str:
     """Return the source of a distribution's check, or nothing if it has none."""
-    name = next(iter(_look_up("checks", distribution)), distribution)
+    name = next(iter(known_about("checks", distribution)), distribution)
     script = data_folder("recipes") / "checks" / f"{name}.py"
     return read_text(script) if script.is_file() else ""
 
@@ -167,7 +155,7 @@ def _modules_of_extras(distribution: PathDistribution) -> list[str]:
     """Return the modules of the other packages that a wheel's extras require, in lower case."""
     matches = filter(None, map(_EXTRA_REQUIREMENT.match, distribution.requires or ()))
     names = {canonicalize_name(it[1]) for it in matches} - {canonicalize_name(distribution.name)}
-    known = (module for name in names for each in _look_up("modules", name) for module in each)
+    known = (module for name in names for each in known_about("modules", name) for module in each)
     return sorted({each.lower().replace("-", "_") for each in (*names, *known)})
 
 
