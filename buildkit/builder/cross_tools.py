@@ -64,6 +64,8 @@ def _native_plan(context: Context, plan: Plan) -> Plan:
         python=plan.python,
         jobs=plan.jobs,
         test=False,
+        allowed_paths=plan.settings.allowed_paths,
+        allow_unpinned_downloads=plan.settings.allow_unpinned_downloads,
         tuning=plan.tuning is not None,
     )
     # Its notes would be about a target that the user has not asked for.

@@ -22,7 +22,7 @@ from buildkit.builder.cpu_flags import compile_for_target
 from buildkit.builder.cross_tools import build_tools, fetch_for_tools
 from buildkit.builder.drivers import Compiled, Job, choose_driver, tools_of
 from buildkit.builder.drivers.library import fetch_java_side
-from buildkit.builder.env.prepare import ask_for_dependencies, prepare_environment
+from buildkit.builder.env.prepare import ask_for_dependencies, isolation_of, prepare_environment
 from buildkit.builder.inputs import fetch_source, with_ledger
 from buildkit.builder.outputs import BuiltWheel, Output, Result
 from buildkit.builder.plan import Plan, Workspace, open_workspace
@@ -99,6 +99,7 @@ def run_pipeline(
             sha256=file_digest(wheel.path),
             inputs=tuple(sorted(context.ledger.used)),
             reused=wheel.reused,
+            isolation=isolation_of(context, plan),
             accepted=tuple(wheel.warnings),
             timing=replace(wheel.timing, steps=stopwatch.steps()),
         )
@@ -179,7 +180,8 @@ def _compile(context: Context, job: Job) -> _RawWheel:
     ):
         driver = choose_driver(plan, job.project)
         compiled = compile_for_target(driver, replace(job, runner=ccache.runner), folder)
-        if not reuse.has_unknown_inputs(plan):  # or the user may have asked for such a header
+        # With unknown inputs, the user may have asked for such a header.
+        if job.environment.isolation != "sandbox" and not reuse.has_unknown_inputs(plan):
             verify.check_no_host_headers(reuse.files_read(workspace))
         share_tools(context, plan, workspace)
     wheel = verify.only_wheel(folder, workspace.log)

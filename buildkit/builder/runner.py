@@ -5,7 +5,7 @@ import re
 import shlex
 import threading
 import warnings
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -19,9 +19,12 @@ from buildkit.core.context import Context
 from buildkit.core.errors import BuildFailedError, BuildkitError, InputError
 from buildkit.core.redaction import mask, redact
 from buildkit.explain.failures import SourceMap, step_failure
+from buildkit.network.relay import Address
+from buildkit.sandbox.build_view import BuildView
 
 _NINJA_STATUS = re.compile(r"\[(\d+)/(\d+)\] (.*)")
 _MAKE_STATUS = re.compile(r"\[ *(\d+)%\] (.*)")
+_PATHS = (re.compile(r"(?<![\w.])(?:-[IL])?(/[^\s'\":;,()]+)"), re.compile(r"['\"](/[^'\"\n]+)"))
 _CATCHING = threading.Lock()  # Python catches the warnings of all threads in one place
 
 
@@ -37,6 +40,8 @@ class Runner:
     """Masked in the log, in progress and in errors."""
     warnings: dict[str, str] = field(default_factory=dict)
     """What to tell the user, once, when a line matches the key."""
+    view: BuildView | None = field(default=None, repr=False)
+    """What the programs see, where namespaces are allowed."""
 
     def with_path(self, *folders: Path) -> Self:
         """Return a runner that searches `folders` for programs first."""
@@ -45,6 +50,27 @@ class Runner:
 
     def with_env(self, variables: Mapping[str, str]) -> Self:
         return replace(self, env={**self.env, **variables})
+
+    def showing(self, *paths: Path) -> Self:
+        """Return a runner whose programs see these paths, even if they lie in the user's home."""
+        return replace(self, view=self.view and self.view.showing(*paths))
+
+    def reaching(self, server: Address) -> tuple[Self, Address]:
+        """Return a runner whose programs can reach a server, and the address for them to use."""
+        if not self.view:
+            return self, server
+        view, address = self.view.reaching(server)
+        return replace(self, view=view), address
+
+    def hidden_advice(self, paths: Iterable[str]) -> str:
+        """Say how to allow the first of these paths that the programs cannot see, if any."""
+        view = self.view
+        if not (path := view and next((it for it in paths if view.hides(Path(it))), None)):
+            return ""
+        return (
+            f"A build cannot see your home folder, and so not {path}. To let it, pass "
+            f"--allow-path {shlex.quote(path)}, or a folder above that."
+        )
 
     def attempt(self, argv: process.Argv, cwd: Path | None = None) -> process.Completed:
         """Run a command that may fail, and return how it ended."""
@@ -58,14 +84,18 @@ class Runner:
             command = "$ " + shlex.join(mask(str(word), self.secrets) for word in argv)
             log.write(redact(f"{command}\n"))
             self.context.output(command)
-            return process.run(argv, env=self.env, cwd=cwd, on_line=follow)
+            run = self.view.run if self.view else process.run
+            return run(argv, env=self.env, cwd=cwd, on_line=follow)
 
     def run(self, step: str, argv: process.Argv, cwd: Path | None = None) -> str:
         """Run a command that must succeed, and return its output. `step` names it in the error."""
         result = self.attempt(argv, cwd)
-        if not result.ok:
-            raise step_failure(step, mask(result.output, self.secrets), self.log, self.source)
-        return result.output
+        if result.ok:
+            return result.output
+        output = mask(result.output, self.secrets)
+        error = step_failure(step, output, self.log, self.source)
+        named = dict.fromkeys(path for pattern in _PATHS for path in pattern.findall(output))
+        raise BuildFailedError(error.cause, f"{self.hidden_advice(named)}\n{error.cure}".strip())
 
     def _follow(self, line: str) -> None:
         self.context.output(line)
@@ -96,7 +126,9 @@ def backend_of(
         cmd: Sequence[str], cwd: str | None = None, extra_environ: Mapping[str, str] | None = None
     ) -> None:
         after_hook.close()
-        runner.with_env(extra_environ or {}).run(step, cmd, project)
+        _python, script, _hook, arguments = cmd
+        hook_runner = runner.showing(Path(script).parent, Path(arguments))
+        hook_runner.with_env(extra_environ or {}).run(step, cmd, project)
         after_hook.enter_context(_warnings_into_log(runner))
 
     try:

@@ -1,14 +1,18 @@
-"""A server on loopback through which uv and rattler use buildkit's own HTTP client.
+"""Servers on loopback through which other programs reach the network.
 
-So they share its certificates, proxy, timeout and retries, never see a password that they could
-store, and cannot pass over a fault in silence.
+uv and rattler use buildkit's own HTTP client. So they share its certificates, proxy, timeout and
+retries, never see a password that they could store, and cannot pass over a fault in silence.
+
+A build without a network has its connections forwarded to the few servers that it may use.
 """
 
 import secrets
+import selectors
 import shutil
+import socket
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from io import SEEK_END, BytesIO
@@ -17,7 +21,11 @@ from typing import IO, Any
 from buildkit.core import process
 from buildkit.network import settings
 
+Address = tuple[str, int]
+
 _CLEANUP_SECONDS = 5
+_CONNECT_SECONDS = 4
+_CHUNK_BYTES = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -113,3 +121,50 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, format: str, *arguments: Any) -> None:
         pass
+
+
+@contextmanager
+def forwarding(servers: Mapping[int, Address]) -> Iterator[int]:
+    """Yield a descriptor over which a child sends a listening socket for each of these ports.
+
+    Such a socket lies in the child's network. What connects to it is joined to the port's server.
+    """
+
+    def serve() -> None:
+        with ours, selectors.DefaultSelector() as selector, ExitStack() as listeners:
+            selector.register(ours, selectors.EVENT_READ)
+            while True:
+                for ready, _ in selector.select():
+                    if listener := ready.data:
+                        ends = (listener.accept()[0], servers[listener.getsockname()[1]])
+                        threading.Thread(target=_forward, args=ends, daemon=True).start()
+                    elif received := socket.recv_fds(ours, 1, 1)[1]:
+                        listener = listeners.enter_context(socket.socket(fileno=received[0]))
+                        selector.register(listener, selectors.EVENT_READ, listener)
+                    else:
+                        return
+
+    ours, theirs = socket.socketpair()
+    threading.Thread(target=serve, daemon=True).start()
+    with theirs:
+        try:
+            yield theirs.fileno()
+        finally:
+            theirs.shutdown(socket.SHUT_RDWR)
+
+
+def _forward(client: socket.socket, address: Address) -> None:
+    """Copy both ways between a client and a server. If the server is down, hang up."""
+
+    def copy(source: socket.socket, sink: socket.socket) -> None:
+        with suppress(OSError):
+            sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            while chunk := source.recv(_CHUNK_BYTES):
+                sink.sendall(chunk)
+        with suppress(OSError):
+            sink.shutdown(socket.SHUT_WR)
+
+    with client, suppress(OSError), socket.create_connection(address, _CONNECT_SECONDS) as server:
+        server.settimeout(None)
+        threading.Thread(target=copy, args=(client, server), daemon=True).start()
+        copy(server, client)

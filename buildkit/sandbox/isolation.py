@@ -2,7 +2,7 @@
 
 bubblewrap gives the full sandbox: namespaces in which only the target's files exist. Where
 namespaces are forbidden, the weaker check runs the program on the target's libc among the build
-machine's files.
+machine's files. build_view.py uses the same bubblewrap for builds.
 """
 
 import json
@@ -21,7 +21,7 @@ from buildkit.core.errors import InputError
 from buildkit.core.files import inside, text_if_readable
 from buildkit.network import conda
 from buildkit.sandbox import qemu
-from buildkit.sandbox.system import PREFIX, SEARCH_PATH_FILE, System
+from buildkit.sandbox.system import PREFIX, System
 from buildkit.target.profile import Limits, Profile
 
 _OWN_NETWORK = "--unshare-net"
@@ -83,6 +83,16 @@ class Bubblewrap:
 
     def on_host_network(self) -> "Bubblewrap":
         return replace(self, invocation=tuple(it for it in self.invocation if it != _OWN_NETWORK))
+
+    def for_builds(self, *, network: bool) -> list[str]:
+        """Return the start of a command line that shares all namespaces but files and network.
+
+        Signals then reach a build's programs as they do outside, so Ninja can stop its compilers.
+        """
+        options = [each for each in self.invocation if each not in _NAMESPACES]
+        if os.geteuid() == 0:  # to copy and unpack other users' files
+            options += ["--cap-add", "CAP_CHOWN", "--cap-add", "CAP_FOWNER"]
+        return options if network else [*options, _OWN_NETWORK]
 
     def command(self, contents: Contents, launch: Launch) -> list[str]:
         """Return the command line that starts `launch` in the full sandbox.
@@ -225,7 +235,7 @@ def isolated_loader(context: Context, system: System, *, on_musl: bool) -> Path:
             content = original.read_bytes()
             for folder in ("etc", "lib"):
                 (entry / folder).mkdir()
-            (entry / SEARCH_PATH_FILE).write_text("/-\n")
+            (entry / "etc" / original.name.replace(".so.1", ".path")).write_text("/-\n")
         (entry / place).write_bytes(content)
         (entry / place).chmod(0o755)
 

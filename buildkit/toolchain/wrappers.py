@@ -86,6 +86,7 @@ def _write_wrapper(
         "ccache_folder": toolchain.ccache_folder,
         # Where the target is this machine, or the compiler finds its own libc, no path is foreign.
         "sysroot": root if toolchain.sysroot_flags and root != Path("/") else "",
+        "libraries": toolchain.libraries or "",
         "ours": (context.home, data_folder("recipes")),
         "system_folders": _SYSTEM_FOLDERS,
         "allowed": sorted(spellings | {str(context.home)}),

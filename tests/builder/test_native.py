@@ -12,6 +12,7 @@ from buildkit.binary.read import wheel_binaries
 from buildkit.builder.env.libraries import choose_libraries
 from tests.support.backends import BINDINGS, FORTRAN, OPTIONAL_YAML, by_command, by_setuptools
 from tests.support.builds import OLD_GLIBC, build, contents, evaluate
+from tests.support.confinement import confined_cli
 from tests.support.projects import C_PROJECT, write_tree
 from tests.support.servers import serve_folder
 from tests.support.wheels import write_profile
@@ -115,13 +116,14 @@ def test_a_failed_search_counts_only_if_it_may_have_cost_the_compiled_code(
 
 
 @pytest.mark.toolchain
-def test_a_program_from_the_host_compiler_must_be_accepted_too(tmp_path):
+def test_without_a_sandbox_a_program_from_the_host_compiler_is_refused(tmp_path):
     command = "/usr/bin/gcc -c tiny.c && cc tiny.o -o tiny/program; true"
     files = by_command(command, "int main(void) { return 0; }")
     files["setup.py"] = files["setup.py"].replace("*.so", "program")
     project = write_tree(tmp_path / "p", files)
-    with pytest.raises(BuildFailedError, match="tiny/program holds code from this machine's"):
-        build_wheel(project, "manylinux_2_17", test=False, output=tmp_path)
+    result = confined_cli("wheel", project, *OLD_GLIBC, "--no-test", cwd=tmp_path)
+    assert result.returncode == 4
+    assert "tiny/program holds code from this machine's" in result.stderr
 
 
 @pytest.mark.toolchain
@@ -145,8 +147,7 @@ def test_a_download_while_configuring_is_named(tmp_path, context, events):
 @pytest.mark.parametrize(
     ("compiler", "source", "words"),
     [
-        ("cc", '#include "/usr/include/zconf.h"', "includes /usr/include/zconf.h, which belongs"),
-        ("/usr/bin/gcc", "int answer;", "libtiny.so holds code from this machine's /"),
+        ("cc", '#include "/usr/include/zconf.h"', "/usr/include/zconf.h: No such file"),
         (NUMBERED_GCC, "#include <zconf.h>", "zconf.h: No such file"),
         ("echo 'urlopen error, going on'; cc", "#error the real fault", "#error the real fault"),
     ],
@@ -154,7 +155,21 @@ def test_a_download_while_configuring_is_named(tmp_path, context, events):
 def test_what_the_build_machine_has_stays_out(tmp_path, compiler, source, words):
     project = write_tree(tmp_path / "p", by_command(compiler, source))
     with pytest.raises(BuildFailedError, match=words):
-        build_wheel(project, "manylinux_2_17", test=False, output=tmp_path)
+        build_wheel(project, "manylinux_2_17", test=False, output=tmp_path, find_libraries=False)
+
+
+@pytest.mark.toolchain
+@pytest.mark.parametrize(
+    ("compiler", "source", "words"),
+    [
+        ("cc", '#include "/usr/include/zconf.h"', "includes /usr/include/zconf.h, which belongs"),
+        ("/usr/bin/gcc", "int answer;", "libtiny.so holds code from this machine's /"),
+    ],
+)
+def test_without_a_sandbox_it_is_detected(tmp_path, compiler, source, words):
+    project = write_tree(tmp_path / "p", by_command(compiler, source))
+    result = confined_cli("wheel", project, *OLD_GLIBC, "--no-test", cwd=tmp_path)
+    assert (result.returncode, words in result.stderr) == (4, True), result.stderr
 
 
 @pytest.mark.toolchain
@@ -162,8 +177,8 @@ def test_a_part_from_the_host_compiler_must_be_accepted(tmp_path):
     both = "/usr/bin/gcc -c -fPIC -xc /dev/null -o host.o && cc host.o"
     project = write_tree(tmp_path / "p", by_command(both, "int answer;"))
     options = {"test": False, "output": tmp_path}
-    with pytest.raises(BuildFailedError, match="pass --allow-host-compiler"):
-        build_wheel(project, "manylinux_2_17", **options)
+    result = confined_cli("wheel", project, *OLD_GLIBC, "--no-test", cwd=tmp_path)
+    assert "pass --allow-host-compiler" in result.stderr
     wheel = build_wheel(project, "manylinux_2_17", allow_host_compiler=True, **options)
     assert "holds code from this machine's" in json.loads(wheel.report.read_text())["accepted"][0]
 

@@ -3,9 +3,10 @@
 import threading
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
 from buildkit.builder.cache.distcc import with_distcc
 from buildkit.builder.cache.reuse import watching_scripts
@@ -17,6 +18,7 @@ from buildkit.core.files import read_text, write_if_changed
 
 _TOLERATED_FAILURES = 2
 _TIMEOUTS = "|connect-timeout=1000|operation-timeout=2000"  # milliseconds
+_PORTS = {"http": 80, "redis": 6379}
 _WATCH_SECONDS = 0.5
 _CUDA_HOST = "-ccbin=*"  # a path in the workspace; the toolchain file tells what is behind it
 
@@ -77,7 +79,8 @@ def compiler_cache(
             settings["CCACHE_RECACHE"] = "1"
         elif address := plan.servers.compiler_cache:
             own = toolchain.ccache_folder / "ccache.conf"
-            shared = _shared_storage(runner, address, own, statistics)
+            runner, storage = _reaching(runner, address)
+            shared = _shared_storage(runner, address, storage, own, statistics)
             settings["CCACHE_CONFIGPATH"] = str(stack.enter_context(shared))
         yield CompilerCache(runner.with_env(settings), statistics)
 
@@ -92,8 +95,26 @@ def _header_folders(plan: Plan, home: Path) -> list[Path]:
     return [each for each in folders if each.is_dir() and not home.is_relative_to(each)]
 
 
+def _reaching(runner: Runner, address: str) -> tuple[Runner, str]:
+    """Return a runner that can reach the shared cache, and ccache's name for it in there."""
+    url = urlsplit(address)
+    if url.scheme == "file":
+        with suppress(OSError):  # ccache will tell of it
+            (folder := Path(unquote(url.path))).mkdir(parents=True, exist_ok=True)
+        return runner.showing(folder), address
+    server = (url.hostname or "", url.port or _PORTS[url.scheme])
+    runner, inside = runner.reaching(server)
+    if inside == server:
+        return runner, address
+    login, at, place = url.netloc.rpartition("@")
+    forwarded = url._replace(netloc=f"{login}{at}{inside[0]}:{inside[1]}").geturl()
+    return runner, forwarded + (f"|header=Host={place}" if url.scheme == "http" else "")
+
+
 @contextmanager
-def _shared_storage(runner: Runner, address: str, own: Path, statistics: Path) -> Iterator[Path]:
+def _shared_storage(
+    runner: Runner, address: str, storage: str, own: Path, statistics: Path
+) -> Iterator[Path]:
     """Yield a ccache configuration file that names the shared cache's server.
 
     If the server keeps failing, it is removed from the file, or every compilation would wait for
@@ -118,8 +139,8 @@ def _shared_storage(runner: Runner, address: str, own: Path, statistics: Path) -
 
     with runner.context.scratch() as private:
         configuration = private / "ccache.conf"
-        storage = f"remote_storage = {address.replace('$', '$$')}{_TIMEOUTS}\nreshare = true\n"
-        configuration.write_text(f"{local}\n{storage}", "utf-8")
+        remote = f"remote_storage = {storage.replace('$', '$$')}{_TIMEOUTS}\nreshare = true\n"
+        configuration.write_text(f"{local}\n{remote}", "utf-8")
         watcher = threading.Thread(target=watch, args=[configuration])
         watcher.start()
         try:

@@ -84,13 +84,17 @@ def with_distcc(runner: Runner, plan: Plan, workspace: Workspace, compilers: Com
         )
     if not usable:
         return runner
+    runner, hosts = runner.showing(Path(distcc)), []
+    for worker in usable:
+        runner, (host, port) = runner.reaching((worker.host.strip("[]"), worker.port))
+        hosts.append(str(Worker(f"[{host}]" if ":" in host else host, port, worker.jobs)))
     script = _PREFIX_SCRIPT.format(distcc=shlex.join([distcc, str(wrappers)]))
     write_script(workspace.folder / "bin" / _PREFIX_COMMAND, script)
     local = f"--localslots={plan.jobs} --localslots_cpp={2 * plan.jobs} localhost/{plan.jobs}"
     settings = {
         "CCACHE_PREFIX": _PREFIX_COMMAND,
         "DISTCC_DIR": str(workspace.empty("distcc")),
-        "DISTCC_HOSTS": " ".join([*map(str, usable), local]),
+        "DISTCC_HOSTS": " ".join([*hosts, local]),
         "BUILDKIT_LOCAL_HOSTS": local,
         "CMAKE_BUILD_PARALLEL_LEVEL": str(plan.jobs + sum(worker.jobs for worker in usable)),
     }

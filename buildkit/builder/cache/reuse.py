@@ -25,7 +25,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from buildkit.audit import Report, audit_paths
-from buildkit.builder.env.prepare import Environment, version_variables
+from buildkit.builder.env.prepare import Environment, isolation_of, version_variables
 from buildkit.builder.plan import Plan, Workspace
 from buildkit.builder.runner import Runner
 from buildkit.builder.source.prebuilt import BUILD_SCRIPT
@@ -42,6 +42,7 @@ from buildkit.core.files import (
     write_if_changed,
 )
 from buildkit.core.ledger import Input
+from buildkit.sandbox.build_view import moved
 from buildkit.toolchain.wrappers import CALLS_FILE, read_calls
 
 _READS_RECORD = "outside-inputs.json"
@@ -83,7 +84,8 @@ def reuse_key(context: Context, plan: Plan, workspace: Workspace) -> str | None:
         record_digests(context, origin, workspace.tree, plan.source.part)
     tools = [metadata.version(name) for name in _BUILD_TOOLS]
     inputs = _inputs_key(context, plan, workspace)
-    others = fingerprint(sorted(context.ledger.used), inputs, plan.python, tools)
+    isolation = isolation_of(context, plan)
+    others = fingerprint(sorted(context.ledger.used), inputs, plan.python, tools, isolation)
     return f"{recorded_digests(workspace.tree).whole}-{others}"
 
 
@@ -175,7 +177,8 @@ def keep_for_reuse(
 def has_unknown_inputs(plan: Plan) -> bool:
     """Tell whether the settings lead the build to files whose changes nobody records."""
     own_tools = plan.compiler.cc or plan.libc.folder or (plan.cuda and plan.cuda.nvcc)
-    return bool(own_tools or plan.library_dirs or plan.names_other_files or plan.recipe.hooks)
+    own_folders = plan.library_dirs or plan.settings.allowed_paths
+    return bool(own_tools or own_folders or plan.names_other_files or plan.recipe.hooks)
 
 
 def files_read(workspace: Workspace) -> set[str]:
@@ -183,11 +186,12 @@ def files_read(workspace: Workspace) -> set[str]:
     calls = read_calls(workspace.build / CALLS_FILE)
     depfiles = (text_if_readable(call.headers) for call in calls if call.headers)
     headers = {name for each in depfiles for name in _ABSOLUTE_IN_MAKE.findall(each)}
-    return {
+    files = {
         *(call.outside for call in calls if call.outside),
         *(each.replace("\\", "").replace("$$", "$") for each in headers),
         *_known_to_ninja(workspace.build),
     }
+    return {re.sub(f"^{moved(Path('/usr'))}/", "/usr/", each) for each in files}
 
 
 def _inputs_key(context: Context, plan: Plan, workspace: Workspace) -> _InputsKey:
@@ -214,7 +218,7 @@ def _tools_key(environment: Environment) -> str:
     tools = environment.toolchain
     return fingerprint(
         (tools.identity, tools.compilers, tools.sysroot, tools.cuda, tools.link_flags),
-        (environment.dependencies, environment.libraries, environment.rust),
+        (environment.dependencies, environment.libraries, environment.rust, environment.isolation),
         text_if_readable(environment.files.cc),
     )
 
@@ -267,6 +271,8 @@ def watching_scripts(runner: Runner, plan: Plan, workspace: Workspace) -> Iterat
     files = () if plan.source.is_built_in else walk_files(workspace.tree)
     scripts = (each for each in files if BUILD_SCRIPT.fullmatch(each.name))
     named = {path for script in scripts for path in _paths_in(text_if_readable(script))}
+    if advice := runner.hidden_advice(sorted(named)):  # a script may go on without it in silence
+        runner.context.warn(f"The project's build files name a path of yours. {advice}")
     search = os.pathsep.join(filter(None, (str(folder), runner.env.get("PYTHONPATH"))))
     states = _states(workspace, _with_contents(named), started)
     write_if_changed(workspace.folder / _AT_START, json.dumps([started, states]))

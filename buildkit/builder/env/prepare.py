@@ -8,6 +8,7 @@ from pathlib import Path
 
 from buildkit.binary.wheel import parse_metadata
 from buildkit.builder.env import conan
+from buildkit.builder.env.isolation import BuildIsolation, choose_isolation, isolate
 from buildkit.builder.env.libraries import fetch_libraries
 from buildkit.builder.env.python import Venv, get_venv, with_target_sysconfig
 from buildkit.builder.plan import Plan, Workspace
@@ -61,6 +62,7 @@ class Environment:
     """The prefix with the target's libraries from conda-forge."""
     headers: str
     """Changes when the source gains or loses a header."""
+    isolation: BuildIsolation
     rust: RustBuild | None = None
 
     @property
@@ -116,6 +118,7 @@ def prepare_environment(
             runner,
             wanted,
             profiles=files,
+            target=plan.profile,
             recipe_folders=[each for each in (project.folder, plan.source.recipe_folder) if each],
             output=output,
             jobs=plan.jobs,
@@ -131,6 +134,8 @@ def prepare_environment(
         runner = runner.with_path(conda.program(context, tool).parent)
     if by_cmake:  # for builds within it, such as ExternalProject's, which get none of our arguments
         runner = runner.with_env(build_variables(toolchain, files))
+        if not plan.compiler.cc:  # the user's own may be a script that runs `gcc` by that name
+            runner = runner.with_path(files.cc.parent)
     else:
         runner = runner.with_path(files.cc.parent).with_env(compiler_variables(toolchain, files))
         runner = runner.with_env(_FOR_OWN_CMAKE)
@@ -144,13 +149,20 @@ def prepare_environment(
         runner = runner.with_path(rust.programs).with_env(rust.variables)
         runner.warnings.update(LEFT_OUT_WARNING)
     runner = _with_users_variables(runner, {**plan.environment, **(proxy or {})})
+    isolation = choose_isolation(context, plan, named := named_paths(plan))
+    needed = [*named, *([rust.rust.root] if rust else [])]
+    runner = isolate(
+        runner, isolation, plan, workspace, toolchain, files, venv, needed, proxy or {}
+    )
     headers = header_names_digest(workspace.tree)
     if more := _further_requirements(runner, plan, project, venv):
         venv = _venv(context, plan, project, *more)
         _path_flags(context, workspace, toolchain, venv, any_folder=not by_cmake)
     runner = runner.with_path(venv.python.parent)
     prefix = libraries.fetched
-    return Environment(toolchain, files, venv, dependencies, runner, prefix, headers, rust)
+    return Environment(
+        toolchain, files, venv, dependencies, runner, prefix, headers, isolation.kind, rust
+    )
 
 
 def ask_for_dependencies(project: Project, environment: Environment) -> list[str]:
@@ -163,6 +175,11 @@ def ask_for_dependencies(project: Project, environment: Environment) -> list[str
         if not (folder := backend.prepare("wheel", scratch)):
             return []  # it could tell only by building the wheel
         return list(parse_metadata(Path(folder, "METADATA").read_bytes()).requirements)
+
+
+def isolation_of(context: Context, plan: Plan) -> BuildIsolation:
+    """Return how the plan's build is isolated on this machine."""
+    return choose_isolation(context, plan, named_paths(plan)).kind
 
 
 def is_cmake_build(plan: Plan, project: Project) -> bool:
@@ -178,7 +195,11 @@ def named_paths(plan: Plan) -> list[Path]:
     # A space may be part of a path, or end it.
     pieces = (piece for text in texts for piece in (text, *text.split()))
     found = {Path(path) for piece in pieces for path in _ABSOLUTE.findall(piece)}
-    found |= {*plan.library_dirs, *filter(None, [plan.source.recipe_folder])}
+    found |= {
+        *plan.library_dirs,
+        *plan.settings.allowed_paths,
+        *filter(None, [plan.source.recipe_folder]),
+    }
     return sorted(each for each in found if each.exists())
 
 

@@ -6,6 +6,7 @@ from typing import Any, Protocol, TypeVar
 
 from buildkit.audit import Report
 from buildkit.builder.cache.timing import Timing
+from buildkit.builder.env.isolation import BuildIsolation
 from buildkit.builder.plan import Plan, Workspace
 from buildkit.core.context import Context
 from buildkit.core.ledger import Input
@@ -22,7 +23,7 @@ class BuiltWheel(JsonModel):
 
     JSON_FIELDS = (
         *("path", "sha256", "plan.settings", "plan", "plan.profile", "inputs", "audit", "test"),
-        *("accepted", "reused", "timing", "report", "log"),
+        *("accepted", "isolation", "reused", "timing", "report", "log"),
     )
 
     path: Path
@@ -36,6 +37,8 @@ class BuiltWheel(JsonModel):
     reused: bool
     """Nothing had changed, so this is the last run's wheel."""
     timing: Timing
+    isolation: BuildIsolation
+    """What the build's programs could see of the build machine."""
     accepted: tuple[str, ...] = ()
     """The faults that the build went on with, such as an extension that was left out."""
 
