@@ -17,7 +17,6 @@ from zipfile import ZipFile
 
 from buildkit.audit.selection import is_sample, module_path
 from buildkit.binary.read import wheel_binaries
-from buildkit.builder.env.libraries import known_libraries
 from buildkit.builder.plan import Workspace
 from buildkit.builder.sbom import files_containing
 from buildkit.builder.settings import Settings
@@ -63,7 +62,6 @@ _NOT_FOUND = (
     rf"|-- Could NOT find (?!{_TOOLS}).*"
 )
 _FAULT = re.compile(rf"(?m)^({_ERROR}|{_NOT_FOUND})")
-_MISSING_HEADER = re.compile(r"error: '?([\w./+-]+)'?(?:: No such file| file not found)")
 _NATIVE = re.compile(r".*\.so(\.\d+)*")
 _COMPILED_STARTS = (b"\x7fELF", b"!<arch>")
 
@@ -172,13 +170,8 @@ def missing_extensions(wheel: Path, log: Path, source: Path) -> list[str]:
 
 def _describe_missing(what: str, fault: re.Match[str] | None) -> str:
     lines = [f"The project went on without {what}, so the wheel is slower or does less."]
-    name = "NAME"
-    if fault:
-        lines.append(f"    {fault[0].strip()}")
-        if header := _MISSING_HEADER.search(fault[0]):
-            having = (key for key, it in known_libraries().items() if header[1] in it["headers"])
-            name = next(having, name)
-    return "\n".join([*lines, f"If it lacks a library, name that with --native-library {name}."])
+    lines += [f"    {fault[0].strip()}"] if fault else []
+    return "\n".join([*lines, "If it lacks a library, name that with --native-library NAME."])
 
 
 def check_no_host_headers(files_read: Collection[str]) -> None:

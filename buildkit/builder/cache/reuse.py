@@ -26,6 +26,7 @@ from typing import NamedTuple
 
 from buildkit.audit import Report, audit_paths
 from buildkit.builder.env.prepare import Environment, isolation_of, version_variables
+from buildkit.builder.env.python import build_limits_key
 from buildkit.builder.plan import Plan, Workspace
 from buildkit.builder.runner import Runner
 from buildkit.builder.source.prebuilt import BUILD_SCRIPT
@@ -85,7 +86,8 @@ def reuse_key(context: Context, plan: Plan, workspace: Workspace) -> str | None:
     tools = [metadata.version(name) for name in _BUILD_TOOLS]
     inputs = _inputs_key(context, plan, workspace)
     isolation = isolation_of(context, plan)
-    others = fingerprint(sorted(context.ledger.used), inputs, plan.python, tools, isolation)
+    python = (plan.python, build_limits_key())
+    others = fingerprint(sorted(context.ledger.used), inputs, python, tools, isolation)
     return f"{recorded_digests(workspace.tree).whole}-{others}"
 
 
