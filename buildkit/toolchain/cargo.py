@@ -162,8 +162,9 @@ def _override_outside_settings(
     for path, settings in _settings_in(*folders.work.parents):
         if tables := [f"[{name}]" for name in _SHAPES_CODE if name in settings]:
             context.warn(
-                f"Cargo also applies {' and '.join(tables)} of {path}, so the wheel depends on "
-                f"this machine. To avoid that, put BUILDKIT_HOME outside {path.parents[1]}."
+                f"Where the build can see {path}, Cargo also applies its {' and '.join(tables)}, "
+                "so the wheel depends on this machine. To avoid that, put BUILDKIT_HOME outside "
+                f"{path.parents[1]}."
             )
         flag_tables = (settings.get("build", {}), *settings.get("target", {}).values())
         if any("rustflags" in each for each in flag_tables):

@@ -118,7 +118,8 @@ def get_crates(
 
     locked = [list(_locked_packages(each)) for each in roots]
     name = f"crates-{fingerprint(group, locked, _dependency_tables(tree))}"
-    if not context.ledger.has_pins("crate", group):  # a project may well need no crate
+    # A project may well need no crate, and then has no pins.
+    if not (context.ledger.has_pins("crate", group) or context.ledger.newer.everything):
         return Crates(context.cached("downloads", name, lambda entry: fill(entry, ())))
     return Crates(context.pinned("downloads", name, ("crate", group), fill))
 
