@@ -67,6 +67,7 @@ class Compilers:
     """A sysroot whose programs run on the build machine; with none, the machine's own libc."""
     prefix: Path | None = None
     """Their conda prefix, if they come from conda-forge."""
+    arch: Arch = "x86_64"
 
     @property
     def maps_paths(self) -> bool:
@@ -151,14 +152,18 @@ def get_compilers(context: Context, choice: CompilerChoice) -> Compilers:
     if cc := choice.cc:
         cxx = choice.cxx or cc  # CMake enables C++ unless told otherwise, even with no such file
         binutils, identity = _binutils_of(cc), _identity_of(cc, cxx)
-        return Compilers(choice.family, choice.version, cc, cxx, binutils, identity)
+        return Compilers(
+            choice.family, choice.version, cc, cxx, binutils, identity, arch=choice.arch
+        )
     triple, platform = conda.triple(choice.arch), conda.platform(choice.arch)
     gcc = choice.version if choice.family == "gcc" else DEFAULT_VERSIONS["gcc"]
     specs = [f"gxx_impl_{platform}={gcc}", f"sysroot_{platform}={conda.OLDEST_GLIBC}"]
     if choice.family == "clang":
         specs += [f"{name}={choice.version}" for name in ("clangxx", "lld", "llvm-openmp")]
     name = conda.name_for(f"{choice.family}-{choice.version}", choice.arch)
-    prefix = conda.environment(context, name, specs, adjust=drop_built_in_rpath)
+    is_cross_clang = choice.family == "clang" and choice.arch == "aarch64"
+    adjust = _give_clang_aarch64_builtins if is_cross_clang else drop_built_in_rpath
+    prefix = conda.environment(context, name, specs, adjust=adjust)
     programs = prefix / "bin"
     # This lets the linker see libgomp behind another library, without recording the folder.
     libraries = prefix / ("lib" if choice.arch == "x86_64" else f"{triple}/lib")
@@ -184,12 +189,18 @@ def get_compilers(context: Context, choice: CompilerChoice) -> Compilers:
         tuple(link_flags),
         own_sysroot=prefix / triple / "sysroot",
         prefix=prefix,
+        arch=choice.arch,
     )
 
 
 def default_compilers(context: Context) -> Compilers:
     """Return conda-forge's gcc, for programs that run on the build machine."""
-    return get_compilers(context, CompilerChoice("gcc", DEFAULT_VERSIONS["gcc"]))
+    return get_gcc(context, "x86_64")
+
+
+def get_gcc(context: Context, arch: Arch) -> Compilers:
+    """Return the default version of conda-forge's gcc for a processor."""
+    return get_compilers(context, CompilerChoice("gcc", DEFAULT_VERSIONS["gcc"], arch=arch))
 
 
 def drop_built_in_rpath(prefix: Path) -> None:
@@ -244,6 +255,25 @@ def has_openmp(cc: Path) -> bool:
         return False
     facts = read_elf_tables(library)
     return bool(facts.machine) and "libc.so.6" not in facts.needed and not facts.uses_static_tls
+
+
+def _give_clang_aarch64_builtins(prefix: Path) -> None:
+    """Install gcc's support routines for aarch64 under the names of clang's compiler-rt.
+
+    They have the same interface, and conda-forge lacks compiler-rt for most versions of clang.
+    """
+    triple = conda.triple("aarch64")
+    gcc, clang = min(prefix.glob(f"lib/gcc/{triple}/*")), min(prefix.glob("lib/clang/*/include"))
+    (folder := clang.with_name("lib") / "linux").mkdir(parents=True, exist_ok=True)
+    for name in ("crtbegin", "crtend"):
+        shutil.copyfile(gcc / f"{name}S.o", folder / f"clang_rt.{name}-aarch64.o")
+    objcopy = [prefix / f"bin/{triple}-objcopy", "--strip-debug"]
+    objcopy.append("--redefine-sym=__getauxval=getauxval")  # only glibc exports the first
+    result = process.run([*objcopy, gcc / "libgcc.a", folder / "libclang_rt.builtins-aarch64.a"])
+    if not result.ok:
+        raise UnavailableError(
+            f"Cannot adapt libgcc to musl:\n{result.tail(5)}", f"Check the free space in {prefix}."
+        )
 
 
 def _family_to_fetch(profile: Profile, accepted: Mapping[CompilerFamily, str]) -> CompilerFamily:

@@ -1,10 +1,9 @@
 """Make a musl sysroot: from source, or from the user's root folder or installed toolchain.
 
-conda-forge has nothing for musl. So `get_runtime` builds musl itself, LLVM's runtimes and CPython,
-each once, from the recipes in recipes/runtimes.
+conda-forge has nothing for musl. So `get_runtime` builds musl itself, LLVM's runtimes, OpenSSL and
+CPython, each once, from the recipes in recipes/runtimes.
 """
 
-import os
 import re
 import shlex
 import shutil
@@ -32,7 +31,7 @@ from buildkit.network.download import diagnose
 from buildkit.network.settings import apt_mirrors
 from buildkit.target.host import default_jobs
 from buildkit.target.profile import Arch, Profile
-from buildkit.toolchain.compilers import Compilers, default_compilers, find_installed_musl
+from buildkit.toolchain.compilers import Compilers, find_installed_musl, get_gcc
 from buildkit.toolchain.glibc import add_kernel_headers, kernel_headers
 from buildkit.toolchain.libc import Sysroot, SysrootChoice, find_libc, identity_of
 
@@ -41,12 +40,15 @@ _MEMORY_MB = 512
 _RECIPES = {
     "musl": ("musl.py", "musl", "zlib"),
     "llvm-runtimes": ("llvm_runtimes.py", "llvm"),
-    "cpython": ("cpython.py", "cpython", "libffi"),
-    "cpython-free-threaded": ("cpython_free_threaded.py", "cpython", "libffi"),
+    "openssl": ("openssl.py", "openssl"),
+    "python-libraries": ("python_libraries.py", "sqlite", "libffi", "bzip2", "xz"),
+    "cpython": ("cpython.py", "cpython"),
+    "cpython-free-threaded": ("cpython_free_threaded.py", "cpython"),
 }
 
 SONAME = "libc.musl-x86_64.so.1"
-LOADER = "ld-musl-x86_64.so.1"
+# On aarch64, libgcc's atomics need a function that only glibc exports.
+_GCC_FLAGS = {"x86_64": (), "aarch64": ("-mno-outline-atomics",)}
 _NULLPTR = b"#define NULL nullptr"
 
 
@@ -64,10 +66,12 @@ def choose(profile: Profile) -> SysrootChoice:
                 f"The sysroot {root} has no musl headers in usr/include.",
                 "Add the target's musl-dev package to it.",
             )
-        return SysrootChoice(_version_of(libc), root, kind="musl")
+        return SysrootChoice(_version_of(libc), root, kind="musl", arch=profile.arch)
     if installed := find_installed_musl(profile):
         version = _version_of(installed.libdir / "libc.so")
-        return SysrootChoice(version, installed.libdir, kind="musl", headers=installed.headers)
+        return SysrootChoice(
+            version, installed.libdir, kind="musl", arch=profile.arch, headers=installed.headers
+        )
     return from_source(profile.arch)
 
 
@@ -88,13 +92,16 @@ def loader_name(arch: Arch) -> str:
 
 def get(context: Context, choice: SysrootChoice) -> Sysroot:
     """Return the chosen musl as a sysroot in the cache, and build or copy it on first use."""
+    arch = choice.arch
+    kernel = kernel_headers(context, arch)
     if choice.folder is None:
-        gcc, kernel = default_compilers(context), kernel_headers(context, "x86_64")
+        gcc = get_gcc(context, arch)
         root = get_runtime(
             context,
             "musl",
             choice.version,
-            gcc.variables,
+            gcc.variables | {"CC": shlex.join([str(gcc.cc), *_GCC_FLAGS[arch]])},
+            arch=arch,
             built_with=(gcc.identity, cache.inputs_of(kernel.parents[3])),
             finish=lambda entry: add_kernel_headers(kernel, entry / "usr/include"),
         )
@@ -105,7 +112,6 @@ def get(context: Context, choice: SysrootChoice) -> Sysroot:
         top, headers = choice.folder, choice.folder / "usr/include"
         folders = [each for name in ("lib", "usr/lib") if (each := top / name).is_dir()]
     identity = fingerprint([identity_of(headers, each) for each in folders])
-    kernel = kernel_headers(context, "x86_64")
 
     def fill(root: Path) -> None:
         # A copy, to which the kernel's headers and a C++ library can be added.
@@ -115,7 +121,7 @@ def get(context: Context, choice: SysrootChoice) -> Sysroot:
         for folder in folders:
             _copy_from(top, folder, libdir, only=("cmake", "pkgconfig"))
         (root / "lib").mkdir()
-        for name in (libdir / "libc.so", libdir / SONAME, root / "lib" / LOADER):
+        for name in (libdir / "libc.so", libdir / soname(arch), root / "lib" / loader_name(arch)):
             shutil.copyfile(libc_of(choice), name)
             name.chmod(0o755)
 
@@ -128,7 +134,7 @@ def libc_of(choice: SysrootChoice) -> Path:
     assert choice.folder
     if choice.headers:
         return choice.folder / "libc.so"
-    return follow_inside(choice.folder, find_libc(choice.folder, "musl", "x86_64"))
+    return follow_inside(choice.folder, find_libc(choice.folder, "musl", choice.arch))
 
 
 def with_cxx_runtimes(context: Context, sysroot: Sysroot, clang: Compilers) -> Sysroot:
@@ -153,6 +159,7 @@ def with_cxx_runtimes(context: Context, sysroot: Sysroot, clang: Compilers) -> S
         "llvm-runtimes",
         runtime_versions("llvm-runtimes")[-1],
         variables,
+        arch=clang.arch,
         built_with=(clang.identity, sysroot.identity),
         finish=add_libc,
     )
@@ -187,7 +194,8 @@ def gcc_variables(gcc: Compilers, sysroot: Sysroot) -> dict[str, str]:
 
     It starts twice as fast as clang.
     """
-    cc = shlex.join([str(gcc.cc), f"--sysroot={sysroot.root}", "-mmusl", "-static-libgcc"])
+    flags = [f"--sysroot={sysroot.root}", "-mmusl", "-static-libgcc", *_GCC_FLAGS[gcc.arch]]
+    cc = shlex.join([str(gcc.cc), *flags])
     return gcc.variables | {"CC": cc, "READELF": str(gcc.cc).removesuffix("gcc") + "readelf"}
 
 
@@ -196,9 +204,14 @@ def loads_packed_relocations(version: str) -> bool:
     return version_key(version) >= (1, 2, 4)
 
 
+def runtime_sources() -> dict[str, dict[str, dict[str, str]]]:
+    """Return the archives in sources.toml, by name and version."""
+    return tomllib.loads(read_text(data_folder("recipes") / "runtimes/sources.toml"))
+
+
 def runtime_versions(name: str) -> list[str]:
     """Return the versions of a runtime that buildkit has sources for, oldest first."""
-    return list(_sources()[_RECIPES[name][1]])
+    return list(runtime_sources()[_RECIPES[name][1]])
 
 
 def check_home(context: Context) -> None:
@@ -216,8 +229,9 @@ def get_runtime(
     version: str,
     variables: Mapping[str, str],
     *,
+    arch: Arch,
     built_with: object,
-    finish: Callable[[Path], None],
+    finish: Callable[[Path], None] = lambda entry: None,
 ) -> Path:
     """Return the folder with a runtime's files, and build it on first use.
 
@@ -226,7 +240,7 @@ def get_runtime(
     check_home(context)
     file, archive, *others = _RECIPES[name]
     recipe = data_folder("recipes") / "runtimes" / file
-    sources = [_sources()[archive][version], *(_sources()[each] for each in others)]
+    sources = [runtime_sources()[archive][version], *(runtime_sources()[each] for each in others)]
     imported = re.findall(r"(?m)^from (\w+) import", text := read_text(recipe))
     beside = filter(Path.is_file, (recipe.with_stem(module) for module in imported))
     pinned = f"{text}{''.join(map(read_text, beside))}{sources}"
@@ -236,16 +250,17 @@ def get_runtime(
 
     def fill(entry: Path) -> list[Input]:
         context.require_network(f"{name} {version} for musl")
-        context.step(f"Building {name} {version} for musl, once", phase="building")
+        context.step(f"Building {name} {version} for musl on {arch}, once", phase="building")
         with context.scratch() as scratch:
             env = process.clean_environment(link_cmake_and_ninja(scratch), make.parent, **variables)
-            package = _conan_create(context, recipe, version, scratch, env)
+            package = _conan_create(context, recipe, version, arch, scratch, env)
             ignore = shutil.ignore_patterns("conaninfo.txt", "conanmanifest.txt")
             shutil.copytree(package, entry, symlinks=True, ignore=ignore, dirs_exist_ok=True)
         finish(entry)
         return [origin]
 
-    return context.cached("toolchains", f"{name}-{version}-{fingerprint(origin, built_with)}", fill)
+    key = fingerprint(origin, built_with)
+    return context.cached("toolchains", f"{conda.name_for(f'{name}-{version}', arch)}-{key}", fill)
 
 
 def _copy_from(top: Path, folder: Path, copy: Path, only: tuple[str, ...] | None = None) -> None:
@@ -274,28 +289,19 @@ def _with_usual_null(root: Path, copy: Path) -> None:
 
 
 def _version_of(libc: Path) -> str:
-    """Return musl's version by running it, since no header has it."""
-    with os.fdopen(os.memfd_create("libc"), "wb") as copy:  # the file may have lost its execute bit
-        copy.write(libc.read_bytes())
-        copy.flush()
-        program = f"/proc/self/fd/{copy.fileno()}"
-        said = process.run([program], pass_fds=[copy.fileno()], timeout=60).output
-    if version := re.search(r"^Version (\d+\.\d+\.\d+)", said, re.MULTILINE):
-        return version[1]
-    raise InputError(f"{libc} does not run as musl for x86_64.", "Use a toolchain for x86_64.")
-
-
-def _sources() -> dict[str, dict[str, dict[str, str]]]:
-    return tomllib.loads(read_text(data_folder("recipes") / "runtimes/sources.toml"))
+    """Return musl's version, which no header has, from the text that its loader prints."""
+    if version := re.search(rb"(1\.\d\.\d\d?)(-[\w.-]+)?\0", libc.read_bytes()):
+        return version[1].decode()
+    raise InputError(f"{libc} does not say which musl it is.", "Use a release of musl.")
 
 
 def _conan_create(
-    context: Context, recipe: Path, version: str, scratch: Path, env: Mapping[str, str]
+    context: Context, recipe: Path, version: str, arch: Arch, scratch: Path, env: Mapping[str, str]
 ) -> Path:
     """Build a recipe in a Conan home of its own, and return the package's folder."""
     cache.hold(downloads := context.folder("downloads", "runtimes"))
     (profile := scratch / "profile").write_text(
-        "[settings]\nos=Linux\narch=x86_64\n[conf]\n"
+        f"[settings]\nos=Linux\narch={arch.replace('aarch64', 'armv8')}\n[conf]\n"
         f"tools.build:jobs={default_jobs(_MEMORY_MB)}\nuser.buildkit:apt_mirrors={apt_mirrors()!r}\n"
     )
     log = context.new_log(recipe.stem)

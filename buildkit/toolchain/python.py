@@ -8,16 +8,13 @@ from pathlib import Path
 
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError
-from buildkit.core.files import link_tree
 from buildkit.core.versions import abi_tag, is_free_threaded, python_number, version_key
 from buildkit.network import conda
 from buildkit.target.profile import Arch, Profile
-from buildkit.toolchain import musl
-from buildkit.toolchain.compilers import default_compilers
-from buildkit.toolchain.musl import get_runtime, runtime_versions
+from buildkit.toolchain.musl import runtime_versions
+from buildkit.toolchain.musl_python import build_python
 
 FIRST_FREE_THREADED = "3.13"
-_ZONES = "share/zoneinfo"
 
 
 @dataclass(frozen=True)
@@ -65,15 +62,9 @@ def get_target_python(context: Context, version: str, profile: Profile) -> Targe
     """Return a CPython for the target's CPU and libc. For musl, it is built from source."""
     if profile.libc.kind == "glibc":
         return get_python(context, version, profile.arch)
-    release, native = musl_release(version), get_python(context, version)
-    gcc, sysroot = default_compilers(context), musl.get(context, musl.from_source())
-    prefix = get_runtime(
-        context,
-        "cpython-free-threaded" if is_free_threaded(version) else "cpython",
-        release,
-        musl.gcc_variables(gcc, sysroot) | {"BUILD_PYTHON": str(native.executable)},
-        built_with=sysroot.identity,
-        finish=lambda entry: link_tree(native.prefix / _ZONES, entry / _ZONES),
+    release, native = musl_release(version), get_python(context, version).executable
+    prefix = build_python(
+        context, release, profile.arch, native=native, free_threaded=is_free_threaded(version)
     )
     return TargetPython(version, prefix)
 

@@ -12,11 +12,10 @@ __all__ = ["Sysroot", "SysrootChoice", "choose_libc_to_run_on", "choose_sysroot"
 
 def choose_sysroot(profile: Profile) -> SysrootChoice:
     """Choose the libc to compile against, without downloading it."""
-    if host_arch() != "x86_64" or (profile.libc.kind, profile.arch) == ("musl", "aarch64"):
+    if host_arch() != "x86_64":
         raise InputError(
-            f"Profile '{profile.name}' is for {profile.libc.kind} on {profile.arch}. buildkit "
-            "builds on x86_64 machines: for glibc or musl on x86_64, and for glibc on aarch64.",
-            "Choose another profile. This one still works with 'buildkit audit'.",
+            f"buildkit builds on x86_64 machines, and this one is {host_arch()}.",
+            "Build on an x86_64 machine. 'buildkit audit' works here too.",
         )
     return musl.choose(profile) if profile.libc.kind == "musl" else glibc.choose(profile)
 

@@ -1,16 +1,10 @@
 """Run a tiny generated model with the installed wheel, and check it against NumPy."""
 
-import importlib.util
+import importlib
 import struct
-import sys
 import tempfile
 from pathlib import Path
-from types import ModuleType
 from typing import Any
-
-# The sandbox's Python for musl has no SQLite. Only the cache on disk needs it, which is not used.
-if not importlib.util.find_spec("_sqlite3"):
-    sys.modules["diskcache"] = ModuleType("diskcache")
 
 import llama_cpp
 import numpy as np

@@ -5,7 +5,7 @@ import sys
 from conan import ConanFile
 from conan.tools.build import build_jobs
 from conan.tools.files import copy, replace_in_file
-from runtime_sources import EXPORTS, fetch, without_paths
+from runtime_sources import EXPORTS, fetch, processor, without_paths
 
 _PARTS = (
     *("cmake/", "runtimes/", "llvm/cmake/", "llvm/utils/llvm-lit/", "libunwind/", "libcxxabi/"),
@@ -58,7 +58,7 @@ class LlvmRuntimes(ConanFile):
             "CMAKE_BUILD_TYPE": "Release",
             "Python3_EXECUTABLE": sys.executable,
             "CMAKE_SYSTEM_NAME": "Linux",
-            "CMAKE_SYSTEM_PROCESSOR": "x86_64",
+            "CMAKE_SYSTEM_PROCESSOR": processor(self),
             "CMAKE_INSTALL_PREFIX": f"{self.package_folder}/usr",
             "CMAKE_C_FLAGS": flags,
             "CMAKE_ASM_FLAGS": flags,

@@ -4,7 +4,7 @@ from pathlib import Path
 from conan import ConanFile
 from conan.tools.build import build_jobs
 from conan.tools.files import copy
-from runtime_sources import EXPORTS, fetch
+from runtime_sources import EXPORTS, fetch, keep_licence, processor
 
 
 class Musl(ConanFile):
@@ -21,16 +21,18 @@ class Musl(ConanFile):
 
     def build(self) -> None:
         make, root = f"make -s -j{build_jobs(self)}", self.package_folder
+        soname = f"libc.musl-{processor(self)}.so.1"
         # With -fPIC, one set of objects serves both libraries. The soname is Alpine's.
         self.run(
             "./configure --prefix=/usr --syslibdir=/lib --disable-wrapper CFLAGS=-fPIC "
-            "LDFLAGS=-Wl,-soname,libc.musl-x86_64.so.1",
+            f"LDFLAGS=-Wl,-soname,{soname}",
             cwd="musl",
         )
         self.run(f"{make} install DESTDIR={root}", cwd="musl")
-        (loader := Path(root, "lib/ld-musl-x86_64.so.1")).unlink()  # its link is absolute
+        loader = Path(root, f"lib/ld-musl-{processor(self)}.so.1")
+        loader.unlink()  # its link is absolute
         loader.symlink_to("../usr/lib/libc.so")
-        Path(root, "usr/lib/libc.musl-x86_64.so.1").symlink_to("libc.so")
+        Path(root, "usr/lib", soname).symlink_to("libc.so")
 
         compiler = f"{os.environ['CC']} --sysroot={root} -mmusl -static-libgcc -fPIC"
         self.run(f"CC='{compiler}' CFLAGS=-O2 ./configure --prefix=/usr", cwd="zlib")
@@ -38,3 +40,4 @@ class Musl(ConanFile):
 
     def package(self) -> None:
         copy(self, "COPYRIGHT", f"{self.source_folder}/musl", f"{self.package_folder}/licenses")
+        keep_licence(self, "zlib", "LICENSE")

@@ -1,5 +1,6 @@
 """What the runtimes' Conan recipes share: getting the archives in sources.toml."""
 
+import shutil
 import tarfile
 import tomllib
 from collections.abc import Sequence
@@ -40,6 +41,23 @@ def fetch(
                 member.name = f"{name}/{inner}"
                 archive.extract(member, **_SAFELY)
     Path("archive").unlink()
+
+
+def keep_licence(recipe: ConanFile, name: str, *files: str) -> None:
+    """Copy licence texts from the source folder `name` into the package's share/licenses."""
+    (folder := Path(recipe.package_folder, "share/licenses", name)).mkdir(parents=True)
+    for file in files:
+        shutil.copy(Path(recipe.build_folder, name, file), folder)
+
+
+def processor(recipe: ConanFile) -> str:
+    """Return the target's processor as compilers name it: x86_64 or aarch64."""
+    return str(recipe.settings.arch).replace("armv8", "aarch64")
+
+
+def machines(recipe: ConanFile) -> str:
+    """Return configure's options for a cross build, in which it runs nothing that it compiles."""
+    return f"--build=x86_64-build-linux-musl --host={processor(recipe)}-unknown-linux-musl"
 
 
 def without_paths(recipe: ConanFile) -> str:

@@ -29,6 +29,7 @@ from buildkit.network.download import diagnose
 from buildkit.recipe.model import Conan
 from buildkit.records.migrate import CONAN_WITHOUT_NAMESPACE, conan_pins_without_namespace
 from buildkit.target.profile import Profile
+from buildkit.toolchain.musl_python import get_openssl
 from buildkit.toolchain.render import Rendered
 
 NAMESPACE = "@buildkit"
@@ -121,6 +122,7 @@ def install(
         | settings.environment(context)
         | process.import_environment()
     )
+    prebuilt = _prebuilt_options(context, wanted, target)
     context.step(STEP, phase="building")
     remove_tree(output)  # or CMake would find what is no longer required
     output.mkdir()
@@ -135,6 +137,7 @@ def install(
         *("--conf:all=tools.files.download:retry=1", *settings.conan_options()),
         f"--conf:all=user.buildkit:apt_mirrors={settings.apt_mirrors()!r}",
         f"--conf:host=user.buildkit:path_flags={list(path_flags)!r}",
+        *prebuilt,
         # Copies, since the names of Conan's own folders are random and would miss the cache.
         *("--deployer=full_deploy", f"--deployer-folder={output}"),
     ]
@@ -183,10 +186,26 @@ def _home(context: Context, own_recipes: Sequence[Path], workspace: Path, *, pri
 
 
 def _built_in_recipes(wanted: Sequence[str]) -> list[Path]:
-    """Return buildkit's recipes to export: a library's only if asked for, to save time."""
-    libraries = _recipes_in(data_folder("recipes") / "libraries")
-    asked = [each for each in libraries if f"={each.parent.name}/" in " ".join(wanted)]
+    """Return buildkit's recipes to export: a library's only if it is needed, to save time."""
+    needed, libraries = _needed_names(wanted), _recipes_in(data_folder("recipes") / "libraries")
+    asked = [each for each in libraries if each.parent.name in needed]
     return [*_recipes_in(data_folder("recipes")), *asked]
+
+
+def _needed_names(wanted: Sequence[str]) -> set[str]:
+    """Return the packages that `wanted` names, and those that buildkit's recipes for them need."""
+    names = set(re.findall(r"requires=([^/]+)/", " ".join(wanted)))
+    for recipe in _recipes_in(data_folder("recipes") / "libraries"):
+        if recipe.parent.name in names:
+            names.update(re.findall(r'requires\("([^/]+)/', read_text(recipe)))
+    return names
+
+
+def _prebuilt_options(context: Context, wanted: Sequence[str], target: Profile | None) -> list[str]:
+    """Return the option with which the OpenSSL recipe copies the one in musl's Python."""
+    if not (target and target.libc.kind == "musl" and "openssl" in _needed_names(wanted)):
+        return []
+    return [f"--conf:host=user.buildkit:musl_openssl={get_openssl(context, target.arch)}"]
 
 
 def _recipes_in(folder: Path) -> list[Path]:

@@ -1,12 +1,8 @@
 # The recipe's own smoke test, which the build must pass, runs a model against NumPy.
-import sys
 from pathlib import Path
-from types import ModuleType
 
-sys.modules["diskcache"] = ModuleType("diskcache")  # it needs SQLite, which musl's Python lacks
-
-import llama_cpp  # noqa: E402
-import llama_cpp.mtmd_cpp  # noqa: E402
+import llama_cpp
+import llama_cpp.mtmd_cpp
 
 assert b"OPENMP = 1" in llama_cpp.llama_print_system_info()
 libraries = {each.name for each in Path(llama_cpp.__file__).with_name("lib").iterdir()}
