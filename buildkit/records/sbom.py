@@ -84,14 +84,14 @@ def distribution(
     purl = pypi_purl(name, version)
     metadata = next(map(read, filter(_METADATA.fullmatch, files)), b"")
     documents = map(read, sorted(filter(_SBOM_IN_WHEEL.fullmatch, files)))
-    declared = list({str(it): it for it in components_in(documents, name)}.values())
+    declared = list({str(it): it for it in _declared_components(documents, name)}.values())
     paths = (it for it in sorted(files) if ".so" in it and not _EXTENSION_MODULE.search(it))
     parts, unmatched = [], list(declared)
     for path in filter(_SHARED_LIBRARY.fullmatch, paths):
         known = next((each for each in declared if _is_declared_as(path, each)), {})
         parts.append(_shared_library(path, known))
         unmatched = [each for each in unmatched if each is not known]
-    licensed = licenses(stated_licence(decode_text(metadata)))
+    licensed = licenses(_stated_licence(decode_text(metadata)))
     parts += unmatched
     return library(
         name, version, ref=purl, purl=purl, licenses=licensed, **fields, components=parts
@@ -131,14 +131,14 @@ def _licence_text(component: Entry) -> str:
     return " AND ".join(texts)
 
 
-def stated_licence(metadata: str) -> str:
+def _stated_licence(metadata: str) -> str:
     """Return the licence that a METADATA file names in one short line, or by its classifiers."""
     headers = metadata.partition("\n\n")[0]
     found = _LICENCE.search(headers)
     return found[1].strip() if found else "; ".join(map(str.strip, _CLASSIFIER.findall(headers)))
 
 
-def components_in(documents: Iterable[bytes], project: str = "") -> Iterator[Entry]:
+def _declared_components(documents: Iterable[bytes], project: str) -> Iterator[Entry]:
     """Yield what a project's CycloneDX documents list, but for the project and its own modules."""
     for document in documents:
         # It may be in another format, such as SPDX.

@@ -12,11 +12,13 @@ from packaging.utils import canonicalize_name
 
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError, NoWheelsError, suggest
-from buildkit.index.client import File, filename_of, hashes_of
+from buildkit.core.process import in_parallel
+from buildkit.index.client import DOWNLOADS_AT_ONCE, File, filename_of, hashes_of
 from buildkit.index.finder import is_tree
 from buildkit.index.releases import Fix, Reason
 from buildkit.index.resolve import Chosen, Resolver
 from buildkit.wheelhouse.audit import NUMPY, SetAuditor, adapt_published
+from buildkit.wheelhouse.gpu import VariantChooser
 from buildkit.wheelhouse.make import WheelMaker, normalised
 from buildkit.wheelhouse.record import Package, PassedOver
 from buildkit.wheelhouse.request import WheelhouseRequest, name_of
@@ -48,8 +50,13 @@ def plan_packages(
     is_dry_run = request.settings.dry_run
     context.step(f"Resolving for {request.profile.name} and Python {request.target.python}")
     with open_resolver(request, finder, preferred, files, upgraded, ruled_out or {}) as resolver:
-        while True:  # until the audit rules out no more wheels
+        variants = VariantChooser(context, request, resolver)
+        while True:  # until neither the GPUs nor the audit rule out any more wheels
             chosen = resolver.resolve()
+            if variants.narrow(chosen):
+                continue
+            if unsuitable := list(variants.problems(chosen)):  # before gigabytes are downloaded
+                raise _no_wheels_error(request, [*resolver.problems, *unsuitable])
             finder.download(it for it in chosen.values() if not (it.tags and is_dry_run))
             planned = _packages(resolver, finder, chosen)
             packages, rejected = adapt_published(request, maker, auditor, planned)
@@ -59,6 +66,7 @@ def plan_packages(
             if not (rejected or _narrow_for_numpy(request, resolver, chosen, conflicts)):
                 break
         _warn(context, request, resolver, chosen)
+        variants.advise(chosen)
         problems = [*resolver.problems, *_missing_hashes(request, resolver, chosen)]
         for link, name in resolver.unbuilt.items():
             why = "only its build can tell its version, and what it requires"
@@ -78,6 +86,9 @@ def plan_packages(
 def _packages(resolver: Resolver, finder: PackageFinder, chosen: Chosen) -> Iterator[Package]:
     """Yield a package for each chosen file, with the action that the file's name suggests."""
     needs, limits = resolver.needs(chosen, resolver.roots), resolver.limits(chosen)
+    sizes = dict(
+        zip(chosen, in_parallel(finder.size, chosen.values(), DOWNLOADS_AT_ONCE), strict=True)
+    )
     for name, file in sorted(chosen.items()):
         parents = {by for by, wanted in needs if name_of(wanted) == name} - {"", name}
         is_too_new = file in resolver.releases(name).too_new
@@ -91,7 +102,7 @@ def _packages(resolver: Resolver, finder: PackageFinder, chosen: Chosen) -> Iter
             tuple(sorted(parents)),
             requires=() if file.tags else normalised(resolver.metadata(name, file).requirements),
             released=f"{time:%Y-%m-%d}" if (time := file.uploaded) else "",
-            size=finder.size(file),
+            size=sizes[name],
             downloaded=is_tree(file.link) or bool(finder.stored(file.link)),
         )
 
@@ -113,8 +124,15 @@ def _reason_for_action(resolver: Resolver, name: str, file: File, limit: Specifi
 def _passed_over(
     resolver: Resolver, name: str, chosen: Chosen, limit: SpecifierSet
 ) -> PassedOver | None:
-    """Return the newest release within `limit` and why it was not chosen, unless it was."""
-    if (newest := resolver.releases(name).newest(limit)) and newest > chosen[name].version:
+    """Return the newest release within `limit` and why it was not chosen, unless it was.
+
+    One that was ruled out counts too: it may be the cause of the older releases that set `limit`.
+    """
+    releases = resolver.releases(name)
+    newest = releases.newest(releases.specifier)
+    if newest not in releases.ruled_out:
+        newest = releases.newest(limit)
+    if newest and newest > chosen[name].version:
         return PassedOver(str(newest), resolver.why_not(name, newest, chosen))
     return None
 
@@ -187,10 +205,6 @@ def _warn(context: Context, request: WheelhouseRequest, resolver: Resolver, chos
         for extra in sorted(root.extras):
             if not any(f"{q}{canonicalize_name(extra)}{q}" in stated for q in "'\""):
                 context.warn(f"{name} {file.version} requires nothing for an extra '{extra}'.")
-    recipes = (request.recipe_for(name) for name in chosen)
-    is_used = request.build or any(each and each.cuda for each in recipes)
-    if request.settings.compute and request.profile.gpu.compute and not is_used:
-        context.note("No recipe here builds for CUDA. To build a package for it, add --build NAME.")
 
 
 def _check_names(request: WheelhouseRequest, packages: list[Package]) -> None:

@@ -1,6 +1,7 @@
 """Find and download the files of a set, and keep them in the cache by their checksums."""
 
 import hashlib
+import io
 import pickle
 import shutil
 import zlib
@@ -14,9 +15,9 @@ from pathlib import Path
 from typing import NoReturn, TypeVar, cast
 
 from packaging.requirements import InvalidRequirement, Requirement
-from packaging.version import Version
 from unearth import Link
 
+from buildkit.audit.run import needs_kernel_paths
 from buildkit.audit.target import Target
 from buildkit.binary.artifact import Artifact
 from buildkit.binary.read import read_artifact
@@ -40,13 +41,14 @@ from buildkit.index.client import (
 )
 from buildkit.index.finder import Finder, is_tree
 from buildkit.network import settings as network
-from buildkit.network.download import Progress
+from buildkit.network.download import DownloadError, Progress
 from buildkit.wheelhouse.output import counted
 from buildkit.wheelhouse.record import Origin, Package, Wheelhouse
 from buildkit.wheelhouse.request import WheelhouseRequest, recorded_address
 
 _UNKNOWN = Metadata("", "", "", ())
 _MEGABYTE = 1_000_000
+_LONG_DOWNLOAD = 10 * _MEGABYTE
 
 T = TypeVar("T")
 
@@ -98,9 +100,7 @@ class WheelStore:
 
     def read(self, wheel: Path, target: Target | None = None) -> Artifact:
         """Return the facts of a stored wheel, with all that an audit for `target` needs."""
-        limits = target.limits if target else None
-        # Searching for /proc and /sys paths is slow, and matters only where some are lacking.
-        paths = bool(limits and not (limits.proc is None and limits.sys is None and limits.sysfs))
+        paths = needs_kernel_paths(target)
 
         def read() -> Artifact:
             if not self.find(wheel.name, wheel.parent.name):  # or its facts would outlive a fix
@@ -176,10 +176,20 @@ class PackageFinder(Finder):
 
     def size(self, file: File) -> int:
         """Return the bytes of a published file, or 0 if only a download would tell."""
-        stored = None if is_tree(file.link) else self.stored(file.link)
-        return stored.stat().st_size if stored else file.size or 0
+        if is_tree(link := file.link):
+            return 0
+        if stored := self.stored(link):
+            return stored.stat().st_size
+        if not (file.size or self._context.offline):  # an index in HTML states no sizes
+            with suppress(DownloadError, ValueError):
+                headers, downloader = {"Accept-Encoding": "identity"}, self.indexes.downloader
+                answer = downloader.fetch(
+                    file.name, link.url, io.BytesIO(), method="HEAD", headers=headers
+                )
+                return int(answer.headers.get("Content-Length", 0))
+        return file.size or 0
 
-    def fetch(self, link: Link, progress: Progress = lambda done, total: None) -> Path:
+    def fetch(self, link: Link, progress: Progress | None = None) -> Path:
         """Return the link's file in the store. It is downloaded if need be."""
         if link in self._fetched or (not link.is_file and self.stored(link)):
             return self._fetched[link]
@@ -187,7 +197,7 @@ class PackageFinder(Finder):
             self._require_network(filename_of(link))
         elif not link.file_path.is_file():
             raise InputError(f"{recorded_address(link.url)} does not exist.", "Check the path.")
-        file = self.indexes.fetch(link, progress)
+        file = self.indexes.fetch(link, progress or self._progress_if_long(link))
         is_stored = file.parent.parent == self._store.folder
         return self._fetched.setdefault(link, file if is_stored else self._store.add(file))
 
@@ -201,9 +211,7 @@ class PackageFinder(Finder):
         def fetch(link: Link) -> None:
             def report(done: int, total: int) -> None:
                 received[link], sizes[link] = done, max(total, sizes[link])
-                if megabytes := sum(sizes.values()) // _MEGABYTE:
-                    so_far = sum(received.values()) // _MEGABYTE
-                    self._context.progress(so_far, megabytes, "MB downloaded")
+                self._report_download(sum(received.values()), sum(sizes.values()))
 
             self.fetch(link, report)
 
@@ -231,7 +239,6 @@ class PackageFinder(Finder):
         checksum = f"sha256:{origin.sha256}"
         for link in links or (each.link for each in self.files(name)):
             if filename_of(link) == origin.file and self.has_hash(link, [checksum]):
-                self.download([File(Version("0"), link)])
                 return self.fetch(link)
         raise UnavailableError(
             f"No index has {origin.file} with the checksum that the wheelhouse's record holds.",
@@ -273,6 +280,21 @@ class PackageFinder(Finder):
         if not self.indexes.is_local:
             self._require_network(f"The list of {name}'s releases")
         return self.indexes.files(name, lambda _: bool(locked)) + locked
+
+    def _progress_if_long(self, link: Link) -> Progress:
+        """Return a callback that shows a single download as a step, if it turns out to be long."""
+        announce = cache(lambda: self._context.step(f"Downloading {filename_of(link)}"))
+
+        def report(done: int, total: int) -> None:
+            if total >= _LONG_DOWNLOAD:
+                announce()
+                self._report_download(done, total)
+
+        return report
+
+    def _report_download(self, done: int, total: int) -> None:
+        if total >= _MEGABYTE:
+            self._context.progress(done // _MEGABYTE, total // _MEGABYTE, "MB downloaded")
 
     def _require_network(self, what: str) -> None:
         if self._context.offline:

@@ -3,10 +3,11 @@
 import json
 import shutil
 from dataclasses import replace
+from uuid import uuid4
 
 import pytest
 
-from buildkit import InputError, UnavailableError, make_wheelhouse
+from buildkit import CheckFailedError, InputError, UnavailableError, make_wheelhouse, repair_wheel
 from buildkit.binary.read import wheel_binaries
 from tests.support import wheels
 from tests.support.elf import GXX, RPATH, Tree, module
@@ -179,3 +180,21 @@ def test_a_bundled_library_keeps_a_version_that_glibc_has_too(folder, gather, tr
     (backported,) = gather("a").wheels
     needs = wheel_binaries(backported)["a.abi3.so"].version_needs
     assert [it.library for it in needs if it.version == "GLIBC_2.25"] == ["libown.so"]
+
+
+def test_a_backport_is_made_once(publish, gather, context):
+    events = []
+    publish("a", "1", f'{KNOWN} const char *unseen = "{uuid4()}";')
+    listening = replace(context, listener=events.append)
+    first, again = (gather("a", output=it, context=listening) for it in ("wheels", "again"))
+    assert [it.message for it in events].count("Backporting a 1") == 1
+    assert first.packages == again.packages
+
+
+def test_a_part_of_glibc_is_not_said_to_be_had_with_a_folder(tree, tmp_path, context):
+    source = "void _ZGVbN2v_sin(void); void use(void) { _ZGVbN2v_sin(); }"
+    tree.library("a.abi3.so", module("a", source), "-lmvec")
+    built = wheels.wheel(tree, "manylinux_2_28_x86_64", project="a", abi="cp39-abi3")
+    with pytest.raises(CheckFailedError, match=r"libmvec.*\n.*rebuild") as refusal:
+        repair_wheel(built, tmp_path / "out", profile="manylinux_2_17", context=context)
+    assert "-L" not in str(refusal.value)
