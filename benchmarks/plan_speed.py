@@ -53,7 +53,7 @@ def compare(requirements: list[str], profile: str, folder: Path, runs: int) -> N
     ours = [sys.executable, "-m", "buildkit", "wheelhouse", "-rwanted.in", "--python=3.11"]
     ours.append(f"--profile={profile}")
     uvs = [find_uv_bin(), "pip", "compile", "wanted.in", "--no-cache", "--python-version=3.11"]
-    uvs += ["--python-platform=x86_64-manylinux_2_28", "--native-tls"]
+    uvs += ["--python-platform=x86_64-manylinux_2_28"]
     seconds(folder, [*ours, "--no-test", "--output=made"])
     commands = {"buildkit": [*ours, "--dry-run"], "uv": uvs}
     turns = [{name: seconds(folder, it) for name, it in commands.items()} for _ in range(runs)]

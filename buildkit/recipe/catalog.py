@@ -99,7 +99,15 @@ def recipes_for_distributions(names: Iterable[str], own: Iterable[Path] = ()) ->
 
 
 def _load(file: Path) -> Recipe:
+    """Read a recipe. A built-in one is read only once, since a plan asks for each package's."""
+    return (_read_once if file.parent.parent == data_folder("recipes") else _read)(file)
+
+
+def _read(file: Path) -> Recipe:
     return toml.load(Recipe, file, newest_format=RECIPE_FORMAT)
+
+
+_read_once = cache(_read)
 
 
 def _recipe_in(path: Path) -> Path | None:

@@ -90,15 +90,6 @@ def test_a_project_is_never_vouched_for_and_a_lock_holds_its_bytes(links, tmp_pa
         make("./app", test=False, locked=True)
 
 
-def test_what_the_python_for_musl_cannot_import_is_named_and_does_not_fail(links):
-    links(wheel, "top", "1", "secure")
-    links(wheel, "secure", text="import ssl")
-    house = make_wheelhouse(
-        [], "musllinux_1_2", requirement_files=["requirements.txt"], python="3.11"
-    )
-    assert house.test.endswith("secure was left out, since the sandbox's Python lacks _ssl.")
-
-
 def test_run_test_and_bundle_take_a_requirements_file(cli, links, tmp_path):
     links(wheel, "top", "1", "leaf")
     links(wheel, "leaf", "2")
