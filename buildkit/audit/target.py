@@ -6,6 +6,7 @@ That includes its GPUs, and the NVIDIA driver that a binary asks of it.
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING
 
 from buildkit.audit.findings import library_table
@@ -133,6 +134,12 @@ class Target:
         if not self.version:
             return f"linux_{self.arch}"
         return f"{tag_name(self.libc, self.version)}_{self.arch}"
+
+
+def target_library(soname: str) -> str | None:
+    """Return what a library belongs to, if it must be the target's own and cannot be bundled."""
+    known = library_table("of_the_target").items()
+    return next((whole for pattern, whole in known if fnmatchcase(soname, pattern)), None)
 
 
 def standard_target(libc: LibcKind, arch: str, version: Numbers = ()) -> Target:

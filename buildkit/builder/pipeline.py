@@ -24,6 +24,8 @@ from buildkit.builder.drivers import Compiled, Job, choose_driver, tools_of
 from buildkit.builder.drivers.library import fetch_java_side
 from buildkit.builder.env.prepare import ask_for_dependencies, isolation_of, prepare_environment
 from buildkit.builder.inputs import fetch_source, with_ledger
+from buildkit.builder.library_bundling import stage_libraries
+from buildkit.builder.library_search import LibrarySearch
 from buildkit.builder.outputs import BuiltWheel, Output, Result
 from buildkit.builder.plan import Plan, Workspace, open_workspace
 from buildkit.builder.planning import check_source
@@ -32,7 +34,7 @@ from buildkit.builder.settings import OPTIONS, Settings
 from buildkit.builder.source.project import Project, stated_dependencies
 from buildkit.builder.test import check_testable, fetch_for_test, run_test
 from buildkit.core.context import Context, without_repeats
-from buildkit.core.errors import BuildFailedError
+from buildkit.core.errors import BuildFailedError, CheckFailedError, UnavailableError
 from buildkit.core.files import file_digest, output_folder, remove_tree
 from buildkit.core.ledger import Input
 from buildkit.core.prune import check_cache_intact, report_corrupt_cache
@@ -76,11 +78,11 @@ def run_pipeline(
     afresh = "one" if plan.verify_reproducible else ""
     with report_corrupt_cache(context), open_workspace(context, plan, afresh=afresh) as workspace:
         # 1 to 6. From the source to an audited wheel.
-        wheel = _make_wheel(context, plan, workspace, folder)
+        plan, wheel = _make_wheel(context, plan, workspace, folder)
         if plan.verify_reproducible:
             context.note("Building it a second time, to compare.")
             with open_workspace(context, plan, afresh="and-another") as second:
-                again = _make_wheel(context, plan, replace(second, log=workspace.log), folder)
+                _, again = _make_wheel(context, plan, replace(second, log=workspace.log), folder)
                 verify.check_identical(wheel.path, again.path)
                 remove_tree(second.folder)
 
@@ -108,16 +110,48 @@ def run_pipeline(
 
 
 def run_until_fetched(context: Context, plan: Plan, *, upgrading: bool = False) -> list[Input]:
-    """Take steps 1 and 2, and return every input that the build and its test will use."""
+    """Take steps 1 and 2, and return every input that the build and its test will use.
+
+    Only a build shows which libraries a project asks for, so one runs if it may ask for any.
+    """
     context = with_ledger(context, plan, upgrading=upgrading)
     with open_workspace(context, plan) as workspace:
         project = workspace.copy_source(context, plan, fetch_source(context, plan), None)
+        if LibrarySearch(context, plan, workspace).may_find_more:
+            context.note(f"Building {plan.recipe.name}, to see which libraries it needs")
+            trial = replace(context, ledger=context.ledger.aside())
+            try:
+                plan, _ = _make_wheel(trial, plan, workspace, None)
+            except (BuildFailedError, CheckFailedError) as error:
+                context.warn(f"That build failed, so libraries may be missing: {error}")
+            project = workspace.copy_source(context, plan, fetch_source(context, plan), None)
+        context.ledger.record(plan.library_inputs)
         _set_up(context, plan, workspace, project, proxy={}, stop_early=True)
     return sorted(context.ledger.used)
 
 
-def _make_wheel(context: Context, plan: Plan, workspace: Workspace, folder: Path) -> _AuditedWheel:
-    """Take steps 1 to 6, or return the last wheel if nothing that went into it has changed."""
+def _make_wheel(
+    context: Context, plan: Plan, workspace: Workspace, folder: Path | None
+) -> tuple[Plan, _AuditedWheel]:
+    """Take steps 1 to 6 until the build has its libraries. Return the last plan, and its wheel."""
+    search, wheel = LibrarySearch(context, plan, workspace), None
+    while not wheel:
+        try:
+            wheel = _attempt(context, search, workspace, folder)
+        except (BuildFailedError, CheckFailedError, UnavailableError) as error:
+            search.recover(error)
+    search.remember()
+    return search.plan, wheel
+
+
+def _attempt(
+    context: Context, search: LibrarySearch, workspace: Workspace, folder: Path | None
+) -> _AuditedWheel | None:
+    """Take steps 1 to 6, or return the last wheel if nothing that went into it has changed.
+
+    Return None if the project is to be compiled again, with more libraries.
+    """
+    plan = search.start_attempt()
     origin = fetch_source(context, plan)  # 1
     key = reuse.reuse_key(context, plan, workspace)
     if key and (earlier := reuse.find_reusable_wheel(context, plan, workspace, key)):
@@ -127,8 +161,10 @@ def _make_wheel(context: Context, plan: Plan, workspace: Workspace, folder: Path
     with verify.refuse_downloads(plan.recipe.name, plan.settings) as proxy:
         job = _set_up(context, plan, workspace, project, proxy=proxy)  # 2
         raw = _compile(context, job)  # 3
+        if search.add_optional():
+            return None
         wheel = _repair_and_audit(context, job, raw)  # 4 to 6
-    if key and not wheel.warnings:
+    if key and search.is_complete and not wheel.warnings:
         reuse.keep_for_reuse(context, plan, workspace, key, wheel.path)
     return wheel
 
@@ -199,18 +235,19 @@ def _repair_and_audit(context: Context, job: Job, raw: _RawWheel) -> _AuditedWhe
     plan, environment, compiled = job.plan, job.environment, raw.compiled
     context.step("Repairing and auditing the wheel", "repairing")
     with context.scratch() as scratch:
-        repair = Repair(raw.path, scratch, plan.profile, plan.provided)
+        staged = stage_libraries(job, raw.path)
+        repair = Repair(staged.wheel, scratch, plan.profile, plan.provided)
         from_host = verify.host_compiled_files(environment.toolchain, scratch)
         _fail_unless_allowed(from_host, plan.settings, "allow_host_compiler")
         for warning in (warnings := [*raw.warnings, *from_host]):
             context.warn(warning)
-        repair.fix_binaries(
-            [*plan.library_dirs, *compiled.library_folders, *environment.library_folders]
-        )
+        folders = [*plan.library_dirs, *staged.folders, *compiled.library_folders]
+        repair.fix_binaries([*folders, *environment.library_folders], replaced=staged.replaced)
+        bundled = staged.origins_of(repair.bundled)
         top = job.project.cmake_folder
         vendored = {name: top / place for name, place in plan.recipe.vendored.items()}
         add_sbom_and_licences(
-            environment, repair.dist_info, {**compiled.copied, **repair.bundled}, vendored
+            environment, repair.dist_info, {**compiled.copied, **bundled}, vendored
         )
         wheel = repair.pack(job.workspace.empty("repaired"))
         return _AuditedWheel(wheel, repair.audit(wheel), timing=raw.timing, warnings=warnings)

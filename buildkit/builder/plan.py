@@ -55,6 +55,8 @@ class Plan:
     """The keys of tuning.toml that the user's variables or flags have turned off, or `all`."""
     given_pins: frozenset[Input] | None = field(default=None, repr=False)
     """Pins that take the place of a lock file's, such as those of a wheelhouse's record."""
+    added_libraries: tuple[str, ...] = ()
+    """The native libraries that buildkit supplies though nobody has named them."""
 
     # Hooks and the API's users know these settings as attributes of the plan.
     as_library = property(attrgetter("settings.as_library"))
@@ -84,7 +86,14 @@ class Plan:
 
     @property
     def native_libraries(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys([*self.recipe.needs.libraries, *self.settings.native_libraries]))
+        """The recipe's libraries, the user's, and the added ones."""
+        named = (*self.recipe.needs.libraries, *self.settings.native_libraries)
+        return tuple(dict.fromkeys([*named, *self.added_libraries]))
+
+    @property
+    def library_inputs(self) -> list[Input]:
+        """The added libraries, as a lock pins them. Their packages are inputs of their own."""
+        return [Input("library", "added", name, "", "") for name in self.added_libraries]
 
     @property
     def requirements(self) -> tuple[str, ...]:
@@ -169,6 +178,7 @@ class Plan:
             "config_settings": {**self.config_settings, **conceal_values(settings.config_settings)},
             "environment": {**self.environment, **conceal_values(settings.environment)},
             "native_libraries": list(self.native_libraries),
+            "added_libraries": list(self.added_libraries),
             "tuned": self.tuning is not None,
             "untuned": list(self.untuned),
             "lock": str(self.lock) if self.lock else None,
@@ -232,19 +242,23 @@ class Workspace:
         )
 
 
+def workspace_name(plan: Plan) -> str:
+    """Return the name of the plan's folder among the cache's builds."""
+    source = plan.source
+    origin = source.local or (
+        source.repository.place if source.repository else source.selection.version
+    )
+    target = plan.profile.model_dump_json(exclude_defaults=True)
+    return f"{plan.recipe.name}-{fingerprint(origin, target, plan.compiler, *plan.variant)}"
+
+
 @contextmanager
 def open_workspace(context: Context, plan: Plan, *, afresh: str = "") -> Iterator[Workspace]:
     """Yield the plan's workspace, locked against other processes. Every Python shares it.
 
     `afresh` names another one, which starts empty.
     """
-    source = plan.source
-    origin = source.local or (
-        source.repository.place if source.repository else source.selection.version
-    )
-    target = plan.profile.model_dump_json(exclude_defaults=True)
-    key = fingerprint(origin, target, plan.compiler, *plan.variant)
-    name = "-".join(filter(None, (plan.recipe.name, key, afresh)))
+    name = "-".join(filter(None, (workspace_name(plan), afresh)))
     with context.lock(f"builds-{name}"):
         if afresh:
             remove_tree(context.home / "builds" / name)

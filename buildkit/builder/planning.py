@@ -14,6 +14,7 @@ from buildkit.builder.drivers.library import bindings_of
 from buildkit.builder.env.libraries import choose_libraries
 from buildkit.builder.hooks import call_hook
 from buildkit.builder.inputs import LockedTools
+from buildkit.builder.library_search import with_known_libraries
 from buildkit.builder.plan import Plan
 from buildkit.builder.servers import Servers, find_distcc, parse_servers
 from buildkit.builder.settings import OPTIONS, Settings
@@ -25,7 +26,7 @@ from buildkit.builder.variants import Variant, apply_variant, choose_variant
 from buildkit.builder.verify import is_openmp_off
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError, NoWheelsError
-from buildkit.core.files import read_text, source_date_epoch
+from buildkit.core.files import expand_home, read_text, source_date_epoch
 from buildkit.core.ledger import Input
 from buildkit.core.versions import python_number, version_key
 from buildkit.cuda.releases import known_releases
@@ -129,7 +130,8 @@ def make_plan(
         untuned=tuple(untuned),
         given_pins=pins,
     )
-    plan = with_locked_tools(plan, build_pins)
+    plan, is_frozen = with_locked_tools(plan, build_pins), bool(settings.lock) and not upgrading
+    plan = with_known_libraries(context, plan, build_pins, is_frozen=is_frozen)
 
     # What can be refused already. An archive's contents are checked once it is unpacked.
     if source.local and source.local.is_dir():
@@ -215,6 +217,9 @@ def _validated(settings: Settings) -> Settings:
     for folder in settings.library_dirs:
         if not folder.is_dir():
             raise InputError(f"There is no folder {folder}.", "Correct -L.")
+    for path in settings.allowed_paths:
+        if not expand_home(path).exists():
+            raise InputError(f"There is no {path}.", "Correct --allow-path.")
     values = {each.name: getattr(settings, each.name) for each in fields(Settings)}
     for name, option in OPTIONS.items():
         if option.usage.endswith("KEY=VALUE"):
@@ -225,6 +230,7 @@ def _validated(settings: Settings) -> Settings:
         Settings(**values),
         as_library=settings.as_library or settings.jar,
         library_dirs=tuple(folder.resolve() for folder in settings.library_dirs),
+        allowed_paths=tuple(expand_home(each).absolute() for each in settings.allowed_paths),
         lock=Path(settings.lock) if settings.lock else None,
     )
 

@@ -24,9 +24,10 @@ if TYPE_CHECKING:
     from buildkit.network.relay import Reply
 
 _NAME = "conda-forge"
-# With these rattler keeps its copy of the repodata for as long as that is current.
-_CONDITIONS = ("if-none-match", "if-modified-since")
-_FRESHNESS = ("etag", "last-modified", "cache-control")
+# With these rattler keeps its copy of the repodata for as long as that is current, and can read
+# a part of a package.
+_CONDITIONS = ("if-none-match", "if-modified-since", "range")
+_FRESHNESS = ("etag", "last-modified", "cache-control", "content-range", "accept-ranges")
 
 OLDEST_GLIBC = "2.17"
 _OWN_ARCH = "x86_64"
@@ -63,12 +64,14 @@ def environment(
     arch: str = _OWN_ARCH,
     adjust: Callable[[Path], None] | None = None,
     bounds: Sequence[str] = (),
+    avoid: Sequence[str] = (),
 ) -> Path:
     """Return the prefix that holds `specs`, and install them on first use.
 
     Everything in it runs on `glibc` and `arch`. `adjust` edits a new prefix before it is trusted;
     its files are hard links into the package cache, so it must replace them and never edit them.
-    `bounds` limit a new installation, and leave one that is cached or locked alone.
+    `bounds` limit a new installation, and leave one that is cached or locked alone. It goes
+    without the packages in `avoid` if other builds of the same releases allow that.
     """
     name = name_for(name, arch)
 
@@ -76,10 +79,11 @@ def environment(
         context.require_network(name)
         context.step(f"Fetching {name} from conda-forge", phase="fetching")
         exact = [f"{pin.name} =={pin.version.replace('=', ' ')}" for pin in pins]
-        pinned = {pin.name for pin in pins}
+        # While a lock is renewed, its pins must also meet the specs, which may have been edited.
+        pinned = set() if context.ledger.upgrading else {pin.name for pin in pins}
         free = [spec for spec in specs if re.split(r"[^\w.-]", spec)[0] not in pinned]
         with context.lock(cache.CONDA_DOWNLOADS_LOCK):
-            _install(context, name, prefix, [*free, *(exact or bounds)], glibc, arch)
+            _install(context, name, prefix, [*free, *(exact or bounds)], glibc, arch, avoid)
             _keep_licences(prefix)
         if adjust:
             adjust(prefix)
@@ -135,13 +139,19 @@ def name_for(name: str, arch: str) -> str:
 
 
 def _install(
-    context: Context, name: str, prefix: Path, specs: Sequence[str], glibc: str, arch: str
+    context: Context,
+    name: str,
+    prefix: Path,
+    specs: Sequence[str],
+    glibc: str,
+    arch: str,
+    avoid: Sequence[str],
 ) -> None:
     """Run rattler in a child process to install `specs`, and explain a failure."""
     from buildkit.network.relay import relaying
 
     cache.hold(downloads := context.folder("downloads", "conda"))
-    request = [str(prefix), str(downloads), list(specs), glibc, platform(arch)]
+    request = [str(prefix), str(downloads), list(specs), glibc, platform(arch), list(avoid)]
 
     def follow(line: str) -> None:
         match line.split():

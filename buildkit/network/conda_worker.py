@@ -4,10 +4,11 @@ import asyncio
 import json
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import rattler
-from rattler.exceptions import GatewayError
+from rattler.exceptions import GatewayError, SolverError
 from rattler.networking import Client, MirrorMiddleware
 
 
@@ -25,7 +26,13 @@ class _Progress(rattler.InstallerReporter):
         _say(f"progress {self.done} {self.total}")
 
 
-async def _install(prefix: str, cache: str, specs: list[str], glibc: str, platform: str) -> None:
+def _releases(records: list[rattler.RepoDataRecord]) -> set[tuple[str, str]]:
+    return {(each.name.normalized, str(each.version)) for each in records}
+
+
+async def _install(
+    prefix: str, cache: str, specs: list[str], glibc: str, platform: str, avoid: list[str]
+) -> None:
     # The oldest CPU of its kind, since the target's may be any.
     cpu = "x86_64" if platform == "linux-64" else platform.removeprefix("linux-")
     machine = [
@@ -39,11 +46,12 @@ async def _install(prefix: str, cache: str, specs: list[str], glibc: str, platfo
     relayed = {channel.base_url: [os.environ["RELAY"] + channel.base_url]}
     client = Client([MirrorMiddleware(relayed)] if channel.base_url.startswith("http") else [])
 
-    async def solve(*, with_shards: bool) -> list[rattler.RepoDataRecord]:
+    async def solve(*constraints: str) -> list[rattler.RepoDataRecord]:
         config = rattler.SourceConfig(sharded_enabled=with_shards)
         return await rattler.solve(
             [channel],
             specs,
+            constraints=constraints,
             platforms=[rattler.Platform(platform), rattler.Platform("noarch")],
             gateway=rattler.Gateway(Path(cache, "repodata"), config, client=client),
             virtual_packages=[
@@ -54,10 +62,16 @@ async def _install(prefix: str, cache: str, specs: list[str], glibc: str, platfo
             ],
         )
 
+    with_shards = True
     try:
-        records = await solve(with_shards=True)
+        records = await solve()
     except GatewayError:  # many mirrors support only repodata.json
-        records = await solve(with_shards=False)
+        with_shards = False
+        records = await solve()
+    for name in {each.name.normalized for each in records}.intersection(avoid):
+        with suppress(SolverError):
+            if _releases(lighter := await solve(f"{name} <0")) <= _releases(records):
+                records = lighter
     _say(f"progress 0 {len(records)}")
     await rattler.install(
         records,

@@ -183,6 +183,8 @@ class _Planner:
         if is_extension and LIBPYTHON.fullmatch(name):
             self._edits[requester].removed.add(name)  # the interpreter has those symbols
             return None
+        if LIBPYTHON.fullmatch(name) and ".data/scripts/" in requester.path:
+            self._new_entries[requester].append("$ORIGIN/../lib")  # where its Python may have it
         library = self._present(link) or self._bundle(link)
         if library and self._placement.can_reach(link, library):
             self._new_entries[requester].append(origin_entry(requester.folder, library.folder))

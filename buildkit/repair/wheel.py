@@ -13,7 +13,7 @@ import shutil
 import stat
 import time
 import zipfile
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -26,7 +26,7 @@ from buildkit.audit.rules.versions import fixes_counted_on
 from buildkit.audit.run import audit_for, judge, load_target
 from buildkit.audit.selection import by_platform, select, without_unused
 from buildkit.audit.subject import Subject
-from buildkit.audit.target import LIBPYTHON, Target
+from buildkit.audit.target import GLIBC_OWN_NAME, LIBPYTHON, Target, target_library
 from buildkit.backport.cxx_runtime import get_cxx_runtime
 from buildkit.backport.plan import plan_for
 from buildkit.backport.symbols import replacement_library
@@ -195,13 +195,20 @@ class Repair:
     def _is_backported(self) -> bool:
         return any(each.kind == "backported" for each in self.changes)
 
-    def fix_binaries(self, library_dirs: Sequence[Path], context: Context | None = None) -> None:
+    def fix_binaries(
+        self,
+        library_dirs: Sequence[Path],
+        context: Context | None = None,
+        replaced: Collection[str] = (),
+    ) -> None:
         """Bundle what the binaries lack, and correct their rpaths, interpreters and modes.
 
         With a `context`, the profile's toolchain is fetched if a runtime must come from it.
+        The libraries in `replaced` are bundled although the target has them.
         """
         if not (target := self._target or _own_platform(self._original)):
             return
+        target = replace(target, libraries=target.libraries.difference(replaced))
         binaries = without_unused(self._original.binaries, target)
         subject = Subject(self._original, target, binaries, frozenset(self._provided), self._beside)
         rpath = self._profile.libc.rpath if self._profile else ()
@@ -326,7 +333,7 @@ class _WheelPlacement:
     fixed_rpath: Sequence[str]
 
     def may_bundle(self, link: Link) -> bool:
-        return not LIBPYTHON.fullmatch(link.name)
+        return not (LIBPYTHON.fullmatch(link.name) or target_library(link.name))
 
     def place(self, link: Link, origin: Path, elf: ElfFacts) -> Binary:
         folder = libraries_folder(self.wheel, link.requester)
@@ -386,6 +393,8 @@ def _renamed(finding: Finding, old: Path, new: Path) -> Finding:
 
 def _fix_for(fault: Finding, origins: Mapping[str, Path]) -> str:
     """Return what to do about a fault that the repair has left."""
+    if fault.rule == "missing-library" and GLIBC_OWN_NAME.fullmatch(fault.library):
+        return fault.fix
     if fault.file in origins and fault.rule != "missing-library":
         return f"this is a copy of {origins[fault.file]}; name a folder with the target's, with -L"
     return _BEYOND_REPAIR.get(fault.rule, fault.fallback or fault.fix)

@@ -125,6 +125,9 @@ def _plan_imports(
     used = [importable[it] for it in sources if not _is_stray(importable[it].parent.parts, name)]
     for library, file in _missing_ctypes_libraries(sandbox, used).items():
         gaps.append(f"{file} opens the library {library}, which the target does not promise.")
+    # A program that embeds Python may have a module of its own name, which exists only inside it.
+    scripts = (file for file in files if file.parent == Path("bin"))
+    programs = [it.name for it in scripts if read_elf_tables(paths[it]).kind == "program"]
     return ImportPlan(
         name=name,
         packages=packages if packages or extensions or libraries else modules,
@@ -132,7 +135,7 @@ def _plan_imports(
         libraries=libraries,
         sources=[str(prefix / file) for file in sources],
         optional=_modules_of_extras(distribution),
-        unavailable=_promised_but_absent(sandbox),
+        unavailable=[*_promised_but_absent(sandbox), *programs],
         check=_check_for(name),
         gaps=gaps,
     )

@@ -226,6 +226,7 @@ def open_sandbox(
             system.install_python(context, target, sandbox.loader, prefix)
             installed.add_library_bytecode(context, native, target.prefix.name, prefix)
             installed.install_into(context, prefix, distributions, native)
+            system.add_libpython(target, prefix)
             limits.imitate_in_python(profile.limits, system.site_packages(prefix, python))
 
         if own_prefix or sandbox.weak_loader or not all(each.is_kept for each in distributions):
@@ -241,7 +242,8 @@ def open_sandbox(
             sandbox, prefix=prefix, python=python, runtime=f"Python {python}", wheels=wheels
         )
         _check_musl_loads_dependencies(sandbox)
-        yield sandbox
+        whole = system.with_needed_libraries(context, profile, sandbox.system, prefix)
+        yield replace(sandbox, system=whole)
 
 
 @contextmanager

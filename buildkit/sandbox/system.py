@@ -7,16 +7,25 @@ import os
 import re
 import shutil
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
+from buildkit.audit.findings import library_table
+from buildkit.audit.target import LIBPYTHON, target_library
 from buildkit.binary.elf import read_elf_tables
 from buildkit.binary.loader import with_dependencies
 from buildkit.binary.scan import LIBRARY_NAME
 from buildkit.core import process
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import InputError, UnavailableError
-from buildkit.core.files import follow_inside, inside, link_file, link_tree
+from buildkit.core.files import (
+    follow_inside,
+    inside,
+    link_file,
+    link_tree,
+    read_text,
+    write_if_changed,
+)
 from buildkit.core.process import find_patchelf
 from buildkit.core.versions import version_key
 from buildkit.network import conda
@@ -45,8 +54,6 @@ _GLIBC_LIBRARIES = (
 )
 _ETC = {"hosts": "127.0.0.1 localhost\n", "nsswitch.conf": "hosts: files\n"}
 _STAND_IN_PACKAGES = ("libstdcxx", "libgcc", "libgomp", "libzlib", "libexpat")
-SEARCH_PATH_FILE = "etc/ld-musl-x86_64.path"
-"""Where musl finds its library folders, from the folder above its loader's."""
 
 PREFIX = "/python"
 """Where the sandbox shows the Python and the packages installed in it."""
@@ -122,9 +129,10 @@ def get_glibc_system(context: Context, profile: Profile, choice: SysrootChoice) 
     stamps = sorted((name, str(path), *_stamp(path)) for name, path in layout.items())
     key = fingerprint(_LAYOUT_FORMAT, stamps, libdir, promised, ceilings, stand_in_folders)
     root = context.cached("sandbox", f"glibc-{glibc}-{key}", fill)
-    # The sandbox never has manylinux's X11 and GLib, whether a profile lists them or not.
+    # X11, GLib and the like are added by `with_needed_libraries`.
     usual = tag_policy("glibc", profile.arch, version_key(profile.libc.version)).libraries
-    _warn_if_missing(context, sorted({*profile.runtime.libraries} - usual), inside(root, libdir))
+    named = {*profile.runtime.libraries} - usual - library_table("stand_ins").keys()
+    _warn_if_missing(context, sorted(named), inside(root, libdir))
     folders = {*libdirs, *(folder for folder in on_rpath if on_rpath[folder])}
     paths = {*folders, profile.interpreter, *(f"/etc/{name}" for name in (*_ETC, *cache))}
     return System(root, glibc, profile.interpreter, libdir, tuple(sorted(paths)))
@@ -137,14 +145,15 @@ def get_musl_system(context: Context, profile: Profile, choice: SysrootChoice) -
     """
     libdir = _libdir_of(profile)
     libc, of_profile, from_source = (
-        musl.get(context, each) for each in (choice, musl.choose(profile), musl.from_source())
+        musl.get(context, each)
+        for each in (choice, musl.choose(profile), musl.from_source(profile.arch))
     )
     wanted = sorted(target_policy(profile).libraries_with_python)
     libraries = with_dependencies(wanted, [of_profile.libdir, from_source.libdir])
-    libraries |= dict.fromkeys(("libc.so", musl.SONAME), libc.libdir / "libc.so")
+    libraries |= dict.fromkeys(("libc.so", musl.soname(profile.arch)), libc.libdir / "libc.so")
     layout = {f"{libdir}/{soname}": path for soname, path in libraries.items()}
     layout[profile.interpreter] = libraries["libc.so"]
-    search_file = str(Path(profile.interpreter).parent.parent / SEARCH_PATH_FILE)
+    search_file = str(Path(profile.interpreter).parent.parent / f"etc/ld-musl-{profile.arch}.path")
 
     def fill(root: Path) -> None:
         _lay_out(root, layout)
@@ -155,6 +164,68 @@ def get_musl_system(context: Context, profile: Profile, choice: SysrootChoice) -
     _warn_if_missing(context, profile.runtime.libraries, inside(root, libdir))
     paths = {libdir, profile.interpreter, search_file, *(f"/etc/{name}" for name in _ETC)}
     return System(root, choice.version, profile.interpreter, libdir, tuple(sorted(paths)))
+
+
+def with_needed_libraries(
+    context: Context, profile: Profile, system: System, prefix: Path
+) -> System:
+    """Return the system with the target's libraries that only some wheels need, such as X11.
+
+    It gains those that a binary in the Python's `prefix` needs, from conda-forge. What they need
+    in turn lies in a folder of their own, since the target does not promise that.
+    """
+    libdir, promised = inside(system.root, system.libdir), target_policy(profile).libraries
+    package_of = {
+        soname: package
+        for soname, package in library_table("stand_ins").items()
+        if (soname in promised or target_library(soname)) and not (libdir / soname).exists()
+    }
+    if profile.libc.kind != "glibc" or not package_of:
+        return system
+    needed = _needed_in(prefix)
+    if not (wanted := sorted(needed & package_of.keys())):
+        return system
+    specs = sorted({package_of[soname] for soname in wanted})
+    name = f"stand-ins-{fingerprint(specs)}"
+    # A lock that was written before the wheel was built cannot have them.
+    if context.ledger.is_frozen and context.ledger.omits(
+        "conda", conda.name_for(name, profile.arch)
+    ):
+        return system
+    try:
+        source = conda.environment(context, name, specs, glibc=system.version, arch=profile.arch)
+    except UnavailableError as error:
+        context.warn(f"The sandbox lacks {', '.join(wanted)}. {error.cause}")
+        return system
+    stand_ins = with_dependencies(wanted, [source / "lib"])
+    brought = {it for it, by in library_table("brought_by").items() if {*by} & {*wanted}}
+    stand_ins |= with_dependencies(needed & brought, [source / "lib"])
+
+    def fill(root: Path) -> None:
+        link_tree(system.root, root)
+        for folder in {system.libdir, *(("/lib", "/lib64") if profile.is_cross else ())}:
+            (hidden := inside(root, folder) / "stand-ins").mkdir()
+            for soname, file in stand_ins.items():
+                link_file(file, hidden / soname)
+                if soname in package_of.keys() | brought and not (libdir / soname).exists():
+                    shutil.copy(file, copy := hidden.with_name(soname))
+                    patch_program(copy, "--set-rpath", "$ORIGIN/stand-ins")
+        if not profile.is_cross:
+            (root / "etc/ld.so.cache").unlink()
+            _write_loader_cache(root, system.libdir)
+
+    key = fingerprint(system.root.name, source.name, sorted(stand_ins))
+    return replace(system, root=context.cached("sandbox", f"glibc-{system.version}-{key}", fill))
+
+
+def _needed_in(prefix: Path) -> set[str]:
+    """Return the sonames that the packages in a prefix need. The answer is kept beside it."""
+    if not (record := prefix.with_name("needed.txt")).exists():
+        libraries = filter(is_library, prefix.glob("lib/python*/site-packages/**/*.so*"))
+        binaries = (*libraries, *filter(Path.is_file, prefix.glob("bin/*")))
+        needed = {soname for each in binaries for soname in read_elf_tables(each).needed}
+        write_if_changed(record, " ".join(sorted(needed)))
+    return set(read_text(record).split())
 
 
 def stand_in_folder(context: Context, arch: Arch = "x86_64") -> Path:
@@ -258,6 +329,15 @@ def install_python(context: Context, python: TargetPython, loader: str, prefix: 
     link_tree(context.cached("sandbox", f"python-{python.version}-{key}", fill), prefix)
     for alias in ("python", "python3"):
         (prefix / "bin" / alias).symlink_to(python.executable.name)
+
+
+def add_libpython(python: TargetPython, prefix: Path) -> None:
+    """Add Python's shared library to `prefix`, if a program that is installed there embeds it."""
+    programs = filter(Path.is_file, prefix.glob("bin/*"))
+    needed = {soname for each in programs for soname in read_elf_tables(each).needed}
+    wanted = filter(LIBPYTHON.fullmatch, needed)
+    for soname, source in with_dependencies(wanted, [python.prefix / "lib"]).items():
+        link_file(source, prefix / "lib" / soname)
 
 
 def _link_standard_library(python: TargetPython, prefix: Path) -> None:

@@ -58,11 +58,12 @@ def test_fortran_gets_its_compiler_and_its_runtime(cli, tmp_path):
 @pytest.mark.toolchain
 def test_a_dropped_extension_fails_with_fixes_that_work(cli, tmp_path):
     options = (write_tree(tmp_path / "p", OPTIONAL_YAML), *OLD_GLIBC, "-o", tmp_path)
+    options += ("--no-find-libraries",)
     result = cli("wheel", *options, "--no-test")
     assert (result.returncode, list(tmp_path.glob("*.whl"))) == (4, [])
     said = " ".join(result.stderr.split())
     assert "went on without its extension tiny._tiny" in said
-    assert "name that with --native-library libyaml" in said
+    assert "name it with --native-library libyaml" in said
     assert "pass --allow-missing-extensions" in said
 
     pure = build(cli, *options, "--no-test", "--allow-missing-extensions")
@@ -112,7 +113,7 @@ def test_a_failed_search_counts_only_if_it_may_have_cost_the_compiled_code(
     del files["tiny.c"]
     project = write_tree(tmp_path / "p", files | {source: "int main(void) { return 0; }"})
     with nullcontext() if is_whole else pytest.raises(BuildFailedError, match="any compiled code"):
-        build_wheel(project, "manylinux_2_17", test=False, output=tmp_path)
+        build_wheel(project, "manylinux_2_17", test=False, find_libraries=False, output=tmp_path)
 
 
 @pytest.mark.toolchain

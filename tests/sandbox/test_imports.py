@@ -65,7 +65,7 @@ def test_modules_that_cannot_be_imported_fail(make_wheel, module, absent):
 
 
 def test_what_real_wheels_hold_passes(make_wheel, module, gcc, absent):
-    x11 = gcc("libX11.so.6", "", "-Wl,-h,libX11.so.6")
+    promised = gcc("libnsl.so.1", "", "-Wl,-h,libnsl.so.1")  # and with no stand-in
     needs_second = "import sys\nif 'demo._second' not in sys.modules: raise ImportError"
     files = {
         "demo/__init__.py": "",
@@ -87,7 +87,7 @@ def test_what_real_wheels_hold_passes(make_wheel, module, gcc, absent):
         "demo/wrapper.py": "from . import _cyclic",
         "renamed/__init__.py": RENAMING,
         "renamed/core.so": module("PyInit_core", imports="only_meanwhile"),
-        "demo/_window.so": module("PyInit__window", x11),
+        "demo/_window.so": module("PyInit__window", promised),
         "demo_frames.py": "import pandas",
         "1a2b__mypyc.so": module("PyInit_1a2b__mypyc"),
     }

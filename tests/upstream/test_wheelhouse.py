@@ -60,6 +60,7 @@ CHECKED = [
     "polars pillow safetensors sentencepiece pydantic-core orjson h5py cryptography lxml grpcio "
     "protobuf tiktoken msgpack pyyaml regex",
     "jax numba",
+    "gssapi psycopg2 pycairo python-ldap uwsgi",
     "torch",
 ]
 

@@ -12,7 +12,7 @@ from buildkit.audit.class_path import is_from_backport
 from buildkit.audit.findings import Finding, Severity, finding, library_table, listing
 from buildkit.audit.rules.nd4j import with_jar_provider
 from buildkit.audit.subject import Subject, declared_by
-from buildkit.audit.target import COMPILER_RUNTIME, LIBPYTHON
+from buildkit.audit.target import COMPILER_RUNTIME, GLIBC_OWN_NAME, LIBPYTHON, target_library
 from buildkit.binary.artifact import Artifact, Binary
 from buildkit.binary.loader import ORIGIN, Link, search_entries
 from buildkit.binary.wheel import SITE_PACKAGES, normalised
@@ -37,10 +37,19 @@ def needed_libraries(subject: Subject) -> Iterator[Finding]:
             message = f"needs {link.name}, without which this plugin for {purpose} does not load"
             fix = f"install {link.name} on the target, if you use the plugin"
             yield finding("optional-dependency", file, message, fix, library=link.name)
+        elif (whole := target_library(link.name)) and _may_have_more(subject):
+            message = f"needs {link.name}, so the target must have {whole}"
+            yield finding("target-library", file, message, library=link.name)
         elif subject.artifact.kind == "jar":
             yield with_jar_provider(_missing(subject, link), subject.class_path, link)
         else:
             yield _missing(subject, link)
+
+
+def _may_have_more(subject: Subject) -> bool:
+    """Whether it is a wheel for systems on which a user may install further libraries."""
+    target = subject.target
+    return bool(subject.artifact.wheel) and target.includes_later_libcs and not target.is_surveyed
 
 
 def _plugin_purpose(binary: Binary) -> str | None:
@@ -189,6 +198,8 @@ def _missing(subject: Subject, link: Link) -> Finding:
     is_runtime = bool(COMPILER_RUNTIME.fullmatch(name))
     bundle = subject.repair_or(f"ship {name} with it", with_toolchain=is_runtime)
     fix = f"{bundle}  # or, if the target has it: {shlex.join(['--provided', name])}"
+    if GLIBC_OWN_NAME.fullmatch(name):  # it works only with the rest of its own glibc
+        fix = f"{subject.rebuild}; {name} is a part of glibc, which cannot be bundled"
     severity: Severity = "error" if target.is_fully_known else "warning"
     if bringers := target.libraries_bringing(name):
         message += f"; it is there only where {min(bringers)} or the like is installed"

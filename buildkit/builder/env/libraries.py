@@ -1,19 +1,20 @@
-"""Fetch or build the libraries that --native-library or a recipe names, into one prefix."""
+"""Fetch or build the native libraries of a plan, and put them where its build will find them."""
 
 import os
 import re
+import shlex
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from buildkit.builder.env.conan import Dependencies
 from buildkit.builder.plan import Plan, Workspace
-from buildkit.core.context import Context
+from buildkit.builder.runner import Runner
+from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import InputError, suggest
-from buildkit.core.files import data_folder, remove_tree, text_if_readable
-from buildkit.core.toml import read_toml
+from buildkit.core.files import remove_tree, text_if_readable, write_script
 from buildkit.network import conda
+from buildkit.recipe.libraries import Library, known_libraries, library_named
 from buildkit.target.profile import Profile
 from buildkit.toolchain.libc import Sysroot
 from buildkit.toolchain.render import pkg_config_folders
@@ -24,6 +25,32 @@ _PACKAGE = re.compile(r"(\w[\w.+-]*)(?:==?(\w[\w.*]*))?", re.ASCII)
 # conda-forge's own would come before the toolchain's, and are too new for most targets.
 _RUNTIMES = re.compile(r"_.*|lib(gcc|stdcxx|gomp|gfortran\d*)(-ng)?|llvm-openmp")
 _FROM_CONAN = "give a Conan reference, such as {}/1.0, from Conan Center or your conan/ folder"
+_HEAVY = ("icu",)  # 35 MB, which libxml2 has builds with and without
+_PROGRAMS = "library-programs"
+_CONFIG_PROGRAM = re.compile(r".*[-_]config")
+_REQUIRES = r"(?m)^(Requires{}:)(.*)"
+_REQUIREMENT = re.compile(r"([\w.+-]+)(?:\s*[<>=!]+\s*[^\s,]+)?")
+_LONGEST_NAME = 60  # of a prefix's folder, whose whole path must fit into conda's binaries
+# Runs the real one, and notes a query that fails. Where there is none, it knows of no package.
+_PKG_CONFIG = """\
+if real=$(PATH=${PATH#*"$here":}; command -v pkg-config) && [ "$real" != "$here/pkg-config" ]; then
+    "$real" "$@" && exit
+else
+    case $1 in
+    --version) echo 0.29.2 && exit ;;
+    --atleast-pkgconfig-version*) exit ;;
+    esac
+fi
+echo "$*" >>"$here/asked"
+exit 1"""
+# An rpath into the cache would leave its text in the binary, even once the repair has removed it.
+_WITHOUT_RPATH = """\
+said=$({} "$@") || exit
+printf '%s\\n' "$said" | sed -E 's/ *-Wl,-rpath(,|=| -Wl,)[^ ]+//g'"""
+_ABSENT_PROGRAM = """\
+echo "${0##*/}" >>"$here/asked"
+echo "${0##*/}: not found" >&2
+exit 127"""
 
 
 @dataclass(frozen=True)
@@ -45,19 +72,23 @@ class Libraries:
     """conda-forge's packages, with all that they need."""
     prefix: Path | None
     """Where compilers look for all of them. None if they are not to look."""
+    obtainable: Sequence[Library] = ()
+    """Those that would be added if the build ran one of their programs."""
 
     def add_to(self, context: Context, toolchain: Toolchain) -> Toolchain:
         """Return the toolchain with flags that make it find these libraries."""
         if not (prefix := self.prefix):
             return toolchain
-        include = literal_flag(context, f"-isystem{prefix}/include")
+        known = installed_libraries(self.fetched) if self.fetched else []
+        places = dict.fromkeys(["", *(f"/{name}" for each in known for name in each.include)])
+        includes = [literal_flag(context, f"-isystem{prefix}/include{each}") for each in places]
         folders = [each / "lib" for each in (prefix, self.fetched) if each]
         link = [f"-L{prefix}/lib", *(f"-Wl,-rpath-link,{each}" for each in folders)]
         return replace(
             toolchain.with_run_path(*folders),
             libraries=prefix,
-            c_flags=(*toolchain.c_flags, include),
-            cxx_flags=(*toolchain.cxx_flags, include),
+            c_flags=(*toolchain.c_flags, *includes),
+            cxx_flags=(*toolchain.cxx_flags, *includes),
             link_flags=(*toolchain.link_flags, *(literal_flag(context, flag) for flag in link)),
         )
 
@@ -73,24 +104,56 @@ class Libraries:
             (prefix / folder).mkdir(parents=True, exist_ok=True)
         files = list(_built_files(built))
         if fetched := self.fetched:
-            files += ((fetched, Path(name)) for it in _packages(fetched) for name in it.files)
-        for top, file in files:
+            files += (
+                (fetched / name, Path(name)) for it in _packages(fetched) for name in it.files
+            )
+            files += _in_subfolders(fetched)
+        for source, file in files:
             if not os.path.lexists(link := prefix / file):
                 link.parent.mkdir(parents=True, exist_ok=True)
-                link.symlink_to(top / file)
+                link.symlink_to(source)
         _copy_pkg_config_files(sysroot.root, prefix / "lib/pkgconfig")
+        _drop_absent_requirements(prefix)
         return built
 
+    def with_programs(self, runner: Runner, workspace: Workspace, emulator: Path | None) -> Runner:
+        """Return a runner that has the libraries' programs, such as pg_config, and pkg-config.
 
-def known_libraries() -> dict[str, Any]:
-    """Return the libraries that buildkit knows by a short name, from libraries.toml."""
-    return read_toml(data_folder("recipes") / "libraries/libraries.toml")
+        Where the build asks in vain, they note that in `asked_file`. `emulator` runs the programs
+        of another processor.
+        """
+        folder = workspace.empty(_PROGRAMS)
+        scripts = {name: _ABSENT_PROGRAM for each in self.obtainable for name in each.programs}
+        known = installed_libraries(self.fetched) if self.fetched else []
+        listed = {name for each in known for name in each.programs}
+        for program in self.prefix.glob("bin/*") if self.prefix else ():
+            if program.name in listed or _CONFIG_PROGRAM.fullmatch(program.name):
+                command = shlex.join(str(each) for each in (emulator, program) if each)
+                is_config = _CONFIG_PROGRAM.fullmatch(program.name)
+                scripts[program.name] = (_WITHOUT_RPATH if is_config else 'exec {} "$@"').format(
+                    command
+                )
+        for name, text in (scripts | {"pkg-config": _PKG_CONFIG}).items():
+            write_script(folder / name, f"#!/bin/sh\nhere={shlex.quote(str(folder))}\n{text}\n")
+        variables = {key: value for each in known for key, value in each.environment.items()}
+        if (
+            self.prefix and not emulator
+        ):  # Meson adds no rpath for these, and a setup.py may read it
+            folders = (each / "lib" for each in (self.prefix, self.fetched) if each)
+            variables["LIBRARY_PATH"] = os.pathsep.join(map(str, folders))
+        return runner.with_path(folder).with_env(variables)
+
+
+def asked_file(workspace: Workspace) -> Path:
+    """Return the file that lists the programs and pkg-config packages that a build has lacked."""
+    return workspace.folder / _PROGRAMS / "asked"
 
 
 def choose_libraries(names: Iterable[str], profile: Profile) -> LibraryChoice:
     """Choose conda-forge or Conan for each library, without downloading it."""
-    packages, references, known = [], [], known_libraries()
+    packages, references = [], []
     for text in map(str.strip, names):
+        known = known_libraries()
         if _CONAN_REFERENCE.fullmatch(text):
             references.append(text)
             continue
@@ -100,13 +163,14 @@ def choose_libraries(names: Iterable[str], profile: Profile) -> LibraryChoice:
                 "Write NAME or NAME=VERSION, or a Conan reference as NAME/VERSION.",
             )
         name, version = match.groups()
-        entry = next((it for key, it in known.items() if name in (key, it["conda"])), None)
+        entry = known.get(library_named(name) or "")
         if profile.libc.kind == "glibc":
-            packages.append((entry["conda"] if entry else name) + (f"={version}" * bool(version)))
-        elif entry and f"/{version or ''}" in entry["conan"]:
-            references.append(entry["conan"])
+            packages.append((entry.conda if entry else name) + (f"={version}" * bool(version)))
+            packages += entry.also if entry else ()
+        elif entry and f"/{version or ''}" in entry.conan:
+            references.append(entry.conan)
         else:
-            own = ", ".join(each["conan"].partition("@")[0] for each in known.values())
+            own = ", ".join(it.conan.partition("@")[0] for it in known.values() if it.conan)
             raise InputError(
                 f"The build needs {text} from conda-forge, which has nothing for musl.",
                 f"Choose a profile for glibc, or {_FROM_CONAN.format(name)}. For musl, buildkit "
@@ -118,31 +182,73 @@ def choose_libraries(names: Iterable[str], profile: Profile) -> LibraryChoice:
 def fetch_libraries(context: Context, plan: Plan, workspace: Workspace) -> Libraries:
     """Fetch those that come from conda-forge. `Libraries.complete` builds the others."""
     choice = choose_libraries(plan.native_libraries, plan.profile)
-    fetched = _fetch(context, plan, choice.packages) if choice.packages else None
-    # A recipe may point CMake at its packages itself.
-    recipe_finds_them = any("{libraries}" in value for value in plan.defines.values())
-    if recipe_finds_them and not plan.settings.native_libraries and not choice.references:
-        return Libraries(choice, fetched, None)
-    prefix = workspace.folder / "libraries" if plan.native_libraries else None
-    return Libraries(choice, fetched, prefix)
-
-
-def _fetch(context: Context, plan: Plan, specs: Sequence[str]) -> Path:
-    names = [each.partition("=")[0] for each in specs]
-    # A recipe's own libraries suit every profile, and lock files hold them so.
-    glibc = plan.profile.libc.version if plan.settings.native_libraries else conda.OLDEST_GLIBC
     try:
-        return conda.environment(
-            context, "-".join(names), specs, glibc=glibc, arch=plan.profile.arch
-        )
+        fetched = fetch_packages(context, plan)
     except conda.SolveError as error:
+        names = [each.partition("=")[0] for each in choice.packages]
         if not (name := next((each for each in error.unknown if each in names), None)):
             raise
+        known = known_libraries().get(library_named(name) or "")
+        fix = f"{suggest(name, known_libraries())} Or use conda-forge's name for it, or "
         raise InputError(
             f"conda-forge has no package '{name}' for {plan.profile.arch}.",
-            f"{suggest(name, known_libraries())} Or use conda-forge's name for it, or "
-            f"{_FROM_CONAN.format(name)}.",
+            f"To build it from source, pass --native-library {known.conan}."
+            if known and known.conan
+            else f"{'You can ' if known else fix}{_FROM_CONAN.format(name)}.",
         ) from None
+    # A recipe may point CMake at its packages itself.
+    recipe_finds_them = any("{libraries}" in value for value in plan.defines.values())
+    if recipe_finds_them and _only_from_recipe(plan) and not choice.references:
+        return Libraries(choice, fetched, None)
+    prefix = workspace.folder / "libraries" if plan.native_libraries else None
+    may_add = plan.settings.find_libraries and not context.ledger.is_frozen
+    obtainable = [
+        each
+        for each in (
+            known_libraries().values() if may_add and not plan.source.recipe_folder else ()
+        )
+        if not each.only_if_required and (each.conan or plan.profile.libc.kind == "glibc")
+    ]
+    return Libraries(choice, fetched, prefix, obtainable)
+
+
+def fetch_packages(context: Context, plan: Plan) -> Path | None:
+    """Return the prefix with those of the plan's libraries that come from conda-forge, if any."""
+    if not (specs := choose_libraries(plan.native_libraries, plan.profile).packages):
+        return None
+    name, arch = "-".join(each.partition("=")[0] for each in specs), plan.profile.arch
+    name = name if len(name) <= _LONGEST_NAME else f"libraries-{fingerprint(name)}"
+    # A lock may be older than the table's entry, and pin the packages by the names given.
+    given = tuple(each.lower() for each in plan.native_libraries if "/" not in each)
+    as_given = "-".join(each.partition("=")[0] for each in given)
+    if context.ledger.has_pins("conda", conda.name_for(as_given, arch)):
+        name, specs = as_given, given
+    # A recipe's own libraries suit every profile, and lock files hold them so.
+    glibc = conda.OLDEST_GLIBC if _only_from_recipe(plan) else plan.profile.libc.version
+    return conda.environment(context, name, specs, glibc=glibc, arch=arch, avoid=_HEAVY)
+
+
+def _only_from_recipe(plan: Plan) -> bool:
+    return not (plan.settings.native_libraries or plan.added_libraries)
+
+
+def installed_libraries(prefix: Path) -> list[Library]:
+    """Return the table's entries for the packages in a conda prefix."""
+    names = {each.name for each in conda.packages_in(prefix)}
+    return [each for each in known_libraries().values() if each.conda in names]
+
+
+def shared_libraries(prefix: Path) -> dict[str, Path]:
+    """Return the shared libraries in a conda prefix by name, with those in folders of their own."""
+    return {each.name: each for each in (*prefix.glob("lib/*/lib*.so*"), *prefix.glob("lib/*.so*"))}
+
+
+def _in_subfolders(prefix: Path) -> Iterator[tuple[Path, Path]]:
+    """Yield the libraries in folders such as lib/mariadb, to be linked into lib itself."""
+    stems = tuple(f"lib{name}.so" for each in installed_libraries(prefix) for name in each.links)
+    for name, file in shared_libraries(prefix).items():
+        if name.startswith(stems):
+            yield file, Path("lib", name)
 
 
 def without_shared_library(prefix: Path) -> Iterator[conda.CondaPackage]:
@@ -180,7 +286,33 @@ def _copy_pkg_config_files(sysroot: Path, folder: Path) -> None:
             copy.write_text(str(sysroot).replace(" ", r"\ ").join(parts) + "\n", "utf-8")
 
 
+def _drop_absent_requirements(prefix: Path) -> None:
+    """Remove from the .pc files each private requirement that the prefix cannot meet.
+
+    pkg-config insists on them, though only static linking needs them. conda-forge has many of
+    their .pc files in packages on which the library does not depend.
+    """
+    files = {each.stem: each for each in (*prefix.glob("*.pc"), *prefix.glob("*/pkgconfig/*.pc"))}
+    texts = {name: text_if_readable(file) for name, file in files.items()}
+    public = {
+        name: _REQUIREMENT.findall(" ".join(it for _, it in re.findall(_REQUIRES.format(""), text)))
+        for name, text in texts.items()
+    }
+    usable = set(files)
+    while broken := {name for name in usable if not usable.issuperset(public[name])}:
+        usable -= broken
+
+    def met_only(line: re.Match[str]) -> str:
+        met = (each[0] for each in _REQUIREMENT.finditer(line[2]) if each[1] in usable)
+        return f"{line[1]} {', '.join(met)}"
+
+    for name, text in texts.items():
+        if (changed := re.sub(_REQUIRES.format(r"\.private"), met_only, text)) != text:
+            files[name].unlink()  # a link into the cache
+            files[name].write_text(f"{changed}\n", "utf-8")
+
+
 def _built_files(built: Dependencies) -> Iterator[tuple[Path, Path]]:
     for top in (each.folder for each in built.packages if each.linked and each.folder):
-        files = (each for name in ("include", "lib") for each in (top / name).rglob("*"))
-        yield from ((top, each.relative_to(top)) for each in files if not each.is_dir())
+        files = (each for name in ("bin", "include", "lib") for each in (top / name).rglob("*"))
+        yield from ((each, each.relative_to(top)) for each in files if not each.is_dir())

@@ -132,6 +132,9 @@ def prepare_environment(
     runner = runner.with_path(files.wrappers, *dependencies.program_folders)
     for tool in dict.fromkeys([*tools, *(["pkg-config"] if toolchain.libraries else [])]):
         runner = runner.with_path(conda.program(context, tool).parent)
+    runner = libraries.with_programs(
+        runner, workspace, files.run_on_target if toolchain.cross else None
+    )
     if by_cmake:  # for builds within it, such as ExternalProject's, which get none of our arguments
         runner = runner.with_env(build_variables(toolchain, files))
         if not plan.compiler.cc:  # the user's own may be a script that runs `gcc` by that name

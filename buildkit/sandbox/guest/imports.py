@@ -155,7 +155,7 @@ def _import_wheel(plan: ImportPlan, *, is_one_of_several: bool) -> list[BaseExce
     errors = list(tried.values())
     if not all(errors):
         errors = [it for it in errors if it and not plan.lacks_optional_module(it)]
-    if is_one_of_several or not all(tried.values()):
+    if is_one_of_several or plan.check or not all(tried.values()):
         failed = ((name, it) for name, it in tried.items() if it in errors)
         errors = [it for name, it in failed if it and not plan.is_untestable(name, it)]
     pending = [name for name in extensions if name not in sys.modules]
