@@ -1,6 +1,6 @@
 """Plan, build, fetch and lock, from settings or from a `Plan`, for the API and the commands."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -17,7 +17,7 @@ from buildkit.builder.settings import Settings
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError
 from buildkit.core.files import output_folder
-from buildkit.core.ledger import Input
+from buildkit.core.ledger import Input, Ledger, Upgrade
 from buildkit.core.options import takes_fields_of
 from buildkit.records.lockfile import BuildKey, read_lock, write_lock
 from buildkit.target.profile import ProfileRef
@@ -90,32 +90,50 @@ def lock_inputs(
     path: Path | str,
     *,
     upgrade: bool = False,
+    upgrade_packages: Sequence[str] = (),
     context: Context | None = None,
 ) -> list[Input]:
     """Fetch the plans' inputs and pin them in a lock file, which keeps its other builds.
 
-    With `upgrade`, these builds keep every pin too, and gain only what they lack.
+    Each pin that still fits is kept, unless `upgrade` or `upgrade_packages` asks for the newest.
     """
-    path, context = Path(path), context or Context()
+    path, newer = Path(path), Upgrade(upgrade, upgrade_packages)
+    context = replace(context or Context(), ledger=Ledger(newer=newer))
     output_folder(path.parent)
-    builds = read_lock(path) if path.exists() else {}
+    earlier = read_lock(path) if path.exists() else {}
 
     def fetch(plan: Plan) -> tuple[BuildKey, list[Input]]:
-        return lock_key(plan), run_until_fetched(context, plan, upgrading=upgrade)
+        return lock_key(plan), run_until_fetched(context, plan, upgrading=True)
 
-    pinned: list[Input] = []
-    for plan in plans:
-        settings = replace(plan.settings, lock=path if upgrade else None)
-        if settings != plan.settings or plan.source.awaits_fetching:
-            plan = make_plan(context, settings, fetch=True, upgrading=upgrade)
-        key, inputs = run_on_usable_python(context, plan, fetch)
-        inputs += builds.get(key, ()) if upgrade else ()
-        if any(each.kind == "python" and "://" in each.group for each in inputs):
-            raise InputError(
-                "A requirement is given by its address, which a lock file does not keep.",
-                "Take it from an index, or give its wheel with --with.",
+    builds: dict[BuildKey, list[Input]] = {}
+    with context.scratch() as scratch:
+        write_lock(kept := scratch / path.name, _pins_for_planning(earlier, newer))
+        for given in plans:
+            is_known = any(
+                (name.partition(" ")[0], profile) == (given.recipe.name, given.profile.name)
+                for name, profile, _ in earlier
             )
-        builds[key] = frozenset(inputs)
-        pinned += inputs
-    write_lock(path, builds)
-    return sorted(set(pinned))
+            plan, settings = given, replace(given.settings, lock=kept if is_known else None)
+            if settings != plan.settings or plan.source.awaits_fetching:
+                plan = make_plan(context, settings, fetch=True, upgrading=True)
+            key, builds[key] = run_on_usable_python(context, plan, fetch)
+    pinned = sorted({each for inputs in builds.values() for each in inputs})
+    if any(each.kind == "python" and "://" in each.group for each in pinned):
+        raise InputError(
+            "A requirement is given by its address, which a lock file does not keep.",
+            "Take it from an index, or give its wheel with --with.",
+        )
+    newer.check_names({each.name for each in pinned})
+    write_lock(path, {**earlier, **builds})
+    return pinned
+
+
+def _pins_for_planning(
+    builds: Mapping[BuildKey, Iterable[Input]], newer: Upgrade
+) -> dict[BuildKey, list[Input]]:
+    """Return the pins without the upgraded ones that would choose the release or the compiler."""
+
+    def is_kept(pin: Input) -> bool:
+        return not (newer.everything or (pin.kind == "source" and newer.covers(pin.name)))
+
+    return {key: list(filter(is_kept, pins)) for key, pins in builds.items()}

@@ -14,7 +14,7 @@ from buildkit.builder.source import tree
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError
 from buildkit.core.files import file_digest, read_text
-from buildkit.core.ledger import Input, Ledger
+from buildkit.core.ledger import Input, Ledger, Upgrade
 from buildkit.index.sdists import fetch_sdist
 from buildkit.recipe.tuning import CUDA_TUNING_FILE, TUNING_FILE
 from buildkit.records import lockfile
@@ -22,7 +22,7 @@ from buildkit.records.migrate import built_in_profile_changes
 from buildkit.sandbox.install import split_requests
 
 _RELOCK = "'buildkit lock', with the same source and options"
-_UPGRADE = "'buildkit lock --upgrade', with the same source and options"
+_UPGRADE = "'buildkit lock --upgrade-package NAME', with the same source and options"
 
 
 @dataclass(frozen=True)
@@ -64,12 +64,16 @@ def with_ledger(context: Context, plan: Plan, *, upgrading: bool = False) -> Con
         relock = "the same command without --locked"
         ledger = Ledger(plan.given_pins, relock, relock, warn=context.warn, pyproject=pyproject)
         return replace(context, ledger=ledger)
+    newer = context.ledger.newer if upgrading else Upgrade()
     if plan.lock is None:
-        return replace(context, ledger=Ledger(pyproject=pyproject))
+        return replace(context, ledger=Ledger(pyproject=pyproject, newer=newer))
     if not plan.lock.exists():
         raise InputError(f"There is no lock file {plan.lock}.", f"Write it with {_RELOCK}.")
     pins = lockfile.read_lock(plan.lock).get(lock_key(plan))
-    ledger = Ledger(pins, _RELOCK, _UPGRADE, upgrading, context.warn, pyproject=pyproject)
+    relock = _UPGRADE if upgrading else _RELOCK
+    ledger = Ledger(
+        pins, relock, _RELOCK, upgrading, context.warn, pyproject=pyproject, newer=newer
+    )
     if pins is None and not upgrading:
         raise ledger.drift("it has no build of {} for {} and Python {}".format(*lock_key(plan)))
     return replace(context, ledger=ledger)
@@ -89,7 +93,9 @@ def fetch_source(context: Context, plan: Plan) -> Path:
     elif origin is None:
         pins = [pin.digest for pin in ledger.pins("source", name) if pin.version == version]
         sha256 = selection.sha256 or next(iter(pins), None)
-        if not pins and ledger.pins("source", name):  # refused without the download
+        if (
+            not pins and ledger.is_frozen and ledger.pins("source", name)
+        ):  # refused without the download
             ledger.record([Input("source", name, name, version, sha256 or "")])
         origin = fetch_sdist(context, name, version, sha256, selection.url)
     # A folder is the user's work in progress, which their version control pins.

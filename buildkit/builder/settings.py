@@ -177,6 +177,8 @@ RUN_OPTIONS = {
     "output": Option("-o --output DIR", "The folder for the results.", kind=Path),
 }
 """What the commands take beside the settings, and a project's [tool.buildkit] may give too."""
+UPGRADE = Option("--upgrade", "Choose the newest releases, whatever is pinned.")
+UPGRADE_PACKAGE = Option("-P --upgrade-package NAME", "Upgrade only this package.", collect=tuple)
 
 
 def conceal_values(table: ConfigSettings | None) -> dict[str, str | list[str]]:

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 import typer
 
-from buildkit.builder.settings import OPTIONS, RUN_OPTIONS
+from buildkit.builder.settings import OPTIONS, RUN_OPTIONS, UPGRADE, UPGRADE_PACKAGE
 from buildkit.core.options import Option, given_settings, options_of
 
 CommandFunction = Callable[..., None]
@@ -149,6 +149,10 @@ ClassPathOption = Annotated[
         "--class-path --classpath PATH",
         "For a jar, the jars that it runs with, as java takes them. Repeatable.",
     ),
+]
+UpgradeOption = Annotated[bool, _describe("upgrade", UPGRADE)]
+UpgradePackageOption = Annotated[
+    list[str] | None, _describe("upgrade_packages", UPGRADE_PACKAGE, repeatable=True)
 ]
 OfflineOption = Annotated[bool, _shared("offline")]
 RequireSandboxOption = Annotated[bool, _shared("require_sandbox")]

@@ -225,6 +225,12 @@ class Context:
     ) -> Path:
         """Like `cached`, for downloads that a lock file may pin. `fill` is given the pins."""
         pins = self.ledger.pins(*request)
+        if self.ledger.wants_newer(*request):
+            if used := sorted(it for it in self.ledger.used if (it.kind, it.group) == request):
+                pins = used
+            elif pins or cache.inputs_of(self.home / kind / name) is not None:
+                with self.scratch() as trial:  # only a new download shows what is newest
+                    pins = sorted(fill(trial, pins))
         if pins and cache.inputs_of(self.home / kind / name) != pins:
             name = f"{name}-{fingerprint(pins)}"
         return self.cached(kind, name, lambda entry: fill(entry, pins))

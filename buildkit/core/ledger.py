@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
-from buildkit.core.errors import InputError
+from buildkit.core.errors import InputError, suggest
 
 Kind = Literal[
     "source", "recipe", "patch", "profile", "conda", "conan", "maven", "python", "crate", "library"
@@ -44,6 +44,13 @@ class Upgrade:
 
         return self.everything or canonicalize_name(name) in map(canonicalize_name, self.packages)
 
+    def check_names(self, known: Collection[str]) -> None:
+        """Fail if --upgrade-package names none of the `known` packages."""
+        for name in self.packages:
+            if not any(map(Upgrade(packages=[name]).covers, known)):
+                cause = f"--upgrade-package names {name}, which is not among the packages."
+                raise InputError(cause, suggest(name, known))
+
     def __bool__(self) -> bool:
         return self.everything or bool(self.packages)
 
@@ -55,11 +62,11 @@ class Ledger:
     pinned: frozenset[Input] | None = None
     """None if there is no lock, and then anything may be used."""
     relock: str = ""
-    """The command that pins everything afresh."""
+    """The command that accepts a change."""
     upgrade: str = ""
     """The command that keeps every pin, and adds what is missing."""
     upgrading: bool = False
-    """Whether that command is running, so that inputs without a pin are accepted."""
+    """Whether new pins are being written. The old ones are then kept only where they still fit."""
     warn: Callable[[str], None] = lambda message: None
     used: set[Input] = field(default_factory=set)
     entries: set[Path] = field(default_factory=set)
@@ -76,7 +83,7 @@ class Ledger:
 
     def omits(self, kind: Kind, group: str) -> bool:
         """Return whether a lock describes a build that went without this optional input."""
-        return self.pinned is not None and not self.has_pins(kind, group)
+        return self.is_frozen and not self.has_pins(kind, group)
 
     def aside(self) -> "Ledger":
         """Return an empty ledger with the same pins, for work that the report must not list."""
@@ -102,7 +109,10 @@ class Ledger:
         """Note that the inputs are used, or fail if the lock pins others."""
         for each in sorted(inputs):
             if self.pinned is not None and each not in (pins := self.pins(each.kind, each.group)):
-                if pinned := ", ".join(str(pin) for pin in pins if pin.name == each.name):
+                rivals = [pin for pin in pins if pin.name == each.name]
+                if self.upgrading:
+                    rivals = [pin for pin in rivals if _is_replaced_download(pin, each)]
+                if pinned := ", ".join(map(str, rivals)):
                     raise self.drift(f"the {each.kind} input is {each}; it has {pinned}")
                 if not self.upgrading:
                     raise self.lack(f"the {each.kind} input {each}")
@@ -155,3 +165,10 @@ class Ledger:
             if pin.kind == "python" and pin.group.startswith(f"{purpose}: ")
         }
         return sorted(alike.values())
+
+
+def _is_replaced_download(pin: Input, found: Input) -> bool:
+    """Return whether a server gives other bytes for the pinned release, as no edit explains."""
+    is_own_wheel = pin.kind == "python" and ": " not in pin.group  # which no requirement names
+    is_download = pin.kind in ("conda", "maven", "crate", "python") and not is_own_wheel
+    return is_download and pin.version == found.version

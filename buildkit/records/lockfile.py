@@ -11,7 +11,7 @@ older releases implied.
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -71,6 +71,36 @@ class LockedBuild(Table):
 class LockFile(Table):
     format: Literal[1] = 1
     builds: tuple[LockedBuild, ...] = ()
+
+
+@dataclass(frozen=True, order=True)
+class Change:
+    """A pin that a run has added, removed or moved. The side that does not exist is empty."""
+
+    name: str
+    old: str
+    new: str
+
+    def __str__(self) -> str:
+        if self.old and self.new:
+            return f"Updated {self.name} {self.old} -> {self.new}"
+        return f"{'Added' if self.new else 'Removed'} {self.name} {self.old or self.new}"
+
+
+def changes_between(old: Iterable[Input], new: Iterable[Input]) -> list[Change]:
+    """Return what differs, by name. Where the version does not tell, the digest is shown."""
+    before, after = ({(it.name, it.version, it.digest) for it in pins} for pins in (old, new))
+    changes = []
+    for name in sorted({name for name, _, _ in before ^ after}):
+        sides = [
+            sorted(pin[1:] for pin in side if pin[0] == name)
+            for side in (before - after, after - before)
+        ]
+        texts = [", ".join(version for version, _ in side) for side in sides]
+        if texts[0] == texts[1]:
+            texts = [", ".join(f"{v} ({digest[:12]})".strip() for v, digest in it) for it in sides]
+        changes.append(Change(name, *texts))
+    return changes
 
 
 def read_lock(path: Path) -> dict[BuildKey, frozenset[Input]]:

@@ -10,7 +10,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from buildkit.builder.settings import OPTIONS, RUN_OPTIONS, as_json
+from buildkit.builder.settings import OPTIONS, RUN_OPTIONS, UPGRADE, UPGRADE_PACKAGE, as_json
 from buildkit.core.options import setting, setting_like
 
 if TYPE_CHECKING:
@@ -63,10 +63,8 @@ class WheelhouseSettings:
         (), "--with WHEEL|REQ", "Install this for that command.", collect=tuple
     )
     jobs: int | None = setting_like(OPTIONS["jobs"])
-    upgrade: bool = setting(False, "--upgrade", "Choose the newest releases, whatever is pinned.")
-    upgrade_packages: Sequence[str] = setting(
-        (), "-P --upgrade-package NAME", "Do so for this package only.", collect=tuple
-    )
+    upgrade: bool = setting_like(UPGRADE, False)
+    upgrade_packages: Sequence[str] = setting_like(UPGRADE_PACKAGE, ())
     locked: bool = setting(False, "--locked", "Make exactly what DIR/wheelhouse.json records.")
     lock: Path | None = setting(
         None, "--lock-file FILE", "Follow this wheelhouse.json instead.", kind=Path

@@ -59,7 +59,7 @@ def test_a_change_of_ours_is_named(first_steps, tmp_path, file, pattern, replace
     lock = ("--python", "3.11", "--lock-file", "built-in.lock")
     result = first_steps("catboost", "--profile", "occlum", *lock)
     assert (result.returncode, "catboost 1.2.10 is not in" in result.stderr) == (3, True)
-    assert re.search(f"warning: .*{re.escape(named)}.*lock --upgrade", result.stderr)
+    assert re.search(f"warning: .*{re.escape(named)}.*'buildkit lock'", result.stderr)
 
 
 def test_a_users_profile_follows_its_base_and_stays_strict_itself(first_steps, tmp_path):
@@ -111,7 +111,7 @@ def test_another_release_than_the_locked_one_is_refused(first_steps):
 
 
 @pytest.mark.toolchain
-def test_upgrading_adds_what_a_later_recipe_needs_and_keeps_every_pin(cli, here, tmp_path):
+def test_locking_again_adds_what_a_later_recipe_needs_and_keeps_every_pin(cli, here, tmp_path):
     recipe = shutil.copytree(tmp_path / "recipe", tmp_path / "recipes/tiny") / "recipe.toml"
     edit(recipe, "$", '\nneeds.python = ["scikit-build-core>=0.10"]')
     respelt = build(cli, "tiny", *TINY, **here)
@@ -120,13 +120,15 @@ def test_upgrading_adds_what_a_later_recipe_needs_and_keeps_every_pin(cli, here,
     edit(recipe, r'0\.10"\]', '0.10", "idna"]\nneeds.tools = ["nasm"]')
     lacking = cli("wheel", "tiny", *TINY, **here)
     assert lacking.returncode == 2
-    assert re.search(r"needs the conda input 'nasm'.*\n.*lock --upgrade", lacking.stderr)
+    assert re.search(r"needs the conda input 'nasm'.*\n.*'buildkit lock'", lacking.stderr)
 
-    assert cli("lock", "tiny", *TINY, "--upgrade", **here).returncode == 0
+    assert "Added nasm" in cli("lock", "tiny", *TINY, **here).stdout
     old, new = read_lock(STORED / "own.lock"), read_lock(tmp_path / "own.lock")
     key = ("tiny", "cluster", "3.11")
     added = new.pop(key) - (kept := old.pop(key))
-    assert (new, kept <= read_lock(tmp_path / "own.lock")[key]) == (old, True)
+    assert new == old
+    now = {(e.name, e.version, e.digest) for e in read_lock(tmp_path / "own.lock")[key]}
+    assert {e.name for e in kept if (e.name, e.version, e.digest) not in now} == {"recipe.toml"}
     assert {"nasm", "idna", "recipe.toml"} <= {each.name for each in added}
     backends = {e.version for e in (*kept, *added) if e.name == "scikit-build-core"}
     assert len(backends) == 1
@@ -134,15 +136,21 @@ def test_upgrading_adds_what_a_later_recipe_needs_and_keeps_every_pin(cli, here,
 
 
 @pytest.mark.toolchain
-def test_upgrading_keeps_an_old_pin_and_refuses_a_users_edit(cli, here, tmp_path):
-    assert cli("lock", "recipe", *TINY, "--with", "idna==3.7", **here).returncode == 0
-    assert cli("lock", "recipe", *TINY, "--with", "idna", "--upgrade", **here).returncode == 0
-    pins = read_lock(tmp_path / "own.lock")["tiny", "cluster", "3.11"]
-    idna = {each.group: each.version for each in pins if each.name == "idna"}
-    assert idna == {"test: idna==3.7, six": "3.7", "test: idna, six": "3.7"}
+def test_a_pin_stays_until_an_upgrade_asks_and_a_users_edit_is_accepted(cli, here, tmp_path):
+    def lock(*options):
+        result = cli("lock", "recipe", *TINY, *options, **here)
+        assert result.returncode == 0, result.stderr
+        pins = read_lock(tmp_path / "own.lock")["tiny", "cluster", "3.11"]
+        return result.stdout, {each.name: each.version for each in pins}
 
-    before = (tmp_path / "own.lock").read_text()
+    lock("--with", "idna==3.7", "--with", "iniconfig==1.1.1")
+    loose = ("--with", "idna", "--with", "iniconfig")
     edit(tmp_path / "recipe/tens.patch", "10", "11")
-    result = cli("lock", "recipe", *TINY, "--upgrade", **here)
-    assert (result.returncode, "the patch input is tens.patch" in result.stderr) == (2, True)
-    assert (tmp_path / "own.lock").read_text() == before
+    said, kept = lock(*loose)
+    assert (kept["idna"], kept["iniconfig"]) == ("3.7", "1.1.1")
+    assert re.findall(r"(?m)^(Updated|Added|Removed) (\S+)", said) == [("Updated", "tens.patch")]
+
+    said, upgraded = lock(*loose, "--upgrade-package", "IDNA")
+    assert {name for name in kept if kept[name] != upgraded[name]} == {"idna"}
+    assert f"Updated idna 3.7 -> {upgraded['idna']}" in said
+    assert lock("--with", "idna==3.8", "--with", "iniconfig")[1] == kept | {"idna": "3.8"}

@@ -8,7 +8,15 @@ from typing import TYPE_CHECKING, Annotated
 
 from buildkit.builder.servers import DISTCC_PORT
 from buildkit.cli.builds import DEFAULT_LOCK, BuildRequest, run_builds, with_settings
-from buildkit.cli.options import DEFAULT_OUTPUT, Format, FormatOption, OutputOption, option
+from buildkit.cli.options import (
+    DEFAULT_OUTPUT,
+    Format,
+    FormatOption,
+    OutputOption,
+    UpgradeOption,
+    UpgradePackageOption,
+    option,
+)
 from buildkit.cli.output import print_result
 
 if TYPE_CHECKING:
@@ -23,7 +31,7 @@ EXAMPLES = """
     buildkit build libxgboost --profile manylinux_2_17
     buildkit build libnd4j --profile manylinux_2_17 --jar
     buildkit lock catboost --profile occlum
-    buildkit lock catboost --profile occlum --upgrade
+    buildkit lock catboost --profile occlum --upgrade-package numpy
     buildkit fetch catboost --profile occlum --locked
     buildkit worker catboost --listen 10.0.0.5 --allow 10.0.0.0/24
 """
@@ -103,24 +111,28 @@ def _jar_lines(jar: "BuiltJar") -> list[str]:
 @with_settings(without=["locked"])
 def lock_command(
     request: BuildRequest,
-    upgrade: Annotated[
-        bool, option("--upgrade", "Keep every pin, and add only what is missing.")
-    ] = False,
+    upgrade: UpgradeOption = False,
+    upgrade_packages: UpgradePackageOption = None,
     output_format: FormatOption = Format.TEXT,
 ) -> None:
     """Pin all that a build needs, for --locked.
 
-    Give it the same source and options as the build.
+    Give it the same source and options as the build. It keeps every pin that still fits.
     """
     from buildkit.builder.api import lock_inputs
+    from buildkit.records.lockfile import changes_between, read_lock
 
     path = request.settings[0].lock or DEFAULT_LOCK
-    request = request.without_compiling().with_changes(lock=path if upgrade else None)
-    with request.planned() as (context, plans):
-        inputs = lock_inputs(plans, path, upgrade=upgrade, context=context)
-    print_result(
-        output_format, f"{path} pins {_count(inputs)}", path=path, inputs=list(map(vars, inputs))
-    )
+    before = read_lock(path) if path.exists() else {}
+    request = request.without_compiling().with_changes(lock=None)
+    with request.planned(fetch=False) as (context, plans):
+        inputs = lock_inputs(
+            plans, path, upgrade=upgrade, upgrade_packages=upgrade_packages or (), context=context
+        )
+    after = read_lock(path)
+    changes = sorted({it for key in before for it in changes_between(before[key], after[key])})
+    text = "\n".join([*map(str, changes), f"{path} pins {_count(inputs)}"])
+    print_result(output_format, text, path=path, inputs=inputs, changes=changes)
 
 
 @with_settings()
