@@ -51,8 +51,8 @@ from buildkit.sandbox.test import SmokeResult
 from buildkit.target.load import list_profiles, load_profile
 from buildkit.target.profile import Profile
 from buildkit.toolchain.render import Rendered, render_toolchain
-from buildkit.wheelhouse.pipeline import make_wheelhouse
-from buildkit.wheelhouse.record import Package, Wheelhouse
+from buildkit.wheelhouse.pipeline import make_wheelhouse, make_wheelhouses
+from buildkit.wheelhouse.record import Package, Wheelhouse, Wheelhouses
 
 __all__ = [
     "Bindings",
@@ -85,6 +85,7 @@ __all__ = [
     "SmokeResult",
     "UnavailableError",
     "Wheelhouse",
+    "Wheelhouses",
     "WorkerSetup",
     "audit_paths",
     "build_library",
@@ -103,6 +104,7 @@ __all__ = [
     "load_recipe",
     "lock_inputs",
     "make_wheelhouse",
+    "make_wheelhouses",
     "merge_profiles",
     "plan_wheel",
     "probe_cluster",

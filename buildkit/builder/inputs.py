@@ -60,9 +60,11 @@ def lock_key(plan: Plan) -> lockfile.BuildKey:
 def with_ledger(context: Context, plan: Plan, *, upgrading: bool = False) -> Context:
     """Return a context with a new ledger, which holds the plan to its lock file if it has one."""
     pyproject = folder / "pyproject.toml" if (folder := plan.source.project_folder) else None
-    if plan.given_pins is not None:  # those of a locked wheelhouse
-        relock = "the same command without --locked"
-        ledger = Ledger(plan.given_pins, relock, relock, warn=context.warn, pyproject=pyproject)
+    if plan.given_pins is not None:  # those of a wheelhouse, which bind only if it is locked
+        relock = "the same command without --locked" if plan.lock else "--upgrade-package NAME"
+        ledger = Ledger(
+            plan.given_pins, relock, relock, not plan.lock, context.warn, pyproject=pyproject
+        )
         return replace(context, ledger=ledger)
     newer = context.ledger.newer if upgrading else Upgrade()
     if plan.lock is None:

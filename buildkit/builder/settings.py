@@ -167,6 +167,12 @@ _NOT_IN_REUSE_KEY = (
     *("allow_missing_extensions", "allow_host_compiler", "allow_unpinned_downloads"),
     *("jobs", "compiler_cache", "conan_remote", "distcc"),  # these only change the speed
 )
+_OF_THE_WHOLE_SET = (
+    *("profile", "python", "lock", "as_library", "jar", "tree", "provided"),
+    *("test", "test_command", "requirements"),
+)
+PACKAGE_OPTIONS = {name: it for name, it in OPTIONS.items() if name not in _OF_THE_WHOLE_SET}
+"""The options of `wheel` that one package of a set may have."""
 ONE_BUILD_EACH = ("profile", "python")
 """On the command line these may be repeated, and each pair of them is a build."""
 RUN_OPTIONS = {

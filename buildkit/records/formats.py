@@ -6,7 +6,7 @@ nothing heavy.
 
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass, replace
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
@@ -98,6 +98,8 @@ class RecordFormat:
 
 REPORT = RecordFormat("the report of a build", "wheel")
 WHEELHOUSE = RecordFormat("the record of a wheelhouse", "wheelhouse")
+WHEELHOUSES = replace(WHEELHOUSE, version=2)
+"""The wheelhouse.json of several targets. One target's keeps version 1, which any release reads."""
 BUNDLE = RecordFormat("the record of a bundle", "bundle", indent=2)
 
 

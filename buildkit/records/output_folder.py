@@ -13,10 +13,12 @@ from typing import Any
 
 from buildkit.core.errors import InputError
 from buildkit.core.files import file_digest, replacing
-from buildkit.records.formats import REPORT, WHEELHOUSE, NewerFormatError, buildkit_version
+from buildkit.records.formats import REPORT, WHEELHOUSES, NewerFormatError, buildkit_version
 from buildkit.records.migrate import upgrade_report
 
 WHEELHOUSE_RECORD = "wheelhouse.json"
+WHEELHOUSE_CONTENTS = ".contents.json"
+"""The record of what a wheelhouse's folder holds, whatever has become of its lock."""
 ANY_CONTENT = "*"
 """Stands for the digest of a file that a record lists by its name alone."""
 _MOVE_IT_AWAY = "Move it away, or name another folder with -o."
@@ -76,17 +78,22 @@ class OutputFolder:
 
 def wheels_of_wheelhouse(folder: Path) -> list[Path] | None:
     """Return the wheels of the finished wheelhouse in `folder`, or None if it has no record."""
-    record = folder / WHEELHOUSE_RECORD
+    # `folder` may really be a long requirement, on which Path.is_file would raise.
+    records = (folder / WHEELHOUSE_CONTENTS, folder / WHEELHOUSE_RECORD)
+    if not (record := next(filter(os.path.isfile, records), None)):
+        return None
 
     def parse(stored: dict[str, Any]) -> list[Path]:
+        if "targets" in stored:
+            folders = ", ".join(str(folder / name) for name in stored["targets"])
+            raise InputError(f"{folder} holds several sets.", f"Name one of them: {folders}.")
         packages = stored["packages"]
         if stored.get("complete") is False:
             fix = "Finish it with 'buildkit wheelhouse', or name the wheel files."
             raise InputError(f"{record} is from a run that failed.", fix)
         return [record.with_name(each["wheel"]) for each in packages if each["wheel"]]
 
-    # `folder` may really be a long requirement, on which Path.is_file would raise.
-    return WHEELHOUSE.read(record, parse) if os.path.isfile(record) else None  # noqa: PTH113
+    return WHEELHOUSES.read(record, parse)
 
 
 def write_report(path: Path, fields: Mapping[str, Any]) -> None:

@@ -1,8 +1,8 @@
 """Get each package's wheel: take the published one, repair or backport it, or build one."""
 
 import os
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,8 +19,8 @@ from buildkit.builder.api import run_plan
 from buildkit.builder.plan import Plan
 from buildkit.builder.planning import make_plan
 from buildkit.builder.settings import OPTIONS, Settings, parse_config_settings
-from buildkit.core.context import Context
-from buildkit.core.errors import BuildFailedError, CheckFailedError
+from buildkit.core.context import Context, Event
+from buildkit.core.errors import BuildFailedError, BuildkitError, CheckFailedError
 from buildkit.core.files import source_date_epoch
 from buildkit.core.ledger import Input, Ledger
 from buildkit.core.redaction import redact
@@ -35,6 +35,7 @@ from buildkit.wheelhouse.request import (
     name_of,
     recorded_address,
 )
+from buildkit.wheelhouse.settings import as_package_advice
 from buildkit.wheelhouse.store import PackageFinder, WheelStore
 
 # The fields of a `Package` that each action decides.
@@ -69,7 +70,7 @@ class WheelMaker:
         `others` is the whole set.
         """
         is_runtime = package.origin == _RUNTIME_ORIGIN
-        is_fixed = is_runtime or package.origin.sha256 or (self._is_locked and _is_remote(package))
+        is_fixed = is_runtime or package.origin.sha256 or package.is_from_repository
         hidden_input = self._unrecorded_input(package)
         is_reusable = package.wheel and is_fixed and not (hidden_input or package.accepted)
         if is_reusable and self._store.find(package.wheel, package.sha256):
@@ -78,8 +79,8 @@ class WheelMaker:
             self._finder.fetch_origin(package.name, package.origin)
             return with_published_wheel(package)
         made = self.runtime(package) if is_runtime else self.repair_or_build(package, others)
-        if self._is_locked and made.sha256 != package.sha256:
-            suspects = ["buildkit", "" if is_fixed else package.origin.address, hidden_input]
+        if self._is_locked and made.sha256 != package.sha256 and not package.is_local:
+            suspects = ["buildkit", hidden_input]
             raise CheckFailedError(
                 f"{made.wheel} came out with other bytes than the locked ones.",
                 f"Either {' or '.join(filter(None, suspects))} has changed, or the project's build "
@@ -116,7 +117,8 @@ class WheelMaker:
 
     def check_buildable(self, package: Package) -> None:
         """Fail if the package's build is known beforehand to be impossible."""
-        self._plan_build(replace(self._context, listener=None), package, fetch=False)
+        with _advising_for_a_set(replace(self._context, listener=None), package) as context:
+            self._plan_build(context, package, fetch=False)
 
     def _recording(self, package: Package) -> Context:
         """Return a context with a ledger for the package alone, which a lock holds to its pins."""
@@ -163,9 +165,10 @@ class WheelMaker:
         )
 
     def _build(self, package: Package) -> Package:
-        plan = self._plan_build(self._context, package, fetch=True)
-        built = run_plan(plan, self._scratch / "built", context=self._context)
-        if _is_remote(package) and (folder := built.plan.source.project_folder):
+        with _advising_for_a_set(self._context, package) as context:
+            plan = self._plan_build(context, package, fetch=True)
+            built = run_plan(plan, self._scratch / "built", context=context)
+        if package.is_from_repository and (folder := built.plan.source.project_folder):
             self.checkouts.append(folder)
         wheel = self._store.add(built.path)
         stated = parse_metadata(read_metadata(wheel))
@@ -207,24 +210,31 @@ class WheelMaker:
             allow_missing_extensions=asked.allow_missing_extensions,
             allow_host_compiler=asked.allow_host_compiler,
             allow_unpinned_downloads=asked.allow_unpinned_downloads,
+            allowed_paths=asked.allowed_paths,
             lock=(asked.lock or Path(asked.output, WHEELHOUSE_RECORD)) if self._is_locked else None,
             **_servers_from_environment(),
         )
-        return make_plan(context, settings, fetch=fetch, pins=self._pins(package))
+        own = dict(asked.package_settings.get(package.name, {}))
+        if "config_settings" in own:
+            own["config_settings"] = {**own["config_settings"], **(settings.config_settings or {})}
+        own["allowed_paths"] = (*settings.allowed_paths, *own.get("allowed_paths", ()))
+        return make_plan(context, replace(settings, **own), fetch=fetch, pins=self._pins(package))
 
     def _source(self, package: Package) -> str | Path:
         """Return the package's sdist, folder or repository, as a build's settings name it."""
         origin = package.origin
         if origin.sha256:
             return self._finder.fetch_origin(package.name, origin)
-        if not _is_remote(package):
+        if not package.is_from_repository:
             return Path(origin.address)
         # The record's address has no login, so the one that was given comes first.
         given = next(filter(None, (it.requirement.url for it in self._lines(package))), None)
         return given or self._finder.required_url(origin) or origin.address
 
     def _pins(self, package: Package) -> frozenset[Input] | None:
-        return frozenset(package.inputs) if self._is_locked else None
+        """Return the inputs that a lock enforces, or that an earlier build of this source used."""
+        is_rebuilt = package.action == "build" and package.inputs and not package.is_local
+        return frozenset(package.inputs) if self._is_locked or is_rebuilt else None
 
     def _unrecorded_input(self, package: Package) -> str:
         """Name an input of the package's build whose change its record would not show, if any."""
@@ -232,6 +242,9 @@ class WheelMaker:
             return ""
         if any(concealed_setting(each) != each for each in self._config_settings(package)):
             return "a --config-settings value"
+        own = Settings("", **self._request.settings.package_settings.get(package.name, {}))
+        if own.secrets or own.library_dirs:
+            return f"what [tool.buildkit.package.{package.name}] names"
         return "your recipe" if self._request.has_own_recipe(package.name) else ""
 
     def _config_settings(self, package: Package) -> list[str]:
@@ -277,5 +290,17 @@ def _servers_from_environment() -> dict[str, Any]:
     return {name: os.environ.get(variable) or None for name, variable in variables.items()}
 
 
-def _is_remote(package: Package) -> bool:
-    return "://" in package.origin.address
+@contextmanager
+def _advising_for_a_set(context: Context, package: Package) -> Iterator[Context]:
+    """Yield a build's context. Its advice names the package's table, and not `wheel`'s options."""
+
+    def listen(event: Event) -> None:
+        is_advice = event.kind in ("note", "warning")
+        advice = as_package_advice(event.message, package.name) if is_advice else event.message
+        context.emit(replace(event, message=advice))
+
+    try:
+        yield replace(context, listener=listen)
+    except BuildkitError as error:
+        cause, fix = (as_package_advice(it, package.name) for it in (error.cause, error.cure))
+        raise type(error)(cause, fix) from None

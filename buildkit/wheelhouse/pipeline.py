@@ -1,117 +1,132 @@
-"""The steps from requirements to a wheelhouse, in the order in which they run."""
+"""The steps from requirements to wheelhouses, in the order in which they run."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from textwrap import indent
+from typing import Any
 
+from packaging.utils import canonicalize_name
+
+from buildkit.builder.source.project_settings import package_settings
 from buildkit.core.context import Context, fingerprint, without_repeats
-from buildkit.core.errors import BuildkitError, InputError, from_os_error
+from buildkit.core.errors import BuildkitError, InputError, suggest
 from buildkit.core.files import output_folder, write_if_changed
-from buildkit.core.ledger import Ledger
+from buildkit.core.ledger import Upgrade
 from buildkit.core.options import takes_fields_of
 from buildkit.index.request import supported_tags
-from buildkit.network import settings as network
-from buildkit.records.formats import buildkit_version
+from buildkit.records.output_folder import WHEELHOUSE_RECORD
+from buildkit.sandbox.commands import Command
 from buildkit.sandbox.install import python_for, split_requests
 from buildkit.target.load import load_profile
 from buildkit.target.policy import PYTHON_LIBRARIES
 from buildkit.target.profile import ProfileRef
-from buildkit.toolchain.python import choose_python
-from buildkit.wheelhouse.audit import SetAuditor
-from buildkit.wheelhouse.make import WheelMaker, normalised
-from buildkit.wheelhouse.output import REQUIREMENTS_FILE, WheelhouseFolder
-from buildkit.wheelhouse.plan import plan_packages
-from buildkit.wheelhouse.record import Package, Wheelhouse, read_record
-from buildkit.wheelhouse.request import (
-    NO_BACKPORT,
-    RELOCK,
-    WheelhouseRequest,
-    read_request,
-    without_secrets,
-)
-from buildkit.wheelhouse.settings import WheelhouseSettings
-from buildkit.wheelhouse.store import PackageFinder, WheelStore
-from buildkit.wheelhouse.summary import table
-from buildkit.wheelhouse.test import parse_test_command, run_wheelhouse_tests
+from buildkit.wheelhouse.folder import WheelhouseFolder
+from buildkit.wheelhouse.gather import Gatherer, builds_of, untested
+from buildkit.wheelhouse.lock import Lock, Pins, changes_since
+from buildkit.wheelhouse.record import Wheelhouse, Wheelhouses, target_folder
+from buildkit.wheelhouse.request import WheelhouseRequest, read_request, target_python
+from buildkit.wheelhouse.settings import WheelhouseSettings, WheelhousesSettings
+from buildkit.wheelhouse.targets import Aligner
+from buildkit.wheelhouse.test import parse_test_command
 
 INCOMPLETE = "incomplete"
 """The subfolder that gets what a failed run has made."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Arguments(WheelhouseSettings):
+class _OneTarget(WheelhouseSettings):
     context: Context | None = None
 
 
-@takes_fields_of(_Arguments, ProfileRef=ProfileRef)
-def make_wheelhouse(settings: _Arguments) -> Wheelhouse:
+@dataclass(frozen=True, kw_only=True)
+class _SeveralTargets(WheelhousesSettings):
+    context: Context | None = None
+
+
+@dataclass
+class _Target:
+    """A target's folder, and its set on the way there."""
+
+    gatherer: Gatherer
+    folder: WheelhouseFolder
+    incomplete: WheelhouseFolder
+    earlier: Wheelhouse | None
+    """The set that the lock has for it."""
+    checked: Wheelhouse | None = None
+    """The set that has passed. A new plan takes its place in the gatherer."""
+
+
+@takes_fields_of(_OneTarget, ProfileRef=ProfileRef)
+def make_wheelhouse(settings: _OneTarget) -> Wheelhouse:
     """Gather wheels of all that the requirements need, and show that they work on the target.
 
     They reach `output` only once all of them have passed. With `dry_run` the result is the plan,
     and nothing is compiled or written.
     """
-    own_test = parse_test_command(settings)
-    if settings.upgrade and settings.is_locked:
-        raise InputError("--upgrade and --locked contradict each other.", "Leave one of them out.")
-    profile = load_profile(settings.profile, compute=settings.compute)
+    pythons = [settings.python] if settings.python else []
+    houses = make_wheelhouses(**vars(settings) | {"profile": [settings.profile], "python": pythons})
+    return next(iter(houses.targets.values()))
+
+
+@takes_fields_of(_SeveralTargets, ProfileRef=ProfileRef)
+def make_wheelhouses(settings: _SeveralTargets) -> Wheelhouses:
+    """Make a wheelhouse for each of the profiles with each of the Pythons, and one lock for all.
+
+    Of several targets, one that fails stops no other, and is among the result's `failures`.
+    """
+    own_test, upgrade = parse_test_command(settings), _read_upgrade(settings)
+    settings = replace(
+        settings,
+        dry_run=settings.dry_run or settings.why is not None,
+        package_settings=_read_package_settings(settings),
+    )
     output = Path(settings.output)
     output = output.resolve() if settings.dry_run else output_folder(output)
     context = (settings.context or Context()).writing_to(output)
     context = replace(context, recipes=(*settings.recipes, *context.recipes))
+    context = replace(context, listener=without_repeats(context.listener))
 
-    with context.lock(f"wheelhouse-{fingerprint(output)}"):
+    with context.lock(f"wheelhouse-{fingerprint(output)}"), context.scratch() as scratch:
         # 1. Read what is asked, and what earlier runs have left.
-        folder, incomplete = WheelhouseFolder(output), WheelhouseFolder(output / INCOMPLETE)
-        folder.check()
-        records = [] if settings.upgrade else [incomplete.earlier, folder.earlier]
-        lock = _read_lock(settings.lock or folder.record_file) if settings.is_locked else None
-        python = choose_python(profile, settings.python or (lock.python if lock else None))
-        request = read_request(
-            settings, load_profile(profile, python=python), python, context.recipes
-        )
+        lock = own_lock = Lock.read(output / WHEELHOUSE_RECORD)
+        if settings.is_locked:
+            lock = Lock.read_required(Path(settings.lock or own_lock.path))
+        keeps_lock = settings.is_locked and _is_same_file(lock.path, own_lock.path)
+        requests = _read_requests(context, settings, lock)
+        has_subfolders = len(requests) > 1 or own_lock.has_subfolders
+        top = WheelhouseFolder(output, keeps_lock=keeps_lock or has_subfolders)
+        if has_subfolders:
+            top.check_movable(requests)
+        run = _Run(context, lock, requests, upgrade)
+        for name, request in requests.items():
+            folder = _subfolder(output / name, lock) if has_subfolders else top
+            run.add(name, request, folder, scratch / name)
 
-        with _open_steps(context, request) as steps:
-            # 2. Choose each package's release, and how to get its wheel.
-            if lock:
-                house = _check_lock(lock, request)
-            else:
-                house = steps.earlier_plan(records, from_cache=context.offline) or steps.plan()
-            if settings.dry_run:
-                return replace(_untested(house), folder=output)
+        # 2. Choose each package's release, and how to get its wheel.
+        run.for_each(run.targets, _plan)
+        run.align()
+        if settings.dry_run:
+            run.check_names(settings)
+            return run.result(_as_plan)
 
-            # 3. Get each package's wheel.
-            for record in filter(None, records):
-                steps.store.adopt(record)
-            house, failures = steps.make_wheels(house)
-            wheels = {each.name: steps.store.path(each) for each in house.packages if each.wheel}
+        while pending := run.unchecked():
+            # 3. Get each package's wheel. A build may show more than the plan knew.
+            run.check_names(settings)
+            run.for_each(pending, _get_wheels)
+            if not run.align():
+                # 4. Audit and test them. A release that fails is passed over, on every target.
+                run.for_each(pending, partial(_check, own_test=own_test))
+                run.align()
 
-            # 4. Stop if the folder holds this set already, or something that is in its way.
-            folder.check_rivals(house, supported_tags(python, request.target.platforms))
-            if (same := folder.holding(house)) and _needs_no_checks(same, request):
-                context.note("Nothing has changed. --upgrade looks for newer releases.")
-                incomplete.clear()
-                return same
-            folder.check({each.wheel: each.sha256 for each in house.packages if each.wheel})
-            if not failures:
-                folder.check_target(house)
-
-            # 5. Audit and test the wheels together.
-            try:
-                _raise_failed_builds(failures)
-                house = steps.audit(house)
-                if settings.test:
-                    house = run_wheelhouse_tests(steps.context, request, house, wheels, own_test)
-            except BuildkitError as error:
-                incomplete.publish(house, wheels)
-                fix = f"{error.cure}\n{_describe_what_is_left(folder)}".strip()
-                raise type(error)(error.cause, fix) from None
-
-            # 6. Publish them.
-            house = folder.publish(replace(house, complete=True), wheels)
-            incomplete.clear()
-            return house
+        # 5. Publish the sets, and then the lock of all of them.
+        run.for_each(run.targets, _publish)
+        houses = run.result(lambda target: target.gatherer.house)
+        if has_subfolders and not keeps_lock:
+            _write_lock(own_lock, houses, top)
+        return houses
 
 
 def wheels_for(
@@ -127,194 +142,218 @@ def wheels_for(
     """Return audited wheels, in the cache, of the files and `requirements`, and their Python.
 
     This is a wheelhouse without its test and its folder, for a sandbox or a bundle. Wheel files
-    among `requirements` are used as they are, and come first. `pins` gives some versions.
+    among `requirements` are used as they are, and come first. `pins` gives the versions to keep,
+    unless a requirement forbids one or the context's ledger asks to upgrade it.
     """
     target, (given, wanted) = load_profile(profile), split_requests(requirements)
-    python, names = python_for(given, target, python), [each.project for each in given]
+    names, upgrade = [each.project for each in given], context.ledger.newer
     settings = WheelhouseSettings(
         [*(each.path for each in given), *map(str, wanted)],
         profile,
         requirement_files=files,
+        python=python,
         backport=backport,
         take=names,
+        pins=pins or {},
         provided=tuple(PYTHON_LIBRARIES),
     )
-    target = load_profile(target, python=python)
-    request = read_request(settings, target, python, context.recipes).pinned(pins or {})
-    with _open_steps(context, request) as steps:
-        house = steps.earlier_plan([], from_cache=True) or steps.plan()
-        house, failures = steps.make_wheels(house)
-        _raise_failed_builds(failures)
-        if not house.is_audited:
-            steps.audit(house)
-        others = [steps.store.path(each) for each in house.packages if each.name not in names]
-        return [*(each.path for each in given), *others], python
-
-
-@contextmanager
-def _open_steps(context: Context, request: WheelhouseRequest) -> Iterator["_Steps"]:
+    settings = replace(settings, package_settings=_read_package_settings(settings))
+    release = target_python(settings, target, python_for(given, target, python))
+    python = python_for(given, target, release)
     context = replace(context, listener=without_repeats(context.listener))
-    with context.scratch() as scratch, network.overriding(request.index_settings):
-        yield _Steps(context, request, scratch)
+    target = load_profile(target, python=python)
+    request = read_request(settings, target, release, context.recipes, context=context)
+    with context.scratch() as scratch:
+        gatherer = Gatherer(context, Pins(request, upgrade=upgrade), scratch)
+        with gatherer.using_indexes():
+            if upgrade or not gatherer.reuse_plan(from_cache=True):
+                gatherer.plan()
+            gatherer.make_wheels()
+            if gatherer.failures or not gatherer.house.is_audited:
+                gatherer.audit()
+                gatherer.remember()
+    others = [path for name, path in gatherer.wheels.items() if name not in names]
+    return [*(each.path for each in given), *others], python
 
 
-class _Steps:
-    """The steps that `make_wheelhouse` and `wheels_for` share: plan, make the wheels, audit."""
-
-    def __init__(self, context: Context, request: WheelhouseRequest, scratch: Path) -> None:
-        self.context, self._request = context, request
-        self.store = WheelStore(context)
-        self._finder = PackageFinder(context, request, self.store, scratch)
-        self._maker = WheelMaker(context, request, self.store, self._finder, scratch)
-        self._auditor = SetAuditor(context, request, self.store)
-        self._cached_record = self.store.folder / f"{fingerprint(request.terms())}.json"
-
-    def earlier_plan(
-        self, records: Sequence[Wheelhouse | None], *, from_cache: bool
-    ) -> Wheelhouse | None:
-        """Return the first record of the same request. Offline, it may be from other indexes."""
-        if from_cache:
-            with suppress(InputError):
-                records = [*records, read_record(self._cached_record)]
-        terms, indexes = self._request.terms(), self._request.index_fingerprint()
-        for record in filter(None, records):
-            is_same = _terms_met(record, terms) == set(terms)
-            # A release that failed to build may have been fixed since.
-            is_current = record.indexes == indexes and record.has_all_wheels
-            if record.packages and is_same and (is_current or self.context.offline):
-                self._request.check_uv_sources(record.packages)
-                return replace(record, request=terms)
-        return None
-
-    def plan(self, earlier: Sequence[Package] = ()) -> Wheelhouse:
-        """Resolve the requirements, keeping the `earlier` releases where they fit."""
-        request = self._request
-        packages = plan_packages(
-            self.context, request, self._finder, self._maker, self._auditor, earlier
-        )
-        target, terms = (request.profile.name, request.target.python), request.terms()
-        return Wheelhouse(*target, terms, request.index_fingerprint(), tuple(packages))
-
-    def make_wheels(self, house: Wheelhouse) -> tuple[Wheelhouse, dict[str, BuildkitError]]:
-        """Return the set with its wheels, and each package's failure, which stops no other.
-
-        The plan is made again if a built wheel shows what no plan could know: other requirements
-        than its source stated, or that it was built for another NumPy.
-        """
-        while True:
-            planned, (packages, failures) = house.packages, self._make_each(house.packages)
-            if packages != planned:
-                house = replace(house, packages=packages, audited_by="")
-            self._request.check_uv_sources(packages, self._maker.checkouts)
-            metadata_changed = any(map(_metadata_changed, planned, packages))
-            if failures or not (metadata_changed or self._has_new_numpy_conflict(house)):
-                return _untested(house), failures
-            self.context.note("The wheels tell more than the plan knew, so the plan is redone.")
-            house = self.plan(() if metadata_changed else packages)
-
-    def _make_each(
-        self, packages: Sequence[Package]
-    ) -> tuple[tuple[Package, ...], dict[str, BuildkitError]]:
-        """Make each wheel. While some versions are unknown, build only those packages."""
-        unknown = [each for each in packages if not each.version]
-        builds = [it for it in unknown or packages if it.action == "build" and not it.wheel]
-        if builds:
-            self.context.note(f"The plan is:\n{indent(table(packages), '  ')}")
-        made, failures, number = {}, {}, 0
-        for package in _parents_first(packages):
-            if package in builds:
-                number += 1
-                self.context.step(f"Building {package} ({number} of {len(builds)})")
-            try:
-                must_wait = unknown and package not in builds
-                new = package if must_wait else self._maker.make(package, packages)
-            except (BuildkitError, OSError) as raised:
-                error = from_os_error(raised) if isinstance(raised, OSError) else raised
-                self.context.warn(f"{package} failed. The other packages go on.")
-                failures[str(package)] = error
-                made[package] = replace(package, wheel="", sha256="", error=error.cause)
-                continue
-            made[package] = replace(new, error="")
-            if new.wheel:
-                self._finder.requirers.append(self.store.path(new))
-            if self._request.settings.is_locked and _metadata_changed(package, new):
-                raise Ledger(relock=RELOCK).drift(f"{new} now has other requirements")
-        return tuple(made[each] for each in packages), failures
-
-    def _has_new_numpy_conflict(self, house: Wheelhouse) -> bool:
-        """Return whether a wheel that no plan has seen cannot use the set's NumPy."""
-        if self._request.settings.is_locked or house.is_audited:
-            return False
-        seen = set(self._auditor.numpy_limits)
-        self._auditor.audit(house.packages)
-        conflicts = self._auditor.numpy_conflicts(house.packages)
-        return any(package.origin not in seen for package, _ in conflicts)
-
-    def audit(self, house: Wheelhouse) -> Wheelhouse:
-        """Audit the wheels together, and keep the record of a set that passes in the cache."""
-        self._auditor.check(house.packages)
-        findings = self._auditor.audit(house.packages)
-        house = replace(house, findings=findings, audited_by=buildkit_version())
-        write_if_changed(self._cached_record, house.as_text())
-        return house
+def _read_upgrade(settings: WheelhouseSettings) -> Upgrade:
+    upgrade = Upgrade(settings.upgrade, settings.upgrade_packages)
+    if upgrade and settings.is_locked:
+        option = "--upgrade" if settings.upgrade else "--upgrade-package"
+        raise InputError(f"{option} and --locked contradict each other.", "Leave one of them out.")
+    return upgrade
 
 
-def _read_lock(path: Path) -> Wheelhouse:
-    """Return the record at `path`, or fail unless it is of a whole set that has passed."""
-    if not path.is_file():
-        raise InputError(
-            f"There is no lock file {path}.",
-            f"Name an earlier run's wheelhouse.json with --lock-file, or write one with {RELOCK}.",
-        )
-    record = read_record(path)
-    # A set that lists this file has passed, though a kill may have cut its copying short.
-    if not (record.complete or REQUIREMENTS_FILE in record.files):
-        raise InputError(f"{path} is from a run that failed.", f"Finish it with {RELOCK}.")
-    if not record.has_all_wheels:
-        raise InputError(f"{path} does not list a whole set.", f"Write it again with {RELOCK}.")
-    return record
+def _read_package_settings(settings: WheelhouseSettings) -> dict[str, Mapping[str, Any]]:
+    """Return each package's own settings. Those that were given win, then the working folder's.
+
+    A pyproject.toml that -r names, or that lies beside such a file, counts too.
+    """
+    files = (Path(str(each).partition("[")[0]) for each in settings.requirement_files)
+    found: dict[str, Mapping[str, Any]] = {}
+    for folder in (*(each.parent for each in files if os.path.isfile(each)), Path()):  # noqa: PTH113
+        found |= package_settings(folder)
+    return found | {canonicalize_name(name): it for name, it in settings.package_settings.items()}
 
 
-def _check_lock(lock: Wheelhouse, request: WheelhouseRequest) -> Wheelhouse:
-    """Return the locked set, or fail if it was made for another request."""
-    now, then = set(request.terms()), _terms_met(lock, request.terms())
-    if now == then:
-        request.check_uv_sources(lock.packages)
-        return replace(lock, request=request.terms())
-    lines = [f"only now: {each}" for each in sorted(now - then)]
-    lines += [f"only in the lock: {each}" for each in sorted(then - now)]
-    raise InputError(
-        "The lock file does not match:\n" + indent("\n".join(lines), "    "),
-        f"Undo the change, or accept it with {RELOCK}.",
+def _read_requests(
+    context: Context, settings: WheelhousesSettings, lock: Lock
+) -> dict[str, WheelhouseRequest]:
+    """Return the request of each target, by its folder. --locked defaults to the lock's targets."""
+    follows_all = settings.is_locked and lock.has_subfolders
+    defaults = [each.profile for each in lock.sets.values()] if follows_all else ["host"]
+    requests: dict[str, WheelhouseRequest] = {}
+    for reference in settings.profile or dict.fromkeys(defaults):
+        profile = load_profile(reference, compute=settings.compute)
+        recorded = lock.pythons(profile.name) if settings.is_locked and not settings.python else []
+        for given, locked in [(it, None) for it in settings.python] or [
+            (None, it) for it in recorded or [None]
+        ]:
+            own = settings.for_target(reference, given)
+            python = target_python(own, profile, locked)
+            target = load_profile(profile, python=python)
+            request = read_request(own, target, python, context.recipes, context=context)
+            name = target_folder(profile.name, request.target.python)
+            if requests.setdefault(name, request).terms() != request.terms():
+                raise InputError(
+                    f"Two different targets would both have the folder {name}.",
+                    "Rename one of the profiles, or give each Python with one patch release.",
+                )
+    return requests
+
+
+def _is_same_file(one: Path, other: Path) -> bool:
+    return one.exists() and other.exists() and one.samefile(other)
+
+
+def _subfolder(path: Path, lock: Lock) -> WheelhouseFolder:
+    return WheelhouseFolder(path, keeps_lock=_is_same_file(lock.path, path / WHEELHOUSE_RECORD))
+
+
+class _Run:
+    """The targets of one command that have not failed so far, and the errors of the others."""
+
+    def __init__(
+        self, context: Context, lock: Lock, names: Mapping[str, object], upgrade: Upgrade
+    ) -> None:
+        self._context, self._lock, self._upgrade = context, lock, upgrade
+        self._is_several = len(names) > 1
+        self.targets: dict[str, _Target] = {}
+        self._failures: dict[str, BuildkitError] = {}
+        others = {
+            name: {k: v for k, v in house.versions.items() if not upgrade.covers(k)}
+            for name, house in lock.sets.items()
+            if name not in names and lock.has_subfolders
+        }
+        self._aligner = Aligner(others)
+
+    def add(
+        self, name: str, request: WheelhouseRequest, folder: WheelhouseFolder, scratch: Path
+    ) -> None:
+        """Add a target. Fail if its folder is in the way, or if a lock to follow does not match."""
+        folder.check()
+        incomplete, lock = WheelhouseFolder(folder.path / INCOMPLETE), self._lock
+        earlier = lock.sets.get(name)
+        if lock.sets and not earlier:  # another target's pins, or one that the lock has lost
+            earlier = folder.earlier
+        records = list(filter(None, (earlier, incomplete.earlier)))
+        scratch.mkdir()
+        gatherer = Gatherer(self._context, Pins(request, records, self._upgrade), scratch)
+        if request.settings.is_locked:
+            gatherer.house = earlier = lock.exact_set(request)
+        self.targets[name] = _Target(gatherer, folder, incomplete, earlier)
+
+    def for_each(self, targets: Mapping[str, _Target], step: Callable[[_Target], None]) -> None:
+        """Take a step for each of the targets. Of several, one that fails is left behind."""
+        for name, target in list(targets.items()):
+            if name not in self._failures:
+                try:
+                    with target.gatherer.using_indexes():
+                        step(target)
+                except BuildkitError as error:
+                    if not self._is_several:
+                        raise
+                    self._context.warn(f"{name} has failed. The other targets go on.")
+                    self._failures[name] = error
+                    del self.targets[name]
+
+    def align(self) -> bool:
+        """Give the targets the same releases where possible. Return whether any plan changed."""
+        gatherers = {name: each.gatherer for name, each in self.targets.items()}
+        return self._aligner.align({k: it for k, it in gatherers.items() if not it.failures})
+
+    def unchecked(self) -> dict[str, _Target]:
+        return {
+            name: it for name, it in self.targets.items() if it.checked is not it.gatherer.house
+        }
+
+    def check_names(self, settings: WheelhouseSettings) -> None:
+        """Fail if an option names a package that no set has, and warn of idle settings."""
+        houses = [each.gatherer.house for each in self.targets.values()]
+        names = {name for house in houses for name in house.versions}
+        if self._failures or not all(it.version for house in houses for it in house.packages):
+            return
+        pinned = {name for house in self._lock.sets.values() for name in house.versions}
+        self._upgrade.check_names(names | pinned)
+        if settings.why is not None and canonicalize_name(settings.why) not in names:
+            cause = f"--why names {settings.why}, which is not in the set."
+            raise InputError(cause, suggest(settings.why, names))
+        for name in sorted(set(settings.package_settings).difference(*map(builds_of, houses))):
+            why = f"its published wheel is used. --build {name} builds it"
+            why = why if name in names else "the set has no such package"
+            self._context.warn(f"[tool.buildkit.package.{name}] has no effect: {why}.")
+
+    def result(self, house_of: Callable[[_Target], Wheelhouse]) -> Wheelhouses:
+        """Return each target's set, with what has changed since its earlier one."""
+        houses = {}
+        for name, target in self.targets.items():
+            house = house_of(target)
+            changes = changes_since(target.earlier, house) if target.earlier else ()
+            houses[name] = replace(house, changes=changes)
+        return Wheelhouses(houses, self._failures)
+
+
+def _plan(target: _Target) -> None:
+    gatherer, settings = target.gatherer, target.gatherer.request.settings
+    if not settings.dry_run:  # so that an emptied cache costs no build
+        for record in filter(
+            None, (target.earlier, target.folder.earlier, target.incomplete.earlier)
+        ):
+            gatherer.store.adopt(record)
+    if settings.why is not None or not (
+        settings.is_locked or gatherer.reuse_plan(from_cache=gatherer.context.offline)
+    ):
+        gatherer.plan()
+
+
+def _as_plan(target: _Target) -> Wheelhouse:
+    gatherer = target.gatherer
+    house = replace(untested(gatherer.house), folder=target.folder.path)
+    return house if gatherer.has_planned else gatherer.store.with_downloads(house)
+
+
+def _get_wheels(target: _Target) -> None:
+    target.gatherer.make_wheels()
+
+
+def _check(target: _Target, own_test: Command | None) -> None:
+    """Audit and test the set, unless the folder holds it already. Fail if a file is in the way."""
+    gatherer, folder, request = target.gatherer, target.folder, target.gatherer.request
+    folder.check_rivals(
+        gatherer.house, supported_tags(request.target.python, request.target.platforms)
     )
-
-
-def _terms_met(record: Wheelhouse, asked: Sequence[str]) -> set[str]:
-    """Return a record's terms. A set that has no backport meets --no-backport, if that is asked."""
-    terms = set(map(without_secrets, record.request))
-    return terms if record.actions["backport"] else terms | ({NO_BACKPORT} & set(asked))
-
-
-def _untested(house: Wheelhouse) -> Wheelhouse:
-    """Return the set without what an earlier run has recorded of its test and its folder."""
-    return replace(house, complete=False, test=None, fully_tested=False, files={})
-
-
-def _parents_first(packages: Sequence[Package]) -> list[Package]:
-    """Order them so that each follows those that require it, whose wheels may hold its address."""
-    ordered, left = list[Package](), list(packages)
-    while left:
-        waiting = {each.name for each in left}
-        ready = [each for each in left if waiting.isdisjoint(each.required_by)] or left[:1]
-        ordered += ready
-        left = [each for each in left if each not in ready]
-    return ordered
-
-
-def _metadata_changed(planned: Package, made: Package) -> bool:
-    """Return whether a wheel states another version or other requirements than were planned."""
-    same_requirements = normalised(made.requires) == normalised(planned.requires)
-    return made.version != planned.version or not same_requirements
+    if (same := folder.holding(gatherer.house)) and _needs_no_checks(same, request):
+        gatherer.house = target.checked = same
+        return
+    folder.check({each.wheel: each.sha256 for each in gatherer.house.packages if each.wheel})
+    if not gatherer.failures:
+        folder.check_target(gatherer.house)
+    with _keeping_what_is_ready(target):
+        gatherer.audit()
+        if request.settings.test:
+            gatherer.test(own_test)
+    gatherer.remember()
+    target.checked = gatherer.house
 
 
 def _needs_no_checks(house: Wheelhouse, request: WheelhouseRequest) -> bool:
@@ -328,15 +367,38 @@ def _needs_no_checks(house: Wheelhouse, request: WheelhouseRequest) -> bool:
     return house.is_audited and (is_tested or not settings.test)
 
 
-def _raise_failed_builds(failures: Mapping[str, BuildkitError]) -> None:
-    if failures:
-        blocks = [f"{name} failed:\n{indent(str(it), '  ')}" for name, it in failures.items()]
-        raise type(next(iter(failures.values())))("\n".join(blocks))
+@contextmanager
+def _keeping_what_is_ready(target: _Target) -> Iterator[None]:
+    """If the block fails, put the wheels that are ready into the folder for incomplete sets."""
+    try:
+        yield
+    except BuildkitError as error:
+        target.incomplete.publish(target.gatherer.house, target.gatherer.wheels)
+        folder = target.folder
+        kept = f" The earlier set in {folder.path} is as it was." if folder.earlier else ""
+        left = (
+            f"No wheelhouse was written.{kept} What is ready lies in {target.incomplete.path}, "
+            "and the same command goes on from there."
+        )
+        raise type(error)(error.cause, f"{error.cure}\n{left}".strip()) from None
 
 
-def _describe_what_is_left(folder: WheelhouseFolder) -> str:
-    kept = f" The earlier set in {folder.path} is as it was." if folder.earlier else ""
-    return (
-        f"No wheelhouse was written.{kept} What is ready lies in {folder.path / INCOMPLETE}, and "
-        "the same command goes on from there."
-    )
+def _publish(target: _Target) -> None:
+    gatherer = target.gatherer
+    if not gatherer.house.complete:
+        house = replace(gatherer.house, complete=True)
+        gatherer.house = target.folder.publish(house, gatherer.wheels)
+    elif not (gatherer.pins.upgrade or gatherer.request.settings.is_locked):
+        gatherer.context.note("Nothing has changed. --upgrade looks for newer releases.")
+    target.incomplete.clear()
+
+
+def _write_lock(earlier: Lock, houses: Wheelhouses, top: WheelhouseFolder) -> None:
+    """Write the lock of several targets, which keeps those that failed or were not asked for.
+
+    A set that lay in the top folder has a subfolder by now, and is removed from there.
+    """
+    is_moved = earlier.has_subfolders or earlier.sets.keys() <= houses.targets.keys()
+    if houses.targets and is_moved:
+        write_if_changed(earlier.path, Wheelhouses({**earlier.sets, **houses.targets}).as_text())
+        top.clear()

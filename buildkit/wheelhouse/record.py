@@ -2,15 +2,18 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import StringConstraints, TypeAdapter
 
 from buildkit.audit import Finding
+from buildkit.core.errors import BuildkitError
 from buildkit.core.ledger import Input
-from buildkit.records.formats import WHEELHOUSE, JsonModel, buildkit_version
+from buildkit.records.formats import WHEELHOUSE, WHEELHOUSES, JsonModel, buildkit_version
+from buildkit.records.lockfile import Change
 from buildkit.records.migrate import upgrade_wheelhouse
 
 Action = Literal["take", "repair", "backport", "build"]
@@ -73,6 +76,17 @@ class Package:
     """False in a plan if its file is not on this machine yet."""
     audited: bool = True
     """False in a plan if its published wheel could not be audited without a download."""
+    failed: tuple[PassedOver, ...] = ()
+    """The releases that were tried before this one, and failed their check on the target."""
+
+    @property
+    def is_local(self) -> bool:
+        """Whether it is built from a folder, which the user's own version control pins."""
+        return self.action == "build" and not (self.origin.file or self.is_from_repository)
+
+    @property
+    def is_from_repository(self) -> bool:
+        return not self.origin.file and "://" in self.origin.address
 
     def __str__(self) -> str:
         return f"{self.name} {self.version}".strip()
@@ -101,6 +115,15 @@ class Wheelhouse(JsonModel):
     """The version of buildkit whose audit these wheels have passed together."""
     fully_tested: bool = field(default=False, kw_only=True)
     """Whether the test had a sandbox and proved the CPU, so that no later run can do better."""
+    changes: tuple[Change, ...] = field(default=(), kw_only=True, compare=False)
+    """How this run's releases differ from the earlier ones, if there were any."""
+    why: tuple[str, ...] = field(default=(), kw_only=True, compare=False)
+    """The lines that explain the release of the package that --why names."""
+
+    @property
+    def versions(self) -> dict[str, str]:
+        """Each package's version, where that is known."""
+        return {each.name: each.version for each in self.packages if each.version}
 
     @property
     def has_all_wheels(self) -> bool:
@@ -119,17 +142,71 @@ class Wheelhouse(JsonModel):
     def actions(self) -> Counter[Action]:
         return Counter(each.action for each in self.packages)
 
+    def stored_fields(self) -> dict[str, Any]:
+        """Return what a file keeps of it. That has no time and no folder, so its bytes stay put."""
+        fields = self.to_json()
+        return {key: fields[key] for key in fields if key not in ("folder", "changes", "why")}
+
     def as_text(self) -> str:
-        """Return wheelhouse.json. It has no time and no `folder`, so its bytes stay the same."""
-        fields = {key: value for key, value in self.to_json().items() if key != "folder"}
-        return WHEELHOUSE.dumps({"buildkit": buildkit_version(), **fields})
+        """Return its wheelhouse.json."""
+        return WHEELHOUSE.dumps({"buildkit": buildkit_version(), **self.stored_fields()})
 
 
-def read_record(path: Path) -> Wheelhouse:
-    """Read a wheelhouse.json of this or an earlier release."""
+@dataclass(frozen=True)
+class Wheelhouses(JsonModel):
+    """The sets of several targets. Each goes by the name of its folder, such as rhel8-py3.12."""
 
-    def parse(stored: dict[str, Any]) -> Wheelhouse:
-        fields = upgrade_wheelhouse(stored) | {"folder": path.parent}
-        return TypeAdapter(Wheelhouse).validate_python(fields)
+    JSON_FIELDS = ("targets", "differences", "errors")
 
-    return WHEELHOUSE.read(path, parse)
+    targets: Mapping[str, Wheelhouse]
+    failures: Mapping[str, BuildkitError] = field(default_factory=dict)
+    """The error of each target that got no set."""
+
+    @property
+    def errors(self) -> dict[str, str]:
+        return {name: str(error) for name, error in self.failures.items()}
+
+    @property
+    def differences(self) -> dict[str, dict[str, str]]:
+        """The packages that are not the same everywhere, with each target's version or ""."""
+        versions = {target: house.versions for target, house in self.targets.items()}
+        names = sorted({name for each in versions.values() for name in each})
+        rows = {name: {it: versions[it].get(name, "") for it in versions} for name in names}
+        return {name: row for name, row in rows.items() if len(set(row.values())) > 1}
+
+    def as_text(self) -> str:
+        """Return the wheelhouse.json that locks them all."""
+        targets = {name: self.targets[name].stored_fields() for name in sorted(self.targets)}
+        return WHEELHOUSES.dumps({"buildkit": buildkit_version(), "targets": targets})
+
+
+def target_folder(profile: str, python: str) -> str:
+    """Return the name of a target's folder, which is also its key in a lock."""
+    return f"{profile}-py{python}"
+
+
+def read_records(path: Path) -> Wheelhouse | Wheelhouses:
+    """Read a wheelhouse.json of this or an earlier release, for one target or for several."""
+
+    def parse_one(stored: dict[str, Any], folder: Path) -> Wheelhouse:
+        return _adapter().validate_python(upgrade_wheelhouse(stored) | {"folder": folder})
+
+    def parse(stored: dict[str, Any]) -> Wheelhouse | Wheelhouses:
+        if "targets" not in stored:
+            return WHEELHOUSE.read(path, lambda one: parse_one(one, path.parent))
+        houses = [parse_one(each, path.parent) for each in stored["targets"].values()]
+        named = {target_folder(each.profile, each.python): each for each in houses}
+        return Wheelhouses({key: replace(it, folder=it.folder / key) for key, it in named.items()})
+
+    return WHEELHOUSES.read(path, parse)
+
+
+def read_record(path: Path) -> Wheelhouse | None:
+    """Read the wheelhouse.json of one target. Return None if there is no such record."""
+    found = read_records(path) if path.exists() else None
+    return found if isinstance(found, Wheelhouse) else None
+
+
+@cache
+def _adapter() -> TypeAdapter[Wheelhouse]:
+    return TypeAdapter(Wheelhouse)

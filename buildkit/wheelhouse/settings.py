@@ -5,16 +5,26 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from buildkit.builder.settings import OPTIONS, RUN_OPTIONS, UPGRADE, UPGRADE_PACKAGE, as_json
-from buildkit.core.options import setting, setting_like
+from buildkit.builder.settings import (
+    OPTIONS,
+    PACKAGE_OPTIONS,
+    RUN_OPTIONS,
+    UPGRADE,
+    UPGRADE_PACKAGE,
+    as_json,
+)
+from buildkit.core.options import options_of, setting, setting_like
 
 if TYPE_CHECKING:
     from buildkit.target.profile import ProfileRef
+
+_OPTION_IN_TEXT = r"(?<!\S)(--[a-z-]+|-D(?= \w+=))( (?!-|(?:or|and|to|for)\b)[^\s,;)]*[^\s,;).])?"
 
 
 @dataclass(frozen=True)
@@ -70,6 +80,9 @@ class WheelhouseSettings:
         None, "--lock-file FILE", "Follow this wheelhouse.json instead.", kind=Path
     )
     dry_run: bool = setting(False, "--dry-run", "Print the plan and stop.")
+    why: str | None = setting(None, "--why NAME", "Explain this package's version, and stop.")
+    pins: Mapping[str, str] = field(default_factory=dict)
+    """Versions to keep where they fit, by the normalised name, beyond those in the lock."""
     package_settings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, repr=False)
     """`build_wheel`'s arguments for single packages, beyond [tool.buildkit.package.NAME]."""
 
@@ -88,3 +101,36 @@ class WheelhouseSettings:
                     stated = list(map(os.path.relpath, value)) if is_paths else value
                     shown = json.dumps(as_json(stated), sort_keys=True)
                     yield f"{flag}{'' if OPTIONS[name].is_switch else f' {shown}'} for {package}"
+
+
+@dataclass(frozen=True)
+class WheelhousesSettings(WheelhouseSettings):
+    """The same for several targets: each of the profiles with each of the Pythons."""
+
+    profile: "Sequence[ProfileRef]" = setting_like(OPTIONS["profile"], (), collect=tuple)  # type: ignore[assignment]
+    _: KW_ONLY
+    python: Sequence[str] = setting_like(OPTIONS["python"], (), collect=tuple)  # type: ignore[assignment]
+
+    def for_target(self, profile: "ProfileRef", python: str | None) -> WheelhouseSettings:
+        values = {each.name: getattr(self, each.name) for each in fields(WheelhouseSettings)}
+        return WheelhouseSettings(**values | {"profile": profile, "python": python})
+
+
+def as_package_advice(text: str, package: str) -> str:
+    """Spell the options that only `wheel` has as keys of the package's table in pyproject.toml."""
+    shared = options_of(WheelhouseSettings)
+    own = [option for name, option in PACKAGE_OPTIONS.items() if name not in shared]
+    flags = {it: option for option in own for it in option.usage.split() if it.startswith("--")}
+
+    def as_key(match: re.Match[str]) -> str:
+        if not (option := flags.get(flag := "--define" if match[1] == "-D" else match[1])):
+            return match[0]
+        if option.is_switch:
+            return f"{flag[2:]} = true{match[2] or ''}"
+        value = json.dumps(match[2].strip() if match[2] else option.usage.split()[-1])
+        return f"{flag[2:]} = {f'[{value}]' if option.collect else value}"
+
+    lines = text.split("\n")  # an indented one is a program's output
+    advice = [it if it.startswith("    ") else re.sub(_OPTION_IN_TEXT, as_key, it) for it in lines]
+    where = f"Such a key goes in pyproject.toml, under [tool.buildkit.package.{package or 'NAME'}]."
+    return text if advice == lines else "\n".join([*advice, where])

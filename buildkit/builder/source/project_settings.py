@@ -11,7 +11,13 @@ from typing import Any
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
-from buildkit.builder.settings import ONE_BUILD_EACH, OPTIONS, RUN_OPTIONS, Settings
+from buildkit.builder.settings import (
+    ONE_BUILD_EACH,
+    OPTIONS,
+    PACKAGE_OPTIONS,
+    RUN_OPTIONS,
+    Settings,
+)
 from buildkit.builder.source.archives import read_top_file
 from buildkit.builder.source.resolve import Source
 from buildkit.core.context import Context
@@ -29,12 +35,6 @@ BUILD_AND_TEST = frozenset(
 _OPTIONS = OPTIONS | RUN_OPTIONS
 _COMMAND_TABLES = ("bundle", "wheelhouse", "package")
 _NOT_IN_TABLES = ("dry_run", "why")
-_OF_THE_WHOLE_SET = (
-    *("profile", "python", "lock", "as_library", "jar", "tree"),
-    *("test", "test_command", "requirements"),
-)
-PACKAGE_OPTIONS = {name: it for name, it in OPTIONS.items() if name not in _OF_THE_WHOLE_SET}
-"""The options of `wheel` that one package of a set may have."""
 _CIBUILDWHEEL_KEYS = {"test-requires": "with", "environment": "env"}
 _NAMES_A_SERVER = re.compile(
     r"(?i)(PIP|UV|CONDA|CONAN|S?CCACHE|DISTCC|BUILDKIT|RUSTUP|CARGO_(REGISTR\w+|SOURCE|HTTP|NET))_"

@@ -1,6 +1,6 @@
 """The commands that take finished wheels to the target: test, run, wheelhouse and bundle."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,10 +10,10 @@ import typer
 from buildkit.bundle.settings import ENTRY_POINTS, BundleSettings
 from buildkit.cli import options
 from buildkit.cli.options import ClassPathOption, option
-from buildkit.cli.output import print_result, reporting_context
+from buildkit.cli.output import print_error, print_result, reporting_context
 from buildkit.core.errors import CheckFailedError
 from buildkit.core.options import options_of
-from buildkit.wheelhouse.settings import WheelhouseSettings
+from buildkit.wheelhouse.settings import WheelhousesSettings
 
 EXAMPLES = """
     buildkit test dist/xgboost-*.whl --profile manylinux_2_17
@@ -21,6 +21,8 @@ EXAMPLES = """
     buildkit run --profile occlum --with numpy -- python train.py
     buildkit wheelhouse -r requirements.txt --profile manylinux_2_17 --python 3.11 -o wheels
     buildkit wheelhouse lightgbm pandas --profile musllinux_1_2 --dry-run
+    buildkit wheelhouse -r uv.lock --profile rhel8 --profile musllinux_1_2 --python 3.12
+    buildkit wheelhouse -r requirements.txt --profile rhel8 --upgrade-package numpy
     buildkit bundle -r requirements.txt --script serve.py --profile centos7 --as tar
     buildkit bundle -r requirements.txt --script train.py --include data
     buildkit bundle dist/catboost-*.whl --script train.py
@@ -138,38 +140,62 @@ def run_command(
     raise typer.Exit(exit_code)
 
 
-@options.with_options_of(WheelhouseSettings)
+def _project_defaults(
+    command: str, settings_class: type[Any], *rivals: Sequence[str]
+) -> Callable[[Collection[str]], dict[str, Any]]:
+    """Return a reader of [tool.buildkit.COMMAND]. An option replaces all that it is a rival of."""
+
+    def read(given: Collection[str]) -> dict[str, Any]:
+        from buildkit.core.pyproject import Pyproject
+
+        if not Pyproject.in_folder(Path()).table("tool", "buildkit", command):
+            return {}
+        from buildkit.builder.source.project_settings import command_options
+
+        stated = command_options(Path(), command, options_of(settings_class))
+        replaced = {name for each in rivals if {*each} & {*given} for name in each}
+        return {name: value for name, value in stated.items() if name not in replaced}
+
+    return read
+
+
+_TESTS, _UPGRADES = ("test", "test_command"), ("upgrade", "upgrade_packages")
+
+
+@options.with_options_of(
+    WheelhousesSettings,
+    _project_defaults("wheelhouse", WheelhousesSettings, _TESTS, (*_UPGRADES, "locked")),
+)
 def wheelhouse_command(
-    settings: WheelhouseSettings,
+    settings: WheelhousesSettings,
     offline: options.OfflineOption = False,
     require_sandbox: options.RequireSandboxOption = False,
     verbose: options.VerboseOption = False,
     output_format: options.FormatOption = options.Format.TEXT,
 ) -> None:
     """Gather an application's wheels, and test them together."""
-    from buildkit.wheelhouse.pipeline import make_wheelhouse
-    from buildkit.wheelhouse.summary import describe
+    from buildkit.wheelhouse.pipeline import make_wheelhouses
+    from buildkit.wheelhouse.targets import describe_one, describe_several
 
     switches = {"offline": offline, "require_sandbox": require_sandbox, "verbose": verbose}
     with reporting_context(**switches) as context:
-        house = make_wheelhouse(**vars(settings), context=context)
-    print_result(output_format, describe(house, Path(settings.output)), **house.to_json())
+        houses = make_wheelhouses(**vars(settings), context=context)
+    output = Path(settings.output)
+    if len(houses.targets) == 1 and not houses.failures:
+        (house,) = houses.targets.values()
+        shown_as = output / house.folder.relative_to(output.resolve())
+        print_result(output_format, describe_one(house, shown_as), **house.to_json())
+        return
+    for name, error in houses.failures.items():
+        print_error(type(error)(f"{name}: {error.cause}", error.cure))
+    print_result(output_format, describe_several(houses, output), **houses.to_json())
+    for error in houses.failures.values():
+        raise typer.Exit(error.exit_code)
 
 
-def _bundle_defaults(given: Collection[str]) -> dict[str, Any]:
-    """Return the values in [tool.buildkit.bundle], but for those that the options replace."""
-    from buildkit.core.pyproject import Pyproject
-
-    if not Pyproject.in_folder(Path()).table("tool", "buildkit", "bundle"):
-        return {}
-    from buildkit.builder.source.project_settings import command_options
-
-    stated = command_options(Path(), "bundle", options_of(BundleSettings))
-    rivals = [each for each in (ENTRY_POINTS, ("test", "test_command")) if {*each} & {*given}]
-    return {name: it for name, it in stated.items() if not any(name in each for each in rivals)}
-
-
-@options.with_options_of(BundleSettings, _bundle_defaults)
+@options.with_options_of(
+    BundleSettings, _project_defaults("bundle", BundleSettings, ENTRY_POINTS, _TESTS, _UPGRADES)
+)
 def bundle_command(
     settings: BundleSettings,
     run: Annotated[
