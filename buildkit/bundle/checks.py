@@ -119,8 +119,6 @@ def _check_combination(settings: BundleSettings, profile: Profile) -> None:
         raise InputError(f"An enclave cannot be written --as {settings.archive}.", "Use --as tar.")
     if settings.module and not all(map(str.isidentifier, settings.module.split("."))):
         raise InputError(f"'{settings.module}' is no module's name.", "Write it like app.server.")
-    if settings.upgrade and not settings.like:
-        raise InputError("--upgrade keeps the pins of an earlier bundle.", "Name it with --like.")
 
 
 def check_variables(environment: Mapping[str, str], host_variables: Sequence[str]) -> None:

@@ -11,15 +11,16 @@ from buildkit.bundle import checks, enclave, ordinary, portable, stage
 from buildkit.bundle.application import Application
 from buildkit.bundle.formats import FORMATS
 from buildkit.bundle.licences import write_sbom_and_licences
-from buildkit.bundle.record import Bundle, BundleFolder, Earlier, read_earlier
+from buildkit.bundle.record import RECORD_FILE, Bundle, BundleFolder, Earlier, read_earlier
 from buildkit.bundle.settings import BundleSettings
 from buildkit.bundle.simulate import RunOptions
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError
 from buildkit.core.files import file_digest, inside, make_writable, work_in_progress
-from buildkit.core.ledger import Input, Ledger
+from buildkit.core.ledger import Input, Ledger, Upgrade
 from buildkit.core.options import takes_fields_of
 from buildkit.recipe import catalog
+from buildkit.records.lockfile import changes_between
 from buildkit.sandbox.imports import import_script
 from buildkit.sandbox.install import as_whole_set, choose_packages, python_for, split_requests
 from buildkit.sandbox.sandbox import Sandbox, open_sandbox
@@ -71,7 +72,7 @@ def bundle_wheels(settings: _Arguments) -> Bundle:
         try:
             return _make_bundle(context, request, as_wheelhouse=False)
         except checks.NumpyMismatchError:
-            if settings.like:
+            if settings.is_exact:
                 raise
         context.note("The newest NumPy does not suit every package, so they are resolved again.")
     return _make_bundle(context, request, as_wheelhouse=True)
@@ -106,7 +107,19 @@ def _read_request(context: Context, settings: BundleSettings) -> _Request:
     profile, script = run.profile if run else profile, None
     if run or settings.has_entry_point:  # an enclave with no entry point runs its test
         script = stage.place_of_script(settings, included, in_enclave=bool(run))
+    earlier = earlier if settings.like else _pins_in_folder(settings, profile, folder)
     return _Request(settings, profile, place, earlier, included, used_excludes, script, run)
+
+
+def _pins_in_folder(settings: BundleSettings, profile: Profile, folder: Path) -> Earlier:
+    """Return the packages of the bundle that is about to be replaced, if it has the same target."""
+    earlier = read_earlier(record if (record := folder / RECORD_FILE).is_file() else None)
+    if earlier.profile != profile.name:
+        return Earlier()
+    python = python_for(split_requests(_requests(settings))[0], profile, settings.python)
+    if earlier.python != python and (settings.python or not settings.requirement_files):
+        return Earlier()
+    return Earlier(tuple(each for each in earlier.inputs if each.kind == "python"))
 
 
 def _plan(context: Context, request: _Request) -> Bundle:
@@ -115,7 +128,7 @@ def _plan(context: Context, request: _Request) -> Bundle:
     given, wanted = split_requests(_requests(settings))
     python = python_for(given, profile, settings.python)
     versions = {it.name: it.version for it in request.earlier.inputs if it.kind == "python"}
-    if not settings.like and (given or wanted or settings.requirement_files):
+    if not settings.is_exact and (given or wanted or settings.requirement_files):
         with context.scratch() as scratch:
             house = make_wheelhouse(
                 [*(each.path for each in given), *map(str, wanted)],
@@ -124,6 +137,9 @@ def _plan(context: Context, request: _Request) -> Bundle:
                 take=[each.project for each in given],
                 python=python if given else settings.python,  # which a file may state
                 backport=settings.backport,
+                pins=versions,
+                upgrade=settings.upgrade,
+                upgrade_packages=settings.upgrade_packages,
                 output=scratch,
                 dry_run=True,
                 context=context,
@@ -150,11 +166,12 @@ def _make_bundle(context: Context, request: _Request, *, as_wheelhouse: bool) ->
         request.run,
         request.earlier.inputs,
     )
-    ledger = Ledger()
-    if settings.like:
-        fetched = frozenset(each for each in pins if each.group != GIVEN)
-        commands = ("the same command without --like", "the same command with --upgrade")
-        ledger = Ledger(fetched, *commands, settings.upgrade, context.warn)
+    fetched = frozenset(each for each in pins if each.group != GIVEN)
+    commands = ("the same command without --like", "the same command with --upgrade-package NAME")
+    newer = Upgrade(settings.upgrade, settings.upgrade_packages)
+    ledger = Ledger(newer=newer)
+    if pins or settings.like:
+        ledger = Ledger(fetched, *commands, not settings.is_exact, context.warn, newer=newer)
     context = replace(context, ledger=ledger)
 
     # 2. Choose the wheels and the Python.
@@ -223,6 +240,7 @@ def _make_bundle(context: Context, request: _Request, *, as_wheelhouse: bool) ->
 
         # 6. List what it holds, and publish it.
         inputs = tuple(sorted({*context.ledger.used, *(each.as_input() for each in wheels)}))
+        _report_changes(context, pins, inputs)
         libc = run.libc_version if run else sandbox.system.version
         write_sbom_and_licences(context, application, inputs, libc)
         installed = sorted(application.packages.glob("*.dist-info"))
@@ -230,6 +248,14 @@ def _make_bundle(context: Context, request: _Request, *, as_wheelhouse: bool) ->
         return _publish(
             context, request.place, application, replace(bundle, inputs=inputs, packages=packages)
         )
+
+
+def _report_changes(context: Context, earlier: Sequence[Input], inputs: Sequence[Input]) -> None:
+    """Say which pins have moved. Fail if --upgrade-package names nothing that the bundle has."""
+    context.ledger.newer.check_names({each.name for each in (*earlier, *inputs)})
+    kinds = {each.kind for each in earlier}
+    for change in changes_between(earlier, (each for each in inputs if each.kind in kinds)):
+        context.note(str(change))
 
 
 def _stage(
@@ -325,7 +351,7 @@ def _resolve_as_wheelhouse(
 ) -> tuple[Sequence[str | Path], str]:
     """Return the whole set's wheels and their Python.
 
-    With --like they are held to those of the earlier bundle, but for the user's own wheel files.
+    They keep the earlier bundle's releases, but for the user's own wheel files. --like insists.
     """
     own = {each.project for each in split_requests(requests)[0]}
     pins = [each for each in earlier if each.group == GIVEN and each.name not in own]
@@ -336,9 +362,9 @@ def _resolve_as_wheelhouse(
         python=settings.python,
         backport=settings.backport,
         pins={each.name: each.version for each in pins},
-        context=replace(context, ledger=Ledger()),
+        context=replace(context, ledger=Ledger(newer=context.ledger.newer)),
     )
-    if settings.like:
+    if settings.is_exact:
         resolved = (each.as_input() for each in split_requests(wheels)[0])
         locked = replace(context.ledger.aside(), pinned=frozenset(pins))
         locked.record(each for each in resolved if each.name not in own)

@@ -227,18 +227,21 @@ class BundleFolder:
 
 @dataclass(frozen=True)
 class Earlier:
-    """What the record of an earlier bundle says for --like."""
+    """What the record of an earlier bundle says for --like, or for the next in its folder."""
 
     inputs: tuple[Input, ...] = ()
     resolved_as_wheelhouse: bool = False
     backport: bool = True
+    profile: str = ""
+    python: str = ""
 
 
 def read_earlier(record: Path | None) -> Earlier:
     def parse(stored: dict[str, Any]) -> Earlier:
         inputs = tuple(Pin(**each).as_input() for each in stored["inputs"])
         as_wheelhouse = bool(stored.get("resolved_as_wheelhouse"))
-        return Earlier(inputs, as_wheelhouse, bool(stored.get("backport")))
+        target = stored.get("profile", ""), stored.get("python", "")
+        return Earlier(inputs, as_wheelhouse, bool(stored.get("backport")), *target)
 
     return BUNDLE.read(record, parse) if record else Earlier()
 

@@ -95,9 +95,8 @@ class BundleSettings:
     like: Path | None = setting(
         None, "--like FILE", "Use exactly what this bundle.json pins.", kind=Path
     )
-    upgrade: bool = setting(
-        False, "--upgrade", "With --like: keep every pin, and add what it lacks."
-    )
+    upgrade: bool = setting_like(_OF_WHEELHOUSE["upgrade"], False)
+    upgrade_packages: Sequence[str] = setting_like(_OF_WHEELHOUSE["upgrade_packages"], ())
     debug: bool = setting(False, "--debug", "Let a debugger, and so the host, read its memory.")
     dry_run: bool = setting_like(_OF_WHEELHOUSE["dry_run"], False)
 
@@ -105,3 +104,8 @@ class BundleSettings:
     def has_entry_point(self) -> bool:
         """Whether the user has said what to start."""
         return bool(self.script or self.module or self.console_script)
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether the pins of --like bind, as they do unless an upgrade is asked for."""
+        return bool(self.like) and not (self.upgrade or self.upgrade_packages)

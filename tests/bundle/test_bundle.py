@@ -175,9 +175,9 @@ def test_edits_are_not_overwritten_and_pins_are_kept(cli, folder, arguments, bun
     like = ("--like", Path(bundle["folder"], "bundle.json"))
     drifted = cli(*arguments, *like, "--with", "six", cwd=tmp_path)
     assert (drifted.returncode, "'test: six'" in drifted.stderr) == (2, True)
-    assert "the same command with --upgrade" in drifted.stderr
+    assert "the same command with --upgrade-package" in drifted.stderr
     upgraded = cli(
-        *arguments, *like, "--with", "six", "--upgrade", "--format", "json", cwd=tmp_path
+        *arguments, *like, "--with", "six", "-P", "six", "--format", "json", cwd=tmp_path
     )
     inputs = json.loads(upgraded.stdout)["inputs"]
     assert [each["name"] for each in inputs if each not in bundle["inputs"]] == ["six"]
@@ -204,7 +204,6 @@ def test_a_library_that_would_not_load_is_refused(cli, folder, tmp_path):
         (("--include", "absent"), 2, "absent does not exist"),
         (("--include", "."), 2, "holds the output folder"),
         (("--headroom", "0.5"), 2, "headroom from 1"),
-        (("--upgrade",), 2, "Name it with --like"),
         (("--run",), 3, "needs occlum and copy_bom"),
         (("--run", "--profile", "gramine"), 3, "needs gramine-manifest and gramine-direct"),
         (("--memory", "1000", "--profile", "gramine"), 2, "--memory 512 or --memory 1024"),

@@ -240,7 +240,7 @@ def test_a_kill_leaves_a_true_record_and_the_rerun_leaves_no_litter(make, index,
     record = json.loads((tmp_path / "wheels/wheelhouse.json").read_text())
     assert not record["complete"] or contents(tmp_path / "wheels").keys() >= record["files"].keys()
     house = make("other")
-    assert contents(house.folder).keys() == {*house.files, "wheelhouse.json"}
+    assert contents(house.folder).keys() == {*house.files, "wheelhouse.json", ".contents.json"}
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -286,6 +286,8 @@ def test_a_lock_that_holds_a_setting_in_clear_still_matches_and_loses_it(make, t
     assert "leaf -C token=****" in stored
     record.write_text(stored.replace("token=****", f"token={SECRET}"))
     make(text=text, locked=True)
+    assert SECRET not in (tmp_path / "wheels/.contents.json").read_text()
+    make(text=text)
     assert record.read_text() == stored
 
 

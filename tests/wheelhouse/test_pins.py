@@ -1,0 +1,175 @@
+"""wheelhouse.json as a lock: what stays, what moves, and what is said about it."""
+
+import json
+import shutil
+import subprocess
+from dataclasses import replace
+
+import pytest
+
+from buildkit import BuildFailedError, CheckFailedError, InputError, bundle_wheels
+from buildkit.sandbox.install import split_requests
+from tests.support.indexes import project_files, sdist, wheel
+
+TARGET = ("--profile", "manylinux_2_17", "--python", "3.11", "--no-test", "-o", "wheels")
+
+
+@pytest.fixture
+def publish(index):
+    """Publishes top, which needs leaf, and other, all in one version."""
+
+    def release(version):
+        wheel(index.folder, "top", version, "leaf")
+        wheel(index.folder, "leaf", version)
+        wheel(index.folder, "other", version)
+
+    release("1")
+    return release
+
+
+def changes(house):
+    return list(map(str, house.changes))
+
+
+def write_project(folder, version="1", text="", requires=()):
+    files = project_files(folder.parent / "made", "app", version, text=text)
+    built = wheel(folder.parent / "made", "app", version, *requires, text=text)
+    folder.mkdir(exist_ok=True)
+    for old in folder.glob("*.whl"):
+        old.unlink()
+    for name, content in (files | {built.name: built.read_bytes()}).items():
+        (folder / name).write_bytes(content)
+
+
+def test_only_what_is_forced_or_asked_for_moves(make, publish, index):
+    assert changes(make("top", "other")) == []
+    publish("2")
+    assert changes(make("top", "other>=2")) == ["Updated other 1 -> 2"]
+    assert changes(make("top", "other")) == []
+    wheel(index.folder, "new", "1", "leaf")
+    assert changes(make("top", "new")) == ["Added new 1", "Removed other 2"]
+    assert changes(make("top", "new", upgrade_packages=["Top"])) == ["Updated top 1 -> 2"]
+    assert changes(make("top", "new", upgrade=True, dry_run=True)) == ["Updated leaf 1 -> 2"]
+    wheel(index.folder, "top", "3", "leaf>=2")
+    forced = make("top", "new", upgrade_packages=["top"])
+    assert changes(forced) == ["Updated leaf 1 -> 2", "Updated top 2 -> 3"]
+    with pytest.raises(InputError, match=r"--upgrade-package names tpo.*\n.*'top'"):
+        make("top", "new", upgrade_packages=["tpo"])
+
+
+def test_other_places_to_look_move_nothing(make, publish, tmp_path, monkeypatch):
+    (links := tmp_path / "links").mkdir()
+    monkeypatch.setenv("PIP_FIND_LINKS", str(links))
+    first = make("top")
+    shutil.copy(wheel(tmp_path, "leaf", "2"), links)
+    shutil.copy(wheel(tmp_path, "leaf", "1", tag="cp311-none-any"), links)
+    assert make("top").wheels == first.wheels
+    publish("2")
+    monkeypatch.delenv("PIP_FIND_LINKS")
+    assert make("top").wheels == first.wheels
+
+
+def test_a_failed_upgrade_moves_no_pin(make, publish, index):
+    first = make("top")
+    sdist(index.folder, "broken", "1", fails=True)
+    publish("2")
+    with pytest.raises(BuildFailedError):
+        make("top", "broken", upgrade=True)
+    assert make("top", "other").versions == first.versions | {"other": "2"}
+
+
+def test_a_lock_from_version_control_replaces_the_set_in_the_folder(make, publish, tmp_path):
+    make("top")
+    publish("2")
+    theirs = (make("top", output="theirs").folder / "wheelhouse.json").read_text()
+    (lock := tmp_path / "wheels/wheelhouse.json").write_text(theirs := theirs + "\n")
+    house = make("top", locked=True)
+    assert sorted(tmp_path.glob("wheels/*.whl")) == house.wheels
+    assert (house.versions, lock.read_text()) == ({"leaf": "2", "top": "2"}, theirs)
+
+
+@pytest.mark.toolchain
+def test_locked_takes_the_applications_new_code_but_no_new_requirement(make, publish, tmp_path):
+    write_project(app := tmp_path / "app", requires=["leaf"])
+    before = (lock := make(app).folder / "wheelhouse.json").read_bytes()
+    publish("2")
+    write_project(app, "1.1", "EDITED = True", ["leaf"])
+    house = make(app, locked=True)
+    assert (house.versions, lock.read_bytes()) == ({"app": "1.1", "leaf": "1"}, before)
+    assert house.packages[0].sha256 in (tmp_path / "wheels/requirements.txt").read_text()
+    assert [each.path.resolve() for each in split_requests(["wheels"])[0]] == house.wheels
+
+    write_project(app, "1.1", requires=["leaf", "other"])
+    with pytest.raises(InputError, match=r"app 1\.1 now has other requirements"):
+        make(app, locked=True)
+    assert changes(make(app)) == ["Updated app 1 -> 1.1", "Added other 2"]
+
+
+@pytest.mark.toolchain
+def test_a_branch_stays_at_its_commit_until_it_is_upgraded(make, publish, private, tmp_path):
+    def commit(version):
+        write_project(repository, version)
+        git = ["git", "-C", repository, "-c", "user.name=A", "-c", "user.email=a@example.org"]
+        for step in (["init", "-qb", "main"], ["add", "-A"], ["commit", "-qm", version]):
+            subprocess.run([*git, *step], check=True)
+
+    repository = tmp_path / "repository"
+    commit("1")
+    first = make(app := f"app @ git+{repository.as_uri()}@main")
+    commit("2")
+    assert changes(make(app, "leaf")) == ["Added leaf 1"]
+    first.wheels[0].unlink()  # as on a machine that has only the lock
+    shutil.rmtree(private.home / "downloads/wheels")
+    assert make(app).packages == first.packages
+    assert changes(make(app, upgrade_packages=["app"])) == ["Updated app 1 -> 2"]
+
+
+def test_the_command_prints_the_changes_and_explains_a_version(cli, publish, index, tmp_path):
+    def run(*options):
+        return cli("wheelhouse", *options, *TARGET, cwd=tmp_path)
+
+    run("top")
+    publish("2")
+    wheel(index.folder, "leaf", "3")
+    wheel(index.folder, "top", "3", "leaf<3")
+    assert run("top", "-P", "top").stdout.endswith("\n\nUpdated top 1 -> 3\n")
+    why = run("top", "--why", "Leaf").stdout
+    assert all(words in why for words in ("leaf 1", "top 3", "<3", "--upgrade-package")), why
+    absent = run("top", "--why", "other")
+    assert (absent.returncode, "not in the set" in absent.stderr) == (2, True)
+
+
+@pytest.mark.toolchain
+def test_a_release_that_fails_on_the_target_is_passed_over_once(make, index, private, tmp_path):
+    context = replace(private, home=type(private)().home)  # which has the sandbox's Python
+    wheel(index.folder, "top", "1", "leaf", text="import leaf")
+    wheel(index.folder, "top", "2", "leaf", text="import leaf")
+    wheel(index.folder, "leaf", "1")
+    wheel(index.folder, "leaf", "2", text="raise OSError('no such device')")
+    house = make("top", test=True, context=context)
+    assert house.versions == {"leaf": "1", "top": "2"}
+    assert "no such device" in house.packages[0].passed_over.reason
+    assert "no such device" in "".join(make("top>=1", why="leaf", context=context).why)
+    with pytest.raises(CheckFailedError, match="no such device"):
+        make("top", "leaf>=2", test=True, context=context)
+
+
+@pytest.mark.toolchain
+def test_a_bundle_keeps_its_releases_in_the_same_way(publish, tmp_path):
+    def bundle(*requirements, **options):
+        return bundle_wheels(
+            profile="manylinux_2_17",
+            python="3.11",
+            requirements=requirements,
+            output=tmp_path,
+            test=False,
+            **options,
+        ).packages
+
+    first = bundle("top", upgrade=True)
+    publish("2")
+    assert bundle("top>=1", dry_run=True) == first == ("leaf==1", "top==1")
+    assert bundle("top>=1", upgrade_packages=["leaf"]) == ("leaf==2", "top==1")
+    like = tmp_path / "bundle/bundle.json"
+    assert bundle("top>=1", like=like, upgrade=True, dry_run=True) == ("leaf==2", "top==2")
+    assert json.loads(like.read_text())["packages"] == ["leaf==2", "top==1"]

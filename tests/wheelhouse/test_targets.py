@@ -1,0 +1,135 @@
+"""Several targets in one command and one lock, and the settings in pyproject.toml."""
+
+import json
+import shutil
+
+import pytest
+
+from buildkit import BuildFailedError, InputError, make_wheelhouses
+from buildkit.sandbox.install import split_requests
+from buildkit.wheelhouse.settings import as_package_advice
+from tests.support.indexes import project_files, sdist, wheel
+from tests.support.web import SECRET
+
+OLD, NEW = "manylinux_2_17-py3.11", "manylinux_2_17-py3.12"
+ONLY_OLD, ONLY_NEW = "cp311-none-any", "cp312-none-any"
+
+
+@pytest.fixture
+def several(make, private):
+    def run(*requirements, **options):
+        defaults = {"python": ["3.11", "3.12"], "output": "wheels", "context": private}
+        return make_wheelhouses(requirements, ["manylinux_2_17"], test=False, **defaults | options)
+
+    return run
+
+
+def test_targets_share_each_release_that_all_can_take(several, index):
+    for name in ("lags", "gaps"):
+        wheel(index.folder, name, "1")
+        wheel(index.folder, name, "3", tag=ONLY_NEW)
+    wheel(index.folder, "gaps", "2", tag=ONLY_OLD)
+    wheel(index.folder, "apart", "1", tag=ONLY_OLD)
+    sdist(index.folder, "apart", "1")  # which is not built just to be alike
+    wheel(index.folder, "apart", "2", tag=ONLY_NEW)
+    wheel(index.folder, "extra", "1")
+    houses = several("lags", "gaps", "apart", "extra; python_version < '3.12'")
+    assert houses.targets[NEW].versions == {"apart": "2", "gaps": "1", "lags": "1"}
+    assert houses.differences == {"apart": {OLD: "1", NEW: "2"}, "extra": {OLD: "1", NEW: ""}}
+    assert OLD in houses.targets[NEW].packages[-1].passed_over.reason
+
+
+def test_a_new_target_joins_the_pins_and_the_first_set_gets_a_folder(
+    several, make, index, tmp_path
+):
+    wheel(index.folder, "leaf", "1")
+    make("leaf")
+    wheel(index.folder, "leaf", "2")
+    with pytest.raises(InputError, match="not among these targets"):
+        several("leaf", python=["3.12", "3.13"])
+    assert several("leaf").targets[NEW].versions == {"leaf": "1"}
+    assert {each.name for each in tmp_path.glob("wheels/*")} == {OLD, NEW, "wheelhouse.json"}
+    third = make("leaf", python="3.13")
+    assert (third.versions, third.folder.name) == ({"leaf": "1"}, "manylinux_2_17-py3.13")
+    lock = json.loads((tmp_path / "wheels/wheelhouse.json").read_text())
+    assert (lock["schema"], len(lock["targets"])) == (2, 3)
+    with pytest.raises(InputError, match=f"holds several sets.\n.*wheels/{OLD}"):
+        split_requests(["wheels"])
+
+
+def test_the_one_lock_gives_all_targets_or_one(several, make, private, index, tmp_path):
+    wheel(index.folder, "leaf", "1")
+    first = several("leaf")
+    before = (lock := tmp_path / "wheels/wheelhouse.json").read_bytes()
+    wheel(index.folder, "leaf", "2")
+    for name in (OLD, NEW):
+        shutil.rmtree(tmp_path / "wheels" / name)
+    assert make("leaf", locked=True).wheels == first.targets[OLD].wheels
+    assert not (tmp_path / "wheels" / NEW).exists()
+    again = make_wheelhouses(["leaf"], locked=True, output="wheels", test=False, context=private)
+    assert (again, lock.read_bytes()) == (first, before)
+    assert make("leaf", lock=lock, output="one").wheels == list(tmp_path.glob("one/leaf-1*"))
+    with pytest.raises(InputError, match=r"has no set for manylinux_2_17-py3\.13"):
+        make("leaf", python="3.13", locked=True)
+    assert several("leaf>=1").targets[NEW].versions == {"leaf": "1"}
+
+
+def test_pyproject_names_the_targets_and_one_that_fails_stops_no_other(cli, index, tmp_path):
+    wheel(index.folder, "leaf", "1", tag=ONLY_OLD)
+    (tmp_path / "pyproject.toml").write_text(
+        '[project]\nname = "app"\nversion = "1"\ndependencies = ["leaf"]\n'
+        '[tool.buildkit.wheelhouse]\nrequirement = "pyproject.toml"\nno-test = true\n'
+        'profile = "manylinux_2_17"\npython = ["3.11", "3.12"]\noutput = "wheels"\n'
+    )
+    failed = cli("wheelhouse", cwd=tmp_path)
+    assert (failed.returncode, f"FAILED: {NEW}" in failed.stdout) == (3, True)
+    assert (tmp_path / "wheels" / OLD / "requirements.txt").is_file()
+    wheel(index.folder, "leaf", "2", tag=ONLY_NEW)
+    last_lines = [each.split() for each in cli("wheelhouse", cwd=tmp_path).stdout.splitlines()[-2:]]
+    assert last_lines == [["Package", OLD, NEW], ["leaf", "1", "2"]]
+
+
+_BACKEND = """
+import os, shutil
+def build_wheel(folder, settings=None, *more):
+    if not (os.environ.get("LICENCE") and settings == {"fast": "true"}):
+        raise SystemExit("app.c:1:10: fatal error: unheard_of.h: No such file or directory")
+    (name,) = [each for each in os.listdir() if each.endswith(".whl")]
+    shutil.copy(name, folder)
+    return name
+"""
+
+
+@pytest.mark.toolchain
+def test_a_package_gets_wheels_options_from_its_table(make, tmp_path):
+    files = project_files(tmp_path, "app") | {"backend.py": _BACKEND.encode()}
+    for name, content in files.items():
+        (tmp_path / "app" / name).write_bytes(content)
+    with pytest.raises(BuildFailedError, match=r"\[tool\.buildkit\.package\.app\]") as raised:
+        make("app @ " + (tmp_path / "app").as_uri())
+    assert "--native-library" not in str(raised.value)
+
+    table = f'[tool.buildkit.package.App]\nenv.LICENCE = "{SECRET}"\nconfig-settings.fast = true\n'
+    (settings := tmp_path / "pyproject.toml").write_text(table)
+    assert SECRET not in (make("./app").folder / "wheelhouse.json").read_text()
+    settings.write_text(table + "no-tuning = true")
+    with pytest.raises(InputError, match="only now: --no-tuning for app"):
+        make("./app", locked=True)
+    settings.write_text(table + 'python = "3.12"')
+    with pytest.raises(InputError, match=r"unknown key 'python'.*\nIts keys are: .*native-library"):
+        make("./app")
+
+
+@pytest.mark.parametrize(
+    ("advice", "expected"),
+    [
+        ("pass --native-library libyaml; or", 'pass native-library = ["libyaml"]; or\nSuch'),
+        ("name it with --native-library.", 'name it with native-library = ["NAME"].\nSuch'),
+        ("try -D BUILD_SHARED_LIBS=ON.", 'try define = ["BUILD_SHARED_LIBS=ON"].\nSuch'),
+        ("Try --no-tuning.", "Try no-tuning = true.\nSuch"),
+        ("pass --allow-host-compiler now", "pass --allow-host-compiler now"),
+        ("    cmake -D A=1 --env B", "    cmake -D A=1 --env B"),
+    ],
+)
+def test_advice_for_wheel_is_spelt_as_keys(advice, expected):
+    assert as_package_advice(advice, "app").partition(" a key")[0] == expected
