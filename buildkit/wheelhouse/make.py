@@ -73,6 +73,7 @@ class WheelMaker:
         is_fixed = is_runtime or package.origin.sha256 or package.is_from_repository
         hidden_input = self._unrecorded_input(package)
         is_reusable = package.wheel and is_fixed and not (hidden_input or package.accepted)
+        is_reusable = is_reusable and not self._request.was_built_for_another(package, others)
         if is_reusable and self._store.find(package.wheel, package.sha256):
             return package
         if package.action == "take":
@@ -91,8 +92,9 @@ class WheelMaker:
     def repair_or_build(self, package: Package, others: Sequence[Package]) -> Package:
         """Return the package with the new wheel that its action gives, or fail."""
         is_repair = package.action != "build"
-        if package.origin not in self._made:
-            new = self._repair(package, others) if is_repair else self._build(package)
+        known = self._made.get(package.origin)
+        if not known or (not is_repair and self._request.was_built_for_another(known, others)):
+            new = self._repair(package, others) if is_repair else self._build(package, others)
             self._made[package.origin] = new
         made, decided = self._made[package.origin], _FROM_REPAIR if is_repair else _FROM_BUILD
         return replace(package, **{name: getattr(made, name) for name in decided})
@@ -164,8 +166,11 @@ class WheelMaker:
             inputs=tuple(sorted(context.ledger.used)),
         )
 
-    def _build(self, package: Package) -> Package:
-        with _advising_for_a_set(self._context, package) as context:
+    def _build(self, package: Package, others: Sequence[Package]) -> Package:
+        with (
+            _advising_for_a_set(self._context, package) as context,
+            self._request.building(package, others),
+        ):
             plan = self._plan_build(context, package, fetch=True)
             built = run_plan(plan, self._scratch / "built", context=context)
         if package.is_from_repository and (folder := built.plan.source.project_folder):

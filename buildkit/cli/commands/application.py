@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -14,6 +14,9 @@ from buildkit.cli.output import print_error, print_result, reporting_context
 from buildkit.core.errors import CheckFailedError
 from buildkit.core.options import options_of
 from buildkit.wheelhouse.settings import WheelhousesSettings
+
+if TYPE_CHECKING:
+    from buildkit.binary.wheel import Wheel
 
 EXAMPLES = """
     buildkit test dist/xgboost-*.whl --profile manylinux_2_17
@@ -124,16 +127,23 @@ def run_command(
 ) -> None:
     """Run a command from this folder in the target's sandbox."""
     from buildkit.sandbox.commands import run_in_sandbox
+    from buildkit.sandbox.install import as_whole_set
 
     # A progress bar would keep drawing over the command's own output.
     with reporting_context(offline=offline, require_sandbox=require_sandbox, bar=False) as context:
-        wanted: Sequence[str | Path] = requirements or ()
+        wanted: Sequence[str | Wheel] = requirements or ()
         if files and arguments:
             from buildkit.wheelhouse.pipeline import wheels_for
 
-            wanted, python = wheels_for(
-                files, profile, wanted, python=python, backport=not no_backport, context=context
+            wheels, python = wheels_for(
+                files,
+                profile,
+                requirements or (),
+                python=python,
+                backport=not no_backport,
+                context=context,
             )
+            wanted = as_whole_set(wheels)
         exit_code = run_in_sandbox(
             arguments or (), profile, requirements=wanted, python=python, context=context
         )
