@@ -134,8 +134,8 @@ class Pins:
         built = {each.origin: (each, is_good) for each, is_good in reversed(list(self.built()))}
 
         def completed(package: Package) -> Package:
-            old, newer = kept.get((package.name, package.version)), package.passed_over
-            if old and old.passed_over and newer and old.passed_over.version == newer.version:
+            old = kept.get((package.name, package.version))
+            if old and package.passed_over:  # its entry must not change with each new release
                 package = replace(package, passed_over=old.passed_over)
             if package.action != "build" or package.origin not in built:
                 return package

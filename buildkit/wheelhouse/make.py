@@ -25,6 +25,7 @@ from buildkit.core.files import source_date_epoch
 from buildkit.core.ledger import Input, Ledger
 from buildkit.core.redaction import redact
 from buildkit.index.requirements import Line
+from buildkit.recipe.catalog import check_not_known_to_fail
 from buildkit.records.output_folder import WHEELHOUSE_RECORD
 from buildkit.repair.wheel import repair_wheel
 from buildkit.wheelhouse.record import Origin, Package
@@ -119,6 +120,12 @@ class WheelMaker:
 
     def check_buildable(self, package: Package) -> None:
         """Fail if the package's build is known beforehand to be impossible."""
+        request, name = self._request, package.name
+        is_given = any(it.requirement.url or it.config_settings for it in self._lines(package))
+        if not (
+            is_given or request.has_own_recipe(name) or name in request.settings.package_settings
+        ):
+            check_not_known_to_fail(name, package.version, request.profile.libc.kind)
         with _advising_for_a_set(replace(self._context, listener=None), package) as context:
             self._plan_build(context, package, fetch=False)
 
