@@ -1,6 +1,6 @@
 """Gather one target's set: plan it, get its wheels, audit them and test them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -91,13 +91,14 @@ class Gatherer:
     def plan(self, keeping: Mapping[str, str] | None = None) -> None:
         """Resolve the requirements. The versions in `keeping` are preferred as the pins are."""
         request, why = self.request, list[str]()
+        asked = canonicalize_name(request.settings.why or "")
 
         def look_at(resolver: Resolver, chosen: dict[str, File]) -> None:
             for name, limit in resolver.limits(chosen).items():
                 allowed = limit.filter(resolver.releases(name).wheels)
                 self.with_wheels[name] = set(map(str, allowed))
-            if (name := canonicalize_name(request.settings.why or "")) in chosen:
-                why.extend(resolver.why(name, chosen))
+            if asked in chosen:
+                why.extend(resolver.why(asked, chosen))
 
         for package, _ in self.pins.built():
             self._finder.built_metadata.setdefault(package.origin.address, self._stated(package))
@@ -111,12 +112,13 @@ class Gatherer:
             files={each.origin.file for each in self.pins.packages},
             explain=look_at,
         )
+        packages = list(map(self._with_reasons, self.pins.carry_over(packages)))
         self.house = Wheelhouse(
             *(request.profile.name, request.target.python),
             request.terms(),
             request.index_fingerprint(),
-            tuple(map(self._with_reasons, self.pins.carry_over(packages))),
-            why=tuple(why),
+            tuple(packages),
+            why=tuple(it for each in packages if each.name == asked for it in self._why(each, why)),
         )
 
     def make_wheels(self) -> None:
@@ -206,6 +208,13 @@ class Gatherer:
         if version == package.version and newer and newer.version in usable:
             package = replace(package, passed_over=replace(newer, reason=reason))
         return replace(package, failed=failed)
+
+    def _why(self, package: Package, from_resolver: Sequence[str]) -> Iterator[str]:
+        """Yield the answer to --why: the resolver's lines, and what only the lock knows."""
+        yield f"{package} ({package.action}: {package.reason})"
+        yield from (f"  {line}" for line in from_resolver)
+        if (newer := package.passed_over) and not any(newer.reason in it for it in from_resolver):
+            yield f"  it was chosen over {newer.version}, since {newer.reason}"
 
     def _stated(self, built: Package) -> Metadata:
         """Return an earlier build's metadata. Its record will do, but has no address's login."""
