@@ -90,7 +90,7 @@ class Gatherer:
 
     def plan(self, keeping: Mapping[str, str] | None = None) -> None:
         """Resolve the requirements. The versions in `keeping` are preferred as the pins are."""
-        request, why = self.request, list[str]()
+        request, why, is_dry_run = self.request, list[str](), self.request.settings.dry_run
         asked = canonicalize_name(request.settings.why or "")
 
         def look_at(resolver: Resolver, chosen: dict[str, File]) -> None:
@@ -118,6 +118,7 @@ class Gatherer:
             request.terms(),
             request.index_fingerprint(),
             tuple(packages),
+            findings=self._auditor.findings_before_building(packages) if is_dry_run else {},
             why=tuple(it for each in packages if each.name == asked for it in self._why(each, why)),
         )
 

@@ -66,9 +66,9 @@ def make_wheelhouse(settings: _OneTarget) -> Wheelhouse:
     They reach `output` only once all of them have passed. With `dry_run` the result is the plan,
     and nothing is compiled or written.
     """
-    pythons = [settings.python] if settings.python else []
-    houses = make_wheelhouses(**vars(settings) | {"profile": [settings.profile], "python": pythons})
-    return next(iter(houses.targets.values()))
+    arguments: dict[str, Any] = {**vars(settings), "profile": [settings.profile]}
+    arguments["python"] = [settings.python] if settings.python else []
+    return next(iter(make_wheelhouses(**arguments).targets.values()))
 
 
 @takes_fields_of(_SeveralTargets, ProfileRef=ProfileRef)
@@ -206,11 +206,9 @@ def _read_requests(
     for reference in settings.profile or dict.fromkeys(defaults):
         profile = load_profile(reference, compute=settings.compute)
         recorded = lock.pythons(profile.name) if settings.is_locked and not settings.python else []
-        for given, locked in [(it, None) for it in settings.python] or [
-            (None, it) for it in recorded or [None]
-        ]:
-            own = settings.for_target(reference, given)
-            python = target_python(own, profile, locked)
+        for asked in settings.python or recorded or [""]:
+            own = settings.for_target(reference, asked if settings.python else None)
+            python = target_python(own, profile, asked)
             target = load_profile(profile, python=python)
             request = read_request(own, target, python, context.recipes, context=context)
             name = target_folder(profile.name, request.target.python)
@@ -243,7 +241,7 @@ class _Run:
         others = {
             name: {k: v for k, v in house.versions.items() if not upgrade.covers(k)}
             for name, house in lock.sets.items()
-            if name not in names and lock.has_subfolders
+            if name not in names
         }
         self._aligner = Aligner(others)
 
@@ -254,7 +252,7 @@ class _Run:
         folder.check()
         incomplete, lock = WheelhouseFolder(folder.path / INCOMPLETE), self._lock
         earlier = lock.sets.get(name)
-        if lock.sets and not earlier:  # another target's pins, or one that the lock has lost
+        if lock.sets and not earlier and folder.path.name == name:  # as after a kill
             earlier = folder.earlier
         records = list(filter(None, (earlier, incomplete.earlier)))
         scratch.mkdir()

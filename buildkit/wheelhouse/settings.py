@@ -7,7 +7,7 @@ import json
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field, fields
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -113,7 +113,7 @@ class WheelhousesSettings(WheelhouseSettings):
 
     def for_target(self, profile: "ProfileRef", python: str | None) -> WheelhouseSettings:
         values = {each.name: getattr(self, each.name) for each in fields(WheelhouseSettings)}
-        return WheelhouseSettings(**values | {"profile": profile, "python": python})
+        return replace(WheelhouseSettings(**values), profile=profile, python=python)
 
 
 def as_package_advice(text: str, package: str) -> str:

@@ -122,7 +122,7 @@ def test_files_that_are_not_ours_are_left_alone(make, index, tmp_path):
 
 def test_locked_and_offline_give_the_same_bytes(make, index, private, tmp_path, monkeypatch):
     make("top")
-    first, lock = contents(tmp_path / "wheels"), tmp_path / "wheels/wheelhouse.json"
+    first, lock = contents(tmp_path / "wheels"), shutil.copy("wheels/wheelhouse.json", tmp_path)
     wheel(index.folder, "leaf", "2")
     index.requests.clear()
     make("top", output="offline", context=replace(private, offline=True))
@@ -320,6 +320,6 @@ def test_the_wheels_of_another_target_are_kept(make, index, tmp_path, other):
     wheel(index.folder, "leaf", "2")
     before = contents(tmp_path / "wheels")
     with pytest.raises(InputError, match=r"holds the set for .* leaf-1-py3-none-any\.whl"):
-        make("top")
+        make("top", upgrade=True)
     assert contents(tmp_path / "wheels") == before
     assert "leaf 2" in map(str, make("top", upgrade=True, **other).packages)

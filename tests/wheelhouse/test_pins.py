@@ -134,7 +134,7 @@ def test_the_command_prints_the_changes_and_explains_a_version(cli, publish, ind
     wheel(index.folder, "top", "3", "leaf<3")
     assert run("top", "-P", "top").stdout.endswith("\n\nUpdated top 1 -> 3\n")
     why = run("top", "--why", "Leaf").stdout
-    assert all(words in why for words in ("leaf 1", "top 3", "<3", "--upgrade-package")), why
+    assert all(words in why for words in ("leaf 1", "top 3 needs leaf<3", "not 2: ")), why
     absent = run("top", "--why", "other")
     assert (absent.returncode, "not in the set" in absent.stderr) == (2, True)
 
