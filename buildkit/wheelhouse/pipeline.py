@@ -16,6 +16,7 @@ from buildkit.core.errors import BuildkitError, InputError, suggest
 from buildkit.core.files import output_folder, write_if_changed
 from buildkit.core.ledger import Upgrade
 from buildkit.core.options import takes_fields_of
+from buildkit.core.versions import without_patch
 from buildkit.index.request import supported_tags
 from buildkit.records.output_folder import WHEELHOUSE_RECORD
 from buildkit.sandbox.commands import Command
@@ -158,8 +159,8 @@ def wheels_for(
         provided=tuple(PYTHON_LIBRARIES),
     )
     settings = replace(settings, package_settings=_read_package_settings(settings))
-    release = target_python(settings, target, python_for(given, target, python))
-    python = python_for(given, target, release)
+    release = target_python(settings, target, python_for(given, target, python) if given else None)
+    python = without_patch(release)
     context = replace(context, listener=without_repeats(context.listener))
     target = load_profile(target, python=python)
     request = read_request(settings, target, release, context.recipes, context=context)
