@@ -1,8 +1,11 @@
 """The entry point, and the one place where errors become messages and exit codes."""
 
+import gc
+import os
 import re
 import signal
 import sys
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -115,6 +118,8 @@ def main() -> None:
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is signal.SIG_DFL:
             signal.signal(number, signal.default_int_handler)
+    gc.set_threshold(100_000)  # the default spends much time on what imports leave behind
+    _start_reading(sys.argv[1:])
     if sys.argv[1:]:  # a shell that is completing passes no arguments, and may need any option
         _drop_unused_options(sys.argv[1:])
     try:
@@ -125,6 +130,18 @@ def main() -> None:
         sys.exit(error.exit_code)
     except KeyboardInterrupt:
         sys.exit(_INTERRUPTED)
+    finally:
+        gc.freeze()  # so that the exit skips a last collection
+
+
+def _start_reading(arguments: list[str]) -> None:
+    """Start inflating the first wheel of an audit, which need not wait for the slow imports."""
+    wheels = [each for each in arguments if each.endswith(".whl") and os.path.isfile(each)]  # noqa: PTH113
+    if arguments[:1] == ["audit"] and wheels and not {"-h", "--help"} & {*arguments}:
+        from buildkit.binary.read import read_ahead
+
+        sys.setswitchinterval(0.0001)  # or that thread would wait 5 ms for each chunk meanwhile
+        read_ahead(Path(wheels[0]))
 
 
 def _drop_unused_options(arguments: list[str]) -> None:

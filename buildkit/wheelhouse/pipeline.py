@@ -11,7 +11,7 @@ from typing import Any
 from packaging.utils import canonicalize_name
 
 from buildkit.builder.source.project_settings import package_settings
-from buildkit.core.context import Context, fingerprint, without_repeats
+from buildkit.core.context import Context, Event, fingerprint, without_repeats
 from buildkit.core.errors import BuildkitError, InputError, suggest
 from buildkit.core.files import output_folder, write_if_changed
 from buildkit.core.ledger import Upgrade
@@ -257,7 +257,8 @@ class _Run:
             earlier = folder.earlier
         records = list(filter(None, (earlier, incomplete.earlier)))
         scratch.mkdir()
-        gatherer = Gatherer(self._context, Pins(request, records, self._upgrade), scratch)
+        context = _naming_target(self._context, name) if self._is_several else self._context
+        gatherer = Gatherer(context, Pins(request, records, self._upgrade), scratch)
         if request.settings.is_locked:
             gatherer.house = earlier = lock.exact_set(request)
         self.targets[name] = _Target(gatherer, folder, incomplete, earlier)
@@ -310,6 +311,16 @@ class _Run:
             changes = changes_since(target.earlier, house) if target.earlier else ()
             houses[name] = replace(house, changes=changes)
         return Wheelhouses(houses, self._failures)
+
+
+def _naming_target(context: Context, name: str) -> Context:
+    """Return a context whose steps and remarks start with the target's name."""
+
+    def listen(event: Event) -> None:
+        is_named = event.kind in ("step", "note", "warning")
+        context.emit(replace(event, message=f"{name}: {event.message}") if is_named else event)
+
+    return replace(context, listener=listen)
 
 
 def _plan(target: _Target) -> None:

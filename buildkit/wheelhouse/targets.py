@@ -76,7 +76,8 @@ def _adopt(targets: Mapping[str, Gatherer], proposals: Mapping[str, tuple[str, s
         for target, house, shared in before:
             target.shared, old = {**shared, **proposals}, house.versions
             if any(old.get(name, version) != version for name, (version, _) in proposals.items()):
-                target.plan()
+                with target.using_indexes():
+                    target.plan()
             new, pins = target.house.versions, old.items() & target.preferred.items()
             moves_a_pin = any(new.get(name, version) != version for name, version in pins)
             if moves_a_pin or builds_of(target.house) - builds_of(house):
