@@ -32,6 +32,7 @@ GIVEN = "given as a file"
 
 _FILE_NAME = re.compile(r"([^-]+)-([^-]+(?:-\d[^-]*)?)-([^-]+)-([^-]+)-([^-]+)\.whl", re.IGNORECASE)
 _DATA_FILE = re.compile(r"[^/]+\.data/(purelib|platlib|scripts|data)/(.+)", re.DOTALL)
+_WHEEL_FILE = re.compile(r"[^/]++(?<=\.dist-info)/WHEEL")
 _HEADER = re.compile(r"^([\w-]+):(.*(?:\n[ \t].*)*)", re.MULTILINE)
 _SCHEME = {"scripts": "bin/", "data": ""}
 _MAX_METADATA_BYTES = 256 << 20
@@ -210,8 +211,8 @@ def read_wheel(path: Path) -> Wheel:
             "Give a file with its original name, such as demo-1.0-py3-none-any.whl.",
         ) from error
     with open_zip(path) as archive:
-        _metadata_in(archive)
         wheel = wheel_in(path, archive)
+        _metadata_in(archive, wheel.dist_info)
     try:
         SpecifierSet(wheel.metadata.requires_python)
         wheel.dependencies  # noqa: B018  # which parses them
@@ -235,11 +236,11 @@ def wheel_in(path: Path, archive: Zip) -> Wheel:
 def read_metadata(wheel: Path) -> bytes:
     """Return a wheel's METADATA file. Fail if the archive is damaged or cannot be installed."""
     with open_zip(wheel) as archive:
-        return _metadata_in(archive)
+        return _metadata_in(archive, _dist_info(archive))
 
 
-def _metadata_in(archive: Zip) -> bytes:
-    if raw := _read(archive, f"{_dist_info(archive)}/METADATA"):
+def _metadata_in(archive: Zip, dist_info: str) -> bytes:
+    if raw := _read(archive, f"{dist_info}/METADATA"):
         return raw
     raise InputError(f"{archive.label} is not a wheel: it has no METADATA.", _REBUILD)
 
@@ -272,7 +273,7 @@ def record_digest(algorithm: str, digest: bytes) -> str:
 
 def _dist_info(archive: Zip) -> str:
     """Return the name of the .dist-info folder. Fail if the archive cannot be installed."""
-    found = [m for m in archive.members if re.fullmatch(r"[^/]+\.dist-info/WHEEL", m)]
+    found = list(filter(_WHEEL_FILE.fullmatch, archive.members))
     if len(found) != 1:
         raise InputError(
             f"{archive.label} is not a wheel: it has {len(found)} .dist-info/WHEEL files, not one.",
