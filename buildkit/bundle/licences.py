@@ -20,7 +20,8 @@ from buildkit.records import sbom
 from buildkit.sandbox.system import stand_in_folder
 from buildkit.target.profile import Profile
 from buildkit.toolchain import musl
-from buildkit.toolchain.python import get_python, musl_release
+from buildkit.toolchain.musl_python import parts_of
+from buildkit.toolchain.python import get_python, get_target_python, musl_release
 from buildkit.toolchain.sysroot import SysrootChoice, choose_libc_to_run_on, get_sysroot
 
 _LICENCE_NAME = re.compile(r"(?i)licen[cs]e|copying|copyright|notice")
@@ -30,7 +31,6 @@ _GLIBC_TEXTS = (  # as Red Hat has them from 8 on, as it had before, and as Debi
     *("doc/libc6/copyright", "common-licenses/LGPL-2.1"),
 )
 _DATA_PACKAGES = ("python", "tzdata", "ca-certificates")
-_IN_PYTHON_FOR_MUSL = ("libffi", "libzlib")
 
 Part = tuple[sbom.Entry, Iterable[Path]]
 """A component, and the files with its licence."""
@@ -88,16 +88,16 @@ def _is_licence(name: str, site: Path) -> bool:
 
 
 def _python_and_libraries(context: Context, application: Application) -> Iterator[Part]:
-    """Yield the conda packages of which the tree has files, or for musl what stands for them."""
+    """Yield the conda packages of which the tree has files, and the parts of a Python for musl."""
     profile, python = application.sandbox.profile, application.sandbox.python
-    prefix = get_python(context, python, profile.arch).prefix
+    is_musl = profile.libc.kind == "musl"
+    prefix = get_python(context, python, "x86_64" if is_musl else profile.arch).prefix
     packages = conda.packages_in(prefix)
-    if profile.libc.kind == "musl":  # built from source, under the same licences
-        for each in packages:
-            if each.name in ("python", *_IN_PYTHON_FOR_MUSL):
-                version = musl_release(python) if each.name == "python" else ""
-                purl = f"pkg:generic/{each.name}@{version}".rstrip("@")
-                yield _component(each.name, version, purl, each.licence), each.licence_files
+    if is_musl:  # built from source, with only conda's time zones and certificates
+        built = get_target_python(context, python, profile).prefix
+        for part in parts_of(built, musl_release(python)):
+            purl = f"pkg:generic/{part.name}@{part.version}"
+            yield _component(part.name, part.version, purl, part.licence), part.licence_files
         packages = [each for each in packages if each.name in _DATA_PACKAGES[1:]]
     else:
         packages += conda.packages_in(stand_in_folder(context, profile.arch).parent)
@@ -126,7 +126,7 @@ def _libc(context: Context, profile: Profile, version: str) -> Part:
     if (kind := profile.libc.kind) == "musl":
         licence, texts = (
             "MIT",
-            sorted(musl.get(context, musl.from_source()).root.glob("licenses/*")),
+            sorted(musl.get(context, musl.from_source(profile.arch)).root.glob("licenses/*")),
         )
     else:
         licence, texts = "LGPL-2.1-or-later", _glibc_texts(context, profile)

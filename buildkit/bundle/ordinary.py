@@ -32,7 +32,6 @@ from buildkit.sandbox.installed import cached_tree, compile_bytecode
 from buildkit.sandbox.sandbox import Sandbox
 from buildkit.sandbox.system import PREFIX, stand_in_folder
 from buildkit.sandbox.test import SmokeResult, Test
-from buildkit.target.profile import Profile
 from buildkit.toolchain.libc import library_folders
 from buildkit.toolchain.python import get_python
 
@@ -47,8 +46,8 @@ _MOVED_VARIABLES = {
 _SHELL, _SHELL_FOLDER = Path("/bin/sh"), "/.shell"
 
 
-def check_request(context: Context, settings: BundleSettings, profile: Profile) -> None:
-    """Fail on a bad test command. Warn of stored secrets, and of what the target's Python lacks."""
+def check_request(context: Context, settings: BundleSettings) -> None:
+    """Fail on a bad test command, and warn of secrets that would be stored."""
     if settings.test_command is not None:
         Command.parse(settings.test_command)
     if stored := simulate.possible_secrets(settings.environment or {}):
@@ -56,8 +55,6 @@ def check_request(context: Context, settings: BundleSettings, profile: Profile) 
             f"The values of {', '.join(stored)} are written into the bundle, which is not "
             "encrypted.\nTo keep a secret out of it, set the variable when you start the bundle."
         )
-    if profile.libc.kind == "musl":
-        context.warn("The Python for musl has no ssl, sqlite3, bz2 or lzma.")
 
 
 def stage_runtime(

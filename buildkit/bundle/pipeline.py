@@ -102,7 +102,7 @@ def _read_request(context: Context, settings: BundleSettings) -> _Request:
     if run:
         run, included = enclave.check_request(context, settings, run, included)
     else:
-        ordinary.check_request(context, settings, profile)
+        ordinary.check_request(context, settings)
     settings = replace(settings, backport=settings.backport and earlier.backport)
     profile, script = run.profile if run else profile, None
     if run or settings.has_entry_point:  # an enclave with no entry point runs its test

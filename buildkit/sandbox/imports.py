@@ -163,9 +163,9 @@ def _modules_of_extras(distribution: PathDistribution) -> list[str]:
 
 
 def _promised_but_absent(sandbox: Sandbox) -> list[str]:
-    """Return what the target has and the sandbox lacks, such as X11 or Alpine's `_ssl`."""
+    """Return the libraries that the target has and the sandbox lacks, such as OpenGL."""
     if sandbox.profile.libc.kind != "glibc":
-        return ["_ssl", "_sqlite3", "_bz2", "_lzma"]
+        return []
     libdir = inside(sandbox.system.root, sandbox.system.libdir)
     promised = sorted(target_policy(sandbox.profile).libraries_with_python)
     return [it for it in promised if not (libdir / it).exists()]

@@ -102,10 +102,10 @@ def run_wheelhouse_tests(
             quiet = replace(context, listener=_only_warnings(context))
             return {name: ScriptTest(it).run(quiet, sandbox) for name, it in scripts.items()}
 
-        _check_with_pip(context, request, sandbox, packages, wheels)
         # Without namespaces, tests that run side by side would compete for ports and files.
         start = nullcontext if sandbox.weak_loader else in_background
         with start(run_smoke_tests) as smoke_results:
+            _check_with_pip(context, request, sandbox, packages, wheels)
             outcomes = list(_test_imports(context, sandbox, tested))
             if scripts and all(each.result.passed for each in outcomes):
                 context.step(f"Running the smoke tests of {', '.join(scripts)}")

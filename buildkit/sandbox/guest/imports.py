@@ -43,7 +43,7 @@ class ImportPlan:
     optional: list[str]
     """The modules of the packages that only its extras require, in lower case."""
     unavailable: list[str]
-    """Libraries and modules that the target has, and only the sandbox lacks."""
+    """Libraries that only the sandbox lacks, and modules that exist only inside a program."""
     check: str
     """The source of the package's check, if it has one."""
     gaps: list[str]
@@ -72,7 +72,7 @@ class ImportPlan:
         return [f"{package}.{each.stem}" for each in naming if not each.stem.startswith("__")]
 
     def is_untestable(self, name: str, error: BaseException) -> bool:
-        """Whether a package only lacks a module that the target's Python has. Notes the gap."""
+        """Whether a package only lacks a module of the wheel's own program. Notes the gap."""
         lacking = error.name if isinstance(error, ModuleNotFoundError) else None
         if lacking in self.unavailable:
             self.gaps.append(f"{name} was left out, since the sandbox's Python lacks {lacking}.")

@@ -1,0 +1,93 @@
+"""Installed wheels and their bytecode stay in the cache, where no test can change them."""
+
+import os
+import threading
+import time
+from uuid import uuid4
+
+import pytest
+
+from buildkit import Context, prune_cache, smoke_test
+from buildkit.sandbox.sandbox import Sandbox
+from tests.support import indexes
+from tests.support.confinement import confined_cli
+
+pytestmark = pytest.mark.toolchain
+
+PROFILE = "manylinux_2_17"
+NOTHING_IS_COMPILED = """
+import importlib.machinery, os
+def refuse(self, source, path, **options):
+    raise SystemExit(f"{{path}} has no bytecode")
+importlib.machinery.SourceFileLoader.source_to_code = refuse
+import {name}, asyncio, email.mime.text
+print(os.stat({name}.__cached__).st_ino)
+"""
+
+
+@pytest.fixture
+def name():
+    return f"p{uuid4().hex}"
+
+
+def copies_of(name):
+    return sorted(Context().home.glob(f"installed/wheel-{name}-*/**/{name}.py"))
+
+
+@pytest.mark.parametrize("profile", [PROFILE, "manylinux_2_28-aarch64"])
+def test_a_wheel_is_installed_once_with_all_its_bytecode(name, tmp_path, profile):
+    wheel, script = indexes.wheel(tmp_path, name), tmp_path / "script.py"
+    script.write_text(NOTHING_IS_COMPILED.format(name=name))
+    result = smoke_test(wheel, profile, script=script)
+    assert result.passed, result.output
+    (module,) = copies_of(name)
+    assert [int(result.output)] == [it.stat().st_ino for it in module.parent.glob("*/*.pyc")]
+    assert smoke_test(wheel, profile, script=script).output == result.output
+
+
+def test_a_rebuilt_wheel_is_installed_anew_and_old_ones_do_not_pile_up(name, tmp_path):
+    for number in range(5):
+        wheel = indexes.wheel(tmp_path, name, text=f"print('build', {number})")
+        assert f"build {number}" in smoke_test(wheel, PROFILE).output
+    assert len(copies_of(name)) == 4
+
+
+def test_no_test_can_change_what_the_next_one_sees(name, tmp_path):
+    spoils = "print('intact'); text = open(__file__).read()\n"
+    spoils += "open(__file__, 'r+').write(text.replace('intact', 'spoilt'))"
+    wheel = indexes.wheel(tmp_path, name, text=spoils)
+    assert "Read-only file system" in smoke_test(wheel, PROFILE).output
+    assert confined_cli("test", wheel, "--profile", PROFILE).returncode == 0
+    assert smoke_test(wheel, PROFILE).output.splitlines()[1] == "intact"
+
+
+def test_a_truncated_file_is_installed_again(name, tmp_path):
+    wheel = indexes.wheel(tmp_path, name, text="print('whole')")
+    smoke_test(wheel, PROFILE)
+    os.truncate(*copies_of(name), 0)
+    assert "whole" in smoke_test(wheel, PROFILE).output
+
+
+def test_pruning_removes_installed_packages(tmp_path):
+    (entry := tmp_path / "installed/wheel-demo-3.11-0123456789ab").mkdir(parents=True)
+    assert [each.path for each in prune_cache(context=Context(tmp_path))] == [entry]
+    assert not entry.exists()
+
+
+def test_both_cpus_run_side_by_side_and_a_native_failure_ends_both(name, tmp_path, monkeypatch):
+    monkeypatch.delenv("BUILDKIT_QEMU")
+    (script := tmp_path / "script.py").write_text(
+        "import os, sys, time\n"
+        "time.sleep(3600) if 'QEMU_CPU' in os.environ else sys.exit('natively')"
+    )
+    both, run = threading.Barrier(2, timeout=60), Sandbox.run
+
+    def run_once_both_have_started(*arguments, **options):
+        both.wait()
+        return run(*arguments, **options)
+
+    monkeypatch.setattr(Sandbox, "run", run_once_both_have_started)
+    started = time.monotonic()
+    result = smoke_test(indexes.wheel(tmp_path, name), PROFILE, script=script)
+    assert (result.passed, result.emulated, result.output) == (False, False, "natively\n")
+    assert time.monotonic() - started < 300
