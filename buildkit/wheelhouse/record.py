@@ -154,7 +154,7 @@ class Wheelhouse(JsonModel):
 
 @dataclass(frozen=True)
 class Wheelhouses(JsonModel):
-    """The sets of several targets. Each goes by the name of its folder, such as rhel8-py3.12."""
+    """The sets of several targets. Each goes by the name of its folder."""
 
     JSON_FIELDS = ("targets", "differences", "errors")
 

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
+from textwrap import indent
 
 from packaging.version import Version
 
@@ -105,7 +106,10 @@ def describe_several(houses: Wheelhouses, output: Path) -> str:
             why: [name for name in answers if answers[name] == why] for why in answers.values()
         }
         return "\n\n".join("\n  ".join([f"On {', '.join(alike[why])}:", *why]) for why in alike)
-    blocks = [describe(house, output / name) for name, house in houses.targets.items()]
+    blocks = [
+        f"For {name}:\n{indent(describe(house, output / name), '  ')}"
+        for name, house in houses.targets.items()
+    ]
     if differences := houses.differences:
         rows = [["Package", *houses.targets]]
         rows += ([name, *(it or "-" for it in row.values())] for name, row in differences.items())
