@@ -77,7 +77,8 @@ class LibrarySearch:
         self.is_complete = True
         """False if the build has gone without a library only because of --offline."""
         self._context, self._workspace = context, workspace
-        self._declined = set(_recall(context, plan).get("declined", ()))
+        self._declined: set[str] = set()
+        self._declined_before = set(_recall(context, plan).get("declined", ()))
         self._working: Plan | None = None
         self._attempts = 0
         self._before = set(context.ledger.used), set(context.ledger.entries)
@@ -146,7 +147,10 @@ class LibrarySearch:
     def remember(self) -> None:
         """Record the outcome, so that the next build starts with the right libraries."""
         if self._may_add and self.is_complete:
-            added, declined = self.plan.added_libraries, sorted(self._declined)
+            added, declined = (
+                self.plan.added_libraries,
+                sorted(self._declined | self._declined_before),
+            )
             record = {"key": _memory_key(self.plan), "added": added, "declined": declined}
             write_if_changed(self._workspace.folder / _MEMORY, json.dumps(record))
 
@@ -159,7 +163,8 @@ class LibrarySearch:
         return name not in {*map(_short_name, self.plan.native_libraries), *self._declined}
 
     def _is_optional(self, name: str) -> bool:
-        return self._is_new(name) and not known_libraries()[name].only_if_required
+        is_wanted = not (known_libraries()[name].only_if_required or name in self._declined_before)
+        return is_wanted and self._is_new(name)
 
     def _asked(self, *, has_failed: bool) -> dict[str, str]:
         """Return the libraries that the attempt has asked for in vain, and what it asked for."""

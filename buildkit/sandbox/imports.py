@@ -67,7 +67,8 @@ def import_script(sandbox: Sandbox, files: Sequence[Path] | None = None) -> str:
     site, wanted, wheels = site_packages(Path(), sandbox.python), set(files), []
     for folder in (it.parent for it in files if it.name == "METADATA" and it.parents[1] == site):
         distribution = PathDistribution(sandbox.prefix / folder)
-        listed = sorted(wanted.intersection(sandbox.files_of(folder.name)))
+        own = sandbox.files_of(folder.name)
+        listed = sorted(each for each in own if each in wanted or each.parent == Path("bin"))
         wheels.append(_plan_imports(sandbox, distribution, listed))
     worker = read_text(Path(__file__).parent / "guest/imports.py")
     return f"{worker}\n\nmain({wheels!a})\n"

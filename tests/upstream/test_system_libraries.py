@@ -1,0 +1,134 @@
+"""Real packages that need system libraries, with no hint of which."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+from fnmatch import filter as matching
+from pathlib import Path
+
+import pytest
+
+from buildkit import Context
+from buildkit.network import conda
+from buildkit.recipe.libraries import known_libraries
+
+pytestmark = pytest.mark.upstream
+
+WORK = {
+    "mysqlclient": """
+import ctypes, MySQLdb._mysql as client
+api = ctypes.CDLL(client.__file__)
+api.mysql_init.restype = api.mysql_client_find_plugin.restype = ctypes.c_void_p
+connection = ctypes.c_void_p(api.mysql_init(None))
+assert api.mysql_client_find_plugin(connection, b"caching_sha2_password", 2)
+""",
+    "pygraphviz": """
+import pygraphviz
+assert b"<svg" in pygraphviz.AGraph("digraph { a -> b }").draw(format="svg", prog="dot")
+""",
+    "python-ldap": """
+import ctypes, _ldap
+sasl = ctypes.CDLL(_ldap.__file__)
+sasl.sasl_client_init(None)
+sasl.sasl_global_listmech.restype = ctypes.POINTER(ctypes.c_char_p)
+assert b"GSSAPI" in iter(iter(sasl.sasl_global_listmech()).__next__, None)
+""",
+    "pyodbc": "import pyodbc; assert pyodbc.drivers() == []",
+    "python-snappy==0.6.1": "import snappy; assert snappy.uncompress(snappy.compress(b'a' * 99))",
+    "pyaudio": "import pyaudio; assert pyaudio.get_sample_size(pyaudio.paInt24) == 3",
+    "pycurl": "import pycurl; assert 'https' in pycurl.version_info()[8]",
+}
+QUERY = """
+import psycopg2, sys
+cursor = psycopg2.connect(sys.argv[1]).cursor()
+cursor.execute("select ssl, %s * 7 from pg_stat_ssl where pid = pg_backend_pid()", [6])
+print(cursor.fetchone())
+"""
+
+
+def wheelhouse(cli, folder, *arguments, profile="manylinux_2_28"):
+    options = ("--profile", profile, "-o", folder / "house", "--format", "json")
+    result = cli("wheelhouse", *arguments, *options, cwd=folder, timeout=None)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+@pytest.mark.parametrize("requirement", WORK)
+def test_a_package_gets_its_libraries_and_works(cli, tmp_path, requirement):
+    (tmp_path / "work.py").write_text(WORK[requirement])
+    from_source = ("--build", requirement.partition("==")[0]) * (requirement != "pygraphviz")
+    wheelhouse(cli, tmp_path, requirement, *from_source, "--test-command", "python work.py")
+
+
+@pytest.mark.parametrize("profile", ["manylinux_2_28-aarch64", "musllinux_1_2"])
+def test_psycopg2_builds_for_other_targets(cli, tmp_path, profile):
+    house = wheelhouse(cli, tmp_path, "psycopg2", profile=profile)
+    assert "Computed and verified: psycopg2" in house["test"]
+
+
+@pytest.fixture
+def postgresql():
+    """The address of a server on loopback that has TLS, and the path of its certificate."""
+    programs = max(Path("/usr/lib/postgresql").glob("*/bin"))  # Debian's package postgresql
+    user = "nobody" if os.getuid() == 0 else None  # it refuses to run as root
+    with tempfile.TemporaryDirectory() as folder, socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+        free.close()
+        if user:
+            shutil.chown(folder, user)
+
+        def run(program, arguments):
+            subprocess.run([program, *arguments], cwd=folder, user=user, check=True)
+
+        run(programs / "initdb", ["-D", "data", "-U", "tester", "-A", "trust", "--no-sync"])
+        request = (
+            "req -x509 -nodes -subj /CN=127.0.0.1 -keyout data/server.key -out data/server.crt"
+        )
+        run("openssl", request.split())
+        options = f"-h 127.0.0.1 -p {port} -k {folder} -c ssl=on"
+        run(programs / "pg_ctl", ["-D", "data", "-l", "log", "-o", options, "start"])
+        try:
+            yield f"postgresql://tester@127.0.0.1:{port}/postgres", f"{folder}/data/server.crt"
+        finally:
+            run(programs / "pg_ctl", ["-D", "data", "stop"])
+
+
+def test_psycopg2_queries_postgresql_over_tls(cli, tmp_path, postgresql):
+    wheelhouse(cli, tmp_path, "psycopg2")
+    shutil.unpack_archive(next(tmp_path.glob("house/*.whl")), tmp_path / "site", "zip")
+    address, certificate = postgresql
+
+    def query(root):
+        command = [sys.executable, "-c", QUERY, f"{address}?sslmode=verify-full&sslrootcert={root}"]
+        return subprocess.run(command, cwd=tmp_path / "site", capture_output=True, text=True)
+
+    assert query(certificate).stdout == "(True, 42)\n"
+    assert "certificate verify failed" in query("system").stderr
+
+
+def test_the_table_agrees_with_each_of_its_packages_that_is_in_the_cache():
+    prefixes = (each.parent for each in Context().folder("toolchains").glob("*/conda-meta"))
+    checked, faults = set(), set()
+    for packages in map(conda.packages_in, prefixes):
+        files = [name for each in packages for name in each.files]
+        for name, library in known_libraries().items():
+            if {library.conda, *library.also} <= {each.name for each in packages}:
+                checked.add(name)
+                places = {
+                    "include/*{}": library.headers,
+                    "*/pkgconfig/{}.pc": library.pkg_config,
+                    "bin/{}": library.programs,
+                    "lib/*lib{}.so": library.links,
+                }
+                # Some names are those of a rival that it can replace, so one of each kind will do.
+                for place, names in places.items():
+                    if names and not any(matching(files, place.format(it)) for it in names):
+                        faults.add((name, place.format(names[0])))
+    print(f"Checked {len(checked)}:", *sorted(checked))
+    assert checked
+    assert not faults
