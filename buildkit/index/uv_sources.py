@@ -30,6 +30,8 @@ class Source:
     stated_in: Pyproject
     url: str = ""
     index: Mapping[str, Any] | None = None
+    missing: str = ""
+    """What the table refers to and does not define, if it has neither."""
 
 
 @dataclass(frozen=True)
@@ -97,19 +99,19 @@ class UvProject:
         if "index" in entry:
             if index := next((it for it in self.indexes if it.get("name") == entry["index"]), None):
                 return Source(self.pyproject, index=index)
-            cause = f"{name} is to come from the index '{entry['index']}', which is not defined."
+            missing = f"the index '{entry['index']}', which is not defined"
         elif entry.get("workspace"):
             for member in (self.root, *self.root.members):
                 if canonicalize_name(member.pyproject.name) == canonicalize_name(name):
                     return Source(self.pyproject, member.folder.as_uri())
-            cause = f"{name} is to come from the workspace, which has no such member."
+            missing = "the workspace, which has no such member"
         elif "path" in entry:
             return Source(self.pyproject, self.address(entry["path"]))
         else:
             ref = entry.get("rev") or entry.get("tag") or entry.get("branch")
             url = git_url(entry["git"], ref) if "git" in entry else entry["url"]
             return Source(self.pyproject, with_subdirectory(url, entry.get("subdirectory")))
-        raise self.pyproject.error(["tool", "uv", "sources", name], cause)
+        return Source(self.pyproject, missing=missing)
 
     def _member_folders(self) -> set[Path]:
         def matching(pattern: str) -> Iterable[Path]:
@@ -161,7 +163,7 @@ def _misplaced(names: Collection[str], pyproject: Path, target: ResolveRequest) 
     for name in sorted(sources.keys() & names):
         if not _is_followed(name, source := sources[name]):
             place = source.index["url"] if source.index else source.url
-            yield f"{name}: {without_login(place)}, in {source.stated_in}"
+            yield f"{name}: {source.missing or without_login(place)}, in {source.stated_in}"
 
 
 def _is_followed(name: str, source: Source) -> bool:

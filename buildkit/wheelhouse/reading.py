@@ -36,6 +36,8 @@ class Reading(Requirements):
     build_constraints: list[Requirement] = field(default_factory=list)
     projects: dict[Path, set[str]] = field(default_factory=dict)
     """Each pyproject.toml whose tables are followed, with its extras and groups in use."""
+    unfollowed: set[Path] = field(default_factory=set)
+    """Those of them with a source that leads nowhere."""
 
     def holds(
         self,

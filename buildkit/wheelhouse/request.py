@@ -98,6 +98,8 @@ class WheelhouseRequest:
     build_constraints: tuple[Requirement, ...]
     followed: frozenset[Path]
     """The pyproject.toml files whose tables have been read."""
+    unfollowed: frozenset[Path]
+    """Those of them with a source that leads nowhere."""
 
     @property
     def backport_platforms(self) -> tuple[str, ...]:
@@ -132,8 +134,9 @@ class WheelhouseRequest:
     def check_uv_sources(self, packages: Sequence[Package], checkouts: Sequence[Path] = ()) -> None:
         """Fail if an index would supply a package that [tool.uv.sources] places elsewhere.
 
-        That can happen only for tables that were not there to be read: those of the `checkouts`
-        of repositories, and of a folder that only another package's metadata names.
+        That can happen for a source that leads nowhere, and for tables that could not be read
+        beforehand: those of the `checkouts` of repositories, and of a folder that only another
+        package's metadata names.
         """
         given = {
             name_of(it) for it in self.all_lines if it.requirement.url or it.hashes or it.is_locked
@@ -147,7 +150,9 @@ class WheelhouseRequest:
             if os.path.isdir(each)  # noqa: PTH112
         }
         with network.overriding(self.index_settings):
-            check_from_index(names - given, sorted(tables - self.followed), self.target)
+            check_from_index(
+                names - given, sorted(tables - self.followed | self.unfollowed), self.target
+            )
 
     def building(self, package: Package, others: Sequence[Package]) -> AbstractContextManager[None]:
         """Return a block in which the package is built against the releases that it will run with.
@@ -323,6 +328,7 @@ def read_request(
         sources=sources,
         build_constraints=tuple(found.build_constraints),
         followed=frozenset(each.resolve() for each in found.projects),
+        unfollowed=frozenset(found.unfollowed),
     )
 
 

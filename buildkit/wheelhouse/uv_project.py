@@ -33,8 +33,10 @@ def follow_sources(reading: Reading, project: UvProject, chosen: Collection[str]
     for name, source in project.sources(reading.holds, chosen).items():
         if source.index:
             reading.set_option(PACKAGE_INDEXES, f"{name}={_address(source.index)}")
-        else:
+        elif source.url:
             reading.add_source(name, source.url, where)
+        else:  # which matters only if the package is needed
+            reading.unfollowed.add(project.folder / "pyproject.toml")
     for member in project.root.members:  # also one that only another package requires
         if member.pyproject.name and member.folder != project.folder:
             reading.add_source(member.pyproject.name, member.folder.as_uri(), where)
