@@ -42,7 +42,7 @@ def test_a_given_or_probed_patch_release_is_kept(client, make, python, probed, e
 def test_a_record_keeps_the_patch_release(client, make):
     make("client", python="3.11.2")
     assert releases(make("client", python=None, locked=True)) == ["client 1.0", "early 1.0"]
-    with pytest.raises(InputError, match="3.11.9"):
+    with pytest.raises(InputError, match=r"3.11.9"):
         make("client", python="3.11.9", locked=True)
 
 
@@ -51,7 +51,7 @@ def test_a_project_narrows_the_patch_releases(client, make):
     for python in ("3.11", "3.11.2"):
         house = make(requirement_files=["."], python=python, dry_run=True)
         assert releases(house) == ["client 1.0", "early 1.0"]
-    with pytest.raises(InputError, match="==3.11.2, not 3.11.9"):
+    with pytest.raises(InputError, match=r"==3.11.2, not 3.11.9"):
         make(requirement_files=["."], python="3.11.9")
     with pytest.raises(InputError, match="empty"):
         make(text="client; python_full_version == '3.11.2'", python="3.11.9")

@@ -105,7 +105,7 @@ def test_a_poetry_locks_hashes_count_and_a_stale_one_is_refused(
 ):
     poetry_project(lock_version)
     wheel(index.folder, "speed", text="# replaced")
-    with pytest.raises(BuildkitError, match="speed.*hashes"):
+    with pytest.raises(BuildkitError, match=r"speed.*hashes"):
         read("poetry.lock")
     write({"pyproject.toml": POETRY.replace("^1.0", "^1.5")})
     with pytest.raises(InputError, match=r"(?s)out of date.*poetry lock"):

@@ -136,7 +136,7 @@ def test_a_locked_file_must_have_its_hash(read, index):
     uv_lock()
     assert read("uv.lock") == ["leaf 1.0"]
     write({"uv.lock": Path("uv.lock").read_text().replace(digest(path), "0" * 64)})
-    with pytest.raises(BuildkitError, match="hash|checksum"):
+    with pytest.raises(BuildkitError, match=r"hash|checksum"):
         read("uv.lock")
 
 

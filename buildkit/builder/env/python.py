@@ -30,7 +30,7 @@ from buildkit.toolchain.python import TargetPython, get_target_python
 from buildkit.toolchain.render import write_template
 
 if TYPE_CHECKING:
-    from buildkit.index.uv import Resolution
+    from buildkit.index.install import Resolution
 
 _CROSS_MODULE = "buildkit_target.py"
 _COMPILED_IN = (".h", ".a")
