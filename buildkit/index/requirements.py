@@ -68,8 +68,6 @@ class Line:
     """Files that a lock names, beside those of the indexes."""
     is_locked: bool = False
     """Whether a lock lists it. It is then taken as it stands, and its dependencies are not read."""
-    version: str = ""
-    """What a lock says of a folder's or a repository's version."""
 
 
 @dataclass(frozen=True)

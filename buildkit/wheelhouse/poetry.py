@@ -62,7 +62,8 @@ class PoetryProject:
 
     def requirements(self, chosen: Collection[str]) -> Iterator[Requirement]:
         """Yield what its own tables require, with the `chosen` extras and groups."""
-        for name, entry in self._entries(chosen, with_main=self._pyproject.dependencies is None):
+        is_in_charge = "dependencies" not in self._pyproject.table("project")
+        for name, entry in self._entries(chosen, with_main=is_in_charge):
             extras, versions = ",".join(entry.get("extras", ())), entry.get("version", "*")
             yield Requirement(f"{name}[{extras}]{_specifiers(versions)[-1]}")
 
@@ -265,7 +266,7 @@ class PoetryProject:
         url = self._address(
             {key: source["url"], "rev": ref, "subdirectory": source.get("subdirectory")}
         )
-        return Line(Requirement(f"{name} @ {url}"), where, hashes, is_locked=True, version=version)
+        return Line(Requirement(f"{name} @ {url}"), where, hashes, is_locked=True)
 
 
 def _specifiers(constraint: str) -> list[str]:

@@ -5,6 +5,7 @@ import re
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -102,8 +103,12 @@ def _read_any(reading: Reading, place: str | Path) -> None:
     elif path.suffix.lower() in _YAML:
         EnvironmentFile(path).add_to(reading)
     else:
+        before = len(reading.wanted)
         reading.read(path.as_uri())
         if read_text(path).startswith(HEADER):  # a wheelhouse's, with the wheels beside it
+            reading.wanted[before:] = [
+                replace(it, is_locked=True) for it in reading.wanted[before:]
+            ]
             reading.set_option("no-index", "1")
             reading.set_option("find-links", path.parent.as_uri())
     return None
@@ -133,7 +138,7 @@ class _Project:
                 check_known(self._where, chosen, known.union(poetry.choices if poetry else ()))
             wanted, in_use = self._requirements(chosen, poetry)
             self._follow(in_use, poetry)
-            uv_project.follow_settings(reading, self._uv)
+            uv_project.follow_settings(reading, self._uv, is_locked=bool(lock))
             if poetry:
                 poetry.follow_indexes()
             if lock == "uv.lock":
@@ -272,7 +277,7 @@ def _pylock_line(package: "pylock.Package", folder: Path, where: str) -> Line:
         if vcs := package.vcs:
             url = f"{vcs.type}+{url.removeprefix(f'{vcs.type}+')}@{vcs.commit_id}"
         wanted = Requirement(f"{package.name} @ {with_subdirectory(url, direct.subdirectory)}")
-        return Line(wanted, where, hashes, is_locked=True, version=str(package.version or ""))
+        return Line(wanted, where, hashes, is_locked=True)
     links = tuple(Link(address(each), hashes=dict(each.hashes)) for each in files)
     pin = f"=={package.version}" if package.version else ""
     return Line(Requirement(package.name + pin), where, hashes, links=links, is_locked=True)

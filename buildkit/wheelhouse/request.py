@@ -94,7 +94,7 @@ class WheelhouseRequest:
     excluded: frozenset[str]
     """The projects that are left out, whoever requires them."""
     sources: Mapping[str, Line]
-    """The addresses that projects' tables give packages. Each is among the lines above too."""
+    """The addresses that projects' tables give packages."""
     build_constraints: tuple[Requirement, ...]
     followed: frozenset[Path]
     """The pyproject.toml files whose tables have been read."""
@@ -299,7 +299,8 @@ def read_request(
     excluded = found.excluded | set(map(name_of, found.overrides)) - set(map(name_of, overrides))
     excluded -= locked.keys()
     wanted = [_from_source(each, sources) for each in wanted if name_of(each) not in excluded]
-    constraints += (line for name, line in sources.items() if name not in map(name_of, wanted))
+    if not all(each.is_locked for each in wanted):  # so some dependencies are resolved
+        constraints += (line for name, line in sources.items() if name not in map(name_of, wanted))
     if not wanted:
         marker = found.wanted[0].requirement.marker
         why = f"has a marker that rules it out, such as: {marker}" if marker else "is excluded."

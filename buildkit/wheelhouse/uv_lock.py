@@ -22,7 +22,7 @@ from buildkit.core.toml import read_toml
 from buildkit.index.requirements import Line
 from buildkit.index.uv_sources import Source, UvProject, git_url, with_subdirectory
 from buildkit.wheelhouse.reading import Reading, check_known, reporting_malformed, shown, stale_lock
-from buildkit.wheelhouse.uv_project import listed_requirements
+from buildkit.wheelhouse.uv_project import listed_requirements, unscoped
 
 Table = Mapping[str, Any]
 _Need = tuple[str, frozenset[str], SpecifierSet | str]
@@ -114,19 +114,17 @@ def _line(
         path = Link(place).file_path if place.startswith("file:") else root.folder / place
         package = local[path := path.resolve()]
         wanted = Requirement(f"{package['name']} @ {path.as_uri()}")
-        return Line(wanted, where, hashes, is_locked=True, version=package.get("version", ""))
+        return Line(wanted, where, hashes, is_locked=True)
     wanted = Requirement(start)
-    named = [each for each in packages if each["name"] == wanted.name]
     if wanted.url:
-        version = named[0].get("version", "") if len(named) == 1 else ""
-        return Line(wanted, where, hashes, is_locked=True, version=version)
+        return Line(wanted, where, hashes, is_locked=True)
     links = (
         Link(
             file.get("url") or root.address(f"{package['source']['registry']}/{file['path']}"),
             hashes=dict([file["hash"].split(":")]) if "hash" in file else None,
         )
-        for package in named
-        if "registry" in package["source"] and start.endswith(f"=={package['version']}")
+        for package in packages
+        if "registry" in package["source"] and start == f"{package['name']}=={package['version']}"
         for file in filter(None, (*package.get("wheels", ()), package.get("sdist")))
         if not hashes or file.get("hash") in hashes
     )
@@ -152,18 +150,20 @@ def _differences(
         if member.pyproject.name and member.folder not in local:
             yield f"it lacks the project {member.pyproject.name}"
     for key, table_key in _MANIFEST.items():
-        stated = map(Requirement, listed_requirements(root.pyproject, table_key))
+        stated = map(Requirement, listed_requirements(root.pyproject, table_key, with_scoped=True))
         now = _stated(reading, stated, root.sources(reading.holds, ()), ())
         yield from _changes(
-            f"{table_key} of [tool.uv]", now, _locked(reading, manifest.get(key), ())
+            f"{table_key} of [tool.uv]", now, _locked(reading, unscoped(manifest.get(key, ())), ())
         )
-    excluded = map(canonicalize_name, listed_requirements(root.pyproject, "exclude-dependencies"))
-    if set(excluded) != set(manifest.get("excludes", ())):
+    excluded = listed_requirements(root.pyproject, "exclude-dependencies", with_scoped=True)
+    if set(map(canonicalize_name, excluded)) != set(unscoped(manifest.get("excludes", ()))):
         yield "exclude-dependencies of [tool.uv] has changed"
     for folder, package in ({root.folder: {}} | dict(local)).items():
         if folder.is_dir():
             stated = package.get("metadata", {})
-            groups = stated.get("requires-dev") or manifest.get("dependency-groups", {})
+            groups = (
+                stated.get("requires-dev", {}) if package else manifest.get("dependency-groups", {})
+            )
             is_member = not package or package["name"] in manifest.get("members", [package["name"]])
             project, used = UvProject.in_folder(folder), chosen if is_member else ()
             yield from _project_changes(reading, project, stated.get("requires-dist"), groups, used)

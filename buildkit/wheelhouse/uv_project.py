@@ -1,7 +1,7 @@
 """Follow a project's [tool.uv] table: its sources, indexes, overrides, constraints and cut-off."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from datetime import date, timedelta
 from typing import Any
 
@@ -20,9 +20,11 @@ _SWITCHES = {  # uv's key and value, and the same as pip's option and value
     ("prerelease", "allow"): ("pre", "1"),
     ("prerelease", "disallow"): ("only-final", ":all:"),
 }
-_NOT_FOLLOWED = (
-    *("config-settings", "config-settings-package", "dependency-metadata"),
-    *("extra-build-dependencies", "extra-build-variables", "resolution"),
+# The keys that are not followed. A lock has taken the first kind into account.
+_FOR_RESOLVING = ("dependency-metadata", "resolution")
+_FOR_BUILDING = (
+    *("config-settings", "config-settings-package"),
+    *("extra-build-dependencies", "extra-build-variables"),
 )
 _DAYS = {"w": 7, "d": 1, "h": 1 / 24, "m": 1 / 1440, "s": 1 / 86400}
 
@@ -43,7 +45,7 @@ def follow_sources(reading: Reading, project: UvProject, chosen: Collection[str]
     _follow_indexes(reading, project)
 
 
-def follow_settings(reading: Reading, project: UvProject) -> None:
+def follow_settings(reading: Reading, project: UvProject, *, is_locked: bool) -> None:
     """Note the settings for the whole resolution, which uv reads from a workspace's root alone."""
     root, table = project.root, project.root.table
     where = shown(root.folder / "pyproject.toml")
@@ -52,6 +54,10 @@ def follow_settings(reading: Reading, project: UvProject) -> None:
         texts = listed_requirements(root.pyproject, key)
         return [Line(parse_requirement(each, where), where) for each in texts]
 
+    for key in () if is_locked else ("override-dependencies", "exclude-dependencies"):
+        if any("package" in _keys(each) for each in table.get(key, ())):
+            cause = f"buildkit follows {key} for a single package only through a lock."
+            raise root.pyproject.error(["tool", "uv", key], cause, "Write one with: uv lock")
     reading.overrides += lines("override-dependencies")
     reading.constraints += lines("constraint-dependencies")
     reading.build_constraints += (it.requirement for it in lines("build-constraint-dependencies"))
@@ -67,17 +73,37 @@ def follow_settings(reading: Reading, project: UvProject) -> None:
         reading.set_option("uploaded-prior-to", _cut_off(newest))
     for name, newest in table.get("exclude-newer-package", {}).items():
         reading.set_option(PACKAGE_DATES, f"{canonicalize_name(name)}={_cut_off(newest)}")
-    if ignored := ", ".join(key for key in _NOT_FOLLOWED if table.get(key)):
+    keys = _FOR_BUILDING if is_locked else (*_FOR_RESOLVING, *_FOR_BUILDING)
+    if ignored := ", ".join(key for key in keys if table.get(key)):
         reading.context.warn(
             f"buildkit does not follow these keys of [tool.uv] in {where}: {ignored}."
         )
 
 
-def listed_requirements(pyproject: Pyproject, key: str) -> list[str]:
-    """Return the requirements in one of [tool.uv]'s lists. One with hashes is a table."""
+def listed_requirements(pyproject: Pyproject, key: str, *, with_scoped: bool = False) -> list[str]:
+    """Return the requirements in one of [tool.uv]'s lists.
+
+    Those that are scoped to one package's dependencies count only `with_scoped`.
+    """
     pyproject.strings("tool", "uv", key)  # fails unless it is a list
     items = pyproject.table("tool", "uv").get(key, ())
+    items = (
+        unscoped(items) if with_scoped else [each for each in items if "package" not in _keys(each)]
+    )
     return [each["requirement"] if isinstance(each, dict) else each for each in items]
+
+
+def unscoped(items: Iterable[Any]) -> list[Any]:
+    """Return a list of overrides or exclusions, with each scoped table replaced by its entries."""
+    return [
+        it
+        for each in items
+        for it in (each["dependencies"] if "package" in _keys(each) else [each])
+    ]
+
+
+def _keys(item: object) -> Collection[str]:
+    return item if isinstance(item, dict) else ()
 
 
 def _follow_indexes(reading: Reading, project: UvProject) -> None:

@@ -129,6 +129,17 @@ def test_the_lock_brings_a_packaged_project_and_its_pyproject_does_not(read, mak
     assert releases(both) == ["app 0.1", "leaf 1.0"]
 
 
+def test_a_set_without_an_excluded_package_can_be_read_again(make, read, index):
+    wheel(index.folder, "old", "1.0", "gui")
+    scoped = '{ package = { name = "old" }, dependencies = ["gui"] }'
+    write({"pyproject.toml": project("old", more=f"[tool.uv]\nexclude-dependencies = [{scoped}]")})
+    with pytest.raises(InputError, match="uv lock"):
+        read(".")
+    write({"pyproject.toml": project("old", more='[tool.uv]\nexclude-dependencies = ["gui"]')})
+    make(requirement_files=["."], output="first")
+    assert read("first/requirements.txt") == read("first/pylock.toml") == ["old 1.0"]
+
+
 def test_a_locked_file_must_have_its_hash(read, index):
     path = wheel(index.folder, "leaf")
     write({"pyproject.toml": project("leaf")})
@@ -136,7 +147,7 @@ def test_a_locked_file_must_have_its_hash(read, index):
     uv_lock()
     assert read("uv.lock") == ["leaf 1.0"]
     write({"uv.lock": Path("uv.lock").read_text().replace(digest(path), "0" * 64)})
-    with pytest.raises(BuildkitError, match=r"hash|checksum"):
+    with pytest.raises(BuildkitError, match=r"hash|Checksum mismatch"):
         read("uv.lock")
 
 
@@ -255,3 +266,44 @@ def test_a_malformed_file_is_named(read, files):
     write(files)
     with pytest.raises(InputError, match=next(iter(files))):
         read(*files)
+
+
+@pytest.mark.parametrize("is_locked", [True, False])
+def test_every_kind_of_source_gives_the_same_with_a_fresh_lock(
+    make, index, extra, monkeypatch, is_locked
+):
+    monkeypatch.delenv("PIP_EXTRA_INDEX_URL")
+    for name in ("by-marker", "by-extra", "replaced"):
+        wheel(index.folder, name, "9.0"), wheel(extra.folder, name, "1.0+cpu")
+    wheel(index.folder, "top", "1.0", "replaced")
+    remote, local = wheel(extra.folder, "remote"), wheel(Path("vendor").absolute(), "local")
+    library("libs/replaced")
+    library("repository/inner"), library("repository/named")
+    commit(repository := Path("repository").absolute(), "v1")
+    tables = f"""
+        [project.optional-dependencies]
+        cpu = ["By_Extra>=1"]
+        gpu = ["By_Extra>=1"]
+        [tool.uv]
+        conflicts = [[{{ extra = "cpu" }}, {{ extra = "gpu" }}]]
+        override-dependencies = ["replaced"]
+        index = [{{ name = "cpu", url = "{extra.url}", explicit = true }}]
+        [tool.uv.sources]
+        by-marker = [{{ index = "cpu", marker = "sys_platform == 'linux'" }}]
+        by-extra = [{{ index = "cpu", extra = "cpu" }}]
+        replaced = {{ path = "libs/replaced", editable = true }}
+        remote = {{ url = "{extra.url}/remote/{remote.name}" }}
+        local = {{ path = "vendor/local/{local.name}" }}
+        inner = {{ git = "{repository.as_uri()}", rev = "v1", subdirectory = "inner" }}
+    """
+    named = f"named @ git+{repository.as_uri()}@v1#subdirectory=named"
+    wanted = ("by-marker>=1", "top", "remote", "local", "inner", named)
+    write({"pyproject.toml": project(*wanted, more=tables)})
+    if is_locked:
+        uv_lock()
+    for chosen, version in (("cpu", "1.0+cpu"), ("gpu", "9.0")):
+        house = make(requirement_files=[f".[{chosen}]"], dry_run=True)
+        assert releases(house) == [
+            *(f"by-extra {version}", "by-marker 1.0+cpu", "inner", "local 1.0", "named"),
+            *("remote 1.0", "replaced 0.1", "top 1.0"),
+        ]
