@@ -91,7 +91,7 @@ class NetworkSettings:
         As in pip, its name wins over :all:. The result is empty if none does.
         """
         for key, option in product((name, ":all:"), options):
-            if key in map(canonicalize_name, ",".join(self.pip_list(option)).split(",")):
+            if key in {canonicalize_name(it) for it in ",".join(self.pip_list(option)).split(",")}:
                 return option
         return ""
 

@@ -118,7 +118,7 @@ class PoetryProject:
             else:
                 fix = "Put that beside it, or lock again with Poetry 2."
                 raise InputError(f"{where} cannot be read without its pyproject.toml.", fix)
-            hashes = {canonicalize_name(k): it for k, it in metadata.get("files", {}).items()}
+            hashes = {str(canonicalize_name(k)): it for k, it in metadata.get("files", {}).items()}
             self._reading.wanted += (self._line(where, each, hashes) for each in needed)
 
     def _tables(self, key: str) -> dict[str, Any]:
@@ -202,7 +202,7 @@ class PoetryProject:
         self, file: Path, packages: Sequence[Table], roots: Iterable[Requirement]
     ) -> list[Table]:
         """Return the packages that `roots` lead to in a lock of Poetry 1, which has no markers."""
-        pending = [
+        pending: list[tuple[str, Table]] = [
             (canonicalize_name(it.name), {"version": str(it.specifier), "extras": it.extras})
             for it in roots
             if self._reading.holds(it.marker)
@@ -225,7 +225,7 @@ class PoetryProject:
             )
             if (key := (name, package["version"], extras)) not in seen:
                 seen.add(key)
-                pending += self._dependencies(package, extras)  # type: ignore[arg-type]
+                pending += self._dependencies(package, extras)
         return list(needed.values())
 
     def _best(self, forks: Sequence[Table], limits: Sequence[Any]) -> Table | None:

@@ -158,7 +158,8 @@ def _differences(
     excluded = listed_requirements(root.pyproject, "exclude-dependencies", with_scoped=True)
     if set(map(canonicalize_name, excluded)) != set(unscoped(manifest.get("excludes", ()))):
         yield "exclude-dependencies of [tool.uv] has changed"
-    for folder, package in ({root.folder: {}} | dict(local)).items():
+    projects: dict[Path, Table] = {root.folder: {}, **local}  # a root need not be a project
+    for folder, package in projects.items():
         if folder.is_dir():
             stated = package.get("metadata", {})
             groups = (
