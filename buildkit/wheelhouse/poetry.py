@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,10 @@ from poetry.core.constraints.version import Version, parse_constraint
 from poetry.core.factory import Factory
 
 from buildkit.core.errors import InputError
+from buildkit.core.files import read_text
 from buildkit.core.pyproject import Pyproject
 from buildkit.core.toml import read_toml
+from buildkit.core.versions import version_key
 from buildkit.index.requirements import Line
 from buildkit.index.uv_sources import git_url, with_subdirectory
 from buildkit.network.settings import FIRST_INDEXES, PACKAGE_INDEXES
@@ -103,10 +106,10 @@ class PoetryProject:
             metadata, packages = lock["metadata"], lock.get("package", [])
             if int(str(metadata.get("lock-version", "1")).partition(".")[0]) > _NEWEST_LOCK:
                 raise InputError(f"{where} has a newer format than buildkit reads.", "Export it.")
-            if self._pyproject.data and metadata["content-hash"] not in self._content_hashes():
-                raise stale_lock(
-                    file, f"the dependencies in {self._where} have changed", "poetry lock"
-                )
+            if self._pyproject.data and metadata["content-hash"] != self._content_hash(
+                file, metadata
+            ):
+                raise stale_lock(file, f"{self._where} has other dependencies", "poetry lock")
             self._reading.limit_python(where, *_specifiers(metadata["python-versions"]))
             if all("groups" in each for each in packages):
                 groups = {canonicalize_name(it) for each in packages for it in each["groups"]}
@@ -170,22 +173,23 @@ class PoetryProject:
             )
         return index_address(urls[name.lower()], f"POETRY_HTTP_BASIC_{name}")
 
-    def _content_hashes(self) -> Iterator[str]:
-        """Yield the content-hash that a current lock has, as each version of Poetry computes it."""
+    def _content_hash(self, lock: Path, metadata: Table) -> str:
+        """Return the content-hash that the version of Poetry which wrote the lock would compute."""
+        if named := re.match(r"#.*Poetry (\d+\.\d+)", read_text(lock)):
+            writer = version_key(named[1])
+        else:
+            writer = (2, 3) if metadata.get("lock-version") == "2.1" else (1, 0)
         stated, table = self._pyproject.table("project"), self._table
         project = {key: stated[key] for key in _HASHED_PROJECT_KEYS if key in stated}
-        groups = self._pyproject.table("dependency-groups")
+        standard = {
+            "project": writer >= (2, 0) and project,
+            "dependency-groups": writer >= (2, 3) and self._pyproject.table("dependency-groups"),
+        }
         own = {key: table[key] for key in (*_OLD_HASHED_KEYS, "group") if key in table}
-        # Poetry 2.3 and later, 2.0 to 2.2, and 1, which knows neither standard table.
-        for standard in (
-            {"project": project, "dependency-groups": groups},
-            {"project": project},
-            {},
-        ):
-            content: Table = dict.fromkeys(_OLD_HASHED_KEYS) | own
-            if present := {key: value for key, value in standard.items() if value}:
-                content = present | {"tool": {"poetry": own}}
-            yield hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+        content: Table = dict.fromkeys(_OLD_HASHED_KEYS) | own
+        if present := {key: value for key, value in standard.items() if value}:
+            content = present | {"tool": {"poetry": own}}
+        return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
     def _is_needed(self, package: Table, chosen: Collection[str]) -> bool:
         """Return whether the target needs a package of a lock that has groups and markers."""
@@ -216,13 +220,9 @@ class PoetryProject:
             if not named and name in (*_NEVER_LOCKED, canonicalize_name(own)):
                 continue
             if not (package := self._best(named, limits[name])):
-                raise stale_lock(
-                    file, f"it has no release of {name} for this target", "poetry lock"
-                )
-            needed[name], extras = (
-                package,
-                frozenset(map(canonicalize_name, entry.get("extras", ()))),
-            )
+                raise stale_lock(file, f"it has no {name} for this target", "poetry lock")
+            needed[name] = package
+            extras = frozenset(map(canonicalize_name, entry.get("extras", ())))
             if (key := (name, package["version"], extras)) not in seen:
                 seen.add(key)
                 pending += self._dependencies(package, extras)

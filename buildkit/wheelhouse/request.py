@@ -246,9 +246,9 @@ def target_python(
 ) -> str:
     """Return the target's Python, such as 3.12, or 3.11.2 if its patch release is known.
 
-    It is that of --python, or else of the lock, of an environment.yml or of the profile.
+    It is that of --python, or else of an environment.yml, the `recorded` one, or the profile's.
     """
-    asked = settings.python or recorded or stated_python(settings.requirement_files)
+    asked = settings.python or stated_python(settings.requirement_files) or recorded
     python = choose_python(profile, asked)
     known = (each.lower() for each in (asked, profile.python.version) if each)
     return next((it for it in known if it != python and without_patch(it) == python), python)

@@ -167,6 +167,18 @@ def test_a_layer_changes_those_below(base, made, probe, upper, expected):
     assert summary(probe(as_docker(base, upper))) == expected
 
 
+@pytest.mark.parametrize(
+    ("file", "content"),
+    [
+        ("usr/include/python3.9/patchlevel.h", b'#define PY_VERSION "3.9.18"\n'),
+        ("usr/lib64/libpython3.9.so.1.0", b"\0removed in 3.9.1 or so\x003.9.18\0"),
+        ("usr/pyvenv.cfg", b"version = 3.9.18\n"),
+    ],
+)
+def test_a_pythons_files_tell_its_patch_release(base, probe, file, content):
+    assert probe(as_docker(base, {file: content})).python.version == "3.9.18"
+
+
 def test_the_images_own_paths_choose_the_python_and_the_libraries(base, made, probe):
     upper = {
         "env/bin/python3": Link("python3.12"),

@@ -50,6 +50,12 @@ def test_a_library_that_one_node_lacks_is_not_promised():
     assert merged.gpu.driver == "570.86.10"
 
 
+@pytest.mark.parametrize(("other", "expected"), [("3.11.2", "3.11.2"), ("3.11.9", "3.11")])
+def test_only_a_common_patch_release_is_kept(other, expected):
+    nodes = [node(OLD, python={"version": "3.11.2"}), node(NEW, python={"version": other})]
+    assert merge_profiles(nodes).python.version == expected
+
+
 def test_different_pythons_leave_the_choice_to_the_build(context, events):
     merged = merge_profiles([node(OLD), node(NEW, python={"version": "3.9"})], context=context)
     assert merged.python.version is None

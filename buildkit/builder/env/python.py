@@ -23,7 +23,7 @@ from buildkit.index.cache import cached_packages
 from buildkit.index.request import ResolveRequest
 from buildkit.network import settings as network
 from buildkit.network.settings import BUILD_LIMITS, SHIPPED
-from buildkit.sandbox.install import unpack
+from buildkit.sandbox.installed import unpack
 from buildkit.target.platforms import platform_tags
 from buildkit.target.profile import Profile
 from buildkit.toolchain.python import TargetPython, get_target_python
