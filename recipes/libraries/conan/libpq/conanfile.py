@@ -17,6 +17,7 @@ _OPTIONS = (
 # `make` alone would also compile the two helper libraries for the server and for programs.
 _STEPS = (
     "-C src/include/catalog generated-headers",
+    "-C src/backend/utils ../../../src/include/utils/header-stamp",
     "-C src/port libpgport_shlib.a",
     "-C src/common libpgcommon_shlib.a",
     "-C src/interfaces/libpq SHLIB_PREREQS= all-shared-lib",
