@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from buildkit import Context, UnavailableError, render_toolchain
+from buildkit import BuildFailedError, Context, UnavailableError, render_toolchain
 from buildkit.builder.env import conan
 from buildkit.builder.runner import Runner
 from buildkit.core import process
@@ -89,6 +89,23 @@ def test_a_source_that_is_missing_or_altered(install, tmp_path, dead_address, re
     recipe = RECIPE + source
     write_tree(tmp_path, {"conan/tool/conanfile.py": recipe})
     with pytest.raises(UnavailableError, match="cannot get a dependency"):
+        install(dead_address)
+
+
+def test_a_failed_build_is_not_blamed_on_a_download_that_a_mirror_made_up_for(
+    install, tmp_path, dead_address
+):
+    mirror = write_tree(tmp_path, {"a.c": "source"}).as_uri()
+    steps = f"""
+        def source(self):
+            from conan.tools.files import download
+            download(self, ["{dead_address}/a.c", "{mirror}/a.c"], "a.c", retry=0)
+
+        def build(self):
+            self.run("false")
+    """
+    write_tree(tmp_path, {"conan/tool/conanfile.py": RECIPE + steps})
+    with pytest.raises(BuildFailedError):
         install(dead_address)
 
 

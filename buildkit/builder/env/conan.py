@@ -272,7 +272,8 @@ def _failure(output: str, log: Path) -> BuildkitError:
         if fault := diagnose("it", output):
             cause, fix = f"{cause} {fault.cause}", f"{fault.cure}\n{fix}"
         return UnavailableError(cause, f"{fix}\n{see_log}")
-    if _NOT_DOWNLOADED.search(output):
+    # A mirror may have made up for a download that failed before the step that stopped Conan.
+    if _NOT_DOWNLOADED.search(output.rpartition("() method, line ")[2]):
         fault = diagnose("it", output) or UnavailableError(
             first_error(output),
             "Check the network. Before --offline, run 'buildkit fetch' with the same options.",
