@@ -1,11 +1,13 @@
 """Wheels for musl: with buildkit's own clang and runtimes, and with installed compilers."""
 
 import json
+import re
 import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
+import trustme
 import yaml
 
 from buildkit import Context, InputError, UnavailableError, load_profile, plan_wheel
@@ -52,6 +54,23 @@ DEEP_THREAD = """
         pthread_join(thread, 0);
         return ANSWER + tinydep_glibc_minor();
     }
+"""
+STANDARD_LIBRARY = """
+import bz2, hashlib, lzma, socket, sqlite3, ssl, threading
+assert bz2.decompress(bz2.compress(b"text")) == lzma.decompress(lzma.compress(b"text")) == b"text"
+assert hashlib.scrypt(b"", salt=b"", n=16, r=1, p=1).hex().startswith("77d65762")  # RFC 7914
+database = sqlite3.connect(":memory:")
+database.executescript("create virtual table t using fts5(x); insert into t values ('a b')")
+rows = database.execute("select x, sqrt(4) from t where t match 'b'").fetchall()
+assert ssl.create_default_context().get_ca_certs()
+server = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+server.load_cert_chain("id")
+near, far = socket.socketpair()
+threading.Thread(target=lambda: server.wrap_socket(far, server_side=True).recv(1)).start()
+client = ssl.create_default_context(cafile="authority.pem")
+with client.wrap_socket(near, server_hostname="localhost") as secure:
+    secure.send(b".")
+    print(secure.version(), ssl.get_default_verify_paths().openssl_cafile, rows)
 """
 
 
@@ -128,6 +147,36 @@ def test_the_weaker_check_runs_on_musl_too(cxx_wheel):
     result = confined_cli("test", cxx_wheel["path"], *ALPINE, "--format", "json")
     report = json.loads(result.stdout)
     assert (report["passed"], report["isolation"]) == (True, "weak"), report["output"]
+
+
+def test_a_bundle_has_the_whole_standard_library_with_its_licences(cli, tmp_path):
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(tmp_path / "authority.pem")
+    authority.issue_cert("localhost").private_key_and_cert_chain_pem.write_to_path(tmp_path / "id")
+    write_tree(tmp_path, {"app.py": STANDARD_LIBRARY})
+    options = ("--script", "app.py", "--include", "authority.pem", "--include", "id")
+    wheel = indexes.wheel(tmp_path, "demo")
+    result = cli("bundle", wheel, *ALPINE, *options, "--format", "json", cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert "TLSv1.3 /etc/ssl/cert.pem [('a b', 2.0)]" in json.loads(result.stdout)["test"]["output"]
+    assert "sqlite3" not in result.stderr
+    listed = json.loads((tmp_path / "dist/bundle/sbom.cdx.json").read_text())["components"]
+    versions = {each["name"]: each.get("version") for each in listed}
+    for name in ("python", "musl", "zlib", "libffi", "openssl", "sqlite", "bzip2", "xz"):
+        assert versions[name]
+        texts = (each.read_text() for each in (tmp_path / "dist/bundle/licenses" / name).iterdir())
+        assert re.search("(?i)copyright|permission", "".join(texts))
+
+
+def test_a_lock_from_before_the_python_had_ssl_still_works(cli, tmp_path):
+    write_tree(tmp_path, C_PROJECT)
+    assert cli("lock", ".", *ALPINE, cwd=tmp_path).returncode == 0
+    lock, newer = tmp_path / "buildkit.lock", "perl|runtime: openssl|runtime: python-libraries"
+    older, removed = re.subn(f'.*group = "({newer})".*\n', "", lock.read_text())
+    assert removed >= 3
+    lock.write_text(older)
+    result = cli("fetch", ".", *ALPINE, "--locked", cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
 
 
 def test_a_symbol_that_only_glibc_has_stops_the_wheel_at_the_audit(cli, tmp_path):
