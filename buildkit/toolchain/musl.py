@@ -46,7 +46,6 @@ _RECIPES = {
     "cpython-free-threaded": ("cpython_free_threaded.py", "cpython"),
 }
 
-SONAME = "libc.musl-x86_64.so.1"
 # On aarch64, libgcc's atomics need a function that only glibc exports.
 _GCC_FLAGS = {"x86_64": (), "aarch64": ("-mno-outline-atomics",)}
 _NULLPTR = b"#define NULL nullptr"
