@@ -4,7 +4,7 @@ import os
 import pwd
 import shlex
 import shutil
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from importlib import resources
@@ -112,7 +112,8 @@ def isolate(
     if servers is None and (certificate := runner.env.get("GIT_SSL_CERT")):
         shown.append(Path(certificate))  # git refuses every server without it
     shown = [each for each in shown if each.resolve() not in homes]  # too wide to be meant
-    shown += plan.settings.allowed_paths
+    allowed = [each.resolve() for each in plan.settings.allowed_paths]
+    homes = [each for each in homes if not any(map(each.is_relative_to, allowed))]
     view = BuildView(isolation.bubblewrap, venv.base.executable, replaced, homes, shown, servers)
     # Root has no right in there to give files away, and tar would fail in the attempt.
     return replace(runner, view=view, env={"TAR_OPTIONS": "--no-same-owner", **runner.env})
@@ -190,14 +191,17 @@ def _own_paths(context: Context, workspace: Workspace, toolchain: Toolchain) -> 
     yield from (context.home, *filter(Path.is_symlink, context.home.iterdir()))
     yield from (data_folder("toolchains"), data_folder("recipes"), toolchain.sysroot.root)
     yield Path(str(resources.files("cmake")))
-    yield from (each.readlink() for each in workspace.folder.glob("bin/*") if each.is_symlink())
+    for folder in filter(
+        None, (workspace.folder / "bin", context.job_slot and context.job_slot.parent)
+    ):
+        yield from (each.readlink() for each in folder.iterdir() if each.is_symlink())
     compilers = toolchain.real_compilers or toolchain.compilers
-    programs: Sequence[Path | None] = (
+    programs = (
         *(compilers.cc, compilers.cxx, *compilers.binutils.values()),
         toolchain.cuda.nvcc if toolchain.cuda else None,
     )
-    for program in filter(None, programs):  # with the prefix that it is installed in
-        yield from (*program.parents[:2], *program.resolve().parents[:2])
+    for program in (it for each in programs if each for it in (each, each.resolve())):
+        yield from (program, *program.parents[: 2 if program.parent.name == "bin" else 1])
 
 
 def _git_objects(tree: Path) -> Iterator[Path]:
