@@ -248,7 +248,7 @@ def _merge(folders: Iterable[Path]) -> dict[str, Path]:
     for folder in filter(Path.is_dir, dict.fromkeys(map(Path.resolve, folders))):
         for entry in folder.iterdir():
             found.setdefault(entry.name, []).append(entry)
-    merged = {}
+    merged: dict[str, Path] = {}
     for name, entries in found.items():
         if entries[1:] and all(each.is_dir() and not each.is_symlink() for each in entries):
             merged |= {f"{name}/{inner}": file for inner, file in _merge(entries).items()}
