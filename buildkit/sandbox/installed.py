@@ -216,8 +216,10 @@ def cached_tree(
 
     entry = context.folder(cache.INSTALLED) / f"{kind}-{fingerprint(_LAYOUT_FORMAT, *key)}"
     with cache.borrowing(entry):
-        if cache.is_complete(entry) and cache.find_damaged_file(entry, contents=False):
-            cache.unseal(entry)  # so that it is made again
+        if cache.is_complete(entry) and (
+            cache.find_damaged_file(entry, contents=False) or not cache.is_relocated(entry)
+        ):
+            cache.unseal(entry)  # so that it is made again, and no path in a wheel is rewritten
         aside = replace(context, ledger=Ledger())  # it may be gone when the command ends
         yield aside.cached(cache.INSTALLED, entry.name, fill) / "tree"
 
