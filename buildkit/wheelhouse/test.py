@@ -233,7 +233,7 @@ def _test_imports(
         folder = wheels[canonicalize_name(package.name)].dist_info
         own = [it.relative_to(site) for it in sandbox.files_of(folder) if it.is_relative_to(site)]
         if code := _files_to_import(package, own):
-            files[package.name] = [site / each for each in (*code, f"{folder}/METADATA")]
+            files[package.name] = [site / each for each in (*code, Path(folder, "METADATA"))]
 
     def run(names: Iterable[str], *, emulate: bool = True) -> SmokeResult:
         test = ImportTest([file for name in names for file in files[name]])
