@@ -97,7 +97,8 @@ class VariantChooser:
 
         What --take names is left out too, with all that it requires.
         """
-        extras, requires = defaultdict(set), defaultdict(set)
+        extras: dict[str, set[str]] = defaultdict(set)
+        requires: dict[str, set[str]] = defaultdict(set)
         for by, wanted in self._resolver.needs(chosen, self._resolver.roots):
             extras[name_of(wanted)] |= wanted.extras
             requires[by].add(name_of(wanted))

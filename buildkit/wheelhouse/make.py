@@ -137,7 +137,8 @@ class WheelMaker:
         """Repair or backport the published wheel, unless the cache has the result."""
         required = published_requirements(package, others) if package.action == "backport" else []
         wheels = [(each.origin.file, each.origin.sha256) for each in (package, *required)]
-        target = (self._request.profile, sorted(self._request.settings.provided))
+        asked = self._request.settings
+        target = (self._request.profile, sorted(asked.provided), asked.compute)
         pins = sorted(package.inputs) if self._is_locked else None
         return self._store.remembered(
             (package.action, wheels, target, pins, source_date_epoch()),
@@ -153,6 +154,7 @@ class WheelMaker:
             self._scratch / "repaired",
             profile=self._request.profile,
             provided=self._request.settings.provided,
+            compute=self._request.settings.compute,
             beside=list(map(self.read_published, required)),
             backport=is_backport,
             recompress=not is_backport,  # locks hold the checksums of such repairs

@@ -32,9 +32,8 @@ def plan_packages(
     finder: PackageFinder,
     maker: WheelMaker,
     auditor: SetAuditor,
-    earlier: Sequence[Package] = (),
     *,
-    preferred: Mapping[str, str] | None = None,
+    preferred: Mapping[str, str],
     files: Collection[str] = (),
     upgraded: Collection[str] = (),
     ruled_out: Mapping[tuple[str, str], str] | None = None,
@@ -46,7 +45,6 @@ def plan_packages(
     is named in `files`. The `upgraded` projects get their newest releases. `ruled_out` says, by
     name and version, why a release must not be chosen. `explain` may question the resolver.
     """
-    preferred = preferred or {each.name: each.version for each in earlier}
     is_dry_run = request.settings.dry_run
     context.step(f"Resolving for {request.profile.name} and Python {request.target.python}")
     with open_resolver(request, finder, preferred, files, upgraded, ruled_out or {}) as resolver:

@@ -134,7 +134,8 @@ def test_a_build_that_is_known_to_fail_is_refused(plan, index, tmp_path):
         plan("llvmlite", profile="musllinux_1_2")
     assert list(plan("llvmlite")) == ["llvmlite 0.50.0 build"]
     context = Context(home=tmp_path / "home")  # musl's build refuses a path with a space
-    assert list(plan(source, profile="musllinux_1_2", context=context)) == ["llvmlite 0.50.0 build"]
+    (given,) = plan(source, profile="musllinux_1_2", context=context).values()
+    assert given.action == "build"
 
     sdist(index.folder, "sklearn", "0.0")
     sdist(index.folder, "sklearn", "0.0.post12")

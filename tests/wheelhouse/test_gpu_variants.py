@@ -98,7 +98,10 @@ def test_variants_by_local_version(chosen, extra):
 def test_the_variant_for_the_cpu_beats_a_newer_release(chosen, extra):
     wheel(extra.folder, "torch", "4+cpu")
     wheel(extra.folder, "vision", "4+cpu", "torch==4")
-    assert chosen("vision", compute="none") == {"torch": "4+cpu", "vision": "4+cpu"}
+    assert chosen("vision", dry_run=False, profile="rhel8")["vision"] == "5"
+    versions = chosen("vision", compute="none", dry_run=False, profile="rhel8")
+    assert versions == {"torch": "4+cpu", "vision": "4+cpu"}
+    assert "torch==4+cpu" in (chosen.house.folder / "requirements.txt").read_text()
 
 
 def test_without_that_index_the_plan_says_how_to_get_it(chosen, events):
