@@ -3,6 +3,7 @@
 import json
 import shutil
 import subprocess
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -75,7 +76,7 @@ def test_a_set_that_fails_its_test_leaves_the_earlier_one(links):
     assert json.loads(Path("wheels/wheelhouse.json").read_text())["files"] == before
 
 
-def test_a_project_is_never_vouched_for_and_a_lock_holds_its_bytes(links, tmp_path):
+def test_a_project_is_never_vouched_for_and_a_lock_takes_its_edits(links, tmp_path):
     def write(text):
         for name, content in project_files(tmp_path, "app", text=text).items():
             (tmp_path / "app" / name).write_bytes(content)
@@ -85,9 +86,9 @@ def test_a_project_is_never_vouched_for_and_a_lock_holds_its_bytes(links, tmp_pa
     with pytest.raises(CheckFailedError, match="Importing app failed"):
         make("./app", take=["app"])
     make("./app", test=False)
-    write("# mended")
-    with pytest.raises(CheckFailedError, match=r"(?s)other bytes.*buildkit or app has changed"):
-        make("./app", test=False, locked=True)
+    write("# repaired")
+    with zipfile.ZipFile(make("./app", test=False, locked=True).wheels[0]) as edited:
+        assert edited.read("app.py").endswith(b"# repaired")
 
 
 def test_run_test_and_bundle_take_a_requirements_file(cli, links, tmp_path):
