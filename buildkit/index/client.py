@@ -311,7 +311,7 @@ def files_among(links: Iterable[Link], name: str) -> Iterator[File]:
         with suppress(ValueError):  # not named like a distribution
             if (filename := filename_of(link)).endswith(".whl"):
                 project, version, rest = filename.split("-", 2)
-                if canonicalize_name(project) == name:
+                if _canonical(project) == name:
                     yield File(_version(version), link, *_tags_and_build(rest))
             elif _is_archive(link):
                 stem = splitext(filename)[0]
@@ -320,6 +320,7 @@ def files_among(links: Iterable[Link], name: str) -> Iterator[File]:
 
 
 # A project may have thousands of wheels, which share a few versions and endings.
+_canonical = lru_cache(maxsize=64)(canonicalize_name)
 _version = lru_cache(maxsize=4096)(Version)
 
 

@@ -3,12 +3,15 @@
 import hashlib
 import io
 import re
+import threading
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
+from contextvars import copy_context
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 from zipfile import BadZipFile, ZipFile
 
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
@@ -16,7 +19,7 @@ from packaging.version import InvalidVersion, Version
 from unearth import Link
 
 from buildkit.binary.wheel import Metadata, parse_metadata, read_metadata
-from buildkit.core import cache
+from buildkit.core import cache, process
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import InputError, UnavailableError
 from buildkit.core.files import TEXT_BYTES, replacing
@@ -28,6 +31,10 @@ from buildkit.network.settings import without_login
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
 
+T = TypeVar("T")
+
+_REQUESTS_AT_ONCE = 8
+_POLL_SECONDS = 0.1
 _METADATA = re.compile(r"[^/]+\.dist-info/METADATA")
 _RANGE_BYTES = 1 << 16  # which holds the list of members and the metadata of most wheels
 _NOT_A_ZIP = (BadZipFile, EOFError, NotImplementedError, RuntimeError, ValueError, zlib.error)
@@ -115,6 +122,41 @@ class Finder(ABC):
             with replacing(kept) as partial:
                 partial.write_bytes(zlib.compress(raw.partition(b"\n\n")[0] + b"\n"))
         return parse_metadata(raw)
+
+
+class Prefetcher:
+    """Computes each result once, and some ahead of time in threads.
+
+    An error is raised only in those who ask for the result.
+    """
+
+    def __init__(self) -> None:
+        self._pool, self._stop = ThreadPoolExecutor(_REQUESTS_AT_ONCE), threading.Event()
+        self._results: dict[Hashable, Future[Any]] = {}
+        self._started: set[Hashable] = set()
+
+    def result(self, key: Hashable, compute: Callable[[], T]) -> T:
+        if (future := self._results.setdefault(key, own := Future[T]())) is own:
+            try:
+                future.set_result(compute())
+            except BaseException as error:
+                future.set_exception(error)
+        while not (future.done() or wait([future], _POLL_SECONDS).done):
+            process.check_interrupt()
+        return cast("T", future.result())
+
+    def soon(self, key: Hashable, work: Callable[[], object]) -> None:
+        def run() -> None:
+            with process.stopped_by(self._stop):
+                work()
+
+        if key not in self._started and not self._stop.is_set():
+            self._started.add(key)
+            self._pool.submit(copy_context().run, run)
+
+    def close(self) -> None:
+        self._stop.set()
+        self._pool.shutdown(cancel_futures=True)
 
 
 def is_tree(link: Link) -> bool:

@@ -4,17 +4,14 @@
 This module feeds the search, spares builds where it can, and explains the outcome.
 """
 
-import threading
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from contextvars import copy_context
 from copy import copy
 from dataclasses import replace
 from functools import cache, partial
 from itertools import groupby
-from typing import Any, Self, TypeVar, cast
+from typing import Self
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import SpecifierSet
@@ -23,10 +20,10 @@ from packaging.version import Version
 from unearth import Link
 
 from buildkit.binary.wheel import Metadata
-from buildkit.core import process
-from buildkit.core.errors import InputError, UnavailableError
+from buildkit.core.errors import InputError
 from buildkit.index.client import File
-from buildkit.index.finder import Finder, is_tree
+from buildkit.index.conflict import Conflict, describe_conflict, describe_line, spelt
+from buildkit.index.finder import Finder, Prefetcher, is_tree
 from buildkit.index.releases import Fix, Policy, ProjectReleases, Reason, needs_python
 from buildkit.index.request import Need, ResolveRequest, follow
 from buildkit.index.requirements import UNNAMED, Line, display_url
@@ -34,19 +31,10 @@ from buildkit.index.search import Candidate, NoSolutionError, Search
 
 Chosen = dict[str, File]
 """The wheel or sdist of each project, by its name."""
-T = TypeVar("T")
+Found = dict[str, Candidate]
 
-_REQUESTS_AT_ONCE = 8
-_POLL_SECONDS = 0.1
+_KEPT = "the earlier release is kept"
 _parse = cache(Requirement)
-
-
-class Conflict(Reason):
-    """Requirements on one project that no release meets. There may be just one."""
-
-    def __init__(self, project: str, needs: Sequence[Need], *parts: str | Fix | Reason) -> None:
-        super().__init__(*parts)
-        self.project, self.needs = project, tuple(needs)
 
 
 class Resolver:
@@ -64,7 +52,7 @@ class Resolver:
         constraints: Sequence[Line] = (),
     ) -> None:
         self._target, self._finder, self._policy = target, finder, policy
-        self._work = _Prefetcher()
+        self._work = Prefetcher()
         self._lines: dict[str, list[Line]] = defaultdict(list)
         self._urls: dict[str, str] = {}
         """The addresses that take the place of the index, whoever requires their projects."""
@@ -101,8 +89,10 @@ class Resolver:
             try:
                 found = self._search()
             except NoSolutionError as error:
-                self._record(self._describe(error))
+                self._record(describe_conflict(error, self))
                 continue
+            for name in sorted(found):
+                found = self._restore_pin(name, found)
             for name in sorted(_to_build(found)):
                 found = self._avoid_build(name, found)
             chosen = self._adopt(found)
@@ -171,7 +161,7 @@ class Resolver:
         if withheld := releases.why_withheld(version):
             return withheld.text
         if taken.version == releases.preferred:
-            return "the earlier release is kept"
+            return _KEPT
         if not (file := releases.offered[version]).tags:
             if taken.tags:
                 return releases.why_no_wheel(version).text
@@ -192,13 +182,16 @@ class Resolver:
     def why(self, name: str, chosen: Chosen) -> list[str]:
         """Return lines that say who needs the project, and why no newer release was chosen."""
         releases = self.releases(name)
-        demands = [(self._describe_line(it), it.requirement) for it in self._lines[name]]
+        demands = [(describe_line(it), it.requirement) for it in self._lines[name]]
         for by, wanted in dict.fromkeys(self.needs(chosen, self.roots)):
             if by not in ("", name) and _name(wanted) == name:
-                demands.append((f"{by} {chosen[by].version} needs {_spelt(wanted)}", wanted))
+                demands.append((f"{by} {chosen[by].version} needs {spelt(wanted)}", wanted))
 
         def reason(version: Version) -> str:
             limits = (text for text, it in demands if not it.specifier.contains(version, True))
+            is_kept = chosen[name].version == releases.preferred
+            if is_kept and not releases.why_withheld(version):
+                return next(limits, f"{_KEPT} until --upgrade-package {name}")
             return next(limits, "") or self.why_not(name, version, chosen)
 
         lines = list(dict.fromkeys(text for text, _ in demands))
@@ -256,42 +249,56 @@ class Resolver:
 
     # The rest.
 
-    def _search(
-        self, admits: Callable[[str, File], bool] = lambda name, file: True
-    ) -> dict[str, Candidate]:
+    def _search(self, admits: Callable[[str, File], bool] = lambda name, file: True) -> Found:
         self._look_ahead(self.roots)
         return Search(self, admits).run(list(filter(self._is_searched, self.roots)))
 
-    def _adopt(self, found: Mapping[str, Candidate]) -> Chosen:
+    def _adopt(self, found: Found) -> Chosen:
         self._in_use = {name: each.releases for name, each in found.items()}
         return {name: found[name].file for name in sorted(found)}
 
-    def _avoid_build(self, name: str, found: dict[str, Candidate]) -> dict[str, Candidate]:
-        """Return a set without the project's build, if no pin moves and nothing gets too old."""
-        if name not in (builds := _to_build(found)):
+    def _restore_pin(self, name: str, found: Found) -> Found:
+        """Return a set with the project's preferred release, if older ones of others allow that."""
+        if name not in found or found[name].version == (releases := found[name].releases).preferred:
+            return found
+        best = releases.candidates(releases.specifier)[0] if releases.preferred else None
+        if not (best and best.version == releases.preferred):
+            return found
+        return self._vary(found, name, lambda file: file is best) or found
+
+    def _avoid_build(self, name: str, found: Found) -> Found:
+        """Return a set without the project's build, if nothing gets too old by that."""
+        if name not in _to_build(found) or _is_settled(found[name]):
             return found
         releases = found[name].releases
         wheel = releases.newest_wheel(releases.specifier)
         if not (wheel and releases.is_recent(wheel, releases.specifier)) or releases.policy.newest:
             return found
+        other = self._vary(found, name, lambda file: bool(file.tags))
+        return other if other and self._too_old(other) <= self._too_old(found) else found
+
+    def _vary(self, found: Found, name: str, wanted: Callable[[File], bool]) -> Found | None:
+        """Return a set in which the project has a `wanted` file or is not needed, if there is one.
+
+        The other projects keep their pins, need no further builds, and step back only a little.
+        """
 
         def admits(project: str, file: File) -> bool:
-            if not file.tags and project not in builds - {name}:
-                return False
-            if not (now := found.get(project)):
-                return True
-            if now.version == now.releases.preferred or now.releases.policy.upgrade:
-                return file.version == now.version
-            return file.version in now.releases.files and now.releases.is_near(
-                file.version, now.version
-            )
+            if project == name:
+                return wanted(file)
+            if not (now := found.get(project)) or file.version not in now.releases.files:
+                return bool(file.tags)
+            if _is_settled(now):
+                return file is now.file
+            is_no_new_build = bool(file.tags) or not now.file.tags
+            is_near = now.releases.is_near(file.version, now.version)
+            return (is_no_new_build and is_near) or file.version == now.releases.preferred
 
         with suppress(NoSolutionError):
-            if self._too_old(other := self._search(admits)) <= self._too_old(found):
-                return other
-        return found
+            return self._search(admits)
+        return None
 
-    def _too_old(self, found: Mapping[str, Candidate]) -> set[str]:
+    def _too_old(self, found: Found) -> set[str]:
         """Return the projects whose release lags too far behind the newest that is allowed."""
         limits = self.limits(self._adopt(found))
         return {n for n, it in found.items() if not it.releases.is_recent(it.version, limits[n])}
@@ -398,99 +405,18 @@ class Resolver:
         self.problems.append(conflict)
         self._left_out.add(conflict.project)
 
-    def _describe(self, error: NoSolutionError) -> Conflict:
-        """Return a conflict in words: one requirement that fails by itself, or those that clash."""
-        if not error.causes:
-            raise UnavailableError("There are too many packages to resolve.", "Split the set.")
-        name = error.causes[0].requirement.name
-        stated = [(by, it.requirement) for it, by in error.causes if it.requirement]
-        urls = (wanted.url for _, wanted in stated)
-        releases = self.lookup(name, next(filter(None, urls), None))
-        for by, wanted in stated:
-            # A version that does not exist beside the user's own limits is a clash, worded below.
-            whole = wanted.specifier & releases.specifier
-            is_clash = not any(whole.filter(releases.files, prereleases=True))
-            if why := releases.why_unavailable(wanted.specifier if is_clash else whole):
-                places = ", ".join(it.where for it in self._lines[name] if it.where)
-                who = f", which {by.name} needs" if by else places and f" ({places})"
-                needs = [(by.name if by else "", wanted)]
-                return Conflict(name, needs, f"{_spelt(wanted)}{who}: ", why)
-        limiting = [(by, it) for by, it in stated if by and (it.specifier or it.url)]
-        lines = [it for it in self._lines[name] if it.requirement.specifier]
-        texts = [*map(self._describe_line, lines)]
-        texts += (f"{by.name} {by.version} needs {_spelt(it)}" for by, it in limiting)
-        whole = releases.specifier & ",".join(str(it.specifier) for _, it in stated)
-        decided = [it.exactly for it, _ in error.causes if it.exactly]
-        texts += (f"the rest of the set needs {name} {each.version}" for each in decided[:1])
-        why = releases.why_unavailable(whole)
-        if why and (releases.is_direct or any(whole.filter(releases.files, prereleases=True))):
-            texts.append(f"{name}{whole}: {why}")
-        else:
-            why = None
-        if parents := ", ".join(
-            dict.fromkeys(
-                it.name for it, _ in limiting if it.releases.offered.keys() - {it.version}
-            )
-        ):
-            outcome = "The search gave up on" if error.gave_up else "It is no better with the"
-            texts.append(f"{outcome} other usable releases of {parents}.")
-        needs = [("", it.requirement) for it in lines] + [(by.name, it) for by, it in limiting]
-        detail = "".join(f"\n    {each}" for each in dict.fromkeys(texts))
-        fixes = (Fix.CONFLICT, *(why.fixes if why else ()))
-        return Conflict(name, needs, f"the requirements on {name} conflict:{detail}", *fixes)
 
-    def _describe_line(self, line: Line) -> str:
-        verb = "asks for" if line in self.wanted else "allows only"
-        return f"{line.where or 'the request'} {verb} {_spelt(line.requirement)}"
+def _is_settled(chosen: Candidate) -> bool:
+    """Return whether the release is a pin that was kept, or an upgrade that was asked for."""
+    return chosen.version == chosen.releases.preferred or chosen.releases.policy.upgrade
 
 
-class _Prefetcher:
-    """Computes each result once, and some ahead of time in threads.
-
-    An error is raised only in those who ask for the result.
-    """
-
-    def __init__(self) -> None:
-        self._pool, self._stop = ThreadPoolExecutor(_REQUESTS_AT_ONCE), threading.Event()
-        self._results: dict[Hashable, Future[Any]] = {}
-        self._started: set[Hashable] = set()
-
-    def result(self, key: Hashable, compute: Callable[[], T]) -> T:
-        if (future := self._results.setdefault(key, own := Future[T]())) is own:
-            try:
-                future.set_result(compute())
-            except BaseException as error:
-                future.set_exception(error)
-        while not (future.done() or wait([future], _POLL_SECONDS).done):
-            process.check_interrupt()
-        return cast("T", future.result())
-
-    def soon(self, key: Hashable, work: Callable[[], object]) -> None:
-        def run() -> None:
-            with process.stopped_by(self._stop):
-                work()
-
-        if key not in self._started and not self._stop.is_set():
-            self._started.add(key)
-            self._pool.submit(copy_context().run, run)
-
-    def close(self) -> None:
-        self._stop.set()
-        self._pool.shutdown(cancel_futures=True)
-
-
-def _to_build(found: Mapping[str, Candidate]) -> set[str]:
+def _to_build(found: Found) -> set[str]:
     return {name for name, each in found.items() if not each.file.tags}
 
 
 def _name(wanted: Requirement) -> str:
     return canonicalize_name(wanted.name)
-
-
-def _spelt(wanted: Requirement) -> str:
-    """Return a requirement without its marker."""
-    (bare := copy(wanted)).marker = None
-    return str(bare)
 
 
 def _without_limit(wanted: Requirement) -> Requirement:

@@ -18,7 +18,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 from resolvelib import AbstractProvider, BaseReporter, Resolver
 from resolvelib.resolvers import Criterion, ResolutionImpossible, ResolutionTooDeep
-from resolvelib.structs import RequirementInformation
+from resolvelib.structs import RequirementInformation, State
 
 from buildkit.index.client import File
 from buildkit.index.releases import ProjectReleases
@@ -26,7 +26,7 @@ from buildkit.index.releases import ProjectReleases
 Key = tuple[str, str]
 """A project's name, and one of its extras or ""."""
 
-_MOST_ROUNDS = 20_000
+_MOST_ROUNDS = 10_000
 _DEAD_ENDS_BEFORE_REORDERING = 10
 _MOST_PREFETCHED = 16
 
@@ -116,18 +116,18 @@ class Search(AbstractProvider[Demand, Candidate, Key], BaseReporter[Demand, Cand
         self._postponed: dict[str, int] = {}
         self._swapped: set[tuple[str, str]] = set()
         self._urgent: set[str] = set()
-        self._needed_by: dict[str, set[str]] = {}
+        self._criteria: Mapping[Key, Criterion[Demand, Candidate]] = {}
         # The candidates that were rejected in this round, and in each round that found none.
         self._rejections: list[tuple[Candidate, list[Cause]]] = []
         self._dead_ends: list[list[tuple[Candidate, list[Cause]]]] = []
 
     def run(self, roots: Sequence[Requirement]) -> dict[str, Candidate]:
         """Return the release of each project that `roots` lead to, or raise NoSolutionError."""
-        demands = self._demands(roots, "")
+        demands = self._demands(roots)
         while True:
             self._dead_ends = []
             try:
-                result = Resolver(self, self).resolve(demands, _MOST_ROUNDS)
+                result = Resolver(self, self).resolve(demands, _MOST_ROUNDS + len(demands))
             except _RestartError:
                 continue
             except ResolutionImpossible as error:
@@ -191,7 +191,7 @@ class Search(AbstractProvider[Demand, Candidate, Key], BaseReporter[Demand, Cand
             yield own
         if candidate not in self._dependencies:
             wanted = self._catalog.dependencies(releases, file, candidate.extra)
-            self._dependencies[candidate] = self._demands(wanted, candidate.name)
+            self._dependencies[candidate] = self._demands(wanted)
         if not candidate.extra:  # which fails if the metadata has just ruled the release out
             yield own
         yield from self._dependencies[candidate]
@@ -200,6 +200,9 @@ class Search(AbstractProvider[Demand, Candidate, Key], BaseReporter[Demand, Cand
 
     def starting_round(self, index: int) -> None:
         self._rejections = []
+
+    def ending_round(self, index: int, state: State[Demand, Candidate, Key]) -> None:
+        self._criteria = state.criteria
 
     def rejecting_candidate(
         self, criterion: Criterion[Demand, Candidate], candidate: Candidate
@@ -232,22 +235,29 @@ class Search(AbstractProvider[Demand, Candidate, Key], BaseReporter[Demand, Cand
         self._dead_ends.append(self._rejections)
         self._postpone_all_rivals()
         if len(self._dead_ends) % _DEAD_ENDS_BEFORE_REORDERING == 0:
-            causes = (it for end in self._dead_ends for _, each in end for it in each)
-            involved = list({each.parent.name for each in causes if each.parent})
+            involved = []
+            for candidate, causes in (each for end in self._dead_ends for each in end[:1]):
+                involved += [
+                    candidate.name,
+                    *(it.name for it, _ in self._rivals(candidate, causes)),
+                ]
             for name in involved:  # which grows meanwhile
-                involved += self._needed_by[name] - {"", *involved}
+                criterion = self._criteria.get((name, ""))
+                if (
+                    parent := criterion and criterion.information[0].parent
+                ) and parent.name not in involved:
+                    involved.append(parent.name)
             if not self._urgent.issuperset(involved):
                 self._urgent.update(involved)
                 raise _RestartError
 
     # The rest.
 
-    def _demands(self, requirements: Iterable[Requirement], by: str) -> list[Demand]:
+    def _demands(self, requirements: Iterable[Requirement]) -> list[Demand]:
         demands = []
         for wanted in requirements:
             name = canonicalize_name(wanted.name)
             self._found.setdefault(name, len(self._found))
-            self._needed_by.setdefault(name, set()).add(by)
             extras = sorted(map(canonicalize_name, wanted.extras))
             demands += [Demand(name, requirement=wanted), *(Demand(name, it) for it in extras)]
         return demands
