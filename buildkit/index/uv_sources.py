@@ -25,13 +25,14 @@ from buildkit.network.settings import BUILD_LIMITS, PACKAGE_INDEXES, read_settin
 
 @dataclass(frozen=True)
 class Source:
-    """Where one package comes from: an address as pip writes it, or an entry of `index`."""
+    """Where one package comes from: an address as pip writes it, or an entry of `index`.
 
-    stated_in: Pyproject
+    It has neither if it names an index or a member that does not exist.
+    """
+
+    description: str
     url: str = ""
     index: Mapping[str, Any] | None = None
-    missing: str = ""
-    """What the table refers to and does not define, if it has neither."""
 
 
 @dataclass(frozen=True)
@@ -96,22 +97,23 @@ class UvProject:
         return {} if self.root.table.get("no-sources") else found
 
     def _source(self, name: str, entry: Mapping[str, Any]) -> Source:
+        kinds = (
+            f"{kind} = {entry[kind]}" for kind in ("index", "path", "git", "url") if kind in entry
+        )
+        description = f"{next(kinds, 'the workspace')}, in {self.pyproject}"
         if "index" in entry:
-            if index := next((it for it in self.indexes if it.get("name") == entry["index"]), None):
-                return Source(self.pyproject, index=index)
-            missing = f"the index '{entry['index']}', which is not defined"
-        elif entry.get("workspace"):
+            named = (each for each in self.indexes if each.get("name") == entry["index"])
+            return Source(description, index=next(named, None))
+        if entry.get("workspace"):
             for member in (self.root, *self.root.members):
                 if canonicalize_name(member.pyproject.name) == canonicalize_name(name):
-                    return Source(self.pyproject, member.folder.as_uri())
-            missing = "the workspace, which has no such member"
-        elif "path" in entry:
-            return Source(self.pyproject, self.address(entry["path"]))
-        else:
-            ref = entry.get("rev") or entry.get("tag") or entry.get("branch")
-            url = git_url(entry["git"], ref) if "git" in entry else entry["url"]
-            return Source(self.pyproject, with_subdirectory(url, entry.get("subdirectory")))
-        return Source(self.pyproject, missing=missing)
+                    return Source(description, member.folder.as_uri())
+            return Source(f"{description}, which has no such member")
+        if "path" in entry:
+            return Source(description, self.address(entry["path"]))
+        ref = entry.get("rev") or entry.get("tag") or entry.get("branch")
+        url = git_url(entry["git"], ref) if "git" in entry else entry["url"]
+        return Source(description, with_subdirectory(url, entry.get("subdirectory")))
 
     def _member_folders(self) -> set[Path]:
         def matching(pattern: str) -> Iterable[Path]:
@@ -162,8 +164,7 @@ def _misplaced(names: Collection[str], pyproject: Path, target: ResolveRequest) 
         raise InputError(f"{pyproject} has a malformed [tool.uv] table.", "Correct it.") from None
     for name in sorted(sources.keys() & names):
         if not _is_followed(name, source := sources[name]):
-            place = source.index["url"] if source.index else source.url
-            yield f"{name}: {source.missing or without_login(place)}, in {source.stated_in}"
+            yield f"{name}: {source.description}"
 
 
 def _is_followed(name: str, source: Source) -> bool:

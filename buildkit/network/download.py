@@ -11,6 +11,7 @@ import re
 import shutil
 import ssl
 import tarfile
+import threading
 import time
 import tomllib
 import warnings
@@ -81,6 +82,7 @@ class Downloader:
         self.settings = settings
         self.logins = Logins(settings.netrc, servers)
         self._adapter = cache(self._new_adapter)
+        self._adapter_lock = threading.Lock()
         # The user has asked for it with trusted-host.
         warnings.simplefilter("ignore", urllib3.exceptions.InsecureRequestWarning)
 
@@ -181,7 +183,9 @@ class Downloader:
             proxies = dict(self.settings.proxies)
             if should_bypass_proxies(url, proxies.pop("no", None)):
                 proxies = {}
-            response = self._adapter(self.settings.trusts(url)).send(
+            with self._adapter_lock:  # or each thread would make its own
+                adapter = self._adapter(self.settings.trusts(url))
+            response = adapter.send(
                 request.prepare(), stream=True, timeout=self.settings.timeout, proxies=proxies
             )
             if not response.is_redirect:

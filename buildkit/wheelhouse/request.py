@@ -179,11 +179,6 @@ class WheelhouseRequest:
             if each.kind == "python" and each.group.startswith("build:") and each.name in shipped
         )
 
-    def pinned(self, versions: Mapping[str, str]) -> "WheelhouseRequest":
-        """Return the request with a constraint for each of these versions, by name."""
-        pins = (Line(Requirement(f"{name}=={each}"), "") for name, each in versions.items())
-        return replace(self, constraints=(*self.constraints, *pins))
-
     @property
     def index_settings(self) -> dict[str, str]:
         """pip's settings for indexes, which the builds follow too, as they do under pip."""

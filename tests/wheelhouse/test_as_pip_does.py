@@ -169,3 +169,17 @@ def test_a_build_gets_the_sets_releases_and_the_build_constraints(tmp_path, monk
     # `newer` is ruled out by the build requirement, and `only` is not needed to run addon.
     assert built_with(1) == "core1 deep1 newer2 only2 tool1"
     assert built_with(2) == "core2 deep1 newer2 only2 tool1"
+
+
+@pytest.mark.toolchain
+def test_a_build_requirement_comes_from_its_source(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tool = f"tool0{uuid4().hex}"
+    stranger = wheel(tmp_path / "links", tool, "9")
+    library(f"libs/{tool}")
+    table = f'[tool.uv.sources]\n{tool} = {{ path = "../libs/{tool}" }}'
+    write({library("addon", build_requires=[tool], more=table) / "backend.py": STAMPING})
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.setenv("PIP_FIND_LINKS", str(stranger.parent))
+    (built,) = make_wheelhouse(["./addon"], "manylinux_2_17", python="3.11", test=False).wheels
+    assert zipfile.ZipFile(built).read("stamp.txt") == b"tool0.1"

@@ -196,7 +196,7 @@ def test_a_source_that_leads_nowhere_stops_only_a_set_that_needs_it(read, index)
     write({"pyproject.toml": project("leaf", more=table)})
     assert read("pyproject.toml") == ["leaf 1.0"]
     write({"pyproject.toml": project("member", more=table)})
-    with pytest.raises(InputError, match="member: the workspace, which has no such member"):
+    with pytest.raises(InputError, match=r"member: the workspace, .* no such member"):
         read("pyproject.toml")
 
 
