@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import socket
 import subprocess
@@ -42,6 +43,25 @@ assert b"GSSAPI" in iter(iter(sasl.sasl_global_listmech()).__next__, None)
     "pyaudio": "import pyaudio; assert pyaudio.get_sample_size(pyaudio.paInt24) == 3",
     "pycurl": "import pycurl; assert 'https' in pycurl.version_info()[8]",
 }
+OWN_SUITES = {
+    "pillow": """
+import os, sys, pytest
+from PIL import features
+usual = "avif freetype2 jpg jpg_2000 libtiff littlecms2 raqm webp xcb zlib".split()
+assert set(usual) <= set(features.get_supported())
+os.chdir(sys.argv[1])
+sys.exit(pytest.main(["-q", "Tests"]))
+""",
+    "lxml": """
+import os, sys, unittest, lxml.etree, lxml.html
+assert {"iconv", "zlib", "html", "xpath", "xmlschema"} <= lxml.etree.LIBXML_FEATURES
+os.chdir(sys.argv[1])
+lxml.__path__.append(os.path.abspath("src/lxml"))
+names = (each[:-3] for each in os.listdir("src/lxml/tests") if each.startswith("test_"))
+suites = (__import__("lxml.tests." + each, fromlist="_").test_suite() for each in sorted(names))
+sys.exit(not unittest.TextTestRunner().run(unittest.TestSuite(suites)).wasSuccessful())
+""",
+}
 QUERY = """
 import psycopg2, sys
 cursor = psycopg2.connect(sys.argv[1]).cursor()
@@ -68,6 +88,14 @@ def test_a_package_gets_its_libraries_and_works(cli, tmp_path, requirement):
 def test_psycopg2_builds_for_other_targets(cli, tmp_path, profile):
     house = wheelhouse(cli, tmp_path, "psycopg2", profile=profile)
     assert "Computed and verified: psycopg2" in house["test"]
+
+
+@pytest.mark.parametrize("name", OWN_SUITES)
+def test_a_project_has_its_usual_features_and_passes_its_own_suite(cli, tmp_path, name):
+    command = shlex.join(["python", "-c", OWN_SUITES[name], "{project}"])
+    options = ("--profile", "manylinux_2_28", "--with", "pytest", "--test-command", command)
+    result = cli("wheel", name, *options, "--env", "CFLAGS=-O1", "-o", tmp_path, timeout=None)
+    assert result.returncode == 0, result.stderr
 
 
 @pytest.fixture
