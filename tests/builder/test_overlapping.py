@@ -67,6 +67,7 @@ def test_each_backends_warnings_reach_its_own_log(tmp_path):
             return SimpleNamespace(run=run)
 
         runner = SimpleNamespace(secrets=(), log=project / "log", with_env=with_env)
+        runner.showing = lambda *paths: runner
         with backend_of(project, sys.executable, runner, "Asking") as backend:
             backend.get_requires_for_build("wheel")
         return runner.log.read_text()
