@@ -94,7 +94,7 @@ def timed(command: str, before: str = "", worst_code: int = 0) -> Callable[[], C
     """Return a row that runs `before`, and then times `command`."""
 
     def row() -> Cost:
-        subprocess.run(before, shell=True, check=True)
+        measure(before)
         return measure(command, worst_code)
 
     return row
@@ -131,7 +131,7 @@ def time_run(options: argparse.Namespace) -> None:
         "venv": timed(f"venv/bin/{code}"),
         "run, the first time": timed(f"{run} --with set -- {code}", "rm -rf home/installed"),
         "run --with WHEELHOUSE": timed(f"{run} --with set -- {code}"),
-        "run --with NAME...": timed(by_name, f"{by_name} 2>/dev/null"),
+        "run --with NAME...": timed(by_name, by_name),
     }
     compare("Importing scikit-learn and pandas", options.runs, rows)
 
@@ -160,7 +160,7 @@ def time_bundle(options: argparse.Namespace) -> None:
     Path("bundled.txt").write_text("\n".join(BUNDLED.split()))
     bundle = f"{BUILDKIT} bundle -r bundled.txt {TARGET} --no-test --script=app.py"
     measure(f"touch app.py && rm -rf dist && {bundle}")
-    edit = f"{bundle} --as=oci >/dev/null 2>&1 && echo pass >>app.py"
+    edit = f"{bundle} --as=oci && echo pass >>app.py"
     rows = {
         "venv and tar": timed(f"{venv_with('bundled/*.whl')} && tar czf v.tgz venv", "rm -rf venv"),
         "first folder": timed(bundle, "rm -rf dist home/installed"),

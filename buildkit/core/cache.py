@@ -43,6 +43,7 @@ def is_complete(entry: Path) -> bool:
 
 def seal(entry: Path, inputs: Iterable[Input]) -> None:
     """Record what a newly filled entry holds. The marker comes last, and alone makes it trusted."""
+    unseal(entry)  # its files may be links to another entry's, that one's seal among them
     # What is installed is quick to make again, so `cache verify` drops it and needs no hashes.
     is_installed = entry.parent.name == INSTALLED
     files = {

@@ -8,7 +8,7 @@ import pytest
 
 from buildkit import Context, UnavailableError, prune_cache
 from buildkit.core.cache import find_damaged_file, seal
-from buildkit.core.files import replacing
+from buildkit.core.files import link_tree, replacing
 from buildkit.network import conda
 from tests.support.processes import wait_until
 from tests.support.projects import write_tree
@@ -191,3 +191,15 @@ def test_the_next_run_removes_leftovers_and_the_logins_of_earlier_releases(tmp_p
         assert all((tmp_path / name).exists() for name in (*kept, scratch / "a"))
     assert not [it for it in tmp_path.rglob("*") if it.is_file() and b"hunter2" in it.read_bytes()]
     assert find_damaged_file(entry, contents=True) is None
+
+
+def test_an_entry_made_of_links_to_another_leaves_that_ones_seal_alone(tmp_path):
+    context = Context(tmp_path)
+    first = context.cached("sandbox", f"a{KEY}", lambda it: (it / "file").touch())
+
+    def fill(entry):
+        link_tree(first, entry)
+        (entry / "more").touch()
+
+    second = context.cached("sandbox", f"b{KEY}", fill)
+    assert [find_damaged_file(each, contents=True) for each in (first, second)] == [None, None]
