@@ -45,6 +45,7 @@ _NO_OTHER_INDEX = (
     "No other index is used in its place, since a stranger's package may have the same name there. "
     "If you do not need it, remove it from pip's settings or from the requirements file."
 )
+_FOR_OTHER_SYSTEM = re.compile(r"[^-]+-([^-]+)-.*-(?:(?:win|macosx)\w+\.)+whl")
 _MARKUP = re.compile(rb"(?is)<a\s.*?</a>|<.*?>|\s")
 
 
@@ -277,9 +278,16 @@ def _page(link: Link, body: bytes) -> IndexPage:
 
 
 def _parse_json_page(page: IndexPage) -> Iterator[Link]:
-    """Yield the files on a project's page in the JSON form of the Simple API."""
-    base = page.link.url_without_fragment
+    """Yield the files on a project's page in the JSON form of the Simple API.
+
+    Of a release's many wheels for Windows and macOS, one is enough to tell of it.
+    """
+    base, seen = page.link.url_without_fragment, set[str]()
     for file in json.loads(page.content).get("files", []):
+        if other := _FOR_OTHER_SYSTEM.fullmatch(file.get("filename", "")):
+            if other[1] in seen:
+                continue
+            seen.add(other[1])
         if url := file.get("url"):
             uploaded, size = file.get("upload-time"), file.get("size")
             yield SizedLink(

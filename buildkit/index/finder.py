@@ -241,7 +241,7 @@ class _RemoteFile(io.RawIOBase):
                     progress=stop_if_whole,
                 )
             except DownloadError as error:
-                if error.status in (400, 405, 416, 501):
+                if error.status and (error.status < 500 or error.status == 501):
                     raise _NoRangesError from None
                 raise
             sent = re.fullmatch(r"bytes (\d+)-\d+/(\d+)", response.headers.get("Content-Range", ""))

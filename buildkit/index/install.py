@@ -5,6 +5,7 @@ uv only installs wheels that are at hand. It asks no index, and reads none of th
 
 import os
 import tempfile
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -251,7 +252,8 @@ class _EnvironmentFinder(Finder):
             folder = Path(tempfile.mkdtemp(dir=self._scratch))
             try:
                 source = self._source(file.link, folder / "source") / (file.link.subdirectory or "")
-                self._built[file.link] = self._build(name, source, folder)
+                with warnings.catch_warnings(action="ignore"):  # the backend's, raised again here
+                    self._built[file.link] = self._build(name, source, folder)
             except (build.BuildException, build.BuildBackendException, UnpackError) as error:
                 reason = getattr(error, "exception", error)
                 raise BuildFailedError(

@@ -196,7 +196,7 @@ class ProjectReleases:
 
     def is_near(self, version: Version, newest: Version) -> bool:
         """Return whether the version is at most two years, or six series, behind `newest`."""
-        if (then := self._date(version)) and (now := self._date(newest)):
+        if (then := self._dates.get(version)) and (now := self._dates.get(newest)):
             return now - then <= _RECENT
         series = self._series
         return series[version.release[:2]] - series[newest.release[:2]] < _RECENT_SERIES
@@ -372,8 +372,13 @@ class ProjectReleases:
         series = dict.fromkeys(each.release[:2] for each in self._versions)
         return {each: number for number, each in enumerate(series)}
 
-    def _date(self, version: Version) -> datetime | None:
-        return min(filter(None, (each.uploaded for each in self.files[version])), default=None)
+    @cached_property
+    def _dates(self) -> dict[Version, datetime | None]:
+        """When each release's first file was uploaded, if the index tells."""
+        return {
+            version: min(filter(None, (each.link.upload_time for each in files)), default=None)
+            for version, files in self.files.items()
+        }
 
 
 def needs_python(target: ResolveRequest, requires_python: str) -> Reason:

@@ -244,7 +244,7 @@ class Search(AbstractProvider[Demand, Candidate, Key], BaseReporter[Demand, Cand
             for name in involved:  # which grows meanwhile
                 criterion = self._criteria.get((name, ""))
                 if (
-                    parent := criterion and criterion.information[0].parent
+                    parent := criterion and next(iter(criterion.iter_parent()))
                 ) and parent.name not in involved:
                     involved.append(parent.name)
             if not self._urgent.issuperset(involved):
