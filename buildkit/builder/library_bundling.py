@@ -6,16 +6,16 @@ version go into the wheel, with a tiny library that tells their owner where they
 """
 
 import re
-import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from buildkit.audit.findings import library_table
 from buildkit.audit.rules.versions import has_version
 from buildkit.audit.run import load_target
-from buildkit.audit.target import GLIBC_OWN_NAME, Target, target_library
+from buildkit.audit.target import GLIBC_OWN_NAME, target_library
 from buildkit.binary.elf import read_elf_tables
+from buildkit.binary.facts import ElfFacts
 from buildkit.binary.read import wheel_binaries
 from buildkit.binary.wheel import WheelName
 from buildkit.builder.drivers import Job
@@ -23,7 +23,6 @@ from buildkit.builder.env.libraries import installed_libraries, shared_libraries
 from buildkit.core.context import fingerprint
 from buildkit.core.files import data_folder
 from buildkit.core.process import find_patchelf
-from buildkit.recipe.libraries import Library
 from buildkit.repair.wheel import pack, unpack
 
 # Where a system keeps what conda keeps in these folders of a prefix. The rest is under /usr.
@@ -51,118 +50,110 @@ class Staged:
 
 def stage_libraries(job: Job, wheel: Path) -> Staged:
     """Prepare the libraries from conda-forge that a raw wheel needs, for the repair to bundle."""
-    if not (prefix := job.environment.libraries):
-        return Staged(wheel)
-    target, available = load_target(job.plan.profile), shared_libraries(prefix)
-    available = {name: file for name, file in available.items() if name not in job.plan.provided}
-    binaries, libraries = wheel_binaries(wheel), installed_libraries(prefix)
-    folder = job.workspace.empty("staged-libraries")
+    prefix = job.environment.libraries
+    return _Stager(job, prefix).stage(wheel) if prefix else Staged(wheel)
 
-    def closure_of(sonames: Iterable[str]) -> dict[str, Path]:
-        return _to_bundle(sonames, available, target)
 
-    needed = [name for elf in binaries.values() for name in elf.needed]
-    paths = _USUAL_PATHS | {key: it for each in libraries for key, it in each.paths.items()}
-    owners = [each for each in libraries if each.bundle and _is_among(each, closure_of(needed))]
-    name, renamed = WheelName.of(wheel), {}
-    if owners and not job.plan.as_library:
-        unpack(wheel, tree := job.workspace.empty("staged-wheel"))
+class _Stager:
+    def __init__(self, job: Job, prefix: Path) -> None:
+        self._job, self._prefix, self._target = job, prefix, load_target(job.plan.profile)
+        self._folder = job.workspace.empty("staged-libraries")
+        self._available, self._known = shared_libraries(prefix), installed_libraries(prefix)
+        self._paths = _USUAL_PATHS | {k: v for it in self._known for k, v in it.paths.items()}
+        self._renamed: dict[Path, tuple[str, str]] = {}
+        """For a library, the old and the new name of a variable that it reads."""
+
+    def stage(self, wheel: Path) -> Staged:
+        job, target, folder = self._job, self._target, self._folder
+        if not job.plan.as_library:
+            wheel = self._with_plugins_and_data(wheel)
+        origins: dict[Path, Path | None] = dict.fromkeys(folder.glob("*.so"))
+        bundled = self._to_bundle(wheel_binaries(wheel).values())
+        for soname, file in bundled.items():
+            # The others are left to the repair, which prefers the toolchain's own runtimes.
+            is_special = file.parent != self._prefix / "lib" or target.has_library(soname)
+            if is_special or file in self._renamed or bytes(self._prefix) in file.read_bytes():
+                self._copy_for_target(file, folder / soname)
+                origins[folder / soname] = file
+            if target.has_library(soname):  # most of conda-forge's libstdc++ is for debuggers
+                strip = job.environment.toolchain.compilers.binutils["strip"]
+                job.runner.run("Bundling", [strip, "--strip-debug", folder / soname])
+        return Staged(wheel, (folder,), origins, frozenset(filter(target.has_library, bundled)))
+
+    def _to_bundle(self, binaries: Iterable[ElfFacts]) -> dict[str, Path]:
+        """Return, by soname, the available libraries that must be bundled for these binaries."""
+        target = self._target
+        # These have no symbol versions, so nothing shows whether the target's release would do.
+        unversioned = library_table("seldom_installed").keys() - _NEVER_BUNDLED
+
+        def is_lacking(name: str) -> bool:
+            return name in unversioned or not (target.has_library(name) or target_library(name))
+
+        found: dict[str, Path] = {}
+        pending = [name for elf in binaries for name in elf.needed if is_lacking(name)]
+        while pending:
+            name = pending.pop()
+            is_left = name in self._job.plan.provided or GLIBC_OWN_NAME.fullmatch(name)
+            if name in self._available and name not in found and not is_left:
+                elf = read_elf_tables(found.setdefault(name, self._available[name]))
+                pending += filter(is_lacking, elf.needed)
+                pending += (
+                    need.library
+                    for need in elf.version_needs
+                    if target.has_library(need.library)
+                    and not (need.weak or has_version(target, need.version))
+                )
+        return found
+
+    def _with_plugins_and_data(self, wheel: Path) -> Path:
+        """Return the wheel with the files that its libraries load, and a finder for each kind."""
+        if not (owners := [each for each in self._known if each.bundle]):
+            return wheel
+        needs = {member: self._to_bundle([elf]) for member, elf in wheel_binaries(wheel).items()}
+        name, tree = WheelName.of(wheel), self._job.workspace.empty("staged-wheel")
+        unpack(wheel, tree)
         for library in owners:
-            users = [it for it in binaries if _is_among(library, closure_of(binaries[it].needed))]
-            [owner, *_] = (
-                it for key, it in closure_of(needed).items() if _is_among(library, [key])
-            )
-            for variable, pattern in library.bundle.items():
-                for file in filter(Path.is_file, prefix.glob(pattern)):
-                    copy = tree / f"{name.project}.libs" / file.relative_to(prefix)
-                    _copy_for_target(file, copy, prefix, paths)
-                    needed += read_elf_tables(file).needed
-                private = _private_name(variable, name.project, owner)
-                renamed[owner] = variable, private
-                finder = _compile_finder(job, variable, private, pattern, folder)
+            stems = tuple(f"lib{each}.so" for each in library.links)
+            users = {
+                member: file
+                for member, libraries in needs.items()
+                for soname, file in libraries.items()
+                if soname.startswith(stems)
+            }
+            for variable, pattern in library.bundle.items() if users else ():
+                for file in filter(Path.is_file, self._prefix.glob(pattern)):
+                    place = file.relative_to(self._prefix)
+                    self._copy_for_target(file, tree / f"{name.project}.libs" / place)
+                private = _private_name(variable, name.project, owner := min(users.values()))
+                self._renamed[owner] = variable, private
+                finder = _compile_finder(self._job, variable, private, pattern, self._folder)
                 for user in users:
                     command = [find_patchelf(), "--add-needed", finder.name, tree / user]
-                    job.runner.run("Bundling", command)
+                    self._job.runner.run("Bundling", command)
+        if not self._renamed:
+            return wheel
         [dist_info] = tree.glob("*.dist-info")
-        pack(tree, dist_info.name, name, wheel := folder / wheel.name)
+        pack(tree, dist_info.name, name, packed := self._folder / wheel.name)
+        return packed
 
-    origins: dict[Path, Path | None] = dict.fromkeys(folder.glob("*.so"))
-    bundled = closure_of(needed)
-    for soname, file in bundled.items():
-        # A compiler's runtime is left to the repair, which prefers the toolchain's own.
-        is_ordinary = file.parent == prefix / "lib" and not target.has_library(soname)
-        if not is_ordinary or file in renamed or bytes(prefix) in file.read_bytes():
-            _copy_for_target(file, folder / soname, prefix, paths, renamed.get(file))
-            origins[folder / soname] = file
-        if target.has_library(soname):  # nine tenths of conda-forge's libstdc++ are for debuggers
-            strip = job.environment.toolchain.compilers.binutils["strip"]
-            job.runner.run("Bundling", [strip, "--strip-debug", folder / soname])
-    return Staged(wheel, (folder,), origins, frozenset(filter(target.has_library, bundled)))
+    def _copy_for_target(self, file: Path, copy: Path) -> None:
+        """Copy a file, with the target's folders in place of the prefix's in a binary's strings."""
+        places = sorted(self._paths.items(), key=lambda each: len(each[0]), reverse=True)
 
+        def for_target(string: re.Match[bytes]) -> bytes:
+            text = string[0].rstrip(b"\0")
+            for place, path in (*places, ("", "/usr")):
+                old = re.escape(bytes(self._prefix / place))
+                text = re.sub(old + rb"(?![\w.-])", path.encode(), text)
+            # conda leaves room for a prefix of 255 bytes, and fills the rest of it with zeros.
+            return text.ljust(len(string[0]), b"\0")
 
-def _to_bundle(
-    sonames: Iterable[str], available: Mapping[str, Path], target: Target
-) -> dict[str, Path]:
-    """Return, by soname, the available libraries that must be bundled to meet these needs."""
-    # These have no symbol versions, so nothing shows whether the target's release would do.
-    unversioned = library_table("seldom_installed").keys() - _NEVER_BUNDLED
-
-    def is_lacking(name: str) -> bool:
-        return name in unversioned or not (target.has_library(name) or target_library(name))
-
-    found: dict[str, Path] = {}
-    pending = list(filter(is_lacking, sonames))
-    while pending:
-        name = pending.pop()
-        if name in available and name not in found and not GLIBC_OWN_NAME.fullmatch(name):
-            elf = read_elf_tables(found.setdefault(name, available[name]))
-            pending += filter(is_lacking, elf.needed)
-            pending += (
-                need.library
-                for need in elf.version_needs
-                if target.has_library(need.library)
-                and not (need.weak or has_version(target, need.version))
-            )
-    return found
-
-
-def _is_among(library: Library, sonames: Iterable[str]) -> bool:
-    return any(soname.startswith(f"lib{name}.so") for soname in sonames for name in library.links)
-
-
-def _copy_for_target(
-    file: Path,
-    copy: Path,
-    prefix: Path,
-    paths: Mapping[str, str],
-    renamed: tuple[str, str] | None = None,
-) -> None:
-    """Copy a file, with the target's folders in place of the prefix's in a binary's strings.
-
-    `renamed` has the old and the new name of a variable that the binary reads.
-    """
-    copy.parent.mkdir(parents=True, exist_ok=True)
-    if not (content := file.read_bytes()).startswith(b"\x7fELF"):
-        shutil.copyfile(file, copy)
-        return
-
-    def for_target(string: re.Match[bytes]) -> bytes:
-        text = string[0].rstrip(b"\0")
-        for old, new in _replacements(prefix, paths):
-            text = re.sub(re.escape(old) + rb"(?![\w.-])", new, text)
-        # conda leaves room for a prefix of 255 bytes, and fills what it does not use with zeros.
-        return text.ljust(len(string[0]), b"\0")
-
-    if renamed:
-        content = content.replace(_c_string(renamed[0]), _c_string(renamed[1]))
-    copy.write_bytes(re.sub(re.escape(bytes(prefix)) + rb"[^\0]*\0*", for_target, content))
-
-
-def _replacements(prefix: Path, paths: Mapping[str, str]) -> Iterator[tuple[bytes, bytes]]:
-    """Yield each path in the prefix with the target's, the longest first."""
-    for place in sorted(paths, key=len, reverse=True):
-        yield bytes(prefix / place), paths[place].encode()
-    yield bytes(prefix), b"/usr"
+        if (content := file.read_bytes()).startswith(b"\x7fELF"):
+            content = re.sub(re.escape(bytes(self._prefix)) + rb"[^\0]*\0*", for_target, content)
+        if names := self._renamed.get(file):
+            content = content.replace(_c_string(names[0]), _c_string(names[1]))
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        copy.write_bytes(content)
 
 
 def _private_name(variable: str, project: str, library: Path) -> str:

@@ -105,44 +105,31 @@ class LibrarySearch:
         """After a successful compilation, add what it went without. Return whether there is any."""
         if not self._wants_optional:
             return False
-        wanted = self._asked(has_failed=False) | _probed(self._workspace.tree)
-        wanted = {name: why for name, why in wanted.items() if self._is_optional(name)}
-        # A project with its own copy of a library falls back on that, as for its published wheels.
-        own = _vendored(self._workspace.tree) if wanted else set()
         self._working = self.plan
-        return self._add({name: why for name, why in wanted.items() if name not in own})
+        return self._add(self._optional(self._asked(has_failed=False)))
 
     def recover(self, error: BuildkitError) -> None:
         """After a failed attempt, choose the libraries for another one, or raise the error."""
-        asked = {
-            name: why for name, why in self._asked(has_failed=True).items() if self._is_new(name)
-        }
+        asked = self._asked(has_failed=True)
         if not self._may_add:
-            ledger = self._context.ledger
             how = f"name it with --native-library {next(iter(asked), '')}"
-            how = f"pin it with {ledger.upgrade}" if self.plan.settings.find_libraries else how
-            raise _with_advice(error, f"If it needs {' or '.join(asked)}, {how}." * bool(asked))
-        # One that is only supplied if required must wait until nothing else can be the cause.
+            if self.plan.settings.find_libraries:
+                how = f"pin it with {self._context.ledger.upgrade}"
+            raise _with_advice(error, f"If it needs {' or '.join(asked)}, {how}." if asked else "")
         usual = {name: why for name, why in asked.items() if self._is_optional(name)}
-        if usual and self._wants_optional:
-            probed, own = _probed(self._workspace.tree), _vendored(self._workspace.tree)
-            usual = {
-                n: w for n, w in probed.items() if self._is_optional(n) and n not in own
-            } | usual
-        if self._add(usual) or self._add(asked):
+        if usual and self._add(usual | (self._optional({}) if self._wants_optional else {})):
             return
-        if self._working and (
-            extra := {*self.plan.added_libraries} - {*self._working.added_libraries}
-        ):
+        added = self.plan.added_libraries
+        if self._working and (extra := sorted({*added} - {*self._working.added_libraries})):
             self._context.warn(
-                f"The build fails with {', '.join(sorted(extra))}, which it can do without, so it "
-                f"goes without: {error.cause}"
+                f"The build fails with {', '.join(extra)}, which it can do without, so it goes "
+                f"without: {error.cause}"
             )
             self._declined |= set(map(_short_name, extra))
             self.plan, self._working = self._working, None
-            return
-        added = ", ".join(self.plan.added_libraries)
-        raise _with_advice(error, f"buildkit has added {added}. {_BY_HAND}" * bool(added))
+        elif self._working or not self._add(asked):  # last, those that are only for a failed build
+            advice = f"buildkit has added {', '.join(added)}. {_BY_HAND}"
+            raise _with_advice(error, advice if added else "")
 
     def remember(self) -> None:
         """Record the outcome, so that the next build starts with the right libraries."""
@@ -166,8 +153,16 @@ class LibrarySearch:
         is_wanted = not (known_libraries()[name].only_if_required or name in self._declined_before)
         return is_wanted and self._is_new(name)
 
+    def _optional(self, asked: dict[str, str]) -> dict[str, str]:
+        """Return the libraries worth adding, of these and of those that its scripts look for."""
+        tree = self._workspace.tree
+        wanted = {it: why for it, why in (_probed(tree) | asked).items() if self._is_optional(it)}
+        # A project with its own copy of a library falls back on that, as for its published wheels.
+        own = _vendored(tree) if wanted else set()
+        return {name: why for name, why in wanted.items() if name not in own}
+
     def _asked(self, *, has_failed: bool) -> dict[str, str]:
-        """Return the libraries that the attempt has asked for in vain, and what it asked for."""
+        """Return the new libraries that the attempt has lacked, and what it asked for."""
         log = text_if_readable(self._workspace.log)
         lacking = {
             field: {name for pattern in patterns for name in re.findall(pattern, log)}
@@ -185,6 +180,7 @@ class LibrarySearch:
         return {
             name: word
             for name, library in known_libraries().items()
+            if self._is_new(name)
             for field, words in lacking.items()
             for word in _matching(library, field, words)
         }
