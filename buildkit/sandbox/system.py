@@ -202,9 +202,10 @@ def with_needed_libraries(
     stand_ins |= with_dependencies(needed & brought, [source / "lib"])
 
     def fill(root: Path) -> None:
-        link_tree(system.root, root)
-        for folder in {system.libdir, *(("/lib", "/lib64") if profile.is_cross else ())}:
-            (hidden := inside(root, folder) / "stand-ins").mkdir()
+        for folder in filter(Path.is_dir, system.root.iterdir()):  # not the cache's own records
+            link_tree(folder, root / folder.name)
+        for place in {system.libdir, *(("/lib", "/lib64") if profile.is_cross else ())}:
+            (hidden := inside(root, place) / "stand-ins").mkdir()
             for soname, file in stand_ins.items():
                 link_file(file, hidden / soname)
                 if soname in package_of.keys() | brought and not (libdir / soname).exists():
@@ -214,7 +215,7 @@ def with_needed_libraries(
             (root / "etc/ld.so.cache").unlink()
             _write_loader_cache(root, system.libdir)
 
-    key = fingerprint(system.root.name, source.name, sorted(stand_ins))
+    key = fingerprint(_LAYOUT_FORMAT, system.root.name, source.name, sorted(stand_ins))
     return replace(system, root=context.cached("sandbox", f"glibc-{system.version}-{key}", fill))
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from buildkit import audit_paths, repair_wheel
+from buildkit import Context, audit_paths, repair_wheel
 from tests.support.builds import OLD_GLIBC, contents
 
 
@@ -36,3 +36,5 @@ def test_the_sandbox_gains_glib_but_not_what_that_needs(
     result = cli("run", *OLD_GLIBC, "--with", wheel, "--", "python", "-c", code)
     assert (result.returncode == 0) == loads, result.stderr
     assert loads or f"{soname}: cannot open" in result.stderr
+    roots = (each.parent for each in Context().folder("sandbox").glob("glibc-*/.complete"))
+    assert [each for each in roots if (each / ".complete").stat().st_nlink > 1] == []
