@@ -85,6 +85,12 @@ class Gatherer:
             if record.packages and is_same and (is_current or self.context.offline):
                 self.request.check_uv_sources(record.packages)
                 self.house = replace(record, request=terms)
+                if record is not self.pins.locked:  # only a lock holds a branch to its commit
+                    packages = (
+                        replace(each, wheel="", inputs=()) if each.is_from_repository else each
+                        for each in record.packages
+                    )
+                    self.house = replace(self.house, packages=tuple(packages))
                 return True
         return False
 

@@ -59,8 +59,7 @@ class Lock:
                 f"Correct --profile or --python, or add the target with {RELOCK}.",
             )
         house = self.sets.get(name) or next(iter(self.sets.values()))
-        # A set that lists this file has passed, though a kill may have cut its copying short.
-        if not (house.complete or REQUIREMENTS_FILE in house.files):
+        if not was_published(house):
             raise InputError(f"{self.path} is from a run that failed.", f"Finish it with {RELOCK}.")
         if not house.has_all_wheels:
             cause = f"{self.path} does not list a whole set."
@@ -85,13 +84,17 @@ class Pins:
 
     request: WheelhouseRequest
     records: Sequence[Wheelhouse] = ()
-    """The first one pins the releases. The others, from failed runs, only offer built wheels."""
+    """The lock's set, if there is one, and then a failed run's, which only offers its builds."""
     upgrade: Upgrade = field(default_factory=Upgrade)
+
+    @property
+    def locked(self) -> Wheelhouse | None:
+        return next(filter(was_published, self.records), None)
 
     @property
     def packages(self) -> list[Package]:
         """The earlier packages that no upgrade concerns."""
-        earlier = self.records[0].packages if self.records else ()
+        earlier = self.locked.packages if self.locked else ()
         return [each for each in earlier if each.version and not self.upgrade.covers(each.name)]
 
     @property
@@ -104,26 +107,21 @@ class Pins:
         return {
             (package.name, each.version): each.reason
             for package in self.packages
-            if package.failed and self._has_same_options(self.records[0])
+            if package.failed and self.locked and self._has_same_options(self.locked)
             if request.specifier(package.name).contains(package.version, prereleases=True)
             for each in package.failed
         }
 
     def has_passed(self, package: Package) -> bool:
         """Return whether the pinned set has this very wheel, and has passed its test."""
-        return any(
-            record.complete and record.test and package.sha256 == each.sha256
-            for record in self.records[:1]
-            for each in record.packages
-        )
+        tested = self.locked.packages if self.locked and self.locked.test else ()
+        return any(package.sha256 == each.sha256 for each in tested)
 
     def built(self) -> Iterator[tuple[Package, bool]]:
         """Yield each wheel that was built from a fixed source, and whether it is still good."""
         for record in self.records:
             for each in record.packages:
-                is_fixed = each.origin.file or (
-                    each.is_from_repository and record is self.records[0]
-                )
+                is_fixed = each.origin.file or (each.is_from_repository and record is self.locked)
                 is_kept = is_fixed and not self.upgrade.covers(each.name)
                 if each.action == "build" and each.wheel and is_kept:
                     yield each, self._has_same_options(record)
@@ -150,6 +148,11 @@ class Pins:
         """Return whether the request differs from the record's in nothing that shapes a build."""
         differing = set(terms := self.request.terms()) ^ terms_met(record, terms)
         return not any(each.startswith("--") or " -C " in each for each in differing)
+
+
+def was_published(record: Wheelhouse) -> bool:
+    """Return whether the set has passed, even if a kill has then cut its copying short."""
+    return record.complete or REQUIREMENTS_FILE in record.files
 
 
 def terms_met(record: Wheelhouse, asked: Sequence[str]) -> set[str]:

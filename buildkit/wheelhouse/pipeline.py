@@ -298,6 +298,11 @@ class _Run:
         if settings.why is not None and canonicalize_name(settings.why) not in names:
             cause = f"--why names {settings.why}, which is not in the set."
             raise InputError(cause, suggest(settings.why, names))
+        for line in (it for each in self.targets.values() for it in each.gatherer.request.wanted):
+            if line.is_locked and self._upgrade.covers(line.requirement.name):
+                self._context.warn(
+                    f"The releases in {line.where} stay. Its own tool upgrades them."
+                )
         for name in sorted(set(settings.package_settings).difference(*map(builds_of, houses))):
             why = f"its published wheel is used. --build {name} builds it"
             why = why if name in names else "the set has no such package"

@@ -154,3 +154,29 @@ def test_a_pin_stays_until_an_upgrade_asks_and_a_users_edit_is_accepted(cli, her
     assert {name for name in kept if kept[name] != upgraded[name]} == {"idna"}
     assert f"Updated idna 3.7 -> {upgraded['idna']}" in said
     assert lock("--with", "idna==3.8", "--with", "iniconfig")[1] == kept | {"idna": "3.8"}
+
+
+def test_an_upgrade_asks_the_server_though_the_cache_has_an_entry(tmp_path):
+    published, fetched = {"tool": "1", "helper": "1"}, []
+
+    def fill(entry, pins):
+        versions = published | {each.name: each.version for each in pins}
+        fetched.append(entry)
+        return [Input("conda", "tools", name, it, it * 64) for name, it in versions.items()]
+
+    def use(**options):
+        context = Context(tmp_path, ledger=Ledger(**options))
+        context.pinned("toolchains", "tools", ("conda", "tools"), fill)
+        return frozenset(context.ledger.used)
+
+    def versions(pins):
+        return {each.name: each.version for each in pins}
+
+    first = use()
+    published = {"tool": "2", "helper": "2"}
+    assert use(pinned=first, upgrading=True) == first
+    one = use(pinned=first, upgrading=True, newer=Upgrade(packages=["tool"]))
+    assert versions(one) == {"tool": "2", "helper": "1"}
+    assert versions(use(newer=Upgrade(everything=True))) == published
+    fetched.clear()
+    assert (use(pinned=one), fetched) == (one, [])

@@ -173,3 +173,16 @@ def test_a_bundle_keeps_its_releases_in_the_same_way(publish, tmp_path):
     like = tmp_path / "bundle/bundle.json"
     assert bundle("top>=1", like=like, upgrade=True, dry_run=True) == ("leaf==2", "top==2")
     assert json.loads(like.read_text())["packages"] == ["leaf==2", "top==1"]
+
+
+def test_an_upgrade_says_that_it_cannot_move_another_tools_lock(make, publish, private):
+    make("top")
+    publish("2")
+    events = []
+    context = replace(private, listener=events.append)
+    house = make(
+        requirement_files=["wheels/pylock.toml"], output="b", upgrade=True, context=context
+    )
+    assert house.versions == {"leaf": "1", "top": "1"}
+    (warning,) = (each.message for each in events if each.kind == "warning")
+    assert "pylock.toml stay" in warning
