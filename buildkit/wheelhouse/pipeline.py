@@ -29,7 +29,7 @@ from buildkit.wheelhouse.gather import Gatherer, builds_of, untested
 from buildkit.wheelhouse.lock import Lock, Pins, changes_since
 from buildkit.wheelhouse.record import Wheelhouse, Wheelhouses, target_folder
 from buildkit.wheelhouse.request import WheelhouseRequest, read_request, target_python
-from buildkit.wheelhouse.settings import WheelhouseSettings, WheelhousesSettings
+from buildkit.wheelhouse.settings import WheelhouseSettings, WheelhousesSettings, as_package_advice
 from buildkit.wheelhouse.targets import Aligner
 from buildkit.wheelhouse.test import parse_test_command
 
@@ -395,7 +395,8 @@ def _keeping_what_is_ready(target: _Target) -> Iterator[None]:
             f"No wheelhouse was written.{kept} What is ready lies in {target.incomplete.path}, "
             "and the same command goes on from there."
         )
-        raise type(error)(error.cause, f"{error.cure}\n{left}".strip()) from None
+        fix = f"{as_package_advice(error.cure, 'NAME')}\n{left}"
+        raise type(error)(error.cause, fix.strip()) from None
 
 
 def _publish(target: _Target) -> None:

@@ -132,5 +132,5 @@ def as_package_advice(text: str, package: str) -> str:
 
     lines = text.split("\n")  # an indented one is a program's output
     advice = [it if it.startswith("    ") else re.sub(_OPTION_IN_TEXT, as_key, it) for it in lines]
-    where = f"Such a key goes in pyproject.toml, under [tool.buildkit.package.{package or 'NAME'}]."
+    where = f"Such a key goes in pyproject.toml, under [tool.buildkit.package.{package}]."
     return text if advice == lines else "\n".join([*advice, where])
