@@ -24,7 +24,10 @@ from buildkit.core.options import options_of, setting, setting_like
 if TYPE_CHECKING:
     from buildkit.target.profile import ProfileRef
 
-_OPTION_IN_TEXT = r"(?<!\S)(--[a-z-]+|-D(?= \w+=))( (?!-|(?:or|and|to|for)\b)[^\s,;)]*[^\s,;).])?"
+_LONG_FORMS = {"-D": "--define", "-L": "--library-dir"}
+_OPTION_IN_TEXT = (
+    r"(?<!\S)(--[a-z-]+|-D(?= \w+=)|-L(?=[,.]))( (?!-|(?:or|and|to|for)\b)[^\s,;)]*[^\s,;).])?"
+)
 
 
 @dataclass(frozen=True)
@@ -123,7 +126,7 @@ def as_package_advice(text: str, package: str) -> str:
     flags = {it: option for option in own for it in option.usage.split() if it.startswith("--")}
 
     def as_key(match: re.Match[str]) -> str:
-        if not (option := flags.get(flag := "--define" if match[1] == "-D" else match[1])):
+        if not (option := flags.get(flag := _LONG_FORMS.get(match[1], match[1]))):
             return match[0]
         if option.is_switch:
             return f"{flag[2:]} = true{match[2] or ''}"

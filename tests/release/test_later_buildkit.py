@@ -8,7 +8,7 @@ import tomllib
 import pytest
 
 from buildkit import Context, Input, plan_wheel
-from buildkit.core.ledger import Input, Ledger, Upgrade
+from buildkit.core.ledger import Ledger, Upgrade
 from tests.support.builds import build
 from tests.support.releases import STORED, copy_buildkit
 

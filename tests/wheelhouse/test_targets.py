@@ -126,6 +126,7 @@ def test_a_package_gets_wheels_options_from_its_table(make, tmp_path):
         ("pass --native-library libyaml; or", 'pass native-library = ["libyaml"]; or\nSuch'),
         ("name it with --native-library.", 'name it with native-library = ["NAME"].\nSuch'),
         ("try -D BUILD_SHARED_LIBS=ON.", 'try define = ["BUILD_SHARED_LIBS=ON"].\nSuch'),
+        ("name it with -L, or", 'name it with library-dir = ["DIR"], or\nSuch'),
         ("Try --no-tuning.", "Try no-tuning = true.\nSuch"),
         ("pass --allow-host-compiler now", "pass --allow-host-compiler now"),
         ("    cmake -D A=1 --env B", "    cmake -D A=1 --env B"),
