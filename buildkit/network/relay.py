@@ -1,7 +1,7 @@
 """Servers on loopback through which other programs reach the network.
 
-uv and rattler use buildkit's own HTTP client. So they share its certificates, proxy, timeout and
-retries, never see a password that they could store, and cannot pass over a fault in silence.
+rattler uses buildkit's own HTTP client. So it shares its certificates, proxy, timeout and
+retries, never sees a password that it could store, and cannot pass over a fault in silence.
 
 A build without a network has its connections forwarded to the few servers that it may use.
 """
