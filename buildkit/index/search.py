@@ -307,12 +307,17 @@ class Search(AbstractProvider[Demand, Candidate, Key], BaseReporter[Demand, Cand
         releases, newest = candidate.releases, max(it.version for it, _ in self._rejections)
         is_downgrade = releases.preferred and candidate.version < releases.preferred <= newest
         if is_downgrade or not releases.is_near(candidate.version, newest):
-            self._postpone_all_rivals()
+            self._postpone_all_rivals(for_good=bool(is_downgrade))
 
-    def _postpone_all_rivals(self) -> None:
-        """Postpone the rivals of this round's best candidate that has any."""
+    def _postpone_all_rivals(self, *, for_good: bool = False) -> None:
+        """Postpone the rivals of this round's best candidate that has any.
+
+        If it is `for_good`, no later conflict with them reverses that order.
+        """
         for candidate, causes in self._rejections:
             if rivals := self._rivals(candidate, causes):
+                if for_good:
+                    self._swapped.update((candidate.name, rival.name) for rival, _ in rivals)
                 self._postpone([rival for rival, _ in rivals], candidate)
                 return
 

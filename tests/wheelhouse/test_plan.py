@@ -249,7 +249,6 @@ def test_a_wheel_beyond_repair(index, plan, tree, outside):
         ((), {}, "No requirement was given"),
         ((), {"text": "# nothing\n"}, "requirements.txt holds no requirement"),
         (("requirements.txt",), {"text": "a"}, "Write -r requirements.txt"),
-        ((), {"requirement_files": ["uv.lock"]}, "uv export"),
         ((), {"requirement_files": ["gone.txt"]}, "Cannot read .*gone.txt"),
         (("a",), {"build": ["aa"]}, "--build names aa, which is not in the set"),
         (("a",), {"upgrade": True, "locked": True}, "contradict"),

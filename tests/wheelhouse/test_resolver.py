@@ -134,3 +134,20 @@ def test_metadata_is_read_by_ranges_and_only_once(index, plan, has_sizes):
     sent.clear()
     assert len(plan("a")) == 3
     assert not sent
+
+
+@pytest.mark.parametrize("has_newer_plugin", [False, True])
+def test_an_upgrade_moves_others_forward_or_not_at_all(index, make, has_newer_plugin):
+    wheel(index.folder, "core", "1")
+    wheel(index.folder, "app", "1", "core")
+    wheel(index.folder, "plugin", "0.9", "core")
+    wheel(index.folder, "plugin", "1", "core<2")
+    wheel(index.folder, "other", "1")
+    before = list(map(str, make("app", "plugin", "other").packages))
+    wheel(index.folder, "core", "2")
+    wheel(index.folder, "app", "2", "core>=2")
+    wheel(index.folder, "other", "2")
+    if has_newer_plugin:
+        wheel(index.folder, "plugin", "2", "core")
+    after = list(map(str, make("app", "plugin", "other", upgrade_packages=["app"]).packages))
+    assert after == (["app 2", "core 2", "other 1", "plugin 2"] if has_newer_plugin else before)
