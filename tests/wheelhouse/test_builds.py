@@ -58,7 +58,8 @@ def test_a_failed_build_stops_no_other_and_a_rerun_resumes(links, context, event
         "sound 1.0 build",
         "top 1 take",
     ]
-    assert sum("since nothing has changed" in each.message for each in events) == 1
+    builds = [each.message for each in events if each.message.startswith("Building")]
+    assert builds == ["Building broken 1.1 (1 of 1)"]
     assert "glibc 2.17" in house.test
     assert not Path("wheels/incomplete").exists()
 
