@@ -30,6 +30,7 @@ import time
 import zipfile
 from base64 import urlsafe_b64encode
 from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from dataclasses import astuple, dataclass
 from hashlib import sha256
@@ -173,7 +174,7 @@ def time_bundle(options: argparse.Namespace) -> None:
 
 
 def time_musl(options: argparse.Namespace) -> None:
-    write_inputs(1)
+    new_inputs(1)
     build = f"BUILDKIT_HOME=empty {BUILDKIT} wheel in/project --profile=musllinux_1_2 -o out"
     print(f"A first build for musl: {timed(build, 'rm -rf out empty')()}")
 
@@ -230,6 +231,12 @@ def write_inputs(size: int) -> None:
             archive.extractall(next(top.glob("venv/lib/python*/site-packages")))
 
 
+def new_inputs(size: int) -> None:
+    """Write the inputs in another process, since each child starts with our own peak of memory."""
+    with ProcessPoolExecutor(1) as pool:
+        pool.submit(write_inputs, size).result()
+
+
 WHEEL = f"in/big-1.0-py3-none-{PROFILE}_x86_64.whl"
 PLAN = f"plan_wheel('in/project', {PROFILE!r})"
 # Each command, with the call that does the same. Those that name nothing in `in` have one size.
@@ -265,7 +272,7 @@ COMMANDS = {
 
 def time_commands(options: argparse.Namespace) -> None:
     def on_new_input(size: int, command: str, worst_code: int) -> Cost:
-        write_inputs(size)
+        new_inputs(size)
         return timed(command, "rm -rf out buildkit.lock", worst_code)()
 
     for words, call in COMMANDS.items():
