@@ -53,11 +53,12 @@ os.chdir(sys.argv[1])
 sys.exit(pytest.main(["-q", "Tests"]))
 """,
     "lxml": """
-import os, sys, unittest, lxml.etree, lxml.html
+import glob, os, sys, unittest, lxml.etree, lxml.html
 assert {"iconv", "zlib", "html", "xpath", "xmlschema"} <= lxml.etree.LIBXML_FEATURES
 os.chdir(sys.argv[1])
+os.environ["LXML_TEST_EXTERNAL_DOCUMENT_SUBPROCESS"] = "1"  # or it would test the source folder
 lxml.__path__.append(os.path.abspath("src/lxml"))
-names = (each[:-3] for each in os.listdir("src/lxml/tests") if each.startswith("test_"))
+names = (each[:-3] for each in glob.glob("test_*.py", root_dir="src/lxml/tests"))
 suites = (__import__("lxml.tests." + each, fromlist="_").test_suite() for each in sorted(names))
 sys.exit(not unittest.TextTestRunner().run(unittest.TestSuite(suites)).wasSuccessful())
 """,
