@@ -32,7 +32,7 @@ SETS = {
     "extras": ("3.12.9", "fastapi[all] celery[redis] pydantic[email] sentry-sdk[flask]"),
     "pre-release": ("3.12.9", "opentelemetry-instrumentation-flask azure-monitor-opentelemetry"),
     "yanked": ("3.11.9", "requests==2.32.0 attrs<21.2"),
-    "impossible": ("3.11.9", "jupyterlab pandas>=2.2 tensorflow==2.12.0 fastapi>=0.115"),
+    "old-pin": ("3.11.9", "jupyterlab pandas>=2.2 tensorflow==2.12.0 fastapi>=0.115"),
 }
 
 
