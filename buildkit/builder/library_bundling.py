@@ -113,23 +113,24 @@ class _Stager:
         name, tree = WheelName.of(wheel), self._job.workspace.empty("staged-wheel")
         unpack(wheel, tree)
         for library in owners:
-            stems = tuple(f"lib{each}.so" for each in library.links)
+            stem = f"lib{library.links[0]}.so"
             users = {
                 member: file
                 for member, libraries in needs.items()
                 for soname, file in libraries.items()
-                if soname.startswith(stems)
+                if soname.startswith(stem)
             }
-            for variable, pattern in library.bundle.items() if users else ():
-                for file in filter(Path.is_file, self._prefix.glob(pattern)):
+            for variable, patterns in library.bundle.items() if users else ():
+                files = (file for pattern in patterns for file in self._prefix.glob(pattern))
+                for file in filter(Path.is_file, files):
                     place = file.relative_to(self._prefix)
                     self._copy_for_target(file, tree / f"{name.project}.libs" / place)
                 private = _private_name(variable, name.project, owner := min(users.values()))
                 self._renamed[owner] = variable, private
-                finder = _compile_finder(self._job, variable, private, pattern, self._folder)
+                finder = _compile_finder(self._job, variable, private, patterns[0], self._folder)
                 for user in users:
-                    command = [find_patchelf(), "--add-needed", finder.name, tree / user]
-                    self._job.runner.run("Bundling", command)
+                    change = ("--add-needed", finder.name, tree / user)
+                    self._job.runner.run("Bundling", [find_patchelf(), *change])
         if not self._renamed:
             return wheel
         [dist_info] = tree.glob("*.dist-info")
@@ -177,6 +178,6 @@ def _compile_finder(job: Job, variable: str, private: str, pattern: str, folder:
     finder = folder / f"libbuildkit_{variable.lower()}.so"
     source = data_folder("toolchains") / "library-paths.c"
     defines = [f'-DVARIABLE="{variable}"', f'-DPRIVATE="{private}"', f'-DPLACE="{place}"']
-    command = [job.environment.files.cc, "-shared", "-fPIC", "-s", *defines, source, "-ldl"]
+    command = (job.environment.files.cc, "-shared", "-fPIC", "-s", *defines, source, "-ldl")
     job.runner.run("Bundling", [*command, f"-Wl,-soname,{finder.name}", "-o", finder], folder)
     return finder

@@ -35,8 +35,9 @@ class Library(Table):
     """Variables that its `programs` need."""
     paths: dict[str, str] = {}
     """Where the target has the files that it seeks in its prefix, if not in the usual place."""
-    bundle: dict[str, str] = {}
-    """Plugins or data that go into the wheel, by the variable that leads the library to them."""
+    bundle: dict[str, tuple[str, ...]] = {}
+    """Patterns of the plugins or data that go into the wheel, by the variable that leads the
+    library to them. That names the first one's folder, or the file itself if it has no *."""
 
 
 @cache
