@@ -62,8 +62,8 @@ def get_fortran(context: Context, profile: Profile, compilers: Compilers) -> For
             f"The project needs Fortran, and buildkit has no Fortran compiler for the musl of "
             f"profile '{profile.name}'.",
             "Choose a profile for glibc. Or install a gfortran for musl, and set "
-            'fortran = "PATH/x86_64-linux-musl-gfortran" under [compiler], in a profile that '
-            "extends this one.",
+            f'fortran = "PATH/{profile.arch}-linux-musl-gfortran" under [compiler], in a profile '
+            "that extends this one.",
         )
     flags = ["-fPIC", *([f"-march={profile.cpu}"] if profile.cpu else [])]
     if compilers.family == "clang":  # every language gets its -fuse-ld=lld

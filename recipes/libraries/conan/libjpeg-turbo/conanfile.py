@@ -33,6 +33,7 @@ class LibjpegTurbo(ConanFile):
         toolchain.cache_variables.update(dict.fromkeys(_OFF, False))
         toolchain.cache_variables["WITH_SIMD"] = self.settings.arch == "armv8"
         toolchain.cache_variables["CMAKE_SKIP_RPATH"] = True
+        toolchain.blocks.remove("output_dirs")  # its own GNUInstallDirs fails on them
         toolchain.generate()
 
     def build(self) -> None:

@@ -1,5 +1,5 @@
 from conan import ConanFile
-from conan.errors import ConanException
+from conan.errors import ConanException, ConanInvalidConfiguration
 from conan.tools.build import build_jobs
 from conan.tools.files import copy, get, rmdir
 from conan.tools.gnu import AutotoolsToolchain
@@ -28,6 +28,10 @@ class OpenBLAS(ConanFile):
     def configure(self) -> None:
         self.settings.rm_safe("compiler.libcxx")
         self.settings.rm_safe("compiler.cppstd")
+
+    def validate(self) -> None:
+        if self.settings.arch != "x86_64":
+            raise ConanInvalidConfiguration("buildkit builds OpenBLAS only for x86_64.")
 
     def source(self) -> None:
         release = f"v{self.version}/OpenBLAS-{self.version}.tar.gz"
