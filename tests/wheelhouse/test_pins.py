@@ -4,14 +4,18 @@ import json
 import shutil
 import subprocess
 from dataclasses import replace
+from functools import partial
+from uuid import uuid4
 
 import pytest
 
-from buildkit import BuildFailedError, CheckFailedError, InputError, bundle_wheels
+from buildkit import BuildFailedError, CheckFailedError, Context, InputError, bundle_wheels
 from buildkit.sandbox.install import split_requests
 from tests.support.indexes import project_files, sdist, wheel
 
 TARGET = ("--profile", "manylinux_2_17", "--python", "3.11", "--no-test", "-o", "wheels")
+SHARED = Context()
+"""The usual cache, which has the tools that a build or a test needs."""
 
 
 @pytest.fixture
@@ -69,7 +73,9 @@ def test_other_places_to_look_move_nothing(make, publish, tmp_path, monkeypatch)
     assert make("top").wheels == first.wheels
 
 
+@pytest.mark.toolchain
 def test_a_failed_upgrade_moves_no_pin(make, publish, index):
+    make = partial(make, context=SHARED)
     first = make("top")
     sdist(index.folder, "broken", "1", fails=True)
     publish("2")
@@ -90,6 +96,7 @@ def test_a_lock_from_version_control_replaces_the_set_in_the_folder(make, publis
 
 @pytest.mark.toolchain
 def test_locked_takes_the_applications_new_code_but_no_new_requirement(make, publish, tmp_path):
+    make = partial(make, context=SHARED)
     write_project(app := tmp_path / "app", requires=["leaf"])
     before = (lock := make(app).folder / "wheelhouse.json").read_bytes()
     publish("2")
@@ -106,9 +113,11 @@ def test_locked_takes_the_applications_new_code_but_no_new_requirement(make, pub
 
 
 @pytest.mark.toolchain
-def test_a_branch_stays_at_its_commit_until_it_is_upgraded(make, publish, private, tmp_path):
+def test_a_branch_stays_at_its_commit_until_it_is_upgraded(make, publish, tmp_path):
+    make = partial(make, context=SHARED)
+
     def commit(version):
-        write_project(repository, version)
+        write_project(repository, version, f"# {uuid4()}")
         git = ["git", "-C", repository, "-c", "user.name=A", "-c", "user.email=a@example.org"]
         for step in (["init", "-qb", "main"], ["add", "-A"], ["commit", "-qm", version]):
             subprocess.run([*git, *step], check=True)
@@ -119,7 +128,7 @@ def test_a_branch_stays_at_its_commit_until_it_is_upgraded(make, publish, privat
     commit("2")
     assert changes(make(app, "leaf")) == ["Added leaf 1"]
     first.wheels[0].unlink()  # as on a machine that has only the lock
-    shutil.rmtree(private.home / "downloads/wheels")
+    shutil.rmtree(SHARED.home / "downloads/wheels" / first.packages[0].sha256)
     assert make(app).packages == first.packages
     assert changes(make(app, upgrade_packages=["app"])) == ["Updated app 1 -> 2"]
 
@@ -140,18 +149,18 @@ def test_the_command_prints_the_changes_and_explains_a_version(cli, publish, ind
 
 
 @pytest.mark.toolchain
-def test_a_release_that_fails_on_the_target_is_passed_over_once(make, index, private, tmp_path):
-    context = replace(private, home=type(private)().home)  # which has the sandbox's Python
+def test_a_release_that_fails_on_the_target_is_passed_over_once(make, index):
+    make = partial(make, context=SHARED)
     wheel(index.folder, "top", "1", "leaf", text="import leaf")
     wheel(index.folder, "top", "2", "leaf", text="import leaf")
     wheel(index.folder, "leaf", "1")
     wheel(index.folder, "leaf", "2", text="raise OSError('no such device')")
-    house = make("top", test=True, context=context)
+    house = make("top", test=True)
     assert house.versions == {"leaf": "1", "top": "2"}
     assert "no such device" in house.packages[0].passed_over.reason
-    assert "no such device" in "".join(make("top>=1", why="leaf", context=context).why)
+    assert "no such device" in "".join(make("top>=1", why="leaf").why)
     with pytest.raises(CheckFailedError, match="no such device"):
-        make("top", "leaf>=2", test=True, context=context)
+        make("top", "leaf>=2", test=True)
 
 
 @pytest.mark.toolchain
@@ -163,10 +172,11 @@ def test_a_bundle_keeps_its_releases_in_the_same_way(publish, tmp_path):
             requirements=requirements,
             output=tmp_path,
             test=False,
+            context=SHARED,
             **options,
         ).packages
 
-    first = bundle("top", upgrade=True)
+    first = bundle(f"top!=0.{uuid4().int}")  # which no cached plan is for
     publish("2")
     assert bundle("top>=1", dry_run=True) == first == ("leaf==1", "top==1")
     assert bundle("top>=1", upgrade_packages=["leaf"]) == ("leaf==2", "top==1")

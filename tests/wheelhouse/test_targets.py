@@ -2,10 +2,11 @@
 
 import json
 import shutil
+from functools import partial
 
 import pytest
 
-from buildkit import BuildFailedError, InputError, make_wheelhouses
+from buildkit import BuildFailedError, Context, InputError, make_wheelhouses
 from buildkit.sandbox.install import split_requests
 from buildkit.wheelhouse.settings import as_package_advice
 from tests.support.indexes import project_files, sdist, wheel
@@ -13,6 +14,8 @@ from tests.support.web import SECRET
 
 OLD, NEW = "manylinux_2_17-py3.11", "manylinux_2_17-py3.12"
 ONLY_OLD, ONLY_NEW = "cp311-none-any", "cp312-none-any"
+SHARED = Context()
+"""The usual cache, which has the tools that a build needs."""
 
 
 @pytest.fixture
@@ -102,6 +105,7 @@ def build_wheel(folder, settings=None, *more):
 
 @pytest.mark.toolchain
 def test_a_package_gets_wheels_options_from_its_table(make, tmp_path):
+    make = partial(make, context=SHARED)
     files = project_files(tmp_path, "app") | {"backend.py": _BACKEND.encode()}
     for name, content in files.items():
         (tmp_path / "app" / name).write_bytes(content)
