@@ -231,3 +231,10 @@ def test_what_a_backport_adds_to_a_jar_needs_a_setting_and_is_checked(tree):
     assert "LD_LIBRARY_PATH" in only_finding(jar(tree), "warning", "library-path").fix
     tree.library("META-INF/buildkit/x86_64/libadded.so", "void other(void) {}")
     assert ("error", "undefined-symbol") in verdict(jar(tree))
+
+
+def test_mpi_may_be_left_only_to_a_target_that_can_install_it(tree, outside):
+    tree.library("p/a.so", PLAIN, outside.library("libmpi.so.12"))
+    assert "MPICH" in only_finding(wheel(tree), "warning", "target-library").message
+    assert verdict(wheel(tree), provided=["libmpi.so.12"]) == []
+    assert ("error", "missing-library") in verdict(wheel(tree), profile="occlum")
