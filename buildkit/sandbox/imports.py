@@ -135,7 +135,7 @@ def _plan_imports(
         extensions=extensions,
         libraries=libraries,
         sources=[str(prefix / file) for file in sources],
-        optional=_modules_of_extras(distribution),
+        optional=[*_modules_of_extras(distribution), "tkinter"],  # distributions package it apart
         unavailable=[*_promised_but_absent(sandbox), *programs],
         check=_check_for(name),
         gaps=gaps,

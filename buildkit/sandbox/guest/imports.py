@@ -41,7 +41,7 @@ class ImportPlan:
     libraries: list[str]
     sources: list[str]
     optional: list[str]
-    """The modules of the packages that only its extras require, in lower case."""
+    """The modules of the packages that only its extras require, in lower case, and tkinter."""
     unavailable: list[str]
     """Libraries that only the sandbox lacks, and modules that exist only inside a program."""
     check: str
