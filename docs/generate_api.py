@@ -27,7 +27,8 @@ ATTRIBUTES = {
     "Repaired": "wheel report changes details runtime",
     "RepairedJar": "jar report changes details library_path",
     "Report": "ok artifacts to_json",
-    "Wheelhouse": "folder wheels packages findings test",
+    "Wheelhouse": "folder wheels packages findings test changes why",
+    "Wheelhouses": "targets differences failures",
 }
 JSON_OBJECTS = {
     "A wheel": buildkit.BuiltWheel,
