@@ -56,7 +56,8 @@ DEEP_THREAD = """
     }
 """
 STANDARD_LIBRARY = """
-import bz2, hashlib, lzma, socket, sqlite3, ssl, threading
+import bz2, hashlib, lzma, os, socket, sqlite3, ssl, threading
+os.chdir(os.path.dirname(__file__))
 assert bz2.decompress(bz2.compress(b"text")) == lzma.decompress(lzma.compress(b"text")) == b"text"
 assert hashlib.scrypt(b"", salt=b"", n=16, r=1, p=1).hex().startswith("77d65762")  # RFC 7914
 database = sqlite3.connect(":memory:")

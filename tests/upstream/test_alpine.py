@@ -15,7 +15,7 @@ from buildkit import Context, bundle_wheels
 from buildkit.binary.read import wheel_binaries
 from buildkit.toolchain import musl
 from tests.support.builds import build, evaluate
-from tests.support.projects import write_cxx_project, write_tree
+from tests.support.projects import C_PROJECT, write_cxx_project, write_tree
 
 pytestmark = pytest.mark.upstream
 
@@ -117,6 +117,23 @@ def test_a_package_works_with_its_library(cli, tmp_path, package, library, check
     assert "depends on BUILDKIT_HOME" not in wheel["stderr"]
     result = cli("run", *target(X86), "--with", wheel["path"], "--", "python", "-c", check)
     assert result.returncode == 0, result.stderr
+
+
+def test_a_projects_static_openssl_is_the_one_that_python_has(cli, tmp_path):
+    linked = "find_package(OpenSSL REQUIRED)\ntarget_link_libraries(tiny openssl::openssl)\n"
+    # Only the build that Python shares lacks compression, as Alpine's does.
+    source = """
+        #include <openssl/ssl.h>
+        #ifndef OPENSSL_NO_COMP
+        #error OpenSSL was built again
+        #endif
+        int answer(void) { return SSL_CTX_new(TLS_method()) ? ANSWER : 0; }
+    """
+    files = {"CMakeLists.txt": C_PROJECT["CMakeLists.txt"] + linked, "tiny.c": source}
+    files["conanfile.txt"] = "[requires]\nopenssl/3.0.20@buildkit"
+    project = write_tree(tmp_path / "project", C_PROJECT | files)
+    wheel = build(cli, project, *target(X86), "-o", tmp_path)
+    assert (bundled(wheel), evaluate(cli, wheel, "tiny.answer()", *target(X86))) == (set(), "42")
 
 
 def test_arm_has_exceptions_threads_openmp_and_conan(cli, tmp_path):

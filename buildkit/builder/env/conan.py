@@ -33,6 +33,7 @@ from buildkit.toolchain.musl_python import get_openssl
 from buildkit.toolchain.render import Rendered
 
 NAMESPACE = "@buildkit"
+_OWN_REFERENCE = re.compile(rf"([\w.+-]+)/[\w.]+{NAMESPACE}")
 _GROUP = "dependencies"
 _REMOTE = "buildkit-shared"
 _FAIL_FAST = tuple(
@@ -195,9 +196,11 @@ def _built_in_recipes(wanted: Sequence[str]) -> list[Path]:
 def _needed_names(wanted: Sequence[str]) -> set[str]:
     """Return the packages that `wanted` names, and those that buildkit's recipes for them need."""
     names = set(re.findall(r"requires=([^/]+)/", " ".join(wanted)))
+    for conanfile in (Path(each) for each in wanted if not each.startswith("--")):
+        names.update(_OWN_REFERENCE.findall(read_text(conanfile)))
     for recipe in _recipes_in(data_folder("recipes") / "libraries"):
         if recipe.parent.name in names:
-            names.update(re.findall(r'requires\("([^/]+)/', read_text(recipe)))
+            names.update(_OWN_REFERENCE.findall(read_text(recipe)))
     return names
 
 
