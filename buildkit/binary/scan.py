@@ -7,7 +7,7 @@ import hashlib
 import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -40,7 +40,7 @@ KEPT_AT_START = 24 << 20
 _KEPT_BEHIND = 16 << 20
 _MAX_THREADS = 4
 _WORTH_A_THREAD = 1 << 18
-_WORTH_MORE_THREADS = 32 << 20
+_WORTH_TWO_THREADS = 32 << 20
 _CHUNKS_AHEAD = 16
 # It must end as text does: compilers also copy the first bytes of strings into instructions.
 _KERNEL_PATH = re.compile(rb"/(?<![\w./-]/)(?:proc|sys)/[\w%{}./-]{1,200}+(?=[\0\s'\":,)])")
@@ -116,12 +116,9 @@ def _scan(source: FileToScan, kernel_paths: bool) -> Scan:
     hasher = hashlib.new(source.algorithm) if source.algorithm else None
     finder = _KernelPathFinder()
     observers: list[Callable[[bytes], object]] = [finder.feed] if kernel_paths else []
+    observers += [hasher.update] if hasher else []
     with ExitStack() as stack:
-        is_huge = source.size >= _WORTH_MORE_THREADS
-        if hasher and is_huge:
-            observers.append(_one_step_behind(hasher.update, stack))
-        elif hasher:
-            observers.append(hasher.update)
+        is_huge = source.size >= _WORTH_TWO_THREADS
         stream = Stream(
             _inflated_ahead(source.chunks, stack) if is_huge else source.chunks, observers
         )
@@ -215,7 +212,7 @@ def _is_dotnet(start: bytes) -> bool:
 
 
 def _inflated_ahead(chunks: Chunks, stack: ExitStack) -> Chunks:
-    """Return the same chunks, from a thread that only inflates, since that takes longest."""
+    """Return the same chunks, from a thread that inflates while the caller hashes and searches."""
     worker = stack.enter_context(ThreadPoolExecutor(1))
 
     def one_pass() -> Iterator[bytes]:
@@ -226,20 +223,6 @@ def _inflated_ahead(chunks: Chunks, stack: ExitStack) -> Chunks:
             yield chunk
 
     return one_pass
-
-
-def _one_step_behind(work: Callable[[bytes], None], stack: ExitStack) -> Callable[[bytes], None]:
-    """Return a function that does `work` on a chunk in a thread, while the next is inflated."""
-    worker = stack.enter_context(ThreadPoolExecutor(1))
-    pending: Future[None] | None = None
-
-    def hand_over(chunk: bytes) -> None:
-        nonlocal pending
-        if pending:
-            pending.result()
-        pending = worker.submit(work, chunk)
-
-    return hand_over
 
 
 class _NumpyFinder:
