@@ -267,9 +267,9 @@ def _give_clang_aarch64_builtins(prefix: Path) -> None:
     (folder := clang.with_name("lib") / "linux").mkdir(parents=True, exist_ok=True)
     for name in ("crtbegin", "crtend"):
         shutil.copyfile(gcc / f"{name}S.o", folder / f"clang_rt.{name}-aarch64.o")
-    objcopy = [prefix / f"bin/{triple}-objcopy", "--strip-debug"]
-    objcopy.append("--redefine-sym=__getauxval=getauxval")  # only glibc exports the first
-    result = process.run([*objcopy, gcc / "libgcc.a", folder / "libclang_rt.builtins-aarch64.a"])
+    rename = "--redefine-sym=__getauxval=getauxval"  # only glibc exports the first
+    objcopy, builtins = prefix / f"bin/{triple}-objcopy", folder / "libclang_rt.builtins-aarch64.a"
+    result = process.run([objcopy, "--strip-debug", rename, gcc / "libgcc.a", builtins])
     if not result.ok:
         raise UnavailableError(
             f"Cannot adapt libgcc to musl:\n{result.tail(5)}", f"Check the free space in {prefix}."

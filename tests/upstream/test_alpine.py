@@ -157,6 +157,11 @@ def test_ujson_runs_in_a_bundle_on_arm(cli, tmp_path):
     assert '["aarch64",2.5,"c672b8d1"]' in json.loads(result.stdout)["test"]["output"]
 
 
+def test_psycopg2_builds_for_arm(cli, tmp_path):
+    wheel = build(cli, "psycopg2", *target(ARM), "-o", tmp_path)
+    assert bundled(wheel) == {"libpq", "libssl", "libcrypto"}
+
+
 def test_lightgbm_trains_on_arm(cli, tmp_path):
     wheel = build(cli, "lightgbm==4.7.0", *target(ARM), "-o", tmp_path, timeout=None)
     assert "OpenMP: several threads ran" in wheel["test"]["output"]

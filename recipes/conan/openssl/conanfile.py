@@ -52,7 +52,7 @@ class OpenSSL(ConanFile):
         if self.options.shared:  # from the same objects
             for name, needed in {"crypto": "", "ssl": "libcrypto.so"}.items():
                 self.run(
-                    f"$CC $LDFLAGS -shared -o lib{name}.so.3 -Wl,-soname,lib{name}.so.3 "
+                    f"$CC $CFLAGS $LDFLAGS -shared -o lib{name}.so.3 -Wl,-soname,lib{name}.so.3 "
                     f"-Wl,-Bsymbolic,-z,nodelete,--whole-archive lib{name}.a "
                     f"-Wl,--no-whole-archive {needed} -ldl -pthread "
                     f"&& ln -s lib{name}.so.3 lib{name}.so"
