@@ -105,10 +105,11 @@ def offline_fallback(context: Context, what: str, copies: Iterable[Path]) -> Pat
 
 
 def _pip_preferences(request: ResolveRequest) -> list[str]:
-    """Return those of pip's settings that change which releases are chosen."""
+    """Return what else changes which releases are chosen: pip's settings, and a target's Python."""
     settings, is_build = network.read_settings(), not request.platforms
     places = (is_build and settings.pip_list("build-constraint")) or settings.pip_list("constraint")
     constraints = [read_text(path) if (path := user_path(it)).is_file() else it for it in places]
     options = [*_CHOOSING, *([network.BUILD_LIMITS] if is_build else [])]
     values = [f"{each}={redact(settings.pip[each])}" for each in options if settings.pip.get(each)]
-    return [*constraints, *filter(settings.pip_flag, ("pre", "prefer-binary")), *values]
+    flags = filter(settings.pip_flag, ("pre", "prefer-binary"))
+    return [*constraints, *flags, *values, *(() if is_build else request.releases)]

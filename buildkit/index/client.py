@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from urllib.parse import unquote, urljoin, urlsplit
 
@@ -24,6 +24,8 @@ from buildkit.core import cache, process
 from buildkit.core.context import Context
 from buildkit.core.errors import UnavailableError
 from buildkit.core.files import INDEX_PAGE_BYTES, decode_text, file_digest, remove_leftovers
+from buildkit.core.versions import abi_tag
+from buildkit.index.request import ResolveRequest
 from buildkit.network.download import Downloader, DownloadError, Progress
 from buildkit.network.settings import (
     FIRST_INDEXES,
@@ -45,7 +47,6 @@ _NO_OTHER_INDEX = (
     "No other index is used in its place, since a stranger's package may have the same name there. "
     "If you do not need it, remove it from pip's settings or from the requirements file."
 )
-_FOR_OTHER_SYSTEM = re.compile(r"[^-]+-([^-]+)-.*-(?:(?:win|macosx)\w+\.)+whl")
 _MARKUP = re.compile(rb"(?is)<a\s.*?</a>|<.*?>|\s")
 
 
@@ -108,9 +109,19 @@ def index_urls(settings: NetworkSettings) -> list[str]:
 
 
 class Indexes:
-    """A client for all of pip's indexes and find-links. Several threads may use it at once."""
+    """A client for all of pip's indexes and find-links. Several threads may use it at once.
 
-    def __init__(self, context: Context, settings: NetworkSettings, scratch: Path) -> None:
+    With a `target`, it may leave out some of the wheels that are for other machines or Pythons.
+    """
+
+    def __init__(
+        self,
+        context: Context,
+        settings: NetworkSettings,
+        scratch: Path,
+        target: ResolveRequest | None = None,
+    ) -> None:
+        self._foreign_kind = lru_cache(maxsize=None)(partial(_foreign_kind, target))
         self._tied = {it: as_url(url) for it, url in settings.by_package(PACKAGE_INDEXES).items()}
         self._first = list(map(as_url, settings.pip_list(FIRST_INDEXES)))
         self._indexes = index_urls(settings)
@@ -134,10 +145,8 @@ class Indexes:
         name = canonicalize_name(name)
         if name in self._tied:
             return self._files_at(self._tied[name], name)
-        for index in self._first:
-            if first := self._files_at(index, name):
-                return first
-        sources = [*self._find_links, *self._indexes]
+        first = next((each for each in self._first if self._files_at(each, name)), None)
+        sources = [*self._find_links, *([first] if first else self._indexes)]
         files: list[File] = []
         failures = []
         for source in sources:
@@ -250,9 +259,11 @@ class Indexes:
         what = f"the list of {name}'s files"
         response, body = self.downloader.read(what, page, _ACCEPT, INDEX_PAGE_BYTES)
         kind = response.headers.get("Content-Type", "")
-        parse = _parse_json_page if kind.startswith(_JSON) else parse_html_page
         try:
-            links = list(parse(_page(Link(response.url), body)))
+            if kind.startswith(_JSON):
+                links = list(self._parse_json(Link(response.url).url_without_fragment, body))
+            else:
+                links = list(parse_html_page(_page(Link(response.url), body)))
             has_files = is_front or any(map(_is_archive, links))
             if not (has_files or _LISTING.search(body)) and _MARKUP.sub(b"", body):
                 raise ValueError("it is another web page, such as an error or a login form")
@@ -262,6 +273,31 @@ class Indexes:
                 "Try again. If it persists, check pip's index settings (pip config list).",
             ) from error
         return links
+
+    def _parse_json(self, page: str, body: bytes) -> Iterator[Link]:
+        """Yield the files on a project's page in the JSON form of the Simple API.
+
+        Most are wheels that the target cannot use. For speed, a release keeps one of each kind.
+        """
+        seen = set[tuple[str, str]]()
+        for file in json.loads(decode_text(body)).get("files", []):
+            if (name := file.get("filename", "")).endswith(".whl") and name.count("-") > 3:
+                _, version, ending = name.split("-", 2)
+                if (kind := self._foreign_kind(ending)) and (version, kind) in seen:
+                    continue
+                seen.add((version, kind))
+            if url := file.get("url"):
+                uploaded, size = file.get("upload-time"), file.get("size")
+                yield SizedLink(
+                    url if url.startswith("https://") else urljoin(page, url),  # which is slow
+                    page,
+                    yank_reason=file.get("yanked") or None,
+                    requires_python=file.get("requires-python"),
+                    dist_info_metadata=file.get("core-metadata", file.get("dist-info-metadata")),
+                    hashes=file.get("hashes"),
+                    upload_time=datetime.fromisoformat(uploaded) if uploaded else None,
+                    size=size if isinstance(size, int) else 0,
+                )
 
 
 def _is_archive(link: Link) -> bool:
@@ -277,29 +313,21 @@ def _page(link: Link, body: bytes) -> IndexPage:
     return IndexPage(link, decode_text(body).encode(), "utf-8", "")
 
 
-def _parse_json_page(page: IndexPage) -> Iterator[Link]:
-    """Yield the files on a project's page in the JSON form of the Simple API.
+def _foreign_kind(target: ResolveRequest | None, ending: str) -> str:
+    """Return what a wheel is for, or nothing if it may suit the target.
 
-    Of a release's many wheels for Windows and macOS, one is enough to tell of it.
+    `ending` is what follows the version in its name. Wheels of one kind are all of no use to the
+    target for the same reason.
     """
-    base, seen = page.link.url_without_fragment, set[str]()
-    for file in json.loads(page.content).get("files", []):
-        if other := _FOR_OTHER_SYSTEM.fullmatch(file.get("filename", "")):
-            if other[1] in seen:
-                continue
-            seen.add(other[1])
-        if url := file.get("url"):
-            uploaded, size = file.get("upload-time"), file.get("size")
-            yield SizedLink(
-                url if url.startswith("https://") else urljoin(base, url),  # which is slow
-                base,
-                yank_reason=file.get("yanked") or None,
-                requires_python=file.get("requires-python"),
-                dist_info_metadata=file.get("core-metadata", file.get("dist-info-metadata")),
-                hashes=file.get("hashes"),
-                upload_time=datetime.fromisoformat(uploaded) if uploaded else None,
-                size=size if isinstance(size, int) else 0,
-            )
+    abi, _, platform = ending.removesuffix(".whl").partition("-")[2].rpartition("-")
+    if "linux" not in platform:
+        return "" if "any" in platform else "another system"
+    if not (target and target.platforms):
+        return ""
+    if target.arch not in platform:
+        return "another CPU"
+    suits = any(each in abi for each in (abi_tag(target.python), "abi3", "none"))
+    return "" if suits else f"another Python on {'musl' if 'musl' in platform else 'glibc'}"
 
 
 def _links_in(path: Path, *, as_index: bool = False) -> list[Link]:

@@ -184,7 +184,7 @@ class _EnvironmentFinder(Finder):
 
     @cached_property
     def indexes(self) -> Indexes:
-        return Indexes(self._context, self._settings, self._scratch)
+        return Indexes(self._context, self._settings, self._scratch, self._request)
 
     def policy(self, name: str) -> Policy:
         """Return only wheels for the target, and for this machine whatever pip would take."""

@@ -1,11 +1,12 @@
 """Describe what is asked of the resolver: the requirements, the Python and the platform."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
 
+from packaging.markers import Marker, UndefinedComparison, UndefinedEnvironmentName
 from packaging.requirements import Requirement
 from packaging.tags import Tag, compatible_tags, cpython_tags
 from packaging.utils import canonicalize_name
@@ -26,6 +27,7 @@ Need = tuple[str, Requirement]
 
 _PATCH_MARKERS = ("python_full_version", "implementation_version")
 _EXTRA = re.compile(r'extra == "([^"]*)"')
+_EXTRA_TEST = re.compile(r"""extra *([=!]=) *["']([^"']*)["']""")
 
 
 @dataclass(frozen=True)
@@ -70,13 +72,36 @@ class ResolveRequest:
 
     def applies(self, requirement: Requirement, extra: str = "") -> bool:
         """Tell whether the requirement's marker holds on any patch release of the target."""
-        if (marker := requirement.marker) is None:
+        marker = requirement.marker
+        return not marker or self._evaluate(marker, requirement, {"extra": extra})
+
+    def holds(
+        self,
+        marker: Marker | str | None,
+        extras: Collection[str] = (),
+        groups: Collection[str] = (),
+    ) -> bool:
+        """Tell the same of a project's or a lock's marker, with several extras in use at once."""
+
+        def as_membership(test: re.Match[str]) -> str:
+            return f"'{test[2]}' {'in' if test[1] == '==' else 'not in'} extras"
+
+        if not marker:
             return True
-        target = self.markers | {"extra": extra}
-        if not any(each in str(marker) for each in _PATCH_MARKERS):
-            return marker.evaluate(target)
-        patches = (dict.fromkeys(_PATCH_MARKERS, each) for each in self._releases)
-        return any(marker.evaluate(target | each) for each in patches)
+        chosen = {"extras": frozenset(extras), "dependency_groups": frozenset(groups)}
+        return self._evaluate(Marker(_EXTRA_TEST.sub(as_membership, str(marker))), marker, chosen)
+
+    def _evaluate(
+        self, marker: Marker, stated_as: object, chosen: Mapping[str, str | frozenset[str]]
+    ) -> bool:
+        tests_patch = any(each in str(marker) for each in _PATCH_MARKERS)
+        releases = self._releases if tests_patch else self._releases[:1]
+        patches = (dict.fromkeys(_PATCH_MARKERS, each) for each in releases)
+        try:
+            return any(marker.evaluate({**self.markers, **each, **chosen}) for each in patches)
+        except (UndefinedComparison, UndefinedEnvironmentName):
+            cause = f"This marker compares what cannot be compared: {stated_as}"
+            raise InputError(cause, "Correct it, or rule out the release that has it.") from None
 
     def allows_python(self, requires_python: str | None) -> bool:
         """Tell whether a Requires-Python accepts every patch release of the target."""

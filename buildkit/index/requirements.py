@@ -29,6 +29,7 @@ from buildkit.network.settings import (
     PACKAGE_DATES,
     PACKAGE_INDEXES,
     user_path,
+    without_login,
 )
 
 UNNAMED = "unnamed.project"
@@ -260,6 +261,7 @@ def _find(path: str, beside: str) -> Path | None:
 
 def _to_url(place: str, where: str, beside: str) -> str:
     if re.match(r"[\w+]+://", place):
+        without_login(place)  # which refuses a malformed address
         return place.replace(" ", "%20")
     path, sign, fragment = place.removeprefix("file:").partition("#")
     if not (found := _find(path, beside)):

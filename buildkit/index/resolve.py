@@ -28,6 +28,7 @@ from buildkit.index.releases import Fix, Policy, ProjectReleases, Reason, needs_
 from buildkit.index.request import Need, ResolveRequest, follow
 from buildkit.index.requirements import UNNAMED, Line, display_url
 from buildkit.index.search import Candidate, NoSolutionError, Search
+from buildkit.network.settings import without_login
 
 Chosen = dict[str, File]
 """The wheel or sdist of each project, by its name."""
@@ -349,6 +350,7 @@ class Resolver:
 
     def _identify(self, name: str, url: str) -> tuple[str, File | None]:
         """Return the name and the release at the address, or fail if it is not the project's."""
+        without_login(url)  # which refuses a malformed address
         stated, file = self._work.result(url, partial(self._finder.identify, Link(url)))
         if stated and name not in (canonicalize_name(UNNAMED), canonicalize_name(stated)):
             cause = f"{display_url(url)} holds {stated}, and not {name}."

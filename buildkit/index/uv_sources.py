@@ -6,14 +6,13 @@ supply such a package, since anyone may publish one of the same name.
 
 import os
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from packaging.markers import Marker
 from packaging.utils import canonicalize_name
 
 from buildkit.core.errors import InputError
@@ -33,6 +32,8 @@ class Source:
     description: str
     url: str = ""
     index: Mapping[str, Any] | None = None
+    is_virtual: bool = False
+    """Whether it is a folder with `package = false`, of which uv installs only the dependencies."""
 
 
 @dataclass(frozen=True)
@@ -79,22 +80,24 @@ class UvProject:
         """Return a URL as it is, and a path, which starts at the project, as a file: URL."""
         return place if "://" in place else Path(os.path.normpath(self.folder / place)).as_uri()
 
-    def sources(
-        self, holds: Callable[[str], bool], chosen: Collection[str] | None
-    ) -> dict[str, Source]:
-        """Return each package's source by its name, as far as its marker `holds`.
+    def sources(self, target: ResolveRequest, chosen: Collection[str] | None) -> dict[str, Source]:
+        """Return each package's source for the target, by its name.
 
         `chosen` are the extras and dependency groups in use. If they are not known, all count.
         """
+        if self.root.table.get("no-sources"):
+            return {}
+        ignored = set(map(canonicalize_name, self.root.table.get("no-sources-package", ())))
+        choices = [chosen] if chosen is not None else [(), self.pyproject.extras]
         found = {}
         for project in (self.root, self):  # its own win
             for name, listed in project.table.get("sources", {}).items():
                 for entry in listed if isinstance(listed, list) else [listed]:
                     only_for = canonicalize_name(entry.get("extra") or entry.get("group") or "")
                     is_chosen = not only_for or chosen is None or only_for in chosen
-                    if is_chosen and ("marker" not in entry or holds(entry["marker"])):
+                    if is_chosen and any(target.holds(entry.get("marker"), it) for it in choices):
                         found[str(canonicalize_name(name))] = project._source(name, entry)
-        return {} if self.root.table.get("no-sources") else found
+        return {name: source for name, source in found.items() if name not in ignored}
 
     def _source(self, name: str, entry: Mapping[str, Any]) -> Source:
         kinds = (
@@ -107,13 +110,20 @@ class UvProject:
         if entry.get("workspace"):
             for member in (self.root, *self.root.members):
                 if canonicalize_name(member.pyproject.name) == canonicalize_name(name):
-                    return Source(description, member.folder.as_uri())
+                    return member._as_source(description, entry)
             return Source(f"{description}, which has no such member")
         if "path" in entry:
-            return Source(description, self.address(entry["path"]))
+            folder = Path(os.path.normpath(self.folder / entry["path"]))
+            with suppress(InputError):  # its backend reports that, if it is needed
+                return UvProject(Pyproject.in_folder(folder), folder)._as_source(description, entry)
+            return Source(description, folder.as_uri())
         ref = entry.get("rev") or entry.get("tag") or entry.get("branch")
         url = git_url(entry["git"], ref) if "git" in entry else entry["url"]
         return Source(description, with_subdirectory(url, entry.get("subdirectory")))
+
+    def _as_source(self, description: str, entry: Mapping[str, Any]) -> Source:
+        is_package = entry.get("package", self.table.get("package", True))
+        return Source(description, self.folder.as_uri(), is_virtual=not is_package)
 
     def _member_folders(self) -> set[Path]:
         def matching(pattern: str) -> Iterable[Path]:
@@ -156,10 +166,8 @@ def check_from_index(
 
 def _misplaced(names: Collection[str], pyproject: Path, target: ResolveRequest) -> Iterator[str]:
     """Yield those of the packages whose source the settings in force do not lead to."""
-    markers = target.markers if target.platforms else {"python_version": target.python.rstrip("t")}
     try:
-        project = UvProject.in_folder(pyproject.parent)
-        sources = project.sources(lambda text: Marker(text).evaluate(markers), None)
+        sources = UvProject.in_folder(pyproject.parent).sources(target, None)
     except (AttributeError, LookupError, RecursionError, TypeError, ValueError):
         raise InputError(f"{pyproject} has a malformed [tool.uv] table.", "Correct it.") from None
     for name in sorted(sources.keys() & names):

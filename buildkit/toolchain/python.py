@@ -8,6 +8,7 @@ from pathlib import Path
 
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError
+from buildkit.core.files import read_text
 from buildkit.core.versions import abi_tag, is_free_threaded, python_number, version_key
 from buildkit.network import conda
 from buildkit.target.profile import Arch, Profile
@@ -27,6 +28,13 @@ class TargetPython:
     @property
     def executable(self) -> Path:
         return self.prefix / "bin" / f"python{self.version}"
+
+    @property
+    def release(self) -> str:
+        """Its patch release, such as 3.12.11."""
+        header = read_text(self.prefix / f"include/python{self.version}/patchlevel.h")
+        patch = re.findall(r"#define PY_MICRO_VERSION\s+(\d+)", header)[0]
+        return f"{python_number(self.version)}.{patch}"
 
     def sysconfig(self) -> dict[str, str]:
         """Return its sysconfig variables without running it, which a cross build could not."""
@@ -67,6 +75,15 @@ def get_target_python(context: Context, version: str, profile: Profile) -> Targe
         context, release, profile.arch, native=native, free_threaded=is_free_threaded(version)
     )
     return TargetPython(version, prefix)
+
+
+def own_release(context: Context, version: str, profile: Profile) -> str:
+    """Return the Python that a sandbox or a bundle has, as 3.12.11 or 3.14.1t. Nothing is built."""
+    is_musl = profile.libc.kind == "musl"
+    release = (
+        musl_release(version) if is_musl else get_python(context, version, profile.arch).release
+    )
+    return f"{release}t" if is_free_threaded(version) else release
 
 
 def musl_release(version: str) -> str:

@@ -43,12 +43,12 @@ from buildkit.target.load import is_built_in
 from buildkit.target.platforms import backport_tags, platform_tags
 from buildkit.target.profile import Profile
 from buildkit.toolchain.python import choose_python
-from buildkit.wheelhouse.project_files import (
+from buildkit.wheelhouse.readers.project_files import (
     follow_local_projects,
     read_requirements_file,
     stated_python,
 )
-from buildkit.wheelhouse.reading import Reading
+from buildkit.wheelhouse.readers.reading import Reading
 from buildkit.wheelhouse.record import Package
 from buildkit.wheelhouse.settings import WheelhouseSettings
 

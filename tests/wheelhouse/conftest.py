@@ -3,6 +3,7 @@ import pytest
 from buildkit import make_wheelhouse
 from tests.index.conftest import index, private
 from tests.support import wheels
+from tests.support.applications import releases
 from tests.support.elf import module, outside, tree
 
 __all__ = ["index", "outside", "private", "tree"]
@@ -35,6 +36,12 @@ def make(index, private, tmp_path, monkeypatch):
         return make_wheelhouse(requirements, profile, **defaults | options)
 
     return run
+
+
+@pytest.fixture
+def read(make):
+    """The releases that a plan has for those files."""
+    return lambda *files, **more: releases(make(requirement_files=files, dry_run=True, **more))
 
 
 @pytest.fixture

@@ -122,6 +122,30 @@ def test_fresh_releases_are_held_back(make, index, monkeypatch, of_pip, of_uv, e
     assert releases(make(requirement_files=["."], dry_run=True)) == [f"base {expected}"]
 
 
+@pytest.mark.parametrize(
+    "text", ["leaf; os_name ~= 'x'", "leaf; 'a' in extras", "leaf @ git+http://[::1/leaf"]
+)
+def test_a_requirement_that_only_looks_valid_is_named(make, index, text):
+    wheel(index.folder, "top", "1.0", text)
+    for requirements in (text, "top"):
+        with pytest.raises(BuildkitError, match="leaf"):
+            make(text=requirements, dry_run=True)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        'marker = "os_name ~= \'x\'"\ndirectory.path = "."',
+        'vcs = { type = "git", url = "not one", commit-id = "1" }',
+    ],
+)
+def test_a_pylock_that_only_looks_valid_is_named(read, keys):
+    start = 'lock-version = "1.0"\ncreated-by = "a test"\n[[packages]]\nname = "leaf"\n'
+    write({"pylock.toml": start + keys})
+    with pytest.raises(InputError, match=r"pylock\.toml|os_name"):
+        read("pylock.toml")
+
+
 def test_a_malformed_cut_off_is_named(make, index, monkeypatch):
     wheel(index.folder, "base")
     monkeypatch.setenv("PIP_UPLOADED_PRIOR_TO", "last week")

@@ -1,6 +1,7 @@
 """A set from a Poetry project, or from a conda environment.yml."""
 
 import hashlib
+import json
 from pathlib import Path
 
 import pytest
@@ -11,12 +12,6 @@ from tests.support.applications import library, project, releases, write
 from tests.support.indexes import wheel
 
 __all__ = ["extra"]
-
-
-@pytest.fixture
-def read(make):
-    """The releases that a plan has for those files."""
-    return lambda *files, **more: releases(make(requirement_files=files, dry_run=True, **more))
 
 
 POETRY = """
@@ -124,6 +119,40 @@ def test_poetrys_sources(read, index, extra, monkeypatch, priority, expected):
     tables += f'name = "team"\nurl = "{extra.url}"\npriority = "{priority}"'
     write({"pyproject.toml": project("own", "both", more=tables)})
     assert read(".") == [expected, "own 1.0"]
+
+
+def test_poetrys_tables_add_to_the_standard_ones(read, index):
+    wheel(index.folder, "leaf", "1.0"), wheel(index.folder, "leaf", "2.0")
+    wheel(index.folder, "checker"), wheel(index.folder, "unused")
+    tables = """
+        [tool.poetry]
+        dependencies = { leaf = "<2", unused = "*" }
+        group.lint.dependencies.checker = "*"
+        group.test.include-groups = ["Lint"]
+        group.dev.include-groups = ["test"]
+    """
+    write({"pyproject.toml": project("leaf", more=tables)})
+    assert read(".[dev]") == ["checker 1.0", "leaf 1.0"]
+
+
+def test_a_locked_package_without_a_source_is_from_pips_index(read, index, extra, monkeypatch):
+    """Before 1.8, Poetry asked the public index after a project's primary sources."""
+    monkeypatch.delenv("PIP_EXTRA_INDEX_URL")
+    wheel(index.folder, "leaf")
+    source = {"name": "team", "url": extra.url}
+    hashed = {"dependencies": {"leaf": "*"}, "dev-dependencies": None, "extras": None}
+    digest = hashlib.sha256(json.dumps(hashed | {"source": [source]}, sort_keys=True).encode())
+    tables = f"""
+        [tool.poetry]
+        dependencies.leaf = "*"
+        source = [{{ name = "team", url = "{extra.url}" }}]
+    """
+    lock = f"""
+        package = [{{ name = "leaf", version = "1.0", python-versions = "*" }}]
+        metadata = {{ python-versions = "*", content-hash = "{digest.hexdigest()}" }}
+    """
+    write({"pyproject.toml": tables, "poetry.lock": lock})
+    assert read("poetry.lock") == ["leaf 1.0"]
 
 
 ENVIRONMENT = """\ufeffname: analysis\r

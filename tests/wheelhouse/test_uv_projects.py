@@ -2,6 +2,7 @@
 
 import hashlib
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -13,12 +14,6 @@ from tests.support.indexes import wheel
 from tests.support.web import SECRET, files_with_secret, needs_login
 
 __all__ = ["extra"]
-
-
-@pytest.fixture
-def read(make):
-    """The releases that a plan has for those files."""
-    return lambda *files, **more: releases(make(requirement_files=files, dry_run=True, **more))
 
 
 @pytest.fixture
@@ -96,6 +91,7 @@ def test_a_stale_lock_is_noticed(workspace, read):
         ("pyproject.toml", "variant==1.0", "variant<2", "variant"),
         ("pyproject.toml", '"checker"', '"checker", "gui"', "gui"),
         ("apps/member/pyproject.toml", '"shared"', '"shared", "gui"', "gui"),
+        ("pyproject.toml", 'name = "app"', 'name = "renamed"', "lacks the project renamed"),
         ("my libs/shared/pyproject.toml", "dependencies = []", 'dependencies = ["gui"]', "gui"),
     ]
     for file, old, new, named in edits:
@@ -307,3 +303,65 @@ def test_every_kind_of_source_gives_the_same_with_a_fresh_lock(
             *(f"by-extra {version}", "by-marker 1.0+cpu", "inner", "local 1.0", "named"),
             *("remote 1.0", "replaced 0.1", "top 1.0"),
         ]
+
+
+TEAM = '[[tool.uv.index]]\nname = "team"\nurl = "TEAM"\n'
+VIRTUAL = '[tool.uv.workspace]\nmembers = ["service"]\n[tool.uv.sources]\nservice.workspace = true'
+
+
+@pytest.mark.parametrize(
+    ("wanted", "tables", "expected"),
+    [
+        (
+            "own",
+            f"{TEAM}explicit = true\n[tool.uv.sources.own]\nindex = 'team'\n"
+            """marker = "extra == 'cpu'\"""",
+            "own 1.0",
+        ),
+        ("own", f'[tool.uv]\nindex-strategy = "unsafe-first-match"\n{TEAM}', "own 1.0"),
+        ("own", f'[tool.uv]\nfind-links = ["vendor/own"]\n{TEAM}', "own 2.0"),
+        ("own", '[tool.uv]\nno-sources-package = ["Own"]\nsources.own.path = "gone"', "own 9.0"),
+        ("lib", f'{TEAM}default = true\n[tool.uv.sources]\nlib.path = "lib"', "lib 0.1, own 1.0"),
+        ("service[more]", VIRTUAL, "leaf 1.0, own 9.0"),
+        ("lib", '[tool.uv.sources]\nlib = { path = "lib", package = false }', "own 9.0"),
+    ],
+)
+def test_the_table_gives_what_uv_locks(read, index, extra, monkeypatch, wanted, tables, expected):
+    monkeypatch.delenv("PIP_EXTRA_INDEX_URL")
+    wheel(index.folder, "own", "9.0"), wheel(index.folder, "leaf"), wheel(extra.folder, "own")
+    wheel(Path("vendor").absolute(), "own", "2.0")
+    library("lib", "own", more=f'[[tool.uv.index]]\nurl = "{index.url}"\ndefault = true')
+    service = 'optional-dependencies.more = ["leaf"]\n[tool.uv]\npackage = false'
+    write({"service/pyproject.toml": project("own", name="service", more=service)})
+    tables = f'optional-dependencies.cpu = ["{wanted}"]\n{tables.replace("TEAM", extra.url)}'
+    write({"pyproject.toml": project(more=tables)})
+    assert ", ".join(read(".[cpu]")) == expected
+    if "default" in tables:
+        monkeypatch.delenv("PIP_INDEX_URL")  # uv would let it win over the table
+    uv_lock()
+    assert ", ".join(read(".[cpu]")) == expected
+
+
+def test_an_explicit_default_index_leaves_none_for_other_packages(read, index, extra):
+    wheel(index.folder, "own", "9.0")
+    table = f"{TEAM.replace('TEAM', extra.url)}explicit = true\ndefault = true"
+    write({"pyproject.toml": project("own", more=table)})
+    with pytest.raises(BuildkitError, match="no index knows it"):
+        read(".")
+
+
+@pytest.mark.parametrize("is_source", [True, False])
+def test_a_repositorys_login_comes_from_the_project(make, index, private, is_source):
+    """uv leaves it out of the lock."""
+    commit(repository := library(index.folder / "tagged"), "v1")
+    subprocess.run(["git", "update-server-info"], cwd=repository, check=True)
+    index.interfere = lambda request: "tagged" in request.path and needs_login(request)
+    url = f"{index.with_login()}/tagged/.git"
+    table = f'[tool.uv.sources]\ntagged = {{ git = "{url}", tag = "v1" }}' * is_source
+    wanted = "tagged" if is_source else f"tagged @ git+{url}@v1"
+    write({"pyproject.toml": project(wanted, more=table)})
+    uv_lock()
+    assert SECRET not in Path("uv.lock").read_text()
+    request = make(requirement_files=["uv.lock"], dry_run=True).request
+    assert SECRET not in str(request)
+    assert any("git+http://****@" in each for each in request)

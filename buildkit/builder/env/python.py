@@ -140,7 +140,9 @@ def _by_name(texts: Iterable[str]) -> dict[str, Requirement]:
 
 def _get_venv(context: Context, base: TargetPython, requirements: Collection[str]) -> Venv:
     wanted = sorted(requirements)
-    request = ResolveRequest("build", tuple(wanted), base.version, base.executable)
+    request = ResolveRequest(
+        "build", tuple(wanted), base.version, base.executable, releases=(base.release,)
+    )
     # From 3.15 on, conda-forge's Python comes without its library.
     library = f"lib/libpython{base.version}"
     placeholders = [] if (base.prefix / f"{library}.so").exists() else [f"{library}.a"]

@@ -20,8 +20,8 @@ from buildkit.core.toml import read_toml
 from buildkit.core.versions import version_key
 from buildkit.index.requirements import Line
 from buildkit.index.uv_sources import git_url, with_subdirectory
-from buildkit.network.settings import FIRST_INDEXES, PACKAGE_INDEXES
-from buildkit.wheelhouse.reading import (
+from buildkit.network.settings import FIRST_INDEXES, PACKAGE_INDEXES, read_settings
+from buildkit.wheelhouse.readers.reading import (
     Reading,
     check_known,
     index_address,
@@ -63,17 +63,28 @@ class PoetryProject:
         if python := self._table.get("dependencies", {}).get("python"):
             self._reading.limit_python(self._where, *_specifiers(python))
 
-    def requirements(self, chosen: Collection[str]) -> Iterator[Requirement]:
-        """Yield what its own tables require, with the `chosen` extras and groups."""
-        is_in_charge = "dependencies" not in self._pyproject.table("project")
-        for name, entry in self._entries(chosen, with_main=is_in_charge):
+    def requirements(
+        self, chosen: Collection[str], standard: Collection[str]
+    ) -> Iterator[Requirement]:
+        """Yield what its own tables require, with the `chosen` extras and groups.
+
+        If [project] lists the dependencies, the main table only narrows those `standard` ones.
+        """
+        main = list(self._applying(self._table.get("dependencies", {}), chosen))
+        if "dependencies" in self._pyproject.table("project"):
+            main = [(name, entry) for name, entry in main if name in standard]
+        listed = (it for name, it in self._tables("extras").items() if name in chosen)
+        in_extras = {canonicalize_name(Requirement(it).name) for each in listed for it in each}
+        for name, entry in (*main, *self._group_entries(chosen)):
+            if entry.get("optional") and name not in (*in_extras, *standard):
+                continue
             extras, versions = ",".join(entry.get("extras", ())), entry.get("version", "*")
             yield Requirement(f"{name}[{extras}]{_specifiers(versions)[-1]}")
 
     def follow_sources(self, chosen: Collection[str]) -> None:
         """Note the folder, repository or index that each dependency comes from."""
-        reading = self._reading
-        for name, entry in self._entries(chosen, with_main=True, with_optional=True):
+        reading, main = self._reading, self._applying(self._table.get("dependencies", {}), chosen)
+        for name, entry in (*main, *self._group_entries(chosen)):
             if url := self._address(entry):
                 reading.add_source(name, url, self._where)
             elif source := entry.get("source"):
@@ -127,17 +138,13 @@ class PoetryProject:
     def _tables(self, key: str) -> dict[str, Any]:
         return {canonicalize_name(name): it for name, it in self._table.get(key, {}).items()}
 
-    def _entries(
-        self, chosen: Collection[str], *, with_main: bool, with_optional: bool = False
-    ) -> Iterator[tuple[str, Table]]:
-        """Yield the name and the table of each dependency in use."""
-        extras = (it for name, it in self._tables("extras").items() if name in chosen)
-        optional = {canonicalize_name(Requirement(it).name) for each in extras for it in each}
-        tables = [self._table.get("dependencies", {})] if with_main else []
-        for table in (*tables, *(it for name, it in self._groups.items() if name in chosen)):
-            for name, entry in self._applying(table, chosen):
-                if with_optional or not entry.get("optional") or name in optional:
-                    yield name, entry
+    def _group_entries(self, chosen: Collection[str]) -> Iterator[tuple[str, Table]]:
+        """Yield the name and the table of each dependency of those groups, and of included ones."""
+        names, groups = list(chosen), self._tables("group")
+        for name in names:  # which grows meanwhile
+            included = map(canonicalize_name, groups.get(name, {}).get("include-groups", ()))
+            names += [each for each in included if each not in names]
+            yield from self._applying(self._groups.get(name, {}), chosen)
 
     def _applying(self, table: Table, extras: Collection[str]) -> Iterator[tuple[str, Table]]:
         """Yield those entries of a table of dependencies that are for the target."""
@@ -148,7 +155,7 @@ class PoetryProject:
                     key: entry[key] for key in ("python", "platform", "markers") if key in entry
                 }
                 marker = Factory.create_dependency(name, limits).marker
-                applies = not marker.is_empty() and self._reading.holds(str(marker), extras)
+                applies = not marker.is_empty() and self._reading.target.holds(str(marker), extras)
                 if applies and name.lower() != "python":
                     yield canonicalize_name(name), entry
 
@@ -195,7 +202,7 @@ class PoetryProject:
         """Return whether the target needs a package of a lock that has groups and markers."""
         markers = package.get("markers")
         return any(
-            self._reading.holds(
+            self._reading.target.holds(
                 markers.get(group) if isinstance(markers, dict) else markers, chosen
             )
             for group in package["groups"]
@@ -209,7 +216,7 @@ class PoetryProject:
         pending: list[tuple[str, Table]] = [
             (canonicalize_name(it.name), {"version": str(it.specifier), "extras": it.extras})
             for it in roots
-            if self._reading.holds(it.marker)
+            if self._reading.target.holds(it.marker)
         ]
         limits: dict[str, list[Any]] = {}
         needed: dict[str, Table] = {}
@@ -260,6 +267,9 @@ class PoetryProject:
             if source:
                 url = index_address(source["url"], f"POETRY_HTTP_BASIC_{source.get('reference')}")
                 self._reading.set_option(PACKAGE_INDEXES, f"{name}={url}")
+            elif self._table.get("source") and not read_settings().pip_flag("no-index"):
+                # It is from the public index, whose place the project's sources may have taken.
+                self._reading.set_option(PACKAGE_INDEXES, f"{name}={index_address(None)}")
             return Line(Requirement(f"{name}=={version}"), where, hashes, is_locked=True)
         key = {"directory": "path"}.get(kind, kind)
         ref = source.get("resolved_reference") or source.get("reference")

@@ -6,6 +6,7 @@ from the lock itself: the export as pylock.toml would download each file that ha
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
@@ -21,8 +22,15 @@ from buildkit.core.errors import InputError
 from buildkit.core.toml import read_toml
 from buildkit.index.requirements import Line
 from buildkit.index.uv_sources import Source, UvProject, git_url, with_subdirectory
-from buildkit.wheelhouse.reading import Reading, check_known, reporting_malformed, shown, stale_lock
-from buildkit.wheelhouse.uv_project import listed_requirements, unscoped
+from buildkit.network.settings import without_login
+from buildkit.wheelhouse.readers.reading import (
+    Reading,
+    check_known,
+    reporting_malformed,
+    shown,
+    stale_lock,
+)
+from buildkit.wheelhouse.readers.uv_project import listed_requirements, unscoped
 
 Table = Mapping[str, Any]
 _Need = tuple[str, frozenset[str], SpecifierSet | str]
@@ -53,9 +61,12 @@ def read_uv_lock(
         selected = [each for each in local.values() if each["name"] in names] if is_whole else [own]
         options = ["--all-packages"] if is_whole else [f"--package={own['name']}"] if own else []
         options += _choice_options(where, lock, selected, chosen)
+        logins = dict(_repository_logins(reading, [root.folder, *local]))
         for start, marker, hashes in _export(root, where, options):
-            if reading.holds(marker):
+            if reading.target.holds(marker):
                 line = _line(root, where, packages, local, start, hashes)
+                if (url := line.requirement.url) and (login := logins.get(_repository(url))):
+                    line.requirement.url = without_login(url).replace("://", f"://{login}@", 1)
                 if with_project or line.requirement.url != project.folder.as_uri():
                     reading.wanted.append(line)
 
@@ -64,6 +75,22 @@ def _local_path(root: UvProject, package: Table) -> Path | None:
     source = package["source"]
     place = next((source[kind] for kind in (*_FOLDERS, "path") if kind in source), None)
     return (root.folder / place).resolve() if place else None
+
+
+def _repository_logins(reading: Reading, folders: Iterable[Path]) -> Iterator[tuple[str, str]]:
+    """Yield each repository that the projects name with a login, which uv keeps out of its lock."""
+    for project in map(UvProject.in_folder, folders):
+        pyproject = project.pyproject
+        texts = chain(pyproject.dependencies or (), *pyproject.extras.values())
+        urls = [each.url for each in project.sources(reading.target, None).values()]
+        for url in (*urls, *(Requirement(each).url or "" for each in texts)):
+            if url.startswith("git+http") and (login := urlsplit(url).netloc.rpartition("@")[0]):
+                yield _repository(url), login
+
+
+def _repository(url: str) -> str:
+    """Return the address of a repository without its login, revision and subdirectory."""
+    return re.split("[@#]", without_login(url))[0].rstrip("/").removesuffix(".git")
 
 
 def _choice_options(
@@ -147,11 +174,12 @@ def _differences(
         return
     manifest = lock.get("manifest", {})
     for member in (root, *root.members):
-        if member.pyproject.name and member.folder not in local:
-            yield f"it lacks the project {member.pyproject.name}"
+        name = canonicalize_name(member.pyproject.name)
+        if name and name != local.get(member.folder, {}).get("name"):
+            yield f"it lacks the project {name}"
     for key, table_key in _MANIFEST.items():
         stated = map(Requirement, listed_requirements(root.pyproject, table_key, with_scoped=True))
-        now = _stated(reading, stated, root.sources(reading.holds, ()), ())
+        now = _stated(reading, stated, root.sources(reading.target, ()), ())
         yield from _changes(
             f"{table_key} of [tool.uv]", now, _locked(reading, unscoped(manifest.get(key, ())), ())
         )
@@ -181,7 +209,7 @@ def _project_changes(
     pyproject, where = project.pyproject, shown(project.folder / "pyproject.toml")
 
     def changes(texts: Iterable[str], then: Sequence[Table] | None, *part: str) -> Iterator[str]:
-        now = _stated(reading, map(Requirement, texts), project.sources(reading.holds, part), part)
+        now = _stated(reading, map(Requirement, texts), project.sources(reading.target, part), part)
         return _changes(where, now, _locked(reading, then, part), canonicalize_name(pyproject.name))
 
     if (dependencies := pyproject.dependencies) is not None:
@@ -209,7 +237,7 @@ def _stated(
 ) -> set[_Need]:
     """Return those of a pyproject.toml's requirements that apply to the target."""
     needs: set[_Need] = set()
-    for wanted in (each for each in requirements if reading.holds(each.marker, extras)):
+    for wanted in (each for each in requirements if reading.target.holds(each.marker, extras)):
         source = sources.get(name := canonicalize_name(wanted.name))
         url = source.url if source else wanted.url
         own = frozenset(map(canonicalize_name, wanted.extras))
@@ -224,7 +252,9 @@ def _locked(
 ) -> set[_Need]:
     """Return those of a lock's recorded requirements that apply to the target."""
     needs: set[_Need] = set()
-    for entry in (each for each in entries or () if reading.holds(each.get("marker"), extras)):
+    for entry in (
+        each for each in entries or () if reading.target.holds(each.get("marker"), extras)
+    ):
         name, own = entry["name"], frozenset(entry.get("extras", ()))
         url = next((entry[kind] for kind in (*_FOLDERS, "path") if kind in entry), None)
         if "url" in entry:

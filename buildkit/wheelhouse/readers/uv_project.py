@@ -11,7 +11,7 @@ from buildkit.core.pyproject import Pyproject
 from buildkit.index.requirements import Line, parse_requirement
 from buildkit.index.uv_sources import UvProject
 from buildkit.network.settings import FIRST_INDEXES, PACKAGE_DATES, PACKAGE_INDEXES
-from buildkit.wheelhouse.reading import Reading, index_address, shown
+from buildkit.wheelhouse.readers.reading import Reading, index_address, shown
 
 _SWITCHES = {  # uv's key and value, and the same as pip's option and value
     ("no-index", True): ("no-index", "1"),
@@ -32,17 +32,36 @@ _DAYS = {"w": 7, "d": 1, "h": 1 / 24, "m": 1 / 1440, "s": 1 / 86400}
 def follow_sources(reading: Reading, project: UvProject, chosen: Collection[str]) -> None:
     """Note where the project's packages come from, with those extras and groups in use."""
     where = shown(project.folder / "pyproject.toml")
-    for name, source in project.sources(reading.holds, chosen).items():
+    for name, source in project.sources(reading.target, chosen).items():
         if source.index:
             reading.set_option(PACKAGE_INDEXES, f"{name}={_address(source.index)}")
         elif source.url:
             reading.add_source(name, source.url, where)
+            if source.is_virtual:
+                reading.virtual.add(name)
         else:  # which matters only if the package is needed
             reading.unfollowed.add(project.folder / "pyproject.toml")
     for member in project.root.members:  # also one that only another package requires
         if member.pyproject.name and member.folder != project.folder:
             reading.add_source(member.pyproject.name, member.folder.as_uri(), where)
-    _follow_indexes(reading, project)
+
+
+def follow_indexes(reading: Reading, project: UvProject) -> None:
+    """Note the indexes for any package. As in uv, the first that has a project supplies it."""
+    root, table = project.root, project.root.table
+    entries = project.indexes
+    entries += ({"url": root.address(each)} for each in table.get("extra-index-url", ()))
+    if url := table.get("index-url"):
+        entries.append({"url": root.address(url), "default": True})
+    default = next((each for each in entries if each.get("default")), None)
+    if default and default.get("explicit"):  # which leaves no index in the place of pip's
+        reading.set_option("no-index", "1")
+    elif default:
+        reading.set_option("index-url", _address(default))
+    others = (each for each in entries if each is not default and not each.get("explicit"))
+    takes_best = table.get("index-strategy") == "unsafe-best-match"
+    reading.set_option("extra-index-url" if takes_best else FIRST_INDEXES, *map(_address, others))
+    reading.set_option("find-links", *map(root.address, table.get("find-links", ())))
 
 
 def follow_settings(reading: Reading, project: UvProject, *, is_locked: bool) -> None:
@@ -104,27 +123,6 @@ def unscoped(items: Iterable[Any]) -> list[Any]:
 
 def _keys(item: object) -> Collection[str]:
     return item if isinstance(item, dict) else ()
-
-
-def _follow_indexes(reading: Reading, project: UvProject) -> None:
-    """Note the indexes for any package. As in uv, the first that has a project supplies it."""
-    root, table = project.root, project.root.table
-    entries = [each for each in project.indexes if not each.get("explicit")]
-    entries += ({"url": root.address(each)} for each in table.get("extra-index-url", ()))
-    if url := table.get("index-url"):
-        entries.append({"url": root.address(url), "default": True})
-    takes_best = table.get("index-strategy", "first-index") != "first-index"
-    default = next((each for each in entries if each.get("default")), None)
-    for entry in sorted(entries, key=lambda each: each is not default):
-        url, is_flat = _address(entry), entry.get("format") == "flat"
-        if entry is not default and not takes_best:
-            reading.set_option(FIRST_INDEXES, url)
-        elif is_flat:
-            reading.set_option("find-links", url.removesuffix("#flat"))
-            reading.set_option("no-index", *["1"] * (entry is default))
-        else:
-            reading.set_option("index-url" if entry is default else "extra-index-url", url)
-    reading.set_option("find-links", *map(root.address, table.get("find-links", ())))
 
 
 def _address(index: Mapping[str, Any]) -> str:

@@ -21,7 +21,7 @@ from buildkit.core.files import read_text, text_if_readable, write_if_changed
 from buildkit.core.toml import read_toml
 from buildkit.index.requirements import Line, logical_lines
 from buildkit.network.conda_recipes import index_projects
-from buildkit.wheelhouse.reading import Reading, reporting_malformed, shown
+from buildkit.wheelhouse.readers.reading import Reading, reporting_malformed, shown
 
 _SPEC = re.compile(r"(?:(?P<channel>\S+)::)?(?P<name>[\w.-]+)\s*(?P<rest>.*)")
 _FOR_LINUX = ("sel(linux)", "sel(unix)")
@@ -129,8 +129,9 @@ class EnvironmentFile:
         if not isinstance(item, dict):
             self._specs.append(_Spec.parse(item))
         elif "pip" in item:
-            if not isinstance(lines := item["pip"] or [], list):
-                raise ValueError("'pip:' must be followed by a list")
+            lines = item["pip"] or []
+            if not (isinstance(lines, list) and all(isinstance(each, str) for each in lines)):
+                raise ValueError("'pip:' must be followed by a list of requirements")
             self._pip += map(str.strip, lines)
         else:
             self._specs += (_Spec.parse(item[key]) for key in _FOR_LINUX if key in item)

@@ -3,11 +3,11 @@
 import os
 import re
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from packaging.requirements import Requirement
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
@@ -19,17 +19,16 @@ from buildkit.core.files import expand_home, read_text
 from buildkit.core.pyproject import Pyproject
 from buildkit.core.toml import read_toml
 from buildkit.index.requirements import Line, expanding_variables, parse_requirement
-from buildkit.index.uv_sources import UvProject, with_subdirectory
-from buildkit.wheelhouse import uv_project
-from buildkit.wheelhouse.conda_environment import EnvironmentFile
+from buildkit.index.uv_sources import UvProject
 from buildkit.wheelhouse.output import HEADER
-from buildkit.wheelhouse.reading import Reading, check_known, reporting_malformed, shown
-from buildkit.wheelhouse.uv_lock import read_uv_lock
+from buildkit.wheelhouse.readers import uv_project
+from buildkit.wheelhouse.readers.conda_environment import EnvironmentFile
+from buildkit.wheelhouse.readers.pylock import read_pylock
+from buildkit.wheelhouse.readers.reading import Reading, check_known, reporting_malformed, shown
+from buildkit.wheelhouse.readers.uv_lock import read_uv_lock
 
 if TYPE_CHECKING:
-    from packaging import pylock
-
-    from buildkit.wheelhouse.poetry import PoetryProject
+    from buildkit.wheelhouse.readers.poetry import PoetryProject
 
 _LOCKS = ("uv.lock", "poetry.lock")
 _YAML = (".yml", ".yaml")
@@ -67,18 +66,28 @@ def read_requirements_file(reading: Reading, place: str | Path) -> None:
 
 
 def follow_local_projects(reading: Reading) -> None:
-    """Follow the sources of each project in a folder that is required, directly or by another."""
-    pending = [each.requirement for each in reading.wanted if not each.is_locked]
-    for wanted in filter(reading.target.applies, pending):  # which grows meanwhile
-        source = reading.sources.get(canonicalize_name(wanted.name))
+    """Follow the sources of each project in a folder that is required, directly or by another.
+
+    As in uv, a dependency's own indexes do not count: only those of a folder that the user gives.
+    """
+    projects = set(map(shown, reading.projects))
+    pending = [(each, each.where not in projects) for each in reading.wanted if not each.is_locked]
+    for line, is_given in pending:  # which grows meanwhile
+        wanted, name = line.requirement, canonicalize_name(line.requirement.name)
+        source = reading.sources.get(name)
         link = Link(wanted.url or (source.requirement.url if source else None) or "")
-        if not link.is_file or link.is_vcs:
+        if not (link.is_file and reading.target.applies(wanted)) or link.is_vcs:
             continue
+        if is_virtual := name in reading.virtual and not wanted.url:
+            reading.excluded.add(name)
         file = link.file_path / (link.subdirectory or "") / "pyproject.toml"
         extras = set(map(canonicalize_name, wanted.extras))
         if file.is_file() and not (file in reading.projects and extras <= reading.projects[file]):
             with suppress(_UnreadableError):  # its backend says better what is wrong with it
-                pending += _Project(reading, file).follow_as_dependency(extras)
+                needed = _Project(reading, file).follow_as_dependency(extras, with_indexes=is_given)
+                pending += ((each, False) for each in needed)
+                if is_virtual:
+                    reading.wanted += needed
 
 
 def _read_any(reading: Reading, place: str | Path) -> None:
@@ -95,7 +104,7 @@ def _read_any(reading: Reading, place: str | Path) -> None:
         _Project(reading, path.with_name("pyproject.toml")).read(chosen, path.name)
     elif path.suffix.lower() == ".toml":
         if "lock-version" in (table := read_toml(path)):
-            reading.wanted += _read_pylock(reading, path, table, chosen)
+            read_pylock(reading, path, table, chosen)
         else:
             _Project(reading, path).read(chosen)
     elif chosen:
@@ -137,10 +146,9 @@ class _Project:
                 known = {*pyproject.extras, *pyproject.group_names, *self._legacy_groups()}
                 check_known(self._where, chosen, known.union(poetry.choices if poetry else ()))
             wanted, in_use = self._requirements(chosen, poetry)
-            self._follow(in_use, poetry)
+            self._follow_sources(in_use, poetry)
+            self._follow_indexes(poetry)
             uv_project.follow_settings(reading, self._uv, is_locked=bool(lock))
-            if poetry:
-                poetry.follow_indexes()
             if lock == "uv.lock":
                 read_uv_lock(reading, self._uv, chosen, with_project=bool(named_lock))
             elif lock and poetry:
@@ -150,7 +158,9 @@ class _Project:
                 if pyproject.dependencies is None and not (poetry and poetry.lists_dependencies):
                     self._read_members(is_optional=bool(chosen) and not pyproject.table("project"))
 
-    def follow_as_dependency(self, extras: Collection[str]) -> list[Requirement]:
+    def follow_as_dependency(
+        self, extras: Collection[str], *, with_indexes: bool = False
+    ) -> list[Line]:
         """Follow the project's sources, and return what it is known to require."""
         with reporting_malformed(self._where):
             poetry = self._poetry()
@@ -158,8 +168,10 @@ class _Project:
                 wanted, in_use = self._requirements(extras, poetry)
             except InputError as error:
                 raise _UnreadableError(error.cause) from None
-            self._follow({*in_use, *extras}, poetry)
-            return wanted
+            self._follow_sources({*in_use, *extras}, poetry)
+            if with_indexes:
+                self._follow_indexes(poetry)
+            return [Line(each, self._where) for each in wanted]
 
     def _lock_name(self) -> str:
         """Return the name of the project's lock, or nothing. With two, its tables decide."""
@@ -174,7 +186,7 @@ class _Project:
     def _poetry(self, *, is_sure: bool = False) -> "PoetryProject | None":
         if not (is_sure or self._pyproject.table("tool", "poetry")):
             return None
-        from buildkit.wheelhouse.poetry import PoetryProject  # slow to import
+        from buildkit.wheelhouse.readers.poetry import PoetryProject  # slow to import
 
         return PoetryProject(self._reading, self._pyproject, self._file.parent)
 
@@ -215,9 +227,18 @@ class _Project:
             elif self._reading.target.applies(wanted):  # one extra names others
                 pending += selected(wanted.extras)
         in_use |= groups_read
-        return [*requirements, *(poetry.requirements(in_use) if poetry else ())], in_use
+        if poetry:
+            applying = filter(self._reading.target.applies, requirements)
+            standard = {canonicalize_name(each.name) for each in applying}
+            requirements += poetry.requirements(in_use, standard)
+        return requirements, in_use
 
-    def _follow(self, in_use: Collection[str], poetry: "PoetryProject | None") -> None:
+    def _follow_indexes(self, poetry: "PoetryProject | None") -> None:
+        uv_project.follow_indexes(self._reading, self._uv)
+        if poetry:
+            poetry.follow_indexes()
+
+    def _follow_sources(self, in_use: Collection[str], poetry: "PoetryProject | None") -> None:
         self._reading.projects.setdefault(self._file, set()).update(in_use)
         uv_project.follow_sources(self._reading, self._uv, in_use)
         if poetry:
@@ -235,49 +256,7 @@ class _Project:
         for member in members:
             name, has_backend = member.pyproject.name, member.pyproject.table("build-system")
             if member.table.get("package", has_backend):
-                wanted = [Requirement(name)]
+                self._reading.wanted.append(Line(Requirement(name), self._where))
             else:  # uv installs only its dependencies
                 project = _Project(self._reading, member.folder / "pyproject.toml")
-                wanted = project.follow_as_dependency(())
-            self._reading.wanted += (Line(each, self._where) for each in wanted)
-
-
-def _read_pylock(
-    reading: Reading, path: Path, table: Mapping[str, Any], chosen: Sequence[str]
-) -> Iterator[Line]:
-    """Yield the packages of a pylock.toml whose markers hold on the target."""
-    from packaging import pylock
-
-    where = shown(path)
-    try:
-        lock = pylock.Pylock.from_dict(table)
-    except pylock.PylockValidationError as error:
-        raise InputError(f"{where} is not a valid pylock.toml: {error}.", "Lock again.") from None
-    reading.limit_python(where, str(lock.requires_python or ""))
-    extras, groups = (set(map(str, each or ())) for each in (lock.extras, lock.dependency_groups))
-    check_known(where, chosen, extras | groups)
-    reading.check_environments(where, lock.environments or ())
-    groups = groups.intersection(chosen).union(lock.default_groups or ())
-    for package in lock.packages:
-        if reading.holds(package.marker, extras.intersection(chosen), groups):
-            yield _pylock_line(package, path.parent, where)
-
-
-def _pylock_line(package: "pylock.Package", folder: Path, where: str) -> Line:
-    def address(file: Any) -> str:
-        local = file.path and Path(os.path.normpath(folder / file.path)).as_uri()
-        return str(local or file.url)
-
-    files = [each for each in (*(package.wheels or ()), package.sdist, package.archive) if each]
-    hashes = frozenset(
-        f"{kind}:{digest}".lower() for each in files for kind, digest in each.hashes.items()
-    )
-    if direct := package.vcs or package.directory or package.archive:
-        url = address(direct)
-        if vcs := package.vcs:
-            url = f"{vcs.type}+{url.removeprefix(f'{vcs.type}+')}@{vcs.commit_id}"
-        wanted = Requirement(f"{package.name} @ {with_subdirectory(url, direct.subdirectory)}")
-        return Line(wanted, where, hashes, is_locked=True)
-    links = tuple(Link(address(each), hashes=dict(each.hashes)) for each in files)
-    pin = f"=={package.version}" if package.version else ""
-    return Line(Requirement(package.name + pin), where, hashes, links=links, is_locked=True)
+                self._reading.wanted += project.follow_as_dependency(())

@@ -15,13 +15,11 @@ from packaging.utils import canonicalize_name
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError, suggest
 from buildkit.core.redaction import hide_tokens
-from buildkit.core.versions import allowed_releases
+from buildkit.core.versions import allowed_releases, allows_python
 from buildkit.index.client import public_index
 from buildkit.index.request import ResolveRequest
 from buildkit.index.requirements import Line, Option, Requirements, display_url
 from buildkit.network.settings import read_settings, without_login
-
-_EXTRA_TEST = re.compile(r"""extra *([=!]=) *["']([^"']*)["']""")
 
 
 @dataclass(kw_only=True)
@@ -33,31 +31,13 @@ class Reading(Requirements):
     """Its patch releases narrow to those that the files allow."""
     sources: dict[str, Line] = field(default_factory=dict)
     """The folder, file or repository that a project's table gives a package, by its name."""
+    virtual: set[str] = field(default_factory=set)
+    """The sources that are no packages, so that only their dependencies are installed."""
     build_constraints: list[Requirement] = field(default_factory=list)
     projects: dict[Path, set[str]] = field(default_factory=dict)
     """Each pyproject.toml whose tables are followed, with its extras and groups in use."""
     unfollowed: set[Path] = field(default_factory=set)
     """Those of them with a source that leads nowhere."""
-
-    def holds(
-        self,
-        marker: Marker | str | None,
-        extras: Collection[str] = (),
-        groups: Collection[str] = (),
-    ) -> bool:
-        """Return whether a marker is true on any of the target's patch releases."""
-
-        def decided(test: re.Match[str]) -> str:  # several extras may be in use at once
-            return f"'{test[2]}' {'in' if test[1] == '==' else 'not in'} extras"
-
-        if not marker:
-            return True
-        parsed = Marker(_EXTRA_TEST.sub(decided, text := str(marker)))
-        chosen = {"extras": frozenset(extras), "dependency_groups": frozenset(groups)}
-        releases = self.target.releases if "_version" in text else self.target.releases[:1]
-        patches = ({"python_full_version": it, "implementation_version": it} for it in releases)
-        markers = self.target.markers
-        return any(parsed.evaluate({**markers, **it, **chosen}, "lock_file") for it in patches)
 
     def limit_python(self, where: str, *alternatives: str) -> None:
         """Keep the patch releases that one of the specifiers allows, and fail if none is left."""
@@ -65,15 +45,16 @@ class Reading(Requirements):
         allowed = {each for it in alternatives for each in allowed_releases(it, before)}
         if not allowed:
             python = self.target.python if before[1:] else before[0]
-            raise InputError(
-                f"{where} needs Python {' or '.join(alternatives)}, not {python}.",
-                "Choose such a version with --python.",
-            )
+            fix = "Choose such a version with --python."
+            if any(allows_python(it, self.target.python, any_patch=True) for it in alternatives):
+                fix += " But a bundle or a sandbox has buildkit's own patch release: allow that."
+            cause = f"{where} needs Python {' or '.join(alternatives)}, not {python}."
+            raise InputError(cause, fix)
         self.target = replace(self.target, releases=tuple(it for it in before if it in allowed))
 
     def check_environments(self, where: str, markers: Collection[Marker | str]) -> None:
         """Fail if a lock is only for some machines, and the target is not among them."""
-        if markers and not any(map(self.holds, markers)):
+        if markers and not any(map(self.target.holds, markers)):
             raise InputError(
                 f"{where} is only for: {', or '.join(map(str, markers))}.",
                 f"Lock again for Linux on {self.target.arch} with Python {self.target.python}.",
