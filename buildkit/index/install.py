@@ -292,7 +292,7 @@ class _EnvironmentFinder(Finder):
             cwd: str | None = None,
             extra_environ: Mapping[str, str] | None = None,
         ) -> None:
-            result = process.run(cmd, env={**env, **(extra_environ or {})}, cwd=source)
+            result = self._request.run(cmd, env={**env, **(extra_environ or {})}, cwd=source)
             if not result.ok:
                 raise BuildFailedError(result.tail(25))
 

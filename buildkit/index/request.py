@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from packaging.markers import Marker, UndefinedComparison, UndefinedEnvironmentName
@@ -12,6 +12,7 @@ from packaging.tags import Tag, compatible_tags, cpython_tags
 from packaging.utils import canonicalize_name
 
 from buildkit.binary.wheel import Wheel
+from buildkit.core import process
 from buildkit.core.errors import InputError
 from buildkit.core.redaction import redact
 from buildkit.core.versions import (
@@ -50,6 +51,8 @@ class ResolveRequest:
     """As in uv, these replace every requirement on their projects."""
     excluded: frozenset[str] = frozenset()
     """Projects that are left out, whoever requires them. Their names are normalised."""
+    run: Callable[..., process.Completed] = field(default=process.run, compare=False, repr=False)
+    """Runs the backend of a release that has no wheel. It takes a command, `env` and `cwd`."""
 
     @property
     def group(self) -> str:

@@ -1,10 +1,10 @@
-"""Make the build backend's virtual environment, which in a cross build describes the target.
+"""Make the build backend's virtual environment.
 
 In a cross build, its Python runs on this machine but describes the target to the backend.
 """
 
 import os
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from importlib.metadata import Distribution, distributions
@@ -31,6 +31,9 @@ from buildkit.toolchain.render import write_template
 
 if TYPE_CHECKING:
     from buildkit.index.install import Resolution
+
+Run = Callable[..., process.Completed]
+"""Runs a command with `env` and `cwd`, as `process.run` does."""
 
 _CROSS_MODULE = "buildkit_target.py"
 _COMPILED_IN = (".h", ".a")
@@ -82,15 +85,18 @@ class Venv:
         return defines | ({"CMAKE_POLICY_DEFAULT_CMP0190": "NEW"} if self.target else {})
 
 
-def get_venv(context: Context, base: TargetPython, requirements: Collection[str]) -> Venv:
+def get_venv(
+    context: Context, base: TargetPython, requirements: Collection[str], run: Run = process.run
+) -> Venv:
     """Return an environment with the build requirements, and install them on first use.
 
     In a set, what is also needed at run time, such as NumPy or torch, comes in the release that
-    the set ships, unless the build requirements rule that out.
+    the set ships, unless the build requirements rule that out. `run` runs the backend of a
+    requirement that has no wheel.
     """
     pip = network.read_settings().pip
     if not (shipped := _by_name(pip.get(SHIPPED, "").splitlines())):
-        return _get_venv(context, base, requirements)
+        return _get_venv(context, base, requirements, run)
     if context.ledger.pinned is not None:  # which has the versions, but not the addresses
         shipped = {name: each for name, each in shipped.items() if each.url}
     limits = {name: shipped.pop(name) for name in shipped.keys() & _by_name(requirements)}
@@ -98,7 +104,7 @@ def get_venv(context: Context, base: TargetPython, requirements: Collection[str]
     def with_limits(context: Context) -> Venv:
         lines = [*pip.get(BUILD_LIMITS, "").splitlines(), *sorted(map(str, limits.values()))]
         with network.overriding({BUILD_LIMITS: "\n".join(lines)}):
-            return _get_venv(context, base, requirements)
+            return _get_venv(context, base, requirements, run)
 
     while True:  # until the requirements' own dependencies are the set's too
         try:
@@ -138,10 +144,12 @@ def _by_name(texts: Iterable[str]) -> dict[str, Requirement]:
     return found
 
 
-def _get_venv(context: Context, base: TargetPython, requirements: Collection[str]) -> Venv:
+def _get_venv(
+    context: Context, base: TargetPython, requirements: Collection[str], run: Run
+) -> Venv:
     wanted = sorted(requirements)
     request = ResolveRequest(
-        "build", tuple(wanted), base.version, base.executable, releases=(base.release,)
+        "build", tuple(wanted), base.version, base.executable, releases=(base.release,), run=run
     )
     # From 3.15 on, conda-forge's Python comes without its library.
     library = f"lib/libpython{base.version}"
