@@ -145,7 +145,8 @@ def clean_stale_build(
         # The configuration decides what FetchContent gets, and offline that cannot be had again.
         keeps_fetched = context.offline or "configuration" not in changed
         _empty(build, {it for name in _FETCH_CONTENT for it in build.glob(name) if keeps_fetched})
-        _empty(workspace.cargo, set())  # Cargo sees neither our wrappers nor undeclared inputs
+        # Cargo sees neither our wrappers nor undeclared inputs. rustc.sh goes by contents.
+        _empty(workspace.cargo, set() if "configuration" in changed else {workspace.cargo / "kept"})
     elif "python" in changed:
         remove_tree(build / "CMakeCache.txt")
         for module in list(build.rglob("*.cpython-*.so")):  # a project may install a whole folder

@@ -47,7 +47,7 @@ _CLOCK_STEP_NS = 2 * 10**9  # a file that is younger may change again and keep i
 _FORMAT = "2"
 _HEADERS = (".h", ".hh", ".hpp", ".hxx", ".cuh", ".inc", ".inl", ".ipp", ".tcc")
 _CODE_AND_DOCUMENTS = (
-    *(*_HEADERS, ".c", ".cc", ".cpp", ".cxx", ".cu"),
+    *(*_HEADERS, ".c", ".cc", ".cpp", ".cxx", ".cu", ".rs"),
     *(".py", ".pyi", ".pyx", ".md", ".rst"),
 )
 _SECOND_NS = 10**9
