@@ -109,13 +109,14 @@ def test_psycopg2_queries_a_server_over_tls(cli, tmp_path, postgres):
     ],
     ids=["cffi", "lxml", "pillow"],
 )
-def test_a_package_works_with_its_library(cli, tmp_path, package, library, check, expected):
+@pytest.mark.parametrize("profile", [X86, ARM])
+def test_a_package_uses_its_library(cli, tmp_path, profile, package, library, check, expected):
     # lxml's settings for cibuildwheel would download its own copies, and optimise for minutes.
     options = ("--env=STATIC_DEPS=false", "--env=CFLAGS=-O0", "--native-library", library)
-    wheel = build(cli, package, *target(X86), *options, "-o", tmp_path)
+    wheel = build(cli, package, *target(profile), *options, "-o", tmp_path)
     assert expected <= bundled(wheel)
     assert "depends on BUILDKIT_HOME" not in wheel["stderr"]
-    result = cli("run", *target(X86), "--with", wheel["path"], "--", "python", "-c", check)
+    result = cli("run", *target(profile), "--with", wheel["path"], "--", "python", "-c", check)
     assert result.returncode == 0, result.stderr
 
 

@@ -34,8 +34,11 @@ class Libffi(ConanFile):
         toolchain.generate()
 
     def build(self) -> None:
+        # libtool drops clang's --target from a link, unless it is part of the compiler's command.
+        flags = [it for it in self.conf.get("tools.build:cflags", []) if it.startswith("--target=")]
+        cc = " ".join([self.conf.get("tools.build:compiler_executables")["c"], *flags])
         autotools = Autotools(self)
-        autotools.configure(args=["CXX=no", *(f"--disable-{each}" for each in _OFF)])
+        autotools.configure(args=[f"CC={cc}", "CXX=no", *(f"--disable-{each}" for each in _OFF)])
         autotools.make()
 
     def package(self) -> None:
