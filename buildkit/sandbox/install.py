@@ -38,6 +38,7 @@ _HASHED_AT_ONCE = 4
 
 _WHEEL_FILE = re.compile(r"((?!.*://).*\.whl)(\[[\w\s,.-]*\])?", re.IGNORECASE)
 _OTHER_FILE = re.compile(r"[^@;]*\.(txt|in|tar\.gz)", re.IGNORECASE)
+_PATCH_RELEASE = re.compile(r'"3\.\d+\.[1-9]')
 _IN_WHEELHOUSES = (".whl", ".json", ".txt", ".toml", ".md", ".log")
 BUILD_ONE = "Build one for this profile with 'buildkit wheel'."
 _HELD_BACK = ".held-back.txt"
@@ -97,6 +98,7 @@ def as_whole_set(files: Iterable[str | Path]) -> list[Wheel]:
     """Read the wheels of a finished set, without the requirements that the set does not meet.
 
     A lock file may have overridden or excluded those. Extras that no wheel asks for stay whole.
+    What only some patch releases of Python need stays too, as the set may be for another.
     """
     wheels = [read_wheel(Path(each)) for each in files]
     versions = {each.project: each.version for each in wheels}
@@ -107,6 +109,8 @@ def as_whole_set(files: Iterable[str | Path]) -> list[Wheel]:
         if version := versions.get(canonicalize_name(requirement.name)):
             return not requirement.specifier.contains(version, prereleases=True)
         if canonicalize_name(requirement.name) == CXX_RUNTIME:  # which the sandbox supplies
+            return False
+        if _PATCH_RELEASE.search(str(requirement.marker)):
             return False
         extras = re.findall(r'extra == "(.*?)"', str(requirement.marker))
         return not extras or any((wheel.project, each) in asked for each in extras)
@@ -185,9 +189,14 @@ def choose_distributions(
     requirements: Sequence[Requirement],
     python: TargetPython,
     platforms: Sequence[str],
+    release: str = "",
 ) -> list[Distribution]:
-    """Return the wheels with all that they and the requirements need, the first wheel last."""
+    """Return the wheels with all that they and the requirements need, the first wheel last.
+
+    `release` is the patch release of the Python that will run them, if it is known.
+    """
     target = ResolveRequest("test", (), python.version, python.executable, tuple(platforms))
+    target = replace(target, releases=(release,) if release else ())
     given: dict[str, Wheel] = {}
     for wheel in wheels:
         if wheel.project in given:

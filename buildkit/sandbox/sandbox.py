@@ -220,7 +220,7 @@ def open_sandbox(
     with open_empty_sandbox(context, profile) as sandbox, ExitStack() as stack:
         target, native = get_target_python(context, python, profile), get_python(context, python)
         chosen = (_with_cxx_runtime(context, profile, wheels), requirements, native)
-        distributions = choose_distributions(context, *chosen, _platforms(sandbox))
+        distributions = choose_distributions(context, *chosen, _platforms(sandbox), target.release)
 
         def assemble(prefix: Path) -> None:
             system.install_python(context, target, sandbox.loader, prefix)
