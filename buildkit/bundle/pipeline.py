@@ -119,7 +119,7 @@ def _pins_in_folder(settings: BundleSettings, profile: Profile, folder: Path) ->
     python = python_for(split_requests(_requests(settings))[0], profile, settings.python)
     if earlier.python != python and (settings.python or not settings.requirement_files):
         return Earlier()
-    return Earlier(tuple(each for each in earlier.inputs if each.kind == "python"))
+    return Earlier(tuple(each for each in earlier.inputs if each.kind in ("python", "source")))
 
 
 def _plan(context: Context, request: _Request) -> Bundle:
@@ -253,6 +253,7 @@ def _make_bundle(context: Context, request: _Request, *, as_wheelhouse: bool) ->
 def _report_changes(context: Context, earlier: Sequence[Input], inputs: Sequence[Input]) -> None:
     """Say which pins have moved. Fail if --upgrade-package names nothing that the bundle has."""
     context.ledger.newer.check_names({each.name for each in (*earlier, *inputs)})
+    earlier = [each for each in earlier if each.kind != "source"]  # its wheel shows the change
     kinds = {each.kind for each in earlier}
     for change in changes_between(earlier, (each for each in inputs if each.kind in kinds)):
         context.note(str(change))
@@ -351,7 +352,8 @@ def _resolve_as_wheelhouse(
 ) -> tuple[Sequence[str | Path], str]:
     """Return the whole set's wheels and their Python.
 
-    They keep the earlier bundle's releases, but for the user's own wheel files. --like insists.
+    They keep the earlier bundle's releases and commits, but for the user's own wheel files.
+    --like insists on them.
     """
     own = {each.project for each in split_requests(requests)[0]}
     pins = [each for each in earlier if each.group == GIVEN and each.name not in own]
@@ -362,7 +364,8 @@ def _resolve_as_wheelhouse(
         python=settings.python,
         backport=settings.backport,
         pins={each.name: each.version for each in pins},
-        context=replace(context, ledger=Ledger(newer=context.ledger.newer)),
+        commits=[each for each in earlier if each.kind == "source"],
+        context=context,
     )
     if settings.is_exact:
         resolved = (each.as_input() for each in split_requests(wheels)[0])

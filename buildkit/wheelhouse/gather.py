@@ -13,15 +13,14 @@ from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import BuildkitError, InputError, from_os_error
 from buildkit.core.files import write_if_changed
 from buildkit.core.ledger import Ledger
-from buildkit.index.client import File
-from buildkit.index.resolve import Resolver
+from buildkit.index.resolve import Chosen, Resolver
 from buildkit.network import settings as network
 from buildkit.records.formats import buildkit_version
 from buildkit.sandbox.commands import Command
 from buildkit.wheelhouse.audit import SetAuditor
-from buildkit.wheelhouse.lock import Pins, terms_met
-from buildkit.wheelhouse.make import WheelMaker, normalised
-from buildkit.wheelhouse.plan import plan_packages
+from buildkit.wheelhouse.lock import Pins, commit_pins, terms_met
+from buildkit.wheelhouse.make import WheelMaker, canonical_requirements
+from buildkit.wheelhouse.plan import open_resolver, plan_packages
 from buildkit.wheelhouse.record import Package, PassedOver, Wheelhouse, read_record
 from buildkit.wheelhouse.request import RELOCK
 from buildkit.wheelhouse.store import PackageFinder, WheelStore
@@ -51,6 +50,8 @@ class Gatherer:
         """Each version that it takes to be like the other targets, and the reason in words."""
         self.with_wheels: dict[str, set[str]] = {}
         """The versions of each package that the last plan could have taken without a build."""
+        self.yanked: set[tuple[str, str]] = set()
+        """Those of them that have been yanked, by name and version."""
         self.failures: dict[str, BuildkitError] = {}
         """The error of each package whose wheel could not be made."""
 
@@ -72,7 +73,9 @@ class Gatherer:
 
         Offline, that plan may be from other indexes.
         """
-        records = [] if self.pins.upgrade else list(self.pins.records[:1])
+        if self.pins.upgrade:
+            return False
+        records = list(self.pins.records[:1])
         if from_cache:
             with suppress(InputError):
                 records += filter(None, [read_record(self._cached_record)])
@@ -96,36 +99,37 @@ class Gatherer:
 
     def plan(self, keeping: Mapping[str, str] | None = None) -> None:
         """Resolve the requirements. The versions in `keeping` are preferred as the pins are."""
-        request, why, is_dry_run = self.request, list[str](), self.request.settings.dry_run
-        asked = canonicalize_name(request.settings.why or "")
-
-        def look_at(resolver: Resolver, chosen: dict[str, File]) -> None:
-            for name, limit in resolver.limits(chosen).items():
-                allowed = limit.filter(resolver.releases(name).wheels)
-                self.with_wheels[name] = set(map(str, allowed))
-            if asked in chosen:
-                why.extend(resolver.why(asked, chosen))
-
-        for package, _ in self.pins.built():
+        request, pins, context = self.request, self.pins, self.context
+        for package, _ in pins.built():
             self._finder.built_metadata.setdefault(package.origin.address, self._stated(package))
         shared = {name: version for name, (version, _) in self.shared.items()}
         preferred = {**self.preferred, **shared, **(keeping or {})}
-        packages = plan_packages(
-            *(self.context, request, self._finder, self._maker, self._auditor),
+        context.step(f"Resolving for {request.profile.name} and Python {request.target.python}")
+        with open_resolver(
+            request,
+            self._finder,
             preferred=preferred,
-            upgraded=set(map(canonicalize_name, self.pins.upgrade.packages)) - preferred.keys(),
+            files={each.origin.file for each in pins.packages},
+            upgraded=set(map(canonicalize_name, pins.upgrade.packages)) - preferred.keys(),
             ruled_out=self._ruled_out,
-            files={each.origin.file for each in self.pins.packages},
-            explain=look_at,
-        )
-        packages = list(map(self._with_reasons, self.pins.carry_over(packages)))
+        ) as resolver:
+            planned, chosen = plan_packages(
+                context, request, resolver, self._finder, self._maker, self._auditor
+            )
+            pins.check_same_files(planned)
+            self._note_alternatives(resolver, chosen)
+            packages = tuple(map(self._with_reasons, pins.carry_over(planned)))
+            asked = canonicalize_name(request.settings.why or "")
+            why = tuple(_explain(asked, packages, resolver, chosen))
+        is_dry_run = request.settings.dry_run
         self.house = Wheelhouse(
-            *(request.profile.name, request.target.python),
-            request.terms(),
-            request.index_fingerprint(),
-            tuple(packages),
+            profile=request.profile.name,
+            python=request.target.python,
+            request=request.terms(),
+            indexes=request.index_fingerprint(),
+            packages=packages,
             findings=self._auditor.findings_before_building(packages) if is_dry_run else {},
-            why=tuple(it for each in packages if each.name == asked for it in self._why(each, why)),
+            why=why,
         )
 
     def make_wheels(self) -> None:
@@ -138,7 +142,7 @@ class Gatherer:
             planned = self.house.packages
             if (packages := self._make_each(planned)) != planned:
                 self.house = replace(self.house, packages=packages, audited_by="")
-            self.house = untested(self.house)
+            self.house = self.house.untested()
             self.request.check_uv_sources(packages, self._maker.checkouts)
             if self.failures or self.request.settings.is_locked:
                 return
@@ -159,7 +163,7 @@ class Gatherer:
 
     def remember(self) -> None:
         """Keep the set's record in the cache, for a run that is offline or has no folder."""
-        write_if_changed(self._cached_record, untested(self.house).as_text())
+        write_if_changed(self._cached_record, self.house.untested().as_text())
 
     def test(self, command: Command | None) -> None:
         """Test the set on the target, and pass over each release that fails there for another.
@@ -171,12 +175,13 @@ class Gatherer:
             try:
                 if errors:
                     self.plan()
-                    if builds_of(self.house) - builds_of(first_set):
+                    if self.house.builds - first_set.builds:
                         break
                     self.make_wheels()
                     self.audit()
-                arguments = (self.context, self.request, self.house, self.wheels, command)
-                self.house = run_wheelhouse_tests(*arguments)
+                self.house = run_wheelhouse_tests(
+                    self.context, self.request, self.house, self.wheels, command
+                )
             except BuildkitError as error:
                 errors.append(error)
                 if len(errors) > _MOST_RETRIES or not self._rule_out(error):
@@ -191,12 +196,10 @@ class Gatherer:
         if not isinstance(error, PackagesFailedError) or self.request.settings.is_locked:
             return False
         failed = [each for each in self.house.packages if each.name in error.reasons]
-        dependents = [name for each in failed for name in each.required_by]
-        for name in dependents:  # which grow meanwhile
-            parents = (it.required_by for it in self.house.packages if it.name == name)
-            dependents += {each for names in parents for each in names} - set(dependents)
         # A package fails if what it imports does. A wheel that has passed before is not at fault.
-        culprits = [each for each in failed if each.name not in dependents] or failed
+        packages = self.house.packages
+        culprits = [it for it in failed if set(failed).isdisjoint(it.dependencies(packages))]
+        culprits = culprits or failed  # they require each other
         if any(each.action == "build" or self.pins.has_passed(each) for each in culprits):
             return False
         for each in culprits:
@@ -216,12 +219,12 @@ class Gatherer:
             package = replace(package, passed_over=replace(newer, reason=reason))
         return replace(package, failed=failed)
 
-    def _why(self, package: Package, from_resolver: Sequence[str]) -> Iterator[str]:
-        """Yield the answer to --why: the resolver's lines, and what only the lock knows."""
-        yield f"{package} ({package.action}: {package.reason})"
-        yield from (f"  {line}" for line in from_resolver)
-        if (newer := package.passed_over) and not any(newer.reason in it for it in from_resolver):
-            yield f"  it was chosen over {newer.version}, since {newer.reason}"
+    def _note_alternatives(self, resolver: Resolver, chosen: Chosen) -> None:
+        """Fill `with_wheels` and `yanked`, from which the targets' common releases are chosen."""
+        for name, limit in resolver.limits(chosen).items():
+            wheels = resolver.releases(name).wheels
+            self.with_wheels[name] = set(map(str, limit.filter(wheels)))
+            self.yanked |= {(name, str(it.version)) for it in wheels.values() if it.link.is_yanked}
 
     def _stated(self, built: Package) -> Metadata:
         """Return an earlier build's metadata. Its record will do, but has no address's login."""
@@ -240,9 +243,12 @@ class Gatherer:
             if package in builds:
                 number += 1
                 self.context.step(f"Building {package} ({number} of {len(builds)})")
+            elif unknown:
+                if package.wheel:
+                    self._finder.requirers.append(self.store.path(package))
+                continue
             try:
-                must_wait = unknown and package not in builds
-                new = package if must_wait else self._maker.make(package, packages)
+                new = self._maker.make(self.pins.with_commit(package), packages)
             except (BuildkitError, OSError) as raised:
                 error = from_os_error(raised) if isinstance(raised, OSError) else raised
                 self.context.warn(f"{package} failed. The other packages go on.")
@@ -250,12 +256,12 @@ class Gatherer:
                 made[package] = replace(package, wheel="", sha256="", error=error.cause)
                 continue
             made[package] = replace(new, error="")
-            if new.wheel:
-                self._finder.requirers.append(self.store.path(new))
+            self.pins.commits.extend(commit_pins([new]))
+            self._finder.requirers.append(self.store.path(new))
             locked = replace(package, version=new.version) if package.is_local else package
             if self.request.settings.is_locked and _metadata_changed(locked, new):
                 raise Ledger(relock=RELOCK).drift(f"{new} now has other requirements")
-        return tuple(made[each] for each in packages)
+        return tuple(made.get(each, each) for each in packages)
 
     def _has_new_numpy_conflict(self) -> bool:
         """Return whether a wheel that no plan has seen cannot use the set's NumPy."""
@@ -267,14 +273,16 @@ class Gatherer:
         return any(package.origin not in seen for package, _ in conflicts)
 
 
-def untested(house: Wheelhouse) -> Wheelhouse:
-    """Return the set without what an earlier run has recorded of its test and its folder."""
-    return replace(house, complete=False, test=None, fully_tested=False, files={})
-
-
-def builds_of(house: Wheelhouse) -> set[str]:
-    """Return the names of the packages that are built."""
-    return {each.name for each in house.packages if each.action == "build"}
+def _explain(
+    name: str, packages: Sequence[Package], resolver: Resolver, chosen: Chosen
+) -> Iterator[str]:
+    """Yield the answer to --why: the resolver's lines, and what only the lock knows."""
+    for package in (each for each in packages if each.name == name):
+        from_resolver = resolver.why(name, chosen) if name in chosen else []
+        yield f"{package} ({package.action}: {package.reason})"
+        yield from (f"  {line}" for line in from_resolver)
+        if (newer := package.passed_over) and not any(newer.reason in it for it in from_resolver):
+            yield f"  it was chosen over {newer.version}, since {newer.reason}"
 
 
 def _parents_first(packages: Sequence[Package]) -> list[Package]:
@@ -290,5 +298,5 @@ def _parents_first(packages: Sequence[Package]) -> list[Package]:
 
 def _metadata_changed(planned: Package, made: Package) -> bool:
     """Return whether a wheel states another version or other requirements than were planned."""
-    same_requirements = normalised(made.requires) == normalised(planned.requires)
-    return made.version != planned.version or not same_requirements
+    before, after = (canonical_requirements(each.requires) for each in (planned, made))
+    return made.version != planned.version or before != after

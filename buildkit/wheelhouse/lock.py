@@ -1,10 +1,11 @@
 """Use wheelhouse.json as a lock: follow it exactly, or keep of it all that still fits."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from textwrap import indent
 
+from buildkit.core.context import fingerprint
 from buildkit.core.errors import InputError
 from buildkit.core.ledger import Input, Upgrade
 from buildkit.records.lockfile import Change, changes_between
@@ -43,12 +44,25 @@ class Lock:
                 "Name an earlier run's wheelhouse.json with --lock-file, or write one with "
                 f"{RELOCK}.",
             )
-        return cls.read(path)
+        if not (lock := cls.read(path)).sets:
+            raise InputError(f"{path} has no set.", f"Write one with {RELOCK}.")
+        return lock
+
+    def profiles(self) -> list[str]:
+        """Return the names of its targets' profiles. Fail if one is not built in."""
+        for name, house in self.sets.items():
+            if f"--profile {house.profile}" not in house.request:  # a digest follows the name
+                raise InputError(
+                    f"{self.path} has the target {name}, whose profile is a file of your own.",
+                    "Give that file with --profile, and name any other target too.",
+                )
+        return list(dict.fromkeys(each.profile for each in self.sets.values()))
 
     def pythons(self, profile: str) -> list[str]:
-        """Return the Pythons that it has for the profile, each with any patch release."""
-        houses = (it for it in self.sets.values() if it.profile == profile or len(self.sets) == 1)
-        return [_python_of(each.request) or each.python for each in houses]
+        """Return the Pythons that it has for the profile, or else all, with any patch releases."""
+        houses = [it for it in self.sets.values() if it.profile == profile] or self.sets.values()
+        by_version = {each.python: _python_of(each.request) or each.python for each in houses}
+        return list(by_version.values())
 
     def exact_set(self, request: WheelhouseRequest) -> Wheelhouse:
         """Return the target's set, or fail unless it has passed and is for this very request."""
@@ -86,6 +100,8 @@ class Pins:
     records: Sequence[Wheelhouse] = ()
     """The lock's set, if there is one, and then a failed run's, which only offers its builds."""
     upgrade: Upgrade = field(default_factory=Upgrade)
+    commits: list[Input] = field(default_factory=list)
+    """The `commit_pins` of other targets, or of an earlier bundle. One run's targets share it."""
 
     @property
     def locked(self) -> Wheelhouse | None:
@@ -126,6 +142,30 @@ class Pins:
                 if each.action == "build" and each.wheel and is_kept:
                     yield each, self._has_same_options(record)
 
+    def with_commit(self, package: Package) -> Package:
+        """Return the package, pinned to one of `commits` if it has no commit of its own."""
+        if package.is_from_repository and not package.inputs:
+            for pin in self.commits:
+                if pin.group == fingerprint(package.origin.address):
+                    return replace(package, inputs=(replace(pin, group=pin.name),))
+        return package
+
+    def check_same_files(self, planned: Sequence[Package]) -> None:
+        """Fail if an index gives other bytes under the name of a pinned file.
+
+        A file on this machine may be rebuilt, and a requirement's own hash or address decides.
+        """
+        pinned = {each.origin.file: each.origin.sha256 for each in self.packages}
+        for each in planned:
+            origin, lines = each.origin, self.request.lines(each.name)
+            is_changed = origin.sha256 and origin.sha256 != pinned.get(origin.file, origin.sha256)
+            is_given = any(line.hashes or line.requirement.url for line in lines)
+            if is_changed and "://" in origin.address and not is_given:
+                raise InputError(
+                    f"{origin.address} has another checksum than the lock's file of that name.",
+                    f"If you trust the new file, accept it with --upgrade-package {each.name}.",
+                )
+
     def carry_over(self, planned: Sequence[Package]) -> tuple[Package, ...]:
         """Return a new plan with the earlier builds, commits and reasons that still hold."""
         kept = {(each.name, each.version): each for each in self.packages}
@@ -140,7 +180,7 @@ class Pins:
             earlier, is_good = built[package.origin]
             if is_good:
                 return replace(package, **{name: getattr(earlier, name) for name in _FROM_BUILD})
-            return replace(package, inputs=_commit_of(earlier))
+            return replace(package, inputs=(earlier.commit,) if earlier.commit else ())
 
         return tuple(map(completed, planned))
 
@@ -168,17 +208,20 @@ def changes_since(earlier: Wheelhouse, house: Wheelhouse) -> tuple[Change, ...]:
 
     def as_inputs(packages: Sequence[Package]) -> Iterator[Input]:
         for each in (it for it in packages if it.origin not in unknown):
-            commit = "".join(pin.digest for pin in _commit_of(each))
+            commit = each.commit.digest if each.commit else ""
             digest = commit or each.origin.sha256 or hashes.get(each.origin.file, "")
             yield Input("python", "", each.name, each.version, digest)
 
     return tuple(changes_between(as_inputs(earlier.packages), as_inputs(house.packages)))
 
 
-def _commit_of(package: Package) -> tuple[Input, ...]:
-    """Return the pin of the commit that the package was built from, if it has one."""
-    sources = (pin for pin in package.inputs if pin.kind == "source" and pin.group == pin.name)
-    return tuple(sources) if package.is_from_repository else ()
+def commit_pins(packages: Iterable[Package]) -> list[Input]:
+    """Return the commit of each package from a repository. Its `group` stands for the address."""
+    return [
+        replace(each.commit, group=fingerprint(each.origin.address), name=each.name)
+        for each in packages
+        if each.commit
+    ]
 
 
 def _python_of(terms: Sequence[str]) -> str:

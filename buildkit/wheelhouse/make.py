@@ -134,17 +134,27 @@ class WheelMaker:
         return replace(self._context, ledger=Ledger(self._pins(package), RELOCK, RELOCK))
 
     def _repair(self, package: Package, others: Sequence[Package]) -> Package:
-        """Repair or backport the published wheel, unless the cache has the result."""
+        """Repair or backport the published wheel, unless the cache has the result or a refusal."""
         required = published_requirements(package, others) if package.action == "backport" else []
         wheels = [(each.origin.file, each.origin.sha256) for each in (package, *required)]
         asked = self._request.settings
         target = (self._request.profile, sorted(asked.provided), asked.compute)
         pins = sorted(package.inputs) if self._is_locked else None
-        return self._store.remembered(
+
+        def attempt() -> Package | CheckFailedError:
+            try:
+                return self._run_repair(package, required)
+            except CheckFailedError as refusal:
+                return refusal
+
+        outcome = self._store.remembered(
             (package.action, wheels, target, pins, source_date_epoch()),
-            lambda: self._run_repair(package, required),
-            lambda known: self._store.find(known.wheel, known.sha256),
+            attempt,
+            lambda it: not isinstance(it, Package) or self._store.find(it.wheel, it.sha256),
         )
+        if isinstance(outcome, CheckFailedError):
+            raise outcome
+        return outcome
 
     def _run_repair(self, package: Package, required: Sequence[Package]) -> Package:
         is_backport, context = package.action == "backport", self._recording(package)
@@ -203,7 +213,7 @@ class WheelMaker:
             version=str(version),
             wheel=wheel.name,
             sha256=wheel.parent.name,
-            requires=normalised(stated.requirements),
+            requires=canonical_requirements(stated.requirements),
             inputs=built.inputs,
             accepted=built.accepted,
         )
@@ -279,7 +289,7 @@ def with_published_wheel(package: Package) -> Package:
     return replace(package, wheel=package.origin.file, sha256=package.origin.sha256)
 
 
-def normalised(requirements: Iterable[str]) -> tuple[str, ...]:
+def canonical_requirements(requirements: Iterable[str]) -> tuple[str, ...]:
     """Return them spelt, ordered and redacted as in a record, so that two lists can be compared."""
 
     def one(text: str) -> str:
@@ -292,10 +302,7 @@ def normalised(requirements: Iterable[str]) -> tuple[str, ...]:
 
 def published_requirements(package: Package, others: Sequence[Package]) -> list[Package]:
     """Return the packages with a published wheel that this one requires, directly or not."""
-    found = [package]
-    for parent in found:  # which grows meanwhile
-        found += [it for it in others if parent.name in it.required_by and it not in found]
-    return [it for it in found if it.name != package.name and it.origin.file.endswith(".whl")]
+    return [it for it in package.dependencies(others) if it.origin.file.endswith(".whl")]
 
 
 def _servers_from_environment() -> dict[str, Any]:

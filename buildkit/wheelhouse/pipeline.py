@@ -1,7 +1,7 @@
 """The steps from requirements to wheelhouses, in the order in which they run."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,7 +14,7 @@ from buildkit.builder.source.project_settings import package_settings
 from buildkit.core.context import Context, Event, fingerprint, without_repeats
 from buildkit.core.errors import BuildkitError, InputError, suggest
 from buildkit.core.files import output_folder, write_if_changed
-from buildkit.core.ledger import Upgrade
+from buildkit.core.ledger import Input, Ledger, Upgrade
 from buildkit.core.options import takes_fields_of
 from buildkit.core.versions import without_patch
 from buildkit.index.request import supported_tags
@@ -23,10 +23,10 @@ from buildkit.sandbox.commands import Command
 from buildkit.sandbox.install import python_for, split_requests
 from buildkit.target.load import load_profile
 from buildkit.target.policy import PYTHON_LIBRARIES
-from buildkit.target.profile import ProfileRef
+from buildkit.target.profile import Profile, ProfileRef
 from buildkit.wheelhouse.folder import WheelhouseFolder
-from buildkit.wheelhouse.gather import Gatherer, builds_of, untested
-from buildkit.wheelhouse.lock import Lock, Pins, changes_since
+from buildkit.wheelhouse.gather import Gatherer
+from buildkit.wheelhouse.lock import Lock, Pins, changes_since, commit_pins
 from buildkit.wheelhouse.record import Wheelhouse, Wheelhouses, target_folder
 from buildkit.wheelhouse.request import WheelhouseRequest, read_request, target_python
 from buildkit.wheelhouse.settings import WheelhouseSettings, WheelhousesSettings, as_package_advice
@@ -67,9 +67,10 @@ def make_wheelhouse(settings: _OneTarget) -> Wheelhouse:
     They reach `output` only once all of them have passed. With `dry_run` the result is the plan,
     and nothing is compiled or written.
     """
-    arguments: dict[str, Any] = {**vars(settings), "profile": [settings.profile]}
-    arguments["python"] = [settings.python] if settings.python else []
-    return next(iter(make_wheelhouses(**arguments).targets.values()))
+    houses = make_wheelhouses(**vars(settings))
+    for error in houses.failures.values():  # a lock may have supplied several Pythons
+        raise error
+    return next(iter(houses.targets.values()))
 
 
 @takes_fields_of(_SeveralTargets, ProfileRef=ProfileRef)
@@ -81,6 +82,8 @@ def make_wheelhouses(settings: _SeveralTargets) -> Wheelhouses:
     own_test, upgrade = parse_test_command(settings), _read_upgrade(settings)
     settings = replace(
         settings,
+        profile=_as_list(settings.profile),
+        python=_as_list(settings.python),
         dry_run=settings.dry_run or settings.why is not None,
         package_settings=_read_package_settings(settings),
     )
@@ -100,7 +103,7 @@ def make_wheelhouses(settings: _SeveralTargets) -> Wheelhouses:
         has_subfolders = len(requests) > 1 or own_lock.has_subfolders
         top = WheelhouseFolder(output, keeps_lock=keeps_lock or has_subfolders)
         if has_subfolders:
-            top.check_movable(requests)
+            top.check_movable([*requests, *(own_lock.sets if own_lock.has_subfolders else ())])
         run = _Run(context, lock, requests, upgrade)
         for name, request in requests.items():
             folder = _subfolder(output / name, lock) if has_subfolders else top
@@ -109,14 +112,14 @@ def make_wheelhouses(settings: _SeveralTargets) -> Wheelhouses:
         # 2. Choose each package's release, and how to get its wheel.
         run.for_each(run.targets, _plan)
         run.align()
+        run.check_names(settings)
         if settings.dry_run:
-            run.check_names(settings)
             return run.result(_as_plan)
 
         while pending := run.unchecked():
             # 3. Get each package's wheel. A build may show more than the plan knew.
+            run.for_each(pending, lambda target: target.gatherer.make_wheels())
             run.check_names(settings)
-            run.for_each(pending, _get_wheels)
             if not run.align():
                 # 4. Audit and test them. A release that fails is passed over, on every target.
                 run.for_each(pending, partial(_check, own_test=own_test))
@@ -125,8 +128,13 @@ def make_wheelhouses(settings: _SeveralTargets) -> Wheelhouses:
         # 5. Publish the sets, and then the lock of all of them.
         run.for_each(run.targets, _publish)
         houses = run.result(lambda target: target.gatherer.house)
-        if has_subfolders and not keeps_lock:
-            _write_lock(own_lock, houses, top)
+        # A single set that lay in the top folder stays there until it has a subfolder.
+        is_moved = own_lock.has_subfolders or own_lock.sets.keys() <= houses.targets.keys()
+        if has_subfolders and houses.targets and is_moved:
+            if not keeps_lock:  # it keeps the targets that have failed or were not asked for
+                whole = Wheelhouses({**own_lock.sets, **houses.targets})
+                write_if_changed(own_lock.path, whole.as_text())
+            top.clear()
         return houses
 
 
@@ -137,6 +145,7 @@ def wheels_for(
     *,
     python: str | None = None,
     pins: Mapping[str, str] | None = None,
+    commits: Sequence[Input] = (),
     backport: bool = True,
     context: Context,
 ) -> tuple[list[Path], str]:
@@ -144,10 +153,12 @@ def wheels_for(
 
     This is a wheelhouse without its test and its folder, for a sandbox or a bundle. Wheel files
     among `requirements` are used as they are, and come first. `pins` gives the versions to keep,
-    unless a requirement forbids one or the context's ledger asks to upgrade it.
+    unless a requirement forbids one or the context's ledger asks to upgrade it. The commits of
+    repositories are noted in that ledger, and `commits` gives those of an earlier run to keep.
     """
     target, (given, wanted) = load_profile(profile), split_requests(requirements)
-    names, upgrade = [each.project for each in given], context.ledger.newer
+    names, ledger = [each.project for each in given], context.ledger
+    upgrade = ledger.newer
     settings = WheelhouseSettings(
         [*(each.path for each in given), *map(str, wanted)],
         profile,
@@ -161,20 +172,29 @@ def wheels_for(
     settings = replace(settings, package_settings=_read_package_settings(settings))
     release = target_python(settings, target, python_for(given, target, python) if given else None)
     python = without_patch(release)
-    context = replace(context, listener=without_repeats(context.listener))
+    context = replace(
+        context, listener=without_repeats(context.listener), ledger=Ledger(newer=upgrade)
+    )
     target = load_profile(target, python=python)
     request = read_request(settings, target, release, context.recipes, context=context)
     with context.scratch() as scratch:
-        gatherer = Gatherer(context, Pins(request, upgrade=upgrade), scratch)
+        kept = [each for each in commits if not upgrade.covers(each.name)]
+        gatherer = Gatherer(context, Pins(request, (), upgrade, kept), scratch)
         with gatherer.using_indexes():
-            if upgrade or not gatherer.reuse_plan(from_cache=True):
+            if not gatherer.reuse_plan(from_cache=True):
                 gatherer.plan()
             gatherer.make_wheels()
             if gatherer.failures or not gatherer.house.is_audited:
                 gatherer.audit()
                 gatherer.remember()
+    ledger.used.update(commit_pins(gatherer.house.packages))
     others = [path for name, path in gatherer.wheels.items() if name not in names]
     return [*(each.path for each in given), *others], python
+
+
+def _as_list(given: Any) -> list[Any]:
+    """Return a list of the profiles or Pythons, of which the caller may have given just one."""
+    return [given] if given and isinstance(given, str | Path | Profile) else list(given or ())
 
 
 def _read_upgrade(settings: WheelhouseSettings) -> Upgrade:
@@ -200,14 +220,16 @@ def _read_package_settings(settings: WheelhouseSettings) -> dict[str, Mapping[st
 def _read_requests(
     context: Context, settings: WheelhousesSettings, lock: Lock
 ) -> dict[str, WheelhouseRequest]:
-    """Return the request of each target, by its folder. --locked defaults to the lock's targets."""
-    follows_all = settings.is_locked and lock.has_subfolders
-    defaults = [each.profile for each in lock.sets.values()] if follows_all else ["host"]
+    """Return the request of each target, by its folder.
+
+    A lock of several targets, or one that is followed, supplies what the settings leave out.
+    """
+    has_defaults = bool(lock.sets) and (settings.is_locked or lock.has_subfolders)
     requests: dict[str, WheelhouseRequest] = {}
-    for reference in settings.profile or dict.fromkeys(defaults):
+    for reference in settings.profile or (lock.profiles() if has_defaults else ["host"]):
         profile = load_profile(reference, compute=settings.compute)
-        recorded = lock.pythons(profile.name) if settings.is_locked and not settings.python else []
-        for asked in settings.python or recorded or [""]:
+        is_open = has_defaults and (settings.is_locked or not profile.python.version)
+        for asked in settings.python or (lock.pythons(profile.name) if is_open else [""]):
             own = settings.for_target(reference, asked if settings.python else None)
             python = target_python(own, profile, asked)
             target = load_profile(profile, python=python)
@@ -233,18 +255,17 @@ class _Run:
     """The targets of one command that have not failed so far, and the errors of the others."""
 
     def __init__(
-        self, context: Context, lock: Lock, names: Mapping[str, object], upgrade: Upgrade
+        self, context: Context, lock: Lock, names: Collection[str], upgrade: Upgrade
     ) -> None:
         self._context, self._lock, self._upgrade = context, lock, upgrade
         self._is_several = len(names) > 1
         self.targets: dict[str, _Target] = {}
         self._failures: dict[str, BuildkitError] = {}
-        others = {
-            name: {k: v for k, v in house.versions.items() if not upgrade.covers(k)}
-            for name, house in lock.sets.items()
-            if name not in names
-        }
-        self._aligner = Aligner(others)
+        self._others = [house for name, house in lock.sets.items() if name not in names]
+        """The lock's sets for the targets that were not asked for."""
+        self._aligner = Aligner(lock.sets, upgrade)
+        commits = commit_pins(it for house in lock.sets.values() for it in house.packages)
+        self._commits = [each for each in commits if not upgrade.covers(each.name)]
 
     def add(
         self, name: str, request: WheelhouseRequest, folder: WheelhouseFolder, scratch: Path
@@ -253,12 +274,10 @@ class _Run:
         folder.check()
         incomplete, lock = WheelhouseFolder(folder.path / INCOMPLETE), self._lock
         earlier = lock.sets.get(name)
-        if lock.sets and not earlier and folder.path.name == name:  # as after a kill
-            earlier = folder.earlier
         records = list(filter(None, (earlier, incomplete.earlier)))
         scratch.mkdir()
         context = _naming_target(self._context, name) if self._is_several else self._context
-        gatherer = Gatherer(context, Pins(request, records, self._upgrade), scratch)
+        gatherer = Gatherer(context, Pins(request, records, self._upgrade, self._commits), scratch)
         if request.settings.is_locked:
             gatherer.house = earlier = lock.exact_set(request)
         self.targets[name] = _Target(gatherer, folder, incomplete, earlier)
@@ -288,24 +307,33 @@ class _Run:
         }
 
     def check_names(self, settings: WheelhouseSettings) -> None:
-        """Fail if an option names a package that no set has, and warn of idle settings."""
+        """Fail if an option names a package that no set has, and warn of idle settings.
+
+        It does nothing until every set is known, which may take a build.
+        """
         houses = [each.gatherer.house for each in self.targets.values()]
         names = {name for house in houses for name in house.versions}
         if self._failures or not all(it.version for house in houses for it in house.packages):
             return
-        pinned = {name for house in self._lock.sets.values() for name in house.versions}
-        self._upgrade.check_names(names | pinned)
-        if settings.why is not None and canonicalize_name(settings.why) not in names:
-            cause = f"--why names {settings.why}, which is not in the set."
-            raise InputError(cause, suggest(settings.why, names))
+        self._upgrade.check_names(names.union(*(it.versions for it in self._lock.sets.values())))
+        anywhere = names.union(*(each.versions for each in self._others))
+        for option, given, known in (
+            ("--why", [] if settings.why is None else [settings.why], names),
+            ("--build", settings.build, anywhere),
+            ("--take", settings.take, anywhere),
+        ):
+            for name in (each for each in given if canonicalize_name(each) not in known):
+                cause = f"{option} names {name}, which is not in the set."
+                raise InputError(cause, suggest(name, known))
         for line in (it for each in self.targets.values() for it in each.gatherer.request.wanted):
             if line.is_locked and self._upgrade.covers(line.requirement.name):
                 self._context.warn(
                     f"The releases in {line.where} stay. Its own tool upgrades them."
                 )
-        for name in sorted(set(settings.package_settings).difference(*map(builds_of, houses))):
+        built = {name for house in (*houses, *self._others) for name in house.builds}
+        for name in sorted(settings.package_settings.keys() - built):
             why = f"its published wheel is used. --build {name} builds it"
-            why = why if name in names else "the set has no such package"
+            why = why if name in anywhere else "the set has no such package"
             self._context.warn(f"[tool.buildkit.package.{name}] has no effect: {why}.")
 
     def result(self, house_of: Callable[[_Target], Wheelhouse]) -> Wheelhouses:
@@ -331,24 +359,18 @@ def _naming_target(context: Context, name: str) -> Context:
 def _plan(target: _Target) -> None:
     gatherer, settings = target.gatherer, target.gatherer.request.settings
     if not settings.dry_run:  # so that an emptied cache costs no build
-        for record in filter(
-            None, (target.earlier, target.folder.earlier, target.incomplete.earlier)
-        ):
+        records = (target.earlier, target.folder.earlier, target.incomplete.earlier)
+        for record in filter(None, records):
             gatherer.store.adopt(record)
-    if settings.why is not None or not (
-        settings.is_locked or gatherer.reuse_plan(from_cache=gatherer.context.offline)
-    ):
+    has_plan = settings.is_locked or gatherer.reuse_plan(from_cache=gatherer.context.offline)
+    if settings.why is not None or not has_plan:  # only the resolver can explain
         gatherer.plan()
 
 
 def _as_plan(target: _Target) -> Wheelhouse:
     gatherer = target.gatherer
-    house = replace(untested(gatherer.house), folder=target.folder.path)
+    house = replace(gatherer.house.untested(), folder=target.folder.path)
     return house if gatherer.has_planned else gatherer.store.with_downloads(house)
-
-
-def _get_wheels(target: _Target) -> None:
-    target.gatherer.make_wheels()
 
 
 def _check(target: _Target, own_test: Command | None) -> None:
@@ -407,14 +429,3 @@ def _publish(target: _Target) -> None:
     elif not (gatherer.pins.upgrade or gatherer.request.settings.is_locked):
         gatherer.context.note("Nothing has changed. --upgrade looks for newer releases.")
     target.incomplete.clear()
-
-
-def _write_lock(earlier: Lock, houses: Wheelhouses, top: WheelhouseFolder) -> None:
-    """Write the lock of several targets, which keeps those that failed or were not asked for.
-
-    A set that lay in the top folder has a subfolder by now, and is removed from there.
-    """
-    is_moved = earlier.has_subfolders or earlier.sets.keys() <= houses.targets.keys()
-    if houses.targets and is_moved:
-        write_if_changed(earlier.path, Wheelhouses({**earlier.sets, **houses.targets}).as_text())
-        top.clear()

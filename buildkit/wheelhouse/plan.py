@@ -5,80 +5,133 @@ since one that cannot be changes which releases can be chosen. The audit also te
 releases each wheel can work with. A dry run audits only the wheels that this machine has already.
 """
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
+from buildkit.audit.system_libraries import CXX_RUNTIME
 from buildkit.core.context import Context
-from buildkit.core.errors import InputError, NoWheelsError, suggest
+from buildkit.core.errors import InputError, NoWheelsError
 from buildkit.core.process import in_parallel
 from buildkit.index.client import DOWNLOADS_AT_ONCE, File, filename_of, hashes_of
 from buildkit.index.finder import is_tree
-from buildkit.index.releases import Fix, Reason
+from buildkit.index.releases import Fix, Policy, Reason
 from buildkit.index.resolve import Chosen, Resolver
+from buildkit.recipe.model import Recipe
 from buildkit.wheelhouse.audit import NUMPY, SetAuditor, adapt_published
 from buildkit.wheelhouse.gpu import VariantChooser
-from buildkit.wheelhouse.make import WheelMaker, normalised
+from buildkit.wheelhouse.make import WheelMaker, canonical_requirements
 from buildkit.wheelhouse.record import Package, PassedOver
 from buildkit.wheelhouse.request import WheelhouseRequest, name_of
-from buildkit.wheelhouse.resolve import open_resolver
 from buildkit.wheelhouse.store import PackageFinder
+
+
+def open_resolver(
+    request: WheelhouseRequest,
+    finder: PackageFinder,
+    *,
+    preferred: Mapping[str, str],
+    files: Collection[str],
+    upgraded: Collection[str],
+    ruled_out: Mapping[tuple[str, str], str],
+) -> Resolver:
+    """Return a resolver for the request.
+
+    The `preferred` versions are kept unless a requirement forces a change, each with the file that
+    is named in `files`. The `upgraded` projects get their newest releases. `ruled_out` says, by
+    name and version, why a release must not be chosen.
+    """
+    settings = finder.indexes.downloader.settings
+
+    def policy(name: str) -> Policy:
+        recipe = request.recipe_for(name)
+        option = settings.pip_choice(name, "only-binary", "no-binary")
+        return Policy(
+            may_build=option != "only-binary",
+            must_build=_why_must_build(request, name, recipe, option),
+            newest=request.settings.newest,
+            known_versions=recipe.versions if recipe else (),
+            # --take asks for a wheel as it is, which pip refuses if its tag is too new.
+            backport_platforms=() if name in request.take else request.backport_platforms,
+            preferred=preferred.get(name, ""),
+            preferred_files=files,
+            upgrade=name in upgraded,
+            ruled_out={version: why for (it, version), why in ruled_out.items() if it == name},
+        )
+
+    overrides = tuple(each.requirement for each in request.overrides)
+    target = replace(request.target, overrides=overrides, excluded=request.excluded)
+    placed = (each for each in request.overrides if each.requirement.url or each.hashes)
+    resolver = Resolver(target, finder, policy, request.wanted, [*placed, *request.constraints])
+    # No index has the C++ runtime, which a wheel that is already backported may require.
+    if CXX_RUNTIME not in map(name_of, resolver.roots):
+        resolver.leave_out(CXX_RUNTIME)
+    return resolver
+
+
+def _why_must_build(
+    request: WheelhouseRequest, name: str, recipe: Recipe | None, pip_option: str
+) -> str:
+    """Return why no published wheel of any version will do, or nothing."""
+    profile = request.profile
+    if name in request.build:
+        return "--build names it"
+    if name in request.take:
+        return ""
+    if pip_option == "no-binary":
+        return "--no-binary names it"
+    if not recipe:
+        return ""
+    if request.settings.compute and profile.gpu.compute and recipe.cuda:
+        return f"--compute asks for its GPU code for {', '.join(profile.gpu.compute)}"
+    needs = (patch.when_lacking for patch in recipe.patches)
+    if lacking := [each for each in needs if each and profile.limits.lacks(each)]:
+        return f"its published wheels need {' and '.join(lacking)}, which {profile.name} lacks"
+    return ""
 
 
 def plan_packages(
     context: Context,
     request: WheelhouseRequest,
+    resolver: Resolver,
     finder: PackageFinder,
     maker: WheelMaker,
     auditor: SetAuditor,
-    *,
-    preferred: Mapping[str, str],
-    files: Collection[str] = (),
-    upgraded: Collection[str] = (),
-    ruled_out: Mapping[tuple[str, str], str] | None = None,
-    explain: Callable[[Resolver, Chosen], None] | None = None,
-) -> list[Package]:
-    """Choose each package's release and action. One error names all that stands in the way.
+) -> tuple[list[Package], Chosen]:
+    """Return each package with its action, and the files that the resolver has chosen.
 
-    The `preferred` versions are kept unless a requirement forces a change, each with the file that
-    is named in `files`. The `upgraded` projects get their newest releases. `ruled_out` says, by
-    name and version, why a release must not be chosen. `explain` may question the resolver.
+    One error names all that stands in the way.
     """
-    is_dry_run = request.settings.dry_run
-    context.step(f"Resolving for {request.profile.name} and Python {request.target.python}")
-    with open_resolver(request, finder, preferred, files, upgraded, ruled_out or {}) as resolver:
-        variants = VariantChooser(context, request, resolver)
-        while True:  # until neither the GPUs nor the audit rule out any more wheels
-            chosen = resolver.resolve()
-            if variants.narrow(chosen):
-                continue
-            if unsuitable := list(variants.problems(chosen)):  # before gigabytes are downloaded
-                raise _no_wheels_error(request, [*resolver.problems, *unsuitable])
-            finder.download(it for it in chosen.values() if not (it.tags and is_dry_run))
-            planned = _packages(resolver, finder, chosen)
-            packages, rejected = adapt_published(request, maker, auditor, planned)
-            for name, reason in rejected.items():
-                resolver.releases(name).reject(chosen[name], reason)
-            conflicts = auditor.numpy_conflicts(packages)
-            if not (rejected or _narrow_for_numpy(request, resolver, chosen, conflicts)):
-                break
-        _warn(context, request, resolver, chosen)
-        variants.advise(chosen)
-        problems = [*resolver.problems, *_missing_hashes(request, resolver, chosen)]
-        for link, name in resolver.unbuilt.items():
-            why = "only its build can tell its version, and what it requires"
-            origin = finder.origin(link)
-            packages.append(Package(name or origin.address, "", "build", why, origin))
-        request.check_uv_sources(packages, maker.checkouts)
-        problems += _impossible_builds(maker, resolver, chosen, packages)
-        if explain and not problems:
-            explain(resolver, chosen)
+    variants, is_dry_run = VariantChooser(context, request, resolver), request.settings.dry_run
+    while True:  # until neither the GPUs nor the audit rule out any more wheels
+        chosen = resolver.resolve()
+        if variants.narrow(chosen):
+            continue
+        if unsuitable := list(variants.problems(chosen)):  # before gigabytes are downloaded
+            raise _no_wheels_error(request, [*resolver.problems, *unsuitable])
+        finder.download(it for it in chosen.values() if not (it.tags and is_dry_run))
+        planned = _packages(resolver, finder, chosen)
+        packages, rejected = adapt_published(request, maker, auditor, planned)
+        for name, reason in rejected.items():
+            resolver.releases(name).reject(chosen[name], reason)
+        conflicts = auditor.numpy_conflicts(packages)
+        if not (rejected or _narrow_for_numpy(request, resolver, chosen, conflicts)):
+            break
+    _warn(context, request, resolver, chosen)
+    variants.advise(chosen)
+    problems = [*resolver.problems, *_missing_hashes(request, resolver, chosen)]
+    for link, name in resolver.unbuilt.items():
+        why = "only its build can tell its version, and what it requires"
+        origin = finder.origin(link)
+        packages.append(Package(name or origin.address, "", "build", why, origin))
+    request.check_uv_sources(packages, maker.checkouts)
+    problems += _impossible_builds(maker, resolver, chosen, packages)
     if problems:
         raise _no_wheels_error(request, problems)
-    _check_names(request, packages)
     auditor.check_before_building(packages)
-    return packages
+    return packages, chosen
 
 
 def _packages(resolver: Resolver, finder: PackageFinder, chosen: Chosen) -> Iterator[Package]:
@@ -90,6 +143,7 @@ def _packages(resolver: Resolver, finder: PackageFinder, chosen: Chosen) -> Iter
     for name, file in sorted(chosen.items()):
         parents = {by for by, wanted in needs if name_of(wanted) == name} - {"", name}
         is_too_new = file in resolver.releases(name).too_new
+        requires = () if file.tags else resolver.metadata(name, file).requirements
         yield Package(
             name,
             str(file.version),
@@ -98,7 +152,7 @@ def _packages(resolver: Resolver, finder: PackageFinder, chosen: Chosen) -> Iter
             finder.origin(file.link),
             _passed_over(resolver, name, chosen, limits[name]),
             tuple(sorted(parents)),
-            requires=() if file.tags else normalised(resolver.metadata(name, file).requirements),
+            requires=canonical_requirements(requires),
             released=f"{time:%Y-%m-%d}" if (time := file.uploaded) else "",
             size=sizes[name],
             downloaded=is_tree(file.link) or bool(finder.stored(file.link)),
@@ -203,16 +257,6 @@ def _warn(context: Context, request: WheelhouseRequest, resolver: Resolver, chos
         for extra in sorted(root.extras):
             if not any(f"{q}{canonicalize_name(extra)}{q}" in stated for q in "'\""):
                 context.warn(f"{name} {file.version} requires nothing for an extra '{extra}'.")
-
-
-def _check_names(request: WheelhouseRequest, packages: list[Package]) -> None:
-    """Fail if --build or --take names a package that is not in the set."""
-    names = {each.name for each in packages}
-    for option, named in (("build", request.build), ("take", request.take)):
-        for name in sorted(named - names):
-            if all(each.version for each in packages):
-                cause = f"--{option} names {name}, which is not in the set."
-                raise InputError(cause, suggest(name, names))
 
 
 def _no_wheels_error(request: WheelhouseRequest, problems: Sequence[Reason]) -> NoWheelsError:

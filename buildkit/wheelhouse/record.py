@@ -1,12 +1,14 @@
 """The model of wheelhouse.json, which says where each wheel came from and is the set's lock."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+from packaging.utils import parse_wheel_filename
+from packaging.version import Version
 from pydantic import StringConstraints, TypeAdapter
 
 from buildkit.audit import Finding
@@ -88,6 +90,19 @@ class Package:
     def is_from_repository(self) -> bool:
         return not self.origin.file and "://" in self.origin.address
 
+    @property
+    def commit(self) -> Input | None:
+        """The pin of the commit that it was built from, if it comes from a repository."""
+        sources = (pin for pin in self.inputs if pin.kind == "source" and pin.group == pin.name)
+        return next(sources, None) if self.is_from_repository else None
+
+    def dependencies(self, packages: Sequence["Package"]) -> list["Package"]:
+        """Return the others among `packages` that it requires, directly or not."""
+        found = [self]
+        for parent in found:  # which grows meanwhile
+            found += [it for it in packages if parent.name in it.required_by and it not in found]
+        return [each for each in found if each.name != self.name]
+
     def __str__(self) -> str:
         return f"{self.name} {self.version}".strip()
 
@@ -126,6 +141,11 @@ class Wheelhouse(JsonModel):
         return {each.name: each.version for each in self.packages if each.version}
 
     @property
+    def builds(self) -> set[str]:
+        """The names of the packages that are built."""
+        return {each.name for each in self.packages if each.action == "build"}
+
+    @property
     def has_all_wheels(self) -> bool:
         return bool(self.packages) and all(it.version and it.wheel for it in self.packages)
 
@@ -141,6 +161,10 @@ class Wheelhouse(JsonModel):
     @property
     def actions(self) -> Counter[Action]:
         return Counter(each.action for each in self.packages)
+
+    def untested(self) -> "Wheelhouse":
+        """Return the set without what an earlier run has recorded of its test and its folder."""
+        return replace(self, complete=False, test=None, fully_tested=False, files={})
 
     def stored_fields(self) -> dict[str, Any]:
         """Return what a file keeps of it. That has no time and no folder, so its bytes stay put."""
@@ -189,7 +213,13 @@ def read_records(path: Path) -> Wheelhouse | Wheelhouses:
     """Read a wheelhouse.json of this or an earlier release, for one target or for several."""
 
     def parse_one(stored: dict[str, Any], folder: Path) -> Wheelhouse:
-        return _adapter().validate_python(upgrade_wheelhouse(stored) | {"folder": folder})
+        house = _adapter().validate_python(upgrade_wheelhouse(stored) | {"folder": folder})
+        for each in (it for it in house.packages if it.version):
+            version = Version(each.version)
+            named = parse_wheel_filename(each.wheel)[1] if each.wheel else version
+            if Version(named.base_version) != Version(version.base_version):
+                raise ValueError(f"{each.wheel} is not the wheel of {each}")
+        return house
 
     def parse(stored: dict[str, Any]) -> Wheelhouse | Wheelhouses:
         if "targets" not in stored:

@@ -242,7 +242,8 @@ class PackageFinder(Finder):
                 return self.fetch(link)
         raise UnavailableError(
             f"No index has {origin.file} with the checksum that the wheelhouse's record holds.",
-            "Check pip's index settings (pip config list), or choose afresh with --upgrade.",
+            "Check pip's index settings (pip config list), or choose another release with "
+            f"--upgrade-package {name}.",
         )
 
     def metadata(self, file: File, siblings: Iterable[File] = ()) -> Metadata:

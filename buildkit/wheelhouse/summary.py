@@ -1,4 +1,4 @@
-"""Describe a set or its plan for people to read, starting with what needs their attention."""
+"""Describe sets and plans for people to read, starting with what needs their attention."""
 
 import shlex
 import textwrap
@@ -10,7 +10,7 @@ from pathlib import Path
 from buildkit.audit import Finding
 from buildkit.records.output_folder import WHEELHOUSE_RECORD
 from buildkit.wheelhouse.output import counted, pip_arguments
-from buildkit.wheelhouse.record import Action, Package, Wheelhouse
+from buildkit.wheelhouse.record import Action, Package, Wheelhouse, Wheelhouses
 
 # In the order of the table, which is that of their cost.
 _DONE: dict[Action, str] = {
@@ -23,6 +23,44 @@ _OLD_YEARS = 3
 _LIST_WIDTH, _LIST_LINES = 100, 8
 # The warnings that ask something of the target. The others are only counted.
 _RULES_SHOWN = ("missing-library", "target-library", "libpython", "driver-too-old", "ptx-only")
+
+
+def describe_one(house: Wheelhouse, shown_as: Path) -> str:
+    """Return what --why asks, or else the set and what has changed in it."""
+    if house.why:
+        return "\n".join(house.why)
+    return "\n\n".join(
+        filter(None, [describe(house, shown_as), "\n".join(map(str, house.changes))])
+    )
+
+
+def describe_several(houses: Wheelhouses, output: Path) -> str:
+    """Return each target's set, then how they differ, what has changed, and which have failed."""
+    if answers := {name: each.why for name, each in houses.targets.items() if each.why}:
+        alike = {
+            why: [name for name in answers if answers[name] == why] for why in answers.values()
+        }
+        return "\n\n".join("\n  ".join([f"On {', '.join(alike[why])}:", *why]) for why in alike)
+    blocks = [
+        f"For {name}:\n{textwrap.indent(describe(house, output / name), '  ')}"
+        for name, house in houses.targets.items()
+    ]
+    if differences := houses.differences:
+        rows = [["Package", *houses.targets]]
+        rows += ([name, *(it or "-" for it in row.values())] for name, row in differences.items())
+        blocks.append("\n  ".join(["The targets differ in:", *_in_columns(rows)]))
+    elif len(houses.targets) > 1:
+        blocks.append("The targets have the same releases.")
+    changes = []
+    for change in sorted({it for house in houses.targets.values() for it in house.changes}):
+        where = [name for name, house in houses.targets.items() if change in house.changes]
+        is_everywhere = len(where) == len(houses.targets)
+        changes.append(str(change) if is_everywhere else f"{change} (on {', '.join(where)})")
+    failed = (
+        f"FAILED: {name}: {error.cause.splitlines()[0].rstrip(':')}"
+        for name, error in houses.failures.items()
+    )
+    return "\n\n".join(filter(None, [*blocks, "\n".join(changes), "\n".join(failed)]))
 
 
 def describe(house: Wheelhouse, shown_as: Path) -> str:
@@ -55,14 +93,18 @@ def table(
             rows.append((each.name, each.version or "?", each.action, "; ".join(remarks)))
         else:
             ordinary.append(each)
-    widths = [max(len(row[column]) for row in rows) for column in range(3)]
-    lines = ["  ".join([*map(str.ljust, row, widths), row[-1]]) for row in rows] if rows[1:] else []
+    lines = _in_columns(rows) if rows[1:] else []
     for audited, mark in ((True, ""), (False, ", not audited")):
         if group := [each for each in ordinary if each.audited == audited]:
             verb = "is" if len(group) == 1 else "are"
             start = f"{len(group)}{' more' if lines else ''} {verb} taken as published{mark}:"
             lines += _wrapped(start, group)
     return "\n".join(lines)
+
+
+def _in_columns(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def _remarks(package: Package, findings: Sequence[Finding]) -> Iterator[str]:

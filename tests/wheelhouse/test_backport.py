@@ -79,15 +79,17 @@ def test_the_order_is_take_backport_an_older_wheel_build(folder, publish, gather
     assert actions(plan("a")) == ["a 2 take"]
 
 
-def test_a_refused_backport_gives_way_and_the_plan_says_why(folder, publish, gather):
+def test_a_refused_backport_gives_way_and_the_plan_says_why(folder, publish, gather, events):
     wheel(folder, "a", "1")
     for version in "2345":
         publish("a", version, UNKNOWN)
     (older,) = gather("a", dry_run=True).packages
     assert (str(older), older.action) == ("a 1", "take")
     assert "pkey_free" in older.passed_over.reason
+    events.clear()
     with pytest.raises(UnavailableError, match=r"pkey_free.*no source is published"):
         gather("a==5")
+    assert [each.message for each in events if each.kind == "step"][1:] == []  # no second try
     sdist(folder, "a", "5")
     (built,) = gather("a==5", dry_run=True).packages
     assert (built.action, "pkey_free" in built.reason) == ("build", True)

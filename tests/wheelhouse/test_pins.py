@@ -9,7 +9,15 @@ from uuid import uuid4
 
 import pytest
 
-from buildkit import BuildFailedError, CheckFailedError, Context, InputError, bundle_wheels
+from buildkit import (
+    BuildFailedError,
+    CheckFailedError,
+    Context,
+    InputError,
+    UnavailableError,
+    bundle_wheels,
+    make_wheelhouses,
+)
 from buildkit.sandbox.install import split_requests
 from tests.support.indexes import project_files, sdist, wheel
 
@@ -29,6 +37,20 @@ def publish(index):
 
     release("1")
     return release
+
+
+@pytest.fixture
+def commit(tmp_path):
+    """Commits a version of app to a branch, and returns the requirement of that branch."""
+
+    def run(version):
+        write_project(repository := tmp_path / "repository", version, f"# {uuid4()}")
+        git = ["git", "-C", repository, "-c", "user.name=A", "-c", "user.email=a@example.org"]
+        for step in (["init", "-qb", "main"], ["add", "-A"], ["commit", "-qm", version]):
+            subprocess.run([*git, *step], check=True)
+        return f"app @ git+{repository.as_uri()}@main"
+
+    return run
 
 
 def changes(house):
@@ -113,24 +135,56 @@ def test_locked_takes_the_applications_new_code_but_no_new_requirement(make, pub
 
 
 @pytest.mark.toolchain
-def test_a_branch_stays_at_its_commit_until_it_is_upgraded(make, publish, tmp_path):
+def test_a_branch_stays_at_its_commit_until_it_is_upgraded(make, publish, commit):
     make = partial(make, context=SHARED)
-
-    def commit(version):
-        write_project(repository, version, f"# {uuid4()}")
-        git = ["git", "-C", repository, "-c", "user.name=A", "-c", "user.email=a@example.org"]
-        for step in (["init", "-qb", "main"], ["add", "-A"], ["commit", "-qm", version]):
-            subprocess.run([*git, *step], check=True)
-
-    repository = tmp_path / "repository"
-    commit("1")
-    first = make(app := f"app @ git+{repository.as_uri()}@main")
+    first = make(app := commit("1"))
     commit("2")
     assert changes(make(app, "leaf")) == ["Added leaf 1"]
     first.wheels[0].unlink()  # as on a machine that has only the lock
     shutil.rmtree(SHARED.home / "downloads/wheels" / first.packages[0].sha256)
     assert make(app).packages == first.packages
     assert changes(make(app, upgrade_packages=["app"])) == ["Updated app 1 -> 2"]
+
+
+@pytest.mark.toolchain
+def test_a_new_target_gets_the_commit_that_the_others_have(make, commit):
+    make(app := commit("1"), context=SHARED)
+    commit("2")
+    options = {"python": ["3.11", "3.12"], "output": "wheels", "test": False, "context": SHARED}
+    houses = make_wheelhouses([app], ["manylinux_2_17"], **options)
+    assert [each.versions for each in houses.targets.values()] == [{"app": "1"}] * 2
+
+
+def test_other_bytes_under_a_pinned_files_name_are_refused(make, publish, index):
+    first = make("top")
+    wheel(index.folder, "leaf", "1", text="REPLACED = True")
+    with pytest.raises(InputError, match=r"leaf-1-py3-none-any\.whl.*\n.*--upgrade-package leaf"):
+        make("top", "other")
+    assert make("top", upgrade_packages=["leaf"]).packages[0].sha256 != first.packages[0].sha256
+
+
+def test_a_vanished_pin_is_advised_to_move_alone(make, publish, index, private, tmp_path):
+    make("top").wheels[0].unlink()
+    publish("2")
+    next(index.folder.glob("leaf/leaf-1-*")).unlink()
+    elsewhere = replace(private, home=tmp_path / "an empty home")
+    with pytest.raises(UnavailableError, match="--upgrade-package leaf"):
+        make("top", context=elsewhere)
+    assert changes(make("top", upgrade_packages=["leaf"])) == ["Updated leaf 1 -> 2"]
+
+
+def test_an_upgrade_is_not_answered_by_the_cache(make, publish, private):
+    make("top")
+    with pytest.raises(UnavailableError, match="--offline"):
+        make("top", upgrade_packages=["top"], context=replace(private, offline=True))
+
+
+@pytest.mark.parametrize("version", ["one", "2"])
+def test_a_version_that_was_edited_in_the_lock_is_refused(make, publish, version):
+    lock = make("top").folder / "wheelhouse.json"
+    lock.write_text(lock.read_text().replace('"version": "1"', f'"version": "{version}"'))
+    with pytest.raises(InputError, match="not the record of a wheelhouse"):
+        make("top")
 
 
 def test_the_command_prints_the_changes_and_explains_a_version(cli, publish, index, tmp_path):
@@ -164,25 +218,28 @@ def test_a_release_that_fails_on_the_target_is_passed_over_once(make, index):
 
 
 @pytest.mark.toolchain
-def test_a_bundle_keeps_its_releases_in_the_same_way(publish, tmp_path):
+def test_a_bundle_keeps_its_releases_in_the_same_way(publish, commit, tmp_path):
     def bundle(*requirements, **options):
         return bundle_wheels(
             profile="manylinux_2_17",
             python="3.11",
-            requirements=requirements,
+            requirements=[app, *requirements],
             output=tmp_path,
             test=False,
             context=SHARED,
             **options,
         ).packages
 
-    first = bundle(f"top!=0.{uuid4().int}")  # which no cached plan is for
+    app = commit("1")
+    assert bundle("top") == ("app==1", "leaf==1", "top==1")
     publish("2")
-    assert bundle("top>=1", dry_run=True) == first == ("leaf==1", "top==1")
-    assert bundle("top>=1", upgrade_packages=["leaf"]) == ("leaf==2", "top==1")
+    commit("2")
+    assert bundle("top>=1", dry_run=True)[1:] == ("leaf==1", "top==1")
+    assert bundle("top>=1", upgrade_packages=["leaf"]) == ("app==1", "leaf==2", "top==1")
     like = tmp_path / "bundle/bundle.json"
-    assert bundle("top>=1", like=like, upgrade=True, dry_run=True) == ("leaf==2", "top==2")
-    assert json.loads(like.read_text())["packages"] == ["leaf==2", "top==1"]
+    assert bundle("top>=1", like=like, upgrade=True, dry_run=True)[1:] == ("leaf==2", "top==2")
+    assert json.loads(like.read_text())["packages"] == ["app==1", "leaf==2", "top==1"]
+    assert bundle("top>=1", upgrade_packages=["app"]) == ("app==2", "leaf==2", "top==1")
 
 
 def test_an_upgrade_says_that_it_cannot_move_another_tools_lock(make, publish, private):

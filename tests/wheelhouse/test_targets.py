@@ -3,6 +3,7 @@
 import json
 import shutil
 from functools import partial
+from pathlib import Path
 
 import pytest
 
@@ -11,6 +12,7 @@ from buildkit.sandbox.install import split_requests
 from buildkit.wheelhouse.settings import as_package_advice
 from tests.support.indexes import project_files, sdist, wheel
 from tests.support.web import SECRET
+from tests.wheelhouse.test_resolver import list_in_json
 
 OLD, NEW = "manylinux_2_17-py3.11", "manylinux_2_17-py3.12"
 ONLY_OLD, ONLY_NEW = "cp311-none-any", "cp312-none-any"
@@ -40,6 +42,90 @@ def test_targets_share_each_release_that_all_can_take(several, index):
     assert houses.targets[NEW].versions == {"apart": "2", "gaps": "1", "lags": "1"}
     assert houses.differences == {"apart": {OLD: "1", NEW: "2"}, "extra": {OLD: "1", NEW: ""}}
     assert OLD in houses.targets[NEW].packages[-1].passed_over.reason
+
+
+def test_targets_do_not_meet_on_a_yanked_release(several, index):
+    wheel(index.folder, "leaf", "1")
+    wheel(index.folder, "leaf", "2")
+    wheel(index.folder, "leaf", "3", tag=ONLY_NEW)
+    list_in_json(index, {"2": {"yanked": "a bug"}})
+    assert [each.versions for each in several("leaf").targets.values()] == [{"leaf": "1"}] * 2
+
+
+def test_an_upgrade_takes_no_target_below_its_pin(several, make, index):
+    wheel(index.folder, "leaf", "1")
+    wheel(index.folder, "leaf", "2", tag=ONLY_NEW)
+    make("leaf", python="3.12")
+    assert several("leaf").differences == {"leaf": {OLD: "1", NEW: "2"}}
+    wheel(index.folder, "leaf", "3", tag=ONLY_NEW)
+    assert several("leaf", upgrade_packages=["leaf"]).differences == {"leaf": {OLD: "1", NEW: "3"}}
+
+
+def test_only_the_lock_says_which_releases_a_new_target_joins(several, make, index):
+    wheel(index.folder, "leaf", "1")
+    several("leaf", python=["3.11", "3.13"])
+    wheel(index.folder, "leaf", "2")
+    make("leaf", python="3.12", output=f"wheels/{NEW}")  # as a killed upgrade leaves it
+    houses = several("leaf", "missing; python_version == '3.11'", python=["3.11", "3.12"])
+    assert (list(houses.failures), houses.targets[NEW].versions) == ([OLD], {"leaf": "1"})
+
+
+def test_a_new_target_joins_the_pins_of_one_that_fails(several, make, index):
+    wheel(index.folder, "leaf", "1")
+    make("leaf")
+    wheel(index.folder, "leaf", "2")
+    houses = several("leaf", "missing; python_version == '3.11'")
+    assert (list(houses.failures), houses.targets[NEW].versions) == ([OLD], {"leaf": "1"})
+
+
+def test_an_option_may_name_a_package_that_only_some_targets_have(several, index):
+    wheel(index.folder, "leaf", "1")
+    wheel(index.folder, "extra", "1")
+    wanted = ("leaf", "extra; python_version < '3.12'")
+    assert list(several(*wanted, take=["extra"]).targets) == [OLD, NEW]
+    assert list(several(*wanted, take=["extra"], python="3.12", upgrade=True).targets) == [NEW]
+    with pytest.raises(InputError, match="--take names extar"):
+        several(*wanted, take=["extar"])
+
+
+def test_the_lock_names_the_targets_that_the_command_does_not(several, make, private, index):
+    def targets(*profiles, output="wheels", **options):
+        options |= {"output": output, "test": False, "context": private}
+        return list(make_wheelhouses(["leaf"], *profiles, **options).targets)
+
+    wheel(index.folder, "leaf", "1")
+    several("leaf")
+    assert targets(upgrade_packages=["leaf"]) == targets("manylinux_2_17") == [OLD, NEW]
+    assert targets("musllinux_1_2", dry_run=True)[1] == "musllinux_1_2-py3.12"
+    assert targets(python="3.12") == [NEW]
+    make("leaf", python="3.12", output="one")
+    assert targets(output="one", locked=True) == [NEW]
+
+    Path("own.toml").write_text('extends = "manylinux_2_17"\nname = "own"')
+    targets("own.toml", python="3.12")
+    with pytest.raises(InputError, match=r"own-py3\.12.*\n.*--profile"):
+        targets()
+    Path("wheels/wheelhouse.json").write_text('{"schema": 2, "targets": {}}')
+    with pytest.raises(InputError, match="has no set"):
+        targets(locked=True)
+
+
+def test_a_lock_of_several_from_version_control_replaces_a_single_set(several, make, index):
+    wheel(index.folder, "leaf", "1")
+    make("leaf")
+    several("leaf", output="theirs")
+    shutil.copy("theirs/wheelhouse.json", "wheels")
+    make("leaf", python="3.12", locked=True)
+    assert {each.name for each in Path("wheels").iterdir()} == {NEW, "wheelhouse.json"}
+
+
+@pytest.mark.parametrize(
+    ("table", "meant"), [("packages.leaf", "package"), ("wheelhouses", "wheelhouse")]
+)
+def test_a_misspelt_table_is_refused(make, table, meant):
+    Path("pyproject.toml").write_text(f"[tool.buildkit.{table}]\njobs = 1")
+    with pytest.raises(InputError, match=f"Did you mean '{meant}'"):
+        make("leaf")
 
 
 def test_a_new_target_joins_the_pins_and_the_first_set_gets_a_folder(

@@ -67,6 +67,7 @@ def project_options(folder: Path) -> dict[str, Any]:
 
 def command_options(folder: Path, command: str, options: Mapping[str, Option]) -> dict[str, Any]:
     """Return the values in a project's [tool.buildkit.COMMAND], as parsed options would be."""
+    project_options(folder)  # which refuses a misspelt table
     pyproject = Pyproject.in_folder(folder)
     options = {name: option for name, option in options.items() if name not in _NOT_IN_TABLES}
     keys = pyproject.table("tool", "buildkit", command)
@@ -75,6 +76,7 @@ def command_options(folder: Path, command: str, options: Mapping[str, Option]) -
 
 def package_settings(folder: Path) -> dict[str, dict[str, Any]]:
     """Return the `Settings` fields in each [tool.buildkit.package.NAME], by the normalised name."""
+    project_options(folder)  # which refuses a misspelt table
     pyproject, found = Pyproject.in_folder(folder), dict[str, dict[str, Any]]()
     for package in pyproject.table("tool", "buildkit", "package"):
         where, normalised = ("tool", "buildkit", "package", package), canonicalize_name(package)
@@ -167,7 +169,8 @@ def _read_setting(
     flags = ((flag, name) for name, option in options.items() for flag in option.usage.split())
     keys = {flag[2:]: name for flag, name in flags if flag.startswith("--")}
     if not (name := keys.get(_normalize(key))):
-        nearest = get_close_matches(_normalize(key), [*keys, *_CIBUILDWHEEL_KEYS], n=1)
+        known = [*keys, *_CIBUILDWHEEL_KEYS, *(() if subtable else _COMMAND_TABLES)]
+        nearest = get_close_matches(_normalize(key), known, n=1)
         fix = "Its keys are the long options of 'buildkit wheel', except --dry-run and --format."
         if subtable:
             fix = f"Its keys are: {', '.join(keys)}."

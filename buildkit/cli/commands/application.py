@@ -158,7 +158,7 @@ def _project_defaults(
     def read(given: Collection[str]) -> dict[str, Any]:
         from buildkit.core.pyproject import Pyproject
 
-        if not Pyproject.in_folder(Path()).table("tool", "buildkit", command):
+        if not Pyproject.in_folder(Path()).table("tool", "buildkit"):  # spares slow imports
             return {}
         from buildkit.builder.source.project_settings import command_options
 
@@ -185,7 +185,7 @@ def wheelhouse_command(
 ) -> None:
     """Gather an application's wheels, and test them together."""
     from buildkit.wheelhouse.pipeline import make_wheelhouses
-    from buildkit.wheelhouse.targets import describe_one, describe_several
+    from buildkit.wheelhouse.summary import describe_one, describe_several
 
     switches = {"offline": offline, "require_sandbox": require_sandbox, "verbose": verbose}
     with reporting_context(**switches) as context:
