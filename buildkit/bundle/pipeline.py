@@ -27,7 +27,9 @@ from buildkit.sandbox.sandbox import Sandbox, open_sandbox
 from buildkit.sandbox.system import PREFIX
 from buildkit.target.load import load_profile
 from buildkit.target.profile import Profile, ProfileRef
+from buildkit.toolchain.python import choose_python, own_release
 from buildkit.wheelhouse.pipeline import make_wheelhouse, wheels_for
+from buildkit.wheelhouse.readers.project_files import stated_python
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,13 +131,15 @@ def _plan(context: Context, request: _Request) -> Bundle:
     python = python_for(given, profile, settings.python)
     versions = {it.name: it.version for it in request.earlier.inputs if it.kind == "python"}
     if not settings.is_exact and (given or wanted or settings.requirement_files):
+        if not (given or settings.python):
+            python = choose_python(profile, stated_python(settings.requirement_files))
         with context.scratch() as scratch:
             house = make_wheelhouse(
                 [*(each.path for each in given), *map(str, wanted)],
                 profile,
                 requirement_files=settings.requirement_files,
                 take=[each.project for each in given],
-                python=python if given else settings.python,  # which a file may state
+                python=own_release(context, python, profile),
                 backport=settings.backport,
                 pins=versions,
                 upgrade=settings.upgrade,
@@ -144,7 +148,7 @@ def _plan(context: Context, request: _Request) -> Bundle:
                 dry_run=True,
                 context=context,
             )
-        python, versions = house.python, {each.name: each.version for each in house.packages}
+        versions = {each.name: each.version for each in house.packages}
     name = _name(settings, given[0].project if given else next(iter(versions), ""))
     return Bundle(
         folder=request.place.path,

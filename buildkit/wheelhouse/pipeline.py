@@ -24,6 +24,7 @@ from buildkit.sandbox.install import python_for, split_requests
 from buildkit.target.load import load_profile
 from buildkit.target.policy import PYTHON_LIBRARIES
 from buildkit.target.profile import Profile, ProfileRef
+from buildkit.toolchain.python import own_release
 from buildkit.wheelhouse.folder import WheelhouseFolder
 from buildkit.wheelhouse.gather import Gatherer
 from buildkit.wheelhouse.lock import Lock, Pins, changes_since, commit_pins
@@ -176,6 +177,7 @@ def wheels_for(
         context, listener=without_repeats(context.listener), ledger=Ledger(newer=upgrade)
     )
     target = load_profile(target, python=python)
+    release = own_release(context, python, target)  # whichever patch release was asked for
     request = read_request(settings, target, release, context.recipes, context=context)
     with context.scratch() as scratch:
         kept = [each for each in commits if not upgrade.covers(each.name)]

@@ -150,7 +150,7 @@ class PackageFinder(Finder):
     @cached_property
     def indexes(self) -> Indexes:
         settings = replace(network.read_settings(), pip=self._request.pip)
-        return Indexes(self._context, settings, self._scratch)
+        return Indexes(self._context, settings, self._scratch, self._request.target)
 
     def origin(self, link: Link) -> Origin:
         """Return where a link leads, as a record states it.
