@@ -7,7 +7,7 @@
  *     execve(qemu, command, envp);
  *
  * These functions leave that one copy out, and put `path` into the command instead. They include no
- * header, so that a compiler without its libc's development files will do.
+ * header, so that they depend on no version of glibc.
  */
 typedef __SIZE_TYPE__ size_t;
 void *malloc(size_t);

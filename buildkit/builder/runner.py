@@ -126,9 +126,7 @@ def backend_of(
         cmd: Sequence[str], cwd: str | None = None, extra_environ: Mapping[str, str] | None = None
     ) -> None:
         after_hook.close()
-        _python, script, _hook, arguments = cmd
-        hook_runner = runner.showing(Path(script).parent, Path(arguments))
-        hook_runner.with_env(extra_environ or {}).run(step, cmd, project)
+        runner.with_env(extra_environ or {}).run(step, cmd, project)
         after_hook.enter_context(_warnings_into_log(runner))
 
     try:

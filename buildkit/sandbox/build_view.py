@@ -4,6 +4,7 @@ A build needs the machine's shell, make, perl and git, so it cannot have a test'
 It gets the same bubblewrap, and every file at its usual path, except:
 
 - The home folder is empty, but for the paths that the build needs.
+- /proc has only the build's own processes, since any other would lead back to the home folder.
 - The folders of headers, libraries and programs are the ones that `write_system` makes.
 - There may be no network, but for the servers that the user has named.
 """
@@ -13,7 +14,7 @@ import re
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from buildkit.core import process
@@ -28,6 +29,7 @@ _LIBRARIES = ("/usr/lib", "/usr/lib64", "/lib", "/lib64", "/usr/local/lib", "/us
 _PACKAGE_LISTS = ("/usr/share/pkgconfig", "/usr/local/share/pkgconfig")
 _PROGRAMS = ("/usr/bin", "/bin", "/usr/local/bin")
 _MULTIARCH = re.compile(r"\w+-linux-gnu\w*")
+# What a build may mistake for the target's. The second leaves what programs load as they run.
 _LIBRARY_FILE = re.compile(r"lib.*\.so(\..*)?|.*\.(a|o|la)|pkgconfig|cmake")
 _FOR_LINKING = re.compile(r".*\.(so|a|o|la)|pkgconfig|cmake")
 CONFIG_PROGRAM = re.compile(r"(?!.*pkg-config).*[-_]config([-.]?\d[\d.]*|\.\w+)?")
@@ -48,13 +50,13 @@ class BuildView:
     bubblewrap: Bubblewrap
     python: Path
     """Any Python that runs in the view."""
-    replaced: Mapping[Path, Path]
-    """Files and folders of the machine, each with the one that takes its place."""
     homes: Sequence[Path]
     shown: Sequence[Path] = ()
     """The paths that stay visible, even inside a home."""
     servers: Mapping[int, Address] | None = None
     """None with the machine's network. Otherwise the only ports, and where each leads."""
+    replaced: Mapping[Path, Path] = field(default_factory=dict)
+    """Paths in the view, each with the file or folder that is shown there."""
 
     def showing(self, *paths: Path) -> "BuildView":
         return replace(self, shown=(*self.shown, *paths))
@@ -79,12 +81,16 @@ class BuildView:
         *,
         env: Mapping[str, str],
         cwd: Path | None,
-        on_line: Callable[[str], None],
+        on_line: Callable[[str], None] | None = None,
     ) -> process.Completed:
-        """Run a program in the view, as `process.run` does outside."""
-        view = self.showing(_LISTEN)
+        """Run a program in the view, as `process.run` does outside.
+
+        It also sees the paths among its arguments, such as the script that calls a backend.
+        """
+        view = self.showing(_LISTEN, *filter(Path.is_absolute, map(Path, argv)))
         command = [*self.bubblewrap.for_builds(network=self.servers is None), *view._mounts()]
-        # Those would act on bubblewrap itself. The others stay off the command line, being secrets.
+        # LD_* and TMPDIR would act on bubblewrap itself, so it sets them for the program. The
+        # others may hold secrets, and so stay off the command line.
         late = {name: it for name, it in env.items() if name.startswith("LD_") or name == "TMPDIR"}
         for name, value in late.items():
             command += ["--setenv", name, value]
@@ -104,21 +110,25 @@ class BuildView:
             )
 
     def _mounts(self) -> Iterator[str]:
+        """Yield bubblewrap's options for the files. A later mount covers an earlier one."""
         for entry in sorted(Path("/").iterdir()):
             if entry.is_symlink():
                 yield from ("--symlink", str(entry.readlink()), str(entry))
+            elif entry.name == "proc":
+                yield from ("--proc", "/proc")
             else:
                 yield from ("--dev-bind-try", str(entry), str(entry))
-        for top in filter(Path.exists, map(Path, _MOVED) if self.replaced else ()):
+        for top in filter(Path.exists, map(Path, _MOVED)):
             if top.is_symlink():
                 yield from ("--symlink", str(moved(top.resolve())), str(moved(top)))
             else:
                 yield from ("--ro-bind", str(top), str(moved(top)))
         for place, replacement in self.replaced.items():
             yield from ("--ro-bind", str(replacement), str(place))
-        hidden = {*self.homes, *(map(moved, self.homes) if self.replaced else ())}
+        hidden = {*self.homes, *map(moved, self.homes)}
         for home in sorted(hidden):
-            yield from ("--tmpfs", str(home))
+            # Some tools, such as Java, find their cache by the account and not by HOME.
+            yield from ("--tmpfs", str(home), "--tmpfs", str(home / ".cache"))
         for place in self._places():
             yield from ("--bind", str(place), str(place))
         # So that a write fails, and is not lost in silence. A container's home may be /tmp.
@@ -126,19 +136,22 @@ class BuildView:
             yield from ("--remount-ro", str(home))
 
     def _places(self) -> list[Path]:
-        """Return the outermost shown paths within the homes: as spelled, and as resolved."""
+        """Return the outermost shown paths inside the homes: as spelled, and as resolved."""
         wanted = set()
         for path in filter(os.path.exists, {os.path.normpath(each) for each in self.shown}):
-            wanted.add(Path(os.path.realpath(path)))
+            real = Path(os.path.realpath(path))
+            if any(home.is_relative_to(real) for home in self.homes):
+                continue  # it would show a whole home
+            wanted.add(real)
             for above in Path(path).parents:  # a home may itself be behind a link
-                if (real := above.resolve()) in self.homes:
-                    wanted.add(real / os.path.relpath(path, above))
+                if (home := above.resolve()) in self.homes:
+                    wanted.add(home / os.path.relpath(path, above))
         within = {each for each in wanted if any(map(each.is_relative_to, self.homes))}
         return sorted(each for each in within if within.isdisjoint(each.parents))
 
 
 def moved(path: Path) -> Path:
-    """Return where a view with the target's folders has this file of the machine: /usr is /.sr.
+    """Return where a view has the machine's own copy of a system file: /usr is /.sr in there.
 
     The name keeps its length, so that the loader's cache can be edited in place.
     """
@@ -146,7 +159,10 @@ def moved(path: Path) -> Path:
 
 
 def is_replaced(path: Path) -> bool:
-    """Return whether `write_system` would take this path away, or something inside it."""
+    """Return whether `write_system` would take this path away, or something inside it.
+
+    In a library folder, a program's own subfolder such as /usr/lib/jvm stays.
+    """
     real = Path(os.path.realpath(path))
     folders = [Path(each).resolve() for each in (*_HEADERS, *_LIBRARIES, *_PACKAGE_LISTS)]
     if any(each.is_relative_to(real) for each in folders) or _is_machine_tool(path):
@@ -176,6 +192,7 @@ def write_system(
     of_libc, named = _merge(libc), _merge(libraries)
     # With a second libc.so.6 in a system folder, an rpath to it would crash the machine's programs.
     linkable = {name: it for name, it in of_libc.items() if re.fullmatch(r"lib.*\.(so|a)", name)}
+    # Where the loader has no cache, the machine's programs need their libraries in place.
     unwanted = _LIBRARY_FILE if b"/libc.so.6\0" in cache else _FOR_LINKING
     links = {Path(_HEADERS[0], name): file for name, file in _merge(headers).items()}
     for place in _real_folders(_LIBRARIES):

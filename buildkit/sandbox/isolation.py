@@ -85,14 +85,15 @@ class Bubblewrap:
         return replace(self, invocation=tuple(it for it in self.invocation if it != _OWN_NETWORK))
 
     def for_builds(self, *, network: bool) -> list[str]:
-        """Return the start of a command line that shares all namespaces but files and network.
+        """Return the start of a build's command line, with or without the machine's network.
 
-        Signals then reach a build's programs as they do outside, so Ninja can stop its compilers.
+        It has no --die-with-parent, which would kill at once. A signal to the process group
+        reaches a build's programs as it does outside, so they can remove their unfinished files.
         """
-        options = [each for each in self.invocation if each not in _NAMESPACES]
+        options = list((self.on_host_network() if network else self).invocation)
         if os.geteuid() == 0:  # to copy and unpack other users' files
             options += ["--cap-add", "CAP_CHOWN", "--cap-add", "CAP_FOWNER"]
-        return options if network else [*options, _OWN_NETWORK]
+        return options
 
     def command(self, contents: Contents, launch: Launch) -> list[str]:
         """Return the command line that starts `launch` in the full sandbox.

@@ -1,9 +1,7 @@
 """Set up a cross build: compilers for the build machine, and a way to run the target's programs."""
 
 import shutil
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from itertools import takewhile
 from pathlib import Path
 
 from buildkit.core import cache, process
@@ -30,14 +28,10 @@ class Cross:
     triple: str
     native: Compilers
     """The compilers for tools that run during the build. Native profiles share them."""
-    runner: tuple[str, ...]
-    """The command to put before a program of the target's, to run it here."""
-
-    def searching(self, folders: Iterable[Path]) -> "Cross":
-        """Return a copy whose runner also finds libraries in these folders."""
-        *start, search = takewhile(lambda word: word != "--", self.runner)
-        longer = ":".join([search, *map(str, folders)])
-        return replace(self, runner=(*start, longer, *self.runner[len(start) + 1 :]))
+    launcher: tuple[Path | str, ...]
+    """What starts a program of the target's here: musl's loader, or qemu with its options."""
+    library_path: tuple[Path, ...]
+    """Where such a program finds its libraries."""
 
 
 def get_cross(
@@ -47,7 +41,7 @@ def get_cross(
     compilers: Compilers,
     sysroot: Sysroot,
 ) -> Cross | None:
-    """Return the native compilers and the runner, or None if this is no cross build."""
+    """Return the native compilers and the launcher, or None if this is no cross build."""
     if not profile.is_cross:
         return None
     if choice.cc:
@@ -58,11 +52,10 @@ def get_cross(
     triple = f"{profile.arch}-linux-{'musl' if is_musl else 'gnu'}"
     if profile.arch == "x86_64":  # musl, whose loader runs here
         loader = sysroot.root / "lib" / loader_name(profile.arch)
-        return Cross(triple, native, (str(loader), "--library-path", str(sysroot.libdir), "--"))
-    search = ":".join(map(str, (sysroot.libdir, *(() if is_musl else compilers.runtime_folders()))))
+        return Cross(triple, native, (loader,), (sysroot.libdir,))
     qemu = (get_emulator(context, profile.arch), "-L", sysroot.root)
-    command = (*map(str, qemu), "-E", f"LD_LIBRARY_PATH={search}")
-    return Cross(triple, native, command)
+    runtimes = () if is_musl else compilers.runtime_folders()
+    return Cross(triple, native, qemu, (sysroot.libdir, *runtimes))
 
 
 def get_program_starter(context: Context, native: Compilers, arch: Arch) -> Path:
@@ -99,12 +92,10 @@ def _with_intact_arguments(context: Context, prefix: Path, program: Path) -> Pat
             (entry / folder).mkdir()
         for file in filter(Path.is_file, prefix.glob("lib/lib*.so.*")):
             link_file(file, entry / "lib" / file.name)
-        arguments: process.Argv = [*_AS_LIBRARY, "-nostdlib", "-fno-builtin", source]
-        arguments = [*arguments, "-fno-stack-protector", "-o", entry / "lib" / library]
-        # A test alone should not have to fetch a compiler. None has a part in what is built.
-        own = shutil.which("cc", path=process.SYSTEM_PATH)
-        if not (own and process.run([own, *arguments]).ok):
-            _run_or_fail([default_compilers(replace(context, ledger=Ledger())).cc, *arguments])
+        # No lock file pins this compiler, since it has no part in what is built.
+        cc = default_compilers(replace(context, ledger=Ledger())).cc
+        flags = ("-nostdlib", "-fno-builtin", "-fno-stack-protector")
+        _run_or_fail([cc, *_AS_LIBRARY, source, *flags, "-o", entry / "lib" / library])
         copy = shutil.copy(prefix / program, entry / program)
         _run_or_fail([process.find_patchelf(), "--add-needed", library, copy])
 

@@ -165,9 +165,9 @@ def compiler_variables(toolchain: Toolchain, files: Rendered) -> dict[str, str]:
     """Return `build_variables` with every flag inside the compilers, so none is lost."""
     variables = build_variables(toolchain, files) | {"CC": files.cc.name, "CXX": files.cxx.name}
     variables |= {"FC": files.fc.name} if toolchain.fortran else {}
-    if toolchain.cross:  # configure takes the aliases for --build and --host
-        machines = {"build_alias": "x86_64-build-linux-gnu", "host_alias": toolchain.cross.triple}
-        variables |= _FOR_BUILD | machines
+    if toolchain.cross:
+        # configure takes this for --host. With --build too, it would not try its test programs.
+        variables |= _FOR_BUILD | {"host_alias": toolchain.cross.triple}
     return {name: value for name, value in variables.items() if name not in _FLAG_VARIABLES}
 
 
@@ -202,6 +202,7 @@ def _write_compilers(toolchain: Toolchain, files: Rendered, values: dict[str, ob
     write(f"cc gcc {_versioned_names('gcc')}", [compilers.cc, *flags["CFLAGS"]], flags["LDFLAGS"])
     cxx = [compilers.cxx, *flags["CXXFLAGS"]]
     write(f"c++ g++ {_versioned_names('g++')}", cxx, flags["LDFLAGS"])
+    write_script(folder / "cpp", _render("cpp.sh", values))
     if fortran := toolchain.fortran:
         own = ["-O2", *toolchain.sysroot_flags, *fortran.flags, *toolchain.path_flags]
         write(files.fc.name, [fortran.compiler, *own], flags["LDFLAGS"])

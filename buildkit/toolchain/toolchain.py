@@ -76,7 +76,8 @@ class Toolchain:
 
     def with_run_path(self, *folders: Path) -> "Toolchain":
         """Return a copy whose programs also find libraries in these folders."""
-        cross = self.cross and self.cross.searching(folders)
+        if cross := self.cross:
+            cross = replace(cross, library_path=(*cross.library_path, *folders))
         return replace(self, run_path=(*self.run_path, *folders), cross=cross)
 
     def with_fortran(self, context: Context) -> "Toolchain":

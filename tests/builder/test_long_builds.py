@@ -1,5 +1,6 @@
 """Interrupting, resuming and overlapping real builds."""
 
+import fcntl
 import json
 import os
 import pty
@@ -12,7 +13,7 @@ from itertools import accumulate
 import pytest
 
 from buildkit import Context
-from tests.support.processes import is_running, wait_until
+from tests.support.processes import wait_until
 from tests.support.projects import C_PROJECT, write_tree
 
 pytestmark = pytest.mark.toolchain
@@ -37,11 +38,19 @@ def write_gated_project(folder):
         add_custom_target(second ALL sh ${{CMAKE_SOURCE_DIR}}/wait.sh DEPENDS first)
     """
     wait = f"""
-        echo $$ > {folder}/pid.new && mv {folder}/pid.new {folder}/pid
+        exec 7> {folder}/alive && flock --shared 7 && echo >> {folder}/waiting
         until [ -e {folder}/go ]; do sleep 0.1; done
     """
     cmake = C_PROJECT["CMakeLists.txt"] + steps
     write_tree(folder / "project", C_PROJECT | {"CMakeLists.txt": cmake, "wait.sh": wait})
+
+
+def has_waiting_step(folder):
+    """Ask the lock that such a step holds, since a build's process ids are its own."""
+    with (folder / "alive").open() as alive, suppress(BlockingIOError):
+        fcntl.flock(alive, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return False
+    return True
 
 
 def start(folder, *more, **options):
@@ -53,11 +62,12 @@ def start(folder, *more, **options):
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
 def test_a_stopped_build_leaves_no_child_and_resumes(gated, number, code):
     with start(gated) as build:
-        wait_until((gated / "pid").exists, 600)
+        wait_until((gated / "waiting").exists, 600)
+        assert has_waiting_step(gated)
         build.send_signal(number)
         assert "Traceback" not in build.communicate()[1]
     assert build.returncode == code
-    wait_until(lambda: not is_running(int((gated / "pid").read_text())))
+    wait_until(lambda: not has_waiting_step(gated))
     assert list((gated / "dist").iterdir()) == []
 
     (gated / "go").touch()
@@ -69,7 +79,7 @@ def test_a_stopped_build_leaves_no_child_and_resumes(gated, number, code):
 
 def test_two_builds_at_once_take_turns(gated):
     with start(gated) as first:
-        wait_until((gated / "pid").exists, 600)
+        wait_until((gated / "waiting").exists, 600)
         with start(gated) as second:
             assert "Waiting for another" in second.stderr.readline()
             (gated / "go").touch()
@@ -95,15 +105,14 @@ def test_a_terminal_gets_a_bar_with_an_estimate(gated):
 
 
 def test_ctrl_c_stops_the_builds_of_all_profiles(gated):
-    (gated / "project/wait.sh").write_text(f"echo $$ >> {gated}/pids; exec sleep 600")
-    (pids := gated / "pids").touch()
+    (waiting := gated / "waiting").touch()
     with start(gated, "--profile", "manylinux_2_28", "--profile", "occlum", "-j", "2") as build:
-        wait_until(lambda: len(pids.read_text().split()) == 2, 600)
+        wait_until(lambda: len(waiting.read_text()) == 2, 600)
         build.send_signal(signal.SIGINT)
         assert "Traceback" not in build.communicate(timeout=120)[1]
     assert build.returncode == 130
-    assert len(pids.read_text().split()) == 2
-    wait_until(lambda: not any(is_running(int(each)) for each in pids.read_text().split()))
+    assert len(waiting.read_text()) == 2
+    wait_until(lambda: not has_waiting_step(gated))
 
 
 def test_profiles_are_built_side_by_side_within_the_jobs(cli, tmp_path):

@@ -4,15 +4,14 @@ import os
 import pwd
 import shlex
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from importlib import resources
 from pathlib import Path
 from typing import Literal
 from urllib.parse import urlsplit
 
-from buildkit.builder.env.python import Venv
+from buildkit.builder.env.python import Run
 from buildkit.builder.plan import Plan, Workspace
 from buildkit.builder.runner import Runner
 from buildkit.core import process
@@ -20,12 +19,14 @@ from buildkit.core.context import Context
 from buildkit.core.errors import UnavailableError
 from buildkit.core.files import data_folder, text_if_readable, write_script
 from buildkit.core.ledger import Ledger
-from buildkit.network.relay import Address
+from buildkit.network import conda, settings
 from buildkit.sandbox import build_view
 from buildkit.sandbox.build_view import BuildView
 from buildkit.sandbox.isolation import Bubblewrap, find_bubblewrap, namespace_fixes
 from buildkit.target.host import host_arch
+from buildkit.target.profile import Arch
 from buildkit.toolchain.cross import get_program_starter
+from buildkit.toolchain.python import get_python
 from buildkit.toolchain.render import Rendered
 from buildkit.toolchain.toolchain import Toolchain
 
@@ -33,6 +34,11 @@ BuildIsolation = Literal["sandbox", "partial", "weak"]
 """`partial` leaves the machine's system folders in place, and `weak` is without namespaces."""
 
 _SYSTEM_FOLDERS = ("/usr/bin", "/usr/sbin", "/bin", "/sbin", "/dev", "/etc", "/proc")
+_BINUTILS = ("as", "ld", "objdump", "readelf")  # those that are not on PATH beside the compilers
+_INSTALLED = ("bin", "include", "lib", "lib64", "libexec", "share", "pyvenv.cfg")
+_STARTER = Path("/.run-target-programs.so")  # the cache's path may have a space
+# In a user namespace root cannot give files away, and tar would fail in the attempt.
+_FOR_ROOT = {"TAR_OPTIONS": "--no-same-owner"}
 
 
 @dataclass(frozen=True)
@@ -49,7 +55,10 @@ class Isolation:
 
 
 def choose_isolation(context: Context, plan: Plan, named: Iterable[Path]) -> Isolation:
-    """Return the most that this machine and the settings allow. `named` are the settings' paths."""
+    """Return the strongest isolation that this machine and the settings allow.
+
+    `named` are the paths in the settings. One in a system folder needs that to be the machine's.
+    """
     if context.ledger.is_frozen and context.ledger.omits("conda", "bubblewrap"):
         context = replace(context, ledger=Ledger())  # it has no part in what is built
     try:
@@ -85,7 +94,6 @@ def isolate(
     workspace: Workspace,
     toolchain: Toolchain,
     files: Rendered,
-    venv: Venv,
     needed: Iterable[Path],
     proxy: Mapping[str, str],
 ) -> Runner:
@@ -94,52 +102,85 @@ def isolate(
     `needed` are paths that must stay visible, and `proxy` names the proxy of a locked build.
     """
     context, folder = runner.context, workspace.folder / "system"
-    runner = _as_on_target(runner, workspace, toolchain, is_moved=isolation.kind == "sandbox")
+    cross, arch = toolchain.cross, toolchain.profile.arch
+    starter = get_program_starter(context, cross.native, arch) if cross else None
+    if arch != host_arch():
+        _write_uname(workspace.folder / "bin", arch, in_view=isolation.kind != "weak")
     if isolation.kind == "weak":
         context.note(
             f"No sandbox is possible here ({isolation.bubblewrap.refusal}), so the build can see "
             "this machine's files and network."
         )
+        runner = _preloading(runner, starter) if starter else runner
         if isolation.needs_machine:
             return runner
         search = runner.env["PATH"].removesuffix(process.SYSTEM_PATH)
         return runner.with_env({"PATH": f"{search}{build_view.write_machine_programs(folder)}"})
+
     if isolation.needs_machine:
         context.note(f"For {isolation.needs_machine}, the build sees this machine's /usr as it is.")
     replaced = {} if isolation.needs_machine else _write_system(folder, runner, toolchain, files)
-    homes, servers = _home_folders(), _reachable_servers(context, plan, proxy)
-    shown = [*needed, *_own_paths(context, workspace, toolchain), *_git_objects(workspace.tree)]
-    if servers is None and (certificate := runner.env.get("GIT_SSL_CERT")):
-        shown.append(Path(certificate))  # git refuses every server without it
-    shown = [each for each in shown if each.resolve() not in homes]  # too wide to be meant
+    if starter:
+        replaced[_STARTER] = starter
+        runner = _preloading(runner, _STARTER)
+    view = _machine_view(context, isolation, plan)
+    if port := urlsplit(proxy.get("http_proxy", "")).port:
+        view = replace(view, servers={port: ("127.0.0.1", port)})
+    view = replace(view, replaced=replaced).showing(
+        *(part for path in needed for part in _with_installation(path, view.homes)),
+        *_tool_paths(context, workspace, toolchain, view.homes),
+        *_git_objects(workspace.tree),
+    )
+    return replace(runner, view=view, env={**_FOR_ROOT, **runner.env})
+
+
+def tool_runner(context: Context, isolation: Isolation, plan: Plan, workspace: Workspace) -> Run:
+    """Return a function that runs the backend of a build requirement that has no wheel.
+
+    That is built for this machine and so sees its /usr, but no more of the home or the network.
+    """
+
+    def run(argv: process.Argv, *, env: Mapping[str, str], cwd: Path) -> process.Completed:
+        if isolation.kind == "weak":
+            return process.run(argv, env=env, cwd=cwd)
+        # A folder of the user's is built in place, and may use the rest of its repository.
+        repositories = (each for each in cwd.parents if (each / ".git").exists())
+        view = _machine_view(context, isolation, plan).showing(cwd, next(repositories, cwd))
+        own = {"HOME": str(workspace.folder / "home"), **_FOR_ROOT}
+        return view.run(argv, env={**env, **own}, cwd=cwd)
+
+    return run
+
+
+def _machine_view(context: Context, isolation: Isolation, plan: Plan) -> BuildView:
+    """Return a view with the machine's system folders, and only the cache in the home folder."""
     allowed = [each.resolve() for each in plan.settings.allowed_paths]
-    homes = [each for each in homes if not any(map(each.is_relative_to, allowed))]
-    view = BuildView(isolation.bubblewrap, venv.base.executable, replaced, homes, shown, servers)
-    # Root has no right in there to give files away, and tar would fail in the attempt.
-    return replace(runner, view=view, env={"TAR_OPTIONS": "--no-same-owner", **runner.env})
+    homes = [each for each in _home_folders() if not any(map(each.is_relative_to, allowed))]
+    shown = [*allowed, context.home, *filter(Path.is_symlink, context.home.iterdir())]
+    is_locked = context.ledger.is_frozen and not plan.settings.allow_unpinned_downloads
+    has_network = not (context.offline or is_locked)
+    if has_network and (certificate := settings.environment(context).get("GIT_SSL_CERT")):
+        shown.append(Path(certificate))  # git refuses every server without it
+    python = get_python(context, plan.python).executable
+    return BuildView(isolation.bubblewrap, python, homes, shown, None if has_network else {})
 
 
-def _as_on_target(
-    runner: Runner, workspace: Workspace, toolchain: Toolchain, *, is_moved: bool
-) -> Runner:
-    """In a cross build, let `uname` name the target's CPU, and let the target's programs run."""
-    if not toolchain.cross:
-        return runner
-    arch = toolchain.profile.arch
-    for name in ("uname", "arch") if arch != host_arch() else ():
+def _write_uname(folder: Path, arch: Arch, *, in_view: bool) -> None:
+    """Write `uname` and `arch` scripts that name the target's CPU in place of this machine's."""
+    for name in ("uname", "arch"):
         if found := shutil.which(name, path=process.SYSTEM_PATH):
-            real = shlex.quote(str(build_view.moved(Path(found)) if is_moved else found))
-            script = f'#!/bin/sh\n{real} "$@" | sed s/{host_arch()}/{arch}/g\n'
-            write_script(workspace.folder / "bin" / name, script)
-    library = get_program_starter(runner.context, toolchain.cross.native, arch)
+            real = shlex.quote(str(build_view.moved(Path(found)) if in_view else found))
+            write_script(folder / name, f'#!/bin/sh\n{real} "$@" | sed s/{host_arch()}/{arch}/g\n')
 
-    def with_entry(variable: str, entry: object) -> dict[str, str]:
-        return {variable: ":".join(filter(None, (runner.env.get(variable), str(entry))))}
 
-    if " " not in str(library):  # at which the loader would split the path
-        return runner.with_env(with_entry("LD_PRELOAD", library))
-    by_name = with_entry("LD_PRELOAD", library.name) | with_entry("LD_LIBRARY_PATH", library.parent)
-    return runner.with_env(by_name)
+def _preloading(runner: Runner, library: Path) -> Runner:
+    """Return a runner whose programs all load this library."""
+    entries = {"LD_PRELOAD": str(library)}
+    if " " in str(library):  # the loader would split the path there
+        entries = {"LD_PRELOAD": library.name, "LD_LIBRARY_PATH": str(library.parent)}
+    for name, entry in entries.items():
+        runner = runner.with_env({name: ":".join(filter(None, (runner.env.get(name), entry)))})
+    return runner
 
 
 def _write_system(
@@ -155,6 +196,8 @@ def _write_system(
     # Only buildkit's own: a user's PATH may lead back to /usr/bin.
     ours = os.pathsep.join(it for it in search if Path(it).is_relative_to(runner.context.home))
     programs = {name: Path(found) for name in names if (found := shutil.which(name, path=ours))}
+    if conda_prefix := toolchain.compilers.prefix:
+        programs |= {it: conda_prefix / f"bin/{conda.triple(arch)}-{it}" for it in _BINUTILS}
     libc = [sysroot.root / "usr" / name for name in ("lib64", "lib", f"lib/{arch}-linux-gnu")]
     return build_view.write_system(
         folder,
@@ -167,7 +210,10 @@ def _write_system(
 
 
 def _home_folders() -> list[Path]:
-    """Return the user's home, both by HOME and by account. A service's may be / or /usr/sbin."""
+    """Return the folders to hide: the user's home, both by HOME and by the account.
+
+    A service's account may have / or /usr/sbin as its home, which must stay.
+    """
     names = [os.environ.get("HOME", "")]
     with suppress(KeyError):
         names.append(pwd.getpwuid(os.getuid()).pw_dir)
@@ -176,32 +222,37 @@ def _home_folders() -> list[Path]:
     return sorted(each for each in homes if homes.isdisjoint(each.parents))
 
 
-def _reachable_servers(
-    context: Context, plan: Plan, proxy: Mapping[str, str]
-) -> dict[int, Address] | None:
-    """Return None if the build may use the network, and else the port of any refusing proxy."""
-    if port := urlsplit(proxy.get("http_proxy", "")).port:
-        return {port: ("127.0.0.1", port)}
-    is_locked = context.ledger.is_frozen and not plan.settings.allow_unpinned_downloads
-    return {} if context.offline or is_locked else None
+def _with_installation(path: Path, homes: Sequence[Path]) -> Iterator[Path]:
+    """Yield a path, and the other parts of the installation to which it belongs, if any.
+
+    PREFIX/bin/protoc and PREFIX/lib/cmake/Foo are of no use without PREFIX/lib and PREFIX/include.
+    A home may itself be a prefix. Its share folder and that of ~/.local are the user's own data.
+    """
+    for spelling in (path, path.resolve()):
+        yield spelling
+        near = (spelling, *spelling.parents[:3])
+        prefix = next((each.parent for each in near if each.name in _INSTALLED), None)
+        if prefix := spelling if spelling.resolve() in homes else prefix:
+            is_private = prefix.resolve() in homes or prefix.name == ".local"
+            yield from (prefix / it for it in _INSTALLED if not (is_private and it == "share"))
 
 
-def _own_paths(context: Context, workspace: Workspace, toolchain: Toolchain) -> Iterator[Path]:
-    """Yield the cache, and the tools and data that buildkit or the profile has elsewhere."""
-    yield from (context.home, *filter(Path.is_symlink, context.home.iterdir()))
+def _tool_paths(
+    context: Context, workspace: Workspace, toolchain: Toolchain, homes: Sequence[Path]
+) -> Iterator[Path]:
+    """Yield the tools and data that buildkit or the profile has outside the cache."""
     yield from (data_folder("toolchains"), data_folder("recipes"), toolchain.sysroot.root)
-    yield Path(str(resources.files("cmake")))
-    for folder in filter(
-        None, (workspace.folder / "bin", context.job_slot and context.job_slot.parent)
-    ):
-        yield from (each.readlink() for each in folder.iterdir() if each.is_symlink())
+    yield from _with_installation((workspace.folder / "bin/cmake").readlink(), homes)
+    links = [*(workspace.folder / "bin").iterdir()]
+    links += context.job_slot.parent.iterdir() if context.job_slot else ()
+    yield from (each.readlink() for each in links if each.is_symlink())
     compilers = toolchain.real_compilers or toolchain.compilers
-    programs = (
-        *(compilers.cc, compilers.cxx, *compilers.binutils.values()),
-        toolchain.cuda.nvcc if toolchain.cuda else None,
-    )
+    programs = [compilers.cc, compilers.cxx, *compilers.binutils.values()]
+    programs += [toolchain.cuda.nvcc] if toolchain.cuda else []
     for program in (it for each in programs if each for it in (each, each.resolve())):
-        yield from (program, *program.parents[: 2 if program.parent.name == "bin" else 1])
+        # A compiler has parts under other names too, such as x86_64-linux-gnu and nvvm.
+        prefix = program.parents[1] if program.parent.name == "bin" else program.parent
+        yield from (program, *_with_installation(prefix, homes))
 
 
 def _git_objects(tree: Path) -> Iterator[Path]:
@@ -209,5 +260,5 @@ def _git_objects(tree: Path) -> Iterator[Path]:
     stores = [each / "objects" for each in tree.rglob(".git")]
     for store in stores:
         lines = text_if_readable(store / "info/alternates").splitlines()
-        stores += {(store / line).resolve() for line in lines} - set(stores)
+        stores += {Path(os.path.normpath(store.resolve() / line)) for line in lines} - set(stores)
     yield from stores

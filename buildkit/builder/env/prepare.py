@@ -8,9 +8,9 @@ from pathlib import Path
 
 from buildkit.binary.wheel import parse_metadata
 from buildkit.builder.env import conan
-from buildkit.builder.env.isolation import BuildIsolation, choose_isolation, isolate
+from buildkit.builder.env.isolation import BuildIsolation, choose_isolation, isolate, tool_runner
 from buildkit.builder.env.libraries import fetch_libraries
-from buildkit.builder.env.python import Venv, get_venv, with_target_sysconfig
+from buildkit.builder.env.python import Run, Venv, get_venv, with_target_sysconfig
 from buildkit.builder.plan import Plan, Workspace
 from buildkit.builder.runner import Runner, backend_of
 from buildkit.builder.source.git import redirect_clones
@@ -103,9 +103,12 @@ def prepare_environment(
     if plan.recipe.needs.runs_tools or not by_cmake:
         # Its tools must run here. The repair step gives the wheel's own files these settings.
         toolchain = replace(toolchain, loader_flags=(), rpath_flags=())
-    toolchain = with_wrappers(context, toolchain, named_paths(plan))
+    named = named_paths(plan)
+    isolation = choose_isolation(context, plan, named)
+    toolchain = with_wrappers(context, toolchain, named)
     runner = _base_runner(context, plan, workspace, toolchain)
-    venv = _venv(context, plan, project)
+    run_tool = tool_runner(context, isolation, plan, workspace)
+    venv = _venv(context, plan, project, run_tool)
     flags = _path_flags(context, workspace, toolchain, venv, any_folder=not by_cmake)
     toolchain = replace(toolchain, path_flags=flags)
     (workspace.folder / "toolchain").mkdir(exist_ok=True)
@@ -152,14 +155,11 @@ def prepare_environment(
         runner = runner.with_path(rust.programs).with_env(rust.variables)
         runner.warnings.update(LEFT_OUT_WARNING)
     runner = _with_users_variables(runner, {**plan.environment, **(proxy or {})})
-    isolation = choose_isolation(context, plan, named := named_paths(plan))
     needed = [*named, *([rust.rust.root] if rust else [])]
-    runner = isolate(
-        runner, isolation, plan, workspace, toolchain, files, venv, needed, proxy or {}
-    )
+    runner = isolate(runner, isolation, plan, workspace, toolchain, files, needed, proxy or {})
     headers = header_names_digest(workspace.tree)
     if more := _further_requirements(runner, plan, project, venv):
-        venv = _venv(context, plan, project, *more)
+        venv = _venv(context, plan, project, run_tool, *more)
         _path_flags(context, workspace, toolchain, venv, any_folder=not by_cmake)
     runner = runner.with_path(venv.python.parent)
     prefix = libraries.fetched
@@ -243,13 +243,13 @@ def _base_runner(
     return Runner(context, workspace.log, env | version_variables(), source, plan.settings.secrets)
 
 
-def _venv(context: Context, plan: Plan, project: Project, *more: str) -> Venv:
+def _venv(context: Context, plan: Plan, project: Project, run: Run, *more: str) -> Venv:
     """Return the environment with the recipe's or the project's build requirements, and `more`."""
     stated = plan.recipe.needs.python
     if stated and plan.source.is_built_in:
         context.ledger.carry_over(group_name("build", sorted(stated)))
     wanted = {*project.requires, *more} if stated is None else stated
-    venv = get_venv(context, get_python(context, plan.python), wanted)
+    venv = get_venv(context, get_python(context, plan.python), wanted, run)
     if is_cmake_build(plan, project) and not plan.profile.is_cross:
         return venv
     return with_target_sysconfig(context, venv, plan.profile)
