@@ -148,7 +148,7 @@ def _plan(context: Context, request: _Request) -> Bundle:
                 dry_run=True,
                 context=context,
             )
-        versions = {each.name: each.version for each in house.packages}
+        versions = {each.name: each.version or "?" for each in house.packages}
     name = _name(settings, given[0].project if given else next(iter(versions), ""))
     return Bundle(
         folder=request.place.path,

@@ -85,6 +85,8 @@ class Gatherer:
             # A release that failed to build may have been fixed since.
             is_current = record.indexes == indexes and record.has_all_wheels
             is_current &= all(self.preferred.get(k, v) == v for k, v in record.versions.items())
+            if self.request.settings.dry_run:  # no build will show what a folder now requires
+                is_current &= not any(each.is_local for each in record.packages)
             if record.packages and is_same and (is_current or self.context.offline):
                 self.request.check_uv_sources(record.packages)
                 self.house = replace(record, request=terms)
@@ -102,6 +104,9 @@ class Gatherer:
         request, pins, context = self.request, self.pins, self.context
         for package, _ in pins.built():
             self._finder.built_metadata.setdefault(package.origin.address, self._stated(package))
+        if (is_dry_run := request.settings.dry_run) and pins.locked:  # it builds no folder
+            for package in (each for each in pins.locked.packages if each.is_local):
+                self._finder.assume_built(package)
         shared = {name: version for name, (version, _) in self.shared.items()}
         preferred = {**self.preferred, **shared, **(keeping or {})}
         context.step(f"Resolving for {request.profile.name} and Python {request.target.python}")
@@ -121,7 +126,6 @@ class Gatherer:
             packages = tuple(map(self._with_reasons, pins.carry_over(planned)))
             asked = canonicalize_name(request.settings.why or "")
             why = tuple(_explain(asked, packages, resolver, chosen))
-        is_dry_run = request.settings.dry_run
         self.house = Wheelhouse(
             profile=request.profile.name,
             python=request.target.python,

@@ -212,7 +212,8 @@ def changes_since(earlier: Wheelhouse, house: Wheelhouse) -> tuple[Change, ...]:
             digest = commit or each.origin.sha256 or hashes.get(each.origin.file, "")
             yield Input("python", "", each.name, each.version, digest)
 
-    return tuple(changes_between(as_inputs(earlier.packages), as_inputs(house.packages)))
+    changes = changes_between(as_inputs(earlier.packages), as_inputs(house.packages))
+    return tuple(each for each in changes if each.new or not unknown)  # it may need what is missing
 
 
 def commit_pins(packages: Iterable[Package]) -> list[Input]:

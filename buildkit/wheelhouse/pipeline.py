@@ -135,6 +135,8 @@ def make_wheelhouses(settings: _SeveralTargets) -> Wheelhouses:
             if not keeps_lock:  # it keeps the targets that have failed or were not asked for
                 whole = Wheelhouses({**own_lock.sets, **houses.targets})
                 write_if_changed(own_lock.path, whole.as_text())
+                if others := sorted(own_lock.sets.keys() - requests.keys()):
+                    context.note(f"The lock also has {', '.join(others)}, left as before.")
             top.clear()
         return houses
 
@@ -311,11 +313,15 @@ class _Run:
     def check_names(self, settings: WheelhouseSettings) -> None:
         """Fail if an option names a package that no set has, and warn of idle settings.
 
-        It does nothing until every set is known, which may take a build.
+        That waits until every set is known, which may take a build.
         """
         houses = [each.gatherer.house for each in self.targets.values()]
         names = {name for house in houses for name in house.versions}
-        if self._failures or not all(it.version for house in houses for it in house.packages):
+        unbuilt = [each.name for house in houses for each in house.packages if not each.version]
+        if unbuilt and settings.why and not any(each.why for each in houses):
+            cause = f"Only a build of {unbuilt[0]} can tell whether it needs {settings.why}."
+            raise InputError(cause, "Make the set first.")
+        if self._failures or unbuilt:
             return
         self._upgrade.check_names(names.union(*(it.versions for it in self._lock.sets.values())))
         anywhere = names.union(*(each.versions for each in self._others))

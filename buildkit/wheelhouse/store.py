@@ -263,6 +263,17 @@ class PackageFinder(Finder):
         stated = self._stated(file.link)
         return self._stated(wheels[0]) if wheels and not stated.requirements else stated
 
+    def assume_built(self, earlier: Package) -> None:
+        """Take from a folder's earlier build whatever its pyproject.toml leaves to the backend."""
+        project = Pyproject.in_folder(Path(earlier.origin.address))
+        stated = _pyproject_metadata(project)
+        self.built_metadata[earlier.origin.address] = replace(
+            stated,
+            name=stated.name or earlier.name,
+            version=stated.version or earlier.version,
+            requirements=earlier.requires if project.dependencies is None else stated.requirements,
+        )
+
     @staticmethod
     def address(link: Link) -> str:
         return recorded_address(link.url if is_tree(link) else link.url_without_fragment)

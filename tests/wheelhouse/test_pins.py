@@ -43,8 +43,8 @@ def publish(index):
 def commit(tmp_path):
     """Commits a version of app to a branch, and returns the requirement of that branch."""
 
-    def run(version):
-        write_project(repository := tmp_path / "repository", version, f"# {uuid4()}")
+    def run(version, *requires):
+        write_project(repository := tmp_path / "repository", version, f"# {uuid4()}", requires)
         git = ["git", "-C", repository, "-c", "user.name=A", "-c", "user.email=a@example.org"]
         for step in (["init", "-qb", "main"], ["add", "-A"], ["commit", "-qm", version]):
             subprocess.run([*git, *step], check=True)
@@ -135,6 +135,21 @@ def test_locked_takes_the_applications_new_code_but_no_new_requirement(make, pub
 
 
 @pytest.mark.toolchain
+def test_a_plan_knows_a_folder_by_the_lock_and_by_its_pyproject(make, publish, tmp_path):
+    make = partial(make, context=SHARED)
+    write_project(app := tmp_path / "app", requires=["leaf"])
+    with pytest.raises(InputError, match="Make the set first"):
+        make(app, why="leaf")
+    make(app)
+    publish("2")
+    assert "  app 1 needs leaf" in make(app, why="leaf").why
+    assert changes(make(app, upgrade_packages=["leaf"], dry_run=True)) == ["Updated leaf 1 -> 2"]
+    with (app / "pyproject.toml").open("a") as file:
+        file.write('\n[project]\nname = "app"\ndynamic = ["version"]\ndependencies = ["other"]')
+    assert changes(make(app, dry_run=True)) == ["Removed leaf 1", "Added other 2"]
+
+
+@pytest.mark.toolchain
 def test_a_branch_stays_at_its_commit_until_it_is_upgraded(make, publish, commit):
     make = partial(make, context=SHARED)
     first = make(app := commit("1"))
@@ -143,7 +158,9 @@ def test_a_branch_stays_at_its_commit_until_it_is_upgraded(make, publish, commit
     first.wheels[0].unlink()  # as on a machine that has only the lock
     shutil.rmtree(SHARED.home / "downloads/wheels" / first.packages[0].sha256)
     assert make(app).packages == first.packages
-    assert changes(make(app, upgrade_packages=["app"])) == ["Updated app 1 -> 2"]
+    commit("3", "leaf")
+    assert changes(make(app, upgrade_packages=["app"])) == ["Updated app 1 -> 3", "Added leaf 1"]
+    assert changes(make(app, upgrade=True, dry_run=True)) == []  # only a build can tell
 
 
 @pytest.mark.toolchain
