@@ -5,6 +5,7 @@ import re
 import tomllib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from email.parser import HeaderParser
 from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
@@ -23,10 +24,9 @@ _METADATA = re.compile(r"[^/]+\.dist-info/METADATA")
 _SHARED_LIBRARY = re.compile(r"(.*\.libs/[^/]+|(.*/)?lib[^/]+(?<!\.abi3))\.so(\.\d+)*")
 _EXTENSION_MODULE = re.compile(r"\.cpython-\d[^/]*$")
 _AFTER_LIBRARY_NAME = re.compile(r"(-[0-9a-f]{8})*(\.\d+)*\.so[\d.]*$")
-_CLASSIFIER = re.compile(r"(?im)^Classifier: *License(?: :: .+)? :: (?!OSI Approved *$)(.+)")
 _LICENCE_BY_NAME = {"name": "buildkit:licence-from", "value": "the library's name"}
 _UNSTATED = "not stated"
-_LICENCE = re.compile(r"(?im)^License(?:-Expression)?: *(?!UNKNOWN)(\S.{0,79})$(?!\n[ \t])")
+_LONGEST_NAME = 80  # of a licence; a longer License field is its whole text
 
 Entry = dict[str, Any]
 """A CycloneDX component."""
@@ -132,10 +132,16 @@ def _licence_text(component: Entry) -> str:
 
 
 def _stated_licence(metadata: str) -> str:
-    """Return the licence that a METADATA file names in one short line, or by its classifiers."""
-    headers = metadata.partition("\n\n")[0]
-    found = _LICENCE.search(headers)
-    return found[1].strip() if found else "; ".join(map(str.strip, _CLASSIFIER.findall(headers)))
+    """Return a METADATA file's License-Expression, or else its License or its classifiers."""
+    headers = HeaderParser().parsestr(metadata)
+    if expression := headers["License-Expression"]:
+        return " ".join(expression.split())
+    name = headers.get("License", "").strip()
+    if name not in ("", "UNKNOWN") and "\n" not in name and len(name) <= _LONGEST_NAME:
+        return name
+    classifiers = (each.strip().split(" :: ") for each in headers.get_all("Classifier", ()))
+    names = (each[-1] for each in classifiers if each[0] == "License")
+    return "; ".join(each for each in names if each != "OSI Approved")
 
 
 def _declared_components(documents: Iterable[bytes], project: str) -> Iterator[Entry]:

@@ -3,6 +3,7 @@
 import json
 import zipfile
 
+import pytest
 from cyclonedx.schema import SchemaVersion
 from cyclonedx.validation.json import JsonStrictValidator
 
@@ -48,15 +49,28 @@ def test_every_bundled_library_is_listed_with_what_is_known_of_its_licence(make,
     ]
 
 
-def test_a_licence_that_only_classifiers_state(make, index):
+LONG = "Apache-2.0 AND Apache-2.0 WITH LLVM-exception AND BSD-2-Clause AND BSD-3-Clause AND MIT"
+CLASSIFIER = "Classifier: License :: OSI Approved :: BSD License"
+
+
+@pytest.mark.parametrize(
+    ("stated", "expected"),
+    [
+        (f"License: Copyright 2020\n  All of a long text\n{CLASSIFIER}", "BSD License"),
+        (f"License: UNKNOWN\nClassifier: License :: OSI Approved\n{CLASSIFIER}", "BSD License"),
+        (f"License-Expression: {LONG}", LONG),
+        ("License: see the file\nLicense-Expression: MIT", "MIT"),
+        ("\nLicense: of the data in this README", "not stated"),
+    ],
+)
+def test_the_licence_is_read_from_the_best_field(make, index, stated, expected):
     path = wheel(index.folder, "a", "1")
     with zipfile.ZipFile(path) as archive:
         members = {name: archive.read(name) for name in archive.namelist()}
     metadata, record = "a-1.dist-info/METADATA", "a-1.dist-info/RECORD"
     before = wheels.record_row(metadata, members[metadata])
-    members[metadata] += b"\nLicense: Copyright 2020\n  All of a long text\n"
-    members[metadata] += b"Classifier: License :: OSI Approved :: BSD License\n"
+    members[metadata] += f"\n{stated}\n".encode()
     after = wheels.record_row(metadata, members[metadata])
     members[record] = members[record].replace(before.encode(), after.encode())
     wheels.write_zip(path, members)
-    assert "| a |  | 1 | BSD License |" in (make("a").folder / "licenses.md").read_text()
+    assert f"| a |  | 1 | {expected} |" in (make("a").folder / "licenses.md").read_text()
