@@ -199,9 +199,9 @@ class Gatherer:
         """Rule out the published releases that a test's error blames. Return whether any were."""
         if not isinstance(error, PackagesFailedError) or self.request.settings.is_locked:
             return False
-        failed = [each for each in self.house.packages if each.name in error.reasons]
-        # A package fails if what it imports does. A wheel that has passed before is not at fault.
         packages = self.house.packages
+        failed = [each for each in packages if each.name in error.reasons]
+        # A package fails if what it imports does. A wheel that has passed before is not at fault.
         culprits = [it for it in failed if set(failed).isdisjoint(it.dependencies(packages))]
         culprits = culprits or failed  # they require each other
         if any(each.action == "build" or self.pins.has_passed(each) for each in culprits):

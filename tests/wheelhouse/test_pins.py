@@ -222,16 +222,22 @@ def test_the_command_prints_the_changes_and_explains_a_version(cli, publish, ind
 @pytest.mark.toolchain
 def test_a_release_that_fails_on_the_target_is_passed_over_once(make, index):
     make = partial(make, context=SHARED)
+    at_exit = "import atexit, os; atexit.register(os._exit, 3); print('no such device', flush=True)"
+    needs_no_rival = "import importlib.util as it; assert not it.find_spec('rival'), 'a rival'"
     wheel(index.folder, "top", "1", "leaf", text="import leaf")
     wheel(index.folder, "top", "2", "leaf", text="import leaf")
-    wheel(index.folder, "leaf", "1")
-    wheel(index.folder, "leaf", "2", text="raise OSError('no such device')")
+    wheel(index.folder, "leaf", "0")
+    wheel(index.folder, "leaf", "1", text=needs_no_rival)
+    wheel(index.folder, "leaf", "2", text=at_exit)  # so that top fails by itself too
     house = make("top", test=True)
     assert house.versions == {"leaf": "1", "top": "2"}
-    assert "no such device" in house.packages[0].passed_over.reason
-    assert "no such device" in "".join(make("top>=1", why="leaf").why)
+    assert "fails its check on the target" in house.packages[0].passed_over.reason
+    assert "fails its check on the target" in "".join(make("top>=1", why="leaf").why)
     with pytest.raises(CheckFailedError, match="no such device"):
         make("top", "leaf>=2", test=True)
+    wheel(index.folder, "rival")
+    with pytest.raises(CheckFailedError, match="a rival"):  # a pin that has passed is not blamed
+        make("top", "rival", test=True)
 
 
 @pytest.mark.toolchain

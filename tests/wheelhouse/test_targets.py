@@ -44,6 +44,18 @@ def test_targets_share_each_release_that_all_can_take(several, index):
     assert OLD in houses.targets[NEW].packages[-1].passed_over.reason
 
 
+@pytest.mark.parametrize("needed", ["pinned<2", "unbuilt"])
+def test_a_common_release_moves_no_pin_and_adds_no_build(several, index, needed):
+    wheel(index.folder, "pinned", "1")
+    wheel(index.folder, "pinned", "2")
+    sdist(index.folder, "unbuilt", "1")
+    several("pinned")
+    wheel(index.folder, "leaf", "1", f"{needed}; python_version == '3.12'")
+    wheel(index.folder, "leaf", "2", tag=ONLY_NEW)
+    houses = several("pinned", "leaf", dry_run=True)
+    assert houses.differences == {"leaf": {OLD: "1", NEW: "2"}}
+
+
 def test_targets_do_not_meet_on_a_yanked_release(several, index):
     wheel(index.folder, "leaf", "1")
     wheel(index.folder, "leaf", "2")
