@@ -74,7 +74,7 @@ def compare(name: str, folder: Path, runs: int, *, audited: bool) -> None:
     ours += ["--profile=manylinux_2_28", f"--python={python}", "--format=json"]
     uvs = [find_uv_bin(), "pip", "compile", "in.txt", "--no-cache", "--no-header", "--no-annotate"]
     uvs += ["--python-platform=x86_64-manylinux_2_28", f"--python-version={python}"]
-    uvs += ["--no-python-downloads"]
+    uvs += [f"--python={sys.executable}"]  # or its search for one would be timed
     timed([*ours, *(["--no-test", "--output=made"] if audited else ["--dry-run"])], folder)
     turns = [[timed(each, folder) for each in ([*ours, "--dry-run"], uvs)] for _ in range(runs)]
 

@@ -34,7 +34,9 @@ def describe_conflict(error: NoSolutionError, catalog: Catalog) -> Conflict:
     releases = catalog.lookup(name := error.causes[0].requirement.name, url)
     limits = [_Limit(describe_line(each), each.requirement) for each in releases.lines]
     limits += (
-        _Limit(f"{by.name} {by.version} needs {spelt(it)}", it, by) for by, it in stated if by
+        _Limit(f"{by.name} {by.version} needs {without_marker(it)}", it, by)
+        for by, it in stated
+        if by
     )
 
     for by, wanted in stated:
@@ -42,7 +44,9 @@ def describe_conflict(error: NoSolutionError, catalog: Catalog) -> Conflict:
         if why := releases.why_unavailable(whole if _exists(releases, whole) else wanted.specifier):
             places = ", ".join(each.where for each in releases.lines if each.where)
             who = f", which {by.name} needs" if by else places and f" ({places})"
-            return Conflict(name, [(by.name if by else "", wanted)], f"{spelt(wanted)}{who}: ", why)
+            return Conflict(
+                name, [(by.name if by else "", wanted)], f"{without_marker(wanted)}{who}: ", why
+            )
 
     limits = [each for each in limits if each.requirement.specifier or each.requirement.url]
     for limit in limits[::-1]:
@@ -64,10 +68,10 @@ def describe_conflict(error: NoSolutionError, catalog: Catalog) -> Conflict:
 
 def describe_line(line: Line) -> str:
     """Return a user's requirement or constraint with its place."""
-    return f"{line.where or 'the request'} has {spelt(line.requirement)}"
+    return f"{line.where or 'the request'} has {without_marker(line.requirement)}"
 
 
-def spelt(wanted: Requirement) -> str:
+def without_marker(wanted: Requirement) -> str:
     """Return a requirement without its marker."""
     (bare := copy(wanted)).marker = None
     return str(bare)

@@ -188,7 +188,8 @@ class _EnvironmentFinder(Finder):
 
     def policy(self, name: str) -> Policy:
         """Return only wheels for the target, and for this machine whatever pip would take."""
-        policy = Policy(upgrade=self._context.ledger.newer.covers(name))
+        # Projects keep limits such as numpy>=2.0.0rc1 for years, and want no later candidate.
+        policy = Policy(prefers_final=True, upgrade=self._context.ledger.newer.covers(name))
         if pin := self.pins.get(name):
             policy = replace(policy, preferred=pin.version, preferred_files=[pin.digest])
         if self._request.platforms or name in self._building:

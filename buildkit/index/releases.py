@@ -78,6 +78,8 @@ class Policy:
     """The reason, if no published wheel will do."""
     newest: bool = False
     """Whether the newest release comes first even if it must be built, as in pip."""
+    prefers_final: bool = False
+    """Whether a final release comes first even if the requirement names a pre-release."""
     known_versions: Collection[str] = ()
     """If a build is needed, these come first."""
     backport_platforms: tuple[str, ...] = ()
@@ -358,7 +360,8 @@ class ProjectReleases:
             or each == self.preferred
             or not (self.offered.get(each) or self.files[each][0]).link.is_yanked
         ]
-        wanted = self.specifier.prereleases if self._prereleases is None else self._prereleases
+        is_named = self.specifier.prereleases and not self.policy.prefers_final
+        wanted = is_named if self._prereleases is None else self._prereleases
         finals = (each for each in versions if not each.is_prerelease)
         if not wanted and (
             self._prereleases is False or any(not self._why_other_python(it) for it in finals)

@@ -27,7 +27,6 @@ Need = tuple[str, Requirement]
 """The name of a project, or "" for the user, and one of its requirements."""
 
 _PATCH_MARKERS = ("python_full_version", "implementation_version")
-_EXTRA = re.compile(r'extra == "([^"]*)"')
 _EXTRA_TEST = re.compile(r"""extra *([=!]=) *["']([^"']*)["']""")
 
 
@@ -117,7 +116,7 @@ class ResolveRequest:
                 continue
             if overrides := [it for it in self.overrides if canonicalize_name(it.name) == name]:
                 # As in uv, only an extra is left of the marker that is overridden.
-                extras = _EXTRA.findall(str(each.marker))
+                extras = [it for test, it in _EXTRA_TEST.findall(str(each.marker)) if test == "=="]
                 if not extras or canonicalize_name(extra) in extras:
                     yield from filter(self.applies, overrides)
             elif self.applies(each, extra):

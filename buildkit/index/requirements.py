@@ -88,10 +88,6 @@ class Requirements:
 
     wanted: list[Line] = field(default_factory=list)
     constraints: list[Line] = field(default_factory=list)
-    overrides: list[Line] = field(default_factory=list)
-    """Each takes the place of every requirement that names its project."""
-    excluded: set[str] = field(default_factory=set)
-    """The projects that are left out, whoever requires them."""
     options: list[Option] = field(default_factory=list)
     _read: set[tuple[str, bool]] = field(default_factory=set)
 

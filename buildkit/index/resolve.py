@@ -22,7 +22,7 @@ from unearth import Link
 from buildkit.binary.wheel import Metadata
 from buildkit.core.errors import InputError
 from buildkit.index.client import File
-from buildkit.index.conflict import Conflict, describe_conflict, describe_line, spelt
+from buildkit.index.conflict import Conflict, describe_conflict, describe_line, without_marker
 from buildkit.index.finder import Finder, Prefetcher, is_tree
 from buildkit.index.releases import Fix, Policy, ProjectReleases, Reason, needs_python
 from buildkit.index.request import Need, ResolveRequest, follow
@@ -186,7 +186,9 @@ class Resolver:
         demands = [(describe_line(it), it.requirement) for it in self._lines[name]]
         for by, wanted in dict.fromkeys(self.needs(chosen, self.roots)):
             if by not in ("", name) and _name(wanted) == name:
-                demands.append((f"{by} {chosen[by].version} needs {spelt(wanted)}", wanted))
+                demands.append(
+                    (f"{by} {chosen[by].version} needs {without_marker(wanted)}", wanted)
+                )
 
         def reason(version: Version) -> str:
             limits = (text for text, it in demands if not it.specifier.contains(version, True))

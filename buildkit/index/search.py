@@ -104,9 +104,7 @@ class _Standing(IntEnum):
 class Search(AbstractProvider[Demand, Candidate, Key], BaseReporter[Demand, Candidate, Key]):
     """One search for a set, among the files that `admits` lets through."""
 
-    def __init__(
-        self, catalog: Catalog, admits: Callable[[str, File], bool] = lambda name, file: True
-    ) -> None:
+    def __init__(self, catalog: Catalog, admits: Callable[[str, File], bool]) -> None:
         self._catalog, self._admits = catalog, admits
         self._matches: dict[frozenset[Demand], list[Candidate]] = {}
         self._candidates: dict[tuple[ProjectReleases, Version, str], Candidate] = {}

@@ -21,7 +21,7 @@ from buildkit.network.settings import conda_config, without_login
 # These import requests and http.server, for which a build with a warm cache should not wait.
 if TYPE_CHECKING:
     from buildkit.network.download import DownloadError
-    from buildkit.network.relay import Reply
+    from buildkit.network.relay import Relay, Reply
 
 _NAME = "conda-forge"
 # With these rattler keeps its copy of the repodata for as long as that is current, and can read
@@ -138,6 +138,50 @@ def name_for(name: str, arch: str) -> str:
     return name if arch == _OWN_ARCH else f"{name}-{arch}"
 
 
+def index_projects(context: Context, names: Sequence[str]) -> dict[str, str | None]:
+    """Return the project of the Python index that each package is built from, by its recipe.
+
+    That is "" for a package with another source, and None if conda-forge has no such package.
+    """
+    with context.lock(cache.CONDA_DOWNLOADS_LOCK):
+        request = ["look up", list(names)]
+        result, channel, relay = _run_rattler(context, "the conda packages' recipes", request)
+    for line in result.output.splitlines():
+        if line.startswith("projects ") and not relay.failure:
+            return dict(json.loads(line.removeprefix("projects ")))
+    raise relay.failure or UnavailableError(
+        f"Cannot look up {', '.join(names)} in {channel.public}:\n"
+        + result.tail(1).replace(relay.url, ""),
+        "Check your mirror of conda-forge, or list those packages under 'pip:' instead.",
+    )
+
+
+def _run_rattler(
+    context: Context,
+    what: str,
+    request: Sequence[object],
+    on_line: Callable[[str], None] = lambda line: None,
+) -> "tuple[process.Completed, Channel, Relay]":
+    """Run one of conda_worker.py's tasks in a child process, with its downloads relayed."""
+    from buildkit.network.relay import relaying
+
+    cache.hold(downloads := context.folder("downloads", "conda"))
+    with context.scratch() as scratch:
+        channel = Channel(what, scratch)
+        with relaying(channel.answer) as relay:
+            env = process.clean_environment(
+                HOME=str(scratch), TMPDIR=str(scratch), CHANNEL=channel.public, RELAY=relay.url
+            )
+            env |= network.environment(context)  # for packages that lie on another server
+            worker = Path(__file__).with_name("conda_worker.py")
+            result = process.run(
+                [sys.executable, "-P", worker, downloads, json.dumps(request)],
+                env=env | relay.exempt_from_proxy() | process.import_environment(),
+                on_line=on_line,
+            )
+    return result, channel, relay
+
+
 def _install(
     context: Context,
     name: str,
@@ -147,30 +191,15 @@ def _install(
     arch: str,
     avoid: Sequence[str],
 ) -> None:
-    """Run rattler in a child process to install `specs`, and explain a failure."""
-    from buildkit.network.relay import relaying
-
-    cache.hold(downloads := context.folder("downloads", "conda"))
-    request = [str(prefix), str(downloads), list(specs), glibc, platform(arch), list(avoid)]
+    """Install `specs` with rattler, and explain a failure."""
 
     def follow(line: str) -> None:
         match line.split():
             case ["progress", done, total]:
                 context.progress(int(done), int(total))
 
-    with context.scratch() as scratch:
-        channel = Channel(name, scratch)
-        with relaying(channel.answer) as relay:
-            env = process.clean_environment(
-                HOME=str(scratch), TMPDIR=str(scratch), CHANNEL=channel.public, RELAY=relay.url
-            )
-            env |= network.environment(context)  # for packages that lie on another server
-            worker = Path(__file__).with_name("conda_worker.py")
-            result = process.run(
-                [sys.executable, "-P", worker, json.dumps(request)],
-                env=env | relay.exempt_from_proxy() | process.import_environment(),
-                on_line=follow,
-            )
+    request = ["install", str(prefix), list(specs), glibc, platform(arch), list(avoid)]
+    result, channel, relay = _run_rattler(context, name, request, follow)
     # py-rattler can crash while Python exits, so its last word counts and its exit code does not.
     lines = [line for line in result.output.splitlines() if not line.startswith("progress ")]
     if "installed" in lines:

@@ -378,9 +378,7 @@ def _from_source(line: Line, sources: Mapping[str, Line]) -> Line:
 
 def _needed_by(package: Package, others: Sequence[Package]) -> list[Package]:
     """Return what it requires, directly or not. If only its build can tell, that may be any."""
-    found = [package] if package.version else [package, *others]
-    for parent in found:  # which grows meanwhile
-        found += [it for it in others if parent.name in it.required_by and it not in found]
+    found = package.dependencies(others) if package.version else others
     return [each for each in found if each.version and each.name != package.name]
 
 

@@ -49,6 +49,13 @@ def test_sdists_addresses_and_repositories(index, private, tmp_path):
     assert digests == {"plain": file_digest(source), "direct": file_digest(direct), "cloned": ""}
 
 
+@pytest.mark.parametrize(("oldest", "expected"), [("2.0rc1", "2.0"), ("3.0a1", "3.0b1")])
+def test_a_pre_release_as_a_lower_limit_still_prefers_a_final_one(index, private, oldest, expected):
+    wheel(index.folder, "numpy", "2.0"), wheel(index.folder, "numpy", "3.0b1")
+    get_venv(private, python_in(private), [f"numpy>={oldest}"])
+    assert [each.version for each in private.ledger.used] == [expected]
+
+
 def test_requirements_that_cannot_be_met(index, private):
     with pytest.raises(InputError, match="'--user' is not a requirement"):
         get_venv(private, python_in(private), ["--user"])

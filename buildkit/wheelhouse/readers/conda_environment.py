@@ -20,8 +20,8 @@ from buildkit.core.context import Context
 from buildkit.core.files import read_text, text_if_readable, write_if_changed
 from buildkit.core.toml import read_toml
 from buildkit.index.requirements import Line, logical_lines
-from buildkit.network.conda_recipes import index_projects
-from buildkit.wheelhouse.readers.reading import Reading, reporting_malformed, shown
+from buildkit.network.conda import index_projects
+from buildkit.wheelhouse.readers.reading import Reading, display_path, reporting_malformed
 
 _SPEC = re.compile(r"(?:(?P<channel>\S+)::)?(?P<name>[\w.-]+)\s*(?P<rest>.*)")
 _FOR_LINUX = ("sel(linux)", "sel(unix)")
@@ -74,7 +74,7 @@ class EnvironmentFile:
     def __init__(self, path: Path) -> None:
         import yaml
 
-        self._path, self._where = path, shown(path)
+        self._path, self._where = path, display_path(path)
         self._specs, self._pip = list[_Spec](), list[str]()
         with reporting_malformed(self._where, "List the packages under 'dependencies:'."):
             try:  # with every value as text, or 3.10 would become 3.1

@@ -24,9 +24,9 @@ from buildkit.network.settings import FIRST_INDEXES, PACKAGE_INDEXES, read_setti
 from buildkit.wheelhouse.readers.reading import (
     Reading,
     check_known,
+    display_path,
     index_address,
     reporting_malformed,
-    shown,
     stale_lock,
 )
 
@@ -44,7 +44,7 @@ class PoetryProject:
     def __init__(self, reading: Reading, pyproject: Pyproject, folder: Path) -> None:
         self._reading, self._pyproject, self._folder = reading, pyproject, folder
         self._table = pyproject.table("tool", "poetry")
-        self._where = shown(folder / "pyproject.toml")
+        self._where = display_path(folder / "pyproject.toml")
         groups = {name: it.get("dependencies", {}) for name, it in self._tables("group").items()}
         if legacy := self._table.get("dev-dependencies"):
             groups["dev"] = {**legacy, **groups.get("dev", {})}
@@ -112,7 +112,7 @@ class PoetryProject:
         `roots` are the project's requirements, from which an older lock must be walked.
         """
         file = self._folder / "poetry.lock"
-        where, lock = shown(file), read_toml(file)
+        where, lock = display_path(file), read_toml(file)
         with reporting_malformed(where, "Write it again with: poetry lock"):
             metadata, packages = lock["metadata"], lock.get("package", [])
             if int(str(metadata.get("lock-version", "1")).partition(".")[0]) > _NEWEST_LOCK:

@@ -24,7 +24,12 @@ from buildkit.wheelhouse.output import HEADER
 from buildkit.wheelhouse.readers import uv_project
 from buildkit.wheelhouse.readers.conda_environment import EnvironmentFile
 from buildkit.wheelhouse.readers.pylock import read_pylock
-from buildkit.wheelhouse.readers.reading import Reading, check_known, reporting_malformed, shown
+from buildkit.wheelhouse.readers.reading import (
+    Reading,
+    check_known,
+    display_path,
+    reporting_malformed,
+)
 from buildkit.wheelhouse.readers.uv_lock import read_uv_lock
 
 if TYPE_CHECKING:
@@ -70,7 +75,7 @@ def follow_local_projects(reading: Reading) -> None:
 
     As in uv, a dependency's own indexes do not count: only those of a folder that the user gives.
     """
-    projects = set(map(shown, reading.projects))
+    projects = set(map(display_path, reading.projects))
     pending = [(each, each.where not in projects) for each in reading.wanted if not each.is_locked]
     for line, is_given in pending:  # which grows meanwhile
         wanted, name = line.requirement, canonicalize_name(line.requirement.name)
@@ -131,7 +136,7 @@ class _Project:
     """A pyproject.toml, with what uv and Poetry add to it."""
 
     def __init__(self, reading: Reading, file: Path) -> None:
-        self._reading, self._file, self._where = reading, file, shown(file)
+        self._reading, self._file, self._where = reading, file, display_path(file)
         self._pyproject = Pyproject.read(file)
         self._uv = UvProject(self._pyproject, file.parent.resolve())
 

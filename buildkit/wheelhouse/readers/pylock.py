@@ -11,7 +11,12 @@ from unearth import Link
 from buildkit.core.errors import InputError
 from buildkit.index.requirements import Line
 from buildkit.index.uv_sources import with_subdirectory
-from buildkit.wheelhouse.readers.reading import Reading, check_known, reporting_malformed, shown
+from buildkit.wheelhouse.readers.reading import (
+    Reading,
+    check_known,
+    display_path,
+    reporting_malformed,
+)
 
 if TYPE_CHECKING:
     from packaging import pylock
@@ -23,7 +28,7 @@ def read_pylock(
     """Add the packages whose markers hold on the target."""
     from packaging import pylock
 
-    where = shown(path)
+    where = display_path(path)
     try:
         lock = pylock.Pylock.from_dict(table)
     except pylock.PylockValidationError as error:

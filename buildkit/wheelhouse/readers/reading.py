@@ -29,6 +29,10 @@ class Reading(Requirements):
     context: Context
     target: ResolveRequest
     """Its patch releases narrow to those that the files allow."""
+    overrides: list[Line] = field(default_factory=list)
+    """Each takes the place of every requirement that names its project."""
+    excluded: set[str] = field(default_factory=set)
+    """The projects that are left out, whoever requires them."""
     sources: dict[str, Line] = field(default_factory=dict)
     """The folder, file or repository that a project's table gives a package, by its name."""
     virtual: set[str] = field(default_factory=set)
@@ -73,7 +77,7 @@ class Reading(Requirements):
         self.sources.setdefault(canonicalize_name(name), line)
 
 
-def shown(path: Path) -> str:
+def display_path(path: Path) -> str:
     """Return a file's path for messages."""
     return display_url(path.as_uri())
 
@@ -87,7 +91,9 @@ def check_known(where: str, names: Iterable[str], known: Collection[str]) -> Non
 
 def stale_lock(lock: Path, difference: str, command: str) -> InputError:
     """Return the error for a lock that does not match the files that it was made from."""
-    return InputError(f"{shown(lock)} is out of date: {difference}.", f"Update it with: {command}")
+    return InputError(
+        f"{display_path(lock)} is out of date: {difference}.", f"Update it with: {command}"
+    )
 
 
 def index_address(url: str | None, variables: str = "") -> str:

@@ -26,8 +26,8 @@ from buildkit.network.settings import without_login
 from buildkit.wheelhouse.readers.reading import (
     Reading,
     check_known,
+    display_path,
     reporting_malformed,
-    shown,
     stale_lock,
 )
 from buildkit.wheelhouse.readers.uv_project import listed_requirements, unscoped
@@ -48,7 +48,7 @@ def read_uv_lock(
     A workspace's root that needs nothing itself stands for all of its members.
     """
     root, file = project.root, project.root.folder / "uv.lock"
-    where, lock = shown(file), read_toml(file)
+    where, lock = display_path(file), read_toml(file)
     with reporting_malformed(where, "Write it again with: uv lock"):
         packages = lock["package"] if "version" in lock and "package" in lock else []
         reading.limit_python(where, lock.get("requires-python", ""))
@@ -206,7 +206,7 @@ def _project_changes(
     chosen: Collection[str],
 ) -> Iterator[str]:
     """Yield how a project's requirements differ from those that the lock has recorded."""
-    pyproject, where = project.pyproject, shown(project.folder / "pyproject.toml")
+    pyproject, where = project.pyproject, display_path(project.folder / "pyproject.toml")
 
     def changes(texts: Iterable[str], then: Sequence[Table] | None, *part: str) -> Iterator[str]:
         now = _stated(reading, map(Requirement, texts), project.sources(reading.target, part), part)

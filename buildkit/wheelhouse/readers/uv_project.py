@@ -11,7 +11,7 @@ from buildkit.core.pyproject import Pyproject
 from buildkit.index.requirements import Line, parse_requirement
 from buildkit.index.uv_sources import UvProject
 from buildkit.network.settings import FIRST_INDEXES, PACKAGE_DATES, PACKAGE_INDEXES
-from buildkit.wheelhouse.readers.reading import Reading, index_address, shown
+from buildkit.wheelhouse.readers.reading import Reading, display_path, index_address
 
 _SWITCHES = {  # uv's key and value, and the same as pip's option and value
     ("no-index", True): ("no-index", "1"),
@@ -31,7 +31,7 @@ _DAYS = {"w": 7, "d": 1, "h": 1 / 24, "m": 1 / 1440, "s": 1 / 86400}
 
 def follow_sources(reading: Reading, project: UvProject, chosen: Collection[str]) -> None:
     """Note where the project's packages come from, with those extras and groups in use."""
-    where = shown(project.folder / "pyproject.toml")
+    where = display_path(project.folder / "pyproject.toml")
     for name, source in project.sources(reading.target, chosen).items():
         if source.index:
             reading.set_option(PACKAGE_INDEXES, f"{name}={_address(source.index)}")
@@ -67,7 +67,7 @@ def follow_indexes(reading: Reading, project: UvProject) -> None:
 def follow_settings(reading: Reading, project: UvProject, *, is_locked: bool) -> None:
     """Note the settings for the whole resolution, which uv reads from a workspace's root alone."""
     root, table = project.root, project.root.table
-    where = shown(root.folder / "pyproject.toml")
+    where = display_path(root.folder / "pyproject.toml")
 
     def lines(key: str) -> list[Line]:
         texts = listed_requirements(root.pyproject, key)
