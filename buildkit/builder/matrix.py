@@ -8,7 +8,6 @@ import json
 import shutil
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -177,9 +176,9 @@ def overlapped(context: Context, works: Sequence[Work[Result]], jobs: int) -> It
             job_slots(context, jobs) as slot,
             # The threads catch warnings out of order, and would not restore what they found.
             warnings.catch_warnings(record=True),
-            process.interrupting(ThreadPoolExecutor(max(2, jobs // 2))) as pool,
+            process.thread_pool(max(2, jobs // 2)) as submit,
         ):
-            futures = [pool.submit(run_work, *each) for each in zip(works, queues, strict=True)]
+            futures = [submit(run_work, *each) for each in zip(works, queues, strict=True)]
             for future, queue in zip(futures, queues, strict=True):
                 while (item := queue.get()) is not None:
                     yield from pass_on(item)

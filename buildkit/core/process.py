@@ -14,7 +14,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
@@ -37,8 +37,7 @@ _PIPE_BYTES = 1 << 20  # the most that a pipe holds
 # In that case no line comes first, and it keeps the output pipe open for a while. Otherwise SIGPIPE
 # could end Ninja before it has passed the signal on to its compilers.
 _GUARD = ("/bin/sh", "-c", f"read _ || trap '' TERM; kill -TERM 0; sleep {_GRACE_SECONDS}")
-_interrupted = threading.Event()
-_stops: ContextVar[tuple[threading.Event, ...]] = ContextVar("stops", default=(_interrupted,))
+_stops: ContextVar[tuple[threading.Event, ...]] = ContextVar("stops", default=())
 
 CONAN = (sys.executable, "-P", str(Path(__file__).with_name("conan_worker.py")))
 """The command that runs the Conan that is installed with buildkit."""
@@ -219,34 +218,31 @@ def stopped_by(stop: threading.Event) -> Iterator[None]:
 
 
 @contextmanager
-def interrupting(pool: Executor) -> Iterator[Executor]:
-    """Yield the pool, and on leaving interrupt the programs that its threads still run.
+def thread_pool(threads: int) -> Iterator[Callable[..., Future[Any]]]:
+    """Yield the `submit` of a pool whose unfinished work is interrupted when the block ends.
 
     Only the main thread gets Ctrl-C, so it has to be passed on.
     """
+    pool, stop = ThreadPoolExecutor(threads), threading.Event()
+
+    def submit(function: Callable[..., Result], *arguments: object) -> Future[Result]:
+        with stopped_by(stop):
+            return pool.submit(copy_context().run, function, *arguments)
+
     try:
-        yield pool
+        yield submit
     finally:
-        _interrupted.set()
+        stop.set()
         pool.shutdown(cancel_futures=True)
-        _interrupted.clear()
 
 
 def in_parallel(
     function: Callable[[Item], Result], items: Iterable[Item], threads: int
 ) -> list[Result]:
     """Map `function` over `items` in threads. Ctrl-C or an error interrupts them all."""
-    stop, variables = threading.Event(), copy_context()
-
-    def work(item: Item) -> Result:
-        with stopped_by(stop):
-            return function(item)
-
-    with ThreadPoolExecutor(threads) as pool:
-        try:
-            return list(pool.map(lambda item: variables.copy().run(work, item), items))
-        finally:
-            stop.set()
+    with thread_pool(threads) as submit:
+        futures = [submit(function, item) for item in items]
+        return [each.result() for each in futures]
 
 
 def interruptibly(function: Callable[[], Result]) -> Result:

@@ -6,12 +6,9 @@ the test command is in commands.py.
 
 import re
 import signal
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from contextvars import copy_context
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -22,7 +19,7 @@ from buildkit.binary.symbols import demangle
 from buildkit.core.context import Context
 from buildkit.core.errors import CheckFailedError, InputError, UnavailableError
 from buildkit.core.files import read_limited
-from buildkit.core.process import Completed, stopped_by
+from buildkit.core.process import Completed, thread_pool
 from buildkit.core.redaction import redact
 from buildkit.records.formats import JsonModel
 from buildkit.sandbox.imports import PackageResult, describe_results, import_script, read_outcome
@@ -279,14 +276,8 @@ def in_background(function: Callable[[], T]) -> Iterator[Callable[[], T]]:
 
     If it is still running when the block ends, its programs are stopped.
     """
-    stop = threading.Event()
-    with ThreadPoolExecutor(1) as pool:
-        with stopped_by(stop):
-            future = pool.submit(copy_context().run, function)
-        try:
-            yield future.result
-        finally:
-            stop.set()
+    with thread_pool(1) as submit:
+        yield submit(function).result
 
 
 def _run_python(

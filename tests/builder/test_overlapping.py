@@ -11,6 +11,7 @@ import pytest
 from buildkit import Context
 from buildkit.builder.matrix import job_slots, overlapped
 from buildkit.builder.runner import backend_of
+from buildkit.core import process
 from tests.support.projects import write_tree
 
 
@@ -27,6 +28,22 @@ def test_a_killed_compiler_frees_its_job_and_a_pipe_needs_none(tmp_path):
             finally:
                 holder.kill()
         assert subprocess.run([slot, "false", "-c"], timeout=60).returncode == 1
+
+
+def test_stopping_some_builds_leaves_the_programs_of_other_threads_alone(tmp_path):
+    def work(context):
+        try:
+            yield "first"
+            process.run(["sleep", "600"])
+        finally:
+            others.append(bystander.submit(process.run, ["true"]).exception())
+
+    others = []
+    with ThreadPoolExecutor(1) as bystander:
+        results = overlapped(Context(tmp_path), [work], 2)
+        next(results)
+        results.close()
+    assert others == [None]
 
 
 def test_an_interrupt_ends_a_wait_for_a_lock_and_keeps_later_results(tmp_path):
