@@ -1,5 +1,6 @@
 """Run a build's programs and its PEP 517 backend, with one environment and one log."""
 
+import errno
 import os
 import re
 import shlex
@@ -24,7 +25,12 @@ from buildkit.sandbox.build_view import BuildView
 
 _NINJA_STATUS = re.compile(r"\[(\d+)/(\d+)\] (.*)")
 _MAKE_STATUS = re.compile(r"\[ *(\d+)%\] (.*)")
+# Absolute paths in a program's output: bare or behind -I or -L, and in quotes.
 _PATHS = (re.compile(r"(?<![\w.])(?:-[IL])?(/[^\s'\":;,()]+)"), re.compile(r"['\"](/[^'\"\n]+)"))
+_READ_ONLY_FIX = (
+    "A build cannot write to your home folder, nor install into the system's folders. To let it "
+    "write to a folder in your home, pass --allow-path FOLDER."
+)
 _CATCHING = threading.Lock()  # Python catches the warnings of all threads in one place
 
 
@@ -95,7 +101,9 @@ class Runner:
         output = mask(result.output, self.secrets)
         error = step_failure(step, output, self.log, self.source)
         named = dict.fromkeys(path for pattern in _PATHS for path in pattern.findall(output))
-        raise BuildFailedError(error.cause, f"{self.hidden_advice(named)}\n{error.cure}".strip())
+        was_refused = self.view and os.strerror(errno.EROFS) in output
+        advice = _READ_ONLY_FIX if was_refused else self.hidden_advice(named)
+        raise BuildFailedError(error.cause, f"{advice}\n{error.cure}".strip())
 
     def _follow(self, line: str) -> None:
         self.context.output(line)

@@ -231,12 +231,13 @@ def isolated_loader(context: Context, system: System, *, on_musl: bool) -> Path:
     place = f"lib/{original.name}" if on_musl else original.name
 
     def fill(entry: Path) -> None:
-        content = _BUILT_IN_SEARCH_PATH.sub(lambda at: b"/-" + at[0][2:], original.read_bytes())
+        content = original.read_bytes()
         if on_musl:  # it takes its folders from a file
-            content = original.read_bytes()
             for folder in ("etc", "lib"):
                 (entry / folder).mkdir()
             (entry / "etc" / original.name.replace(".so.1", ".path")).write_text("/-\n")
+        else:
+            content = _BUILT_IN_SEARCH_PATH.sub(lambda at: b"/-" + at[0][2:], content)
         (entry / place).write_bytes(content)
         (entry / place).chmod(0o755)
 

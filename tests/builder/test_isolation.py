@@ -177,6 +177,12 @@ def test_a_build_that_fails_for_a_hidden_file_says_how_to_allow_it(cli, tmp_path
     build(cli, *options, "--allow-path", header.parent, env=home, cwd=tmp_path)
 
 
+def test_a_build_that_fails_to_write_into_the_home_says_why(cli, tmp_path, home):
+    project = write_tree(tmp_path / "p", by_command(f"mkdir {home['HOME']}/.m2 && cc", ""))
+    result = cli("wheel", project, *OLD_GLIBC, "--no-test", env=home, cwd=tmp_path)
+    assert (result.returncode, "cannot write to your home folder" in result.stderr) == (4, True)
+
+
 def test_naming_a_system_folder_keeps_the_machines(cli, tmp_path):
     project = asking(tmp_path / "p", zlib="os.path.exists('/usr/include/zlib.h')")
     options = ("--no-test", "--no-find-libraries", "-D", "CMAKE_PREFIX_PATH=/usr")

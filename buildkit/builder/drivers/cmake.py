@@ -60,14 +60,18 @@ class Configured:
 def configure(job: Job) -> Configured:
     """Ready the build folder, and settle every variable that CMake gets."""
     chosen = _chosen_defines(job)
-    named = named_prefixes(chosen)
-    libraries = [prefix / name for prefix in named for name in ("lib", "lib64")]
-    return Configured(job, _all_defines(job, chosen, named), _with_programs(job), libraries)
+    defines = _all_defines(job, chosen)
+    return Configured(job, defines, _with_programs(job), named_library_folders(chosen))
 
 
 def named_prefixes(defines: Mapping[str, str]) -> list[Path]:
     """Return the folders that CMAKE_PREFIX_PATH lists."""
     return [Path(each) for each in defines.get("CMAKE_PREFIX_PATH", "").split(";") if each]
+
+
+def named_library_folders(defines: Mapping[str, str]) -> list[Path]:
+    """Return the folders in which those prefixes may have libraries."""
+    return [prefix / name for prefix in named_prefixes(defines) for name in ("lib", "lib64")]
 
 
 def as_hooks_see(job: Job) -> Build:
@@ -88,9 +92,9 @@ def _chosen_defines(job: Job) -> dict[str, str]:
     return {**chosen, **(call_hook(plan, "defines", as_hooks_see(job)) or {}), **plan.user_defines}
 
 
-def _all_defines(job: Job, chosen: Mapping[str, str], named: Sequence[Path]) -> dict[str, str]:
+def _all_defines(job: Job, chosen: Mapping[str, str]) -> dict[str, str]:
     """Return the chosen variables, with those for the toolchain, Python, Conan and tuning."""
-    context, environment, prefixes = job.runner.context, job.environment, list(named)
+    context, environment, prefixes = job.runner.context, job.environment, named_prefixes(chosen)
     defines = {
         "CMAKE_TOOLCHAIN_FILE": str(environment.files.cmake_toolchain),
         # CMake leaves room for the build's rpath, so its length would shape the installed file.

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from buildkit.builder.drivers import Compiled, Job
-from buildkit.builder.drivers.cmake import named_prefixes
+from buildkit.builder.drivers.cmake import named_library_folders, named_prefixes
 from buildkit.builder.env.prepare import is_cmake_build
 from buildkit.builder.plan import Plan
 from buildkit.builder.runner import Runner
@@ -31,7 +31,7 @@ def run_backend(job: Job, runner: Runner, output: Path, settings: ConfigSettings
     cmake = {"CMAKE_TOOLCHAIN_FILE": str(_cmake_toolchain(job))}
     runner = runner.with_env({**jobs, **runner.env, **cmake})
     job.call_backend(runner, job.step("Compiling"), output, settings)
-    return Compiled([prefix / "lib" for prefix in named_prefixes(job.plan.user_defines)])
+    return Compiled(named_library_folders(job.plan.user_defines))
 
 
 def prefixes(job: Job) -> list[Path]:

@@ -26,6 +26,7 @@ from buildkit.sandbox.isolation import Bubblewrap, find_bubblewrap, namespace_fi
 from buildkit.target.host import host_arch
 from buildkit.target.profile import Arch
 from buildkit.toolchain.cross import get_program_starter
+from buildkit.toolchain.libc import library_folders
 from buildkit.toolchain.python import get_python
 from buildkit.toolchain.render import Rendered
 from buildkit.toolchain.toolchain import Toolchain
@@ -47,7 +48,7 @@ class Isolation:
 
     bubblewrap: Bubblewrap
     needs_machine: str
-    """The setting for whose sake the machine's headers, libraries and compilers stay, if any."""
+    """The setting that needs the machine's headers, libraries and compilers, if any does."""
 
     @property
     def kind(self) -> BuildIsolation:
@@ -72,19 +73,19 @@ def choose_isolation(context: Context, plan: Plan, named: Iterable[Path]) -> Iso
             f"--require-sandbox was given, and no sandbox is possible here. {bubblewrap.refusal}.",
             namespace_fixes(bubblewrap.refusal),
         )
-    nvcc = plan.cuda and plan.cuda.nvcc
-    paths = [
-        *named,
-        plan.libc.folder,
-        plan.libc.headers,
-        nvcc.resolve().parents[1] if nvcc else None,
-    ]
-    reasons = [
-        *filter(None, [plan.compiler.cc]),
-        *["--allow-host-compiler"] * plan.settings.allow_host_compiler,
-        *(each for each in paths if each and build_view.is_replaced(each)),
-    ]
-    return Isolation(bubblewrap, str(reasons[0]) if reasons else "")
+    return Isolation(bubblewrap, _setting_that_needs_machine(plan, named))
+
+
+def _setting_that_needs_machine(plan: Plan, named: Iterable[Path]) -> str:
+    """Return the first setting that could not work without the machine's /usr, or ""."""
+    if plan.compiler.cc:
+        return str(plan.compiler.cc)
+    if plan.settings.allow_host_compiler:
+        return "--allow-host-compiler"
+    paths = [*named, plan.libc.folder, plan.libc.headers]
+    if plan.cuda and plan.cuda.nvcc:
+        paths.append(plan.cuda.nvcc.resolve().parents[1])
+    return next((str(each) for each in paths if each and build_view.is_replaced(each)), "")
 
 
 def isolate(
@@ -123,10 +124,10 @@ def isolate(
     if starter:
         replaced[_STARTER] = starter
         runner = _preloading(runner, _STARTER)
-    view = _machine_view(context, isolation, plan)
+    view = replace(_machine_view(context, isolation, plan), replaced=replaced)
     if port := urlsplit(proxy.get("http_proxy", "")).port:
         view = replace(view, servers={port: ("127.0.0.1", port)})
-    view = replace(view, replaced=replaced).showing(
+    view = view.showing(
         *(part for path in needed for part in _with_installation(path, view.homes)),
         *_tool_paths(context, workspace, toolchain, view.homes),
         *_git_objects(workspace.tree),
@@ -188,25 +189,31 @@ def _write_system(
 ) -> dict[Path, Path]:
     """Make the folders that take the place of the machine's /usr/include, /usr/lib and /usr/bin."""
     sysroot, arch = toolchain.sysroot, toolchain.profile.arch
-    prefixes = list(filter(None, [toolchain.libraries]))
-    names = ["uname", "arch", *(each.name for each in files.cc.parent.iterdir())]
-    supplied = (each.name for prefix in prefixes for each in prefix.glob("bin/*"))
-    names += filter(build_view.CONFIG_PROGRAM.fullmatch, supplied)
-    search = runner.env["PATH"].removesuffix(process.SYSTEM_PATH).split(os.pathsep)
-    # Only buildkit's own: a user's PATH may lead back to /usr/bin.
-    ours = os.pathsep.join(it for it in search if Path(it).is_relative_to(runner.context.home))
-    programs = {name: Path(found) for name in names if (found := shutil.which(name, path=ours))}
-    if conda_prefix := toolchain.compilers.prefix:
-        programs |= {it: conda_prefix / f"bin/{conda.triple(arch)}-{it}" for it in _BINUTILS}
-    libc = [sysroot.root / "usr" / name for name in ("lib64", "lib", f"lib/{arch}-linux-gnu")]
+    prefixes = [toolchain.libraries] if toolchain.libraries else []
     return build_view.write_system(
         folder,
         arch,
         headers=[*(each / "include" for each in prefixes), sysroot.root / "usr/include"],
-        libc=[sysroot.libdir, *libc],
+        libc=[sysroot.libdir, *(sysroot.root / each for each in library_folders(arch))],
         libraries=[each / "lib" for each in prefixes],
-        programs=programs,
+        programs=_target_programs(runner, toolchain, files),
     )
+
+
+def _target_programs(runner: Runner, toolchain: Toolchain, files: Rendered) -> dict[str, Path]:
+    """Return by name the programs for /usr/bin that stand for the target's."""
+    names = ["uname", "arch", *(each.name for each in files.cc.parent.iterdir())]
+    if toolchain.libraries:
+        supplied = (each.name for each in toolchain.libraries.glob("bin/*"))
+        names += filter(build_view.CONFIG_PROGRAM.fullmatch, supplied)
+    # Only buildkit's own folders: a user's PATH may lead back to /usr/bin.
+    search = runner.env["PATH"].split(os.pathsep)
+    ours = os.pathsep.join(it for it in search if Path(it).is_relative_to(runner.context.home))
+    programs = {name: Path(found) for name in names if (found := shutil.which(name, path=ours))}
+    if prefix := toolchain.compilers.prefix:
+        triple = conda.triple(toolchain.profile.arch)
+        programs |= {name: prefix / f"bin/{triple}-{name}" for name in _BINUTILS}
+    return programs
 
 
 def _home_folders() -> list[Path]:
