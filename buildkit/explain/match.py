@@ -121,6 +121,19 @@ def explain_file(log: Path | str | BinaryIO) -> list[Finding]:
         ) from error
 
 
+def missing_dependencies(log: str) -> list[str]:
+    """Return each header, library or package that an error in a build's log says is missing.
+
+    They are in the order of the log.
+    """
+    patterns = [each for each in error_patterns() if each.derive == "missing_dependency_hint"]
+    names = []
+    for block in read_blocks(io.BytesIO(log.encode(errors="replace")), unwrap=str):
+        matches = (match for pattern in patterns for match in _matches(pattern, block))
+        names += [_facts(each).get("name") for each in sorted(matches, key=re.Match.start)]
+    return [name for name in names if name]
+
+
 def _explain(stream: BinaryIO) -> list[Finding]:
     seen: dict[ErrorPattern, _Occurrences] = defaultdict(dict)
     patterns = sorted(error_patterns(), key=lambda each: each.is_fallback)
