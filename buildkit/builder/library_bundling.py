@@ -1,10 +1,14 @@
 """Make conda-forge's libraries work once they are bundled into a wheel.
 
-As installed, they seek their certificates, settings, plugins and data in the cache. The copies that
-are bundled name the target's folders in its place. Plugins and data that no target has in a fitting
-version go into the wheel, with a tiny library that tells their owner where they are.
+As installed, they seek their certificates, settings, plugins and data in the cache. So the repair
+is given edited copies, which name the target's folders instead. Two things cannot be written into a
+library, and each is left to a tiny helper library that is bundled with it:
+
+- where the wheel is installed, for the plugins and data that go into it (library-paths.c);
+- where the target's distribution keeps a file, such as its certificates (library-fopen.c).
 """
 
+import json
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -25,8 +29,19 @@ from buildkit.core.files import data_folder
 from buildkit.core.process import find_patchelf
 from buildkit.repair.wheel import pack, unpack
 
-# Where a system keeps what conda keeps in these folders of a prefix. The rest is under /usr.
-_USUAL_PATHS = {"etc": "/etc", "var": "/var", "run": "/run"}
+# Where a system keeps what conda keeps in these places of a prefix. The rest is under /usr.
+_USUAL_PATHS = {
+    "etc": "/etc",
+    "var": "/var",
+    "run": "/run",
+    "ssl/cacert.pem": "/etc/ssl/certs/ca-certificates.crt",
+    "": "/usr",
+}
+# Where other distributions keep these files of Debian's: Red Hat's family, and then SUSE.
+_OTHER_PLACES = {
+    "/etc/ssl/certs/ca-certificates.crt": ("/etc/pki/tls/cert.pem", "/etc/ssl/ca-bundle.pem"),
+    "/etc/ldap/ldap.conf": ("/etc/openldap/ldap.conf",),
+}
 _NEVER_BUNDLED = {"libGL.so.1", "libatomic.so.1"}  # a driver's front, and one with shared locks
 
 
@@ -55,6 +70,8 @@ def stage_libraries(job: Job, wheel: Path) -> Staged:
 
 
 class _Stager:
+    """Writes the edited copies and the helper libraries into a folder of the workspace."""
+
     def __init__(self, job: Job, prefix: Path) -> None:
         self._job, self._prefix, self._target = job, prefix, load_target(job.plan.profile)
         self._folder = job.workspace.empty("staged-libraries")
@@ -67,18 +84,21 @@ class _Stager:
         job, target, folder = self._job, self._target, self._folder
         if not job.plan.as_library:
             wheel = self._with_plugins_and_data(wheel)
-        origins: dict[Path, Path | None] = dict.fromkeys(folder.glob("*.so"))
         bundled = self._to_bundle(wheel_binaries(wheel).values())
+        replaced = frozenset(filter(target.has_library, bundled))
+        copies = {}
         for soname, file in bundled.items():
             # The others are left to the repair, which prefers the toolchain's own runtimes.
-            is_special = file.parent != self._prefix / "lib" or target.has_library(soname)
-            if is_special or file in self._renamed or bytes(self._prefix) in file.read_bytes():
+            would_be_missed = file.parent != self._prefix / "lib" or soname in replaced
+            if would_be_missed or file in self._renamed or bytes(self._prefix) in file.read_bytes():
                 self._copy_for_target(file, folder / soname)
-                origins[folder / soname] = file
-            if target.has_library(soname):  # most of conda-forge's libstdc++ is for debuggers
-                strip = job.environment.toolchain.compilers.binutils["strip"]
-                job.runner.run("Bundling", [strip, "--strip-debug", folder / soname])
-        return Staged(wheel, (folder,), origins, frozenset(filter(target.has_library, bundled)))
+                copies[folder / soname] = file
+        for soname in replaced:  # most of conda-forge's libstdc++ is for debuggers
+            strip = job.environment.toolchain.compilers.binutils["strip"]
+            job.runner.run("Bundling", [strip, "--strip-debug", folder / soname])
+        self._try_other_places([copy for copy in copies if copy.name not in replaced])
+        helpers = dict.fromkeys(folder.glob("libbuildkit_*.so"))
+        return Staged(wheel, (folder,), helpers | copies, replaced)
 
     def _to_bundle(self, binaries: Iterable[ElfFacts]) -> dict[str, Path]:
         """Return, by soname, the available libraries that must be bundled for these binaries."""
@@ -106,11 +126,12 @@ class _Stager:
         return found
 
     def _with_plugins_and_data(self, wheel: Path) -> Path:
-        """Return the wheel with the files that its libraries load, and a finder for each kind."""
+        """Return the wheel with the files that its libraries load, and a helper to find them."""
         if not (owners := [each for each in self._known if each.bundle]):
             return wheel
         needs = {member: self._to_bundle([elf]) for member, elf in wheel_binaries(wheel).items()}
         name, tree = WheelName.of(wheel), self._job.workspace.empty("staged-wheel")
+        libs = tree / f"{name.project}.libs"
         unpack(wheel, tree)
         for library in owners:
             stem = f"lib{library.links[0]}.so"
@@ -123,14 +144,15 @@ class _Stager:
             for variable, patterns in library.bundle.items() if users else ():
                 files = (file for pattern in patterns for file in self._prefix.glob(pattern))
                 for file in filter(Path.is_file, files):
-                    place = file.relative_to(self._prefix)
-                    self._copy_for_target(file, tree / f"{name.project}.libs" / place)
+                    self._copy_for_target(file, libs / file.relative_to(self._prefix))
                 private = _private_name(variable, name.project, owner := min(users.values()))
                 self._renamed[owner] = variable, private
-                finder = _compile_finder(self._job, variable, private, patterns[0], self._folder)
+                place = patterns[0].rpartition("/")[0] if "*" in patterns[0] else patterns[0]
+                strings = {"VARIABLE": variable, "PRIVATE": private, "PLACE": place}
+                defines = {key: json.dumps(text) for key, text in strings.items()}
+                helper = self._compile_helper(variable.lower(), "library-paths.c", defines)
                 for user in users:
-                    change = ("--add-needed", finder.name, tree / user)
-                    self._job.runner.run("Bundling", [find_patchelf(), *change])
+                    self._patch(tree / user, "--add-needed", helper.name)
         if not self._renamed:
             return wheel
         [dist_info] = tree.glob("*.dist-info")
@@ -143,7 +165,7 @@ class _Stager:
 
         def for_target(string: re.Match[bytes]) -> bytes:
             text = string[0].rstrip(b"\0")
-            for place, path in (*places, ("", "/usr")):
+            for place, path in places:
                 old = re.escape(bytes(self._prefix / place))
                 text = re.sub(old + rb"(?![\w.-])", path.encode(), text)
             # conda leaves room for a prefix of 255 bytes, and fills the rest of it with zeros.
@@ -155,6 +177,39 @@ class _Stager:
             content = content.replace(_c_string(names[0]), _c_string(names[1]))
         copy.parent.mkdir(parents=True, exist_ok=True)
         copy.write_bytes(content)
+
+    def _try_other_places(self, copies: list[Path]) -> None:
+        """If a copy names a file of `_OTHER_PLACES`, make the copies' fopen try those places too.
+
+        That goes for all of them, since curl leaves it to OpenSSL to open the certificates.
+        """
+        paths = [path.encode() for path in _OTHER_PLACES]
+        if not any(path in copy.read_bytes() for copy in copies for path in paths):
+            return
+        pairs = [(path, other) for path, others in _OTHER_PLACES.items() for other in others]
+        rows = ",".join(f'{{"{path}","{other}"}}' for path, other in pairs)
+        helper = self._compile_helper("fopen", "library-fopen.c", {"OTHER_PLACES": rows})
+        functions = ("fopen", "fopen64")
+        renaming = self._folder / "renaming.txt"
+        renaming.write_text("".join(f"{name} buildkit_{name}\n" for name in functions))
+        for copy in copies:
+            if read_elf_tables(copy).imports.intersection(functions):
+                for name in functions:
+                    self._patch(copy, "--clear-symbol-version", name)
+                self._patch(copy, "--rename-dynamic-symbols", renaming)
+                self._patch(copy, "--add-needed", helper.name)
+
+    def _compile_helper(self, name: str, source: str, defines: Mapping[str, str]) -> Path:
+        """Compile a source in toolchains/ into a library among the staged ones."""
+        helper, compiler = self._folder / f"libbuildkit_{name}.so", self._job.environment.files.cc
+        flags = ["-shared", "-fPIC", "-s", f"-Wl,-soname,{helper.name}"]
+        flags += [f"-D{key}={value}" for key, value in defines.items()]
+        command = [compiler, *flags, data_folder("toolchains") / source, "-ldl", "-o", helper]
+        self._job.runner.run("Bundling", command, self._folder)
+        return helper
+
+    def _patch(self, binary: Path, option: str, value: str | Path) -> None:
+        self._job.runner.run("Bundling", [find_patchelf(), option, value, binary])
 
 
 def _private_name(variable: str, project: str, library: Path) -> str:
@@ -170,14 +225,3 @@ def _private_name(variable: str, project: str, library: Path) -> str:
 
 def _c_string(text: str) -> bytes:
     return f"\0{text}\0".encode()
-
-
-def _compile_finder(job: Job, variable: str, private: str, pattern: str, folder: Path) -> Path:
-    """Compile the library that sets `private` to `variable`, or else to the bundled files."""
-    place = pattern.rpartition("/")[0] if "*" in pattern else pattern
-    finder = folder / f"libbuildkit_{variable.lower()}.so"
-    source = data_folder("toolchains") / "library-paths.c"
-    defines = [f'-DVARIABLE="{variable}"', f'-DPRIVATE="{private}"', f'-DPLACE="{place}"']
-    command = (job.environment.files.cc, "-shared", "-fPIC", "-s", *defines, source, "-ldl")
-    job.runner.run("Bundling", [*command, f"-Wl,-soname,{finder.name}", "-o", finder], folder)
-    return finder
