@@ -55,6 +55,11 @@ class CondaPackage:
     """Relative to the prefix."""
 
 
+def is_gpl(licence: str) -> bool:
+    """Whether an SPDX expression is the GPL or the AGPL, with no exception and no other choice."""
+    return bool(re.search(r"\bA?GPL", licence)) and not re.search(" (OR|WITH) ", licence)
+
+
 def environment(
     context: Context,
     name: str,

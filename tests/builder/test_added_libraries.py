@@ -76,7 +76,55 @@ def test_a_config_program_is_the_targets_and_a_library_that_breaks_the_build_is_
     assert "again, with pcre2 (for pcre2-config)" in wheel["stderr"]
     assert "The build fails with pcre2, which it can do without" in wheel["stderr"]
     assert added(wheel["plan"]) == []
+
+    write_tree(project, {"tiny.c": f"{source}\nint edited;"})  # so that the wheel is not reused
     assert "again" not in build(cli, project, *OLD_GLIBC, "--no-test", "-o", tmp_path)["stderr"]
+
+
+@pytest.mark.toolchain
+def test_so_is_a_library_with_which_the_wheel_fails_its_audit(cli, tmp_path):
+    lose = "cc -shared tiny.c -o libgone.so && gone='-Wl,--no-as-needed -L. -lgone'"
+    files = by_command(f"pcre2-config --prefix && {lose}; cc $gone", "int tiny;")
+    wheel = build(cli, write_tree(tmp_path / "p", files), *OLD_GLIBC, "--no-test", "-o", tmp_path)
+    assert "The build fails with pcre2, which it can do without" in wheel["stderr"]
+    assert added(wheel["plan"]) == []
+
+
+@pytest.mark.toolchain
+def test_a_failed_build_gains_only_what_it_has_failed_for(cli, tmp_path):
+    """Its failure is no reason for a library under the GPL, or for one that it has a copy of."""
+    probes = "pkg-config --exists readline; pkg-config --exists libpcre2-8"
+    files = by_command(f"{probes}; cc", "#include <yaml.h>\nint tiny;") | {"vendor/pcre2.h": ""}
+    project = write_tree(tmp_path / "p", files)
+    options = (project, *OLD_GLIBC, "--no-test", "-o", tmp_path)
+    assert added(build(cli, *options)["plan"]) == ["libyaml"]
+
+    # What the cache remembers does not outlive the build script that asked for it.
+    write_tree(project, by_command("cc", "int tiny;"))
+    assert added(plan_wheel(project, "manylinux_2_17").to_json()) == []
+
+
+@pytest.mark.toolchain
+def test_a_mistake_in_the_code_is_reported_without_another_attempt(cli, tmp_path):
+    files = by_command("pkg-config --exists yaml-0.1 readline; cc", "int tiny = mistake;")
+    result = cli("wheel", write_tree(tmp_path / "p", files), *OLD_GLIBC, "--no-test")
+    assert (result.returncode, "again" in result.stderr) == (4, False), result.stderr
+    assert "mistake" in result.stderr
+
+
+@pytest.mark.toolchain
+def test_a_library_under_the_gpl_comes_only_when_required_and_with_a_warning(cli, tmp_path):
+    # Hunspell's package depends on readline's, for its program.
+    optional = "#if __has_include(<readline/readline.h>)\n#error in reach\n#endif\nint tiny;"
+    project = write_tree(tmp_path / "p", by_command("cc", optional))
+    options = (project, *OLD_GLIBC, "--no-test", "--native-library", "hunspell", "-o", tmp_path)
+    assert "GPL" not in build(cli, *options)["stderr"]
+
+    required = "#include <stdio.h>\n#include <readline/readline.h>"
+    write_tree(project, by_command("pkg-config lzo2; cc -Wl,--no-as-needed -lreadline", required))
+    wheel = build(cli, *options)
+    assert added(wheel["plan"]) == ["readline"]
+    assert "warning: The wheel includes libreadline, which is under GPL-3.0" in wheel["stderr"]
 
 
 def declaring(tmp_path, *requirements):

@@ -5,10 +5,13 @@ import os
 import shlex
 import shutil
 import socket
+import ssl
 import subprocess
 import sys
 import tempfile
+import threading
 from fnmatch import filter as matching
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
@@ -16,6 +19,7 @@ import pytest
 from buildkit import Context
 from buildkit.network import conda
 from buildkit.recipe.libraries import known_libraries
+from tests.support.builds import contents
 
 pytestmark = pytest.mark.upstream
 
@@ -41,7 +45,20 @@ assert b"GSSAPI" in iter(iter(sasl.sasl_global_listmech()).__next__, None)
     "pyodbc": "import pyodbc; assert pyodbc.drivers() == []",
     "python-snappy==0.6.1": "import snappy; assert snappy.uncompress(snappy.compress(b'a' * 99))",
     "pyaudio": "import pyaudio; assert pyaudio.get_sample_size(pyaudio.paInt24) == 3",
-    "pycurl": "import pycurl; assert 'https' in pycurl.version_info()[8]",
+    "plyvel": """
+import plyvel, tempfile
+database = plyvel.DB(tempfile.mkdtemp(), create_if_missing=True)
+database.put(b"key", b"value")
+assert list(database) == [(b"key", b"value")]
+""",
+    "pylibmc": "import pylibmc; assert pylibmc.support_compression",
+    "pycups": "import cups; assert cups.modelSort('a2', 'a10') < 0",
+    "dbus-python": """
+import dbus.lowlevel, dbus.mainloop.glib
+message = dbus.lowlevel.SignalMessage("/a", "a.b", "c")
+message.append([1, 2], signature="ai")
+assert message.get_args_list() == [[1, 2]]
+""",
 }
 OWN_SUITES = {
     "pillow": """
@@ -138,6 +155,45 @@ def test_psycopg2_queries_postgresql_over_tls(cli, tmp_path, postgresql):
 
     assert query(certificate).stdout == "(True, 42)\n"
     assert "certificate verify failed" in query("system").stderr
+
+
+@pytest.fixture
+def https_server(tmp_path):
+    """The address of a server on loopback, and the path of its certificate."""
+    request = (
+        "req -x509 -nodes -subj /CN=a -addext subjectAltName=IP:127.0.0.1 -keyout key -out crt"
+    )
+    subprocess.run(["openssl", *request.split()], cwd=tmp_path, check=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(tmp_path / "crt", tmp_path / "key")
+    with HTTPServer(("127.0.0.1", 0), BaseHTTPRequestHandler) as server:
+        server.socket = tls.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"https://127.0.0.1:{server.server_port}", tmp_path / "crt"
+        server.shutdown()
+
+
+def test_pycurl_trusts_the_certificates_of_each_distribution(cli, tmp_path, https_server):
+    wheelhouse(cli, tmp_path, "pycurl", "--build", "pycurl")
+    shutil.unpack_archive(next(tmp_path.glob("house/*.whl")), tmp_path / "site", "zip")
+    address, certificate = https_server
+    code = "import pycurl, sys; c = pycurl.Curl(); c.setopt(c.URL, sys.argv[1]); c.perform()"
+
+    def fetch(place):
+        view = ("--dev-bind", "/", "/", "--tmpfs", "/etc", "--ro-bind", certificate, place)
+        bwrap = conda.program(Context(), "bwrap", "bubblewrap")
+        command = [bwrap, *view, sys.executable, "-c", code, address]
+        return subprocess.run(command, cwd=tmp_path / "site", env={}, capture_output=True).stderr
+
+    for place in ("ssl/certs/ca-certificates.crt", "pki/tls/cert.pem", "ssl/ca-bundle.pem"):
+        assert fetch(f"/etc/{place}") == b""
+    assert b"pycurl.error: (77" in fetch("/etc/elsewhere.pem")
+
+
+def test_uwsgi_holds_no_path_of_the_cache(cli, tmp_path):
+    wheelhouse(cli, tmp_path, "uwsgi")
+    files = contents(next(tmp_path.glob("house/*.whl")))
+    assert [name for name, content in files.items() if bytes(Context().home) in content] == []
 
 
 def test_the_table_agrees_with_each_of_its_packages_that_is_in_the_cache():

@@ -19,6 +19,8 @@ from buildkit.binary.wheel import SITE_PACKAGES, normalised
 from buildkit.core.versions import version_key
 from buildkit.cuda.releases import GPU_DRIVER, CudaLibrary, cuda_library, runtime_release
 
+_INSTALL_LIBPYTHON = "install it on the target; on Debian and Ubuntu, its package is libpython3.X"
+
 
 def needed_libraries(subject: Subject) -> Iterator[Finding]:
     """Report each needed library that the loader would not find, and say why."""
@@ -30,7 +32,8 @@ def needed_libraries(subject: Subject) -> Iterator[Finding]:
             yield _unreachable(subject, link, *in_sibling)
         elif LIBPYTHON.fullmatch(link.name):
             message = f"needs {link.name}, which a statically linked Python does not have"
-            yield finding("libpython", file, message)
+            fix = _INSTALL_LIBPYTHON if link.requester.elf.kind == "program" else ""
+            yield finding("libpython", file, message, fix)
         elif GPU_DRIVER.fullmatch(link.name):
             yield finding("driver-library", file, f"needs {link.name}, a part of NVIDIA's driver")
         elif purpose := _plugin_purpose(link.requester):

@@ -104,9 +104,8 @@ class Libraries:
             (prefix / folder).mkdir(parents=True, exist_ok=True)
         files = list(_built_files(built))
         if fetched := self.fetched:
-            files += (
-                (fetched / name, Path(name)) for it in _packages(fetched) for name in it.files
-            )
+            packages = filter(self._is_offered, _packages(fetched))
+            files += ((fetched / name, Path(name)) for it in packages for name in it.files)
             files += _in_subfolders(fetched)
         for source, file in files:
             if not os.path.lexists(link := prefix / file):
@@ -115,6 +114,15 @@ class Libraries:
         _copy_pkg_config_files(sysroot.root, prefix / "lib/pkgconfig")
         _drop_absent_requirements(prefix)
         return built
+
+    def _is_offered(self, package: conda.CondaPackage) -> bool:
+        """Whether the build may find a package. A known library under the GPL must be asked for.
+
+        Readline, for one, comes with many packages whose programs use it.
+        """
+        asked = {each.partition("=")[0] for each in self.choice.packages}
+        is_known_gpl = conda.is_gpl(package.licence) and library_named(package.name)
+        return package.name in asked or not is_known_gpl
 
     def with_programs(self, runner: Runner, workspace: Workspace, emulator: Path | None) -> Runner:
         """Return a runner that has the libraries' programs, such as pg_config, and pkg-config.
@@ -127,18 +135,16 @@ class Libraries:
         known = installed_libraries(self.fetched) if self.fetched else []
         listed = {name for each in known for name in each.programs}
         for program in self.prefix.glob("bin/*") if self.prefix else ():
-            if program.name in listed or _CONFIG_PROGRAM.fullmatch(program.name):
-                command = shlex.join(str(each) for each in (emulator, program) if each)
-                is_config = _CONFIG_PROGRAM.fullmatch(program.name)
-                scripts[program.name] = (_WITHOUT_RPATH if is_config else 'exec {} "$@"').format(
-                    command
-                )
+            command = shlex.join(str(each) for each in (emulator, program) if each)
+            if _CONFIG_PROGRAM.fullmatch(program.name):
+                scripts[program.name] = _WITHOUT_RPATH.format(command)
+            elif program.name in listed:
+                scripts[program.name] = f'exec {command} "$@"'
         for name, text in (scripts | {"pkg-config": _PKG_CONFIG}).items():
             write_script(folder / name, f"#!/bin/sh\nhere={shlex.quote(str(folder))}\n{text}\n")
         variables = {key: value for each in known for key, value in each.environment.items()}
-        if (
-            self.prefix and not emulator
-        ):  # Meson adds no rpath for these, and a setup.py may read it
+        # Meson adds no rpath for these folders, and a setup.py may read the variable.
+        if self.prefix and not emulator:
             folders = (each / "lib" for each in (self.prefix, self.fetched) if each)
             variables["LIBRARY_PATH"] = os.pathsep.join(map(str, folders))
         return runner.with_path(folder).with_env(variables)
@@ -201,12 +207,11 @@ def fetch_libraries(context: Context, plan: Plan, workspace: Workspace) -> Libra
     if recipe_finds_them and _only_from_recipe(plan) and not choice.references:
         return Libraries(choice, fetched, None)
     prefix = workspace.folder / "libraries" if plan.native_libraries else None
-    may_add = plan.settings.find_libraries and not context.ledger.is_frozen
+    if context.ledger.is_frozen or plan.source.recipe_folder or not plan.settings.find_libraries:
+        return Libraries(choice, fetched, prefix)
     obtainable = [
         each
-        for each in (
-            known_libraries().values() if may_add and not plan.source.recipe_folder else ()
-        )
+        for each in known_libraries().values()
         if not each.only_if_required and (each.conan or plan.profile.libc.kind == "glibc")
     ]
     return Libraries(choice, fetched, prefix, obtainable)
@@ -247,7 +252,7 @@ def _in_subfolders(prefix: Path) -> Iterator[tuple[Path, Path]]:
     """Yield the libraries in folders such as lib/mariadb, to be linked into lib itself."""
     stems = tuple(f"lib{name}.so" for each in installed_libraries(prefix) for name in each.links)
     for name, file in shared_libraries(prefix).items():
-        if name.startswith(stems):
+        if name.startswith(stems) and file.parent != prefix / "lib":
             yield file, Path("lib", name)
 
 
