@@ -105,8 +105,7 @@ def test_a_sysroot_or_compiler_for_another_cpu_is_named(tmp_path):
         plan(f'[libc]\nsysroot = "{of_x86}"')
     with pytest.raises(InputError, match="does not compile for aarch64"):
         plan('[compiler]\ncc = "gcc"\ncxx = "g++"')
-    with pytest.raises(InputError, match="for glibc on aarch64"):
-        plan('[libc]\nkind = "musl"\nversion = "1.2"')
+    assert plan('[libc]\nkind = "musl"\nversion = "1.2"').libc.kind == "musl"
     with pytest.raises(InputError, match="cannot be simulated"):
         plan("[limits]\nlast_syscall = 334")
     with pytest.raises(InputError, match="builds only for x86_64"):
