@@ -349,10 +349,8 @@ def files_among(links: Iterable[Link], name: str) -> Iterator[File]:
                 project, version, rest = filename.split("-", 2)
                 if _canonical(project) == name:
                     yield File(_version(version), link, *_tags_and_build(rest))
-            elif _is_archive(link):
-                stem = splitext(filename)[0]
-                if canonicalize_name(stem[: len(name) + 1]) == f"{name}-":
-                    yield File(_version(stem[len(name) + 1 :]), link)
+            elif _canonical(filename[: len(name) + 1]) == f"{name}-" and _is_archive(link):
+                yield File(_version(splitext(filename)[0][len(name) + 1 :]), link)
 
 
 # A project may have thousands of wheels, which share a few versions and endings.

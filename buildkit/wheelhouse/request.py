@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from copy import copy
@@ -64,6 +65,7 @@ _PIP_SETTINGS_IN_REQUEST = (
 )
 _PROJECT_INDEXES = (FIRST_INDEXES, PACKAGE_INDEXES)
 _CUT_OFFS = ("uploaded-prior-to", PACKAGE_DATES)
+_READING_RECIPES = threading.Lock()
 _COMPILED_WHEEL = re.compile(r"(?<!-none-any)\.whl($|[#?])")
 _REQUIREMENT_FILE_SUFFIXES = (".txt", ".in", ".toml", ".lock", ".yml", ".yaml")
 
@@ -121,7 +123,8 @@ class WheelhouseRequest:
         return SpecifierSet(",".join(str(each.requirement.specifier) for each in self.lines(name)))
 
     def recipe_for(self, name: str) -> Recipe | None:
-        return recipe_for_distribution(name, self.own_recipes)
+        with _READING_RECIPES:  # or each of the resolver's threads would read them all
+            return recipe_for_distribution(name, self.own_recipes)
 
     def has_own_recipe(self, name: str) -> bool:
         """Return whether the project's recipe is the user's, and not a built-in one."""
