@@ -266,6 +266,22 @@ function(buildkit_start_first regex)
   endforeach()
 endfunction()
 
+# Links clang's OpenMP code with libgomp. A construct that the adapter lacks fails to link.
+function(buildkit_use_libgomp)
+  if(NOT CMAKE_CXX_COMPILER_ID MATCHES Clang)
+    return()
+  endif()
+  add_library(buildkit-openmp STATIC EXCLUDE_FROM_ALL
+              "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/openmp-on-libgomp.c")
+  set_property(TARGET buildkit-openmp PROPERTY POSITION_INDEPENDENT_CODE ON)
+  foreach(target OpenMP::OpenMP_C OpenMP::OpenMP_CXX)
+    if(TARGET ${target})
+      set_target_properties(${target} PROPERTIES INTERFACE_LINK_OPTIONS LINKER:--no-undefined
+                            INTERFACE_LINK_LIBRARIES "buildkit-openmp;gomp;pthread")
+    endif()
+  endforeach()
+endfunction()
+
 function(buildkit_list_programs file)
   list(TRANSFORM ARGN REPLACE ".+" "\\0=$<TARGET_FILE:\\0>\n")
   list(JOIN ARGN "" lines)

@@ -40,7 +40,7 @@ from buildkit.target.host import default_jobs, host_cpu_level, host_glibc
 from buildkit.target.load import is_built_in, load_profile
 from buildkit.target.profile import CPU_LEVELS, CpuLevel, Profile
 from buildkit.toolchain import glibc
-from buildkit.toolchain.compilers import has_openmp, suggest_clang
+from buildkit.toolchain.compilers import choose_compilers, has_openmp, suggest_clang
 from buildkit.toolchain.python import choose_python, musl_release
 from buildkit.toolchain.sysroot import choose_sysroot
 from buildkit.toolchain.toolchain import check_paths
@@ -130,6 +130,7 @@ def make_plan(
         untuned=tuple(untuned),
         given_pins=pins,
     )
+    plan = _with_preferred_compiler(plan, build_pins)
     plan, is_frozen = with_locked_tools(plan, build_pins), bool(settings.lock) and not upgrading
     plan = with_known_libraries(context, plan, build_pins, is_frozen=is_frozen)
 
@@ -289,6 +290,29 @@ def _tuning(
     if is_locked_untuned(pins, tuning.patches):
         return None, ["all"]
     return for_another_build(tuning, defines)
+
+
+def _with_preferred_compiler(plan: Plan, pins: Collection[Input]) -> Plan:
+    """Return the plan with clang, if the release prefers it and nothing may count on gcc.
+
+    The wheel keeps gcc's OpenMP runtime. It is built without precompiled headers, since clang's
+    would keep every file away from distcc's workers.
+    """
+    profile, wanted, recipe = plan.profile, plan.profile.compiler, plan.recipe
+    release = recipe.versions.get(plan.source.selection.version or "")
+    locked = (LockedTools.parse(pin.version) for pin in pins if pin.kind == "profile")
+    is_decided = (
+        wanted.family or wanted.version or plan.compiler.cc or plan.cuda or profile.is_cross
+    )
+    is_untested = profile.has_flags or plan.user_defines or plan.environment or plan.libc.folder
+    if not (plan.tuning and release and release.prefers_clang) or is_decided or is_untested:
+        return plan
+    if any(tools.compiler.startswith("gcc") for tools in locked):
+        return plan
+    compiler = choose_compilers(profile, {"clang": recipe.needs.compilers.get("clang", "0")})
+    tuning = plan.tuning.model_copy(update={"libgomp": True, "precompiled": ()})
+    patches = (*plan.patches, *(Patch(file=file) for file in release.clang_patches))
+    return replace(plan, compiler=compiler, tuning=tuning, patches=patches)
 
 
 def _check_plan(context: Context, plan: Plan) -> None:

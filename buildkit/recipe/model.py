@@ -145,6 +145,10 @@ class Release(Steps):
     url: Line | None = None
     """Of an archive that is not on the package index."""
     python: Specifier = ""
+    prefers_clang: bool = False
+    """Its tuned build compiles faster with clang, to code that is no slower."""
+    clang_patches: tuple[RecipeFile, ...] = ()
+    """What that build needs for its code to be no slower."""
 
     @model_validator(mode="after")
     def _can_be_found(self) -> Self:

@@ -75,6 +75,8 @@ class Tuning(Table):
     """Shared libraries or programs whose own sources take longest, and so are to start early."""
     unity: tuple[Unity, ...] = ()
     precompiled: tuple[Precompiled, ...] = ()
+    libgomp: bool = False
+    """With clang, OpenMP code runs on GCC's libgomp and not on LLVM's libomp."""
 
     @property
     def named_targets(self) -> list[str]:

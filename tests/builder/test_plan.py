@@ -45,7 +45,7 @@ def test_patches_follow_what_the_profile_lacks_not_its_name(tmp_path):
 
 def test_the_recipe_picks_its_compiler():
     assert plan_wheel("catboost").compiler.family == "clang"
-    assert plan_wheel("xgboost").compiler.family == "gcc"
+    assert plan_wheel("xgboost", tuning=False).compiler.family == "gcc"
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ from buildkit.toolchain.render import write_template
 
 # CMake writes one line here for each tool that this build compiles itself.
 _OWN_TOOLS = "buildkit-tools.txt"
-_HELPERS = ("tuning-functions.cmake", "precompiled.sh", "as-built.sh")
+_HELPERS = ("tuning-functions.cmake", "precompiled.sh", "as-built.sh", "openmp-on-libgomp.c")
 
 
 def write_tuning(context: Context, plan: Plan, workspace: Workspace) -> Path:

@@ -1,0 +1,105 @@
+"""A release that prefers clang gets it where nothing counts on gcc, and keeps libgomp."""
+
+from pathlib import Path
+
+import pytest
+
+from buildkit import plan_wheel
+from buildkit.binary.read import wheel_binaries
+from tests.support.builds import OLD_GLIBC, build, contents
+from tests.support.projects import C_PROJECT, write_recipe
+from tests.support.releases import STORED
+from tests.support.wheels import write_profile
+
+PROJECT = C_PROJECT | {
+    "CMakeLists.txt": """
+        cmake_minimum_required(VERSION 3.18)
+        project(tiny C CXX)
+        find_package(OpenMP REQUIRED)
+        add_library(tiny SHARED tiny.cpp)
+        target_link_libraries(tiny OpenMP::OpenMP_CXX)
+        install(TARGETS tiny DESTINATION tiny)
+    """,
+    "tiny.cpp": """
+        #include <omp.h>
+        #include <vector>
+        #define PRAGMA(text) _Pragma(#text)
+        // Each iteration must run once, even with another loop inside it.
+        #define CHECK(...) { \\
+            std::vector<int> runs(count + 1); \\
+            Index last = 0; \\
+            PRAGMA(omp parallel for num_threads(threads) lastprivate(last) schedule(__VA_ARGS__)) \\
+            for (Index i = 0; i < count; i++) { \\
+                last = i; \\
+                wrong += nested && faults<Index>(3, 2, false); \\
+                __atomic_add_fetch(&runs[i], 1, __ATOMIC_RELAXED); \\
+            } \\
+            for (Index i = 0; i <= count; i++) wrong += runs[i] != (i < count); \\
+            wrong += count && last != count - 1; \\
+        }
+        template <class Index> int faults(Index count, int threads, bool nested) {
+            _Atomic(int) wrong = 0;
+            CHECK(static) CHECK(static, 4) CHECK(dynamic) CHECK(dynamic, 4) CHECK(guided)
+            return wrong;
+        }
+        extern "C" int answer(int threads) {
+            _Atomic(int) wrong = 0, arrived = 0, singles = 0;
+            for (int count : {0, 1, 2, 7, 101})
+                wrong += faults<int>(count, threads, true) + faults<long>(count, threads, true) +
+                         faults<unsigned>(count, threads, false) +
+                         faults<unsigned long>(count, threads, false);
+        #pragma omp parallel num_threads(threads)
+            {
+                arrived++;
+        #pragma omp barrier
+                wrong += arrived != threads;
+        #pragma omp single
+                singles++;
+            }
+            return wrong + (singles != 1);
+        }
+    """,
+}
+
+
+@pytest.mark.parametrize(
+    ("profile", "options", "family"),
+    [
+        ("", {}, "clang"),
+        ("compiler.family = 'gcc'", {}, "gcc"),
+        ("compiler.version = '13'", {}, "gcc"),
+        ("compiler = { cc = 'gcc', cxx = 'g++' }", {}, "gcc"),
+        ("flags.cxx = ['-fno-gnu-unique']", {}, "gcc"),
+        ("", {"defines": {"PLUGIN_FEDERATED": "ON"}}, "gcc"),
+        ("", {"environment": {"CXXFLAGS": "-fno-gnu-unique"}}, "gcc"),
+        ("", {"compute": "8.6"}, "gcc"),
+        ("", {"tuning": False}, "gcc"),
+    ],
+)
+def test_xgboost_gets_clang_unless_something_may_count_on_gcc(tmp_path, profile, options, family):
+    target = write_profile(tmp_path, profile, "manylinux_2_28")
+    plan = plan_wheel("xgboost==3.2.0", target, **options)
+    assert plan.compiler.family == family
+    assert bool(plan.tuning and plan.tuning.libgomp) == (family == "clang")
+    assert len(plan.patches) == bool(plan.tuning) + (family == "clang")
+
+
+def test_a_lock_and_a_cross_build_keep_gcc():
+    locked = plan_wheel("xgboost", "manylinux_2_17", python="3.11", lock=STORED / "built-in.lock")
+    assert (locked.compiler.family, locked.compiler.version) == ("gcc", "14")
+    assert plan_wheel("xgboost==3.2.0", "manylinux_2_28-aarch64").compiler.family == "gcc"
+
+
+@pytest.mark.toolchain
+def test_clangs_openmp_code_runs_on_libgomp(cli, tmp_path):
+    env = write_recipe(tmp_path, PROJECT, {"tuning.toml": 'versions = ["@VERSION@"]'})
+    with (tmp_path / "recipe/recipe.toml").open("a") as recipe:
+        recipe.write("prefers_clang = true\n")
+    wheel = build(cli, "recipe", *OLD_GLIBC, "--no-test", env=env, cwd=tmp_path)
+    assert b"clang version" in contents(wheel["path"])["tiny/libtiny.so"]
+    bundled = [Path(name).name for name in wheel_binaries(Path(wheel["path"])) if ".libs/" in name]
+    assert [name.partition("-")[0] for name in bundled] == ["libgomp"]
+    script = "import os; os.environ['OMP_WAIT_POLICY'] = 'passive'"  # not to spin on a busy machine
+    script += "; import tiny; print(*map(tiny.answer, (1, 2, 5)))"
+    result = cli("run", *OLD_GLIBC, "--with", wheel["path"], "--", "python", "-c", script)
+    assert result.stdout == "0 0 0\n", result.stderr
