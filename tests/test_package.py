@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+import buildkit
+from buildkit import api
 from tests.support.projects import write_cxx_project
 
 ROOT = Path(__file__).parent.parent
@@ -37,3 +39,15 @@ def test_help_imports_nothing_heavy():
     code = "import sys, buildkit.cli.app; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert not loaded & {"pydantic", "rich", "jinja2", "unearth", "conan", "elftools", "rattler"}
+
+
+def test_a_public_name_imports_only_what_it_needs():
+    code = "import sys; from buildkit import list_profiles; print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    assert not loaded & {"buildkit.builder", "buildkit.bundle", "buildkit.wheelhouse"}
+
+
+def test_type_checkers_see_the_same_public_names():
+    assert {name: getattr(buildkit, name) for name in buildkit.__all__} == {
+        name: getattr(api, name) for name in api.__all__
+    }
