@@ -33,9 +33,9 @@ from buildkit.sandbox.sandbox import Sandbox
 from buildkit.sandbox.system import PREFIX, stand_in_folder
 from buildkit.sandbox.test import SmokeResult, Test
 from buildkit.toolchain.libc import library_folders
-from buildkit.toolchain.python import get_python
+from buildkit.toolchain.python import get_python, get_target_python
 
-_LAYOUT_FORMAT = 3
+_LAYOUT_FORMAT = 4
 _FACTS = "facts.json"
 _MOVED_TO = "/opt/moved bundle"
 _MOVED_ROOT = f"{_MOVED_TO}/{stage.ROOT}"
@@ -85,8 +85,10 @@ def stage_runtime(
         facts = {"from_libc": staged.from_libc, "findings": [*map(asdict, findings)]}
         (entry / _FACTS).write_text(json.dumps(facts | {"matched": matched}))
 
+    python = get_target_python(context, sandbox.python, profile)
     key = fingerprint(
         *(_LAYOUT_FORMAT, buildkit_version(), source_date_epoch(), profile.model_dump_json()),
+        *(python.prefix.name, sandbox.system.root.name),  # which may be built from the same inputs
         *(sorted(context.ledger.used), [each.as_input() for each in wheels], excludes),
         [(each.name, each.elf.needed, each.elf.runpath) for each in own.binaries],
     )

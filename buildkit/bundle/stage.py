@@ -42,9 +42,8 @@ _ETC = {"hosts": "127.0.0.1 localhost\n::1 localhost\n", "nsswitch.conf": "hosts
 _OPENED_BY_LIBC = ("libnss_files.so.2", "libnss_dns.so.2", "libresolv.so.2")
 _UNWINDER = "libgcc_s.so.1"
 _MUSL_OWN_NAME = re.compile(r"libc\.|ld-musl-")
-_NOT_COPIED = frozenset(
-    {".complete", ".files.json", ".inputs.json", f"{PYTHON_HOOK}.py", f"{PYTHON_HOOK}.pth"}
-)
+_CACHE_RECORDS = frozenset({".complete", ".files.json", ".inputs.json"})
+_HOOK_FILES = frozenset({f"{PYTHON_HOOK}.py", f"{PYTHON_HOOK}.pth"})
 # For developers, or for a screen. Relative to the standard library.
 _UNUSABLE = ("test", "ensurepip", "config-*", "idlelib", "tkinter", "*/_tkinter.*", "../libt[ck]*")
 
@@ -94,17 +93,20 @@ def write_runtime(
     """Add Python and the packages to `root`. Their bytes depend on neither machine nor clock.
 
     `others` are binaries that will join the tree, and get their system libraries too. A tree
-    `in_cache` shares the files of site-packages with the sandbox, their bytecode included, so
-    nothing may write to those.
+    `in_cache` has the packages' bytecode too. It shares their files with a sandbox that shows them
+    read-only, so nothing may write to those.
     """
     prefix = inside(root, PREFIX)
     shared = f"{site_packages(sandbox.prefix, sandbox.python)}/" if in_cache else ()
 
     def ignored(folder: str, names: Sequence[str]) -> frozenset[str]:
-        return _NOT_COPIED if f"{folder}/".startswith(shared) else _NOT_COPIED | {"__pycache__"}
+        if folder == str(sandbox.prefix):
+            return _CACHE_RECORDS
+        return _HOOK_FILES if f"{folder}/".startswith(shared) else _HOOK_FILES | {"__pycache__"}
 
     def place(source: str, copy: str) -> None:
-        (link_file if source.startswith(shared) else shutil.copy)(Path(source), Path(copy))
+        is_read_only = source.startswith(shared) and not sandbox.weak_loader
+        (link_file if is_read_only else shutil.copy)(Path(source), Path(copy))
 
     shutil.copytree(sandbox.prefix, prefix, symlinks=True, ignore=ignored, copy_function=place)
     inside(root, ZONES).mkdir(parents=True)
