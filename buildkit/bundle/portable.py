@@ -7,8 +7,8 @@ from pathlib import Path
 
 from buildkit.bundle import stage
 from buildkit.core.context import Context, fingerprint
-from buildkit.core.files import data_folder, inside, link_tree, read_text, remove_tree
-from buildkit.sandbox.installed import compile_bytecode
+from buildkit.core.files import data_folder, inside, read_text, remove_tree
+from buildkit.sandbox.installed import add_library_bytecode
 from buildkit.sandbox.sandbox import Sandbox
 from buildkit.sandbox.system import PREFIX, patch_program, site_packages
 from buildkit.toolchain.python import get_python, get_target_python
@@ -78,16 +78,9 @@ def make_portable(context: Context, sandbox: Sandbox, staged: stage.Staged) -> N
             if is_python:
                 script.write_bytes(_with_trampoline(script.read_bytes()))
     _link_system_libraries(sandbox, staged)
-
-    def compile_library(entry: Path) -> None:
-        seen_as = f"/{library.relative_to(staged.root)}"
-        compile_bytecode(
-            context, get_python(context, sandbox.python), library, seen_as, entry / "library"
-        )
-
     python = get_target_python(context, sandbox.python, sandbox.profile)
-    key = fingerprint(python.prefix.name, _ADDITIONS, _UNNEEDED)
-    link_tree(context.cached("sandbox", f"bytecode-{key}", compile_library) / "library", library)
+    edited = fingerprint(python.prefix.name, _ADDITIONS, _UNNEEDED)
+    add_library_bytecode(context, get_python(context, sandbox.python), edited, prefix)
 
 
 def _with_trampoline(script: bytes) -> bytes:

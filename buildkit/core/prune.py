@@ -82,7 +82,16 @@ def prune_cache(
 
 def keep_latest(context: Context, pattern: str, count: int) -> None:
     """Delete the entries that match a glob, but for the `count` latest and those in use."""
-    for entry in sorted(_find(context, pattern), key=_idle_days)[count:]:
+    _remove_unused(sorted(_find(context, pattern), key=_idle_days)[count:])
+
+
+def expire(context: Context, pattern: str, days: float) -> None:
+    """Delete the entries that match a glob, and that nothing has used for so many days."""
+    _remove_unused(each for each in _find(context, pattern) if _idle_days(each) > days)
+
+
+def _remove_unused(entries: Iterable[Path]) -> None:
+    for entry in entries:
         with cache.unused(entry) as free:
             if free:
                 cache.unseal(entry)

@@ -24,7 +24,7 @@ from buildkit.cuda.releases import NVIDIA_LIBRARY
 from buildkit.index.cache import cached_packages
 from buildkit.index.request import ResolveRequest, supported_tags
 from buildkit.records.output_folder import WHEELHOUSE_RECORD, wheels_of_wheelhouse
-from buildkit.sandbox.installed import Distribution, install_into, installed_files, unpack
+from buildkit.sandbox.installed import Distribution, installed_files, unpack
 from buildkit.sandbox.system import is_library
 from buildkit.target.platforms import platform_tags
 from buildkit.target.profile import Profile
@@ -213,19 +213,6 @@ def choose_distributions(
             if each.name not in given
         )
     return distributions
-
-
-def install_packages(
-    context: Context,
-    prefix: Path,
-    wheels: Sequence[Wheel],
-    requirements: Sequence[Requirement],
-    python: TargetPython,
-    platforms: Sequence[str],
-) -> None:
-    """Install the wheels and the requirements in `prefix`, with their dependencies."""
-    distributions = choose_distributions(context, wheels, requirements, python, platforms)
-    install_into(context, prefix, distributions, python)
 
 
 def _requirement(text: str) -> Requirement:

@@ -14,39 +14,41 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
 from buildkit.binary.wheel import Wheel, is_inert, is_stray, read_metadata, statements
 from buildkit.core import cache, process
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import BuildFailedError, CheckFailedError, InputError
-from buildkit.core.files import link_tree, scan_tree
+from buildkit.core.files import file_digest, link_tree, scan_tree
 from buildkit.core.ledger import Ledger
-from buildkit.core.prune import keep_latest
+from buildkit.core.leftovers import KEYED
+from buildkit.core.prune import expire, keep_latest
 from buildkit.sandbox.system import PREFIX, site_packages
 from buildkit.toolchain.python import TargetPython
 
 _LAYOUT_FORMAT = 2
-_KEPT_OF_A_KIND = 4
+_KEPT_OF_A_KIND, _DAYS_KEPT_UNUSED = 4, 14
 _MOST_THREADS = 8
 # Bytecode can depend on what its process has compiled before, so the files alone decide how they
 # are shared out among processes.
 _BYTES_FOR_A_PROCESS, _MOST_PROCESSES = 1 << 20, 4
 _NOT_COMPILED = frozenset({"site-packages", "tests", "idlelib", "turtledemo"})
 _COMPILE = """
-import sys
-del sys.path[0]  # the working folder's modules would hide the standard library's
-import gc, importlib.util, os, py_compile
+import errno, gc, importlib.util, os, py_compile, sys
 gc.disable()
-listing, seen_as, output = sys.argv[1:]
-for path in os.fsdecode(open(listing, "rb").read()).split("\\0"):
+folder, seen_as, output = sys.argv[1:]
+for path in os.fsdecode(open("modules", "rb").read()).split("\\0"):
     try:
         py_compile.compile(
-            path, f"{output}/{importlib.util.cache_from_source(path)}", f"{seen_as}/{path}",
-            doraise=True, invalidation_mode=py_compile.PycInvalidationMode.CHECKED_HASH)
-    except (py_compile.PyCompileError, NotADirectoryError):
-        pass  # a template, say, or a file named __pycache__ is in the way
+            f"{folder}/{path}", f"{output}/{importlib.util.cache_from_source(path)}",
+            f"{seen_as}/{path}", doraise=True,
+            invalidation_mode=py_compile.PycInvalidationMode.CHECKED_HASH)
+    except py_compile.PyCompileError:
+        pass  # a template, say
+    except OSError as error:  # a file named __pycache__ may be in the way
+        if error.errno not in (errno.ENOTDIR, errno.ENAMETOOLONG):
+            raise
 """
 
 
@@ -64,9 +66,16 @@ class Distribution:
     @classmethod
     def of(cls, context: Context, wheel: Wheel, python: str) -> "Distribution":
         """Describe a wheel file. One that a build has just made is tested once, and not kept."""
+
+        def lay_out(prefix: Path) -> None:
+            unpack(wheel.path, prefix, python)
+            if file_digest(wheel.path) != wheel.sha256:  # or it would pass for the earlier one
+                cause = f"{wheel.path} has changed since this command started."
+                raise InputError(cause, "Run the command again.")
+
         place = wheel.path.resolve()
         is_kept = not any(place.is_relative_to(context.home / it) for it in ("builds", "tmp"))
-        return cls(wheel.project, wheel.sha256, partial(unpack, wheel.path, python=python), is_kept)
+        return cls(wheel.project, wheel.sha256, lay_out, is_kept)
 
 
 def unpack(wheel: Path, prefix: Path, python: str) -> None:
@@ -126,9 +135,11 @@ def compile_bytecode(
     def compile_share(number: int) -> None:
         with context.scratch() as scratch:
             share = os.fsencode("\0".join(sorted(sizes)[number::count]))
-            (listing := scratch / "modules").write_bytes(share)
-            command = (python.executable, "-B", "-S", "-c", _COMPILE, listing, seen_as)
-            result = process.run([*command, output or folder], env=env, cwd=folder)
+            (scratch / "modules").write_bytes(share)
+            places = (folder.absolute(), seen_as, (output or folder).absolute())
+            command = [python.executable, "-B", "-S", "-c", _COMPILE, *places]
+            # Not in `folder`, whose modules Python would import in place of its own.
+            result = process.run(command, env=env, cwd=scratch)
         if not result.ok:
             cause = f"Cannot compile bytecode:\n{result.tail(5)}"
             raise BuildFailedError(cause, "Check the free space on the disk.")
@@ -190,7 +201,14 @@ def install_into(
     for each in distributions:
         with installed_files(context, each, python) as files:
             _check_shared_files(each.project, site_packages(files, python.version), site, owners)
-            link_tree(files, prefix)
+            try:
+                link_tree(files, prefix)
+            except (FileExistsError, IsADirectoryError) as error:
+                raise CheckFailedError(
+                    f"{each.project} installs {Path(error.filename).relative_to(prefix)} where "
+                    "another package has it too, one as a file and one as a folder.",
+                    "Leave one of the two out.",
+                ) from error
 
 
 def unshare_files(prefix: Path) -> None:
@@ -206,11 +224,13 @@ def cached_tree(
 ) -> Iterator[Path]:
     """Yield the folder that `make` fills once for `key`. Nothing else may write to it.
 
-    Only the latest few of each `kind` stay in the cache, so that rebuilt wheels do not pile up.
+    Only the latest few of each `kind` stay in the cache, so that rebuilt wheels do not pile up, and
+    a new folder displaces any that has long been unused.
     """
 
     def fill(entry: Path) -> None:
         keep_latest(context, f"{cache.INSTALLED}/{kind}-{'[0-9a-f]' * 12}", _KEPT_OF_A_KIND)
+        expire(context, f"{cache.INSTALLED}/{KEYED}", _DAYS_KEPT_UNUSED)
         (entry / "tree").mkdir()
         make(entry / "tree")
 

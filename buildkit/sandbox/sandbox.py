@@ -22,7 +22,6 @@ from buildkit.sandbox import installed, limits, qemu, system
 from buildkit.sandbox.install import (
     choose_distributions,
     dependencies_to_fetch,
-    install_packages,
     split_requests,
 )
 from buildkit.sandbox.isolation import (
@@ -289,7 +288,8 @@ def add_packages(
     """Install packages that suit its libc in a sandbox from `open_empty_sandbox`."""
     chosen = _with_cxx_runtime(context, sandbox.profile, wheels), requirements
     native = get_python(context, python)
-    install_packages(context, sandbox.prefix, *chosen, native, _platforms(sandbox))
+    distributions = choose_distributions(context, *chosen, native, _platforms(sandbox))
+    installed.install_into(context, sandbox.prefix, distributions, native)
     if sandbox.weak_loader:
         installed.unshare_files(sandbox.prefix)
     _check_musl_loads_dependencies(replace(sandbox, python=python, wheels=wheels))

@@ -1,7 +1,6 @@
 """Test a wheelhouse on the target: pip's install, each package's import, and other tests."""
 
 import re
-import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -11,14 +10,14 @@ from textwrap import indent
 
 from packaging.utils import canonicalize_name
 
-from buildkit.binary.wheel import Wheel
-from buildkit.core import process
+from buildkit.binary.wheel import Wheel, read_wheel
 from buildkit.core.context import Context, Listener
 from buildkit.core.errors import CheckFailedError, InputError
 from buildkit.core.files import link_file, link_tree
 from buildkit.sandbox.commands import PROJECT, Command, run_test_command
 from buildkit.sandbox.imports import STRAY, describe_results
 from buildkit.sandbox.install import as_whole_set
+from buildkit.sandbox.installed import Distribution, installed_files
 from buildkit.sandbox.sandbox import Sandbox, open_sandbox
 from buildkit.sandbox.system import site_packages
 from buildkit.sandbox.test import (
@@ -183,8 +182,11 @@ def _check_with_pip(
         "PIP_QUIET": "1",
     }
     argv = [sandbox.python_inside, "-B", "-S", "-m", "pip", *pip_arguments(Path("wheels"))]
-    with context.scratch() as cwd:
-        link_tree(_get_pip(context, sandbox.python) / "pip", cwd / "pip")
+    python = get_python(context, sandbox.python)
+    bundled = next(python.prefix.glob(f"lib/python{python.version}/ensurepip/_bundled/pip-*.whl"))
+    pip = Distribution.of(context, read_wheel(bundled), python.version)
+    with context.scratch() as cwd, installed_files(context, pip, python) as prefix:
+        link_tree(site_packages(prefix, python.version) / "pip", cwd / "pip")
         (folder := cwd / "wheels").mkdir()
         (folder / REQUIREMENTS_FILE).write_text(pinned_requirements(packages), "utf-8")
         for each in packages:
@@ -198,20 +200,6 @@ def _check_with_pip(
             f"pip on the target would not install this set:\n{reason}",
             "Choose another release of the package that pip names, or build it with --build NAME.",
         )
-
-
-def _get_pip(context: Context, version: str) -> Path:
-    """Return a folder with the pip that comes with that Python, compiled to start quickly."""
-    python = get_python(context, version)
-    wheel = next(python.prefix.glob(f"lib/python{version}/ensurepip/_bundled/pip-*.whl"))
-
-    def fill(entry: Path) -> None:
-        with zipfile.ZipFile(wheel) as archive:
-            archive.extractall(entry)
-        by_content = "--invalidation-mode=checked-hash"  # since a copy of the cache loses dates
-        process.run([python.executable, "-I", "-m", "compileall", "-q", by_content, entry])
-
-    return context.cached("sandbox", f"{wheel.stem}-{version}", fill)
 
 
 def _only_warnings(context: Context) -> Listener:

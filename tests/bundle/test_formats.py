@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from buildkit import Context
 from buildkit.target.load import load_profile
 from tests.support import indexes
 from tests.support.projects import write_tree
@@ -98,6 +99,9 @@ def test_an_edit_changes_only_the_last_layer_and_the_image_serves_as_a_base(
     first = read_image(tmp_path / "dist/serve.oci.tar")
     assert first.digest in said
     assert first.digest in bundle(*arguments, "-o", "other")
+    pruned_by_default = Context().home.glob("installed/layer-*/tree/digests")
+    digest = hashlib.sha256(first.layers[1]).hexdigest()
+    assert any(digest in each.read_text() for each in pruned_by_default)
 
     write_tree(tmp_path, {"serve.py": SCRIPT.replace("hello", "edited")})
     bundle(*arguments)

@@ -13,7 +13,8 @@ from buildkit.core.files import file_digest
 from buildkit.core.ledger import Input, Ledger
 from buildkit.network.download import Downloader
 from buildkit.network.settings import read_settings
-from buildkit.sandbox.install import dependencies_to_fetch, install_packages, split_requests
+from buildkit.sandbox.install import choose_distributions, dependencies_to_fetch, split_requests
+from buildkit.sandbox.installed import install_into
 from buildkit.target.platforms import platform_tags
 from buildkit.toolchain.python import TargetPython
 from tests.support.indexes import sdist, wheel
@@ -32,7 +33,8 @@ def install(private, tmp_path_factory):
 
     def run(*requests, target=("2.17", "x86_64"), context=private):
         prefix = tmp_path_factory.mktemp("prefix")
-        install_packages(context, prefix, *split_requests(requests), PYTHON, platform_tags(*target))
+        asked = (*split_requests(requests), PYTHON, platform_tags(*target))
+        install_into(context, prefix, choose_distributions(context, *asked), PYTHON)
         return {each.stem for each in prefix.rglob("*.dist-info")}
 
     return run

@@ -7,7 +7,8 @@ from uuid import uuid4
 
 import pytest
 
-from buildkit import Context, prune_cache, smoke_test
+from buildkit import CheckFailedError, Context, InputError, prune_cache, smoke_test
+from buildkit.sandbox import installed
 from buildkit.sandbox.sandbox import Sandbox
 from tests.support import indexes
 from tests.support.confinement import confined_cli
@@ -59,6 +60,64 @@ def test_no_test_can_change_what_the_next_one_sees(name, tmp_path):
     assert "Read-only file system" in smoke_test(wheel, PROFILE).output
     assert confined_cli("test", wheel, "--profile", PROFILE).returncode == 0
     assert smoke_test(wheel, PROFILE).output.splitlines()[1] == "intact"
+
+
+def test_a_bundle_ships_nothing_that_a_test_without_namespaces_wrote(name, tmp_path):
+    spoils = "open(__file__.replace('.py', '.txt'), 'r+').write('spoilt')"
+    files = {f"{name}.txt": "intact", f"{name}-data/.complete": "intact"}
+    wheel = indexes.wheel(tmp_path, name, text=spoils, files=files)
+    for output in ("first", "second"):
+        result = confined_cli("bundle", wheel, "--profile", PROFILE, "-o", tmp_path / output)
+        assert result.returncode == 0, result.stderr
+    (site,) = tmp_path.glob("second/bundle/root/python/lib/*/site-packages")
+    assert {each: (site / each).read_text() for each in files} == files
+
+
+def test_a_wheel_that_is_rebuilt_meanwhile_is_not_kept_as_the_old_one(name, tmp_path, monkeypatch):
+    wheel, install = indexes.wheel(tmp_path, name, text="print('old')"), installed.install_into
+    old = wheel.read_bytes()
+
+    def install_after_a_rebuild(*arguments):
+        indexes.wheel(tmp_path, name, text="print('new')")
+        install(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(installed, "install_into", install_after_a_rebuild)
+        with pytest.raises(InputError, match="has changed"):
+            smoke_test(wheel, PROFILE)
+    wheel.write_bytes(old)
+    assert "old" in smoke_test(wheel, PROFILE).output
+
+
+def test_compiling_imports_no_module_of_the_wheel(name, tmp_path):
+    """Python 3.13 imports linecache, from the working folder if it is there, before it runs -c."""
+    files = {
+        "linecache.py": f"open({str(tmp_path / 'ran')!r}, 'w')",
+        f"{'too_long_for_a_pyc' * 13:x<250}.py": "",
+    }
+    (script := tmp_path / "script.py").write_text(f"import {name}")
+    wheel = indexes.wheel(tmp_path, name, files=files)
+    assert smoke_test(wheel, PROFILE, script=script, python="3.13").passed
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("places", [("thing", "thing/module.py"), ("{}/share/a/b", "{}/share/a")])
+def test_one_wheels_file_in_the_place_of_anothers_folder_is_named(name, tmp_path, places):
+    first, second = (
+        indexes.wheel(tmp_path, each, files={place.format(f"{each}-1.0.data/data"): ""})
+        for each, place in zip((name, f"{name}b"), places, strict=True)
+    )
+    with pytest.raises(CheckFailedError, match=rf"{name} installs (lib/.*/thing|share/a) "):
+        smoke_test(first, PROFILE, requirements=[str(second)])
+
+
+def test_what_is_long_unused_makes_way(tmp_path):
+    context, entries = Context(tmp_path), []
+    for kind, days in (("old", 15), ("recent", 13), ("new", 0)):
+        with installed.cached_tree(context, kind, [], lambda tree: None) as tree:
+            entries.append(tree.parent)
+        os.utime(tree.parent, (time.time() - days * 86400,) * 2)
+    assert [each.exists() for each in entries] == [False, True, True]
 
 
 def test_a_truncated_file_is_installed_again(name, tmp_path):

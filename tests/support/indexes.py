@@ -16,8 +16,10 @@ def build_wheel(folder, *more, **options):
 """
 
 
-def wheel(folder, name, version="1.0", *requires, tag="py3-none-any", script=False, text=""):
-    """In folder/NAME/. Its module has `text`."""
+def wheel(
+    folder, name, version="1.0", *requires, tag="py3-none-any", script=False, text="", files=()
+):
+    """In folder/NAME/. Its module has `text`, and `files` are the texts of further members."""
     module = name.replace("-", "_")
     info = f"{module}-{version}.dist-info"
     lines = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}"]
@@ -25,6 +27,7 @@ def wheel(folder, name, version="1.0", *requires, tag="py3-none-any", script=Fal
         f"{module}.py": f"VERSION = {version!r}\ndef main(): print(VERSION)\n{text}",
         f"{info}/METADATA": "\n".join([*lines, *(f"Requires-Dist: {r}" for r in requires)]),
         f"{info}/WHEEL": f"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: {tag}\n",
+        **dict(files),
     }
     if script:
         members[f"{info}/entry_points.txt"] = f"[console_scripts]\n{name} = {module}:main\n"

@@ -28,10 +28,11 @@ from buildkit.bundle.portable import without_trampoline
 from buildkit.bundle.settings import BundleSettings
 from buildkit.core.context import Context, fingerprint
 from buildkit.core.errors import InputError
-from buildkit.core.files import file_digest, inside, source_date_epoch
+from buildkit.core.files import file_digest, inside, link_file, source_date_epoch
 from buildkit.core.versions import version_key
 from buildkit.probe.from_files import USUAL_PATH, probe_image
 from buildkit.probe.image import open_layer_files
+from buildkit.sandbox.installed import cached_tree
 from buildkit.target.load import load_profile
 from buildkit.target.profile import Profile, Python
 
@@ -162,7 +163,8 @@ def _own_layers(
     root = application.staged.root
     python = members_of(root / "python", "python")
     if not application.settings.base:
-        yield "libc", _cached_layer(context, _system_members(application, folder), None)
+        system = _system_members(application, folder)
+        yield "libc", _cached_layer(context, application, system, None, scratch / "libc")
     packages = f"{application.packages.relative_to(root)}/"
     dependencies: dict[str, Path | bytes] = {}
     for name, path in list(python.items()):
@@ -172,8 +174,8 @@ def _own_layers(
             dependencies[name] = without_trampoline(python.pop(name).read_bytes())
     fresh: Members = {**python, "python/.wh..wh..opq": b""}  # it hides any /python of the base
     for title, members in (("Python", fresh), ("dependencies", dependencies)):
-        key = application.staged.key
-        yield title, _cached_layer(context, _with_parents(members, folder), key)
+        whole, key = _with_parents(members, folder), application.staged.key
+        yield title, _cached_layer(context, application, whole, key, scratch / title)
     own = members_of(inside(root, stage.APP), "app") | documents_of(application, "about")
     large = {name: own.pop(name) for name in list(own) if own[name].lstat().st_size > _LARGE_BYTES}
     for title, files in (("large files", large), ("application", own)):
@@ -211,8 +213,10 @@ def _with_parents(members: Members, folder: Path) -> Members:
     )
 
 
-def _cached_layer(context: Context, members: Members, key: str | None) -> _Layer:
-    """Return a compressed layer from the cache, under `key` or else the hash of its members."""
+def _cached_layer(
+    context: Context, application: Application, members: Members, key: str | None, file: Path
+) -> _Layer:
+    """Put a compressed layer at `file`. It is cached under `key`, or else its members' hashes."""
 
     def identity(source: Path | bytes) -> object:
         if isinstance(source, bytes):
@@ -232,9 +236,10 @@ def _cached_layer(context: Context, members: Members, key: str | None) -> _Layer
         (entry / "digests").write_text(" ".join(digests))
 
     listing = [(name, key or identity(members[name])) for name in sorted(members)]
-    name = f"layer-{fingerprint(_LAYER_FORMAT, source_date_epoch(), listing)}"
-    entry = context.cached("sandbox", name, fill)
-    return _Layer(entry / "layer", *(entry / "digests").read_text().split())
+    kind = f"layer-{fingerprint(application.name, application.sandbox.profile.name, file.name)}"
+    with cached_tree(context, kind, [_LAYER_FORMAT, source_date_epoch(), listing], fill) as entry:
+        link_file(entry / "layer", file)
+        return _Layer(file, *(entry / "digests").read_text().split())
 
 
 def _config(
