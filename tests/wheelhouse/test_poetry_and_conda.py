@@ -10,6 +10,7 @@ from buildkit import BuildkitError, InputError
 from tests.index.conftest import extra
 from tests.support.applications import library, project, releases, write
 from tests.support.indexes import wheel
+from tests.support.web import SECRET, files_with_secret, needs_login
 
 __all__ = ["extra"]
 
@@ -135,10 +136,13 @@ def test_poetrys_tables_add_to_the_standard_ones(read, index):
     assert read(".[dev]") == ["checker 1.0", "leaf 1.0"]
 
 
-def test_a_locked_package_without_a_source_is_from_pips_index(read, index, extra, monkeypatch):
-    """Before 1.8, Poetry asked the public index after a project's primary sources."""
+def test_a_locked_package_comes_from_its_source(make, index, extra, private, monkeypatch):
+    """One without is from the public index, which Poetry before 1.8 asked after primary ones."""
     monkeypatch.delenv("PIP_EXTRA_INDEX_URL")
-    wheel(index.folder, "leaf")
+    monkeypatch.setenv("POETRY_HTTP_BASIC_TEAM_USERNAME", "team")
+    monkeypatch.setenv("POETRY_HTTP_BASIC_TEAM_PASSWORD", SECRET)
+    extra.interfere = needs_login
+    wheel(index.folder, "leaf"), wheel(index.folder, "own"), wheel(extra.folder, "own")
     source = {"name": "team", "url": extra.url}
     hashed = {"dependencies": {"leaf": "*"}, "dev-dependencies": None, "extras": None}
     digest = hashlib.sha256(json.dumps(hashed | {"source": [source]}, sort_keys=True).encode())
@@ -148,11 +152,25 @@ def test_a_locked_package_without_a_source_is_from_pips_index(read, index, extra
         source = [{{ name = "team", url = "{extra.url}" }}]
     """
     lock = f"""
-        package = [{{ name = "leaf", version = "1.0", python-versions = "*" }}]
         metadata = {{ python-versions = "*", content-hash = "{digest.hexdigest()}" }}
+        [[package]]
+        name = "leaf"
+        version = "1.0"
+        dependencies.own = "*"
+        [[package]]
+        name = "own"
+        version = "1.0"
+        source = {{ type = "legacy", url = "{extra.url}", reference = "team" }}
     """
     write({"pyproject.toml": tables, "poetry.lock": lock})
-    assert read("poetry.lock") == ["leaf 1.0"]
+    for _ in ("with its pyproject.toml", "alone"):
+        house = make(requirement_files=["poetry.lock"], upgrade=True)
+        servers = [each.origin.address.split("/")[2].rpartition("@")[2] for each in house.packages]
+        assert servers == [each.url.removeprefix("http://") for each in (index, extra)]
+        assert files_with_secret(private.home) + files_with_secret(house.folder) == []
+        assert not any(each.headers["Authorization"] for each in index.requests)
+        Path("pyproject.toml").unlink(missing_ok=True)
+        write({"poetry.lock": lock.replace("version = ", 'groups = ["main"]\nversion = ')})
 
 
 ENVIRONMENT = """\ufeffname: analysis\r

@@ -6,6 +6,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from uv import find_uv_bin
 
 from buildkit import BuildkitError, InputError
 from tests.index.conftest import extra
@@ -145,6 +146,42 @@ def test_a_locked_file_must_have_its_hash(read, index):
     write({"uv.lock": Path("uv.lock").read_text().replace(digest(path), "0" * 64)})
     with pytest.raises(BuildkitError, match=r"hash|Checksum mismatch"):
         read("uv.lock")
+
+
+@pytest.mark.parametrize("lock", ["uv.lock", "pylock.toml"])
+def test_pips_index_supplies_a_locked_file_only_if_it_is_the_same(
+    make, index, extra, monkeypatch, lock
+):
+    monkeypatch.delenv("PIP_EXTRA_INDEX_URL")
+    path = wheel(extra.folder, "own", text="# ours")
+    write({extra.folder / "own/index.html": f'<a href="{path.name}#sha256={digest(path)}">x</a>'})
+    write({"pyproject.toml": project("own")})
+    with monkeypatch.context() as patch:
+        patch.setenv("PIP_INDEX_URL", extra.url)
+        uv_lock()
+    export = ["export", "--frozen", "--offline", "--no-cache", "--quiet", "-o", "pylock.toml"]
+    subprocess.run([find_uv_bin(), *export], check=True)
+
+    def server():
+        (package,) = make(requirement_files=[lock], dry_run=True).packages
+        return package.origin.address.partition("/own/")[0]
+
+    namesake = wheel(index.folder, "own", text="# a stranger's")
+    assert server() == extra.url
+    shutil.copy(path, namesake)
+    assert server() == index.url
+
+
+@pytest.mark.parametrize("is_locked", [True, False])
+def test_the_login_in_a_sources_address_is_not_stored(make, index, private, is_locked):
+    index.interfere = needs_login
+    url = f"{index.with_login()}/own/{wheel(index.folder, 'own').name}"
+    write({"pyproject.toml": project("own", more=f'[tool.uv.sources]\nown.url = "{url}"')})
+    if is_locked:
+        uv_lock()
+    house = make(requirement_files=["."])
+    assert releases(house) == ["own 1.0"]
+    assert files_with_secret(private.home) + files_with_secret(house.folder) == []
 
 
 def digest(path):
