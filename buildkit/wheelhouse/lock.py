@@ -5,9 +5,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from textwrap import indent
 
+from unearth import Link
+
 from buildkit.core.context import fingerprint
 from buildkit.core.errors import InputError
 from buildkit.core.ledger import Input, Upgrade
+from buildkit.index.client import filename_of
 from buildkit.records.lockfile import Change, changes_between
 from buildkit.wheelhouse.output import REQUIREMENTS_FILE
 from buildkit.wheelhouse.record import Package, Wheelhouse, read_records, target_folder
@@ -156,10 +159,12 @@ class Pins:
         A file on this machine may be rebuilt, and a requirement's own hash or address decides.
         """
         pinned = {each.origin.file: each.origin.sha256 for each in self.packages}
+        urls = filter(None, (line.requirement.url for line in self.request.all_lines))
+        addressed = {filename_of(Link(url)) for url in urls}
         for each in planned:
             origin, lines = each.origin, self.request.lines(each.name)
             is_changed = origin.sha256 and origin.sha256 != pinned.get(origin.file, origin.sha256)
-            is_given = any(line.hashes or line.requirement.url for line in lines)
+            is_given = origin.file in addressed or any(line.hashes for line in lines)
             if is_changed and "://" in origin.address and not is_given:
                 raise InputError(
                     f"{origin.address} has another checksum than the lock's file of that name.",
