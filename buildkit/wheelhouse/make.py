@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
@@ -15,9 +15,6 @@ from buildkit.audit.system_libraries import CXX_RUNTIME
 from buildkit.backport.cxx_runtime import CxxRuntime, get_cxx_runtime
 from buildkit.binary.artifact import Artifact
 from buildkit.binary.wheel import parse_metadata, read_metadata
-from buildkit.builder.api import run_plan
-from buildkit.builder.plan import Plan
-from buildkit.builder.planning import make_plan
 from buildkit.builder.settings import OPTIONS, Settings, parse_config_settings
 from buildkit.core.context import Context, Event
 from buildkit.core.errors import BuildFailedError, BuildkitError, CheckFailedError
@@ -38,6 +35,9 @@ from buildkit.wheelhouse.request import (
 )
 from buildkit.wheelhouse.settings import as_package_advice
 from buildkit.wheelhouse.store import PackageFinder, WheelStore
+
+if TYPE_CHECKING:
+    from buildkit.builder.plan import Plan
 
 # The fields of a `Package` that each action decides.
 _FROM_REPAIR = ("wheel", "sha256", "changes", "bundled", "changed", "requires", "inputs")
@@ -186,6 +186,8 @@ class WheelMaker:
         )
 
     def _build(self, package: Package, others: Sequence[Package]) -> Package:
+        from buildkit.builder.api import run_plan  # slow, and most sets build nothing
+
         with (
             _advising_for_a_set(self._context, package) as context,
             self._request.building(package, others),
@@ -218,7 +220,9 @@ class WheelMaker:
             accepted=built.accepted,
         )
 
-    def _plan_build(self, context: Context, package: Package, *, fetch: bool) -> Plan:
+    def _plan_build(self, context: Context, package: Package, *, fetch: bool) -> "Plan":
+        from buildkit.builder.planning import make_plan  # slow, and most sets build nothing
+
         request, asked = self._request, self._request.settings
         recipe = request.recipe_for(package.name)
         is_for_gpu = recipe.cuda if recipe else package.name in request.build

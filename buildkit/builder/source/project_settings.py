@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
@@ -19,12 +19,14 @@ from buildkit.builder.settings import (
     Settings,
 )
 from buildkit.builder.source.archives import read_top_file
-from buildkit.builder.source.resolve import Source
 from buildkit.core.context import Context
 from buildkit.core.errors import InputError
 from buildkit.core.files import decode_text, expand_home, parse_toml
 from buildkit.core.options import Option, given_settings
 from buildkit.core.pyproject import Pyproject
+
+if TYPE_CHECKING:
+    from buildkit.builder.source.resolve import Source
 
 BUILD_AND_TEST = frozenset(
     {"defines", "config_settings", "environment", "native_libraries", "tuning"}
@@ -42,7 +44,7 @@ _NAMES_A_SERVER = re.compile(
 )
 
 
-def pyproject_of(source: Source) -> Pyproject:
+def pyproject_of(source: "Source") -> Pyproject:
     """Return the pyproject.toml of a project that has no recipe, from its folder or its sdist."""
     folder, name = source.project_folder, source.selection.recipe.name
     if folder:
