@@ -134,7 +134,7 @@ class _Stager:
         libs = tree / f"{name.project}.libs"
         unpack(wheel, tree)
         for library in owners:
-            stem = f"lib{library.links[0]}.so"
+            stem = f"lib{library.links[0]}"
             users = {
                 member: file
                 for member, libraries in needs.items()
@@ -145,9 +145,9 @@ class _Stager:
                 files = (file for pattern in patterns for file in self._prefix.glob(pattern))
                 for file in filter(Path.is_file, files):
                     self._copy_for_target(file, libs / file.relative_to(self._prefix))
-                private = _private_name(variable, name.project, owner := min(users.values()))
-                self._renamed[owner] = variable, private
-                place = patterns[0].rpartition("/")[0] if "*" in patterns[0] else patterns[0]
+                private = _private_name(variable, name.project, min(users.values()))
+                self._renamed |= dict.fromkeys(users.values(), (variable, private))
+                place = re.sub(r"/[^/]*\*.*", "", patterns[0])  # the part without a wildcard
                 strings = {"VARIABLE": variable, "PRIVATE": private, "PLACE": place}
                 defines = {key: json.dumps(text) for key, text in strings.items()}
                 helper = self._compile_helper(variable.lower(), "library-paths.c", defines)
@@ -204,8 +204,10 @@ class _Stager:
         helper, compiler = self._folder / f"libbuildkit_{name}.so", self._job.environment.files.cc
         flags = ["-shared", "-fPIC", "-s", f"-Wl,-soname,{helper.name}"]
         flags += [f"-D{key}={value}" for key, value in defines.items()]
-        command = [compiler, *flags, data_folder("toolchains") / source, "-ldl", "-o", helper]
-        self._job.runner.run("Bundling", command, self._folder)
+        file = data_folder("toolchains") / source
+        self._job.runner.run(
+            "Bundling", [compiler, *flags, file, "-ldl", "-o", helper], self._folder
+        )
         return helper
 
     def _patch(self, binary: Path, option: str, value: str | Path) -> None:

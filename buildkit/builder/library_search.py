@@ -85,7 +85,8 @@ class LibrarySearch:
         self._fallbacks: list[Plan] = []
         """The plans that compiled, and were then given optional libraries."""
         self._attempts, self._has_compiled = 0, False
-        self._ledger_before = set(context.ledger.used), set(context.ledger.entries)
+        self._used_before = set(context.ledger.used)
+        self._entries_before = set(context.ledger.entries)
         self._may_add = plan.settings.find_libraries and not context.ledger.is_frozen
         # A recipe says which of a project's optional libraries it is to have.
         self._wants_optional = self._may_add and not plan.source.recipe_folder
@@ -99,7 +100,7 @@ class LibrarySearch:
     def start_attempt(self) -> Plan:
         """Forget the inputs and the log of an earlier attempt, and return the plan to run."""
         ledger, log = self._context.ledger, self._workspace.log
-        ledger.used, ledger.entries = map(set, self._ledger_before)
+        ledger.used, ledger.entries = set(self._used_before), set(self._entries_before)
         if self._attempts and log.exists():
             log.rename(log.with_suffix(f".attempt-{self._attempts}.log"))
         self._attempts, self._has_compiled = self._attempts + 1, False
