@@ -128,15 +128,15 @@ class LibrarySearch:
         if not self._may_add:
             raise _with_advice(error, self._advice_on(self._libraries_for(lacked)))
         # The optional ones come all at once, since an attempt takes time.
-        in_scripts = _headers_in_scripts(self._workspace.tree)
-        if self._optional(lacked) and self._add(self._optional(in_scripts + lacked)):
+        optional, in_scripts = self._optional(lacked), _headers_in_scripts(self._workspace.tree)
+        if optional and self._add(self._optional(in_scripts) | optional):
             return
         if self._fallbacks:
             self._fall_back(error)
             return
         # Any other comes alone, so that the build gains none that it can do without.
-        required = list(self._libraries_for(causes).items())[-1:]
-        if not self._add(dict(required)):
+        required = dict(list(self._libraries_for(causes).items())[-1:])
+        if required.keys() <= optional.keys() or not self._add(required):
             added = ", ".join(self.plan.added_libraries)
             raise _with_advice(error, f"buildkit has added {added}. {_BY_HAND}" if added else "")
 
