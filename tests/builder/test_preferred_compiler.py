@@ -81,6 +81,7 @@ def test_xgboost_gets_clang_unless_something_may_count_on_gcc(tmp_path, profile,
     plan = plan_wheel("xgboost==3.2.0", target, **options)
     assert plan.compiler.family == family
     assert bool(plan.tuning and plan.tuning.libgomp) == (family == "clang")
+    assert family == "gcc" or not plan.tuning.precompiled  # which distcc could not take
     assert len(plan.patches) == bool(plan.tuning) + (family == "clang")
 
 
