@@ -112,7 +112,7 @@ async def _look_up(cache: str, names: list[str]) -> None:
     async def project(name: str) -> str | None:
         if not (own := [each for each in records if each.name.normalized == name]):
             return None
-        newest = max(own, key=lambda each: (each.version, each.build_number, -each.size))
+        newest = max(own, key=lambda each: (each.version, each.build_number, -(each.size or 0)))
         if not any(each.split()[0] == "python" for each in newest.depends):
             return ""
         archive = await PackageArchive.from_url(client, newest.url)

@@ -32,7 +32,7 @@ class TargetPython:
     @property
     def release(self) -> str:
         """Its patch release, such as 3.12.11."""
-        header = read_text(self.prefix / f"include/python{self.version}/patchlevel.h")
+        header = read_text(min(self.prefix.glob(f"include/python{self.version}*/patchlevel.h")))
         patch = re.findall(r"#define PY_MICRO_VERSION\s+(\d+)", header)[0]
         return f"{python_number(self.version)}.{patch}"
 
