@@ -189,3 +189,8 @@ def test_a_handlers_output_does_not_show_its_variables(bundle, tmp_path):
     write_tree(tmp_path, {"event.json": json.dumps({"code": "int(os.environ['TOKEN'])"})})
     failure = bundle(*arguments, "--env=TOKEN=open-sesame", code=1)
     assert ("ValueError" in failure, "open-sesame" in failure) == (True, False)
+
+
+def test_a_handler_that_hides_a_binary_incompatibility_fails(bundle, tmp_path):
+    write_tree(tmp_path, {"serve.py": "def handler(*_): print('_ARRAY_API not found')"})
+    assert "not binary compatible" in bundle("--script=serve.py", "--as=lambda", code=1)

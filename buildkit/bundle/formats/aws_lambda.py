@@ -22,7 +22,7 @@ from buildkit.core.errors import CheckFailedError, InputError
 from buildkit.core.files import DEFAULT_EPOCH, inside, parse_json, read_text, source_date_epoch
 from buildkit.core.redaction import mask
 from buildkit.core.versions import is_free_threaded, version_key
-from buildkit.sandbox.test import SmokeResult
+from buildkit.sandbox.test import SmokeResult, abi_error
 from buildkit.target.load import load_profile
 from buildkit.target.profile import Profile, Python
 from buildkit.toolchain.python import choose_python
@@ -183,7 +183,8 @@ def _call(context: Context, application: Application, file: Path, handler: str) 
                 "Name the handler with --handler, and give it an event with --event. List boto3 in "
                 "the requirements if it is used. If it needs the network, pass --no-test.",
             )
-    libc = sandbox.profile.libc.kind, sandbox.system.version
+    if reason := abi_error(result.output):
+        raise CheckFailedError(f"{result.tail(20)}\n{reason}", "Pin releases that suit each other.")
     return SmokeResult(
         passed=True,
         output=result.output,
@@ -191,7 +192,7 @@ def _call(context: Context, application: Application, file: Path, handler: str) 
         glibc=sandbox.system.version,
         python=sandbox.python,
         summary=f"The handler {handler} returned {sandbox.describe()}.",
-        libc=" ".join(libc),
+        libc=f"glibc {sandbox.system.version}",
         sandbox_proved=not sandbox.weak_loader,
     )
 
