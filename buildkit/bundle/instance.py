@@ -17,6 +17,7 @@ from buildkit.core.errors import BuildFailedError, InputError
 from buildkit.core.files import inside, link_file
 from buildkit.core.ledger import Ledger
 from buildkit.sandbox.commands import COMMAND_TIMEOUT
+from buildkit.sandbox.installed import unshare_files
 from buildkit.sandbox.sandbox import open_sandbox
 from buildkit.sandbox.system import PREFIX
 from buildkit.sandbox.test import SmokeResult, kind_of_failure, timeout_message
@@ -87,6 +88,8 @@ def _run_service(
             if not (place := sandbox.prefix / file.relative_to(prefix)).exists():
                 place.parent.mkdir(parents=True, exist_ok=True)
                 link_file(file, place)
+        if sandbox.weak_loader:  # where the test command could write into the finished bundle
+            unshare_files(sandbox.prefix)
         sandbox = sandbox.with_mount(inside(root, APP), APP)
         bubblewrap = sandbox.bubblewrap.on_host_network()
         sandbox = replace(sandbox, bubblewrap=bubblewrap, seccomp_filter=None)

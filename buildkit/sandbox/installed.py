@@ -137,7 +137,7 @@ def compile_bytecode(
             share = os.fsencode("\0".join(sorted(sizes)[number::count]))
             (scratch / "modules").write_bytes(share)
             places = (folder.absolute(), seen_as, (output or folder).absolute())
-            command = [python.executable, "-B", "-S", "-c", _COMPILE, *places]
+            command = (python.executable, "-B", "-S", "-c", _COMPILE, *places)
             # Not in `folder`, whose modules Python would import in place of its own.
             result = process.run(command, env=env, cwd=scratch)
         if not result.ok:
