@@ -1,6 +1,7 @@
 """Build native ML libraries for the machine they must run on, and show that they run there."""
 
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -13,6 +14,8 @@ def __getattr__(name: str) -> object:
         return sorted(_modules_by_name())
     if module := _modules_by_name().get(name):
         return globals().setdefault(name, getattr(import_module(module), name))
+    if name.isalpha() and find_spec(f"{__name__}.{name}"):  # as in buildkit.explain.CAUSES
+        return import_module(f"{__name__}.{name}")
     raise AttributeError(f"module 'buildkit' has no attribute '{name}'")
 
 

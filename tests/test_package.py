@@ -51,3 +51,7 @@ def test_type_checkers_see_the_same_public_names():
     assert {name: getattr(buildkit, name) for name in buildkit.__all__} == {
         name: getattr(api, name) for name in api.__all__
     }
+
+
+def test_a_documented_module_needs_no_import_of_its_own():
+    subprocess.run([sys.executable, "-c", "import buildkit; buildkit.explain.CAUSES"], check=True)
