@@ -2,6 +2,7 @@
 
 import json
 import zipfile
+from uuid import uuid4
 
 import pytest
 
@@ -27,13 +28,18 @@ int has_plugin(void) {
 """
 
 
+def new_project(tmp_path, files):
+    """In a folder of which the cache remembers no build."""
+    return write_tree(tmp_path / uuid4().hex, files)
+
+
 def added(plan):
     return plan["added_libraries"]
 
 
 @pytest.mark.toolchain
 def test_a_missing_header_is_supplied_pinned_and_remembered(cli, tmp_path):
-    project, lock = write_tree(tmp_path / "p", OPTIONAL_YAML), tmp_path / "buildkit.lock"
+    project, lock = new_project(tmp_path, OPTIONAL_YAML), tmp_path / "buildkit.lock"
     options = (project, *OLD_GLIBC, "--no-test")
     locking = cli("lock", *options, cwd=tmp_path)
     assert locking.returncode == 0, locking.stderr
@@ -42,7 +48,7 @@ def test_a_missing_header_is_supplied_pinned_and_remembered(cli, tmp_path):
     assert added(plan_wheel(project, "manylinux_2_17").to_json()) == ["libyaml"]
 
     # Another folder has only the lock to go by.
-    moved = project.rename(tmp_path / "moved")
+    moved = project.rename(tmp_path / uuid4().hex)
     assert added(plan_wheel(moved, "manylinux_2_17").to_json()) == []
     wheel = build(cli, moved, *options[1:], "--locked", cwd=tmp_path)
     assert "again" not in wheel["stderr"]
@@ -52,7 +58,7 @@ def test_a_missing_header_is_supplied_pinned_and_remembered(cli, tmp_path):
 @pytest.mark.toolchain
 def test_optional_libraries_are_supplied_and_work_once_bundled(cli, tmp_path):
     flags = "-Wl,--no-as-needed $(pkg-config --libs libsasl2 libcrypto 2>/dev/null)"
-    project = write_tree(tmp_path / "p", by_command(f"cc {flags}", SECURE))
+    project = new_project(tmp_path, by_command(f"cc {flags}", SECURE))
     wheel = build(cli, project, *OLD_GLIBC, "--no-test", "-o", tmp_path)
     assert added(wheel["plan"]) == ["cyrus-sasl", "openssl"]
     with zipfile.ZipFile(wheel["path"]) as archive:
@@ -71,7 +77,7 @@ def test_a_config_program_is_the_targets_and_a_library_that_breaks_the_build_is_
     cli, tmp_path
 ):
     source = "#if __has_include(<pcre2.h>)\n#error not this release\n#endif\nint tiny;"
-    project = write_tree(tmp_path / "p", by_command("pcre2-config --prefix; cc", source))
+    project = new_project(tmp_path, by_command("pcre2-config --prefix; cc", source))
     wheel = build(cli, project, *OLD_GLIBC, "--no-test", "-o", tmp_path)
     assert "again, with pcre2 (for pcre2-config)" in wheel["stderr"]
     assert "The build fails with pcre2, which it can do without" in wheel["stderr"]
@@ -85,7 +91,7 @@ def test_a_config_program_is_the_targets_and_a_library_that_breaks_the_build_is_
 def test_so_is_a_library_with_which_the_wheel_fails_its_audit(cli, tmp_path):
     lose = "cc -shared tiny.c -o libgone.so && gone='-Wl,--no-as-needed -L. -lgone'"
     files = by_command(f"pcre2-config --prefix && {lose}; cc $gone", "int tiny;")
-    wheel = build(cli, write_tree(tmp_path / "p", files), *OLD_GLIBC, "--no-test", "-o", tmp_path)
+    wheel = build(cli, new_project(tmp_path, files), *OLD_GLIBC, "--no-test", "-o", tmp_path)
     assert "The build fails with pcre2, which it can do without" in wheel["stderr"]
     assert added(wheel["plan"]) == []
 
@@ -95,7 +101,7 @@ def test_a_failed_build_gains_only_what_it_has_failed_for(cli, tmp_path):
     """Its failure is no reason for a library under the GPL, or for one that it has a copy of."""
     probes = "pkg-config --exists readline; pkg-config --exists libpcre2-8"
     files = by_command(f"{probes}; cc", "#include <yaml.h>\nint tiny;") | {"vendor/pcre2.h": ""}
-    project = write_tree(tmp_path / "p", files)
+    project = new_project(tmp_path, files)
     options = (project, *OLD_GLIBC, "--no-test", "-o", tmp_path)
     assert added(build(cli, *options)["plan"]) == ["libyaml"]
 
@@ -107,7 +113,7 @@ def test_a_failed_build_gains_only_what_it_has_failed_for(cli, tmp_path):
 @pytest.mark.toolchain
 def test_a_mistake_in_the_code_is_reported_without_another_attempt(cli, tmp_path):
     files = by_command("pkg-config --exists yaml-0.1 readline; cc", "int tiny = mistake;")
-    result = cli("wheel", write_tree(tmp_path / "p", files), *OLD_GLIBC, "--no-test")
+    result = cli("wheel", new_project(tmp_path, files), *OLD_GLIBC, "--no-test")
     assert (result.returncode, "again" in result.stderr) == (4, False), result.stderr
     assert "mistake" in result.stderr
 
@@ -116,7 +122,7 @@ def test_a_mistake_in_the_code_is_reported_without_another_attempt(cli, tmp_path
 def test_a_library_under_the_gpl_comes_only_when_required_and_with_a_warning(cli, tmp_path):
     # Hunspell's package depends on readline's, for its program.
     optional = "#if __has_include(<readline/readline.h>)\n#error in reach\n#endif\nint tiny;"
-    project = write_tree(tmp_path / "p", by_command("cc", optional))
+    project = new_project(tmp_path, by_command("cc", optional))
     options = (project, *OLD_GLIBC, "--no-test", "--native-library", "hunspell", "-o", tmp_path)
     assert "GPL" not in build(cli, *options)["stderr"]
 
@@ -129,7 +135,7 @@ def test_a_library_under_the_gpl_comes_only_when_required_and_with_a_warning(cli
 
 def declaring(tmp_path, *requirements):
     table = f"\n[external]\nhost-requires = {json.dumps(requirements)}\n"
-    return write_tree(tmp_path / "p", {"pyproject.toml": by_setuptools() + table})
+    return new_project(tmp_path, {"pyproject.toml": by_setuptools() + table})
 
 
 def test_the_external_table_is_read_for_the_target(tmp_path):
