@@ -15,8 +15,11 @@ PROJECT = C_PROJECT | {
     "CMakeLists.txt": """
         cmake_minimum_required(VERSION 3.18)
         project(tiny C CXX)
+        add_subdirectory(inner)
+    """,
+    "inner/CMakeLists.txt": """
         find_package(OpenMP REQUIRED)
-        add_library(tiny SHARED tiny.cpp)
+        add_library(tiny SHARED ../tiny.cpp)
         target_link_libraries(tiny OpenMP::OpenMP_CXX)
         install(TARGETS tiny DESTINATION tiny)
     """,
