@@ -103,7 +103,7 @@ def lock_inputs(
     earlier = read_lock(path) if path.exists() else {}
 
     def fetch(plan: Plan) -> tuple[BuildKey, list[Input]]:
-        return lock_key(plan), run_until_fetched(context, plan, upgrading=True)
+        return lock_key(plan), run_until_fetched(context, plan, relocking=True)
 
     builds: dict[BuildKey, list[Input]] = {}
     with context.scratch() as scratch:
@@ -115,7 +115,7 @@ def lock_inputs(
             )
             plan, settings = given, replace(given.settings, lock=kept if is_known else None)
             if settings != plan.settings or plan.source.awaits_fetching:
-                plan = make_plan(context, settings, fetch=True, upgrading=True)
+                plan = make_plan(context, settings, fetch=True, relocking=True)
             key, builds[key] = run_on_usable_python(context, plan, fetch)
     pinned = sorted({each for inputs in builds.values() for each in inputs})
     if any(each.kind == "python" and "://" in each.group for each in pinned):

@@ -57,7 +57,7 @@ def lock_key(plan: Plan) -> lockfile.BuildKey:
     return name, plan.profile.name, plan.python
 
 
-def with_ledger(context: Context, plan: Plan, *, upgrading: bool = False) -> Context:
+def with_ledger(context: Context, plan: Plan, *, relocking: bool = False) -> Context:
     """Return a context with a new ledger, which holds the plan to its lock file if it has one."""
     pyproject = folder / "pyproject.toml" if (folder := plan.source.project_folder) else None
     if plan.given_pins is not None:  # those of a wheelhouse, which bind only if it is locked
@@ -66,17 +66,17 @@ def with_ledger(context: Context, plan: Plan, *, upgrading: bool = False) -> Con
             plan.given_pins, relock, relock, not plan.lock, context.warn, pyproject=pyproject
         )
         return replace(context, ledger=ledger)
-    newer = context.ledger.newer if upgrading else Upgrade()
+    newer = context.ledger.newer if relocking else Upgrade()
     if plan.lock is None:
         return replace(context, ledger=Ledger(pyproject=pyproject, newer=newer))
     if not plan.lock.exists():
         raise InputError(f"There is no lock file {plan.lock}.", f"Write it with {_RELOCK}.")
     pins = lockfile.read_lock(plan.lock).get(lock_key(plan))
-    relock = _UPGRADE if upgrading else _RELOCK
+    relock = _UPGRADE if relocking else _RELOCK
     ledger = Ledger(
-        pins, relock, _RELOCK, upgrading, context.warn, pyproject=pyproject, newer=newer
+        pins, relock, _RELOCK, relocking, context.warn, pyproject=pyproject, newer=newer
     )
-    if pins is None and not upgrading:
+    if pins is None and not relocking:
         raise ledger.drift("it has no build of {} for {} and Python {}".format(*lock_key(plan)))
     return replace(context, ledger=ledger)
 

@@ -109,12 +109,12 @@ def run_pipeline(
         return output.publish(context, built, workspace, folder)
 
 
-def run_until_fetched(context: Context, plan: Plan, *, upgrading: bool = False) -> list[Input]:
+def run_until_fetched(context: Context, plan: Plan, *, relocking: bool = False) -> list[Input]:
     """Take steps 1 and 2, and return every input that the build and its test will use.
 
     Only a build shows which libraries a project asks for, so one runs if it may ask for any.
     """
-    context = with_ledger(context, plan, upgrading=upgrading)
+    context = with_ledger(context, plan, relocking=relocking)
     with open_workspace(context, plan) as workspace:
         project = workspace.copy_source(context, plan, fetch_source(context, plan), None)
         if LibrarySearch(context, plan, workspace).may_find_more:
@@ -255,7 +255,7 @@ def _repair_and_audit(context: Context, job: Job, raw: _RawWheel) -> _AuditedWhe
 
 def check_pinned_contents(context: Context) -> None:
     """Fail if the ledger has pins and a cache entry that it handed out has been altered."""
-    if context.ledger.pinned is not None or context.ledger.upgrading:
+    if context.ledger.pinned is not None or context.ledger.relocking:
         check_cache_intact(context, contents=True)
 
 

@@ -57,13 +57,13 @@ def make_plan(
     *,
     fetch: bool = False,
     pins: frozenset[Input] | None = None,
-    upgrading: bool = False,
+    relocking: bool = False,
 ) -> Plan:
     """Decide everything about a build.
 
     Without `fetch`, nothing is downloaded, so the plan of a project that is named by its release
     or its repository lacks what the project's own files say. `pins` take the place of the lock
-    file. `upgrading` allows a build that the lock file does not have yet.
+    file. `relocking` allows a build that the lock file does not have yet.
     """
     settings = _validated(settings)
     stated_profile = load_profile(
@@ -96,7 +96,7 @@ def make_plan(
         source = resolve_source(
             settings.source, settings.tree, python, release, recipes=context.recipes
         )
-    will_be_refused = settings.lock and not (source_pins or upgrading)
+    will_be_refused = settings.lock and not (source_pins or relocking)
     if fetch and source.awaits_fetching and not will_be_refused:
         source = fetch_project(context, source, python)
     settings, test_command = _with_project_settings(
@@ -131,7 +131,7 @@ def make_plan(
         given_pins=pins,
     )
     plan = _with_preferred_compiler(plan, build_pins)
-    plan, is_frozen = with_locked_tools(plan, build_pins), bool(settings.lock) and not upgrading
+    plan, is_frozen = with_locked_tools(plan, build_pins), bool(settings.lock) and not relocking
     plan = with_known_libraries(context, plan, build_pins, is_frozen=is_frozen)
 
     # What can be refused already. An archive's contents are checked once it is unpacked.

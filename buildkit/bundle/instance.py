@@ -81,7 +81,7 @@ def _run_service(
     """
     options, root = bundle.run_options, bundle.folder / ROOT
     assert options
-    pinned = Ledger(frozenset(bundle.inputs), upgrading=True)
+    pinned = Ledger(frozenset(bundle.inputs), relocking=True)
     quiet = replace(context, ledger=pinned, listener=None)
     with open_sandbox(quiet, options.profile, bundle.python, own_prefix=True) as sandbox:
         for file in filter(Path.is_file, (prefix := inside(root, PREFIX)).rglob("*")):

@@ -65,7 +65,7 @@ class Ledger:
     """The command that accepts a change."""
     upgrade: str = ""
     """The command that keeps every pin, and adds what is missing."""
-    upgrading: bool = False
+    relocking: bool = False
     """Whether new pins are being written. The old ones are then kept only where they still fit."""
     warn: Callable[[str], None] = lambda message: None
     used: set[Input] = field(default_factory=set)
@@ -79,7 +79,7 @@ class Ledger:
     @property
     def is_frozen(self) -> bool:
         """Whether a lock is in force that accepts nothing new."""
-        return self.pinned is not None and not self.upgrading
+        return self.pinned is not None and not self.relocking
 
     def omits(self, kind: Kind, group: str) -> bool:
         """Return whether a lock describes a build that went without this optional input."""
@@ -110,11 +110,11 @@ class Ledger:
         for each in sorted(inputs):
             if self.pinned is not None and each not in (pins := self.pins(each.kind, each.group)):
                 rivals = [pin for pin in pins if pin.name == each.name]
-                if self.upgrading:
+                if self.relocking:
                     rivals = [pin for pin in rivals if _is_replaced_download(pin, each)]
                 if pinned := ", ".join(map(str, rivals)):
                     raise self.drift(f"the {each.kind} input is {each}; it has {pinned}")
-                if not self.upgrading:
+                if not self.relocking:
                     raise self.lack(f"the {each.kind} input {each}")
             self.used.add(each)
 
@@ -147,7 +147,7 @@ class Ledger:
 
     def _accept_with_warning(self, inputs: Iterable[Input], what: str) -> None:
         self.pinned = frozenset([*(self.pinned or ()), *inputs])
-        if not self.upgrading:
+        if not self.relocking:
             self.warn(
                 f"buildkit's own {what} has changed since the lock file was written, so the "
                 f"result may differ. Pin it with: {self.upgrade}"

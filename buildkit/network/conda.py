@@ -85,7 +85,7 @@ def environment(
         context.step(f"Fetching {name} from conda-forge", phase="fetching")
         exact = [f"{pin.name} =={pin.version.replace('=', ' ')}" for pin in pins]
         # While a lock is renewed, its pins must also meet the specs, which may have been edited.
-        pinned = set() if context.ledger.upgrading else {pin.name for pin in pins}
+        pinned = set() if context.ledger.relocking else {pin.name for pin in pins}
         free = [spec for spec in specs if re.split(r"[^\w.-]", spec)[0] not in pinned]
         with context.lock(cache.CONDA_DOWNLOADS_LOCK):
             _install(context, name, prefix, [*free, *(exact or bounds)], glibc, arch, avoid)

@@ -343,7 +343,7 @@ def test_what_a_given_wheel_shaped_stands_in_for_nothing_else(index, install, pr
 def test_what_an_upgrade_fetched_is_used_offline(index, install, private):
     old = pin(wheel(index.folder, "a", "1"), "test: a")
     wheel(index.folder, "m", "1")
-    ledger = Ledger(frozenset([old]), upgrading=True)
+    ledger = Ledger(frozenset([old]), relocking=True)
     install("a", "m", context=replace(private, ledger=ledger))
     offline = locked(replace(private, offline=True), *ledger.used)
     assert install("a", "m", context=offline) == {"a-1", "m-1"}

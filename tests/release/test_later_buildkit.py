@@ -175,8 +175,8 @@ def test_an_upgrade_asks_the_server_though_the_cache_has_an_entry(tmp_path):
 
     first = use()
     published = {"tool": "2", "helper": "2"}
-    assert use(pinned=first, upgrading=True) == first
-    one = use(pinned=first, upgrading=True, newer=Upgrade(packages=["tool"]))
+    assert use(pinned=first, relocking=True) == first
+    one = use(pinned=first, relocking=True, newer=Upgrade(packages=["tool"]))
     assert versions(one) == {"tool": "2", "helper": "1"}
     assert versions(use(newer=Upgrade(everything=True))) == published
     fetched.clear()

@@ -341,7 +341,7 @@ def _lock_options(ledger: Ledger, built_in: Collection[Input], folder: Path) -> 
     references = [f"{pin.name}/{pin.version}#{pin.digest}" for pin in held]
     lock = {"version": "0.5", "requires": references, "build_requires": references}
     (folder / "pins.lock").write_text(json.dumps(lock))
-    return [f"--lockfile={folder / 'pins.lock'}", *(["--lockfile-partial"] * ledger.upgrading)]
+    return [f"--lockfile={folder / 'pins.lock'}", *(["--lockfile-partial"] * ledger.relocking)]
 
 
 def _check_project_recipes(ledger: Ledger, own: Iterable[Input]) -> None:
