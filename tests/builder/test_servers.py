@@ -1,6 +1,10 @@
 """Builds that lean on real servers, and on dead and silent ones."""
 
 import json
+import os
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from uuid import uuid4
 
@@ -99,15 +103,22 @@ def test_a_worker_with_another_compiler_is_left_out(cli, tmp_path):
 
 
 def test_a_worker_that_dies_during_the_build(cli, tmp_path):
-    project = write_tree(tmp_path / "project", C_PROJECT)
-    with worker(cli, tmp_path / "worker", project, *OLD_GLIBC) as distccd:
-        dying = f'execute_process(COMMAND bash -c "kill -KILL -- -{distccd.process.pid}")\n'
-        source = f'int answer(void) {{ return *"{uuid4()}"; }}'
-        write_tree(
-            project, {"CMakeLists.txt": C_PROJECT["CMakeLists.txt"] + dying, "tiny.c": source}
-        )
+    # CMake waits, once it has started, until the worker is dead.
+    started, dead = tmp_path / "started", tmp_path / "dead"
+    wait = f"touch {started}; until test -e {dead}; do sleep 0.1; done"
+    files = {
+        "CMakeLists.txt": f'{C_PROJECT["CMakeLists.txt"]}execute_process(COMMAND sh -c "{wait}")\n',
+        "tiny.c": f'int answer(void) {{ return *"{uuid4()}"; }}',
+    }
+    target = (write_tree(tmp_path / "project", C_PROJECT | files), *OLD_GLIBC)
+    with worker(cli, tmp_path / "worker", *target) as distccd, ThreadPoolExecutor() as pool:
         options = ("--no-test", "-o", tmp_path, "--distcc", distccd.address)
-        wheel = build(cli, project, *OLD_GLIBC, *options)
+        building = pool.submit(build, cli, *target, *options)
+        while not (started.exists() or building.done()):
+            time.sleep(0.1)
+        os.killpg(distccd.process.pid, signal.SIGKILL)
+        dead.touch()
+        wheel = building.result()
     assert wheel["stderr"].count("A distcc worker failed") == 1
 
 

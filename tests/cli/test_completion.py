@@ -30,7 +30,7 @@ def offers(cli, shell, line, cwd):
     [
         ("buildkit --version re", ["recipes", "render", "repair"]),
         ("buildkit audit --str", ["--strict"]),
-        ("buildkit audit --profile musll", ["musllinux_1_2"]),
+        ("buildkit audit --profile musll", ["musllinux_1_2", "musllinux_1_2-aarch64"]),
         ("buildkit recipes xg", ["xgboost"]),
     ],
 )
