@@ -11,7 +11,6 @@ import hashlib
 import itertools
 import json
 import os
-import resource
 import shutil
 import statistics
 import subprocess
@@ -21,6 +20,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
+from cpu_time import cpu_seconds
 from critical_path import work_and_chain
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
@@ -44,11 +44,6 @@ CASES = {
     "shared-cache": Case("home-with-a-shared-cache", "cold", empty=True, shares=True),
     "musl": Case("musl", "cold", empty=True, profile="musllinux_1_2"),
 }
-
-
-def cpu_seconds() -> float:
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
 
 
 def measure(case: Case, target: list[str], home: Path, output: Path, servers: list[str]) -> dict:

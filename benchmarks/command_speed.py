@@ -18,7 +18,6 @@ the CPU time. `worker` is left out, since it only prepares a server.
 
 import argparse
 import csv
-import ctypes
 import io
 import os
 import shlex
@@ -37,6 +36,8 @@ from hashlib import sha256
 from pathlib import Path
 from uuid import uuid4
 
+from cpu_time import adopt_orphans
+
 PYTHON = shlex.quote(sys.executable)
 BUILDKIT = f"{PYTHON} -m buildkit"
 PROFILE = "manylinux_2_28"
@@ -45,7 +46,6 @@ SET = "scikit-learn pandas fastapi pyarrow matplotlib"
 BUNDLED = "numpy tokenizers fastapi pyyaml"
 ERROR = "ImportError: /lib64/libc.so.6: version `GLIBC_2.34' not found (required by /a.so)\n"
 PROGRESS = "[1234/4297] Building CXX object util/CMakeFiles/util.dir/file.cpp.o\n"
-PR_SET_CHILD_SUBREAPER = 36
 
 
 @dataclass
@@ -324,7 +324,7 @@ def main() -> None:
     os.chdir(options.work)
     os.environ["BUILDKIT_HOME"] = str(Path.cwd() / "home")
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    adopt_orphans()
     print(f"{os.cpu_count()} cores, load average {os.getloadavg()[0]:.1f}")
     for part in options.parts:
         PARTS[part](options)

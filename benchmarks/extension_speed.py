@@ -9,7 +9,6 @@ Every build compiles: buildkit's folder for it is removed, and its ccache is emp
 import argparse
 import json
 import os
-import resource
 import shutil
 import statistics
 import subprocess
@@ -19,6 +18,8 @@ import time
 import zipfile
 from pathlib import Path
 from unittest import mock
+
+from cpu_time import cpu_seconds
 
 from buildkit import Context
 
@@ -45,10 +46,9 @@ for name, value in (("dumps", rows), ("loads", json.dumps(rows))):
 
 def timed(*command: object) -> tuple[float, float]:
     """CPU and wall seconds."""
-    before, started = resource.getrusage(resource.RUSAGE_CHILDREN), time.perf_counter()
+    before, started = cpu_seconds(), time.perf_counter()
     subprocess.run([sys.executable, "-m", *map(str, command)], check=True, capture_output=True)
-    after = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return sum(after[:2]) - sum(before[:2]), time.perf_counter() - started
+    return cpu_seconds() - before, time.perf_counter() - started
 
 
 def cold_home(home: Path) -> None:
