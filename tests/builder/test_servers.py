@@ -54,8 +54,10 @@ def test_binaries_come_from_a_conan_remote_and_its_password_stays_out(cli, tmp_p
 
 @pytest.mark.parametrize("family", ["gcc", "clang"])
 def test_a_distcc_worker_gives_the_same_wheel(cli, tmp_path, family):
-    # A text that no cache has seen, and an assertion, which records its file's name.
+    # A text that no cache has seen, and two ways to record its file's name. The preprocessor
+    # expands the first on the client, and the compiler the second on the worker.
     source = f'#include <assert.h>\nint answer(int a) {{ assert(a); return *"{uuid4()}"; }}'
+    source += "\nconst char *place(void) { return __builtin_FILE(); }"
     write_tree(tmp_path, {"p.toml": f'extends = "manylinux_2_17"\ncompiler.family = "{family}"'})
     project = write_tree(tmp_path / "project", C_PROJECT | {"tiny.c": f"#undef NDEBUG\n{source}"})
     target = (project, "--profile", tmp_path / "p.toml")

@@ -21,9 +21,17 @@ from buildkit.toolchain.compilers import Compilers, get_compilers
 _TRIAL_SECONDS = 10
 _PREFIX_COMMAND = "buildkit-distcc"
 # With ccache's -fpch-preprocess, a worker would get the name of a precompiled header, not its text.
+# For a preprocessed file, clang drops the prefix maps that __builtin_FILE still needs.
 _PREFIX_SCRIPT = """#!/bin/sh
 compiler=$1; shift
-for argument; do shift; [ "$argument" = -fpch-preprocess ] || set -- "$@" "$argument"; done
+for argument; do
+    shift
+    case ${{compiler##*/}}:$argument in
+        *:-fpch-preprocess) continue ;;
+        *clang*:-ffile-prefix-map=*) set -- "$@" -Xclang "-fmacro-prefix-map=${{argument#*=}}" ;;
+    esac
+    set -- "$@" "$argument"
+done
 exec {distcc}/"${{compiler##*/}}" "$@"
 """
 
