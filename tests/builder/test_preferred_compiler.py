@@ -85,7 +85,8 @@ def test_xgboost_gets_clang_unless_something_may_count_on_gcc(tmp_path, profile,
     assert plan.compiler.family == family
     assert bool(plan.tuning and plan.tuning.libgomp) == (family == "clang")
     assert family == "gcc" or not plan.tuning.precompiled  # which distcc could not take
-    assert len(plan.patches) == bool(plan.tuning) + (family == "clang")
+    release = plan.recipe.versions["3.2.0"]
+    assert len(plan.patches) == bool(plan.tuning) + len(release.clang_patches) * (family == "clang")
 
 
 def test_a_lock_and_a_cross_build_keep_gcc():
