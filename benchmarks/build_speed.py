@@ -37,7 +37,7 @@ class Case:
 
 
 CASES = {
-    "baseline": Case("baseline", "baseline", ("--no-tuning",), empty=True),
+    "baseline": Case("baseline", "baseline", ("--no-tuning", "--env=GLIBC_TUNABLES="), empty=True),
     "cold": Case("cold", "baseline", empty=True, shares=True),
     "unchanged": Case("cold", "cold"),
     "second-python": Case("cold", "cold", ("--python", "3.12")),

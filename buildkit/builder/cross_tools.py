@@ -34,13 +34,14 @@ def build_tools(context: Context, plan: Plan, workspace: Workspace) -> None:
         _copy_changed({shared / name: workspace.tools / place for name, place in places.items()})
         return
     context.note(f"First {', '.join(places)} are built for this machine.")
-    with open_workspace(context, native) as own:
+    lean = _for_tools_alone(native)
+    with open_workspace(context, lean) as own:
         own = replace(own, log=workspace.log)
-        project = own.copy_source(context, native, origin, None)
-        environment = prepare_environment(context, native, own, project)
-        clean_stale_build(context, native, own, environment)
-        with compiler_cache(native, own, environment) as ccache:
-            job = Job(native, own, project, environment, ccache.runner)
+        project = own.copy_source(context, lean, origin, None)
+        environment = prepare_environment(context, lean, own, project)
+        clean_stale_build(context, lean, own, environment)
+        with compiler_cache(lean, own, environment) as ccache:
+            job = Job(lean, own, project, environment, ccache.runner)
             cmake.configure(job).compile(list(places))
         share_tools(context, native, own)
         _copy_changed({own.build / place: workspace.tools / place for place in places.values()})
@@ -48,10 +49,10 @@ def build_tools(context: Context, plan: Plan, workspace: Workspace) -> None:
 
 def fetch_for_tools(context: Context, plan: Plan) -> None:
     """Fetch all that `build_tools` needs, without building them."""
-    native = _native_plan(context, plan)
-    with open_workspace(context, native) as own:
-        project = own.copy_source(context, native, fetch_source(context, native), None)
-        prepare_environment(context, native, own, project)
+    lean = _for_tools_alone(native := _native_plan(context, plan))
+    with open_workspace(context, lean) as own:
+        project = own.copy_source(context, lean, fetch_source(context, native), None)
+        prepare_environment(context, lean, own, project)
 
 
 def _native_plan(context: Context, plan: Plan) -> Plan:
@@ -72,6 +73,17 @@ def _native_plan(context: Context, plan: Plan) -> Plan:
     native = make_plan(replace(context, listener=None), settings)
     native = with_locked_tools(native, context.ledger.pinned or ())
     return replace(native, servers=plan.servers, built_in_profile=True)
+
+
+def _for_tools_alone(native: Plan) -> Plan:
+    """Return the plan without what the recipe says that the tools can do without.
+
+    The tools are still shared under the name of the whole plan, which native builds look for.
+    """
+    recipe = native.recipe
+    assert recipe.cross
+    lean = recipe.with_variant(recipe.cross.for_tools)
+    return replace(native, source=native.source.with_recipe(lean))
 
 
 def _copy_changed(programs: dict[Path, Path]) -> None:

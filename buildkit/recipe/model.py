@@ -194,6 +194,8 @@ class Cross(Steps):
 
     tools: dict[Name, InnerPath] = {}
     """CMake targets that the build runs, and where each lies in a native build folder."""
+    for_tools: Steps | None = None
+    """What changes in the native build that makes only those."""
 
 
 class Enclave(Table):

@@ -1,6 +1,7 @@
 """Cross builds for another CPU, and the tools that run during them."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -22,6 +23,7 @@ WITH_GENERATOR = C_PROJECT | {
     "CMakeLists.txt": """
         cmake_minimum_required(VERSION 3.18)
         project(tiny C)
+        message(STATUS "Cross: ${CMAKE_CROSSCOMPILING}, with ${LIBRARY}")
         add_executable(generator EXCLUDE_FROM_ALL generator.c)
         set(run generator)
         if(CMAKE_CROSSCOMPILING)
@@ -42,9 +44,12 @@ WITH_GENERATOR = C_PROJECT | {
 del WITH_GENERATOR["tiny.c"]
 RECIPE = {
     "recipe.toml": """
+        cmake.defines = { LIBRARY = "the library" }
+
         [cross]
         cmake.defines = { TOOLS = "{tools}" }
         tools = { generator = "generator" }
+        for_tools.cmake.defines = { LIBRARY = "nothing" }
     """,
     "tuning.toml": 'versions = ["@VERSION@"]\ntools = ["generator"]\n',
 }
@@ -77,6 +82,8 @@ def test_tools_are_built_for_this_machine_once_and_shared_with_other_profiles(cl
     env, recipe = write_recipe(tmp_path, WITH_GENERATOR, RECIPE), tmp_path / "recipe"
     first = build(cli, recipe, *ARM, "-o", tmp_path, env=env)
     assert "generator are built for this machine" in first["stderr"]
+    configured = re.findall("-- Cross: (.*)", Path(first["log"]).read_text())
+    assert configured == ["FALSE, with nothing", "TRUE, with the library"]
     assert evaluate(cli, first, "tiny.answer()", *ARM) == "8664"
     older = write_profile(tmp_path, '[libc]\nversion = "2.17"', "manylinux_2_28-aarch64")
     for options in (("--profile", older, "--python", "3.13"), OLD_GLIBC):

@@ -117,7 +117,9 @@ def install(
     own = [conanfile for folder in recipe_folders for conanfile in _recipes_in(folder)]
     home = _home(context, own, output.parent, private=afresh)
     runner = runner.with_path(conda.program(context, "perl").parent).with_env(
-        {"CONAN_HOME": str(home), "NO_COLOR": "1", "CCACHE_DISABLE": "1"}
+        {"CONAN_HOME": str(home), "NO_COLOR": "1"}
+        # Conan keeps whole packages, and builds each in a new folder, which would miss ccache.
+        | {"BUILDKIT_UNCACHED": "1"}
         # Packages outlive this build, so they must not take its date.
         | {"SOURCE_DATE_EPOCH": str(DEFAULT_EPOCH)}
         | settings.environment(context)

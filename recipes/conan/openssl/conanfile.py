@@ -39,6 +39,8 @@ class OpenSSL(ConanFile):
         get(self, urls, sha256=sha256, strip_root=True)
         # It would record the compiler's command line, with the paths of the build machine.
         replace_in_file(self, "crypto/build.info", '"$(CC) $(LIB_CFLAGS) $(CPPFLAGS_Q)"', '"cc"')
+        # Configure would spend seconds on the programs and the manual's thousand pages.
+        replace_in_file(self, "build.info", "apps util tools fuzz providers doc", "util providers")
 
     def generate(self) -> None:
         AutotoolsToolchain(self).generate()
@@ -62,7 +64,7 @@ class OpenSSL(ConanFile):
         # The folders are compiled in, so they are the target's and not Conan's.
         self.run(
             f"perl Configure {_TARGETS[str(self.settings.arch)]} no-shared no-module no-tests "
-            "-fPIC -O3 --prefix=/usr --libdir=lib --openssldir=/etc/ssl"
+            "no-makedepend -fPIC -O3 --prefix=/usr --libdir=lib --openssldir=/etc/ssl"
         )
         self.run(f"make -j{build_jobs(self)} build_libs")
 
