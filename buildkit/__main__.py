@@ -1,3 +1,3 @@
-from buildkit.cli.app import main
+from buildkit.cli.main import main
 
 main()

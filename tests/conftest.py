@@ -84,7 +84,7 @@ def cli():
             text=True,
             timeout=timeout,
         )
-        assert "buildkit/cli/app.py" not in result.stderr, result.stderr
+        assert "buildkit/cli/main.py" not in result.stderr, result.stderr
         return result
 
     return run

@@ -41,6 +41,12 @@ def test_help_imports_nothing_heavy():
     assert not loaded & {"pydantic", "rich", "jinja2", "unearth", "conan", "elftools", "rattler"}
 
 
+def test_running_in_the_sandbox_imports_no_http_client():
+    code = "import sys; from buildkit import run_in_sandbox; print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    assert "requests" not in loaded
+
+
 def test_a_public_name_imports_only_what_it_needs():
     code = "import sys; from buildkit import list_profiles; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())

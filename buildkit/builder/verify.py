@@ -32,7 +32,7 @@ from buildkit.core.errors import (
 from buildkit.core.files import text_if_readable
 from buildkit.core.redaction import mask
 from buildkit.cuda.gpus import Compute
-from buildkit.network.download import diagnose
+from buildkit.network.faults import diagnose
 from buildkit.recipe.model import Recipe
 from buildkit.toolchain.toolchain import Toolchain
 

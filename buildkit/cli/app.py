@@ -1,11 +1,7 @@
-"""The entry point, and the one place where errors become messages and exit codes."""
+"""The commands as one program, and the one place where errors become messages and exit codes."""
 
-import gc
-import os
 import re
-import signal
 import sys
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -15,7 +11,6 @@ from buildkit.cli.commands import application, build, catalog, check
 from buildkit.cli.output import print_error
 from buildkit.core.errors import BuildkitError, from_os_error
 
-_INTERRUPTED = 130
 # Typer's notation for a choice, as in <text|json>, and its notes, as in [default: 1; x>=1].
 _CHOICE = re.compile(r" [<\[]([\w|]+)[>\]]$")
 _NOTE = r"(?:required|[\d.<=]*x[<>]=[\d.]+)"
@@ -112,36 +107,16 @@ def _options(
     """Build native ML libraries for the machine they must run on, and show that they run there."""
 
 
-def main() -> None:
-    """Run the command that `sys.argv` names."""
-    # A CI runner's SIGTERM, or a closed terminal, must stop the children just as Ctrl-C does.
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) is signal.SIG_DFL:
-            signal.signal(number, signal.default_int_handler)
-    gc.set_threshold(100_000)  # the default spends much time on what imports leave behind
-    _start_reading(sys.argv[1:])
-    if sys.argv[1:]:  # a shell that is completing passes no arguments, and may need any option
-        _drop_unused_options(sys.argv[1:])
+def run(arguments: list[str]) -> None:
+    """Run the command that the arguments name, and exit with its code."""
+    if arguments:  # a shell that is completing passes none, and may need any option
+        _drop_unused_options(arguments)
     try:
         app(prog_name="buildkit")
     except (BuildkitError, OSError) as raised:
         error = from_os_error(raised) if isinstance(raised, OSError) else raised
         print_error(error)
         sys.exit(error.exit_code)
-    except KeyboardInterrupt:
-        sys.exit(_INTERRUPTED)
-    finally:
-        gc.freeze()  # so that the exit skips a last collection
-
-
-def _start_reading(arguments: list[str]) -> None:
-    """Start inflating the first wheel of an audit, which need not wait for the slow imports."""
-    wheels = [each for each in arguments if each.endswith(".whl") and os.path.isfile(each)]  # noqa: PTH113
-    if arguments[:1] == ["audit"] and wheels and not {"-h", "--help"} & {*arguments}:
-        from buildkit.binary.read import read_ahead
-
-        sys.setswitchinterval(0.0001)  # or that thread would wait 5 ms for each chunk meanwhile
-        read_ahead(Path(wheels[0]))
 
 
 def _drop_unused_options(arguments: list[str]) -> None:

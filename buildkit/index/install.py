@@ -40,7 +40,7 @@ from buildkit.index.requirements import SOURCE_OPTIONS, Line, display_url, pip_c
 from buildkit.index.resolve import Resolver
 from buildkit.index.uv_sources import check_from_index
 from buildkit.network import settings as network
-from buildkit.network.download import diagnose
+from buildkit.network.faults import diagnose
 from buildkit.network.git import Remote
 
 _ANY = frozenset([Tag("py3", "none", "any")])

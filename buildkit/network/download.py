@@ -1,19 +1,14 @@
-"""The one HTTP client: it downloads with pip's settings, retries, and checks what it gets.
-
-`diagnose` explains a failed download, its own or another program's, from the table in faults.toml.
-"""
+"""The one HTTP client: it downloads with pip's settings, retries, and checks what it gets."""
 
 import gzip
 import hashlib
 import io
 import itertools
-import re
 import shutil
 import ssl
 import tarfile
 import threading
 import time
-import tomllib
 import warnings
 import zipfile
 import zlib
@@ -21,7 +16,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 from urllib.parse import urljoin, urlsplit
 from urllib.request import url2pathname
 
@@ -32,26 +27,16 @@ from requests.utils import should_bypass_proxies
 
 from buildkit.core import files, process
 from buildkit.core.errors import (
-    BuildkitError,
     InputError,
     UnavailableError,
-    full_disk,
-    is_full_disk,
 )
+from buildkit.network.faults import diagnose, is_transient
 from buildkit.network.settings import (
     Logins,
     NetworkSettings,
     ca_bundle,
-    holds_certificate,
     pause_before,
-    read_settings,
     without_login,
-)
-
-# How requests, Conan, curl, git and CMake write an HTTP status.
-_STATUS = (
-    r"(?:HTTP status|HTTP/[\d.]+|\berror:?|\bcode|response|connection failed:|too many) ({0})\b"
-    r"|\s({0})(?: Client Error| Server Error|: [A-Z])"
 )
 
 Progress = Callable[[int, int], None]
@@ -276,51 +261,3 @@ def _download_error(what: str, url: str, error: Exception) -> DownloadError:
     # A refusal and an unknown name count as timeouts too.
     explained.unreachable = isinstance(reason, urllib3.exceptions.TimeoutError)
     return explained
-
-
-def diagnose(what: str, output: str, extra_fix: str = "") -> BuildkitError | None:
-    """Return the error for a program that failed to download `what`, if `output` shows why."""
-    if is_full_disk(output):
-        return full_disk()
-    if not (found := _find_fault(output)):
-        return None
-    fault, match = found
-    cause = fault.cause.format(status=next(filter(None, match.groups()), ""))
-    line = output[output.rfind("\n", 0, match.start()) + 1 :].partition("\n")[0].strip()
-    fixes = [fault.fix, extra_fix] if extra_fix else [fault.fix]
-    if fault.name == "server-certificate":
-        useless = (path for path in read_settings().authorities if not holds_certificate(path))
-        fixes = [*(f"Your settings name {path}, which holds no CA." for path in useless), *fixes]
-    return UnavailableError(f"Cannot download {what}: {cause}.\n{line}", "\n".join(fixes))
-
-
-def is_transient(output: str) -> bool:
-    """Return whether a program's output shows a fault that another attempt may not meet."""
-    found = _find_fault(output)
-    return bool(found and found[0].transient)
-
-
-class _Fault(NamedTuple):
-    """A known reason for a failed download. faults.toml explains the fields."""
-
-    name: str
-    cause: str
-    fix: str
-    pattern: str = ""
-    status: str = ""
-    transient: bool = False
-
-
-def _find_fault(output: str) -> tuple[_Fault, re.Match[str]] | None:
-    """Return the first known fault that the output shows, and where it does."""
-    for fault in _known_faults():
-        patterns = filter(None, (fault.status and _STATUS.format(fault.status), fault.pattern))
-        if match := re.search("|".join(patterns), output, re.IGNORECASE):
-            return fault, match
-    return None
-
-
-@cache
-def _known_faults() -> list[_Fault]:
-    tables = tomllib.loads(Path(__file__).with_name("faults.toml").read_text("utf-8"))
-    return [_Fault(name, **table) for name, table in tables.items()]

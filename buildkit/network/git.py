@@ -13,7 +13,7 @@ from buildkit.core.errors import BuildkitError, UnavailableError
 from buildkit.core.files import file_digest, text_if_readable
 from buildkit.network import conda
 from buildkit.network import settings as network
-from buildkit.network.download import diagnose, is_transient
+from buildkit.network.faults import diagnose, is_transient
 from buildkit.network.settings import Logins, without_login
 
 _CREDENTIAL_HELPER = r"""!printf 'username=%s\npassword=%s\n' "$LOGIN" "$PASSWORD"; :"""

@@ -8,6 +8,7 @@ import configparser
 import filecmp
 import os
 import shutil
+import time
 import warnings
 import zipfile
 import zlib
@@ -30,6 +31,8 @@ from buildkit.toolchain.python import TargetPython
 _LAYOUT_FORMAT = 2
 _KEPT_OF_A_KIND, _DAYS_KEPT_UNUSED = 4, 14
 _MOST_THREADS = 8
+_WORTH_REMEMBERING = 4 << 20  # bytes
+_CLOCK_TICK_SECONDS = 2  # of the coarsest file systems
 # Bytecode can depend on what its process has compiled before, so the files alone decide how they
 # are shared out among processes.
 _BYTES_FOR_A_PROCESS, _MOST_PROCESSES = 1 << 20, 4
@@ -66,16 +69,35 @@ class Distribution:
     @classmethod
     def of(cls, context: Context, wheel: Wheel, python: str) -> "Distribution":
         """Describe a wheel file. One that a build has just made is tested once, and not kept."""
+        place = wheel.path.resolve()
+        is_kept = not any(place.is_relative_to(context.home / it) for it in ("builds", "tmp"))
+        sha256 = _remembered_digest(context, wheel) if is_kept else wheel.sha256
 
         def lay_out(prefix: Path) -> None:
             unpack(wheel.path, prefix, python)
-            if file_digest(wheel.path) != wheel.sha256:  # or it would pass for the earlier one
+            if file_digest(wheel.path) != sha256:  # or it would pass for the earlier one
                 cause = f"{wheel.path} has changed since this command started."
                 raise InputError(cause, "Run the command again.")
 
-        place = wheel.path.resolve()
-        is_kept = not any(place.is_relative_to(context.home / it) for it in ("builds", "tmp"))
-        return cls(wheel.project, wheel.sha256, lay_out, is_kept)
+        return cls(wheel.project, sha256, lay_out, is_kept)
+
+
+def _remembered_digest(context: Context, wheel: Wheel) -> str:
+    """Return a wheel's SHA-256. A large file is read again only once its status has changed.
+
+    Every write sets the status's `st_ctime`, which no program can set back. A file that is
+    seconds old is not remembered, since a write within one tick of the clock would leave no trace.
+    """
+    status = wheel.path.stat()
+    if status.st_size < _WORTH_REMEMBERING or time.time() - status.st_ctime < _CLOCK_TICK_SECONDS:
+        return wheel.sha256
+
+    def remember(folder: Path) -> None:
+        (folder / "sha256").write_text(file_digest(wheel.path))
+
+    key = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    with cached_tree(context, f"digest-{fingerprint(wheel.path.resolve())}", key, remember) as kept:
+        return (kept / "sha256").read_text()
 
 
 def unpack(wheel: Path, prefix: Path, python: str) -> None:

@@ -16,7 +16,7 @@ from buildkit.core.errors import BuildkitError, InputError, UnavailableError
 from buildkit.core.ledger import Input
 from buildkit.core.toml import read_toml
 from buildkit.network import settings as network
-from buildkit.network.download import diagnose
+from buildkit.network.faults import diagnose
 
 CARGO_CONFIGS = ("config.toml", "config")
 _USERS_FILES = (*CARGO_CONFIGS, "credentials.toml", "credentials")

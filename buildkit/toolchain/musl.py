@@ -27,7 +27,7 @@ from buildkit.core.ledger import Input
 from buildkit.core.process import CONAN, link_cmake_and_ninja
 from buildkit.core.versions import version_key
 from buildkit.network import conda, settings
-from buildkit.network.download import diagnose
+from buildkit.network.faults import diagnose
 from buildkit.network.settings import apt_mirrors
 from buildkit.target.host import default_jobs
 from buildkit.target.profile import Arch, Profile

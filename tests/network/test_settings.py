@@ -14,7 +14,7 @@ from buildkit.core import process
 from buildkit.core.process import CONAN, link_cmake_and_ninja
 from buildkit.network import settings as network
 from buildkit.network.conda import Channel
-from buildkit.network.download import diagnose
+from buildkit.network.faults import diagnose
 from buildkit.network.settings import ca_bundle
 from tests.support.projects import write_tree
 from tests.support.servers import unusable

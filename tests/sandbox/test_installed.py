@@ -3,11 +3,13 @@
 import os
 import threading
 import time
+from hashlib import sha256
 from uuid import uuid4
 
 import pytest
 
 from buildkit import CheckFailedError, Context, InputError, prune_cache, smoke_test
+from buildkit.binary.wheel import Wheel, read_wheel
 from buildkit.sandbox import installed
 from buildkit.sandbox.sandbox import Sandbox
 from tests.support import indexes
@@ -51,6 +53,28 @@ def test_a_rebuilt_wheel_is_installed_anew_and_old_ones_do_not_pile_up(name, tmp
         wheel = indexes.wheel(tmp_path, name, text=f"print('build', {number})")
         assert f"build {number}" in smoke_test(wheel, PROFILE).output
     assert len(copies_of(name)) == 4
+
+
+def test_a_wheel_is_hashed_again_only_if_it_was_written_to(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(installed, "_WORTH_REMEMBERING", 0)
+    monkeypatch.setattr(installed, "_CLOCK_TICK_SECONDS", 0)
+    wheel = indexes.wheel(tmp_path, name)
+    original, before = wheel.read_bytes(), wheel.stat()
+
+    def digest():
+        return installed.Distribution.of(Context(), read_wheel(wheel), "3.11").sha256
+
+    assert digest() == sha256(original).hexdigest()
+    with monkeypatch.context() as unread:
+        unread.setattr(installed, "file_digest", None)
+        unread.delattr(Wheel, "sha256")
+        assert digest() == sha256(original).hexdigest()
+
+    time.sleep(0.02)  # past a tick of the kernel's clock
+    edited = original[:10] + bytes([original[10] ^ 1]) + original[11:]  # a member's time
+    wheel.write_bytes(edited)
+    os.utime(wheel, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert digest() == sha256(edited).hexdigest()
 
 
 def test_no_test_can_change_what_the_next_one_sees(name, tmp_path):

@@ -217,7 +217,7 @@ def test_a_wheel_of_the_user_that_pip_would_prefer_is_not_passed_over(make, tmp_
 # Runs the command, and kills it at its Nth renaming or removal of a file in ./wheels.
 KILLED_AT = """
 import os, sys
-from buildkit.cli.app import main
+from buildkit.cli.main import main
 left = [int(sys.argv.pop(1))]
 def count(event, arguments):
     if event in ("os.rename", "os.remove") and "/wheels/" in (path := str(arguments[0])):

@@ -25,7 +25,7 @@ from buildkit.core.ledger import Input, Ledger
 from buildkit.core.process import CONAN
 from buildkit.explain.failures import first_error, step_failure
 from buildkit.network import conda, settings
-from buildkit.network.download import diagnose
+from buildkit.network.faults import diagnose
 from buildkit.recipe.model import Conan
 from buildkit.records.migrate import CONAN_WITHOUT_NAMESPACE, conan_pins_without_namespace
 from buildkit.target.profile import Profile
