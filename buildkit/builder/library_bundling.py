@@ -46,7 +46,7 @@ _NEVER_BUNDLED = {"libGL.so.1", "libatomic.so.1"}  # a driver's front, and one w
 
 
 @dataclass(frozen=True)
-class Staged:
+class ReadyToBundle:
     """A raw wheel with the plugins and data of its libraries, and those libraries to bundle."""
 
     wheel: Path
@@ -63,24 +63,24 @@ class Staged:
         return {copy: origin for copy, origin in found.items() if origin}
 
 
-def stage_libraries(job: Job, wheel: Path) -> Staged:
+def prepare_libraries(job: Job, wheel: Path) -> ReadyToBundle:
     """Prepare the libraries from conda-forge that a raw wheel needs, for the repair to bundle."""
     prefix = job.environment.libraries
-    return _Stager(job, prefix).stage(wheel) if prefix else Staged(wheel)
+    return _Preparer(job, prefix).prepare(wheel) if prefix else ReadyToBundle(wheel)
 
 
-class _Stager:
+class _Preparer:
     """Writes the edited copies and the helper libraries into a folder of the workspace."""
 
     def __init__(self, job: Job, prefix: Path) -> None:
         self._job, self._prefix, self._target = job, prefix, load_target(job.plan.profile)
-        self._folder = job.workspace.empty("staged-libraries")
+        self._folder = job.workspace.empty("prepared-libraries")
         self._available, self._known = shared_libraries(prefix), installed_libraries(prefix)
         self._paths = _USUAL_PATHS | {k: v for it in self._known for k, v in it.paths.items()}
         self._renamed: dict[Path, tuple[str, str]] = {}
         """For a library, the old and the new name of a variable that it reads."""
 
-    def stage(self, wheel: Path) -> Staged:
+    def prepare(self, wheel: Path) -> ReadyToBundle:
         job, target, folder = self._job, self._target, self._folder
         if not job.plan.as_library:
             wheel = self._with_plugins_and_data(wheel)
@@ -98,7 +98,7 @@ class _Stager:
             job.runner.run("Bundling", [strip, "--strip-debug", folder / soname])
         self._try_other_places([copy for copy in copies if copy.name not in replaced])
         helpers = dict.fromkeys(folder.glob("libbuildkit_*.so"))
-        return Staged(wheel, (folder,), helpers | copies, replaced)
+        return ReadyToBundle(wheel, (folder,), helpers | copies, replaced)
 
     def _to_bundle(self, binaries: Iterable[ElfFacts]) -> dict[str, Path]:
         """Return, by soname, the available libraries that must be bundled for these binaries."""
@@ -130,7 +130,7 @@ class _Stager:
         if not (owners := [each for each in self._known if each.bundle]):
             return wheel
         needs = {member: self._to_bundle([elf]) for member, elf in wheel_binaries(wheel).items()}
-        name, tree = WheelName.of(wheel), self._job.workspace.empty("staged-wheel")
+        name, tree = WheelName.of(wheel), self._job.workspace.empty("prepared-wheel")
         libs = tree / f"{name.project}.libs"
         unpack(wheel, tree)
         for library in owners:
@@ -183,8 +183,8 @@ class _Stager:
 
         That goes for all of them, since curl leaves it to OpenSSL to open the certificates.
         """
-        paths = [path.encode() for path in _OTHER_PLACES]
-        if not any(path in copy.read_bytes() for copy in copies for path in paths):
+        contents = map(Path.read_bytes, copies)
+        if not any(path.encode() in content for content in contents for path in _OTHER_PLACES):
             return
         pairs = [(path, other) for path, others in _OTHER_PLACES.items() for other in others]
         rows = ",".join(f'{{"{path}","{other}"}}' for path, other in pairs)
@@ -200,7 +200,7 @@ class _Stager:
                 self._patch(copy, "--add-needed", helper.name)
 
     def _compile_helper(self, name: str, source: str, defines: Mapping[str, str]) -> Path:
-        """Compile a source in toolchains/ into a library among the staged ones."""
+        """Compile a source in toolchains/ into a library among the edited ones."""
         helper, compiler = self._folder / f"libbuildkit_{name}.so", self._job.environment.files.cc
         flags = ["-shared", "-fPIC", "-s", f"-Wl,-soname,{helper.name}"]
         flags += [f"-D{key}={value}" for key, value in defines.items()]

@@ -24,7 +24,7 @@ from buildkit.builder.drivers import Compiled, Job, choose_driver, tools_of
 from buildkit.builder.drivers.library import fetch_java_side
 from buildkit.builder.env.prepare import ask_for_dependencies, isolation_of, prepare_environment
 from buildkit.builder.inputs import fetch_source, with_ledger
-from buildkit.builder.library_bundling import stage_libraries
+from buildkit.builder.library_bundling import prepare_libraries
 from buildkit.builder.library_search import LibrarySearch
 from buildkit.builder.outputs import BuiltWheel, Output, Result
 from buildkit.builder.plan import Plan, Workspace, open_workspace
@@ -235,15 +235,15 @@ def _repair_and_audit(context: Context, job: Job, raw: _RawWheel) -> _AuditedWhe
     plan, environment, compiled = job.plan, job.environment, raw.compiled
     context.step("Repairing and auditing the wheel", "repairing")
     with context.scratch() as scratch:
-        staged = stage_libraries(job, raw.path)
-        repair = Repair(staged.wheel, scratch, plan.profile, plan.provided)
+        ready = prepare_libraries(job, raw.path)
+        repair = Repair(ready.wheel, scratch, plan.profile, plan.provided)
         from_host = verify.host_compiled_files(environment.toolchain, scratch)
         _fail_unless_allowed(from_host, plan.settings, "allow_host_compiler")
         for warning in (warnings := [*raw.warnings, *from_host]):
             context.warn(warning)
-        folders = [*plan.library_dirs, *staged.folders, *compiled.library_folders]
-        repair.fix_binaries([*folders, *environment.library_folders], replaced=staged.replaced)
-        bundled = staged.origins_of(repair.bundled)
+        folders = [*plan.library_dirs, *ready.folders, *compiled.library_folders]
+        repair.fix_binaries([*folders, *environment.library_folders], replaced=ready.replaced)
+        bundled = ready.origins_of(repair.bundled)
         top = job.project.cmake_folder
         vendored = {name: top / place for name, place in plan.recipe.vendored.items()}
         add_sbom_and_licences(

@@ -1,7 +1,6 @@
 """Turn a failed search into a conflict: the requirements that no release meets, also in words."""
 
 from collections.abc import Sequence
-from copy import copy
 from typing import NamedTuple
 
 from packaging.requirements import Requirement
@@ -9,7 +8,7 @@ from packaging.specifiers import SpecifierSet
 
 from buildkit.index.releases import Fix, ProjectReleases, Reason
 from buildkit.index.request import Need
-from buildkit.index.requirements import Line
+from buildkit.index.requirements import Line, without_marker
 from buildkit.index.search import Candidate, Catalog, NoSolutionError
 
 
@@ -69,12 +68,6 @@ def describe_conflict(error: NoSolutionError, catalog: Catalog) -> Conflict:
 def describe_line(line: Line) -> str:
     """Return a user's requirement or constraint with its place."""
     return f"{line.where or 'the request'} has {without_marker(line.requirement)}"
-
-
-def without_marker(wanted: Requirement) -> str:
-    """Return a requirement without its marker."""
-    (bare := copy(wanted)).marker = None
-    return str(bare)
 
 
 def _merged(limits: Sequence[_Limit]) -> SpecifierSet:

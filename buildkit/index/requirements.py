@@ -6,6 +6,7 @@ import shlex
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from copy import copy
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NoReturn
@@ -69,6 +70,17 @@ class Line:
     """Files that a lock names, beside those of the indexes."""
     is_locked: bool = False
     """Whether a lock lists it. It is then taken as it stands, and its dependencies are not read."""
+
+
+def name_of(wanted: Line | Requirement) -> str:
+    """Return the normalised name of the required project."""
+    return canonicalize_name((wanted.requirement if isinstance(wanted, Line) else wanted).name)
+
+
+def without_marker(wanted: Requirement) -> Requirement:
+    """Return a copy of the requirement that applies everywhere."""
+    (bare := copy(wanted)).marker = None
+    return bare
 
 
 @dataclass(frozen=True)

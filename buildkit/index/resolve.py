@@ -22,11 +22,11 @@ from unearth import Link
 from buildkit.binary.wheel import Metadata
 from buildkit.core.errors import InputError
 from buildkit.index.client import File
-from buildkit.index.conflict import Conflict, describe_conflict, describe_line, without_marker
+from buildkit.index.conflict import Conflict, describe_conflict, describe_line
 from buildkit.index.finder import Finder, Prefetcher, is_tree
 from buildkit.index.releases import Fix, Policy, ProjectReleases, Reason, needs_python
 from buildkit.index.request import Need, ResolveRequest, follow
-from buildkit.index.requirements import UNNAMED, Line, display_url
+from buildkit.index.requirements import UNNAMED, Line, display_url, name_of, without_marker
 from buildkit.index.search import Candidate, NoSolutionError, Search
 from buildkit.network.settings import without_login
 
@@ -71,9 +71,9 @@ class Resolver:
             )
         ]
         self.roots = [each.requirement for each in self.wanted]
-        self._locked = {_name(each.requirement) for each in self.wanted if each.is_locked}
+        self._locked = {name_of(each) for each in self.wanted if each.is_locked}
         for line in (it for it in (*self.wanted, *constraints) if target.applies(it.requirement)):
-            self._lines[name := _name(line.requirement)].append(line)
+            self._lines[name := name_of(line)].append(line)
             if line.requirement.url:
                 self._urls.setdefault(name, line.requirement.url)
 
@@ -144,7 +144,7 @@ class Resolver:
             found = self.requirements(name, chosen[name], extra) if name in chosen else []
             if name not in self._locked:
                 return found
-            return [_without_limit(each) for each in found if _name(each) in chosen]
+            return [_without_limit(each) for each in found if name_of(each) in chosen]
 
         return follow(roots, requirements_of)
 
@@ -152,7 +152,7 @@ class Resolver:
         """Return for each project the versions that the user and the rest of the set allow."""
         limits = {name: self.releases(name).specifier for name in chosen}
         for _, wanted in self.needs(chosen, self.roots):
-            if (name := _name(wanted)) in limits:
+            if (name := name_of(wanted)) in limits:
                 limits[name] &= wanted.specifier
         return limits
 
@@ -172,10 +172,10 @@ class Resolver:
         if version in releases.ruled_out:  # by its metadata, which has only just been read
             return releases.ruled_out[version].text
         for each in wanted:
-            if other := chosen.get(_name(each)):
+            if other := chosen.get(name_of(each)):
                 is_met = each.specifier.contains(other.version, prereleases=True)
             else:
-                is_met = bool(each.url or self.lookup(_name(each)).newest_wheel(each.specifier))
+                is_met = bool(each.url or self.lookup(name_of(each)).newest_wheel(each.specifier))
             if not is_met:
                 return f"it needs {each.name}{each.specifier}"
         return "it does not fit the rest of the set"
@@ -185,7 +185,7 @@ class Resolver:
         releases = self.releases(name)
         demands = [(describe_line(it), it.requirement) for it in self._lines[name]]
         for by, wanted in dict.fromkeys(self.needs(chosen, self.roots)):
-            if by not in ("", name) and _name(wanted) == name:
+            if by not in ("", name) and name_of(wanted) == name:
                 demands.append(
                     (f"{by} {chosen[by].version} needs {without_marker(wanted)}", wanted)
                 )
@@ -335,19 +335,19 @@ class Resolver:
         """Start fetching the likeliest release of each project, and of all that those need."""
 
         def fetch(wanted: Requirement) -> None:
-            releases = self.lookup(name := _name(wanted))
+            releases = self.lookup(name := name_of(wanted))
             for file in releases.candidates(releases.specifier & wanted.specifier)[:1]:
                 for extra in ("", *wanted.extras) if file.tags else ():
                     needed = self._requirements(releases, file, extra)
                     self._look_ahead(() if name in self._locked else needed)
 
         for each in requirements:
-            if not (each.url or (name := _name(each)) in self._urls or name in self._left_out):
+            if not (each.url or (name := name_of(each)) in self._urls or name in self._left_out):
                 self._work.soon((name, *sorted(each.extras)), partial(fetch, each))
 
     def _is_searched(self, wanted: Requirement) -> bool:
         """Return whether the project takes part, as it does unless only a build can identify it."""
-        url = self._urls.get(name := _name(wanted), wanted.url)
+        url = self._urls.get(name := name_of(wanted), wanted.url)
         return name not in self._left_out and not (url and not self._identify(name, url)[1])
 
     def _identify(self, name: str, url: str) -> tuple[str, File | None]:
@@ -363,7 +363,7 @@ class Resolver:
         """Make a line's address its project's only release, and return the line without it."""
         if not (url := line.requirement.url):
             return line
-        name, file = self._identify(_name(line.requirement), url)
+        name, file = self._identify(name_of(line), url)
         if file and (other := self._urls.setdefault(name, url)) != url:
             both = f"{display_url(other)} and {display_url(url)}"
             raise InputError(f"Both {both} are {name}.", "Give only one of them.")
@@ -385,14 +385,14 @@ class Resolver:
         ]
         for each in wanted:
             if each.url:
-                self._urls.setdefault(_name(each), each.url)
+                self._urls.setdefault(name_of(each), each.url)
         return wanted
 
     def _note_unbuilt(self, chosen: Chosen) -> bool:
         """Note the required sources that only a build can identify. Return whether any is new."""
         before = len(self._left_out)
         for _, wanted in self.needs(chosen, self.roots):
-            url = self._urls.get(name := _name(wanted), wanted.url)
+            url = self._urls.get(name := name_of(wanted), wanted.url)
             if url and name not in self._left_out and not self._is_searched(wanted):
                 self._add_unbuilt(name, Link(url), Line(wanted, ""))
         return len(self._left_out) > before
@@ -417,10 +417,6 @@ def _is_settled(chosen: Candidate) -> bool:
 
 def _to_build(found: Found) -> set[str]:
     return {name for name, each in found.items() if not each.file.tags}
-
-
-def _name(wanted: Requirement) -> str:
-    return canonicalize_name(wanted.name)
 
 
 def _without_limit(wanted: Requirement) -> Requirement:

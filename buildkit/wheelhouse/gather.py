@@ -54,15 +54,12 @@ class Gatherer:
         """Those of them that have been yanked, by name and version."""
         self.failures: dict[str, BuildkitError] = {}
         """The error of each package whose wheel could not be made."""
+        self.has_planned = False
+        """Whether the set comes from the resolver, and not from a record."""
 
     @property
     def wheels(self) -> dict[str, Path]:
         return {each.name: self.store.path(each) for each in self.house.packages if each.wheel}
-
-    @property
-    def has_planned(self) -> bool:
-        """Whether the set comes from the resolver, and not from a record."""
-        return bool(self.with_wheels)
 
     def using_indexes(self) -> AbstractContextManager[object]:
         """Return a block in which builds and tests follow the request's index settings too."""
@@ -135,6 +132,7 @@ class Gatherer:
             findings=self._auditor.findings_before_building(packages) if is_dry_run else {},
             why=why,
         )
+        self.has_planned = True
 
     def make_wheels(self) -> None:
         """Get each package's wheel. One that fails stops no other, and is noted in `failures`.

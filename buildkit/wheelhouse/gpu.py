@@ -16,9 +16,10 @@ from buildkit.cuda.packages import cuda_of_release, cuda_of_requirement, variant
 from buildkit.cuda.releases import driver_for_runtime, known_releases, last_cuda_for
 from buildkit.index.client import File
 from buildkit.index.releases import Fix, Reason
+from buildkit.index.requirements import name_of
 from buildkit.index.resolve import Chosen, Resolver
 from buildkit.recipe.catalog import known_about
-from buildkit.wheelhouse.request import WheelhouseRequest, name_of
+from buildkit.wheelhouse.request import WheelhouseRequest
 
 _MOST_SILENT = 5
 """How many releases that name no CUDA are looked past, for an older one that names another."""

@@ -21,7 +21,7 @@ from buildkit.core.errors import BuildFailedError, BuildkitError, CheckFailedErr
 from buildkit.core.files import source_date_epoch
 from buildkit.core.ledger import Input, Ledger
 from buildkit.core.redaction import redact
-from buildkit.index.requirements import Line
+from buildkit.index.requirements import Line, name_of
 from buildkit.recipe.catalog import check_not_known_to_fail
 from buildkit.records.output_folder import WHEELHOUSE_RECORD
 from buildkit.repair.wheel import repair_wheel
@@ -30,7 +30,6 @@ from buildkit.wheelhouse.request import (
     RELOCK,
     WheelhouseRequest,
     concealed_setting,
-    name_of,
     recorded_address,
 )
 from buildkit.wheelhouse.settings import as_package_advice

@@ -18,13 +18,14 @@ from buildkit.core.process import in_parallel
 from buildkit.index.client import DOWNLOADS_AT_ONCE, File, filename_of, hashes_of
 from buildkit.index.finder import is_tree
 from buildkit.index.releases import Fix, Policy, Reason
+from buildkit.index.requirements import name_of
 from buildkit.index.resolve import Chosen, Resolver
 from buildkit.recipe.model import Recipe
 from buildkit.wheelhouse.audit import NUMPY, SetAuditor, adapt_published
 from buildkit.wheelhouse.gpu import VariantChooser
 from buildkit.wheelhouse.make import WheelMaker, canonical_requirements
 from buildkit.wheelhouse.record import Package, PassedOver
-from buildkit.wheelhouse.request import WheelhouseRequest, name_of
+from buildkit.wheelhouse.request import WheelhouseRequest
 from buildkit.wheelhouse.store import PackageFinder
 
 

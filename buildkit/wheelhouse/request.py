@@ -26,7 +26,7 @@ from buildkit.core.versions import patch_releases, without_patch
 from buildkit.index import requirements
 from buildkit.index.client import as_url, filename_of
 from buildkit.index.request import ResolveRequest
-from buildkit.index.requirements import SOURCE_OPTIONS, UNNAMED, Line
+from buildkit.index.requirements import SOURCE_OPTIONS, UNNAMED, Line, name_of, without_marker
 from buildkit.index.uv_sources import check_from_index
 from buildkit.network import settings as network
 from buildkit.network.settings import (
@@ -277,9 +277,8 @@ def read_request(
 
     def for_target(lines: Sequence[Line]) -> Iterator[Line]:
         for line in (each for each in lines if target.applies(each.requirement)):
-            (bare := copy(line.requirement)).marker = None
             hashes = frozenset() if settings.ignore_hashes else line.hashes
-            yield replace(line, requirement=bare, hashes=hashes)
+            yield replace(line, requirement=without_marker(line.requirement), hashes=hashes)
 
     build, take = (frozenset(map(canonicalize_name, it)) for it in (settings.build, settings.take))
     if both := sorted(build & take):
@@ -383,11 +382,6 @@ def _needed_by(package: Package, others: Sequence[Package]) -> list[Package]:
     """Return what it requires, directly or not. If only its build can tell, that may be any."""
     found = package.dependencies(others) if package.version else others
     return [each for each in found if each.version and each.name != package.name]
-
-
-def name_of(wanted: Line | Requirement) -> str:
-    """Return the normalised name of the required project."""
-    return canonicalize_name((wanted.requirement if isinstance(wanted, Line) else wanted).name)
 
 
 def recorded_address(url: str) -> str:
