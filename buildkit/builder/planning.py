@@ -295,8 +295,8 @@ def _tuning(
 def _with_preferred_compiler(plan: Plan, pins: Collection[Input]) -> Plan:
     """Return the plan with clang, if the release prefers it and nothing may count on gcc.
 
-    The wheel keeps gcc's OpenMP runtime. It is built without precompiled headers, since clang's
-    would keep every file away from distcc's workers.
+    The wheel keeps gcc's OpenMP runtime. A build with distcc workers goes without precompiled
+    headers, since clang's would keep every file away from them.
     """
     profile, wanted, recipe = plan.profile, plan.profile.compiler, plan.recipe
     release = recipe.versions.get(plan.source.selection.version or "")
@@ -310,7 +310,8 @@ def _with_preferred_compiler(plan: Plan, pins: Collection[Input]) -> Plan:
     if any(tools.compiler.startswith("gcc") for tools in locked):
         return plan
     compiler = choose_compilers(profile, {"clang": recipe.needs.compilers.get("clang", "0")})
-    tuning = plan.tuning.model_copy(update={"libgomp": True, "precompiled": ()})
+    precompiled = () if plan.servers.workers else plan.tuning.precompiled
+    tuning = plan.tuning.model_copy(update={"libgomp": True, "precompiled": precompiled})
     patches = (*plan.patches, *(Patch(file=file) for file in release.clang_patches))
     return replace(plan, compiler=compiler, tuning=tuning, patches=patches)
 

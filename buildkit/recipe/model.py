@@ -146,7 +146,10 @@ class Release(Steps):
     """Of an archive that is not on the package index."""
     python: Specifier = ""
     prefers_clang: bool = False
-    """Its tuned build compiles faster with clang, to code that is no slower."""
+    """Its tuned build compiles faster with clang, to code that is no slower.
+
+    Its precompiled headers must not change that code, since a build with distcc leaves them out.
+    """
     clang_patches: tuple[RecipeFile, ...] = ()
     """What that build needs for its code to be no slower."""
 

@@ -84,9 +84,13 @@ def test_xgboost_gets_clang_unless_something_may_count_on_gcc(tmp_path, profile,
     plan = plan_wheel("xgboost==3.2.0", target, **options)
     assert plan.compiler.family == family
     assert bool(plan.tuning and plan.tuning.libgomp) == (family == "clang")
-    assert family == "gcc" or not plan.tuning.precompiled  # which distcc could not take
     release = plan.recipe.versions["3.2.0"]
     assert len(plan.patches) == bool(plan.tuning) + len(release.clang_patches) * (family == "clang")
+
+
+def test_clangs_precompiled_headers_give_way_to_distcc():
+    assert plan_wheel("xgboost==3.2.0", "manylinux_2_28").tuning.precompiled
+    assert not plan_wheel("xgboost==3.2.0", "manylinux_2_28", distcc="127.0.0.1").tuning.precompiled
 
 
 def test_a_lock_and_a_cross_build_keep_gcc():
