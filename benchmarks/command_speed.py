@@ -20,6 +20,7 @@ import argparse
 import csv
 import io
 import os
+import re
 import shlex
 import shutil
 import statistics
@@ -37,6 +38,8 @@ from pathlib import Path
 from uuid import uuid4
 
 from cpu_time import adopt_orphans
+
+import buildkit
 
 PYTHON = shlex.quote(sys.executable)
 BUILDKIT = f"{PYTHON} -m buildkit"
@@ -266,7 +269,7 @@ COMMANDS = {
     "profiles": "list_profiles()",
     "recipes": "list_recipes()",
     "cache": "cache_usage()",
-    "--help": "pass",
+    "--help": "import buildkit",
 }
 
 
@@ -280,7 +283,9 @@ def time_commands(options: argparse.Namespace) -> None:
         if options.command and name not in options.command:
             continue
         command, code = f"{BUILDKIT} {words}", int(name in ("doctor", "explain"))
-        script = f"from pathlib import Path; from buildkit import *; {call}"
+        used = [each for each in re.findall(r"(\w+)\(", call) if each in buildkit.__all__]
+        imports = [f"from buildkit import {each}" for each in used]
+        script = "; ".join(["from pathlib import Path", *imports, call])
         function = f"{PYTHON} -c {shlex.quote(script)}"
         on_new_input(1, command, code)  # which fetches what it needs
         print(words)

@@ -16,11 +16,13 @@ from typing import BinaryIO
 
 from buildkit.core.files import file_digest, replacing, scan_tree, write_if_changed
 from buildkit.core.ledger import Input
+from buildkit.core.process import in_parallel
 
 CONDA_DOWNLOADS_LOCK = "downloads-conda"
 INSTALLED = "installed"
 """The folder of installed wheels and of trees made of them. Each is held only while borrowed."""
 _COMPLETE, _INPUTS, _FILES = ".complete", ".inputs.json", ".files.json"
+_READERS = 4
 _held: dict[Path, BinaryIO] = {}
 
 _AN_ENTRY = rb"(?=/\w+/[^/\0\n]+-[0-9a-f]{12})"  # what follows the home in an entry's path
@@ -79,16 +81,25 @@ def find_damaged_file(entry: Path, *, contents: bool) -> Path | None:
         files = json.loads((entry / _FILES).read_bytes())
     except (OSError, ValueError):
         return entry / _FILES
-    for name, (size, digest) in files.items():
-        path = f"{entry}/{name}"  # a Path for each would take longer than the check
-        try:
-            if os.lstat(path).st_size != size or (
-                contents and digest and file_digest(path) != digest
-            ):
+
+    def first_damaged(names: Iterable[str]) -> Path | None:
+        for name in names:
+            path = f"{entry}/{name}"  # a Path for each would take longer than the check
+            size, digest = files[name]
+            try:
+                if os.lstat(path).st_size != size or (
+                    contents and digest and file_digest(path) != digest
+                ):
+                    return Path(path)
+            except OSError:
                 return Path(path)
-        except OSError:
-            return Path(path)
-    return None
+        return None
+
+    if not contents:
+        return first_damaged(files)
+    by_size = sorted(files, key=files.get)
+    shares = [by_size[start::_READERS] for start in range(_READERS)]
+    return next(filter(None, in_parallel(first_damaged, shares, _READERS)), None)
 
 
 def hold(entry: Path) -> None:

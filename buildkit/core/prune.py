@@ -1,5 +1,6 @@
 """Measure the cache in BUILDKIT_HOME, prune it, and find damage in it."""
 
+import os
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -173,7 +174,7 @@ def _delete(path: Path) -> int:
         make_writable(path)
         cache.unseal(path)
     freed = 0
-    for file in _files(path):
+    for file in [path] if path.is_file() or path.is_symlink() else walk_files(path):
         if file != path / "ccache.conf":  # the user's
             status = file.lstat()
             freed += status.st_blocks * 512 if status.st_nlink == 1 else 0
@@ -184,14 +185,15 @@ def _delete(path: Path) -> int:
 
 
 def _size(folder: Path, seen: set[int]) -> int:
+    """Return the disk space of the files that are not yet `seen`, and add their inodes to that."""
+    if folder.is_file() or folder.is_symlink():
+        files: Iterable[str] = [str(folder)]
+    else:  # as strings, since a Path for each would take most of the time
+        files = (f"{parent}/{name}" for parent, _, names in os.walk(folder) for name in names)
     total = 0
-    for file in _files(folder):
+    for file in files:
         with suppress(FileNotFoundError):  # a running build deletes files as we go
-            if (status := file.lstat()).st_ino not in seen:
+            if (status := os.lstat(file)).st_ino not in seen:
                 seen.add(status.st_ino)
                 total += status.st_blocks * 512
     return total
-
-
-def _files(path: Path) -> Iterable[Path]:
-    return [path] if path.is_file() or path.is_symlink() else walk_files(path)

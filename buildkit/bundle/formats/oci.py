@@ -36,7 +36,7 @@ from buildkit.sandbox.installed import cached_tree
 from buildkit.target.load import load_profile
 from buildkit.target.profile import Profile, Python
 
-_LAYER_FORMAT = 1
+_LAYER_FORMAT = 2
 _TYPE = "application/vnd.oci.image"
 _COMPRESSIONS = {b"\x1f\x8b\x08": "+gzip", b"\x28\xb5\x2f": "+zstd"}
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}

@@ -1,20 +1,27 @@
 """`--as tar`: the bundle's folder as an archive. Images are made of the same kind of tar file."""
 
-import gzip
 import io
 import stat
+import struct
 import tarfile
-from collections.abc import Mapping
+import zlib
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
+from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
+from typing import IO, cast
 
 from buildkit.bundle import stage
 from buildkit.bundle.application import Application, Format
 from buildkit.core.context import Context
 from buildkit.core.files import source_date_epoch
+from buildkit.core.process import thread_pool
 
 _GZIP_LEVEL = 3  # much quicker than the default, and little larger
+_GZIP_HEADER = b"\x1f\x8b\x08\0\0\0\0\0\0\xff"  # with no name, time or system
 _CHUNK_BYTES = 1 << 20
+_THREADS = 8
 
 Members = Mapping[str, Path | bytes]
 """What goes into an archive, by its name there: a file, folder or link, or a file's bytes."""
@@ -45,7 +52,7 @@ def members_of(top: Path, name: str) -> dict[str, Path]:
     return found
 
 
-def write_members(members: Members, stream: IO[bytes] | gzip.GzipFile) -> None:
+def write_members(members: Members, stream: IO[bytes]) -> None:
     """Write a tar file whose bytes depend on neither the machine, the user nor the clock."""
     with tarfile.TarFile(
         fileobj=stream, mode="w", encoding="utf-8", copybufsize=_CHUNK_BYTES
@@ -78,6 +85,47 @@ def mode_of(path: Path) -> int:
     return 0o755 if mode & stat.S_IXUSR else 0o644
 
 
-def compressing(stream: IO[bytes]) -> gzip.GzipFile:
-    """Return a gzip stream with no name or time. It is zlib's, as ISA-L's may vary with the CPU."""
-    return gzip.GzipFile("", "wb", _GZIP_LEVEL, stream, mtime=0)
+@contextmanager
+def compressing(stream: IO[bytes]) -> Iterator[IO[bytes]]:
+    """Yield a file whose contents go into `stream` as gzip, compressed in several threads.
+
+    The result depends on neither their number nor the CPU. That rules out ISA-L, which is faster.
+    """
+    with thread_pool(_THREADS) as submit:
+        writer = _GzipWriter(stream, submit)
+        yield cast("IO[bytes]", writer)
+        writer.finish()
+
+
+class _GzipWriter:
+    """Deflates each chunk by itself, as pigz does, and joins them into one gzip stream."""
+
+    def __init__(self, stream: IO[bytes], submit: Callable[..., Future[bytes]]) -> None:
+        self._stream, self._submit = stream, submit
+        self._waiting = bytearray()
+        self._deflating = deque[Future[bytes]]()
+        self._size = self._checksum = 0
+        stream.write(_GZIP_HEADER)
+
+    def tell(self) -> int:
+        return self._size
+
+    def write(self, content: bytes) -> None:
+        self._size += len(content)
+        self._checksum = zlib.crc32(content, self._checksum)
+        self._waiting += content
+        if len(self._waiting) >= _CHUNK_BYTES:
+            self._deflating.append(self._submit(_deflate, self._waiting, zlib.Z_SYNC_FLUSH))
+            self._waiting = bytearray()
+        if len(self._deflating) > 2 * _THREADS:
+            self._stream.write(self._deflating.popleft().result())
+
+    def finish(self) -> None:
+        self._stream.writelines(each.result() for each in self._deflating)
+        self._stream.write(_deflate(self._waiting, zlib.Z_FINISH))
+        self._stream.write(struct.pack("<II", self._checksum, self._size % 2**32))
+
+
+def _deflate(chunk: bytearray, ending: int) -> bytes:
+    deflater = zlib.compressobj(_GZIP_LEVEL, wbits=-zlib.MAX_WBITS)
+    return deflater.compress(chunk) + deflater.flush(ending)
