@@ -1,7 +1,8 @@
 /* Runs clang's OpenMP code on GCC's libgomp, by translating the calls that clang emits.
  *
  * LLVM's own runtime, libomp, aborts a process that also uses Intel's or another wheel's copy.
- * This covers `parallel`, `for`, `single` and `barrier`. Any other construct fails to link.
+ * This covers `parallel` with `if` and `reduction`, `for`, `single`, `critical` and `barrier`. Any
+ * other construct fails to link.
  * clang numbers each loop's iterations from 0 in steps of 1, and its upper bounds are inclusive.
  */
 #include <stdarg.h>
@@ -12,11 +13,13 @@
 
 int omp_get_thread_num(void), omp_get_num_threads(void);
 void GOMP_parallel(void (*body)(void *), void *data, unsigned threads, unsigned flags);
+void GOMP_parallel_start(void (*body)(void *), void *data, unsigned threads), GOMP_parallel_end(void);
 bool GOMP_loop_dynamic_start(long start, long end, long step, long chunk, long *from, long *to);
 bool GOMP_loop_guided_start(long start, long end, long step, long chunk, long *from, long *to);
 bool GOMP_loop_runtime_next(long *from, long *to); /* follows the schedule of the current loop */
 bool GOMP_single_start(void);
 void GOMP_loop_end_nowait(void), GOMP_barrier(void);
+void GOMP_critical_name_start(void **lock), GOMP_critical_name_end(void **lock);
 
 #pragma GCC visibility push(hidden)
 
@@ -30,7 +33,7 @@ struct region {
 
 static __thread unsigned requested_threads;
 /* clang announces a loop and then asks for its first chunk. libgomp does both in one call. */
-static __thread struct loop { int schedule; long count, chunk; } announced;
+static __thread struct loop { int schedule; long count, chunk; struct loop *outer; } announced;
 
 static void require(bool condition, const char *otherwise) {
     if (!condition) {
@@ -61,6 +64,34 @@ void __kmpc_fork_call(void *place, int32_t count, void (*body)(int32_t *, int32_
     GOMP_parallel(run_region, &region, threads, 0);
     announced = outer;
 }
+
+/* A region whose `if` is false: the caller runs the body between these two, in a team of one. */
+void __kmpc_serialized_parallel(void *place, int32_t id) {
+    struct loop *outer = malloc(sizeof *outer);
+    require(outer, "running out of memory");
+    *outer = announced;
+    announced.outer = outer;
+    requested_threads = 0;
+    GOMP_parallel_start(NULL, NULL, 1);
+}
+
+void __kmpc_end_serialized_parallel(void *place, int32_t id) {
+    struct loop *outer = announced.outer;
+    GOMP_parallel_end();
+    announced = *outer;
+    free(outer);
+}
+
+/* The answer 1 makes the caller add its share to the total, which it does under the lock. */
+int32_t __kmpc_reduce_nowait(void *place, int32_t id, int32_t count, size_t size, void *shares,
+                             void (*combine)(void *, void *), void **lock) {
+    GOMP_critical_name_start(lock);
+    return 1;
+}
+
+void __kmpc_end_reduce_nowait(void *place, int32_t id, void **lock) { GOMP_critical_name_end(lock); }
+void __kmpc_critical(void *place, int32_t id, void **lock) { GOMP_critical_name_start(lock); }
+void __kmpc_end_critical(void *place, int32_t id, void **lock) { GOMP_critical_name_end(lock); }
 
 int32_t __kmpc_global_thread_num(void *place) { return 0; } /* only passed back to us */
 void __kmpc_push_num_threads(void *place, int32_t id, int32_t count) { requested_threads = count; }

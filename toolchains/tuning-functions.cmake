@@ -276,7 +276,9 @@ function(buildkit_use_libgomp)
   set_property(TARGET buildkit-openmp PROPERTY POSITION_INDEPENDENT_CODE ON)
   foreach(target OpenMP::OpenMP_C OpenMP::OpenMP_CXX)
     if(TARGET ${target})
-      set_target_properties(${target} PROPERTIES INTERFACE_LINK_OPTIONS LINKER:--no-undefined
+      # The project's own flags may say -fopenmp, with which clang would link libomp as well.
+      set_target_properties(${target} PROPERTIES
+                            INTERFACE_LINK_OPTIONS "-fno-openmp;LINKER:--no-undefined"
                             INTERFACE_LINK_LIBRARIES "buildkit-openmp;gomp;pthread")
     endif()
   endforeach()

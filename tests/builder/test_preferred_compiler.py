@@ -19,22 +19,25 @@ PROJECT = C_PROJECT | {
     """,
     "inner/CMakeLists.txt": """
         find_package(OpenMP REQUIRED)
+        string(APPEND CMAKE_CXX_FLAGS " ${OpenMP_CXX_FLAGS}")  # which reach the linker too
         add_library(tiny SHARED ../tiny.cpp)
         target_link_libraries(tiny OpenMP::OpenMP_CXX)
         install(TARGETS tiny DESTINATION tiny)
     """,
     "tiny.cpp": """
         #include <omp.h>
+        #include <unistd.h>
         #include <vector>
         #define PRAGMA(text) _Pragma(#text)
         // Each iteration must run once, even with another loop inside it.
         #define CHECK(...) { \\
             std::vector<int> runs(count + 1); \\
             Index last = 0; \\
-            PRAGMA(omp parallel for num_threads(threads) lastprivate(last) schedule(__VA_ARGS__)) \\
+            PRAGMA(omp parallel for num_threads(threads) lastprivate(last) schedule(__VA_ARGS__) \\
+                   if(count > 2)) \\
             for (Index i = 0; i < count; i++) { \\
                 last = i; \\
-                wrong += nested && faults<Index>(3, 2, false); \\
+                wrong += nested && faults<Index>(2, 2, false) + faults<Index>(3, 2, false); \\
                 __atomic_add_fetch(&runs[i], 1, __ATOMIC_RELAXED); \\
             } \\
             for (Index i = 0; i <= count; i++) wrong += runs[i] != (i < count); \\
@@ -45,6 +48,9 @@ PROJECT = C_PROJECT | {
             CHECK(static) CHECK(static, 4) CHECK(dynamic) CHECK(dynamic, 4) CHECK(guided)
             return wrong;
         }
+        // Two threads that added their shares at the same time would lose one.
+        int add_slowly(int total, int share) { usleep(20000); return total + share; }
+        #pragma omp declare reduction(slowly : int : omp_out = add_slowly(omp_out, omp_in))
         extern "C" int answer(int threads) {
             _Atomic(int) wrong = 0, arrived = 0, singles = 0;
             for (int count : {0, 1, 2, 7, 101})
@@ -59,6 +65,17 @@ PROJECT = C_PROJECT | {
         #pragma omp single
                 singles++;
             }
+            int total = 0;
+        #pragma omp parallel for num_threads(threads) reduction(slowly : total)
+            for (int i = 0; i < 100; i++) total++;
+        #pragma omp parallel num_threads(threads)
+        #pragma omp critical
+            total = add_slowly(total, 1);
+            wrong += total != 100 + threads;
+        #pragma omp parallel num_threads(threads + 1) if(threads < 0)
+            wrong += omp_get_num_threads() != 1;
+        #pragma omp parallel
+            wrong += omp_get_num_threads() != 7;  // as OMP_NUM_THREADS says
             return wrong + (singles != 1);
         }
     """,
@@ -88,6 +105,11 @@ def test_xgboost_gets_clang_unless_something_may_count_on_gcc(tmp_path, profile,
     assert len(plan.patches) == bool(plan.tuning) + len(release.clang_patches) * (family == "clang")
 
 
+def test_lightgbm_gets_clang_with_libgomp():
+    plan = plan_wheel("lightgbm==4.7.0", "manylinux_2_28")
+    assert (plan.compiler.family, plan.tuning.libgomp) == ("clang", True)
+
+
 def test_clangs_precompiled_headers_give_way_to_distcc():
     assert plan_wheel("xgboost==3.2.0", "manylinux_2_28").tuning.precompiled
     assert not plan_wheel("xgboost==3.2.0", "manylinux_2_28", distcc="127.0.0.1").tuning.precompiled
@@ -109,6 +131,7 @@ def test_clangs_openmp_code_runs_on_libgomp(cli, tmp_path):
     bundled = [Path(name).name for name in wheel_binaries(Path(wheel["path"])) if ".libs/" in name]
     assert [name.partition("-")[0] for name in bundled] == ["libgomp"]
     script = "import os; os.environ['OMP_WAIT_POLICY'] = 'passive'"  # not to spin on a busy machine
+    script += "; os.environ['OMP_NUM_THREADS'] = '7'"
     script += "; import tiny; print(*map(tiny.answer, (1, 2, 5)))"
     result = cli("run", *OLD_GLIBC, "--with", wheel["path"], "--", "python", "-c", script)
     assert result.stdout == "0 0 0\n", result.stderr
