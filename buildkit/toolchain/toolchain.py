@@ -23,7 +23,6 @@ _PLAIN_FLAG = re.compile(r"[\w@%+=:,./-]+", re.ASCII)
 _SYNTAX_IN_PATHS = re.compile(r"""[\x00-\x1f"'`$;:,\\{}\[\]#|&<>*?%]""")
 # Hidden, so that the copy inside never meets the one that the process has already loaded.
 _STATIC_RUNTIME = (
-    "-static-libstdc++",
     "-static-libgcc",
     "-Wl,--exclude-libs,libstdc++.a:libgcc.a:libgcc_eh.a",
 )
@@ -129,7 +128,10 @@ def get_toolchain(
         return tuple(literal_flag(context, flag) for flag in flags)
 
     def statically(used: Compilers) -> tuple[str, ...]:
-        return (*_STATIC_RUNTIME, *literal(f"-L{_static_runtime_scripts(context, used)}"))
+        # clang reports this as unused where it links C, which fails under -Werror, as in Meson's
+        # checks. The linker scripts do its job too.
+        cxx = () if used.family == "clang" else ("-static-libstdc++",)
+        return (*cxx, *_STATIC_RUNTIME, *literal(f"-L{_static_runtime_scripts(context, used)}"))
 
     code = [*compilers.flags, "-fPIC", *([f"-march={profile.cpu}"] if profile.cpu else [])]
     stacks: list[str] = []

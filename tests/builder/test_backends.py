@@ -12,6 +12,7 @@ from buildkit.builder.runner import with_settings
 from tests.support.backends import BARE_SETUP, MESON, WITH_NUMPY
 from tests.support.builds import OLD_GLIBC, build, contents, evaluate
 from tests.support.projects import write_tree
+from tests.support.wheels import write_profile
 
 ARM = ("--profile", "manylinux_2_28-aarch64", "--python", "3.13")
 MUSL = ("--profile", "musllinux_1_2", "--python", "3.11")
@@ -66,6 +67,20 @@ def test_meson_builds_for_musl_with_the_machine_file_and_the_users_options(cli, 
     facts = literal_eval(evaluate(cli, wheel, "tiny.facts()", *MUSL))
     assert (facts["glibc"], facts["answer"]) == (0, 42)
     assert not any(b"/toolchains/" in each for each in contents(wheel["path"]).values())
+
+
+@pytest.mark.toolchain
+def test_meson_accepts_clang_for_c_and_links_the_cxx_runtime_in(cli, tmp_path):
+    meson = MESON["meson.build"].replace("'c')", "'c', 'cpp')", 1)
+    files = {
+        "meson.build": meson.replace("'tiny.c',", "'tiny.c', 'more.cpp',"),
+        "more.cpp": "#include <string>\nstd::string text() { return std::to_string(1.5); }\n",
+    }
+    profile = write_profile(tmp_path, "compiler.family = 'clang'", "manylinux_2_17")
+    project = write_tree(tmp_path / "p", MESON | files)
+    wheel = build(cli, project, "--profile", profile, "-o", tmp_path)
+    (module,) = wheel_binaries(Path(wheel["path"])).values()
+    assert "libstdc++.so.6" not in module.needed
 
 
 @pytest.mark.toolchain
