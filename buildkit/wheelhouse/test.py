@@ -103,9 +103,10 @@ def run_wheelhouse_tests(
 
         # Without namespaces, tests that run side by side would compete for ports and files.
         start = nullcontext if sandbox.weak_loader else in_background
-        with start(run_smoke_tests) as smoke_results:
-            _check_with_pip(context, request, sandbox, packages, wheels)
-            outcomes = list(_test_imports(context, sandbox, tested))
+        ask_pip = partial(_check_with_pip, context, request, sandbox, packages, wheels)
+        with start(run_smoke_tests) as smoke_results, start(ask_pip) as pips_verdict:
+            outcomes = list(_test_imports(context, sandbox, tested))  # the longest, so at once
+            pips_verdict()
             if scripts and all(each.result.passed for each in outcomes):
                 context.step(f"Running the smoke tests of {', '.join(scripts)}")
                 outcomes += [
