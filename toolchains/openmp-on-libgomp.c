@@ -2,7 +2,7 @@
  *
  * LLVM's own runtime, libomp, aborts a process that also uses Intel's or another wheel's copy.
  * This covers `parallel` with `if` and `reduction`, `for`, `single`, `critical` and `barrier`. Any
- * other construct fails to link.
+ * other construct fails to link. Another schedule, or too many shared variables, aborts when it runs.
  * clang numbers each loop's iterations from 0 in steps of 1, and its upper bounds are inclusive.
  */
 #include <stdarg.h>
@@ -32,7 +32,8 @@ struct region {
 };
 
 static __thread unsigned requested_threads;
-/* clang announces a loop and then asks for its first chunk. libgomp does both in one call. */
+/* clang announces a loop and then asks for its first chunk. libgomp does both in one call.
+ * `outer` keeps the loop that was running when a region began in a team of one. */
 static __thread struct loop { int schedule; long count, chunk; struct loop *outer; } announced;
 
 static void require(bool condition, const char *otherwise) {
@@ -72,7 +73,7 @@ void __kmpc_serialized_parallel(void *place, int32_t id) {
     *outer = announced;
     announced.outer = outer;
     requested_threads = 0;
-    GOMP_parallel_start(NULL, NULL, 1);
+    GOMP_parallel_start(NULL, NULL, 1); /* only further threads would be given the body */
 }
 
 void __kmpc_end_serialized_parallel(void *place, int32_t id) {
@@ -82,16 +83,20 @@ void __kmpc_end_serialized_parallel(void *place, int32_t id) {
     free(outer);
 }
 
+/* clang gives each named lock 32 bytes, which the whole process shares. libomp uses their start. */
+static void take(void **lock) { GOMP_critical_name_start(lock + 3); }
+static void release(void **lock) { GOMP_critical_name_end(lock + 3); }
+
 /* The answer 1 makes the caller add its share to the total, which it does under the lock. */
 int32_t __kmpc_reduce_nowait(void *place, int32_t id, int32_t count, size_t size, void *shares,
                              void (*combine)(void *, void *), void **lock) {
-    GOMP_critical_name_start(lock);
+    take(lock);
     return 1;
 }
 
-void __kmpc_end_reduce_nowait(void *place, int32_t id, void **lock) { GOMP_critical_name_end(lock); }
-void __kmpc_critical(void *place, int32_t id, void **lock) { GOMP_critical_name_start(lock); }
-void __kmpc_end_critical(void *place, int32_t id, void **lock) { GOMP_critical_name_end(lock); }
+void __kmpc_end_reduce_nowait(void *place, int32_t id, void **lock) { release(lock); }
+void __kmpc_critical(void *place, int32_t id, void **lock) { take(lock); }
+void __kmpc_end_critical(void *place, int32_t id, void **lock) { release(lock); }
 
 int32_t __kmpc_global_thread_num(void *place) { return 0; } /* only passed back to us */
 void __kmpc_push_num_threads(void *place, int32_t id, int32_t count) { requested_threads = count; }

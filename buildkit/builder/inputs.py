@@ -16,7 +16,7 @@ from buildkit.core.errors import InputError
 from buildkit.core.files import file_digest, read_text
 from buildkit.core.ledger import Input, Ledger, Upgrade
 from buildkit.index.sdists import fetch_sdist
-from buildkit.recipe.tuning import CUDA_TUNING_FILE, TUNING_FILE
+from buildkit.recipe.tuning import CUDA_TUNING_FILE
 from buildkit.records import lockfile
 from buildkit.records.migrate import built_in_profile_changes
 from buildkit.sandbox.install import split_requests
@@ -128,7 +128,7 @@ def _recipe_inputs(plan: Plan) -> Iterator[Input]:
     patches = [patch.file.name for patch in plan.patches if patch in recipe.patches]
     yield Input("recipe", recipe.name, "recipe.toml", "", lockfile.recipe_digest(recipe, patches))
     named = re.findall(r"""\{recipe\}/([^\s;,"']+)""", ";".join(recipe.cmake.defines.values()))
-    tuning = [TUNING_FILE, *([CUDA_TUNING_FILE] if plan.cuda else [])]
+    tuning = [plan.tuning_file, *([CUDA_TUNING_FILE] if plan.cuda else [])]
     for name in {*recipe.cmake.programs.values(), *named, *tuning}:
         if (path := folder / name).exists():
             digest = tree.content_digest(path) if path.is_dir() else _text_file_digest(path)

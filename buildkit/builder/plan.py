@@ -21,7 +21,7 @@ from buildkit.core.ledger import Input
 from buildkit.core.leftovers import cleaned_afterwards
 from buildkit.core.redaction import mask
 from buildkit.recipe.model import Patch, Recipe
-from buildkit.recipe.tuning import Tuning
+from buildkit.recipe.tuning import TUNING_FILE, Tuning
 from buildkit.sandbox.commands import Command
 from buildkit.target.profile import Profile
 from buildkit.toolchain.compilers import CompilerChoice
@@ -51,6 +51,7 @@ class Plan:
     conanfile: Path | None = None
     """The project's own, where it is known before the source is unpacked."""
     test_command: Command | None = None
+    tuning_file: str = TUNING_FILE
     untuned: tuple[str, ...] = ()
     """The keys of tuning.toml that the user's variables or flags have turned off, or `all`."""
     given_pins: frozenset[Input] | None = field(default=None, repr=False)

@@ -30,8 +30,8 @@ from buildkit.core.files import expand_home, read_text, source_date_epoch
 from buildkit.core.ledger import Input
 from buildkit.core.versions import python_number, version_key
 from buildkit.cuda.releases import known_releases
-from buildkit.recipe.model import Patch
-from buildkit.recipe.tuning import Tuning, for_another_build, tuning_for
+from buildkit.recipe.model import Patch, Recipe
+from buildkit.recipe.tuning import CLANG_TUNING_FILE, Tuning, for_another_build, tuning_for
 from buildkit.records.lockfile import BuildKey, read_lock
 from buildkit.records.migrate import is_locked_untuned
 from buildkit.sandbox.commands import Command
@@ -108,7 +108,6 @@ def make_plan(
     recipe, profile, source = applied.recipe, applied.profile, source.with_recipe(applied.recipe)
     build_pins = pins_of(variant if applied.cuda else replace(variant, compute=()))
     tuning, untuned = _tuning(settings, source, profile, build_pins, for_gpu=bool(applied.cuda))
-    patches = (*recipe.patches, *(Patch(file=file) for file in (tuning.patches if tuning else ())))
     plan = Plan(
         settings=settings,
         source=source,
@@ -119,9 +118,7 @@ def make_plan(
         libc=libc,
         cuda=applied.cuda,
         features=tuple(sorted(variant.features)),
-        patches=tuple(
-            p for p in patches if not p.when_lacking or profile.limits.lacks(p.when_lacking)
-        ),
+        patches=_patches(recipe, tuning, profile),
         tuning=tuning,
         jobs=settings.jobs or default_jobs(recipe.needs.memory_mb),
         servers=Servers() if context.offline else servers,
@@ -293,27 +290,51 @@ def _tuning(
 
 
 def _with_preferred_compiler(plan: Plan, pins: Collection[Input]) -> Plan:
-    """Return the plan with clang, if the release prefers it and nothing may count on gcc.
-
-    The wheel keeps gcc's OpenMP runtime. A build with distcc workers goes without precompiled
-    headers, since clang's would keep every file away from them.
-    """
-    profile, wanted, recipe = plan.profile, plan.profile.compiler, plan.recipe
-    release = recipe.versions.get(plan.source.selection.version or "")
-    locked = (LockedTools.parse(pin.version) for pin in pins if pin.kind == "profile")
+    """Return the plan with clang, if the release is tuned for it and nothing may count on gcc."""
+    profile, wanted, settings, source = (
+        plan.profile,
+        plan.profile.compiler,
+        plan.settings,
+        plan.source,
+    )
     is_decided = (
         wanted.family or wanted.version or plan.compiler.cc or plan.cuda or profile.is_cross
     )
-    is_untested = profile.has_flags or plan.user_defines or plan.environment or plan.libc.folder
-    if not (plan.tuning and release and release.prefers_clang) or is_decided or is_untested:
+    has_settings = plan.user_defines or plan.environment or settings.config_settings
+    is_untested = has_settings or profile.has_flags or plan.libc.folder
+    locked = (LockedTools.parse(pin.version) for pin in pins if pin.kind == "profile")
+    is_locked_to_gcc = any(tools.compiler.startswith("gcc") for tools in locked)
+    if not settings.tuning or is_decided or is_untested or is_locked_to_gcc:
         return plan
-    if any(tools.compiler.startswith("gcc") for tools in locked):
+    tuning = tuning_for(
+        source.recipe_folder,
+        source.selection,
+        profile,
+        for_gpu=False,
+        as_library=plan.as_library,
+        name=CLANG_TUNING_FILE,
+    )
+    if not tuning:
         return plan
-    compiler = choose_compilers(profile, {"clang": recipe.needs.compilers.get("clang", "0")})
-    precompiled = () if plan.servers.workers else plan.tuning.precompiled
-    tuning = plan.tuning.model_copy(update={"libgomp": True, "precompiled": precompiled})
-    patches = (*plan.patches, *(Patch(file=file) for file in release.clang_patches))
-    return replace(plan, compiler=compiler, tuning=tuning, patches=patches)
+    if plan.servers.workers:  # clang's precompiled headers would keep every file away from them
+        tuning = tuning.model_copy(update={"precompiled": ()})
+    return replace(
+        plan,
+        compiler=choose_compilers(
+            profile, {"clang": plan.recipe.needs.compilers.get("clang", "0")}
+        ),
+        tuning=tuning,
+        tuning_file=CLANG_TUNING_FILE,
+        patches=_patches(plan.recipe, tuning, profile),
+    )
+
+
+def _patches(recipe: Recipe, tuning: Tuning | None, profile: Profile) -> tuple[Patch, ...]:
+    """Return the recipe's patches that this target needs, and then the tuning's."""
+    needed = (
+        p for p in recipe.patches if not p.when_lacking or profile.limits.lacks(p.when_lacking)
+    )
+    return (*needed, *(Patch(file=file) for file in (tuning.patches if tuning else ())))
 
 
 def _check_plan(context: Context, plan: Plan) -> None:

@@ -107,9 +107,9 @@ def _options(
     """Build native ML libraries for the machine they must run on, and show that they run there."""
 
 
-def run(arguments: list[str]) -> None:
-    """Run the command that the arguments name, and exit with its code."""
-    if arguments:  # a shell that is completing passes none, and may need any option
+def run() -> None:
+    """Run the command that `sys.argv` names, and exit with its code."""
+    if arguments := sys.argv[1:]:  # a shell that is completing passes none, and may need any option
         _drop_unused_options(arguments)
     try:
         app(prog_name="buildkit")

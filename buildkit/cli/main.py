@@ -20,7 +20,7 @@ def main() -> None:
         _start_reading(sys.argv[1:])
         from buildkit.cli.app import run
 
-        run(sys.argv[1:])
+        run()
     except KeyboardInterrupt:
         sys.exit(_INTERRUPTED)
     finally:

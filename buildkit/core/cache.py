@@ -16,7 +16,7 @@ from typing import BinaryIO
 
 from buildkit.core.files import file_digest, replacing, scan_tree, write_if_changed
 from buildkit.core.ledger import Input
-from buildkit.core.process import in_parallel
+from buildkit.core.process import check_interrupt, in_parallel
 
 CONDA_DOWNLOADS_LOCK = "downloads-conda"
 INSTALLED = "installed"
@@ -86,6 +86,8 @@ def find_damaged_file(entry: Path, *, contents: bool) -> Path | None:
         for name in names:
             path = f"{entry}/{name}"  # a Path for each would take longer than the check
             size, digest = files[name]
+            if contents:
+                check_interrupt()
             try:
                 if os.lstat(path).st_size != size or (
                     contents and digest and file_digest(path) != digest

@@ -20,6 +20,7 @@ from buildkit.core.errors import InputError, UnavailableError
 from buildkit.core.files import expand_home, remove_tree
 from buildkit.core.ledger import Input, Kind, Ledger
 from buildkit.core.leftovers import SCRATCH_PREFIX, tidy_cache
+from buildkit.core.process import check_interrupt
 from buildkit.core.redaction import redact
 
 _LOCK_POLL_SECONDS = 0.05
@@ -171,8 +172,6 @@ class Context:
     @contextmanager
     def lock(self, name: str) -> Iterator[None]:
         """Hold a lock against other processes. The kernel frees it if its holder is killed."""
-        from buildkit.core.process import check_interrupt
-
         for attempt in count():
             with self.lock_if_free(name) as free:
                 if free:

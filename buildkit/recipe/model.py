@@ -145,13 +145,6 @@ class Release(Steps):
     url: Line | None = None
     """Of an archive that is not on the package index."""
     python: Specifier = ""
-    prefers_clang: bool = False
-    """Its tuned build compiles faster with clang, to code that is no slower.
-
-    Its precompiled headers must not change that code, since a build with distcc leaves them out.
-    """
-    clang_patches: tuple[RecipeFile, ...] = ()
-    """What that build needs for its code to be no slower."""
 
     @model_validator(mode="after")
     def _can_be_found(self) -> Self:
@@ -198,7 +191,13 @@ class Cross(Steps):
     tools: dict[Name, InnerPath] = {}
     """CMake targets that the build runs, and where each lies in a native build folder."""
     for_tools: Steps | None = None
-    """What changes in the native build that makes only those."""
+    """What changes in the native build of the tools alone. It must not alter what they generate."""
+
+    @model_validator(mode="after")
+    def _changes_only_dependencies(self) -> Self:
+        if self.for_tools and self.for_tools.model_fields_set - {"conan", "cmake"}:
+            raise ValueError("'for_tools' may have only 'conan' and 'cmake'")
+        return self
 
 
 class Enclave(Table):

@@ -15,6 +15,8 @@ from buildkit.target.profile import Profile
 
 TUNING_FILE = "tuning.toml"
 CUDA_TUNING_FILE = "tuning-cuda.toml"
+CLANG_TUNING_FILE = "tuning-clang.toml"
+"""For releases that are better built with clang. It then takes the place of tuning.toml."""
 TUNING_FORMAT = 1
 _OVERRULED_BY = {"CMAKE_UNITY_BUILD": "unity", "CMAKE_DISABLE_PRECOMPILE_HEADERS": "precompiled"}
 
@@ -54,7 +56,7 @@ class Precompiled(Table):
 
 
 class Tuning(Table):
-    """The file tuning.toml."""
+    """The file tuning.toml or tuning-clang.toml."""
 
     format: Literal[1] = 1
     versions: tuple[ReleaseName, ...]
@@ -108,15 +110,21 @@ def for_another_build(tuning: Tuning, variables: Collection[str]) -> tuple[Tunin
 
 
 def tuning_for(
-    folder: Path | None, selection: Selection, profile: Profile, *, for_gpu: bool, as_library: bool
+    folder: Path | None,
+    selection: Selection,
+    profile: Profile,
+    *,
+    for_gpu: bool,
+    as_library: bool,
+    name: str = TUNING_FILE,
 ) -> Tuning | None:
     """Return the tuning for this build, if its source is the very archive that was tested.
 
     An edited tree may need any file.
     """
-    if not (folder and (folder / TUNING_FILE).is_file()):
+    if not (folder and (folder / name).is_file()):
         return None
-    tuning = toml.load(Tuning, folder / TUNING_FILE, newest_format=TUNING_FORMAT)
+    tuning = toml.load(Tuning, folder / name, newest_format=TUNING_FORMAT)
     if not (selection.sha256 and selection.version in tuning.versions):
         return None
     more = CudaTuning(versions=())
@@ -128,7 +136,7 @@ def tuning_for(
     patterns = () if as_library or profile.arch != "x86_64" else patterns
 
     def still_true(lists: dict[str, tuple[str, ...]]) -> dict[str, tuple[str, ...]]:
-        return {name: lists[name] for name in lists if any(fnmatchcase(name, p) for p in patterns)}
+        return {key: lists[key] for key in lists if any(fnmatchcase(key, p) for p in patterns)}
 
     changes = {
         "only": still_true(tuning.only),

@@ -71,7 +71,8 @@ class Distribution:
         """Describe a wheel file. One that a build has just made is tested once, and not kept."""
         place = wheel.path.resolve()
         is_kept = not any(place.is_relative_to(context.home / it) for it in ("builds", "tmp"))
-        sha256 = _remembered_digest(context, wheel) if is_kept else wheel.sha256
+        is_users = not place.is_relative_to(context.home)
+        sha256 = _remembered_digest(context, wheel) if is_users else wheel.sha256
 
         def lay_out(prefix: Path) -> None:
             unpack(wheel.path, prefix, python)
@@ -85,8 +86,8 @@ class Distribution:
 def _remembered_digest(context: Context, wheel: Wheel) -> str:
     """Return a wheel's SHA-256. A large file is read again only once its status has changed.
 
-    Every write sets the status's `st_ctime`, which no program can set back. A file that is
-    seconds old is not remembered, since a write within one tick of the clock would leave no trace.
+    As git does, this trusts `st_ctime`, which no program can set back. A file that is seconds old
+    is not remembered, since a write within one tick of the clock would leave no trace.
     """
     status = wheel.path.stat()
     if status.st_size < _WORTH_REMEMBERING or time.time() - status.st_ctime < _CLOCK_TICK_SECONDS:

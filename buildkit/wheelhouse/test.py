@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from textwrap import indent
 
@@ -103,7 +103,9 @@ def run_wheelhouse_tests(
 
         # Without namespaces, tests that run side by side would compete for ports and files.
         start = nullcontext if sandbox.weak_loader else in_background
-        ask_pip = partial(_check_with_pip, context, request, sandbox, packages, wheels)
+        ask_pip = cache(partial(_check_with_pip, context, request, sandbox, packages, wheels))
+        if sandbox.weak_loader:  # before any package's code can change the files
+            ask_pip()
         with start(run_smoke_tests) as smoke_results, start(ask_pip) as pips_verdict:
             outcomes = list(_test_imports(context, sandbox, tested))  # the longest, so at once
             pips_verdict()

@@ -91,6 +91,12 @@ def test_tools_are_built_for_this_machine_once_and_shared_with_other_profiles(cl
         assert "generator.c" not in Path(again["log"]).read_text()
 
 
+def test_the_build_of_the_tools_cannot_have_patches_or_needs_of_its_own(tmp_path):
+    write_recipe(tmp_path, WITH_GENERATOR, {"recipe.toml": "cross.for_tools.needs.disk_mb = 1"})
+    with pytest.raises(InputError, match="may have only 'conan' and 'cmake'"):
+        plan_wheel(tmp_path / "recipe", "manylinux_2_28-aarch64")
+
+
 def test_a_missing_emulator_is_named_before_the_build(cli, tmp_path, cxx_wheel):
     env = new_home(tmp_path / "home")
     (toolchains := env["BUILDKIT_HOME"] / "toolchains").mkdir()

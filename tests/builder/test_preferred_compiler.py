@@ -1,4 +1,4 @@
-"""A release that prefers clang gets it where nothing counts on gcc, and keeps libgomp."""
+"""A release that is tuned for clang gets it where nothing counts on gcc, and keeps libgomp."""
 
 from pathlib import Path
 
@@ -92,6 +92,7 @@ PROJECT = C_PROJECT | {
         ("flags.cxx = ['-fno-gnu-unique']", {}, "gcc"),
         ("", {"defines": {"PLUGIN_FEDERATED": "ON"}}, "gcc"),
         ("", {"environment": {"CXXFLAGS": "-fno-gnu-unique"}}, "gcc"),
+        ("", {"config_settings": {"cmake.define.USE_MPI": "ON"}}, "gcc"),
         ("", {"compute": "8.6"}, "gcc"),
         ("", {"tuning": False}, "gcc"),
     ],
@@ -101,13 +102,15 @@ def test_xgboost_gets_clang_unless_something_may_count_on_gcc(tmp_path, profile,
     plan = plan_wheel("xgboost==3.2.0", target, **options)
     assert plan.compiler.family == family
     assert bool(plan.tuning and plan.tuning.libgomp) == (family == "clang")
-    release = plan.recipe.versions["3.2.0"]
-    assert len(plan.patches) == bool(plan.tuning) + len(release.clang_patches) * (family == "clang")
+    patches = [each.file.name for each in plan.patches]
+    assert ("skip-unused-weights.patch" in patches) == (family == "clang")
+    assert patches.count("no-source-path.patch") == bool(plan.tuning)
 
 
 def test_lightgbm_gets_clang_with_libgomp():
     plan = plan_wheel("lightgbm==4.7.0", "manylinux_2_28")
     assert (plan.compiler.family, plan.tuning.libgomp) == ("clang", True)
+    assert plan_wheel("lightgbm==4.7.0", "manylinux_2_28-aarch64").tuning is None
 
 
 def test_clangs_precompiled_headers_give_way_to_distcc():
@@ -123,15 +126,19 @@ def test_a_lock_and_a_cross_build_keep_gcc():
 
 @pytest.mark.toolchain
 def test_clangs_openmp_code_runs_on_libgomp(cli, tmp_path):
-    env = write_recipe(tmp_path, PROJECT, {"tuning.toml": 'versions = ["@VERSION@"]'})
-    with (tmp_path / "recipe/recipe.toml").open("a") as recipe:
-        recipe.write("prefers_clang = true\n")
+    tuning = {"tuning-clang.toml": 'versions = ["@VERSION@"]\nlibgomp = true'}
+    env = write_recipe(tmp_path, PROJECT, tuning)
     wheel = build(cli, "recipe", *OLD_GLIBC, "--no-test", env=env, cwd=tmp_path)
     assert b"clang version" in contents(wheel["path"])["tiny/libtiny.so"]
+    assert "tuning-clang.toml" in [each["name"] for each in wheel["inputs"]]
     bundled = [Path(name).name for name in wheel_binaries(Path(wheel["path"])) if ".libs/" in name]
     assert [name.partition("-")[0] for name in bundled] == ["libgomp"]
     script = "import os; os.environ['OMP_WAIT_POLICY'] = 'passive'"  # not to spin on a busy machine
     script += "; os.environ['OMP_NUM_THREADS'] = '7'"
-    script += "; import tiny; print(*map(tiny.answer, (1, 2, 5)))"
+    script += "; import ctypes, signal, tiny; signal.alarm(60)"
+    script += "; library = ctypes.CDLL(tiny.__path__[0] + '/libtiny.so')"
+    # Where LLVM's runtime has used a lock of the same name, its first word is a pointer.
+    script += "; ctypes.c_long.in_dll(library, '.gomp_critical_user_.var').value = 12345"
+    script += "; print(*map(tiny.answer, (1, 2, 5)))"
     result = cli("run", *OLD_GLIBC, "--with", wheel["path"], "--", "python", "-c", script)
     assert result.stdout == "0 0 0\n", result.stderr

@@ -103,8 +103,9 @@ def _tools_entry_name(context: Context, plan: Plan) -> str:
     varying = {key for variant in variants for key in variant.cmake.defines}
     defines = {key: value for key, value in plan.defines.items() if key not in varying}
     source = (plan.source.selection.sha256, patches, sorted(kept), plan.recipe.conan)
+    for_tools = plan.recipe.cross and plan.recipe.cross.for_tools
     machine = (host_cpu_level(), host_glibc())
-    return f"{plan.recipe.name}-{fingerprint(source, defines, machine)}"
+    return f"{plan.recipe.name}-{fingerprint(source, defines, for_tools, machine)}"
 
 
 def _regex(patterns: Sequence[str]) -> str:

@@ -98,7 +98,7 @@ def compressing(stream: IO[bytes]) -> Iterator[IO[bytes]]:
 
 
 class _GzipWriter:
-    """Deflates each chunk by itself, as pigz does, and joins them into one gzip stream."""
+    """Deflates each chunk by itself, and joins them into one gzip stream."""
 
     def __init__(self, stream: IO[bytes], submit: Callable[..., Future[bytes]]) -> None:
         self._stream, self._submit = stream, submit
