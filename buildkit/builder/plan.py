@@ -52,6 +52,7 @@ class Plan:
     """The project's own, where it is known before the source is unpacked."""
     test_command: Command | None = None
     tuning_file: str = TUNING_FILE
+    """The file in the recipe's folder that any tuning comes from."""
     untuned: tuple[str, ...] = ()
     """The keys of tuning.toml that the user's variables or flags have turned off, or `all`."""
     given_pins: frozenset[Input] | None = field(default=None, repr=False)

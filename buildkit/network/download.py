@@ -26,10 +26,7 @@ from requests.adapters import HTTPAdapter
 from requests.utils import should_bypass_proxies
 
 from buildkit.core import files, process
-from buildkit.core.errors import (
-    InputError,
-    UnavailableError,
-)
+from buildkit.core.errors import InputError, UnavailableError
 from buildkit.network.faults import diagnose, is_transient
 from buildkit.network.settings import (
     Logins,

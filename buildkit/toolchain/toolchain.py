@@ -130,8 +130,8 @@ def get_toolchain(
     def statically(used: Compilers) -> tuple[str, ...]:
         # clang reports this as unused where it links C, which fails under -Werror, as in Meson's
         # checks. The linker scripts do its job too, though not for libc++.
-        is_needless = used.family == "clang" and "-stdlib=libc++" not in profile.flags.link
-        cxx = () if is_needless else ("-static-libstdc++",)
+        has_libcxx = "-stdlib=libc++" in (*profile.flags.cxx, *profile.flags.link)
+        cxx = () if used.family == "clang" and not has_libcxx else ("-static-libstdc++",)
         return (*cxx, *_STATIC_RUNTIME, *literal(f"-L{_static_runtime_scripts(context, used)}"))
 
     code = [*compilers.flags, "-fPIC", *([f"-march={profile.cpu}"] if profile.cpu else [])]

@@ -184,6 +184,12 @@ def test_the_cxx_runtime_is_shared_only_where_the_target_has_a_new_enough_one(tm
     assert not is_static("3.4.40")
 
 
+@pytest.mark.parametrize(("flags", "is_given"), [("[]", False), ("['-stdlib=libc++']", True)])
+def test_clang_is_told_to_link_statically_only_for_libcxx(tmp_path, flags, is_given):
+    files = render(tmp_path, f"compiler.family = 'clang'\nflags.cxx = {flags}")
+    assert ("-static-libstdc++" in files.cmake_toolchain.read_text()) == is_given
+
+
 CALLS_CXX = {
     "core.c": "int part(void);\nint core(void) { return part(); }\n",
     "part.cpp": """
