@@ -76,7 +76,7 @@ def _native_plan(context: Context, plan: Plan) -> Plan:
 
 
 def _for_tools_alone(native: Plan) -> Plan:
-    """Return the plan without what the recipe says that the tools can do without.
+    """Return the plan with the recipe's `cross.for_tools` applied, to build only the tools.
 
     The tools are still shared under the name of the whole plan, which native builds look for.
     """

@@ -291,20 +291,15 @@ def _tuning(
 
 def _with_preferred_compiler(plan: Plan, pins: Collection[Input]) -> Plan:
     """Return the plan with clang, if the release is tuned for it and nothing may count on gcc."""
-    profile, wanted, settings, source = (
-        plan.profile,
-        plan.profile.compiler,
-        plan.settings,
-        plan.source,
-    )
+    profile, wanted, source = plan.profile, plan.profile.compiler, plan.source
     is_decided = (
         wanted.family or wanted.version or plan.compiler.cc or plan.cuda or profile.is_cross
     )
-    has_settings = plan.user_defines or plan.environment or settings.config_settings
+    has_settings = plan.user_defines or plan.environment or plan.settings.config_settings
     is_untested = has_settings or profile.has_flags or plan.libc.folder
     locked = (LockedTools.parse(pin.version) for pin in pins if pin.kind == "profile")
     is_locked_to_gcc = any(tools.compiler.startswith("gcc") for tools in locked)
-    if not settings.tuning or is_decided or is_untested or is_locked_to_gcc:
+    if not plan.settings.tuning or is_decided or is_untested or is_locked_to_gcc:
         return plan
     tuning = tuning_for(
         source.recipe_folder,
@@ -318,11 +313,10 @@ def _with_preferred_compiler(plan: Plan, pins: Collection[Input]) -> Plan:
         return plan
     if plan.servers.workers:  # clang's precompiled headers would keep every file away from them
         tuning = tuning.model_copy(update={"precompiled": ()})
+    oldest = plan.recipe.needs.compilers.get("clang", "0")
     return replace(
         plan,
-        compiler=choose_compilers(
-            profile, {"clang": plan.recipe.needs.compilers.get("clang", "0")}
-        ),
+        compiler=choose_compilers(profile, {"clang": oldest}),
         tuning=tuning,
         tuning_file=CLANG_TUNING_FILE,
         patches=_patches(plan.recipe, tuning, profile),

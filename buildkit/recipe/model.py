@@ -194,7 +194,7 @@ class Cross(Steps):
     """What changes in the native build of the tools alone. It must not alter what they generate."""
 
     @model_validator(mode="after")
-    def _changes_only_dependencies(self) -> Self:
+    def _for_tools_has_only_conan_and_cmake(self) -> Self:
         if self.for_tools and self.for_tools.model_fields_set - {"conan", "cmake"}:
             raise ValueError("'for_tools' may have only 'conan' and 'cmake'")
         return self

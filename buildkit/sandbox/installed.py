@@ -71,8 +71,9 @@ class Distribution:
         """Describe a wheel file. One that a build has just made is tested once, and not kept."""
         place = wheel.path.resolve()
         is_kept = not any(place.is_relative_to(context.home / it) for it in ("builds", "tmp"))
-        is_users = not place.is_relative_to(context.home)
-        sha256 = _remembered_digest(context, wheel) if is_users else wheel.sha256
+        # Each test links the cache's own wheels, which changes their status.
+        is_in_cache = place.is_relative_to(context.home)
+        sha256 = wheel.sha256 if is_in_cache else _remembered_digest(context, wheel)
 
         def lay_out(prefix: Path) -> None:
             unpack(wheel.path, prefix, python)

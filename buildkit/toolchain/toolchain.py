@@ -128,8 +128,8 @@ def get_toolchain(
         return tuple(literal_flag(context, flag) for flag in flags)
 
     def statically(used: Compilers) -> tuple[str, ...]:
-        # clang reports this as unused where it links C, which fails under -Werror, as in Meson's
-        # checks. The linker scripts do its job too, though not for libc++.
+        # clang reports -static-libstdc++ as unused where it links C, which fails under -Werror, as
+        # in Meson's checks. The linker scripts do its job too, though not for libc++.
         has_libcxx = "-stdlib=libc++" in (*profile.flags.cxx, *profile.flags.link)
         cxx = () if used.family == "clang" and not has_libcxx else ("-static-libstdc++",)
         return (*cxx, *_STATIC_RUNTIME, *literal(f"-L{_static_runtime_scripts(context, used)}"))
